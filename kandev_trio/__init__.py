@@ -1,0 +1,141 @@
+"""A Trio supervisor for coding agents that speak the Agent Client Protocol."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from kandev_trio.version import VERSION as _VERSION
+
+if _TYPE_CHECKING:
+    from kandev_trio.client.connect import connect
+    from kandev_trio.handles import Client, Session, Turn
+    from kandev_trio.model.codec import to_json
+    from kandev_trio.model.errors import (
+        HomeLocked,
+        InvalidRequest,
+        KandevError,
+        NoSuchSession,
+        StoreError,
+        Unavailable,
+    )
+    from kandev_trio.model.events import (
+        AgentError,
+        AgentFailed,
+        AgentNotice,
+        AgentStarted,
+        AgentStopped,
+        AgentUpdate,
+        Event,
+        MessageChunk,
+        PermissionOption,
+        PermissionRequested,
+        PermissionResolved,
+        PlanEntry,
+        PlanUpdated,
+        SessionUpdated,
+        ThoughtChunk,
+        ToolOutput,
+        ToolUpdated,
+        TurnEnded,
+        TurnQueued,
+        TurnStalled,
+        TurnStarted,
+        Usage,
+        UsageUpdated,
+    )
+    from kandev_trio.model.outcome import Outcome, SessionState
+    from kandev_trio.model.payloads import (
+        Diff,
+        EditPayload,
+        FetchPayload,
+        GenericPayload,
+        MiscPayload,
+        Payload,
+        ReadPayload,
+        SearchPayload,
+        ShellPayload,
+        SubagentPayload,
+    )
+    from kandev_trio.model.records import Runtime, SessionInfo, TurnInfo, TurnResult
+    from kandev_trio.supervisor import Supervisor, open_supervisor
+
+__version__ = _VERSION
+__all__ = [
+    "AgentError",
+    "AgentFailed",
+    "AgentNotice",
+    "AgentStarted",
+    "AgentStopped",
+    "AgentUpdate",
+    "Client",
+    "Diff",
+    "EditPayload",
+    "Event",
+    "FetchPayload",
+    "GenericPayload",
+    "HomeLocked",
+    "InvalidRequest",
+    "KandevError",
+    "MessageChunk",
+    "MiscPayload",
+    "NoSuchSession",
+    "Outcome",
+    "Payload",
+    "PermissionOption",
+    "PermissionRequested",
+    "PermissionResolved",
+    "PlanEntry",
+    "PlanUpdated",
+    "ReadPayload",
+    "Runtime",
+    "SearchPayload",
+    "Session",
+    "SessionInfo",
+    "SessionState",
+    "SessionUpdated",
+    "ShellPayload",
+    "StoreError",
+    "SubagentPayload",
+    "Supervisor",
+    "ThoughtChunk",
+    "ToolOutput",
+    "ToolUpdated",
+    "Turn",
+    "TurnEnded",
+    "TurnInfo",
+    "TurnQueued",
+    "TurnResult",
+    "TurnStalled",
+    "TurnStarted",
+    "Unavailable",
+    "Usage",
+    "UsageUpdated",
+    "connect",
+    "open_supervisor",
+    "to_json",
+]
+
+# Searched in order, on first use: agentctl and the commands import this package too, and
+# start-up time is felt.
+_MODULES = (
+    "model.errors",
+    "model.outcome",
+    "model.payloads",
+    "model.events",
+    "model.records",
+    "model.codec",
+    "handles",
+    "client.connect",
+    "supervisor",
+)
+
+if not _TYPE_CHECKING:  # A type checker should still see a misspelt name.
+
+    def __getattr__(name: str) -> object:
+        for module in _MODULES if name in __all__ else ():
+            if found := getattr(_import_module(f"{__name__}.{module}"), name, None):
+                globals()[name] = found
+                return found
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -1,0 +1,3 @@
+from kandev_trio.cli.main import main
+
+main()

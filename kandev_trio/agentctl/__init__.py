@@ -1,0 +1,1 @@
+"""The child process that runs agents and speaks ACP to them."""

@@ -1,0 +1,192 @@
+"""One ACP conversation: prompts, their answers, and permission requests. It does no I/O."""
+
+import secrets
+from collections.abc import Callable
+
+import attrs
+
+from kandev_trio.agentctl import quirks
+from kandev_trio.agentctl.faults import fault_from_error
+from kandev_trio.agentctl.opening import Opening
+from kandev_trio.agentctl.payloads import snapshot
+from kandev_trio.agentctl.rpc import INVALID_PARAMS, METHOD_NOT_FOUND, Rpc
+from kandev_trio.agentctl.tools import ToolCall
+from kandev_trio.agentctl.untrusted import at, count_at, objects_at, text_at
+from kandev_trio.agentctl.updates import Normaliser
+from kandev_trio.model import link
+from kandev_trio.model.events import AgentNotice, Event, PermissionOption, PermissionRequested
+from kandev_trio.model.link import Fault, Phase
+from kandev_trio.model.masking import mask, secrets_in
+from kandev_trio.model.records import Attachment
+from kandev_trio.model.values import Json, evolve
+
+_MESSAGE_CHARACTERS = 4000
+
+
+@attrs.frozen
+class _Question:
+    request_id: Json
+    request: PermissionRequested
+    call: ToolCall
+
+
+class Conversation:
+    def __init__(
+        self,
+        start: link.Start,
+        write: Callable[[bytes], None],
+        emit: Callable[[Event | link.Message], None],
+        on_empty_answer: Callable[[], None],
+    ) -> None:
+        self._emit = emit
+        self._on_empty_answer = on_empty_answer
+        self._secrets = secrets_in(start.env, start.mcp_servers.values())
+        self.rpc = Rpc(write, self._on_notification, self._on_request)
+        self.updates = Normaliser(emit, self.mask)
+        self.opening = Opening(self.rpc, start, self._mute)
+        self._login: tuple[bool | None, str | None] = (None, None)
+        self._questions: dict[str, _Question] = {}
+        self._cancel: link.Cancel | None = None
+        self._held_answer: link.Answered | None = None
+        self.in_turn = False
+
+    @property
+    def waits_for_person(self) -> bool:
+        return bool(self._questions)
+
+    @property
+    def _id(self) -> Json:
+        return {"sessionId": self.opening.conversation_id}
+
+    def mask(self, text: str) -> str:
+        return mask(text, self._secrets)
+
+    def masked(self, fault: Fault) -> Fault:
+        return evolve(fault, message=self.mask(fault.message)[:_MESSAGE_CHARACTERS])
+
+    def ready(self, pid: int) -> link.Ready:
+        logged_in, account = self._login
+        abilities = evolve(self.opening.abilities, logged_in=logged_in, account=account)
+        return link.Ready(pid=pid, conversation_id=self._id["sessionId"], abilities=abilities)
+
+    def prompt(self, prompt: link.Prompt) -> None:
+        self.in_turn, self._cancel = True, None
+        self.updates.begin_turn()
+        if warning := self.opening.warning:
+            self._emit(AgentNotice(code="may_not_ask", message=self.mask(warning)))
+        blocks = [{"type": "text", "text": prompt.text}, *map(self._block, prompt.attachments)]
+        self.rpc.request("session/prompt", {**self._id, "prompt": blocks}, self._on_answer)
+
+    def cancel(self, cancel: link.Cancel) -> None:
+        if self.in_turn:
+            if self._cancel is None:
+                self.rpc.notify("session/cancel", self._id)
+            self._cancel = cancel
+            self._release_answer()
+
+    def permit(self, permit: link.Permit) -> None:
+        if question := self._questions.pop(permit.permission_id, None):
+            kinds = {option.option_id: option.kind for option in question.request.options}
+            question.call.refused = not kinds.get(permit.option_id or "", "").startswith("allow")
+            outcome = {"outcome": "cancelled"}
+            if permit.option_id is not None:
+                outcome = {"outcome": "selected", "optionId": permit.option_id}
+            self.rpc.respond(question.request_id, {"outcome": outcome})
+            self._release_answer()
+
+    def close(self, on_closed: Callable[[], None]) -> None:
+        if self.opening.conversation_id and "close" in self.opening.abilities.capabilities:
+            self.rpc.request("session/close", self._id, lambda _: on_closed())
+        else:
+            on_closed()
+
+    def _mute(self) -> None:
+        self.updates.muted = True
+
+    def _block(self, attachment: Attachment) -> Json:
+        if attachment.is_image:
+            return {"type": "image", "mimeType": attachment.media_type, "data": attachment.data}
+        if "embedded-text" not in self.opening.abilities.capabilities:
+            return {"type": "text", "text": f"Contents of {attachment.uri}:\n\n{attachment.data}"}
+        resource = {"uri": attachment.uri, "mimeType": attachment.media_type}
+        return {"type": "resource", "resource": {**resource, "text": attachment.data}}
+
+    def _on_answer(self, response: Json) -> None:
+        usage = at(response, "result", "usage")
+        tokens = link.Metered(
+            input_tokens=count_at(usage, "inputTokens"),
+            output_tokens=count_at(usage, "outputTokens"),
+        )
+        if tokens != link.Metered():
+            self._emit(tokens)
+        stop_reason = text_at(response, "result", "stopReason")
+        if fault := self._fault_in(response, stop_reason):
+            self._held_answer = link.Answered(fault=self.masked(fault))
+        else:
+            if stop_reason == "end_turn" and not (self.updates.did_something or self._cancel):
+                self._emit(AgentNotice(code="empty_answer", message="the agent's answer was empty"))
+                self._on_empty_answer()
+            self._held_answer = link.Answered(stop_reason=stop_reason)
+        self._release_answer()
+
+    def _fault_in(self, response: Json, stop_reason: str | None) -> Fault | None:
+        if response.get("error") is not None:
+            methods = self.opening.abilities.auth_methods
+            return fault_from_error(response["error"], Phase.PROMPT, methods)
+        if not stop_reason:
+            return Fault(phase=Phase.PROTOCOL, message="the agent's answer has no stopReason")
+        if (text := self.updates.disguised_error) is not None and stop_reason == "end_turn":
+            message = text.strip() or "the agent reported an error, and no details"
+            return Fault(phase=Phase.PROMPT, message=message, from_provider=True)
+        return None
+
+    def _release_answer(self) -> None:
+        """Codex answers a cancel at once and lets the command run on. That is no answer yet."""
+        if self._held_answer is None:
+            return
+        if self._cancel and self._cancel.await_commands and self.updates.tools.command_running:
+            return
+        self.updates.tools.close_all()
+        self._emit(self._held_answer)
+        self._held_answer, self.in_turn = None, False
+
+    def _on_notification(self, method: str, params: Json) -> None:
+        if method == "session/update":
+            self.updates.receive(params)
+            self._release_answer()
+        elif method == quirks.AUTH_STATUS_METHOD:
+            self._login = quirks.login(params)
+        elif method == "$/cancel_request":
+            for permission_id, question in self._questions.items():
+                if question.request_id == at(params, "requestId"):
+                    self._emit(link.Withdrawn(permission_id=permission_id))
+
+    def _on_request(self, request_id: Json, method: str, params: Json) -> None:
+        if method != "session/request_permission":
+            self.rpc.refuse(request_id, METHOD_NOT_FOUND, "Method not found")
+            return
+        options = tuple(
+            PermissionOption(
+                option_id=option_id,
+                name=text_at(option, "name") or option_id,
+                kind=text_at(option, "kind") or "",
+            )
+            for option in objects_at(params, "options")
+            if (option_id := text_at(option, "optionId")) is not None
+        )
+        tool = at(params, "toolCall")
+        if not options or type(tool) is not dict:
+            self.rpc.refuse(request_id, INVALID_PARAMS, "A toolCall and options are required")
+            return
+        permission_id = f"p_{secrets.token_hex(4)}"
+        self.updates.did_something = True
+        call = self.updates.tools.update(text_at(tool, "toolCallId") or permission_id, tool)
+        request = PermissionRequested(
+            permission_id=permission_id,
+            tool_call_id=call.id,
+            title=call.state.title,
+            options=options,
+            payload=snapshot(call.state),
+        )
+        self._questions[permission_id] = _Question(request_id, request, call)
+        self._emit(link.Asked(request=request, reads_only=call.state.paths_read))

@@ -1,0 +1,33 @@
+"""Turns an agent's JSON-RPC error into evidence that the backend can classify."""
+
+from kandev_trio.agentctl import quirks
+from kandev_trio.agentctl.untrusted import at, count_at, first_text, text_at
+from kandev_trio.model import codec
+from kandev_trio.model.link import Fault, Phase
+from kandev_trio.model.values import Json, freeze
+
+_AUTH_REQUIRED = -32000
+
+
+class StartFailed(Exception):
+    def __init__(self, fault: Fault) -> None:
+        self.fault = fault
+
+
+def fault_from_error(error: Json, phase: Phase, auth_methods: tuple[str, ...]) -> Fault:
+    message = text_at(error, "message") or codec.encode(freeze(error)).decode()
+    details = text_at(error, "data") or first_text(at(error, "data"), "details", "message")
+    if details and details not in message:
+        message = f"{message}: {details}"
+    code = count_at(error, "code")
+    status = quirks.provider_status(error)
+    kind = quirks.provider_kind(error) or quirks.provider_error_name(error)
+    return Fault(
+        phase=phase,
+        message=message if code is None else f"{message} (error {code})",
+        auth_required=code == _AUTH_REQUIRED,
+        auth_methods=auth_methods,
+        from_provider=bool(status or kind) or quirks.is_provider_error(error),
+        provider_status=status,
+        provider_kind=kind,
+    )

@@ -1,0 +1,224 @@
+"""One connection from the backend, and the one agent that lives exactly as long as it does."""
+
+import logging
+from contextlib import aclosing
+from math import inf
+from pathlib import Path
+
+import trio
+from trio_websocket import WebSocketConnection
+
+from kandev_trio import wire
+from kandev_trio.agentctl.conversation import Conversation
+from kandev_trio.agentctl.faults import StartFailed
+from kandev_trio.agentctl.lines import LineSplitter, LineTooLong
+from kandev_trio.agentctl.process import AgentProcess
+from kandev_trio.agentctl.reaper import Reaper
+from kandev_trio.model import link
+from kandev_trio.model.events import Event, TurnStalled
+from kandev_trio.model.link import Fault, Phase
+from kandev_trio.model.values import evolve
+from kandev_trio.tasks import Outbox, background
+
+log = logging.getLogger(__name__)
+
+_DRAIN_SECONDS = 0.25
+_EXIT_AFTER_EOF_SECONDS = 1
+_CLOSE_SECONDS = 5
+_STDERR_SHOWN_CHARACTERS = 2000
+_SKIPPED_LINES_LOGGED = 20
+
+
+class Handler:
+    _agent: AgentProcess
+    _conversation: Conversation
+
+    def __init__(self, socket: WebSocketConnection, reaper: Reaper) -> None:
+        self._socket = socket
+        self._reaper = reaper
+        self._reports: Outbox[bytes] = Outbox()
+        self._must_end = trio.Event()
+        self._ending: link.Stop | Fault | None = None
+        self._ready = False
+        self._stall_notice = 0.0
+        self._silent_since = inf
+        self._alarm = trio.CancelScope()
+        self._skipped_lines = 0
+
+    async def run(self) -> None:
+        """Raises ConnectionClosed, once the agent is gone, if the backend hangs up."""
+        start, *commands = await self._receive()
+        assert isinstance(start, link.Start)
+        async with background() as nursery:
+            written = trio.Event()
+            nursery.start_soon(self._write_reports, written)
+            self._emit(link.Gone(fault=await self._run_agent(start, commands)))
+            self._reports.close()
+            with trio.move_on_after(_CLOSE_SECONDS):
+                await written.wait()
+                await self._socket.aclose()
+
+    async def _run_agent(self, start: link.Start, commands: list[link.Message]) -> Fault | None:
+        try:
+            self._agent = await AgentProcess.spawn(start, self._reaper)
+        except (OSError, ValueError) as error:
+            return _spawn_fault(start, error)
+        async with aclosing(self._agent), background() as nursery:
+            self._conversation = Conversation(
+                start, self._agent.stdin.put, self._emit, self._log_empty_answer
+            )
+            nursery.start_soon(self._agent.write_stdin)
+            nursery.start_soon(self._obey, commands)
+            nursery.start_soon(self._open, start.timeout)
+            nursery.start_soon(self._watch_exit)
+            nursery.start_soon(self._watch_silence)
+            async with trio.open_nursery() as readers:
+                readers.start_soon(self._read_stdout, nursery)
+                readers.start_soon(self._agent.read_stderr)
+                await self._must_end.wait()
+                ending = self._ending
+                patience = ending.patience if isinstance(ending, link.Stop) else 0
+                await self._agent.stop(patience, self._close_conversation)
+                # What the agent wrote last is still in its pipes, and bounded by them.
+                self._reports.lift_back_pressure()
+                readers.cancel_scope.relative_deadline = _DRAIN_SECONDS
+        self._conversation.updates.tools.close_all()
+        return self._explain(ending) if isinstance(ending, Fault) else None
+
+    def _end(self, ending: link.Stop | Fault) -> None:
+        self._ending = self._ending or ending
+        self._must_end.set()
+
+    def _emit(self, item: Event | link.Message) -> None:
+        self._reports.put(link.to_line(item))
+
+    async def _receive(self) -> list[link.Message]:
+        frame = await self._socket.get_message()
+        assert isinstance(frame, bytes)
+        return [item for item in link.read_frame(frame) if isinstance(item, link.Message)]
+
+    async def _write_reports(self, written: trio.Event) -> None:
+        await wire.send_lines(self._socket, self._reports)
+        written.set()
+
+    async def _obey(self, commands: list[link.Message]) -> None:
+        while True:
+            for command in commands:
+                match command:
+                    case link.Prompt():
+                        self._stall_notice = command.stall_notice
+                        self._conversation.prompt(command)
+                    case link.Cancel():
+                        self._conversation.cancel(command)
+                    case link.Permit():
+                        self._conversation.permit(command)
+                    case link.Stop():
+                        self._end(command)
+            self._heard()
+            commands = await self._receive()
+
+    async def _open(self, timeout: float) -> None:
+        opening = self._conversation.opening
+        try:
+            with trio.fail_after(timeout):
+                await opening.run()
+        except StartFailed as failure:
+            self._end(failure.fault)
+        except trio.TooSlowError:
+            late = f"the agent did not answer {opening.step} within {timeout:g} s (start_timeout)"
+            self._end(Fault(phase=Phase.START, message=late))
+        else:
+            self._ready = True
+            self._emit(self._conversation.ready(self._agent.pid))
+
+    async def _close_conversation(self) -> None:
+        closed = trio.Event()
+        self._conversation.close(closed.set)
+        await closed.wait()
+
+    async def _read_stdout(self, nursery: trio.Nursery) -> None:
+        splitter = LineSplitter()
+        try:
+            async for data in self._agent.stdout:
+                self._handle(splitter.feed(bytes(data)))
+                await self._await_backend()
+            self._handle(splitter.feed(b"\n"))
+        except LineTooLong:
+            self._end(Fault(phase=Phase.PROTOCOL, message="a line exceeds the limit of 32 MiB"))
+        except Exception as bug:
+            log.exception("cannot handle an agent's message")
+            self._end(Fault(phase=Phase.PROTOCOL, message=f"cannot handle a message: {bug!r}"))
+        else:
+            nursery.start_soon(self._end_if_it_lives_on)
+
+    def _handle(self, lines: list[bytes]) -> None:
+        receive = self._conversation.rpc.receive
+        for line in lines:
+            if not receive(line) and line.strip():
+                self._skipped_lines += 1
+                if self._skipped_lines <= _SKIPPED_LINES_LOGGED:
+                    shown = self._conversation.mask(line[:4000].decode(errors="replace"))[:200]
+                    log.warning("agent %d: skipped a line on stdout: %r", self._agent.pid, shown)
+
+    async def _await_backend(self) -> None:
+        """Back-pressure reaches this agent alone, through its pipe. That wait is not silence."""
+        self._silent_since = inf
+        await self._reports.taken()
+        self._heard()
+
+    def _heard(self) -> None:
+        self._silent_since = trio.current_time()
+        if self._alarm.deadline == inf:
+            self._alarm.cancel()
+
+    async def _end_if_it_lives_on(self) -> None:
+        await trio.sleep(_EXIT_AFTER_EOF_SECONDS)
+        self._end(Fault(phase=Phase.PROTOCOL, message="the agent closed its stdout"))
+
+    async def _watch_exit(self) -> None:
+        await self._agent.wait()
+        self._end(Fault(phase=Phase.EXIT, message=f"the agent {self._agent.exit_description}"))
+
+    async def _watch_silence(self) -> None:
+        conversation = self._conversation
+        while True:
+            watching = conversation.in_turn and not conversation.waits_for_person
+            due = self._silent_since + self._stall_notice
+            if not (watching and self._stall_notice):
+                due = inf
+            if due > trio.current_time():
+                with trio.move_on_at(due) as self._alarm:
+                    await trio.sleep_forever()
+                continue
+            call = conversation.updates.tools.newest_open
+            stall = TurnStalled(
+                seconds=self._stall_notice,
+                tool_call_id=call.id if call else None,
+                title=call.state.title if call else None,
+            )
+            self._emit(link.Stalled(event=stall))
+            self._silent_since = inf
+
+    def _explain(self, fault: Fault) -> Fault:
+        if fault.phase is Phase.EXIT and not self._ready:
+            message = f"{fault.message} before it answered {self._conversation.opening.step}"
+            fault = Fault(phase=Phase.START, message=message)
+        fault = self._conversation.masked(fault)
+        if fault.phase is Phase.SETTINGS or not (tail := self._stderr()):
+            return fault
+        return evolve(fault, stderr=tail)
+
+    def _stderr(self) -> str:
+        return self._conversation.mask(self._agent.stderr_tail)[-_STDERR_SHOWN_CHARACTERS:]
+
+    def _log_empty_answer(self) -> None:
+        log.warning("agent %d: empty answer; its stderr ends: %r", self._agent.pid, self._stderr())
+
+
+def _spawn_fault(start: link.Start, error: OSError | ValueError) -> Fault:
+    if not Path(start.cwd).is_dir():
+        return Fault(phase=Phase.START, message=f"the session's folder is gone: {start.cwd}")
+    if isinstance(error, FileNotFoundError):
+        return Fault(phase=Phase.SPAWN, message=f"command not found: {start.command[0]}")
+    reason = error.strerror if isinstance(error, OSError) else error
+    return Fault(phase=Phase.START, message=f"cannot run {start.command[0]}: {reason}")

@@ -1,0 +1,73 @@
+"""Turns an agent's stdout into JSON messages, whatever else it prints there."""
+
+import re
+from contextlib import suppress
+
+import orjson
+
+from kandev_trio.model import limits
+from kandev_trio.model.values import TOO_DEEP, Json
+
+_OBJECT_START = re.compile(r'\{\s*"')
+_ESCAPE = re.compile(
+    r"\\(?:ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(?P<lone>ud[89a-f][0-9a-f]{2})|\\)", re.I
+)
+_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
+
+
+class LineTooLong(Exception):
+    pass
+
+
+class LineSplitter:
+    """Linear in the bytes fed: each is scanned once and copied at most twice."""
+
+    def __init__(self, limit: int = limits.LINE_BYTES) -> None:
+        self._limit = limit
+        self._unfinished = bytearray()
+
+    def feed(self, data: bytes) -> list[bytes]:
+        *lines, rest = data.split(b"\n")
+        if len(self._unfinished) + len(lines[0] if lines else rest) > self._limit:
+            self._unfinished.clear()
+            raise LineTooLong
+        if lines and self._unfinished:
+            lines[0] = b"".join((self._unfinished, lines[0]))
+            self._unfinished.clear()
+        self._unfinished += rest
+        return lines
+
+
+def parse(line: bytes) -> dict[str, Json] | None:
+    """The JSON object in this line, or None if it holds none."""
+    try:
+        message = orjson.loads(line)
+    except orjson.JSONDecodeError:
+        message = None
+        with suppress(orjson.JSONDecodeError):
+            message = orjson.loads(mend(line))
+    return message if type(message) is dict else None
+
+
+def mend(line: bytes) -> str:
+    """Undo what real agents do to a message and orjson refuses."""
+    text = line.decode(errors="replace")
+    start = _OBJECT_START.search(text)  # A terminal escape may come first, with no newline.
+    if start is None:
+        return ""
+    text = _ESCAPE.sub(lambda found: "\ufffd" if found["lone"] else found[0], text[start.start() :])
+    return _flatten(text)
+
+
+def _flatten(text: str) -> str:
+    kept, depth, keep_from = [], 0, 0
+    for token in _STRING_OR_BRACKET.finditer(text):
+        if token[0] in ("[", "{"):
+            depth += 1
+            if depth == limits.JSON_DEPTH + 1:
+                kept.append(f'{text[keep_from : token.start()]}"{TOO_DEEP}"')
+        elif token[0] in ("]", "}"):
+            depth -= 1
+            if depth == limits.JSON_DEPTH:
+                keep_from = token.end()
+    return "".join(kept) + text[keep_from:] if depth == 0 else ""

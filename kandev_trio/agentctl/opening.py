@@ -1,0 +1,173 @@
+"""Brings an agent up: initialize, then a new or loaded conversation, then its model and mode."""
+
+from collections.abc import Callable
+
+import attrs
+
+from kandev_trio.agentctl import quirks
+from kandev_trio.agentctl.faults import StartFailed, fault_from_error
+from kandev_trio.agentctl.rpc import Rpc, RpcError
+from kandev_trio.agentctl.untrusted import at, count_at, first_text, objects_at, text_at, texts_of
+from kandev_trio.model.link import Abilities, Fault, Phase, Start
+from kandev_trio.model.records import McpServer
+from kandev_trio.model.values import Json, evolve
+from kandev_trio.version import VERSION
+
+PROTOCOL_VERSION = 1
+
+_CAPABILITIES = {
+    "load": ("loadSession",),
+    "resume": ("sessionCapabilities", "resume"),
+    "close": ("sessionCapabilities", "close"),
+    "images": ("promptCapabilities", "image"),
+    "embedded-text": ("promptCapabilities", "embeddedContext"),
+    "mcp-http": ("mcpCapabilities", "http"),
+    "mcp-sse": ("mcpCapabilities", "sse"),
+}
+
+
+@attrs.frozen
+class _Setting:
+    """A choice that the agent offers, and the request that makes it."""
+
+    values: tuple[str, ...]
+    method: str
+    value_key: str
+    params: dict[str, Json]
+
+
+class Opening:
+    def __init__(self, rpc: Rpc, start: Start, mute: Callable[[], None]) -> None:
+        self._rpc = rpc
+        self._start = start
+        self._mute = mute
+        self.step = "initialize"
+        self.abilities = Abilities()
+        self.conversation_id = ""
+        self.warning: str | None = None
+        """Why the agent may act without asking, if it may."""
+
+    async def run(self) -> None:
+        await self._initialize()
+        conversation = await self._open_conversation()
+        models, modes = _models(conversation), _modes(conversation)
+        self.abilities = evolve(self.abilities, models=models.values, modes=modes.values)
+        # In this order, because a change of model can reset the mode.
+        if self._start.model:
+            await self._choose("model", models, self._start.model)
+        if self._start.mode:
+            await self._choose("mode", modes, self._start.mode)
+        elif asking := self._start.asking_mode or quirks.ASKING_MODES.get(
+            self.abilities.name or ""
+        ):
+            try:
+                await self._set(modes, asking)
+            except StartFailed as refusal:
+                self.warning = (
+                    f"the agent refused mode {asking!r}, so it may act without asking: "
+                    f"{refusal.fault.message}"
+                )
+
+    async def _initialize(self) -> None:
+        hello = {
+            "protocolVersion": PROTOCOL_VERSION,
+            "clientCapabilities": {},
+            "clientInfo": {"name": "kandev-trio", "version": VERSION},
+        }
+        answer = await self._call(Phase.START, "initialize", hello)
+        if (version := count_at(answer, "protocolVersion")) != PROTOCOL_VERSION:
+            _fail(Phase.PROTOCOL, f"the agent offers ACP protocol version {version}; we speak 1")
+        self.abilities = Abilities(
+            name=text_at(answer, "agentInfo", "name"),
+            version=text_at(answer, "agentInfo", "version"),
+            capabilities=tuple(
+                name
+                for name, path in _CAPABILITIES.items()
+                if at(answer, "agentCapabilities", *path) not in (None, False)
+            ),
+            auth_methods=tuple(map(_describe_login, objects_at(answer, "authMethods"))),
+        )
+
+    async def _open_conversation(self) -> Json:
+        servers = [self._mcp_server(*entry) for entry in self._start.mcp_servers.items()]
+        params = {"cwd": self._start.cwd, "mcpServers": servers}
+        if earlier := self._start.conversation_id:
+            if not self.abilities.can_continue:
+                _fail(Phase.LOAD, "the agent offers no way to load an earlier conversation")
+            self._mute()
+            method = "session/resume" if "resume" in self.abilities.capabilities else "session/load"
+            conversation = await self._call(Phase.LOAD, method, {**params, "sessionId": earlier})
+            self.conversation_id = earlier
+            return conversation
+        conversation = await self._call(Phase.START, "session/new", params)
+        self.conversation_id = text_at(conversation, "sessionId") or ""
+        if not self.conversation_id:
+            _fail(Phase.PROTOCOL, "the agent's answer to session/new has no sessionId")
+        return conversation
+
+    def _mcp_server(self, name: str, server: McpServer) -> Json:
+        if server.type == "stdio":
+            env = [{"name": key, "value": text} for key, text in server.env.items()]
+            return {"name": name, "command": server.command, "args": server.args, "env": env}
+        if f"mcp-{server.type}" not in self.abilities.capabilities:
+            _fail(Phase.SETTINGS, f"the agent cannot use {name!r}, an {server.type} MCP server")
+        headers = [{"name": key, "value": text} for key, text in server.headers.items()]
+        return {"name": name, "type": server.type, "url": server.url, "headers": headers}
+
+    async def _choose(self, what: str, setting: _Setting, wanted: str) -> None:
+        if wanted not in setting.values:
+            offered = ", ".join(setting.values) or "no choice"
+            _fail(Phase.SETTINGS, f"the agent has no {what} {wanted!r}; it offers {offered}")
+        await self._set(setting, wanted)
+
+    async def _set(self, setting: _Setting, wanted: str) -> None:
+        self._mute()  # Gemini acknowledges a mode with message text.
+        params = {"sessionId": self.conversation_id, **setting.params, setting.value_key: wanted}
+        await self._call(Phase.SETTINGS, setting.method, params)
+
+    async def _call(self, phase: Phase, method: str, params: Json) -> Json:
+        self.step = method
+        try:
+            return await self._rpc.call(method, params)
+        except RpcError as refusal:
+            fault = fault_from_error(refusal.error, phase, self.abilities.auth_methods)
+            raise StartFailed(evolve(fault, message=f"{method}: {fault.message}")) from None
+
+
+def _fail(phase: Phase, message: str) -> None:
+    raise StartFailed(Fault(phase=phase, message=message))
+
+
+def _describe_login(method: Json) -> str:
+    name = first_text(method, "name", "id") or "unnamed"
+    description = text_at(method, "description")
+    return f"{name} ({description})" if description else name
+
+
+def _config_option(conversation: Json, category: str) -> _Setting | None:
+    for option in objects_at(conversation, "configOptions"):
+        if category in (option.get("category"), option.get("id")):
+            choices = objects_at(option, "options")
+            choices += [choice for group in choices for choice in objects_at(group, "options")]
+            values = texts_of(choices, "value") + texts_of([option], "currentValue")
+            params = {"configId": text_at(option, "id")}
+            return _Setting(_distinct(values), "session/set_config_option", "value", params)
+    return None
+
+
+def _models(conversation: Json) -> _Setting:
+    # Gemini has only `session/set_model`, which config options replaced before it was stable.
+    values = texts_of(objects_at(conversation, "models", "availableModels"), "modelId")
+    values += texts_of([at(conversation, "models")], "currentModelId")
+    older = _Setting(_distinct(values), "session/set_model", "modelId", {})
+    return _config_option(conversation, "model") or older
+
+
+def _modes(conversation: Json) -> _Setting:
+    values = texts_of(objects_at(conversation, "modes", "availableModes"), "id")
+    modes = _Setting(values, "session/set_mode", "modeId", {})
+    return modes if values else _config_option(conversation, "mode") or modes
+
+
+def _distinct(values: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(values))

@@ -1,0 +1,114 @@
+"""One agent's process tree: how it starts, and the steps by which it is stopped."""
+
+import os
+import signal
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from subprocess import PIPE
+
+import psutil
+import trio
+
+from kandev_trio import sweep
+from kandev_trio.agentctl.reaper import Reaper
+from kandev_trio.model import limits
+from kandev_trio.model.link import Start
+from kandev_trio.tasks import Outbox
+
+_STDERR_KEPT_BYTES = 16 * limits.KIB
+_LEFTOVER_PATIENCE_SECONDS = 0.25
+
+
+class AgentProcess:
+    def __init__(self, process: trio.Process, tag: str, reaper: Reaper) -> None:
+        assert process.stdout is not None
+        self.pid = process.pid
+        self.stdin: Outbox[bytes] = Outbox()
+        self.stdout = process.stdout
+        self._process = process
+        self._identity = psutil.Process(process.pid)
+        self._tag = tag
+        self._reaper = reaper
+        self._stderr_tail = b""
+        self._descendants: list[psutil.Process] = []
+        self._swept = False
+        reaper.agents[process.pid] = process
+
+    @classmethod
+    async def spawn(cls, start: Start, reaper: Reaper) -> "AgentProcess":
+        with reaper.spawning():
+            process = await trio.lowlevel.open_process(
+                start.command,
+                cwd=start.cwd,
+                env={**start.env, "PWD": start.cwd, sweep.TAG_VARIABLE: start.tag},
+                stdin=PIPE,
+                stdout=PIPE,
+                stderr=PIPE,
+                start_new_session=True,
+            )
+            return cls(process, start.tag, reaper)
+
+    @property
+    def stderr_tail(self) -> str:
+        return self._stderr_tail.decode(errors="replace").strip()
+
+    @property
+    def exit_description(self) -> str | None:
+        status = self._process.returncode
+        if status is None:
+            return None
+        if status >= 0:
+            return f"exited with status {status}"
+        return f"was killed by signal {-status} ({signal.strsignal(-status)})"
+
+    async def wait(self) -> None:
+        await self._process.wait()
+
+    async def write_stdin(self) -> None:
+        assert self._process.stdin is not None
+        try:
+            async with self._process.stdin as pipe:
+                async for lines in self.stdin:
+                    await pipe.send_all(b"".join(lines))
+        except trio.BrokenResourceError:
+            pass  # It has exited, or is about to: its exit status says more than this does.
+        finally:
+            self.stdin.close()
+
+    async def read_stderr(self) -> None:
+        assert self._process.stderr is not None
+        async for data in self._process.stderr:
+            self._stderr_tail = (self._stderr_tail + data)[-_STDERR_KEPT_BYTES:]
+
+    async def stop(self, patience: float, say_goodbye: Callable[[], Awaitable[None]]) -> None:
+        """Ask, then insist. Each step gets a share of the patience, and none is waited out."""
+        began = trio.current_time()
+        if patience > 0:
+            # Once their parent is gone, children that scrubbed their tag cannot be traced to it.
+            with suppress(psutil.Error):
+                self._descendants = self._identity.children(recursive=True)
+            with trio.move_on_at(began + 0.25 * patience):
+                await say_goodbye()
+            self.stdin.close()
+            with trio.move_on_at(began + 0.55 * patience):
+                await self.wait()
+            if self._process.poll() is None:
+                with suppress(ProcessLookupError, PermissionError):
+                    os.killpg(self.pid, signal.SIGTERM)  # Not reaped, so the pid is still ours.
+            with trio.move_on_at(began + 0.85 * patience):
+                await self.wait()
+        await self._sweep(min(0.15 * patience, _LEFTOVER_PATIENCE_SECONDS))
+
+    async def aclose(self) -> None:
+        """However the handler ends, nothing of the agent outlives it."""
+        if not self._swept:
+            await self._sweep(_LEFTOVER_PATIENCE_SECONDS)
+        for pipe in (self._process.stdin, self._process.stdout, self._process.stderr):
+            assert isinstance(pipe, trio.lowlevel.FdStream)
+            pipe.close()
+
+    async def _sweep(self, patience: float) -> None:
+        await sweep.sweep(self._tag, self._descendants, self._identity, patience)
+        self._swept = True
+        if self._process.poll() is not None:
+            self._reaper.agents.pop(self.pid, None)

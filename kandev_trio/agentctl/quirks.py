@@ -1,0 +1,109 @@
+"""What particular agents do beyond ACP. Each is known by its shape, whatever command ran it."""
+
+import re
+
+from kandev_trio.agentctl.untrusted import at, count_at, first_text, text_at
+from kandev_trio.model.values import Json
+
+# These start in a mode that approves by itself. The key is the name that they give in `initialize`.
+ASKING_MODES = {
+    "@agentclientprotocol/claude-agent-acp": "default",
+    "@agentclientprotocol/codex-acp": "read-only",
+}
+
+# Claude and Codex say how they are logged in.
+AUTH_STATUS_METHOD = "_auth/status_update"
+
+PATH_KEYS = ("file_path", "filePath", "path", "notebook_path", "dir_path", "absolute_path")
+QUERY_KEYS = ("pattern", "query")
+OUTPUT_KEYS = ("output", "formatted_output", "aggregated_output", "stdout", "error")
+
+_EXIT_CODE_LINE = re.compile(r"Exit code (\d{1,3})\b")
+
+
+def login(params: Json) -> tuple[bool, str | None]:
+    """Whether the agent is logged in, and how it describes that."""
+    return text_at(params, "authStatus", "kind") != "none", text_at(params, "authStatus", "label")
+
+
+def reports_failure(update: Json) -> bool:
+    """Codex says so here, then sends the provider's error as text and answers `end_turn`."""
+    return text_at(update, "_meta", "codex", "threadStatus", "type") == "systemError"
+
+
+def retry_notice(update: Json) -> str | None:
+    """Codex reports each retry of a provider's error."""
+    return first_text(at(update, "_meta", "codex", "error"), "additionalDetails", "message")
+
+
+def provider_status(error: Json) -> int | None:
+    """Gemini uses the provider's HTTP status as its JSON-RPC error code."""
+    code = count_at(error, "code")
+    return code if code is not None and 400 <= code < 600 else None
+
+
+def provider_kind(error: Json) -> str | None:
+    """Claude names the kind of the provider's error."""
+    return text_at(error, "data", "errorKind")
+
+
+def is_provider_error(error: Json) -> bool:
+    """OpenCode marks the provider's errors, but gives their status only in the text."""
+    return text_at(error, "data", "errorName") == "APIError"
+
+
+def provider_error_name(error: Json) -> str | None:
+    name = text_at(error, "data", "errorName")
+    return name if name in ("ProviderAuthError", "ContextOverflowError") else None
+
+
+def streamed_output(meta: Json) -> str | None:
+    """Codex sends a command's output in pieces, outside `content`."""
+    return text_at(meta, "terminal_output_delta", "data") or text_at(
+        meta, "terminal_output", "data"
+    )
+
+
+def reported_exit_status(meta: Json, raw_output: Json) -> int | None:
+    for found in (
+        count_at(meta, "terminal_exit", "exit_code"),  # Codex
+        count_at(raw_output, "metadata", "exit"),  # OpenCode
+        count_at(raw_output, "exit_code"),
+        count_at(raw_output, "exitCode"),
+    ):
+        if found is not None:
+            return found
+    return None
+
+
+def implied_exit_status(meta: Json, status: str, output: str) -> int | None:
+    """Claude reports a status only in the first line of a failed command's output."""
+    if text_at(meta, "claudeCode", "toolName") != "Bash":
+        return None
+    if status == "failed" and (found := _EXIT_CODE_LINE.match(output)):
+        return int(found[1])
+    return 0 if status == "completed" else None
+
+
+def describes_command(text: str, raw_input: Json) -> bool:
+    """Claude and Gemini put a command's description where its output will be."""
+    return text == text_at(raw_input, "description") or text.startswith(
+        ("[current working directory ", "[in ")
+    )
+
+
+def starts_subagent(raw_input: Json) -> bool:
+    """ACP has no kind for this. Claude and OpenCode name a type; Codex, the receiving threads."""
+    return type(raw_input) is dict and (
+        "subagent_type" in raw_input or "receiverThreadIds" in raw_input
+    )
+
+
+def diffs_in_input(raw_input: Json) -> tuple[dict[str, Json], ...]:
+    """OpenCode sends a change as a diff only once it is made, if at all."""
+    path = first_text(raw_input, *PATH_KEYS)
+    new = text_at(raw_input, "newString")
+    new = text_at(raw_input, "content") if new is None else new
+    if path is None or new is None:
+        return ()
+    return ({"path": path, "oldText": text_at(raw_input, "oldString"), "newText": new},)

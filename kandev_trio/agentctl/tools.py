@@ -1,0 +1,144 @@
+"""Merges an agent's partial tool updates, and emits only what they changed."""
+
+from collections.abc import Callable
+
+import attrs
+
+from kandev_trio.agentctl import quirks
+from kandev_trio.agentctl.payloads import ToolState, snapshot
+from kandev_trio.agentctl.untrusted import objects_at, text_at, texts_of
+from kandev_trio.model import limits
+from kandev_trio.model.events import FINAL_TOOL_STATUSES, Event, ToolOutput, ToolUpdated
+from kandev_trio.model.payloads import Payload
+from kandev_trio.model.values import Json, fields
+
+_PAYLOAD_KEYS = frozenset({"kind", "rawInput", "rawOutput", "content", "locations", "_meta"})
+# Every tool.updated repeats the title, and agents use whole commands as titles.
+_TITLE_CHARACTERS = 500
+# A finished call may still get a late update, but a long turn must not keep them all.
+_FINISHED_CALLS_KEPT = 64
+
+
+@attrs.define
+class ToolCall:
+    id: str
+    state: ToolState = attrs.field(factory=ToolState)
+    told: Payload | None = None
+    """The payload that readers can put together from the events so far."""
+    refused: bool = False
+    """Its permission was denied or cancelled, so it is not running, whatever its status."""
+
+
+class ToolCalls:
+    def __init__(self, emit: Callable[[Event], None]) -> None:
+        self._emit = emit
+        self._open: dict[str, ToolCall] = {}
+        self._finished: dict[str, ToolCall] = {}
+
+    @property
+    def newest_open(self) -> ToolCall | None:
+        return next(reversed(self._open.values()), None)
+
+    @property
+    def command_running(self) -> bool:
+        return any(
+            call.state.kind == "execute" and not call.refused for call in self._open.values()
+        )
+
+    def update(self, call_id: str, update: dict[str, Json]) -> ToolCall:
+        call = self._open.get(call_id) or self._finished.get(call_id)
+        if call is None or (
+            update.get("sessionUpdate") == "tool_call" and call_id in self._finished
+        ):
+            self._finished.pop(call_id, None)
+            call = self._open[call_id] = ToolCall(call_id)
+        state = call.state
+        heading = (state.title, state.status)
+        _merge(state, update)
+        finishing = state.status in FINAL_TOOL_STATUSES and call_id in self._open
+        payload = None
+        if call.told is None or not _PAYLOAD_KEYS.isdisjoint(update):
+            payload = self._news(call, finishing=finishing)
+        if payload or heading != (state.title, state.status):
+            self._announce(call, payload)
+        if finishing:
+            self._finished[call_id] = self._open.pop(call_id)
+            if len(self._finished) > _FINISHED_CALLS_KEPT:
+                del self._finished[next(iter(self._finished))]
+        return call
+
+    def close_all(self) -> None:
+        """The turn is over. A call that never got a final status gets one from us."""
+        for call_id in list(self._open):
+            self.update(call_id, {"status": "cancelled"})
+
+    def _news(self, call: ToolCall, *, finishing: bool) -> Payload | None:
+        """Emit appended output by itself. Return the payload if readers need all of it."""
+        before, call.told = call.told, snapshot(call.state)
+        if before is None:
+            return call.told
+        old, new = getattr(before, "output", None), getattr(call.told, "output", None)
+        if type(old) is str and type(new) is str and len(new) > len(old) and new.startswith(old):
+            if old or not finishing or call.state.kind == "execute":
+                self._emit(ToolOutput(tool_call_id=call.id, text=new[len(old) :]))
+            if not finishing and _same_but_for_output(before, call.told):
+                return None
+        return None if call.told == before else call.told
+
+    def _announce(self, call: ToolCall, payload: Payload | None) -> None:
+        state = call.state
+        self._emit(
+            ToolUpdated(
+                tool_call_id=call.id, title=state.title, status=state.status, payload=payload
+            )
+        )
+
+
+def _same_but_for_output(one: Payload, other: Payload) -> bool:
+    return type(one) is type(other) and all(
+        getattr(one, field.name) == getattr(other, field.name)
+        for field in fields(type(one))
+        if field.name != "output"
+    )
+
+
+def _merge(state: ToolState, update: dict[str, Json]) -> None:
+    """A field that is absent or null is unchanged."""
+    if type(title := update.get("title")) is str:
+        state.first_title = state.first_title or title
+        state.title = title if len(title) <= _TITLE_CHARACTERS else title[:_TITLE_CHARACTERS] + "…"
+    if type(kind := update.get("kind")) is str:
+        state.kind = kind[:_TITLE_CHARACTERS]
+    if type(status := update.get("status")) is str:
+        state.status = status[:_TITLE_CHARACTERS]
+    if (raw_input := update.get("rawInput")) is not None:
+        state.raw_input = raw_input
+    if (raw_output := update.get("rawOutput")) is not None:
+        state.raw_output = raw_output
+    if update.get("locations"):
+        state.locations = texts_of(objects_at(update, "locations"), "path")
+    if update.get("content") is not None:
+        _merge_content(state, objects_at(update, "content"))
+    meta = update.get("_meta")
+    piece = meta and quirks.streamed_output(meta)
+    if piece and len(state.streamed) <= limits.TOOL_FIELD_BYTES:
+        state.streamed += piece
+    if state.kind == "execute" and state.exit_status is None:
+        state.exit_status = quirks.reported_exit_status(meta, state.raw_output)
+        if state.exit_status is None:
+            state.exit_status = quirks.implied_exit_status(meta, state.status, state.output)
+
+
+def _merge_content(state: ToolState, content: list[dict[str, Json]]) -> None:
+    texts, diffs, others = [], [], []
+    for item in content:
+        if item.get("type") == "diff":
+            diffs.append(item)
+        elif (text := text_at(item, "content", "text")) is None:
+            others.append(item)
+        elif state.kind != "execute" or not quirks.describes_command(text, state.raw_input):
+            texts.append(text)
+    state.text = "\n".join(texts)
+    state.other_content = tuple(others)
+    # The closing update often replaces the diff with a line such as "done".
+    state.diffs = tuple(diffs) or state.diffs

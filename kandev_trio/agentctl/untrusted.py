@@ -1,0 +1,34 @@
+"""Reads from an agent's JSON, which may have any shape at any place."""
+
+from kandev_trio.model.values import Json
+
+
+def at(item: Json, *path: str) -> Json:
+    for key in path:
+        if type(item) is not dict:
+            return None
+        item = item.get(key)
+    return item
+
+
+def text_at(item: Json, *path: str) -> str | None:
+    found = at(item, *path)
+    return found if type(found) is str else None
+
+
+def count_at(item: Json, *path: str) -> int | None:
+    found = at(item, *path)
+    return found if type(found) is int and abs(found) < 2**48 else None
+
+
+def objects_at(item: Json, *path: str) -> list[dict[str, Json]]:
+    found = at(item, *path)
+    return [each for each in found if type(each) is dict] if type(found) is list else []
+
+
+def texts_of(objects: list[dict[str, Json]], key: str) -> tuple[str, ...]:
+    return tuple(text for each in objects if (text := text_at(each, key)))
+
+
+def first_text(item: Json, *keys: str) -> str | None:
+    return next((text for key in keys if (text := text_at(item, key))), None)

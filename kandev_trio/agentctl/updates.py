@@ -1,0 +1,144 @@
+"""Turns an agent's `session/update` notifications into events."""
+
+from collections.abc import Callable
+from typing import ClassVar
+
+from kandev_trio.agentctl import quirks
+from kandev_trio.agentctl.tools import ToolCalls
+from kandev_trio.agentctl.untrusted import at, count_at, objects_at, text_at
+from kandev_trio.model.events import (
+    AgentNotice,
+    AgentUpdate,
+    Event,
+    MessageChunk,
+    PlanEntry,
+    PlanUpdated,
+    SessionUpdated,
+    ThoughtChunk,
+)
+from kandev_trio.model.link import Message, Metered, Titled
+from kandev_trio.model.values import Json
+
+Update = dict[str, Json]
+
+# These say how things stand now, so they are no replay.
+_NEVER_MUTED = ("available_commands_update", "config_option_update", "current_mode_update")
+_TITLE_CHARACTERS = 200
+
+
+class _Malformed(Exception):
+    pass
+
+
+class Normaliser:
+    def __init__(self, emit: Callable[[Event | Message], None], mask: Callable[[str], str]) -> None:
+        self._emit = emit
+        self._mask = mask
+        self.tools = ToolCalls(emit)
+        self.muted = False
+        """Set while the agent may be replaying history that the journal has already."""
+        self.begin_turn()
+
+    def begin_turn(self) -> None:
+        self.muted = False
+        self.did_something = False
+        self.disguised_error: str | None = None
+        """The text of an error that the agent is about to pass off as `end_turn`."""
+
+    def receive(self, params: Json) -> None:
+        update = at(params, "update")
+        kind = text_at(update, "sessionUpdate")
+        if self.muted and kind not in _NEVER_MUTED:
+            return
+        try:
+            self._READERS.get(kind, Normaliser._unknown)(self, update)
+        except _Malformed:
+            self._unknown(update)
+
+    def _unknown(self, update: Update) -> None:
+        self._emit(AgentUpdate(raw=update))
+
+    def _message(self, update: Update) -> None:
+        text, content = _read_chunk(update)
+        self.did_something = True
+        if self.disguised_error is not None:
+            text = self._mask(text)
+            self.disguised_error = (self.disguised_error + text)[:4000]
+        self._emit(MessageChunk(text=text, content=content))
+
+    def _thought(self, update: Update) -> None:
+        text, content = _read_chunk(update)
+        self.did_something = True
+        self._emit(ThoughtChunk(text=text, content=content))
+
+    def _tool(self, update: Update) -> None:
+        self.did_something = True
+        self.tools.update(_required(update, "toolCallId", str), update)
+
+    def _plan(self, update: Update) -> None:
+        _required(update, "entries", list)
+        entries = tuple(
+            PlanEntry(
+                content=_required(entry, "content", str),
+                status=text_at(entry, "status") or "pending",
+                priority=text_at(entry, "priority"),
+            )
+            for entry in objects_at(update, "entries")
+        )
+        self.did_something = True
+        self._emit(PlanUpdated(entries=entries))
+
+    def _usage(self, update: Update) -> None:
+        amount = at(update, "cost", "amount")
+        self._emit(
+            Metered(
+                cost=amount if type(amount) in (int, float) and 0 <= amount < 1e15 else None,
+                currency=text_at(update, "cost", "currency"),
+                context_used=count_at(update, "used"),
+                context_size=count_at(update, "size"),
+            )
+        )
+
+    def _info(self, update: Update) -> None:
+        if quirks.reports_failure(update):
+            self.disguised_error = ""
+        if retry := quirks.retry_notice(update):
+            self._emit(AgentNotice(code="provider_retry", message=self._mask(retry)))
+        if title := text_at(update, "title"):
+            self._emit(Titled(title=title[:_TITLE_CHARACTERS]))
+
+    def _mode(self, update: Update) -> None:
+        self._emit(SessionUpdated(mode=_required(update, "currentModeId", str)))
+
+    def _options(self, update: Update) -> None:
+        self._emit(SessionUpdated(options=_required(update, "configOptions", list)))
+
+    def _commands(self, update: Update) -> None:
+        self._emit(SessionUpdated(commands=_required(update, "availableCommands", list)))
+
+    _READERS: ClassVar[dict[str | None, Callable[["Normaliser", Update], None]]] = {
+        "agent_message_chunk": _message,
+        "agent_thought_chunk": _thought,
+        "tool_call": _tool,
+        "tool_call_update": _tool,
+        "plan": _plan,
+        "usage_update": _usage,
+        "session_info_update": _info,
+        "current_mode_update": _mode,
+        "config_option_update": _options,
+        "available_commands_update": _commands,
+    }
+
+
+def _required(item: Update, key: str, expected: type) -> Json:
+    found = item.get(key)
+    if type(found) is not expected:
+        raise _Malformed
+    return found
+
+
+def _read_chunk(update: Update) -> tuple[str, Json]:
+    content = _required(update, "content", dict)
+    if content.get("type") == "text":
+        return _required(content, "text", str), None
+    return "", content

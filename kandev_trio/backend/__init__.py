@@ -1,0 +1,1 @@
+"""The supervisor: sessions, turns, the journal, and the shutdown that ends them."""

@@ -1,0 +1,252 @@
+"""What each request does. The library and the gateway both come through `perform`."""
+
+import inspect
+import os
+import re
+import secrets
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from trio.lowlevel import enable_ki_protection
+
+from kandev_trio.backend import recovery
+from kandev_trio.backend.boot import Boot
+from kandev_trio.backend.probe import describe_agent, probe_agent
+from kandev_trio.backend.session import Session
+from kandev_trio.backend.stored import PromptRecord, SessionRecord
+from kandev_trio.model import limits
+from kandev_trio.model import requests as r
+from kandev_trio.model.errors import InvalidRequest, Unsupported
+from kandev_trio.model.events import now
+from kandev_trio.model.mcp import parse_mcp_servers
+from kandev_trio.model.records import SessionInfo
+from kandev_trio.version import VERSION
+
+R = TypeVar("R")
+
+
+def create_session(boot: Boot, request: r.CreateSession) -> SessionInfo:
+    boot.check_running()
+    if request.command is None:
+        agent = boot.services.agents.named(request.agent).name
+    elif request.agent is not None:
+        raise InvalidRequest("give an agent or a command, not both")
+    elif not request.command or not request.command[0]:
+        raise InvalidRequest("the agent's command is empty")
+    else:
+        agent = Path(request.command[0]).name
+    created_at = now()
+    record = SessionRecord(
+        id=f"s_{secrets.token_hex(6)}",
+        name=_new_name(boot, request.name, agent),
+        agent=agent,
+        command=request.command,
+        cwd=_folder(request.cwd),
+        permissions=request.permissions,
+        model=request.model,
+        mode=request.mode,
+        mcp_servers=parse_mcp_servers(request.mcp_servers or {}, "mcp_servers"),
+        created_at=created_at,
+        updated_at=created_at,
+    )
+    session = boot.add_session(record)
+    _keep_environment(session, request.env)
+    return session.info
+
+
+def _folder(path: str) -> str:
+    if not Path(path).is_absolute():
+        raise InvalidRequest(f"cwd must be an absolute path, not {path!r}")
+    if not os.path.isdir(path):  # noqa: PTH112 (unlike Path's, it never raises)
+        raise InvalidRequest(f"no such folder: {path}")
+    return os.path.realpath(path)
+
+
+def _new_name(boot: Boot, wanted: str | None, agent: str) -> str:
+    def taken(name: str) -> bool:
+        sql = "SELECT 1 FROM sessions WHERE id = ?1 OR name = ?1"
+        return bool(boot.services.store.query(sql, name))
+
+    if wanted is None:
+        stem = re.sub(r"\W+", "-", agent).strip("-")[:16] or "agent"
+        while taken(name := f"{stem}-{secrets.token_hex(2)}"):
+            pass
+        return name
+    well_formed = wanted == wanted.strip() and wanted.isprintable() and not wanted.startswith("-")
+    if not (well_formed and 0 < len(wanted) <= limits.NAME_CHARACTERS):
+        raise InvalidRequest(
+            f"{wanted!r} cannot name a session: use 1 to {limits.NAME_CHARACTERS} printable "
+            "characters, with no space at either end and no '-' first"
+        )
+    if taken(wanted):
+        raise InvalidRequest(f"a session named {wanted!r} exists already")
+    return wanted
+
+
+def _keep_environment(session: Session, env: Mapping[str, str] | None) -> None:
+    if env is not None:
+        session.services.environments[session.id] = env
+
+
+def _commit(session: Session) -> None:
+    session.commit()
+    session.services.store.check()
+
+
+def update_session(boot: Boot, request: r.UpdateSession) -> SessionInfo:
+    boot.check_running()
+    session = boot.session(request.session_id)
+    record = session.ledger.record
+    before = (record.model, record.mode, record.mcp_servers)
+    if request.mcp_servers is not None:
+        record.mcp_servers = parse_mcp_servers(request.mcp_servers, "mcp_servers")
+    record.permissions = request.permissions or record.permissions
+    # An empty string goes back to the agent's default.
+    record.model = record.model if request.model is None else request.model or None
+    record.mode = record.mode if request.mode is None else request.mode or None
+    if before != (record.model, record.mode, record.mcp_servers):
+        session.retire_execution("settings_changed")
+    session.ledger.save()
+    _commit(session)
+    return session.info
+
+
+def get_session(boot: Boot, request: r.GetSession) -> SessionInfo:
+    return boot.session(request.session_id).info
+
+
+def list_sessions(boot: Boot, request: r.ListSessions) -> r.Sessions:
+    sessions = [session.info for session in boot.all_sessions()]
+    sessions.sort(key=lambda session: session.updated_at, reverse=True)
+    return r.Sessions(sessions=tuple(each for each in sessions if request.cwd in (None, each.cwd)))
+
+
+def send_prompt(boot: Boot, request: r.SendPrompt) -> r.Queued:
+    session = boot.session(request.session_id)
+    r.check_prompt(request.prompt, request.attachments)
+    r.check_seconds(request.timeout, "timeout")
+    boot.check_running()
+    boot.services.availability.check()
+    if len(session.queue) > limits.QUEUED_TURNS:
+        raise InvalidRequest(
+            f"the session has {limits.QUEUED_TURNS} turns queued, which is the limit"
+        )
+    unsent = tuple(turn.info for turn in session.ledger.broken if not turn.info.started_at)
+    _keep_environment(session, request.env)
+    prompt = PromptRecord(
+        text=request.prompt, attachments=request.attachments, timeout=request.timeout
+    )
+    (turn,) = session.enqueue([prompt], boot.nursery)
+    boot.services.store.check()
+    info = turn.record.info
+    return r.Queued(turn_id=info.id, turn=info, session=session.info, unsent=unsent)
+
+
+def resume_session(boot: Boot, request: r.ResumeSession) -> r.Resumed:
+    session = boot.session(request.session_id)
+    boot.check_running()
+    boot.services.availability.check()
+    _keep_environment(session, request.env)
+    prompts = recovery.prompts_to_resume(session.ledger, fresh=request.fresh)
+    if not prompts:
+        return r.Resumed(turns=(), session=session.info)
+    if request.fresh:
+        session.ledger.record.conversation_id = None
+        session.ledger.save()
+        session.retire_execution("fresh_conversation")
+    turns = session.enqueue(prompts, boot.nursery)
+    boot.services.store.check()
+    return r.Resumed(turns=tuple(turn.record.info for turn in turns), session=session.info)
+
+
+def cancel_turns(boot: Boot, request: r.CancelTurns) -> r.Done:
+    session = boot.session(request.session_id)
+    if not boot.shutdown.begun:  # Shutdown came first, and is ending them already.
+        session.cancel(request.turn_id)
+    boot.services.store.check()
+    return r.Done()
+
+
+def respond(boot: Boot, request: r.Respond) -> r.Done:
+    session = boot.session(request.session_id)
+    boot.check_running()
+    session.permissions.respond(request.permission_id, request.option_id)
+    _commit(session)
+    return r.Done()
+
+
+async def wait_for_session(boot: Boot, request: r.WaitForSession) -> SessionInfo:
+    session = boot.session(request.session_id)
+    await session.changes.until(lambda: not session.queue)
+    boot.services.store.check()
+    return session.info
+
+
+async def wait_for_turn(boot: Boot, request: r.WaitForTurn) -> r.Ended:
+    session = boot.session(request.session_id)
+    for turn in list(session.queue):
+        if turn.record.info.id == request.turn_id:
+            await turn.ending.wait()
+    boot.services.store.check()
+    record = session.ledger.find_turn(request.turn_id)
+    if record is None:
+        raise InvalidRequest(f"the session has no turn {request.turn_id!r}")
+    text = session.ledger.text_of(record) if request.text else ""
+    return r.Ended(turn=record.info, session=session.info, text=text)
+
+
+def list_agents(boot: Boot, request: r.ListAgents) -> r.Agents:
+    agents = boot.services.agents
+    return r.Agents(
+        agents=tuple(describe_agent(agents, agent, request.env) for agent in agents.all().values())
+    )
+
+
+async def check_agent(boot: Boot, request: r.CheckAgent) -> r.AgentReport:
+    agent = boot.services.agents.named(request.agent)
+    boot.services.availability.check()
+    return await probe_agent(boot, agent, _folder(request.cwd), request.env)
+
+
+def get_status(boot: Boot, request: r.GetStatus) -> r.Status:
+    return r.Status(
+        version=VERSION,
+        boot_id=boot.id,
+        started_at=boot.started_at,
+        pid=os.getpid(),
+        runtime=boot.services.availability.runtime,
+        running_sessions=sum(bool(session.queue) for session in boot.sessions.values()),
+        shutting_down=boot.shutdown.begun,
+    )
+
+
+_ACTIONS: dict[type, Callable[[Boot, Any], Any]] = {
+    r.CreateSession: create_session,
+    r.UpdateSession: update_session,
+    r.GetSession: get_session,
+    r.ListSessions: list_sessions,
+    r.SendPrompt: send_prompt,
+    r.ResumeSession: resume_session,
+    r.CancelTurns: cancel_turns,
+    r.Respond: respond,
+    r.WaitForSession: wait_for_session,
+    r.WaitForTurn: wait_for_turn,
+    r.ListAgents: list_agents,
+    r.CheckAgent: check_agent,
+    r.GetStatus: get_status,
+}
+
+
+def may_wait(request: r.Request[Any]) -> bool:
+    return inspect.iscoroutinefunction(_ACTIONS.get(type(request)))
+
+
+@enable_ki_protection
+async def perform(boot: Boot, request: r.Request[R]) -> R:
+    """Unless `may_wait` says so, this has no checkpoint: it happens whole, or not at all."""
+    action = _ACTIONS.get(type(request))
+    if action is None:
+        raise Unsupported(f"{request.action} is not available here")
+    answer: R = await action(boot, request) if may_wait(request) else action(boot, request)
+    return answer

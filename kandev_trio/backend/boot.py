@@ -1,0 +1,179 @@
+"""One boot of the backend, and the root of the nursery tree.
+
+    boot                      shielded from the host's cancel scopes; one boot_id
+    |- launcher               agentctl: its log, its health, its exit
+    `- shutdown scope
+       `- session             runs its turns in order; a turn runs in its session's task
+          `- execution        one agent = one WebSocket; shielded, and stopped by its session
+
+The gateway, if there is one, runs beside it. The store is opened before both, and closed after.
+"""
+
+import itertools
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, closing
+from functools import partial
+
+import trio
+from trio.lowlevel import enable_ki_protection
+
+from kandev_trio.backend import recovery
+from kandev_trio.backend.agents import Agents
+from kandev_trio.backend.availability import Availability
+from kandev_trio.backend.launcher import Launcher
+from kandev_trio.backend.ledger import Ledger
+from kandev_trio.backend.services import Environments, Services
+from kandev_trio.backend.session import Session
+from kandev_trio.backend.shutdown import Shutdown
+from kandev_trio.backend.store import Store
+from kandev_trio.backend.stored import SessionRecord
+from kandev_trio.home import Home
+from kandev_trio.model import codec
+from kandev_trio.model.config import Config
+from kandev_trio.model.errors import NoSuchSession, Unavailable
+from kandev_trio.model.events import now
+from kandev_trio.sweep import sweep
+from kandev_trio.tasks import Changes, plain_nursery
+
+
+class Boot:
+    nursery: trio.Nursery
+    """The sessions' nursery, inside the shutdown scope."""
+
+    def __init__(
+        self, home: Home, config: Config, shutdown: Shutdown, store: Store, envs: Environments
+    ) -> None:
+        self.id = secrets.token_hex(8)
+        self.started_at = now()
+        self.shutdown = shutdown
+        self.changes = Changes()
+        self.watchers: set[Callable[[str], None]] = set()
+        """Each is told the id of every session whose state changes."""
+        self.sessions: dict[str, Session] = {}
+        """Those that this boot has looked at. The others stay in the store."""
+        self.finished = trio.Event()
+        self.ready = trio.Event()
+        """Set when agentctl is up, or when it never will be."""
+        tag = f"{home.tag}/{self.id}"
+        availability = Availability(self.changes)
+        ((last_turn,),) = store.query("SELECT max(number) FROM turns")
+        self.services = Services(
+            home=home,
+            config=config,
+            boot_tag=tag,
+            shutdown=shutdown,
+            store=store,
+            launcher=Launcher(tag, shutdown, availability),
+            availability=availability,
+            agents=Agents(home, config),
+            environments=envs,
+            turn_numbers=itertools.count((last_turn or 0) + 1),
+            announce=self._announce,
+        )
+
+    @enable_ki_protection
+    async def run(self) -> None:
+        # A host's cancel would reach every task at once, before the flag is set.
+        with trio.CancelScope(shield=True):
+            try:
+                await self._recover()
+                async with plain_nursery() as nursery:
+                    launch = partial(self.services.launcher.run, self.ready.set)
+                    self.shutdown.start_soon(nursery, launch)
+                    self.shutdown.start_soon(nursery, self._run_sessions)
+            except Exception as error:
+                self.shutdown.fail(error)
+            finally:
+                self.ready.set()
+                self.finished.set()
+                self.changes.notify()
+                for session in self.sessions.values():
+                    session.ledger.journal.grew.notify()
+        if self.shutdown.failure:
+            raise self.shutdown.failure
+
+    async def _run_sessions(self) -> None:
+        try:
+            with self.shutdown.scope:
+                async with trio.open_nursery() as self.nursery:
+                    await trio.sleep_forever()
+        finally:
+            self.services.launcher.release()
+
+    async def _recover(self) -> None:
+        """We hold the lock, so whatever bears this home's tag belongs to a boot that died."""
+        await sweep(self.services.home.tag)
+        for (session_id,) in self.services.store.query(recovery.LEFT_OPEN):
+            recovery.close_what_was_left_open(self.session(session_id).ledger)
+        self.services.store.commit()
+
+    async def until_ready(self) -> None:
+        await self.ready.wait()
+        if self.shutdown.failure:
+            await trio.sleep_forever()  # `run` raises the failure once it has cleaned up.
+
+    def start_soon(self, task: Callable[[], Awaitable[None]]) -> None:
+        """Run a task inside the shutdown scope."""
+        self.check_running()
+        self.shutdown.start_soon(self.nursery, task)
+
+    def check_running(self) -> None:
+        self.services.store.check()
+        if self.shutdown.begun:
+            raise Unavailable("the supervisor is shutting down")
+
+    def session(self, id_or_name: str) -> Session:
+        if session := self.sessions.get(id_or_name):
+            return session
+        sql = "SELECT id, key, record FROM sessions WHERE id = ?1 OR name = ?1"
+        for row in self.services.store.query(sql, id_or_name):
+            return self._load(*row)
+        raise NoSuchSession(f"no session {id_or_name!r}; `kandev-trio ls` lists them")
+
+    def all_sessions(self) -> list[Session]:
+        rows = self.services.store.query("SELECT id, key, record FROM sessions")
+        return [self._load(*row) for row in rows]
+
+    def add_session(self, record: SessionRecord) -> Session:
+        store = self.services.store
+        ledger = Ledger.create(store, record)
+        store.commit()
+        store.check()
+        session = self.sessions[record.id] = Session(self.services, ledger)
+        self._announce(session.id)
+        return session
+
+    def _load(self, session_id: str, key: int, record: bytes) -> Session:
+        if session_id not in self.sessions:
+            ledger = Ledger(self.services.store, key, codec.decode(record, SessionRecord))
+            self.sessions[session_id] = Session(self.services, ledger)
+        return self.sessions[session_id]
+
+    def _announce(self, session_id: str) -> None:
+        self.changes.notify()
+        for watcher in self.watchers:
+            watcher(session_id)
+
+
+@asynccontextmanager
+@enable_ki_protection
+async def open_boot(
+    home: Home,
+    config: Config,
+    shutdown: Shutdown,
+    environments: Environments,
+    serve: Callable[[Boot], Awaitable[None]] | None = None,
+) -> AsyncIterator[Boot]:
+    """Boot in a home that the caller holds. Leaving the block, in any way, is a shutdown."""
+    with closing(Store(home.database, shutdown.fail)) as store:
+        boot = Boot(home, config, shutdown, store, environments)
+        async with plain_nursery() as nursery:
+            nursery.start_soon(boot.run)
+            if serve:
+                shutdown.start_soon(nursery, partial(serve, boot))
+            try:
+                await boot.until_ready()
+                yield boot
+            finally:
+                shutdown.begin()

@@ -1,0 +1,88 @@
+"""One session's events: append, commit, then wake the readers. Each reader is only a cursor."""
+
+from collections.abc import Sequence
+
+import orjson
+
+from kandev_trio.backend.store import Store
+from kandev_trio.model import codec, limits
+from kandev_trio.model.events import Event, now
+from kandev_trio.model.values import Json
+from kandev_trio.tasks import Changes
+
+_PAGE_EVENTS = 2000
+_PAGE_BYTES = 256 * limits.KIB
+
+Encoded = tuple[bytes, bytes]
+"""An event's type, and the JSON object of its own fields."""
+
+
+class Journal:
+    def __init__(self, store: Store, key: int, session_id: str) -> None:
+        self._store = store
+        self._key = key
+        self._session_id = session_id
+        ((last,),) = store.query("SELECT max(seq) FROM events WHERE session = ?", key)
+        self.last_seq: int = last or 0
+        """The last event that is committed."""
+        self.next_seq = self.last_seq + 1
+        self.last_at: str | None = None
+        self.grew = Changes()
+
+    def append(
+        self, events: Sequence[Encoded], turn_number: int | None, turn_id: str | None
+    ) -> str:
+        """Add events to the next commit, and return their time."""
+        self.last_at = now()
+        envelope = orjson.dumps(
+            {"session_id": self._session_id, "turn_id": turn_id, "at": self.last_at}
+        )[1:-1]
+        key = self._key
+        rows = [
+            (
+                key,
+                seq,
+                turn_number,
+                kind.decode(),
+                b'{"seq":%d,"type":"%s",%s%s%s'
+                % (seq, kind, envelope, b"," if len(fields) > 2 else b"", fields[1:]),
+            )
+            for seq, (kind, fields) in enumerate(events, self.next_seq)
+        ]
+        self.next_seq += len(rows)
+        self._store.write("INSERT INTO events VALUES (?, ?, ?, ?, ?)", *rows)
+        self._store.after_commit(self._publish)
+        return self.last_at
+
+    def page(self, after: int) -> list[bytes]:
+        """The next events, as they were encoded: a bounded amount, but at least one if any."""
+        if after >= self.last_seq:
+            return []
+        page: list[bytes] = []
+        size = 0
+        sql = "SELECT body FROM events WHERE session = ? AND seq > ? ORDER BY seq LIMIT ?"
+        with self._store.cursor(sql, self._key, after, _PAGE_EVENTS) as rows:
+            for (body,) in rows:
+                size += len(body)
+                if page and size > _PAGE_BYTES:
+                    break
+                page.append(body)
+        return page
+
+    def find(self, event: type[Event], after: int, turn_number: int | None = None) -> list[Json]:
+        """The events of one type since `after`: all, or those of one turn."""
+        sql = """
+            SELECT body FROM events
+            WHERE session = ?1 AND seq > ?2 AND type = ?3 AND (?4 IS NULL OR turn = ?4) ORDER BY seq
+        """
+        with self._store.cursor(sql, self._key, after, event.type, turn_number) as rows:
+            return [orjson.loads(body) for (body,) in rows]
+
+    def _publish(self) -> None:
+        if not self._store.failure:
+            self.last_seq = self.next_seq - 1
+            self.grew.notify()
+
+
+def encoded(event: Event) -> Encoded:
+    return event.type.encode(), codec.encode_fields(event)

@@ -1,0 +1,112 @@
+"""Writes what one execution reports into its session: one commit for each frame."""
+
+from collections.abc import Iterable
+from itertools import groupby
+from typing import TYPE_CHECKING, cast
+
+from kandev_trio.backend.journal import Encoded
+from kandev_trio.backend.usage import record_usage
+from kandev_trio.model import link
+from kandev_trio.model.events import AgentStarted, SessionUpdated
+from kandev_trio.model.link import Fault, Phase
+from kandev_trio.model.outcome import AGENTCTL_EXITED, BACKEND_SHUTDOWN
+
+if TYPE_CHECKING:
+    from kandev_trio.backend.session import Session
+
+
+class Recorder:
+    def __init__(self, session: "Session") -> None:
+        self._session = session
+        self._ledger = session.ledger
+        self._has_reported_cost = False
+
+    def on_frame(self, items: Iterable[link.Message | Encoded]) -> None:
+        session = self._session
+        state_changed, session.stalled = session.stalled, False
+        for kind, run in groupby(items, type):
+            if kind is tuple:
+                turn = session.current_turn
+                self._ledger.append(cast(list[Encoded], list(run)), turn.record if turn else None)
+            else:
+                state_changed = True
+                for message in run:
+                    self._on_message(message)
+        if state_changed:
+            session.commit()
+        else:
+            session.services.store.commit()
+
+    def on_gone(self, fault: Fault | None, shutting_down: bool) -> None:
+        session, execution = self._session, self._session.execution
+        assert execution is not None
+        if shutting_down:
+            execution.retire(BACKEND_SHUTDOWN)
+        session.permissions.cancel_all("agent_stopped")
+        if turn := session.current_turn:
+            session.end_turn(turn, fault=fault, shutting_down=shutting_down)
+        elif fault and not execution.stop_reason:
+            session.report_failure(fault, None)
+        lost_runtime = fault is not None and fault.phase is Phase.RUNTIME
+        cause = AGENTCTL_EXITED if lost_runtime else "agent_exited"
+        self._ledger.stop_agent(execution.stop_reason or cause)
+        session.execution = None
+        session.commit()
+
+    def _on_message(self, message: object) -> None:
+        session, execution, turn = (
+            self._session,
+            self._session.execution,
+            self._session.current_turn,
+        )
+        assert execution is not None
+        record = turn.record if turn else None
+        match message:
+            case link.Ready():
+                execution.ready = message
+                if not execution.resumed:
+                    self._ledger.record.cost_counter = 0
+                started = AgentStarted(
+                    execution_id=execution.id,
+                    pid=message.pid,
+                    resumed=execution.resumed,
+                    environment=execution.environment,
+                )
+                self._ledger.start_agent(started, record)
+            case link.Answered() if turn and turn.started:
+                session.end_turn(turn, answer=message.stop_reason, fault=message.fault)
+            case link.Asked():
+                self._on_asked(message)
+            case link.Withdrawn():
+                session.permissions.resolve(message.permission_id, None, "agent")
+            case link.Stalled() if turn:
+                session.stalled = True
+                self._ledger.emit(message.event, record)
+            case link.Titled():
+                self._ledger.record.title = message.title
+                self._ledger.emit(SessionUpdated(title=message.title), record)
+                self._ledger.save()
+            case link.Metered():
+                record_usage(self._ledger, record, message, first_cost=not self._has_reported_cost)
+                self._has_reported_cost |= message.cost is not None
+
+    def _on_asked(self, asked: link.Asked) -> None:
+        session, execution, turn = (
+            self._session,
+            self._session.execution,
+            self._session.current_turn,
+        )
+        assert execution is not None
+        store = session.services.store
+
+        def reply(permit: link.Permit) -> None:
+            # An answer that could not be stored is not sent: the agent would act unrecorded.
+            store.after_commit(lambda: None if store.failure else execution.send(permit))
+
+        session.permissions.ask(asked, turn.record if turn else None, reply)
+        if session.services.shutdown.begun:
+            session.permissions.resolve(asked.request.permission_id, None, BACKEND_SHUTDOWN)
+        elif turn.record if turn else None.cancel:
+            session.permissions.resolve(asked.request.permission_id, None, "cancel")
+        else:
+            session.permissions.apply_policy(asked)

@@ -1,0 +1,32 @@
+"""What one boot provides to all of its sessions."""
+
+from collections.abc import Callable, Iterator, Mapping
+
+import attrs
+
+from kandev_trio.backend.agents import Agents
+from kandev_trio.backend.availability import Availability
+from kandev_trio.backend.launcher import Launcher
+from kandev_trio.backend.shutdown import Shutdown
+from kandev_trio.backend.store import Store
+from kandev_trio.home import Home
+from kandev_trio.model.config import Config
+
+Environments = dict[str, Mapping[str, str]]
+"""By session id, the environment of its last client. It may hold keys, so it is never stored."""
+
+
+@attrs.frozen(kw_only=True)
+class Services:
+    home: Home
+    config: Config
+    boot_tag: str
+    shutdown: Shutdown
+    store: Store
+    launcher: Launcher
+    availability: Availability
+    agents: Agents
+    environments: Environments
+    turn_numbers: Iterator[int]
+    announce: Callable[[str], None]
+    """Tell the world that the state of the session with this id has changed."""

@@ -1,0 +1,55 @@
+"""What the `record` columns hold, as JSON. These classes are part of the store's format."""
+
+from collections.abc import Mapping
+
+import attrs
+
+from kandev_trio.model.events import Usage
+from kandev_trio.model.records import Attachment, McpServer, Policy, TurnInfo
+from kandev_trio.model.values import value
+
+
+@attrs.define(kw_only=True)
+class SessionRecord:
+    id: str
+    name: str
+    agent: str
+    cwd: str
+    created_at: str
+    updated_at: str
+    permissions: Policy
+    command: tuple[str, ...] | None = None
+    model: str | None = None
+    mode: str | None = None
+    mcp_servers: Mapping[str, McpServer] = attrs.field(factory=dict)
+    title: str | None = None
+    conversation_id: str | None = None
+    """The agent's own id, once it has been prompted: most agents cannot load one before that."""
+    execution_id: str | None = None
+    execution_seq: int = 0
+    """Where in the journal that execution started."""
+    usage: Usage = attrs.field(factory=Usage)
+    cost_counter: float = 0
+    """The agent's running total of cost, as it last reported it."""
+
+
+@attrs.define(kw_only=True, eq=False)
+class TurnRecord:
+    number: int
+    run: int
+    """Turns queued back to back share a run. A prompt to a session at rest begins a new one."""
+    info: TurnInfo
+    cancel: str | None = None
+
+
+@value
+class PromptRecord:
+    text: str
+    attachments: tuple[Attachment, ...] = ()
+    timeout: float | None = None
+    continues: str | None = None
+    """If this asks the agent to continue an interrupted turn: that turn's own prompt."""
+
+    @property
+    def has_images(self) -> bool:
+        return any(attachment.is_image for attachment in self.attachments)

@@ -1,0 +1,125 @@
+"""Words for turns, tool calls and plans. Each returns lines of text with their styles."""
+
+import difflib
+import shlex
+from collections.abc import Iterable
+
+from kandev_trio.cli import exits, text
+from kandev_trio.model import codec
+from kandev_trio.model.events import PlanEntry
+from kandev_trio.model.outcome import Outcome
+from kandev_trio.model.payloads import (
+    Diff,
+    EditPayload,
+    FetchPayload,
+    GenericPayload,
+    Payload,
+    ReadPayload,
+    SearchPayload,
+    ShellPayload,
+    SubagentPayload,
+)
+from kandev_trio.model.records import TurnInfo
+
+Line = tuple[str, str | None]
+
+# Only a failure is red.
+STYLES = {"completed": "green", "failed": "red", "running": "green", "stopped": "cyan"}
+_REASONS = {
+    "backend_shutdown": "the supervisor was shut down",
+    "backend_crash": "the supervisor died",
+    "agentctl_exited": "the agent runtime stopped",
+    "earlier_turn_failed": "an earlier turn failed",
+    "timeout": "timed out",
+    "agent": "by the agent",
+    "user": None,
+    "end_turn": None,
+}
+_PLAN_MARKS = {"completed": ("[x]", "dim"), "in_progress": ("[>]", "bold")}
+_DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
+
+
+def command(verb: str, session_name: str, *rest: str) -> str:
+    return shlex.join(["kandev-trio", verb, session_name, *rest])
+
+
+def outcome(turn: TurnInfo) -> str:
+    reason = _REASONS.get(turn.reason or "", turn.reason)
+    if exits.for_turn(turn) == exits.ENDED_EARLY and exits.all_denied(turn):
+        reason = "every permission was denied"
+    return f"{turn.outcome} ({reason})" if reason else str(turn.outcome)
+
+
+def took(turn: TurnInfo) -> str | None:
+    if turn.started_at is None:
+        return None
+    return text.duration(text.seconds_between(turn.started_at, turn.ended_at))
+
+
+def turn_end(turn: TurnInfo, session_name: str, *, advice: bool = True) -> list[Line]:
+    """One line of outcome, time, tokens and cost; then the error, and what to do next."""
+    facts = [outcome(turn), took(turn), text.tokens(turn.usage), text.cost(turn.usage)]
+    lines: list[Line] = [(" · ".join(filter(None, facts)), STYLES.get(turn.outcome or ""))]
+    if turn.error:
+        lines.append((turn.error.message, None))
+    if advice and turn.error:
+        lines.append((turn.error.hint, "bold"))
+    elif advice and turn.outcome is Outcome.STOPPED:
+        lines.append((f"Nothing is lost. To continue: {command('resume', session_name)}", None))
+    return lines
+
+
+def tool(title: str, payload: Payload | None) -> str:
+    match payload:
+        case ShellPayload() if payload.command:
+            return f"$ {payload.command}"
+        case ReadPayload() if payload.path:
+            return f"read {payload.path}"
+        case EditPayload() if payload.path and payload.diffs:
+            return f"edit {payload.path}"
+        case SearchPayload() if payload.query:
+            return f"search {payload.query}"
+        case FetchPayload() if payload.url or payload.query:
+            return f"fetch {payload.url or payload.query}"
+        case SubagentPayload() if payload.description:
+            return f"subagent: {payload.description}"
+    return title or "tool call"
+
+
+def diffs(changes: Iterable[Diff]) -> list[Line]:
+    lines: list[Line] = []
+    for change in changes:
+        old, new = (change.old_text or "").splitlines(), change.new_text.splitlines()
+        source = "/dev/null" if change.old_text is None else change.path
+        for number, line in enumerate(
+            difflib.unified_diff(old, new, source, change.path, lineterm="")
+        ):
+            lines.append((line, "bold" if number < 2 else _DIFF_STYLES.get(line[:1])))
+    return lines
+
+
+def question(title: str, payload: Payload) -> list[Line]:
+    """All that a person needs to judge a request: a command or a diff is never shortened."""
+    if isinstance(payload, ShellPayload) and payload.command:
+        details: list[Line] = [(line, "bold") for line in f"$ {payload.command}".split("\n")]
+    elif isinstance(payload, EditPayload) and payload.diffs:
+        details = diffs(payload.diffs)
+    elif isinstance(payload, GenericPayload) and payload.input:
+        details = [(title, "bold"), (codec.encode(payload.input).decode(), None)]
+    else:
+        details = [(tool(title, payload), "bold")]
+    if payload.truncated:
+        details.append(("(cut: it is too long to show whole)", "yellow"))
+    return [("The agent asks for permission:", "yellow"), *indented(details)]
+
+
+def plan(entries: Iterable[PlanEntry]) -> list[Line]:
+    lines: list[Line] = []
+    for entry in entries:
+        mark, style = _PLAN_MARKS.get(entry.status, ("[ ]", None))
+        lines.append((f"{mark} {text.one_line(entry.content, 200)}", style))
+    return [("Plan:", "bold"), *indented(lines)]
+
+
+def indented(lines: Iterable[Line]) -> list[Line]:
+    return [("  " + line.replace("\n", "\n  "), style) for line, style in lines]

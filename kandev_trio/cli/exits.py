@@ -1,0 +1,46 @@
+"""The exit statuses."""
+
+from kandev_trio.model.errors import (
+    HomeLocked,
+    InvalidRequest,
+    KandevError,
+    NoSuchSession,
+    Unavailable,
+)
+from kandev_trio.model.outcome import AGENTCTL_EXITED, Outcome
+from kandev_trio.model.records import TurnInfo
+
+DONE = 0
+FAILED = 1
+BAD_USAGE = 2
+TIMED_OUT = 3
+NO_SUCH_SESSION = 4
+ENDED_EARLY = 5
+UNAVAILABLE = 69
+STOPPED = 75
+CANCELLED = 130
+
+
+def for_error(error: KandevError) -> int:
+    if isinstance(error, (InvalidRequest, HomeLocked)):
+        return BAD_USAGE
+    if isinstance(error, NoSuchSession):
+        return NO_SUCH_SESSION
+    return UNAVAILABLE if isinstance(error, Unavailable) else FAILED
+
+
+def all_denied(turn: TurnInfo) -> bool:
+    return turn.permissions_denied > 0 and turn.permissions_allowed == 0
+
+
+def for_turn(turn: TurnInfo | None) -> int:
+    if turn is None:
+        return DONE
+    match turn.outcome:
+        case Outcome.COMPLETED:
+            return DONE if turn.reason == "end_turn" and not all_denied(turn) else ENDED_EARLY
+        case Outcome.CANCELLED:
+            return {"user": CANCELLED, "timeout": TIMED_OUT}.get(turn.reason or "", ENDED_EARLY)
+        case Outcome.STOPPED:
+            return STOPPED
+    return UNAVAILABLE if turn.reason == AGENTCTL_EXITED else FAILED

@@ -1,0 +1,285 @@
+"""The command line. Each verb imports only what it uses, because start-up time is felt."""
+
+import functools
+import math
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from kandev_trio.version import VERSION
+
+if TYPE_CHECKING:
+    from kandev_trio.home import Home
+
+Verb = Callable[..., Awaitable[int | None]]
+
+
+class _Seconds(click.FloatRange):
+    name = "seconds"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        seconds = super().convert(value, param, ctx)
+        if not math.isfinite(seconds):
+            self.fail(f"{value} is not a number of seconds.", param, ctx)
+        return seconds
+
+
+def _choice(*words: str) -> click.Choice[str]:
+    return click.Choice(words, case_sensitive=False)
+
+
+_home = click.option(
+    "--home",
+    metavar="DIR",
+    help="Where sessions are kept. [default: $KANDEV_TRIO_HOME, or your data folder]",
+)
+_format = click.option(
+    "--format",
+    "output_format",
+    type=_choice("text", "json", "quiet"),
+    default="text",
+    help="For people, for programs, or as little as can be.",
+)
+_session = click.argument("session")
+_FILE = click.Path(path_type=Path)
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@_home
+@click.version_option(VERSION, prog_name="kandev-trio")
+@click.pass_context
+def cli(context: click.Context, home: str | None) -> None:
+    """Run coding agents so that a stop loses nothing and leaves nothing running.
+
+    Try it without an account: kandev-trio run --agent demo hello
+    """
+    context.obj = home
+
+
+def verb(name: str | None = None) -> Callable[[Verb], click.Command]:
+    """Register an async function, which takes the home first and returns the exit status."""
+
+    def register(function: Verb) -> click.Command:
+        @functools.wraps(function)
+        def invoke(home: str | None, **options: Any) -> None:
+            from kandev_trio.cli.runner import finish
+            from kandev_trio.home import Home
+
+            chosen = home or click.get_current_context().obj
+            finish(lambda: function(Home(chosen), **options))
+
+        return cli.command(name)(_home(invoke))
+
+    return register
+
+
+@verb()
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option("--port", type=click.IntRange(0, 65535), default=0, help="[default: 0, a free one]")
+@click.option("--allow-insecure-host", is_flag=True, help="Allow a --host that is not loopback.")
+@click.option(
+    "--grace", type=_Seconds(0), default=5, show_default=True, help="How long a shutdown may wait."
+)
+@click.option(
+    "--restart",
+    type=_choice("manual", "never"),
+    default="manual",
+    show_default=True,
+    help="When the daemon restarts in place.",
+)
+@click.option("--on-demand", is_flag=True, hidden=True)
+async def serve(home: "Home", **options: Any) -> None:
+    """Run the daemon in the foreground."""
+    import logging
+
+    from kandev_trio.cli.daemon import Daemon, ServeOptions
+    from kandev_trio.cli.signals import StopSignals
+
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    await Daemon(home, ServeOptions(**options), StopSignals()).run()
+
+
+@verb()
+@click.argument("prompt", metavar="PROMPT|-")
+@click.option("-s", "--session", "name", metavar="NAME", help="Create or continue this session.")
+@click.option("-c", "--continue", "latest", is_flag=True, help="Continue this folder's latest one.")
+@click.option("--agent", metavar="NAME", help="A preset, or an agent from config.toml.")
+@click.option("--agent-command", metavar="'COMMAND ARGS'", help="Any other ACP agent.")
+@click.option("--cwd", metavar="DIR", help="Where the agent works. [default: here]")
+@click.option(
+    "--permissions",
+    type=_choice("ask", "reads", "allow", "deny"),
+    help="How the agent's requests are answered. [default: ask]",
+)
+@click.option("--model", metavar="MODEL", help="One of the agent's models.")
+@click.option("--mode", metavar="MODE", help="One of the agent's modes; some never ask.")
+@click.option("--mcp-config", type=_FILE, metavar="FILE", help="JSON with mcpServers.")
+@click.option(
+    "--attach", type=_FILE, metavar="FILE", multiple=True, help="A text file or an image."
+)
+@click.option("--timeout", type=_Seconds(0, min_open=True), help="Cancel the turn after this long.")
+@click.option("--detach", is_flag=True, help="Return once the prompt is stored.")
+@click.option("--standalone", is_flag=True, help="Use no daemon; nothing runs on afterwards.")
+@_format
+async def run(home: "Home", output_format: str, standalone: bool, **typed: Any) -> int:
+    """Send a prompt (- reads it from stdin), and print the answer as it comes."""
+    from kandev_trio.cli import inputs, prompting
+    from kandev_trio.cli.asking import find_keyboard
+    from kandev_trio.cli.follow import Audience
+    from kandev_trio.cli.runner import as_client
+
+    options = inputs.run_options(standalone=standalone, **typed)
+    keyboard = find_keyboard(stdin_was_prompt=typed["prompt"] == "-")
+    if standalone:
+        from kandev_trio.cli.standalone import run_standalone
+
+        return await run_standalone(home, options, output_format, keyboard)
+    audience = functools.partial(Audience, output_format=output_format, keyboard=keyboard)
+    return await as_client(
+        home, lambda port, screen: prompting.run(port, options, audience(screen=screen))
+    )
+
+
+@verb()
+@_session
+@click.option("--fresh", is_flag=True, help="Go on in a new conversation.")
+@_format
+async def resume(home: "Home", session: str, fresh: bool, output_format: str) -> int:
+    """Take up the turns that were stopped or failed."""
+    from kandev_trio.cli import prompting
+    from kandev_trio.cli.asking import find_keyboard
+    from kandev_trio.cli.follow import Audience
+    from kandev_trio.cli.runner import as_client
+
+    keyboard = find_keyboard(stdin_was_prompt=False)
+    audience = functools.partial(Audience, output_format=output_format, keyboard=keyboard)
+    return await as_client(
+        home,
+        lambda port, screen: prompting.resume(port, session, audience(screen=screen), fresh=fresh),
+    )
+
+
+@verb("ls")
+@_format
+async def list_sessions(home: "Home", output_format: str) -> int:
+    """List the sessions, most recently active first."""
+    from kandev_trio.cli import listings
+
+    return await _with_daemon(home, listings.list_sessions, output_format)
+
+
+@verb()
+@_session
+@click.option("-f", "--follow", is_flag=True, help="Keep printing new events.")
+@click.option(
+    "--after", type=click.IntRange(0, 2**62), default=0, metavar="SEQ", help="Skip to here."
+)
+@_format
+async def logs(home: "Home", session: str, follow: bool, after: int, output_format: str) -> int:
+    """Print a session's transcript."""
+    from kandev_trio.cli import verbs
+
+    return await _with_daemon(home, verbs.logs, output_format, session, after, follow=follow)
+
+
+@verb()
+@_session
+@_format
+async def wait(home: "Home", session: str, output_format: str) -> int:
+    """Wait until nothing is queued or running, and exit with the last turn's status."""
+    from kandev_trio.cli import verbs
+
+    return await _with_daemon(home, verbs.wait, output_format, session)
+
+
+@verb()
+@_session
+@_format
+async def cancel(home: "Home", session: str, output_format: str) -> int:
+    """Cancel the running turn and those queued."""
+    from kandev_trio.cli import verbs
+
+    return await _with_daemon(home, verbs.cancel, output_format, session)
+
+
+def _answer_verb(name: str, summary: str) -> None:
+    @click.argument("session")
+    @click.argument("permission_id", required=False)
+    @click.option("--always", is_flag=True, help="Ask the agent to remember this answer.")
+    @_format
+    async def answer(
+        home: "Home", session: str, permission_id: str | None, always: bool, output_format: str
+    ) -> int:
+        from kandev_trio.cli import verbs
+
+        choice = {"allow": name == "approve", "always": always}
+        return await _with_daemon(
+            home, verbs.answer, output_format, session, permission_id, **choice
+        )
+
+    answer.__doc__ = summary
+    verb(name)(answer)
+
+
+_answer_verb("approve", "Allow what a session's agent asks to do.")
+_answer_verb("deny", "Refuse what a session's agent asks to do.")
+
+
+@verb()
+@click.option("--check", "name", metavar="NAME", help="Start this agent and report what it offers.")
+@_format
+async def agents(home: "Home", name: str | None, output_format: str) -> int:
+    """List the agents, and which are installed."""
+    from kandev_trio.cli import inputs, listings
+
+    if name is None:
+        return await _with_daemon(home, listings.list_agents, output_format)
+    return await _with_daemon(home, listings.check_agent, output_format, name, inputs.folder(None))
+
+
+@verb()
+@_format
+async def status(home: "Home", output_format: str) -> int:
+    """Say whether the daemon and its agent runtime are up."""
+    from kandev_trio.cli import verbs
+
+    return await _on_screen(home, verbs.status, output_format)
+
+
+@verb()
+@_format
+async def restart(home: "Home", output_format: str) -> int:
+    """Shut down gracefully and boot again, in the same process."""
+    from kandev_trio.cli import verbs
+
+    return await _on_screen(home, verbs.restart, output_format)
+
+
+@verb()
+@_format
+async def shutdown(home: "Home", output_format: str) -> int:
+    """Stop the daemon. Turns in flight are recorded as stopped, and can be resumed."""
+    from kandev_trio.cli import verbs
+
+    return await _on_screen(home, verbs.shut_down, output_format)
+
+
+async def _with_daemon(
+    home: "Home", function: Callable[..., Awaitable[int]], *args: Any, **options: Any
+) -> int:
+    from kandev_trio.cli.runner import as_client
+
+    return await as_client(home, lambda port, screen: function(port, screen, *args, **options))
+
+
+async def _on_screen(home: "Home", function: Callable[..., Awaitable[int]], *args: Any) -> int:
+    from kandev_trio.cli.screen import open_screen
+
+    async with open_screen() as screen:
+        return await function(home, screen, *args)
+
+
+def main() -> None:
+    cli(prog_name="kandev-trio")

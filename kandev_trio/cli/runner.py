@@ -1,0 +1,41 @@
+"""Runs a verb: connects it to the daemon, gives it a screen, and turns errors into statuses."""
+
+import sys
+from collections.abc import Awaitable, Callable
+from typing import NoReturn
+
+import click
+import trio
+
+from kandev_trio.cli import exits, text
+from kandev_trio.cli.autostart import start_daemon
+from kandev_trio.cli.screen import OutputClosed, Screen, open_screen
+from kandev_trio.client.connect import reach
+from kandev_trio.home import Home
+from kandev_trio.model import requests as r
+from kandev_trio.model.errors import InvalidRequest, KandevError
+from kandev_trio.port import Port
+from kandev_trio.version import VERSION
+
+
+def finish(main: Callable[[], Awaitable[int | None]]) -> NoReturn:
+    try:
+        status = trio.run(main) or exits.DONE
+    except KandevError as error:
+        click.echo(f"kandev-trio: {text.safe(str(error))}", err=True)
+        status = exits.for_error(error)
+    except KeyboardInterrupt:
+        status = exits.CANCELLED
+    except OutputClosed:
+        status = exits.FAILED
+    sys.exit(status)
+
+
+async def as_client(home: Home, verb: Callable[[Port, Screen], Awaitable[int]]) -> int:
+    async with open_screen() as screen, reach(home, start_daemon) as daemon:
+        try:
+            return await verb(daemon.port, screen)
+        except InvalidRequest as error:
+            if daemon.status.version == VERSION:
+                raise
+            raise InvalidRequest(f"{error}\n{r.version_advice(daemon.status.version)}") from None

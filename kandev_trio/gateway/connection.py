@@ -1,0 +1,182 @@
+"""One client of `/ws`. A client that reads slowly delays only itself, and costs no memory."""
+
+from typing import Any
+
+import orjson
+import trio
+from starlette.websockets import WebSocket, WebSocketDisconnect
+from trio.lowlevel import enable_ki_protection
+
+from kandev_trio.backend.actions import may_wait
+from kandev_trio.backend.local import Cursor
+from kandev_trio.gateway.api import Caller, error_payload, parse_request
+from kandev_trio.model import codec
+from kandev_trio.model import requests as r
+from kandev_trio.model.errors import InvalidRequest, KandevError
+from kandev_trio.model.values import Json
+from kandev_trio.tasks import Outbox, background
+
+GOING_AWAY = 1001
+
+
+async def serve_websocket(socket: WebSocket) -> None:
+    await socket.accept()
+    await Connection(socket, socket.state.caller).run()
+
+
+class Connection:
+    def __init__(self, socket: WebSocket, caller: Caller) -> None:
+        self._socket = socket
+        self._caller = caller
+        self._boot = caller.boot
+        self._frames: Outbox[bytes] = Outbox()
+        self._subscriptions: dict[tuple[str, str | None], trio.CancelScope] = {}
+        self._changed_sessions: dict[str, None] = {}
+        self._told_runtime = self._boot.services.availability.runtime
+
+    async def run(self) -> None:
+        written = trio.Event()
+        try:
+            async with background() as nursery:
+                nursery.start_soon(self._write, written)
+                # These end by themselves after the boot, once the client has heard everything.
+                async with trio.open_nursery() as replies:
+                    replies.start_soon(self._notify)
+                    async with background() as reading:
+                        reading.start_soon(self._read, replies)
+                        await self._boot.finished.wait()
+                self._frames.close()
+                await written.wait()
+                await self._socket.close(GOING_AWAY)
+                # Closing a socket with unread input resets it, which can cost the client frames.
+                while (await self._socket.receive())["type"] != "websocket.disconnect":
+                    pass
+        except* WebSocketDisconnect:
+            pass
+        finally:
+            self._boot.watchers.discard(self._on_session_changed)
+
+    @enable_ki_protection
+    async def _write(self, written: trio.Event) -> None:
+        async for frames in self._frames:
+            for frame in frames:
+                await self._socket.send_text(frame.decode())
+        written.set()
+
+    def _put(self, frame_id: Json, kind: str, action: Json, payload: Any) -> None:
+        frame = {"id": frame_id, "type": kind, "action": action, "payload": payload}
+        self._frames.put(codec.encode(frame))
+
+    @enable_ki_protection
+    async def _read(self, replies: trio.Nursery) -> None:
+        while True:
+            await self._frames.taken()
+            message = await self._socket.receive()
+            if message["type"] == "websocket.disconnect":
+                raise WebSocketDisconnect
+            frame: dict[str, Json] = {}
+            try:
+                frame = _parse_frame(message.get("text"))
+                if frame.get("type", "request") != "request":
+                    raise InvalidRequest('a client sends only frames of type "request"')
+                request = parse_request(frame.get("action"), frame.get("payload"))
+                if may_wait(request):
+                    replies.start_soon(self._answer, frame, request)
+                elif not self._subscribe(frame, request, replies):
+                    await self._answer(frame, request)  # In turn, so that prompts keep their order.
+            except KandevError as error:
+                self._reply(frame, "error", error_payload(error))
+
+    def _reply(self, frame: dict[str, Json], kind: str, payload: Any) -> None:
+        frame_id, action = (_scalar(frame.get(key)) for key in ("id", "action"))
+        self._put(frame_id, kind, action, payload)
+
+    @enable_ki_protection
+    async def _answer(self, frame: dict[str, Json], request: r.Request[Any]) -> None:
+        try:
+            self._reply(frame, "response", await self._caller.perform(request))
+        except KandevError as error:
+            self._reply(frame, "error", error_payload(error))
+
+    def _subscribe(
+        self, frame: dict[str, Json], request: r.Request[Any], replies: trio.Nursery
+    ) -> bool:
+        """Handle the request if it concerns this connection's subscriptions."""
+        if isinstance(request, r.SubscribeUser):
+            self._boot.watchers.add(self._on_session_changed)
+            self._reply(frame, "response", {})
+            self._tell_runtime()
+            return True
+        if not isinstance(request, (r.Subscribe, r.Unsubscribe)):
+            return False
+        key = (self._boot.session(request.session_id).id, request.subscription_id)
+        if isinstance(request, r.Subscribe) and request.after < 0:
+            raise InvalidRequest("after must be 0 or more")
+        if earlier := self._subscriptions.pop(key, None):
+            earlier.cancel()
+        if isinstance(request, r.Subscribe):
+            scope = self._subscriptions[key] = trio.CancelScope()
+            cursor = Cursor(self._boot, key[0], request.after)
+            replies.start_soon(self._stream, cursor, *key, scope)
+        self._reply(frame, "response", {})
+        return True
+
+    @enable_ki_protection
+    async def _stream(
+        self, cursor: Cursor, session_id: str, subscription_id: str | None, scope: trio.CancelScope
+    ) -> None:
+        about = {"session_id": session_id}
+        if subscription_id is not None:
+            about["subscription_id"] = subscription_id
+        with scope:
+            try:
+                while page := await cursor.next_encoded():
+                    events = orjson.Fragment(b"[%s]" % b",".join(page))
+                    self._put(None, "notification", r.EVENTS, {**about, "events": events})
+                    await self._frames.taken()
+            except KandevError as error:
+                self._put(None, "error", r.EVENTS, {**about, **error_payload(error)})
+
+    def _on_session_changed(self, session_id: str) -> None:
+        self._changed_sessions[session_id] = None
+
+    def _tell_runtime(self) -> None:
+        # Read and queued in one step, so a newer value can never be followed by an older one.
+        self._told_runtime = self._boot.services.availability.runtime
+        self._put(None, "notification", r.RUNTIME_CHANGED, self._told_runtime)
+
+    @enable_ki_protection
+    async def _notify(self) -> None:
+        boot = self._boot
+        while True:
+            if self._told_runtime != boot.services.availability.runtime:
+                self._tell_runtime()
+            elif self._changed_sessions:
+                changed, self._changed_sessions = self._changed_sessions, {}
+                for session_id in changed:
+                    self._tell_session(session_id)
+                await self._frames.taken()
+            elif boot.finished.is_set():
+                return
+            else:
+                await boot.changes.wait()
+
+    def _tell_session(self, session_id: str) -> None:
+        session = codec.to_json(self._boot.sessions[session_id].info)
+        self._put(None, "notification", r.STATE_CHANGED, {"session_id": session_id, **session})
+
+
+def _parse_frame(text: str | None) -> dict[str, Json]:
+    if text is None:
+        raise InvalidRequest("frames must be text, not binary")
+    try:
+        frame = orjson.loads(text)
+    except orjson.JSONDecodeError as error:
+        raise InvalidRequest(f"the frame is not JSON: {error}") from None
+    if not isinstance(frame, dict):
+        raise InvalidRequest("a frame must be a JSON object")
+    return frame
+
+
+def _scalar(item: Json) -> Json:
+    return item if isinstance(item, (str, int, float)) else None

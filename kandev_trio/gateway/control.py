@@ -1,0 +1,32 @@
+"""What a client may ask of the process that runs the supervisor."""
+
+from typing import Protocol
+
+from kandev_trio.model.errors import Unsupported
+
+
+class Control(Protocol):
+    @property
+    def restart_unsupported(self) -> str | None:
+        """Why not, with what to do instead. None where restart is supported."""
+
+    @property
+    def coming_back(self) -> bool: ...
+
+    def restart(self, *, asked_while_booting: bool) -> str:
+        """Begin a restart, or join the one under way. Return the id of the boot it replaces."""
+
+    def shut_down(self) -> None: ...
+
+
+class EmbeddedControl:
+    """A host app decides for itself when its supervisor starts and stops."""
+
+    restart_unsupported = "the supervisor is embedded in another program; restart that program"
+    coming_back = False
+
+    def restart(self, *, asked_while_booting: bool) -> str:
+        raise Unsupported(self.restart_unsupported)
+
+    def shut_down(self) -> None:
+        raise Unsupported("the supervisor is embedded in another program; stop that program")

@@ -1,0 +1,58 @@
+"""The listening socket and the token. Both outlast a restart; all else is a boot's own."""
+
+import ipaddress
+import secrets
+import socket
+from importlib import import_module
+from typing import Self
+
+import trio
+
+from kandev_trio.backend.boot import Boot
+from kandev_trio.gateway.control import Control, EmbeddedControl
+from kandev_trio.home import closed_in_forks
+from kandev_trio.model.errors import InvalidRequest
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+class Endpoint:
+    def __init__(
+        self, host: str, port: int, control: Control | None = None, *, any_host: bool = False
+    ) -> None:
+        if not (any_host or is_loopback(host)):
+            raise InvalidRequest(
+                f"{host} is not a loopback address. The API has no TLS and runs commands as you: "
+                "pass --allow-insecure-host if the network is yours, or use an SSH tunnel"
+            )
+        self.control = control or EmbeddedControl()
+        self.any_host = any_host
+        self.token = secrets.token_urlsafe(32)
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        try:
+            self.socket = socket.create_server((host, port), family=family, backlog=512)
+        except (OSError, OverflowError, TypeError) as error:
+            reason = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
+            raise InvalidRequest(f"cannot listen on {host} port {port}: {reason}") from None
+        closed_in_forks(self.socket)
+        address, port = self.socket.getsockname()[:2]
+        address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
+        self.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.socket.close()
+
+    async def serve(self, boot: Boot) -> None:
+        """Serve until the boot has finished and its clients have their last events."""
+        with trio.CancelScope(shield=True):
+            # The web stack takes as long to import as agentctl takes to start, so both go at once.
+            server = await trio.to_thread.run_sync(import_module, "kandev_trio.gateway.server")
+            await server.serve(boot, self)

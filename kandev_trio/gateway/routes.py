@@ -1,0 +1,110 @@
+"""The HTTP routes."""
+
+from typing import Any
+
+import orjson
+from starlette.applications import Starlette
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route, WebSocketRoute
+from starlette.types import ASGIApp
+
+from kandev_trio.gateway.api import Caller, error_payload, parse_request
+from kandev_trio.gateway.connection import serve_websocket
+from kandev_trio.gateway.door import Door
+from kandev_trio.model import codec, limits
+from kandev_trio.model import requests as r
+from kandev_trio.model.errors import (
+    InvalidRequest,
+    KandevError,
+    NoSuchSession,
+    Unavailable,
+    Unsupported,
+)
+from kandev_trio.version import VERSION
+
+_STATUSES = {InvalidRequest: 400, NoSuchSession: 404, Unsupported: 501, Unavailable: 503}
+
+
+def _json(body: Any, status: int = 200) -> Response:
+    data = body if isinstance(body, bytes) else codec.encode(body)
+    return Response(data, status, {"cache-control": "no-store"}, "application/json")
+
+
+def _caller(request: Request) -> Caller:
+    caller: Caller = request.state.caller
+    return caller
+
+
+async def health(request: Request) -> Response:
+    return _json({"status": "ok"})
+
+
+async def app_state(request: Request) -> Response:
+    caller = _caller(request)
+    listed = await caller.perform(r.ListSessions())
+    runtime = caller.boot.services.availability.runtime
+    state = {"agentRuntime": runtime, "sessions": listed.sessions}
+    return _json({"boot_id": caller.boot.id, "initialState": state})
+
+
+async def system_info(request: Request) -> Response:
+    boot = _caller(request).boot
+    return _json({"version": VERSION, "boot_id": boot.id, "started_at": boot.started_at})
+
+
+async def restart_capability(request: Request) -> Response:
+    reason = _caller(request).endpoint.control.restart_unsupported
+    return _json({"supported": False, "reason": reason} if reason else {"supported": True})
+
+
+async def restart(request: Request) -> Response:
+    return _json(await _caller(request).perform(r.Restart()), 202)
+
+
+async def action(request: Request) -> Response:
+    body = bytearray()
+    async for data in request.stream():
+        body += data
+        if len(body) > limits.FRAME_BYTES:
+            return _json(error_payload(InvalidRequest("the body exceeds the limit of 32 MiB")), 413)
+    try:
+        payload = orjson.loads(body.strip() or b"{}")
+    except orjson.JSONDecodeError as error:
+        raise InvalidRequest(f"the body is not JSON: {error}") from None
+    parsed = parse_request(request.path_params["action"], payload)
+    if isinstance(parsed, (r.Subscribe, r.Unsubscribe, r.SubscribeUser)):
+        raise InvalidRequest(f"{parsed.action} needs the WebSocket at /ws")
+    return _json(await _caller(request).perform(parsed))
+
+
+async def events(request: Request) -> Response:
+    after = request.query_params.get("after", "0")
+    if not (after.isdecimal() and len(after) < 19):
+        raise InvalidRequest(f"after must be a seq, 0 or more, not {after!r}")
+    journal = _caller(request).boot.session(request.path_params["session"]).ledger.journal
+    return _json(b'{"events":[%s]}' % b",".join(journal.page(int(after))))
+
+
+async def _on_error(request: Request, error: Exception) -> Response:
+    assert isinstance(error, KandevError)
+    return _json(error_payload(error), _STATUSES.get(type(error), 500))
+
+
+async def _on_disconnect(request: Request, error: Exception) -> Response:
+    return Response(status_code=400)
+
+
+def make_app() -> ASGIApp:
+    routes = [
+        Route("/health", health),
+        Route("/api/v1/app-state", app_state),
+        Route("/api/v1/system/info", system_info),
+        Route("/api/v1/system/restart-capability", restart_capability),
+        Route("/api/v1/system/restart", restart, methods=["POST"]),
+        Route("/api/v1/actions/{action}", action, methods=["POST"]),
+        Route("/api/v1/sessions/{session:path}/events", events),
+        WebSocketRoute("/ws", serve_websocket),
+    ]
+    handlers = {KandevError: _on_error, ClientDisconnect: _on_disconnect}
+    return Door(Starlette(routes=routes, exception_handlers=handlers))

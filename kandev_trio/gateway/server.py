@@ -1,0 +1,44 @@
+"""Runs Hypercorn's connections behind our own accept loop, for the length of one boot."""
+
+import logging
+from collections.abc import Callable
+from typing import Any, cast
+
+import trio
+from hypercorn.app_wrappers import ASGIWrapper
+from hypercorn.config import Config
+from hypercorn.trio.tcp_server import TCPServer
+from hypercorn.trio.worker_context import WorkerContext
+
+from kandev_trio.backend.boot import Boot
+from kandev_trio.doorway import Doorway
+from kandev_trio.gateway.api import Caller
+from kandev_trio.gateway.endpoint import Endpoint
+from kandev_trio.gateway.routes import make_app
+from kandev_trio.model import limits
+from kandev_trio.tasks import background
+
+# Step 5 of shutdown. After this long, sockets are closed by force.
+_FAREWELL_SECONDS = 0.3
+
+
+async def serve(boot: Boot, endpoint: Endpoint) -> None:
+    config = Config()
+    config.errorlog = logging.getLogger("kandev_trio.gateway")
+    config.include_server_header = False
+    config.websocket_max_message_size = limits.FRAME_BYTES
+    app = ASGIWrapper(cast(Any, make_app()))
+    context = WorkerContext(max_requests=None)
+
+    async def serve_connection(stream: trio.SocketStream, admit: Callable[[], None]) -> None:
+        caller = Caller(boot, endpoint, admit, came_while_booting=not boot.ready.is_set())
+        await boot.ready.wait()
+        await TCPServer(app, config, context, {"caller": caller}, cast(Any, stream)).run()
+
+    listener = trio.SocketListener(trio.socket.from_stdlib_socket(endpoint.socket))
+    async with trio.open_nursery() as connections:
+        async with background() as accepting:
+            accepting.start_soon(Doorway(listener, serve_connection).accept_into, connections)
+            await boot.finished.wait()
+        await context.terminated.set()
+        connections.cancel_scope.relative_deadline = _FAREWELL_SECONDS

@@ -1,0 +1,216 @@
+"""Values to and from JSON, for every wire, store and configuration boundary."""
+
+from collections.abc import Callable, Mapping
+from enum import Enum
+from functools import cache
+from types import GenericAlias
+from typing import Any, TypeVar, get_args, get_origin
+
+import attrs
+import cattrs
+import orjson
+from cattrs.gen import make_dict_structure_fn, make_dict_unstructure_fn, override
+
+from kandev_trio.model.errors import InvalidRequest
+from kandev_trio.model.events import ENVELOPE, EVENT_TYPES, AgentUpdate, Event
+from kandev_trio.model.payloads import PAYLOAD_KINDS, MiscPayload, Payload
+from kandev_trio.model.values import FrozenMap, Json
+
+T = TypeVar("T")
+
+_EXPECTED = {str: "text", int: "a whole number", float: "a number", bool: "true or false"}
+
+
+class _Mismatch(ValueError):
+    """Its message completes a sentence that begins with the field's name."""
+
+
+def _structure_scalar(item: Any, expected: type) -> Any:
+    # cattrs would coerce, and turn a list into "['a']" or "no" into True.
+    if type(item) is expected:
+        return item
+    if expected is float and type(item) is int:
+        return float(item)
+    if expected is str and isinstance(item, str):
+        return str(item)
+    raise _Mismatch(f"must be {_EXPECTED[expected]}")
+
+
+def _structure_enum(item: Any, expected: type[Enum]) -> Enum:
+    try:
+        return expected(item)
+    except ValueError:
+        raise _Mismatch(f"must be one of {', '.join(each.value for each in expected)}") from None
+
+
+def _expecting(
+    shapes: tuple[type, ...], name: str, hook: Callable[[Any, Any], Any]
+) -> Callable[[Any, Any], Any]:
+    def structure(item: Any, expected: Any) -> Any:
+        if not isinstance(item, shapes):
+            raise _Mismatch(f"must be {name}")
+        return hook(item, expected)
+
+    return structure
+
+
+def _make_converter(*, forbid_extra_keys: bool) -> cattrs.Converter:
+    converter = cattrs.Converter()
+    objects = (dict, Mapping)
+
+    def structure_class(cls: type) -> Callable[[Any, Any], Any]:
+        hook: Any = make_dict_structure_fn(
+            cls, converter, _cattrs_forbid_extra_keys=forbid_extra_keys
+        )
+        return _expecting(objects, "an object", hook)
+
+    def structure_tuple(items: Any, expected: Any) -> Any:
+        return converter.structure(items, _generic(list, get_args(expected)[0]))
+
+    def structure_mapping(items: Any, expected: Any) -> Any:
+        return converter.structure(items, _generic(dict, *get_args(expected)))
+
+    def structure_payload(item: Json, _: type) -> Payload:
+        cls = PAYLOAD_KINDS.get(item["kind"])
+        return converter.structure(item, cls) if cls else MiscPayload(details=item)
+
+    for scalar in _EXPECTED:
+        converter.register_structure_hook_func(_is(scalar), _structure_scalar)
+    converter.register_structure_hook_func(
+        lambda cls: isinstance(cls, type) and issubclass(cls, Enum), _structure_enum
+    )
+    converter.register_structure_hook_func(
+        _originates_in(tuple), _expecting((list, tuple), "a list", structure_tuple)
+    )
+    converter.register_structure_hook_func(
+        _originates_in(Mapping), _expecting(objects, "an object", structure_mapping)
+    )
+    converter.register_structure_hook_factory(attrs.has, structure_class)
+    converter.register_structure_hook_func(_is(Payload), structure_payload)
+    return converter
+
+
+def _generic(origin: type, *arguments: Any) -> Any:
+    return GenericAlias(origin, arguments)
+
+
+def _originates_in(wanted: Any) -> Callable[[Any], bool]:
+    return lambda cls: get_origin(cls) is wanted
+
+
+def _is(wanted: Any) -> Callable[[Any], bool]:
+    return lambda cls: cls is wanted
+
+
+_converter = _make_converter(forbid_extra_keys=False)
+_strict_converter = _make_converter(forbid_extra_keys=True)
+
+
+def _make_unstructure_fields(cls: type, without: tuple[str, ...] = ()) -> Callable[[Any], Json]:
+    overrides: dict[str, Any] = {
+        field.name: override(omit_if_default=True)
+        for field in attrs.fields(cls)
+        if field.metadata.get("omit_if_default")
+    }
+    overrides |= {name: override(omit=True) for name in without}
+    return make_dict_unstructure_fn(cls, _converter, **overrides)
+
+
+_unstructure_fields: Callable[..., Callable[[Any], Json]] = cache(_make_unstructure_fields)
+
+
+def _unstructure_class(cls: type) -> Callable[[Any], Json]:
+    if issubclass(cls, Payload):
+        return lambda item: {"kind": item.kind, **_unstructure_fields(type(item))(item)}
+    if issubclass(cls, Event):
+        return lambda item: {"type": item.type, **_unstructure_fields(type(item))(item)}
+    return _unstructure_fields(cls)
+
+
+_converter.register_unstructure_hook_factory(attrs.has, _unstructure_class)
+# Arbitrary JSON is not walked twice: orjson meets each FrozenMap itself, in `_plain`.
+_converter.register_unstructure_hook_func(_is(Any), lambda item: item)
+
+
+def _plain(item: Any) -> Json:
+    if isinstance(item, FrozenMap):
+        return item.copy()
+    if attrs.has(type(item)):
+        return _converter.unstructure(item)
+    raise TypeError(f"{type(item).__name__} is not JSON")
+
+
+def encode(item: Any) -> bytes:
+    """Encode a value, or plain JSON that may hold values."""
+    return orjson.dumps(item, _plain)
+
+
+def encode_fields(event: Event) -> bytes:
+    """Encode what an event has besides its type and envelope, which the journal adds as bytes."""
+    return orjson.dumps(_unstructure_fields(type(event), ENVELOPE)(event), _plain)
+
+
+def to_json(item: Any) -> Json:
+    """Return an event, payload, result or other value as plain dicts and lists of your own."""
+    return orjson.loads(encode(item))
+
+
+def structure(item: Json, cls: type[T]) -> T:
+    """Build a value from JSON that we wrote. Fields of a later version are passed over."""
+    return _converter.structure(item, cls)
+
+
+def decode(data: bytes, cls: type[T]) -> T:
+    return structure(orjson.loads(data), cls)
+
+
+def structure_event(item: Json) -> Event:
+    if cls := EVENT_TYPES.get(item["type"]):
+        return _converter.structure(item, cls)
+    return AgentUpdate(raw=item, **{name: item[name] for name in ENVELOPE})
+
+
+def validate(item: Json, cls: type[T], where: str, *, allow_extra_keys: bool = False) -> T:
+    """Build a value from what a user wrote, or raise InvalidRequest naming each mistake."""
+    try:
+        return (_converter if allow_extra_keys else _strict_converter).structure(item, cls)
+    except (cattrs.BaseValidationError, _Mismatch) as error:
+        raise InvalidRequest(f"{where}: {'; '.join(_mistakes(error, ()))}") from None
+
+
+def _mistakes(error: BaseException, path: tuple[str, ...]) -> list[str]:
+    if isinstance(error, BaseExceptionGroup):
+        return [
+            mistake
+            for inner in error.exceptions
+            for mistake in _mistakes(inner, (*path, *_step(inner)))
+        ]
+    if isinstance(error, cattrs.ForbiddenExtraKeysError):
+        known = ", ".join(field.name for field in attrs.fields(error.cl)) or "none"
+        unknown = ", ".join(repr(".".join((*path, key))) for key in sorted(error.extra_fields))
+        return [f"unknown key {unknown} (known: {known})"]
+    problem = "is missing" if isinstance(error, KeyError) else str(error)
+    return [f"{'.'.join(path)} {problem}".strip()]
+
+
+def _step(error: BaseException) -> tuple[str, ...]:
+    """The key or index at which cattrs met this error."""
+    for note in getattr(error, "__notes__", ()):
+        if isinstance(note, cattrs.AttributeValidationNote):
+            return (note.name,)
+        if isinstance(note, cattrs.IterableValidationNote):
+            return (str(note.index),)
+    return ()
+
+
+def encode_request(request: Any) -> bytes:
+    """Encode what a user passed in, or raise InvalidRequest naming the field that cannot be."""
+    try:
+        return encode(request)
+    except TypeError:
+        for field in attrs.fields(type(request)):
+            try:
+                encode(getattr(request, field.name))
+            except TypeError as error:
+                raise InvalidRequest(f"{field.name} cannot be sent: {error}") from None
+        raise

@@ -1,0 +1,44 @@
+"""The settings of `config.toml`."""
+
+import math
+import tomllib
+from collections.abc import Mapping
+
+import attrs
+
+from kandev_trio.model import codec
+from kandev_trio.model.errors import InvalidRequest
+from kandev_trio.model.values import value
+
+
+def _not_negative(_: object, field: "attrs.Attribute[float]", number: float) -> None:
+    if not 0 <= number < math.inf:
+        raise ValueError(f"{field.name} must be 0 or more, not {number:g}")
+
+
+def _positive(_: object, field: "attrs.Attribute[float]", number: float) -> None:
+    if not 0 < number < math.inf:
+        raise ValueError(f"{field.name} must be above 0, not {number:g}")
+
+
+@value
+class AgentConfig:
+    command: tuple[str, ...] | None = None
+    env: Mapping[str, str] = attrs.field(factory=dict, repr=False)
+    unset_env: tuple[str, ...] = ()
+
+
+@value
+class Config:
+    default_agent: str = "claude"
+    autostart: bool = True
+    start_timeout: float = attrs.field(default=60.0, validator=_positive)
+    stall_notice: float = attrs.field(default=300.0, validator=_not_negative)
+    agents: Mapping[str, AgentConfig] = attrs.field(factory=dict)
+
+
+def parse_config(text: str, source: str) -> Config:
+    try:
+        return codec.validate(tomllib.loads(text), Config, source)
+    except tomllib.TOMLDecodeError as error:
+        raise InvalidRequest(f"{source} is not valid TOML: {error}") from None

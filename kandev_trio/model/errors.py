@@ -1,0 +1,50 @@
+"""The few exceptions that cross our boundaries. Each has a `code`, which names it on the wire."""
+
+from typing import ClassVar
+
+
+class KandevError(Exception):
+    """The base of every error that kandev-trio raises."""
+
+    code: ClassVar[str] = "error"
+
+
+class InvalidRequest(KandevError):
+    """Bad usage or input. Nothing was changed."""
+
+    code = "invalid_request"
+
+
+class NoSuchSession(KandevError):
+    """No session has that id or name."""
+
+    code = "no_such_session"
+
+
+class Unavailable(KandevError):
+    """The daemon or its agent runtime is down or shutting down, or the connection was lost."""
+
+    code = "unavailable"
+
+
+class Unsupported(KandevError):
+    """This supervisor was not started in a way that allows the request."""
+
+    code = "unsupported"
+
+
+class HomeLocked(KandevError):
+    """Another supervisor holds the home."""
+
+    code = "home_locked"
+
+
+class StoreError(KandevError):
+    """`state.db` cannot be read or written."""
+
+    code = "store_error"
+
+
+def error_from_wire(code: str, message: str) -> KandevError:
+    known = {error.code: error for error in KandevError.__subclasses__()}
+    return known.get(code, KandevError)(message)

@@ -1,0 +1,192 @@
+"""What the backend and agentctl say to each other. One WebSocket carries one agent.
+
+A frame holds lines, each `TYPE {fields}`. An event's line goes into the journal as it is,
+undecoded; the messages below are the only ones that the backend reads.
+"""
+
+from collections.abc import Iterator, Mapping
+from enum import StrEnum
+from typing import ClassVar
+
+import attrs
+
+from kandev_trio.model import codec
+from kandev_trio.model.events import Event, PermissionRequested, TurnStalled
+from kandev_trio.model.records import Attachment, McpServer
+from kandev_trio.model.values import value
+
+AGENT_PATH = "/agent"
+HEALTH_PATH = "/health"
+MESSAGE_TYPES: dict[bytes, type["Message"]] = {}
+
+
+class Phase(StrEnum):
+    """Where things went wrong."""
+
+    SPAWN = "spawn"
+    START = "start"
+    LOAD = "load"
+    SETTINGS = "settings"
+    PROMPT = "prompt"
+    EXIT = "exit"
+    PROTOCOL = "protocol"
+    LINK = "link"
+    RUNTIME = "runtime"
+
+
+@value
+class Fault:
+    """The evidence about an error, for the classifier. Secrets are masked already."""
+
+    phase: Phase
+    message: str
+    stderr: str = ""
+    auth_required: bool = False
+    auth_methods: tuple[str, ...] = ()
+    from_provider: bool = False
+    """A structured field says that `message` is the model provider's error."""
+    provider_status: int | None = None
+    provider_kind: str | None = None
+
+
+@value
+class Abilities:
+    """What an agent said of itself as it came up."""
+
+    name: str | None = None
+    version: str | None = None
+    capabilities: tuple[str, ...] = ()
+    modes: tuple[str, ...] = ()
+    models: tuple[str, ...] = ()
+    auth_methods: tuple[str, ...] = ()
+    account: str | None = None
+    logged_in: bool | None = None
+
+    @property
+    def can_continue(self) -> bool:
+        return "load" in self.capabilities or "resume" in self.capabilities
+
+
+class Message:
+    __slots__ = ()
+    type: ClassVar[bytes]
+
+    def __init_subclass__(cls) -> None:
+        cls.type = b"link." + cls.__name__.encode()
+        MESSAGE_TYPES[cls.type] = cls
+
+
+# From the backend.
+
+
+@value
+class Start(Message):
+    command: tuple[str, ...]
+    cwd: str
+    env: Mapping[str, str] = attrs.field(repr=False)
+    tag: str
+    timeout: float
+    conversation_id: str | None = None
+    model: str | None = None
+    mode: str | None = None
+    asking_mode: str | None = None
+    """The mode in which the agent asks before it acts. An explicit `mode` outranks it."""
+    mcp_servers: Mapping[str, McpServer] = attrs.field(factory=dict)
+
+
+@value
+class Prompt(Message):
+    text: str
+    attachments: tuple[Attachment, ...]
+    stall_notice: float
+
+
+@value
+class Cancel(Message):
+    await_commands: bool
+    """Hold the answer back while a shell command of the turn still runs."""
+
+
+@value
+class Permit(Message):
+    permission_id: str
+    option_id: str | None
+
+
+@value
+class Stop(Message):
+    patience: float
+    """Seconds for all the polite steps together."""
+
+
+# From agentctl.
+
+
+@value
+class Ready(Message):
+    pid: int
+    conversation_id: str
+    abilities: Abilities
+
+
+@value
+class Answered(Message):
+    """The prompt's answer: a stop reason or a fault."""
+
+    stop_reason: str | None = None
+    fault: Fault | None = None
+
+
+@value
+class Asked(Message):
+    request: PermissionRequested
+    reads_only: tuple[str, ...] | None = None
+    """If the tool only reads or searches files: every path that it names."""
+
+
+@value
+class Withdrawn(Message):
+    permission_id: str
+
+
+@value
+class Stalled(Message):
+    event: TurnStalled
+
+
+@value
+class Titled(Message):
+    title: str
+
+
+@value
+class Metered(Message):
+    """Tokens are one turn's. `cost` is the agent's own running total."""
+
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cost: float | None = None
+    currency: str | None = None
+    context_used: int | None = None
+    context_size: int | None = None
+
+
+@value
+class Gone(Message):
+    """The last message: the agent and all that it started have ended. No fault if we asked."""
+
+    fault: Fault | None = None
+
+
+def to_line(item: Event | Message) -> bytes:
+    if isinstance(item, Event):
+        return b"%s %s" % (item.type.encode(), codec.encode_fields(item))
+    return b"%s %s" % (item.type, codec.encode(item))
+
+
+def read_frame(frame: bytes) -> Iterator[Message | tuple[bytes, bytes]]:
+    """Yield each message, and each event as its type and encoded fields."""
+    for line in frame.split(b"\n"):
+        kind, _, fields = line.partition(b" ")
+        cls = MESSAGE_TYPES.get(kind)
+        yield codec.decode(fields, cls) if cls else (kind, fields)

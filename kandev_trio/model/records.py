@@ -1,0 +1,122 @@
+"""Sessions, turns and the runtime, as their readers see them."""
+
+from collections.abc import Mapping
+from enum import StrEnum
+
+import attrs
+
+from kandev_trio.model.events import AgentError, PermissionRequested, Usage
+from kandev_trio.model.outcome import Outcome, SessionState
+from kandev_trio.model.values import value
+
+PROMPT_PREVIEW_CHARACTERS = 500
+RECOVERY = "Saved data is safe. Run `kandev-trio restart`, or restart the program that embeds it."
+RUNTIME_UNAVAILABLE = f"the agent runtime is unavailable (agentctl_exited). {RECOVERY}"
+
+
+class Policy(StrEnum):
+    ASK = "ask"
+    READS = "reads"
+    ALLOW = "allow"
+    DENY = "deny"
+
+
+@value
+class Attachment:
+    """A file sent with a prompt. `data` is the text itself, or base64 for an image."""
+
+    uri: str
+    media_type: str
+    data: str
+
+    @property
+    def is_image(self) -> bool:
+        return self.media_type.startswith("image/")
+
+    @property
+    def size(self) -> int:
+        return len(self.data) * 3 // 4 if self.is_image else len(self.data.encode())
+
+
+@value
+class McpServer:
+    """One entry of the usual `mcpServers` object."""
+
+    type: str = "stdio"
+    command: str | None = None
+    args: tuple[str, ...] = attrs.field(default=(), repr=False)
+    env: Mapping[str, str] = attrs.field(factory=dict, repr=False)
+    url: str | None = attrs.field(default=None, repr=False)
+    headers: Mapping[str, str] = attrs.field(factory=dict, repr=False)
+
+
+@value
+class TurnInfo:
+    id: str
+    session_id: str
+    prompt: str
+    """The start of the prompt. Its `turn.queued` event, at `first_seq`, has all of it."""
+    first_seq: int
+    queued_at: str
+    started_at: str | None = None
+    ended_at: str | None = None
+    outcome: Outcome | None = None
+    reason: str | None = None
+    error: AgentError | None = None
+    usage: Usage = Usage()
+    permissions_allowed: int = 0
+    permissions_denied: int = 0
+
+
+@value
+class TurnResult:
+    outcome: Outcome
+    reason: str
+    error: AgentError | None
+    text: str
+    """Everything that the agent said in this turn."""
+    usage: Usage
+
+
+@value
+class SessionInfo:
+    id: str
+    name: str
+    agent: str
+    cwd: str
+    state: SessionState
+    last_agent_error: AgentError | None
+    last_turn: TurnInfo | None
+    pending_permissions: tuple[PermissionRequested, ...]
+    last_seq: int
+    usage: Usage
+    permissions: Policy
+    created_at: str
+    updated_at: str
+    command: tuple[str, ...] | None = None
+    model: str | None = None
+    mode: str | None = None
+    title: str | None = None
+    open_turns: tuple[str, ...] = ()
+    """The ids of the running turn and of those queued behind it."""
+    stalled: bool = False
+
+
+@value
+class Runtime:
+    """Whether agents can run. Within one boot it only goes from available to unavailable."""
+
+    status: str
+    reason: str | None = attrs.field(default=None, metadata={"omit_if_default": True})
+    occurred_at: str | None = attrs.field(default=None, metadata={"omit_if_default": True})
+
+    @property
+    def available(self) -> bool:
+        return self.status == "available"
+
+
+def result_of(turn: TurnInfo, text: str) -> TurnResult:
+    assert turn.outcome is not None and turn.reason is not None, "the turn is still open"
+    return TurnResult(
+        outcome=turn.outcome, reason=turn.reason, error=turn.error, text=text, usage=turn.usage
+    )

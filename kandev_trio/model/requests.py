@@ -1,0 +1,293 @@
+"""Everything that can be asked of a supervisor, in process or over the API, and the answers."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any, ClassVar, Generic, TypeVar, get_args
+
+import attrs
+
+from kandev_trio.model import limits
+from kandev_trio.model.errors import InvalidRequest
+from kandev_trio.model.events import AgentError
+from kandev_trio.model.link import Abilities
+from kandev_trio.model.records import Attachment, Policy, Runtime, SessionInfo, TurnInfo
+from kandev_trio.model.values import Json, value
+from kandev_trio.version import VERSION
+
+R = TypeVar("R")
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+ACTIONS: dict[str, type["Request[Any]"]] = {}
+
+
+class Request(Generic[R]):
+    """A request whose answer is an `R`."""
+
+    __slots__ = ()
+    action: ClassVar[str]
+
+    def __init_subclass__(cls) -> None:
+        ACTIONS[cls.action] = cls
+
+    @classmethod
+    def response_type(cls) -> type[R]:
+        response: type[R] = get_args(cls.__orig_bases__[0])[0]  # type: ignore[attr-defined]
+        return response
+
+
+@value
+class Done:
+    pass
+
+
+@value
+class Sessions:
+    sessions: tuple[SessionInfo, ...]
+
+
+@value
+class Queued:
+    turn_id: str
+    turn: TurnInfo
+    session: SessionInfo
+    unsent: tuple[TurnInfo, ...]
+    """The turns that had broken off before they reached the agent, which this one supersedes."""
+
+
+@value
+class Resumed:
+    turns: tuple[TurnInfo, ...]
+    session: SessionInfo
+
+
+@value
+class Ended:
+    turn: TurnInfo
+    session: SessionInfo
+    text: str
+
+
+@value
+class AgentInfo:
+    name: str
+    command: tuple[str, ...]
+    path: str | None
+    """Where the program is, or None if it is not installed."""
+    default: bool
+    install: str | None = None
+    login: str | None = None
+
+
+@value
+class Agents:
+    agents: tuple[AgentInfo, ...]
+
+
+@value
+class AgentReport:
+    agent: AgentInfo
+    abilities: Abilities | None
+    error: AgentError | None
+
+
+@value
+class Status:
+    version: str
+    boot_id: str
+    started_at: str
+    pid: int
+    runtime: Runtime
+    running_sessions: int
+    shutting_down: bool
+    coming_back: bool = False
+    """It is shutting down to restart, or only because it was idle: a client should try again."""
+
+
+@value
+class Restarting:
+    replaces: str
+    """The restart is done when `boot_id` is no longer this one."""
+
+
+@value
+class CreateSession(Request[SessionInfo]):
+    action = "session.create"
+    cwd: str
+    agent: str | None = None
+    command: tuple[str, ...] | None = None
+    name: str | None = None
+    permissions: Policy = Policy.ASK
+    env: Mapping[str, str] | None = attrs.field(default=None, repr=False)
+    model: str | None = None
+    mode: str | None = None
+    mcp_servers: Json = attrs.field(default=None, repr=False)
+
+
+@value
+class UpdateSession(Request[SessionInfo]):
+    """Change the settings that are not None, from the next turn on."""
+
+    action = "session.update"
+    session_id: str
+    permissions: Policy | None = None
+    model: str | None = None
+    mode: str | None = None
+    mcp_servers: Json = attrs.field(default=None, repr=False)
+
+
+@value
+class GetSession(Request[SessionInfo]):
+    action = "session.get"
+    session_id: str
+
+
+@value
+class ListSessions(Request[Sessions]):
+    """Most recently active first."""
+
+    action = "session.list"
+    cwd: str | None = None
+
+
+@value
+class SendPrompt(Request[Queued]):
+    action = "session.prompt"
+    session_id: str
+    prompt: str
+    timeout: float | None = None
+    attachments: tuple[Attachment, ...] = ()
+    env: Mapping[str, str] | None = attrs.field(default=None, repr=False)
+
+
+@value
+class ResumeSession(Request[Resumed]):
+    action = "session.resume"
+    session_id: str
+    fresh: bool = False
+    env: Mapping[str, str] | None = attrs.field(default=None, repr=False)
+
+
+@value
+class CancelTurns(Request[Done]):
+    """With `turn_id`, a turn that is still queued is cancelled alone."""
+
+    action = "session.cancel"
+    session_id: str
+    turn_id: str | None = None
+
+
+@value
+class WaitForSession(Request[SessionInfo]):
+    action = "session.wait"
+    session_id: str
+
+
+@value
+class WaitForTurn(Request[Ended]):
+    action = "turn.wait"
+    session_id: str
+    turn_id: str
+    text: bool = True
+
+
+@value
+class Respond(Request[Done]):
+    action = "permission.respond"
+    session_id: str
+    permission_id: str
+    option_id: str | None
+
+
+@value
+class ListAgents(Request[Agents]):
+    action = "agent.list"
+    env: Mapping[str, str] | None = attrs.field(default=None, repr=False)
+
+
+@value
+class CheckAgent(Request[AgentReport]):
+    action = "agent.check"
+    agent: str
+    cwd: str
+    env: Mapping[str, str] | None = attrs.field(default=None, repr=False)
+
+
+@value
+class GetStatus(Request[Status]):
+    action = "system.status"
+
+
+@value
+class Restart(Request[Restarting]):
+    action = "system.restart"
+
+
+@value
+class ShutDown(Request[Done]):
+    action = "system.shutdown"
+
+
+@value
+class SubscribeUser(Request[Done]):
+    action = "user.subscribe"
+
+
+@value
+class Subscribe(Request[Done]):
+    """`subscription_id` tells apart several readers of one session on one connection."""
+
+    action = "session.subscribe"
+    session_id: str
+    after: int = 0
+    subscription_id: str | None = None
+
+
+@value
+class Unsubscribe(Request[Done]):
+    action = "session.unsubscribe"
+    session_id: str
+    subscription_id: str | None = None
+
+
+EVENTS = "session.events"
+STATE_CHANGED = "session.state_changed"
+RUNTIME_CHANGED = "system.agent_runtime.status_changed"
+
+
+def utf8_size(text: str, what: str) -> int:
+    try:
+        return len(text.encode())
+    except UnicodeEncodeError as error:
+        raise InvalidRequest(f"{what} is not valid UTF-8 (at character {error.start})") from None
+
+
+def check_seconds(seconds: float | None, what: str) -> None:
+    if seconds is not None and not (0 < seconds < math.inf):
+        raise InvalidRequest(f"{what} must be a number of seconds above 0, not {seconds:g}")
+
+
+def check_prompt(text: str, attachments: tuple[Attachment, ...]) -> None:
+    if not text.strip():
+        raise InvalidRequest("the prompt is empty")
+    size = utf8_size(text, "the prompt")
+    if size > limits.PROMPT_BYTES:
+        raise InvalidRequest(f"the prompt has {size:,} bytes; the limit is 4 MiB")
+    size += sum(attachment.size for attachment in attachments)
+    if size > limits.PROMPT_WITH_ATTACHMENTS_BYTES:
+        raise InvalidRequest(
+            f"the prompt and its attachments have {size:,} bytes; the limit is 20 MiB"
+        )
+
+
+def sendable_environment(env: Mapping[str, str]) -> dict[str, str]:
+    """JSON cannot carry a variable that is not valid UTF-8, so agents do not get one."""
+    return {name: text for name, text in env.items() if not _SURROGATE.search(name + text)}
+
+
+def version_advice(daemon_version: str) -> str:
+    return (
+        f"The daemon is version {daemon_version} and this client is {VERSION}. To match them, "
+        "run `kandev-trio shutdown` and start the daemon again; sessions stay resumable."
+    )

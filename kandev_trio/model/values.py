@@ -1,0 +1,86 @@
+"""The one ownership rule: a value takes a deep, immutable snapshot of whatever it is given."""
+
+from collections.abc import Iterator, Mapping
+from types import UnionType
+from typing import Any, TypeAlias, TypeVar, cast, dataclass_transform, get_args
+
+import attrs
+
+from kandev_trio.model import limits
+
+Json: TypeAlias = Any
+"""Arbitrary JSON. Inside a value, objects are read-only mappings and arrays are tuples."""
+
+T = TypeVar("T")
+
+TOO_DEEP = "[cut: nested too deeply]"
+_SCALARS = frozenset({str, int, float, bool, type(None)})
+
+
+class FrozenMap(Mapping[str, Json]):
+    """A JSON object that cannot change. Unlike a mapping proxy, it can be hashed and pickled."""
+
+    __slots__ = ("_items",)
+
+    def __init__(self, items: dict[str, Json]) -> None:
+        self._items = items
+
+    def __getitem__(self, key: str) -> Json:
+        return self._items[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._items)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __eq__(self, other: object) -> bool:
+        return self._items == (other._items if isinstance(other, FrozenMap) else other)
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self._items.items()))
+
+    def __repr__(self) -> str:
+        return repr(self._items)
+
+    def copy(self) -> dict[str, Json]:
+        return self._items.copy()
+
+
+def freeze(item: Json, depth: int = 0) -> Json:
+    if type(item) in _SCALARS or type(item) is FrozenMap:
+        return item
+    if depth >= limits.JSON_DEPTH:
+        return TOO_DEEP
+    if isinstance(item, (list, tuple)):
+        return tuple([freeze(child, depth + 1) for child in item])
+    if isinstance(item, (dict, Mapping)):
+        return FrozenMap({key: freeze(child, depth + 1) for key, child in item.items()})
+    return item
+
+
+def _is_scalar(annotation: Any) -> bool:
+    parts = get_args(annotation) if isinstance(annotation, UnionType) else (annotation,)
+    return _SCALARS.issuperset(parts)
+
+
+def _freeze_fields(_: type, found: list[Any]) -> list[Any]:
+    return [field if _is_scalar(field.type) else field.evolve(converter=freeze) for field in found]
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(attrs.field,))
+def value(cls: type[T]) -> type[T]:
+    """Make `cls` a frozen attrs class whose containers, at any depth, are frozen too."""
+    return attrs.frozen(kw_only=True, field_transformer=_freeze_fields)(cls)
+
+
+# Type checkers know `value` classes as dataclasses, so they refuse them to attrs' own functions.
+
+
+def evolve(item: T, **changes: Any) -> T:
+    changed: T = attrs.evolve(cast(Any, item), **changes)
+    return changed
+
+
+def fields(cls: type) -> tuple["attrs.Attribute[Any]", ...]:
+    return cast("tuple[attrs.Attribute[Any], ...]", attrs.fields(cls))

@@ -1,0 +1,101 @@
+"""Small Trio tools that every part uses."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import Generic, TypeVar
+
+import trio
+
+T = TypeVar("T")
+
+
+class Changes:
+    """Wakes every waiter, so that each can look again at the state that it cares about."""
+
+    def __init__(self) -> None:
+        self._waiters = trio.lowlevel.ParkingLot()
+
+    def notify(self) -> None:
+        self._waiters.unpark_all()
+
+    async def wait(self) -> None:
+        await self._waiters.park()
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        while not condition():
+            await self._waiters.park()
+
+
+class Outbox(Generic[T]):
+    """Lets synchronous code feed the one task that writes to a stream, in batches.
+
+    A send that is cancelled leaves half a line or frame behind, so only that task sends.
+    """
+
+    def __init__(self) -> None:
+        self._items: list[T] = []
+        self._filled = Changes()
+        self._taken = Changes()
+        self._closed = False
+        self._back_pressure = True
+
+    def put(self, item: T) -> None:
+        if not self._closed:
+            if not self._items:
+                self._filled.notify()
+            self._items.append(item)
+
+    def close(self) -> None:
+        """The writer ends after what is here now. Nothing more is taken in, or waited for."""
+        self._closed = True
+        self._filled.notify()
+        self.lift_back_pressure()
+
+    def lift_back_pressure(self) -> None:
+        self._back_pressure = False
+        self._taken.notify()
+
+    async def taken(self) -> None:
+        """Back-pressure: wait until the writer has taken what was put."""
+        await self._taken.until(lambda: not (self._back_pressure and self._items))
+
+    def __aiter__(self) -> "Outbox[T]":
+        return self
+
+    async def __anext__(self) -> list[T]:
+        await self._filled.until(lambda: self._items or self._closed)
+        if not self._items:
+            raise StopAsyncIteration
+        batch, self._items = self._items, []
+        self._taken.notify()
+        return batch
+
+
+@asynccontextmanager
+async def plain_nursery() -> AsyncIterator[trio.Nursery]:
+    """A nursery from which the first exception comes out as itself, not inside a group."""
+    try:
+        async with trio.open_nursery() as nursery:
+            yield nursery
+    except BaseExceptionGroup as group:
+        first, *later = sorted(group.exceptions, key=_is_cancellation)
+    else:
+        return
+    for other in later:
+        if not _is_cancellation(other) and other is not first:
+            first.add_note(f"Also raised: {other!r}")
+    raise first
+
+
+def _is_cancellation(error: BaseException) -> bool:
+    if isinstance(error, BaseExceptionGroup):
+        return error.split(trio.Cancelled)[1] is None
+    return isinstance(error, trio.Cancelled)
+
+
+@asynccontextmanager
+async def background() -> AsyncIterator[trio.Nursery]:
+    """A nursery whose tasks serve the block, and are cancelled when it ends."""
+    async with plain_nursery() as nursery:
+        yield nursery
+        nursery.cancel_scope.cancel()
