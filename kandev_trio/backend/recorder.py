@@ -54,11 +54,8 @@ class Recorder:
         session.commit()
 
     def _on_message(self, message: object) -> None:
-        session, execution, turn = (
-            self._session,
-            self._session.execution,
-            self._session.current_turn,
-        )
+        session = self._session
+        execution, turn = session.execution, session.current_turn
         assert execution is not None
         record = turn.record if turn else None
         match message:
@@ -91,11 +88,8 @@ class Recorder:
                 self._has_reported_cost |= message.cost is not None
 
     def _on_asked(self, asked: link.Asked) -> None:
-        session, execution, turn = (
-            self._session,
-            self._session.execution,
-            self._session.current_turn,
-        )
+        session = self._session
+        execution, turn = session.execution, session.current_turn
         assert execution is not None
         store = session.services.store
 
@@ -106,7 +100,7 @@ class Recorder:
         session.permissions.ask(asked, turn.record if turn else None, reply)
         if session.services.shutdown.begun:
             session.permissions.resolve(asked.request.permission_id, None, BACKEND_SHUTDOWN)
-        elif turn.record if turn else None.cancel:
+        elif turn and turn.record.cancel:
             session.permissions.resolve(asked.request.permission_id, None, "cancel")
         else:
             session.permissions.apply_policy(asked)
