@@ -19,11 +19,6 @@ from kandev_trio.tasks import Outbox, background
 GOING_AWAY = 1001
 
 
-async def serve_websocket(socket: WebSocket) -> None:
-    await socket.accept()
-    await Connection(socket, socket.state.caller).run()
-
-
 class Connection:
     def __init__(self, socket: WebSocket, caller: Caller) -> None:
         self._socket = socket

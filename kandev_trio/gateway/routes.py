@@ -8,9 +8,10 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route, WebSocketRoute
 from starlette.types import ASGIApp
+from starlette.websockets import WebSocket
 
 from kandev_trio.gateway.api import Caller, error_payload, parse_request
-from kandev_trio.gateway.connection import serve_websocket
+from kandev_trio.gateway.connection import Connection
 from kandev_trio.gateway.door import Door
 from kandev_trio.model import codec, limits
 from kandev_trio.model import requests as r
@@ -84,6 +85,11 @@ async def events(request: Request) -> Response:
         raise InvalidRequest(f"after must be a seq, 0 or more, not {after!r}")
     journal = _caller(request).boot.session(request.path_params["session"]).ledger.journal
     return _json(b'{"events":[%s]}' % b",".join(journal.page(int(after))))
+
+
+async def serve_websocket(socket: WebSocket) -> None:
+    await socket.accept()
+    await Connection(socket, socket.state.caller).run()
 
 
 async def _on_error(request: Request, error: Exception) -> Response:

@@ -1,7 +1,7 @@
 """Values to and from JSON, for every wire, store and configuration boundary."""
 
 from collections.abc import Callable, Mapping
-from enum import Enum
+from enum import StrEnum
 from functools import cache
 from types import GenericAlias
 from typing import Any, TypeVar, get_args, get_origin
@@ -36,7 +36,7 @@ def _structure_scalar(item: Any, expected: type) -> Any:
     raise _Mismatch(f"must be {_EXPECTED[expected]}")
 
 
-def _structure_enum(item: Any, expected: type[Enum]) -> Enum:
+def _structure_enum(item: Any, expected: type[StrEnum]) -> StrEnum:
     try:
         return expected(item)
     except ValueError:
@@ -75,10 +75,8 @@ def _make_converter(*, forbid_extra_keys: bool) -> cattrs.Converter:
         return converter.structure(item, cls) if cls else MiscPayload(details=item)
 
     for scalar in _EXPECTED:
-        converter.register_structure_hook_func(_is(scalar), _structure_scalar)
-    converter.register_structure_hook_func(
-        lambda cls: isinstance(cls, type) and issubclass(cls, Enum), _structure_enum
-    )
+        converter.register_structure_hook(scalar, _structure_scalar)
+    converter.register_structure_hook(StrEnum, _structure_enum)
     converter.register_structure_hook_func(
         _originates_in(tuple), _expecting((list, tuple), "a list", structure_tuple)
     )

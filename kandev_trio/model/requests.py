@@ -112,6 +112,12 @@ class Restarting:
 
 
 @value
+class ConsoleLink:
+    url: str
+    """Carries a ticket, which works once and not for long."""
+
+
+@value
 class CreateSession(Request[SessionInfo]):
     action = "session.create"
     cwd: str
@@ -227,6 +233,11 @@ class Restart(Request[Restarting]):
 @value
 class ShutDown(Request[Done]):
     action = "system.shutdown"
+
+
+@value
+class OpenConsole(Request[ConsoleLink]):
+    action = "console.open"
 
 
 @value
