@@ -37,6 +37,8 @@ class Caller:
                 case r.ShutDown():
                     control.shut_down()
                     return r.Done()
+                case r.OpenConsole():
+                    return r.ConsoleLink(url=self.endpoint.console_url())
                 case r.GetStatus():
                     status = actions.get_status(self.boot, request)
                     return evolve(status, coming_back=control.coming_back)

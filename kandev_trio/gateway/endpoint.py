@@ -1,4 +1,4 @@
-"""The listening socket and the token. Both outlast a restart; all else is a boot's own."""
+"""The socket, the token and its tickets. They outlast a restart; all else is a boot's own."""
 
 import ipaddress
 import secrets
@@ -10,6 +10,7 @@ import trio
 
 from kandev_trio.backend.boot import Boot
 from kandev_trio.gateway.control import Control, EmbeddedControl
+from kandev_trio.gateway.tickets import Tickets
 from kandev_trio.home import closed_in_forks
 from kandev_trio.model.errors import InvalidRequest
 
@@ -33,6 +34,7 @@ class Endpoint:
         self.control = control or EmbeddedControl()
         self.any_host = any_host
         self.token = secrets.token_urlsafe(32)
+        self.tickets = Tickets()
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
             self.socket = socket.create_server((host, port), family=family, backlog=512)
@@ -49,6 +51,10 @@ class Endpoint:
 
     def __exit__(self, *_: object) -> None:
         self.socket.close()
+
+    def console_url(self) -> str:
+        """A link that signs one browser in. No request or Referer carries a URL's fragment."""
+        return f"{self.url}/#ticket={self.tickets.issue()}"
 
     async def serve(self, boot: Boot) -> None:
         """Serve until the boot has finished and its clients have their last events."""
