@@ -176,6 +176,10 @@ class Session:
         fields = {"permission_id": permission_id, "option_id": option_id}
         await self._port.call(_request(r.Respond, "respond", session_id=self.id, **fields))
 
+    async def remove(self, *, force: bool = False) -> None:
+        """Delete it and its worktree. Refused, without `force`, if that would lose work."""
+        await self._port.call(r.RemoveSession(session_id=self.id, force=force))
+
     def events(self, after: int = 0) -> AsyncIterator[Event]:
         """The events with a `seq` above `after`: history, then live, until the supervisor stops."""
         return _Events(self._port.feed(self.id, max(after, 0)))
@@ -222,6 +226,7 @@ class Client:
         model: str | None = None,
         mode: str | None = None,
         mcp_servers: Mapping[str, Any] | None = None,
+        worktree: bool = False,
     ) -> Session:
         """Create a session. Its first turn starts the agent."""
         if isinstance(command, (str, bytes)):
@@ -238,6 +243,7 @@ class Client:
             model=model,
             mode=mode,
             mcp_servers=mcp_servers,
+            worktree=worktree,
         )
         return self._session(await self._port.call(request), on_permission)
 

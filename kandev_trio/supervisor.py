@@ -9,6 +9,7 @@ from trio.lowlevel import enable_ki_protection
 from kandev_trio.backend.boot import open_boot
 from kandev_trio.backend.local import LocalPort
 from kandev_trio.backend.shutdown import Shutdown
+from kandev_trio.gateway.endpoint import Endpoint
 from kandev_trio.handles import Client
 from kandev_trio.home import Home, StrPath
 from kandev_trio.model.errors import InvalidRequest
@@ -19,14 +20,20 @@ class Supervisor(Client):
 
     _port: LocalPort
 
-    def __init__(self, port: LocalPort, url: str | None = None) -> None:
+    def __init__(self, port: LocalPort, endpoint: Endpoint | None = None) -> None:
         super().__init__(port)
-        self._url = url
+        self._endpoint = endpoint
 
     @property
     def url(self) -> str | None:
         """Where the API is served, if `serve_port` was given."""
-        return self._url
+        return self._endpoint.url if self._endpoint else None
+
+    def console_url(self) -> str:
+        """A link to the web console. It works once, and only for a short time."""
+        if self._endpoint is None:
+            raise InvalidRequest("the console is served only if open_supervisor gets serve_port")
+        return self._endpoint.console_url()
 
     def begin_shutdown(self) -> None:
         """Start the whole shutdown. Safe in a signal handler, and does not cancel the block."""
@@ -40,8 +47,8 @@ async def open_supervisor(
 ) -> AsyncIterator[Supervisor]:
     """Run a supervisor for the block. Leaving it, in any way, shuts down within `grace` + 1 s.
 
-    With `serve_port` (0 picks a free one) it also serves the API on loopback, so that the
-    `kandev-trio` command and `connect` work with this home.
+    With `serve_port` (0 picks a free one) it also serves the API and console on loopback, so that
+    the `kandev-trio` command and `connect` work with this home.
     """
     if not 0 <= grace < inf:
         raise InvalidRequest(f"grace must be 0 or more seconds, not {grace}")
@@ -55,10 +62,8 @@ async def open_supervisor(
             yield Supervisor(LocalPort(boot))
         return
 
-    from kandev_trio.gateway.endpoint import Endpoint
-
     async with folder.hold(serves_api=True):
         with Endpoint("127.0.0.1", serve_port) as endpoint:
             async with open_boot(folder, config, Shutdown(grace), {}, endpoint.serve) as boot:
                 with folder.publish(endpoint.url, endpoint.token):
-                    yield Supervisor(LocalPort(boot), endpoint.url)
+                    yield Supervisor(LocalPort(boot), endpoint)

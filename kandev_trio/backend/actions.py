@@ -2,91 +2,28 @@
 
 import inspect
 import os
-import re
-import secrets
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any, TypeVar
 
+import trio
 from trio.lowlevel import enable_ki_protection
 
 from kandev_trio.backend import recovery
 from kandev_trio.backend.boot import Boot
+from kandev_trio.backend.creation import create_session, create_session_in_worktree, existing_folder
 from kandev_trio.backend.probe import describe_agent, probe_agent
+from kandev_trio.backend.removal import remove_session
+from kandev_trio.backend.report import report_session
 from kandev_trio.backend.session import Session
-from kandev_trio.backend.stored import PromptRecord, SessionRecord
+from kandev_trio.backend.stored import PromptRecord
 from kandev_trio.model import limits
 from kandev_trio.model import requests as r
 from kandev_trio.model.errors import InvalidRequest, Unsupported
-from kandev_trio.model.events import now
 from kandev_trio.model.mcp import parse_mcp_servers
 from kandev_trio.model.records import SessionInfo
 from kandev_trio.version import VERSION
 
 R = TypeVar("R")
-
-
-def create_session(boot: Boot, request: r.CreateSession) -> SessionInfo:
-    boot.check_running()
-    if request.command is None:
-        agent = boot.services.agents.named(request.agent).name
-    elif request.agent is not None:
-        raise InvalidRequest("give an agent or a command, not both")
-    elif not request.command or not request.command[0]:
-        raise InvalidRequest("the agent's command is empty")
-    else:
-        agent = Path(request.command[0]).name
-    created_at = now()
-    record = SessionRecord(
-        id=f"s_{secrets.token_hex(6)}",
-        name=_new_name(boot, request.name, agent),
-        agent=agent,
-        command=request.command,
-        cwd=_folder(request.cwd),
-        permissions=request.permissions,
-        model=request.model,
-        mode=request.mode,
-        mcp_servers=parse_mcp_servers(request.mcp_servers or {}, "mcp_servers"),
-        created_at=created_at,
-        updated_at=created_at,
-    )
-    session = boot.add_session(record)
-    _keep_environment(session, request.env)
-    return session.info
-
-
-def _folder(path: str) -> str:
-    if not Path(path).is_absolute():
-        raise InvalidRequest(f"cwd must be an absolute path, not {path!r}")
-    if not os.path.isdir(path):  # noqa: PTH112 (unlike Path's, it never raises)
-        raise InvalidRequest(f"no such folder: {path}")
-    return os.path.realpath(path)
-
-
-def _new_name(boot: Boot, wanted: str | None, agent: str) -> str:
-    def taken(name: str) -> bool:
-        sql = "SELECT 1 FROM sessions WHERE id = ?1 OR name = ?1"
-        return bool(boot.services.store.query(sql, name))
-
-    if wanted is None:
-        stem = re.sub(r"\W+", "-", agent).strip("-")[:16] or "agent"
-        while taken(name := f"{stem}-{secrets.token_hex(2)}"):
-            pass
-        return name
-    well_formed = wanted == wanted.strip() and wanted.isprintable() and not wanted.startswith("-")
-    if not (well_formed and 0 < len(wanted) <= limits.NAME_CHARACTERS):
-        raise InvalidRequest(
-            f"{wanted!r} cannot name a session: use 1 to {limits.NAME_CHARACTERS} printable "
-            "characters, with no space at either end and no '-' first"
-        )
-    if taken(wanted):
-        raise InvalidRequest(f"a session named {wanted!r} exists already")
-    return wanted
-
-
-def _keep_environment(session: Session, env: Mapping[str, str] | None) -> None:
-    if env is not None:
-        session.services.environments[session.id] = env
 
 
 def _commit(session: Session) -> None:
@@ -119,11 +56,14 @@ def get_session(boot: Boot, request: r.GetSession) -> SessionInfo:
 def list_sessions(boot: Boot, request: r.ListSessions) -> r.Sessions:
     sessions = [session.info for session in boot.all_sessions()]
     sessions.sort(key=lambda session: session.updated_at, reverse=True)
-    return r.Sessions(sessions=tuple(each for each in sessions if request.cwd in (None, each.cwd)))
+    if request.cwd is not None:
+        sessions = [each for each in sessions if request.cwd in (each.cwd, each.origin)]
+    return r.Sessions(sessions=tuple(sessions))
 
 
 def send_prompt(boot: Boot, request: r.SendPrompt) -> r.Queued:
     session = boot.session(request.session_id)
+    session.check_kept()
     r.check_prompt(request.prompt, request.attachments)
     r.check_seconds(request.timeout, "timeout")
     boot.check_running()
@@ -133,7 +73,7 @@ def send_prompt(boot: Boot, request: r.SendPrompt) -> r.Queued:
             f"the session has {limits.QUEUED_TURNS} turns queued, which is the limit"
         )
     unsent = tuple(turn.info for turn in session.ledger.broken if not turn.info.started_at)
-    _keep_environment(session, request.env)
+    session.keep_environment(request.env)
     prompt = PromptRecord(
         text=request.prompt, attachments=request.attachments, timeout=request.timeout
     )
@@ -145,9 +85,10 @@ def send_prompt(boot: Boot, request: r.SendPrompt) -> r.Queued:
 
 def resume_session(boot: Boot, request: r.ResumeSession) -> r.Resumed:
     session = boot.session(request.session_id)
+    session.check_kept()
     boot.check_running()
     boot.services.availability.check()
-    _keep_environment(session, request.env)
+    session.keep_environment(request.env)
     prompts = recovery.prompts_to_resume(session.ledger, fresh=request.fresh)
     if not prompts:
         return r.Resumed(turns=(), session=session.info)
@@ -162,7 +103,9 @@ def resume_session(boot: Boot, request: r.ResumeSession) -> r.Resumed:
 
 def cancel_turns(boot: Boot, request: r.CancelTurns) -> r.Done:
     session = boot.session(request.session_id)
-    if not boot.shutdown.begun:  # Shutdown came first, and is ending them already.
+    if (boot.shutdown.begun or not session.queue) and not boot.finished.is_set():
+        session.cancel_resumption()
+    if not boot.shutdown.begun:  # Otherwise shutdown came first, and is ending them already.
         session.cancel(request.turn_id)
     boot.services.store.check()
     return r.Done()
@@ -206,7 +149,7 @@ def list_agents(boot: Boot, request: r.ListAgents) -> r.Agents:
 async def check_agent(boot: Boot, request: r.CheckAgent) -> r.AgentReport:
     agent = boot.services.agents.named(request.agent)
     boot.services.availability.check()
-    return await probe_agent(boot, agent, _folder(request.cwd), request.env)
+    return await probe_agent(boot, agent, existing_folder(request.cwd), request.env)
 
 
 def get_status(boot: Boot, request: r.GetStatus) -> r.Status:
@@ -216,7 +159,7 @@ def get_status(boot: Boot, request: r.GetStatus) -> r.Status:
         started_at=boot.started_at,
         pid=os.getpid(),
         runtime=boot.services.availability.runtime,
-        running_sessions=sum(bool(session.queue) for session in boot.sessions.values()),
+        running_sessions=boot.running_sessions,
         shutting_down=boot.shutdown.begun,
     )
 
@@ -225,6 +168,8 @@ _ACTIONS: dict[type, Callable[[Boot, Any], Any]] = {
     r.CreateSession: create_session,
     r.UpdateSession: update_session,
     r.GetSession: get_session,
+    r.ReportSession: report_session,
+    r.RemoveSession: remove_session,
     r.ListSessions: list_sessions,
     r.SendPrompt: send_prompt,
     r.ResumeSession: resume_session,
@@ -238,14 +183,21 @@ _ACTIONS: dict[type, Callable[[Boot, Any], Any]] = {
 }
 
 
+def _action_for(request: r.Request[Any]) -> Callable[[Boot, Any], Any] | None:
+    if isinstance(request, r.CreateSession) and request.worktree:
+        return create_session_in_worktree
+    return _ACTIONS.get(type(request))
+
+
 def may_wait(request: r.Request[Any]) -> bool:
-    return inspect.iscoroutinefunction(_ACTIONS.get(type(request)))
+    return inspect.iscoroutinefunction(_action_for(request))
 
 
 @enable_ki_protection
 async def perform(boot: Boot, request: r.Request[R]) -> R:
     """Unless `may_wait` says so, this has no checkpoint: it happens whole, or not at all."""
-    action = _ACTIONS.get(type(request))
+    boot.last_used = trio.current_time()
+    action = _action_for(request)
     if action is None:
         raise Unsupported(f"{request.action} is not available here")
     answer: R = await action(boot, request) if may_wait(request) else action(boot, request)

@@ -2,6 +2,7 @@
 
     boot                      shielded from the host's cancel scopes; one boot_id
     |- launcher               agentctl: its log, its health, its exit
+    |- notifier               `notify_command`; it outlives the sessions, to tell of their ends
     `- shutdown scope
        `- session             runs its turns in order; a turn runs in its session's task
           `- execution        one agent = one WebSocket; shielded, and stopped by its session
@@ -14,6 +15,7 @@ import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, closing
 from functools import partial
+from typing import TypeVar
 
 import trio
 from trio.lowlevel import enable_ki_protection
@@ -23,18 +25,24 @@ from kandev_trio.backend.agents import Agents
 from kandev_trio.backend.availability import Availability
 from kandev_trio.backend.launcher import Launcher
 from kandev_trio.backend.ledger import Ledger
+from kandev_trio.backend.notifier import Notifier
 from kandev_trio.backend.services import Environments, Services
 from kandev_trio.backend.session import Session
 from kandev_trio.backend.shutdown import Shutdown
+from kandev_trio.backend.slots import Slots
 from kandev_trio.backend.store import Store
 from kandev_trio.backend.stored import SessionRecord
+from kandev_trio.backend.worktrees import Worktrees
 from kandev_trio.home import Home
 from kandev_trio.model import codec
 from kandev_trio.model.config import Config
-from kandev_trio.model.errors import NoSuchSession, Unavailable
+from kandev_trio.model.errors import KandevError, NoSuchSession, Unavailable
 from kandev_trio.model.events import now
+from kandev_trio.model.requests import RUNTIME_CHANGED
 from kandev_trio.sweep import sweep
 from kandev_trio.tasks import Changes, plain_nursery
+
+T = TypeVar("T")
 
 
 class Boot:
@@ -49,12 +57,15 @@ class Boot:
         self.shutdown = shutdown
         self.changes = Changes()
         self.watchers: set[Callable[[str], None]] = set()
-        """Each is told the id of every session whose state changes."""
+        """Each is told the id of every session whose state changes, or that is removed."""
         self.sessions: dict[str, Session] = {}
         """Those that this boot has looked at. The others stay in the store."""
         self.finished = trio.Event()
         self.ready = trio.Event()
         """Set when agentctl is up, or when it never will be."""
+        self.clients = 0
+        self.last_used = trio.current_time()
+        """When a request last came, a client left or a session changed."""
         tag = f"{home.tag}/{self.id}"
         availability = Availability(self.changes)
         ((last_turn,),) = store.query("SELECT max(number) FROM turns")
@@ -67,20 +78,24 @@ class Boot:
             launcher=Launcher(tag, shutdown, availability),
             availability=availability,
             agents=Agents(home, config),
+            slots=Slots(config.max_running_turns),
+            notifier=Notifier(config.notify_command, home, shutdown),
+            worktrees=Worktrees(home),
             environments=envs,
             turn_numbers=itertools.count((last_turn or 0) + 1),
             announce=self._announce,
         )
 
     @enable_ki_protection
-    async def run(self) -> None:
+    async def run(self, resume_stopped: bool) -> None:
         # A host's cancel would reach every task at once, before the flag is set.
         with trio.CancelScope(shield=True):
             try:
                 await self._recover()
                 async with plain_nursery() as nursery:
-                    launch = partial(self.services.launcher.run, self.ready.set)
-                    self.shutdown.start_soon(nursery, launch)
+                    on_ready = partial(self._on_ready, resume_stopped)
+                    self.shutdown.start_soon(nursery, partial(self.services.launcher.run, on_ready))
+                    self.shutdown.start_soon(nursery, self.services.notifier.run)
                     self.shutdown.start_soon(nursery, self._run_sessions)
             except Exception as error:
                 self.shutdown.fail(error)
@@ -97,15 +112,35 @@ class Boot:
         try:
             with self.shutdown.scope:
                 async with trio.open_nursery() as self.nursery:
+                    await self.services.availability.lost()
+                    self._on_outage()
                     await trio.sleep_forever()
         finally:
             self.services.launcher.release()
+            self.services.notifier.close()
+
+    def _on_ready(self, resume_stopped: bool) -> None:
+        """In one step with `ready`, so that no client sees a session as stopped in between."""
+        if resume_stopped and not self.shutdown.begun:
+            for (session_id,) in self.services.store.query(recovery.BROKEN_OFF):
+                session = self.session(session_id)
+                if prompts := recovery.prompts_to_resume_unasked(session.ledger):
+                    session.enqueue(prompts, self.nursery)
+        self.ready.set()
+
+    def _on_outage(self) -> None:
+        runtime = self.services.availability.runtime
+        self.services.notifier.post(runtime, type=RUNTIME_CHANGED, at=runtime.occurred_at)
+        for session in self.sessions.values():
+            session.changes.notify()  # Turns that wait for a slot must end too.
 
     async def _recover(self) -> None:
         """We hold the lock, so whatever bears this home's tag belongs to a boot that died."""
         await sweep(self.services.home.tag)
         for (session_id,) in self.services.store.query(recovery.LEFT_OPEN):
-            recovery.close_what_was_left_open(self.session(session_id).ledger)
+            session = self.session(session_id)
+            for end in recovery.close_what_was_left_open(session.ledger):
+                session.notify(end)
         self.services.store.commit()
 
     async def until_ready(self) -> None:
@@ -117,6 +152,28 @@ class Boot:
         """Run a task inside the shutdown scope."""
         self.check_running()
         self.shutdown.start_soon(self.nursery, task)
+
+    async def see_through(self, work: Callable[[], Awaitable[T]]) -> T:
+        """Do work that its caller's cancel must not leave half done. Only shutdown ends it."""
+        sender, receiver = trio.open_memory_channel[T | KandevError](1)
+
+        async def run() -> None:
+            with sender:
+                try:
+                    sender.send_nowait(await work())
+                except KandevError as error:
+                    sender.send_nowait(error)
+
+        self.start_soon(run)
+        async for outcome in receiver:
+            if isinstance(outcome, KandevError):
+                raise outcome
+            return outcome
+        raise Unavailable("the supervisor is shutting down")
+
+    @property
+    def running_sessions(self) -> int:
+        return sum(bool(session.queue) for session in self.sessions.values())
 
     def check_running(self) -> None:
         self.services.store.check()
@@ -144,6 +201,14 @@ class Boot:
         self._announce(session.id)
         return session
 
+    def forget_session(self, session: Session) -> None:
+        session.ledger.delete()
+        self.services.store.commit()
+        self.services.store.check()
+        del self.sessions[session.id]
+        self.services.environments.pop(session.id, None)
+        self._announce(session.id)
+
     def _load(self, session_id: str, key: int, record: bytes) -> Session:
         if session_id not in self.sessions:
             ledger = Ledger(self.services.store, key, codec.decode(record, SessionRecord))
@@ -151,6 +216,7 @@ class Boot:
         return self.sessions[session_id]
 
     def _announce(self, session_id: str) -> None:
+        self.last_used = trio.current_time()
         self.changes.notify()
         for watcher in self.watchers:
             watcher(session_id)
@@ -164,12 +230,14 @@ async def open_boot(
     shutdown: Shutdown,
     environments: Environments,
     serve: Callable[[Boot], Awaitable[None]] | None = None,
+    *,
+    resume_stopped: bool = False,
 ) -> AsyncIterator[Boot]:
     """Boot in a home that the caller holds. Leaving the block, in any way, is a shutdown."""
     with closing(Store(home.database, shutdown.fail)) as store:
         boot = Boot(home, config, shutdown, store, environments)
         async with plain_nursery() as nursery:
-            nursery.start_soon(boot.run)
+            nursery.start_soon(boot.run, resume_stopped)
             if serve:
                 shutdown.start_soon(nursery, partial(serve, boot))
             try:

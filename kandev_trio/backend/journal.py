@@ -6,6 +6,7 @@ import orjson
 
 from kandev_trio.backend.store import Store
 from kandev_trio.model import codec, limits
+from kandev_trio.model.errors import NoSuchSession
 from kandev_trio.model.events import Event, now
 from kandev_trio.model.values import Json
 from kandev_trio.tasks import Changes
@@ -28,6 +29,7 @@ class Journal:
         self.next_seq = self.last_seq + 1
         self.last_at: str | None = None
         self.grew = Changes()
+        self._deleted = False
 
     def append(
         self, events: Sequence[Encoded], turn_number: int | None, turn_id: str | None
@@ -56,6 +58,8 @@ class Journal:
 
     def page(self, after: int) -> list[bytes]:
         """The next events, as they were encoded: a bounded amount, but at least one if any."""
+        if self._deleted:  # Its key may be another session's by now.
+            raise NoSuchSession(f"session {self._session_id} has been removed")
         if after >= self.last_seq:
             return []
         page: list[bytes] = []
@@ -77,6 +81,11 @@ class Journal:
         """
         with self._store.cursor(sql, self._key, after, event.type, turn_number) as rows:
             return [orjson.loads(body) for (body,) in rows]
+
+    def delete(self) -> None:
+        self._store.write("DELETE FROM events WHERE session = ?", (self._key,))
+        self._deleted = True
+        self.grew.notify()
 
     def _publish(self) -> None:
         if not self._store.failure:

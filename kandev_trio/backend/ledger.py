@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Sequence
+from typing import TypeVar
 
 from kandev_trio.backend.journal import Encoded, Journal, encoded
 from kandev_trio.backend.store import Store
@@ -24,6 +25,8 @@ from kandev_trio.model.outcome import Outcome
 from kandev_trio.model.records import PROMPT_PREVIEW_CHARACTERS, TurnInfo
 from kandev_trio.model.values import evolve
 
+E = TypeVar("E", bound=Event)
+
 _BROKEN = (Outcome.FAILED, Outcome.STOPPED)
 
 
@@ -33,7 +36,7 @@ class Ledger:
         self.record = record
         self.journal = Journal(store, key, record.id)
         self._store = store
-        self.last_turn = next(iter(self._turns("ORDER BY number DESC LIMIT 1")), None)
+        self.last_turn = next(iter(self.latest_turns(1)), None)
         run = self.last_turn.run if self.last_turn else 0
         self.broken = self._turns(
             "AND run = ? AND outcome IN ('failed', 'stopped') ORDER BY +number", run
@@ -53,13 +56,25 @@ class Ledger:
         row = (self.record.execution_id, codec.encode(self.record), self.key)
         self._store.write("UPDATE sessions SET execution_id = ?, record = ? WHERE key = ?", row)
 
+    def delete(self) -> None:
+        self.journal.delete()
+        for sql in (
+            "DELETE FROM prompts WHERE turn IN (SELECT number FROM turns WHERE session = ?)",
+            "DELETE FROM turns WHERE session = ?",
+            "DELETE FROM sessions WHERE key = ?",
+        ):
+            self._store.write(sql, (self.key,))
+
     def append(self, events: Sequence[Encoded], turn: TurnRecord | None) -> str:
         if turn is None:
             return self.journal.append(events, None, None)
         return self.journal.append(events, turn.number, turn.info.id)
 
-    def emit(self, event: Event, turn: TurnRecord | None) -> str:
-        return self.append([encoded(event)], turn)
+    def emit(self, event: E, turn: TurnRecord | None) -> E:
+        """Return the event as its readers will see it."""
+        seq, at = self.journal.next_seq, self.append([encoded(event)], turn)
+        turn_id = turn.info.id if turn else None
+        return evolve(event, seq=seq, session_id=self.record.id, turn_id=turn_id, at=at)
 
     def queue_turn(self, number: int, prompt: PromptRecord, *, new_run: bool) -> TurnRecord:
         run = self.last_turn.run if self.last_turn else 0
@@ -71,6 +86,7 @@ class Ledger:
             prompt=prompt.text[:PROMPT_PREVIEW_CHARACTERS],
             first_seq=self.journal.next_seq,
             queued_at=now(),
+            continuation=prompt.continues is not None,
         )
         turn = self.last_turn = TurnRecord(number=number, run=run, info=info)
         row = (number, info.id, self.key, run, codec.encode(turn))
@@ -82,21 +98,22 @@ class Ledger:
 
     def start_turn(self, turn: TurnRecord, conversation_id: str) -> None:
         self.record.conversation_id = conversation_id
-        turn.info = evolve(turn.info, started_at=self.emit(TurnStarted(), turn))
+        turn.info = evolve(turn.info, started_at=self.emit(TurnStarted(), turn).at)
         self.save_turn(turn)
         self.save()
 
     def end_turn(
         self, turn: TurnRecord, outcome: Outcome, reason: str, error: AgentError | None = None
-    ) -> None:
-        at = self.emit(TurnEnded(outcome=outcome, reason=reason, error=error), turn)
-        turn.info = evolve(turn.info, ended_at=at, outcome=outcome, reason=reason, error=error)
+    ) -> TurnEnded:
+        end = self.emit(TurnEnded(outcome=outcome, reason=reason, error=error), turn)
+        turn.info = evolve(turn.info, ended_at=end.at, outcome=outcome, reason=reason, error=error)
         if self.last_turn and self.last_turn.number == turn.number:
             self.last_turn = turn
         if outcome in _BROKEN:
             self.broken.append(turn)
         self.save_turn(turn)
         self.save()
+        return end
 
     def save_turn(self, turn: TurnRecord) -> None:
         row = (turn.info.outcome, codec.encode(turn), turn.number)
@@ -132,6 +149,13 @@ class Ledger:
 
     def find_turn(self, turn_id: str) -> TurnRecord | None:
         return next(iter(self._turns("AND id = ?", turn_id)), None)
+
+    def latest_turns(self, count: int) -> list[TurnRecord]:
+        return self._turns("ORDER BY number DESC LIMIT ?", count)[::-1]
+
+    def count_turns(self) -> int:
+        ((count,),) = self._store.query("SELECT count(*) FROM turns WHERE session = ?", self.key)
+        return int(count)
 
     def open_turns(self) -> list[TurnRecord]:
         return self._turns("AND outcome IS NULL ORDER BY +number")

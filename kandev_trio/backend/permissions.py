@@ -34,13 +34,13 @@ class Permissions:
 
     def ask(
         self, asked: link.Asked, turn: TurnRecord | None, reply: Callable[[link.Permit], None]
-    ) -> None:
-        session, seq = self._ledger.record, self._ledger.journal.next_seq
-        at = self._ledger.emit(asked.request, turn)
-        request = evolve(
-            asked.request, seq=seq, session_id=session.id, turn_id=turn and turn.info.id, at=at
-        )
+    ) -> PermissionRequested:
+        request = self._ledger.emit(asked.request, turn)
         self._pending[request.permission_id] = _Pending(request, turn, reply)
+        return request
+
+    def is_pending(self, permission_id: str) -> bool:
+        return permission_id in self._pending
 
     def apply_policy(self, asked: link.Asked) -> None:
         """A policy picks by kind, and never an `_always` option, which would outlive it."""

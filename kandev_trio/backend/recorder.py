@@ -1,18 +1,24 @@
 """Writes what one execution reports into its session: one commit for each frame."""
 
+import logging
 from collections.abc import Iterable
+from functools import partial
 from itertools import groupby
 from typing import TYPE_CHECKING, cast
+
+import trio
 
 from kandev_trio.backend.journal import Encoded
 from kandev_trio.backend.usage import record_usage
 from kandev_trio.model import link
-from kandev_trio.model.events import AgentStarted, SessionUpdated
+from kandev_trio.model.events import AgentStarted, PermissionRequested, SessionUpdated
 from kandev_trio.model.link import Fault, Phase
 from kandev_trio.model.outcome import AGENTCTL_EXITED, BACKEND_SHUTDOWN
 
 if TYPE_CHECKING:
     from kandev_trio.backend.session import Session
+
+log = logging.getLogger(__name__)
 
 
 class Recorder:
@@ -70,6 +76,7 @@ class Recorder:
                     environment=execution.environment,
                 )
                 self._ledger.start_agent(started, record)
+                log.info("agent started: pid=%d", message.pid, extra=session.log_fields(turn))
             case link.Answered() if turn and turn.started:
                 session.end_turn(turn, answer=message.stop_reason, fault=message.fault)
             case link.Asked():
@@ -78,7 +85,7 @@ class Recorder:
                 session.permissions.resolve(message.permission_id, None, "agent")
             case link.Stalled() if turn:
                 session.stalled = True
-                self._ledger.emit(message.event, record)
+                session.notify(self._ledger.emit(message.event, record))
             case link.Titled():
                 self._ledger.record.title = message.title
                 self._ledger.emit(SessionUpdated(title=message.title), record)
@@ -97,10 +104,23 @@ class Recorder:
             # An answer that could not be stored is not sent: the agent would act unrecorded.
             store.after_commit(lambda: None if store.failure else execution.send(permit))
 
-        session.permissions.ask(asked, turn.record if turn else None, reply)
+        request = session.permissions.ask(asked, turn.record if turn else None, reply)
         if session.services.shutdown.begun:
-            session.permissions.resolve(asked.request.permission_id, None, BACKEND_SHUTDOWN)
+            session.permissions.resolve(request.permission_id, None, BACKEND_SHUTDOWN)
         elif turn and turn.record.cancel:
-            session.permissions.resolve(asked.request.permission_id, None, "cancel")
+            session.permissions.resolve(request.permission_id, None, "cancel")
         else:
             session.permissions.apply_policy(asked)
+        if session.permissions.is_pending(request.permission_id):
+            session.notify(request)
+            if seconds := session.services.config.permission_timeout:
+                session.start_soon(partial(self._deny_after, seconds, request))
+
+    async def _deny_after(self, seconds: float, request: PermissionRequested) -> None:
+        session, permissions = self._session, self._session.permissions
+        with trio.move_on_after(seconds):
+            await session.changes.until(lambda: not permissions.is_pending(request.permission_id))
+            return
+        if not session.services.shutdown.begun:
+            permissions.resolve(request.permission_id, request.option("reject_once"), "timeout")
+            session.commit()

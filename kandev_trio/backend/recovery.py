@@ -1,10 +1,22 @@
 """What was left open by a boot that died, and how to take up what broke off."""
 
+import logging
+
 from kandev_trio.backend.ledger import Ledger
 from kandev_trio.backend.stored import PromptRecord, TurnRecord
-from kandev_trio.model.events import PermissionRequested, PermissionResolved
-from kandev_trio.model.outcome import BACKEND_CRASH, Facts, decide
+from kandev_trio.model.events import PermissionRequested, PermissionResolved, TurnEnded
+from kandev_trio.model.outcome import (
+    AGENTCTL_EXITED,
+    BACKEND_CRASH,
+    BACKEND_SHUTDOWN,
+    Facts,
+    decide,
+)
 from kandev_trio.model.values import evolve
+
+log = logging.getLogger(__name__)
+
+MOST_RESUMES_AFTER_CRASHES = 5
 
 LEFT_OPEN = """
     SELECT id FROM sessions WHERE key IN (
@@ -13,22 +25,31 @@ LEFT_OPEN = """
     )
 """
 
+BROKEN_OFF = """
+    SELECT sessions.id FROM turns AS broken JOIN sessions ON key = session
+    WHERE outcome IN ('failed', 'stopped') AND run = (
+        SELECT run FROM turns WHERE session = broken.session ORDER BY number DESC LIMIT 1
+    )
+    GROUP BY session ORDER BY min(number)
+"""
+
 _CONTINUE = (
     "Your work on the request below was interrupted. Check what has been done already, "
     "then continue from there.\n\nThe request was:\n\n{}"
 )
 
 
-def close_what_was_left_open(ledger: Ledger) -> None:
-    turns = ledger.open_turns()
+def close_what_was_left_open(ledger: Ledger) -> list[TurnEnded]:
+    turns, ends = ledger.open_turns(), []
     _close_permissions(ledger, {turn.info.id: turn for turn in turns})
     for turn in turns:
         outcome, reason = decide(Facts(cancel=turn.cancel, found_open_at_boot=True))
         assert reason is not None
         if turn.info.started_at:
             ledger.close_tool_calls(turn)
-        ledger.end_turn(turn, outcome, reason)
+        ends.append(ledger.end_turn(turn, outcome, reason))
     ledger.stop_agent(BACKEND_CRASH)
+    return ends
 
 
 def _close_permissions(ledger: Ledger, turns: dict[str, TurnRecord]) -> None:
@@ -48,7 +69,7 @@ def prompts_to_resume(ledger: Ledger, *, fresh: bool) -> list[PromptRecord]:
     """A prompt that never reached the agent goes word for word. One that did is only quoted."""
     prompts = []
     for turn in ledger.broken:
-        prompt = ledger.prompt_of(turn)
+        prompt = evolve(ledger.prompt_of(turn), crashes=0)
         if turn.info.started_at:
             original = prompt.continues or prompt.text
             prompt = evolve(
@@ -59,3 +80,21 @@ def prompts_to_resume(ledger: Ledger, *, fresh: bool) -> list[PromptRecord]:
             )
         prompts.append(prompt)
     return prompts
+
+
+def prompts_to_resume_unasked(ledger: Ledger) -> list[PromptRecord]:
+    """For `--resume-stopped`: only what the supervisor's own end broke off, and not for ever."""
+    first, record = ledger.broken[0], ledger.record
+    ours = first.info.reason in (BACKEND_SHUTDOWN, BACKEND_CRASH, AGENTCTL_EXITED)
+    if not ours or first.run == record.cancelled_run:
+        return []
+    crashes = ledger.prompt_of(first).crashes + (first.info.reason != BACKEND_SHUTDOWN)
+    if crashes > MOST_RESUMES_AFTER_CRASHES:
+        log.warning(
+            "not resuming %r by itself: its turn has been through %d crashes",
+            *(record.name, crashes),
+            extra={"session_id": record.id, "turn_id": first.info.id},
+        )
+        return []
+    head, *rest = prompts_to_resume(ledger, fresh=False)
+    return [evolve(head, crashes=crashes), *rest]

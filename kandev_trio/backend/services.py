@@ -7,8 +7,11 @@ import attrs
 from kandev_trio.backend.agents import Agents
 from kandev_trio.backend.availability import Availability
 from kandev_trio.backend.launcher import Launcher
+from kandev_trio.backend.notifier import Notifier
 from kandev_trio.backend.shutdown import Shutdown
+from kandev_trio.backend.slots import Slots
 from kandev_trio.backend.store import Store
+from kandev_trio.backend.worktrees import Worktrees
 from kandev_trio.home import Home
 from kandev_trio.model.config import Config
 
@@ -26,6 +29,9 @@ class Services:
     launcher: Launcher
     availability: Availability
     agents: Agents
+    slots: Slots
+    notifier: Notifier
+    worktrees: Worktrees
     environments: Environments
     turn_numbers: Iterator[int]
     announce: Callable[[str], None]

@@ -1,8 +1,9 @@
 """One session: it runs its turns in order, and holds at most one execution."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
+from math import inf
 
 import trio
 
@@ -16,7 +17,7 @@ from kandev_trio.backend.services import Services
 from kandev_trio.backend.stored import PromptRecord
 from kandev_trio.backend.turn import Turn
 from kandev_trio.model.errors import InvalidRequest, StoreError
-from kandev_trio.model.events import AgentError, AgentFailed
+from kandev_trio.model.events import AgentError, AgentFailed, Event
 from kandev_trio.model.link import Fault, Phase
 from kandev_trio.model.outcome import (
     AGENTCTL_EXITED,
@@ -47,6 +48,7 @@ class Session:
         self.queue: list[Turn] = []
         self.execution: Execution | None = None
         self.stalled = False
+        self.being_removed = False
         self.changes = Changes()
         self._has_task = False
         self._nursery: trio.Nursery | None = None
@@ -75,6 +77,9 @@ class Session:
             title=record.title,
             open_turns=tuple(turn.record.info.id for turn in self.queue),
             stalled=self.stalled,
+            waiting=self.services.slots.is_waiting(self.id),
+            branch=record.worktree.branch if record.worktree else None,
+            origin=record.worktree.origin if record.worktree else None,
         )
 
     @property
@@ -84,8 +89,36 @@ class Session:
 
     def commit(self) -> None:
         self.services.store.commit()
+        head = self.queue[0].record.number if self.queue else None
+        self.services.slots.claim(self.id, head, self._changed)
+        self._changed()
+
+    def _changed(self) -> None:
         self.changes.notify()
         self.services.announce(self.id)
+
+    def notify(self, event: Event) -> None:
+        """Call for a person, once the event is stored."""
+        store, notifier, name = self.services.store, self.services.notifier, self.ledger.record.name
+        store.after_commit(
+            lambda: None if store.failure else notifier.post(event, session_name=name)
+        )
+
+    def log_fields(self, turn: Turn | None) -> dict[str, str | None]:
+        return {"session_id": self.id, "turn_id": turn.record.info.id if turn else None}
+
+    def check_kept(self) -> None:
+        if self.being_removed:
+            raise InvalidRequest(f"{self.ledger.record.name} is being removed")
+
+    def keep_environment(self, env: Mapping[str, str] | None) -> None:
+        if env is not None:
+            self.services.environments[self.id] = env
+
+    def start_soon(self, task: Callable[[], Awaitable[None]]) -> None:
+        """Run a task beside the session's own, which must be running."""
+        assert self._nursery is not None
+        self.services.shutdown.start_soon(self._nursery, task)
 
     def enqueue(self, prompts: Sequence[PromptRecord], nursery: trio.Nursery) -> list[Turn]:
         for prompt in prompts:
@@ -107,10 +140,22 @@ class Session:
             self.permissions.cancel_all("cancel")
         self.commit()
 
+    def cancel_resumption(self) -> None:
+        """A cancel came too late to end its turns. They still must not come back unasked."""
+        if self.ledger.last_turn and (self.queue or self.ledger.broken):
+            self.ledger.record.cancelled_run = self.ledger.last_turn.run
+            self.ledger.save()
+            self.commit()
+
     def retire_execution(self, reason: str) -> None:
         """The next turn gets a new agent process."""
         if self.execution:
             self.execution.retire(reason)
+            self.changes.notify()
+
+    async def stop_agent(self, reason: str) -> None:
+        self.retire_execution(reason)
+        await self.changes.until(lambda: not (self.queue or self.execution))
 
     async def _run(self) -> None:
         """The session's task. It exists only while there is a turn or an agent to look after."""
@@ -135,10 +180,21 @@ class Session:
         elif self.queue and not self.services.availability.runtime.available:
             self._end_queue(Facts(left_unsent_by=AGENTCTL_EXITED))
             self.commit()
-        elif self.queue:
+        elif self.queue and not self.services.slots.is_waiting(self.id):
             await self.queue[0].run()
         else:
+            await self._rest()
+
+    async def _rest(self) -> None:
+        """Wait for a change. An agent that stays idle is stopped, if it can be brought back."""
+        ready = self.execution.ready if self.execution else None
+        may_stop = ready and ready.abilities.can_continue and not self.permissions.pending
+        seq = self.ledger.journal.next_seq
+        with trio.move_on_after((may_stop and self.services.config.idle_agent_timeout) or inf):
             await self.changes.wait()
+            return
+        if seq == self.ledger.journal.next_seq:  # Or it is still at work, outside a turn.
+            self.retire_execution("idle")
 
     async def _wind_down(self) -> None:
         """Queued turns end too, so that no waiter hangs. Then step 3 of shutdown."""
@@ -154,7 +210,6 @@ class Session:
     def execution_for(self, turn: Turn) -> Execution | None:
         """The live execution, or a new one. None if the turn has failed for want of an agent."""
         if self.execution is None:
-            assert self._nursery is not None
             try:
                 agent = self._agent()
             except InvalidRequest as unknown:
@@ -165,7 +220,7 @@ class Session:
             self.execution = Execution(
                 self.services, agent, self.ledger.record, env, Recorder(self)
             )
-            self.services.shutdown.start_soon(self._nursery, self.execution.run)
+            self.start_soon(self.execution.run)
         return self.execution
 
     def _agent(self) -> Agent:
@@ -201,8 +256,8 @@ class Session:
         if reason is not None:
             if fault and reason == BACKEND_SHUTDOWN:
                 log.warning(
-                    "error completion during shutdown, treating as cancellation session=%s turn=%s",
-                    *(self.id, turn.record.info.id),
+                    "error completion during shutdown, treating as cancellation",
+                    extra=self.log_fields(turn),
                 )
             self._record_end(turn, outcome, reason)
             return
@@ -237,12 +292,9 @@ class Session:
         if turn is self.current_turn:
             self.stalled = False
         self.queue.remove(turn)
-        self.ledger.end_turn(turn.record, outcome, reason, error)
+        self.notify(self.ledger.end_turn(turn.record, outcome, reason, error))
         self.services.store.after_commit(partial(self._release_waiters, turn))
-        log.info(
-            "turn ended: outcome=%s reason=%s session=%s turn=%s",
-            *(outcome, reason, self.id, turn.record.info.id),
-        )
+        log.info("turn ended: outcome=%s reason=%s", outcome, reason, extra=self.log_fields(turn))
 
     def _release_waiters(self, turn: Turn) -> None:
         try:

@@ -98,7 +98,7 @@ class Store:
                 with closing(self._connection.execute(sql, params)) as cursor:
                     yield cursor
             else:  # Closing waits for no reader, so a slow one finishes by itself.
-                with closing(self._open_read_only()) as connection:
+                with closing(_open_read_only(self._path)) as connection:
                     yield connection.execute(sql, params)
 
     def query(self, sql: str, *params: Any) -> list[Row]:
@@ -127,14 +127,11 @@ class Store:
             raise
         return connection
 
-    def _open_read_only(self) -> sqlite3.Connection:
-        return sqlite3.connect(f"{self._path.as_uri()}?mode=ro", uri=True, timeout=1)
-
     def _inspect(self) -> bool:
         """Refuse a file that is not ours to write, without touching it. Return if it is empty."""
         if self._path.stat().st_size == 0:
             return True
-        with closing(self._open_read_only()) as connection:
+        with closing(_open_read_only(self._path)) as connection:
             (version,) = connection.execute("PRAGMA user_version").fetchone()
             (application,) = connection.execute("PRAGMA application_id").fetchone()
             (tables,) = connection.execute("SELECT count(*) FROM sqlite_schema").fetchone()
@@ -153,6 +150,17 @@ class Store:
             yield
         except (sqlite3.Error, OSError) as error:
             raise StoreError(f"cannot {verb} {self._path}: {error}. {_advice(error)}") from error
+
+
+def session_names(path: Path) -> list[Row]:
+    """Each session's id and name, for a reader that holds no lock. Nothing if it cannot tell."""
+    with suppress(sqlite3.Error), closing(_open_read_only(path)) as connection:
+        return connection.execute("SELECT id, name FROM sessions ORDER BY name").fetchall()
+    return []
+
+
+def _open_read_only(path: Path) -> sqlite3.Connection:
+    return sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True, timeout=1)
 
 
 def _advice(error: Exception) -> str:

@@ -9,6 +9,17 @@ from kandev_trio.model.records import Attachment, McpServer, Policy, TurnInfo
 from kandev_trio.model.values import value
 
 
+@value
+class Worktree:
+    path: str
+    branch: str
+    repository: str
+    origin: str
+    """The folder, somewhere in `repository`, that the session was asked for in."""
+    base: str
+    """The commit that the branch began at."""
+
+
 @attrs.define(kw_only=True)
 class SessionRecord:
     id: str
@@ -22,7 +33,10 @@ class SessionRecord:
     model: str | None = None
     mode: str | None = None
     mcp_servers: Mapping[str, McpServer] = attrs.field(factory=dict)
+    worktree: Worktree | None = None
     title: str | None = None
+    cancelled_run: int = 0
+    """A run of turns that the user cancelled after it broke off. It never resumes by itself."""
     conversation_id: str | None = None
     """The agent's own id, once it has been prompted: most agents cannot load one before that."""
     execution_id: str | None = None
@@ -49,6 +63,8 @@ class PromptRecord:
     timeout: float | None = None
     continues: str | None = None
     """If this asks the agent to continue an interrupted turn: that turn's own prompt."""
+    crashes: int = 0
+    """How often it has been resumed unasked after a crash, which it may have caused."""
 
     @property
     def has_images(self) -> bool:

@@ -10,6 +10,7 @@ import trio
 from kandev_trio.cli import describe
 from kandev_trio.cli.screen import STDERR, Screen
 from kandev_trio.model.events import PermissionRequested
+from kandev_trio.model.records import command_line
 
 STDIN = 0
 _ANSWERS = (("yes", "allow_once"), ("no", "reject_once"), ("always", "allow_always"))
@@ -54,7 +55,9 @@ class Asker:
         """Cancelled if the request is settled elsewhere."""
         async with self._one_at_a_time:
             await self._shown(request.seq)
-            for line in describe.question(request.title, request.payload):
+            self._screen.tell("The agent asks for permission:", "yellow")
+            details = describe.permission_details(request.title, request.payload)
+            for line in describe.indented(details):
                 self._screen.tell(*line)
             if self._keyboard is not None and _in_foreground(self._keyboard):
                 with suppress(EOFError, OSError, termios.error):
@@ -65,7 +68,7 @@ class Asker:
                 )
                 return request.option("reject_once")
             approve, deny = (
-                describe.command(verb, self._session_name, request.permission_id)
+                command_line(verb, self._session_name, request.permission_id)
                 for verb in ("approve", "deny")
             )
             self._screen.tell(f"Waiting for an answer: {approve}  or  {deny}")

@@ -18,6 +18,8 @@ _KEPT = (
     "KANDEV_TRIO_EXECUTION",  # A daemon that an agent starts is a descendant like any other.
 )
 _KEPT_PREFIXES = ("LC_", "XDG_")
+_SERVE = (sys.executable, "-P", "-m", "kandev_trio", "serve")
+IDLE_SECONDS = 600
 _START_SECONDS = 45
 _POLL_SECONDS = 0.01
 _ERROR_PREFIX = "kandev-trio: "
@@ -41,16 +43,7 @@ async def _spawn(home: Home) -> None:
         start_of_log = log.seek(0, os.SEEK_END)
         # Not Trio's: this process is meant to outlive us.
         daemon = subprocess.Popen(
-            [
-                sys.executable,
-                "-P",
-                "-m",
-                "kandev_trio",
-                "serve",
-                "--home",
-                home.path,
-                "--on-demand",
-            ],
+            [*_SERVE, "--home", home.path, "--on-demand", str(IDLE_SECONDS)],
             cwd=home.path,
             env={
                 name: text

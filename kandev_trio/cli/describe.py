@@ -1,13 +1,12 @@
-"""Words for turns, tool calls and plans. Each returns lines of text with their styles."""
+"""Words for sessions, turns, tool calls and plans. A line is a text and its style."""
 
 import difflib
-import shlex
 from collections.abc import Iterable
 
 from kandev_trio.cli import exits, text
 from kandev_trio.model import codec
 from kandev_trio.model.events import PlanEntry
-from kandev_trio.model.outcome import Outcome
+from kandev_trio.model.outcome import Outcome, SessionState
 from kandev_trio.model.payloads import (
     Diff,
     EditPayload,
@@ -19,7 +18,7 @@ from kandev_trio.model.payloads import (
     ShellPayload,
     SubagentPayload,
 )
-from kandev_trio.model.records import TurnInfo
+from kandev_trio.model.records import SessionInfo, TurnInfo, command_line
 
 Line = tuple[str, str | None]
 
@@ -39,8 +38,28 @@ _PLAN_MARKS = {"completed": ("[x]", "dim"), "in_progress": ("[>]", "bold")}
 _DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
 
 
-def command(verb: str, session_name: str, *rest: str) -> str:
-    return shlex.join(["kandev-trio", verb, session_name, *rest])
+def state(session: SessionInfo) -> Line:
+    return ("waiting", "dim") if session.waiting else (session.state, STYLES.get(session.state))
+
+
+def attention(session: SessionInfo) -> Line:
+    """What, if anything, the session needs from a person."""
+    if session.pending_permissions:
+        return "needs approval", "yellow"
+    if session.last_agent_error:
+        return session.last_agent_error.code, "red"
+    if session.state is SessionState.STOPPED:
+        return "can be resumed", None
+    if session.stalled:
+        return "stalled", "yellow"
+    if queued := len(session.open_turns[1:]):
+        return f"{queued} queued", "dim"
+    last = session.last_turn
+    if last and last.outcome and exits.for_turn(last) in (exits.ENDED_EARLY, exits.TIMED_OUT):
+        if exits.all_denied(last):
+            return "permission denied", "yellow"
+        return f"ended: {last.reason}", "yellow"
+    return "", None
 
 
 def outcome(turn: TurnInfo) -> str:
@@ -65,7 +84,8 @@ def turn_end(turn: TurnInfo, session_name: str, *, advice: bool = True) -> list[
     if advice and turn.error:
         lines.append((turn.error.hint, "bold"))
     elif advice and turn.outcome is Outcome.STOPPED:
-        lines.append((f"Nothing is lost. To continue: {command('resume', session_name)}", None))
+        resume = command_line("resume", session_name)
+        lines.append((f"Nothing is lost. To continue: {resume}", None))
     return lines
 
 
@@ -98,7 +118,7 @@ def diffs(changes: Iterable[Diff]) -> list[Line]:
     return lines
 
 
-def question(title: str, payload: Payload) -> list[Line]:
+def permission_details(title: str, payload: Payload) -> list[Line]:
     """All that a person needs to judge a request: a command or a diff is never shortened."""
     if isinstance(payload, ShellPayload) and payload.command:
         details: list[Line] = [(line, "bold") for line in f"$ {payload.command}".split("\n")]
@@ -110,7 +130,7 @@ def question(title: str, payload: Payload) -> list[Line]:
         details = [(tool(title, payload), "bold")]
     if payload.truncated:
         details.append(("(cut: it is too long to show whole)", "yellow"))
-    return [("The agent asks for permission:", "yellow"), *indented(details)]
+    return details
 
 
 def plan(entries: Iterable[PlanEntry]) -> list[Line]:

@@ -12,7 +12,7 @@ from kandev_trio.model import codec
 from kandev_trio.model.errors import Unavailable
 from kandev_trio.model.events import TurnEnded
 from kandev_trio.model.outcome import EARLIER_TURN_FAILED, Outcome
-from kandev_trio.model.records import TurnInfo
+from kandev_trio.model.records import TurnInfo, command_line
 from kandev_trio.model.values import Json, evolve
 from kandev_trio.permission_watch import watch_permissions
 from kandev_trio.port import Port
@@ -101,7 +101,7 @@ class Follower:
 
     async def _report_unseen_ends(self) -> None:
         turns = [await ending.wait() for ending in self._endings.values()]
-        logs = describe.command("logs", self._session_name, "--after", str(self._shown_seq))
+        logs = command_line("logs", self._session_name, "--after", str(self._shown_seq))
         self._audience.screen.tell(f"The rest of the output is stored: {logs}")
         self._endings.clear()
         for turn in turns:

@@ -7,31 +7,10 @@ from kandev_trio.cli import describe, exits, text
 from kandev_trio.cli.screen import Screen
 from kandev_trio.model import requests as r
 from kandev_trio.model.link import Abilities
-from kandev_trio.model.outcome import SessionState
 from kandev_trio.model.records import RUNTIME_UNAVAILABLE, SessionInfo
 from kandev_trio.port import Port
 
 _NAME_COLUMNS = 24
-
-
-def attention(session: SessionInfo) -> describe.Line:
-    """What, if anything, the session needs from a person."""
-    if session.pending_permissions:
-        return "needs approval", "yellow"
-    if session.last_agent_error:
-        return session.last_agent_error.code, "red"
-    if session.state is SessionState.STOPPED:
-        return "can be resumed", None
-    if session.stalled:
-        return "stalled", "yellow"
-    if queued := len(session.open_turns[1:]):
-        return f"{queued} queued", "dim"
-    last = session.last_turn
-    if last and last.outcome and exits.for_turn(last) in (exits.ENDED_EARLY, exits.TIMED_OUT):
-        if exits.all_denied(last):
-            return "permission denied", "yellow"
-        return f"ended: {last.reason}", "yellow"
-    return "", None
 
 
 async def list_sessions(port: Port, screen: Screen, output_format: str) -> int:
@@ -53,14 +32,14 @@ def _sessions_table(sessions: tuple[SessionInfo, ...], paint: text.Palette) -> s
     header = ("NAME", "STATE", "AGENT", "AGE", "COST", "ATTENTION")
     rows: list[list[describe.Line]] = [[(title, "dim") for title in header]]
     for session in sessions:
-        note, style = attention(session)
+        note, style = describe.attention(session)
         # A name that is cut cannot be typed, but the id can.
         fits = text.width(session.name) <= _NAME_COLUMNS
         short = f"{text.one_line(session.name, _NAME_COLUMNS - len(session.id) - 1)} {session.id}"
         rows.append(
             [
                 (session.name if fits else short, None),
-                (session.state, describe.STYLES.get(session.state)),
+                describe.state(session),
                 (text.one_line(session.agent, 8), None),
                 (text.age(session.updated_at), None),
                 (text.one_line(text.cost(session.usage) or "-", 8), None),

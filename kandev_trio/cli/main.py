@@ -1,13 +1,21 @@
 """The command line. Each verb imports only what it uses, because start-up time is felt."""
 
 import functools
-import math
+import os
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from kandev_trio.cli.options import (
+    Seconds,
+    choice,
+    complete_session,
+    format_option,
+    home_option,
+    session_argument,
+)
 from kandev_trio.version import VERSION
 
 if TYPE_CHECKING:
@@ -16,38 +24,11 @@ if TYPE_CHECKING:
 Verb = Callable[..., Awaitable[int | None]]
 
 
-class _Seconds(click.FloatRange):
-    name = "seconds"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        seconds = super().convert(value, param, ctx)
-        if not math.isfinite(seconds):
-            self.fail(f"{value} is not a number of seconds.", param, ctx)
-        return seconds
-
-
-def _choice(*words: str) -> click.Choice[str]:
-    return click.Choice(words, case_sensitive=False)
-
-
-_home = click.option(
-    "--home",
-    metavar="DIR",
-    help="Where sessions are kept. [default: $KANDEV_TRIO_HOME, or your data folder]",
-)
-_format = click.option(
-    "--format",
-    "output_format",
-    type=_choice("text", "json", "quiet"),
-    default="text",
-    help="For people, for programs, or as little as can be.",
-)
-_session = click.argument("session")
 _FILE = click.Path(path_type=Path)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
-@_home
+@home_option
 @click.version_option(VERSION, prog_name="kandev-trio")
 @click.pass_context
 def cli(context: click.Context, home: str | None) -> None:
@@ -70,7 +51,7 @@ def verb(name: str | None = None) -> Callable[[Verb], click.Command]:
             chosen = home or click.get_current_context().obj
             finish(lambda: function(Home(chosen), **options))
 
-        return cli.command(name)(_home(invoke))
+        return cli.command(name)(home_option(invoke))
 
     return register
 
@@ -80,37 +61,48 @@ def verb(name: str | None = None) -> Callable[[Verb], click.Command]:
 @click.option("--port", type=click.IntRange(0, 65535), default=0, help="[default: 0, a free one]")
 @click.option("--allow-insecure-host", is_flag=True, help="Allow a --host that is not loopback.")
 @click.option(
-    "--grace", type=_Seconds(0), default=5, show_default=True, help="How long a shutdown may wait."
+    "--grace", type=Seconds(0), default=5, show_default=True, help="How long a shutdown may wait."
 )
 @click.option(
     "--restart",
-    type=_choice("manual", "never"),
+    type=choice("manual", "auto", "never"),
     default="manual",
     show_default=True,
-    help="When the daemon restarts in place.",
+    help="Restart on request; also when agentctl dies; or never.",
 )
-@click.option("--on-demand", is_flag=True, hidden=True)
-async def serve(home: "Home", **options: Any) -> None:
+@click.option("--resume-stopped", is_flag=True, help="At each boot, resume what a stop broke off.")
+@click.option("--log-format", type=choice("text", "json"), default="text", help="For stderr.")
+@click.option("--on-demand", type=Seconds(0, min_open=True), hidden=True)
+async def serve(home: "Home", log_format: str, **options: Any) -> None:
     """Run the daemon in the foreground."""
     import logging
 
     from kandev_trio.cli.daemon import Daemon, ServeOptions
+    from kandev_trio.cli.log import start_logging
     from kandev_trio.cli.signals import StopSignals
 
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    start_logging(logging.INFO, log_format, home.log_file if options["on_demand"] else None)
     await Daemon(home, ServeOptions(**options), StopSignals()).run()
 
 
 @verb()
 @click.argument("prompt", metavar="PROMPT|-")
-@click.option("-s", "--session", "name", metavar="NAME", help="Create or continue this session.")
+@click.option(
+    "-s",
+    "--session",
+    "name",
+    metavar="NAME",
+    shell_complete=complete_session,
+    help="Create or continue this session.",
+)
 @click.option("-c", "--continue", "latest", is_flag=True, help="Continue this folder's latest one.")
 @click.option("--agent", metavar="NAME", help="A preset, or an agent from config.toml.")
 @click.option("--agent-command", metavar="'COMMAND ARGS'", help="Any other ACP agent.")
 @click.option("--cwd", metavar="DIR", help="Where the agent works. [default: here]")
+@click.option("--worktree", is_flag=True, help="Give a new session its own git worktree.")
 @click.option(
     "--permissions",
-    type=_choice("ask", "reads", "allow", "deny"),
+    type=choice("ask", "reads", "allow", "deny"),
     help="How the agent's requests are answered. [default: ask]",
 )
 @click.option("--model", metavar="MODEL", help="One of the agent's models.")
@@ -119,10 +111,10 @@ async def serve(home: "Home", **options: Any) -> None:
 @click.option(
     "--attach", type=_FILE, metavar="FILE", multiple=True, help="A text file or an image."
 )
-@click.option("--timeout", type=_Seconds(0, min_open=True), help="Cancel the turn after this long.")
+@click.option("--timeout", type=Seconds(0, min_open=True), help="Cancel the turn after this long.")
 @click.option("--detach", is_flag=True, help="Return once the prompt is stored.")
 @click.option("--standalone", is_flag=True, help="Use no daemon; nothing runs on afterwards.")
-@_format
+@format_option
 async def run(home: "Home", output_format: str, standalone: bool, **typed: Any) -> int:
     """Send a prompt (- reads it from stdin), and print the answer as it comes."""
     from kandev_trio.cli import inputs, prompting
@@ -143,9 +135,9 @@ async def run(home: "Home", output_format: str, standalone: bool, **typed: Any) 
 
 
 @verb()
-@_session
+@session_argument
 @click.option("--fresh", is_flag=True, help="Go on in a new conversation.")
-@_format
+@format_option
 async def resume(home: "Home", session: str, fresh: bool, output_format: str) -> int:
     """Take up the turns that were stopped or failed."""
     from kandev_trio.cli import prompting
@@ -162,7 +154,7 @@ async def resume(home: "Home", session: str, fresh: bool, output_format: str) ->
 
 
 @verb("ls")
-@_format
+@format_option
 async def list_sessions(home: "Home", output_format: str) -> int:
     """List the sessions, most recently active first."""
     from kandev_trio.cli import listings
@@ -171,12 +163,22 @@ async def list_sessions(home: "Home", output_format: str) -> int:
 
 
 @verb()
-@_session
+@session_argument
+@format_option
+async def show(home: "Home", session: str, output_format: str) -> int:
+    """Say what a session did and cost, and what to type next."""
+    from kandev_trio.cli.show import show
+
+    return await _with_daemon(home, show, output_format, session)
+
+
+@verb()
+@session_argument
 @click.option("-f", "--follow", is_flag=True, help="Keep printing new events.")
 @click.option(
     "--after", type=click.IntRange(0, 2**62), default=0, metavar="SEQ", help="Skip to here."
 )
-@_format
+@format_option
 async def logs(home: "Home", session: str, follow: bool, after: int, output_format: str) -> int:
     """Print a session's transcript."""
     from kandev_trio.cli import verbs
@@ -185,8 +187,8 @@ async def logs(home: "Home", session: str, follow: bool, after: int, output_form
 
 
 @verb()
-@_session
-@_format
+@session_argument
+@format_option
 async def wait(home: "Home", session: str, output_format: str) -> int:
     """Wait until nothing is queued or running, and exit with the last turn's status."""
     from kandev_trio.cli import verbs
@@ -195,8 +197,8 @@ async def wait(home: "Home", session: str, output_format: str) -> int:
 
 
 @verb()
-@_session
-@_format
+@session_argument
+@format_option
 async def cancel(home: "Home", session: str, output_format: str) -> int:
     """Cancel the running turn and those queued."""
     from kandev_trio.cli import verbs
@@ -204,19 +206,30 @@ async def cancel(home: "Home", session: str, output_format: str) -> int:
     return await _with_daemon(home, verbs.cancel, output_format, session)
 
 
+@verb("rm")
+@session_argument
+@click.option("--force", is_flag=True, help="Even if it is running, or its work would be lost.")
+@format_option
+async def remove(home: "Home", session: str, force: bool, output_format: str) -> int:
+    """Remove a session, its events and its worktree."""
+    from kandev_trio.cli import verbs
+
+    return await _with_daemon(home, verbs.remove, output_format, session, force=force)
+
+
 def _answer_verb(name: str, summary: str) -> None:
-    @click.argument("session")
+    @session_argument
     @click.argument("permission_id", required=False)
     @click.option("--always", is_flag=True, help="Ask the agent to remember this answer.")
-    @_format
+    @format_option
     async def answer(
         home: "Home", session: str, permission_id: str | None, always: bool, output_format: str
     ) -> int:
         from kandev_trio.cli import verbs
 
-        choice = {"allow": name == "approve", "always": always}
+        which = {"allow": name == "approve", "always": always}
         return await _with_daemon(
-            home, verbs.answer, output_format, session, permission_id, **choice
+            home, verbs.answer, output_format, session, permission_id, **which
         )
 
     answer.__doc__ = summary
@@ -229,7 +242,7 @@ _answer_verb("deny", "Refuse what a session's agent asks to do.")
 
 @verb()
 @click.option("--check", "name", metavar="NAME", help="Start this agent and report what it offers.")
-@_format
+@format_option
 async def agents(home: "Home", name: str | None, output_format: str) -> int:
     """List the agents, and which are installed."""
     from kandev_trio.cli import inputs, listings
@@ -239,8 +252,18 @@ async def agents(home: "Home", name: str | None, output_format: str) -> int:
     return await _with_daemon(home, listings.check_agent, output_format, name, inputs.folder(None))
 
 
+@verb("open")
+@click.option("--print", "only_print", is_flag=True, help="Print the link; start no browser.")
+@format_option
+async def open_console(home: "Home", only_print: bool, output_format: str) -> int:
+    """Open the web console."""
+    from kandev_trio.cli import verbs
+
+    return await _with_daemon(home, verbs.open_console, output_format, launch=not only_print)
+
+
 @verb()
-@_format
+@format_option
 async def status(home: "Home", output_format: str) -> int:
     """Say whether the daemon and its agent runtime are up."""
     from kandev_trio.cli import verbs
@@ -249,7 +272,7 @@ async def status(home: "Home", output_format: str) -> int:
 
 
 @verb()
-@_format
+@format_option
 async def restart(home: "Home", output_format: str) -> int:
     """Shut down gracefully and boot again, in the same process."""
     from kandev_trio.cli import verbs
@@ -258,7 +281,7 @@ async def restart(home: "Home", output_format: str) -> int:
 
 
 @verb()
-@_format
+@format_option
 async def shutdown(home: "Home", output_format: str) -> int:
     """Stop the daemon. Turns in flight are recorded as stopped, and can be resumed."""
     from kandev_trio.cli import verbs
@@ -282,4 +305,8 @@ async def _on_screen(home: "Home", function: Callable[..., Awaitable[int]], *arg
 
 
 def main() -> None:
+    if os.getpid() == 1:
+        from kandev_trio.cli.init import continue_below_an_init
+
+        continue_below_an_init()
     cli(prog_name="kandev-trio")

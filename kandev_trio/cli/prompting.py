@@ -8,11 +8,18 @@ from contextlib import suppress
 import attrs
 import trio
 
-from kandev_trio.cli import describe, exits, text
+from kandev_trio.cli import exits, text
 from kandev_trio.cli.follow import Audience, Follower
 from kandev_trio.model import requests as r
 from kandev_trio.model.errors import InvalidRequest, KandevError, NoSuchSession, Unavailable
-from kandev_trio.model.records import RUNTIME_UNAVAILABLE, Attachment, Policy, SessionInfo, TurnInfo
+from kandev_trio.model.records import (
+    RUNTIME_UNAVAILABLE,
+    Attachment,
+    Policy,
+    SessionInfo,
+    TurnInfo,
+    command_line,
+)
 from kandev_trio.model.values import Json
 from kandev_trio.port import Port
 from kandev_trio.tasks import background
@@ -28,6 +35,7 @@ class RunOptions:
     command: tuple[str, ...] | None
     cwd: str
     cwd_was_named: bool
+    worktree: bool
     permissions: Policy | None
     model: str | None
     mode: str | None
@@ -49,6 +57,8 @@ async def run(port: Port, options: RunOptions, audience: Audience) -> int:
         session = await _find_session(port, options) or await _create_session(port, options)
         if not (options.name or options.latest):
             screen.tell(f"session {session.name}", "dim")
+        if session.branch and not session.last_turn:
+            screen.tell(f"branch {session.branch}, in {session.cwd}", "dim")
         queued = await port.call(
             r.SendPrompt(
                 session_id=session.id,
@@ -60,6 +70,8 @@ async def run(port: Port, options: RunOptions, audience: Audience) -> int:
         )
         for unsent in queued.unsent:
             screen.tell(f"Left unsent: {text.one_line(unsent.prompt, 66)}", "yellow")
+        if queued.session.waiting and audience.output_format == "text":
+            screen.tell("Waiting for other sessions' turns to end (max_running_turns).", "dim")
         return _Started(queued.session, [queued.turn])
 
     if not port.runtime.available:
@@ -70,9 +82,7 @@ async def run(port: Port, options: RunOptions, audience: Audience) -> int:
     if audience.output_format == "json":
         screen.write(text.json_line(await _first_event(port, started.turns[0])))
     elif audience.output_format == "text":
-        screen.tell(
-            f"Queued. To watch: {describe.command('logs', started.session.name, '--follow')}"
-        )
+        screen.tell(f"Queued. To watch: {command_line('logs', started.session.name, '--follow')}")
     return exits.DONE
 
 
@@ -149,8 +159,10 @@ async def _continue(port: Port, session: SessionInfo, options: RunOptions) -> Se
     if other_agent or options.command not in (None, session.command):
         agent = " ".join(session.command or [session.agent])
         raise InvalidRequest(f"session {session.name} uses the agent {agent!r}; start a new one")
-    if options.cwd_was_named and options.cwd != session.cwd:
+    if options.cwd_was_named and options.cwd not in (session.cwd, session.origin):
         raise InvalidRequest(f"session {session.name} works in {session.cwd}; start a new one")
+    if options.worktree and not session.branch:
+        raise InvalidRequest(f"session {session.name} has no worktree; start a new one")
     update = r.UpdateSession(
         session_id=session.id,
         permissions=options.permissions,
@@ -171,6 +183,7 @@ async def _create_session(port: Port, options: RunOptions) -> SessionInfo:
         model=options.model,
         mode=options.mode,
         mcp_servers=options.mcp_servers,
+        worktree=options.worktree,
     )
     try:
         return await port.call(request)

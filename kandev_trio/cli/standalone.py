@@ -6,9 +6,10 @@ import trio
 
 from kandev_trio.backend.boot import open_boot
 from kandev_trio.backend.local import LocalPort
-from kandev_trio.cli import exits, prompting
+from kandev_trio.cli import exits, prompting, text
 from kandev_trio.cli.follow import Audience
-from kandev_trio.cli.screen import open_screen
+from kandev_trio.cli.log import start_logging
+from kandev_trio.cli.screen import STDERR, open_screen
 from kandev_trio.cli.signals import StopSignals
 from kandev_trio.home import Home
 from kandev_trio.tasks import background
@@ -20,7 +21,8 @@ _LAST_OUTPUT_SECONDS = 0.5
 async def run_standalone(
     home: Home, options: prompting.RunOptions, output_format: str, keyboard: int | None
 ) -> int:
-    logging.basicConfig(level=logging.WARNING, format="%(levelname)s %(message)s")
+    # A CI job's log should have the warnings. At a terminal they would only repeat the outcome.
+    start_logging(logging.ERROR if text.is_terminal(STDERR) else logging.WARNING)
     config = home.read_config()
     shutdown = StopSignals().new_shutdown(GRACE_SECONDS)
     async with (

@@ -1,5 +1,7 @@
 """The verbs that act on a session or on the daemon."""
 
+from contextlib import suppress
+
 import trio
 
 from kandev_trio.cli import describe, exits, text
@@ -16,7 +18,8 @@ from kandev_trio.port import Port
 from kandev_trio.version import VERSION
 
 _POLL_SECONDS = 0.01
-_EXIT_SECONDS = 10
+_RELEASE_SECONDS = 10
+_EXIT_SECONDS = 2
 
 
 def report(screen: Screen, output_format: str, data: object, message: str) -> None:
@@ -65,6 +68,27 @@ async def cancel(port: Port, screen: Screen, output_format: str, name: str) -> i
         session = ended.session
     message = f"Cancelled {count} turn{'s' * (count > 1)}." if count else "Nothing was running."
     report(screen, output_format, session, message)
+    return exits.DONE
+
+
+async def remove(port: Port, screen: Screen, output_format: str, name: str, *, force: bool) -> int:
+    session = await port.call(r.GetSession(session_id=name))
+    await port.call(r.RemoveSession(session_id=session.id, force=force))
+    also = f", its worktree and the branch {session.branch}" if session.branch else ""
+    report(screen, output_format, session, f"Removed {session.name}{also}.")
+    return exits.DONE
+
+
+async def open_console(port: Port, screen: Screen, output_format: str, *, launch: bool) -> int:
+    import webbrowser
+
+    link = await port.call(r.OpenConsole())
+    if launch and await trio.to_thread.run_sync(webbrowser.open, link.url, abandon_on_cancel=True):
+        report(screen, output_format, link, "Opened the console in your browser.")
+        return exits.DONE
+    if launch:
+        screen.tell("No browser was found. Open this link; it works once:")
+    screen.write(text.json_line(link) if output_format == "json" else link.url + "\n")
     return exits.DONE
 
 
@@ -154,9 +178,20 @@ async def shut_down(home: Home, screen: Screen, output_format: str) -> int:
     async with reach(home) as daemon:
         await daemon.port.call(r.ShutDown())
         await daemon.port.changes.until(lambda: daemon.port.is_closed)
-    with trio.move_on_after(_EXIT_SECONDS):
+    with trio.move_on_after(_RELEASE_SECONDS) as releasing:
         while (holder := home.holder()) and holder.pid == daemon.address.pid:  # noqa: ASYNC110
             await trio.sleep(_POLL_SECONDS)
-        report(screen, output_format, {"was_running": True}, "The daemon has shut down.")
-        return exits.DONE
-    raise Unavailable(f"the daemon (pid {daemon.address.pid}) has not exited")
+    if releasing.cancelled_caught:
+        raise Unavailable(f"the daemon (pid {daemon.address.pid}) has not exited")
+    await _await_exit(daemon.address.pid)
+    report(screen, output_format, {"was_running": True}, "The daemon has shut down.")
+    return exits.DONE
+
+
+async def _await_exit(pid: int) -> None:
+    """Only briefly: the pid of a daemon in a container means another process here."""
+    import psutil
+
+    with trio.move_on_after(_EXIT_SECONDS), suppress(psutil.Error):
+        while psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:  # noqa: ASYNC110
+            await trio.sleep(_POLL_SECONDS)

@@ -10,7 +10,7 @@ from trio.lowlevel import enable_ki_protection
 from kandev_trio.backend.actions import may_wait
 from kandev_trio.backend.local import Cursor
 from kandev_trio.gateway.api import Caller, error_payload, parse_request
-from kandev_trio.model import codec
+from kandev_trio.model import codec, limits
 from kandev_trio.model import requests as r
 from kandev_trio.model.errors import InvalidRequest, KandevError
 from kandev_trio.model.values import Json
@@ -31,6 +31,7 @@ class Connection:
 
     async def run(self) -> None:
         written = trio.Event()
+        self._boot.clients += 1
         try:
             async with background() as nursery:
                 nursery.start_soon(self._write, written)
@@ -49,6 +50,8 @@ class Connection:
         except* WebSocketDisconnect:
             pass
         finally:
+            self._boot.clients -= 1
+            self._boot.last_used = trio.current_time()
             self._boot.watchers.discard(self._on_session_changed)
 
     @enable_ki_protection
@@ -157,13 +160,18 @@ class Connection:
                 await boot.changes.wait()
 
     def _tell_session(self, session_id: str) -> None:
-        session = codec.to_json(self._boot.sessions[session_id].info)
-        self._put(None, "notification", r.STATE_CHANGED, {"session_id": session_id, **session})
+        about = {"session_id": session_id}
+        if session := self._boot.sessions.get(session_id):
+            self._put(None, "notification", r.STATE_CHANGED, about | codec.to_json(session.info))
+        else:
+            self._put(None, "notification", r.REMOVED, about)
 
 
 def _parse_frame(text: str | None) -> dict[str, Json]:
     if text is None:
         raise InvalidRequest("frames must be text, not binary")
+    if len(text.encode()) > limits.FRAME_BYTES:
+        raise InvalidRequest("the frame exceeds the limit of 32 MiB")
     try:
         frame = orjson.loads(text)
     except orjson.JSONDecodeError as error:

@@ -3,6 +3,7 @@
 import math
 import tomllib
 from collections.abc import Mapping
+from typing import Any
 
 import attrs
 
@@ -11,12 +12,12 @@ from kandev_trio.model.errors import InvalidRequest
 from kandev_trio.model.values import value
 
 
-def _not_negative(_: object, field: "attrs.Attribute[float]", number: float) -> None:
+def _not_negative(_: object, field: "attrs.Attribute[Any]", number: float) -> None:
     if not 0 <= number < math.inf:
         raise ValueError(f"{field.name} must be 0 or more, not {number:g}")
 
 
-def _positive(_: object, field: "attrs.Attribute[float]", number: float) -> None:
+def _positive(_: object, field: "attrs.Attribute[Any]", number: float) -> None:
     if not 0 < number < math.inf:
         raise ValueError(f"{field.name} must be above 0, not {number:g}")
 
@@ -32,8 +33,12 @@ class AgentConfig:
 class Config:
     default_agent: str = "claude"
     autostart: bool = True
+    max_running_turns: int = attrs.field(default=8, validator=_positive)
     start_timeout: float = attrs.field(default=60.0, validator=_positive)
     stall_notice: float = attrs.field(default=300.0, validator=_not_negative)
+    idle_agent_timeout: float = attrs.field(default=600.0, validator=_not_negative)
+    permission_timeout: float = attrs.field(default=0.0, validator=_not_negative)
+    notify_command: tuple[str, ...] = ()
     agents: Mapping[str, AgentConfig] = attrs.field(factory=dict)
 
 

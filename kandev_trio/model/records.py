@@ -1,5 +1,6 @@
 """Sessions, turns and the runtime, as their readers see them."""
 
+import shlex
 from collections.abc import Mapping
 from enum import StrEnum
 
@@ -58,6 +59,8 @@ class TurnInfo:
     """The start of the prompt. Its `turn.queued` event, at `first_seq`, has all of it."""
     first_seq: int
     queued_at: str
+    continuation: bool = False
+    """Its prompt asks the agent to continue a turn that broke off."""
     started_at: str | None = None
     ended_at: str | None = None
     outcome: Outcome | None = None
@@ -100,6 +103,11 @@ class SessionInfo:
     open_turns: tuple[str, ...] = ()
     """The ids of the running turn and of those queued behind it."""
     stalled: bool = False
+    waiting: bool = False
+    """Its next turn waits for one of the `max_running_turns` slots."""
+    branch: str | None = None
+    origin: str | None = None
+    """With a worktree: the folder that `cwd` is the counterpart of."""
 
 
 @value
@@ -120,3 +128,8 @@ def result_of(turn: TurnInfo, text: str) -> TurnResult:
     return TurnResult(
         outcome=turn.outcome, reason=turn.reason, error=turn.error, text=text, usage=turn.usage
     )
+
+
+def command_line(*arguments: str) -> str:
+    """A command of ours, ready to paste into a shell."""
+    return shlex.join(["kandev-trio", *arguments])

@@ -70,6 +70,17 @@ class Ended:
 
 
 @value
+class Report:
+    session: SessionInfo
+    turns: tuple[TurnInfo, ...]
+    """The latest 50 of `turn_count`, oldest first."""
+    turn_count: int
+    files_changed: tuple[str, ...]
+    last_answer: str
+    next_command: str
+
+
+@value
 class AgentInfo:
     name: str
     command: tuple[str, ...]
@@ -129,6 +140,7 @@ class CreateSession(Request[SessionInfo]):
     model: str | None = None
     mode: str | None = None
     mcp_servers: Json = attrs.field(default=None, repr=False)
+    worktree: bool = False
 
 
 @value
@@ -147,6 +159,19 @@ class UpdateSession(Request[SessionInfo]):
 class GetSession(Request[SessionInfo]):
     action = "session.get"
     session_id: str
+
+
+@value
+class ReportSession(Request[Report]):
+    action = "session.report"
+    session_id: str
+
+
+@value
+class RemoveSession(Request[Done]):
+    action = "session.remove"
+    session_id: str
+    force: bool = False
 
 
 @value
@@ -264,6 +289,7 @@ class Unsubscribe(Request[Done]):
 
 EVENTS = "session.events"
 STATE_CHANGED = "session.state_changed"
+REMOVED = "session.removed"
 RUNTIME_CHANGED = "system.agent_runtime.status_changed"
 
 

@@ -1,0 +1,29 @@
+"""`max_running_turns`: which sessions may run their next turn. The oldest prompt goes first."""
+
+from collections.abc import Callable
+
+
+class Slots:
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._running: dict[str, int] = {}
+        self._waiting: dict[str, tuple[int, Callable[[], None]]] = {}
+
+    def is_waiting(self, session_id: str) -> bool:
+        return session_id in self._waiting
+
+    def claim(self, session_id: str, turn_number: int | None, wake: Callable[[], None]) -> None:
+        """Say which turn heads the session's queue, if any.
+
+        Giving a slot back and asking for the next are one step, so no later prompt slips between.
+        """
+        if turn_number is not None and self._running.get(session_id) == turn_number:
+            return
+        self._running.pop(session_id, None)
+        self._waiting.pop(session_id, None)
+        if turn_number is not None:
+            self._waiting[session_id] = (turn_number, wake)
+        while self._waiting and len(self._running) < self._limit:
+            oldest = min(self._waiting, key=lambda each: self._waiting[each][0])
+            self._running[oldest], wake_oldest = self._waiting.pop(oldest)
+            wake_oldest()

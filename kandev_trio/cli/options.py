@@ -1,0 +1,50 @@
+"""Options and arguments that several verbs share."""
+
+import math
+import shlex
+from typing import Any
+
+import click
+
+
+class Seconds(click.FloatRange):
+    name = "seconds"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        seconds = super().convert(value, param, ctx)
+        if not math.isfinite(seconds):
+            self.fail(f"{value} is not a number of seconds.", param, ctx)
+        return seconds
+
+
+def choice(*words: str) -> click.Choice[str]:
+    return click.Choice(words, case_sensitive=False)
+
+
+def complete_session(context: click.Context, _: click.Parameter, typed: str) -> list[str]:
+    """Reads the store itself, so that Tab starts no daemon."""
+    from kandev_trio.backend.store import session_names
+    from kandev_trio.home import Home
+
+    home = Home(context.params.get("home") or context.find_root().params.get("home"))
+    # bash inserts a candidate unquoted, so a name that needs quoting is offered as its id.
+    offered = (
+        name if shlex.quote(name) == name or name.isalnum() else session_id
+        for session_id, name in session_names(home.database)
+    )
+    return [word for word in offered if word.startswith(typed)]
+
+
+home_option = click.option(
+    "--home",
+    metavar="DIR",
+    help="Where sessions are kept. [default: $KANDEV_TRIO_HOME, or your data folder]",
+)
+format_option = click.option(
+    "--format",
+    "output_format",
+    type=choice("text", "json", "quiet"),
+    default="text",
+    help="For people, for programs, or as little as can be.",
+)
+session_argument = click.argument("session", shell_complete=complete_session)
