@@ -1,0 +1,13 @@
+"""Judges a round's folder against the four promises. It imports nothing of the product."""
+
+from tests.chaos.checker import clean, resumable, true, whole
+from tests.chaos.checker.evidence import Evidence
+
+PROMISES = {"true": true, "whole": whole, "clean": clean, "resumable": resumable}
+
+
+def violations(evidence: Evidence):
+    """Each is a promise and a sentence."""
+    if stuck := evidence.noted("stuck"):  # The round was cut short, so the rest proves nothing.
+        return [(note["promise"], note["why"]) for note in stuck]
+    return [(name, text) for name, rules in PROMISES.items() for text in rules.check(evidence)]

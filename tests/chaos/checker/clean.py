@@ -1,0 +1,65 @@
+"""Clean: no process that an agent started is left running, and no stranger is harmed."""
+
+from tests.chaos.checker.evidence import SHUTDOWNS, having
+
+
+def check(evidence):
+    for note in evidence.noted("census"):
+        left = [
+            process
+            for process in _due_to_be_gone(evidence, note)
+            if not _is_beyond_reach(evidence, process)
+        ]
+        if left:
+            yield f"at {note['when']} of run {note['run']}, these still ran: {left}"
+    for overlap in evidence.done("overlap"):
+        yield f"{overlap['session']} had two agents, or two prompts, at once"
+    if evidence.noted("bystander", alive=False):
+        yield "a process of another home was ended"
+
+
+def _due_to_be_gone(evidence, note):
+    processes, run = note["processes"], note["run"]
+    # A shutdown at its deadline records an agent's end first, and sweeps afterwards.
+    stopping = evidence.blows("backend", (*SHUTDOWNS, "SIGKILL"), note["at"], note["at"])
+    match note["when"]:
+        case "exit":
+            return [] if evidence.was_killed(run) else processes
+        case "swept":
+            return [] if evidence.noted("blow", run=run, target="agentctl") else processes
+        case "ready":
+            earlier = {
+                process["pid"]
+                for census in evidence.noted("census")
+                if census["at"] < note["at"] and census["when"] in ("exit", "ready", "outage")
+                for process in census["processes"]
+                if process["role"] != "backend"
+            }
+            return [process for process in processes if process["pid"] in earlier]
+        case "outage" if not stopping:
+            return [p for p in processes if p["role"] in ("agent", "child", "agentctl")]
+        case "agent.stopped" if not stopping:
+            events = [event for events in evidence.journals.values() for event in events]
+            started = having(events, type="agent.started", execution_id=note["execution"])
+            pids = [event["pid"] for event in started]
+            # What scrubbed its tag and lost its parent is swept only when agentctl exits.
+            return [
+                process
+                for process in processes
+                if process.get("agent", process["pid"]) in pids
+                and "scrubbed-setsid" not in process.get("kind", "")
+            ]
+    return []
+
+
+def _is_beyond_reach(evidence, process):
+    """One that has scrubbed its environment and left its tree is found only while agentctl lives."""
+    if "scrubbed" not in process.get("kind", ""):
+        return False
+    agent = process["agent"]
+    born = evidence.done("prompt", pid=agent)[0]["at"]
+    lost_parent = evidence.done("exit", pid=agent) or evidence.noted(
+        "blow", pid=agent, how="SIGKILL"
+    )
+    left_tree = "orphan" in process["kind"] or lost_parent
+    return left_tree and evidence.blows("agentctl", ("SIGKILL",), born, float("inf"))

@@ -1,0 +1,247 @@
+"""Plays one plan, as the supervisor's clients and as its bad luck. It takes notes and judges nothing."""
+
+import dataclasses
+import random
+import time
+from contextlib import suppress
+
+import trio
+
+from tests.chaos.links import Closed, PipeLink, SocketLink
+from tests.chaos.stage import Stage, Stuck
+
+_GOING_AWAY = 1001
+
+
+def play(plan, folder):
+    stage = Stage(folder, plan.config)
+    stage.note("plan", **dataclasses.asdict(plan))
+    try:
+        with stage.bystander():
+            trio.run(_play, plan, stage)
+    except* Stuck:
+        pass
+    finally:
+        stage.close()
+
+
+async def _play(plan, stage):
+    cursors = {}
+    for number, act in enumerate(plan.acts):
+        stage.begin_act(number)
+        if act.false_start:
+            delay, how = act.false_start
+            await stage.spawn("daemon", plan.grace, plan.flags)
+            await trio.sleep(delay)
+            stage.strike("backend", {"pid": stage.process.pid}, how)
+            await stage.exited()
+        async with trio.open_nursery() as nursery:
+            performance = Performance(plan, number, stage, cursors, nursery)
+            await performance.run()
+            nursery.cancel_scope.cancel()
+        following = plan.acts[number + 1 :]
+        if stage.process.returncode is not None:
+            stage.look("exit")
+            if performance.orphaned_agentctl and following and not following[0].hasty:
+                await stage.until_empty()
+                stage.look("swept")
+
+
+class Performance:
+    """One act. `cursors` outlives it, so each reader goes on where the last boot left it."""
+
+    def __init__(self, plan, number, stage, cursors, nursery):
+        self.plan, self.act, self.number = plan, plan.acts[number], number
+        self.stage, self.cursors, self.nursery = stage, cursors, nursery
+        self.random = random.Random(f"{plan.seed}/{number}")
+        self.over = trio.Event()
+        self.scripts_done = trio.Event()
+        self.host_ready = False
+        self.runtime_lost = False
+        self.struck = set()
+        self.sockets = []
+
+    @property
+    def orphaned_agentctl(self):
+        return ("backend", "SIGKILL") in self.struck and ("agentctl", "SIGSTOP") not in self.struck
+
+    async def run(self):
+        stage = self.stage
+        try:
+            with stage.expecting("resumable", "the supervisor to boot"):
+                await self.connect()
+                await self.set_up()
+        except Closed:
+            stage.give_up("resumable", "the supervisor hung up after its boot")
+        self.nursery.start_soon(self.run_scripts)
+        for delay, target, how in self.act.blows:
+            if delay:
+                await trio.sleep(delay)
+            with suppress(Closed):
+                await self.deal(target, how)
+        stops = {how for target, how in self.struck if target == "backend"}
+        if stops - {"restart", "SIGSTOP"}:
+            await stage.exited()
+        with stage.expecting("whole", "the connections to be closed"):
+            await self.link.closed.wait()
+            self.over.set()
+            for link, readers in self.sockets:
+                await link.closed.wait()
+                if link.close_code == _GOING_AWAY:
+                    for reader in readers:
+                        self.read_all(reader)
+            await self.scripts_done.wait()
+
+    async def connect(self):
+        stage = self.stage
+        if stage.process is None or stage.process.returncode is not None:
+            await stage.spawn(self.act.kind, self.plan.grace, self.plan.flags)
+        if self.act.kind == "host":
+            self.link = PipeLink(self.on_notification, stage.process)
+            self.nursery.start_soon(self.link.pump)
+            await self.link.until(lambda: self.host_ready)
+        else:
+            self.address = await stage.address()
+            self.link = await self.open_socket(list(self.plan.sessions))
+            await self.link.ask("user.subscribe")
+        stage.note("ready")
+        stage.look("ready")
+
+    async def open_socket(self, readers):
+        link = SocketLink(self.on_notification)
+        await link.connect(self.nursery, self.address, self.over)
+        self.sockets.append((link, readers))
+        return link
+
+    async def set_up(self):
+        stage = self.stage
+        for name, session in self.plan.sessions.items():
+            if self.number == 0:
+                await self.link.ask(
+                    "session.create",
+                    name=name,
+                    cwd=str(stage.folder / "work"),
+                    command=stage.agent_command(name, session["traits"]),
+                    permissions=session["permissions"],
+                )
+            await self.subscribe(self.link, name)
+        for reader in self.cursors:
+            if reader not in self.plan.sessions and self.number == len(self.plan.acts) - 1:
+                await self.subscribe(self.link, reader)
+        for index, (session, pause) in enumerate(self.act.readers):
+            reader = f"{session}/{self.number}.{index}"
+            if self.act.kind == "host":
+                await self.subscribe(self.link, reader, pause=pause)
+            else:
+                link = await self.open_socket([reader])
+                await self.subscribe(link, reader)
+                link.pause = pause
+
+    async def subscribe(self, link, reader, **more):
+        session, after = reader.split("/")[0], self.cursors.setdefault(reader, 0)
+        await link.ask(
+            "session.subscribe", session_id=session, subscription_id=reader, after=after, **more
+        )
+
+    def read_all(self, reader):
+        self.stage.note("read_all", reader=reader, seq=self.cursors[reader])
+
+    def on_notification(self, action, payload):
+        match action:
+            case "session.events":
+                self.on_events(payload["subscription_id"], payload["events"])
+            case "system.agent_runtime.status_changed" if payload["status"] != "available":
+                self.runtime_lost = True
+                self.stage.look("outage")
+            case "host.ready":
+                self.host_ready = True
+            case "host.leaving":
+                self.stage.note("leaving", landed=payload["at"])
+            case "host.result":
+                self.stage.note("result", **payload)
+            case "host.read_all":
+                self.read_all(payload["subscription_id"])
+
+    def on_events(self, reader, events):
+        self.stage.note("saw", reader=reader, events=events)
+        self.cursors[reader] = events[-1]["seq"]
+        for event in events if reader in self.plan.sessions else ():
+            if event["type"] == "permission.requested":
+                self.nursery.start_soon(self.respond, reader, event)
+            elif event["type"] == "agent.stopped":
+                self.stage.look("agent.stopped", execution=event["execution_id"])
+
+    async def respond(self, session, event):
+        if (option := event["title"].split()[0]) != "ignore":
+            await trio.sleep(self.random.choice((0, 0.03)))
+            fields = {"permission_id": event["permission_id"], "option_id": option}
+            with suppress(Closed):
+                await self.request("permission.respond", session, **fields)
+
+    async def request(self, action, session, **fields):
+        """Return the response, or None for a refusal."""
+        note = self.stage.note("request", action=action, session=session, **fields)
+        frame = await self.link.ask(action, session_id=session, **fields)
+        note |= {"answered": time.time(), frame["type"]: frame["payload"]}
+        return note.get("response")
+
+    async def run_scripts(self):
+        async with trio.open_nursery() as scripts:
+            for session, script in self.act.scripts.items():
+                scripts.start_soon(self.follow, session, script)
+        self.scripts_done.set()
+
+    async def follow(self, session, script):
+        with suppress(Closed):
+            for step in script:
+                match step:
+                    case ("prompt", text, timeout):
+                        await self.request("session.prompt", session, prompt=text, timeout=timeout)
+                    case ("sleep", seconds):
+                        await trio.sleep(seconds)
+                    case ("cancel",):
+                        await self.request("session.cancel", session)
+                    case ("resume",):
+                        await self.request("session.resume", session, fresh=False)
+                    case ("idle",):
+                        await self.idle(session)
+                    case ("last", text):
+                        await self.last_prompt(session, text)
+
+    async def idle(self, session):
+        while (info := await self.request("session.get", session)) and info["state"] == "running":
+            await self.link.until(lambda: self.cursors[session] > info["last_seq"])  # noqa: B023
+            await trio.sleep(0.02)  # Not once for each chunk.
+        return info
+
+    async def last_prompt(self, session, text):
+        await self.request("session.prompt", session, prompt=text, timeout=None)
+        error = (await self.idle(session))["last_agent_error"]
+        if error:  # Do as a user would: try again, afresh if the conversation is lost.
+            await self.request("session.resume", session, fresh=error["code"] == "resume_failed")
+            await self.idle(session)
+
+    async def deal(self, target, how):
+        stage = self.stage
+        self.struck.add((target, how))
+        if how == "settle":
+            with stage.expecting("true", "turns that had to end"):
+                await self.scripts_done.wait()
+        elif how == "outage":
+            with stage.expecting("true", "the outage to be reported"):
+                await self.link.until(lambda: self.runtime_lost)
+        elif how.startswith("SIG"):
+            victims = stage.victims(target)
+            if target == "agent":
+                victims = self.random.sample(victims, min(1, len(victims)))
+            for victim in victims:
+                stage.strike(target.removesuffix("s"), victim, how)
+                if (target, how) == ("backend", "SIGSTOP"):
+                    await trio.sleep(self.random.uniform(0, 0.6))
+                    stage.strike(target, victim, "SIGCONT")
+        elif target == "backend":
+            blow = stage.note("blow", target=target, how=how)
+            with stage.expecting("true", f"an answer to {how}"):
+                await self.link.ask("system.restart" if how == "restart" else f"host.{how}")
+            if how == "restart":
+                blow["landed"] = time.time()

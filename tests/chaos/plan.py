@@ -1,0 +1,209 @@
+"""What a seed means. The plan is fixed by the seed; how the processes interleave is not.
+
+A round is one or two stormy acts and a calm one. In each, the supervisor is brought up, every
+session follows its script, and after a while the blows fall. A blow is `(delay, target, how)`.
+"""
+
+import json
+import random
+from dataclasses import dataclass, field
+
+CHILDREN = (
+    "plain",
+    "setsid",
+    "setsid-stubborn",
+    "setsid-orphan-quiet",
+    "orphan-stubborn",
+    "scrubbed",
+    "scrubbed-setsid-quiet",
+    "scrubbed-setsid-orphan",
+)
+TRAITS = {
+    "deaf": 0.3,
+    "ignores-cancel": 0.08,
+    "resume": 0.4,
+    "close": 0.4,
+    "slow-start": 0.15,
+    "forgets": 0.05,
+    "fails-first-start": 0.05,
+}
+ENDINGS = {"end_turn": 10, "refusal": 1, "cancelled": 1, "error": 2, "exit": 2, "hang": 7}
+STOPS = {
+    "daemon": {"SIGTERM": 3, "SIGINT": 2, "SIGHUP": 1, "restart": 4, "SIGKILL": 4},
+    "host": {"cancel": 4, "raise": 1, "leave": 1, "SIGTERM": 1, "SIGINT": 2, "SIGKILL": 3},
+}
+MISHAPS = {
+    ("agent", "SIGKILL"): 5,
+    ("agents", "SIGKILL"): 2,
+    ("agent", "SIGSTOP"): 2,
+    ("agentctl", "SIGKILL"): 4,
+    ("agentctl", "SIGTERM"): 1,
+    ("agentctl", "SIGSTOP"): 2,
+    ("backend", "SIGSTOP"): 2,  # and SIGCONT a moment later
+}
+SETTLE = (0, "driver", "settle")  # Wait until every script has finished.
+OUTAGE = (0, "driver", "outage")  # Wait until the runtime is reported lost.
+
+
+@dataclass
+class Act:
+    kind: str
+    scripts: dict = field(default_factory=dict)
+    readers: list = field(default_factory=list)
+    blows: list = field(default_factory=list)
+    false_start: tuple | None = None  # A supervisor that is stopped while it boots comes first.
+    hasty: bool = False  # It boots at once, while a killed backend's agentctl is still sweeping.
+
+
+@dataclass
+class Plan:
+    seed: int
+    grace: float
+    flags: list
+    config: dict
+    sessions: dict
+    acts: list
+
+
+def make_plan(seed):
+    return _Planner(seed).plan()
+
+
+class _Planner(random.Random):
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.number = seed
+        self.prompts = 0
+        self.config = {}
+        self.flags = []
+
+    def chance(self, share):
+        return self.random() < share
+
+    def pick(self, weights):
+        return self.choices(list(weights), list(weights.values()))[0]
+
+    def moment(self):
+        return self.choice((0, 0, self.uniform(0, 0.01), self.uniform(0, 0.15)))
+
+    def plan(self):
+        for key, values in (
+            ("max_running_turns", (1, 2)),
+            ("idle_agent_timeout", (0.01, 0.1)),
+            ("permission_timeout", (0.02, 0.2)),
+        ):
+            if self.chance(0.2):
+                self.config[key] = self.choice(values)
+        self.flags = [f for f in ("--resume-stopped", "--restart=auto") if self.chance(0.25)]
+        sessions = {f"s{n}": self.session() for n in range(self.randint(2, 4))}
+        acts = [self.storm(n, sessions) for n in range(self.pick({1: 6, 2: 1}))]
+        acts.append(self.calm(len(acts), sessions))
+        for earlier, act in zip(acts, acts[1:], strict=False):  # noqa: RUF007
+            act.hasty = self.chance(0.4)
+            if _restarts(earlier):
+                act.kind = "daemon"
+            elif self.chance(0.08):
+                act.false_start = (self.uniform(0.1, 0.8), self.choice(("SIGTERM", "SIGKILL")))
+        grace = self.choice((0, 0.2, 0.5, 0.5, 1))
+        return Plan(self.number, grace, self.flags, self.config, sessions, acts)
+
+    def session(self):
+        traits = [trait for trait, share in TRAITS.items() if self.chance(share)]
+        reaction = self.pick({"cancelled": 3, "end_turn": 1, "error": 2, "exit": 1})
+        policy = self.pick({"ask": 4, "allow": 1, "deny": 1})
+        return {"traits": [*traits, f"on-cancel:{reaction}"], "permissions": policy}
+
+    def storm(self, act, sessions):
+        kind = self.pick({"daemon": 3, "host": 2})
+        scripts = {name: self.script(act) for name in sessions}
+        readers = [
+            (self.choice(list(sessions)), self.choice((0, 0.01, 0.1, 3600)))
+            for _ in range(self.randint(0, 2))
+        ]
+        return Act(kind, scripts, readers, self.blows(kind))
+
+    def calm(self, act, sessions):
+        scripts = {}
+        for name in sessions:
+            resume = [("resume",), ("idle",)] if self.chance(0.6) else []
+            scripts[name] = [("idle",), *resume, ("last", self.prompt(act, [("say", 3)]))]
+        kind = self.pick({"daemon": 3 if "--resume-stopped" in self.flags else 0.3, "host": 1})
+        return Act(kind, scripts, blows=[SETTLE, (0, "backend", "SIGTERM")])
+
+    def prompt(self, act, steps):
+        self.prompts += 1
+        return f"<{self.prompts}> {act} {json.dumps(steps)}"
+
+    def script(self, act):
+        """It waits only for turns that must end, so a wait that lasts is a violation."""
+        script = [("resume",)] if act and self.chance(0.5) else []
+        blocked = False
+        for _ in range(self.randint(1, 5)):
+            steps = [self.step() for _ in range(self.randint(0, 4))]
+            ending = self.pick(ENDINGS)
+            timeout = self.uniform(0.01, 0.2) if self.chance(0.1) else None
+            if ending == "hang":
+                steps += [("ask", "ignore")] * self.chance(0.4) + [("hang", None)]
+                if "max_running_turns" in self.config:  # It would hold up other sessions.
+                    timeout = self.uniform(0.05, 0.5)
+                blocked |= timeout is None
+            else:
+                steps.append(("end", ending))
+            script += [("prompt", self.prompt(act, steps), timeout), ("sleep", self.moment())]
+            if self.chance(0.2):
+                script += [("sleep", self.moment()), ("cancel",)]
+                blocked = False
+            if not blocked and self.chance(0.4):
+                script += [("idle",)] + [("resume",)] * self.chance(0.3)
+                blocked = script[-1] == ("resume",)  # It may send an unsent `hang` again.
+        return script if blocked else [*script, ("idle",)]
+
+    def step(self):
+        return self.choice(
+            (
+                ("say", self.pick({1: 4, 20: 4, 300: 2, 2000: 0.5})),
+                ("drip", self.randint(2, 20)),
+                ("spawn", self.choice(CHILDREN)),
+                ("tool", self.choice(("in_progress", "completed"))),
+                ("ask", self.choice(("yes", "no"))),
+            )
+        )
+
+    def blows(self, kind):
+        blows = [SETTLE] if self.chance(0.15) else [(self.uniform(0, 0.6), "driver", "wait")]
+        hit = {}
+        for _ in range(self.pick({0: 4, 1: 4, 2: 2})):
+            target, how = self.pick(MISHAPS)
+            if target in hit:
+                continue
+            hit[target] = how
+            blows.append((self.moment(), target, how))
+            frozen = "SIGSTOP" in (hit.get("agent"), hit.get("agentctl"))
+            # A frozen agentctl is given up only after 15 s, so few rounds wait for that.
+            if target == "agentctl" and self.chance(0.1 if how == "SIGSTOP" else 0.6):
+                blows.append(OUTAGE)
+                if kind == "daemon" and "--restart=auto" in self.flags:
+                    return blows
+            elif not frozen and self.chance(0.3):
+                blows.append(SETTLE)
+        stop = self.pick(STOPS[kind])
+        if stop == "restart" and "agentctl" in hit and "--restart=auto" in self.flags:
+            stop = "SIGTERM"  # Two restarts might follow each other, or count as one.
+        blows.append((self.moment(), "backend", stop))
+        return blows + self.aftershocks(stop)
+
+    def aftershocks(self, stop):
+        if stop == "SIGKILL":
+            others = self.pick({(): 3, ("agentctl",): 3, ("agentctl", "agents"): 1, ("agent",): 1})
+            return [(0, target, "SIGKILL") for target in others]
+        if not self.chance(0.45):
+            return []
+        shocks = {("backend", how): 4 for how in ("SIGTERM", "SIGINT", "SIGKILL")}
+        shocks |= {("agents", "SIGKILL"): 3} if stop == "restart" else MISHAPS
+        return [(self.moment(), *self.pick(shocks))]
+
+
+def _restarts(act):
+    """Whether the daemon outlives this act."""
+    stops = {how for _, target, how in act.blows if target == "backend"}
+    return act.kind == "daemon" and stops <= {"restart", "SIGSTOP"}

@@ -1,0 +1,140 @@
+"""A round's folder, its processes, and the notes that the checker will read."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import trio
+
+from tests.chaos.checker.census import census
+
+HERE = Path(__file__).parent
+PATIENCE_SECONDS = 45
+
+
+class Stuck(Exception):
+    """Something that had to happen did not. The notes say what."""
+
+
+class Stage:
+    def __init__(self, folder, config):
+        self.folder = folder
+        self.home = folder / "home"
+        self.notes = []
+        self.process = None
+        self.run = 0  # Counts the supervisor's processes.
+        for name in ("home", "work"):
+            (folder / name).mkdir(parents=True)
+        lines = (f"{key} = {value}\n" for key, value in config.items())
+        (self.home / "config.toml").write_text("".join(lines))
+        # The product beside these tests is the one that runs, also in a copy of the tree.
+        self._env = {"PATH": os.defpath, "HOME": str(folder), "PYTHONPATH": str(HERE.parent.parent)}
+
+    def note(self, what, **fields):
+        self.notes.append({"what": what, "at": time.time(), "run": self.run, **fields})
+        return self.notes[-1]
+
+    @contextmanager
+    def expecting(self, promise, what):
+        with trio.move_on_after(PATIENCE_SECONDS) as patience:
+            yield
+        if patience.cancelled_caught:
+            self.give_up(promise, f"waited {PATIENCE_SECONDS} s for {what}")
+
+    def give_up(self, promise, why):
+        self.note("stuck", promise=promise, why=why, processes=census(self.folder))
+        raise Stuck
+
+    def agent_command(self, session, traits):
+        return [
+            sys.executable,
+            "-I",
+            "-S",
+            str(HERE / "agent.py"),
+            str(self.folder),
+            session,
+            *traits,
+        ]
+
+    def begin_act(self, number):
+        (self.folder / "act.new").write_text(str(number))
+        (self.folder / "act.new").replace(self.folder / "act")
+
+    async def spawn(self, kind, grace, flags=()):
+        self.run += 1
+        argv = [str(HERE / "host.py"), str(self.home), str(grace)]
+        if kind == "daemon":
+            argv = ["-m", "kandev_trio", "serve", f"--home={self.home}", "--port=0", *flags]
+            argv.append(f"--grace={grace}")
+        spawned = self.note("spawn", kind=kind, flags=list(flags) if kind == "daemon" else [])
+        with (self.folder / f"run{self.run}.log").open("wb") as log:
+            self.process = await trio.lowlevel.open_process(
+                [sys.executable, "-P", *argv],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                cwd=self.folder,
+                env=self._env,
+                start_new_session=True,
+            )
+        spawned["pid"] = self.process.pid
+
+    async def address(self):
+        while self.process.poll() is None:
+            with suppress(FileNotFoundError):
+                address = json.loads((self.home / "daemon.json").read_text())
+                if address["pid"] == self.process.pid:
+                    return address
+            await trio.sleep(0.02)
+        self.give_up("resumable", f"the daemon did not boot: status {self.process.returncode}")
+
+    async def exited(self):
+        with self.expecting("clean", "the supervisor to exit"):
+            self.note("exit", status=await self.process.wait())
+
+    def look(self, when, **fields):
+        self.note("census", when=when, processes=census(self.folder), **fields)
+
+    async def until_empty(self):
+        with self.expecting("clean", "agentctl to sweep and exit after the backend's death"):
+            while any(each["role"] == "agentctl" for each in census(self.folder)):  # noqa: ASYNC110
+                await trio.sleep(0.02)
+
+    def victims(self, target):
+        if target == "backend":
+            return [{"pid": self.process.pid}] if self.process.poll() is None else []
+        return [each for each in census(self.folder) if each["role"] == target.removesuffix("s")]
+
+    def strike(self, target, victim, how):
+        blow = self.note("blow", target=target, how=how, pid=victim["pid"])
+        blow["session"] = victim.get("session")
+        # Ctrl-C reaches the terminal's whole group.
+        kill = os.killpg if how == "SIGINT" else os.kill
+        with suppress(ProcessLookupError):
+            kill(victim["pid"], signal.Signals[how])
+        blow["landed"] = time.time()
+
+    @contextmanager
+    def bystander(self):
+        """A process of another home, which no sweep may touch."""
+        env = {"KANDEV_TRIO_EXECUTION": "0123456789abcdef/boot/x_1"}
+        with subprocess.Popen(["sleep", "600"], env=env, cwd="/") as process:
+            try:
+                yield
+            finally:
+                self.note("bystander", alive=process.poll() is None)
+                process.kill()
+
+    def close(self):
+        (self.folder / "notes.jsonl").write_text("\n".join(map(json.dumps, self.notes)))
+        while left := census(self.folder):
+            for each in left:
+                with suppress(psutil.Error):
+                    psutil.Process(each["pid"]).kill()
+            time.sleep(0.01)

@@ -1,0 +1,30 @@
+"""A few chaos rounds. `make chaos` plays many."""
+
+import ast
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.chaos.checker import violations
+from tests.chaos.checker.evidence import Evidence
+from tests.chaos.driver import play
+from tests.chaos.plan import make_plan
+
+
+@pytest.mark.parametrize("seed", [1, 2, 3, 4])
+def test_the_four_promises_hold_through_random_stops(seed, tmp_path):
+    play(make_plan(seed), tmp_path.resolve())
+    assert violations(Evidence(tmp_path)) == []
+
+
+def test_the_checker_shares_no_code_with_the_product():
+    imported = set()
+    for path in (Path(__file__).parent / "checker").glob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                imported |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                imported.add(node.module)
+    outside = {name for name in imported if not name.startswith("tests.chaos.checker")}
+    assert outside - sys.stdlib_module_names == {"psutil"}
