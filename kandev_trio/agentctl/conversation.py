@@ -13,10 +13,10 @@ from kandev_trio.agentctl.rpc import INVALID_PARAMS, METHOD_NOT_FOUND, Rpc
 from kandev_trio.agentctl.tools import ToolCall
 from kandev_trio.agentctl.untrusted import at, count_at, objects_at, text_at
 from kandev_trio.agentctl.updates import Normaliser
-from kandev_trio.model import link
+from kandev_trio.model import codec, link
 from kandev_trio.model.events import AgentNotice, Event, PermissionOption, PermissionRequested
 from kandev_trio.model.link import Fault, Phase
-from kandev_trio.model.masking import mask, secrets_in
+from kandev_trio.model.masking import MASK, mask, mcp_secrets, secrets_in
 from kandev_trio.model.records import Attachment
 from kandev_trio.model.values import Json, evolve
 
@@ -41,6 +41,7 @@ class Conversation:
         self._emit = emit
         self._on_empty_answer = on_empty_answer
         self._secrets = secrets_in(start.env, start.mcp_servers.values())
+        self._never_shown = [codec.encode(text)[1:-1] for text in mcp_secrets(start.mcp_servers)]
         self.rpc = Rpc(write, self._on_notification, self._on_request)
         self.updates = Normaliser(emit, self.mask)
         self.opening = Opening(self.rpc, start, self._mute)
@@ -57,6 +58,12 @@ class Conversation:
     @property
     def _id(self) -> Json:
         return {"sessionId": self.opening.conversation_id}
+
+    def receive(self, line: bytes) -> bool:
+        """Handle one line of the agent's stdout. Return whether it was a message."""
+        for secret in self._never_shown:
+            line = line.replace(secret, MASK.encode())
+        return self.rpc.receive(line)
 
     def mask(self, text: str) -> str:
         return mask(text, self._secrets)
@@ -180,7 +187,7 @@ class Conversation:
             return
         permission_id = f"p_{secrets.token_hex(4)}"
         self.updates.did_something = True
-        call = self.updates.tools.update(text_at(tool, "toolCallId") or permission_id, tool)
+        call, reads = self.updates.tools.ask(text_at(tool, "toolCallId") or permission_id, tool)
         request = PermissionRequested(
             permission_id=permission_id,
             tool_call_id=call.id,
@@ -189,4 +196,4 @@ class Conversation:
             payload=snapshot(call.state),
         )
         self._questions[permission_id] = _Question(request_id, request, call)
-        self._emit(link.Asked(request=request, reads_only=call.state.paths_read))
+        self._emit(link.Asked(request=request, reads_only=reads))

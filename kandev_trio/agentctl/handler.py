@@ -39,6 +39,7 @@ class Handler:
         self._reports: Outbox[bytes] = Outbox()
         self._must_end = trio.Event()
         self._ending: link.Stop | Fault | None = None
+        self._refusal: Fault | None = None
         self._ready = False
         self._stall_notice = 0.0
         self._silent_since = inf
@@ -69,7 +70,8 @@ class Handler:
             )
             nursery.start_soon(self._agent.write_stdin)
             nursery.start_soon(self._obey, commands)
-            nursery.start_soon(self._open, start.timeout)
+            opened = trio.Event()
+            nursery.start_soon(self._open, start.timeout, opened)
             nursery.start_soon(self._watch_exit)
             nursery.start_soon(self._watch_silence)
             async with trio.open_nursery() as readers:
@@ -82,8 +84,13 @@ class Handler:
                 # What the agent wrote last is still in its pipes, and bounded by them.
                 self._reports.lift_back_pressure()
                 readers.cancel_scope.relative_deadline = _DRAIN_SECONDS
+            self._conversation.rpc.hang_up()
+            await opened.wait()
         self._conversation.updates.tools.close_all()
-        return self._explain(ending) if isinstance(ending, Fault) else None
+        if not isinstance(ending, Fault):
+            return None
+        # An agent may refuse and exit at once. Whichever we saw first, the refusal says more.
+        return self._explain(self._refusal or ending)
 
     def _end(self, ending: link.Stop | Fault) -> None:
         self._ending = self._ending or ending
@@ -117,19 +124,23 @@ class Handler:
             self._heard()
             commands = await self._receive()
 
-    async def _open(self, timeout: float) -> None:
+    async def _open(self, timeout: float, opened: trio.Event) -> None:
         opening = self._conversation.opening
         try:
             with trio.fail_after(timeout):
                 await opening.run()
         except StartFailed as failure:
+            self._refusal = failure.fault
             self._end(failure.fault)
+        except trio.EndOfChannel:
+            pass  # The agent is gone, for a reason that is known already.
         except trio.TooSlowError:
             late = f"the agent did not answer {opening.step} within {timeout:g} s (start_timeout)"
             self._end(Fault(phase=Phase.START, message=late))
         else:
             self._ready = True
             self._emit(self._conversation.ready(self._agent.pid))
+        opened.set()
 
     async def _close_conversation(self) -> None:
         closed = trio.Event()
@@ -152,7 +163,7 @@ class Handler:
             nursery.start_soon(self._end_if_it_lives_on)
 
     def _handle(self, lines: list[bytes]) -> None:
-        receive = self._conversation.rpc.receive
+        receive = self._conversation.receive
         for line in lines:
             if not receive(line) and line.strip():
                 self._skipped_lines += 1

@@ -49,6 +49,7 @@ class Opening:
 
     async def run(self) -> None:
         await self._initialize()
+        self.warning = quirks.why_it_may_not_ask(self.abilities.name, self._start.env)
         conversation = await self._open_conversation()
         models, modes = _models(conversation), _modes(conversation)
         self.abilities = evolve(self.abilities, models=models.values, modes=modes.values)

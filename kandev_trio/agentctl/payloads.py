@@ -1,5 +1,6 @@
 """Gives every agent's tool calls the same typed payloads."""
 
+import re
 import shlex
 from collections.abc import Callable
 
@@ -24,6 +25,7 @@ from kandev_trio.model.payloads import (
 from kandev_trio.model.values import FrozenMap, Json, evolve, freeze
 
 CUT_NOTE = "\n[cut at 256 KiB]"
+_LEAVES_ITS_FOLDER = re.compile(r"(?:^|[{,])[/~]|\.\.")
 
 
 @attrs.define
@@ -54,7 +56,7 @@ class ToolState:
         if self.kind not in ("read", "search") or at(self.raw_input, "command") is not None:
             return None  # Codex calls some shell commands reads, by their look.
         globs = (text_at(self.raw_input, key) for key in ("pattern", "glob", "include"))
-        if any(glob.startswith(("/", "~")) or ".." in glob for glob in globs if glob):
+        if any(_LEAVES_ITS_FOLDER.search(glob) for glob in globs if glob):
             return None
         if self.kind == "search" and not self.paths and text_at(self.raw_input, "pattern"):
             return (".",)
@@ -112,7 +114,7 @@ def _edit(tool: ToolState, cut: _Cutter) -> Payload:
     diffs = tuple(
         Diff(
             path=cut.text(text_at(diff, "path") or ""),
-            old_text=cut.optional(text_at(diff, "oldText")),
+            old_text=cut.optional(text_at(diff, "oldText") or None),  # Some say "" for a new file.
             new_text=cut.text(text_at(diff, "newText") or ""),
         )
         for diff in tool.diffs or quirks.diffs_in_input(tool.raw_input)
@@ -138,7 +140,9 @@ def _query(tool: ToolState, cut: _Cutter) -> str | None:
 
 
 def _search(tool: ToolState, cut: _Cutter) -> Payload:
-    query = _query(tool, cut) or cut.text(tool.first_title)
+    query = _query(tool, cut) or cut.optional(quirks.query_in_title(tool.first_title))
+    if query is None and tool.raw_input is None:
+        query = cut.optional(tool.first_title or None)
     return SearchPayload(query=query, path=_path(tool, cut), output=cut.text(tool.output))
 
 
@@ -189,7 +193,9 @@ _BUILDERS: dict[str, Callable[[ToolState, _Cutter], Payload]] = {
 def snapshot(tool: ToolState) -> Payload:
     """The tool's payload as it stands. Being a value, it shares nothing with `tool`."""
     build = _BUILDERS.get(tool.kind, _edit if tool.diffs else _generic)
-    if build in (_misc, _generic) and quirks.starts_subagent(tool.raw_input):
+    if build in (_misc, _generic) and quirks.starts_subagent(
+        tool.kind, tool.first_title, tool.raw_input
+    ):
         build = _subagent
     cut = _Cutter()
     payload = build(tool, cut)

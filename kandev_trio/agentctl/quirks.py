@@ -1,8 +1,9 @@
 """What particular agents do beyond ACP. Each is known by its shape, whatever command ran it."""
 
 import re
+from collections.abc import Mapping
 
-from kandev_trio.agentctl.untrusted import at, count_at, first_text, text_at
+from kandev_trio.agentctl.untrusted import at, count_at, first_text, objects_at, text_at
 from kandev_trio.model.values import Json
 
 # These start in a mode that approves by itself. The key is the name that they give in `initialize`.
@@ -19,6 +20,18 @@ QUERY_KEYS = ("pattern", "query")
 OUTPUT_KEYS = ("output", "formatted_output", "aggregated_output", "stdout", "error")
 
 _EXIT_CODE_LINE = re.compile(r"Exit code (\d{1,3})\b")
+_QUERY_IN_TITLE = re.compile(r"(?:Search for )?'(.+?)'(?: (?:in|within) |$)", re.DOTALL)
+
+
+def why_it_may_not_ask(name: str | None, env: Mapping[str, str]) -> str | None:
+    """OpenCode has no asking mode: only its preset's environment makes it ask."""
+    settings = env.get("OPENCODE_PERMISSION", "") + env.get("OPENCODE_CONFIG_CONTENT", "")
+    if name != "OpenCode" or '"ask"' in settings:
+        return None
+    return (
+        "OpenCode runs commands and edits files without asking, unless its own settings say "
+        "otherwise. Use the opencode preset, and leave OPENCODE_PERMISSION unset"
+    )
 
 
 def login(params: Json) -> tuple[bool, str | None]:
@@ -43,8 +56,8 @@ def provider_status(error: Json) -> int | None:
 
 
 def provider_kind(error: Json) -> str | None:
-    """Claude names the kind of the provider's error."""
-    return text_at(error, "data", "errorKind")
+    """Claude and Codex name the kind of the provider's error."""
+    return first_text(at(error, "data"), "errorKind", "codexErrorInfo")
 
 
 def is_provider_error(error: Json) -> bool:
@@ -85,18 +98,38 @@ def implied_exit_status(meta: Json, status: str, output: str) -> int | None:
     return 0 if status == "completed" else None
 
 
-def describes_command(text: str, raw_input: Json) -> bool:
-    """Claude and Gemini put a command's description where its output will be."""
-    return text == text_at(raw_input, "description") or text.startswith(
-        ("[current working directory ", "[in ")
+def describes_call(text: str, kind: str, status: str, raw_input: Json) -> bool:
+    """Until a command or a subagent runs, Claude and Gemini describe it in place of its output."""
+    if status != "pending":
+        return False
+    if kind == "think":
+        return text == text_at(raw_input, "prompt")
+    return kind == "execute" and (
+        text == text_at(raw_input, "description")
+        or text.startswith(("[current working directory ", "[in "))
     )
 
 
-def starts_subagent(raw_input: Json) -> bool:
-    """ACP has no kind for this. Claude and OpenCode name a type; Codex, the receiving threads."""
-    return type(raw_input) is dict and (
-        "subagent_type" in raw_input or "receiverThreadIds" in raw_input
+def starts_subagent(kind: str, first_title: str, raw_input: Json) -> bool:
+    """ACP has no kind for this. Codex names the receiving threads; the others call it thinking."""
+    if type(raw_input) is dict and not {"subagent_type", "receiverThreadIds"}.isdisjoint(raw_input):
+        return True
+    return kind == "think" and (
+        first_title in ("Task", "task") or first_title.startswith("Delegating to agent ")
     )
+
+
+def query_in_title(title: str) -> str | None:
+    """Codex and Gemini say what they search for nowhere else."""
+    found = _QUERY_IN_TITLE.match(title)
+    return found[1] if found else None
+
+
+def plan_in_result(update: Json) -> Json:
+    """OpenCode sends no plans, only the results of its to-do tool."""
+    if at(update, "rawOutput", "metadata", "todos") is None:
+        return None
+    return {"entries": objects_at(update, "rawOutput", "metadata", "todos")}
 
 
 def diffs_in_input(raw_input: Json) -> tuple[dict[str, Json], ...]:

@@ -36,6 +36,7 @@ class Rpc:
         self._on_request = on_request
         self._ids = itertools.count(1)
         self._awaited: dict[int, Callable[[Message], None]] = {}
+        self._answer_call, self._answers = trio.open_memory_channel[Message](1)
 
     def receive(self, line: bytes) -> bool:
         """Handle one line. Return whether it was a message."""
@@ -60,12 +61,16 @@ class Rpc:
         self._send({"id": request_id, "method": method, "params": params})
 
     async def call(self, method: str, params: Json) -> Json:
-        sender, receiver = trio.open_memory_channel[Message](1)
-        self.request(method, params, sender.send_nowait)
-        response = await receiver.receive()
+        """One at a time. Raises EndOfChannel if `hang_up` comes before the answer."""
+        self.request(method, params, self._answer_call.send_nowait)
+        response = await self._answers.receive()
         if response.get("error") is not None:
             raise RpcError(response["error"])
         return response.get("result")
+
+    def hang_up(self) -> None:
+        """No more lines will come."""
+        self._answer_call.close()
 
     def notify(self, method: str, params: Json) -> None:
         self._send({"method": method, "params": params})
@@ -86,6 +91,6 @@ class Rpc:
 
 def _exact_id(parsed: Json, line: bytes) -> Json:
     if type(parsed) is float:  # orjson reads an integer beyond 64 bits as a float.
-        with suppress(ValueError):
+        with suppress(ValueError, RecursionError):
             return json.loads(lines.mend(line)).get("id", parsed)
     return parsed if type(parsed) in (str, int, float) else None

@@ -9,7 +9,7 @@ from kandev_trio.agentctl.payloads import ToolState, snapshot
 from kandev_trio.agentctl.untrusted import objects_at, text_at, texts_of
 from kandev_trio.model import limits
 from kandev_trio.model.events import FINAL_TOOL_STATUSES, Event, ToolOutput, ToolUpdated
-from kandev_trio.model.payloads import Payload
+from kandev_trio.model.payloads import MiscPayload, Payload
 from kandev_trio.model.values import Json, fields
 
 _PAYLOAD_KEYS = frozenset({"kind", "rawInput", "rawOutput", "content", "locations", "_meta"})
@@ -67,6 +67,16 @@ class ToolCalls:
                 del self._finished[next(iter(self._finished))]
         return call
 
+    def ask(self, call_id: str, tool: dict[str, Json]) -> tuple[ToolCall, tuple[str, ...] | None]:
+        """Merge a permission request's tool call. Also return its paths, if it only reads."""
+        known = self._open.get(call_id)
+        if known and known.state.kind != "other" and tool.get("kind") == "other":
+            # OpenCode asks about one side of a call, such as a folder outside the project. The
+            # question must still show the command or the diff, and is never about a mere read.
+            return self.update(call_id, {"title": tool.get("title")}), None
+        call = self.update(call_id, tool)
+        return call, call.state.paths_read
+
     def close_all(self) -> None:
         """The turn is over. A call that never got a final status gets one from us."""
         for call_id in list(self._open):
@@ -77,11 +87,11 @@ class ToolCalls:
         before, call.told = call.told, snapshot(call.state)
         if before is None:
             return call.told
-        old, new = getattr(before, "output", None), getattr(call.told, "output", None)
+        (old_rest, old), (new_rest, new) = _split_output(before), _split_output(call.told)
         if type(old) is str and type(new) is str and len(new) > len(old) and new.startswith(old):
             if old or not finishing or call.state.kind == "execute":
                 self._emit(ToolOutput(tool_call_id=call.id, text=new[len(old) :]))
-            if not finishing and _same_but_for_output(before, call.told):
+            if not finishing and old_rest == new_rest:
                 return None
         return None if call.told == before else call.told
 
@@ -94,12 +104,13 @@ class ToolCalls:
         )
 
 
-def _same_but_for_output(one: Payload, other: Payload) -> bool:
-    return type(one) is type(other) and all(
-        getattr(one, field.name) == getattr(other, field.name)
-        for field in fields(type(one))
-        if field.name != "output"
-    )
+def _split_output(payload: Payload) -> tuple[object, Json]:
+    """All that a payload holds besides its output, and that output."""
+    parts = {field.name: getattr(payload, field.name) for field in fields(type(payload))}
+    if isinstance(payload, MiscPayload):
+        parts |= parts.pop("details")
+    output = parts.pop("output")
+    return (payload.kind, parts), output
 
 
 def _merge(state: ToolState, update: dict[str, Json]) -> None:
@@ -111,7 +122,8 @@ def _merge(state: ToolState, update: dict[str, Json]) -> None:
         state.kind = kind[:_TITLE_CHARACTERS]
     if type(status := update.get("status")) is str:
         state.status = status[:_TITLE_CHARACTERS]
-    if (raw_input := update.get("rawInput")) is not None:
+    raw_input = update.get("rawInput")
+    if raw_input is not None and (raw_input != {} or state.raw_input is None):
         state.raw_input = raw_input
     if (raw_output := update.get("rawOutput")) is not None:
         state.raw_output = raw_output
@@ -136,7 +148,7 @@ def _merge_content(state: ToolState, content: list[dict[str, Json]]) -> None:
             diffs.append(item)
         elif (text := text_at(item, "content", "text")) is None:
             others.append(item)
-        elif state.kind != "execute" or not quirks.describes_command(text, state.raw_input):
+        elif not quirks.describes_call(text, state.kind, state.status, state.raw_input):
             texts.append(text)
     state.text = "\n".join(texts)
     state.other_content = tuple(others)

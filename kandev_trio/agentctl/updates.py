@@ -74,6 +74,8 @@ class Normaliser:
     def _tool(self, update: Update) -> None:
         self.did_something = True
         self.tools.update(_required(update, "toolCallId", str), update)
+        if plan := quirks.plan_in_result(update):
+            self._plan(plan)
 
     def _plan(self, update: Update) -> None:
         _required(update, "entries", list)

@@ -1,5 +1,6 @@
 """The agents that can be named: our presets, and the user's own from `config.toml`."""
 
+import json
 import logging
 import sys
 from collections.abc import Mapping
@@ -17,6 +18,24 @@ log = logging.getLogger(__name__)
 # Claude Code refuses to start if it inherits this from another Claude Code.
 _NEVER_INHERITED = ("CLAUDECODE",)
 _SCRIPTED_AGENT = Path(__file__).parent.parent / "testing" / "agent.py"
+
+# OpenCode obeys the last rule that matches, and puts the keys of `tools` first. So, named there
+# and by patterns that no user writes, our rules come before the user's own, which still win.
+_OPENCODE_ASKS = {"bash*": "ask", "edit*": "ask"}
+# It never passes a subagent's request on, and would wait for the answer for ever.
+_OPENCODE_SUBAGENT = {
+    "permission": dict.fromkeys((*_OPENCODE_ASKS, "external_directory", "doom_loop"), "deny")
+    | {"read*": {"*.env": "deny", "*.env.*": "deny", "*.env.example": "allow"}}
+}
+_OPENCODE_SETTINGS = {
+    "tools": dict.fromkeys(_OPENCODE_ASKS, False),
+    "permission": _OPENCODE_ASKS,
+    "agent": {
+        "general": _OPENCODE_SUBAGENT,
+        "explore": _OPENCODE_SUBAGENT,
+        "plan": {"permission": {"edit*": "deny"}},  # Or our "ask" would loosen its own "deny".
+    },
+}
 
 
 @value
@@ -62,7 +81,11 @@ PRESETS = (
     Agent(
         name="opencode",
         command=("opencode", "acp"),
-        default_env={"OPENCODE_PERMISSION": '{"bash":"ask","edit":"ask"}'},
+        # Both, so that it asks even if the user has set one of them.
+        default_env={
+            "OPENCODE_CONFIG_CONTENT": json.dumps(_OPENCODE_SETTINGS),
+            "OPENCODE_PERMISSION": json.dumps(_OPENCODE_ASKS),
+        },
         install="npm install -g opencode-ai",
         login="Log in with `opencode auth login`.",
     ),

@@ -112,7 +112,7 @@ RULES = (
     Rule("phase.spawn", "agent_not_found", "high", _phase(Phase.SPAWN)),
     Rule("acp.auth_required", "auth_required", "high", lambda fault: fault.auth_required),
     Rule("kind.auth", "auth_required", "high", _kind("authentication_failed", "ProviderAuthError")),
-    Rule("kind.billing", "quota_exceeded", "high", _kind("billing_error")),
+    Rule("kind.billing", "quota_exceeded", "high", _kind("billing_error", "usageLimitExceeded")),
     Rule("kind.rate_limit", "rate_limited", "high", _kind("rate_limit")),
     Rule("kind.server", "provider_unavailable", "high", _kind("server_error", "overloaded")),
     Rule("kind.context", "context_overflow", "high", _kind("ContextOverflowError")),

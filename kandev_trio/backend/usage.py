@@ -13,16 +13,14 @@ N = TypeVar("N", int, float)
 
 
 def record_usage(
-    ledger: Ledger, turn: TurnRecord | None, report: Metered, *, first_cost: bool
+    ledger: Ledger, turn: TurnRecord | None, report: Metered, *, first_cost: bool = False
 ) -> None:
-    """`first_cost` says that this agent process has reported no cost before."""
     session = ledger.record
     spent = None
     if report.cost is not None:
-        # The agent's running total either carries on after a load, or starts again from zero.
+        # The agent's total carries on after a load. If it has fallen, it started again from zero.
         before = session.cost_counter
-        started_again = report.cost <= before if first_cost else report.cost < before
-        spent = report.cost if started_again else report.cost - before
+        spent = report.cost if report.cost < before else report.cost - before
         session.cost_counter = report.cost
     more = Usage(
         input_tokens=report.input_tokens,

@@ -1,14 +1,16 @@
 """Keeps keys and tokens out of errors and logs."""
 
 import re
-from collections.abc import Iterable, Mapping
-from urllib.parse import parse_qsl, urlsplit
+from collections.abc import Iterable, Iterator, Mapping
 
 from kandev_trio.model.records import McpServer
 
 MASK = "***"
 _SHORTEST_SECRET = 6
-_SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)
+_SHORTEST_UNMISTAKABLE_SECRET = 12
+_SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSW|CREDENTIAL|AUTH(?!OR_)|COOKIE", re.IGNORECASE)
+_URL_PASSWORD = re.compile(r"://[^\s/:@]*:([^\s/@]+)@")
+_URL_PARAMETER = re.compile(r"[?&]([\w.-]+)=([^\s&#]+)")
 # Group 1 is what introduces the secret, and stays.
 _SECRET_SHAPES = re.compile(
     r"""(?x)
@@ -29,16 +31,38 @@ def mask(text: str, secrets: Iterable[str] = ()) -> str:
 
 
 def secrets_in(env: Mapping[str, str], servers: Iterable[McpServer]) -> list[str]:
-    """The values that an agent was given and might print, longest first."""
+    """The values that an agent was given and might print in an error, longest first."""
     found = {text for name, text in env.items() if _SECRET_NAME.search(name)}
     for server in servers:
-        found.update(server.env.values())
-        found.update(word for text in server.headers.values() for word in text.split()[-1:])
-        found.update(text for _, text in parse_qsl(urlsplit(server.url or "").query))
-        for before, argument in zip(("", *server.args), server.args, strict=False):
-            flag, _, text = argument.partition("=")
-            if text and _SECRET_NAME.search(flag):
-                found.add(text)
-            elif before.startswith("-") and _SECRET_NAME.search(before):
-                found.add(argument)
-    return sorted((text for text in found if len(text) >= _SHORTEST_SECRET), key=len, reverse=True)
+        found.update(text for _, text in _settings(server))
+    return _longest_first(found, _SHORTEST_SECRET)
+
+
+def mcp_secrets(servers: Mapping[str, McpServer]) -> list[str]:
+    """What is masked in all that an agent sends. No ordinary word, path or number is among it."""
+    found = {
+        text
+        for server in servers.values()
+        for name, text in _settings(server)
+        if _SECRET_NAME.search(name) and not text.isdigit() and not text.startswith("/")
+    }
+    return _longest_first(found, _SHORTEST_UNMISTAKABLE_SECRET)
+
+
+def _settings(server: McpServer) -> Iterator[tuple[str, str]]:
+    """Each value that may be a secret, with its name."""
+    yield from server.env.items()
+    yield from ((name, word) for name, text in server.headers.items() for word in text.split()[-1:])
+    for text in (server.url or "", *server.args, *server.env.values()):
+        yield from (("password", found) for found in _URL_PASSWORD.findall(text))
+        yield from _URL_PARAMETER.findall(text)
+    for before, argument in zip(("", *server.args), server.args, strict=False):
+        flag, _, text = argument.partition("=")
+        if text and _SECRET_NAME.search(flag):
+            yield flag, text
+        elif before.startswith("-") and "=" not in before and _SECRET_NAME.search(before):
+            yield before, argument
+
+
+def _longest_first(texts: set[str], shortest: int) -> list[str]:
+    return sorted((text for text in texts if len(text) >= shortest), key=len, reverse=True)

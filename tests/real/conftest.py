@@ -1,0 +1,61 @@
+import json
+import os
+import shutil
+
+import pytest
+
+from kandev_trio.backend.agents import PRESETS
+from tests.real.model_stub import open_model_stub
+from tests.real.setups import SETUPS
+from tests.support import ROOT
+
+TOOLS = ROOT / ".tools"
+
+
+class Real:
+    """One real agent with its stock permission settings, driven through the installed command."""
+
+    def __init__(self, world, name, stub):
+        self.world, self.name, self.requests = world, name, stub.requests
+        self.notes = world.work / "notes.txt"
+        self.notes.write_text("one\nneedle\nthree\n")
+
+    def start(self, prompt, *flags):
+        naming = ("-s", "s", "--agent", self.name, "--format", "json")
+        return self.world.start("run", *naming, *flags, prompt)
+
+    async def run(self, prompt, *flags):
+        result = await self.start(prompt, *flags).finished()
+        assert "Traceback" not in result.err
+        return result
+
+    @property
+    def last_request(self):
+        return json.dumps(self.requests[-1])
+
+
+@pytest.fixture(params=SETUPS)
+def real(request, world, monkeypatch):
+    if _has_routes():
+        pytest.fail("real agents call out: run them through tests/real/offline.sh")
+    # OpenCode downloads ripgrep unless it finds one, and Codex brings one.
+    ripgrep = [path.parent for path in TOOLS.glob("agents/node_modules/@openai/*/vendor/*/*/rg")]
+    folders = (TOOLS / "node/bin", TOOLS / "agents/node_modules/.bin", *ripgrep, os.environ["PATH"])
+    path = os.pathsep.join(map(str, folders))
+    (program,) = (preset.command[0] for preset in PRESETS if preset.name == request.param)
+    if not shutil.which(program, path=path):
+        pytest.skip(f"{program} is not installed: run tests/real/install.sh")
+    for name in set(os.environ) - {"HOME", "KANDEV_TRIO_HOME", "PYTEST_CURRENT_TEST"}:
+        monkeypatch.delenv(name)
+    (world.folder / "tmp").mkdir()
+    with open_model_stub() as stub:
+        env = SETUPS[request.param](world.user, stub.url)
+        for name, text in (env | {"PATH": path, "TMPDIR": str(world.folder / "tmp")}).items():
+            monkeypatch.setenv(name, text)
+        yield Real(world, request.param, stub)
+
+
+def _has_routes():
+    """A new network namespace may hold idle tunnel devices beside loopback, but has no route."""
+    with open("/proc/net/route") as ipv4, open("/proc/net/ipv6_route") as ipv6:  # noqa: PTH123
+        return len(ipv4.readlines()) > 1 or any(line.split()[-1] != "lo" for line in ipv6)

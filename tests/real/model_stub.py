@@ -1,0 +1,121 @@
+"""A scripted stand-in for model providers, so that real agents run offline.
+
+The newest marker in the user's messages picks the reply. A marker is a whole line:
+
+    SAY:<text>      answer with <text>
+    HTTP:<status>   fail with that status on every attempt
+    RECALL          answer "recall=<the earlier markers in the request>"
+    <VERB>:<words>  call the agent's own tool for a verb of tool_calls.py, then quote its result
+
+A request that offers no tools is the agent's own housekeeping, such as a title.
+"""
+
+import json
+import re
+import threading
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from tests.real.dialects import DIALECTS, chat, error_body, history
+from tests.real.tool_calls import VERBS, calls_for
+
+MARKER = re.compile(rf"^(?:(?:SAY|HTTP|{'|'.join(VERBS)}):.+|RECALL)$", re.MULTILINE)
+
+
+def tool_names(body):
+    return [
+        member.get("name", "")
+        for tool in body.get("tools") or []
+        for member in tool.get("functionDeclarations") or [tool.get("function", tool)]
+    ]
+
+
+def decide(body):
+    """Return text in pieces, a tool call, or an HTTP status."""
+    markers, results = [], []
+    for role, text in history(body):
+        if role == "tool":
+            results.append(text)
+        elif found := MARKER.findall(text):
+            markers += found
+            results = []
+    tools = tool_names(body)
+    if not tools or not markers:
+        return ["stub reply"]
+    verb, _, argument = markers[-1].partition(":")
+    if verb == "SAY":
+        return re.findall(r"\S+\s*", argument)
+    if verb == "HTTP":
+        return int(argument)
+    if verb == "RECALL":
+        return [f"recall={json.dumps(markers[:-1])}"]
+    calls = calls_for(verb, argument, tools)
+    if len(results) < len(calls):
+        return calls[len(results)]
+    return [f"tool said: {results[-1][-300:]}"]
+
+
+class Handler(BaseHTTPRequestHandler):
+    """Speaks HTTP/1.0: closing the connection ends a stream, so no chunking is needed."""
+
+    def handle(self):
+        with suppress(ConnectionError):  # A cancelled or killed agent hangs up.
+            super().handle()
+
+    def do_GET(self):
+        self.send_json(404, error_body(self.path, 404))
+
+    def do_POST(self):
+        path = self.path.partition("?")[0]
+        body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
+        dialect = next((d for suffix, d in DIALECTS.items() if path.endswith(suffix)), None)
+        if path.endswith(("/count_tokens", ":countTokens")):
+            self.send_json(200, {"input_tokens": 10, "totalTokens": 10})
+        elif path.endswith(":generateContent"):  # Gemini's side requests.
+            content = {"role": "model", "parts": [{"text": "{}"}]}
+            self.send_json(200, {"candidates": [{"content": content, "finishReason": "STOP"}]})
+        elif dialect is None:
+            self.send_json(404, error_body(path, 404))
+        else:
+            # Gemini names its model in the path.
+            body.setdefault("model", path.rpartition("/")[2].partition(":")[0])
+            if tool_names(body):
+                self.server.requests.append(body)
+            if isinstance(reply := decide(body), int):
+                self.send_json(reply, error_body(path, reply))
+            else:
+                self.send_events(dialect(reply, body["model"]), done=dialect is chat)
+
+    def send_json(self, status, body):
+        data = json.dumps(body).encode()
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(data)))
+        self.send_header("Retry-After-Ms", "1")  # OpenCode has no setting for its retries.
+        self.end_headers()
+        self.wfile.write(data)
+
+    def send_events(self, events, *, done):
+        self.send_response(200)
+        self.send_header("Content-Type", "text/event-stream")
+        self.end_headers()
+        for event in events:
+            name = f"event: {event['type']}\n" if "type" in event else ""
+            self.wfile.write(f"{name}data: {json.dumps(event)}\n\n".encode())
+        if done:
+            self.wfile.write(b"data: [DONE]\n\n")
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def open_model_stub():
+    """Gives the server: `url`, and `requests`, the bodies of all but housekeeping requests."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.url, server.requests = f"http://127.0.0.1:{server.server_port}", []
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()

@@ -1,0 +1,99 @@
+"""What people pass to real agents, and what `agents --check` finds out."""
+
+import base64
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import ends, of_type, said
+
+pytestmark = pytest.mark.agents
+
+# The model to ask for, the name by which the provider then knows it, and a mode that edits unasked.
+CHOICES = {
+    "claude": ("haiku", "haiku", "acceptEdits"),
+    "codex": ("gpt-5.5", "gpt-5.5", "agent-full-access"),
+    "gemini": ("gemini-2.5-pro", "gemini-2.5-pro", "autoEdit"),
+    "opencode": ("stub/other", "other", "plan"),
+}
+PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg=="  # noqa: E501
+SECRET = "opensesame-8f3a91c2"
+
+
+async def test_check_reports_what_the_agent_offers(world, real):
+    result = await world.cli("agents", "--check", real.name, "--format", "json")
+    pinned = json.loads(Path(__file__).with_name("package.json").read_text())["dependencies"]
+    abilities = result.json["abilities"]
+    model, _, mode = CHOICES[real.name]
+    assert (result.status, result.json["error"]) == (0, None)
+    assert [abilities["version"]] == [v for package, v in pinned.items() if real.name in package]
+    assert model in abilities["models"] and mode in abilities["modes"]
+    assert {"load", "images"} <= set(abilities["capabilities"])
+
+
+@pytest.mark.parametrize("real", ["claude", "codex", "gemini"], indirect=True)
+async def test_check_says_how_to_log_in(world, real, monkeypatch):
+    for name in ("ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL", "GEMINI_API_KEY"):
+        monkeypatch.delenv(name, raising=False)
+    (world.user / ".codex/config.toml").unlink(missing_ok=True)
+    result = await world.cli("agents", "--check", real.name)
+    assert result.status == 1
+    assert f"`{real.name}" in result.err and "log in" in result.err.lower()
+
+
+async def test_model_mode_and_mcp_servers_apply_and_survive_a_restart(world, real):
+    model, known_as, mode = CHOICES[real.name]
+    server = {"command": sys.executable, "args": [str(Path(__file__).with_name("mcp_server.py"))]}
+    config = world.folder / "mcp.json"
+    config.write_text(
+        json.dumps({"mcpServers": {"vault": server | {"env": {"VAULT_TOKEN": SECRET}}}})
+    )
+    daemon = await world.serve()
+    flags = ("--model", model, "--mode", mode, "--mcp-config", config, "--permissions", "allow")
+    assert said((await real.run("SAY:first", *flags)).events) == "first"
+    assert known_as in real.requests[-1]["model"]
+    await world.cli("restart")
+
+    result = await real.run(f"WRITE:{world.work}/new text")
+    assert known_as in real.requests[-1]["model"]
+    assert not of_type(result.events, "permission.requested")
+    assert (world.work / "new").exists() == (mode != "plan")
+
+    result = await real.run("MCP:vault reveal")
+    assert f"it is {SECRET}" in real.last_request
+    assert SECRET not in json.dumps(of_type(world.stored(), "tool.updated")) + daemon.log
+    assert "it is ***" in said(result.events)
+
+
+async def test_a_wrong_model_lists_the_right_ones(world, real):
+    result = await real.run("SAY:x", "--model", "no-such")
+    assert ends(result.events) == [("failed", "start_failed")]
+    assert CHOICES[real.name][0] in result.events[-1]["error"]["message"]
+    assert real.requests == []
+
+
+async def test_attachments_reach_the_model(world, real):
+    text, image = world.folder / "brief.md", world.folder / "pixel.png"
+    text.write_text("the heron flies at noon\n")
+    image.write_bytes(base64.b64decode(PIXEL))
+    result = await real.run("SAY:seen\n", "--attach", text, "--attach", image)
+    assert (result.status, said(result.events)) == (0, "seen")
+    assert "the heron flies at noon" in real.last_request and "iVBORw0KGgo" in real.last_request
+
+
+@pytest.mark.parametrize("real", ["claude", "opencode"], indirect=True)
+async def test_cost_is_counted_once_across_a_load(world, real):
+    async def cost_after(prompt):
+        await real.run(prompt)
+        return (await world.cli("ls", "--format", "json")).json[0]["usage"]["cost"]
+
+    await world.serve()
+    first = await cost_after("SAY:one")
+    await world.cli("restart")
+    assert await cost_after("HTTP:429") == first > 0
+    # Claude also pays for a title, whenever it gets round to one.
+    assert round(await cost_after("SAY:two") / first, 6) in (
+        (2, 3) if real.name == "claude" else (2,)
+    )
