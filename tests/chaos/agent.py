@@ -5,6 +5,8 @@ deed is noted before it is done, so whatever the supervisor has observed is in t
 `said` is noted afterwards, so whatever it counts is in the pipe.
 """
 
+# ruff: noqa: PTH (importing pathlib would double what it costs to start)
+
 import fcntl
 import json
 import os

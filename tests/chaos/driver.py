@@ -1,4 +1,4 @@
-"""Plays one plan, as the supervisor's clients and as its bad luck. It takes notes and judges nothing."""
+"""Plays one plan, as the supervisor's clients and its bad luck. It takes notes, and no more."""
 
 import dataclasses
 import random
@@ -210,7 +210,7 @@ class Performance:
 
     async def idle(self, session):
         while (info := await self.request("session.get", session)) and info["state"] == "running":
-            await self.link.until(lambda: self.cursors[session] > info["last_seq"])  # noqa: B023
+            await self.link.until(lambda: self.cursors[session] > info["last_seq"])
             await trio.sleep(0.02)  # Not once for each chunk.
         return info
 

@@ -72,6 +72,9 @@ class SocketLink(Link):
         nursery.start_soon(self.pump)
         return self
 
+    async def close(self):
+        await self._socket.aclose()
+
     async def _send(self, text):
         await self._socket.send_message(text)
 

@@ -34,7 +34,7 @@ class Stage:
         lines = (f"{key} = {value}\n" for key, value in config.items())
         (self.home / "config.toml").write_text("".join(lines))
         # The product beside these tests is the one that runs, also in a copy of the tree.
-        self._env = {"PATH": os.defpath, "HOME": str(folder), "PYTHONPATH": str(HERE.parent.parent)}
+        self.env = {"PATH": os.defpath, "HOME": str(folder), "PYTHONPATH": str(HERE.parent.parent)}
 
     def note(self, what, **fields):
         self.notes.append({"what": what, "at": time.time(), "run": self.run, **fields})
@@ -80,7 +80,7 @@ class Stage:
                 stdout=subprocess.PIPE,
                 stderr=log,
                 cwd=self.folder,
-                env=self._env,
+                env=self.env,
                 start_new_session=True,
             )
         spawned["pid"] = self.process.pid

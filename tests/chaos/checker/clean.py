@@ -53,7 +53,7 @@ def _due_to_be_gone(evidence, note):
 
 
 def _is_beyond_reach(evidence, process):
-    """One that has scrubbed its environment and left its tree is found only while agentctl lives."""
+    """One that scrubs its environment and leaves its tree is found only while agentctl lives."""
     if "scrubbed" not in process.get("kind", ""):
         return False
     agent = process["agent"]

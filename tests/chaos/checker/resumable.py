@@ -67,8 +67,33 @@ def _nothing_forgotten(evidence, session, runs):
         for request in requests:
             if "response" in request and since < request["at"] < request["answered"] < until:
                 yield f"resume found nothing to take up after {broken[0]}"
-        for ready in evidence.noted("ready"):
-            flags = evidence.noted("spawn", run=ready["run"])[0]["flags"]
-            due = "--resume-stopped" in flags and broken[0].reason in _RESUMED_AT_BOOT
-            if due and since < ready["at"] < until:
-                yield f"--resume-stopped did not take up {broken[0]}"
+        yield from _resumed_unasked(evidence, session, run, following)
+
+
+def _resumed_unasked(evidence, session, run, following):
+    """`--resume-stopped` takes up what a stop broke off, unless the user has cancelled it since."""
+    first = next(turn for turn in run if turn.broke_off)
+    until = following[0].queued_at if following else inf
+    cancels = [
+        cancel
+        for cancel in evidence.requests("session.cancel", session)
+        if cancel["at"] < until and cancel.get("answered", inf) > run[0].queued_at
+    ]
+    wanted = first.reason in _RESUMED_AT_BOOT
+    for ready in evidence.noted("ready"):
+        flags = evidence.noted("spawn", run=ready["run"])[0]["flags"]
+        due = wanted and "--resume-stopped" in flags and not cancels
+        if due and run[-1].ended_at < ready["at"] < until:
+            yield f"--resume-stopped did not take up {first}"
+    asked = any(
+        request["at"] <= until <= request.get("answered", inf)
+        for request in evidence.requests("session.resume", session)
+    )
+    if following and following[0].token == first.token and not asked:
+        called_off = any(
+            "response" in cancel and run[-1].queued_at < cancel["at"] < cancel["answered"] < until
+            for cancel in cancels
+        )
+        flags = evidence.noted("spawn", run=evidence.run_at(until))[0]["flags"]
+        if called_off or not (wanted and "--resume-stopped" in flags):
+            yield f"{first} was resumed though nobody wanted that"

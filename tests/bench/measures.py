@@ -1,0 +1,187 @@
+"""Each measure is one round for one contender, freshly started, and returns named figures."""
+
+import json
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from statistics import median
+
+from tests.bench.contender import resident_mib, wait_for
+from tests.bench.ours import COMMAND, ENDED, Ours
+from tests.bench.wire import Recording
+
+CHUNKS = 20_000
+TOOL_CALLS = 5_000
+PACED_CHUNKS = 500
+SESSIONS = 50
+STALL_CHUNKS = 200_000
+STALL_SECONDS = 8
+PROBES = 10
+
+
+def _warm_session(contender):
+    session = contender.session()
+    _answered(contender.turn(session, "chunks 1").data)
+    return session
+
+
+def _answered(data):
+    if b"@c00000000" not in data:
+        raise RuntimeError(f"a turn did not deliver its chunk: {data[-500:]!r}")
+
+
+def _timed(work, *arguments):
+    began = time.perf_counter()
+    work(*arguments)
+    return time.perf_counter() - began
+
+
+def _lost(contender, recording, sent, kind):
+    """For us, an event that is not in the journal is lost too."""
+    kept = recording.delivered
+    if isinstance(contender, Ours):
+        kept = min(kept, Recording(pieces=[(0, b"".join(contender.stored(kind)))]).delivered)
+    return sent - kept
+
+
+def chunks(contender):
+    contender.start()
+    recording = contender.turn(_warm_session(contender), f"chunks {CHUNKS}")
+    lost = _lost(contender, recording, CHUNKS, "message.chunk")
+    return {"chunks": recording.delivered / recording.seconds, "chunks lost": lost}
+
+
+def tools(contender):
+    contender.start()
+    recording = contender.turn(_warm_session(contender), f"tools {TOOL_CALLS}")
+    lost = _lost(contender, recording, 2 * TOOL_CALLS, "tool.updated")
+    return {"tools": recording.delivered / recording.seconds, "tools lost": lost}
+
+
+def latency(contender):
+    contender.start()
+    latencies = contender.turn(_warm_session(contender), f"paced {PACED_CHUNKS} 2000").latencies_ms
+    return {"latency": median(latencies), "latency lost": PACED_CHUNKS - len(latencies)}
+
+
+def warm(contender):
+    _answered(contender.first_answer())
+    times = [_timed(lambda: _answered(contender.command("chunks 1"))) for _ in range(3)]
+    return {"warm": 1000 * median(times)}
+
+
+def cold(contender):
+    return {"cold": 1000 * _timed(lambda: _answered(contender.first_answer()))}
+
+
+def memory(contender):
+    contender.start()
+    for _ in range(SESSIONS):
+        _warm_session(contender)
+    return {"memory": resident_mib(contender.own_processes())}
+
+
+def stall(contender):
+    contender.start()
+    session = _warm_session(contender)
+    before = peak = resident_mib(contender.own_processes())
+    with ThreadPoolExecutor(1) as reader:
+        turn = reader.submit(contender.turn, session, f"chunks {STALL_CHUNKS}", STALL_SECONDS)
+        while not turn.done():
+            peak = max(peak, resident_mib(contender.own_processes()))
+            time.sleep(0.1)
+    lost = _lost(contender, turn.result(), STALL_CHUNKS, "message.chunk")
+    return {"stall": peak - before, "stall lost": lost}
+
+
+def _hang(ours, session):
+    if b"@h" not in ours.turn(session, "hang", until=b"@h").data:
+        raise RuntimeError("a turn did not start")
+    return session
+
+
+def sigterm(ours):
+    ours.start()
+    sessions = [_hang(ours, ours.session()) for _ in range(SESSIONS)]
+
+    def stop():
+        ours.daemon.terminate()
+        for _, socket in sessions:  # As clients would, they read to the close frame and hang up.
+            while socket.read():
+                pass
+            socket.close()
+        ours.daemon.wait()
+        wait_for(lambda: not ours.processes(), "the agents to be gone")
+
+    seconds = _timed(stop)
+    stopped = sum(json.loads(end)["outcome"] == "stopped" for end in ours.stored("turn.ended"))
+    return {"sigterm": seconds, "sigterm lost": SESSIONS - stopped}
+
+
+def busy(ours):
+    """The slowest of several probes, while ten floods are stored and read."""
+    ours.start()
+    quiet, *floods = (_warm_session(ours) for _ in range(11))
+    ended = threading.Event()
+
+    def drain(socket):
+        with suppress(OSError, ValueError):
+            while (data := socket.read()) and ENDED not in data:
+                pass
+        ended.set()
+
+    def cancel():
+        quiet[1].send("session.cancel", session_id=quiet[0])
+        if b'"cancelled"' not in Recording().fill(quiet[1].read, ENDED).data:
+            raise RuntimeError("the cancel did not end the turn")
+
+    for session in floods:
+        ours.turn(session, "chunks 99999999", until=b"@c")
+        threading.Thread(target=drain, args=[session[1]], daemon=True).start()
+    healths, cancels = [], []
+    for _ in range(PROBES):
+        _hang(ours, quiet)
+        healths.append(_timed(ours.health))
+        cancels.append(_timed(cancel))
+    if ended.is_set():
+        raise RuntimeError("a flood ended before the probes did")
+    return {"health": 1000 * max(healths), "cancel": 1000 * max(cancels)}
+
+
+def scale(ours):
+    """How many times as long ten times the work takes."""
+    ours.start()
+    session = _warm_session(ours)
+    few, many = (ours.turn(session, f"chunks {count}").seconds for count in (CHUNKS, 10 * CHUNKS))
+    figures = {"scale events": many / few}
+
+    def open_sessions(count):
+        for _ in range(count):
+            _warm_session(ours)
+
+    few = _timed(open_sessions, SESSIONS // 10)
+    return figures | {"scale sessions": _timed(open_sessions, SESSIONS) / few}
+
+
+def history(ours):
+    """Ten sessions with 200 turns and 20,000 chunks in all, and then with ten times that."""
+    ours.start()
+    names = [_warm_session(ours)[0] for _ in range(10)]
+    samples = []
+    for turns in (20, 180):
+        for name in names:
+            session = ours.session(name)
+            for _ in range(turns):
+                ours.turn(session, "chunks 100")
+            session[1].close()
+        boots, listings = [], []
+        for _ in range(3):
+            ours.stop()
+            boots.append(_timed(ours.start))
+            listings.append(_timed(ours.output_of, COMMAND, "ls"))
+        session = ours.session(names[0])
+        times = [ours.turn(session, "chunks 1").seconds for _ in range(50)]
+        samples.append([median(each) for each in (boots, listings, times)])
+    ratios = (large / small for small, large in zip(*samples, strict=True))
+    return dict(zip(("history boot", "history ls", "history turn"), ratios, strict=True))

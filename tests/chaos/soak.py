@@ -1,0 +1,147 @@
+"""`python -m tests.chaos.soak`: many turns and agent starts in one boot leave nothing behind."""
+
+import argparse
+import json
+import os
+import signal
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import psutil
+import trio
+
+from tests.chaos.links import SocketLink
+from tests.chaos.stage import HERE, PATIENCE_SECONDS, Stage
+
+SESSIONS = 4
+# The turns of one agent's life. The last is its death, so the next batch starts a new one.
+BATCH = [
+    [("say", 20)],
+    [("tool", "completed"), ("tool", "in_progress")],
+    [("ask", "yes")],
+    [("say", 1), ("hang", None)],
+    [("say", 200)],
+    [("spawn", "setsid-orphan-quiet")],
+    [("ask", "ignore"), ("hang", None)],
+    [("end", "refusal")],
+    [("say", 1)],
+    [("say", 1), ("end", "exit")],
+]
+# By how much each may grow once it is warm. A leak of one object a start would be 150 or more.
+LIMITS = {"MiB": 2, "files": 0, "tasks": 0, "objects": 100}
+
+
+async def live_one_life(address, session):
+    """On a connection of its own, so that connections come and go too."""
+    events = []
+    link = SocketLink(lambda _, payload: events.extend(payload["events"]))
+
+    async def next_event(*kinds):
+        while True:
+            await link.until(lambda: events)
+            if (event := events.pop(0))["type"] in kinds:
+                return event
+
+    async with trio.open_nursery() as nursery:
+        await link.connect(nursery, address, None)
+        info = (await link.ask("session.get", session_id=session))["payload"]
+        await link.ask("session.subscribe", session_id=session, after=info["last_seq"])
+        counts = Counter()
+        for steps in BATCH:
+            await link.ask("session.prompt", session_id=session, prompt=f"- 0 {json.dumps(steps)}")
+            if ("hang", None) in steps:
+                await next_event("message.chunk", "permission.requested")
+                await link.ask("session.cancel", session_id=session)
+            elif ("ask", "yes") in steps:
+                asked = await next_event("permission.requested")
+                answer = {"permission_id": asked["permission_id"], "option_id": "yes"}
+                await link.ask("permission.respond", session_id=session, **answer)
+            counts[f"turns {(await next_event('turn.ended'))['outcome']}"] += 1
+        await next_event("agent.stopped")
+        await link.close()
+    return counts + Counter(["agent starts"])
+
+
+async def sample(stage, process):
+    """The least of a few looks, since a connection that has just closed takes a moment to go."""
+    looks, file = [], stage.folder / f"{process.pid}.probe"
+    for _ in range(3):
+        await trio.sleep(0.1)
+        process.send_signal(signal.SIGUSR1)
+        with trio.fail_after(PATIENCE_SECONDS):
+            while not file.exists():  # noqa: ASYNC110
+                await trio.sleep(0.01)
+        outside = {"MiB": process.memory_info().rss / 2**20, "files": process.num_fds()}
+        looks.append(outside | json.loads(file.read_text()))
+        file.unlink()
+    return {key: min(look[key] for look in looks) for key in LIMITS}
+
+
+async def soak(stage, starts):
+    """Return the counts of what was done, and each process's figures after each quarter."""
+    stage.env["PYTHONPATH"] += os.pathsep + str(HERE / "probe")
+    stage.begin_act(0)
+    await stage.spawn("daemon", grace=1)
+    address = await stage.address()
+    backend = psutil.Process(stage.process.pid)
+    processes = {"backend": backend, "agentctl": backend.children()[0]}
+    names = [f"s{number}" for number in range(SESSIONS)]
+    async with trio.open_nursery() as nursery:
+        link = await SocketLink(None).connect(nursery, address, None)
+        for name in names:
+            command, cwd = stage.agent_command(name, []), str(stage.folder / "work")
+            await link.ask("session.create", name=name, command=command, cwd=cwd)
+        await link.close()
+    counts, figures = Counter(), {name: [] for name in processes}
+
+    async def work(session, lives):
+        for _ in lives:
+            with trio.fail_after(PATIENCE_SECONDS):
+                counts.update(await live_one_life(address, session))
+
+    for quarter in range(4):
+        lives = iter(range(quarter, starts, 4))
+        async with trio.open_nursery() as nursery:
+            for name in names:
+                nursery.start_soon(work, name, lives)
+        for name, process in processes.items():
+            figures[name].append(await sample(stage, process))
+    stage.process.terminate()
+    await stage.exited()
+    return counts, figures
+
+
+def growth_past_limits(figures):
+    """The first quarter is the warm-up, in which caches fill."""
+    return [
+        f"{name} {key} grew by {last[key] - first[key]:g}; the limit is {limit}"
+        for name, (first, *_, last) in figures.items()
+        for key, limit in LIMITS.items()
+        if last[key] - first[key] > limit
+    ]
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.chaos.soak", description=__doc__)
+    parser.add_argument("--starts", type=int, default=200, help="each has 10 turns; default: 200")
+    with tempfile.TemporaryDirectory(prefix="soak-") as folder:
+        stage = Stage(Path(folder).resolve(), {})
+        try:
+            counts, figures = trio.run(soak, stage, parser.parse_args().starts)
+        finally:
+            stage.close()
+    print(", ".join(f"{count:,} {what}" for what, count in sorted(counts.items())), end="\n\n")
+    print("| Process | Measure | After 25% | 50% | 75% | 100% |\n|---|---|--:|--:|--:|--:|")
+    for name, quarters in figures.items():
+        for key in LIMITS:
+            cells = " | ".join(f"{round(quarter[key], 1):,}" for quarter in quarters)
+            print(f"| {name} | {key} | {cells} |")
+    leaks = growth_past_limits(figures)
+    print("\n" + ("\n".join(leaks) or "Flat."))
+    return 1 if leaks else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
