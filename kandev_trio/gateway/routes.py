@@ -4,6 +4,7 @@ from typing import Any
 
 import orjson
 from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route, WebSocketRoute
@@ -11,8 +12,9 @@ from starlette.types import ASGIApp
 from starlette.websockets import WebSocket
 
 from kandev_trio.gateway.api import Caller, error_payload, parse_request
+from kandev_trio.gateway.assets import asset_routes
 from kandev_trio.gateway.connection import Connection
-from kandev_trio.gateway.door import Door
+from kandev_trio.gateway.door import SUBPROTOCOL, TICKET_PATH, Door
 from kandev_trio.model import codec, limits
 from kandev_trio.model import requests as r
 from kandev_trio.model.errors import (
@@ -63,6 +65,11 @@ async def restart(request: Request) -> Response:
     return _json(await _caller(request).perform(r.Restart()), 202)
 
 
+async def credential(request: Request) -> Response:
+    """The door has taken the caller's ticket."""
+    return _json({"token": _caller(request).endpoint.token})
+
+
 async def action(request: Request) -> Response:
     body = bytearray()
     async for data in request.stream():
@@ -88,7 +95,7 @@ async def events(request: Request) -> Response:
 
 
 async def serve_websocket(socket: WebSocket) -> None:
-    await socket.accept()
+    await socket.accept(SUBPROTOCOL if SUBPROTOCOL in socket.scope["subprotocols"] else None)
     await Connection(socket, socket.state.caller).run()
 
 
@@ -97,13 +104,22 @@ async def _on_error(request: Request, error: Exception) -> Response:
     return _json(error_payload(error), _STATUSES.get(type(error), 500))
 
 
+async def _on_bad_route(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    problem = InvalidRequest(f"{request.method} {request.scope['path']}: {error.detail.lower()}")
+    response = _json(error_payload(problem), error.status_code)
+    response.headers.update(error.headers or {})
+    return response
+
+
 async def _on_disconnect(request: Request, error: Exception) -> Response:
     return Response(status_code=400)
 
 
 def make_app() -> ASGIApp:
+    open_routes = [Route("/health", health), *asset_routes()]
     routes = [
-        Route("/health", health),
+        Route(TICKET_PATH, credential, methods=["POST"]),
         Route("/api/v1/app-state", app_state),
         Route("/api/v1/system/info", system_info),
         Route("/api/v1/system/restart-capability", restart_capability),
@@ -112,5 +128,10 @@ def make_app() -> ASGIApp:
         Route("/api/v1/sessions/{session:path}/events", events),
         WebSocketRoute("/ws", serve_websocket),
     ]
-    handlers = {KandevError: _on_error, ClientDisconnect: _on_disconnect}
-    return Door(Starlette(routes=routes, exception_handlers=handlers))
+    handlers = {
+        KandevError: _on_error,
+        HTTPException: _on_bad_route,
+        ClientDisconnect: _on_disconnect,
+    }
+    app = Starlette(routes=[*routes, *open_routes], exception_handlers=handlers)
+    return Door(app, open_paths=[route.path for route in open_routes])

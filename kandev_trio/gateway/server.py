@@ -26,7 +26,8 @@ async def serve(boot: Boot, endpoint: Endpoint) -> None:
     config = Config()
     config.errorlog = logging.getLogger("kandev_trio.gateway")
     config.include_server_header = False
-    config.websocket_max_message_size = limits.FRAME_BYTES
+    # Past our own limit a frame gets an error that names it. Past this one, a bare close (1009).
+    config.websocket_max_message_size = 2 * limits.FRAME_BYTES
     app = ASGIWrapper(cast(Any, make_app()))
     context = WorkerContext(max_requests=None)
 

@@ -1,0 +1,140 @@
+// What the page knows of the daemon, and the loop that keeps it connected.
+
+import { ApiError, connectionLost, credential, http } from "./http.js";
+import { Socket } from "./socket.js";
+
+const RETRY_MS = [100, 300, 600, 1000, 1000, 2000];
+const RESTART_MS = 45_000;
+// The port stays open through a restart, so this many failures mean that the daemon has gone.
+const ATTEMPTS_BEFORE_RESTART_FAILS = 5;
+
+class Daemon extends EventTarget {
+  /** "connecting", "open", "lost" or "signed-out". */
+  link = "connecting";
+  bootId = null;
+  runtime = { status: "available" };
+  capability = null;
+  /** `{busy, problem}` of the restart that this page asked for, in this boot. */
+  restart = {};
+  sessions = new Map();
+  #socket = null;
+  #wake = () => {};
+  #restartTimer = 0;
+
+  get online() {
+    return this.link === "open";
+  }
+
+  get canRunAgents() {
+    return this.online && this.runtime.status === "available";
+  }
+
+  find(idOrName) {
+    return this.sessions.get(idOrName) ?? [...this.sessions.values()].find(({ name }) => name === idOrName);
+  }
+
+  ask(action, payload) {
+    return this.#socket?.ask(action, payload) ?? Promise.reject(connectionLost());
+  }
+
+  /** Listen for "change", "open" (each new connection) or "events" (a page of a session's). */
+  on(type, listener, signal) {
+    this.addEventListener(type, ({ detail }) => listener(detail), { signal });
+  }
+
+  retryNow() {
+    this.#wake();
+  }
+
+  async stayConnected() {
+    for (let failures = 0; ; failures++) {
+      try {
+        await this.#connect();
+        failures = 0;
+        await this.#socket.closed;
+        this.#set({ link: "lost" });
+      } catch (error) {
+        if (!(error instanceof ApiError)) reportError(error);
+        this.#socket?.close();
+        this.#set({ link: error.code === "unauthorized" ? "signed-out" : "lost" });
+      }
+      if (this.link === "signed-out" || failures >= ATTEMPTS_BEFORE_RESTART_FAILS) {
+        this.#failRestart("The daemon did not come back. Its log says why.");
+      }
+      await new Promise((resolve) => {
+        this.#wake = resolve;
+        if (this.link === "lost") setTimeout(resolve, RETRY_MS[failures] ?? RETRY_MS.at(-1));
+      });
+    }
+  }
+
+  async requestRestart() {
+    this.#set({ restart: { busy: true } });
+    this.#restartTimer = setTimeout(() => this.#failRestart("The daemon did not come back in time."), RESTART_MS);
+    try {
+      await http("POST", "system/restart");
+    } catch (error) {
+      this.#failRestart(error.message);
+    }
+  }
+
+  remember(session) {
+    if (!this.sessions.has(session.id)) this.sessions.set(session.id, session);
+  }
+
+  #failRestart(problem) {
+    clearTimeout(this.#restartTimer);
+    if (this.restart.busy) this.#set({ restart: { problem } });
+  }
+
+  async #connect() {
+    if (!credential()) throw new ApiError({ code: "unauthorized", message: "no credential" });
+    // HTTP first: a browser does not say why a WebSocket was refused.
+    const { boot_id, initialState } = await http("GET", "app-state");
+    this.capability = await http("GET", "system/restart-capability");
+    this.#adopt(boot_id, initialState.agentRuntime, initialState.sessions);
+    const socket = (this.#socket = new Socket((action, payload) => this.#onNotification(action, payload)));
+    await socket.opened;
+    // Asked again on the socket, where answers and notifications come in the order they were true.
+    await socket.ask("user.subscribe");
+    const status = await socket.ask("system.status");
+    this.#adopt(status.boot_id, status.runtime, this.sessions.values());
+    this.#adopt(this.bootId, this.runtime, (await socket.ask("session.list")).sessions);
+    this.#set({ link: "open" });
+    this.#emit("open");
+  }
+
+  #adopt(bootId, runtime, sessions) {
+    if (bootId !== this.bootId) {
+      clearTimeout(this.#restartTimer);
+      Object.assign(this, { bootId, runtime, restart: {} });
+    }
+    this.sessions = new Map(Array.from(sessions, (session) => [session.id, session]));
+    this.#noteRuntime(runtime);
+    this.#emit("change");
+  }
+
+  /** Only a new boot ends an outage. */
+  #noteRuntime(runtime) {
+    if (runtime.status !== "available") this.runtime = runtime;
+  }
+
+  #onNotification(action, payload) {
+    if (action === "session.events") return this.#emit("events", payload);
+    if (action === "session.state_changed") this.sessions.set(payload.id, payload);
+    if (action === "session.removed") this.sessions.delete(payload.session_id);
+    if (action === "system.agent_runtime.status_changed") this.#noteRuntime(payload);
+    this.#emit("change");
+  }
+
+  #set(fields) {
+    Object.assign(this, fields);
+    this.#emit("change");
+  }
+
+  #emit(type, detail) {
+    this.dispatchEvent(new CustomEvent(type, { detail }));
+  }
+}
+
+export const daemon = new Daemon();

@@ -1,0 +1,42 @@
+// Changes to a file, as the rows of a unified diff.
+
+import { diffArrays } from "../vendor/jsdiff/diff/array.js";
+import { h } from "./dom.js";
+import { count, visible } from "./format.js";
+
+const CONTEXT = 3;
+const PATIENCE_MS = 50;
+const SIGNS = { added: "+", removed: "−", same: " ", gap: " " };
+
+const known = new WeakMap();
+const lines = (text) => (text ? text.replace(/\r?\n$/, "").split(/\r?\n/) : []);
+
+/** `[{kind, text}]`, with long unchanged stretches left out. */
+export function diffRows(diff) {
+  if (!known.has(diff)) known.set(diff, compare(lines(diff.old_text), lines(diff.new_text)));
+  return known.get(diff);
+}
+
+function compare(before, after) {
+  const rewritten = [{ removed: true, value: before }, { added: true, value: after }];
+  const parts = diffArrays(before, after, { timeout: PATIENCE_MS }) ?? rewritten;
+  return parts.flatMap(({ added, removed, value }, index) => {
+    const rows = value.map((text) => ({ kind: added ? "added" : removed ? "removed" : "same", text }));
+    const [head, tail] = [index > 0 ? CONTEXT : 0, index < parts.length - 1 ? CONTEXT : 0];
+    const skipped = rows.length - head - tail;
+    if (added || removed || skipped < 2) return rows;
+    const gap = { kind: "gap", text: count(skipped, "unchanged line") };
+    return [...rows.slice(0, head), gap, ...rows.slice(head + skipped)];
+  });
+}
+
+export function diffView(rows) {
+  return h("div.diff", {}, rows.map(({ kind, text }) =>
+    h(`div.${kind}`, {}, h("span.sign", {}, SIGNS[kind]), h("span", {}, visible(text)))));
+}
+
+export function diffSize(diffs) {
+  const rows = diffs.flatMap(diffRows);
+  const total = (kind) => rows.filter((row) => row.kind === kind).length;
+  return [h("span.plus", {}, `+${total("added")}`), " ", h("span.minus", {}, `−${total("removed")}`)];
+}

@@ -1,0 +1,105 @@
+// Keeps one session's timeline filled: its end first, then what is live, and history on demand.
+
+import { daemon } from "./daemon.js";
+import { ApiError, http } from "./http.js";
+import { isChunk, Timeline } from "./timeline.js";
+
+const SPAN = 1000;
+const LONGEST_MESSAGE_KEPT_WHOLE = 5000;
+
+export class Feed {
+  timeline = null;
+  #id;
+  #subscription = Math.random().toString(36).slice(2);
+  #signal;
+  #onChange;
+  #loading = false;
+
+  constructor(sessionId, signal, onChange) {
+    this.#id = sessionId;
+    this.#signal = signal;
+    this.#onChange = onChange;
+    daemon.on("open", () => this.#follow(), signal);
+    daemon.on("events", (page) => this.#receive(page), signal);
+    signal.addEventListener("abort", () => this.#ask("session.unsubscribe").catch(unlessBug));
+    if (daemon.online) this.#follow();
+  }
+
+  get hasEarlier() {
+    return this.timeline?.firstSeq > 0;
+  }
+
+  async loadEarlier() {
+    if (this.#loading || !this.hasEarlier || !daemon.online || this.#signal.aborted) return false;
+    this.#loading = true;
+    try {
+      this.timeline.prepend(await this.#stretchEndingAt(this.timeline.firstSeq));
+      this.#onChange();
+      return true;
+    } catch (error) {
+      unlessBug(error);
+      return false;
+    } finally {
+      this.#loading = false;
+    }
+  }
+
+  /** Runs for each new connection, and goes on from the last event that was seen. */
+  async #follow() {
+    try {
+      if (!this.timeline) {
+        const { last_seq: last } = await daemon.ask("session.get", { session_id: this.#id });
+        const timeline = await this.#stretchEndingAt(last);
+        this.timeline ??= timeline;
+      }
+      if (this.#signal.aborted) return;
+      this.#onChange();
+      await this.#ask("session.subscribe", { after: this.timeline.lastSeq });
+    } catch (error) {
+      unlessBug(error);
+      if (error.code === "lost") setTimeout(() => daemon.online && !this.#signal.aborted && this.#follow(), 1000);
+    }
+  }
+
+  #ask(action, payload) {
+    return daemon.ask(action, { session_id: this.#id, subscription_id: this.#subscription, ...payload });
+  }
+
+  #receive({ subscription_id: subscription, events }) {
+    if (subscription !== this.#subscription) return;
+    for (const event of events) this.timeline.add(event);
+    this.#onChange();
+  }
+
+  /** It begins between two messages if it can, because half a message is not good Markdown. */
+  async #stretchEndingAt(last) {
+    let [events, after, start] = [[], last, -1];
+    while (start < 0) {
+      const until = after;
+      after = Math.max(0, until - SPAN);
+      events = [...(await this.#fetch(after, until)), ...events];
+      start = after === 0 ? 0 : events.findIndex((event) => !isChunk(event));
+      if (start < 0 && events.length >= LONGEST_MESSAGE_KEPT_WHOLE) {
+        start = events.slice(0, SPAN).findIndex((event) => event.text.endsWith("\n")) + 1;
+      }
+    }
+    const timeline = new Timeline(after + start);
+    for (const event of events.slice(start)) timeline.add(event);
+    return timeline;
+  }
+
+  async #fetch(after, until) {
+    const events = [];
+    while (after + events.length < until) {
+      const page = await http("GET", `sessions/${this.#id}/events?after=${after + events.length}`);
+      if (!page.events.length) break;
+      events.push(...page.events);
+    }
+    return events.slice(0, until - after);
+  }
+}
+
+/** The shell already tells of a lost connection or a removed session. */
+function unlessBug(error) {
+  if (!(error instanceof ApiError)) throw error;
+}

@@ -1,0 +1,90 @@
+// Words for states, times, money and paths.
+
+const REASONS = {
+  backend_shutdown: "The supervisor was shut down.",
+  backend_crash: "The supervisor ended without warning.",
+  agentctl_exited: "The agent runtime stopped.",
+  earlier_turn_failed: "An earlier turn failed.",
+  timeout: "It timed out.",
+  agent: "The agent cancelled it.",
+  refusal: "The agent refused.",
+  max_tokens: "It reached the token limit.",
+  max_turn_requests: "It reached the agent's limit of requests.",
+  user: "",
+  end_turn: "",
+};
+
+export const POLICIES = {
+  ask: "Ask me each time",
+  reads: "Allow reads, ask about the rest",
+  allow: "Allow everything",
+  deny: "Deny everything",
+};
+
+const OUTCOMES = {
+  completed: { label: "Completed", icon: "check" },
+  cancelled: { label: "Cancelled", icon: "dash" },
+  stopped: { label: "Stopped", icon: "pause" },
+  failed: { label: "Failed", icon: "error" },
+};
+
+export const reason = (code) => REASONS[code] ?? code;
+export const outcome = (name) => OUTCOMES[name] ?? { label: name, icon: "circle" };
+export const needsPerson = (session) => session.pending_permissions.length > 0 || session.state === "failed";
+
+export function status(session) {
+  if (session.pending_permissions.length) return { tone: "asking", label: "Needs approval", icon: "shield" };
+  if (session.state === "failed") return { tone: "failed", label: "Failed", icon: "error" };
+  if (session.state === "stopped") return { tone: "stopped", label: "Stopped", icon: "pause" };
+  if (session.state !== "running") return { tone: "idle", label: "Idle", icon: "circle" };
+  if (session.waiting) return { tone: "waiting", label: "Waiting", icon: "clock" };
+  if (session.stalled) return { tone: "waiting", label: "Stalled", icon: "clock" };
+  return { tone: "running", label: "Running", icon: "spinner" };
+}
+
+export function ago(at) {
+  const minutes = Math.floor((Date.now() - Date.parse(at)) / 60_000);
+  if (minutes < 1) return "now";
+  if (minutes < 60) return `${minutes} min`;
+  if (minutes < 24 * 60) return `${Math.floor(minutes / 60)} h`;
+  return new Date(at).toLocaleDateString(undefined, { month: "short", day: "numeric" });
+}
+
+export function clock(at) {
+  const date = new Date(at);
+  const day = date.toDateString() === new Date().toDateString() ? {} : { month: "short", day: "numeric" };
+  return date.toLocaleString(undefined, { ...day, hour: "numeric", minute: "2-digit" });
+}
+
+export function duration(seconds) {
+  if (seconds < 9.95) return `${seconds.toFixed(1)} s`;
+  const whole = Math.round(seconds);
+  if (whole < 60) return `${whole} s`;
+  if (whole < 3600) return `${Math.floor(whole / 60)} min ${whole % 60} s`;
+  return `${Math.floor(whole / 3600)} h ${Math.floor((whole % 3600) / 60)} min`;
+}
+
+export const between = (start, end) => start && end && duration((Date.parse(end) - Date.parse(start)) / 1000);
+
+export function cost({ cost: amount, currency }) {
+  if (amount === null) return null;
+  const figure = amount.toFixed(amount > 0 && amount < 0.01 ? 4 : 2);
+  return currency === "USD" ? `$${figure}` : `${figure} ${currency ?? ""}`.trim();
+}
+
+export function tokens({ input_tokens: read, output_tokens: written }) {
+  const parts = [read !== null && `${read.toLocaleString()} in`, written !== null && `${written.toLocaleString()} out`];
+  return parts.filter(Boolean).join(", ");
+}
+
+export const count = (number, noun) => `${number.toLocaleString()} ${noun}${number === 1 ? "" : "s"}`;
+export const folderName = (path) => path.split("/").findLast(Boolean) ?? "/";
+export const relative = (path, cwd) => (path.startsWith(`${cwd}/`) ? path.slice(cwd.length + 1) : path);
+
+/** A command must read as it will run: spell out what is invisible or reorders the text. */
+export function visible(text) {
+  return text.replace(/(?![\n\t])[\p{Cc}\p{Cf}\p{Zl}\p{Zp}]/gu, (character) => `\\u{${character.codePointAt(0).toString(16)}}`);
+}
+
+/** Commands colour their output, which means nothing outside a terminal. */
+export const withoutColours = (text) => text.replace(/\x1b\[[0-9;?]*[A-Za-z]/g, "");

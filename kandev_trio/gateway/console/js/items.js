@@ -1,0 +1,108 @@
+// How each item of the timeline looks.
+
+import { fill, h, icon, withCode } from "./dom.js";
+import * as format from "./format.js";
+import { link, markdownIn } from "./markdown.js";
+import { describe, heading, toolView } from "./tools.js";
+
+const LONG_PROMPT = 2000;
+const PLAN_ICONS = { completed: "done", in_progress: "clock" };
+const ANSWERERS = { user: "", policy: " by policy", timeout: " after no answer" };
+
+/** `{element, update}`. An update draws only if the item has changed. */
+export function itemView(item, context) {
+  const { element, draw } = VIEWS[item.kind](item, context);
+  let version = null;
+  return {
+    element,
+    update() {
+      if (version !== item.version) draw();
+      version = item.version;
+    },
+  };
+}
+
+const simple = (selector, render) => (item, context) => {
+  const element = h(selector);
+  return { element, draw: () => fill(element, render(item, context)) };
+};
+
+const VIEWS = {
+  tool: toolView,
+
+  message(item) {
+    const element = h(`div.message.prose${item.continued ? ".continued" : ""}`);
+    const render = markdownIn(element);
+    return { element, draw: () => render(item.opener + item.text) };
+  },
+
+  thought(item) {
+    const [preview, body] = [h("span.clip"), h("div.prose")];
+    const summary = h("summary", {}, icon("chevron"), h("span.verb", {}, "Thought"), preview);
+    const element = h("details.thought", { open: item.open, ontoggle: draw }, summary, body);
+    const render = markdownIn(body);
+    function draw() {
+      item.open = element.open;
+      preview.textContent = item.text.slice(0, 200).replaceAll("**", "");
+      if (item.open) render(item.opener + item.text);
+    }
+    return { element, draw };
+  },
+
+  prompt: simple("div.prompt", ({ queued }) => queued && promptBubble(queued, h("time", { datetime: queued.at }, format.clock(queued.at)))),
+
+  plan: simple("div.plan", ({ entries }) => [h("p.plan-title", {}, "Plan", h("span", {}, planProgress(entries))), planList(entries)]),
+
+  permission: simple("div.line", ({ request, answer }, { cwd }) => {
+    if (!request || !answer) return null;
+    const kind = request.options.find((option) => option.option_id === answer.option_id)?.kind;
+    const decided = kind ?? (answer.by in ANSWERERS ? "reject" : null);
+    const verdict = decided ? (decided.startsWith("allow") ? "Allowed" : "Denied") : "Not answered";
+    const label = verdict + (kind?.endsWith("always") ? " always" : "") + (ANSWERERS[answer.by] ?? "");
+    const { verb, subject } = describe(request.title, request.payload, cwd);
+    return [icon("shield"), heading({ verb: label, subject: subject ?? verb })];
+  }),
+
+  end: simple("div.end", ({ event, startedAt }) => {
+    const { label, icon: symbol } = format.outcome(event.outcome);
+    const facts = [label, format.between(startedAt, event.at), !event.error && format.reason(event.reason)];
+    return [
+      h(`p.end-line${event.error ? ".tone-failed" : ""}`, {}, icon(symbol), h("span", {}, facts.filter(Boolean).join(" · "))),
+      event.error && h("pre.end-error", {}, event.error.message),
+    ];
+  }),
+
+  note: simple("div.line", ({ event }) => {
+    if (event.type === "agent.notice") return [icon("error"), h("span", {}, withCode(event.message))];
+    if (event.type === "agent.failed") return [icon("error"), h("span", {}, `The idle agent ended: ${event.error.message}`)];
+    const during = event.title ? `, during “${event.title}”` : "";
+    return [icon("clock"), h("span", {}, `No word from the agent for ${format.duration(event.seconds)}${during}.`)];
+  }),
+
+  content: simple("div.line", ({ content }) => {
+    const uri = content.uri ?? content.resource?.uri;
+    const label = [content.type, content.mimeType, content.name ?? uri].filter((part) => typeof part === "string").join(" · ");
+    return [icon("folder"), h("span", {}, "Attached: ", (typeof uri === "string" && link(uri, label)) || label)];
+  }),
+};
+
+export function promptBubble({ prompt, attachments = [] }, ...caption) {
+  const rest = prompt.slice(LONG_PROMPT);
+  // A prompt may be megabytes long, and a closed <details> costs no layout.
+  const bubble = h("div.bubble", {},
+    prompt.slice(0, LONG_PROMPT),
+    rest && h("details", {}, h("summary", {}, `${format.count(rest.length, "more character")}`), rest),
+    attachments.map((uri) => h("div.attachment", {}, `Attached: ${format.folderName(uri)}`)));
+  return [bubble, h("div.caption", {}, caption)];
+}
+
+export function planProgress(entries) {
+  return `${entries.filter((entry) => entry.status === "completed").length} of ${entries.length} done`;
+}
+
+export function planList(entries) {
+  return h("ul.steps", {}, entries.map(({ content, status }) =>
+    h("li", { "data-status": status },
+      h("span", { role: "img", "aria-label": status.replace("_", " ") || "pending" }, icon(PLAN_ICONS[status] ?? "circle")),
+      h("span", {}, content))));
+}

@@ -1,0 +1,87 @@
+// The shell: signs in, then keeps the notices, the list and one route on the page.
+
+import { daemon } from "./daemon.js";
+import { fill, h, icon, show, withCode } from "./dom.js";
+import { needsPerson } from "./format.js";
+import { onCredentialFromAnotherTab, redeemTicket } from "./http.js";
+import { notices } from "./notices.js";
+import { sessionPage } from "./session.js";
+import { sidebar } from "./sidebar.js";
+import { startPage } from "./start.js";
+
+const UPDATE_MS = 16;
+const AGE_MS = 30_000;
+
+const top = notices();
+const list = sidebar();
+const main = h("main", { tabindex: -1 });
+const skip = h("button.skip", { type: "button", onclick: () => main.focus() }, "Skip to the page");
+const shell = h("div.shell", {}, list.element, main);
+let page = null;
+let timer = 0;
+let ticketRefused = await redeemTicket();
+
+function route() {
+  const [, named] = location.hash.match(/^#\/sessions\/(.+)/) ?? [];
+  if (!named) return { key: "start", open: startPage };
+  const session = daemon.find(new URLSearchParams(`name=${named}`).get("name"));
+  return session ? { key: session.id, session, open: sessionPage } : { key: "missing", open: missingPage };
+}
+
+function update() {
+  clearTimeout(timer);
+  timer = 0;
+  if (!daemon.bootId) {
+    if (daemon.link !== "connecting") show(document.body, [daemon.link, ticketRefused], gate);
+    return;
+  }
+  // Nothing is painted before the state is known, so an outage is there on first paint.
+  show(document.body, "shell", () => [h("header", {}, skip, top.element), shell]);
+  const { key, session, open } = route();
+  if (page?.key !== key) {
+    page?.life.abort();
+    const life = new AbortController();
+    const navigated = page !== null;
+    page = { key, life, ...open(life.signal, session) };
+    fill(main, page.element);
+    if (navigated) main.focus();
+  }
+  shell.classList.toggle("at-list", key === "start" && location.hash !== "#/new" && daemon.sessions.size > 0);
+  shell.classList.toggle("offline", !daemon.online);
+  top.update();
+  list.update(session?.id);
+  page.update?.(session);
+  const waiting = [...daemon.sessions.values()].filter(needsPerson).length;
+  const outage = daemon.runtime.status !== "available" && "Runtime stopped";
+  document.title = (waiting ? `(${waiting}) ` : "") + [outage, session?.name, "kandev-trio"].filter(Boolean).join(" · ");
+}
+
+/** The whole page, for a browser that has never been let in. */
+function gate() {
+  let [heading, text] = ["Sign in from your terminal", "This browser has no valid credential."];
+  if (ticketRefused) text = "That link has been used or has expired: each works once.";
+  if (daemon.link === "lost") [heading, text] = ["Connection lost", "The daemon does not answer. Reconnecting…"];
+  return h("main.gate", {},
+    h("img", { src: "/console/icon.svg", alt: "" }),
+    h("h1", {}, heading),
+    h("p", { role: "status" }, withCode(`${text} Run \`kandev-trio open\` for a new link.`)));
+}
+
+function missingPage() {
+  const element = h("div.gate", {},
+    h("h1", {}, "No such session"),
+    h("p", {}, "It may have been removed."),
+    h("a.button", { href: "#/" }, icon("back"), "All sessions"));
+  return { element };
+}
+
+// A timer, not an animation frame: the title must keep counting while the tab is hidden.
+daemon.on("change", () => (timer ||= setTimeout(update, UPDATE_MS)));
+setInterval(update, AGE_MS);
+addEventListener("hashchange", async () => {
+  ticketRefused = await redeemTicket();
+  daemon.retryNow();
+  update();
+});
+onCredentialFromAnotherTab(() => daemon.retryNow());
+daemon.stayConnected();

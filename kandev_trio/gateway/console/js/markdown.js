@@ -1,0 +1,70 @@
+// Markdown from agents is hostile. The parser only finds tokens; the nodes are made here, from text.
+
+import { lexer } from "../vendor/marked/marked.esm.js";
+import { arrange, h } from "./dom.js";
+
+// The parser's time grows faster than the count of these in one paragraph.
+const MARKS = /[*_[~>]/g;
+const MOST_MARKS = 400;
+
+/** Returns a function that shows text in `element`. Blocks that did not change keep their nodes. */
+export function markdownIn(element) {
+  let blocks = [];
+  return (text) => {
+    try {
+      blocks = parse(text).map((token, index) =>
+        blocks[index]?.raw === token.raw ? blocks[index] : { raw: token.raw, node: render(token) });
+    } catch {
+      blocks = [{ node: h("p.plain", {}, text) }]; // Nested deeper than the stack.
+    }
+    arrange(element, blocks.map((block) => block.node));
+  };
+}
+
+function parse(text) {
+  const prose = text.replace(/^```[^]*?(^```|$(?![^]))/gm, "");
+  if (prose.split(/\n\n|\n(?=[-|] )/).some((part) => part.match(MARKS)?.length > MOST_MARKS)) return [{ type: "html", block: true, raw: text }];
+  return lexer(text, { gfm: true, breaks: true }).filter((token) => token.type !== "space");
+}
+
+const children = (token) => token.tokens.map(render);
+const wrap = (tag) => (token) => h(tag, {}, children(token));
+
+const RENDERERS = {
+  paragraph: wrap("p"),
+  blockquote: wrap("blockquote"),
+  strong: wrap("strong"),
+  em: wrap("em"),
+  del: wrap("del"),
+  list_item: wrap("li"),
+  space: () => null,
+  br: () => h("br"),
+  hr: () => h("hr"),
+  escape: (token) => token.text,
+  text: (token) => (token.tokens ? children(token) : token.text),
+  codespan: (token) => h("code", {}, token.text),
+  code: (token) => h("pre", { tabindex: 0 }, h("code", {}, token.text)),
+  checkbox: (token) => (token.checked ? "☑ " : "☐ "),
+  // The page's own h1 is the session's name.
+  heading: (token) => h(`h${Math.min(token.depth + 1, 6)}`, {}, children(token)),
+  list: (token) => h(token.ordered ? "ol" : "ul", { start: token.ordered && token.start }, token.items.map(render)),
+  link: (token) => link(token.href, children(token)) ?? token.raw,
+  // Loading an image would tell its server what the URL holds, so it is only a link.
+  image: (token) => link(token.href, `[image: ${token.text || token.href}]`) ?? token.raw,
+  html: (token) => (token.block ? h("p.plain", {}, token.raw.trimEnd()) : token.raw),
+  table: (token) =>
+    h("div.table", { tabindex: 0 }, h("table", {},
+      h("thead", {}, row("th", token.header)),
+      h("tbody", {}, token.rows.map((cells) => row("td", cells))))),
+};
+
+const row = (tag, cells) => h("tr", {}, cells.map((cell) => h(`${tag}.align-${cell.align ?? "left"}`, {}, children(cell))));
+
+function render(token) {
+  return (RENDERERS[token.type] ?? (({ raw }) => h("p.plain", {}, raw.trimEnd())))(token);
+}
+
+export function link(href, label) {
+  if (!/^https?:\/\//i.test(href) || !URL.canParse(href)) return null;
+  return h("a", { href, title: href, target: "_blank", rel: "noopener noreferrer" }, label);
+}

@@ -1,0 +1,80 @@
+// The list of sessions, with those that need a person first.
+
+import { daemon } from "./daemon.js";
+import { arrange, h, icon, show } from "./dom.js";
+import * as format from "./format.js";
+
+const FILTER_FROM = 8;
+const MOST_ROWS = 200;
+const GROUPS = ["Needs you", "Running", "Recent"];
+
+const groupOf = (session) => (format.needsPerson(session) ? 0 : session.state === "running" ? 1 : 2);
+const asks = (session) => Math.sign(session.pending_permissions.length);
+// Running sessions are ordered by what does not change, or they would trade places under the pointer.
+const sortKey = (session) => (groupOf(session) === 1 ? session.created_at : session.updated_at);
+
+export const sessionHref = (session) => `#/sessions/${encodeURIComponent(session.id)}`;
+
+export function sidebar() {
+  let rows = new Map();
+  let currentId = null;
+  const groups = GROUPS.map((name) => {
+    const [size, list] = [h("span.size"), h("ul")];
+    return { size, list, element: h("section", {}, h("h2", {}, name, size), list) };
+  });
+  const note = h("p.list-note");
+  const filter = h("input", {
+    type: "search",
+    placeholder: "Filter sessions",
+    "aria-label": "Filter sessions",
+    oninput: () => update(currentId),
+  });
+  const element = h("nav.sidebar", { "aria-label": "Sessions" },
+    h("div.sidebar-top", {},
+      h("a.brand", { href: "#/" }, h("img", { src: "/console/icon.svg", alt: "" }), "kandev-trio"),
+      h("a.button", { href: "#/new", "aria-label": "New session" }, icon("plus"), "New")),
+    filter,
+    h("div.groups", {}, groups.map((group) => group.element), note));
+
+  function update(id) {
+    currentId = id;
+    filter.hidden = daemon.sessions.size < FILTER_FROM && !filter.value;
+    const wanted = filter.value.trim().toLowerCase();
+    const found = [...daemon.sessions.values()]
+      .filter(({ name, title, agent, cwd }) => [name, title, agent, cwd].join("\n").toLowerCase().includes(wanted))
+      .sort((a, b) => groupOf(a) - groupOf(b) || asks(b) - asks(a) || (sortKey(a) < sortKey(b) ? 1 : -1));
+    const listed = found.slice(0, MOST_ROWS);
+    rows = new Map(listed.map((session) => [session.id, row(session, rows.get(session.id), session.id === id)]));
+    groups.forEach((group, index) => {
+      const members = listed.filter((session) => groupOf(session) === index);
+      group.element.hidden = !members.length;
+      group.size.textContent = members.length;
+      arrange(group.list, members.map((session) => rows.get(session.id)));
+    });
+    note.textContent = "";
+    if (!found.length) note.textContent = wanted ? "No session matches." : "No sessions yet.";
+    if (found.length > MOST_ROWS) note.textContent = `Filter to find ${found.length - MOST_ROWS} older ones.`;
+  }
+
+  return { element, update };
+}
+
+function row(session, existing, current) {
+  const item = existing ?? h("li", {}, h("a.row", { href: sessionHref(session) }));
+  const { name, agent, cwd, updated_at: at } = session;
+  const status = format.status(session);
+  const topic = session.title ?? session.last_turn?.prompt;
+  const age = status.tone === "running" ? "now" : format.ago(at);
+  const cost = format.cost(session.usage);
+  item.firstChild.ariaCurrent = current ? "page" : null;
+  show(item.firstChild, [status, topic, age, cost], () => [
+    h(`span.row-icon.tone-${status.tone}`, {}, icon(status.icon)),
+    h("span.row-name.clip", {}, name),
+    h("time.row-side", { datetime: at, title: `Last activity: ${format.clock(at)}` }, age),
+    topic && h("span.row-topic.clip", {}, topic),
+    h("span.row-facts.clip", { title: cwd },
+      h(`span.tone-${status.tone}`, {}, status.label), ` · ${agent} · ${format.folderName(cwd)}`),
+    h("span.row-side", {}, cost),
+  ]);
+  return item;
+}

@@ -1,0 +1,54 @@
+// One WebSocket: requests, notifications, and noticing that it has gone quiet.
+
+import { ApiError, connectionLost, credential } from "./http.js";
+
+const BEAT_MS = 5_000;
+const MISSED_BEATS = 3;
+
+export class Socket {
+  #raw = new WebSocket(`${location.origin.replace("http", "ws")}/ws`, ["kandev-trio", `bearer.${credential()}`]);
+  #pending = new Map();
+  #lastId = 0;
+  #missedBeats = 0;
+  #beats = setInterval(() => this.#beat(), BEAT_MS);
+  #opening = Promise.withResolvers();
+  #closing = Promise.withResolvers();
+  opened = this.#opening.promise;
+  closed = this.#closing.promise;
+
+  constructor(notify) {
+    this.#raw.onopen = this.#opening.resolve;
+    this.#raw.onclose = () => this.close();
+    this.#raw.onmessage = ({ data }) => {
+      this.#missedBeats = 0;
+      const { id, type, action, payload } = JSON.parse(data);
+      const waiter = this.#pending.get(id);
+      this.#pending.delete(id);
+      if (type === "notification") notify(action, payload);
+      else if (type === "error") waiter?.reject(new ApiError(payload));
+      else waiter?.resolve(payload);
+    };
+  }
+
+  ask(action, payload = {}) {
+    if (this.#raw.readyState !== WebSocket.OPEN) return Promise.reject(connectionLost());
+    const waiter = Promise.withResolvers();
+    this.#pending.set(++this.#lastId, waiter);
+    this.#raw.send(JSON.stringify({ id: this.#lastId, type: "request", action, payload }));
+    return waiter.promise;
+  }
+
+  close() {
+    clearInterval(this.#beats);
+    this.#raw.onmessage = this.#raw.onclose = null;
+    this.#raw.close();
+    for (const waiter of [this.#opening, ...this.#pending.values()]) waiter.reject(connectionLost());
+    this.#closing.resolve();
+  }
+
+  // A dead tunnel closes nothing. Count beats, not seconds, so that a sleep misses only one.
+  #beat() {
+    if (++this.#missedBeats > MISSED_BEATS) this.close();
+    else if (this.#missedBeats > 1) this.ask("system.status").catch(() => {});
+  }
+}

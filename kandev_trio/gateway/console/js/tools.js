@@ -1,0 +1,102 @@
+// Tool calls: one line that says what was done, and under it the command, output or diff.
+
+import { diffRows, diffSize, diffView } from "./diff.js";
+import { button, fill, h, icon, show } from "./dom.js";
+import { count, relative, visible, withoutColours } from "./format.js";
+
+const OUTPUT_LINES = 8;
+const OUTPUT_CHARACTERS = 1500;
+const DIFF_ROWS = 24;
+const SHORT_COMMAND = 60;
+const STATUS_ICONS = { completed: "check", failed: "cross", cancelled: "dash", in_progress: "spinner" };
+
+const asText = (value) => (typeof value === "string" ? value : value === null ? "" : JSON.stringify(value, null, 2));
+
+/** A verb and its object. */
+export function describe(title, payload, cwd) {
+  const path = payload?.path && relative(payload.path, cwd);
+  const [verb, subject] = {
+    shell: ["Run", payload?.command],
+    read: ["Read", path],
+    edit: ["Edit", payload?.diffs?.length && (path ?? relative(payload.diffs[0].path, cwd))],
+    search: ["Search", payload?.query],
+    fetch: ["Fetch", payload?.url ?? payload?.query],
+    subagent: ["Subagent", payload?.description],
+  }[payload?.kind] ?? [];
+  return subject ? { verb, subject: visible(subject) } : { verb: visible(title || "Tool call") };
+}
+
+export function heading({ verb, subject }) {
+  return subject ? [h("span.verb", {}, verb), h("span.subject.clip", {}, subject.slice(0, 300))] : h("span.clip", {}, verb);
+}
+
+/** What went into a call besides its heading: a subagent's prompt, or an unknown tool's input. */
+export function inputOf(payload) {
+  return asText(payload.prompt ?? payload.input ?? payload.details ?? null);
+}
+
+export const cutNote = (payload) => payload.truncated && h("p.cut", {}, "This was too long to keep whole, and has been cut.");
+
+export function toolView(item, { cwd }) {
+  const summary = h("summary", { onclick: () => (item.open = !element.open) });
+  const body = h("div.tool-body");
+  const element = h("details.tool", { ontoggle: drawBody }, summary, body);
+
+  function drawBody() {
+    if (!element.open) return;
+    show(body, [item.version, item.whole], () => toolBody(item, cwd, showAll));
+  }
+
+  function showAll() {
+    item.whole = true;
+    drawBody();
+    summary.focus({ preventScroll: true });
+  }
+
+  function draw() {
+    const { title, status, payload } = item;
+    const exit = payload?.exit_status;
+    const failed = status === "failed" || exit;
+    fill(summary,
+      h(`span.tool-status${failed ? ".tone-failed" : ""}`, { role: "img", "aria-label": (status ?? "running").replace("_", " ") },
+        icon(failed ? "cross" : STATUS_ICONS[status] ?? "circle")),
+      heading(describe(title, payload, cwd)),
+      h("span.tool-result", {}, payload?.diffs?.length > 0 && diffSize(payload.diffs), Boolean(exit) && `exit ${exit}`),
+      icon("chevron"));
+    const ran = payload?.kind === "shell" && Boolean(payload.output || item.appended);
+    element.open = item.open ?? (ran || (payload?.diffs?.length > 0 && status !== "pending"));
+    drawBody();
+  }
+
+  return { element, draw };
+}
+
+function toolBody({ payload, appended, whole }, cwd, showAll) {
+  const more = (label) => button(".more", label, showAll);
+  const text = (selector, all, fromEnd) => {
+    if (!all) return null;
+    const lines = all.split("\n");
+    const part = fromEnd
+      ? lines.slice(-OUTPUT_LINES).join("\n").slice(-OUTPUT_CHARACTERS)
+      : lines.slice(0, OUTPUT_LINES).join("\n").slice(0, OUTPUT_CHARACTERS);
+    if (whole || part === all) return h(selector, {}, all);
+    const parts = [h(selector, {}, part), more(lines.length > OUTPUT_LINES ? `Show all ${count(lines.length, "line")}` : "Show all")];
+    return fromEnd ? parts.reverse() : parts;
+  };
+  const { command = "", diffs = [], output = "", kind } = payload ?? {};
+  const parts = [
+    (command.length > SHORT_COMMAND || command.includes("\n")) && text("pre.command", visible(command)),
+    payload && text("pre.input", inputOf(payload)),
+    ...diffs.map((diff) => {
+      const rows = diffRows(diff);
+      return [
+        diffs.length > 1 && h("p.path", {}, relative(diff.path, cwd)),
+        diffView(whole ? rows : rows.slice(0, DIFF_ROWS)),
+        !whole && rows.length > DIFF_ROWS && more("Show the whole diff"),
+      ];
+    }),
+    text("pre.output", withoutColours(asText(output) + appended).trimEnd(), kind === "shell"),
+    payload && cutNote(payload),
+  ].filter(Boolean);
+  return parts.length ? parts : h("p.cut", {}, "No output.");
+}
