@@ -53,7 +53,9 @@ class ToolState:
     @property
     def paths_read(self) -> tuple[str, ...] | None:
         """Every path that it names, if all it does is read or search files."""
-        if self.kind not in ("read", "search") or at(self.raw_input, "command") is not None:
+        if self.kind not in ("read", "search") or self.diffs:
+            return None
+        if at(self.raw_input, "command") is not None:
             return None  # Codex calls some shell commands reads, by their look.
         globs = (text_at(self.raw_input, key) for key in ("pattern", "glob", "include"))
         if any(_LEAVES_ITS_FOLDER.search(glob) for glob in globs if glob):

@@ -7,7 +7,7 @@ import attrs
 from kandev_trio.agentctl import quirks
 from kandev_trio.agentctl.payloads import ToolState, snapshot
 from kandev_trio.agentctl.untrusted import objects_at, text_at, texts_of
-from kandev_trio.model import limits
+from kandev_trio.model import codec, limits
 from kandev_trio.model.events import FINAL_TOOL_STATUSES, Event, ToolOutput, ToolUpdated
 from kandev_trio.model.payloads import MiscPayload, Payload
 from kandev_trio.model.values import Json, fields
@@ -17,6 +17,7 @@ _PAYLOAD_KEYS = frozenset({"kind", "rawInput", "rawOutput", "content", "location
 _TITLE_CHARACTERS = 500
 # A finished call may still get a late update, but a long turn must not keep them all.
 _FINISHED_CALLS_KEPT = 64
+_CHEAP_PAYLOAD_BYTES = 4 * limits.KIB
 
 
 @attrs.define
@@ -25,6 +26,8 @@ class ToolCall:
     state: ToolState = attrs.field(factory=ToolState)
     told: Payload | None = None
     """The payload that readers can put together from the events so far."""
+    untold_bytes: int = 0
+    """How much output has been replaced since `told`."""
     refused: bool = False
     """Its permission was denied or cancelled, so it is not running, whatever its status."""
 
@@ -57,7 +60,7 @@ class ToolCalls:
         _merge(state, update)
         finishing = state.status in FINAL_TOOL_STATUSES and call_id in self._open
         payload = None
-        if call.told is None or not _PAYLOAD_KEYS.isdisjoint(update):
+        if call.told is None or finishing or not _PAYLOAD_KEYS.isdisjoint(update):
             payload = self._news(call, finishing=finishing)
         if payload or heading != (state.title, state.status):
             self._announce(call, payload)
@@ -93,6 +96,14 @@ class ToolCalls:
                 self._emit(ToolOutput(tool_call_id=call.id, text=new[len(old) :]))
             if not finishing and old_rest == new_rest:
                 return None
+        elif old_rest == new_rest and new != old and call.state.status not in FINAL_TOOL_STATUSES:
+            # Output that is replaced, such as a progress bar, can only go out with the whole
+            # payload. A large one waits until the agent has sent as much as it would cost.
+            call.untold_bytes += len(codec.encode(new))
+            if call.untold_bytes + _CHEAP_PAYLOAD_BYTES < len(codec.encode(call.told)):
+                call.told = before
+                return None
+        call.untold_bytes = 0
         return None if call.told == before else call.told
 
     def _announce(self, call: ToolCall, payload: Payload | None) -> None:

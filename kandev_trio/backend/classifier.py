@@ -101,7 +101,7 @@ _AUTH = (
     r"authentication (required|failed)|invalid[ _](x-)?api[ _-]key"
     r"|api key (is )?(missing|not valid)"
 )
-_RATE = r"rate[ _-]limit|too many requests"
+_RATE = r"rate[ _-]limit(?!er)|too many requests"
 _UNAVAILABLE = (
     r"overloaded|service unavailable|bad gateway|experiencing high demand"
     r"|stream disconnected before completion|unable to connect to api|cannot connect to api"

@@ -26,6 +26,8 @@ def parse_mcp_servers(servers: Json, source: str) -> dict[str, McpServer]:
 
 
 def _parse_server(entry: Json, where: str) -> McpServer:
+    if isinstance(entry, Mapping) and "httpUrl" in entry:  # Gemini CLI's name for it.
+        entry = {"url": entry["httpUrl"], **entry}
     # Other tools add keys of their own, so extras pass. A near miss would pass silently too.
     server = codec.validate(entry, McpServer, where, allow_extra_keys=True)
     for key in entry:
