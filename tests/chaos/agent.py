@@ -5,7 +5,8 @@ deed is noted before it is done, so whatever the supervisor has observed is in t
 `said` is noted afterwards, so whatever it counts is in the pipe.
 """
 
-# ruff: noqa: PTH (importing pathlib would double what it costs to start)
+# Importing pathlib would add much to what each start costs.
+# ruff: noqa: PTH103, PTH110, PTH123
 
 import fcntl
 import json

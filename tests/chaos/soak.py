@@ -29,8 +29,8 @@ BATCH = [
     [("say", 1)],
     [("say", 1), ("end", "exit")],
 ]
-# By how much each may grow once it is warm. A leak of one object a start would be 150 or more.
-LIMITS = {"MiB": 2, "files": 0, "tasks": 0, "objects": 100}
+# By how much each may grow once it is warm.
+LIMITS = {"MiB": 2, "files": 0, "tasks": 0, "objects": 0}
 
 
 async def live_one_life(address, session):

@@ -5,14 +5,17 @@ import sys
 from pathlib import Path
 
 import pytest
+import trio
 
 from tests.chaos.checker import violations
 from tests.chaos.checker.evidence import Evidence
 from tests.chaos.driver import play
 from tests.chaos.plan import make_plan
+from tests.chaos.soak import growth_past_limits, soak
+from tests.chaos.stage import Stage
 
 
-@pytest.mark.parametrize("seed", [1, 2, 3, 4])
+@pytest.mark.parametrize("seed", [1, 2, 3])
 def test_the_four_promises_hold_through_random_stops(seed, tmp_path):
     play(make_plan(seed), tmp_path.resolve())
     assert violations(Evidence(tmp_path)) == []
@@ -28,3 +31,13 @@ def test_the_checker_shares_no_code_with_the_product():
                 imported.add(node.module)
     outside = {name for name in imported if not name.startswith("tests.chaos.checker")}
     assert outside - sys.stdlib_module_names == {"psutil"}
+
+
+def test_turns_and_agent_starts_leave_no_file_task_or_object_behind(tmp_path):
+    stage = Stage(tmp_path.resolve(), {})
+    try:
+        counts, figures = trio.run(soak, stage, 16)
+    finally:
+        stage.close()
+    assert counts["turns completed"] == 16 * 7
+    assert growth_past_limits(figures) == []

@@ -12,8 +12,10 @@ def report(*_):
 
     gc.collect()
     tasks = trio.lowlevel.current_statistics().tasks_living
+    # The product's own. Others come and go: Trio keeps up to 1,000 dead deadlines, for one.
+    objects = sum(str(type(each).__module__).startswith("kandev_trio") for each in gc.get_objects())
     draft = Path(f"{os.getpid()}.draft")
-    draft.write_text(json.dumps({"tasks": tasks, "objects": len(gc.get_objects())}))
+    draft.write_text(json.dumps({"tasks": tasks, "objects": objects}))
     draft.replace(f"{os.getpid()}.probe")
 
 
