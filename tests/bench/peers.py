@@ -87,11 +87,14 @@ class KandevAgentctl(Contender):
             "AGENTCTL_PORT": str(self.port),
             "AGENTCTL_BOOTSTRAP_NONCE": "made-up",
         }
-        self.spawn(MODULES / "@kdlbs/runtime-linux-x64/bin/agentctl")
+        self.server = self.spawn(MODULES / "@kdlbs/runtime-linux-x64/bin/agentctl")
         hello = {"nonce": "made-up"}
-        self.token = wait_for(lambda: request(self.port, "/auth/handshake", hello), self.name)[
-            "token"
-        ]
+        answer = wait_for(lambda: request(self.port, "/auth/handshake", hello), self.name)
+        self.token = answer["token"]
+
+    def own_processes(self):
+        """Without the shell that it opens for each session, which no other contender offers."""
+        return [process for process in self.processes() if process.pid == self.server.pid]
 
     def session(self):
         instance = {"id": f"s{next(self.ids)}", "workspace_path": str(self.work), "protocol": "acp"}
