@@ -49,11 +49,12 @@ class Conversation:
         self._questions: dict[str, _Question] = {}
         self._cancel: link.Cancel | None = None
         self._held_answer: link.Answered | None = None
-        self.in_turn = False
+        self._in_turn = False
 
     @property
-    def waits_for_person(self) -> bool:
-        return bool(self._questions)
+    def should_be_working(self) -> bool:
+        """Silence is no stall while a person is asked, or once the turn is cancelled."""
+        return self._in_turn and not self._questions and not self._cancel
 
     @property
     def _id(self) -> Json:
@@ -77,7 +78,7 @@ class Conversation:
         return link.Ready(pid=pid, conversation_id=self._id["sessionId"], abilities=abilities)
 
     def prompt(self, prompt: link.Prompt) -> None:
-        self.in_turn, self._cancel = True, None
+        self._in_turn, self._cancel = True, None
         self.updates.begin_turn()
         if warning := self.opening.warning:
             self._emit(AgentNotice(code="may_not_ask", message=self.mask(warning)))
@@ -85,7 +86,7 @@ class Conversation:
         self.rpc.request("session/prompt", {**self._id, "prompt": blocks}, self._on_answer)
 
     def cancel(self, cancel: link.Cancel) -> None:
-        if self.in_turn:
+        if self._in_turn:
             if self._cancel is None:
                 self.rpc.notify("session/cancel", self._id)
             self._cancel = cancel
@@ -155,7 +156,7 @@ class Conversation:
             return
         self.updates.tools.close_all()
         self._emit(self._held_answer)
-        self._held_answer, self.in_turn = None, False
+        self._held_answer, self._in_turn = None, False
 
     def _on_notification(self, method: str, params: Json) -> None:
         if method == "session/update":

@@ -193,9 +193,8 @@ class Handler:
     async def _watch_silence(self) -> None:
         conversation = self._conversation
         while True:
-            watching = conversation.in_turn and not conversation.waits_for_person
             due = self._silent_since + self._stall_notice
-            if not (watching and self._stall_notice):
+            if not (conversation.should_be_working and self._stall_notice):
                 due = inf
             if due > trio.current_time():
                 with trio.move_on_at(due) as self._alarm:

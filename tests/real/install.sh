@@ -1,10 +1,13 @@
 #!/bin/sh
 # Installs the pinned agents into .tools/, with Node 22 if this machine has an older one or none.
+# `install.sh FOLDER NAME` installs that folder's package-lock.json into .tools/NAME instead.
 set -eu
 here=$(cd "$(dirname "$0")" && pwd)
+source=$(cd "${1:-$here}" && pwd)
 tools=$here/../../.tools
 PATH=$tools/node/bin:$PATH
-mkdir -p "$tools/agents"
+target=$tools/${2:-agents}
+mkdir -p "$target"
 
 if ! node -e 'process.exit(parseInt(process.versions.node) < 22 ? 1 : 0)' 2>/dev/null; then
     if ! command -v micromamba >/dev/null; then
@@ -14,9 +17,9 @@ if ! node -e 'process.exit(parseInt(process.versions.node) < 22 ? 1 : 0)' 2>/dev
     micromamba create --quiet --yes --prefix "$tools/node" --channel conda-forge nodejs=22
 fi
 
-cd "$tools/agents"
-if ! cmp -s "$here/package-lock.json" installed.json; then
-    cp "$here/package.json" "$here/package-lock.json" .
+cd "$target"
+if ! cmp -s "$source/package-lock.json" installed.json; then
+    cp "$source/package.json" "$source/package-lock.json" .
     npm ci --no-audit --no-fund
     cp package-lock.json installed.json
 fi
