@@ -3,7 +3,6 @@
 import argparse
 import os
 import shutil
-import signal
 import sys
 import tempfile
 import time
@@ -63,9 +62,6 @@ def main():
     if min(options.rounds, options.jobs) < 1:
         parser.error("--rounds and --jobs must be 1 or more")
     seeds = range(options.seed, options.seed + options.rounds)
-    # A background job, or `nohup`, would hand these down ignored.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    signal.signal(signal.SIGHUP, signal.SIG_DFL)
     began, failed, covered, slowest = time.monotonic(), 0, Counter(), 0
     with ProcessPoolExecutor(options.jobs) as pool:
         for done, (report, coverage, late) in enumerate(pool.map(run_round, seeds), 1):

@@ -96,14 +96,14 @@ class _Planner(random.Random):
                 self.config[key] = self.choice(values)
         self.flags = [f for f in ("--resume-stopped", "--restart=auto") if self.chance(0.25)]
         sessions = {f"s{n}": self.session() for n in range(self.randint(2, 4))}
-        acts = [self.storm(n, sessions) for n in range(self.pick({1: 6, 2: 1}))]
-        acts.append(self.calm(len(acts), sessions))
-        for earlier, act in zip(acts, acts[1:], strict=False):  # noqa: RUF007
+        acts, still_runs = [], False
+        for make in [self.storm] * self.pick({1: 6, 2: 1}) + [self.calm]:
+            act = make(len(acts), sessions, "daemon" if still_runs else None)
             act.hasty = self.chance(0.4)
-            if _restarts(earlier):
-                act.kind = "daemon"
-            elif self.chance(0.08):
+            if acts and not still_runs and self.chance(0.08):
                 act.false_start = (self.uniform(0.1, 0.8), self.choice(("SIGTERM", "SIGKILL")))
+            acts.append(act)
+            still_runs = _restarts(act)
         grace = self.choice((0, 0.2, 0.5, 0.5, 1))
         return Plan(self.number, grace, self.flags, self.config, sessions, acts)
 
@@ -113,8 +113,8 @@ class _Planner(random.Random):
         policy = self.pick({"ask": 4, "allow": 1, "deny": 1})
         return {"traits": [*traits, f"on-cancel:{reaction}"], "permissions": policy}
 
-    def storm(self, act, sessions):
-        kind = self.pick({"daemon": 3, "host": 2})
+    def storm(self, act, sessions, kind):
+        kind = kind or self.pick({"daemon": 3, "host": 2})
         scripts = {name: self.script(act) for name in sessions}
         readers = [
             (self.choice(list(sessions)), self.choice((0, 0.01, 0.1, 3600)))
@@ -122,12 +122,15 @@ class _Planner(random.Random):
         ]
         return Act(kind, scripts, readers, self.blows(kind))
 
-    def calm(self, act, sessions):
+    def calm(self, act, sessions, kind):
         scripts = {}
         for name in sessions:
             resume = [("resume",), ("idle",)] if self.chance(0.6) else []
             scripts[name] = [("idle",), *resume, ("last", self.prompt(act, [("say", 3)]))]
-        kind = self.pick({"daemon": 3 if "--resume-stopped" in self.flags else 0.3, "host": 1})
+        # A host is the cheaper of the two.
+        kind = kind or self.pick(
+            {"daemon": 3 if "--resume-stopped" in self.flags else 0.3, "host": 1}
+        )
         return Act(kind, scripts, blows=[SETTLE, (0, "backend", "SIGTERM")])
 
     def prompt(self, act, steps):

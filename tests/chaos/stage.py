@@ -22,6 +22,12 @@ class Stuck(Exception):
     """Something that had to happen did not. The notes say what."""
 
 
+def _heed_signals():
+    """A background job, or `nohup`, would hand these down ignored."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+
 class Stage:
     def __init__(self, folder, config):
         self.folder = folder
@@ -82,6 +88,7 @@ class Stage:
                 cwd=self.folder,
                 env=self.env,
                 start_new_session=True,
+                preexec_fn=_heed_signals,
             )
         spawned["pid"] = self.process.pid
 
