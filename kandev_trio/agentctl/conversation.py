@@ -82,7 +82,13 @@ class Conversation:
         self.updates.begin_turn()
         if warning := self.opening.warning:
             self._emit(AgentNotice(code="may_not_ask", message=self.mask(warning)))
-        blocks = [{"type": "text", "text": prompt.text}, *map(self._block, prompt.attachments)]
+        abilities = self.opening.abilities
+        embed = "embedded-text" in abilities.capabilities and not (
+            abilities.name in quirks.DROPS_IMAGES_BESIDE_RESOURCES
+            and any(each.is_image for each in prompt.attachments)
+        )
+        blocks = [{"type": "text", "text": prompt.text}]
+        blocks += [_block(each, embed=embed) for each in prompt.attachments]
         self.rpc.request("session/prompt", {**self._id, "prompt": blocks}, self._on_answer)
 
     def cancel(self, cancel: link.Cancel) -> None:
@@ -110,14 +116,6 @@ class Conversation:
 
     def _mute(self) -> None:
         self.updates.muted = True
-
-    def _block(self, attachment: Attachment) -> Json:
-        if attachment.is_image:
-            return {"type": "image", "mimeType": attachment.media_type, "data": attachment.data}
-        if "embedded-text" not in self.opening.abilities.capabilities:
-            return {"type": "text", "text": f"Contents of {attachment.uri}:\n\n{attachment.data}"}
-        resource = {"uri": attachment.uri, "mimeType": attachment.media_type}
-        return {"type": "resource", "resource": {**resource, "text": attachment.data}}
 
     def _on_answer(self, response: Json) -> None:
         usage = at(response, "result", "usage")
@@ -198,3 +196,12 @@ class Conversation:
         )
         self._questions[permission_id] = _Question(request_id, request, call)
         self._emit(link.Asked(request=request, reads_only=reads))
+
+
+def _block(attachment: Attachment, *, embed: bool) -> Json:
+    if attachment.is_image:
+        return {"type": "image", "mimeType": attachment.media_type, "data": attachment.data}
+    if not embed:
+        return {"type": "text", "text": f"Contents of {attachment.uri}:\n\n{attachment.data}"}
+    resource = {"uri": attachment.uri, "mimeType": attachment.media_type, "text": attachment.data}
+    return {"type": "resource", "resource": resource}

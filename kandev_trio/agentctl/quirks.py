@@ -12,6 +12,9 @@ ASKING_MODES = {
     "@agentclientprotocol/codex-acp": "read-only",
 }
 
+# These drop a prompt's images, without a word, if it also has an embedded resource.
+DROPS_IMAGES_BESIDE_RESOURCES = ("gemini-cli",)
+
 # Claude and Codex say how they are logged in.
 AUTH_STATUS_METHOD = "_auth/status_update"
 

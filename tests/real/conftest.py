@@ -1,5 +1,6 @@
 import json
 import os
+import shlex
 import shutil
 
 import pytest
@@ -28,6 +29,14 @@ class Real:
         result = await self.start(prompt, *flags).finished()
         assert "Traceback" not in result.err
         return result
+
+    def tap(self):
+        """Copy what the agent writes into a file, and return its path."""
+        (command,) = (shlex.join(each.command) for each in PRESETS if each.name == self.name)
+        wire = self.world.folder / "wire"
+        tapped = ["sh", "-c", f'{command} | tee -a "$0"', str(wire)]
+        self.world.configure(f"[agents.{self.name}]\ncommand = {json.dumps(tapped)}")
+        return wire
 
     @property
     def last_request(self):

@@ -2,11 +2,9 @@
 
 import json
 import re
-import shlex
 
 import pytest
 
-from kandev_trio.backend.agents import PRESETS
 from tests.support import ROOT
 
 pytestmark = pytest.mark.agents
@@ -27,15 +25,13 @@ CATALOGUES = re.compile("available_commands_update|config_option_update|auth/sta
 
 
 async def test_record(world, real):
-    (command,) = (shlex.join(each.command) for each in PRESETS if each.name == real.name)
-    tap = ["sh", "-c", f"{command} | tee -a {world.folder}/wire"]
-    world.configure(f"[agents.{real.name}]\ncommand = {json.dumps(tap)}")
+    tap = real.tap()
     await world.serve()
     for prompt in PROMPTS:
         await real.run(prompt.replace("/project", str(world.work)), "--permissions", "allow")
     await world.cli("shutdown")
 
-    wire = (world.folder / "wire").read_text().replace(str(world.work)[1:], "project")
+    wire = tap.read_text().replace(str(world.work)[1:], "project")
     prompts, lines, turn = list(PROMPTS), [], []
     for line in wire.splitlines():
         message = {key: value for key, value in json.loads(line).items() if key != "jsonrpc"}

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -89,11 +90,11 @@ async def test_cost_is_counted_once_across_a_load(world, real):
         await real.run(prompt)
         return (await world.cli("ls", "--format", "json")).json[0]["usage"]["cost"]
 
+    wire = real.tap()
     await world.serve()
     first = await cost_after("SAY:one")
     await world.cli("restart")
     assert await cost_after("HTTP:429") == first > 0
-    # Claude also pays for a title, whenever it gets round to one.
-    assert round(await cost_after("SAY:two") / first, 6) in (
-        (2, 3) if real.name == "claude" else (2,)
-    )
+    total = await cost_after("SAY:two")
+    agents_own = float(re.findall(r'"cost":{"amount":([^,]+)', wire.read_text())[-1])
+    assert first < total == pytest.approx(agents_own)
