@@ -164,24 +164,35 @@ def scale(ours):
     return figures | {"scale sessions": _timed(open_sessions, SESSIONS) / few}
 
 
-def history(ours):
-    """Ten sessions with 200 turns and 20,000 chunks in all, and then with ten times that."""
+def history(small):
+    """Two homes, the second with ten times the turns and events, measured in alternation."""
+    with Ours() as large:
+        homes = (small, large)
+        names = {home: _fill(home, turns) for home, turns in zip(homes, (20, 200), strict=True)}
+
+        def ratio(repeats, seconds):
+            pairs = [[seconds(home) for home in homes] for _ in range(repeats)]
+            return median(long / short for short, long in pairs)
+
+        def boot(home):
+            home.stop()
+            return _timed(home.start)
+
+        figures = {
+            "history boot": ratio(3, boot),
+            "history ls": ratio(3, lambda home: _timed(home.output_of, COMMAND, "ls")),
+        }
+        sessions = {home: home.session(names[home]) for home in homes}
+        turn = ratio(50, lambda home: home.turn(sessions[home], "chunks 1").seconds)
+    return figures | {"history turn": turn}
+
+
+def _fill(ours, turns):
+    """Give ten sessions this many turns each, and return the id of one."""
     ours.start()
-    names = [_warm_session(ours)[0] for _ in range(10)]
-    samples = []
-    for turns in (20, 180):
-        for name in names:
-            session = ours.session(name)
-            for _ in range(turns):
-                ours.turn(session, "chunks 100")
-            session[1].close()
-        boots, listings = [], []
-        for _ in range(3):
-            ours.stop()
-            boots.append(_timed(ours.start))
-            listings.append(_timed(ours.output_of, COMMAND, "ls"))
-        session = ours.session(names[0])
-        times = [ours.turn(session, "chunks 1").seconds for _ in range(50)]
-        samples.append([median(each) for each in (boots, listings, times)])
-    ratios = (large / small for small, large in zip(*samples, strict=True))
-    return dict(zip(("history boot", "history ls", "history turn"), ratios, strict=True))
+    for _ in range(10):
+        session = ours.session()
+        for _ in range(turns):
+            _answered(ours.turn(session, "chunks 100").data)
+        session[1].close()
+    return session[0]
