@@ -153,7 +153,7 @@ class Agent:
                 if name not in known:
                     raise ValueError(f"unknown step; known: {' '.join(known)}")
                 known[name](self, argument)
-            except (ValueError, TypeError) as error:
+            except (ValueError, TypeError, KeyError) as error:
                 self.answer(error={"code": -32602, "message": f"{line[:80]}: {error}"})
                 return
 

@@ -107,3 +107,18 @@ async def test_request_ids_are_echoed_unchanged_and_never_made_public(world, ses
 async def test_an_answer_without_a_stop_reason_is_a_protocol_error(world, session_with):
     async with session_with(world.agent()) as session:
         assert (await finish(session, "/result {}")).reason == "protocol_error"
+
+
+async def test_an_agents_text_never_drives_the_terminal(world):
+    nasty = "\x1b[2J\x1b]0;title\x07\x9b1m[bold]<b>"
+    steps = [
+        update("agent_message_chunk", content={"type": "text", "text": nasty}),
+        update("tool_call", toolCallId="t", title=nasty, kind="execute", rawOutput=nasty),
+        update("plan", entries=[{"content": nasty}]),
+        f"/error {json.dumps({'code': 1, 'message': nasty})}",
+    ]
+    world.configure(nasty=world.agent(replies={"go": "\n".join(steps)}))
+    result = await world.cli("run", "--standalone", "--agent", "nasty", "go")
+    shown = result.out + result.err
+    assert not set(shown) & set("\x1b\x07\x9b")
+    assert shown.count("[bold]<b>") >= 4

@@ -151,3 +151,21 @@ async def test_check_reports_an_agent_or_says_what_to_do(world):
     result = await world.cli("agents", "--check", "codex")
     assert (result.status, "codex login" in result.err) == (1, True)
     assert (good.prompts(), (await world.cli("ls", "--format", "json")).json) == ([], [])
+
+
+async def test_agents_lists_what_is_installed_and_how_to_install_the_rest(world):
+    (world.work / "gemini").touch(mode=0o755)
+    await world.serve()
+    result = await world.cli("agents", env={"PATH": str(world.work)})
+    rows = {line.split()[0]: line for line in result.out.splitlines()}
+    assert "installed" in rows["gemini"] and "installed" in rows["demo"]
+    assert "missing" in rows["opencode"] and "npm install -g opencode-ai" in rows["opencode"]
+
+
+async def test_attachments_past_the_limit_are_refused_by_name(world, session_with):
+    large = world.work / "large.txt"
+    large.write_text("x" * (11 << 20))
+    async with session_with(world.agent()) as session:
+        with pytest.raises(InvalidRequest, match="20 MiB"):
+            await session.prompt("hello", attachments=[large, large])
+        assert session.last_seq == 0

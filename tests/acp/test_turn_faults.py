@@ -147,3 +147,31 @@ async def test_an_agent_that_cannot_be_made_to_ask_is_named_each_turn(world, ses
             assert [e.get("code") or e["type"] for e in events[-4:-1]] == [
                 *("turn.started", "may_not_ask", "message.chunk")
             ]
+
+
+async def test_a_waiting_request_is_answered_cancelled_before_the_cancel(world, session_with):
+    agent = world.agent()
+    async with session_with(agent) as session:
+        turn = await session.prompt("/ask make")
+        await first(turn.events(), "permission.requested")
+        await session.cancel()
+        assert ((await turn.wait()).outcome, session.pending_permissions) == ("cancelled", ())
+        await first((await session.prompt("/ask again")).events(), "permission.requested")
+    sent = [each.get("method") or each["result"]["outcome"]["outcome"] for each in agent.received()]
+    assert sent[2:8] == ["session/prompt", "cancelled", "session/cancel"] * 2
+
+
+async def test_ten_floods_lose_nothing_and_hold_up_no_reader_or_cancel(world):
+    daemon = await world.serve()
+    # It floods until it is cancelled, so all that follows happens under load.
+    agent = world.agent(replies={"flood": "/count 1000000000 0.0005"})
+    async with kandev_trio.connect(world.home) as client:
+        sessions = [await client.create_session(command=agent.command) for _ in range(10)]
+        turns = [await session.prompt("flood") for session in sessions]
+        for session, turn in zip(sessions, turns, strict=True):
+            await first(session.events(), "message.chunk", text="50 ")
+            assert await daemon.get("/health") == {"status": "ok"}
+            await session.cancel()
+            result = await turn.wait()
+            numbers = [int(word) for word in result.text.split()]
+            assert (result.outcome, numbers) == ("cancelled", list(range(1, len(numbers) + 1)))

@@ -59,8 +59,9 @@ def real(request, world, monkeypatch):
     (world.folder / "tmp").mkdir()
     with open_model_stub() as stub:
         env = SETUPS[request.param](world.user, stub.url)
-        for name, text in (env | {"PATH": path, "TMPDIR": str(world.folder / "tmp")}).items():
-            monkeypatch.setenv(name, text)
+        env |= {"PATH": path, "TMPDIR": world.folder / "tmp", "NODE_COMPILE_CACHE": TOOLS / "cache"}
+        for name, text in env.items():
+            monkeypatch.setenv(name, str(text))
         yield Real(world, request.param, stub)
 
 

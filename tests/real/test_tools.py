@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support import of_type, said
+from tests.support import eventually, of_type, said
 
 pytestmark = pytest.mark.agents
 
@@ -107,10 +107,10 @@ async def test_neither_a_sandbox_nor_a_subagent_gets_round_a_denial(world, real)
     for prompt in ("SANDBOXED:touch x", "SUBAGENT:SHELL:touch x"):
         result = await real.run(prompt, "--permissions", "deny")
         assert result.status in (0, 5)
-    if real.name != "opencode":  # Its subagents cannot ask, so they are offered no shell.
-        await world.start("logs", "s", "--follow", "--format", "json").prints(
-            '"by":"policy"' if real.name == "codex" else "touch x"
-        )
+    # Codex's sandbox refuses by itself, and its subagent asks when it likes, even after the turn.
+    # OpenCode's subagents cannot ask, so they get no shell.
+    expected = 2 if real.name == "claude" else 1
+    await eventually(lambda: len(of_type(world.stored(), "permission.resolved")) == expected)
     await world.cli("shutdown")
     assert not (world.work / "x").exists()
 
