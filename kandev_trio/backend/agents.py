@@ -63,14 +63,16 @@ PRESETS = (
         command=("claude-agent-acp",),
         asking_mode="default",
         install="npm install -g @agentclientprotocol/claude-agent-acp",
-        login="Log in with `claude /login`, or set ANTHROPIC_API_KEY.",
+        login="Log in with `claude-agent-acp --cli auth login`, or set ANTHROPIC_API_KEY.",
     ),
     Agent(
         name="codex",
         command=("codex-acp",),
         asking_mode="read-only",
         install="npm install -g @agentclientprotocol/codex-acp",
-        login="Log in with `codex login`, or set OPENAI_API_KEY.",
+        # It does not look at OPENAI_API_KEY by itself.
+        login="Log in with `codex login` or `codex-acp cli login`. To use a key: "
+        "`printenv OPENAI_API_KEY | codex-acp cli login --with-api-key`.",
     ),
     Agent(
         name="gemini",

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 from itertools import pairwise
 
 import orjson
@@ -13,6 +14,7 @@ from kandev_trio.agentctl.lines import LineSplitter, LineTooLong
 from kandev_trio.model import codec, link
 from tests.acp.helpers import Wire, notification
 from tests.acp.strategies import MESSAGE
+from tests.support import ROOT
 
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 0))
 fuzzed = settings(max_examples=EXAMPLES or 100, derandomize=not EXAMPLES)
@@ -72,6 +74,33 @@ def test_a_line_fails_exactly_when_it_is_over_the_limit(length, cuts):
     else:
         with pytest.raises(LineTooLong):
             split(data, cuts, limit=300)
+
+
+def places_in(item):
+    """Every container in this JSON, with each of its keys."""
+    keys = item if type(item) is dict else range(len(item)) if type(item) is list else ()
+    return [place for key in keys for place in [(item, key), *places_in(item[key])]]
+
+
+def test_no_odd_value_in_a_recorded_turn_crashes_the_normaliser():
+    turns = [
+        turn.splitlines()[1:]
+        for path in sorted(ROOT.glob("tests/acp/recordings/*.jsonl"))
+        for turn in ("\n" + path.read_text()).split('\n{"prompt"')[1:]
+    ]
+    odd = [None, True, -1, 2**64, 1e308, "", "\ud83d", [], [None], [{}], {}, {"text": {}}]
+    chance = random.Random(None if EXAMPLES else 0)
+    for _ in range(20 * EXAMPLES or 1000):
+        messages = [json.loads(line) for line in chance.choice(turns)]
+        messages[-1]["id"] = 1
+        places = places_in(messages)
+        values = [json.dumps(each) for each in (*odd, *(c[k] for c, k in chance.sample(places, 3)))]
+        for container, key in chance.sample(places, chance.randint(1, 4)):
+            container[key] = json.loads(chance.choice(values))
+        wire = Wire()
+        for message in messages:
+            wire.conversation.receive(json.dumps(message).encode())
+        assert_all_reports_decode(wire)
 
 
 @pytest.mark.parametrize("depth", [99, 101, 300, 1020, 1030, 50_000])

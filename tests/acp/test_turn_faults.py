@@ -161,17 +161,19 @@ async def test_a_waiting_request_is_answered_cancelled_before_the_cancel(world, 
     assert sent[2:8] == ["session/prompt", "cancelled", "session/cancel"] * 2
 
 
-async def test_ten_floods_lose_nothing_and_hold_up_no_reader_or_cancel(world):
+async def test_ten_floods_lose_nothing_beside_a_reader_and_a_cancel(world):
     daemon = await world.serve()
-    # It floods until it is cancelled, so all that follows happens under load.
-    agent = world.agent(replies={"flood": "/count 1000000000 0.0005"})
+    flood = "/repeat 3000 /say {n},"
     async with kandev_trio.connect(world.home) as client:
-        sessions = [await client.create_session(command=agent.command) for _ in range(10)]
-        turns = [await session.prompt("flood") for session in sessions]
-        for session, turn in zip(sessions, turns, strict=True):
-            await first(session.events(), "message.chunk", text="50 ")
-            assert await daemon.get("/health") == {"status": "ok"}
-            await session.cancel()
-            result = await turn.wait()
-            numbers = [int(word) for word in result.text.split()]
-            assert (result.outcome, numbers) == ("cancelled", list(range(1, len(numbers) + 1)))
+        waiting, *flooding = [
+            await client.create_session(command=world.agent().command) for _ in range(11)
+        ]
+        hanging = await waiting.prompt("/say ready\n/hang")
+        await first(hanging.events(), "message.chunk")
+        turns = [await session.prompt(flood) for session in flooding]
+        await first(flooding[0].events(), "message.chunk")
+        assert await daemon.get("/health") == {"status": "ok"}
+        await waiting.cancel()
+        assert (await hanging.wait()).outcome == "cancelled"
+        for turn in turns:
+            assert (await turn.wait()).text == "".join(f"{number}," for number in range(3000))

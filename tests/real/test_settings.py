@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.real.setups import KEY
 from tests.support import ends, of_type, said
 
 pytestmark = pytest.mark.agents
@@ -35,13 +36,17 @@ async def test_check_reports_what_the_agent_offers(world, real):
 
 
 @pytest.mark.parametrize("real", ["claude", "codex", "gemini"], indirect=True)
-async def test_check_says_how_to_log_in(world, real, monkeypatch):
+async def test_check_gives_log_in_advice_that_works(world, real, monkeypatch):
     for name in ("ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL", "GEMINI_API_KEY"):
         monkeypatch.delenv(name, raising=False)
     (world.user / ".codex/config.toml").unlink(missing_ok=True)
     result = await world.cli("agents", "--check", real.name)
     assert result.status == 1
-    assert f"`{real.name}" in result.err and "log in" in result.err.lower()
+
+    monkeypatch.setenv(re.search(r"[A-Z]+_API_KEY", result.err)[0], KEY)
+    for command in re.findall(r"`(printenv .*?)`", result.err):
+        assert (await world.spawn("sh", "-c", command).finished()).status == 0
+    assert (await world.cli("agents", "--check", real.name)).status == 0
 
 
 async def test_model_mode_and_mcp_servers_apply_and_survive_a_restart(world, real):
