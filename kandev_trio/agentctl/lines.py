@@ -12,7 +12,7 @@ _OBJECT_START = re.compile(r'\{\s*"')
 _ESCAPE = re.compile(
     r"\\(?:ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(?P<lone>ud[89a-f][0-9a-f]{2})|\\)", re.I
 )
-_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
+_TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]|(?P<not_json>NaN|-?Infinity)', re.DOTALL)
 
 
 class LineTooLong(Exception):
@@ -56,12 +56,13 @@ def mend(line: bytes) -> str:
     if start is None:
         return ""
     text = _ESCAPE.sub(lambda found: "\ufffd" if found["lone"] else found[0], text[start.start() :])
-    return _flatten(text)
+    return _first_object(text)
 
 
-def _flatten(text: str) -> str:
+def _first_object(text: str) -> str:
+    """Without what is nested too deeply, Python's NaN, or a terminal escape that follows it."""
     kept, depth, keep_from = [], 0, 0
-    for token in _STRING_OR_BRACKET.finditer(text):
+    for token in _TOKEN.finditer(text):
         if token[0] in ("[", "{"):
             depth += 1
             if depth == limits.JSON_DEPTH + 1:
@@ -70,4 +71,10 @@ def _flatten(text: str) -> str:
             depth -= 1
             if depth == limits.JSON_DEPTH:
                 keep_from = token.end()
-    return "".join(kept) + text[keep_from:] if depth == 0 else ""
+            elif depth == 0:
+                end = token.end() if text.startswith("\x1b", token.end()) else len(text)
+                return "".join(kept) + text[keep_from:end]
+        elif token["not_json"] and depth <= limits.JSON_DEPTH:
+            kept.append(f"{text[keep_from : token.start()]}null")
+            keep_from = token.end()
+    return ""

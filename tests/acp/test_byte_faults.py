@@ -48,6 +48,8 @@ async def test_damaged_text_survives(world, session_with):
         stdout(chunk(rb"half \ud83d, whole \ud83d\ude00")): "half \ufffd, whole 😀",
         stdout(chunk(rb"not an escape \\ud83d \udc00")): "not an escape \\ud83d \ufffd",
         f"{stdout(euro[:middle])}\n/sleep 0.05\n{stdout(euro[middle:])}": "€",
+        stdout(chunk(b"before one").replace(b"\n", b"\x1b[0m\n")): "before one",
+        stdout(chunk(b'NaN", "a": NaN, "b": [-Infinity], "c": "')): "NaN",
         stdout(chunk(b"windows").replace(b"\n", b"\r\n")): "windows",
         stdout(chunk(rb"\u001b[2J[red]<b>\u0000")): "\x1b[2J[red]<b>\0",
     }

@@ -20,7 +20,7 @@ EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 0))
 fuzzed = settings(max_examples=EXAMPLES or 100, derandomize=not EXAMPLES)
 
 DAMAGE = st.binary(max_size=4) | st.sampled_from(
-    [b"\xff", rb"\ud83d", rb"\udc00", b"\\", b'"', b"\n", b"\x1b[0m", b"1e999", b"[" * 2000]
+    [b"\xff", rb"\ud83d", rb"\udc00", b"\\", b'"', b"\n", b"\x1b[0m", b"NaN", b"[" * 2000]
 )
 CUTS = st.lists(st.integers(0, 600), max_size=4)
 

@@ -38,6 +38,7 @@ async def test_a_recorded_agent_gives_the_common_events(world, session_with, nam
         return [payload for payload in found if payload and payload["kind"] == kind]
 
     assert (said(hello), of_type(hello, "usage.updated")[-1]["input_tokens"]) == ("hello there", 10)
+    assert bool(session.info.title) == (name in ("claude", "codex"))
     assert (session.usage.cost is not None) == (name in ("claude", "opencode"))
 
     (asked,), ran = payloads(shell, "shell", "permission.requested"), payloads(shell, "shell")[-1]
