@@ -73,9 +73,11 @@ async def credential(request: Request) -> Response:
 async def action(request: Request) -> Response:
     body = bytearray()
     async for data in request.stream():
-        body += data
-        if len(body) > limits.FRAME_BYTES:
-            return _json(error_payload(InvalidRequest("the body exceeds the limit of 32 MiB")), 413)
+        # The excess is read and dropped: a client that is still sending would never see the answer.
+        if len(body) <= limits.FRAME_BYTES:
+            body += data
+    if len(body) > limits.FRAME_BYTES:
+        return _json(error_payload(InvalidRequest("the body exceeds the limit of 32 MiB")), 413)
     try:
         payload = orjson.loads(body.strip() or b"{}")
     except orjson.JSONDecodeError as error:

@@ -2,13 +2,17 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, cast
 
+import h11
 import trio
 from hypercorn.app_wrappers import ASGIWrapper
 from hypercorn.config import Config
+from hypercorn.events import Closed, Event, RawData
 from hypercorn.trio.tcp_server import TCPServer
 from hypercorn.trio.worker_context import WorkerContext
+from starlette.types import Receive, Scope, Send
 
 from kandev_trio.backend.boot import Boot
 from kandev_trio.doorway import Doorway
@@ -20,6 +24,15 @@ from kandev_trio.tasks import background
 
 # Step 5 of shutdown. After this long, sockets are closed by force.
 _FAREWELL_SECONDS = 0.3
+_CLOSE_FRAME_TOO_BIG = RawData(b"\x88\x02" + (1009).to_bytes(2))
+
+
+class _Server(TCPServer):
+    async def protocol_send(self, event: Event) -> None:
+        await super().protocol_send(event)
+        # Hypercorn only asks the peer to stop, and goes on storing whatever it still sends.
+        if event == _CLOSE_FRAME_TOO_BIG:
+            await super().protocol_send(Closed())
 
 
 async def serve(boot: Boot, endpoint: Endpoint) -> None:
@@ -28,13 +41,20 @@ async def serve(boot: Boot, endpoint: Endpoint) -> None:
     config.include_server_header = False
     # Past our own limit a frame gets an error that names it. Past this one, a bare close (1009).
     config.websocket_max_message_size = 2 * limits.FRAME_BYTES
-    app = ASGIWrapper(cast(Any, make_app()))
+    routes = make_app()
     context = WorkerContext(max_requests=None)
+
+    async def answer(scope: Scope, receive: Receive, send: Send) -> None:
+        # Hypercorn has answered a malformed request itself, which is worth no traceback.
+        with suppress(h11.LocalProtocolError):
+            await routes(scope, receive, send)
+
+    app = ASGIWrapper(cast(Any, answer))
 
     async def serve_connection(stream: trio.SocketStream, admit: Callable[[], None]) -> None:
         caller = Caller(boot, endpoint, admit, came_while_booting=not boot.ready.is_set())
         await boot.ready.wait()
-        await TCPServer(app, config, context, {"caller": caller}, cast(Any, stream)).run()
+        await _Server(app, config, context, {"caller": caller}, cast(Any, stream)).run()
 
     listener = trio.SocketListener(trio.socket.from_stdlib_socket(endpoint.socket))
     async with trio.open_nursery() as connections:

@@ -59,7 +59,7 @@ export function composer(sessionId, act, onSent) {
     cancel.disabled = !daemon.online;
     if (!running && document.activeElement === cancel) box.focus();
     cancel.hidden = !running;
-    box.placeholder = running ? "Queue a prompt…" : `Prompt ${session.agent}…`;
+    box.placeholder = running ? "Queue a prompt…" : "Write a prompt…";
   }
 
   return { element, update, focus: () => matchMedia("(pointer: coarse)").matches || box.focus() };

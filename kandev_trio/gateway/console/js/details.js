@@ -9,10 +9,17 @@ export async function openDetails(session, parent) {
   const problem = h("p.problem", { "aria-live": "assertive" });
   const report = h("div");
   const footer = h("div.dialog-end");
-  const ask = (action, payload) => {
+  let refusal = null;
+
+  async function ask(action, payload) {
     fill(problem);
-    return daemon.ask(action, { session_id: session.id, ...payload }).catch((error) => void fill(problem, withCode(error.message)));
-  };
+    try {
+      return await daemon.ask(action, { session_id: session.id, ...payload });
+    } catch (error) {
+      refusal = error.code;
+      fill(problem, withCode(error.message));
+    }
+  }
 
   const policy = policySelect(session.permissions);
   policy.onchange = async () => {
@@ -29,7 +36,7 @@ export async function openDetails(session, parent) {
     const remove = async (event) => {
       if (event.detail > 1) return; // The second half of a double click confirms nothing.
       if (await ask("session.remove", { force })) location.hash = "#/";
-      else confirm(true);
+      else if (refusal === "invalid_request") confirm(true);
     };
     const warning = force ? "Removing it anyway ends its turns and discards that work." : "Its history is deleted for good.";
     fill(footer, h("span", {}, warning), keep, button(".danger", force ? "Remove anyway" : "Remove", remove));
@@ -72,7 +79,7 @@ function reportView({ turns, turn_count: total, files_changed: files }, cwd) {
       h("ul.turns", {}, turns.toReversed().map((turn) => {
         const { label } = turn.outcome ? format.outcome(turn.outcome) : { label: turn.started_at ? "Running" : "Queued" };
         const facts = [label, format.between(turn.started_at, turn.ended_at), format.cost(turn.usage)];
-        return h("li", {}, h("span.clip", {}, turn.prompt), h(`span${turn.error ? ".tone-failed" : ""}`, {}, facts.filter(Boolean).join(" · ")));
+        return h("li", {}, h("span.clip", {}, format.topic(turn)), h(`span${turn.error ? ".tone-failed" : ""}`, {}, facts.filter(Boolean).join(" · ")));
       })),
     ],
   ];

@@ -31,7 +31,7 @@ function compare(before, after) {
 }
 
 export function diffView(rows) {
-  return h("div.diff", {}, rows.map(({ kind, text }) =>
+  return h("div.diff", { tabindex: 0 }, rows.map(({ kind, text }) =>
     h(`div.${kind}`, {}, h("span.sign", {}, SIGNS[kind]), h("span", {}, visible(text)))));
 }
 

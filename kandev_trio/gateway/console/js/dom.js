@@ -78,7 +78,8 @@ export function button(selector, label, onclick, attributes) {
   return h(`button${selector}`, { type: "button", onclick, ...attributes }, label);
 }
 
-/** The API's messages put commands in backticks. */
+/** The API's messages put a command in backticks, or at their end after a colon. */
 export function withCode(text) {
-  return text.split(/`([^`\n]+)`/).map((part, index) => (index % 2 ? h("code", {}, part) : part));
+  const parts = text.replace(/: (kandev-trio [^`\n]+)$/, ": `$1`").split(/`([^`\n]+)`/);
+  return parts.map((part, index) => (index % 2 ? h("code", {}, part) : part));
 }

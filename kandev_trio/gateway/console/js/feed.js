@@ -14,6 +14,7 @@ export class Feed {
   #signal;
   #onChange;
   #loading = false;
+  #turns = null;
 
   constructor(sessionId, signal, onChange) {
     this.#id = sessionId;
@@ -30,18 +31,18 @@ export class Feed {
   }
 
   async loadEarlier() {
-    if (this.#loading || !this.hasEarlier || !daemon.online || this.#signal.aborted) return false;
+    if (this.#loading || !this.hasEarlier || !daemon.online || this.#signal.aborted) return;
     this.#loading = true;
+    const before = this.timeline.firstSeq;
     try {
       this.timeline.prepend(await this.#stretchEndingAt(this.timeline.firstSeq));
-      this.#onChange();
-      return true;
+      await this.#findPrompts();
     } catch (error) {
       unlessBug(error);
-      return false;
     } finally {
       this.#loading = false;
     }
+    if (this.timeline.firstSeq < before) this.#onChange();
   }
 
   /** Runs for each new connection, and goes on from the last event that was seen. */
@@ -55,10 +56,22 @@ export class Feed {
       if (this.#signal.aborted) return;
       this.#onChange();
       await this.#ask("session.subscribe", { after: this.timeline.lastSeq });
+      await this.#findPrompts();
+      this.#onChange();
     } catch (error) {
       unlessBug(error);
       if (error.code === "lost") setTimeout(() => daemon.online && !this.#signal.aborted && this.#follow(), 1000);
     }
+  }
+
+  /** A prompt may have been queued far back in the history. The report has the start of each. */
+  async #findPrompts() {
+    const { timeline } = this;
+    if (!this.hasEarlier || !timeline.lacksPrompts(daemon.find(this.#id)?.open_turns.slice(1) ?? [])) return;
+    this.#turns ??= (await daemon.ask("session.report", { session_id: this.#id })).turns;
+    const wasQueued = (turn) => turn.first_seq <= timeline.firstSeq &&
+      (turn.started_at ?? turn.ended_at ?? timeline.firstAt) >= timeline.firstAt;
+    timeline.learnPrompts(this.#turns.filter(wasQueued).map((turn) => [turn.id, { prompt: turn.prompt, at: turn.queued_at }]));
   }
 
   #ask(action, payload) {

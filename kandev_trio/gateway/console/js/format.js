@@ -64,7 +64,12 @@ export function duration(seconds) {
   return `${Math.floor(whole / 3600)} h ${Math.floor((whole % 3600) / 60)} min`;
 }
 
-export const between = (start, end) => start && end && duration((Date.parse(end) - Date.parse(start)) / 1000);
+export function between(start, end) {
+  const seconds = (Date.parse(end) - Date.parse(start)) / 1000;
+  return seconds >= 0.1 && duration(seconds);
+}
+
+export const topic = (turn) => (turn?.continuation ? "Continuing after an interruption" : turn?.prompt);
 
 export function cost({ cost: amount, currency }) {
   if (amount === null) return null;

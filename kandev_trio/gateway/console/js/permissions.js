@@ -21,7 +21,7 @@ export function permissionCards(act, onAnswered) {
     const options = request.options.toSorted((a, b) => ORDER.indexOf(a.kind) - ORDER.indexOf(b.kind));
     const canRefuse = options.some((option) => option.kind.startsWith("reject"));
     return h("div.request", { role: "group", "aria-label": "Permission request" },
-      h("h2", {}, icon("shield"), `${session.agent} asks to ${QUESTIONS[request.payload.kind] ?? "use a tool"}`),
+      h("h2", {}, icon("shield"), `The agent asks to ${QUESTIONS[request.payload.kind] ?? "use a tool"}`),
       h("div.request-body", { tabindex: 0 }, details(request, session.cwd), cutNote(request.payload)),
       h("div.request-actions", {},
         options.map(({ kind, name, option_id: id }) =>

@@ -11,7 +11,7 @@ import { permissionCards } from "./permissions.js";
 import { Scroller } from "./scroller.js";
 import { upcoming } from "./upcoming.js";
 
-const STRETCHES_SEARCHED_FOR_PLAN = 10;
+const EVENTS_SEARCHED_FOR_PLAN = 10_000;
 
 export function sessionPage(signal, session) {
   const problem = h("p.problem", { "aria-live": "assertive" });
@@ -44,16 +44,14 @@ export function sessionPage(signal, session) {
       details),
     scroller.element,
     h("div.dock", {}, h("div.column", {}, plan, requests.element, banner, problem, box.element)));
-  let searches = 0;
 
-  async function onEvents() {
+  function onEvents() {
     scroller.refresh();
-    foot.update(session, feed.timeline, onEvents);
+    foot.update(session, feed.timeline);
     drawPlan();
     // A long turn may have set out its plan before the part that was loaded first.
-    if (session.state === "running" && !feed.timeline.plan && searches++ < STRETCHES_SEARCHED_FOR_PLAN) {
-      setTimeout(() => feed.loadEarlier());
-    }
+    const { plan: found, firstSeq, lastSeq } = feed.timeline;
+    if (session.state === "running" && !found && lastSeq - firstSeq < EVENTS_SEARCHED_FOR_PLAN) feed.loadEarlier();
   }
 
   function drawPlan() {
@@ -80,7 +78,7 @@ export function sessionPage(signal, session) {
     ]);
     show(facts, [session.usage, session.model], () => [
       h("span", {}, session.agent, session.model && ` · ${session.model}`),
-      h("span.shrinks", { title: session.cwd }, icon("folder"), h("span.clip", {}, format.folderName(session.cwd))),
+      h("span.shrinks", { title: session.cwd }, icon("folder"), h("span.clip", {}, format.folderName(session.origin ?? session.cwd))),
       session.branch && h("span.shrinks", {}, icon("branch"), h("span.clip", {}, session.branch)),
       session.usage.cost !== null && h("span", {}, format.cost(session.usage)),
     ]);
@@ -88,7 +86,7 @@ export function sessionPage(signal, session) {
     details.disabled = !daemon.online;
     requests.update(session);
     box.update(session);
-    foot.update(session, feed.timeline, onEvents);
+    foot.update(session, feed.timeline);
     drawPlan();
     scroller.refresh();
   }

@@ -41,7 +41,7 @@ export function sidebar() {
     filter.hidden = daemon.sessions.size < FILTER_FROM && !filter.value;
     const wanted = filter.value.trim().toLowerCase();
     const found = [...daemon.sessions.values()]
-      .filter(({ name, title, agent, cwd }) => [name, title, agent, cwd].join("\n").toLowerCase().includes(wanted))
+      .filter(({ name, title, agent, cwd, origin }) => [name, title, agent, origin ?? cwd].join("\n").toLowerCase().includes(wanted))
       .sort((a, b) => groupOf(a) - groupOf(b) || asks(b) - asks(a) || (sortKey(a) < sortKey(b) ? 1 : -1));
     const listed = found.slice(0, MOST_ROWS);
     rows = new Map(listed.map((session) => [session.id, row(session, rows.get(session.id), session.id === id)]));
@@ -61,9 +61,10 @@ export function sidebar() {
 
 function row(session, existing, current) {
   const item = existing ?? h("li", {}, h("a.row", { href: sessionHref(session) }));
-  const { name, agent, cwd, updated_at: at } = session;
+  const { name, agent, updated_at: at } = session;
+  const cwd = session.origin ?? session.cwd;
   const status = format.status(session);
-  const topic = session.title ?? session.last_turn?.prompt;
+  const topic = session.title ?? format.topic(session.last_turn);
   const age = status.tone === "running" ? "now" : format.ago(at);
   const cost = format.cost(session.usage);
   item.firstChild.ariaCurrent = current ? "page" : null;

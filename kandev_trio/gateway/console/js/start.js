@@ -13,7 +13,7 @@ const field = (label, control, hint) => h("div.field", {}, h("label", { for: con
 
 export function startPage(signal) {
   const latest = [...daemon.sessions.values()].sort((a, b) => (a.updated_at < b.updated_at ? 1 : -1));
-  const folders = [...new Set(latest.filter((session) => !session.branch).map((session) => session.cwd))];
+  const folders = [...new Set(latest.map((session) => session.origin ?? session.cwd))];
   let agents = [];
   let busy = false;
 

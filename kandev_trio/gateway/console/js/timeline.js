@@ -14,8 +14,11 @@ export class Timeline {
   queued = new Map();
   /** The item with the latest plan. */
   plan = null;
+  /** The time of the first event. */
+  firstAt = null;
   #tools = new Map();
   #permissions = new Map();
+  /** When each turn that has a place started; undefined if it never did, or not in this stretch. */
   #turns = new Map();
 
   /** Holds the events after `firstSeq`, up to `lastSeq`. */
@@ -26,6 +29,7 @@ export class Timeline {
   add(event) {
     if (event.seq <= this.lastSeq) return;
     this.lastSeq = event.seq;
+    this.firstAt ??= event.at;
     if (isChunk(event)) return this.#addText(event);
     switch (event.type) {
       case "turn.queued":
@@ -55,49 +59,71 @@ export class Timeline {
 
   /** Join the stretch that ends where this one begins, and complete what began in it. */
   prepend(earlier) {
-    const merged = new Set();
-    for (const [id, begun] of earlier.#tools) {
-      const rest = this.items.find((item) => item.callId === id && item.turnId === begun.turnId);
-      if (rest) {
-        const output = rest.payload ? {} : { payload: begun.payload, appended: begun.appended + rest.appended };
-        change(begun, { ...rest, title: rest.title ?? begun.title, status: rest.status ?? begun.status, ...output });
-        merged.add(rest);
-      }
-      if (!this.#tools.has(id) || this.#tools.get(id) === rest) this.#tools.set(id, begun);
-    }
-    for (const [id, asked] of earlier.#permissions) {
-      const answered = this.#permissions.get(id);
-      if (answered) change(asked, { answer: answered.answer });
-      merged.add(answered);
-      this.#permissions.set(id, asked);
-    }
-    for (const [id, { startedAt }] of earlier.#turns) change(this.#turn(id), { startedAt: this.#turn(id).startedAt ?? startedAt });
-    for (const item of this.items) {
-      const queued = item.kind === "prompt" && earlier.queued.get(item.turnId);
-      if (queued) change(item, { queued });
-      if (item.kind === "end") change(item, { startedAt: this.#turn(item.event.turn_id).startedAt });
-    }
-    const stillQueued = [...earlier.queued].filter(([id]) => !this.#turns.has(id));
-    this.queued = new Map([...stillQueued, ...this.queued]);
+    const merged = new Set([...this.#joinTools(earlier), ...this.#joinPermissions(earlier), ...this.#joinTurns(earlier)]);
     this.plan ??= earlier.plan;
     this.items = [...earlier.items, ...this.items.filter((item) => !merged.has(item))];
     this.firstSeq = earlier.firstSeq;
+    this.firstAt = earlier.firstAt;
   }
 
-  /** Whether the turn has started or ended in this stretch. */
-  hasPlaced(turnId) {
-    return this.#turns.has(turnId);
+  /** Whether a prompt is wanted whose `turn.queued` lies before this stretch. */
+  lacksPrompts(queuedTurnIds) {
+    return queuedTurnIds.some((id) => !this.queued.has(id) && !this.#turns.has(id)) ||
+      this.items.some((item) => item.kind === "prompt" && !item.queued && this.#turns.get(item.turnId));
+  }
+
+  /** Take `[turn id, {prompt, at}]` of the turns that were still queued where this stretch begins. */
+  learnPrompts(prompts) {
+    const known = new Map(prompts);
+    for (const item of this.items) {
+      if (item.kind === "prompt" && known.has(item.turnId)) change(item, { queued: known.get(item.turnId) });
+    }
+    const stillQueued = [...known].filter(([id]) => !this.#turns.has(id));
+    this.queued = new Map([...stillQueued, ...[...this.queued].filter(([id]) => !known.has(id))]);
+  }
+
+  // Each of these three returns the items of ours that an earlier one now stands for.
+
+  *#joinTools(earlier) {
+    for (const [id, begun] of earlier.#tools) {
+      const rest = this.items.find((item) => item.callId === id && item.turnId === begun.turnId);
+      if (!this.#tools.has(id) || this.#tools.get(id) === rest) this.#tools.set(id, begun);
+      if (!rest) continue;
+      change(begun, {
+        title: rest.title ?? begun.title,
+        status: rest.status ?? begun.status,
+        payload: rest.payload ?? begun.payload,
+        appended: (rest.payload ? "" : begun.appended) + rest.appended,
+      });
+      yield rest;
+    }
+  }
+
+  *#joinPermissions(earlier) {
+    for (const [id, asked] of earlier.#permissions) {
+      const answered = this.#permissions.get(id);
+      this.#permissions.set(id, asked);
+      if (!answered) continue;
+      change(asked, { answer: answered.answer });
+      yield answered;
+    }
+  }
+
+  *#joinTurns(earlier) {
+    for (const [id, startedAt] of earlier.#turns) this.#turns.set(id, startedAt);
+    for (const id of earlier.#turns.keys()) this.queued.delete(id);
+    this.learnPrompts(earlier.queued);
+    for (const item of this.items) {
+      if (!earlier.#turns.has(item.turnId)) continue;
+      if (item.kind === "end") change(item, { startedAt: this.#turns.get(item.turnId) });
+      if (item.kind === "prompt") yield item;
+    }
   }
 
   #push(item) {
     item.version = 0;
     this.items.push(item);
     return item;
-  }
-
-  #turn(id) {
-    if (!this.#turns.has(id)) this.#turns.set(id, {});
-    return this.#turns.get(id);
   }
 
   #addText({ type, turn_id: turnId, text, content }) {
@@ -115,12 +141,12 @@ export class Timeline {
   #placePrompt({ turn_id: turnId }, startedAt) {
     this.#push({ kind: "prompt", turnId, queued: this.queued.get(turnId) });
     this.queued.delete(turnId);
-    this.#turn(turnId).startedAt = startedAt;
+    this.#turns.set(turnId, startedAt);
   }
 
   #endTurn(event) {
     if (!this.#turns.has(event.turn_id)) this.#placePrompt(event, undefined);
-    this.#push({ kind: "end", event, startedAt: this.#turn(event.turn_id).startedAt });
+    this.#push({ kind: "end", turnId: event.turn_id, event, startedAt: this.#turns.get(event.turn_id) });
   }
 
   #updateTool({ type, tool_call_id: callId, turn_id: turnId, title, status, payload, text }) {

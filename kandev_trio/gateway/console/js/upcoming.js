@@ -6,23 +6,13 @@ import { promptBubble } from "./items.js";
 
 export function upcoming(act) {
   const element = h("div.upcoming");
-  // Turns that were queued before the part of the history that is loaded, from the session's report.
-  const reported = new Map();
 
-  async function lookUp(session, ids, redraw) {
-    for (const id of ids) reported.set(id, null);
-    const { turns } = await daemon.ask("session.report", { session_id: session.id }).catch(() => ({ turns: [] }));
-    for (const turn of turns) reported.set(turn.id, turn);
-    redraw();
-  }
-
-  function update(session, timeline, redraw) {
-    if (!timeline) return show(element, "loading", () => h("p.activity", {}, daemon.online ? "Loading…" : "This transcript will load when the connection is back."));
-    const unplaced = session.open_turns.filter((id) => !timeline.hasPlaced(id) && !timeline.queued.has(id));
-    const unknown = unplaced.filter((id) => !reported.has(id));
-    if (timeline.firstSeq > 0 && unknown.length && daemon.online) lookUp(session, unknown, redraw);
-    const older = unplaced.map((id) => [id, reported.get(id)]).filter(([, turn]) => turn && !turn.started_at);
-    const prompts = [...older, ...timeline.queued];
+  function update(session, timeline) {
+    if (!timeline) {
+      const text = daemon.online ? "Loading…" : "This transcript will load when the connection is back.";
+      return show(element, text, () => h("p.blank", {}, text));
+    }
+    const prompts = [...timeline.queued];
     const next = session.open_turns[0];
     const starting = prompts.some(([id]) => id === next);
     const doing = session.state === "running" && daemon.online && activity(session, starting);
