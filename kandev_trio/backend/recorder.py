@@ -25,7 +25,6 @@ class Recorder:
     def __init__(self, session: "Session") -> None:
         self._session = session
         self._ledger = session.ledger
-        self._has_reported_cost = False
 
     def on_frame(self, items: Iterable[link.Message | Encoded]) -> None:
         session = self._session
@@ -91,8 +90,7 @@ class Recorder:
                 self._ledger.emit(SessionUpdated(title=message.title), record)
                 self._ledger.save()
             case link.Metered():
-                record_usage(self._ledger, record, message, first_cost=not self._has_reported_cost)
-                self._has_reported_cost |= message.cost is not None
+                record_usage(self._ledger, record, message)
 
     def _on_asked(self, asked: link.Asked) -> None:
         session = self._session

@@ -12,9 +12,7 @@ from kandev_trio.model.values import evolve
 N = TypeVar("N", int, float)
 
 
-def record_usage(
-    ledger: Ledger, turn: TurnRecord | None, report: Metered, *, first_cost: bool = False
-) -> None:
+def record_usage(ledger: Ledger, turn: TurnRecord | None, report: Metered) -> None:
     session = ledger.record
     spent = None
     if report.cost is not None:
