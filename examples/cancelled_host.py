@@ -1,4 +1,4 @@
-"""A host app cancels the part of itself that holds the supervisor. The turn is stopped, not lost."""
+"""A host app cancels the task that holds the supervisor. The turn is stopped, not lost."""
 
 import tempfile
 

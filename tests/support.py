@@ -58,6 +58,17 @@ def is_alive(pid):
         return False
 
 
+def git(folder, *arguments):
+    identity = ("-c", "user.name=Test", "-c", "user.email=test@example.com")
+    command = ["git", *identity, "-C", folder, *arguments]
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout.strip()
+
+
+def make_repository(folder):
+    git(folder, "init", "-b", "main")
+    git(folder, "commit", "--allow-empty", "-m", "Begin")
+
+
 def of_type(events, kind):
     return [event for event in events if event["type"] == kind]
 

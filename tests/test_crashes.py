@@ -187,3 +187,10 @@ async def test_a_stale_daemon_json_is_never_believed(world):
         impostor.setblocking(False)
         with pytest.raises(BlockingIOError):
             impostor.accept()
+
+
+async def test_a_shutdown_while_agentctl_is_still_starting_is_clean(world):
+    running = world.start("serve", "--grace", 1)
+    await eventually(lambda: psutil.Process(running.pid).children())
+    result = await running.stop()
+    assert (result.status, "Traceback" in result.err, world.processes()) == (0, False, [])

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 
+import attrs
 import pytest
 import trio
 
@@ -143,3 +144,15 @@ async def test_client_verbs_and_agentctl_import_only_what_they_use(world, module
         sys.executable, "-c", f"import sys, {imports}; print(*sys.modules)"
     ).finished()
     assert "trio" in loaded.out.split() and not unwanted & set(loaded.out.split())
+
+
+def test_a_ctrl_c_that_lands_inside_to_json_stays_a_keyboard_interrupt():
+    @attrs.define
+    class Interrupted:
+        field: int
+
+        def __getattribute__(self, name):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        kandev_trio.to_json([Interrupted.__new__(Interrupted)])

@@ -11,7 +11,11 @@ import trio
 from tests.support import COMMAND, PATIENCE_SECONDS
 
 RED = "\x1b[31m"
-ATTACH = "import os, sys; os.login_tty(os.open(sys.argv[1], os.O_RDWR)); os.execv(sys.argv[2], sys.argv[2:])"
+ATTACH = """
+import os, sys
+os.login_tty(os.open(sys.argv[1], os.O_RDWR))
+os.execv(sys.argv[2], sys.argv[2:])
+"""
 
 
 class Terminal:

@@ -30,7 +30,8 @@ async def serve(token: str) -> None:
                 await nursery.start(reaper.run)
                 nursery.start_soon(doorway.accept_into, nursery)
                 nursery.start_soon(_watch_lifeline, nursery.cancel_scope)
-                print(listener.socket.getsockname()[1], flush=True)
+                with suppress(BrokenPipeError):  # The backend may be shutting down already.
+                    os.write(sys.stdout.fileno(), b"%d\n" % listener.socket.getsockname()[1])
                 await anext(signals)
         finally:
             # Each handler has swept its own. What is left scrubbed its tag and lost its parent.

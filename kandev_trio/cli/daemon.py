@@ -77,9 +77,10 @@ class Daemon:
                 shutdown.start_soon(nursery, partial(self._restart_after_outage, boot))
             if idle_seconds := self._options.on_demand:
                 shutdown.start_soon(nursery, partial(self._leave_when_idle, boot, idle_seconds))
-            if publish_in and not shutdown.begun:
-                publish_in.enter_context(self._home.publish(endpoint.url, endpoint.token))
-            log.info("serving: url=%s home=%s boot_id=%s", endpoint.url, self._home.path, boot.id)
+            if not shutdown.begun:
+                if publish_in:
+                    publish_in.enter_context(self._home.publish(endpoint.url, endpoint.token))
+                log.info("serving: url=%s boot_id=%s", endpoint.url, boot.id)
             await boot.finished.wait()
 
     async def _restart_after_outage(self, boot: Boot) -> None:

@@ -140,12 +140,17 @@ def _plain(item: Any) -> Json:
 
 def encode(item: Any) -> bytes:
     """Encode a value, or plain JSON that may hold values."""
-    return orjson.dumps(item, _plain)
+    try:
+        return orjson.dumps(item, _plain)
+    except TypeError as error:  # orjson wraps whatever its hook raises, a Ctrl-C too.
+        if isinstance(error.__cause__, KeyboardInterrupt):
+            raise error.__cause__ from None
+        raise
 
 
 def encode_fields(event: Event) -> bytes:
     """Encode what an event has besides its type and envelope, which the journal adds as bytes."""
-    return orjson.dumps(_unstructure_fields(type(event), ENVELOPE)(event), _plain)
+    return encode(_unstructure_fields(type(event), ENVELOPE)(event))
 
 
 def to_json(item: Any) -> Json:
