@@ -39,6 +39,13 @@ def _coverage(evidence):
         kind = evidence.noted("spawn", run=blow["run"])[0]["kind"]
         target = kind if blow["target"] == "backend" else blow["target"]
         covered[f"blows to {target}: {blow['how']}"] += 1
+    children = {
+        process["pid"]
+        for census in evidence.noted("census")
+        for process in census["processes"]
+        if process["role"] == "child"
+    }
+    covered["agents' children seen alive"] = len(children)
     covered["events stored"] = sum(map(len, evidence.journals.values()))
     return covered
 

@@ -11,6 +11,8 @@ from tests.chaos.links import Closed, PipeLink, SocketLink
 from tests.chaos.stage import Stage, Stuck
 
 _GOING_AWAY = 1001
+_LULL_SECONDS = 0.25
+_PROGRESS = ("turn.started", "turn.ended", "tool.updated", "permission.requested")
 
 
 def play(plan, folder):
@@ -58,6 +60,7 @@ class Performance:
         self.scripts_done = trio.Event()
         self.host_ready = False
         self.runtime_lost = False
+        self.progress = 0
         self.struck = set()
         self.sockets = []
 
@@ -166,6 +169,7 @@ class Performance:
         self.stage.note("saw", reader=reader, events=events)
         self.cursors[reader] = events[-1]["seq"]
         for event in events if reader in self.plan.sessions else ():
+            self.progress += event["type"] in _PROGRESS
             if event["type"] == "permission.requested":
                 self.nursery.start_soon(self.respond, reader, event)
             elif event["type"] == "agent.stopped":
@@ -221,12 +225,22 @@ class Performance:
             await self.request("session.resume", session, fresh=error["code"] == "resume_failed")
             await self.idle(session)
 
+    async def await_progress(self, steps):
+        """Until the agents have done this many things, or have fallen quiet."""
+        while (seen := self.progress) < steps:
+            with trio.move_on_after(_LULL_SECONDS if seen else 10 * _LULL_SECONDS) as lull:
+                await self.link.until(lambda: self.progress > seen)
+            if lull.cancelled_caught:
+                return
+
     async def deal(self, target, how):
         stage = self.stage
         self.struck.add((target, how))
         if how == "settle":
             with stage.expecting("true", "turns that had to end"):
                 await self.scripts_done.wait()
+        elif target == "progress":
+            await self.await_progress(how)
         elif how == "outage":
             with stage.expecting("true", "the outage to be reported"):
                 await self.link.until(lambda: self.runtime_lost)

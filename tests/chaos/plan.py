@@ -167,13 +167,17 @@ class _Planner(random.Random):
                 ("say", self.pick({1: 4, 20: 4, 300: 2, 2000: 0.5})),
                 ("drip", self.randint(2, 20)),
                 ("spawn", self.choice(CHILDREN)),
+                ("spawn", self.choice(CHILDREN)),
                 ("tool", self.choice(("in_progress", "completed"))),
                 ("ask", self.choice(("yes", "no"))),
             )
         )
 
     def blows(self, kind):
-        blows = [SETTLE] if self.chance(0.15) else [(self.uniform(0, 0.6), "driver", "wait")]
+        # By progress as well as by the clock, or a slow machine would only ever stop in a start.
+        progress = (0, "progress", self.randint(1, 20))
+        clock = (self.uniform(0, 0.4), "progress", 0)
+        blows = [self.pick({SETTLE: 2, progress: 6, clock: 2})]
         hit = {}
         for _ in range(self.pick({0: 4, 1: 4, 2: 2})):
             target, how = self.pick(MISHAPS)
