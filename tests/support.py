@@ -58,6 +58,10 @@ def is_alive(pid):
         return False
 
 
+def is_agentctl(process):
+    return "kandev_trio.agentctl" in _words(process)
+
+
 def git(folder, *arguments):
     identity = ("-c", "user.name=Test", "-c", "user.email=test@example.com")
     command = ["git", *identity, "-C", folder, *arguments]
@@ -192,8 +196,7 @@ class Api:
 
     @property
     def agentctl(self):
-        children = psutil.Process(self.pid).children()
-        (found,) = (child for child in children if "agentctl" in " ".join(child.cmdline()))
+        (found,) = filter(is_agentctl, psutil.Process(self.pid).children())
         return found
 
     async def http(self, method, path, body=None, headers=None):

@@ -20,6 +20,7 @@ from tests.support import (
     ends,
     eventually,
     first,
+    is_agentctl,
     is_alive,
     of_type,
     said,
@@ -136,9 +137,7 @@ async def test_a_frozen_agentctl_and_a_client_that_never_reads_do_not_hold_up_sh
 
 
 def own_agentctl():
-    (found,) = (
-        each for each in psutil.Process().children() if "kandev_trio.agentctl" in each.cmdline()
-    )
+    (found,) = filter(is_agentctl, psutil.Process().children())
     return found
 
 
@@ -191,6 +190,6 @@ async def test_a_stale_daemon_json_is_never_believed(world):
 
 async def test_a_shutdown_while_agentctl_is_still_starting_is_clean(world):
     running = world.start("serve", "--grace", 1)
-    await eventually(lambda: psutil.Process(running.pid).children())
+    await eventually(lambda: any(map(is_agentctl, psutil.Process(running.pid).children())))
     result = await running.stop()
     assert (result.status, "Traceback" in result.err, world.processes()) == (0, False, [])
