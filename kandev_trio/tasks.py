@@ -26,6 +26,24 @@ class Changes:
             await self._waiters.park()
 
 
+class BulkLane:
+    """Lets one large batch through in each round of Trio's scheduler.
+
+    A small request takes a dozen rounds. Without this, every round would hold a batch of every
+    flood, and the request would wait for all of them a dozen times.
+    """
+
+    _SMALL_BYTES = 8192
+
+    def __init__(self) -> None:
+        self._lock = trio.StrictFIFOLock()
+
+    async def take_turn(self, size: int) -> None:
+        if size > self._SMALL_BYTES:
+            await self._lock.acquire()
+            self._lock.release()
+
+
 class Outbox(Generic[T]):
     """Lets synchronous code feed the one task that writes to a stream, in batches.
 

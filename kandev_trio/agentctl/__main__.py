@@ -1,12 +1,10 @@
 """Started by the backend's launcher. The token comes on stdin, and the port goes to stdout."""
 
+import gc
 import logging
 import sys
 
 import orjson
-import trio
-
-from kandev_trio.agentctl.server import serve
 
 
 class _ForLauncher(logging.Formatter):
@@ -17,11 +15,17 @@ class _ForLauncher(logging.Formatter):
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # As in the command, and likewise before the imports.
+    import trio
+
+    from kandev_trio.agentctl.server import serve
+
     handler = logging.StreamHandler()
     handler.setFormatter(_ForLauncher())
     logging.basicConfig(level=logging.INFO, handlers=[handler])
     if token := sys.stdin.buffer.readline().decode().strip():
         trio.run(serve, token)
+    gc.freeze()
 
 
 main()

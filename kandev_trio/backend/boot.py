@@ -40,7 +40,7 @@ from kandev_trio.model.errors import KandevError, NoSuchSession, Unavailable
 from kandev_trio.model.events import now
 from kandev_trio.model.requests import RUNTIME_CHANGED
 from kandev_trio.sweep import sweep
-from kandev_trio.tasks import Changes, plain_nursery
+from kandev_trio.tasks import BulkLane, Changes, plain_nursery
 
 T = TypeVar("T")
 
@@ -79,6 +79,7 @@ class Boot:
             availability=availability,
             agents=Agents(home, config),
             slots=Slots(config.max_running_turns),
+            bulk_lane=BulkLane(),
             notifier=Notifier(config.notify_command, home, shutdown),
             worktrees=Worktrees(home),
             environments=envs,

@@ -117,6 +117,7 @@ class Execution:
             while True:
                 frame = await socket.get_message()
                 assert isinstance(frame, bytes)
+                await self._services.bulk_lane.take_turn(len(frame))
                 items = list(link.read_frame(frame))
                 self._listener.on_frame(items)
                 if isinstance(last := items[-1], link.Gone):

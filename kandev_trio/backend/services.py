@@ -14,6 +14,7 @@ from kandev_trio.backend.store import Store
 from kandev_trio.backend.worktrees import Worktrees
 from kandev_trio.home import Home
 from kandev_trio.model.config import Config
+from kandev_trio.tasks import BulkLane
 
 Environments = dict[str, Mapping[str, str]]
 """By session id, the environment of its last client. It may hold keys, so it is never stored."""
@@ -30,6 +31,7 @@ class Services:
     availability: Availability
     agents: Agents
     slots: Slots
+    bulk_lane: BulkLane
     notifier: Notifier
     worktrees: Worktrees
     environments: Environments

@@ -1,6 +1,7 @@
 """The command line. Each verb imports only what it uses, because start-up time is felt."""
 
 import functools
+import gc
 import os
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -309,4 +310,9 @@ def main() -> None:
         from kandev_trio.cli.init import continue_below_an_init
 
         continue_below_an_init()
-    cli(prog_name="kandev-trio")
+    # Imports and batches of events make many objects and no cycles, so collect less often.
+    gc.set_threshold(50_000)
+    try:
+        cli(prog_name="kandev-trio")
+    finally:
+        gc.freeze()  # Spares the exit a walk through every module.
