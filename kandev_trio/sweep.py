@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 TAG_VARIABLE = "KANDEV_TRIO_EXECUTION"
 _POLL_SECONDS = 0.005
 _KILL_SECONDS = 0.4
+_LISTINGS = 2
 
 
 def covers(tag: str, found: str) -> bool:
@@ -27,42 +28,80 @@ def covers(tag: str, found: str) -> bool:
     return bool(tag) and (found == tag or found.startswith(tag + "/"))
 
 
-def find(
-    tag: str, known: Iterable[psutil.Process] = (), leader: psutil.Process | None = None
-) -> set[psutil.Process]:
-    """The live processes with this tag or among `known`, and all that belong to them.
+class Table:
+    """One look at every live process."""
 
-    `leader` led a process session and may have ended; that session's members count too.
-    psutil compares processes by pid and start time, so a reused pid is never taken for ours.
-    """
-    known = {*known, leader} if leader else set(known)
-    processes: dict[int, psutil.Process] = {}
-    dependants: dict[int, list[int]] = defaultdict(list)
-    todo = []
-    for pid in psutil.pids():
-        with suppress(psutil.Error, OSError):
-            session = os.getsid(pid)
-            process = psutil.Process(pid)
-            with process.oneshot():
-                dependants[process.ppid()].append(pid)
-                dependants[session].append(pid)
-                processes[pid] = process
-                if process in known or covers(tag, process.environ().get(TAG_VARIABLE, "")):
-                    todo.append(pid)
-    if leader and leader.pid not in processes:
-        # The kernel reuses no pid that still names a session, so these members are the leader's.
-        todo += dependants[leader.pid]
+    def __init__(self) -> None:
+        self._processes: dict[int, psutil.Process] = {}
+        self._parents: dict[int, int] = {}
+        self._tags: dict[int, str] = {}
+        self._dependants: dict[int, list[int]] = defaultdict(list)
+        listed: set[int] = set()
+        for _ in range(_LISTINGS):  # One that forks and exits as we read leaves a new pid.
+            new = set(psutil.pids()) - listed
+            listed |= new
+            for pid in new:
+                with suppress(psutil.Error, OSError):
+                    self._read(pid)
 
-    # A supervisor that an agent of this home's last boot started carries that boot's tag.
-    me = psutil.Process()
-    spared = {process.pid for process in (me, *me.parents())} if todo else set()
-    ours: set[int] = set()
-    while todo:
-        pid = todo.pop()
-        if pid not in ours and pid not in spared:
-            ours.add(pid)
-            todo += dependants[pid]
-    return {processes[pid] for pid in ours if _is_alive(processes[pid])}
+    def _read(self, pid: int) -> None:
+        session = os.getsid(pid)
+        process = psutil.Process(pid)
+        with process.oneshot():
+            if process.status() == psutil.STATUS_ZOMBIE:
+                return
+            self._parents[pid] = process.ppid()
+            self._processes[pid] = process
+            self._dependants[self._parents[pid]].append(pid)
+            self._dependants[session].append(pid)
+            if tag := process.environ().get(TAG_VARIABLE):
+                self._tags[pid] = tag
+
+    def find(
+        self, tag: str, known: Iterable[psutil.Process] = (), leader: psutil.Process | None = None
+    ) -> set[psutil.Process]:
+        """The processes with this tag or among `known`, and all that belong to them.
+
+        `leader` led a process session and may have ended; that session's members count too.
+        psutil compares processes by pid and start time, so a reused pid is never taken for ours.
+        """
+        known = {*known, leader} if leader else set(known)
+        todo = [pid for pid, found in self._tags.items() if covers(tag, found)]
+        todo += [process.pid for process in known if self._processes.get(process.pid) == process]
+        if leader and leader.pid not in self._processes:
+            # The kernel reuses no pid that still names a session, so these are the leader's.
+            todo += self._dependants[leader.pid]
+
+        # A supervisor that an agent of this home's last boot started carries that boot's tag.
+        spared, ours = self._lineage(os.getpid()), set()
+        while todo:
+            pid = todo.pop()
+            if pid not in ours and pid not in spared:
+                ours.add(pid)
+                todo += self._dependants[pid]
+        return {self._processes[pid] for pid in ours}
+
+    def _lineage(self, pid: int) -> set[int]:
+        lineage = set()
+        while pid not in lineage:
+            lineage.add(pid)
+            pid = self._parents.get(pid, pid)
+        return lineage
+
+
+class Scanner:
+    """Lets sweeps that run at once share a look, which costs as much as the machine is busy."""
+
+    def __init__(self) -> None:
+        self._latest: Table | None = None
+
+    async def look(self) -> Table:
+        """A table that was read after this call was made."""
+        too_old = self._latest
+        await trio.lowlevel.cancel_shielded_checkpoint()
+        if self._latest is None or self._latest is too_old:
+            self._latest = Table()
+        return self._latest
 
 
 async def sweep(
@@ -70,20 +109,22 @@ async def sweep(
     known: Iterable[psutil.Process] = (),
     leader: psutil.Process | None = None,
     patience: float = 0,
+    scanner: Scanner | None = None,
 ) -> None:
-    """End what `find` finds: SIGTERM first if there is any patience, then SIGKILL.
+    """End what `Table.find` finds: SIGTERM first if there is any patience, then SIGKILL.
 
     It looks again after each round, for what was forked meanwhile. It is shielded, and bounded.
     """
-    found = find(tag, known, leader)
+    look = (scanner or Scanner()).look
+    found = (await look()).find(tag, known, leader)
     if found and patience > 0:
         with trio.move_on_after(patience, shield=True):
             await _end(found, signal.SIGTERM)
-        found = find(tag, found, leader)
+        found = (await look()).find(tag, found, leader)
     with trio.move_on_after(_KILL_SECONDS, shield=True):
         while found:
             await _end(found, signal.SIGKILL)
-            found = find(tag, found, leader)
+            found = (await look()).find(tag, found, leader)
     if survivors := sorted(process.pid for process in found if _is_alive(process)):
         log.warning("these processes have not ended after SIGKILL: %s", survivors)
 

@@ -30,7 +30,7 @@ class AgentProcess:
         self._tag = tag
         self._reaper = reaper
         self._stderr_tail = b""
-        self._descendants: list[psutil.Process] = []
+        self._descendants: set[psutil.Process] = set()
         self._swept = False
         reaper.agents[process.pid] = process
 
@@ -85,8 +85,7 @@ class AgentProcess:
         began = trio.current_time()
         if patience > 0:
             # Once their parent is gone, children that scrubbed their tag cannot be traced to it.
-            with suppress(psutil.Error):
-                self._descendants = self._identity.children(recursive=True)
+            self._descendants = (await self._reaper.scanner.look()).find("", [self._identity])
             with trio.move_on_at(began + 0.25 * patience):
                 await say_goodbye()
             self.stdin.close()
@@ -108,7 +107,8 @@ class AgentProcess:
             pipe.close()
 
     async def _sweep(self, patience: float) -> None:
-        await sweep.sweep(self._tag, self._descendants, self._identity, patience)
+        scanner = self._reaper.scanner
+        await sweep.sweep(self._tag, self._descendants, self._identity, patience, scanner)
         self._swept = True
         if self._process.poll() is not None:
             self._reaper.agents.pop(self.pid, None)

@@ -9,12 +9,15 @@ from contextlib import contextmanager, suppress
 
 import trio
 
+from kandev_trio.sweep import Scanner
+
 _PR_SET_CHILD_SUBREAPER = 36
 
 
 class Reaper:
     def __init__(self) -> None:
         self.agents: dict[int, trio.Process] = {}
+        self.scanner = Scanner()
         self._spawns_in_flight = 0
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
