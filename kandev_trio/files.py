@@ -1,6 +1,7 @@
 """Reads the files that users hand us."""
 
 import base64
+import io
 from pathlib import Path
 
 from kandev_trio.model import limits
@@ -18,7 +19,7 @@ _IMAGE_TYPES = {
 
 def decode_text(data: bytes, source: str) -> str:
     try:
-        return data.decode("utf-8-sig").replace("\r\n", "\n")
+        return io.StringIO(data.decode("utf-8-sig"), newline=None).read()
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InvalidRequest(f"{source}, line {line}: not UTF-8 text; save it as UTF-8") from None

@@ -17,6 +17,7 @@ def read(folder, data):
     "saved",
     [
         CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
         "\ufeff" + CLEAN,
         CLEAN.replace("\n", " \t\n\n  "),
         CLEAN.rstrip(),
