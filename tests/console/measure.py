@@ -6,7 +6,7 @@ import statistics
 from tests.console.driver import output, say, update
 from tests.console.screenshots import scratch_console
 
-END = "the very end"
+END = "TheVeryEnd"
 TOOL = {"toolCallId": "{n}", "title": "make", "kind": "execute", "status": "completed"}
 # Each makes 100,000 events.
 SESSIONS = {
@@ -17,8 +17,9 @@ SESSIONS = {
 }
 # From the start of the navigation to the frame after the session's last words are on the page.
 NOTE_OPENING = f"""
-window.opened = new Promise((resolve) => {{
-  const last = () => document.querySelector(".items > .message:nth-last-child(2)");
+window.opened = new Promise((resolve, reject) => {{
+  setTimeout(reject, 120_000, new Error("the end of the session did not show"));
+  const last = () => [...document.querySelectorAll(".message")].at(-1);
   const look = () => last()?.textContent.includes("{END}")
     ? requestAnimationFrame(() => resolve(performance.now())) : requestAnimationFrame(look);
   look();

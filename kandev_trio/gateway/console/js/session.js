@@ -100,7 +100,7 @@ function brokenOff({ state, last_agent_error: error, last_turn: turn }, resume) 
   if (state === "stopped") {
     const why = turn.outcome === "stopped" ? format.reason(turn.reason) : "";
     return h("div.banner.stopped", {}, icon("pause"),
-      h("div.banner-text", {}, h("strong", {}, "Stopped. "), `${why} Nothing is lost: resume to go on from where it broke off.`),
+      h("div.banner-text", {}, h("strong", {}, "Stopped. "), `${why} Nothing is lost.`),
       action("Resume", false));
   }
   if (state !== "failed") return null;
