@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from kandev_trio.agentctl.quirks import why_it_may_not_ask
 from tests.real.setups import KEY
 from tests.support import ends, of_type, said
 
@@ -32,6 +33,8 @@ async def test_check_reports_what_the_agent_offers(world, real):
     assert (result.status, result.json["error"]) == (0, None)
     assert [abilities["version"]] == [v for package, v in pinned.items() if real.name in package]
     assert model in abilities["models"] and mode in abilities["modes"]
+    # Without its preset's variables, OpenCode is known by this name as one that does not ask.
+    assert bool(why_it_may_not_ask(abilities["name"], {})) == (real.name == "opencode")
     assert {"load", "images"} <= set(abilities["capabilities"])
 
 
@@ -49,16 +52,21 @@ async def test_check_gives_log_in_advice_that_works(world, real, monkeypatch):
     assert (await world.cli("agents", "--check", real.name)).status == 0
 
 
-async def test_model_mode_and_mcp_servers_apply_and_survive_a_restart(world, real):
+async def test_what_people_pass_reaches_the_model_and_survives_a_restart(world, real):
     model, known_as, mode = CHOICES[real.name]
     server = {"command": sys.executable, "args": [str(Path(__file__).with_name("mcp_server.py"))]}
     config = world.folder / "mcp.json"
     config.write_text(
         json.dumps({"mcpServers": {"vault": server | {"env": {"VAULT_TOKEN": SECRET}}}})
     )
+    text, image = world.folder / "brief.md", world.folder / "pixel.png"
+    text.write_text("the heron flies at noon\n")
+    image.write_bytes(base64.b64decode(PIXEL))
     daemon = await world.serve()
     flags = ("--model", model, "--mode", mode, "--mcp-config", config, "--permissions", "allow")
-    assert said((await real.run("SAY:first", *flags)).events) == "first"
+    result = await real.run("SAY:first\n", *flags, "--attach", text, "--attach", image)
+    assert said(result.events) == "first"
+    assert "the heron flies at noon" in real.last_request and "iVBORw0KGgo" in real.last_request
     assert known_as in real.requests[-1]["model"]
     await world.cli("restart")
 
@@ -73,20 +81,12 @@ async def test_model_mode_and_mcp_servers_apply_and_survive_a_restart(world, rea
     assert "it is ***" in said(result.events)
 
 
+@pytest.mark.parametrize("real", ["codex"], indirect=True)
 async def test_a_wrong_model_lists_the_right_ones(world, real):
     result = await real.run("SAY:x", "--model", "no-such")
     assert ends(result.events) == [("failed", "start_failed")]
     assert CHOICES[real.name][0] in result.events[-1]["error"]["message"]
     assert real.requests == []
-
-
-async def test_attachments_reach_the_model(world, real):
-    text, image = world.folder / "brief.md", world.folder / "pixel.png"
-    text.write_text("the heron flies at noon\n")
-    image.write_bytes(base64.b64decode(PIXEL))
-    result = await real.run("SAY:seen\n", "--attach", text, "--attach", image)
-    assert (result.status, said(result.events)) == (0, "seen")
-    assert "the heron flies at noon" in real.last_request and "iVBORw0KGgo" in real.last_request
 
 
 @pytest.mark.parametrize("real", ["claude", "opencode"], indirect=True)

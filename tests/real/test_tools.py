@@ -68,37 +68,28 @@ async def test_a_commands_output_arrives_while_it_runs(world, real):
 
 
 async def test_reads_lets_reading_pass_and_asks_before_a_change(world, real):
+    # With stock settings no agent asks before it reads its own folder. Two can be told to.
+    (world.user / ".claude").mkdir()
+    (world.user / ".claude/settings.json").write_text('{"permissions": {"ask": ["Read"]}}')
+    (world.work / "opencode.json").write_text('{"permission": {"read": "ask", "grep": "ask"}}')
     await world.serve()
     for prompt in (f"READ:{real.notes}", f"SEARCH:needle {world.work}"):
         result = await real.run(prompt, "--permissions", "reads")
         assert (result.status, "needle" in said(result.events)) == (0, True)
-    prompts = [f"EDIT:{real.notes} three four"]
+    answers = [event["by"] for event in of_type(world.stored(), "permission.resolved")]
+    assert answers == ["policy"] * {"claude": 1, "opencode": 2}.get(real.name, 0)
+
+    prompts = {f"WRITE:{world.work}/new text": "edit"}
     if real.name in ("claude", "opencode"):  # Codex reads anywhere, and Gemini only its folder.
-        (world.folder / "outside").write_text("private\n")
-        prompts.append(f"READ:{world.folder}/outside")
-    for prompt in prompts:
+        (world.folder / "outside").write_text("cormorant\n")
+        prompts[f"READ:{world.folder}/outside"] = "read"
+    for prompt, kind in prompts.items():
         running = real.start(prompt)
         await running.prints("permission.requested")
         assert (await world.cli("deny", "s")).status == 0
         result = await running.finished()
-        assert [payload["kind"] for payload in asked(result)] == [prompt[:4].lower()]
-    assert "three" in real.notes.read_text() and "private\\n" not in real.last_request
-
-
-@pytest.mark.parametrize("real", ["claude", "opencode"], indirect=True)
-async def test_reads_answers_an_agent_that_is_set_to_ask_before_it_reads(world, real):
-    if real.name == "claude":
-        (world.user / ".claude").mkdir()
-        (world.user / ".claude/settings.json").write_text('{"permissions": {"ask": ["Read"]}}')
-        prompts = [f"READ:{real.notes}"]
-    else:
-        (world.work / "opencode.json").write_text('{"permission": {"read": "ask", "grep": "ask"}}')
-        prompts = [f"READ:{real.notes}", f"SEARCH:needle {world.work}"]
-    await world.serve()
-    for prompt in prompts:
-        result = await real.run(prompt, "--permissions", "reads")
-        (resolved,) = of_type(result.events, "permission.resolved")
-        assert (resolved["by"], "needle" in said(result.events)) == ("policy", True)
+        assert [payload["kind"] for payload in asked(result)] == [kind]
+    assert not (world.work / "new").exists() and "cormorant" not in real.last_request
 
 
 @pytest.mark.parametrize("real", ["claude", "codex", "opencode"], indirect=True)
@@ -126,9 +117,3 @@ async def test_the_users_own_rules_in_opencode_still_apply(world, real):
         questions[name] = len(asked(await real.run(f"SHELL:touch {name}", "--permissions", "deny")))
     assert questions == {"mine": 0, "never": 0, "other": 1}
     assert {path.name for path in world.work.iterdir()} == {"notes.txt", "mine"}
-
-
-@pytest.mark.parametrize("real", ["opencode"], indirect=True)
-async def test_opencode_without_its_preset_is_said_not_to_ask(world, real):
-    result = await world.cli("run", "--agent-command", "opencode acp", "--format", "json", "SAY:x")
-    assert [notice["code"] for notice in of_type(result.events, "agent.notice")] == ["may_not_ask"]
