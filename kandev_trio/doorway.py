@@ -59,8 +59,9 @@ class Doorway:
                     nursery.start_soon(_close_when_cancelled, stream)
                     await self._handler(stream, partial(self._admit, life))
                     nursery.cancel_scope.cancel()
-        except Exception as error:
-            log.info("dropped a connection: %r", error)
+        # except*: the error may come in one group with the server's own cancellation.
+        except* Exception as errors:
+            log.info("dropped a connection: %r", errors.exceptions[0])
         finally:
             self._strangers.pop(life, None)
 

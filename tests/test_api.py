@@ -79,6 +79,19 @@ async def test_a_restart_keeps_the_port_the_token_and_the_tickets(world):
     assert answer == (200, {"token": daemon.token})
 
 
+async def test_a_client_that_reconnected_during_a_restart_can_ask_for_the_next(world):
+    daemon = await world.serve()
+    boots = []
+    for _ in range(2):
+        async with daemon.ws() as socket:
+            boots.append((await socket.ask("system.status"))["payload"]["boot_id"])
+            assert (await socket.ask("system.restart"))["payload"] == {"replaces": boots[-1]}
+            with pytest.raises(ConnectionClosed):
+                await socket.next()
+    boots.append((await daemon.get("/api/v1/system/info"))["boot_id"])
+    assert len(set(boots)) == 3
+
+
 async def test_a_turn_is_run_over_http_and_read_in_bounded_pages(world):
     async with serving(world) as api:
         queued = await api.act("session.prompt", session_id="work", prompt="/repeat 2500 /say .")

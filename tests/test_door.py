@@ -268,6 +268,19 @@ async def test_a_crowd_of_strangers_cannot_lock_out_a_client_with_the_token(mock
         assert await is_echoed(member)
 
 
+async def test_a_connection_that_fails_as_the_server_stops_does_not_fail_the_server(caplog):
+    async def fail(stream, admit):
+        nursery.cancel_scope.cancel()
+        raise OSError("the peer left")
+
+    caplog.set_level("INFO")
+    (listener,) = await trio.open_tcp_listeners(0, host="127.0.0.1")
+    client = await trio.testing.open_stream_to_socket_listener(listener)
+    async with listener, client, trio.open_nursery() as nursery:
+        nursery.start_soon(doorway.Doorway(listener, fail).accept_into, nursery)
+    assert "the peer left" in caplog.text
+
+
 def test_another_address_than_loopback_needs_the_insecure_flag():
     with pytest.raises(kandev_trio.InvalidRequest, match="--allow-insecure-host"):
         Endpoint("0.0.0.0", 0)

@@ -44,17 +44,20 @@ async def serve(boot: Boot, endpoint: Endpoint) -> None:
     routes = make_app()
     context = WorkerContext(max_requests=None)
 
-    async def answer(scope: Scope, receive: Receive, send: Send) -> None:
-        # Hypercorn has answered a malformed request itself, which is worth no traceback.
-        with suppress(h11.LocalProtocolError):
-            await routes(scope, receive, send)
-
-    app = ASGIWrapper(cast(Any, answer))
-
     async def serve_connection(stream: trio.SocketStream, admit: Callable[[], None]) -> None:
-        caller = Caller(boot, endpoint, admit, came_while_booting=not boot.ready.is_set())
+        came_while_booting = not boot.ready.is_set()
+
+        async def answer(scope: Scope, receive: Receive, send: Send) -> None:
+            nonlocal came_while_booting
+            # Only the first HTTP request was sent unanswered; frames follow the handshake's answer.
+            early, came_while_booting = came_while_booting and scope["type"] == "http", False
+            state = {"caller": Caller(boot, endpoint, admit, came_while_booting=early)}
+            # Hypercorn has answered a malformed request itself, which is worth no traceback.
+            with suppress(h11.LocalProtocolError):
+                await routes({**scope, "state": state}, receive, send)
+
         await boot.ready.wait()
-        await _Server(app, config, context, {"caller": caller}, cast(Any, stream)).run()
+        await _Server(ASGIWrapper(cast(Any, answer)), config, context, {}, cast(Any, stream)).run()
 
     listener = trio.SocketListener(trio.socket.from_stdlib_socket(endpoint.socket))
     async with trio.open_nursery() as connections:
