@@ -18,7 +18,7 @@ from kandev_trio.model import link
 from kandev_trio.model.events import Event, TurnStalled
 from kandev_trio.model.link import Fault, Phase
 from kandev_trio.model.values import evolve
-from kandev_trio.tasks import Outbox, background
+from kandev_trio.tasks import BulkLane, Outbox, background
 
 log = logging.getLogger(__name__)
 
@@ -33,9 +33,10 @@ class Handler:
     _agent: AgentProcess
     _conversation: Conversation
 
-    def __init__(self, socket: WebSocketConnection, reaper: Reaper) -> None:
+    def __init__(self, socket: WebSocketConnection, reaper: Reaper, lane: BulkLane) -> None:
         self._socket = socket
         self._reaper = reaper
+        self._lane = lane
         self._reports: Outbox[bytes] = Outbox()
         self._must_end = trio.Event()
         self._ending: link.Stop | Fault | None = None
@@ -151,6 +152,8 @@ class Handler:
         splitter = LineSplitter()
         try:
             async for data in self._agent.stdout:
+                if not self._must_end.is_set():  # Its last output has a deadline to meet.
+                    await self._lane.take_turn(len(data))
                 self._handle(splitter.feed(bytes(data)))
                 await self._await_backend()
             self._handle(splitter.feed(b"\n"))

@@ -17,13 +17,13 @@ from kandev_trio.agentctl.reaper import Reaper
 from kandev_trio.doorway import Doorway
 from kandev_trio.model.link import AGENT_PATH, HEALTH_PATH
 from kandev_trio.sweep import sweep
-from kandev_trio.tasks import background
+from kandev_trio.tasks import BulkLane, background
 
 
 async def serve(token: str) -> None:
     reaper = Reaper()
     (listener,) = await trio.open_tcp_listeners(0, host="127.0.0.1")
-    doorway = Doorway(listener, partial(_serve_connection, token, reaper))
+    doorway = Doorway(listener, partial(_serve_connection, token, reaper, BulkLane()))
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
         try:
             async with background() as nursery:
@@ -47,7 +47,7 @@ async def _watch_lifeline(everything: trio.CancelScope) -> None:
 
 
 async def _serve_connection(
-    token: str, reaper: Reaper, stream: trio.SocketStream, admit: Callable[[], None]
+    token: str, reaper: Reaper, lane: BulkLane, stream: trio.SocketStream, admit: Callable[[], None]
 ) -> None:
     async with wire.answer(stream) as request:
         if not wire.bears_token(request.headers, token):
@@ -61,7 +61,7 @@ async def _serve_connection(
             socket = await request.accept()
             with suppress(ConnectionClosed):
                 if request.path == AGENT_PATH:
-                    await Handler(socket, reaper).run()
+                    await Handler(socket, reaper, lane).run()
                 else:
                     while True:
                         await socket.send_message(await socket.get_message())

@@ -1,6 +1,8 @@
 """Merges an agent's partial tool updates, and emits only what they changed."""
 
 from collections.abc import Callable
+from functools import cache
+from operator import attrgetter
 
 import attrs
 
@@ -9,7 +11,7 @@ from kandev_trio.agentctl.payloads import ToolState, snapshot
 from kandev_trio.agentctl.untrusted import objects_at, text_at, texts_of
 from kandev_trio.model import codec, limits
 from kandev_trio.model.events import FINAL_TOOL_STATUSES, Event, ToolOutput, ToolUpdated
-from kandev_trio.model.payloads import MiscPayload, Payload
+from kandev_trio.model.payloads import PAYLOAD_KINDS, MiscPayload, Payload
 from kandev_trio.model.values import Json, fields
 
 _PAYLOAD_KEYS = frozenset({"kind", "rawInput", "rawOutput", "content", "locations", "_meta"})
@@ -28,6 +30,8 @@ class ToolCall:
     """The payload that readers can put together from the events so far."""
     untold_bytes: int = 0
     """How much output has been replaced since `told`."""
+    overhead_bytes: int | None = None
+    """The size of `told` without its output, once that has been needed."""
     refused: bool = False
     """Its permission was denied or cancelled, so it is not running, whatever its status."""
 
@@ -96,14 +100,12 @@ class ToolCalls:
                 self._emit(ToolOutput(tool_call_id=call.id, text=new[len(old) :]))
             if not finishing and old_rest == new_rest:
                 return None
-        elif old_rest == new_rest and new != old and call.state.status not in FINAL_TOOL_STATUSES:
-            # Output that is replaced, such as a progress bar, can only go out with the whole
-            # payload. A large one waits until the agent has sent as much as it would cost.
-            call.untold_bytes += len(codec.encode(new))
-            if call.untold_bytes + _CHEAP_PAYLOAD_BYTES < len(codec.encode(call.told)):
-                call.told = before
-                return None
+        elif old_rest == new_rest and new != old and _withholds(call, new):
+            call.told = before
+            return None
         call.untold_bytes = 0
+        if old_rest != new_rest:
+            call.overhead_bytes = None
         return None if call.told == before else call.told
 
     def _announce(self, call: ToolCall, payload: Payload | None) -> None:
@@ -115,13 +117,34 @@ class ToolCalls:
         )
 
 
+def _withholds(call: ToolCall, output: Json) -> bool:
+    """Output that is replaced, such as a progress bar, can only go out with the whole payload.
+
+    A large payload waits until the agent has sent as much as repeating it would cost.
+    """
+    if call.state.status in FINAL_TOOL_STATUSES:
+        return False
+    if call.overhead_bytes is None:
+        call.overhead_bytes = len(codec.encode(call.told)) - len(codec.encode(output))
+    if call.overhead_bytes <= _CHEAP_PAYLOAD_BYTES:
+        return False
+    call.untold_bytes += len(codec.encode(output))
+    return call.untold_bytes < call.overhead_bytes
+
+
+@cache
+def _all_but_output(kind: str) -> Callable[[Payload], object]:
+    names = (field.name for field in fields(PAYLOAD_KINDS[kind]) if field.name != "output")
+    return attrgetter("kind", *names)
+
+
 def _split_output(payload: Payload) -> tuple[object, Json]:
     """All that a payload holds besides its output, and that output."""
-    parts = {field.name: getattr(payload, field.name) for field in fields(type(payload))}
     if isinstance(payload, MiscPayload):
-        parts |= parts.pop("details")
-    output = parts.pop("output")
-    return (payload.kind, parts), output
+        details = payload.details.copy()
+        output = details.pop("output")
+        return (payload.truncated, details), output
+    return _all_but_output(payload.kind)(payload), getattr(payload, "output", None)
 
 
 def _merge(state: ToolState, update: dict[str, Json]) -> None:

@@ -3,7 +3,7 @@
 import logging
 import re
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import attrs
 
@@ -137,12 +137,18 @@ RULES = (
 )
 
 
-def classify(fault: Fault, agent: Agent, session_name: str | None) -> AgentError:
+def classify(
+    fault: Fault,
+    agent: Agent,
+    session_name: str | None,
+    log_fields: Mapping[str, str | None] | None = None,
+) -> AgentError:
     rule = next(rule for rule in RULES if rule.holds(fault))
     log.warning(
         "agent failure classified for provider routing "
         "routing_code=%s classifier_rule=%s confidence=%s session=%s",
         *(rule.code, rule.name, rule.confidence, session_name),
+        extra=log_fields,
     )
     message = (
         f"{fault.message}. Its stderr ends:\n{fault.stderr}" if fault.stderr else fault.message

@@ -272,7 +272,7 @@ class Session:
         """Only a real failure comes here: it runs the classifier and publishes `agent.failed`."""
         execution, record = self.execution, self.ledger.record
         agent = execution.agent if execution else Agent(name=record.agent, command=())
-        error = classify(fault, agent, record.name)
+        error = classify(fault, agent, record.name, self.log_fields(turn))
         if execution:
             failed = AgentFailed(execution_id=execution.id, error=error)
             self.ledger.emit(failed, turn.record if turn else None)
