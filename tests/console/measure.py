@@ -2,6 +2,9 @@
 
 import os
 import statistics
+from contextlib import suppress
+
+import psutil
 
 from tests.console.driver import output, say, update
 from tests.console.screenshots import scratch_console
@@ -52,6 +55,15 @@ def frames(gaps):
     return f"frames: median {statistics.median(gaps):.0f} ms, p95 {p95:.0f}, worst {max(gaps):.0f}"
 
 
+def processor_seconds():
+    """Of the browser and the daemon together. Unlike the clock, other work hardly moves it."""
+    seconds = {}
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            seconds[process.pid] = sum(process.cpu_times()[:2])
+    return seconds
+
+
 def measure(console, name, title):
     console.session(name)
     page = console.open(name)
@@ -62,8 +74,11 @@ def measure(console, name, title):
     print(f"  watching it arrive, {frames(page.evaluate('gaps'))}")
 
     page.add_init_script(NOTE_OPENING)
+    before = processor_seconds()
     openings = [page.reload() and page.evaluate("opened") for _ in range(5)]
+    spent = sum(now - before.get(pid, 0) for pid, now in processor_seconds().items())
     print(f"  opens in {statistics.median(openings):.0f} ms, worst of 5 {max(openings):.0f}")
+    print(f"  one opening costs {spent / 5:.2f} s of processor time")
     print(f"  scrolling back, {frames(page.evaluate(SCROLL_UP))}")
     page.close()
 
