@@ -7,13 +7,14 @@ import os
 import signal
 from contextlib import suppress
 
+import psutil
 import pytest
 import trio
 from trio_websocket import ConnectionClosed
 
 import kandev_trio
 from kandev_trio.cli.restarts import RestartBudget
-from tests.support import Api, ends, eventually, first, is_alive
+from tests.support import Api, ends, eventually, first, is_alive, of_type
 
 CHANGED = "system.agent_runtime.status_changed"
 AVAILABLE = {"status": "available"}
@@ -130,8 +131,8 @@ async def test_a_restart_is_a_whole_new_boot_and_publishes_no_outage(world):
     assert "ERROR" not in daemon.log
 
 
-async def slow_to_stop(world):
-    daemon = await world.serve("--grace", 2)
+async def slow_to_stop(world, grace=2):
+    daemon = await world.serve("--grace", grace)
     async with kandev_trio.connect(world.home) as client:
         session = await client.create_session(command=world.agent().command)
         await first((await session.prompt("/say a\n/freeze")).events(), "message.chunk")
@@ -145,6 +146,16 @@ async def test_two_requests_at_once_make_one_restart(world):
         await read_to_the_end(one)
     assert answers[0] == answers[1] != {"replaces": await boot_id(daemon)}
     await daemon.stop()
+    assert daemon.log.count("agentctl is ready") == 2
+
+
+async def test_a_restart_command_joins_a_restart_that_is_under_way(world):
+    daemon = await slow_to_stop(world, grace=600)
+    await daemon.act("system.restart")
+    command = world.start("restart")
+    await eventually(psutil.Process(command.pid).net_connections)
+    psutil.Process(of_type(world.stored(), "agent.started")[0]["pid"]).kill()
+    assert (await command.finished()).status == 0
     assert daemon.log.count("agentctl is ready") == 2
 
 

@@ -127,7 +127,7 @@ class Boot:
                 session = self.session(session_id)
                 if prompts := recovery.prompts_to_resume_unasked(session.ledger):
                     session.enqueue(prompts, self.nursery)
-        self.last_used = trio.current_time()
+        self.started_at, self.last_used = now(), trio.current_time()
         self.ready.set()
 
     def _on_outage(self) -> None:

@@ -12,7 +12,7 @@ from kandev_trio.home import Home
 from kandev_trio.model import codec
 from kandev_trio.model import requests as r
 from kandev_trio.model.errors import InvalidRequest, Unavailable
-from kandev_trio.model.events import PermissionRequested
+from kandev_trio.model.events import PermissionRequested, now
 from kandev_trio.model.records import RUNTIME_UNAVAILABLE, SessionInfo
 from kandev_trio.port import Port
 from kandev_trio.version import VERSION
@@ -135,39 +135,42 @@ def _pick_request(session: SessionInfo, permission_id: str | None) -> Permission
 
 async def status(home: Home, screen: Screen, output_format: str) -> int:
     async with reach(home) as daemon:
-        now, runtime = daemon.status, daemon.status.runtime
+        seen, runtime = daemon.status, daemon.status.runtime
     if output_format == "json":
         fields = {"url": daemon.address.url, "agentRuntime": runtime}
-        screen.write(text.json_line(codec.to_json(now) | fields))
+        screen.write(text.json_line(codec.to_json(seen) | fields))
     elif output_format == "text":
-        state = "shutting down" if now.shutting_down else "running"
+        state = "shutting down" if seen.shutting_down else "running"
         outage = "" if runtime.available else f" since {runtime.occurred_at} ({runtime.reason})"
         screen.write(
-            f"daemon    {state}, pid {now.pid}, version {now.version}\n"
+            f"daemon    {state}, pid {seen.pid}, version {seen.version}\n"
             f"url       {daemon.address.url}\n"
-            f"boot      {now.boot_id}, up {text.age(now.started_at)}\n"
+            f"boot      {seen.boot_id}, up {text.age(seen.started_at)}\n"
             f"runtime   {runtime.status}{outage}\n"
-            f"sessions  {now.running_sessions} running\n"
+            f"sessions  {seen.running_sessions} running\n"
         )
-        if now.version != VERSION:
-            screen.tell(r.version_advice(now.version))
+        if seen.version != VERSION:
+            screen.tell(r.version_advice(seen.version))
     if not runtime.available:
         raise Unavailable(RUNTIME_UNAVAILABLE)
     return exits.DONE
 
 
 async def restart(home: Home, screen: Screen, output_format: str) -> int:
+    asked_at = now()
     async with reach(home) as daemon:
-        if daemon.status.boot_id == (await daemon.port.call(r.Restart())).replaces:
+        # Otherwise we have just waited for someone else's restart, and two at once make one.
+        if not asked_at < daemon.status.started_at <= now():
+            await daemon.port.call(r.Restart())
             await daemon.port.changes.until(lambda: daemon.port.is_closed)
     try:
         async with reach(home) as daemon:
-            now = daemon.status
+            booted = daemon.status
     except Unavailable as error:
         raise Unavailable(f"the daemon did not come back (see its log): {error}") from None
-    if now.shutting_down:
+    if booted.shutting_down:
         raise Unavailable("the daemon was told to shut down during the restart")
-    report(screen, output_format, now, f"Restarted; boot {now.boot_id}.")
+    report(screen, output_format, booted, f"Restarted; boot {booted.boot_id}.")
     return exits.DONE
 
 
