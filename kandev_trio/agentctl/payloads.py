@@ -44,6 +44,8 @@ class ToolState:
     other_content: tuple[dict[str, Json], ...] = ()
     locations: tuple[str, ...] = ()
     exit_status: int | None = None
+    cut_input: tuple[Json, bool] | None = None
+    """`raw_input` frozen within its limit, and whether that cut it. Made once for each input."""
 
     @property
     def paths(self) -> tuple[str, ...]:
@@ -90,9 +92,16 @@ class _Cutter:
     def optional(self, text: str | None) -> str | None:
         return text and self.text(text)
 
+    def input_of(self, tool: ToolState) -> Json:
+        if tool.cut_input is None:
+            cut = _Cutter()
+            tool.cut_input = (cut.json(tool.raw_input), cut.did_cut)
+        self.did_cut |= tool.cut_input[1]
+        return tool.cut_input[0]
+
     def json(self, item: Json) -> Json:
         if item is None or type(item) is str:
-            return self.optional(item)
+            return item and self.text(item)
         item = freeze(item)
         encoded = codec.encode(item)
         if len(encoded) <= limits.TOOL_FIELD_BYTES:
@@ -171,12 +180,12 @@ def _result(tool: ToolState) -> Json:
 
 
 def _misc(tool: ToolState, cut: _Cutter) -> Payload:
-    parts = {"input": cut.json(tool.raw_input), "output": cut.json(_result(tool))}
+    parts = {"input": cut.input_of(tool), "output": cut.json(_result(tool))}
     return MiscPayload(details={"tool_kind": tool.kind, **parts})
 
 
 def _generic(tool: ToolState, cut: _Cutter) -> Payload:
-    return GenericPayload(input=cut.json(tool.raw_input), output=cut.json(_result(tool)))
+    return GenericPayload(input=cut.input_of(tool), output=cut.json(_result(tool)))
 
 
 _BUILDERS: dict[str, Callable[[ToolState, _Cutter], Payload]] = {

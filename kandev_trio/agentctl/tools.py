@@ -95,18 +95,19 @@ class ToolCalls:
         if before is None:
             return call.told
         (old_rest, old), (new_rest, new) = _split_output(before), _split_output(call.told)
+        same_rest = old_rest == new_rest
         if type(old) is str and type(new) is str and len(new) > len(old) and new.startswith(old):
             if old or not finishing or call.state.kind == "execute":
                 self._emit(ToolOutput(tool_call_id=call.id, text=new[len(old) :]))
-            if not finishing and old_rest == new_rest:
+            if not finishing and same_rest:
                 return None
-        elif old_rest == new_rest and new != old and _withholds(call, new):
+        elif same_rest and not finishing and new != old and _withholds(call, new):
             call.told = before
             return None
         call.untold_bytes = 0
-        if old_rest != new_rest:
+        if not same_rest:
             call.overhead_bytes = None
-        return None if call.told == before else call.told
+        return None if same_rest and new == old else call.told
 
     def _announce(self, call: ToolCall, payload: Payload | None) -> None:
         state = call.state
@@ -158,7 +159,7 @@ def _merge(state: ToolState, update: dict[str, Json]) -> None:
         state.status = status[:_TITLE_CHARACTERS]
     raw_input = update.get("rawInput")
     if raw_input is not None and (raw_input != {} or state.raw_input is None):
-        state.raw_input = raw_input
+        state.raw_input, state.cut_input = raw_input, None
     if (raw_output := update.get("rawOutput")) is not None:
         state.raw_output = raw_output
     if update.get("locations"):

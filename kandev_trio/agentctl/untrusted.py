@@ -12,8 +12,11 @@ def at(item: Json, *path: str) -> Json:
 
 
 def text_at(item: Json, *path: str) -> str | None:
-    found = at(item, *path)
-    return found if type(found) is str else None
+    for key in path:  # `at`, written out: this runs several times for every update.
+        if type(item) is not dict:
+            return None
+        item = item.get(key)
+    return item if type(item) is str else None
 
 
 def count_at(item: Json, *path: str) -> int | None:
@@ -31,4 +34,8 @@ def texts_of(objects: list[dict[str, Json]], key: str) -> tuple[str, ...]:
 
 
 def first_text(item: Json, *keys: str) -> str | None:
-    return next((text for key in keys if (text := text_at(item, key))), None)
+    if type(item) is dict:
+        for key in keys:
+            if type(text := item.get(key)) is str and text:
+                return text
+    return None

@@ -30,6 +30,8 @@ class Journal:
         self.last_at: str | None = None
         self.grew = Changes()
         self._deleted = False
+        self._newest: tuple[int, list[bytes]] = (0, [])
+        """The last batch, after its `seq`, so that a reader who keeps up needs no query."""
 
     def append(
         self, events: Sequence[Encoded], turn_number: int | None, turn_id: str | None
@@ -51,6 +53,8 @@ class Journal:
             )
             for seq, (kind, fields) in enumerate(events, self.next_seq)
         ]
+        bodies = [row[-1] for row in rows]
+        self._newest = (self.next_seq - 1, bodies if sum(map(len, bodies)) <= _PAGE_BYTES else [])
         self.next_seq += len(rows)
         self._store.write("INSERT INTO events VALUES (?, ?, ?, ?, ?)", *rows)
         self._store.after_commit(self._publish)
@@ -62,6 +66,9 @@ class Journal:
             raise NoSuchSession(f"session {self._session_id} has been removed")
         if after >= self.last_seq:
             return []
+        before, newest = self._newest
+        if after == before and after + len(newest) == self.last_seq:
+            return newest
         page: list[bytes] = []
         size = 0
         sql = "SELECT body FROM events WHERE session = ? AND seq > ? ORDER BY seq LIMIT ?"

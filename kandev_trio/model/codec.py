@@ -131,7 +131,7 @@ _converter.register_unstructure_hook_func(_is(Any), lambda item: item)
 
 
 def _plain(item: Any) -> Json:
-    if isinstance(item, FrozenMap):
+    if type(item) is FrozenMap:
         return item.copy()
     if attrs.has(type(item)):
         return _converter.unstructure(item)

@@ -52,6 +52,8 @@ def freeze(item: Json, depth: int = 0) -> Json:
         return item
     if depth >= limits.JSON_DEPTH:
         return TOO_DEEP
+    if type(item) is dict and _SCALARS.issuperset(map(type, item.values())):
+        return FrozenMap(item.copy())
     if isinstance(item, (list, tuple)):
         return tuple([freeze(child, depth + 1) for child in item])
     if isinstance(item, (dict, Mapping)):
