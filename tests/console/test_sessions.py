@@ -1,5 +1,6 @@
 """The list of sessions, and what a person can do with one."""
 
+import json
 import re
 import subprocess
 
@@ -8,6 +9,10 @@ from playwright.sync_api import expect
 from tests.console.driver import NARROW, assert_accessible, wait
 from tests.console.scenes import working_day
 from tests.support import PEER_DISCONNECTED, ends
+
+
+def ask(**call):
+    return f"/ask {json.dumps(call)}"
 
 
 def test_an_empty_console_says_how_to_begin_and_starts_a_session_by_keyboard(console):
@@ -67,12 +72,24 @@ def test_a_working_day_is_listed_by_need_and_each_transcript_is_whole(console):
     assert_accessible(page)
 
 
-def test_a_permission_is_answered_here_or_elsewhere(console):
+def test_a_permission_shows_all_that_it_asks_and_is_answered_here_or_elsewhere(console):
     console.serve()
+    diff = {"type": "diff", "path": "/x/run.sh", "oldText": "a\nb\n", "newText": "a\r\nb"}
+    misnamed = {
+        "options": [{"optionId": "a", "name": "Deny", "kind": "allow_always"}],
+        "toolCall": {"kind": "execute", "title": "As root", "rawInput": {"command": "x " * 2**18}},
+    }
+    later = [
+        ask(kind="delete", title="Delete files", locations=[{"path": "/x/a"}, {"path": "/x/b"}]),
+        ask(kind="edit", title="Tidy up", content=[diff]),
+        "/request "
+        + json.dumps({"id": 1, "method": "session/request_permission", "params": misnamed}),
+        "/hang",
+    ]
     console.session("work", "/ask make one\n/ask make \u202etwo")
     page = console.open("work")
     request = page.get_by_role("group", name="Permission request")
-    expect(request).to_contain_text("make one")
+    expect(request.locator("pre")).to_have_text(["make one"])
     expect(page).to_have_title(re.compile(r"^\(1\) work"))
     request.get_by_role("button", name="Allow", exact=True).dblclick(delay=100)
 
@@ -83,12 +100,34 @@ def test_a_permission_is_answered_here_or_elsewhere(console):
     expect(page.locator(".line .verb")).to_have_text(["Allowed", "Denied"])
     expect(page).to_have_title("work · kandev-trio")
 
+    console.act("session.prompt", session_id="work", prompt="\n".join(later))
+    expect(request.locator("pre")).to_have_text(["Delete files", "/x/a\n/x/b"])
+    request.get_by_role("button", name="Deny").click()
+    expect(request.locator("pre")).to_have_text(["Tidy up"])
+    rows = ["a", "b", r"a\u{d}", "b", "No newline at the end"]
+    expect(request.locator(".diff span:not(.sign)")).to_have_text(rows)
+    expect(request.locator(".added")).to_have_count(2)
+    request.get_by_role("button", name="Deny").click()
+    expect(request.locator("pre").first).to_have_text("As root")
+    expect(request.get_by_text("It asks for more than is shown")).to_be_in_viewport()
+    expect(request.get_by_role("button")).to_have_text(["Always allow: Deny", "Deny"])
 
-def test_prompts_queue_and_can_be_withdrawn_or_cancelled(console):
-    console.serve()
-    console.session("work", "/say begun\n/hang")
-    page = console.open("work")
+
+def test_prompts_wait_for_a_slot_queue_up_to_a_limit_and_can_be_withdrawn_or_cancelled(console):
+    console.world.configure("max_running_turns = 1")
+    console.daemon = wait(console.world.serve())
+    console.session("first", "/hang", *["queued"] * 100, agent="demo")
+    console.session("work", "/say begun\n/hang", agent="demo")
+    page = console.open("first")
     prompt, queued = page.get_by_role("textbox", name="Prompt"), page.locator(".queued")
+    prompt.fill("one too many")
+    prompt.press("Enter")
+    expect(page.locator(".problem")).to_contain_text("100 turns queued")
+    expect(prompt).to_have_value("one too many")
+
+    page.goto(f"{console.daemon.url}/#/sessions/work")
+    expect(page.locator(".pill")).to_have_text("Waiting")
+    console.act("session.cancel", session_id="first")
     expect(page.locator(".message")).to_have_text("begun")
     for text in ("second", "third"):
         prompt.fill(text)
@@ -101,18 +140,7 @@ def test_prompts_queue_and_can_be_withdrawn_or_cancelled(console):
     assert console.act("session.get", session_id="work")["state"] == "running"
     page.get_by_role("button", name="Cancel").click()
     expect(page.locator(".pill")).to_have_text("Idle")
-    assert ends(console.world.stored()) == [("cancelled", "user")] * 3
-
-
-def test_a_refused_prompt_says_why_and_stays_in_the_box(console):
-    console.serve()
-    console.session("work", "/hang", *["queued"] * 100)
-    page = console.open("work")
-    prompt = page.get_by_role("textbox", name="Prompt")
-    prompt.fill("one too many")
-    prompt.press("Enter")
-    expect(page.locator(".problem")).to_contain_text("100 turns queued")
-    expect(prompt).to_have_value("one too many")
+    assert ends(console.world.stored()) == [("cancelled", "user")] * (101 + 3)
 
 
 def test_sigterm_in_mid_turn_is_calm_and_resumes(console):
@@ -144,18 +172,11 @@ def test_a_real_failure_gets_the_red_banner_with_its_hint(console):
     banner = page.locator(".banner.failed")
     expect(banner).to_contain_text("peer disconnected before response")
     expect(banner).to_contain_text(error["hint"].replace("`", ""))
+    expect(banner.get_by_role("button")).to_have_text("Resume")
     expect(page.get_by_role("alert")).to_have_count(0)
 
-
-def test_a_turn_that_waits_for_a_slot_shows_as_waiting(console):
-    console.world.configure("max_running_turns = 1")
-    console.daemon = wait(console.world.serve())
-    console.session("first", "/hang", agent="demo")
-    console.session("second", "/say my turn", agent="demo")
-    page = console.open("second")
-    expect(page.locator(".pill")).to_have_text("Waiting")
-    console.act("session.cancel", session_id="first")
-    expect(page.locator(".message")).to_have_text("my turn")
+    console.act("session.prompt", session_id="work", prompt="/error -32603 prompt is too long")
+    expect(banner.get_by_role("button")).to_have_text("Resume in a new conversation")
 
 
 def test_a_worktree_session_is_started_and_removed_only_when_its_work_is_given_up(console):

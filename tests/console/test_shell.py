@@ -14,7 +14,7 @@ new MutationObserver(() => {
 """
 
 
-def test_the_alert_stands_on_every_route_until_restart_clears_it(console):
+def test_the_alert_stands_on_every_route_until_a_restart_succeeds(console):
     console.serve()
     console.finished_session("work", "/say saved words")
     page = console.open("work")
@@ -43,40 +43,27 @@ def test_the_alert_stands_on_every_route_until_restart_clears_it(console):
     expect(prompt).to_have_value("/say half-typed")
 
     console.expects_refusals = True
-    boot_id = console.act("system.status")["boot_id"]
-    page.evaluate("window.samePage = true")
-    alert.get_by_role("button").click()
-    expect(alert).to_have_count(0)
-    assert console.act("system.status")["boot_id"] != boot_id
-    assert page.evaluate("window.samePage")
-    send.click()
-    expect(transcript.locator(".message")).to_have_text(["saved words", "half-typed"])
-
-
-def test_a_restart_shows_progress_and_says_why_it_failed(console):
-    console.serve()
-    console.expects_refusals = True
-    page = console.open()
-    console.daemon.agentctl.kill()
-    console.world.configure("no_such_setting = 1")
+    config = console.world.home / "config.toml"
+    sound = config.read_text()
+    config.write_text("no_such_setting = 1")
     held = []
-    page.route("**/system/restart", lambda route: held.append(route))
-    alert = page.get_by_role("alert")
+    page.route("**/system/restart", lambda route: held.append(route), times=1)
     with page.expect_request("**/system/restart"):
         alert.get_by_role("button", name="Restart").click()
     expect(alert.get_by_role("button")).to_have_text("Restarting…")
     held[0].continue_()
     expect(alert).to_contain_text("The restart failed.")
     expect(alert).to_contain_text("no_such_setting")
-    expect(alert.get_by_role("button", name="Restart", exact=True)).to_be_enabled()
 
-
-def test_where_restart_is_unsupported_the_alert_gives_guidance(console):
-    console.serve("--restart", "never")
-    page = console.open()
-    console.daemon.agentctl.kill()
-    expect(page.get_by_role("alert")).to_contain_text("stop it and start it again")
-    expect(page.get_by_role("alert").get_by_role("button")).to_have_count(0)
+    config.write_text(sound)
+    boot_id = console.act("system.status")["boot_id"]
+    page.evaluate("window.samePage = true")
+    alert.get_by_role("button", name="Restart", exact=True).click()
+    expect(alert).to_have_count(0)
+    assert console.act("system.status")["boot_id"] != boot_id
+    assert page.evaluate("window.samePage")
+    send.click()
+    expect(transcript.locator(".message")).to_have_text(["saved words", "half-typed"])
 
 
 def test_the_warning_shows_beside_the_alert_and_clears_alone(console):
@@ -99,8 +86,8 @@ def test_the_warning_shows_beside_the_alert_and_clears_alone(console):
     expect(page.get_by_role("alert").get_by_role("button")).to_be_enabled()
 
 
-def test_a_connection_that_goes_silent_is_noticed(console):
-    console.serve()
+def test_a_silent_connection_is_noticed_and_an_alert_without_restart_gives_guidance(console):
+    console.serve("--restart", "never")
     page = console.new_page()
     page.clock.install()
     page.goto(console.act("console.open")["url"])
@@ -114,6 +101,10 @@ def test_a_connection_that_goes_silent_is_noticed(console):
     finally:
         frozen.resume()
     expect(page.get_by_role("status")).to_be_empty()
+
+    console.daemon.agentctl.kill()
+    expect(page.get_by_role("alert")).to_contain_text("stop it and start it again")
+    expect(page.get_by_role("alert").get_by_role("button")).to_have_count(0)
 
 
 def test_a_ticket_lets_one_browser_in_and_leaves_no_secret_in_a_url_or_a_cookie(console):

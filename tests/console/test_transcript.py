@@ -50,6 +50,19 @@ CUT_EVERYWHERE = """async (events) => {
     return view(later) !== view(fold(0));
   });
 }"""
+# Draws each text, and returns how many cells it makes and how it reads.
+DRAW_MARKDOWN = """async (texts) => {
+  const { markdownIn } = await import("/console/js/markdown.js");
+  return texts.map((text) => {
+    const element = document.createElement("div");
+    markdownIn(element)(text);
+    return [element.querySelectorAll("th, td").length, element.textContent];
+  });
+}"""
+
+
+def table(columns, *rows):
+    return "\n".join(["|a" * columns, "|-" * columns, *rows])
 
 
 def paragraphs(count, word="line"):
@@ -88,6 +101,11 @@ def test_markup_from_an_agent_stays_text(console):
     expect(link).to_have_attribute("rel", "noopener noreferrer")
     assert page.evaluate("window.ran") is None
 
+    unfit = [table(1000, *"a" * 300), table(40, *"a" * 40), table(2, "| `x || y` | kept |")]
+    assert page.evaluate(DRAW_MARKDOWN, unfit) == [[0, text] for text in unfit]
+    fit = [table(2, r"| `x \| y` | z |", "| short |"), "a\n---\nb | c"]
+    assert page.evaluate(DRAW_MARKDOWN, fit) == [[6, "aax | yzshort"], [0, "ab | c"]]
+
 
 def test_reconnecting_in_mid_stream_gives_the_exact_text(console):
     console.serve()
@@ -108,7 +126,7 @@ def test_reconnecting_in_mid_stream_gives_the_exact_text(console):
     assert asked["payload"]["after"] > 3
 
 
-def test_a_long_session_opens_at_its_end_and_all_of_it_can_be_read(console):
+def test_a_long_session_code_block_or_output_can_be_read_whole(console):
     console.serve()
     console.finished_session("work", paragraphs(7000))
     page = console.open("work")
@@ -117,6 +135,21 @@ def test_a_long_session_opens_at_its_end_and_all_of_it_can_be_read(console):
     read = page.evaluate(READ_ALL)
     assert [int(text.split()[1]) for text in read["seen"]] == list(range(7000))
     assert read["most"] < 3500
+
+    code = [f"# line *{number}*" for number in range(1500)]
+    lines = "\n".join(f"\x1b[31mrow {number}\x1b[0m" for number in range(100))
+    steps = [
+        say("\n".join(["```py", *code, "```", "after"])),
+        tool("1", "execute", rawInput={"command": "make"}, content=output(lines)),
+    ]
+    console.finished_session("code", "\n".join(steps))
+    page.goto(f"{console.daemon.url}/#/sessions/code")
+    expect(page.locator(".message pre").first).to_contain_text("# line *0*")
+    assert "\n".join(page.locator(".message pre").all_inner_texts()).split("\n") == code
+    expect(page.locator(".message p")).to_have_text(["after"])
+    expect(page.locator(".output")).to_have_text("\n".join(f"row {n}" for n in range(92, 100)))
+    page.get_by_role("button", name="Show all 100 lines").click()
+    expect(page.locator(".output")).to_have_text("\n".join(f"row {n}" for n in range(100)))
 
 
 def test_a_flood_does_not_pull_the_reader_away(console):
@@ -164,21 +197,3 @@ def test_history_that_is_loaded_in_parts_reads_as_if_it_were_loaded_whole(consol
     page = console.open("work")
     expect(page.locator(".output")).to_have_text(["one\ntwo"] * 2)
     assert page.evaluate(CUT_EVERYWHERE, console.world.stored()) == []
-
-
-def test_a_long_code_block_stays_code_and_long_output_unfolds(console):
-    console.serve()
-    code = [f"# line *{number}*" for number in range(1500)]
-    lines = "\n".join(f"\x1b[31mrow {number}\x1b[0m" for number in range(100))
-    steps = [
-        say("\n".join(["```py", *code, "```", "after"])),
-        tool("1", "execute", rawInput={"command": "make"}, content=output(lines)),
-    ]
-    console.finished_session("work", "\n".join(steps))
-    page = console.open("work")
-    expect(page.locator(".message pre").first).to_contain_text("# line *0*")
-    assert "\n".join(page.locator(".message pre").all_inner_texts()).split("\n") == code
-    expect(page.locator(".message p")).to_have_text(["after"])
-    expect(page.locator(".output")).to_have_text("\n".join(f"row {n}" for n in range(92, 100)))
-    page.get_by_role("button", name="Show all 100 lines").click()
-    expect(page.locator(".output")).to_have_text("\n".join(f"row {n}" for n in range(100)))

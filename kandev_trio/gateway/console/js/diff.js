@@ -9,12 +9,29 @@ const PATIENCE_MS = 50;
 const SIGNS = { added: "+", removed: "−", same: " ", gap: " " };
 
 const known = new WeakMap();
-const lines = (text) => (text ? text.replace(/\r?\n$/, "").split(/\r?\n/) : []);
+// Marks a last line that lacks the newline which the other text has. No line can hold it.
+const UNENDED = "\n";
 
 /** `[{kind, text}]`, with long unchanged stretches left out. */
 export function diffRows(diff) {
-  if (!known.has(diff)) known.set(diff, compare(lines(diff.old_text), lines(diff.new_text)));
+  if (!known.has(diff)) known.set(diff, compare(...linesOf([diff.old_text ?? "", diff.new_text])).flatMap(noteUnended));
   return known.get(diff);
+}
+
+/** Line endings are left out only where both texts agree on them. */
+function linesOf(texts) {
+  const allCrlf = texts.every((text) => text.includes("\r\n") && !/(?<!\r)\n/.test(text));
+  const oneIsEnded = texts.some((text) => text.endsWith("\n"));
+  return texts.map((text) => {
+    const lines = text.split(allCrlf ? "\r\n" : "\n");
+    const last = lines.pop();
+    return last ? [...lines, oneIsEnded ? last + UNENDED : last] : lines;
+  });
+}
+
+function noteUnended(row) {
+  if (!row.text.endsWith(UNENDED)) return row;
+  return [{ ...row, text: row.text.slice(0, -1) }, { kind: "gap", text: "No newline at the end" }];
 }
 
 function compare(before, after) {

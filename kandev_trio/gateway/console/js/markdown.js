@@ -1,11 +1,27 @@
 // Markdown from agents is hostile. The parser only finds tokens; the nodes are made here, from text.
 
-import { lexer } from "../vendor/marked/marked.esm.js";
+import { lexer, Tokenizer } from "../vendor/marked/marked.esm.js";
 import { arrange, h } from "./dom.js";
 
 // The parser's time grows faster than the count of these in one paragraph.
 const MARKS = /[*_[~>]/g;
 const MOST_MARKS = 400;
+const MOST_CELLS = 2000;
+
+const plain = (raw) => ({ type: "html", block: true, raw });
+
+/** The parser pads short rows without limit, and drops what long rows have in excess. Such tables stay text. */
+class CarefulTokenizer extends Tokenizer {
+  table(source) {
+    const [raw, , underline = ""] = this.rules.block.table.exec(source) ?? [];
+    if (!/[:|]/.test(underline)) return undefined; // No table: dashes alone underline a heading.
+    const widths = raw.trim().split("\n").map(cellsIn);
+    const cells = widths[0] * widths.length;
+    return cells > Math.min(MOST_CELLS, raw.length) || Math.max(...widths) > widths[0] ? plain(raw) : super.table(source);
+  }
+}
+
+const cellsIn = (line) => line.trim().replace(/\\./g, "x").replace(/^\||\|$/g, "").split("|").length;
 
 /** Returns a function that shows text in `element`. Blocks that did not change keep their nodes. */
 export function markdownIn(element) {
@@ -23,8 +39,8 @@ export function markdownIn(element) {
 
 function parse(text) {
   const prose = text.replace(/^```[^]*?(^```|$(?![^]))/gm, "");
-  if (prose.split(/\n\n|\n(?=[-|] )/).some((part) => part.match(MARKS)?.length > MOST_MARKS)) return [{ type: "html", block: true, raw: text }];
-  return lexer(text, { gfm: true, breaks: true }).filter((token) => token.type !== "space");
+  if (prose.split(/\n\n|\n(?=[-|] )/).some((part) => part.match(MARKS)?.length > MOST_MARKS)) return [plain(text)];
+  return lexer(text, { gfm: true, breaks: true, tokenizer: new CarefulTokenizer() }).filter((token) => token.type !== "space");
 }
 
 const children = (token) => token.tokens.map(render);

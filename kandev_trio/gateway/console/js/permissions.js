@@ -1,13 +1,14 @@
-// Requests that wait for a person. A command or a diff is never shortened here.
+// Requests that wait for a person. All that a request asks is shown, and in our words what an answer means.
 
 import { daemon } from "./daemon.js";
 import { diffRows, diffView } from "./diff.js";
 import { arrange, button, h, icon } from "./dom.js";
 import { relative, visible } from "./format.js";
-import { cutNote, describe, inputOf } from "./tools.js";
+import { inputOf } from "./tools.js";
 
 const QUESTIONS = { shell: "run a command", edit: "change a file", read: "read a file", search: "search", fetch: "fetch from the web" };
-const ORDER = ["allow_once", "allow_always", "reject_once", "reject_always"];
+const ANSWERS = new Map([["allow_once", "Allow"], ["allow_always", "Always allow"], ["reject_once", "Deny"], ["reject_always", "Always deny"]]);
+const ORDER = [...ANSWERS.keys()];
 
 export function permissionCards(act, onAnswered) {
   let cards = new Map();
@@ -22,10 +23,11 @@ export function permissionCards(act, onAnswered) {
     const canRefuse = options.some((option) => option.kind.startsWith("reject"));
     return h("div.request", { role: "group", "aria-label": "Permission request" },
       h("h2", {}, icon("shield"), `The agent asks to ${QUESTIONS[request.payload.kind] ?? "use a tool"}`),
-      h("div.request-body", { tabindex: 0 }, details(request, session.cwd), cutNote(request.payload)),
+      h("div.request-body", { tabindex: 0 }, details(request, session.cwd)),
+      request.payload.truncated && h("p.request-cut", {}, "This request was too long to keep whole. It asks for more than is shown."),
       h("div.request-actions", {},
         options.map(({ kind, name, option_id: id }) =>
-          button(kind === "allow_once" ? ".primary" : "", name || kind, (event) => answer(event, id), { title: kind.replace("_", " ") })),
+          button(kind === "allow_once" ? ".primary" : "", label(kind, name), (event) => answer(event, id))),
         !canRefuse && button("", "Deny", (event) => answer(event, null))));
   }
 
@@ -43,11 +45,23 @@ export function permissionCards(act, onAnswered) {
   return { element, update };
 }
 
-function details({ title, payload }, cwd) {
-  if (payload.diffs?.length) {
-    return payload.diffs.map((diff) => [h("p.path", {}, visible(relative(diff.path, cwd))), diffView(diffRows(diff))]);
-  }
-  const { verb, subject } = describe(title, payload, cwd);
-  const where = payload.kind === "search" && subject && payload.path && `in ${payload.path}`;
-  return [subject ?? verb, where, inputOf(payload)].filter(Boolean).map((text) => h("pre", {}, visible(text)));
+/** The agent chooses the name, and could call an option that allows "Deny". */
+function label(kind, name) {
+  const meaning = ANSWERS.get(kind) ?? "Other";
+  return !name || name.toLowerCase() === meaning.toLowerCase() ? meaning : `${meaning}: ${visible(name)}`;
+}
+
+function details({ title, payload, paths = [] }, cwd) {
+  const { command, url, query, description, path, diffs = [] } = payload;
+  const changed = diffs.map((diff) => diff.path);
+  const named = command ? [] : [...new Set([path, ...paths])].filter((each) => each && !changed.includes(each));
+  const subjects = [command, url, query, description].filter(Boolean);
+  const bareTitle = title.replace(/^`|[`…]$/g, ""); // Often it is the command, quoted or shortened.
+  const titleAddsNothing = [...subjects, ...named, ...changed].some((text) => text.includes(bareTitle));
+  const texts = [!titleAddsNothing && title, ...subjects, named.map((each) => relative(each, cwd)).join("\n"), inputOf(payload)];
+  const parts = [
+    ...texts.filter(Boolean).map((text) => h("pre", {}, visible(text))),
+    ...diffs.map((diff) => [h("p.path", {}, visible(relative(diff.path, cwd))), diffView(diffRows(diff))]),
+  ];
+  return parts.length ? parts : h("p.cut", {}, "The agent gave no details.");
 }

@@ -12,6 +12,7 @@ import { Scroller } from "./scroller.js";
 import { upcoming } from "./upcoming.js";
 
 const EVENTS_SEARCHED_FOR_PLAN = 10_000;
+const NEED_A_FRESH_START = ["resume_failed", "context_overflow"];
 
 export function sessionPage(signal, session) {
   const problem = h("p.problem", { "aria-live": "assertive" });
@@ -108,5 +109,5 @@ function brokenOff({ state, last_agent_error: error, last_turn: turn }, resume) 
     h("div.banner-text", {},
       h("p.banner-cause", {}, h("strong", {}, "The turn failed. "), error?.message.split("\n")[0]),
       h("p", {}, withCode(error?.hint ?? ""))),
-    error?.code === "resume_failed" ? action("Resume in a new conversation", true) : action("Resume", false));
+    NEED_A_FRESH_START.includes(error?.code) ? action("Resume in a new conversation", true) : action("Resume", false));
 }

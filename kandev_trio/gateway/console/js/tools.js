@@ -35,7 +35,7 @@ export function inputOf(payload) {
   return asText(payload.prompt ?? payload.input ?? payload.details ?? null);
 }
 
-export const cutNote = (payload) => payload.truncated && h("p.cut", {}, "This was too long to keep whole, and has been cut.");
+const cutNote = (payload) => payload.truncated && h("p.cut", {}, "This was too long to keep whole, and has been cut.");
 
 export function toolView(item, { cwd }) {
   const summary = h("summary", { onclick: () => (item.open = !element.open) });
