@@ -8,12 +8,14 @@ from math import inf
 
 import trio
 from trio.lowlevel import enable_ki_protection
+from trio_websocket import ConnectionClosed
 
 log = logging.getLogger(__name__)
 
 SECONDS_TO_AUTHENTICATE = 10
 MOST_STRANGERS = 128
 _OUT_OF_RESOURCES = {errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS}
+_HANG_UPS = (trio.BrokenResourceError, trio.ClosedResourceError, ConnectionError, ConnectionClosed)
 
 Handler = Callable[[trio.SocketStream, Callable[[], None]], Awaitable[None]]
 """Serves one connection, and calls its second argument once the peer has shown the token."""
@@ -61,7 +63,12 @@ class Doorway:
                     nursery.cancel_scope.cancel()
         # except*: the error may come in one group with the server's own cancellation.
         except* Exception as errors:
-            log.info("dropped a connection: %r", errors.exceptions[0])
+            _, unexpected = errors.split(_HANG_UPS)
+            was_admitted = life.deadline == inf  # A stranger must not be able to fill the log.
+            if unexpected and was_admitted:
+                log.error("a connection failed", exc_info=unexpected)
+            else:
+                log.info("dropped a connection: %r", errors.exceptions[0])
         finally:
             self._strangers.pop(life, None)
 

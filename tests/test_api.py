@@ -14,6 +14,7 @@ import kandev_trio
 from kandev_trio.model import requests
 from tests.support import ROOT, Api, ends, said
 
+DEEP = "[" * 1020 + "]" * 1020  # Within the JSON parser's limit, and beyond Python's stack.
 BAD_FRAMES = [
     (b"binary", "text"),
     ("", "not JSON"),
@@ -23,6 +24,7 @@ BAD_FRAMES = [
     ("[]", "object"),
     ("{}", "unknown action"),
     ('{"action": ["session.list"]}', "unknown action"),
+    (f'{{"id": {DEEP}, "action": {DEEP}}}', "unknown action"),
     ('{"type": "response", "action": "session.list"}', "request"),
     ('{"action": "session.list", "payload": 3}', "must be an object"),
     ('{"action": "session.list", "payload": {"cdw": "/"}}', "unknown key 'cdw'"),
@@ -143,6 +145,7 @@ async def test_a_bad_http_request_gets_a_status_and_an_error_that_names_the_caus
 async def test_no_odd_value_in_any_field_of_any_action_is_an_internal_error(world):
     deep = json.loads("[" * 400 + "]" * 400)
     odd = [None, True, -1, 2**64 - 1, 1e308, "", "\0", "/" * 5000, [], ["\0"], {"=": "\0"}, deep]
+    odd += ["DEEP", {"a": "DEEP"}, {"a": {"type": "DEEP"}}, {"a": {"command": "a", "x": "DEEP"}}]
     usual = {"session_id": "work", "cwd": str(world.work), "agent": "absent", "turn_id": "t"}
     usual |= {"permission_id": "p", "option_id": "o", "prompt": ""}
     world.configure('[agents.absent]\ncommand = ["no-such-program"]')
@@ -153,7 +156,7 @@ async def test_no_odd_value_in_any_field_of_any_action_is_an_internal_error(worl
             payload = {name: usual[name] for name in names if name in usual}
             for name, value in itertools.product(names, odd):
                 frame = {"id": "odd", "action": action, "payload": payload | {name: value}}
-                await socket.raw.send_message(json.dumps(frame))
+                await socket.raw.send_message(json.dumps(frame).replace('"DEEP"', DEEP))
                 while (answer := await socket.next())["id"] != "odd":
                     pass
                 if answer["type"] == "error":

@@ -192,7 +192,10 @@ async def test_a_bad_handshake_or_frame_ends_only_its_own_connection(world, capl
         assert (await bystander.ask("system.status"))["payload"]["runtime"]["status"] == "available"
         await session.cancel()
         assert (await turn.wait()).outcome == "cancelled"
-    assert [each.getMessage() for each in caplog.records if each.levelname == "ERROR"] == []
+    # Only the backend has agentctl's token, so there a text that is no message means a bug of ours.
+    errors = [each for each in caplog.records if each.levelname == "ERROR"]
+    assert {each.name for each in errors} == {"kandev_trio.agentctl"}
+    assert [each.getMessage().split("\n")[0] for each in errors] == ["a connection failed"]
 
 
 async def test_a_frame_or_body_over_the_limit_is_refused_by_name(world):
@@ -268,17 +271,32 @@ async def test_a_crowd_of_strangers_cannot_lock_out_a_client_with_the_token(mock
         assert await is_echoed(member)
 
 
-async def test_a_connection_that_fails_as_the_server_stops_does_not_fail_the_server(caplog):
+@pytest.mark.parametrize(
+    ("admitted", "error", "level"),
+    [
+        (False, ValueError, "INFO"),
+        (True, trio.BrokenResourceError, "INFO"),
+        (True, ConnectionResetError, "INFO"),
+        (True, ValueError, "ERROR"),
+    ],
+)
+async def test_a_failed_connection_spares_a_stopping_server_and_only_a_bug_gets_a_traceback(
+    caplog, admitted, error, level
+):
     async def fail(stream, admit):
+        if admitted:
+            admit()
         nursery.cancel_scope.cancel()
-        raise OSError("the peer left")
+        raise error("the cause")
 
     caplog.set_level("INFO")
     (listener,) = await trio.open_tcp_listeners(0, host="127.0.0.1")
     client = await trio.testing.open_stream_to_socket_listener(listener)
     async with listener, client, trio.open_nursery() as nursery:
         nursery.start_soon(doorway.Doorway(listener, fail).accept_into, nursery)
-    assert "the peer left" in caplog.text
+    assert [each.levelname for each in caplog.records] == [level]
+    assert "the cause" in caplog.text
+    assert ("in fail\n" in caplog.text) == (level == "ERROR")
 
 
 def test_another_address_than_loopback_needs_the_insecure_flag():

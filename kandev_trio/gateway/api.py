@@ -53,9 +53,9 @@ class Caller:
 def parse_request(action: Json, payload: Json) -> r.Request[Any]:
     cls = r.ACTIONS.get(action) if isinstance(action, str) else None
     if cls is None:
-        raise InvalidRequest(
-            f"unknown action {action!r:.80}; known: {', '.join(sorted(r.ACTIONS))}"
-        )
+        # Only text is quoted: anything else may be nested deeper than `repr` can go.
+        named = f"{action!r:.80}" if isinstance(action, str) else "(it must be text)"
+        raise InvalidRequest(f"unknown action {named}; known: {', '.join(sorted(r.ACTIONS))}")
     return codec.validate({} if payload is None else payload, cls, action)
 
 
