@@ -48,7 +48,7 @@ export function permissionCards(act, onAnswered) {
 /** The agent chooses the name, and could call an option that allows "Deny". */
 function label(kind, name) {
   const meaning = ANSWERS.get(kind) ?? "Other";
-  return !name || name.toLowerCase() === meaning.toLowerCase() ? meaning : `${meaning}: ${visible(name)}`;
+  return visible(name.toLowerCase().startsWith(meaning.toLowerCase()) ? name : `${meaning}: ${name}`);
 }
 
 function details({ title, payload, paths = [] }, cwd) {
