@@ -74,13 +74,17 @@ class Home:
 
     def create(self) -> None:
         try:
-            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if not self.path.exists():
+                self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+                # It may lie in a checkout, where an agent commits all that it finds.
+                (self.path / ".gitignore").write_text("/*\n")
+            if not self.path.is_dir():
+                raise InvalidRequest(f"cannot use {self.path} as the home: it is a file")
             if self.path.stat().st_mode & stat.S_ISVTX:
                 raise InvalidRequest(f"{self.path} is a shared folder; the home must be your own")
             self.path.chmod(0o700)
         except OSError as error:
-            problem = "it is a file" if self.path.is_file() else error.strerror
-            raise InvalidRequest(f"cannot use {self.path} as the home: {problem}") from None
+            raise InvalidRequest(f"cannot use {self.path} as the home: {error.strerror}") from None
 
     @asynccontextmanager
     async def hold(self, *, serves_api: bool) -> AsyncIterator[None]:
@@ -92,8 +96,11 @@ class Home:
             with trio.move_on_after(_LOCK_PATIENCE_SECONDS):
                 await acquire(lock)
             if not _try_lock(lock, fcntl.LOCK_EX):
-                pid = (self.holder() or Holder()).pid
-                raise HomeLocked(f"{self.path} is held by another supervisor (pid {pid})")
+                other = self.holder() or Holder()
+                advice = "; `kandev-trio shutdown` stops a daemon" if other.serves_api else ""
+                raise HomeLocked(
+                    f"{self.path} is held by another supervisor (pid {other.pid}){advice}"
+                )
             with self._writing():
                 self._address_file.unlink(missing_ok=True)
                 # Overwritten in place, which works on a full disk too.

@@ -1,5 +1,6 @@
 """The command line, in a pipe: what it prints, and its exit statuses."""
 
+import shlex
 import signal
 import socket
 
@@ -126,26 +127,31 @@ async def test_a_lost_connection_is_69(world):
     run = world.start("run", "--agent", "demo", "/count 1000")
     await run.prints("1 ")
     await daemon.stop(signal.SIGKILL)
-    assert (await run.finished()).status == 69
+    result = await run.finished()
+    assert (result.status, "To continue: kandev-trio resume" in result.err) == (69, True)
     await eventually(lambda: not world.processes())
 
 
 async def test_standalone_denies_what_nobody_can_answer_and_takes_a_signal_as_shutdown(world):
     world.configure(mine=world.agent())
-    run = world.start("run", "--standalone", "--agent", "mine", "/ask rm\n/spawn setsid\n/hang")
+    flags = ("--standalone", "--home", world.home, "--agent", "mine")
+    run = world.start("run", *flags, "/ask rm\n/spawn setsid\n/hang")
     await run.prints("pid=")
     held = await world.cli("ls")
     assert (held.status, f"pid {run.pid}" in held.err) == (69, True)
     result = await run.stop(signal.SIGINT)
     assert (result.status, "--permissions" in result.err) == (75, True)
     assert "permission: reject" in result.out
-    assert world.processes() == []
+    _, *advised = shlex.split(result.err.partition("To continue: ")[2])
+    resumed = await world.cli(*advised, "--standalone", env={"KANDEV_TRIO_HOME": "elsewhere"})
+    assert (resumed.status, world.processes()) == (0, [])
 
 
 async def test_bad_usage_that_needs_no_daemon_starts_none(world):
     (world.work / "mcp.json").write_text('{\n"mcpServers": {,}}')
     for arguments, cause in (
         ((" ",), "the prompt is empty"),
+        (("fix", "it"), "in quotes: 'fix it'"),
         (("x", "--cwd", "gone"), "no such folder: gone"),
         (("x", "-s", "a", "-c"), "-s and -c"),
         (("x", "--agent-command", "'open"), "no closing quotation"),

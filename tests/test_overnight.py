@@ -62,6 +62,7 @@ async def test_every_prompt_is_carried_out_once_and_in_order(world):
         events = world.stored(name)
         assert [end["outcome"] for end in of_type(events, "turn.ended")].count("completed") == 3
         assert_well_formed(events)
+    assert {each["name"] for each in listed if each["missed_permissions"]} == {"job4"}
     told = [json.loads(line) for line in (world.folder / "told").read_text().splitlines()]
     assert {event["type"] for event in told} == {
         *("turn.ended", "permission.requested", "system.agent_runtime.status_changed")

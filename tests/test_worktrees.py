@@ -127,6 +127,12 @@ async def test_a_running_session_goes_only_by_force_with_its_agent_events_and_re
             await anext(reader)
 
 
+async def test_a_home_inside_a_checkout_cannot_be_committed_by_accident(world):
+    make_repository(world.work)
+    async with kandev_trio.open_supervisor(world.work / ".agent"):
+        assert git(world.work, "status", "--porcelain") == ""
+
+
 async def test_the_morning_from_the_command_line(world):
     make_repository(world.work)
     await world.serve()

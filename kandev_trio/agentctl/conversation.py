@@ -8,7 +8,7 @@ import attrs
 from kandev_trio.agentctl import quirks
 from kandev_trio.agentctl.faults import fault_from_error
 from kandev_trio.agentctl.opening import Opening
-from kandev_trio.agentctl.payloads import snapshot
+from kandev_trio.agentctl.payloads import question_payload
 from kandev_trio.agentctl.rpc import INVALID_PARAMS, METHOD_NOT_FOUND, Rpc
 from kandev_trio.agentctl.tools import ToolCall
 from kandev_trio.agentctl.untrusted import at, count_at, objects_at, text_at
@@ -44,7 +44,7 @@ class Conversation:
         self._never_shown = [codec.encode(text)[1:-1] for text in mcp_secrets(start.mcp_servers)]
         self.rpc = Rpc(write, self._on_notification, self._on_request)
         self.updates = Normaliser(emit, self.mask)
-        self.opening = Opening(self.rpc, start, self._mute)
+        self.opening = Opening(self.rpc, start, self.updates)
         self._login: tuple[bool | None, str | None] = (None, None)
         self._questions: dict[str, _Question] = {}
         self._cancel: link.Cancel | None = None
@@ -95,6 +95,7 @@ class Conversation:
         if self._in_turn:
             if self._cancel is None:
                 self.rpc.notify("session/cancel", self._id)
+                self.updates.tools.interrupt_commands()
             self._cancel = cancel
             self._release_answer()
 
@@ -113,9 +114,6 @@ class Conversation:
             self.rpc.request("session/close", self._id, lambda _: on_closed())
         else:
             on_closed()
-
-    def _mute(self) -> None:
-        self.updates.muted = True
 
     def _on_answer(self, response: Json) -> None:
         usage = at(response, "result", "usage")
@@ -142,7 +140,8 @@ class Conversation:
         if not stop_reason:
             return Fault(phase=Phase.PROTOCOL, message="the agent's answer has no stopReason")
         if (text := self.updates.disguised_error) is not None and stop_reason == "end_turn":
-            message = text.strip() or "the agent reported an error, and no details"
+            message = (text or self.updates.last_words).strip()
+            message = message or "the agent reported an error, and no details"
             return Fault(phase=Phase.PROMPT, message=message, from_provider=True)
         return None
 
@@ -190,9 +189,10 @@ class Conversation:
         request = PermissionRequested(
             permission_id=permission_id,
             tool_call_id=call.id,
-            title=call.state.title,
+            title=text_at(tool, "title") or call.state.title,
             options=options,
-            payload=snapshot(call.state),
+            payload=question_payload(call.state),
+            paths=tuple(dict.fromkeys(call.state.paths)),
         )
         self._questions[permission_id] = _Question(request_id, request, call)
         self._emit(link.Asked(request=request, reads_only=reads))

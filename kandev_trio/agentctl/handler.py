@@ -1,6 +1,7 @@
 """One connection from the backend, and the one agent that lives exactly as long as it does."""
 
 import logging
+import time
 from contextlib import aclosing
 from math import inf
 from pathlib import Path
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 _DRAIN_SECONDS = 0.25
 _EXIT_AFTER_EOF_SECONDS = 1
 _CLOSE_SECONDS = 5
+_SLICE_SECONDS = 0.05
 _STDERR_SHOWN_CHARACTERS = 2000
 _SKIPPED_LINES_LOGGED = 20
 
@@ -154,9 +156,9 @@ class Handler:
             async for data in self._agent.stdout:
                 if not self._must_end.is_set():  # Its last output has a deadline to meet.
                     await self._lane.take_turn(len(data))
-                self._handle(splitter.feed(bytes(data)))
+                await self._handle(splitter.feed(bytes(data)))
                 await self._await_backend()
-            self._handle(splitter.feed(b"\n"))
+            await self._handle(splitter.feed(b"\n"))
         except LineTooLong:
             self._end(Fault(phase=Phase.PROTOCOL, message="a line exceeds the limit of 32 MiB"))
         except Exception as bug:
@@ -165,9 +167,12 @@ class Handler:
         else:
             nursery.start_soon(self._end_if_it_lives_on)
 
-    def _handle(self, lines: list[bytes]) -> None:
-        receive = self._conversation.receive
+    async def _handle(self, lines: list[bytes]) -> None:
+        receive, began = self._conversation.receive, time.monotonic()
         for line in lines:
+            if time.monotonic() - began > _SLICE_SECONDS:  # Other agents, and the health check.
+                await trio.lowlevel.cancel_shielded_checkpoint()
+                began = time.monotonic()
             if not receive(line) and line.strip():
                 self._skipped_lines += 1
                 if self._skipped_lines <= _SKIPPED_LINES_LOGGED:
@@ -214,8 +219,9 @@ class Handler:
 
     def _explain(self, fault: Fault) -> Fault:
         if fault.phase is Phase.EXIT and not self._ready:
-            message = f"{fault.message} before it answered {self._conversation.opening.step}"
-            fault = Fault(phase=Phase.START, message=message)
+            opening = self._conversation.opening
+            message = f"{fault.message} before it answered {opening.step}"
+            fault = Fault(phase=opening.phase, message=message)
         fault = self._conversation.masked(fault)
         if fault.phase is Phase.SETTINGS or not (tail := self._stderr()):
             return fault

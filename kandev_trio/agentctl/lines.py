@@ -52,8 +52,9 @@ def parse(line: bytes) -> dict[str, Json] | None:
 def mend(line: bytes) -> str:
     """Undo what real agents do to a message and orjson refuses."""
     text = line.decode(errors="replace")
-    start = _OBJECT_START.search(text)  # A terminal escape may come first, with no newline.
-    if start is None:
+    start = _OBJECT_START.search(text)
+    # A terminal escape may come first, with no newline. Plain words make it a log line.
+    if start is None or ((prefix := text[: start.start()].strip()) and prefix.isprintable()):
         return ""
     text = _ESCAPE.sub(lambda found: "\ufffd" if found["lone"] else found[0], text[start.start() :])
     return _first_object(text)

@@ -1,13 +1,12 @@
 """Brings an agent up: initialize, then a new or loaded conversation, then its model and mode."""
 
-from collections.abc import Callable
-
 import attrs
 
 from kandev_trio.agentctl import quirks
 from kandev_trio.agentctl.faults import StartFailed, fault_from_error
 from kandev_trio.agentctl.rpc import Rpc, RpcError
 from kandev_trio.agentctl.untrusted import at, count_at, first_text, objects_at, text_at, texts_of
+from kandev_trio.agentctl.updates import Normaliser
 from kandev_trio.model.link import Abilities, Fault, Phase, Start
 from kandev_trio.model.records import McpServer
 from kandev_trio.model.values import Json, evolve
@@ -37,15 +36,19 @@ class _Setting:
 
 
 class Opening:
-    def __init__(self, rpc: Rpc, start: Start, mute: Callable[[], None]) -> None:
+    def __init__(self, rpc: Rpc, start: Start, updates: Normaliser) -> None:
         self._rpc = rpc
         self._start = start
-        self._mute = mute
+        self._updates = updates
         self.step = "initialize"
         self.abilities = Abilities()
         self.conversation_id = ""
         self.warning: str | None = None
         """Why the agent may act without asking, if it may."""
+
+    @property
+    def phase(self) -> Phase:
+        return Phase.LOAD if self.step in ("session/load", "session/resume") else Phase.START
 
     async def run(self) -> None:
         await self._initialize()
@@ -95,7 +98,7 @@ class Opening:
         if earlier := self._start.conversation_id:
             if not self.abilities.can_continue:
                 _fail(Phase.LOAD, "the agent offers no way to load an earlier conversation")
-            self._mute()
+            self._updates.replaying = True
             method = "session/resume" if "resume" in self.abilities.capabilities else "session/load"
             conversation = await self._call(Phase.LOAD, method, {**params, "sessionId": earlier})
             self.conversation_id = earlier
@@ -116,13 +119,15 @@ class Opening:
         return {"name": name, "type": server.type, "url": server.url, "headers": headers}
 
     async def _choose(self, what: str, setting: _Setting, wanted: str) -> None:
-        if wanted not in setting.values:
+        # The answer to a load need not list the choices again. Then the agent must judge.
+        unlisted = self._start.conversation_id and not setting.values
+        if wanted not in setting.values and not unlisted:
             offered = ", ".join(setting.values) or "no choice"
             _fail(Phase.SETTINGS, f"the agent has no {what} {wanted!r}; it offers {offered}")
         await self._set(setting, wanted)
 
     async def _set(self, setting: _Setting, wanted: str) -> None:
-        self._mute()  # Gemini acknowledges a mode with message text.
+        self._updates.acknowledging = True
         params = {"sessionId": self.conversation_id, **setting.params, setting.value_key: wanted}
         await self._call(Phase.SETTINGS, setting.method, params)
 
@@ -161,7 +166,8 @@ def _models(conversation: Json) -> _Setting:
     values = texts_of(objects_at(conversation, "models", "availableModels"), "modelId")
     values += texts_of([at(conversation, "models")], "currentModelId")
     older = _Setting(_distinct(values), "session/set_model", "modelId", {})
-    return _config_option(conversation, "model") or older
+    usual = _Setting((), "session/set_config_option", "value", {"configId": "model"})
+    return _config_option(conversation, "model") or (older if values else usual)
 
 
 def _modes(conversation: Json) -> _Setting:

@@ -10,6 +10,7 @@ from kandev_trio.agentctl import quirks
 from kandev_trio.agentctl.untrusted import at, first_text, text_at, texts_of
 from kandev_trio.model import codec, limits
 from kandev_trio.model.events import FINAL_TOOL_STATUSES
+from kandev_trio.model.masking import MASK
 from kandev_trio.model.payloads import (
     Diff,
     EditPayload,
@@ -25,6 +26,8 @@ from kandev_trio.model.payloads import (
 from kandev_trio.model.values import FrozenMap, Json, evolve, freeze
 
 CUT_NOTE = "\n[cut at 256 KiB]"
+_GLOB_KEYS = ("pattern", "glob", "include")
+_KNOWN_KEYS = frozenset((*quirks.PATH_KEYS, *quirks.QUERY_KEYS, *_GLOB_KEYS))
 _LEAVES_ITS_FOLDER = re.compile(r"(?:^|[{,])[/~]|\.\.")
 
 
@@ -44,8 +47,18 @@ class ToolState:
     other_content: tuple[dict[str, Json], ...] = ()
     locations: tuple[str, ...] = ()
     exit_status: int | None = None
-    cut_input: tuple[Json, bool] | None = None
-    """`raw_input` frozen within its limit, and whether that cut it. Made once for each input."""
+    fitted: dict[str, tuple[Json, Json, bool]] = attrs.field(factory=dict)
+    """For the input and the output: the JSON as it came, as it fits, and whether that cut it."""
+
+    @property
+    def command(self) -> str | None:
+        words = at(self.raw_input, "command")
+        command = shlex.join(words) if _are_words(words) else None
+        command = command or first_text(self.raw_input, "command", "cmd")
+        arguments = at(self.raw_input, "args")
+        return (
+            f"{command} {shlex.join(arguments)}" if command and _are_words(arguments) else command
+        )
 
     @property
     def paths(self) -> tuple[str, ...]:
@@ -57,14 +70,19 @@ class ToolState:
         """Every path that it names, if all it does is read or search files."""
         if self.kind not in ("read", "search") or self.diffs:
             return None
-        if at(self.raw_input, "command") is not None:
+        if at(self.raw_input, "command") is not None or self.command:
             return None  # Codex calls some shell commands reads, by their look.
-        globs = (text_at(self.raw_input, key) for key in ("pattern", "glob", "include"))
+        globs = (text_at(self.raw_input, key) for key in _GLOB_KEYS)
         if any(_LEAVES_ITS_FOLDER.search(glob) for glob in globs if glob):
             return None
-        if self.kind == "search" and not self.paths and text_at(self.raw_input, "pattern"):
-            return (".",)
-        return self.paths or None
+        searches_here = self.kind == "search" and text_at(self.raw_input, "pattern")
+        if not (self.paths or searches_here):
+            return None
+        # Any text under a key that we do not know may be a path too.
+        inputs = self.raw_input if type(self.raw_input) is dict else {}
+        others = _texts_in([item for key, item in inputs.items() if key not in _KNOWN_KEYS])
+        paths = (*(self.paths or (".",)), *others)
+        return None if any(MASK in path for path in paths) else paths
 
     @property
     def output(self) -> str:
@@ -75,6 +93,20 @@ class ToolState:
         return self.text or first_text(self.raw_output, *quirks.OUTPUT_KEYS) or ""
 
 
+def _are_words(items: Json) -> bool:
+    return type(items) is list and bool(items) and all(type(word) is str for word in items)
+
+
+def _texts_in(items: list[Json]) -> list[str]:
+    texts = []
+    while items:
+        if type(item := items.pop()) is str:
+            texts.append(item)
+        elif type(item) in (list, dict):
+            items.extend(item.values() if type(item) is dict else item)
+    return texts
+
+
 class _Cutter:
     """Keeps fields within their limit, and remembers whether it had to cut."""
 
@@ -82,7 +114,7 @@ class _Cutter:
 
     def text(self, text: str) -> str:
         if len(text) * 4 > limits.TOOL_FIELD_BYTES:
-            data = text.encode()
+            data = text[: limits.TOOL_FIELD_BYTES + 1].encode()
             if len(data) > limits.TOOL_FIELD_BYTES:
                 self.did_cut = True
                 room = limits.TOOL_FIELD_BYTES - len(CUT_NOTE)
@@ -92,12 +124,16 @@ class _Cutter:
     def optional(self, text: str | None) -> str | None:
         return text and self.text(text)
 
-    def input_of(self, tool: ToolState) -> Json:
-        if tool.cut_input is None:
+    def once(self, tool: ToolState, name: str, item: Json) -> Json:
+        """`json`, done only once however many updates leave this item as it is."""
+        if item is None:
+            return None
+        known = tool.fitted.get(name)
+        if known is None or known[0] is not item:
             cut = _Cutter()
-            tool.cut_input = (cut.json(tool.raw_input), cut.did_cut)
-        self.did_cut |= tool.cut_input[1]
-        return tool.cut_input[0]
+            known = tool.fitted[name] = (item, cut.json(item), cut.did_cut)
+        self.did_cut |= known[2]
+        return known[1]
 
     def json(self, item: Json) -> Json:
         if item is None or type(item) is str:
@@ -134,13 +170,8 @@ def _edit(tool: ToolState, cut: _Cutter) -> Payload:
 
 
 def _shell(tool: ToolState, cut: _Cutter) -> Payload:
-    words = at(tool.raw_input, "command")
-    if type(words) is list and all(type(word) is str for word in words):
-        command = shlex.join(words)
-    elif tool.raw_input is None:
-        command = tool.first_title  # Gemini has the command nowhere else.
-    else:
-        command = first_text(tool.raw_input, "command", "cmd") or ""
+    # Gemini has the command nowhere but in the title.
+    command = tool.first_title if tool.raw_input is None else tool.command or ""
     return ShellPayload(
         command=cut.text(command), output=cut.text(tool.output), exit_status=tool.exit_status
     )
@@ -180,12 +211,13 @@ def _result(tool: ToolState) -> Json:
 
 
 def _misc(tool: ToolState, cut: _Cutter) -> Payload:
-    parts = {"input": cut.input_of(tool), "output": cut.json(_result(tool))}
-    return MiscPayload(details={"tool_kind": tool.kind, **parts})
+    given, result = cut.once(tool, "input", tool.raw_input), cut.once(tool, "output", _result(tool))
+    return MiscPayload(details={"tool_kind": tool.kind, "input": given, "output": result})
 
 
 def _generic(tool: ToolState, cut: _Cutter) -> Payload:
-    return GenericPayload(input=cut.input_of(tool), output=cut.json(_result(tool)))
+    given, result = cut.once(tool, "input", tool.raw_input), cut.once(tool, "output", _result(tool))
+    return GenericPayload(input=given, output=result)
 
 
 _BUILDERS: dict[str, Callable[[ToolState, _Cutter], Payload]] = {
@@ -208,6 +240,19 @@ def snapshot(tool: ToolState) -> Payload:
         tool.kind, tool.first_title, tool.raw_input
     ):
         build = _subagent
+    return _built(build, tool)
+
+
+def question_payload(tool: ToolState) -> Payload:
+    """What a person must judge: a command as a command, and an unknown input as it is."""
+    if tool.command and tool.kind in ("read", "search"):
+        return _built(_shell, tool)
+    if tool.kind == "execute" and tool.raw_input and not tool.command:
+        return _built(_generic, tool)
+    return snapshot(tool)
+
+
+def _built(build: Callable[[ToolState, _Cutter], Payload], tool: ToolState) -> Payload:
     cut = _Cutter()
     payload = build(tool, cut)
     return evolve(payload, truncated=True) if cut.did_cut else payload

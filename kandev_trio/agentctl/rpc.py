@@ -48,6 +48,8 @@ class Rpc:
             answered = message.get("id")
             if type(answered) not in (int, float) or answered not in self._awaited:
                 return False
+            if "result" not in message and "error" not in message:
+                return False  # A log line that happens to have an id.
             self._awaited.pop(answered)(message)
         elif "id" in message:
             self._on_request(_exact_id(message["id"], line), method, message.get("params"))

@@ -1,5 +1,6 @@
 """Merges an agent's partial tool updates, and emits only what they changed."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 from functools import cache
 from operator import attrgetter
@@ -14,11 +15,12 @@ from kandev_trio.model.events import FINAL_TOOL_STATUSES, Event, ToolOutput, Too
 from kandev_trio.model.payloads import PAYLOAD_KINDS, MiscPayload, Payload
 from kandev_trio.model.values import Json, fields
 
-_PAYLOAD_KEYS = frozenset({"kind", "rawInput", "rawOutput", "content", "locations", "_meta"})
+_PAYLOAD_KEYS = frozenset({"kind", "rawInput", "rawOutput", "content", "locations"})
 # Every tool.updated repeats the title, and agents use whole commands as titles.
 _TITLE_CHARACTERS = 500
 # A finished call may still get a late update, but a long turn must not keep them all.
 _FINISHED_CALLS_KEPT = 64
+_FORGOTTEN_IDS_KEPT = 10_000
 _CHEAP_PAYLOAD_BYTES = 4 * limits.KIB
 
 
@@ -32,6 +34,8 @@ class ToolCall:
     """How much output has been replaced since `told`."""
     overhead_bytes: int | None = None
     """The size of `told` without its output, once that has been needed."""
+    interrupted: bool = False
+    """It was running when its turn was cancelled."""
     refused: bool = False
     """Its permission was denied or cancelled, so it is not running, whatever its status."""
 
@@ -40,7 +44,8 @@ class ToolCalls:
     def __init__(self, emit: Callable[[Event], None]) -> None:
         self._emit = emit
         self._open: dict[str, ToolCall] = {}
-        self._finished: dict[str, ToolCall] = {}
+        self._finished: OrderedDict[str, ToolCall] = OrderedDict()
+        self._forgotten: OrderedDict[str, None] = OrderedDict()
 
     @property
     def newest_open(self) -> ToolCall | None:
@@ -49,8 +54,13 @@ class ToolCalls:
     @property
     def command_running(self) -> bool:
         return any(
-            call.state.kind == "execute" and not call.refused for call in self._open.values()
+            (call.state.kind == "execute" or call.state.command) and not call.refused
+            for call in self._open.values()
         )
+
+    def has_forgotten(self, call_id: str) -> bool:
+        """It finished so long ago that there is nothing left to merge an update into."""
+        return call_id in self._forgotten
 
     def update(self, call_id: str, update: dict[str, Json]) -> ToolCall:
         call = self._open.get(call_id) or self._finished.get(call_id)
@@ -58,21 +68,39 @@ class ToolCalls:
             update.get("sessionUpdate") == "tool_call" and call_id in self._finished
         ):
             self._finished.pop(call_id, None)
+            self._forgotten.pop(call_id, None)
             call = self._open[call_id] = ToolCall(call_id)
         state = call.state
         heading = (state.title, state.status)
+        touched = not _PAYLOAD_KEYS.isdisjoint(update)
         _merge(state, update)
+        if state.kind == "execute" or "_meta" in update:
+            touched |= _merge_meta(state, update.get("_meta"))
+        if call.interrupted and state.status == "completed" and state.exit_status != 0:
+            state.status = "cancelled"  # Gemini and OpenCode call a command that they killed done.
         finishing = state.status in FINAL_TOOL_STATUSES and call_id in self._open
         payload = None
-        if call.told is None or finishing or not _PAYLOAD_KEYS.isdisjoint(update):
+        if call.told is None or finishing or touched:
             payload = self._news(call, finishing=finishing)
         if payload or heading != (state.title, state.status):
             self._announce(call, payload)
         if finishing:
             self._finished[call_id] = self._open.pop(call_id)
             if len(self._finished) > _FINISHED_CALLS_KEPT:
-                del self._finished[next(iter(self._finished))]
+                self._forget_oldest()
         return call
+
+    def _forget_oldest(self) -> None:
+        call_id, call = self._finished.popitem(last=False)
+        self._tell_withheld(call)
+        self._forgotten[call_id] = None
+        if len(self._forgotten) > _FORGOTTEN_IDS_KEPT:
+            self._forgotten.popitem(last=False)
+
+    def _tell_withheld(self, call: ToolCall) -> None:
+        if call.untold_bytes:
+            call.told, call.untold_bytes = snapshot(call.state), 0
+            self._announce(call, call.told)
 
     def ask(self, call_id: str, tool: dict[str, Json]) -> tuple[ToolCall, tuple[str, ...] | None]:
         """Merge a permission request's tool call. Also return its paths, if it only reads."""
@@ -81,13 +109,24 @@ class ToolCalls:
             # OpenCode asks about one side of a call, such as a folder outside the project. The
             # question must still show the command or the diff, and is never about a mere read.
             return self.update(call_id, {"title": tool.get("title")}), None
-        call = self.update(call_id, tool)
+        if known and known.state.raw_input is None and text_at(tool, "title"):
+            known.state.first_title = (
+                ""  # It may stand for the command, and this one is asked about.
+            )
+        # A finished call needs no permission, so this is a new one that reuses its id.
+        call = self.update(call_id, {**tool, "sessionUpdate": "tool_call"})
         return call, call.state.paths_read
+
+    def interrupt_commands(self) -> None:
+        for call in self._open.values():
+            call.interrupted = call.state.kind == "execute"
 
     def close_all(self) -> None:
         """The turn is over. A call that never got a final status gets one from us."""
         for call_id in list(self._open):
             self.update(call_id, {"status": "cancelled"})
+        for call in self._finished.values():
+            self._tell_withheld(call)
 
     def _news(self, call: ToolCall, *, finishing: bool) -> Payload | None:
         """Emit appended output by itself. Return the payload if readers need all of it."""
@@ -96,9 +135,10 @@ class ToolCalls:
             return call.told
         (old_rest, old), (new_rest, new) = _split_output(before), _split_output(call.told)
         same_rest = old_rest == new_rest
-        if type(old) is str and type(new) is str and len(new) > len(old) and new.startswith(old):
-            if old or not finishing or call.state.kind == "execute":
-                self._emit(ToolOutput(tool_call_id=call.id, text=new[len(old) :]))
+        had = "" if old is None else old
+        if type(had) is str and type(new) is str and len(new) > len(had) and new.startswith(had):
+            if had or not finishing or call.state.kind == "execute":
+                self._emit(ToolOutput(tool_call_id=call.id, text=new[len(had) :]))
             if not finishing and same_rest:
                 return None
         elif same_rest and not finishing and new != old and _withholds(call, new):
@@ -123,8 +163,6 @@ def _withholds(call: ToolCall, output: Json) -> bool:
 
     A large payload waits until the agent has sent as much as repeating it would cost.
     """
-    if call.state.status in FINAL_TOOL_STATUSES:
-        return False
     if call.overhead_bytes is None:
         call.overhead_bytes = len(codec.encode(call.told)) - len(codec.encode(output))
     if call.overhead_bytes <= _CHEAP_PAYLOAD_BYTES:
@@ -159,14 +197,18 @@ def _merge(state: ToolState, update: dict[str, Json]) -> None:
         state.status = status[:_TITLE_CHARACTERS]
     raw_input = update.get("rawInput")
     if raw_input is not None and (raw_input != {} or state.raw_input is None):
-        state.raw_input, state.cut_input = raw_input, None
+        state.raw_input = raw_input
     if (raw_output := update.get("rawOutput")) is not None:
         state.raw_output = raw_output
     if update.get("locations"):
         state.locations = texts_of(objects_at(update, "locations"), "path")
     if update.get("content") is not None:
         _merge_content(state, objects_at(update, "content"))
-    meta = update.get("_meta")
+
+
+def _merge_meta(state: ToolState, meta: Json) -> bool:
+    """Return whether it changed the payload."""
+    before = (len(state.streamed), state.exit_status)
     piece = meta and quirks.streamed_output(meta)
     if piece and len(state.streamed) <= limits.TOOL_FIELD_BYTES:
         state.streamed += piece
@@ -174,6 +216,7 @@ def _merge(state: ToolState, update: dict[str, Json]) -> None:
         state.exit_status = quirks.reported_exit_status(meta, state.raw_output)
         if state.exit_status is None:
             state.exit_status = quirks.implied_exit_status(meta, state.status, state.output)
+    return before != (len(state.streamed), state.exit_status)
 
 
 def _merge_content(state: ToolState, content: list[dict[str, Json]]) -> None:

@@ -35,12 +35,14 @@ class Normaliser:
         self._emit = emit
         self._mask = mask
         self.tools = ToolCalls(emit)
-        self.muted = False
-        """Set while the agent may be replaying history that the journal has already."""
         self.begin_turn()
 
     def begin_turn(self) -> None:
-        self.muted = False
+        self.replaying = False
+        """Set while the agent may be replaying history that the journal has already."""
+        self.acknowledging = False
+        """Set once a setting has been made, which Gemini acknowledges with message text."""
+        self.last_words = ""
         self.did_something = False
         self.disguised_error: str | None = None
         """The text of an error that the agent is about to pass off as `end_turn`."""
@@ -48,7 +50,7 @@ class Normaliser:
     def receive(self, params: Json) -> None:
         update = at(params, "update")
         kind = text_at(update, "sessionUpdate")
-        if self.muted and kind not in _NEVER_MUTED:
+        if self.replaying and kind not in _NEVER_MUTED:
             return
         try:
             self._READERS.get(kind, Normaliser._unknown)(self, update)
@@ -60,7 +62,9 @@ class Normaliser:
 
     def _message(self, update: Update) -> None:
         text, content = _read_chunk(update)
-        self.did_something = True
+        if self.acknowledging:
+            return
+        self.did_something, self.last_words = True, text
         if self.disguised_error is not None:
             text = self._mask(text)
             self.disguised_error = (self.disguised_error + text)[:4000]
@@ -73,7 +77,11 @@ class Normaliser:
 
     def _tool(self, update: Update) -> None:
         self.did_something = True
-        self.tools.update(_required(update, "toolCallId", str), update)
+        call_id = _required(update, "toolCallId", str)
+        if update["sessionUpdate"] != "tool_call" and self.tools.has_forgotten(call_id):
+            self._unknown(update)
+            return
+        self.tools.update(call_id, update)
         if plan := quirks.plan_in_result(update):
             self._plan(plan)
 

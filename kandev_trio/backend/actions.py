@@ -74,6 +74,8 @@ def send_prompt(boot: Boot, request: r.SendPrompt) -> r.Queued:
         )
     unsent = tuple(turn.info for turn in session.ledger.broken if not turn.info.started_at)
     session.keep_environment(request.env)
+    if not session.queue:
+        session.ledger.record.missed_permissions = 0
     prompt = PromptRecord(
         text=request.prompt, attachments=request.attachments, timeout=request.timeout
     )

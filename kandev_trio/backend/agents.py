@@ -116,12 +116,15 @@ class Agents:
             agent = evolve(preset, env=own.env, unset_env=own.unset_env)
             if own.command:
                 agent = evolve(agent, command=own.command, install=None)
-            agents[name] = agent
+            if agent.command:
+                agents[name] = agent
         return agents
 
     def named(self, name: str | None) -> Agent:
         agents = self.all()
         wanted = self.default if name is None else name
+        if wanted not in agents and wanted in self._config.agents:
+            raise InvalidRequest(f"{self._home.config_file}: agents.{wanted}.command is missing")
         if wanted not in agents:
             origin = f" (default_agent in {self._home.config_file})" if name is None else ""
             known = ", ".join(sorted(agents))

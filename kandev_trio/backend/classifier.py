@@ -10,7 +10,6 @@ import attrs
 from kandev_trio.backend.agents import Agent
 from kandev_trio.model.events import AgentError
 from kandev_trio.model.link import Fault, Phase
-from kandev_trio.model.records import RECOVERY
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +43,10 @@ CODES = {
     "resume_failed": Code(
         False, "The agent cannot load this conversation. Go on in a new one: {resume} --fresh"
     ),
-    "agentctl_exited": Code(True, RECOVERY + " Then: {resume}"),
+    "agentctl_exited": Code(
+        True,
+        "Saved data is safe. If the runtime is still down, `kandev-trio restart`. Then: {resume}",
+    ),
     "agent_runtime_error": Code(True, "Start the agent again and continue: {resume}"),
 }
 
@@ -59,6 +61,7 @@ class Rule:
 
 _SERVER_ERRORS = range(500, 600)
 _BARE_STATUS = re.compile(r"(?<![\w./-])(?<!\w:)[45]\d\d(?![\w/-]|\.\d)")
+_NAMES_A_FILE = re.compile(r"^\W*[\w.~-]*/|\w\.[a-z]{1,4}\W*$")
 _OUR_SUFFIX = re.compile(r" \(error -?\d+\)$")
 
 
@@ -76,13 +79,20 @@ def _status(*statuses: int) -> Callable[[Fault], bool]:
 
 def _says(pattern: str) -> Callable[[Fault], object]:
     phrase = re.compile(pattern, re.IGNORECASE)
-    return lambda fault: fault.phase in (Phase.PROMPT, Phase.START) and phrase.search(fault.message)
+
+    def holds(fault: Fault) -> object:
+        prose = (word for word in fault.message.split() if not _NAMES_A_FILE.search(word))
+        return fault.phase in (Phase.PROMPT, Phase.START) and phrase.search(" ".join(prose))
+
+    return holds
 
 
 def _status_in_text(*statuses: int) -> Callable[[Fault], bool]:
     """A bare number counts only if a structured field marks the text as the provider's."""
 
     def holds(fault: Fault) -> bool:
+        if fault.provider_status or fault.provider_kind not in (None, "unknown", "other"):
+            return False  # A structured field has spoken, and the number means something else.
         found = fault.from_provider and _BARE_STATUS.search(_OUR_SUFFIX.sub("", fault.message))
         return bool(found and int(found[0]) in statuses)
 
@@ -95,15 +105,16 @@ _OVERFLOW = (
 )
 _QUOTA = (
     r"insufficient[ _]quota|quota[ _](exceeded|exhausted)|exceeded your current quota"
-    r"|credit balance is too low|(hit|reached) your (usage )?limit|usage limit reached"
+    r"|credit balance is too low|(hit|reached) your (usage )?limit(?! of \d)|usage limit reached"
 )
 _AUTH = (
     r"authentication (required|failed)|invalid[ _](x-)?api[ _-]key"
     r"|api key (is )?(missing|not valid)"
 )
-_RATE = r"rate[ _-]limit(?!er)|too many requests"
+_RATE = r"rate[ _-]limit|too many requests"
 _UNAVAILABLE = (
-    r"overloaded|service unavailable|bad gateway|experiencing high demand"
+    r"overloaded(?! [a-z])|(is|are) (\w+ )?overloaded"
+    r"|service unavailable|bad gateway|experiencing high demand"
     r"|stream disconnected before completion|unable to connect to api|cannot connect to api"
 )
 
@@ -130,7 +141,8 @@ RULES = (
     Rule("text.status.rate_limit", "rate_limited", "medium", _status_in_text(429)),
     Rule("text.status.server", "provider_unavailable", "medium", _status_in_text(*_SERVER_ERRORS)),
     Rule("phase.load", "resume_failed", "high", _phase(Phase.LOAD)),
-    Rule("phase.start", "start_failed", "high", _phase(Phase.START, Phase.SETTINGS)),
+    Rule("phase.start", "start_failed", "high", _phase(Phase.START)),
+    Rule("phase.settings", "start_failed", "high", _phase(Phase.SETTINGS)),
     Rule("phase.exit", "agent_exited", "high", _phase(Phase.EXIT)),
     Rule("phase.protocol", "protocol_error", "high", _phase(Phase.PROTOCOL)),
     Rule("phase.poststart.unknown", "agent_runtime_error", "low", lambda fault: True),
@@ -175,5 +187,7 @@ def _hint(code: str, fault: Fault, agent: Agent, session_name: str | None) -> st
         resume = f"kandev-trio resume {shlex.quote(session_name)}"
     if fault.phase is Phase.SETTINGS and session_name and code == "start_failed":
         run = f"kandev-trio run -s {shlex.quote(session_name)}"
-        return f"Prompt again with only what the agent offers: {run} ..."
+        return (
+            f"Prompt again with a --model, --mode or --mcp-config that the agent takes: {run} ..."
+        )
     return CODES[code].hint.format(login=login, install=install, resume=resume)

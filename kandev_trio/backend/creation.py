@@ -74,6 +74,7 @@ def _new_record(boot: Boot, request: CreateSession) -> SessionRecord:
 
 
 def existing_folder(path: str) -> str:
+    path = os.path.expanduser(path)  # noqa: PTH111 (unlike Path's, it never raises)
     if not Path(path).is_absolute():
         raise InvalidRequest(f"cwd must be an absolute path, not {path!r}")
     if not os.path.isdir(path):  # noqa: PTH112 (unlike Path's, it never raises)

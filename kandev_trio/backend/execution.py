@@ -127,7 +127,7 @@ class Execution:
     async def _explain_lost_link(self) -> Fault:
         with trio.move_on_after(_OUTAGE_SECONDS):
             await self._services.availability.lost()
-            return Fault(phase=Phase.RUNTIME, message="the agent runtime has stopped")
+            return Fault(phase=Phase.RUNTIME, message="the agent runtime stopped")
         await sweep(self._tag)
         return Fault(phase=Phase.LINK, message="the connection to the agent was lost")
 

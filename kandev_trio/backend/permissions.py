@@ -78,6 +78,9 @@ class Permissions:
             return
         resolved = PermissionResolved(permission_id=permission_id, option_id=option_id, by=by)
         self._ledger.emit(resolved, pending.turn)
+        if by == "timeout":
+            self._ledger.record.missed_permissions += 1
+            self._ledger.save()
         if turn := pending.turn:
             kinds = {option.option_id: option.kind for option in pending.request.options}
             allowed = kinds.get(option_id or "", "").startswith("allow")
@@ -86,7 +89,9 @@ class Permissions:
                 turn.info,
                 permissions_allowed=turn.info.permissions_allowed + allowed,
                 permissions_denied=turn.info.permissions_denied + denied,
+                permissions_timed_out=turn.info.permissions_timed_out + (by == "timeout"),
             )
+            self._ledger.save_turn(turn)
         pending.reply(link.Permit(permission_id=permission_id, option_id=option_id))
 
 

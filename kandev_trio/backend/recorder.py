@@ -14,6 +14,7 @@ from kandev_trio.model import link
 from kandev_trio.model.events import AgentStarted, PermissionRequested, SessionUpdated
 from kandev_trio.model.link import Fault, Phase
 from kandev_trio.model.outcome import AGENTCTL_EXITED, BACKEND_SHUTDOWN
+from kandev_trio.model.records import CONTINUATION
 
 if TYPE_CHECKING:
     from kandev_trio.backend.session import Session
@@ -85,7 +86,8 @@ class Recorder:
             case link.Stalled() if turn:
                 session.stalled = True
                 session.notify(self._ledger.emit(message.event, record))
-            case link.Titled():
+            # Some agents take a title from the latest prompt, which may be our own.
+            case link.Titled() if not message.title.startswith(CONTINUATION[:30]):
                 self._ledger.record.title = message.title
                 self._ledger.emit(SessionUpdated(title=message.title), record)
                 self._ledger.save()

@@ -12,6 +12,7 @@ from kandev_trio.model.outcome import (
     Facts,
     decide,
 )
+from kandev_trio.model.records import CONTINUATION
 from kandev_trio.model.values import evolve
 
 log = logging.getLogger(__name__)
@@ -32,11 +33,6 @@ BROKEN_OFF = """
     )
     GROUP BY session ORDER BY min(number)
 """
-
-_CONTINUE = (
-    "Your work on the request below was interrupted. Check what has been done already, "
-    "then continue from there.\n\nThe request was:\n\n{}"
-)
 
 
 def close_what_was_left_open(ledger: Ledger) -> list[TurnEnded]:
@@ -74,7 +70,7 @@ def prompts_to_resume(ledger: Ledger, *, fresh: bool) -> list[PromptRecord]:
             original = prompt.continues or prompt.text
             prompt = evolve(
                 prompt,
-                text=_CONTINUE.format(original),
+                text=CONTINUATION + original,
                 continues=original,
                 attachments=prompt.attachments if fresh else (),
             )

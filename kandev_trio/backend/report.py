@@ -36,13 +36,16 @@ async def report_session(boot: Boot, request: ReportSession) -> Report:
             files = await boot.services.worktrees.changed_files(worktree)
             git_step = await _git_step(session)
     info = session.info
+    urgent = _urgent_step(info)
+    if urgent and not boot.services.availability.runtime.available:
+        urgent = command_line("restart")
     return Report(
         session=info,
         turns=tuple(turn.info for turn in session.ledger.latest_turns(_TURNS_LISTED)),
         turn_count=session.ledger.count_turns(),
         files_changed=tuple(files),
         last_answer="".join(digest.answer).strip(),
-        next_command=_urgent_step(info) or git_step or command_line("run", "-s", info.name, "..."),
+        next_command=urgent or git_step or command_line("run", "-s", info.name, "..."),
     )
 
 
@@ -89,6 +92,8 @@ def _urgent_step(session: SessionInfo) -> str | None:
         return command_line("approve", session.name, session.pending_permissions[0].permission_id)
     if session.state is SessionState.RUNNING:
         return command_line("logs", session.name, "--follow")
+    if error and error.rule == "phase.settings":  # `resume` would only be refused again.
+        return command_line("run", "-s", session.name, "--model", "...", "--mode", "...", "...")
     if error and error.code in _NEED_A_FRESH_START:
         return command_line("resume", session.name, "--fresh")
     return None if session.state is SessionState.IDLE else command_line("resume", session.name)

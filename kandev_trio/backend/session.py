@@ -77,6 +77,7 @@ class Session:
             title=record.title,
             open_turns=tuple(turn.record.info.id for turn in self.queue),
             stalled=self.stalled,
+            missed_permissions=record.missed_permissions,
             waiting=self.services.slots.is_waiting(self.id),
             branch=record.worktree.branch if record.worktree else None,
             origin=record.worktree.origin if record.worktree else None,

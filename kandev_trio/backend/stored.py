@@ -35,6 +35,7 @@ class SessionRecord:
     mcp_servers: Mapping[str, McpServer] = attrs.field(factory=dict)
     worktree: Worktree | None = None
     title: str | None = None
+    missed_permissions: int = 0
     cancelled_run: int = 0
     """A run of turns that the user cancelled after it broke off. It never resumes by itself."""
     conversation_id: str | None = None

@@ -8,6 +8,7 @@ from contextlib import suppress
 import trio
 
 from kandev_trio.cli import describe
+from kandev_trio.cli.advice import at_this_home
 from kandev_trio.cli.screen import STDERR, Screen
 from kandev_trio.model.events import PermissionRequested
 from kandev_trio.model.records import command_line
@@ -40,7 +41,7 @@ class Asker:
         screen: Screen,
         session_name: str,
         keyboard: int | None,
-        shown: Callable[[int], Awaitable[None]],
+        shown: Callable[[int], Awaitable[None]] | None,
         *,
         standalone: bool,
     ) -> None:
@@ -54,9 +55,10 @@ class Asker:
     async def answer(self, request: PermissionRequested) -> str | None:
         """Cancelled if the request is settled elsewhere."""
         async with self._one_at_a_time:
-            await self._shown(request.seq)
+            if self._shown:  # The question must not overtake the output that led to it.
+                await self._shown(request.seq)
             self._screen.tell("The agent asks for permission:", "yellow")
-            details = describe.permission_details(request.title, request.payload)
+            details = describe.permission_details(request)
             for line in describe.indented(details):
                 self._screen.tell(*line)
             if self._keyboard is not None and _in_foreground(self._keyboard):
@@ -71,7 +73,7 @@ class Asker:
                 command_line(verb, self._session_name, request.permission_id)
                 for verb in ("approve", "deny")
             )
-            self._screen.tell(f"Waiting for an answer: {approve}  or  {deny}")
+            self._screen.tell(at_this_home(f"Waiting for an answer: {approve}  or  {deny}"))
         await trio.sleep_forever()
 
     async def _ask(self, request: PermissionRequested, keyboard: int) -> str | None:

@@ -4,8 +4,9 @@ import difflib
 from collections.abc import Iterable
 
 from kandev_trio.cli import exits, text
+from kandev_trio.cli.advice import at_this_home
 from kandev_trio.model import codec
-from kandev_trio.model.events import PlanEntry
+from kandev_trio.model.events import PermissionRequested, PlanEntry
 from kandev_trio.model.outcome import Outcome, SessionState
 from kandev_trio.model.payloads import (
     Diff,
@@ -50,6 +51,8 @@ def attention(session: SessionInfo) -> Line:
         return session.last_agent_error.code, "red"
     if session.state is SessionState.STOPPED:
         return "can be resumed", None
+    if missed := session.missed_permissions:
+        return f"{missed} approval{'s' * (missed > 1)} missed", "yellow"
     if session.stalled:
         return "stalled", "yellow"
     if queued := len(session.open_turns[1:]):
@@ -66,6 +69,8 @@ def outcome(turn: TurnInfo) -> str:
     reason = _REASONS.get(turn.reason or "", turn.reason)
     if exits.for_turn(turn) == exits.ENDED_EARLY and exits.all_denied(turn):
         reason = "every permission was denied"
+    if turn.outcome is Outcome.COMPLETED and turn.permissions_timed_out:
+        reason = "a permission request timed out"
     return f"{turn.outcome} ({reason})" if reason else str(turn.outcome)
 
 
@@ -82,9 +87,9 @@ def turn_end(turn: TurnInfo, session_name: str, *, advice: bool = True) -> list[
     if turn.error:
         lines.append((turn.error.message, None))
     if advice and turn.error:
-        lines.append((turn.error.hint, "bold"))
+        lines.append((at_this_home(turn.error.hint), "bold"))
     elif advice and turn.outcome is Outcome.STOPPED:
-        resume = command_line("resume", session_name)
+        resume = at_this_home(command_line("resume", session_name))
         lines.append((f"Nothing is lost. To continue: {resume}", None))
     return lines
 
@@ -118,8 +123,9 @@ def diffs(changes: Iterable[Diff]) -> list[Line]:
     return lines
 
 
-def permission_details(title: str, payload: Payload) -> list[Line]:
+def permission_details(request: PermissionRequested) -> list[Line]:
     """All that a person needs to judge a request: a command or a diff is never shortened."""
+    title, payload = request.title, request.payload
     if isinstance(payload, ShellPayload) and payload.command:
         details: list[Line] = [(line, "bold") for line in f"$ {payload.command}".split("\n")]
     elif isinstance(payload, EditPayload) and payload.diffs:
@@ -128,6 +134,8 @@ def permission_details(title: str, payload: Payload) -> list[Line]:
         details = [(title, "bold"), (codec.encode(payload.input).decode(), None)]
     else:
         details = [(tool(title, payload), "bold")]
+    shown = "\n".join(line for line, _ in details)
+    details += [(more, None) for more in (title, *request.paths) if more not in shown]
     if payload.truncated:
         details.append(("(cut: it is too long to show whole)", "yellow"))
     return details

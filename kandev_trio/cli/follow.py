@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import attrs
 
 from kandev_trio.cli import describe, exits, text
+from kandev_trio.cli.advice import at_this_home
 from kandev_trio.cli.asking import Asker
 from kandev_trio.cli.screen import STDERR, Screen
 from kandev_trio.cli.transcript import Transcript
@@ -100,9 +101,13 @@ class Follower:
         self._report(turn)
 
     async def _report_unseen_ends(self) -> None:
-        turns = [await ending.wait() for ending in self._endings.values()]
+        try:
+            turns = [await ending.wait() for ending in self._endings.values()]
+        except Unavailable as error:
+            resume = at_this_home(command_line("resume", self._session_name))
+            raise Unavailable(f"{error}. What you saw is stored. To continue: {resume}") from None
         logs = command_line("logs", self._session_name, "--after", str(self._shown_seq))
-        self._audience.screen.tell(f"The rest of the output is stored: {logs}")
+        self._audience.screen.tell(f"The rest of the output is stored: {at_this_home(logs)}")
         self._endings.clear()
         for turn in turns:
             self._report(turn)

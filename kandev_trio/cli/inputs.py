@@ -20,6 +20,7 @@ from kandev_trio.model.values import Json
 def run_options(
     *,
     prompt: str,
+    unquoted: tuple[str, ...],
     name: str | None,
     latest: bool,
     agent: str | None,
@@ -35,6 +36,10 @@ def run_options(
     detach: bool,
     standalone: bool,
 ) -> RunOptions:
+    if unquoted:
+        raise InvalidRequest(
+            f"put the prompt in quotes: {shlex.quote(' '.join((prompt, *unquoted)))}"
+        )
     for clash, flags in (
         (name is not None and latest, "-s and -c"),
         (agent is not None and agent_command is not None, "--agent and --agent-command"),

@@ -26,6 +26,9 @@ Verb = Callable[..., Awaitable[int | None]]
 
 
 _FILE = click.Path(path_type=Path)
+_standalone = click.option(
+    "--standalone", is_flag=True, help="Use no daemon; nothing runs on afterwards."
+)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -88,6 +91,7 @@ async def serve(home: "Home", log_format: str, **options: Any) -> None:
 
 @verb()
 @click.argument("prompt", metavar="PROMPT|-")
+@click.argument("unquoted", nargs=-1, metavar="")
 @click.option(
     "-s",
     "--session",
@@ -114,44 +118,30 @@ async def serve(home: "Home", log_format: str, **options: Any) -> None:
 )
 @click.option("--timeout", type=Seconds(0, min_open=True), help="Cancel the turn after this long.")
 @click.option("--detach", is_flag=True, help="Return once the prompt is stored.")
-@click.option("--standalone", is_flag=True, help="Use no daemon; nothing runs on afterwards.")
+@_standalone
 @format_option
 async def run(home: "Home", output_format: str, standalone: bool, **typed: Any) -> int:
     """Send a prompt (- reads it from stdin), and print the answer as it comes."""
     from kandev_trio.cli import inputs, prompting
-    from kandev_trio.cli.asking import find_keyboard
-    from kandev_trio.cli.follow import Audience
-    from kandev_trio.cli.runner import as_client
 
     options = inputs.run_options(standalone=standalone, **typed)
-    keyboard = find_keyboard(stdin_was_prompt=typed["prompt"] == "-")
-    if standalone:
-        from kandev_trio.cli.standalone import run_standalone
-
-        return await run_standalone(home, options, output_format, keyboard)
-    audience = functools.partial(Audience, output_format=output_format, keyboard=keyboard)
-    return await as_client(
-        home, lambda port, screen: prompting.run(port, options, audience(screen=screen))
-    )
+    work = functools.partial(prompting.run, options=options)
+    return await _before_audience(home, work, output_format, standalone, typed["prompt"] == "-")
 
 
 @verb()
 @session_argument
 @click.option("--fresh", is_flag=True, help="Go on in a new conversation.")
+@_standalone
 @format_option
-async def resume(home: "Home", session: str, fresh: bool, output_format: str) -> int:
+async def resume(
+    home: "Home", session: str, fresh: bool, standalone: bool, output_format: str
+) -> int:
     """Take up the turns that were stopped or failed."""
     from kandev_trio.cli import prompting
-    from kandev_trio.cli.asking import find_keyboard
-    from kandev_trio.cli.follow import Audience
-    from kandev_trio.cli.runner import as_client
 
-    keyboard = find_keyboard(stdin_was_prompt=False)
-    audience = functools.partial(Audience, output_format=output_format, keyboard=keyboard)
-    return await as_client(
-        home,
-        lambda port, screen: prompting.resume(port, session, audience(screen=screen), fresh=fresh),
-    )
+    work = functools.partial(prompting.resume, name=session, fresh=fresh)
+    return await _before_audience(home, work, output_format, standalone, stdin_was_prompt=False)
 
 
 @verb("ls")
@@ -288,6 +278,27 @@ async def shutdown(home: "Home", output_format: str) -> int:
     from kandev_trio.cli import verbs
 
     return await _on_screen(home, verbs.shut_down, output_format)
+
+
+async def _before_audience(
+    home: "Home",
+    work: Callable[..., Awaitable[int]],
+    output_format: str,
+    standalone: bool,
+    stdin_was_prompt: bool,
+) -> int:
+    from kandev_trio.cli.asking import find_keyboard
+    from kandev_trio.cli.follow import Audience
+    from kandev_trio.cli.runner import as_client
+
+    host = as_client
+    if standalone:
+        from kandev_trio.cli.standalone import as_supervisor as host
+    keyboard = find_keyboard(stdin_was_prompt=stdin_was_prompt)
+    audience = functools.partial(
+        Audience, output_format=output_format, keyboard=keyboard, standalone=standalone
+    )
+    return await host(home, lambda port, screen: work(port, audience=audience(screen=screen)))
 
 
 async def _with_daemon(

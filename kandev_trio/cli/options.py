@@ -2,6 +2,7 @@
 
 import math
 import shlex
+from contextlib import suppress
 from typing import Any
 
 import click
@@ -11,10 +12,10 @@ class Seconds(click.FloatRange):
     name = "seconds"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        seconds = super().convert(value, param, ctx)
-        if not math.isfinite(seconds):
-            self.fail(f"{value} is not a number of seconds.", param, ctx)
-        return seconds
+        with suppress(ValueError):
+            if math.isfinite(float(value)):
+                return super().convert(value, param, ctx)
+        self.fail(f"{value!r} is not a number of seconds.", param, ctx)
 
 
 def choice(*words: str) -> click.Choice[str]:

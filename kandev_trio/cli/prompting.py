@@ -9,6 +9,7 @@ import attrs
 import trio
 
 from kandev_trio.cli import exits, text
+from kandev_trio.cli.advice import at_this_home
 from kandev_trio.cli.follow import Audience, Follower
 from kandev_trio.model import requests as r
 from kandev_trio.model.errors import InvalidRequest, KandevError, NoSuchSession, Unavailable
@@ -23,6 +24,8 @@ from kandev_trio.model.records import (
 from kandev_trio.model.values import Json
 from kandev_trio.port import Port
 from kandev_trio.tasks import background
+
+_ANOTHER = "use another name, or `rm` it first"
 
 
 @attrs.frozen(kw_only=True)
@@ -57,6 +60,8 @@ async def run(port: Port, options: RunOptions, audience: Audience) -> int:
         session = await _find_session(port, options) or await _create_session(port, options)
         if not (options.name or options.latest):
             screen.tell(f"session {session.name}", "dim")
+        elif not session.last_turn and audience.output_format == "text":
+            screen.tell(f"new session {session.name} ({session.agent})", "dim")
         if session.branch and not session.last_turn:
             screen.tell(f"branch {session.branch}, in {session.cwd}", "dim")
         queued = await port.call(
@@ -82,7 +87,8 @@ async def run(port: Port, options: RunOptions, audience: Audience) -> int:
     if audience.output_format == "json":
         screen.write(text.json_line(await _first_event(port, started.turns[0])))
     elif audience.output_format == "text":
-        screen.tell(f"Queued. To watch: {command_line('logs', started.session.name, '--follow')}")
+        watch = command_line("logs", started.session.name, "--follow")
+        screen.tell(f"Queued. To watch: {at_this_home(watch)}")
     return exits.DONE
 
 
@@ -158,11 +164,11 @@ async def _continue(port: Port, session: SessionInfo, options: RunOptions) -> Se
     other_agent = options.agent is not None and (options.agent != session.agent or session.command)
     if other_agent or options.command not in (None, session.command):
         agent = " ".join(session.command or [session.agent])
-        raise InvalidRequest(f"session {session.name} uses the agent {agent!r}; start a new one")
+        raise InvalidRequest(f"session {session.name} uses the agent {agent!r}; {_ANOTHER}")
     if options.cwd_was_named and options.cwd not in (session.cwd, session.origin):
-        raise InvalidRequest(f"session {session.name} works in {session.cwd}; start a new one")
+        raise InvalidRequest(f"session {session.name} works in {session.cwd}; {_ANOTHER}")
     if options.worktree and not session.branch:
-        raise InvalidRequest(f"session {session.name} has no worktree; start a new one")
+        raise InvalidRequest(f"session {session.name} has no worktree; {_ANOTHER}")
     update = r.UpdateSession(
         session_id=session.id,
         permissions=options.permissions,

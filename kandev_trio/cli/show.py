@@ -1,8 +1,10 @@
 """`show`: one screen on what a session did."""
 
 from kandev_trio.cli import describe, exits, text
-from kandev_trio.cli.screen import Screen
-from kandev_trio.model.records import SessionInfo, TurnInfo
+from kandev_trio.cli.advice import at_this_home
+from kandev_trio.cli.screen import STDOUT, Screen
+from kandev_trio.model.outcome import Outcome
+from kandev_trio.model.records import CONTINUATION, SessionInfo, TurnInfo
 from kandev_trio.model.requests import Report, ReportSession
 from kandev_trio.port import Port
 
@@ -48,9 +50,15 @@ def _show_turns(report: Report, screen: Screen) -> None:
         rows = [
             _turn_row(number, turn, report.session)
             for number, turn in enumerate(report.turns, first)
+            if not _was_queued_again(turn, report.turns[number - first + 1 :])
         ]
         screen.line("\n" + screen.paint_out("Turns", "bold"))
         screen.write(text.table(rows, screen.paint_out))
+
+
+def _was_queued_again(turn: TurnInfo, later: tuple[TurnInfo, ...]) -> bool:
+    unsent = turn.outcome is Outcome.STOPPED and turn.started_at is None
+    return unsent and any(each.prompt == turn.prompt for each in later)
 
 
 def _turn_row(number: int, turn: TurnInfo, session: SessionInfo) -> list[describe.Line]:
@@ -60,11 +68,14 @@ def _turn_row(number: int, turn: TurnInfo, session: SessionInfo) -> list[describ
         outcome = describe.state(session)
     else:
         outcome = "queued", "dim"
+    prompt = turn.prompt
+    if turn.continuation:
+        prompt = "↻ " + prompt.removeprefix(CONTINUATION)
     return [
         (f"  {number}", "dim"),
         (text.one_line(outcome[0], 40), outcome[1]),
         (describe.took(turn) or "-", None),
-        ("(continuation)" if turn.continuation else text.one_line(turn.prompt, 24), None),
+        (text.one_line(prompt, 24 if text.is_terminal(STDOUT) else 200), None),
     ]
 
 
@@ -79,11 +90,11 @@ def _sections(report: Report) -> list[describe.Line]:
         tail = "\n".join(answer[-_ANSWER_CHARACTERS:].split("\n")[-_ANSWER_LINES:])
         sections["Last answer"] = [(tail if tail == answer else f"…\n{tail}", None)]
     if error := session.last_agent_error:
-        sections["Error"] = [(error.message, None), (error.hint, None)]
+        sections["Error"] = [(error.message, None), (at_this_home(error.hint), None)]
     for request in session.pending_permissions:
         heading = f"Waiting for approval: {request.permission_id}"
-        sections[heading] = describe.permission_details(request.title, request.payload)
-    sections["Next"] = [(report.next_command, None)]
+        sections[heading] = describe.permission_details(request)
+    sections["Next"] = [(at_this_home(report.next_command), None)]
     return [
         line
         for heading, lines in sections.items()

@@ -98,7 +98,7 @@ class Transcript:
             case e.AgentNotice():
                 self._aside(f"Note: {event.message}")
             case e.AgentFailed() if event.turn_id is None:
-                self._aside(f"The idle agent failed: {event.error.message}")
+                self._aside(f"After its turn, {event.error.message}")
             case e.TurnEnded():
                 self._ended(event)
 

@@ -5,6 +5,8 @@ from contextlib import suppress
 import trio
 
 from kandev_trio.cli import describe, exits, text
+from kandev_trio.cli.advice import at_this_home
+from kandev_trio.cli.asking import Asker
 from kandev_trio.cli.screen import Screen
 from kandev_trio.cli.transcript import Transcript
 from kandev_trio.client.connect import reach
@@ -14,7 +16,9 @@ from kandev_trio.model import requests as r
 from kandev_trio.model.errors import InvalidRequest, Unavailable
 from kandev_trio.model.events import PermissionRequested, now
 from kandev_trio.model.records import RUNTIME_UNAVAILABLE, SessionInfo
+from kandev_trio.permission_watch import watch_permissions
 from kandev_trio.port import Port
+from kandev_trio.tasks import background
 from kandev_trio.version import VERSION
 
 _POLL_SECONDS = 0.01
@@ -47,7 +51,12 @@ async def logs(
 
 
 async def wait(port: Port, screen: Screen, output_format: str, name: str) -> int:
-    session = await port.call(r.WaitForSession(session_id=name))
+    session = await port.call(r.GetSession(session_id=name))
+    async with background() as nursery:
+        if output_format == "text":
+            asker = Asker(screen, session.name, None, None, standalone=False)
+            nursery.start_soon(watch_permissions, port, session.id, asker.answer)
+        session = await port.call(r.WaitForSession(session_id=session.id))
     if output_format == "json":
         screen.write(text.json_line(session))
     elif output_format == "text" and session.last_turn:
@@ -55,7 +64,7 @@ async def wait(port: Port, screen: Screen, output_format: str, name: str) -> int
         for line in describe.turn_end(session.last_turn, session.name):
             screen.tell(*line)
         if error and not session.last_turn.error:
-            screen.tell(f"{error.message}\n{error.hint}")
+            screen.tell(f"{error.message}\n{at_this_home(error.hint)}")
     return exits.for_turn(session.last_turn)
 
 

@@ -179,6 +179,8 @@ class PermissionRequested(Event):
     options: tuple[PermissionOption, ...]
     payload: Payload
     tool_call_id: str | None = None
+    paths: tuple[str, ...] = ()
+    """Every file that the call names."""
 
     def option(self, kind: str) -> str | None:
         """The id of the first option of this kind, such as `allow_once`, if there is one."""

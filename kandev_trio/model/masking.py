@@ -8,7 +8,13 @@ from kandev_trio.model.records import McpServer
 MASK = "***"
 _SHORTEST_SECRET = 6
 _SHORTEST_UNMISTAKABLE_SECRET = 12
-_SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSW|CREDENTIAL|AUTH(?!OR_)|COOKIE", re.IGNORECASE)
+_SECRET_NAME = re.compile(
+    r"KEYS?(?![A-Z])|TOKEN|SECRET|PASSW|CREDENTIAL|AUTH(?![A-Z])|AUTHORIZATION|COOKIE", re.I
+)
+# Unlike JIRA_PROJECT_KEY or TOKEN_URL, a name that ends so can hold nothing but a secret.
+_CERTAIN_NAME = re.compile(r"(API.?KEY|TOKEN|SECRET|PASSWORD|AUTHORIZATION|COOKIE)$", re.I)
+_RANDOM_LOOKING = re.compile(r"(?=.*\d)(?=.*[a-z])[\w+=-]+", re.I)
+_HEADER_ARGUMENT = re.compile(r"([\w-]+): ?(?:\S+ )?(\S+)")
 _URL_PASSWORD = re.compile(r"://[^\s/:@]*:([^\s/@]+)@")
 _URL_PARAMETER = re.compile(r"[?&]([\w.-]+)=([^\s&#]+)")
 # Group 1 is what introduces the secret, and stays.
@@ -17,8 +23,9 @@ _SECRET_SHAPES = re.compile(
       (\b(?:sk|pk|rk)-) [\w-]{8,}
     | (\b(?:AIza|AKIA|gh[pousr]_|github_pat_|xox[a-z]-|ya29\.)) [\w.-]{12,}
     | (\beyJ) [\w-]{8,} \. [\w.-]{8,}
-    | ((?i:\b(?:bearer|authorization:\ basic))\ ) [\w.~+/=-]{8,}
-    | ((?i:api[_-]?key|[?&]key|token|secret|password)\\?["']?\ ?[:=]\ ?\\?["']?) [^\s"'&,\\]{6,}
+    | ((?i:\b(?:bearer|authorization:\ basic))\ ) (?![a-z]{1,15}\.?(?![\w.~+/=-])) [\w.~+/=-]{8,}
+    | ((?i:api[_-]?key|[?&]key|token(?!:\ [a-z]{1,15}(?![\w-]))|secret|password)
+       \\?["']?\ ?[:=]\ ?\\?["']?) [^\s"'&,\\]{6,}
     | (://[^\s/:@]{1,100}:) [^\s/@]{1,200} (?=@)
     """
 )
@@ -39,12 +46,13 @@ def secrets_in(env: Mapping[str, str], servers: Iterable[McpServer]) -> list[str
 
 
 def mcp_secrets(servers: Mapping[str, McpServer]) -> list[str]:
-    """What is masked in all that an agent sends. No ordinary word, path or number is among it."""
+    """What is masked in all that an agent sends. A transcript must stay true, so few are."""
     found = {
         text
         for server in servers.values()
         for name, text in _settings(server)
-        if _SECRET_NAME.search(name) and not text.isdigit() and not text.startswith("/")
+        if _CERTAIN_NAME.search(name)
+        or (_SECRET_NAME.search(name) and _RANDOM_LOOKING.fullmatch(text))
     }
     return _longest_first(found, _SHORTEST_UNMISTAKABLE_SECRET)
 
@@ -58,7 +66,9 @@ def _settings(server: McpServer) -> Iterator[tuple[str, str]]:
         yield from _URL_PARAMETER.findall(text)
     for before, argument in zip(("", *server.args), server.args, strict=False):
         flag, _, text = argument.partition("=")
-        if text and _SECRET_NAME.search(flag):
+        if (header := _HEADER_ARGUMENT.fullmatch(argument)) and _SECRET_NAME.search(header[1]):
+            yield header[1], header[2]
+        elif text and _SECRET_NAME.search(flag):
             yield flag, text
         elif before.startswith("-") and "=" not in before and _SECRET_NAME.search(before):
             yield before, argument

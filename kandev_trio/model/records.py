@@ -11,6 +11,10 @@ from kandev_trio.model.outcome import Outcome, SessionState
 from kandev_trio.model.values import value
 
 PROMPT_PREVIEW_CHARACTERS = 500
+CONTINUATION = (
+    "Your work on the request below was interrupted. Check what has been done already, "
+    "then continue from there.\n\nThe request was:\n\n"
+)
 RECOVERY = "Saved data is safe. Run `kandev-trio restart`, or restart the program that embeds it."
 RUNTIME_UNAVAILABLE = f"the agent runtime is unavailable (agentctl_exited). {RECOVERY}"
 
@@ -69,6 +73,8 @@ class TurnInfo:
     usage: Usage = Usage()
     permissions_allowed: int = 0
     permissions_denied: int = 0
+    permissions_timed_out: int = 0
+    """Of those denied."""
 
 
 @value
@@ -103,6 +109,8 @@ class SessionInfo:
     open_turns: tuple[str, ...] = ()
     """The ids of the running turn and of those queued behind it."""
     stalled: bool = False
+    missed_permissions: int = 0
+    """How many requests have timed out since a person last prompted it at rest."""
     waiting: bool = False
     """Its next turn waits for one of the `max_running_turns` slots."""
     branch: str | None = None

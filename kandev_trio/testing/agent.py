@@ -222,7 +222,7 @@ class Agent:
         call: Json = {"toolCallId": f"call-{os.getpid()}-{next(self.numbers)}", "title": argument}
         shell = {"kind": "execute", "rawInput": {"command": argument}}
         call |= json.loads(argument) if argument.startswith("{") else shell
-        self.update(sessionUpdate="tool_call", status="pending", **call)
+        self.update(**{"sessionUpdate": "tool_call", "status": "pending", **call})
         params = {"sessionId": self.session_id, "toolCall": call, "options": OPTIONS}
         asking = {
             "id": next(self.numbers),

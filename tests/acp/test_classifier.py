@@ -44,6 +44,7 @@ CASES = [
     (from_api("status 529."), "provider_unavailable", "text.status.server"),
     (error("Not found", code=-32002, phase=Phase.LOAD), "resume_failed", "phase.load"),
     (error(phase=Phase.START), "start_failed", "phase.start"),
+    (error(phase=Phase.SETTINGS), "start_failed", "phase.settings"),
     (Fault(phase=Phase.SPAWN, message="x"), "agent_not_found", "phase.spawn"),
     (Fault(phase=Phase.EXIT, message="x", stderr="rate limit"), "agent_exited", "phase.exit"),
     (Fault(phase=Phase.PROTOCOL, message="x"), "protocol_error", "phase.protocol"),
@@ -51,7 +52,21 @@ CASES = [
     (error("peer disconnected before response"), *UNKNOWN),
     (error("cannot parse line 429"), *UNKNOWN),
     (error("401 tests failed", errorName="UnknownError"), *UNKNOWN),
-    (error("cannot open src/rate_limiter.py"), *UNKNOWN),
+    (error("ENOENT: open 'src/rate_limit.py'"), *UNKNOWN),
+    (error("engine died in /srv/rate-limit-service, at rate_limiter.js"), *UNKNOWN),
+    (error("ambiguous call to overloaded function"), *UNKNOWN),
+    (error("At most 512 function declarations", code=400), *UNKNOWN),
+    (error("exceeds 512 pixels", errorKind="invalid_request"), *UNKNOWN),
+    (
+        error("Rate limit: you have reached your limit of 50 a minute"),
+        "rate_limited",
+        "text.rate_limit",
+    ),
+    (
+        error('{"type":"overloaded_error","docs":"https://a.b/c"}'),
+        "provider_unavailable",
+        "text.unavailable",
+    ),
     (from_api("no answer from localhost:429/v1 in 0.503 s, request a-500"), *UNKNOWN),
     (fault_from_error(["odd"], Phase.PROMPT, ()), *UNKNOWN),
 ]
@@ -64,7 +79,7 @@ def test_a_fault_gets_its_code_and_a_hint(fault, code, rule):
     assert found.retryable == (
         code.endswith("_exited") or code in ("rate_limited", "provider_unavailable", UNKNOWN[0])
     )
-    assert any(step in found.hint for step in ("resume 'my session'", "npm install", "update it"))
+    assert any(step in found.hint for step in ("'my session'", "npm install", "update it"))
 
 
 def test_the_table_above_covers_every_rule_and_code():
@@ -84,6 +99,9 @@ def test_the_table_above_covers_every_rule_and_code():
         ("GET /v1?key=abcdef123456&alt=sse", "GET /v1?key=***&alt=sse"),
         ("postgres://me:swordfish@db/x", "postgres://me:***@db/x"),
         ("task-runner used 200000 tokens: too many", "task-runner used 200000 tokens: too many"),
+        ("Unexpected token: export", "Unexpected token: export"),
+        ("Bearer authentication required", "Bearer authentication required"),
+        ("token: abc123def", "token: ***"),
     ],
 )
 def test_what_looks_like_a_key_is_masked(text, masked):
@@ -105,4 +123,12 @@ def test_what_the_agent_was_given_is_masked_whatever_it_looks_like():
 def test_ordinary_mcp_settings_are_not_masked_in_the_transcript():
     env = {"ROOT": "my-long-project-name", "PASSWORD": "postgres", "KEY_FILE": "/home/me/key.pem"}
     env |= {"API_TOKEN": "opensesame-8f3a", "DATABASE": "postgres://me:swordfish-1234@db/x"}
-    assert mcp_secrets({"a": McpServer(env=env)}) == ["opensesame-8f3a", "swordfish-1234"]
+    env |= {"JIRA_PROJECT_KEY": "infrastructure", "KEYCLOAK_URL": "https://id.example.com"}
+    args = (
+        "--author",
+        "somebody-born-1990",
+        "--header",
+        "Authorization: Bearer a-header-of-its-own",
+    )
+    secrets = mcp_secrets({"a": McpServer(env=env, args=args)})
+    assert secrets == ["a-header-of-its-own", "opensesame-8f3a", "swordfish-1234"]
