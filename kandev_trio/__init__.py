@@ -18,13 +18,13 @@ if _TYPE_CHECKING:
         Unavailable,
     )
     from kandev_trio.model.events import (
-        AgentError,
         AgentFailed,
         AgentNotice,
         AgentStarted,
         AgentStopped,
         AgentUpdate,
         Event,
+        Failure,
         MessageChunk,
         PermissionOption,
         PermissionRequested,
@@ -55,12 +55,11 @@ if _TYPE_CHECKING:
         ShellPayload,
         SubagentPayload,
     )
-    from kandev_trio.model.records import Runtime, SessionInfo, TurnInfo, TurnResult
+    from kandev_trio.model.records import Policy, Runtime, SessionInfo, TurnInfo, TurnResult
     from kandev_trio.supervisor import Supervisor, open_supervisor
 
 __version__ = _VERSION
 __all__ = [
-    "AgentError",
     "AgentFailed",
     "AgentNotice",
     "AgentStarted",
@@ -70,6 +69,7 @@ __all__ = [
     "Diff",
     "EditPayload",
     "Event",
+    "Failure",
     "FetchPayload",
     "GenericPayload",
     "HomeLocked",
@@ -85,6 +85,7 @@ __all__ = [
     "PermissionResolved",
     "PlanEntry",
     "PlanUpdated",
+    "Policy",
     "ReadPayload",
     "Runtime",
     "SearchPayload",

@@ -15,7 +15,7 @@ from kandev_trio.home import StrPath
 from kandev_trio.model import codec
 from kandev_trio.model import requests as r
 from kandev_trio.model.errors import InvalidRequest, Unavailable
-from kandev_trio.model.events import AgentError, Event, PermissionRequested, TurnEnded, Usage
+from kandev_trio.model.events import Event, Failure, PermissionRequested, TurnEnded, Usage
 from kandev_trio.model.outcome import SessionState
 from kandev_trio.model.records import Runtime, SessionInfo, TurnInfo, TurnResult, result_of
 from kandev_trio.model.values import Json
@@ -129,7 +129,7 @@ class Session:
         return self.info.state
 
     @property
-    def last_agent_error(self) -> AgentError | None:
+    def last_agent_error(self) -> Failure | None:
         return self.info.last_agent_error
 
     @property

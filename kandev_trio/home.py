@@ -6,8 +6,9 @@ import io
 import os
 import socket
 import stat
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -54,7 +55,10 @@ class Home:
             import platformdirs
 
             path = platformdirs.user_data_dir("kandev-trio")
-        self.path = Path(path).expanduser().resolve()
+        try:
+            self.path = Path(path).expanduser().resolve()
+        except (OSError, RuntimeError, ValueError) as error:
+            raise InvalidRequest(f"cannot use {path} as the home: {error}") from None
         self.database = self.path / "state.db"
         self.config_file = self.path / "config.toml"
         self.log_file = self.path / "daemon.log"
@@ -87,10 +91,10 @@ class Home:
             raise InvalidRequest(f"cannot use {self.path} as the home: {error.strerror}") from None
 
     @asynccontextmanager
-    async def hold(self, *, serves_api: bool) -> AsyncIterator[None]:
-        """Hold the home for the block, or raise HomeLocked."""
+    async def hold(self, *, serves_api: bool) -> AsyncIterator[Callable[[], None]]:
+        """Hold the home for the block, or raise HomeLocked. Gives a way to withdraw the API."""
         self.create()
-        with self._writing():
+        with self.writing():
             lock = open_private(self._lock_file)
         with lock:
             with trio.move_on_after(_LOCK_PATIENCE_SECONDS):
@@ -101,12 +105,14 @@ class Home:
                 raise HomeLocked(
                     f"{self.path} is held by another supervisor (pid {other.pid}){advice}"
                 )
-            with self._writing():
+            with self.writing():
                 self._address_file.unlink(missing_ok=True)
-                # Overwritten in place, which works on a full disk too.
-                holder = Holder(pid=os.getpid(), serves_api=serves_api)
-                os.pwrite(lock.fileno(), codec.encode(holder).ljust(64), 0)
-            yield
+                _sign(lock, Holder(pid=os.getpid(), serves_api=serves_api))
+            try:
+                yield partial(_sign, lock, Holder(pid=os.getpid(), serves_api=False))
+            finally:
+                with suppress(OSError):
+                    _sign(lock, Holder())
 
     def holder(self) -> Holder | None:
         try:
@@ -133,7 +139,7 @@ class Home:
     def publish(self, url: str, token: str) -> Iterator[None]:
         """Keep `daemon.json` in place for the block. It appears whole."""
         draft = self._address_file.with_suffix(".new")
-        with self._writing():
+        with self.writing():
             with open_private(draft) as file:
                 file.truncate()
                 file.write(codec.encode(Address(pid=os.getpid(), url=url, token=token)))
@@ -144,11 +150,15 @@ class Home:
             self._address_file.unlink(missing_ok=True)
 
     @contextmanager
-    def _writing(self) -> Iterator[None]:
+    def writing(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
             raise StoreError(f"cannot write in {self.path}: {error.strerror}") from None
+
+
+def _sign(lock: io.FileIO, holder: Holder) -> None:
+    os.pwrite(lock.fileno(), codec.encode(holder).ljust(64), 0)  # In place: the disk may be full.
 
 
 def open_private(path: Path, flags: int = 0) -> io.FileIO:

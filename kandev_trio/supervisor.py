@@ -6,7 +6,7 @@ from math import inf
 
 from trio.lowlevel import enable_ki_protection
 
-from kandev_trio.backend.boot import open_boot
+from kandev_trio.backend.boot import Boot, open_boot
 from kandev_trio.backend.local import LocalPort
 from kandev_trio.backend.shutdown import Shutdown
 from kandev_trio.gateway.endpoint import Endpoint
@@ -62,8 +62,15 @@ async def open_supervisor(
             yield Supervisor(LocalPort(boot))
         return
 
-    async with folder.hold(serves_api=True):
+    async with folder.hold(serves_api=True) as withdraw_api:
         with Endpoint("127.0.0.1", serve_port) as endpoint:
-            async with open_boot(folder, config, Shutdown(grace), {}, endpoint.serve) as boot:
+
+            async def serve(boot: Boot) -> None:
+                await endpoint.serve(boot)
+                # After `begin_shutdown` the block may go on. Clients must not wait for it.
+                withdraw_api()
+                endpoint.socket.close()
+
+            async with open_boot(folder, config, Shutdown(grace), {}, serve) as boot:
                 with folder.publish(endpoint.url, endpoint.token):
                     yield Supervisor(LocalPort(boot), endpoint)

@@ -207,3 +207,19 @@ async def test_open_prints_a_link_or_hands_it_to_the_browser(world):
     opened = await world.cli("open", env={"BROWSER": "echo browser got %s"})
     assert opened.out.startswith(f"browser got {daemon.url}/#ticket=")
     assert daemon.token not in opened.out
+
+
+async def test_resume_waits_for_running_turns_and_a_new_policy_answers_what_waits(world):
+    daemon = await world.serve()
+    await daemon.act("session.create", agent="demo", cwd="/", name="a")
+    await daemon.act("session.prompt", session_id="a", prompt="/ask make\n/end refusal")
+    resume = world.start("resume", "a")
+    await resume.prints("kandev-trio approve a")
+    await daemon.act("session.update", session_id="a", permissions="allow")
+    assert (await resume.finished()).status == 5
+
+
+async def test_a_closed_stdout_or_an_impossible_home_is_no_hang_and_no_traceback(world):
+    closed = await world.spawn("sh", "-c", f"{COMMAND} shutdown --format json >&-").finished()
+    refused = await world.cli("ls", "--home", "~no-such-user/home")
+    assert (closed.status, refused.status, "as the home" in refused.err) == (0, 2, True)

@@ -12,6 +12,7 @@ import trio
 
 import kandev_trio
 from kandev_trio.backend.turn import Turn
+from kandev_trio.home import Home
 from tests.support import ROOT, ends, eventually, first, is_alive, spawned_pid
 
 
@@ -156,3 +157,12 @@ def test_a_ctrl_c_that_lands_inside_to_json_stays_a_keyboard_interrupt():
 
     with pytest.raises(KeyboardInterrupt):
         kandev_trio.to_json([Interrupted.__new__(Interrupted)])
+
+
+async def test_after_begin_shutdown_clients_are_told_that_no_api_is_served(world):
+    async with kandev_trio.open_supervisor(world.home, serve_port=0) as supervisor:
+        supervisor.begin_shutdown()
+        await eventually(lambda: not Home(world.home).holder().serves_api)
+        with pytest.raises(kandev_trio.Unavailable, match="serves no API"):
+            async with kandev_trio.connect(world.home):
+                pytest.fail("the block must not run")

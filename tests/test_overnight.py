@@ -10,6 +10,7 @@ from tests.support import assert_well_formed, eventually, make_repository, of_ty
 NAMES = [f"job{number}" for number in range(5)]
 FLAGS = ("--resume-stopped", "--restart", "auto", "--grace", 1)
 # The first attempts at two of the prompts never end, so that they fill both slots at the deploy.
+STUCK = ("job1", "job3")
 SCRIPTS = {
     "interrupted": "/say finished after all",
     "job1 step1": "/spawn setsid\n/hang",
@@ -38,14 +39,16 @@ async def test_every_prompt_is_carried_out_once_and_in_order(world):
     daemon = await world.serve(*FLAGS)
     for name in NAMES:
         await queue(name)
-    await eventually(lambda: agents["job3"].prompts())
+    await eventually(lambda: [len(agents[name].prompts()) for name in STUCK] == [2, 1])
     assert (await world.cli("ls")).out.count("waiting") == 1
     assert (await daemon.stop()).status == 0
 
-    rescript("job3", {"interrupted": "/spawn setsid\n/hang"})
+    for name in STUCK:
+        rescript(name, {"interrupted": "/spawn setsid\n/hang"})
     daemon = await world.serve(*FLAGS)
-    await eventually(lambda: len(agents["job3"].prompts()) == 2)
-    rescript("job3", SCRIPTS)
+    await eventually(lambda: all("interrupted" in agents[name].prompts()[-1] for name in STUCK))
+    for name in STUCK:
+        rescript(name, SCRIPTS)
     os.kill(daemon.agentctl.pid, signal.SIGKILL)
     await eventually(lambda: daemon.log.count("serving") == 2)
     for name in NAMES:

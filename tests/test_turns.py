@@ -185,3 +185,14 @@ async def test_a_fault_in_one_session_leaves_the_others_running(world, opened):
         await calm.respond(asked.permission_id, "allow")
         with trio.fail_after(30):
             assert (await waiting.wait()).outcome == "completed"
+
+
+async def test_attachments_go_again_only_into_a_fresh_conversation(world):
+    (note := world.work / "note.txt").write_text("a note")
+    agent = world.agent(replies={"fragile": "/error -1 no"})
+    async with kandev_trio.open_supervisor(world.home) as supervisor:
+        session = await supervisor.create_session(command=agent.command)
+        await (await session.prompt("fragile", attachments=[note])).wait()
+        for fresh in (False, True):
+            await (await session.resume(fresh=fresh))[0].wait()
+    assert [len(each["params"]["prompt"]) for each in agent.received("session/prompt")] == [2, 1, 2]

@@ -50,7 +50,7 @@ async def test_a_worktree_that_cannot_be_made_is_explained_and_leaves_nothing(wo
         await refused("no commit yet")
         make_repository(world.work)
         hook = world.work / ".git/hooks/post-checkout"
-        hook.write_text("#!/bin/sh\necho not today >&2; exit 1")
+        hook.write_text("#!/bin/sh\nsleep 600 &\necho not today >&2; exit 1")
         hook.chmod(0o755)
         await refused("not today")
         assert await supervisor.sessions() == []
@@ -89,6 +89,10 @@ async def test_removal_waits_until_the_work_is_saved_and_merged(world):
         git(session.cwd, "commit", "-m", "Work")
         with pytest.raises(InvalidRequest, match="1 unmerged commit"):
             await session.remove()
+        git(world.work, "checkout", "--detach", session.info.branch)  # To look is not to merge.
+        with pytest.raises(InvalidRequest, match="1 unmerged commit"):
+            await session.remove()
+        git(world.work, "checkout", "main")
         git(world.work, "merge", session.info.branch)
         await session.remove()
         assert await supervisor.sessions() == []
@@ -109,6 +113,36 @@ async def test_commits_on_a_detached_head_or_of_a_deleted_folder_count_as_unmerg
                 await session.remove()
             await session.remove(force=True)
     assert branches(world.work) == ["main"]
+
+
+async def test_a_submodules_commits_are_not_saved_by_merging_the_branch(world):
+    (library := world.folder / "library").mkdir()
+    for repository in (library, world.work):
+        make_repository(repository)
+    local = ("-c", "protocol.file.allow=always", "submodule")
+    git(world.work, *local, "add", library)
+    git(world.work, "commit", "-m", "Use the library")
+    async with kandev_trio.open_supervisor(world.home) as supervisor:
+        session = await supervisor.create_session(agent="demo", cwd=world.work, worktree=True)
+        git(session.cwd, *local, "update", "--init")
+        git(f"{session.cwd}/library", "commit", "--allow-empty", "-m", "Work")
+        git(session.cwd, "commit", "-am", "Move the pointer")
+        git(world.work, "merge", session.info.branch)
+        with pytest.raises(InvalidRequest, match="submodule"):
+            await session.remove()
+
+
+async def test_a_folder_that_is_a_file_at_head_fails_that_request_alone(world):
+    make_repository(world.work)
+    (build := world.work / "build").touch()
+    git(world.work, "add", ".")
+    git(world.work, "commit", "-m", "A file")
+    build.unlink()
+    build.mkdir()
+    async with kandev_trio.open_supervisor(world.home) as supervisor:
+        with pytest.raises(InvalidRequest, match="no folder at HEAD"):
+            await supervisor.create_session(agent="demo", cwd=build, worktree=True)
+        assert not supervisor.is_shutting_down
 
 
 async def test_a_running_session_goes_only_by_force_with_its_agent_events_and_readers(world):

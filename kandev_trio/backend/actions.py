@@ -35,15 +35,23 @@ def update_session(boot: Boot, request: r.UpdateSession) -> SessionInfo:
     boot.check_running()
     session = boot.session(request.session_id)
     record = session.ledger.record
-    before = (record.model, record.mode, record.mcp_servers)
+    servers = record.mcp_servers
     if request.mcp_servers is not None:
-        record.mcp_servers = parse_mcp_servers(request.mcp_servers, "mcp_servers")
-    record.permissions = request.permissions or record.permissions
+        servers = parse_mcp_servers(request.mcp_servers, "mcp_servers")
     # An empty string goes back to the agent's default.
-    record.model = record.model if request.model is None else request.model or None
-    record.mode = record.mode if request.mode is None else request.mode or None
-    if before != (record.model, record.mode, record.mcp_servers):
+    model = record.model if request.model is None else request.model or None
+    mode = record.mode if request.mode is None else request.mode or None
+    if (model, mode, servers) != (record.model, record.mode, record.mcp_servers):
+        ready = session.execution.ready if session.execution else None
+        if ready and not ready.abilities.can_continue:
+            raise InvalidRequest(
+                "new settings need a new agent process, and this agent cannot load its "
+                "conversation into one; start a new session"
+            )
+        record.model, record.mode, record.mcp_servers = model, mode, servers
         session.retire_execution("settings_changed")
+    record.permissions = request.permissions or record.permissions
+    session.permissions.apply_policy()
     session.ledger.save()
     _commit(session)
     return session.info
@@ -91,7 +99,7 @@ def resume_session(boot: Boot, request: r.ResumeSession) -> r.Resumed:
     boot.check_running()
     boot.services.availability.check()
     session.keep_environment(request.env)
-    prompts = recovery.prompts_to_resume(session.ledger, fresh=request.fresh)
+    prompts = recovery.prompts_to_resume(session.ledger)
     if not prompts:
         return r.Resumed(turns=(), session=session.info)
     if request.fresh:
@@ -130,9 +138,12 @@ async def wait_for_session(boot: Boot, request: r.WaitForSession) -> SessionInfo
 
 async def wait_for_turn(boot: Boot, request: r.WaitForTurn) -> r.Ended:
     session = boot.session(request.session_id)
-    for turn in list(session.queue):
+    for turn in session.queue:
         if turn.record.info.id == request.turn_id:
-            await turn.ending.wait()
+            # Answered from memory: the session may be removed as soon as the turn has ended.
+            turn.keeps_text |= request.text
+            ended = await turn.ending.wait()
+            return r.Ended(turn=ended, session=session.info, text=turn.ending.text * request.text)
     boot.services.store.check()
     record = session.ledger.find_turn(request.turn_id)
     if record is None:

@@ -36,7 +36,7 @@ from kandev_trio.backend.worktrees import Worktrees
 from kandev_trio.home import Home
 from kandev_trio.model import codec
 from kandev_trio.model.config import Config
-from kandev_trio.model.errors import KandevError, NoSuchSession, Unavailable
+from kandev_trio.model.errors import NoSuchSession, Unavailable
 from kandev_trio.model.events import now
 from kandev_trio.model.requests import RUNTIME_CHANGED
 from kandev_trio.sweep import sweep
@@ -157,18 +157,18 @@ class Boot:
 
     async def see_through(self, work: Callable[[], Awaitable[T]]) -> T:
         """Do work that its caller's cancel must not leave half done. Only shutdown ends it."""
-        sender, receiver = trio.open_memory_channel[T | KandevError](1)
+        sender, receiver = trio.open_memory_channel[T | Exception](1)
 
         async def run() -> None:
             with sender:
                 try:
                     sender.send_nowait(await work())
-                except KandevError as error:
+                except Exception as error:  # One request's failure, not the tree's.
                     sender.send_nowait(error)
 
         self.start_soon(run)
         async for outcome in receiver:
-            if isinstance(outcome, KandevError):
+            if isinstance(outcome, Exception):
                 raise outcome
             return outcome
         raise Unavailable("the supervisor is shutting down")

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 import attrs
 
 from kandev_trio.backend.agents import Agent
-from kandev_trio.model.events import AgentError
+from kandev_trio.model.events import Failure
 from kandev_trio.model.link import Fault, Phase
 
 log = logging.getLogger(__name__)
@@ -154,7 +154,7 @@ def classify(
     agent: Agent,
     session_name: str | None,
     log_fields: Mapping[str, str | None] | None = None,
-) -> AgentError:
+) -> Failure:
     rule = next(rule for rule in RULES if rule.holds(fault))
     log.warning(
         "agent failure classified for provider routing "
@@ -165,7 +165,7 @@ def classify(
     message = (
         f"{fault.message}. Its stderr ends:\n{fault.stderr}" if fault.stderr else fault.message
     )
-    return AgentError(
+    return Failure(
         code=rule.code,
         message=message,
         confidence=rule.confidence,

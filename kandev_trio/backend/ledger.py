@@ -10,10 +10,10 @@ from kandev_trio.backend.stored import PromptRecord, SessionRecord, TurnRecord
 from kandev_trio.model import codec
 from kandev_trio.model.events import (
     FINAL_TOOL_STATUSES,
-    AgentError,
     AgentStarted,
     AgentStopped,
     Event,
+    Failure,
     MessageChunk,
     ToolUpdated,
     TurnEnded,
@@ -103,7 +103,7 @@ class Ledger:
         self.save()
 
     def end_turn(
-        self, turn: TurnRecord, outcome: Outcome, reason: str, error: AgentError | None = None
+        self, turn: TurnRecord, outcome: Outcome, reason: str, error: Failure | None = None
     ) -> TurnEnded:
         end = self.emit(TurnEnded(outcome=outcome, reason=reason, error=error), turn)
         turn.info = evolve(turn.info, ended_at=end.at, outcome=outcome, reason=reason, error=error)

@@ -68,7 +68,7 @@ class LocalPort:
     def follow(self, turn: TurnInfo, *, text: bool) -> Ending:
         queue = self.boot.session(turn.session_id).queue
         (live,) = (each for each in queue if each.record.info.id == turn.id)
-        live.keeps_text = text
+        live.keeps_text |= text
         return live.ending
 
     def feed(self, session_id: str, after: int) -> Cursor:

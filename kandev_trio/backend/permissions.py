@@ -18,6 +18,7 @@ from kandev_trio.model.values import evolve
 @attrs.frozen
 class _Pending:
     request: PermissionRequested
+    reads_only: tuple[str, ...] | None
     turn: TurnRecord | None
     reply: Callable[[link.Permit], None]
 
@@ -36,13 +37,17 @@ class Permissions:
         self, asked: link.Asked, turn: TurnRecord | None, reply: Callable[[link.Permit], None]
     ) -> PermissionRequested:
         request = self._ledger.emit(asked.request, turn)
-        self._pending[request.permission_id] = _Pending(request, turn, reply)
+        self._pending[request.permission_id] = _Pending(request, asked.reads_only, turn, reply)
         return request
 
     def is_pending(self, permission_id: str) -> bool:
         return permission_id in self._pending
 
-    def apply_policy(self, asked: link.Asked) -> None:
+    def apply_policy(self) -> None:
+        for pending in list(self._pending.values()):
+            self._apply_policy_to(pending)
+
+    def _apply_policy_to(self, asked: _Pending) -> None:
         """A policy picks by kind, and never an `_always` option, which would outlive it."""
         request, session = asked.request, self._ledger.record
         allow_once = request.option("allow_once")

@@ -110,7 +110,7 @@ class Recorder:
         elif turn and turn.record.cancel:
             session.permissions.resolve(request.permission_id, None, "cancel")
         else:
-            session.permissions.apply_policy(asked)
+            session.permissions.apply_policy()
         if session.permissions.is_pending(request.permission_id):
             session.notify(request)
             if seconds := session.services.config.permission_timeout:

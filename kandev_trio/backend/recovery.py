@@ -61,19 +61,14 @@ def _close_permissions(ledger: Ledger, turns: dict[str, TurnRecord]) -> None:
             ledger.emit(resolved, turns.get(asked["turn_id"]))
 
 
-def prompts_to_resume(ledger: Ledger, *, fresh: bool) -> list[PromptRecord]:
+def prompts_to_resume(ledger: Ledger) -> list[PromptRecord]:
     """A prompt that never reached the agent goes word for word. One that did is only quoted."""
     prompts = []
     for turn in ledger.broken:
         prompt = evolve(ledger.prompt_of(turn), crashes=0)
         if turn.info.started_at:
             original = prompt.continues or prompt.text
-            prompt = evolve(
-                prompt,
-                text=CONTINUATION + original,
-                continues=original,
-                attachments=prompt.attachments if fresh else (),
-            )
+            prompt = evolve(prompt, text=CONTINUATION + original, continues=original)
         prompts.append(prompt)
     return prompts
 
@@ -92,5 +87,5 @@ def prompts_to_resume_unasked(ledger: Ledger) -> list[PromptRecord]:
             extra={"session_id": record.id, "turn_id": first.info.id},
         )
         return []
-    head, *rest = prompts_to_resume(ledger, fresh=False)
+    head, *rest = prompts_to_resume(ledger)
     return [evolve(head, crashes=crashes), *rest]

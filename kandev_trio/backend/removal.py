@@ -45,6 +45,8 @@ async def _check_nothing_is_lost(session: Session) -> None:
     try:
         if await worktrees.has_unsaved_work(worktree):
             problem = f"{worktree.path} has unsaved changes; commit and merge them"
+        elif await worktrees.has_unpushed_submodule(worktree):
+            problem = f"a submodule in {worktree.path} has commits that no remote has; push them"
         elif count := await worktrees.unmerged_commits(worktree):
             commits = f"{count} unmerged commit{'s' * (count > 1)}"
             problem = f"{worktree.branch} has {commits}; merge the branch"

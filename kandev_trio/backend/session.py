@@ -17,7 +17,7 @@ from kandev_trio.backend.services import Services
 from kandev_trio.backend.stored import PromptRecord
 from kandev_trio.backend.turn import Turn
 from kandev_trio.model.errors import InvalidRequest, StoreError
-from kandev_trio.model.events import AgentError, AgentFailed, Event
+from kandev_trio.model.events import AgentFailed, Event, Failure
 from kandev_trio.model.link import Fault, Phase
 from kandev_trio.model.outcome import (
     AGENTCTL_EXITED,
@@ -269,7 +269,7 @@ class Session:
             Facts(left_unsent_by=AGENTCTL_EXITED if runtime_lost else EARLIER_TURN_FAILED)
         )
 
-    def report_failure(self, fault: Fault, turn: Turn | None) -> AgentError:
+    def report_failure(self, fault: Fault, turn: Turn | None) -> Failure:
         """Only a real failure comes here: it runs the classifier and publishes `agent.failed`."""
         execution, record = self.execution, self.ledger.record
         agent = execution.agent if execution else Agent(name=record.agent, command=())
@@ -288,7 +288,7 @@ class Session:
             self._record_end(self.queue[0], outcome, reason)
 
     def _record_end(
-        self, turn: Turn, outcome: Outcome, reason: str, error: AgentError | None = None
+        self, turn: Turn, outcome: Outcome, reason: str, error: Failure | None = None
     ) -> None:
         if turn is self.current_turn:
             self.stalled = False

@@ -11,6 +11,7 @@ from kandev_trio.backend.shutdown import TURNS
 from kandev_trio.backend.stored import TurnRecord
 from kandev_trio.model import link
 from kandev_trio.model.outcome import BACKEND_SHUTDOWN
+from kandev_trio.model.values import evolve
 from kandev_trio.port import Ending
 
 if TYPE_CHECKING:
@@ -73,6 +74,8 @@ class Turn:
         assert execution.ready is not None
         if shutdown.begun:
             await trio.sleep_forever()  # The flag is set, so the scope's cancel is on its way.
+        if prompt.continues and session.ledger.record.conversation_id:
+            prompt = evolve(prompt, attachments=())  # This conversation has had them.
         if prompt.has_images and "images" not in execution.ready.abilities.capabilities:
             refusal = link.Fault(phase=link.Phase.SETTINGS, message="the agent takes no images")
             session.end_turn(self, fault=refusal)

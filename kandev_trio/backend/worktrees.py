@@ -7,6 +7,8 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 from subprocess import DEVNULL
+from tempfile import TemporaryFile
+from typing import BinaryIO
 
 import trio
 
@@ -18,6 +20,7 @@ from kandev_trio.sweep import TAG_VARIABLE, sweep
 _BRANCH_PREFIX = "kandev-trio/"
 # Inherited from a git hook, say, these would point git at another repository.
 _LOCATING_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")
+_GIT_SECONDS = 600
 _TERMINATE_SECONDS = 0.25
 
 
@@ -59,7 +62,12 @@ class Worktrees:
     async def add(self, worktree: Worktree, cwd: str) -> None:
         branch, path, base = worktree.branch, worktree.path, worktree.base
         await self._git(worktree.repository, "worktree", "add", "-q", "-b", branch, path, base)
-        Path(cwd).mkdir(parents=True, exist_ok=True)  # It may hold no tracked file.
+        try:
+            Path(cwd).mkdir(parents=True, exist_ok=True)  # It may hold no tracked file.
+        except OSError as error:
+            raise InvalidRequest(
+                f"{worktree.origin} is no folder at HEAD: {error.strerror}"
+            ) from None
 
     async def remove(self, worktree: Worktree) -> None:
         """Remove whatever is left of it, saved or not."""
@@ -77,14 +85,23 @@ class Worktrees:
     async def has_unsaved_work(self, worktree: Worktree) -> bool:
         if not os.path.lexists(worktree.path):
             return False
-        return bool(await self._git(worktree.path, "status", "--porcelain", "-unormal"))
+        status = ("status", "--porcelain", "-unormal", "--ignore-submodules=none")
+        return bool(await self._git(worktree.path, *status))
+
+    async def has_unpushed_submodule(self, worktree: Worktree) -> bool:
+        """A submodule's commits are stored with the worktree, so merging does not save them."""
+        if not os.path.lexists(worktree.path):
+            return False
+        unpushed = "git rev-list -1 HEAD --branches --not --remotes"
+        each = ("submodule", "--quiet", "foreach", "--recursive")
+        return bool(await self._git(worktree.path, *each, unpushed))
 
     async def unmerged_commits(self, worktree: Worktree) -> int:
         """How many of its commits no branch of the user's own contains."""
         repository, tips = worktree.repository, [f"refs/heads/{worktree.branch}"]
         if os.path.lexists(worktree.path):
             tips.append(await self._git(worktree.path, "rev-parse", "HEAD"))
-        others = (worktree.base, "HEAD", f"--exclude={_BRANCH_PREFIX}*", "--branches")
+        others = (worktree.base, f"--exclude={_BRANCH_PREFIX}*", "--branches")
         counting = ("rev-list", "--count", "--ignore-missing")
         return int(await self._git(repository, *counting, *tips, "--not", *others, "--"))
 
@@ -98,23 +115,31 @@ class Worktrees:
     async def _git(self, folder: str, *arguments: str) -> str:
         env = {name: text for name, text in os.environ.items() if name not in _LOCATING_VARIABLES}
         tag = f"{self._tag}/{secrets.token_hex(4)}"
-
-        async def stop(process: trio.Process) -> None:
-            await sweep(tag, patience=_TERMINATE_SECONDS)  # Its hooks and filters too.
-
         try:
-            done = await trio.run_process(
-                ["git", "--no-optional-locks", "-C", folder, *arguments],
-                stdin=DEVNULL,
-                capture_stdout=True,
-                capture_stderr=True,
-                check=False,
-                deliver_cancel=stop,
-                env={**env, TAG_VARIABLE: tag},
-                start_new_session=True,
-            )
+            # Files, not pipes: a hook may leave something running that would hold a pipe open.
+            with TemporaryFile() as stdout, TemporaryFile() as stderr:
+                git = await trio.lowlevel.open_process(
+                    ["git", "--no-optional-locks", "-C", folder, *arguments],
+                    stdin=DEVNULL,
+                    stdout=stdout,
+                    stderr=stderr,
+                    env={**env, TAG_VARIABLE: tag},
+                    start_new_session=True,
+                )
+                try:
+                    with trio.move_on_after(_GIT_SECONDS):
+                        await git.wait()
+                finally:
+                    await sweep(tag, patience=_TERMINATE_SECONDS)
+                    status = git.poll()
+                if status != 0:
+                    problem = _contents(stderr).strip()[-1000:] or "it failed or took too long"
+                    raise GitFailed(f"git says: {problem}")
+                return _contents(stdout).removesuffix("\n")
         except OSError as error:
             raise GitFailed(f"cannot run git: {error.strerror}") from None
-        if done.returncode:
-            raise GitFailed(f"git says: {done.stderr.decode(errors='replace').strip()[-1000:]}")
-        return done.stdout.decode(errors="replace").removesuffix("\n")
+
+
+def _contents(file: BinaryIO) -> str:
+    file.seek(0)
+    return file.read().decode(errors="replace")

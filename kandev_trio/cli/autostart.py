@@ -30,7 +30,11 @@ async def start_daemon(home: Home) -> None:
     if not home.read_config().autostart:
         raise NoDaemon(home)
     home.create()
-    with trio.move_on_after(_START_SECONDS), open_private(home.path / "start.lock") as lock:
+    with (
+        home.writing(),
+        trio.move_on_after(_START_SECONDS),
+        open_private(home.path / "start.lock") as lock,
+    ):
         await acquire(lock)
         if home.holder() is None:
             await _spawn(home)

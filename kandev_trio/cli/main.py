@@ -317,6 +317,10 @@ async def _on_screen(home: "Home", function: Callable[..., Awaitable[int]], *arg
 
 
 def main() -> None:
+    # If stdin, stdout or stderr is closed, the next file that we opened would take its place.
+    while (lowest := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(lowest, True)
+    os.close(lowest)
     if os.getpid() == 1:
         from kandev_trio.cli.init import continue_below_an_init
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 import attrs
 import trio
 
-from kandev_trio.cli import exits, text
+from kandev_trio.cli import exits, text, verbs
 from kandev_trio.cli.advice import at_this_home
 from kandev_trio.cli.follow import Audience, Follower
 from kandev_trio.model import requests as r
@@ -93,15 +93,22 @@ async def run(port: Port, options: RunOptions, audience: Audience) -> int:
 
 
 async def resume(port: Port, name: str, audience: Audience, *, fresh: bool) -> int:
+    session_id = (await port.call(r.GetSession(session_id=name))).id
+
     async def start() -> _Started:
         env = r.sendable_environment(os.environ)
-        resumed = await port.call(r.ResumeSession(session_id=name, fresh=fresh, env=env))
+        resumed = await port.call(r.ResumeSession(session_id=session_id, fresh=fresh, env=env))
         if not resumed.turns:
-            busy = "; it is still running" if resumed.session.open_turns else ""
+            busy = "; waiting for its running turns" if resumed.session.open_turns else ""
             audience.screen.tell(f"{resumed.session.name} has nothing to resume{busy}.")
         return _Started(resumed.session, resumed.turns)
 
-    return await _follow(port, start, audience)
+    status = await _follow(port, start, audience)
+    latest = port.latest(session_id)
+    if latest and latest.open_turns and status not in (exits.CANCELLED, exits.STOPPED):
+        shown = "text" if audience.output_format == "text" else "quiet"
+        return await verbs.wait(port, audience.screen, shown, session_id)
+    return status
 
 
 async def _first_event(port: Port, turn: TurnInfo) -> Json:

@@ -9,7 +9,7 @@ from kandev_trio.cli.advice import at_this_home
 from kandev_trio.cli.asking import Asker
 from kandev_trio.cli.screen import Screen
 from kandev_trio.cli.transcript import Transcript
-from kandev_trio.client.connect import reach
+from kandev_trio.client.connect import NoDaemon, reach
 from kandev_trio.home import Home
 from kandev_trio.model import codec
 from kandev_trio.model import requests as r
@@ -184,12 +184,14 @@ async def restart(home: Home, screen: Screen, output_format: str) -> int:
 
 
 async def shut_down(home: Home, screen: Screen, output_format: str) -> int:
-    if home.holder() is None:
+    try:
+        async with reach(home) as daemon:
+            with suppress(Unavailable):  # It was on its way out already.
+                await daemon.port.call(r.ShutDown())
+            await daemon.port.changes.until(lambda: daemon.port.is_closed)
+    except NoDaemon:
         report(screen, output_format, {"was_running": False}, "No daemon is running.")
         return exits.DONE
-    async with reach(home) as daemon:
-        await daemon.port.call(r.ShutDown())
-        await daemon.port.changes.until(lambda: daemon.port.is_closed)
     with trio.move_on_after(_RELEASE_SECONDS) as releasing:
         while (holder := home.holder()) and holder.pid == daemon.address.pid:  # noqa: ASYNC110
             await trio.sleep(_POLL_SECONDS)

@@ -16,7 +16,7 @@ from kandev_trio.model import codec, limits
 from kandev_trio.model import requests as r
 from kandev_trio.model.errors import InvalidRequest, KandevError, Unavailable, error_from_wire
 from kandev_trio.model.records import Runtime, SessionInfo, TurnInfo
-from kandev_trio.model.values import Json, fields
+from kandev_trio.model.values import Json, evolve, fields
 from kandev_trio.port import Ending
 from kandev_trio.tasks import Changes, Outbox
 
@@ -153,7 +153,9 @@ class RemotePort:
             self.changes.notify()
 
     def _on_events(self, payload: Json, size: int) -> None:
-        key = payload["subscription_id"]
+        key, last_seq = payload["subscription_id"], payload["events"][-1]["seq"]
+        if (session := self._sessions.get(payload["session_id"])) and session.last_seq < last_seq:
+            self._sessions[session.id] = evolve(session, last_seq=last_seq)
         feed = self._feeds.get(key)
         if feed is None or not feed.take(payload["events"], size):
             # Its reader has left or lags. The journal keeps the rest, so we need not.

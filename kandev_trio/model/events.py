@@ -22,7 +22,7 @@ def _left_out_if_none() -> Any:
 
 
 @value
-class AgentError:
+class Failure:
     """A classified failure. `hint` says what to do next."""
 
     code: str
@@ -96,7 +96,7 @@ class TurnEnded(Event):
     type = "turn.ended"
     outcome: Outcome
     reason: str
-    error: AgentError | None = None
+    error: Failure | None = None
 
 
 @value
@@ -119,7 +119,7 @@ class AgentStopped(Event):
 class AgentFailed(Event):
     type = "agent.failed"
     execution_id: str
-    error: AgentError
+    error: Failure
 
 
 @value

@@ -6,7 +6,7 @@ from enum import StrEnum
 
 import attrs
 
-from kandev_trio.model.events import AgentError, PermissionRequested, Usage
+from kandev_trio.model.events import Failure, PermissionRequested, Usage
 from kandev_trio.model.outcome import Outcome, SessionState
 from kandev_trio.model.values import value
 
@@ -69,7 +69,7 @@ class TurnInfo:
     ended_at: str | None = None
     outcome: Outcome | None = None
     reason: str | None = None
-    error: AgentError | None = None
+    error: Failure | None = None
     usage: Usage = Usage()
     permissions_allowed: int = 0
     permissions_denied: int = 0
@@ -81,7 +81,7 @@ class TurnInfo:
 class TurnResult:
     outcome: Outcome
     reason: str
-    error: AgentError | None
+    error: Failure | None
     text: str
     """Everything that the agent said in this turn."""
     usage: Usage
@@ -94,7 +94,7 @@ class SessionInfo:
     agent: str
     cwd: str
     state: SessionState
-    last_agent_error: AgentError | None
+    last_agent_error: Failure | None
     last_turn: TurnInfo | None
     pending_permissions: tuple[PermissionRequested, ...]
     last_seq: int

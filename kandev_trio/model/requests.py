@@ -9,7 +9,7 @@ import attrs
 
 from kandev_trio.model import limits
 from kandev_trio.model.errors import InvalidRequest
-from kandev_trio.model.events import AgentError
+from kandev_trio.model.events import Failure
 from kandev_trio.model.link import Abilities
 from kandev_trio.model.records import Attachment, Policy, Runtime, SessionInfo, TurnInfo
 from kandev_trio.model.values import Json, value
@@ -100,7 +100,7 @@ class Agents:
 class AgentReport:
     agent: AgentInfo
     abilities: Abilities | None
-    error: AgentError | None
+    error: Failure | None
 
 
 @value
@@ -145,7 +145,7 @@ class CreateSession(Request[SessionInfo]):
 
 @value
 class UpdateSession(Request[SessionInfo]):
-    """Change the settings that are not None, from the next turn on."""
+    """Change the settings that are not None: the policy at once, the rest from the next turn."""
 
     action = "session.update"
     session_id: str
