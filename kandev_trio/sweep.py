@@ -21,6 +21,7 @@ TAG_VARIABLE = "KANDEV_TRIO_EXECUTION"
 _POLL_SECONDS = 0.005
 _KILL_SECONDS = 0.4
 _LISTINGS = 2
+EXEC_SECONDS = 0.1
 
 
 def covers(tag: str, found: str) -> bool:
@@ -36,6 +37,7 @@ class Table:
         self._parents: dict[int, int] = {}
         self._tags: dict[int, str] = {}
         self._dependants: dict[int, list[int]] = defaultdict(list)
+        self._in_exec: list[psutil.Process] = []
         listed: set[int] = set()
         for _ in range(_LISTINGS):  # One that forks and exits as we read leaves a new pid.
             new = set(psutil.pids()) - listed
@@ -54,8 +56,24 @@ class Table:
             self._processes[pid] = process
             self._dependants[self._parents[pid]].append(pid)
             self._dependants[session].append(pid)
-            if tag := process.environ().get(TAG_VARIABLE):
-                self._tags[pid] = tag
+        if session and not self._read_tag(process):  # Kernel threads are in session 0.
+            self._in_exec.append(process)
+
+    def _read_tag(self, process: psutil.Process) -> bool:
+        """False if it is too early to tell: for a moment in `exec`, a process shows nothing."""
+        with suppress(psutil.Error, OSError):
+            if not (environment := process.environ()):
+                words, environment = process.cmdline(), process.environ()
+                if not environment:
+                    return bool(words) and words == process.cmdline()
+            if tag := environment.get(TAG_VARIABLE):
+                self._tags[process.pid] = tag
+        return True
+
+    def settle(self) -> bool:
+        """Look again at those that were in `exec`. Return whether every tag is known now."""
+        self._in_exec = [process for process in self._in_exec if not self._read_tag(process)]
+        return not self._in_exec
 
     def find(
         self, tag: str, known: Iterable[psutil.Process] = (), leader: psutil.Process | None = None
@@ -101,7 +119,11 @@ class Scanner:
         await trio.lowlevel.cancel_shielded_checkpoint()
         if self._latest is None or self._latest is too_old:
             self._latest = Table()
-        return self._latest
+        table = self._latest
+        with trio.move_on_after(EXEC_SECONDS, shield=True):
+            while not table.settle():  # noqa: ASYNC110 (nothing reports the end of an exec)
+                await trio.sleep(_POLL_SECONDS)
+        return table
 
 
 async def sweep(

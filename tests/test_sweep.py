@@ -49,3 +49,11 @@ async def test_a_shared_look_is_never_older_than_the_request(world):
     late = world.spawn("sh", "-c", "echo up; exec sleep 600", env={TAG_VARIABLE: tag})
     await eventually(lambda: psutil.Process(late.pid).cmdline() == ["sleep", "600"])
     assert [process.pid for process in (await scanner.look()).find(tag)] == [late.pid]
+
+
+async def test_a_process_is_found_even_in_the_middle_of_an_exec(world, monkeypatch):
+    monkeypatch.setattr("kandev_trio.sweep.EXEC_SECONDS", 30)
+    tag, again = secrets.token_hex(8), 'exec sh -c "$0" "$0" $(($1 + 1))'
+    restless = world.spawn("sh", "-c", again, again, 0, env={TAG_VARIABLE: tag})
+    for _ in range(30):
+        assert [process.pid for process in (await Scanner().look()).find(tag)] == [restless.pid]
