@@ -158,7 +158,8 @@ class Conversation:
     def _on_notification(self, method: str, params: Json) -> None:
         if method == "session/update":
             self.updates.receive(params)
-            self._release_answer()
+            if self._held_answer:
+                self._release_answer()
         elif method == quirks.AUTH_STATUS_METHOD:
             self._login = quirks.login(params)
         elif method == "$/cancel_request":

@@ -82,7 +82,7 @@ class Normaliser:
             self._unknown(update)
             return
         self.tools.update(call_id, update)
-        if plan := quirks.plan_in_result(update):
+        if "rawOutput" in update and (plan := quirks.plan_in_result(update)):
             self._plan(plan)
 
     def _plan(self, update: Update) -> None:

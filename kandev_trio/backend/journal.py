@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import orjson
 
-from kandev_trio.backend.store import Store
+from kandev_trio.backend.store import SEQ_BITS, Store
 from kandev_trio.model import codec, limits
 from kandev_trio.model.errors import NoSuchSession
 from kandev_trio.model.events import Event, now
@@ -16,21 +16,27 @@ _PAGE_BYTES = 256 * limits.KIB
 
 Encoded = tuple[bytes, bytes]
 """An event's type, and the JSON object of its own fields."""
+Body = bytes | bytearray
+# sqlite3 binds a bytearray at once, but looks for an adapter for every `bytes`.
+_BODY = bytearray(b'{"seq":%d,"type":"%s",%s%s%s')
 
 
 class Journal:
     def __init__(self, store: Store, key: int, session_id: str) -> None:
         self._store = store
-        self._key = key
+        self._first = key << SEQ_BITS
+        self._last = self._first + 2**SEQ_BITS - 1
+        """The range of places in the table that is this session's."""
         self._session_id = session_id
-        ((last,),) = store.query("SELECT max(seq) FROM events WHERE session = ?", key)
-        self.last_seq: int = last or 0
+        sql = "SELECT max(place) FROM events WHERE place BETWEEN ? AND ?"
+        ((last,),) = store.query(sql, self._first, self._last)
+        self.last_seq: int = last - self._first if last else 0
         """The last event that is committed."""
         self.next_seq = self.last_seq + 1
         self.last_at: str | None = None
         self.grew = Changes()
         self._deleted = False
-        self._newest: tuple[int, list[bytes]] = (0, [])
+        self._newest: tuple[int, Sequence[Body]] = (0, [])
         """The last batch, after its `seq`, so that a reader who keeps up needs no query."""
 
     def append(
@@ -41,26 +47,24 @@ class Journal:
         envelope = orjson.dumps(
             {"session_id": self._session_id, "turn_id": turn_id, "at": self.last_at}
         )[1:-1]
-        key = self._key
+        first = self._first
         rows = [
             (
-                key,
-                seq,
+                first + seq,
                 turn_number,
                 kind.decode(),
-                b'{"seq":%d,"type":"%s",%s%s%s'
-                % (seq, kind, envelope, b"," if len(fields) > 2 else b"", fields[1:]),
+                _BODY % (seq, kind, envelope, b"," if len(fields) > 2 else b"", fields[1:]),
             )
             for seq, (kind, fields) in enumerate(events, self.next_seq)
         ]
         bodies = [row[-1] for row in rows]
         self._newest = (self.next_seq - 1, bodies if sum(map(len, bodies)) <= _PAGE_BYTES else [])
         self.next_seq += len(rows)
-        self._store.write("INSERT INTO events VALUES (?, ?, ?, ?, ?)", *rows)
+        self._store.write("INSERT INTO events VALUES (?, ?, ?, ?)", *rows)
         self._store.after_commit(self._publish)
         return self.last_at
 
-    def page(self, after: int) -> list[bytes]:
+    def page(self, after: int) -> Sequence[Body]:
         """The next events, as they were encoded: a bounded amount, but at least one if any."""
         if self._deleted:  # Its key may be another session's by now.
             raise NoSuchSession(f"session {self._session_id} has been removed")
@@ -71,8 +75,8 @@ class Journal:
             return newest
         page: list[bytes] = []
         size = 0
-        sql = "SELECT body FROM events WHERE session = ? AND seq > ? ORDER BY seq LIMIT ?"
-        with self._store.cursor(sql, self._key, after, _PAGE_EVENTS) as rows:
+        sql = "SELECT body FROM events WHERE place > ? AND place <= ? ORDER BY place LIMIT ?"
+        with self._store.cursor(sql, self._first + after, self._last, _PAGE_EVENTS) as rows:
             for (body,) in rows:
                 size += len(body)
                 if page and size > _PAGE_BYTES:
@@ -83,14 +87,18 @@ class Journal:
     def find(self, event: type[Event], after: int, turn_number: int | None = None) -> list[Json]:
         """The events of one type since `after`: all, or those of one turn."""
         sql = """
-            SELECT body FROM events
-            WHERE session = ?1 AND seq > ?2 AND type = ?3 AND (?4 IS NULL OR turn = ?4) ORDER BY seq
+            SELECT body FROM events WHERE place > ?1 AND place <= ?2
+            AND type = ?3 AND (?4 IS NULL OR turn = ?4) ORDER BY place
         """
-        with self._store.cursor(sql, self._key, after, event.type, turn_number) as rows:
+        with self._store.cursor(
+            sql, self._first + after, self._last, event.type, turn_number
+        ) as rows:
             return [orjson.loads(body) for (body,) in rows]
 
     def delete(self) -> None:
-        self._store.write("DELETE FROM events WHERE session = ?", (self._key,))
+        self._store.write(
+            "DELETE FROM events WHERE place BETWEEN ? AND ?", (self._first, self._last)
+        )
         self._deleted = True
         self.grew.notify()
 

@@ -1,6 +1,6 @@
 """The port of a supervisor that runs in this process."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
 import orjson
@@ -8,6 +8,7 @@ import trio
 
 from kandev_trio.backend.actions import perform
 from kandev_trio.backend.boot import Boot
+from kandev_trio.backend.journal import Body
 from kandev_trio.model import codec
 from kandev_trio.model.records import Runtime, SessionInfo, TurnInfo
 from kandev_trio.model.requests import Request
@@ -25,7 +26,7 @@ class Cursor:
         self._journal = boot.session(session_id).ledger.journal
         self._after = after
 
-    async def next_encoded(self) -> list[bytes]:
+    async def next_encoded(self) -> Sequence[Body]:
         await trio.lowlevel.checkpoint()
         while not (page := self._journal.page(self._after)):
             self._boot.services.store.check()

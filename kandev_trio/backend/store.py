@@ -10,6 +10,7 @@ from typing import Any
 from kandev_trio.model.errors import StoreError
 
 FORMAT_VERSION = 1
+SEQ_BITS = 40
 _APPLICATION_ID = int.from_bytes(b"KndT")
 _SCHEMA = f"""
 BEGIN;
@@ -34,12 +35,12 @@ CREATE INDEX open_turns ON turns (session) WHERE outcome IS NULL;
 CREATE INDEX broken_turns ON turns (session, run) WHERE outcome IN ('failed', 'stopped');
 CREATE TABLE prompts (turn INTEGER PRIMARY KEY, record BLOB NOT NULL);
 CREATE TABLE events (
-    session INTEGER NOT NULL,
-    seq INTEGER NOT NULL,
+    place INTEGER PRIMARY KEY,  -- session and seq in one, which spares every insert an index
     turn INTEGER,
     type TEXT NOT NULL,
     body BLOB NOT NULL,
-    UNIQUE (session, seq)
+    session INTEGER AS (place >> {SEQ_BITS}),
+    seq INTEGER AS (place & {2**SEQ_BITS - 1})
 );
 PRAGMA application_id = {_APPLICATION_ID};
 PRAGMA user_version = {FORMAT_VERSION};

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from enum import StrEnum
-from functools import cache
+from functools import cache, partial
 from types import GenericAlias
 from typing import Any, TypeVar, get_args, get_origin
 
@@ -115,6 +115,9 @@ def _make_unstructure_fields(cls: type, without: tuple[str, ...] = ()) -> Callab
 
 
 _unstructure_fields: Callable[..., Callable[[Any], Json]] = cache(_make_unstructure_fields)
+_own_fields: Callable[..., Callable[[Any], Json]] = cache(
+    partial(_make_unstructure_fields, without=ENVELOPE)
+)
 
 
 def _unstructure_class(cls: type) -> Callable[[Any], Json]:
@@ -150,7 +153,7 @@ def encode(item: Any) -> bytes:
 
 def encode_fields(event: Event) -> bytes:
     """Encode what an event has besides its type and envelope, which the journal adds as bytes."""
-    return encode(_unstructure_fields(type(event), ENVELOPE)(event))
+    return encode(_own_fields(type(event))(event))
 
 
 def to_json(item: Any) -> Json:
