@@ -221,7 +221,10 @@ class Handler:
         if fault.phase is Phase.EXIT and not self._ready:
             opening = self._conversation.opening
             message = f"{fault.message} before it answered {opening.step}"
-            fault = Fault(phase=opening.phase, message=message)
+            # A kill from outside says nothing against the conversation that it was loading.
+            fault = Fault(
+                phase=Phase.START if self._agent.was_killed else opening.phase, message=message
+            )
         fault = self._conversation.masked(fault)
         if fault.phase is Phase.SETTINGS or not (tail := self._stderr()):
             return fault

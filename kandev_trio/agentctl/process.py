@@ -53,6 +53,10 @@ class AgentProcess:
         return self._stderr_tail.decode(errors="replace").strip()
 
     @property
+    def was_killed(self) -> bool:
+        return (self._process.returncode or 0) < 0
+
+    @property
     def exit_description(self) -> str | None:
         status = self._process.returncode
         if status is None:

@@ -8,6 +8,7 @@ import kandev_trio
 from kandev_trio.cli.describe import permission_details
 from kandev_trio.model import link
 from tests.acp.helpers import Wire, finish, notification, text_content
+from tests.support import eventually
 
 RM = "rm -rf build"
 FINISHED = {"status": "completed", "kind": "read", "rawInput": {"path": "a"}}
@@ -117,3 +118,16 @@ def test_a_command_that_a_cancel_killed_is_not_recorded_as_completed(output, sta
     wire.conversation.cancel(link.Cancel(await_commands=True))
     wire.tool(status="completed", rawOutput=output)
     assert wire.emitted[-1].status == status
+
+
+async def test_an_agent_that_is_killed_as_it_loads_has_not_lost_its_conversation(
+    world, session_with
+):
+    agent = world.agent(on={"session/load": "/hang"})
+    async with session_with(agent) as session:
+        await finish(session, "/exit 1")
+        turn = await session.prompt("/say a")
+        await eventually(lambda: agent.received("session/load"))
+        (process,) = (each for each in world.processes() if each.cmdline() == agent.command)
+        process.kill()
+        assert (await turn.wait()).reason == "start_failed"
