@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from kandev_trio.version import VERSION as _VERSION
 
 if _TYPE_CHECKING:
-    from kandev_trio.client.connect import connect
-    from kandev_trio.handles import Client, Session, Turn
+    from kandev_trio.api.connect import connect
+    from kandev_trio.api.handles import Client, Session, Turn
+    from kandev_trio.api.supervisor import Supervisor, open_supervisor
     from kandev_trio.model.codec import to_json
     from kandev_trio.model.errors import (
         HomeLocked,
@@ -42,6 +43,7 @@ if _TYPE_CHECKING:
         Usage,
         UsageUpdated,
     )
+    from kandev_trio.model.info import Runtime, SessionInfo, TurnInfo, TurnResult
     from kandev_trio.model.outcome import Outcome, SessionState
     from kandev_trio.model.payloads import (
         Diff,
@@ -55,8 +57,7 @@ if _TYPE_CHECKING:
         ShellPayload,
         SubagentPayload,
     )
-    from kandev_trio.model.records import Policy, Runtime, SessionInfo, TurnInfo, TurnResult
-    from kandev_trio.supervisor import Supervisor, open_supervisor
+    from kandev_trio.model.settings import Policy
 
 __version__ = _VERSION
 __all__ = [
@@ -122,11 +123,12 @@ _MODULES = (
     "model.outcome",
     "model.payloads",
     "model.events",
-    "model.records",
+    "model.settings",
+    "model.info",
     "model.codec",
-    "handles",
-    "client.connect",
-    "supervisor",
+    "api.handles",
+    "api.connect",
+    "api.supervisor",
 )
 
 if not _TYPE_CHECKING:  # A type checker should still see a misspelt name.

@@ -3,9 +3,9 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-pytest.register_assert_rewrite("tests.support")
+pytest.register_assert_rewrite("tests.harness")
 
-from tests.support import World  # noqa: E402
+from tests.harness import World  # noqa: E402
 
 settings.register_profile(
     "seeded",

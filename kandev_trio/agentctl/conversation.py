@@ -5,19 +5,19 @@ from collections.abc import Callable
 
 import attrs
 
+from kandev_trio.acp.rpc import INVALID_PARAMS, METHOD_NOT_FOUND, Rpc
+from kandev_trio.acp.untrusted import at, count_at, objects_at, text_at
 from kandev_trio.agentctl import quirks
 from kandev_trio.agentctl.faults import fault_from_error
 from kandev_trio.agentctl.opening import Opening
 from kandev_trio.agentctl.payloads import question_payload
-from kandev_trio.agentctl.rpc import INVALID_PARAMS, METHOD_NOT_FOUND, Rpc
 from kandev_trio.agentctl.tools import ToolCall
-from kandev_trio.agentctl.untrusted import at, count_at, objects_at, text_at
 from kandev_trio.agentctl.updates import Normaliser
 from kandev_trio.model import codec, link
 from kandev_trio.model.events import AgentNotice, Event, PermissionOption, PermissionRequested
 from kandev_trio.model.link import Fault, Phase
 from kandev_trio.model.masking import MASK, mask, mcp_secrets, secrets_in
-from kandev_trio.model.records import Attachment
+from kandev_trio.model.prompts import Attachment
 from kandev_trio.model.values import Json, evolve
 
 _MESSAGE_CHARACTERS = 4000

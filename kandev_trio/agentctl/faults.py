@@ -1,7 +1,7 @@
 """Turns an agent's JSON-RPC error into evidence that the backend can classify."""
 
+from kandev_trio.acp.untrusted import at, count_at, first_text, text_at
 from kandev_trio.agentctl import quirks
-from kandev_trio.agentctl.untrusted import at, count_at, first_text, text_at
 from kandev_trio.model import codec
 from kandev_trio.model.link import Fault, Phase
 from kandev_trio.model.values import Json, freeze

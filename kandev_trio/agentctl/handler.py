@@ -9,17 +9,17 @@ from pathlib import Path
 import trio
 from trio_websocket import WebSocketConnection
 
-from kandev_trio import wire
+from kandev_trio.acp.lines import LineSplitter, LineTooLong
 from kandev_trio.agentctl.conversation import Conversation
 from kandev_trio.agentctl.faults import StartFailed
-from kandev_trio.agentctl.lines import LineSplitter, LineTooLong
 from kandev_trio.agentctl.process import AgentProcess
 from kandev_trio.agentctl.reaper import Reaper
 from kandev_trio.model import link
 from kandev_trio.model.events import Event, TurnStalled
 from kandev_trio.model.link import Fault, Phase
 from kandev_trio.model.values import evolve
-from kandev_trio.tasks import BulkLane, Outbox, background
+from kandev_trio.support import wire
+from kandev_trio.support.tasks import BulkLane, Outbox, background
 
 log = logging.getLogger(__name__)
 

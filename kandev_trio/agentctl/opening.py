@@ -2,13 +2,13 @@
 
 import attrs
 
+from kandev_trio.acp.rpc import Rpc, RpcError
+from kandev_trio.acp.untrusted import at, count_at, first_text, objects_at, text_at, texts_of
 from kandev_trio.agentctl import quirks
 from kandev_trio.agentctl.faults import StartFailed, fault_from_error
-from kandev_trio.agentctl.rpc import Rpc, RpcError
-from kandev_trio.agentctl.untrusted import at, count_at, first_text, objects_at, text_at, texts_of
 from kandev_trio.agentctl.updates import Normaliser
 from kandev_trio.model.link import Abilities, Fault, Phase, Start
-from kandev_trio.model.records import McpServer
+from kandev_trio.model.settings import McpServer
 from kandev_trio.model.values import Json, evolve
 from kandev_trio.version import VERSION
 

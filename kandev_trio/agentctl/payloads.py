@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import attrs
 
+from kandev_trio.acp.untrusted import at, first_text, text_at, texts_of
 from kandev_trio.agentctl import quirks
-from kandev_trio.agentctl.untrusted import at, first_text, text_at, texts_of
 from kandev_trio.model import codec, limits
 from kandev_trio.model.events import FINAL_TOOL_STATUSES
 from kandev_trio.model.masking import MASK

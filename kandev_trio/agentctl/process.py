@@ -9,11 +9,11 @@ from subprocess import PIPE
 import psutil
 import trio
 
-from kandev_trio import sweep
 from kandev_trio.agentctl.reaper import Reaper
 from kandev_trio.model import limits
 from kandev_trio.model.link import Start
-from kandev_trio.tasks import Outbox
+from kandev_trio.support import sweep
+from kandev_trio.support.tasks import Outbox
 
 _STDERR_KEPT_BYTES = 16 * limits.KIB
 _LEFTOVER_PATIENCE_SECONDS = 0.25

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from kandev_trio.agentctl.untrusted import at, count_at, first_text, objects_at, text_at
+from kandev_trio.acp.untrusted import at, count_at, first_text, objects_at, text_at
 from kandev_trio.model.values import Json
 
 # These start in a mode that approves by itself. The key is the name that they give in `initialize`.

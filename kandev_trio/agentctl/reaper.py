@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 import trio
 
-from kandev_trio.sweep import Scanner
+from kandev_trio.support.sweep import Scanner
 
 _PR_SET_CHILD_SUBREAPER = 36
 

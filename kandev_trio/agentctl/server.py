@@ -11,24 +11,24 @@ import psutil
 import trio
 from trio_websocket import ConnectionClosed
 
-from kandev_trio import wire
 from kandev_trio.agentctl.handler import Handler
 from kandev_trio.agentctl.reaper import Reaper
-from kandev_trio.doorway import Doorway
 from kandev_trio.model.link import AGENT_PATH, HEALTH_PATH
-from kandev_trio.sweep import sweep
-from kandev_trio.tasks import BulkLane, background
+from kandev_trio.support import wire
+from kandev_trio.support.acceptor import Acceptor
+from kandev_trio.support.sweep import sweep
+from kandev_trio.support.tasks import BulkLane, background
 
 
 async def serve(token: str) -> None:
     reaper = Reaper()
     (listener,) = await trio.open_tcp_listeners(0, host="127.0.0.1")
-    doorway = Doorway(listener, partial(_serve_connection, token, reaper, BulkLane()))
+    acceptor = Acceptor(listener, partial(_serve_connection, token, reaper, BulkLane()))
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
         try:
             async with background() as nursery:
                 await nursery.start(reaper.run)
-                nursery.start_soon(doorway.accept_into, nursery)
+                nursery.start_soon(acceptor.accept_into, nursery)
                 nursery.start_soon(_watch_lifeline, nursery.cancel_scope)
                 with suppress(BrokenPipeError):  # The backend may be shutting down already.
                     os.write(sys.stdout.fileno(), b"%d\n" % listener.socket.getsockname()[1])

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import ClassVar
 
+from kandev_trio.acp.untrusted import at, count_at, objects_at, text_at
 from kandev_trio.agentctl import quirks
 from kandev_trio.agentctl.tools import ToolCalls
-from kandev_trio.agentctl.untrusted import at, count_at, objects_at, text_at
 from kandev_trio.model.events import (
     AgentNotice,
     AgentUpdate,

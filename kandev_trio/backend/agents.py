@@ -8,10 +8,10 @@ from pathlib import Path
 
 import attrs
 
-from kandev_trio.home import Home
 from kandev_trio.model.config import Config
 from kandev_trio.model.errors import InvalidRequest
 from kandev_trio.model.values import evolve, value
+from kandev_trio.support.home import Home
 
 log = logging.getLogger(__name__)
 

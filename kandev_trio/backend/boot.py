@@ -20,27 +20,27 @@ from typing import TypeVar
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from kandev_trio.backend import recovery
 from kandev_trio.backend.agents import Agents
-from kandev_trio.backend.availability import Availability
-from kandev_trio.backend.launcher import Launcher
-from kandev_trio.backend.ledger import Ledger
 from kandev_trio.backend.notifier import Notifier
+from kandev_trio.backend.runtime.availability import Availability
+from kandev_trio.backend.runtime.launcher import Launcher
 from kandev_trio.backend.services import Environments, Services
-from kandev_trio.backend.session import Session
+from kandev_trio.backend.sessions import recovery
+from kandev_trio.backend.sessions.session import Session
+from kandev_trio.backend.sessions.slots import Slots
 from kandev_trio.backend.shutdown import Shutdown
-from kandev_trio.backend.slots import Slots
-from kandev_trio.backend.store import Store
-from kandev_trio.backend.stored import SessionRecord
-from kandev_trio.backend.worktrees import Worktrees
-from kandev_trio.home import Home
+from kandev_trio.backend.storage.repository import Ledger
+from kandev_trio.backend.storage.store import Store
 from kandev_trio.model import codec
 from kandev_trio.model.config import Config
 from kandev_trio.model.errors import NoSuchSession, Unavailable
 from kandev_trio.model.events import now
+from kandev_trio.model.records import SessionRecord
 from kandev_trio.model.requests import RUNTIME_CHANGED
-from kandev_trio.sweep import sweep
-from kandev_trio.tasks import BulkLane, Changes, plain_nursery
+from kandev_trio.support.home import Home
+from kandev_trio.support.sweep import sweep
+from kandev_trio.support.tasks import BulkLane, Changes, plain_nursery
+from kandev_trio.workspace.worktrees import Worktrees
 
 T = TypeVar("T")
 

@@ -10,12 +10,12 @@ from subprocess import DEVNULL, PIPE
 import trio
 
 from kandev_trio.backend.shutdown import AGENTS, Shutdown
-from kandev_trio.home import Home
 from kandev_trio.model import codec
 from kandev_trio.model.masking import mask
 from kandev_trio.model.values import Json
-from kandev_trio.sweep import TAG_VARIABLE, sweep
-from kandev_trio.tasks import background
+from kandev_trio.support.home import Home
+from kandev_trio.support.sweep import TAG_VARIABLE, sweep
+from kandev_trio.support.tasks import background
 
 log = logging.getLogger(__name__)
 

@@ -5,16 +5,16 @@ from collections.abc import Callable, Iterator, Mapping
 import attrs
 
 from kandev_trio.backend.agents import Agents
-from kandev_trio.backend.availability import Availability
-from kandev_trio.backend.launcher import Launcher
 from kandev_trio.backend.notifier import Notifier
+from kandev_trio.backend.runtime.availability import Availability
+from kandev_trio.backend.runtime.launcher import Launcher
+from kandev_trio.backend.sessions.slots import Slots
 from kandev_trio.backend.shutdown import Shutdown
-from kandev_trio.backend.slots import Slots
-from kandev_trio.backend.store import Store
-from kandev_trio.backend.worktrees import Worktrees
-from kandev_trio.home import Home
+from kandev_trio.backend.storage.store import Store
 from kandev_trio.model.config import Config
-from kandev_trio.tasks import BulkLane
+from kandev_trio.support.home import Home
+from kandev_trio.support.tasks import BulkLane
+from kandev_trio.workspace.worktrees import Worktrees
 
 Environments = dict[str, Mapping[str, str]]
 """By session id, the environment of its last client. It may hold keys, so it is never stored."""

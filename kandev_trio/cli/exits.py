@@ -7,8 +7,8 @@ from kandev_trio.model.errors import (
     NoSuchSession,
     Unavailable,
 )
+from kandev_trio.model.info import TurnInfo
 from kandev_trio.model.outcome import AGENTCTL_EXITED, Outcome
-from kandev_trio.model.records import TurnInfo
 
 DONE = 0
 FAILED = 1

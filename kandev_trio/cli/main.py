@@ -20,7 +20,7 @@ from kandev_trio.cli.options import (
 from kandev_trio.version import VERSION
 
 if TYPE_CHECKING:
-    from kandev_trio.home import Home
+    from kandev_trio.support.home import Home
 
 Verb = Callable[..., Awaitable[int | None]]
 
@@ -50,7 +50,7 @@ def verb(name: str | None = None) -> Callable[[Verb], click.Command]:
         @functools.wraps(function)
         def invoke(home: str | None, **options: Any) -> None:
             from kandev_trio.cli.runner import finish
-            from kandev_trio.home import Home
+            from kandev_trio.support.home import Home
 
             chosen = home or click.get_current_context().obj
             finish(lambda: function(Home(chosen), **options))
@@ -81,9 +81,9 @@ async def serve(home: "Home", log_format: str, **options: Any) -> None:
     """Run the daemon in the foreground."""
     import logging
 
-    from kandev_trio.cli.daemon import Daemon, ServeOptions
-    from kandev_trio.cli.log import start_logging
-    from kandev_trio.cli.signals import StopSignals
+    from kandev_trio.cli.daemon.log import start_logging
+    from kandev_trio.cli.daemon.serve import Daemon, ServeOptions
+    from kandev_trio.cli.daemon.signals import StopSignals
 
     start_logging(logging.INFO, log_format, home.log_file if options["on_demand"] else None)
     await Daemon(home, ServeOptions(**options), StopSignals()).run()
@@ -122,7 +122,7 @@ async def serve(home: "Home", log_format: str, **options: Any) -> None:
 @format_option
 async def run(home: "Home", output_format: str, standalone: bool, **typed: Any) -> int:
     """Send a prompt (- reads it from stdin), and print the answer as it comes."""
-    from kandev_trio.cli import inputs, prompting
+    from kandev_trio.cli.commands import inputs, prompting
 
     options = inputs.run_options(standalone=standalone, **typed)
     work = functools.partial(prompting.run, options=options)
@@ -138,7 +138,7 @@ async def resume(
     home: "Home", session: str, fresh: bool, standalone: bool, output_format: str
 ) -> int:
     """Take up the turns that were stopped or failed."""
-    from kandev_trio.cli import prompting
+    from kandev_trio.cli.commands import prompting
 
     work = functools.partial(prompting.resume, name=session, fresh=fresh)
     return await _before_audience(home, work, output_format, standalone, stdin_was_prompt=False)
@@ -148,7 +148,7 @@ async def resume(
 @format_option
 async def list_sessions(home: "Home", output_format: str) -> int:
     """List the sessions, most recently active first."""
-    from kandev_trio.cli import listings
+    from kandev_trio.cli.commands import listings
 
     return await _with_daemon(home, listings.list_sessions, output_format)
 
@@ -158,7 +158,7 @@ async def list_sessions(home: "Home", output_format: str) -> int:
 @format_option
 async def show(home: "Home", session: str, output_format: str) -> int:
     """Say what a session did and cost, and what to type next."""
-    from kandev_trio.cli.show import show
+    from kandev_trio.cli.commands.show import show
 
     return await _with_daemon(home, show, output_format, session)
 
@@ -172,9 +172,9 @@ async def show(home: "Home", session: str, output_format: str) -> int:
 @format_option
 async def logs(home: "Home", session: str, follow: bool, after: int, output_format: str) -> int:
     """Print a session's transcript."""
-    from kandev_trio.cli import verbs
+    from kandev_trio.cli.commands import sessions
 
-    return await _with_daemon(home, verbs.logs, output_format, session, after, follow=follow)
+    return await _with_daemon(home, sessions.logs, output_format, session, after, follow=follow)
 
 
 @verb()
@@ -182,9 +182,9 @@ async def logs(home: "Home", session: str, follow: bool, after: int, output_form
 @format_option
 async def wait(home: "Home", session: str, output_format: str) -> int:
     """Wait until nothing is queued or running, and exit with the last turn's status."""
-    from kandev_trio.cli import verbs
+    from kandev_trio.cli.commands import sessions
 
-    return await _with_daemon(home, verbs.wait, output_format, session)
+    return await _with_daemon(home, sessions.wait, output_format, session)
 
 
 @verb()
@@ -192,9 +192,9 @@ async def wait(home: "Home", session: str, output_format: str) -> int:
 @format_option
 async def cancel(home: "Home", session: str, output_format: str) -> int:
     """Cancel the running turn and those queued."""
-    from kandev_trio.cli import verbs
+    from kandev_trio.cli.commands import sessions
 
-    return await _with_daemon(home, verbs.cancel, output_format, session)
+    return await _with_daemon(home, sessions.cancel, output_format, session)
 
 
 @verb("rm")
@@ -203,9 +203,9 @@ async def cancel(home: "Home", session: str, output_format: str) -> int:
 @format_option
 async def remove(home: "Home", session: str, force: bool, output_format: str) -> int:
     """Remove a session, its events and its worktree."""
-    from kandev_trio.cli import verbs
+    from kandev_trio.cli.commands import sessions
 
-    return await _with_daemon(home, verbs.remove, output_format, session, force=force)
+    return await _with_daemon(home, sessions.remove, output_format, session, force=force)
 
 
 def _answer_verb(name: str, summary: str) -> None:
@@ -216,11 +216,11 @@ def _answer_verb(name: str, summary: str) -> None:
     async def answer(
         home: "Home", session: str, permission_id: str | None, always: bool, output_format: str
     ) -> int:
-        from kandev_trio.cli import verbs
+        from kandev_trio.cli.commands import answers
 
         which = {"allow": name == "approve", "always": always}
         return await _with_daemon(
-            home, verbs.answer, output_format, session, permission_id, **which
+            home, answers.answer, output_format, session, permission_id, **which
         )
 
     answer.__doc__ = summary
@@ -236,7 +236,7 @@ _answer_verb("deny", "Refuse what a session's agent asks to do.")
 @format_option
 async def agents(home: "Home", name: str | None, output_format: str) -> int:
     """List the agents, and which are installed."""
-    from kandev_trio.cli import inputs, listings
+    from kandev_trio.cli.commands import inputs, listings
 
     if name is None:
         return await _with_daemon(home, listings.list_agents, output_format)
@@ -248,36 +248,36 @@ async def agents(home: "Home", name: str | None, output_format: str) -> int:
 @format_option
 async def open_console(home: "Home", only_print: bool, output_format: str) -> int:
     """Open the web console."""
-    from kandev_trio.cli import verbs
+    from kandev_trio.cli.commands import control
 
-    return await _with_daemon(home, verbs.open_console, output_format, launch=not only_print)
+    return await _with_daemon(home, control.open_console, output_format, launch=not only_print)
 
 
 @verb()
 @format_option
 async def status(home: "Home", output_format: str) -> int:
     """Say whether the daemon and its agent runtime are up."""
-    from kandev_trio.cli import verbs
+    from kandev_trio.cli.commands import control
 
-    return await _on_screen(home, verbs.status, output_format)
+    return await _on_screen(home, control.status, output_format)
 
 
 @verb()
 @format_option
 async def restart(home: "Home", output_format: str) -> int:
     """Shut down gracefully and boot again, in the same process."""
-    from kandev_trio.cli import verbs
+    from kandev_trio.cli.commands import control
 
-    return await _on_screen(home, verbs.restart, output_format)
+    return await _on_screen(home, control.restart, output_format)
 
 
 @verb()
 @format_option
 async def shutdown(home: "Home", output_format: str) -> int:
     """Stop the daemon. Turns in flight are recorded as stopped, and can be resumed."""
-    from kandev_trio.cli import verbs
+    from kandev_trio.cli.commands import control
 
-    return await _on_screen(home, verbs.shut_down, output_format)
+    return await _on_screen(home, control.shut_down, output_format)
 
 
 async def _before_audience(
@@ -287,13 +287,13 @@ async def _before_audience(
     standalone: bool,
     stdin_was_prompt: bool,
 ) -> int:
-    from kandev_trio.cli.asking import find_keyboard
-    from kandev_trio.cli.follow import Audience
+    from kandev_trio.cli.commands.asking import find_keyboard
+    from kandev_trio.cli.commands.follow import Audience
     from kandev_trio.cli.runner import as_client
 
     host = as_client
     if standalone:
-        from kandev_trio.cli.standalone import as_supervisor as host
+        from kandev_trio.cli.daemon.standalone import as_supervisor as host
     keyboard = find_keyboard(stdin_was_prompt=stdin_was_prompt)
     audience = functools.partial(
         Audience, output_format=output_format, keyboard=keyboard, standalone=standalone
@@ -310,7 +310,7 @@ async def _with_daemon(
 
 
 async def _on_screen(home: "Home", function: Callable[..., Awaitable[int]], *args: Any) -> int:
-    from kandev_trio.cli.screen import open_screen
+    from kandev_trio.cli.render.screen import open_screen
 
     async with open_screen() as screen:
         return await function(home, screen, *args)
@@ -322,7 +322,7 @@ def main() -> None:
         os.set_inheritable(lowest, True)
     os.close(lowest)
     if os.getpid() == 1:
-        from kandev_trio.cli.init import continue_below_an_init
+        from kandev_trio.cli.daemon.init import continue_below_an_init
 
         continue_below_an_init()
     # Imports and batches of events make many objects and no cycles, so collect less often.

@@ -24,8 +24,8 @@ def choice(*words: str) -> click.Choice[str]:
 
 def complete_session(context: click.Context, _: click.Parameter, typed: str) -> list[str]:
     """Reads the store itself, so that Tab starts no daemon."""
-    from kandev_trio.backend.store import session_names
-    from kandev_trio.home import Home
+    from kandev_trio.backend.storage.store import session_names
+    from kandev_trio.support.home import Home
 
     home = Home(context.params.get("home") or context.find_root().params.get("home"))
     # bash inserts a candidate unquoted, so a name that needs quoting is offered as its id.

@@ -7,14 +7,15 @@ from typing import NoReturn
 import click
 import trio
 
-from kandev_trio.cli import exits, text
-from kandev_trio.cli.autostart import start_daemon
-from kandev_trio.cli.screen import OutputClosed, Screen, open_screen
-from kandev_trio.client.connect import reach
-from kandev_trio.home import Home
+from kandev_trio.api.connect import reach
+from kandev_trio.api.port import Port
+from kandev_trio.cli import exits
+from kandev_trio.cli.daemon.autostart import start_daemon
+from kandev_trio.cli.render import text
+from kandev_trio.cli.render.screen import OutputClosed, Screen, open_screen
 from kandev_trio.model import requests as r
 from kandev_trio.model.errors import InvalidRequest, KandevError
-from kandev_trio.port import Port
+from kandev_trio.support.home import Home
 from kandev_trio.version import VERSION
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import attrs
 
-from kandev_trio.backend import actions
+from kandev_trio.backend.actions import dispatch as actions
 from kandev_trio.backend.boot import Boot
 from kandev_trio.gateway.endpoint import Endpoint
 from kandev_trio.model import codec

@@ -7,14 +7,14 @@ import trio
 from starlette.websockets import WebSocket, WebSocketDisconnect
 from trio.lowlevel import enable_ki_protection
 
-from kandev_trio.backend.actions import may_wait
-from kandev_trio.backend.local import Cursor
+from kandev_trio.api.local import Cursor
+from kandev_trio.backend.actions.dispatch import may_wait
 from kandev_trio.gateway.api import Caller, error_payload, parse_request
 from kandev_trio.model import codec, limits
 from kandev_trio.model import requests as r
 from kandev_trio.model.errors import InvalidRequest, KandevError
 from kandev_trio.model.values import Json
-from kandev_trio.tasks import Outbox, background
+from kandev_trio.support.tasks import Outbox, background
 
 GOING_AWAY = 1001
 

@@ -11,8 +11,8 @@ import trio
 from kandev_trio.backend.boot import Boot
 from kandev_trio.gateway.control import Control, EmbeddedControl
 from kandev_trio.gateway.tickets import Tickets
-from kandev_trio.home import closed_in_forks
 from kandev_trio.model.errors import InvalidRequest
+from kandev_trio.support.home import closed_in_forks
 
 
 def is_loopback(host: str) -> bool:

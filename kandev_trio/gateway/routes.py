@@ -13,8 +13,8 @@ from starlette.websockets import WebSocket
 
 from kandev_trio.gateway.api import Caller, error_payload, parse_request
 from kandev_trio.gateway.assets import asset_routes
+from kandev_trio.gateway.auth import SUBPROTOCOL, TICKET_PATH, Auth
 from kandev_trio.gateway.connection import Connection
-from kandev_trio.gateway.door import SUBPROTOCOL, TICKET_PATH, Door
 from kandev_trio.model import codec, limits
 from kandev_trio.model import requests as r
 from kandev_trio.model.errors import (
@@ -66,7 +66,7 @@ async def restart(request: Request) -> Response:
 
 
 async def credential(request: Request) -> Response:
-    """The door has taken the caller's ticket."""
+    """`Auth` has redeemed the caller's ticket."""
     return _json({"token": _caller(request).endpoint.token})
 
 
@@ -136,4 +136,4 @@ def make_app() -> ASGIApp:
         ClientDisconnect: _on_disconnect,
     }
     app = Starlette(routes=[*routes, *open_routes], exception_handlers=handlers)
-    return Door(app, open_paths=[route.path for route in open_routes])
+    return Auth(app, open_paths=[route.path for route in open_routes])

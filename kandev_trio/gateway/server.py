@@ -15,12 +15,12 @@ from hypercorn.trio.worker_context import WorkerContext
 from starlette.types import Receive, Scope, Send
 
 from kandev_trio.backend.boot import Boot
-from kandev_trio.doorway import Doorway
 from kandev_trio.gateway.api import Caller
 from kandev_trio.gateway.endpoint import Endpoint
 from kandev_trio.gateway.routes import make_app
 from kandev_trio.model import limits
-from kandev_trio.tasks import background
+from kandev_trio.support.acceptor import Acceptor
+from kandev_trio.support.tasks import background
 
 # Step 5 of shutdown. After this long, sockets are closed by force.
 _FAREWELL_SECONDS = 0.3
@@ -62,7 +62,7 @@ async def serve(boot: Boot, endpoint: Endpoint) -> None:
     listener = trio.SocketListener(trio.socket.from_stdlib_socket(endpoint.socket))
     async with trio.open_nursery() as connections:
         async with background() as accepting:
-            accepting.start_soon(Doorway(listener, serve_connection).accept_into, connections)
+            accepting.start_soon(Acceptor(listener, serve_connection).accept_into, connections)
             await boot.finished.wait()
         await context.terminated.set()
         connections.cancel_scope.relative_deadline = _FAREWELL_SECONDS

@@ -1,1 +1,4 @@
-"""Frozen values and pure rules. Nothing here does I/O."""
+"""Frozen values and pure rules: events, requests, and every transition of a session.
+
+It does no I/O, and imports no other package of ours.
+"""

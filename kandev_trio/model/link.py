@@ -12,7 +12,8 @@ import attrs
 
 from kandev_trio.model import codec
 from kandev_trio.model.events import Event, PermissionRequested, TurnStalled
-from kandev_trio.model.records import Attachment, McpServer
+from kandev_trio.model.prompts import Attachment
+from kandev_trio.model.settings import McpServer
 from kandev_trio.model.values import value
 
 AGENT_PATH = "/agent"

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping
 
-from kandev_trio.model.records import McpServer
+from kandev_trio.model.settings import McpServer
 
 MASK = "***"
 _SHORTEST_SECRET = 6

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from kandev_trio.model import codec
 from kandev_trio.model.errors import InvalidRequest
-from kandev_trio.model.records import McpServer
+from kandev_trio.model.settings import McpServer
 from kandev_trio.model.values import Json, evolve, fields
 
 _TRANSPORTS = {"stdio": "stdio", "http": "http", "streamable-http": "http", "sse": "sse"}

@@ -1,143 +1,74 @@
-"""Sessions, turns and the runtime, as their readers see them."""
+"""What the `record` columns hold, as JSON. These classes are part of the store's format."""
 
-import shlex
 from collections.abc import Mapping
-from enum import StrEnum
 
 import attrs
 
-from kandev_trio.model.events import Failure, PermissionRequested, Usage
-from kandev_trio.model.outcome import Outcome, SessionState
+from kandev_trio.model.events import Usage
+from kandev_trio.model.info import TurnInfo
+from kandev_trio.model.prompts import Attachment
+from kandev_trio.model.settings import McpServer, Policy
 from kandev_trio.model.values import value
 
-PROMPT_PREVIEW_CHARACTERS = 500
-CONTINUATION = (
-    "Your work on the request below was interrupted. Check what has been done already, "
-    "then continue from there.\n\nThe request was:\n\n"
-)
-RECOVERY = "Saved data is safe. Run `kandev-trio restart`, or restart the program that embeds it."
-RUNTIME_UNAVAILABLE = f"the agent runtime is unavailable (agentctl_exited). {RECOVERY}"
-
-
-class Policy(StrEnum):
-    ASK = "ask"
-    READS = "reads"
-    ALLOW = "allow"
-    DENY = "deny"
-
 
 @value
-class Attachment:
-    """A file sent with a prompt. `data` is the text itself, or base64 for an image."""
-
-    uri: str
-    media_type: str
-    data: str
-
-    @property
-    def is_image(self) -> bool:
-        return self.media_type.startswith("image/")
-
-    @property
-    def size(self) -> int:
-        return len(self.data) * 3 // 4 if self.is_image else len(self.data.encode())
+class Worktree:
+    path: str
+    branch: str
+    repository: str
+    origin: str
+    """The folder, somewhere in `repository`, that the session was asked for in."""
+    base: str
+    """The commit that the branch began at."""
 
 
-@value
-class McpServer:
-    """One entry of the usual `mcpServers` object."""
-
-    type: str = "stdio"
-    command: str | None = None
-    args: tuple[str, ...] = attrs.field(default=(), repr=False)
-    env: Mapping[str, str] = attrs.field(factory=dict, repr=False)
-    url: str | None = attrs.field(default=None, repr=False)
-    headers: Mapping[str, str] = attrs.field(factory=dict, repr=False)
-
-
-@value
-class TurnInfo:
-    id: str
-    session_id: str
-    prompt: str
-    """The start of the prompt. Its `turn.queued` event, at `first_seq`, has all of it."""
-    first_seq: int
-    queued_at: str
-    continuation: bool = False
-    """Its prompt asks the agent to continue a turn that broke off."""
-    started_at: str | None = None
-    ended_at: str | None = None
-    outcome: Outcome | None = None
-    reason: str | None = None
-    error: Failure | None = None
-    usage: Usage = Usage()
-    permissions_allowed: int = 0
-    permissions_denied: int = 0
-    permissions_timed_out: int = 0
-    """Of those denied."""
-
-
-@value
-class TurnResult:
-    outcome: Outcome
-    reason: str
-    error: Failure | None
-    text: str
-    """Everything that the agent said in this turn."""
-    usage: Usage
-
-
-@value
-class SessionInfo:
+@attrs.define(kw_only=True)
+class SessionRecord:
     id: str
     name: str
     agent: str
     cwd: str
-    state: SessionState
-    last_agent_error: Failure | None
-    last_turn: TurnInfo | None
-    pending_permissions: tuple[PermissionRequested, ...]
-    last_seq: int
-    usage: Usage
-    permissions: Policy
     created_at: str
     updated_at: str
+    permissions: Policy
     command: tuple[str, ...] | None = None
     model: str | None = None
     mode: str | None = None
+    mcp_servers: Mapping[str, McpServer] = attrs.field(factory=dict)
+    worktree: Worktree | None = None
     title: str | None = None
-    open_turns: tuple[str, ...] = ()
-    """The ids of the running turn and of those queued behind it."""
-    stalled: bool = False
     missed_permissions: int = 0
-    """How many requests have timed out since a person last prompted it at rest."""
-    waiting: bool = False
-    """Its next turn waits for one of the `max_running_turns` slots."""
-    branch: str | None = None
-    origin: str | None = None
-    """With a worktree: the folder that `cwd` is the counterpart of."""
+    cancelled_run: int = 0
+    """A run of turns that the user cancelled after it broke off. It never resumes by itself."""
+    conversation_id: str | None = None
+    """The agent's own id, once it has been prompted: most agents cannot load one before that."""
+    execution_id: str | None = None
+    execution_seq: int = 0
+    """Where in the journal that execution started."""
+    usage: Usage = attrs.field(factory=Usage)
+    cost_counter: float = 0
+    """The agent's running total of cost, as it last reported it."""
+
+
+@attrs.define(kw_only=True, eq=False)
+class TurnRecord:
+    number: int
+    run: int
+    """Turns queued back to back share a run. A prompt to a session at rest begins a new one."""
+    info: TurnInfo
+    cancel: str | None = None
 
 
 @value
-class Runtime:
-    """Whether agents can run. Within one boot it only goes from available to unavailable."""
-
-    status: str
-    reason: str | None = attrs.field(default=None, metadata={"omit_if_default": True})
-    occurred_at: str | None = attrs.field(default=None, metadata={"omit_if_default": True})
+class PromptRecord:
+    text: str
+    attachments: tuple[Attachment, ...] = ()
+    timeout: float | None = None
+    continues: str | None = None
+    """If this asks the agent to continue an interrupted turn: that turn's own prompt."""
+    crashes: int = 0
+    """How often it has been resumed unasked after a crash, which it may have caused."""
 
     @property
-    def available(self) -> bool:
-        return self.status == "available"
-
-
-def result_of(turn: TurnInfo, text: str) -> TurnResult:
-    assert turn.outcome is not None and turn.reason is not None, "the turn is still open"
-    return TurnResult(
-        outcome=turn.outcome, reason=turn.reason, error=turn.error, text=text, usage=turn.usage
-    )
-
-
-def command_line(*arguments: str) -> str:
-    """A command of ours, ready to paste into a shell."""
-    return shlex.join(["kandev-trio", *arguments])
+    def has_images(self) -> bool:
+        return any(attachment.is_image for attachment in self.attachments)

@@ -7,11 +7,12 @@ from typing import Any, ClassVar, Generic, TypeVar, get_args
 
 import attrs
 
-from kandev_trio.model import limits
 from kandev_trio.model.errors import InvalidRequest
 from kandev_trio.model.events import Failure
+from kandev_trio.model.info import Runtime, SessionInfo, TurnInfo
 from kandev_trio.model.link import Abilities
-from kandev_trio.model.records import Attachment, Policy, Runtime, SessionInfo, TurnInfo
+from kandev_trio.model.prompts import Attachment
+from kandev_trio.model.settings import Policy
 from kandev_trio.model.values import Json, value
 from kandev_trio.version import VERSION
 
@@ -293,29 +294,9 @@ REMOVED = "session.removed"
 RUNTIME_CHANGED = "system.agent_runtime.status_changed"
 
 
-def utf8_size(text: str, what: str) -> int:
-    try:
-        return len(text.encode())
-    except UnicodeEncodeError as error:
-        raise InvalidRequest(f"{what} is not valid UTF-8 (at character {error.start})") from None
-
-
 def check_seconds(seconds: float | None, what: str) -> None:
     if seconds is not None and not (0 < seconds < math.inf):
         raise InvalidRequest(f"{what} must be a number of seconds above 0, not {seconds:g}")
-
-
-def check_prompt(text: str, attachments: tuple[Attachment, ...]) -> None:
-    if not text.strip():
-        raise InvalidRequest("the prompt is empty")
-    size = utf8_size(text, "the prompt")
-    if size > limits.PROMPT_BYTES:
-        raise InvalidRequest(f"the prompt has {size:,} bytes; the limit is 4 MiB")
-    size += sum(attachment.size for attachment in attachments)
-    if size > limits.PROMPT_WITH_ATTACHMENTS_BYTES:
-        raise InvalidRequest(
-            f"the prompt and its attachments have {size:,} bytes; the limit is 20 MiB"
-        )
 
 
 def sendable_environment(env: Mapping[str, str]) -> dict[str, str]:

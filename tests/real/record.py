@@ -1,11 +1,11 @@
-"""Renews the recordings that tests/acp/test_replays.py plays. It runs only when it is named."""
+"""Renews the recordings that tests/agentctl/test_replays.py plays. It runs only when named."""
 
 import json
 import re
 
 import pytest
 
-from tests.support import ROOT
+from tests.harness import ROOT
 
 pytestmark = pytest.mark.agents
 
@@ -42,4 +42,4 @@ async def test_record(world, real):
             turn = []
     assert prompts == []
     text = "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines)
-    (ROOT / f"tests/acp/recordings/{real.name}.jsonl").write_text(text)
+    (ROOT / f"tests/agentctl/recordings/{real.name}.jsonl").write_text(text)

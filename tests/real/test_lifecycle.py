@@ -7,8 +7,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from tests.real.setups import KEY
-from tests.support import (
+from tests.harness import (
     CLASSIFIER_LINE,
     assert_well_formed,
     ends,
@@ -17,6 +16,7 @@ from tests.support import (
     of_type,
     said,
 )
+from tests.real.setups import KEY
 
 pytestmark = pytest.mark.agents
 

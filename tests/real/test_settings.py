@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from kandev_trio.agentctl.quirks import why_it_may_not_ask
+from tests.harness import ends, of_type, said
 from tests.real.setups import KEY
-from tests.support import ends, of_type, said
 
 pytestmark = pytest.mark.agents
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support import eventually, of_type, said
+from tests.harness import eventually, of_type, said
 
 pytestmark = pytest.mark.agents
 

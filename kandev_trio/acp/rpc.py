@@ -1,0 +1,98 @@
+"""JSON-RPC 2.0 with one agent. Messages are handled synchronously, in the order of arrival."""
+
+import itertools
+import json
+from collections.abc import Callable
+from contextlib import suppress
+
+import trio
+
+from kandev_trio.acp import lines
+from kandev_trio.model import codec
+from kandev_trio.model.values import Json
+
+METHOD_NOT_FOUND = -32601
+INVALID_PARAMS = -32602
+
+Message = dict[str, Json]
+
+
+class RpcError(Exception):
+    """The agent answered with this error object."""
+
+    def __init__(self, error: Json) -> None:
+        self.error = error
+
+
+class Rpc:
+    def __init__(
+        self,
+        write: Callable[[bytes], None],
+        on_notification: Callable[[str, Json], None],
+        on_request: Callable[[Json, str, Json], None],
+    ) -> None:
+        self._write = write
+        self._on_notification = on_notification
+        self._on_request = on_request
+        self._ids = itertools.count(1)
+        self._awaited: dict[int, Callable[[Message], None]] = {}
+        self._answer_call, self._answers = trio.open_memory_channel[Message](1)
+
+    def receive(self, line: bytes) -> bool:
+        """Handle one line. Return whether it was a message."""
+        message = lines.parse(line)
+        if message is None:
+            return False
+        method = message.get("method")
+        if type(method) is not str:
+            answered = message.get("id")
+            if type(answered) not in (int, float) or answered not in self._awaited:
+                return False
+            if "result" not in message and "error" not in message:
+                return False  # A log line that happens to have an id.
+            self._awaited.pop(answered)(message)
+        elif "id" in message:
+            self._on_request(_exact_id(message["id"], line), method, message.get("params"))
+        else:
+            self._on_notification(method, message.get("params"))
+        return True
+
+    def request(self, method: str, params: Json, on_response: Callable[[Message], None]) -> None:
+        request_id = next(self._ids)
+        self._awaited[request_id] = on_response
+        self._send({"id": request_id, "method": method, "params": params})
+
+    async def call(self, method: str, params: Json) -> Json:
+        """One at a time. Raises EndOfChannel if `hang_up` comes before the answer."""
+        self.request(method, params, self._answer_call.send_nowait)
+        response = await self._answers.receive()
+        if response.get("error") is not None:
+            raise RpcError(response["error"])
+        return response.get("result")
+
+    def hang_up(self) -> None:
+        """No more lines will come."""
+        self._answer_call.close()
+
+    def notify(self, method: str, params: Json) -> None:
+        self._send({"method": method, "params": params})
+
+    def respond(self, request_id: Json, result: Json) -> None:
+        self._answer(request_id, result=result)
+
+    def refuse(self, request_id: Json, code: int, message: str) -> None:
+        self._answer(request_id, error={"code": code, "message": message})
+
+    def _send(self, message: Message) -> None:
+        self._write(codec.encode({"jsonrpc": "2.0", **message}) + b"\n")
+
+    def _answer(self, request_id: Json, **outcome: Json) -> None:
+        # The id goes back exactly as it came, and orjson writes no integer beyond 64 bits.
+        self._write(json.dumps({"jsonrpc": "2.0", "id": request_id, **outcome}).encode() + b"\n")
+
+
+def _exact_id(parsed: Json, line: bytes) -> Json:
+    if type(parsed) is float:  # orjson reads an integer beyond 64 bits as a float.
+        with suppress(ValueError, RecursionError):
+            return json.loads(lines.mend(line)).get("id", parsed)
+    return parsed if type(parsed) in (str, int, float) else None

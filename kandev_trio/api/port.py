@@ -1,0 +1,66 @@
+"""What the public handles and the commands need of a supervisor, in this process or another."""
+
+from collections.abc import Awaitable, Callable
+from typing import Protocol, TypeVar
+
+import attrs
+import trio
+
+from kandev_trio.model.errors import KandevError
+from kandev_trio.model.info import Runtime, SessionInfo, TurnInfo
+from kandev_trio.model.requests import Request
+from kandev_trio.model.values import Json
+from kandev_trio.support.tasks import Changes
+
+R = TypeVar("R")
+
+
+@attrs.define(eq=False)
+class Ending:
+    """A turn's end. Once `done` is set, it has the ended turn or the error that prevented that."""
+
+    done: trio.Event = attrs.field(factory=trio.Event)
+    turn: TurnInfo | None = None
+    text: str = ""
+    error: KandevError | None = None
+
+    async def wait(self) -> TurnInfo:
+        await self.done.wait()
+        if self.error:
+            raise type(self.error)(*self.error.args)
+        assert self.turn is not None
+        return self.turn
+
+
+class Feed(Protocol):
+    """A cursor in one session's journal. It needs no closing."""
+
+    async def next_page(self) -> list[Json]:
+        """Wait for more events. An empty page means that the supervisor has stopped."""
+
+
+class Port(Protocol):
+    @property
+    def changes(self) -> Changes:
+        """Notified when a session's state or the runtime changes, and when the port closes."""
+
+    @property
+    def runtime(self) -> Runtime: ...
+
+    @property
+    def is_shutting_down(self) -> bool: ...
+
+    @property
+    def is_closed(self) -> bool: ...
+
+    async def call(self, request: Request[R]) -> R: ...
+
+    def latest(self, session_id: str) -> SessionInfo | None: ...
+
+    def follow(self, turn: TurnInfo, *, text: bool) -> Ending:
+        """Call this straight after the request that queued the turn."""
+
+    def feed(self, session_id: str, after: int) -> Feed: ...
+
+    def start_soon(self, task: Callable[[], Awaitable[None]]) -> None:
+        """Run a task until the port closes."""

@@ -1,0 +1,25 @@
+"""The one owner of the runtime's availability: in memory, and monotonic within a boot."""
+
+from kandev_trio.model.errors import Unavailable
+from kandev_trio.model.events import now
+from kandev_trio.model.info import RUNTIME_UNAVAILABLE, Runtime
+from kandev_trio.model.outcome import AGENTCTL_EXITED
+from kandev_trio.support.tasks import Changes
+
+
+class Availability:
+    def __init__(self, changes: Changes) -> None:
+        self.runtime = Runtime(status="available")
+        self._changes = changes
+
+    def lose(self) -> None:
+        if self.runtime.available:
+            self.runtime = Runtime(status="unavailable", reason=AGENTCTL_EXITED, occurred_at=now())
+            self._changes.notify()
+
+    async def lost(self) -> None:
+        await self._changes.until(lambda: not self.runtime.available)
+
+    def check(self) -> None:
+        if not self.runtime.available:
+            raise Unavailable(RUNTIME_UNAVAILABLE)

@@ -1,0 +1,98 @@
+"""Puts permission requests to the person at `run`, or tells them how to answer."""
+
+import os
+import termios
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+import trio
+
+from kandev_trio.cli.render import describe
+from kandev_trio.cli.render.advice import at_this_home
+from kandev_trio.cli.render.screen import STDERR, Screen
+from kandev_trio.model.events import PermissionRequested
+from kandev_trio.model.info import command_line
+
+STDIN = 0
+_ANSWERS = (("yes", "allow_once"), ("no", "reject_once"), ("always", "allow_always"))
+
+
+def find_keyboard(*, stdin_was_prompt: bool) -> int | None:
+    if not os.isatty(STDERR):
+        return None
+    if os.isatty(STDIN):
+        return STDIN
+    with suppress(OSError):
+        return os.open("/dev/tty", os.O_RDONLY) if stdin_was_prompt else None
+    return None
+
+
+def _in_foreground(keyboard: int) -> bool:
+    """A background job that reads its terminal is suspended."""
+    try:
+        return os.tcgetpgrp(keyboard) in (0, os.getpgrp())
+    except OSError:
+        return True
+
+
+class Asker:
+    def __init__(
+        self,
+        screen: Screen,
+        session_name: str,
+        keyboard: int | None,
+        shown: Callable[[int], Awaitable[None]] | None,
+        *,
+        standalone: bool,
+    ) -> None:
+        self._screen = screen
+        self._session_name = session_name
+        self._keyboard = keyboard
+        self._shown = shown
+        self._standalone = standalone
+        self._one_at_a_time = trio.StrictFIFOLock()
+
+    async def answer(self, request: PermissionRequested) -> str | None:
+        """Cancelled if the request is settled elsewhere."""
+        async with self._one_at_a_time:
+            if self._shown:  # The question must not overtake the output that led to it.
+                await self._shown(request.seq)
+            self._screen.tell("The agent asks for permission:", "yellow")
+            details = describe.permission_details(request)
+            for line in describe.indented(details):
+                self._screen.tell(*line)
+            if self._keyboard is not None and _in_foreground(self._keyboard):
+                with suppress(EOFError, OSError, termios.error):
+                    return await self._ask(request, self._keyboard)
+            if self._standalone:
+                self._screen.tell(
+                    "Nobody can answer here. Pass --permissions allow, reads or deny."
+                )
+                return request.option("reject_once")
+            approve, deny = (
+                command_line(verb, self._session_name, request.permission_id)
+                for verb in ("approve", "deny")
+            )
+            self._screen.tell(at_this_home(f"Waiting for an answer: {approve}  or  {deny}"))
+        await trio.sleep_forever()
+
+    async def _ask(self, request: PermissionRequested, keyboard: int) -> str | None:
+        choices = {word: request.option(kind) for word, kind in _ANSWERS}
+        choices = {word: option for word, option in choices.items() if option or word == "no"}
+        menu = " / ".join(f"[{word[0]}]{word[1:]}" for word in choices)
+        termios.tcflush(keyboard, termios.TCIFLUSH)  # What was typed earlier is no consent.
+        self._screen.spinner_paused = True
+        try:
+            while True:
+                self._screen.write(self._screen.paint_err(f"Allow? {menu}: ", "yellow"), STDERR)
+                await trio.lowlevel.wait_readable(keyboard)
+                typed = os.read(keyboard, 1024).decode(errors="replace")
+                if not typed:
+                    raise EOFError
+                self._screen.echoed_newline()
+                for word, option_id in choices.items():
+                    if typed.strip().lower() in (word, word[0]):
+                        return option_id
+        finally:
+            self._screen.spinner_paused = False
+            self._screen.end_line(STDERR)

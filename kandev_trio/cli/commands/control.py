@@ -1,0 +1,104 @@
+"""The verbs that act on the daemon: `open`, `status`, `restart` and `shutdown`."""
+
+from contextlib import suppress
+
+import trio
+
+from kandev_trio.api.connect import NoDaemon, reach
+from kandev_trio.api.port import Port
+from kandev_trio.cli import exits
+from kandev_trio.cli.render import text
+from kandev_trio.cli.render.screen import Screen, report
+from kandev_trio.model import codec
+from kandev_trio.model import requests as r
+from kandev_trio.model.errors import Unavailable
+from kandev_trio.model.events import now
+from kandev_trio.model.info import RUNTIME_UNAVAILABLE
+from kandev_trio.support.home import Home
+from kandev_trio.version import VERSION
+
+_POLL_SECONDS = 0.01
+_RELEASE_SECONDS = 10
+_EXIT_SECONDS = 2
+
+
+async def open_console(port: Port, screen: Screen, output_format: str, *, launch: bool) -> int:
+    import webbrowser
+
+    link = await port.call(r.OpenConsole())
+    if launch and await trio.to_thread.run_sync(webbrowser.open, link.url, abandon_on_cancel=True):
+        report(screen, output_format, link, "Opened the console in your browser.")
+        return exits.DONE
+    if launch:
+        screen.tell("No browser was found. Open this link; it works once:")
+    screen.write(text.json_line(link) if output_format == "json" else link.url + "\n")
+    return exits.DONE
+
+
+async def status(home: Home, screen: Screen, output_format: str) -> int:
+    async with reach(home) as daemon:
+        seen, runtime = daemon.status, daemon.status.runtime
+    if output_format == "json":
+        fields = {"url": daemon.address.url, "agentRuntime": runtime}
+        screen.write(text.json_line(codec.to_json(seen) | fields))
+    elif output_format == "text":
+        state = "shutting down" if seen.shutting_down else "running"
+        outage = "" if runtime.available else f" since {runtime.occurred_at} ({runtime.reason})"
+        screen.write(
+            f"daemon    {state}, pid {seen.pid}, version {seen.version}\n"
+            f"url       {daemon.address.url}\n"
+            f"boot      {seen.boot_id}, up {text.age(seen.started_at)}\n"
+            f"runtime   {runtime.status}{outage}\n"
+            f"sessions  {seen.running_sessions} running\n"
+        )
+        if seen.version != VERSION:
+            screen.tell(r.version_advice(seen.version))
+    if not runtime.available:
+        raise Unavailable(RUNTIME_UNAVAILABLE)
+    return exits.DONE
+
+
+async def restart(home: Home, screen: Screen, output_format: str) -> int:
+    asked_at = now()
+    async with reach(home) as daemon:
+        # Otherwise we have just waited for someone else's restart, and two at once make one.
+        if not asked_at < daemon.status.started_at <= now():
+            await daemon.port.call(r.Restart())
+            await daemon.port.changes.until(lambda: daemon.port.is_closed)
+    try:
+        async with reach(home) as daemon:
+            booted = daemon.status
+    except Unavailable as error:
+        raise Unavailable(f"the daemon did not come back (see its log): {error}") from None
+    if booted.shutting_down:
+        raise Unavailable("the daemon was told to shut down during the restart")
+    report(screen, output_format, booted, f"Restarted; boot {booted.boot_id}.")
+    return exits.DONE
+
+
+async def shut_down(home: Home, screen: Screen, output_format: str) -> int:
+    try:
+        async with reach(home) as daemon:
+            with suppress(Unavailable):  # It was on its way out already.
+                await daemon.port.call(r.ShutDown())
+            await daemon.port.changes.until(lambda: daemon.port.is_closed)
+    except NoDaemon:
+        report(screen, output_format, {"was_running": False}, "No daemon is running.")
+        return exits.DONE
+    with trio.move_on_after(_RELEASE_SECONDS) as releasing:
+        while (holder := home.holder()) and holder.pid == daemon.address.pid:  # noqa: ASYNC110
+            await trio.sleep(_POLL_SECONDS)
+    if releasing.cancelled_caught:
+        raise Unavailable(f"the daemon (pid {daemon.address.pid}) has not exited")
+    await _await_exit(daemon.address.pid)
+    report(screen, output_format, {"was_running": True}, "The daemon has shut down.")
+    return exits.DONE
+
+
+async def _await_exit(pid: int) -> None:
+    """Only briefly: the pid of a daemon in a container means another process here."""
+    import psutil
+
+    with trio.move_on_after(_EXIT_SECONDS), suppress(psutil.Error):
+        while psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:  # noqa: ASYNC110
+            await trio.sleep(_POLL_SECONDS)

@@ -1,0 +1,111 @@
+"""Checks what was typed for `run`, before anything is started or changed."""
+
+import os
+import shlex
+import sys
+from pathlib import Path
+
+import orjson
+
+from kandev_trio.cli.commands.prompting import RunOptions
+from kandev_trio.model import limits
+from kandev_trio.model.errors import InvalidRequest
+from kandev_trio.model.mcp import parse_mcp_servers
+from kandev_trio.model.prompts import check_prompt
+from kandev_trio.model.settings import Policy
+from kandev_trio.model.values import Json
+from kandev_trio.support.files import decode_text, read_attachment, read_text
+
+
+def run_options(
+    *,
+    prompt: str,
+    unquoted: tuple[str, ...],
+    name: str | None,
+    latest: bool,
+    agent: str | None,
+    agent_command: str | None,
+    cwd: str | None,
+    worktree: bool,
+    permissions: str | None,
+    model: str | None,
+    mode: str | None,
+    mcp_config: Path | None,
+    attach: tuple[Path, ...],
+    timeout: float | None,
+    detach: bool,
+    standalone: bool,
+) -> RunOptions:
+    if unquoted:
+        raise InvalidRequest(
+            f"put the prompt in quotes: {shlex.quote(' '.join((prompt, *unquoted)))}"
+        )
+    for clash, flags in (
+        (name is not None and latest, "-s and -c"),
+        (agent is not None and agent_command is not None, "--agent and --agent-command"),
+        (detach and standalone, "--detach and --standalone"),
+    ):
+        if clash:
+            raise InvalidRequest(f"{flags} cannot be used together")
+    options = RunOptions(
+        name=name,
+        latest=latest,
+        agent=agent,
+        command=None if agent_command is None else _split_command(agent_command),
+        cwd=folder(cwd),
+        cwd_was_named=cwd is not None,
+        worktree=worktree,
+        permissions=Policy(permissions) if permissions else None,
+        model=model,
+        mode=mode,
+        mcp_servers=_read_mcp_servers(mcp_config) if mcp_config else None,
+        attachments=tuple(map(read_attachment, attach)),
+        timeout=timeout,
+        detach=detach,
+        prompt=_read_prompt(prompt),
+    )
+    check_prompt(options.prompt, options.attachments)
+    return options
+
+
+def _read_prompt(argument: str) -> str:
+    if argument != "-":
+        return argument
+    # Room for a prompt at the limit, saved with a byte-order mark and Windows line ends.
+    most = 2 * limits.PROMPT_BYTES + 3
+    data = sys.stdin.buffer.read(most + 1) if sys.stdin else b""
+    if len(data) > most:
+        raise InvalidRequest("the prompt on stdin is too long; the limit is 4 MiB")
+    return decode_text(data, "the prompt on stdin")
+
+
+def folder(named: str | None) -> str:
+    try:
+        path = os.path.realpath(Path(named or ".").expanduser())
+    except (OSError, RuntimeError):
+        raise InvalidRequest(f"no such folder: {named or 'the current one was removed'}") from None
+    if not os.path.isdir(path):  # noqa: PTH112 (unlike Path's, it never raises)
+        raise InvalidRequest(f"no such folder: {named}")
+    return path
+
+
+def _split_command(typed: str) -> tuple[str, ...]:
+    try:
+        program, *arguments = shlex.split(typed) or [""]
+    except ValueError as error:
+        raise InvalidRequest(f"--agent-command: {str(error).lower()}") from None
+    if not program:
+        raise InvalidRequest("--agent-command is empty")
+    if "/" in program:  # The agent starts in the session's folder, which may be another.
+        program = os.path.abspath(os.path.expanduser(program))  # noqa: PTH100, PTH111
+    return (program, *arguments)
+
+
+def _read_mcp_servers(path: Path) -> Json:
+    try:
+        servers = orjson.loads(read_text(path))
+    except orjson.JSONDecodeError as error:
+        place = f"{path}, line {error.lineno}, column {error.colno}"
+        raise InvalidRequest(f"{place}: not valid JSON: {error.msg}") from None
+    parse_mcp_servers(servers, str(path))
+    return servers

@@ -1,0 +1,105 @@
+"""`show`: one screen on what a session did."""
+
+from kandev_trio.api.port import Port
+from kandev_trio.cli import exits
+from kandev_trio.cli.render import describe, text
+from kandev_trio.cli.render.advice import at_this_home
+from kandev_trio.cli.render.screen import STDOUT, Screen
+from kandev_trio.model.info import SessionInfo, TurnInfo
+from kandev_trio.model.outcome import Outcome
+from kandev_trio.model.prompts import CONTINUATION
+from kandev_trio.model.requests import Report, ReportSession
+
+_FILES_LISTED = 30
+_ANSWER_LINES = 20
+_ANSWER_CHARACTERS = 2000
+
+
+async def show(port: Port, screen: Screen, output_format: str, name: str) -> int:
+    report = await port.call(ReportSession(session_id=name))
+    if output_format == "json":
+        screen.write(text.json_line(report))
+    elif output_format == "quiet":
+        screen.line(text.safe(report.last_answer))
+    else:
+        facts = [[(label, "dim"), line] for label, line in _facts(report.session)]
+        screen.write(text.table(facts, screen.paint_out))
+        _show_turns(report, screen)
+        for line, style in _sections(report):
+            screen.line(screen.paint_out(text.safe(line), style))
+    return exits.DONE
+
+
+def _facts(session: SessionInfo) -> list[tuple[str, describe.Line]]:
+    usage = " · ".join(filter(None, [text.tokens(session.usage), text.cost(session.usage)]))
+    agent = " · ".join(filter(None, [session.agent, session.model, session.mode]))
+    facts = [
+        ("session", f"{session.name} ({session.id})", "bold"),
+        ("title", session.title and text.one_line(session.title, 68), None),
+        ("state", *describe.state(session)),
+        ("attention", *describe.attention(session)),
+        ("agent", f"{agent} · permissions: {session.permissions}", None),
+        ("folder", session.cwd, None),
+        ("branch", session.branch, None),
+        ("usage", usage or "not reported", None),
+    ]
+    return [(label, (text.safe(fact), style)) for label, fact, style in facts if fact]
+
+
+def _show_turns(report: Report, screen: Screen) -> None:
+    if report.turns:
+        first = report.turn_count - len(report.turns) + 1
+        rows = [
+            _turn_row(number, turn, report.session)
+            for number, turn in enumerate(report.turns, first)
+            if not _was_queued_again(turn, report.turns[number - first + 1 :])
+        ]
+        screen.line("\n" + screen.paint_out("Turns", "bold"))
+        screen.write(text.table(rows, screen.paint_out))
+
+
+def _was_queued_again(turn: TurnInfo, later: tuple[TurnInfo, ...]) -> bool:
+    unsent = turn.outcome is Outcome.STOPPED and turn.started_at is None
+    return unsent and any(each.prompt == turn.prompt for each in later)
+
+
+def _turn_row(number: int, turn: TurnInfo, session: SessionInfo) -> list[describe.Line]:
+    if turn.outcome:
+        outcome = describe.outcome(turn), describe.STYLES.get(turn.outcome)
+    elif turn.id in session.open_turns[:1]:
+        outcome = describe.state(session)
+    else:
+        outcome = "queued", "dim"
+    prompt = turn.prompt
+    if turn.continuation:
+        prompt = "↻ " + prompt.removeprefix(CONTINUATION)
+    return [
+        (f"  {number}", "dim"),
+        (text.one_line(outcome[0], 40), outcome[1]),
+        (describe.took(turn) or "-", None),
+        (text.one_line(prompt, 24 if text.is_terminal(STDOUT) else 200), None),
+    ]
+
+
+def _sections(report: Report) -> list[describe.Line]:
+    session, files = report.session, report.files_changed
+    sections: dict[str, list[describe.Line]] = {
+        "Files changed": [(path, None) for path in files[:_FILES_LISTED]]
+    }
+    if (more := len(files) - _FILES_LISTED) > 0:
+        sections["Files changed"].append((f"… and {more} more", "dim"))
+    if answer := report.last_answer:
+        tail = "\n".join(answer[-_ANSWER_CHARACTERS:].split("\n")[-_ANSWER_LINES:])
+        sections["Last answer"] = [(tail if tail == answer else f"…\n{tail}", None)]
+    if error := session.last_agent_error:
+        sections["Error"] = [(error.message, None), (at_this_home(error.hint), None)]
+    for request in session.pending_permissions:
+        heading = f"Waiting for approval: {request.permission_id}"
+        sections[heading] = describe.permission_details(request)
+    sections["Next"] = [(at_this_home(report.next_command), None)]
+    return [
+        line
+        for heading, lines in sections.items()
+        if lines
+        for line in [("", None), (heading, "bold"), *describe.indented(lines)]
+    ]

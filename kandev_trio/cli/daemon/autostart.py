@@ -1,0 +1,75 @@
+"""Starts a daemon in the background when a command needs one, as tmux does."""
+
+import os
+import subprocess
+import sys
+
+import trio
+
+from kandev_trio.api.connect import NoDaemon
+from kandev_trio.model.errors import InvalidRequest, KandevError, Unavailable
+from kandev_trio.support.home import Home, acquire, open_private
+
+# The daemon outlives this shell and serves others, so it must not keep this one's keys.
+_KEPT = (
+    *("PATH", "HOME", "USER", "LOGNAME", "SHELL", "TMPDIR", "TZ", "LANG", "LANGUAGE"),
+    *("PYTHONPATH", "PYTHONHOME", "LD_LIBRARY_PATH"),
+    *("DISPLAY", "WAYLAND_DISPLAY", "DBUS_SESSION_BUS_ADDRESS"),
+    "KANDEV_TRIO_EXECUTION",  # A daemon that an agent starts is a descendant like any other.
+)
+_KEPT_PREFIXES = ("LC_", "XDG_")
+_SERVE = (sys.executable, "-P", "-m", "kandev_trio", "serve")
+IDLE_SECONDS = 600
+_START_SECONDS = 45
+_POLL_SECONDS = 0.01
+_ERROR_PREFIX = "kandev-trio: "
+
+
+async def start_daemon(home: Home) -> None:
+    """Return when the home is held, by our daemon or by whoever was quicker."""
+    if not home.read_config().autostart:
+        raise NoDaemon(home)
+    home.create()
+    with (
+        home.writing(),
+        trio.move_on_after(_START_SECONDS),
+        open_private(home.path / "start.lock") as lock,
+    ):
+        await acquire(lock)
+        if home.holder() is None:
+            await _spawn(home)
+        return
+    raise Unavailable(f"the daemon was not ready in {_START_SECONDS} s; see {home.log_file}")
+
+
+async def _spawn(home: Home) -> None:
+    with open_private(home.log_file, os.O_APPEND) as log:
+        start_of_log = log.seek(0, os.SEEK_END)
+        # Not Trio's: this process is meant to outlive us.
+        daemon = subprocess.Popen(
+            [*_SERVE, "--home", home.path, "--on-demand", str(IDLE_SECONDS)],
+            cwd=home.path,
+            env={
+                name: text
+                for name, text in os.environ.items()
+                if name in _KEPT or name.startswith(_KEPT_PREFIXES)
+            },
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+        while daemon.poll() is None:
+            if (holder := home.holder()) and home.address(holder):
+                return
+            await trio.sleep(_POLL_SECONDS)
+        if home.holder() is None:
+            log.seek(start_of_log)
+            raise _why_not(daemon.returncode, log.read().decode(errors="replace"), home)
+
+
+def _why_not(status: int, log: str, home: Home) -> KandevError:
+    _, found, reason = log.rpartition(_ERROR_PREFIX)
+    if not found:
+        return Unavailable(f"the daemon exited with status {status}; see {home.log_file}")
+    return {1: KandevError, 2: InvalidRequest}.get(status, Unavailable)(reason.strip())

@@ -1,0 +1,150 @@
+"""`serve`: holds the home and the port, and runs one boot after another."""
+
+import logging
+from contextlib import ExitStack, suppress
+from functools import partial
+
+import attrs
+import trio
+
+from kandev_trio.backend.boot import Boot, open_boot
+from kandev_trio.backend.services import Environments
+from kandev_trio.cli.daemon.restarts import MOST_RESTARTS, WINDOW_SECONDS, RestartBudget
+from kandev_trio.cli.daemon.signals import StopSignals
+from kandev_trio.gateway.endpoint import Endpoint
+from kandev_trio.model.errors import InvalidRequest, Unavailable, Unsupported
+from kandev_trio.support.home import Home
+from kandev_trio.support.tasks import background
+
+log = logging.getLogger(__name__)
+
+
+@attrs.frozen(kw_only=True)
+class ServeOptions:
+    host: str
+    port: int
+    allow_insecure_host: bool
+    grace: float
+    restart: str
+    resume_stopped: bool
+    on_demand: float | None
+    """If it was started on demand: for how many idle seconds it stays."""
+
+
+class Daemon:
+    """A restart is a whole shutdown and a whole new boot, never the child alone."""
+
+    _boot: Boot
+
+    def __init__(self, home: Home, options: ServeOptions, signals: StopSignals) -> None:
+        self._home = home
+        self._options = options
+        self._signals = signals
+        self._config = home.read_config()
+        self._environments: Environments = {}
+        self._told_to_stop = False
+        self._restarting = False
+        self._went_idle = False
+        self._restart_budget = RestartBudget()
+        self._replaced_boot_id: str | None = None
+
+    async def run(self) -> None:
+        options = self._options
+        async with self._home.hold(serves_api=True):
+            with ExitStack() as stack:
+                endpoint = stack.enter_context(
+                    Endpoint(options.host, options.port, self, any_host=options.allow_insecure_host)
+                )
+                await self._run_boot(endpoint, stack)
+                while self._restarting and not self._stopping:
+                    await self._run_boot(endpoint, None)
+        log.info("shut down")
+
+    async def _run_boot(self, endpoint: Endpoint, publish_in: ExitStack | None) -> None:
+        self._restarting = False
+        shutdown = self._signals.new_shutdown(self._options.grace)
+
+        async def serve(boot: Boot) -> None:
+            self._boot = boot  # Before any request can ask for its restart.
+            await endpoint.serve(boot)
+
+        booting = open_boot(
+            *(self._home, self._config, shutdown, self._environments, serve),
+            resume_stopped=self._options.resume_stopped,
+        )
+        async with booting as boot, background() as nursery:
+            if self._options.restart == "auto":
+                shutdown.start_soon(nursery, partial(self._restart_after_outage, boot))
+            if idle_seconds := self._options.on_demand:
+                shutdown.start_soon(nursery, partial(self._leave_when_idle, boot, idle_seconds))
+            if not shutdown.begun:
+                if publish_in:
+                    publish_in.enter_context(self._home.publish(endpoint.url, endpoint.token))
+                log.info("serving: url=%s boot_id=%s", endpoint.url, boot.id)
+            await boot.finished.wait()
+
+    async def _restart_after_outage(self, boot: Boot) -> None:
+        await boot.services.availability.lost()
+        delay = self._restart_budget.delay(trio.current_time())
+        if delay is None:
+            limit = f"{MOST_RESTARTS} restarts in {WINDOW_SECONDS // 60} minutes"
+            log.error("staying unavailable after %s; `kandev-trio restart` tries again", limit)
+            return
+        await trio.sleep(delay)
+        with suppress(InvalidRequest):  # Nobody is here to mend it, and the last settings worked.
+            self._config = self._home.read_config()
+        if not boot.shutdown.begun:
+            self._begin_restart(boot)
+
+    async def _leave_when_idle(self, boot: Boot, seconds: float) -> None:
+        """The look and the flag are one step. A client that comes later is told `coming_back`."""
+        while True:
+            if boot.clients or boot.running_sessions:
+                await trio.sleep(seconds)
+            elif trio.current_time() < boot.last_used + seconds:
+                await trio.sleep_until(boot.last_used + seconds)
+            else:
+                log.info("no turn and no client for %g s", seconds)
+                self._went_idle = not boot.shutdown.begun
+                boot.shutdown.begin()
+                return
+
+    @property
+    def _stopping(self) -> bool:
+        return self._told_to_stop or self._signals.received
+
+    @property
+    def coming_back(self) -> bool:
+        return (self._restarting or self._went_idle) and not self._stopping
+
+    @property
+    def restart_unsupported(self) -> str | None:
+        if self._options.restart == "never":
+            return (
+                "the daemon runs with --restart never; stop it and start it again, "
+                "by hand or through its service manager"
+            )
+        return None
+
+    def restart(self, *, asked_while_booting: bool) -> str:
+        if self.restart_unsupported:
+            raise Unsupported(self.restart_unsupported)
+        if self._stopping or self._went_idle:
+            raise Unavailable("the daemon is shutting down")
+        if self._replaced_boot_id and (self._restarting or asked_while_booting):
+            return self._replaced_boot_id
+        try:
+            self._config = self._home.read_config()
+        except InvalidRequest as error:
+            raise InvalidRequest(f"not restarting: {error}") from None
+        return self._begin_restart(self._boot)
+
+    def _begin_restart(self, boot: Boot) -> str:
+        log.info("restarting")
+        self._restarting, self._replaced_boot_id = True, boot.id
+        boot.shutdown.begin()
+        return boot.id
+
+    def shut_down(self) -> None:
+        self._told_to_stop = True
+        self._boot.shutdown.begin()

@@ -1,0 +1,154 @@
+"""Words for sessions, turns, tool calls and plans. A line is a text and its style."""
+
+import difflib
+from collections.abc import Iterable
+
+from kandev_trio.cli import exits
+from kandev_trio.cli.render import text
+from kandev_trio.cli.render.advice import at_this_home
+from kandev_trio.model import codec
+from kandev_trio.model.events import PermissionRequested, PlanEntry
+from kandev_trio.model.info import SessionInfo, TurnInfo, command_line
+from kandev_trio.model.outcome import Outcome, SessionState
+from kandev_trio.model.payloads import (
+    Diff,
+    EditPayload,
+    FetchPayload,
+    GenericPayload,
+    Payload,
+    ReadPayload,
+    SearchPayload,
+    ShellPayload,
+    SubagentPayload,
+)
+
+Line = tuple[str, str | None]
+
+# Only a failure is red.
+STYLES = {"completed": "green", "failed": "red", "running": "green", "stopped": "cyan"}
+_REASONS = {
+    "backend_shutdown": "the supervisor was shut down",
+    "backend_crash": "the supervisor died",
+    "agentctl_exited": "the agent runtime stopped",
+    "earlier_turn_failed": "an earlier turn failed",
+    "timeout": "timed out",
+    "agent": "by the agent",
+    "user": None,
+    "end_turn": None,
+}
+_PLAN_MARKS = {"completed": ("[x]", "dim"), "in_progress": ("[>]", "bold")}
+_DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
+
+
+def state(session: SessionInfo) -> Line:
+    return ("waiting", "dim") if session.waiting else (session.state, STYLES.get(session.state))
+
+
+def attention(session: SessionInfo) -> Line:
+    """What, if anything, the session needs from a person."""
+    if session.pending_permissions:
+        return "needs approval", "yellow"
+    if session.last_agent_error:
+        return session.last_agent_error.code, "red"
+    if session.state is SessionState.STOPPED:
+        return "can be resumed", None
+    if missed := session.missed_permissions:
+        return f"{missed} approval{'s' * (missed > 1)} missed", "yellow"
+    if session.stalled:
+        return "stalled", "yellow"
+    if queued := len(session.open_turns[1:]):
+        return f"{queued} queued", "dim"
+    last = session.last_turn
+    if last and last.outcome and exits.for_turn(last) in (exits.ENDED_EARLY, exits.TIMED_OUT):
+        if exits.all_denied(last):
+            return "permission denied", "yellow"
+        return f"ended: {last.reason}", "yellow"
+    return "", None
+
+
+def outcome(turn: TurnInfo) -> str:
+    reason = _REASONS.get(turn.reason or "", turn.reason)
+    if exits.for_turn(turn) == exits.ENDED_EARLY and exits.all_denied(turn):
+        reason = "every permission was denied"
+    if turn.outcome is Outcome.COMPLETED and turn.permissions_timed_out:
+        reason = "a permission request timed out"
+    return f"{turn.outcome} ({reason})" if reason else str(turn.outcome)
+
+
+def took(turn: TurnInfo) -> str | None:
+    if turn.started_at is None:
+        return None
+    return text.duration(text.seconds_between(turn.started_at, turn.ended_at))
+
+
+def turn_end(turn: TurnInfo, session_name: str, *, advice: bool = True) -> list[Line]:
+    """One line of outcome, time, tokens and cost; then the error, and what to do next."""
+    facts = [outcome(turn), took(turn), text.tokens(turn.usage), text.cost(turn.usage)]
+    lines: list[Line] = [(" · ".join(filter(None, facts)), STYLES.get(turn.outcome or ""))]
+    if turn.error:
+        lines.append((turn.error.message, None))
+    if advice and turn.error:
+        lines.append((at_this_home(turn.error.hint), "bold"))
+    elif advice and turn.outcome is Outcome.STOPPED:
+        resume = at_this_home(command_line("resume", session_name))
+        lines.append((f"Nothing is lost. To continue: {resume}", None))
+    return lines
+
+
+def tool(title: str, payload: Payload | None) -> str:
+    match payload:
+        case ShellPayload() if payload.command:
+            return f"$ {payload.command}"
+        case ReadPayload() if payload.path:
+            return f"read {payload.path}"
+        case EditPayload() if payload.path and payload.diffs:
+            return f"edit {payload.path}"
+        case SearchPayload() if payload.query:
+            return f"search {payload.query}"
+        case FetchPayload() if payload.url or payload.query:
+            return f"fetch {payload.url or payload.query}"
+        case SubagentPayload() if payload.description:
+            return f"subagent: {payload.description}"
+    return title or "tool call"
+
+
+def diffs(changes: Iterable[Diff]) -> list[Line]:
+    lines: list[Line] = []
+    for change in changes:
+        old, new = (change.old_text or "").splitlines(), change.new_text.splitlines()
+        source = "/dev/null" if change.old_text is None else change.path
+        for number, line in enumerate(
+            difflib.unified_diff(old, new, source, change.path, lineterm="")
+        ):
+            lines.append((line, "bold" if number < 2 else _DIFF_STYLES.get(line[:1])))
+    return lines
+
+
+def permission_details(request: PermissionRequested) -> list[Line]:
+    """All that a person needs to judge a request: a command or a diff is never shortened."""
+    title, payload = request.title, request.payload
+    if isinstance(payload, ShellPayload) and payload.command:
+        details: list[Line] = [(line, "bold") for line in f"$ {payload.command}".split("\n")]
+    elif isinstance(payload, EditPayload) and payload.diffs:
+        details = diffs(payload.diffs)
+    elif isinstance(payload, GenericPayload) and payload.input:
+        details = [(title, "bold"), (codec.encode(payload.input).decode(), None)]
+    else:
+        details = [(tool(title, payload), "bold")]
+    shown = "\n".join(line for line, _ in details)
+    details += [(more, None) for more in (title, *request.paths) if more not in shown]
+    if payload.truncated:
+        details.append(("(cut: it is too long to show whole)", "yellow"))
+    return details
+
+
+def plan(entries: Iterable[PlanEntry]) -> list[Line]:
+    lines: list[Line] = []
+    for entry in entries:
+        mark, style = _PLAN_MARKS.get(entry.status, ("[ ]", None))
+        lines.append((f"{mark} {text.one_line(entry.content, 200)}", style))
+    return [("Plan:", "bold"), *indented(lines)]
+
+
+def indented(lines: Iterable[Line]) -> list[Line]:
+    return [("  " + line.replace("\n", "\n  "), style) for line, style in lines]

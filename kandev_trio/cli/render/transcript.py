@@ -1,0 +1,172 @@
+"""Prints a session's events: as text for people, as JSON lines, or as the agent's words alone."""
+
+import shutil
+from collections.abc import Iterable
+
+import attrs
+
+from kandev_trio.cli.render import describe, text
+from kandev_trio.cli.render.screen import STDERR, STDOUT, Screen
+from kandev_trio.model import codec
+from kandev_trio.model import events as e
+from kandev_trio.model.payloads import EditPayload, Payload, ShellPayload
+from kandev_trio.model.values import Json
+
+_TOOL_MARKS = {"completed": ("✓", "green"), "failed": ("✗", "yellow"), "cancelled": ("-", "dim")}
+_DIFF_LINES_SHOWN = 60
+
+
+@attrs.define
+class _Call:
+    title: str = ""
+    payload: Payload | None = None
+    last_output: str = ""
+
+
+class Transcript:
+    def __init__(self, screen: Screen, output_format: str, *, history: bool = False) -> None:
+        """With `history`, prompts, questions and ends are part of the text, not side messages."""
+        self._screen = screen
+        self._format = output_format
+        self._history = history
+        self._calls: dict[str, _Call] = {}
+        self._questions: dict[str, e.PermissionRequested] = {}
+        self._queued: dict[str | None, e.TurnQueued] = {}
+        self._thinking = False
+        self._shows_thoughts = text.is_terminal(STDOUT)
+        self._columns = shutil.get_terminal_size().columns if self._shows_thoughts else 200
+        self._waiting_for = "waiting to start"
+
+    @property
+    def activity(self) -> str:
+        """What the spinner says."""
+        for call in reversed(self._calls.values()):
+            doing = describe.tool(call.title, call.payload)
+            return f"{text.one_line(doing, 40)} · {call.last_output}" if call.last_output else doing
+        return self._waiting_for
+
+    def show(self, page: Iterable[Json]) -> None:
+        if self._format == "json":
+            self._screen.write("".join(map(text.json_line, page)))
+        elif self._format == "quiet":
+            self._show_words(page)
+        else:
+            for event in page:
+                self._show(codec.structure_event(event))
+
+    def finish(self) -> None:
+        """For history that ends in mid-turn: what is still open or queued."""
+        if self._format == "text":
+            for call in self._calls.values():
+                self._lines([(f"… {self._summary(call)}", "dim")])
+            for queued in self._queued.values():
+                self._lines([(f"> {queued.prompt} (queued)", "dim")])
+        self._screen.end_line()
+
+    def _show_words(self, page: Iterable[Json]) -> None:
+        for event in page:
+            if event["type"] == e.MessageChunk.type:
+                self._screen.write(text.safe(event["text"]))
+            elif event["type"] == e.TurnEnded.type:
+                self._screen.end_line()
+
+    def _show(self, event: e.Event) -> None:
+        match event:
+            case e.MessageChunk():
+                self._words(event.text or _placeholder(event.content), thinking=False)
+            case e.ThoughtChunk() if self._shows_thoughts:
+                self._words(event.text, thinking=True)
+            case e.ToolUpdated():
+                self._tool(event)
+            case e.ToolOutput() if event.tool_call_id in self._calls:
+                last_line = event.text.strip().rpartition("\n")[2]
+                self._calls[event.tool_call_id].last_output = last_line[-200:]
+            case e.PlanUpdated():
+                self._lines(describe.plan(event.entries))
+            case e.PermissionRequested():
+                self._questions[event.permission_id] = event
+            case e.PermissionResolved() if event.permission_id in self._questions:
+                self._resolved(self._questions.pop(event.permission_id), event)
+            case e.TurnQueued() if self._history:
+                self._queued[event.turn_id] = event
+            case e.TurnStarted():
+                self._waiting_for = ""
+                self._prompt(event.turn_id)
+            case e.TurnStalled():
+                busy = f" (in: {text.one_line(event.title, 80)})" if event.title else ""
+                self._aside(f"The agent has been silent for {text.duration(event.seconds)}{busy}.")
+            case e.AgentNotice():
+                self._aside(f"Note: {event.message}")
+            case e.AgentFailed() if event.turn_id is None:
+                self._aside(f"After its turn, {event.error.message}")
+            case e.TurnEnded():
+                self._ended(event)
+
+    def _words(self, words: str, *, thinking: bool) -> None:
+        if thinking != self._thinking:
+            self._thinking = thinking
+            self._screen.end_line()
+        self._screen.write(self._screen.paint_out(text.safe(words), "dim" if thinking else None))
+
+    def _lines(self, lines: Iterable[describe.Line]) -> None:
+        for line, style in lines:
+            self._screen.line(self._screen.paint_out(text.safe(line), style))
+
+    def _aside(self, message: str, style: str = "yellow") -> None:
+        if self._history:
+            self._lines([(message, style)])
+        else:
+            self._screen.line(self._screen.paint_err(text.safe(message), style), STDERR)
+
+    def _summary(self, call: _Call) -> str:
+        return text.one_line(describe.tool(call.title, call.payload), max(20, self._columns - 14))
+
+    def _tool(self, event: e.ToolUpdated) -> None:
+        """One line a call, once it has finished. Until then the spinner names it."""
+        finished = event.status in _TOOL_MARKS
+        if finished and event.tool_call_id not in self._calls and not event.payload:
+            return
+        call = self._calls.setdefault(event.tool_call_id, _Call())
+        call.title, call.payload = event.title, event.payload or call.payload
+        if not finished:
+            return
+        del self._calls[event.tool_call_id]
+        mark, style = _TOOL_MARKS[event.status]
+        ending = "" if event.status == "completed" else f" ({event.status})"
+        if isinstance(call.payload, ShellPayload) and call.payload.exit_status:
+            mark, style = _TOOL_MARKS["failed"]
+            ending = f" (exit {call.payload.exit_status})"
+        paint = self._screen.paint_out
+        self._screen.line(f"{paint(mark, style)} {self._summary(call)}{paint(ending, 'dim')}")
+        if isinstance(call.payload, EditPayload) and event.status == "completed":
+            lines = describe.diffs(call.payload.diffs)
+            if (more := len(lines) - _DIFF_LINES_SHOWN) > 0 and not self._history:
+                lines[_DIFF_LINES_SHOWN:] = [(f"… {more} more lines", "dim")]
+            self._lines(describe.indented(lines))
+
+    def _resolved(self, asked: e.PermissionRequested, answer: e.PermissionResolved) -> None:
+        if answer.option_id is None and answer.by not in ("user", "policy", "timeout"):
+            return
+        kinds = {option.option_id: option.kind for option in asked.options}
+        allowed = kinds.get(answer.option_id or "", "").startswith("allow")
+        if self._history or not allowed:
+            what = self._summary(_Call(asked.title, asked.payload))
+            self._aside(f"{'Allowed' if allowed else 'Denied'} ({answer.by}): {what}", "dim")
+
+    def _prompt(self, turn_id: str | None) -> None:
+        if queued := self._queued.pop(turn_id, None):
+            self._lines([("> " + queued.prompt.rstrip().replace("\n", "\n> "), "bold")])
+
+    def _ended(self, event: e.TurnEnded) -> None:
+        self._waiting_for = "waiting to start"
+        self._screen.end_line()
+        if self._history:
+            self._prompt(event.turn_id)
+            lines = [(f"[{event.outcome}: {event.reason}]", describe.STYLES.get(event.outcome))]
+            if event.error:
+                lines.append((event.error.message, None))
+            self._lines([*lines, ("", None)])
+
+
+def _placeholder(content: Json) -> str:
+    return f"[{content.get('type', 'content')}]" if content else ""

@@ -1,0 +1,73 @@
+"""Whoever gets past this can run commands as this user."""
+
+import hmac
+from collections.abc import Collection
+from contextlib import suppress
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.responses import JSONResponse, Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from kandev_trio.gateway.api import Caller
+from kandev_trio.gateway.endpoint import is_loopback
+from kandev_trio.support.wire import bears_token
+
+TICKET_PATH = "/api/v1/console/credential"
+# A browser cannot set a WebSocket's headers. It offers both of these, and we answer the first.
+SUBPROTOCOL = "kandev-trio"
+_TOKEN_SUBPROTOCOL = "bearer.{}"
+
+
+class Auth:
+    def __init__(self, app: ASGIApp, open_paths: Collection[str]) -> None:
+        self._app = app
+        self._open_paths = frozenset(open_paths)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._refusal(scope, scope["state"]["caller"]) or self._app
+        await app(scope, receive, send)
+
+    def _refusal(self, scope: Scope, caller: Caller) -> Response | None:
+        headers, endpoint = Headers(scope=scope), caller.endpoint
+        host = headers.get("host", "").lower()
+        # A page on another site can point its own name at 127.0.0.1, but cannot change Host.
+        if not (endpoint.any_host or _names_loopback(host)):
+            return _forbidden("the Host header does not name this machine's loopback")
+        ours = (f"http://{host}", f"https://{host}")
+        if any(origin.lower() not in ours for origin in headers.getlist("origin")):
+            return _forbidden("the Origin header names another site")
+        if bears_token(scope["headers"], endpoint.token) or _offers_token(scope, endpoint.token):
+            caller.admit()
+            return None
+        if scope["type"] == "http" and scope["path"] in self._open_paths:
+            return None
+        if (scope.get("method"), scope["path"]) == ("POST", TICKET_PATH):
+            if endpoint.tickets.redeem(headers.get("authorization", "").removeprefix("Bearer ")):
+                return None
+            return _unauthorized("the ticket is used up or has expired; run `kandev-trio open`")
+        return _unauthorized("send the token from daemon.json as a Bearer token")
+
+
+def _offers_token(scope: Scope, token: str) -> bool:
+    wanted = _TOKEN_SUBPROTOCOL.format(token).encode()
+    offered = scope.get("subprotocols", ())
+    return any(hmac.compare_digest(each.encode(), wanted) for each in offered)
+
+
+def _names_loopback(host: str) -> bool:
+    """Any port will do, so that SSH tunnels work."""
+    with suppress(ValueError):
+        parts = urlsplit(f"//{host}")
+        _ = parts.port  # Raises unless what follows the colon is a port.
+        return parts.netloc == host and "@" not in host and is_loopback(parts.hostname or "")
+    return False
+
+
+def _forbidden(message: str) -> Response:
+    return JSONResponse({"code": "forbidden", "message": message}, 403)
+
+
+def _unauthorized(message: str) -> Response:
+    body = {"code": "unauthorized", "message": message}
+    return JSONResponse(body, 401, {"www-authenticate": "Bearer"})

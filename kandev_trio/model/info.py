@@ -1,0 +1,101 @@
+"""Sessions, turns and the runtime, as their readers see them."""
+
+import shlex
+
+import attrs
+
+from kandev_trio.model.events import Failure, PermissionRequested, Usage
+from kandev_trio.model.outcome import Outcome, SessionState
+from kandev_trio.model.settings import Policy
+from kandev_trio.model.values import value
+
+RECOVERY = "Saved data is safe. Run `kandev-trio restart`, or restart the program that embeds it."
+RUNTIME_UNAVAILABLE = f"the agent runtime is unavailable (agentctl_exited). {RECOVERY}"
+
+
+@value
+class TurnInfo:
+    id: str
+    session_id: str
+    prompt: str
+    """The start of the prompt. Its `turn.queued` event, at `first_seq`, has all of it."""
+    first_seq: int
+    queued_at: str
+    continuation: bool = False
+    """Its prompt asks the agent to continue a turn that broke off."""
+    started_at: str | None = None
+    ended_at: str | None = None
+    outcome: Outcome | None = None
+    reason: str | None = None
+    error: Failure | None = None
+    usage: Usage = Usage()
+    permissions_allowed: int = 0
+    permissions_denied: int = 0
+    permissions_timed_out: int = 0
+    """Of those denied."""
+
+
+@value
+class TurnResult:
+    outcome: Outcome
+    reason: str
+    error: Failure | None
+    text: str
+    """Everything that the agent said in this turn."""
+    usage: Usage
+
+
+@value
+class SessionInfo:
+    id: str
+    name: str
+    agent: str
+    cwd: str
+    state: SessionState
+    last_agent_error: Failure | None
+    last_turn: TurnInfo | None
+    pending_permissions: tuple[PermissionRequested, ...]
+    last_seq: int
+    usage: Usage
+    permissions: Policy
+    created_at: str
+    updated_at: str
+    command: tuple[str, ...] | None = None
+    model: str | None = None
+    mode: str | None = None
+    title: str | None = None
+    open_turns: tuple[str, ...] = ()
+    """The ids of the running turn and of those queued behind it."""
+    stalled: bool = False
+    missed_permissions: int = 0
+    """How many requests have timed out since a person last prompted it at rest."""
+    waiting: bool = False
+    """Its next turn waits for one of the `max_running_turns` slots."""
+    branch: str | None = None
+    origin: str | None = None
+    """With a worktree: the folder that `cwd` is the counterpart of."""
+
+
+@value
+class Runtime:
+    """Whether agents can run. Within one boot it only goes from available to unavailable."""
+
+    status: str
+    reason: str | None = attrs.field(default=None, metadata={"omit_if_default": True})
+    occurred_at: str | None = attrs.field(default=None, metadata={"omit_if_default": True})
+
+    @property
+    def available(self) -> bool:
+        return self.status == "available"
+
+
+def result_of(turn: TurnInfo, text: str) -> TurnResult:
+    assert turn.outcome is not None and turn.reason is not None, "the turn is still open"
+    return TurnResult(
+        outcome=turn.outcome, reason=turn.reason, error=turn.error, text=text, usage=turn.usage
+    )
+
+
+def command_line(*arguments: str) -> str:
+    """A command of ours, ready to paste into a shell."""
+    return shlex.join(["kandev-trio", *arguments])

@@ -1,0 +1,53 @@
+"""Reads the files that users hand us."""
+
+import base64
+import io
+from pathlib import Path
+
+from kandev_trio.model import limits
+from kandev_trio.model.errors import InvalidRequest
+from kandev_trio.model.prompts import Attachment
+
+_IMAGE_TYPES = {
+    ".png": "image/png",
+    ".jpg": "image/jpeg",
+    ".jpeg": "image/jpeg",
+    ".gif": "image/gif",
+    ".webp": "image/webp",
+}
+
+
+def decode_text(data: bytes, source: str) -> str:
+    try:
+        return io.StringIO(data.decode("utf-8-sig"), newline=None).read()
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InvalidRequest(f"{source}, line {line}: not UTF-8 text; save it as UTF-8") from None
+
+
+def read_text(path: Path) -> str:
+    return decode_text(_read(path), str(path))
+
+
+def read_attachment(path: Path) -> Attachment:
+    uri = path.absolute().as_uri()
+    if media_type := _IMAGE_TYPES.get(path.suffix.lower()):
+        return Attachment(
+            uri=uri, media_type=media_type, data=base64.b64encode(_read(path)).decode()
+        )
+    data = _read(path)
+    if b"\0" in data:
+        images = ", ".join(_IMAGE_TYPES)
+        raise InvalidRequest(f"cannot attach {path}: it is neither UTF-8 text nor one of {images}")
+    return Attachment(uri=uri, media_type="text/plain", data=decode_text(data, str(path)))
+
+
+def _read(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            data = file.read(limits.PROMPT_WITH_ATTACHMENTS_BYTES + 1)
+    except OSError as error:
+        raise InvalidRequest(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > limits.PROMPT_WITH_ATTACHMENTS_BYTES:
+        raise InvalidRequest(f"{path} is too large; the limit is 20 MiB")
+    return data

@@ -1,0 +1,185 @@
+"""The home folder: its files, and the lock that gives it to one supervisor at a time."""
+
+import fcntl
+import hashlib
+import io
+import os
+import socket
+import stat
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+import attrs
+import cattrs
+import trio
+
+from kandev_trio.model import codec
+from kandev_trio.model.config import Config, parse_config
+from kandev_trio.model.errors import HomeLocked, InvalidRequest, StoreError
+from kandev_trio.model.values import value
+from kandev_trio.support.files import read_text
+
+HOME_VARIABLE = "KANDEV_TRIO_HOME"
+StrPath = str | os.PathLike[str]
+Closable = TypeVar("Closable", io.FileIO, socket.socket)
+
+# Someone who only looks at the lock holds it for an instant.
+_LOCK_PATIENCE_SECONDS = 0.25
+_POLL_SECONDS = 0.01
+
+
+@value
+class Holder:
+    """What the lock file says. `pid` is None for the instant before its holder has written it."""
+
+    pid: int | None = None
+    serves_api: bool = True
+
+
+@value
+class Address:
+    """`daemon.json`."""
+
+    pid: int
+    url: str
+    token: str = attrs.field(repr=False)
+
+
+class Home:
+    def __init__(self, path: StrPath | None = None) -> None:
+        path = path or os.environ.get(HOME_VARIABLE)
+        if not path:
+            import platformdirs
+
+            path = platformdirs.user_data_dir("kandev-trio")
+        try:
+            self.path = Path(path).expanduser().resolve()
+        except (OSError, RuntimeError, ValueError) as error:
+            raise InvalidRequest(f"cannot use {path} as the home: {error}") from None
+        self.database = self.path / "state.db"
+        self.config_file = self.path / "config.toml"
+        self.log_file = self.path / "daemon.log"
+        self._address_file = self.path / "daemon.json"
+        self._lock_file = self.path / "lock"
+
+    @property
+    def tag(self) -> str:
+        """Names this home in process tags. A copy of the folder is another home."""
+        identity = b"%s %d" % (bytes(self.path), self.path.stat().st_ino)
+        return hashlib.sha256(identity).hexdigest()[:16]
+
+    def read_config(self) -> Config:
+        if not os.path.lexists(self.config_file):
+            return Config()
+        return parse_config(read_text(self.config_file), str(self.config_file))
+
+    def create(self) -> None:
+        try:
+            if not self.path.exists():
+                self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+                # It may lie in a checkout, where an agent commits all that it finds.
+                (self.path / ".gitignore").write_text("/*\n")
+            if not self.path.is_dir():
+                raise InvalidRequest(f"cannot use {self.path} as the home: it is a file")
+            if self.path.stat().st_mode & stat.S_ISVTX:
+                raise InvalidRequest(f"{self.path} is a shared folder; the home must be your own")
+            self.path.chmod(0o700)
+        except OSError as error:
+            raise InvalidRequest(f"cannot use {self.path} as the home: {error.strerror}") from None
+
+    @asynccontextmanager
+    async def hold(self, *, serves_api: bool) -> AsyncIterator[Callable[[], None]]:
+        """Hold the home for the block, or raise HomeLocked. Gives a way to withdraw the API."""
+        self.create()
+        with self.writing():
+            lock = open_private(self._lock_file)
+        with lock:
+            with trio.move_on_after(_LOCK_PATIENCE_SECONDS):
+                await acquire(lock)
+            if not _try_lock(lock, fcntl.LOCK_EX):
+                other = self.holder() or Holder()
+                advice = "; `kandev-trio shutdown` stops a daemon" if other.serves_api else ""
+                raise HomeLocked(
+                    f"{self.path} is held by another supervisor (pid {other.pid}){advice}"
+                )
+            with self.writing():
+                self._address_file.unlink(missing_ok=True)
+                _sign(lock, Holder(pid=os.getpid(), serves_api=serves_api))
+            try:
+                yield partial(_sign, lock, Holder(pid=os.getpid(), serves_api=False))
+            finally:
+                with suppress(OSError):
+                    _sign(lock, Holder())
+
+    def holder(self) -> Holder | None:
+        try:
+            with self._lock_file.open("rb", buffering=0) as lock:
+                if _try_lock(lock, fcntl.LOCK_SH):
+                    return None
+                return codec.decode(lock.read(), Holder)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError as error:
+            raise InvalidRequest(f"cannot use {self.path} as the home: {error.strerror}") from None
+        except (ValueError, cattrs.BaseValidationError):
+            return Holder()
+
+    def address(self, holder: Holder) -> Address | None:
+        """Where the lock's holder serves. A file that names anyone else is stale."""
+        with suppress(OSError, ValueError, cattrs.BaseValidationError):
+            address = codec.decode(self._address_file.read_bytes(), Address)
+            if address.pid == holder.pid:
+                return address
+        return None
+
+    @contextmanager
+    def publish(self, url: str, token: str) -> Iterator[None]:
+        """Keep `daemon.json` in place for the block. It appears whole."""
+        draft = self._address_file.with_suffix(".new")
+        with self.writing():
+            with open_private(draft) as file:
+                file.truncate()
+                file.write(codec.encode(Address(pid=os.getpid(), url=url, token=token)))
+            draft.replace(self._address_file)
+        try:
+            yield
+        finally:
+            self._address_file.unlink(missing_ok=True)
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise StoreError(f"cannot write in {self.path}: {error.strerror}") from None
+
+
+def _sign(lock: io.FileIO, holder: Holder) -> None:
+    os.pwrite(lock.fileno(), codec.encode(holder).ljust(64), 0)  # In place: the disk may be full.
+
+
+def open_private(path: Path, flags: int = 0) -> io.FileIO:
+    """Open or create a file that only this user can read, and that no fork keeps open."""
+    return closed_in_forks(io.FileIO(os.open(path, os.O_RDWR | os.O_CREAT | flags, 0o600), "r+"))
+
+
+def closed_in_forks(file: Closable) -> Closable:
+    """A forked copy of a lock, lifeline or port would keep it alive after we have died."""
+    os.register_at_fork(after_in_child=file.close)
+    return file
+
+
+async def acquire(lock: io.FileIO) -> None:
+    while not _try_lock(lock, fcntl.LOCK_EX):  # noqa: ASYNC110 (flock cannot be awaited)
+        await trio.sleep(_POLL_SECONDS)
+
+
+def _try_lock(lock: io.FileIO, kind: int) -> bool:
+    try:
+        fcntl.flock(lock, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

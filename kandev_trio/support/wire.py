@@ -1,0 +1,122 @@
+"""WebSockets, with trio-websocket's sharp edges covered: limits, deadlines, reader failures."""
+
+import hmac
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager, suppress
+from typing import Any, cast
+from urllib.parse import urlsplit
+
+import trio
+from trio.lowlevel import enable_ki_protection
+from trio_websocket import (
+    ConnectionClosed,
+    WebSocketConnection,
+    WebSocketRequest,
+    wrap_client_stream,
+    wrap_server_stream,
+)
+
+from kandev_trio.model import limits
+from kandev_trio.support.tasks import Outbox, background
+
+log = logging.getLogger(__name__)
+
+# Both ends have shown the token before a message is read, and each bounds what it sends.
+_SIZES: dict[str, Any] = {"max_message_size": 1 << 30, "receive_buffer_size": 256 * limits.KIB}
+
+
+class HandshakeFailed(OSError):
+    pass
+
+
+class _Reader:
+    """Stands in for the nursery in which trio-websocket starts its reader task.
+
+    Left alone, that task is open to KeyboardInterrupt, raises whatever a bad peer provokes, and
+    leaves the handshake waiting for ever if the peer hangs up.
+    """
+
+    def __init__(self, nursery: trio.Nursery) -> None:
+        self._nursery = nursery
+        self.handshake = trio.CancelScope()
+        self.problem = "the connection was closed during the handshake"
+
+    def start_soon(self, read: Callable[[], Awaitable[None]]) -> None:
+        self._nursery.start_soon(self._run, read)
+
+    @enable_ki_protection
+    async def _run(self, read: Callable[[], Awaitable[None]]) -> None:
+        try:
+            await read()
+        except Exception as error:
+            self.problem = repr(error)
+            log.debug("WebSocket ended by its peer: %s", self.problem)
+        self.handshake.cancel()
+
+
+@asynccontextmanager
+async def _reading(stream: trio.SocketStream) -> AsyncIterator[_Reader]:
+    try:
+        async with background() as nursery:
+            yield _Reader(nursery)
+    finally:
+        stream.socket.close()
+
+
+@asynccontextmanager
+async def dial(url: str, path: str, token: str) -> AsyncIterator[WebSocketConnection]:
+    """Connect, or raise OSError. Leaving the block drops the socket without waiting."""
+    address = urlsplit(url)
+    stream = await _connect(address.hostname or "", address.port or 80)
+    async with _reading(stream) as reader:
+        with reader.handshake:
+            socket = await wrap_client_stream(
+                cast(trio.Nursery, reader),
+                stream,
+                address.netloc,
+                path,
+                extra_headers=[(b"authorization", f"Bearer {token}".encode())],
+                **_SIZES,
+            )
+        if reader.handshake.cancelled_caught:
+            raise HandshakeFailed(reader.problem)
+        yield socket
+
+
+async def _connect(host: str, port: int) -> trio.SocketStream:
+    # Not open_tcp_stream: its helper tasks are open to KeyboardInterrupt.
+    socket = trio.socket.socket(trio.socket.AF_INET6 if ":" in host else trio.socket.AF_INET)
+    try:
+        await socket.connect((host, port))
+    except BaseException:
+        socket.close()
+        raise
+    return trio.SocketStream(socket)
+
+
+@asynccontextmanager
+async def answer(stream: trio.SocketStream) -> AsyncIterator[WebSocketRequest]:
+    """Read a client's handshake, or raise HandshakeFailed."""
+    async with _reading(stream) as reader:
+        with reader.handshake:
+            request = await wrap_server_stream(cast(trio.Nursery, reader), stream, **_SIZES)
+        if reader.handshake.cancelled_caught:
+            raise HandshakeFailed(reader.problem)
+        yield request
+
+
+@enable_ki_protection
+async def send_lines(socket: WebSocketConnection, outbox: Outbox[bytes]) -> None:
+    """Be the socket's one writer: a frame for each batch of lines."""
+    try:
+        with suppress(ConnectionClosed):
+            async for lines in outbox:
+                await socket.send_message(b"\n".join(lines))
+    finally:
+        outbox.close()
+
+
+def bears_token(headers: Iterable[tuple[bytes, bytes]], token: str) -> bool:
+    scheme, _, offered = dict(headers).get(b"authorization", b"").partition(b" ")
+    return scheme.lower() == b"bearer" and hmac.compare_digest(offered.strip(), token.encode())

@@ -1,0 +1,145 @@
+"""A session's own git worktree and branch, through the git command."""
+
+import os
+import re
+import secrets
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from subprocess import DEVNULL
+from tempfile import TemporaryFile
+from typing import BinaryIO
+
+import trio
+
+from kandev_trio.model.errors import InvalidRequest
+from kandev_trio.model.records import Worktree
+from kandev_trio.support.home import Home
+from kandev_trio.support.sweep import TAG_VARIABLE, sweep
+
+_BRANCH_PREFIX = "kandev-trio/"
+# Inherited from a git hook, say, these would point git at another repository.
+_LOCATING_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")
+_GIT_SECONDS = 600
+_TERMINATE_SECONDS = 0.25
+
+
+class GitFailed(InvalidRequest):
+    pass
+
+
+class Worktrees:
+    def __init__(self, home: Home) -> None:
+        self._folder = home.path / "worktrees"
+        self._tag = f"{home.tag}/git"
+        self.lock = trio.Lock()
+        """Held while one is added or removed: git trips over another that is half made."""
+
+    async def plan(self, cwd: str, session_name: str) -> tuple[Worktree, str]:
+        """The worktree to make for a session in `cwd`, and that folder's counterpart in it."""
+        try:
+            repository = await self._git(cwd, "rev-parse", "--show-toplevel")
+        except GitFailed as error:
+            raise InvalidRequest(f"a worktree needs a git repository at {cwd}: {error}") from None
+        try:
+            base = await self._git(cwd, "rev-parse", "--verify", "HEAD^{commit}")
+        except GitFailed:
+            raise InvalidRequest(f"{repository} has no commit yet; a worktree needs one") from None
+        leaf = re.sub(r"[^\w-]+", "-", session_name).strip("-")[:48] or "session"
+        taken = await self._git(cwd, "branch", "--list", _BRANCH_PREFIX + leaf)
+        if taken or os.path.lexists(self._folder / leaf):
+            leaf += f"-{secrets.token_hex(3)}"
+        worktree = Worktree(
+            path=str(self._folder / leaf),
+            branch=_BRANCH_PREFIX + leaf,
+            repository=repository,
+            origin=cwd,
+            base=base,
+        )
+        inside = await self._git(cwd, "rev-parse", "--show-prefix")
+        return worktree, str(self._folder / leaf / inside)
+
+    async def add(self, worktree: Worktree, cwd: str) -> None:
+        branch, path, base = worktree.branch, worktree.path, worktree.base
+        await self._git(worktree.repository, "worktree", "add", "-q", "-b", branch, path, base)
+        try:
+            Path(cwd).mkdir(parents=True, exist_ok=True)  # It may hold no tracked file.
+        except OSError as error:
+            raise InvalidRequest(
+                f"{worktree.origin} is no folder at HEAD: {error.strerror}"
+            ) from None
+
+    async def remove(self, worktree: Worktree) -> None:
+        """Remove whatever is left of it, saved or not."""
+        repository = worktree.repository
+        with suppress(GitFailed):
+            await self._git(repository, "worktree", "remove", "--force", "--force", worktree.path)
+        if os.path.lexists(worktree.path):  # Its repository has gone, or disowns it.
+            try:
+                await trio.to_thread.run_sync(shutil.rmtree, worktree.path, abandon_on_cancel=True)
+            except OSError as error:
+                raise InvalidRequest(f"cannot remove {worktree.path}: {error}") from None
+        with suppress(GitFailed):  # Deleted already, or checked out elsewhere and so still wanted.
+            await self._git(repository, "branch", "-D", worktree.branch)
+
+    async def has_unsaved_work(self, worktree: Worktree) -> bool:
+        if not os.path.lexists(worktree.path):
+            return False
+        status = ("status", "--porcelain", "-unormal", "--ignore-submodules=none")
+        return bool(await self._git(worktree.path, *status))
+
+    async def has_unpushed_submodule(self, worktree: Worktree) -> bool:
+        """A submodule's commits are stored with the worktree, so merging does not save them."""
+        if not os.path.lexists(worktree.path):
+            return False
+        unpushed = "git rev-list -1 HEAD --branches --not --remotes"
+        each = ("submodule", "--quiet", "foreach", "--recursive")
+        return bool(await self._git(worktree.path, *each, unpushed))
+
+    async def unmerged_commits(self, worktree: Worktree) -> int:
+        """How many of its commits no branch of the user's own contains."""
+        repository, tips = worktree.repository, [f"refs/heads/{worktree.branch}"]
+        if os.path.lexists(worktree.path):
+            tips.append(await self._git(worktree.path, "rev-parse", "HEAD"))
+        others = (worktree.base, f"--exclude={_BRANCH_PREFIX}*", "--branches")
+        counting = ("rev-list", "--count", "--ignore-missing")
+        return int(await self._git(repository, *counting, *tips, "--not", *others, "--"))
+
+    async def changed_files(self, worktree: Worktree) -> list[str]:
+        """What differs from the commit that it began at, whether committed or not."""
+        path = worktree.path
+        tracked = await self._git(path, "diff", "--name-only", "--no-renames", "-z", worktree.base)
+        new = await self._git(path, "ls-files", "--others", "--exclude-standard", "-z")
+        return sorted(set(filter(None, (tracked + new).split("\0"))))
+
+    async def _git(self, folder: str, *arguments: str) -> str:
+        env = {name: text for name, text in os.environ.items() if name not in _LOCATING_VARIABLES}
+        tag = f"{self._tag}/{secrets.token_hex(4)}"
+        try:
+            # Files, not pipes: a hook may leave something running that would hold a pipe open.
+            with TemporaryFile() as stdout, TemporaryFile() as stderr:
+                git = await trio.lowlevel.open_process(
+                    ["git", "--no-optional-locks", "-C", folder, *arguments],
+                    stdin=DEVNULL,
+                    stdout=stdout,
+                    stderr=stderr,
+                    env={**env, TAG_VARIABLE: tag},
+                    start_new_session=True,
+                )
+                try:
+                    with trio.move_on_after(_GIT_SECONDS):
+                        await git.wait()
+                finally:
+                    await sweep(tag, patience=_TERMINATE_SECONDS)
+                    status = git.poll()
+                if status != 0:
+                    problem = _contents(stderr).strip()[-1000:] or "it failed or took too long"
+                    raise GitFailed(f"git says: {problem}")
+                return _contents(stdout).removesuffix("\n")
+        except OSError as error:
+            raise GitFailed(f"cannot run git: {error.strerror}") from None
+
+
+def _contents(file: BinaryIO) -> str:
+    file.seek(0)
+    return file.read().decode(errors="replace")

@@ -1,0 +1,131 @@
+"""The library is a good guest in another program."""
+
+import logging
+import os
+import signal
+import sys
+
+import attrs
+import pytest
+import trio
+
+import kandev_trio
+from kandev_trio.backend.sessions.turn import Turn
+from kandev_trio.support.home import Home
+from tests.harness import ends, eventually, first, is_alive, spawned_pid
+
+
+async def test_it_installs_no_signal_handler_and_sets_up_no_logging(world):
+    def settings():
+        loggers = (logging.root, logging.getLogger("kandev_trio"))
+        return [signal.getsignal(number) for number in signal.Signals], [
+            (list(each.handlers), each.level) for each in loggers
+        ]
+
+    before = settings()
+    async with kandev_trio.open_supervisor(world.home, serve_port=0) as supervisor:
+        await (await (await supervisor.create_session(agent="demo")).prompt("/say a")).wait()
+        assert settings() == before
+
+
+async def test_two_homes_share_a_process_and_one_home_has_one_holder(world):
+    async with kandev_trio.open_supervisor(world.home) as one:
+        turn = await (await one.create_session(command=world.agent().command)).prompt(
+            "/spawn\n/hang"
+        )
+        child = await spawned_pid(turn.events())
+        async with kandev_trio.open_supervisor(world.folder / "other") as other:
+            assert await other.sessions() == []
+        assert is_alive(child) and not turn.done.is_set()
+
+        with pytest.raises(kandev_trio.HomeLocked, match=f"pid {os.getpid()}"):
+            async with kandev_trio.open_supervisor(world.home):
+                pytest.fail("the block must not run")
+        with pytest.raises(
+            kandev_trio.Unavailable, match=f"pid {os.getpid()}, which serves no API"
+        ):
+            async with kandev_trio.connect(world.home):
+                pytest.fail("the block must not run")
+
+
+async def test_a_bug_in_the_tree_is_an_orderly_shutdown_and_is_raised(world, monkeypatch):
+    with pytest.raises(ZeroDivisionError):
+        async with kandev_trio.open_supervisor(world.home) as supervisor:
+            sound = await supervisor.create_session(agent="demo", name="sound")
+            turn = await sound.prompt("/say a\n/hang")
+            await first(turn.events(), "message.chunk")
+            monkeypatch.setattr(Turn, "_prompt_agent", lambda _: 1 / 0)
+            await (await supervisor.create_session(agent="demo")).prompt("anything")
+            await trio.sleep_forever()
+    assert turn.result.outcome == "stopped"
+
+
+FORKING_HOST = """
+import os, signal, sys, trio, kandev_trio
+
+async def main():
+    async with kandev_trio.open_supervisor() as supervisor:
+        turn = await (await supervisor.create_session(agent="demo")).prompt("/say a\\n/hang")
+        async for event in turn.events():
+            if event.type == "message.chunk":
+                if not (child := os.fork()):
+                    signal.pause()
+                print(child, flush=True)
+                os.kill(os.getpid(), signal.SIGKILL)
+
+trio.run(main)
+"""
+
+
+async def test_a_fork_of_the_host_keeps_neither_the_lifeline_nor_the_lock_alive(world):
+    fork = int((await world.spawn(sys.executable, "-c", FORKING_HOST).finished()).out)
+    await eventually(lambda: [process.pid for process in world.processes()] == [fork])
+    async with kandev_trio.open_supervisor(world.home):
+        assert ends(world.stored()) == [("stopped", "backend_crash")]
+    os.kill(fork, signal.SIGKILL)
+    await eventually(lambda: not is_alive(fork))
+
+
+def test_every_public_name_resolves():
+    assert [
+        getattr(kandev_trio, name).__name__ for name in kandev_trio.__all__
+    ] == kandev_trio.__all__
+
+
+@pytest.mark.parametrize(
+    ("modules", "unwanted"),
+    [
+        (
+            "cli.main cli.runner cli.commands.prompting cli.commands.inputs",
+            {"sqlite3", "starlette", "psutil", "asyncio"},
+        ),
+        ("agentctl.server", {"sqlite3", "starlette", "click", "asyncio"}),
+    ],
+)
+async def test_client_verbs_and_agentctl_import_only_what_they_use(world, modules, unwanted):
+    imports = ", ".join(f"kandev_trio.{name}" for name in modules.split())
+    loaded = await world.spawn(
+        sys.executable, "-c", f"import sys, {imports}; print(*sys.modules)"
+    ).finished()
+    assert "trio" in loaded.out.split() and not unwanted & set(loaded.out.split())
+
+
+def test_a_ctrl_c_that_lands_inside_to_json_stays_a_keyboard_interrupt():
+    @attrs.define
+    class Interrupted:
+        field: int
+
+        def __getattribute__(self, name):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        kandev_trio.to_json([Interrupted.__new__(Interrupted)])
+
+
+async def test_after_begin_shutdown_clients_are_told_that_no_api_is_served(world):
+    async with kandev_trio.open_supervisor(world.home, serve_port=0) as supervisor:
+        supervisor.begin_shutdown()
+        await eventually(lambda: not Home(world.home).holder().serves_api)
+        with pytest.raises(kandev_trio.Unavailable, match="serves no API"):
+            async with kandev_trio.connect(world.home):
+                pytest.fail("the block must not run")

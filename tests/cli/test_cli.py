@@ -1,0 +1,225 @@
+"""The command line, in a pipe: what it prints, and its exit statuses."""
+
+import shlex
+import signal
+import socket
+
+import pytest
+
+from tests.harness import COMMAND, Api, ends, eventually
+
+
+async def test_several_first_runs_share_one_daemon_which_keeps_none_of_their_keys(world):
+    world.configure(env=world.agent())
+    runs = [
+        world.start("run", "--agent", "env", "/env MY_KEY", env={"MY_KEY": f"k{number}"})
+        for number in range(3)
+    ]
+    for number, run in enumerate(runs):
+        result = await run.finished()
+        assert (result.status, result.out) == (0, f"MY_KEY=k{number}\n")
+        assert result.err.startswith("session env-")
+    (daemon,) = (each for each in world.processes() if "serve" in each.cmdline())
+    assert daemon.pid == Api(world.home).pid and "MY_KEY" not in daemon.environ()
+    assert b"MY_KEY=k" not in (world.home / "daemon.log").read_bytes()
+
+    assert (await world.cli("shutdown")).status == 0
+    assert world.processes() == []
+    assert [(await world.cli(verb)).status for verb in ("status", "shutdown")] == [69, 0]
+
+
+async def test_each_way_that_a_turn_ends_has_its_exit_status(world):
+    await world.serve()
+    expected = {
+        ("/error -1 broken",): (1, "broken"),
+        ("/hang", "--timeout", "0.05"): (3, "timed out"),
+        ("/end refusal",): (5, "refusal"),
+        ("/end cancelled",): (5, "by the agent"),
+        ("/ask rm", "--permissions", "deny"): (5, "every permission was denied"),
+    }
+    runs = {arguments: world.start("run", "--agent", "demo", *arguments) for arguments in expected}
+    for arguments, (status, words) in expected.items():
+        result = await runs[arguments].finished()
+        assert (result.status, words in result.err) == (status, True), result.err
+
+
+async def test_the_three_formats_and_continuing_a_session(world):
+    await world.serve()
+    script = b"\xef\xbb\xbf/say caf\xc3\xa9 \x1b[2J\r\n/ask make\r\n"
+    text = await world.cli(
+        "run", "-s", "a", "--agent", "demo", "--permissions", "allow", "-", stdin=script
+    )
+    assert text.out == "café \\x1b[2J\n✓ $ make\npermission: allow\n"
+    quiet = await world.cli("run", "-c", "/ask make", "--format", "quiet")
+    assert (quiet.out, quiet.err) == ("permission: allow\n", "")
+    lines = (await world.cli("run", "-s", "a", "/say hi", "--format", "json")).events
+    stored = world.stored("a")
+    assert lines == [event for event in stored if event["turn_id"] == lines[0]["turn_id"]]
+    assert (lines[0]["type"], lines[-1]["type"]) == ("turn.queued", "turn.ended")
+    assert (await world.cli("logs", "a", "--after", 3, "--format", "json")).events == stored[3:]
+    (listed,) = (await world.cli("ls", "--format", "json")).json
+    assert (listed["name"], listed["state"], listed["cwd"]) == ("a", "idle", str(world.work))
+
+
+async def test_sigterm_in_mid_turn_is_stopped_and_resume_prints_every_turn(world):
+    daemon = await world.serve()
+    run = world.start("run", "-s", "a", "--agent", "demo", "/count 1000")
+    await run.prints("2 ")
+    assert (await world.cli("run", "-s", "a", "--detach", "/say second")).status == 0
+    await daemon.stop()
+    stopped = await run.finished()
+    assert (stopped.status, "kandev-trio resume a" in stopped.err) == (75, True)
+
+    assert (await world.cli("wait", "a")).status == 75
+    resumed = await world.cli("resume", "a", "--format", "json")
+    assert (resumed.status, ends(resumed.events)) == (0, [("completed", "end_turn")] * 2)
+    again = await world.cli("resume", "a")
+    assert (again.status, "nothing to resume" in again.err) == (0, True)
+
+
+async def test_a_new_prompt_supersedes_what_broke_off_and_names_the_prompts_left_unsent(world):
+    daemon = await world.serve()
+    await daemon.act("session.create", agent="demo", cwd=str(world.work), name="a")
+    for prompt in ("/hang", "write the changelog"):
+        await daemon.act("session.prompt", session_id="a", prompt=prompt)
+    await daemon.act("system.restart")
+    result = await world.cli("run", "-s", "a", "/say new")
+    assert (result.status, "Left unsent: write the changelog" in result.err) == (0, True)
+
+
+async def test_ctrl_c_cancels_the_turn_but_a_closed_terminal_or_pipe_leaves_it_running(world):
+    daemon = await world.serve()
+    interrupted, hung_up = (
+        world.start("run", "-s", name, "--agent", "demo", "/count 1000") for name in "ab"
+    )
+    piped = world.spawn("sh", "-c", f"{COMMAND} run -s c --agent demo '/count 1000' | head -c 1")
+    for run in (interrupted, hung_up):
+        await run.prints("1 ")
+    assert (await interrupted.stop(signal.SIGINT)).status == 130
+    await hung_up.stop(signal.SIGHUP)
+    assert "Traceback" not in (await piped.finished()).err
+    states = {
+        each["name"]: each["state"] for each in (await daemon.act("session.list"))["sessions"]
+    }
+    assert states == {"a": "idle", "b": "running", "c": "running"}
+
+    assert (await world.cli("cancel", "b")).status == 0
+    assert (await world.cli("wait", "b")).status == 130
+
+
+async def test_approve_and_deny_from_another_shell(world):
+    await world.serve()
+    run = world.start("run", "-s", "a", "--agent", "demo", "/ask make one\n/ask make two")
+    await run.prints("kandev-trio approve a p_")
+    assert "needs approval" in (await world.cli("ls")).out
+    wrong = await world.cli("approve", "a", "p_other")
+    assert (wrong.status, "$ make one" in wrong.err) == (2, True)
+    await world.cli("approve", "a", "--always")
+    await run.prints("$ make two")
+    await world.cli("deny", "a")
+    result = await run.finished()
+    assert result.status == 0
+    assert "permission: always" in result.out and "permission: reject" in result.out
+
+
+async def test_a_lost_connection_is_69(world):
+    daemon = await world.serve()
+    run = world.start("run", "--agent", "demo", "/count 1000")
+    await run.prints("1 ")
+    await daemon.stop(signal.SIGKILL)
+    result = await run.finished()
+    assert (result.status, "To continue: kandev-trio resume" in result.err) == (69, True)
+    await eventually(lambda: not world.processes())
+
+
+async def test_standalone_denies_what_nobody_can_answer_and_takes_a_signal_as_shutdown(world):
+    world.configure(mine=world.agent())
+    flags = ("--standalone", "--home", world.home, "--agent", "mine")
+    run = world.start("run", *flags, "/ask rm\n/spawn setsid\n/hang")
+    await run.prints("pid=")
+    held = await world.cli("ls")
+    assert (held.status, f"pid {run.pid}" in held.err) == (69, True)
+    result = await run.stop(signal.SIGINT)
+    assert (result.status, "--permissions" in result.err) == (75, True)
+    assert "permission: reject" in result.out
+    _, *advised = shlex.split(result.err.partition("To continue: ")[2])
+    resumed = await world.cli(*advised, "--standalone", env={"KANDEV_TRIO_HOME": "elsewhere"})
+    assert (resumed.status, world.processes()) == (0, [])
+
+
+async def test_bad_usage_that_needs_no_daemon_starts_none(world):
+    (world.work / "mcp.json").write_text('{\n"mcpServers": {,}}')
+    for arguments, cause in (
+        ((" ",), "the prompt is empty"),
+        (("fix", "it"), "in quotes: 'fix it'"),
+        (("x", "--cwd", "gone"), "no such folder: gone"),
+        (("x", "-s", "a", "-c"), "-s and -c"),
+        (("x", "--agent-command", "'open"), "no closing quotation"),
+        (("x", "--mcp-config", "mcp.json"), "mcp.json, line 2"),
+        (("x", "--timeout", "nan"), "--timeout"),
+    ):
+        result = await world.cli("run", *arguments)
+        assert (result.status, cause in result.err) == (2, True), result.err
+    assert not world.home.exists()
+
+
+async def test_bad_usage_that_only_the_daemon_can_see_changes_nothing(world):
+    daemon = await world.serve()
+    await daemon.act("session.create", agent="demo", cwd=str(world.work), name="a")
+    expected = {
+        ("run", "x", "--agent", "nobody"): (2, "known: claude, codex, demo, gemini, opencode"),
+        ("run", "x", "-s", "a", "--agent", "claude"): (2, "uses the agent 'demo'"),
+        ("run", "x", "-s", "a", "--cwd", "/"): (2, f"works in {world.work}"),
+        ("run", "x", "-c", "--cwd", "/"): (4, "no session to continue"),
+        ("logs", "b"): (4, "no session 'b'"),
+        ("serve",): (2, f"pid {daemon.pid}"),
+    }
+    runs = {arguments: world.start(*arguments) for arguments in expected}
+    for arguments, (status, cause) in expected.items():
+        result = await runs[arguments].finished()
+        assert (result.status, cause in result.err) == (status, True), result.err
+    assert len((await daemon.act("session.list"))["sessions"]) == 1 and world.stored() == []
+
+
+async def test_a_port_in_use_is_named(world):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        result = await world.cli("serve", "--port", port)
+    assert (result.status, f"port {port}: Address already in use" in result.err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("config", "status", "cause"),
+    [
+        ("autostart = false", 69, "kandev-trio serve"),
+        ("autostart = no", 2, "config.toml is not valid"),
+    ],
+)
+async def test_no_daemon_is_started_against_the_settings(world, config, status, cause):
+    world.configure(config)
+    result = await world.cli("ls")
+    assert (result.status, cause in result.err, world.processes()) == (status, True, [])
+
+
+async def test_open_prints_a_link_or_hands_it_to_the_browser(world):
+    daemon = await world.serve()
+    assert (await world.cli("open", "--print")).out.startswith(f"{daemon.url}/#ticket=")
+    opened = await world.cli("open", env={"BROWSER": "echo browser got %s"})
+    assert opened.out.startswith(f"browser got {daemon.url}/#ticket=")
+    assert daemon.token not in opened.out
+
+
+async def test_resume_waits_for_running_turns_and_a_new_policy_answers_what_waits(world):
+    daemon = await world.serve()
+    await daemon.act("session.create", agent="demo", cwd="/", name="a")
+    await daemon.act("session.prompt", session_id="a", prompt="/ask make\n/end refusal")
+    resume = world.start("resume", "a")
+    await resume.prints("kandev-trio approve a")
+    await daemon.act("session.update", session_id="a", permissions="allow")
+    assert (await resume.finished()).status == 5
+
+
+async def test_a_closed_stdout_or_an_impossible_home_is_no_hang_and_no_traceback(world):
+    closed = await world.spawn("sh", "-c", f"{COMMAND} shutdown --format json >&-").finished()
+    refused = await world.cli("ls", "--home", "~no-such-user/home")
+    assert (closed.status, refused.status, "as the home" in refused.err) == (0, 2, True)
