@@ -45,6 +45,13 @@ class StoreError(KandevError):
     code = "store_error"
 
 
+# Listed, not collected from subclasses: a user's subclass must not change what is raised.
+_BY_CODE = {
+    error.code: error
+    for error in (InvalidRequest, NoSuchSession, Unavailable, Unsupported, HomeLocked, StoreError)
+}
+
+
 def error_from_wire(code: str, message: str) -> KandevError:
-    known = {error.code: error for error in KandevError.__subclasses__()}
-    return known.get(code, KandevError)(message)
+    """Rebuild an error that a daemon sent. An unknown code gives a plain `KandevError`."""
+    return _BY_CODE.get(code, KandevError)(message)

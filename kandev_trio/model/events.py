@@ -1,5 +1,6 @@
 """The events of a session's journal."""
 
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any, ClassVar
 
@@ -9,7 +10,6 @@ from kandev_trio.model.outcome import Outcome
 from kandev_trio.model.payloads import Payload
 from kandev_trio.model.values import Json, value
 
-EVENT_TYPES: dict[str, type["Event"]] = {}
 ENVELOPE = ("seq", "session_id", "turn_id", "at")
 
 
@@ -66,9 +66,6 @@ class Event:
     session_id: str = ""
     turn_id: str | None = None
     at: str = ""
-
-    def __init_subclass__(cls) -> None:
-        EVENT_TYPES[cls.type] = cls
 
 
 @value
@@ -226,3 +223,28 @@ class SessionUpdated(Event):
 
 
 FINAL_TOOL_STATUSES = frozenset({"completed", "failed", "cancelled"})
+
+# Listed, not collected from subclasses: a user's subclass must not change what is decoded.
+EVENT_TYPES: Mapping[str, type[Event]] = {
+    cls.type: cls
+    for cls in (
+        TurnQueued,
+        TurnStarted,
+        TurnStalled,
+        TurnEnded,
+        AgentStarted,
+        AgentStopped,
+        AgentFailed,
+        AgentNotice,
+        AgentUpdate,
+        MessageChunk,
+        ThoughtChunk,
+        ToolUpdated,
+        ToolOutput,
+        PermissionRequested,
+        PermissionResolved,
+        PlanUpdated,
+        UsageUpdated,
+        SessionUpdated,
+    )
+}

@@ -1,10 +1,9 @@
 """What a tool call does, in the same shape whichever agent made it."""
 
+from collections.abc import Mapping
 from typing import ClassVar
 
 from kandev_trio.model.values import Json, value
-
-PAYLOAD_KINDS: dict[str, type["Payload"]] = {}
 
 
 @value
@@ -13,9 +12,6 @@ class Payload:
 
     kind: ClassVar[str]
     truncated: bool = False
-
-    def __init_subclass__(cls) -> None:
-        PAYLOAD_KINDS[cls.kind] = cls
 
 
 @value
@@ -89,3 +85,19 @@ class MiscPayload(Payload):
 
     kind = "misc"
     details: Json = None
+
+
+# Listed, not collected from subclasses: a user's subclass must not change what is decoded.
+PAYLOAD_KINDS: Mapping[str, type[Payload]] = {
+    cls.kind: cls
+    for cls in (
+        ReadPayload,
+        EditPayload,
+        ShellPayload,
+        SearchPayload,
+        FetchPayload,
+        SubagentPayload,
+        GenericPayload,
+        MiscPayload,
+    )
+}
