@@ -1,16 +1,14 @@
 """Sessions and turns as Python programs hold them, alike in process and over a connection."""
 
-import logging
 import os
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import trio
 
-from kandev_trio.api.permission_watch import watch_permissions
+from kandev_trio.api.permission_watch import PermissionCallbacks
 from kandev_trio.api.port import Feed, Port
 from kandev_trio.model import codec
 from kandev_trio.model import requests as r
@@ -22,8 +20,6 @@ from kandev_trio.model.prompts import check_prompt
 from kandev_trio.model.values import Json
 from kandev_trio.support.files import read_attachment
 from kandev_trio.support.home import StrPath
-
-log = logging.getLogger(__name__)
 
 R = TypeVar("R")
 
@@ -102,28 +98,29 @@ class Session:
 
     def __init__(self, port: Port, info: SessionInfo) -> None:
         self._port = port
-        self._first_info = info
+        self._info = info
 
     @property
     def info(self) -> SessionInfo:
         """All that is known of the session now, as one frozen value."""
-        return self._port.latest(self.id) or self._first_info
+        self._info = self._port.latest(self.id) or self._info
+        return self._info
 
     @property
     def id(self) -> str:
-        return self._first_info.id
+        return self._info.id
 
     @property
     def name(self) -> str:
-        return self._first_info.name
+        return self._info.name
 
     @property
     def agent(self) -> str:
-        return self._first_info.agent
+        return self._info.agent
 
     @property
     def cwd(self) -> str:
-        return self._first_info.cwd
+        return self._info.cwd
 
     @property
     def state(self) -> SessionState:
@@ -179,6 +176,7 @@ class Session:
 
     async def remove(self, *, force: bool = False) -> None:
         """Delete it and its worktree. Refused, without `force`, if that would lose work."""
+        self._info = self.info  # The port is about to forget it.
         await self._port.call(r.RemoveSession(session_id=self.id, force=force))
 
     def events(self, after: int = 0) -> AsyncIterator[Event]:
@@ -197,6 +195,7 @@ class Client:
 
     def __init__(self, port: Port) -> None:
         self._port = port
+        self._callbacks = PermissionCallbacks(port)
 
     @property
     def runtime(self) -> Runtime:
@@ -261,18 +260,5 @@ class Client:
 
     def _session(self, info: SessionInfo, on_permission: OnPermission | None) -> Session:
         if on_permission:
-            answer = partial(_ask_host, on_permission)
-            self._port.start_soon(partial(watch_permissions, self._port, info.id, answer))
+            self._callbacks.set(info.id, on_permission)
         return Session(self._port, info)
-
-
-async def _ask_host(on_permission: OnPermission, request: PermissionRequested) -> str | None:
-    """A callback that fails has not said yes. Nor may it take the supervisor down."""
-    try:
-        option_id = await on_permission(request)
-        if option_id is None or option_id in (option.option_id for option in request.options):
-            return option_id
-        log.error("on_permission returned %r, which is not on offer; denying", option_id)
-    except Exception:
-        log.exception("on_permission failed; denying")
-    return request.option("reject_once")

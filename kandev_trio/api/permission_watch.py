@@ -1,7 +1,9 @@
 """Puts a session's waiting permission requests to someone who can answer them."""
 
+import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 
 import trio
 from trio.lowlevel import enable_ki_protection
@@ -11,21 +13,58 @@ from kandev_trio.model.errors import KandevError
 from kandev_trio.model.events import PermissionRequested
 from kandev_trio.model.requests import Respond
 
+log = logging.getLogger(__name__)
+
 Answer = Callable[[PermissionRequested], Awaitable[str | None]]
+
+
+class PermissionCallbacks:
+    """One client's `on_permission` callbacks, with one watcher task for each session."""
+
+    def __init__(self, port: Port) -> None:
+        self._port = port
+        self._callbacks: dict[str, Answer] = {}
+
+    def set(self, session_id: str, callback: Answer) -> None:
+        """Put the session's requests to `callback`, except those that an earlier one has got."""
+        if session_id not in self._callbacks:
+            self._port.start_soon(partial(self._watch, session_id))
+        self._callbacks[session_id] = callback
+
+    @enable_ki_protection
+    async def _watch(self, session_id: str) -> None:
+        try:
+            await watch_permissions(self._port, session_id, self._answer)
+        finally:
+            del self._callbacks[session_id]
+
+    async def _answer(self, request: PermissionRequested) -> str | None:
+        """A callback that fails has not said yes. Nor may it take the supervisor down."""
+        try:
+            option_id = await self._callbacks[request.session_id](request)
+            if option_id is None or option_id in (option.option_id for option in request.options):
+                return option_id
+            log.error("on_permission returned %r, which is not on offer; denying", option_id)
+        except Exception:
+            log.exception("on_permission failed; denying")
+        return request.option("reject_once")
 
 
 @enable_ki_protection
 async def watch_permissions(
     port: Port, session_id: str, answer: Answer, turn_ids: frozenset[str] | None = None
 ) -> None:
-    """Run until cancelled. `answer` is cancelled if its request is settled in any other way."""
+    """Call `answer` once for each request, until the session is removed or the port closes.
+
+    Each call has a task of its own, which is cancelled if its request is settled in another way.
+    With `turn_ids`, the requests of other turns are left alone.
+    """
     asking: dict[str, trio.CancelScope] = {}
     async with trio.open_nursery() as nursery:
-        while True:
-            session = port.latest(session_id)
+        while not port.is_closed and (session := port.latest(session_id)):
             waiting = {
                 request.permission_id: request
-                for request in (session.pending_permissions if session else ())
+                for request in session.pending_permissions
                 if turn_ids is None or request.turn_id is None or request.turn_id in turn_ids
             }
             for permission_id in asking.keys() - waiting.keys():
@@ -35,6 +74,7 @@ async def watch_permissions(
                     asking[permission_id] = trio.CancelScope()
                     nursery.start_soon(_ask, port, request, answer, asking[permission_id])
             await port.changes.wait()
+        nursery.cancel_scope.cancel()
 
 
 @enable_ki_protection

@@ -39,6 +39,8 @@ class RemotePort:
         self._ids = itertools.count(1)
         self._awaited: dict[str, tuple[r.Request[Any], Callable[[Any], None]]] = {}
         self._sessions: dict[str, SessionInfo] = {}
+        self._removed: set[str] = set()
+        """Sessions that are gone, but that an answer which is still awaited may describe."""
         self._feeds: WeakValueDictionary[str, RemoteFeed] = WeakValueDictionary()
         nursery.start_soon(self._read)
         nursery.start_soon(self._write)
@@ -148,6 +150,8 @@ class RemotePort:
             self._on_events(payload, size)
         elif frame["action"] == r.STATE_CHANGED:
             self._learn(codec.structure(payload, SessionInfo))
+        elif frame["action"] == r.REMOVED:
+            self._forget(payload["session_id"])
         elif frame["action"] == r.RUNTIME_CHANGED:
             self.runtime = codec.structure(payload, Runtime)
             self.changes.notify()
@@ -164,7 +168,15 @@ class RemotePort:
             self.send(stop, lambda _: None)
 
     def _learn(self, session: SessionInfo) -> None:
-        self._sessions[session.id] = session
+        if session.id not in self._removed:
+            self._sessions[session.id] = session
+            self.changes.notify()
+
+    def _forget(self, session_id: str) -> None:
+        if not self._awaited:
+            self._removed.clear()
+        self._removed.add(session_id)
+        self._sessions.pop(session_id, None)
         self.changes.notify()
 
 
