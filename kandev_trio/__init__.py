@@ -1,4 +1,16 @@
-"""A Trio supervisor for coding agents that speak the Agent Client Protocol."""
+"""A Trio supervisor for coding agents that speak the Agent Client Protocol.
+
+`open_supervisor` runs agents for the length of an `async with` block, and `connect` reaches a
+daemon that runs them. Both give the same sessions, turns and events:
+
+    async with kandev_trio.open_supervisor() as supervisor:
+        session = await supervisor.create_session(agent="demo")
+        turn = await session.prompt("Hello")
+        print((await turn.wait()).text)
+
+A turn that fails is a result, not an exception. Errors derive from `KandevError`.
+`kandev_trio.testing` has a scripted agent for your tests.
+"""
 
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
@@ -7,8 +19,10 @@ from kandev_trio.version import VERSION as _VERSION
 
 if _TYPE_CHECKING:
     from kandev_trio.api.connect import connect
-    from kandev_trio.api.handles import Client, Session, Turn
+    from kandev_trio.api.handles import Client
+    from kandev_trio.api.session import Session
     from kandev_trio.api.supervisor import Supervisor, open_supervisor
+    from kandev_trio.api.turn import Turn
     from kandev_trio.model.codec import to_json
     from kandev_trio.model.errors import (
         HomeLocked,
@@ -126,6 +140,8 @@ _MODULES = (
     "model.settings",
     "model.info",
     "model.codec",
+    "api.turn",
+    "api.session",
     "api.handles",
     "api.connect",
     "api.supervisor",

@@ -16,17 +16,18 @@ _TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]|(?P<not_json>NaN|-?Infinity
 
 
 class LineTooLong(Exception):
-    pass
+    """The agent wrote a line over the limit."""
 
 
 class LineSplitter:
-    """Linear in the bytes fed: each is scanned once and copied at most twice."""
+    """Splits a stream into lines, in linear time: a byte is scanned once, copied at most twice."""
 
     def __init__(self, limit: int = limits.LINE_BYTES) -> None:
         self._limit = limit
         self._unfinished = bytearray()
 
     def feed(self, data: bytes) -> list[bytes]:
+        """Return the lines that `data` completes, without their newlines. Raises LineTooLong."""
         *lines, rest = data.split(b"\n")
         if len(self._unfinished) + len(lines[0] if lines else rest) > self._limit:
             self._unfinished.clear()
@@ -45,12 +46,15 @@ def parse(line: bytes) -> dict[str, Json] | None:
     except orjson.JSONDecodeError:
         message = None
         with suppress(orjson.JSONDecodeError):
-            message = orjson.loads(mend(line))
+            message = orjson.loads(repair(line))
     return message if type(message) is dict else None
 
 
-def mend(line: bytes) -> str:
-    """Undo what real agents do to a message and orjson refuses."""
+def repair(line: bytes) -> str:
+    """Make valid JSON of a message that orjson refuses, or return "" if the line holds none.
+
+    Real agents send invalid UTF-8, lone surrogates, NaN, deep nesting and terminal escapes.
+    """
     text = line.decode(errors="replace")
     start = _OBJECT_START.search(text)
     # A terminal escape may come first, with no newline. Plain words make it a log line.

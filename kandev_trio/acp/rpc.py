@@ -25,6 +25,12 @@ class RpcError(Exception):
 
 
 class Rpc:
+    """One JSON-RPC peer, with no I/O of its own: lines come through `receive` and go to `write`.
+
+    `on_notification` gets a method and its params. `on_request` gets the id first, and must see
+    to it that `respond` or `refuse` is called.
+    """
+
     def __init__(
         self,
         write: Callable[[bytes], None],
@@ -58,12 +64,16 @@ class Rpc:
         return True
 
     def request(self, method: str, params: Json, on_response: Callable[[Message], None]) -> None:
+        """Send a request. `on_response` gets the whole response, be it a result or an error."""
         request_id = next(self._ids)
         self._awaited[request_id] = on_response
         self._send({"id": request_id, "method": method, "params": params})
 
     async def call(self, method: str, params: Json) -> Json:
-        """One at a time. Raises EndOfChannel if `hang_up` comes before the answer."""
+        """Send a request and return its result. Only one call may be open at a time.
+
+        Raises RpcError for an error response, and EndOfChannel if `hang_up` comes first.
+        """
         self.request(method, params, self._answer_call.send_nowait)
         response = await self._answers.receive()
         if response.get("error") is not None:
@@ -81,6 +91,7 @@ class Rpc:
         self._answer(request_id, result=result)
 
     def refuse(self, request_id: Json, code: int, message: str) -> None:
+        """Answer the agent's request with an error."""
         self._answer(request_id, error={"code": code, "message": message})
 
     def _send(self, message: Message) -> None:
@@ -94,5 +105,5 @@ class Rpc:
 def _exact_id(parsed: Json, line: bytes) -> Json:
     if type(parsed) is float:  # orjson reads an integer beyond 64 bits as a float.
         with suppress(ValueError, RecursionError):
-            return json.loads(lines.mend(line)).get("id", parsed)
+            return json.loads(lines.repair(line)).get("id", parsed)
     return parsed if type(parsed) in (str, int, float) else None

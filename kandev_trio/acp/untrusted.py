@@ -4,6 +4,7 @@ from kandev_trio.model.values import Json
 
 
 def at(item: Json, *path: str) -> Json:
+    """The item under this path of keys, or None if the JSON has another shape."""
     for key in path:
         if type(item) is not dict:
             return None
@@ -12,6 +13,7 @@ def at(item: Json, *path: str) -> Json:
 
 
 def text_at(item: Json, *path: str) -> str | None:
+    """The string at `path`, or None."""
     for key in path:  # `at`, written out: this runs several times for every update.
         if type(item) is not dict:
             return None
@@ -20,20 +22,24 @@ def text_at(item: Json, *path: str) -> str | None:
 
 
 def count_at(item: Json, *path: str) -> int | None:
+    """The integer at `path`, or None. One too large to be summed and stored counts as missing."""
     found = at(item, *path)
     return found if type(found) is int and abs(found) < 2**48 else None
 
 
 def objects_at(item: Json, *path: str) -> list[dict[str, Json]]:
+    """The objects in the list at `path`. Anything else is left out."""
     found = at(item, *path)
     return [each for each in found if type(each) is dict] if type(found) is list else []
 
 
 def texts_of(objects: list[dict[str, Json]], key: str) -> tuple[str, ...]:
+    """The non-empty string that each object has under `key`, where it has one."""
     return tuple(text for each in objects if (text := text_at(each, key)))
 
 
 def first_text(item: Json, *keys: str) -> str | None:
+    """The first non-empty string under one of these keys, or None."""
     if type(item) is dict:
         for key in keys:
             if type(text := item.get(key)) is str and text:

@@ -10,11 +10,14 @@ _AUTH_REQUIRED = -32000
 
 
 class StartFailed(Exception):
+    """The agent could not be made ready for a prompt. `fault` says why."""
+
     def __init__(self, fault: Fault) -> None:
         self.fault = fault
 
 
 def fault_from_error(error: Json, phase: Phase, auth_methods: tuple[str, ...]) -> Fault:
+    """Collect the message, and what is known of the provider's error, from an error object."""
     message = text_at(error, "message") or codec.encode(freeze(error)).decode()
     details = text_at(error, "data") or first_text(at(error, "data"), "details", "message")
     if details and details not in message:

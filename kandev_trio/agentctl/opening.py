@@ -36,6 +36,8 @@ class _Setting:
 
 
 class Opening:
+    """The ACP handshake with one agent. Its attributes hold what has been learned so far."""
+
     def __init__(self, rpc: Rpc, start: Start, updates: Normaliser) -> None:
         self._rpc = rpc
         self._start = start
@@ -48,9 +50,11 @@ class Opening:
 
     @property
     def phase(self) -> Phase:
+        """The phase to blame if the agent dies or times out in the current step."""
         return Phase.LOAD if self.step in ("session/load", "session/resume") else Phase.START
 
     async def run(self) -> None:
+        """Make the agent ready for its first prompt, or raise StartFailed."""
         await self._initialize()
         self.warning = quirks.why_it_may_not_ask(self.abilities.name, self._start.env)
         conversation = await self._open_conversation()

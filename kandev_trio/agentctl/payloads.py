@@ -52,6 +52,7 @@ class ToolState:
 
     @property
     def command(self) -> str | None:
+        """The command line in the call's input, whether it came as text or as words."""
         words = at(self.raw_input, "command")
         command = shlex.join(words) if _are_words(words) else None
         command = command or first_text(self.raw_input, "command", "cmd")
@@ -62,6 +63,7 @@ class ToolState:
 
     @property
     def paths(self) -> tuple[str, ...]:
+        """Every path in the call's input, locations and diffs."""
         named = (text_at(self.raw_input, key) for key in quirks.PATH_KEYS)
         return (*filter(None, named), *self.locations, *texts_of(list(self.diffs), "path"))
 
@@ -86,6 +88,7 @@ class ToolState:
 
     @property
     def output(self) -> str:
+        """The output as text, from the best source that the agent has given."""
         if self.streamed:
             return self.streamed
         if type(self.raw_output) is str and self.raw_output:
@@ -244,7 +247,7 @@ def snapshot(tool: ToolState) -> Payload:
 
 
 def question_payload(tool: ToolState) -> Payload:
-    """What a person must judge: a command as a command, and an unknown input as it is."""
+    """The payload of a permission request. It shows any command, and an unknown input as it is."""
     if tool.command and tool.kind in ("read", "search"):
         return _built(_shell, tool)
     if tool.kind == "execute" and tool.raw_input and not tool.command:

@@ -69,6 +69,7 @@ def is_provider_error(error: Json) -> bool:
 
 
 def provider_error_name(error: Json) -> str | None:
+    """OpenCode's name for an authentication failure or a full context."""
     name = text_at(error, "data", "errorName")
     return name if name in ("ProviderAuthError", "ContextOverflowError") else None
 
@@ -81,6 +82,7 @@ def streamed_output(meta: Json) -> str | None:
 
 
 def reported_exit_status(meta: Json, raw_output: Json) -> int | None:
+    """A command's exit status, from any of the fields in which agents put it."""
     for found in (
         count_at(meta, "terminal_exit", "exit_code"),  # Codex
         count_at(raw_output, "metadata", "exit"),  # OpenCode

@@ -26,14 +26,16 @@ _CHEAP_PAYLOAD_BYTES = 4 * limits.KIB
 
 @attrs.define
 class ToolCall:
+    """One tool call: what the agent has said of it, and how much of that has been emitted."""
+
     id: str
     state: ToolState = attrs.field(factory=ToolState)
-    told: Payload | None = None
+    emitted: Payload | None = None
     """The payload that readers can put together from the events so far."""
-    untold_bytes: int = 0
-    """How much output has been replaced since `told`."""
+    withheld_bytes: int = 0
+    """How much output has been replaced since `emitted`."""
     overhead_bytes: int | None = None
-    """The size of `told` without its output, once that has been needed."""
+    """The size of `emitted` without its output, once that has been needed."""
     interrupted: bool = False
     """It was running when its turn was cancelled."""
     refused: bool = False
@@ -41,6 +43,8 @@ class ToolCall:
 
 
 class ToolCalls:
+    """One agent's open and recently finished tool calls. Their changes go to `emit` as events."""
+
     def __init__(self, emit: Callable[[Event], None]) -> None:
         self._emit = emit
         self._open: dict[str, ToolCall] = {}
@@ -53,6 +57,7 @@ class ToolCalls:
 
     @property
     def command_running(self) -> bool:
+        """Whether an open call runs a command whose permission was not refused."""
         return any(
             (call.state.kind == "execute" or call.state.command) and not call.refused
             for call in self._open.values()
@@ -63,6 +68,7 @@ class ToolCalls:
         return call_id in self._forgotten
 
     def update(self, call_id: str, update: dict[str, Json]) -> ToolCall:
+        """Merge an ACP update into its call, which may be new, and emit what changed."""
         call = self._open.get(call_id) or self._finished.get(call_id)
         if call is None or (
             update.get("sessionUpdate") == "tool_call" and call_id in self._finished
@@ -80,10 +86,10 @@ class ToolCalls:
             state.status = "cancelled"  # Gemini and OpenCode call a command that they killed done.
         finishing = state.status in FINAL_TOOL_STATUSES and call_id in self._open
         payload = None
-        if call.told is None or finishing or touched:
-            payload = self._news(call, finishing=finishing)
+        if call.emitted is None or finishing or touched:
+            payload = self._changed_payload(call, finishing=finishing)
         if payload or heading != (state.title, state.status):
-            self._announce(call, payload)
+            self._emit_update(call, payload)
         if finishing:
             self._finished[call_id] = self._open.pop(call_id)
             if len(self._finished) > _FINISHED_CALLS_KEPT:
@@ -92,15 +98,15 @@ class ToolCalls:
 
     def _forget_oldest(self) -> None:
         call_id, call = self._finished.popitem(last=False)
-        self._tell_withheld(call)
+        self._emit_withheld(call)
         self._forgotten[call_id] = None
         if len(self._forgotten) > _FORGOTTEN_IDS_KEPT:
             self._forgotten.popitem(last=False)
 
-    def _tell_withheld(self, call: ToolCall) -> None:
-        if call.untold_bytes:
-            call.told, call.untold_bytes = snapshot(call.state), 0
-            self._announce(call, call.told)
+    def _emit_withheld(self, call: ToolCall) -> None:
+        if call.withheld_bytes:
+            call.emitted, call.withheld_bytes = snapshot(call.state), 0
+            self._emit_update(call, call.emitted)
 
     def ask(self, call_id: str, tool: dict[str, Json]) -> tuple[ToolCall, tuple[str, ...] | None]:
         """Merge a permission request's tool call. Also return its paths, if it only reads."""
@@ -110,14 +116,14 @@ class ToolCalls:
             # question must still show the command or the diff, and is never about a mere read.
             return self.update(call_id, {"title": tool.get("title")}), None
         if known and known.state.raw_input is None and text_at(tool, "title"):
-            known.state.first_title = (
-                ""  # It may stand for the command, and this one is asked about.
-            )
+            # The first title may stand in for the command, so use the one that is asked about.
+            known.state.first_title = ""
         # A finished call needs no permission, so this is a new one that reuses its id.
         call = self.update(call_id, {**tool, "sessionUpdate": "tool_call"})
         return call, call.state.paths_read
 
     def interrupt_commands(self) -> None:
+        """Mark the open commands as interrupted, so that `completed` is not taken on trust."""
         for call in self._open.values():
             call.interrupted = call.state.kind == "execute"
 
@@ -126,14 +132,14 @@ class ToolCalls:
         for call_id in list(self._open):
             self.update(call_id, {"status": "cancelled"})
         for call in self._finished.values():
-            self._tell_withheld(call)
+            self._emit_withheld(call)
 
-    def _news(self, call: ToolCall, *, finishing: bool) -> Payload | None:
+    def _changed_payload(self, call: ToolCall, *, finishing: bool) -> Payload | None:
         """Emit appended output by itself. Return the payload if readers need all of it."""
-        before, call.told = call.told, snapshot(call.state)
+        before, call.emitted = call.emitted, snapshot(call.state)
         if before is None:
-            return call.told
-        (old_rest, old), (new_rest, new) = _split_output(before), _split_output(call.told)
+            return call.emitted
+        (old_rest, old), (new_rest, new) = _split_output(before), _split_output(call.emitted)
         same_rest = old_rest == new_rest
         had = "" if old is None else old
         if type(had) is str and type(new) is str and len(new) > len(had) and new.startswith(had):
@@ -142,14 +148,14 @@ class ToolCalls:
             if not finishing and same_rest:
                 return None
         elif same_rest and not finishing and new != old and _withholds(call, new):
-            call.told = before
+            call.emitted = before
             return None
-        call.untold_bytes = 0
+        call.withheld_bytes = 0
         if not same_rest:
             call.overhead_bytes = None
-        return None if same_rest and new == old else call.told
+        return None if same_rest and new == old else call.emitted
 
-    def _announce(self, call: ToolCall, payload: Payload | None) -> None:
+    def _emit_update(self, call: ToolCall, payload: Payload | None) -> None:
         state = call.state
         self._emit(
             ToolUpdated(
@@ -164,11 +170,11 @@ def _withholds(call: ToolCall, output: Json) -> bool:
     A large payload waits until the agent has sent as much as repeating it would cost.
     """
     if call.overhead_bytes is None:
-        call.overhead_bytes = len(codec.encode(call.told)) - len(codec.encode(output))
+        call.overhead_bytes = len(codec.encode(call.emitted)) - len(codec.encode(output))
     if call.overhead_bytes <= _CHEAP_PAYLOAD_BYTES:
         return False
-    call.untold_bytes += len(codec.encode(output))
-    return call.untold_bytes < call.overhead_bytes
+    call.withheld_bytes += len(codec.encode(output))
+    return call.withheld_bytes < call.overhead_bytes
 
 
 @cache

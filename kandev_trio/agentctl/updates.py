@@ -31,6 +31,8 @@ class _Malformed(Exception):
 
 
 class Normaliser:
+    """Turns one agent's updates into events for `emit`. `mask` hides secrets in error text."""
+
     def __init__(self, emit: Callable[[Event | Message], None], mask: Callable[[str], str]) -> None:
         self._emit = emit
         self._mask = mask
@@ -38,6 +40,7 @@ class Normaliser:
         self.begin_turn()
 
     def begin_turn(self) -> None:
+        """Reset what is tracked for each turn."""
         self.replaying = False
         """Set while the agent may be replaying history that the journal has already."""
         self.acknowledging = False
@@ -48,6 +51,7 @@ class Normaliser:
         """The text of an error that the agent is about to pass off as `end_turn`."""
 
     def receive(self, params: Json) -> None:
+        """Handle one `session/update`. An unknown or malformed one becomes an `AgentUpdate`."""
         update = at(params, "update")
         kind = text_at(update, "sessionUpdate")
         if self.replaying and kind not in _NEVER_MUTED:

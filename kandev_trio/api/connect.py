@@ -19,12 +19,16 @@ _POLL_SECONDS = 0.01
 
 
 class NoDaemon(Unavailable):
+    """No process holds the home."""
+
     def __init__(self, home: Home) -> None:
         super().__init__(f"no daemon is running in {home.path}; `kandev-trio serve` starts one")
 
 
 @attrs.frozen
 class DaemonConnection:
+    """An open connection, with the daemon's address and its status when it was made."""
+
     port: RemotePort
     address: Address
     status: r.Status
@@ -78,6 +82,19 @@ async def _stay_connected(address: Address, task_status: trio.TaskStatus[RemoteP
 
 @asynccontextmanager
 async def connect(home: StrPath | None = None) -> AsyncIterator[Client]:
-    """Be a client of the home's running daemon. Turns go on after the block has been left."""
+    """Connect to a running daemon, and give a `Client` for an `async with` block.
+
+    It starts no daemon, but waits up to 30 seconds for one that is starting or restarting.
+    Leaving the block closes the connection and cancels `on_permission` callbacks; turns go on.
+    A connection that is lost is not made again: calls and waits then raise `Unavailable`.
+
+    Args:
+        home: The daemon's home folder. The default is `$KANDEV_TRIO_HOME`, or else
+            `kandev-trio` in the user's data folder.
+
+    Raises:
+        Unavailable: No daemon runs there, it does not answer, or the supervisor that holds the
+            home serves no API.
+    """
     async with reach(Home(home)) as daemon:
         yield Client(daemon.port)

@@ -27,6 +27,11 @@ _BUFFERED_BYTES = 4 * limits.MIB
 
 
 class RemotePort:
+    """A `Port` that sends requests to a daemon, and keeps a copy of the sessions that it hears of.
+
+    Its reader and writer tasks run in `nursery`.
+    """
+
     def __init__(self, socket: WebSocketConnection, nursery: trio.Nursery) -> None:
         self.changes = Changes()
         self.runtime = Runtime(status="available")
@@ -51,11 +56,13 @@ class RemotePort:
 
     @property
     def lost(self) -> Unavailable:
+        """The error for whatever needs the connection after it has closed."""
         if self.said_goodbye:
             return Unavailable("the daemon has shut down or is restarting")
         return Unavailable("the connection to the daemon was lost")
 
     def send(self, request: r.Request[R], on_answer: Callable[[R | KandevError], None]) -> None:
+        """Queue a request. `on_answer` is called once, with the answer or an error."""
         if self.is_closed:
             on_answer(self.lost)
             return
@@ -144,12 +151,12 @@ class RemotePort:
             request, on_answer = self._awaited.pop(frame["id"])
             answer = codec.structure(payload, request.response_type())
             for session in _sessions_in(answer):
-                self._learn(session)
+                self._remember(session)
             on_answer(answer)
         elif frame["action"] == r.EVENTS:
             self._on_events(payload, size)
         elif frame["action"] == r.STATE_CHANGED:
-            self._learn(codec.structure(payload, SessionInfo))
+            self._remember(codec.structure(payload, SessionInfo))
         elif frame["action"] == r.REMOVED:
             self._forget(payload["session_id"])
         elif frame["action"] == r.RUNTIME_CHANGED:
@@ -167,7 +174,7 @@ class RemotePort:
             stop = r.Unsubscribe(session_id=payload["session_id"], subscription_id=key)
             self.send(stop, lambda _: None)
 
-    def _learn(self, session: SessionInfo) -> None:
+    def _remember(self, session: SessionInfo) -> None:
         if session.id not in self._removed:
             self._sessions[session.id] = session
             self.changes.notify()
@@ -188,7 +195,11 @@ def _sessions_in(answer: object) -> tuple[SessionInfo, ...]:
 
 
 class RemoteFeed:
-    """Subscribed while its reader keeps up, and again from its cursor once it has caught up."""
+    """A `Feed` over a connection, with a bounded buffer.
+
+    It unsubscribes when its reader lags, and subscribes again from its cursor once the buffer
+    has been read.
+    """
 
     def __init__(self, port: RemotePort, session_id: str, after: int) -> None:
         self.session_id = session_id

@@ -4,25 +4,38 @@ from typing import ClassVar
 
 
 class KandevError(Exception):
-    """The base of every error that kandev-trio raises."""
+    """The base of every error that kandev-trio raises.
+
+    A turn that fails raises nothing: its result has a `Failure`.
+
+    Attributes:
+        code: The name of this kind of error in the HTTP and WebSocket API.
+    """
 
     code: ClassVar[str] = "error"
 
 
 class InvalidRequest(KandevError):
-    """Bad usage or input. Nothing was changed."""
+    """An argument or setting is bad, or the request does not fit the session's state.
+
+    The message names the cause. Nothing was changed.
+    """
 
     code = "invalid_request"
 
 
 class NoSuchSession(KandevError):
-    """No session has that id or name."""
+    """No session has that id or name. It may have been removed."""
 
     code = "no_such_session"
 
 
 class Unavailable(KandevError):
-    """The daemon or its agent runtime is down or shutting down, or the connection was lost."""
+    """The supervisor cannot take the request.
+
+    It is shutting down, its agent runtime is down, no daemon runs, or the connection was lost.
+    In the last case, a request that was under way may still have been carried out.
+    """
 
     code = "unavailable"
 
@@ -34,13 +47,16 @@ class Unsupported(KandevError):
 
 
 class HomeLocked(KandevError):
-    """Another supervisor holds the home."""
+    """Another supervisor holds the home. Stop it, `connect` to it, or use another home."""
 
     code = "home_locked"
 
 
 class StoreError(KandevError):
-    """`state.db` cannot be read or written."""
+    """The home's database, `state.db`, cannot be opened, read or written.
+
+    The message names the cause, such as a full disk or a corrupt file.
+    """
 
     code = "store_error"
 

@@ -14,6 +14,7 @@ ENVELOPE = ("seq", "session_id", "turn_id", "at")
 
 
 def now() -> str:
+    """The current time in RFC 3339, in UTC, with microseconds."""
     return datetime.now(UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
 
 
@@ -35,7 +36,14 @@ class Failure:
 
 @value
 class Usage:
-    """Tokens and cost. What the agent did not report is None."""
+    """The tokens and cost of a turn or a session. What the agent did not report is None.
+
+    Attributes:
+        input_tokens: Tokens sent to the model.
+        output_tokens: Tokens that the model produced.
+        cost: The cost, in `currency`.
+        currency: The currency as the agent names it, such as `USD`.
+    """
 
     input_tokens: int | None = None
     output_tokens: int | None = None
@@ -45,6 +53,14 @@ class Usage:
 
 @value
 class PermissionOption:
+    """One of the answers that an agent offers to a permission request.
+
+    Attributes:
+        option_id: What to pass to `Session.respond`, or to return from `on_permission`.
+        name: The agent's label for it, to show to a person.
+        kind: `allow_once`, `allow_always`, `reject_once` or `reject_always`.
+    """
+
     option_id: str
     name: str
     kind: str
@@ -52,6 +68,14 @@ class PermissionOption:
 
 @value
 class PlanEntry:
+    """One step of an agent's plan.
+
+    Attributes:
+        content: What the step is.
+        status: As the agent gave it; usually `pending`, `in_progress` or `completed`.
+        priority: Usually `high`, `medium` or `low`; None if the agent gave none.
+    """
+
     content: str
     status: str
     priority: str | None = None
@@ -59,7 +83,19 @@ class PlanEntry:
 
 @value
 class Event:
-    """The base of all events. The journal fills in these four fields when it stores one."""
+    """The base of everything that `Session.events` and `Turn.events` give.
+
+    Events are frozen, nested JSON included; `to_json` gives plain dicts and lists. Tell them apart
+    with `isinstance` or by `type`, and pass over those that you do not know. The library only
+    ever gives its own classes, never your subclasses of them.
+
+    Attributes:
+        type: The event's name in JSON, such as `turn.ended`.
+        seq: Its position in its session: 1, 2, 3 and so on, with no gaps.
+        session_id: The id of its session.
+        turn_id: The id of its turn, or None outside a turn.
+        at: When it was recorded, in RFC 3339, in UTC.
+    """
 
     type: ClassVar[str]
     seq: int = 0
@@ -70,6 +106,13 @@ class Event:
 
 @value
 class TurnQueued(Event):
+    """A prompt was accepted. This is a turn's first event.
+
+    Attributes:
+        prompt: The whole text of the prompt.
+        attachments: The URI of each attached file.
+    """
+
     type = "turn.queued"
     prompt: str
     attachments: tuple[str, ...] = ()
@@ -77,11 +120,21 @@ class TurnQueued(Event):
 
 @value
 class TurnStarted(Event):
+    """The prompt goes to the agent. A turn that ends before that has no such event."""
+
     type = "turn.started"
 
 
 @value
 class TurnStalled(Event):
+    """The agent has gone silent in a turn. This is only a notice: the turn goes on.
+
+    Attributes:
+        seconds: How long it has been silent.
+        tool_call_id: The id of the newest open tool call, if there is one.
+        title: That call's title.
+    """
+
     type = "turn.stalled"
     seconds: float
     tool_call_id: str | None = None
@@ -90,6 +143,15 @@ class TurnStalled(Event):
 
 @value
 class TurnEnded(Event):
+    """A turn is over. This is its last event, and every turn has exactly one.
+
+    Attributes:
+        outcome: `completed`, `cancelled`, `stopped` or `failed`.
+        reason: Why: the agent's stop reason such as `end_turn`, who cancelled it such as `user`
+            or `timeout`, what stopped it such as `backend_shutdown`, or the error's code.
+        error: What went wrong, if the outcome is `failed`.
+    """
+
     type = "turn.ended"
     outcome: Outcome
     reason: str
@@ -98,6 +160,16 @@ class TurnEnded(Event):
 
 @value
 class AgentStarted(Event):
+    """An agent's process has started, and has opened its conversation.
+
+    Attributes:
+        execution_id: Names this process in its `AgentFailed` and `AgentStopped` events.
+        pid: Its process id.
+        resumed: Whether it loaded the session's earlier conversation.
+        environment: `client` if it got an environment that a client sent, or `daemon` if it
+            got the supervisor's.
+    """
+
     type = "agent.started"
     execution_id: str
     pid: int
@@ -107,6 +179,13 @@ class AgentStarted(Event):
 
 @value
 class AgentStopped(Event):
+    """An agent's process has ended. The session's next turn starts a new one.
+
+    Attributes:
+        execution_id: As in its `AgentStarted` event.
+        reason: Why, such as `idle`, `settings_changed` or `backend_shutdown`.
+    """
+
     type = "agent.stopped"
     execution_id: str
     reason: str
@@ -114,6 +193,13 @@ class AgentStopped(Event):
 
 @value
 class AgentFailed(Event):
+    """An agent failed. One that is stopped by a shutdown does not count as failed.
+
+    Attributes:
+        execution_id: Which process it was. One that could not start has no `AgentStarted`.
+        error: What went wrong, and what to do next.
+    """
+
     type = "agent.failed"
     execution_id: str
     error: Failure
@@ -121,7 +207,12 @@ class AgentFailed(Event):
 
 @value
 class AgentNotice(Event):
-    """Something about the agent that the person should know."""
+    """Something about the agent that a person should know, but that is no failure.
+
+    Attributes:
+        code: Its kind, such as `empty_answer`, `may_not_ask` or `provider_retry`.
+        message: The text to show.
+    """
 
     type = "agent.notice"
     code: str
@@ -130,7 +221,11 @@ class AgentNotice(Event):
 
 @value
 class AgentUpdate(Event):
-    """An update of a kind that we do not know, as it came."""
+    """An update that this version cannot interpret, kept so that nothing is lost.
+
+    Attributes:
+        raw: The agent's ACP update as it came, or the whole of an event of an unknown type.
+    """
 
     type = "agent.update"
     raw: Json
@@ -138,6 +233,13 @@ class AgentUpdate(Event):
 
 @value
 class MessageChunk(Event):
+    """A piece of the agent's answer. Join the pieces' `text` to get the answer.
+
+    Attributes:
+        text: The piece, or an empty string if it is not text.
+        content: The ACP content block of anything but text, such as an image; else None.
+    """
+
     type = "message.chunk"
     text: str
     content: Json = _left_out_if_none()
@@ -145,6 +247,13 @@ class MessageChunk(Event):
 
 @value
 class ThoughtChunk(Event):
+    """A piece of the agent's reasoning, which is no part of its answer.
+
+    Attributes:
+        text: The piece, or an empty string if it is not text.
+        content: The ACP content block of anything but text; else None.
+    """
+
     type = "thought.chunk"
     text: str
     content: Json = _left_out_if_none()
@@ -152,7 +261,16 @@ class ThoughtChunk(Event):
 
 @value
 class ToolUpdated(Event):
-    """`payload` is None when only the title, the status or appended output changed."""
+    """A tool call began or changed.
+
+    Attributes:
+        tool_call_id: The same in all the events of one call.
+        title: The agent's short description of the call.
+        status: `pending` or `in_progress`, and in the end `completed`, `failed` or `cancelled`.
+            A call that is still open when its turn ends is `cancelled`.
+        payload: The call's whole input and output, which replace the earlier payload. None if
+            only the title, the status or appended output changed.
+    """
 
     type = "tool.updated"
     tool_call_id: str
@@ -163,6 +281,13 @@ class ToolUpdated(Event):
 
 @value
 class ToolOutput(Event):
+    """A tool call produced more output.
+
+    Attributes:
+        tool_call_id: As in the call's `ToolUpdated` events.
+        text: What to append to the `output` of the call's last payload.
+    """
+
     type = "tool.output"
     tool_call_id: str
     text: str
@@ -170,6 +295,20 @@ class ToolOutput(Event):
 
 @value
 class PermissionRequested(Event):
+    """The agent asks whether it may make a tool call, and waits for the answer.
+
+    The session's `Policy`, an `on_permission` callback or `Session.respond` answers it. Exactly
+    one `PermissionResolved` follows.
+
+    Attributes:
+        permission_id: What to pass to `Session.respond`.
+        title: The agent's short description of the call.
+        options: The answers on offer. `option` finds one by its kind.
+        payload: What the call would do, such as its command or its diff.
+        tool_call_id: As in the call's `ToolUpdated` events, if it has any.
+        paths: Every file that the call names.
+    """
+
     type = "permission.requested"
     permission_id: str
     title: str
@@ -177,15 +316,27 @@ class PermissionRequested(Event):
     payload: Payload
     tool_call_id: str | None = None
     paths: tuple[str, ...] = ()
-    """Every file that the call names."""
 
     def option(self, kind: str) -> str | None:
-        """The id of the first option of this kind, such as `allow_once`, if there is one."""
+        """Return the id of the first option of this kind, or None if the agent offers none.
+
+        Args:
+            kind: `allow_once`, `allow_always`, `reject_once` or `reject_always`.
+        """
         return next((option.option_id for option in self.options if option.kind == kind), None)
 
 
 @value
 class PermissionResolved(Event):
+    """A permission request was answered or cancelled.
+
+    Attributes:
+        permission_id: As in its `PermissionRequested` event.
+        option_id: The option that was chosen, or None if the request was cancelled.
+        by: `user` (which includes `on_permission`), `policy`, `timeout`, or what cancelled it,
+            such as `cancel` or `backend_shutdown`.
+    """
+
     type = "permission.resolved"
     permission_id: str
     option_id: str | None
@@ -194,13 +345,30 @@ class PermissionResolved(Event):
 
 @value
 class PlanUpdated(Event):
+    """The agent made or changed its plan.
+
+    Attributes:
+        entries: The whole plan, which replaces the earlier one.
+    """
+
     type = "plan.updated"
     entries: tuple[PlanEntry, ...]
 
 
 @value
 class UsageUpdated(Event):
-    """The session's totals so far, and how full the agent's context is."""
+    """The session's totals so far, and how full the agent's context is.
+
+    What the agent did not report is None.
+
+    Attributes:
+        input_tokens: Tokens sent to the model, in all turns.
+        output_tokens: Tokens that the model produced, in all turns.
+        cost: The cost of all turns, in `currency`.
+        currency: The currency as the agent names it, such as `USD`.
+        context_used: How many tokens the context holds now.
+        context_size: How many it can hold.
+    """
 
     type = "usage.updated"
     input_tokens: int | None = None
@@ -213,7 +381,14 @@ class UsageUpdated(Event):
 
 @value
 class SessionUpdated(Event):
-    """Only what changed is set."""
+    """The agent changed something about its conversation. What did not change is None.
+
+    Attributes:
+        title: The agent's title for the conversation.
+        mode: The id of its current mode.
+        options: Its settings, as ACP's `configOptions`.
+        commands: Its slash commands, as ACP's `availableCommands`.
+    """
 
     type = "session.updated"
     title: str | None = _left_out_if_none()

@@ -32,6 +32,7 @@ _SECRET_SHAPES = re.compile(
 
 
 def mask(text: str, secrets: Iterable[str] = ()) -> str:
+    """Replace each of `secrets`, and whatever has the shape of a key or token, with `MASK`."""
     for secret in secrets:
         text = text.replace(secret, MASK)
     return _SECRET_SHAPES.sub(lambda found: found[found.lastindex or 0] + MASK, text)
@@ -46,7 +47,10 @@ def secrets_in(env: Mapping[str, str], servers: Iterable[McpServer]) -> list[str
 
 
 def mcp_secrets(servers: Mapping[str, McpServer]) -> list[str]:
-    """What is masked in all that an agent sends. A transcript must stay true, so few are."""
+    """The MCP credentials to mask in everything that an agent sends, longest first.
+
+    Stricter than `secrets_in`, because masking an ordinary word would corrupt the transcript.
+    """
     found = {
         text
         for server in servers.values()

@@ -8,7 +8,15 @@ from kandev_trio.model.values import Json, value
 
 @value
 class Payload:
-    """The base of the payload kinds. `truncated` says that a field was cut at its limit."""
+    """What a tool call does, in the same shape whichever agent made it.
+
+    This is the base of the payloads of `ToolUpdated` and `PermissionRequested`. Tell them apart
+    with `isinstance` or by `kind`. A field is None or empty until the agent reports it.
+
+    Attributes:
+        kind: The payload's name in JSON, such as `shell`.
+        truncated: Whether a field was cut at its limit of 256 KiB.
+    """
 
     kind: ClassVar[str]
     truncated: bool = False
@@ -16,7 +24,14 @@ class Payload:
 
 @value
 class Diff:
-    """One change to a file. `old_text` is None for a new file."""
+    """One change to a file, in an `EditPayload`.
+
+    Attributes:
+        path: The file.
+        old_text: The text that is replaced, which may be the whole file or a part of it. None
+            for a new file, or if the agent does not say.
+        new_text: The text that takes its place.
+    """
 
     path: str
     old_text: str | None = None
@@ -25,6 +40,13 @@ class Diff:
 
 @value
 class ReadPayload(Payload):
+    """A tool call that reads a file.
+
+    Attributes:
+        path: The file, or the first if the call names several.
+        output: What was read, as the agent reports it.
+    """
+
     kind = "read"
     path: str | None = None
     output: str = ""
@@ -32,6 +54,14 @@ class ReadPayload(Payload):
 
 @value
 class EditPayload(Payload):
+    """A tool call that creates, changes, moves or deletes files.
+
+    Attributes:
+        path: The file, or the first if the call names several.
+        diffs: The changes, as far as the agent reports them.
+        output: What the tool said.
+    """
+
     kind = "edit"
     path: str | None = None
     diffs: tuple[Diff, ...] = ()
@@ -40,6 +70,14 @@ class EditPayload(Payload):
 
 @value
 class ShellPayload(Payload):
+    """A tool call that runs a command.
+
+    Attributes:
+        command: The command line.
+        output: What it has printed so far.
+        exit_status: None while it runs, or if the agent does not report one.
+    """
+
     kind = "shell"
     command: str = ""
     output: str = ""
@@ -48,6 +86,14 @@ class ShellPayload(Payload):
 
 @value
 class SearchPayload(Payload):
+    """A tool call that searches for files, or in them.
+
+    Attributes:
+        query: The text or pattern that is searched for.
+        path: The file or folder that is searched.
+        output: What was found.
+    """
+
     kind = "search"
     query: str | None = None
     path: str | None = None
@@ -56,6 +102,14 @@ class SearchPayload(Payload):
 
 @value
 class FetchPayload(Payload):
+    """A tool call that fetches a page or searches the web.
+
+    Attributes:
+        url: The address that is fetched.
+        query: The search terms, if it is a search.
+        output: What came back.
+    """
+
     kind = "fetch"
     url: str | None = None
     query: str | None = None
@@ -64,6 +118,14 @@ class FetchPayload(Payload):
 
 @value
 class SubagentPayload(Payload):
+    """A tool call that hands a task to another agent.
+
+    Attributes:
+        description: A short name for the task.
+        prompt: What the other agent was told.
+        output: What it answered.
+    """
+
     kind = "subagent"
     description: str | None = None
     prompt: str | None = None
@@ -72,7 +134,12 @@ class SubagentPayload(Payload):
 
 @value
 class GenericPayload(Payload):
-    """A tool that has no kind of its own: its input and output as the agent sent them."""
+    """A tool call that has no kind of its own, such as most calls to MCP servers.
+
+    Attributes:
+        input: Its arguments, as the agent sent them: any JSON, frozen.
+        output: Its result, likewise.
+    """
 
     kind = "generic"
     input: Json = None
@@ -81,7 +148,12 @@ class GenericPayload(Payload):
 
 @value
 class MiscPayload(Payload):
-    """A step that is no tool in the usual sense, such as thinking or switching mode."""
+    """A step that is no tool in the usual sense, such as thinking or switching mode.
+
+    Attributes:
+        details: A frozen mapping of ACP's `tool_kind`, the `input` and the `output`. For a
+            payload of a kind that this version does not know, it is that whole payload.
+    """
 
     kind = "misc"
     details: Json = None

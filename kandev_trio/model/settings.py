@@ -9,6 +9,17 @@ from kandev_trio.model.values import value
 
 
 class Policy(StrEnum):
+    """How a session answers its agent's permission requests. Each member equals its string.
+
+    A policy never picks an "always" option, and answers only what the agent asks about.
+
+    Attributes:
+        ASK: Leave every request to a person or to `on_permission`.
+        READS: Allow reading and searching under the session's folder, and ask about the rest.
+        ALLOW: Allow every request at once.
+        DENY: Deny every request at once.
+    """
+
     ASK = "ask"
     READS = "reads"
     ALLOW = "allow"

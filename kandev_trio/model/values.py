@@ -48,6 +48,7 @@ class FrozenMap(Mapping[str, Json]):
 
 
 def freeze(item: Json, depth: int = 0) -> Json:
+    """Copy JSON into tuples and `FrozenMap`s. What is nested too deeply becomes `TOO_DEEP`."""
     if type(item) in _SCALARS or type(item) is FrozenMap:
         return item
     if depth >= limits.JSON_DEPTH:
@@ -80,9 +81,11 @@ def value(cls: type[T]) -> type[T]:
 
 
 def evolve(item: T, **changes: Any) -> T:
+    """Return a copy of a value with these fields changed."""
     changed: T = attrs.evolve(cast(Any, item), **changes)
     return changed
 
 
 def fields(cls: type) -> tuple["attrs.Attribute[Any]", ...]:
+    """The fields of a value class."""
     return cast("tuple[attrs.Attribute[Any], ...]", attrs.fields(cls))

@@ -18,6 +18,7 @@ _IMAGE_TYPES = {
 
 
 def decode_text(data: bytes, source: str) -> str:
+    """Decode UTF-8, with or without a BOM and with any newlines. `source` names it in errors."""
     try:
         return io.StringIO(data.decode("utf-8-sig"), newline=None).read()
     except UnicodeDecodeError as error:
@@ -26,10 +27,12 @@ def decode_text(data: bytes, source: str) -> str:
 
 
 def read_text(path: Path) -> str:
+    """Read a UTF-8 file, or raise InvalidRequest naming the cause."""
     return decode_text(_read(path), str(path))
 
 
 def read_attachment(path: Path) -> Attachment:
+    """Read an image, known by its suffix, or a text file. Raises InvalidRequest for all else."""
     uri = path.absolute().as_uri()
     if media_type := _IMAGE_TYPES.get(path.suffix.lower()):
         return Attachment(

@@ -19,9 +19,11 @@ class Changes:
         self._waiters.unpark_all()
 
     async def wait(self) -> None:
+        """Wait for the next `notify`. An earlier one is not remembered."""
         await self._waiters.park()
 
     async def until(self, condition: Callable[[], object]) -> None:
+        """Wait until `condition` holds. If it holds already, this is not a checkpoint."""
         while not condition():
             await self._waiters.park()
 
@@ -39,6 +41,7 @@ class BulkLane:
         self._lock = trio.StrictFIFOLock()
 
     async def take_turn(self, size: int) -> None:
+        """Wait behind the other large batches, if this one of `size` bytes is large."""
         if size > self._SMALL_BYTES:
             await self._lock.acquire()
             self._lock.release()
@@ -58,6 +61,7 @@ class Outbox(Generic[T]):
         self._back_pressure = True
 
     def put(self, item: T) -> None:
+        """Queue an item without waiting. After `close` it is dropped."""
         if not self._closed:
             if not self._items:
                 self._filled.notify()
@@ -70,6 +74,7 @@ class Outbox(Generic[T]):
         self.lift_back_pressure()
 
     def lift_back_pressure(self) -> None:
+        """From now on, `taken` does not wait."""
         self._back_pressure = False
         self._taken.notify()
 

@@ -27,7 +27,7 @@ _SIZES: dict[str, Any] = {"max_message_size": 1 << 30, "receive_buffer_size": 25
 
 
 class HandshakeFailed(OSError):
-    pass
+    """The peer refused, garbled or abandoned the WebSocket handshake."""
 
 
 class _Reader:
@@ -118,5 +118,6 @@ async def send_lines(socket: WebSocketConnection, outbox: Outbox[bytes]) -> None
 
 
 def bears_token(headers: Iterable[tuple[bytes, bytes]], token: str) -> bool:
+    """Whether the `Authorization` header has this bearer token, compared in constant time."""
     scheme, _, offered = dict(headers).get(b"authorization", b"").partition(b" ")
     return scheme.lower() == b"bearer" and hmac.compare_digest(offered.strip(), token.encode())

@@ -11,12 +11,29 @@ __all__ = ["ScriptedAgent"]
 
 
 class ScriptedAgent:
-    """Speaks real ACP from its own process, does what its scripts say, and keeps a record.
+    """An agent with no model behind it, which does what its scripts say and keeps a record.
 
-    A script is text with one step a line, such as "/say Hello\\n/hang". The agent runs the first
-    of `replies` whose key occurs in the prompt; failing that, a prompt that starts with "/" is
-    its own script. `on` holds scripts for other moments: a method's name, such as "session/new"
-    or "session/cancel", or "eof". docs/testing.md lists the steps.
+    It speaks real ACP from its own process, and needs no account or network:
+
+        agent = ScriptedAgent(tmp_path / "agent", replies={"deploy": "/ask make\\n/say Bye"})
+        session = await supervisor.create_session(command=agent.command)
+
+    A script is text with one step a line, such as `/say TEXT`, `/ask COMMAND`, `/hang`,
+    `/error CODE MESSAGE` or `/exit`; docs/testing.md lists them all. A mistake in a script becomes
+    an error answer that quotes the line.
+
+    Args:
+        folder: Where it keeps its scripts, conversations and record. It is created if need be.
+            Give each agent its own.
+        replies: Scripts for prompts. The first whose key occurs in the prompt is run. Failing
+            that, a prompt that starts with `/` is its own script, and any other gets `/introduce`.
+        on: Scripts for other moments: an ACP method such as `session/new` or `session/cancel`,
+            or `eof` for the end of its input.
+        capabilities: Its `agentCapabilities`. By default it can load and close conversations,
+            and takes images and embedded text.
+
+    Raises:
+        OSError: `folder` cannot be written.
     """
 
     def __init__(
@@ -38,14 +55,20 @@ class ScriptedAgent:
 
     @property
     def command(self) -> list[str]:
-        """For `create_session(command=...)`."""
+        """The command that starts the agent, for `create_session(command=...)`."""
         return [sys.executable, "-IS", str(Path(__file__).with_name("agent.py")), str(self._folder)]
 
     def received(self, method: str | None = None) -> list[dict[str, Any]]:
-        """The JSON-RPC messages that its processes have read, in order: all, or one method's."""
+        """Return the JSON-RPC messages that the agent has read, in order and across restarts.
+
+        Args:
+            method: Only those of this method, such as `session/new`. By default all of them,
+                including the answers to its own requests.
+        """
         record = self._folder / "received.jsonl"
         lines = record.read_bytes().split(b"\n")[:-1] if record.exists() else []
         return [each for each in map(json.loads, lines) if method in (None, each.get("method"))]
 
     def prompts(self) -> list[str]:
+        """Return the text of each prompt that the agent has read, in order, without attachments."""
         return [each["params"]["prompt"][0]["text"] for each in self.received("session/prompt")]

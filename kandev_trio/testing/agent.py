@@ -37,6 +37,8 @@ class Interrupted(Exception):
 
 
 class Agent:
+    """Answers ACP on stdin and stdout by running scripts. With no `script.json` it is the demo."""
+
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         script_file = folder / "script.json"
@@ -98,6 +100,7 @@ class Agent:
         self.answer(**self.usual_answer(method))
 
     def usual_answer(self, method: str) -> dict[str, Json]:
+        """The result or error for a request that its script left unanswered."""
         settings = {
             "modes": {
                 "currentModeId": MODES[0],
@@ -146,6 +149,7 @@ class Agent:
         return prompt if prompt.startswith("/") else "/introduce"
 
     def play(self, script: str) -> None:
+        """Run a script's steps. A mistake in one ends the script with an error answer."""
         for line in filter(None, map(str.lstrip, script.split("\n"))):
             name, _, argument = line.partition(" ")
             known = STEPS if not self.is_demo else DEMO_STEPS
@@ -179,6 +183,7 @@ class Agent:
         self.write(json.dumps({"jsonrpc": "2.0", **message}).encode() + b"\n")
 
     def answer(self, **outcome: Json) -> None:
+        """Answer the current request with `result=` or `error=`, unless that has been done."""
         request, self.unanswered = self.unanswered, None
         if request is self.prompt_request:
             self.prompt_request = None
@@ -195,6 +200,7 @@ class Agent:
         self.chunk("agent_message_chunk", text)
 
     def request(self, message: Json) -> Json:
+        """Send a request to the client, and wait for its response."""
         self.send(**message)
         self.wait(None, lambda: message["id"] in self.answers)
         return self.answers.pop(message["id"])
@@ -268,6 +274,7 @@ class Agent:
 
 
 def unescaped(text: str) -> bytes:
+    """The bytes that `text` stands for, with Python's backslash escapes."""
     return text.encode().decode("unicode_escape").encode("latin-1")
 
 

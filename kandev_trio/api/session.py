@@ -1,0 +1,203 @@
+"""A session as a Python program holds it, alike in process and over a connection."""
+
+import os
+from collections.abc import AsyncIterator, Iterable
+from pathlib import Path
+from typing import TypeVar
+
+from kandev_trio.api.port import Port
+from kandev_trio.api.turn import EventStream, Turn
+from kandev_trio.model import codec
+from kandev_trio.model import requests as r
+from kandev_trio.model.errors import InvalidRequest
+from kandev_trio.model.events import Event, Failure, PermissionRequested, Usage
+from kandev_trio.model.info import SessionInfo, TurnInfo
+from kandev_trio.model.outcome import SessionState
+from kandev_trio.model.prompts import check_prompt
+from kandev_trio.model.values import Json
+from kandev_trio.support.files import read_attachment
+from kandev_trio.support.home import StrPath
+
+R = TypeVar("R")
+
+
+def make_request(cls: type[R], what: str, **fields: Json) -> R:
+    """Build a request from a caller's arguments, or raise InvalidRequest naming `what`."""
+    return codec.validate(fields, cls, what)
+
+
+class Session:
+    """One conversation with one agent in one folder.
+
+    `Client.create_session`, `Client.session` and `Client.sessions` give you sessions; do not
+    construct one. A session is stored, so it outlives its agent's process and the supervisor.
+
+    The properties keep up by themselves, and never wait or raise. Once the session has been
+    removed they keep the values that this object saw last, and the methods raise `NoSuchSession`.
+    The methods also raise `StoreError` if the store fails, and `Unavailable` if the connection to
+    the daemon is lost.
+    """
+
+    def __init__(self, port: Port, info: SessionInfo) -> None:
+        self._port = port
+        self._info = info
+
+    @property
+    def info(self) -> SessionInfo:
+        """All that is known of the session now, as one frozen value."""
+        self._info = self._port.latest(self.id) or self._info
+        return self._info
+
+    @property
+    def id(self) -> str:
+        """The session's id, which its events have as `session_id`."""
+        return self._info.id
+
+    @property
+    def name(self) -> str:
+        """The name that it was given, or a generated one. It is unique in its home."""
+        return self._info.name
+
+    @property
+    def agent(self) -> str:
+        """The agent's name, or the program's file name if the session was given a `command`."""
+        return self._info.agent
+
+    @property
+    def cwd(self) -> str:
+        """The absolute path of the folder in which the agent works, inside its worktree if any."""
+        return self._info.cwd
+
+    @property
+    def state(self) -> SessionState:
+        """`running` while a turn is queued or running.
+
+        Otherwise `failed` or `stopped` if that is how its last turns were interrupted, else `idle`.
+        """
+        return self.info.state
+
+    @property
+    def last_agent_error(self) -> Failure | None:
+        """Why the session is `failed`, or None in any other state."""
+        return self.info.last_agent_error
+
+    @property
+    def last_turn(self) -> TurnInfo | None:
+        """The latest turn, which may still be open, or None before the first prompt."""
+        return self.info.last_turn
+
+    @property
+    def pending_permissions(self) -> tuple[PermissionRequested, ...]:
+        """The permission requests that wait for an answer, oldest first. See `respond`."""
+        return self.info.pending_permissions
+
+    @property
+    def last_seq(self) -> int:
+        """The `seq` of the latest known event. Pass it to `events` to skip the history."""
+        return self.info.last_seq
+
+    @property
+    def usage(self) -> Usage:
+        """The tokens and cost of all its turns, as far as the agent reports them."""
+        return self.info.usage
+
+    async def prompt(
+        self, text: str, *, timeout: float | None = None, attachments: Iterable[StrPath] = ()
+    ) -> Turn:
+        """Queue a prompt, and return its turn once it is stored.
+
+        Prompts run one at a time, in order, and start the agent if need be. On a `stopped` or
+        `failed` session, a new prompt supersedes the interrupted turns; to keep them, `resume`.
+
+        Args:
+            text: What to say to the agent, up to 4 MiB.
+            timeout: Cancel the turn this many seconds after it has started.
+            attachments: Paths of UTF-8 text files and images, which are read at once. With the
+                text they may have up to 20 MiB.
+
+        Raises:
+            InvalidRequest: An argument is bad, a file cannot be attached, or the queue is full.
+            Unavailable: The supervisor is shutting down, or its agent runtime is down.
+        """
+        if isinstance(attachments, (str, os.PathLike)):
+            raise InvalidRequest("attachments must be a list of paths")
+        files = [codec.to_json(read_attachment(Path(path))) for path in attachments]
+        fields = {"prompt": text, "timeout": timeout, "attachments": files}
+        request = make_request(r.SendPrompt, "prompt", session_id=self.id, **fields)
+        # Here too, because an oversized frame would cost a client its connection.
+        check_prompt(request.prompt, request.attachments)
+        r.check_seconds(request.timeout, "timeout")
+        return Turn(self._port, (await self._port.call(request)).turn)
+
+    async def cancel(self) -> None:
+        """Cancel the running turn and those queued behind it.
+
+        It returns once the cancel is stored, which may be before the agent has stopped work: use
+        `Turn.wait` for that. It is no error if nothing is running.
+        """
+        await self._port.call(r.CancelTurns(session_id=self.id))
+
+    async def resume(self, *, fresh: bool = False) -> list[Turn]:
+        """Continue the turns that were interrupted by a failure or a shutdown.
+
+        The agent is asked to go on with the turn that it had begun, and is then sent the prompts
+        that never reached it.
+
+        Args:
+            fresh: Do so in a new conversation, for when the old one is full or cannot be loaded.
+
+        Returns:
+            The new turns in order, or an empty list if there is nothing to resume.
+
+        Raises:
+            Unavailable: The supervisor is shutting down, or its agent runtime is down.
+        """
+        resumed = await self._port.call(r.ResumeSession(session_id=self.id, fresh=fresh))
+        return [Turn(self._port, turn) for turn in resumed.turns]
+
+    async def respond(self, permission_id: str, option_id: str | None) -> None:
+        """Answer one of `pending_permissions`.
+
+        Args:
+            permission_id: The request's `permission_id`.
+            option_id: The id of one of its `options`, which `PermissionRequested.option` finds
+                by kind, or None to cancel the request.
+
+        Raises:
+            InvalidRequest: The request is not waiting, or does not offer that option.
+            Unavailable: The supervisor is shutting down.
+        """
+        fields = {"permission_id": permission_id, "option_id": option_id}
+        await self._port.call(make_request(r.Respond, "respond", session_id=self.id, **fields))
+
+    async def remove(self, *, force: bool = False) -> None:
+        """Stop the agent, and delete the session, its events and its worktree.
+
+        Args:
+            force: Cancel its open turns, and discard unsaved or unmerged work in its worktree.
+
+        Raises:
+            InvalidRequest: Without `force`, it is running or work would be lost.
+            Unavailable: The supervisor is shutting down.
+        """
+        self._info = self.info  # The port is about to forget it.
+        await self._port.call(r.RemoveSession(session_id=self.id, force=force))
+
+    def events(self, after: int = 0) -> AsyncIterator[Event]:
+        """Iterate over the session's events: first the stored ones, then each as it happens.
+
+        The iteration ends when the supervisor stops. The iterator needs no closing: it is safe to
+        `break` out of or to cancel. A slow reader loses nothing, and holds nobody up.
+
+        Args:
+            after: Start with the event after this `seq`. With 0 you get the whole history.
+
+        Raises:
+            NoSuchSession: The session has been removed.
+            Unavailable: The connection to the daemon was lost.
+            StoreError: The events cannot be read.
+        """
+        return EventStream(self._port.feed(self.id, max(after, 0)))
+
+    def __repr__(self) -> str:
+        return f"<Session {self.name!r} {self.state}>"

@@ -1,0 +1,111 @@
+"""A turn as a Python program holds it, and the iterator over stored and live events."""
+
+from collections import deque
+from collections.abc import AsyncIterator
+
+import trio
+
+from kandev_trio.api.port import Feed, Port
+from kandev_trio.model import codec
+from kandev_trio.model.errors import Unavailable
+from kandev_trio.model.events import Event, TurnEnded
+from kandev_trio.model.info import TurnInfo, TurnResult, result_of
+from kandev_trio.model.values import Json
+
+
+class EventStream:
+    """The events of a feed, or with `turn_id` those of one turn.
+
+    An iterator, not a generator, so that it is safe to `break` out of or to cancel.
+    """
+
+    def __init__(self, feed: Feed, turn_id: str | None = None) -> None:
+        self._feed = feed
+        self._turn_id = turn_id
+        self._page: deque[Json] = deque()
+        self._finished = False
+
+    def __aiter__(self) -> "EventStream":
+        return self
+
+    async def __anext__(self) -> Event:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        while not self._page:
+            if self._finished:
+                raise StopAsyncIteration
+            page = await self._feed.next_page()
+            if not page and self._turn_id:
+                raise Unavailable("the supervisor stopped before the turn's end could be read")
+            self._finished = not page
+            self._page.extend(each for each in page if self._turn_id in (None, each["turn_id"]))
+        event = codec.structure_event(self._page.popleft())
+        if self._turn_id and isinstance(event, TurnEnded):
+            self._finished = True
+        return event
+
+
+class Turn:
+    """One prompt and the agent's work on it.
+
+    `Session.prompt` and `Session.resume` give you turns; do not construct one. A turn runs
+    whether or not you wait for it, and ends exactly once.
+    """
+
+    def __init__(self, port: Port, info: TurnInfo) -> None:
+        self._port = port
+        self._info = info
+        self._ending = port.follow(info, text=True)
+
+    @property
+    def id(self) -> str:
+        """The turn's id, which its events have as `turn_id`."""
+        return self._info.id
+
+    @property
+    def session_id(self) -> str:
+        """The id of the session that the turn belongs to."""
+        return self._info.session_id
+
+    @property
+    def done(self) -> trio.Event:
+        """A `trio.Event` that is set once `wait` would return or raise at once.
+
+        It is set at the latest when the `open_supervisor` or `connect` block has been left.
+        """
+        return self._ending.done
+
+    @property
+    def result(self) -> TurnResult | None:
+        """How the turn ended, without waiting.
+
+        None until the turn has ended, and also if its end could not be stored or received.
+        """
+        return result_of(self._ending.turn, self._ending.text) if self._ending.turn else None
+
+    async def wait(self) -> TurnResult:
+        """Wait for the turn to end, and return its outcome, text and usage.
+
+        A turn that failed, was cancelled or was stopped is a result, not an exception. Any number
+        of tasks may wait. Cancelling this call leaves the turn running; see `Session.cancel`.
+
+        Raises:
+            Unavailable: The connection to the daemon ended first.
+            StoreError: The turn's end could not be stored.
+        """
+        return result_of(await self._ending.wait(), self._ending.text)
+
+    def events(self) -> AsyncIterator[Event]:
+        """Iterate over this turn's events, from `TurnQueued` to `TurnEnded`.
+
+        Each call starts from the first event, so nothing is missed by calling late. The iterator
+        needs no closing: it is safe to `break` out of or to cancel.
+
+        Raises:
+            NoSuchSession: The session has been removed.
+            Unavailable: The supervisor or the connection ended before the last event was read.
+            StoreError: The events cannot be read.
+        """
+        return EventStream(self._port.feed(self.session_id, self._info.first_seq - 1), self.id)
+
+    def __repr__(self) -> str:
+        return f"<Turn {self.id}>"
