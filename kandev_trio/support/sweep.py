@@ -8,18 +8,27 @@ of ours, or by being in a process session that one of ours leads.
 import logging
 import os
 import signal
+import time
 from collections import defaultdict
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 
 import psutil
 import trio
+from trio.lowlevel import RunVar, enable_ki_protection
+
+from kandev_trio.support.descriptors import is_shortage
+from kandev_trio.support.tasks import background
 
 log = logging.getLogger(__name__)
 
 TAG_VARIABLE = "KANDEV_TRIO_EXECUTION"
 _POLL_SECONDS = 0.005
 _KILL_SECONDS = 0.4
+_RETRY_SECONDS = 0.02
+# Reading a process that is stuck in the kernel can block for ever.
+_LOOK_SECONDS = 10
+_LONGEST_PAUSE_SECONDS = 0.02
 _LISTINGS = 2
 EXEC_SECONDS = 0.1
 
@@ -29,22 +38,51 @@ def covers(tag: str, found: str) -> bool:
     return bool(tag) and (found == tag or found.startswith(tag + "/"))
 
 
-class Table:
-    """One look at every live process."""
+@contextmanager
+def _passing_over(pid: int) -> Iterator[None]:
+    """Trouble with one process is no reason to miss the rest. A shortage would hide them all."""
+    try:
+        yield
+    except psutil.Error:
+        pass  # It has ended, or is another user's.
+    except Exception as error:  # On macOS psutil can even raise SystemError.
+        if is_shortage(error):
+            raise
+        log.debug("cannot read process %d: %r", pid, error)
 
-    def __init__(self) -> None:
+
+class Table:
+    """One look at every live process. Making one blocks, and raises OSError if it cannot look.
+
+    With `failure`, it stands for a look that failed for that reason, and is empty. Half a table
+    would be unsafe: it could lack the ancestors that must be spared.
+    """
+
+    def __init__(self, failure: str | None = None) -> None:
+        self.failure = failure
         self._processes: dict[int, psutil.Process] = {}
         self._parents: dict[int, int] = {}
         self._tags: dict[int, str] = {}
         self._dependants: dict[int, list[int]] = defaultdict(list)
         self._in_exec: list[psutil.Process] = []
+        self._unread: set[int] = set()
+        if failure is None:
+            self._read_all()
+
+    def _read_all(self) -> None:
         listed: set[int] = set()
         for _ in range(_LISTINGS):  # One that forks and exits as we read leaves a new pid.
             new = set(psutil.pids()) - listed
             listed |= new
             for pid in new:
-                with suppress(psutil.Error, OSError):
-                    self._read(pid)
+                self._unread.add(pid)
+                with _passing_over(pid):
+                    with suppress(psutil.NoSuchProcess, ProcessLookupError):
+                        self._read(pid)
+                    self._unread.remove(pid)
+        deadline = time.monotonic() + EXEC_SECONDS
+        while not self._settle() and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)  # Nothing reports the end of an exec.
 
     def _read(self, pid: int) -> None:
         session = os.getsid(pid)
@@ -61,7 +99,7 @@ class Table:
 
     def _read_tag(self, process: psutil.Process) -> bool:
         """False if it is too early to tell: for a moment in `exec`, a process shows nothing."""
-        with suppress(psutil.Error, OSError):
+        with _passing_over(process.pid):
             if not (environment := process.environ()):
                 words, environment = process.cmdline(), process.environ()
                 if not environment:
@@ -70,7 +108,7 @@ class Table:
                 self._tags[process.pid] = tag
         return True
 
-    def settle(self) -> bool:
+    def _settle(self) -> bool:
         """Look again at those that were in `exec`. Return whether every tag is known now."""
         self._in_exec = [process for process in self._in_exec if not self._read_tag(process)]
         return not self._in_exec
@@ -86,7 +124,7 @@ class Table:
         known = {*known, leader} if leader else set(known)
         todo = [pid for pid, found in self._tags.items() if covers(tag, found)]
         todo += [process.pid for process in known if self._processes.get(process.pid) == process]
-        if leader and leader.pid not in self._processes:
+        if leader and leader.pid not in self._processes and leader.pid not in self._unread:
             # The kernel reuses no pid that still names a session, so these are the leader's.
             todo += self._dependants[leader.pid]
 
@@ -111,21 +149,67 @@ class Scanner:
     """Lets sweeps that run at once share a look, which costs as much as the machine is busy."""
 
     def __init__(self) -> None:
-        self._latest: Table | None = None
+        self._lock = trio.Lock()
+        self._looks_begun = 0
+        self._latest: tuple[int, Table] | None = None
 
+    @enable_ki_protection
     async def look(self) -> Table:
-        """A table that was read after this call was made."""
-        too_old = self._latest
-        await trio.lowlevel.cancel_shielded_checkpoint()
-        if self._latest is None or self._latest is too_old:
-            self._latest = Table()
-        table = self._latest
-        with trio.move_on_after(EXEC_SECONDS, shield=True):
-            while not table.settle():  # noqa: ASYNC110 (nothing reports the end of an exec)
-                await trio.sleep(_POLL_SECONDS)
-        return table
+        """A table that was read wholly after this call was made. It is shielded, and bounded."""
+        too_old = self._looks_begun
+        with trio.move_on_after(_LOOK_SECONDS, shield=True):
+            async with self._lock:
+                if self._latest is None or self._latest[0] <= too_old:
+                    self._looks_begun += 1
+                    self._latest = self._looks_begun, await _read_in_thread()
+                return self._latest[1]
+        return Table(failure=f"no answer within {_LOOK_SECONDS} s")
 
 
+_default_scanner: RunVar[Scanner] = RunVar("default_scanner")
+
+
+def _scanner_of_this_run() -> Scanner:
+    try:
+        return _default_scanner.get()
+    except LookupError:
+        _default_scanner.set(scanner := Scanner())
+        return scanner
+
+
+async def _read_in_thread() -> Table:
+    async with background() as nursery:
+        nursery.start_soon(_share_the_interpreter)
+        # A limiter of its own, because a host program may have filled Trio's.
+        limiter = trio.CapacityLimiter(1)
+        try:
+            table = await trio.to_thread.run_sync(_read, abandon_on_cancel=True, limiter=limiter)
+        except RuntimeError:  # No thread can start. An agent that forks without end does that.
+            table = _read()
+    return table
+
+
+def _read() -> Table:
+    try:
+        return Table()
+    except OSError as error:
+        return Table(failure=error.strerror or repr(error))
+
+
+@enable_ki_protection
+async def _share_the_interpreter() -> None:
+    """Pause Trio's thread for as long as it has just worked, which is no time if it is idle.
+
+    A look makes thousands of system calls, and after each must win the GIL back. Against a thread
+    that is busy with a flood, that would stretch it from milliseconds to many seconds.
+    """
+    while True:
+        before = time.thread_time()
+        await trio.sleep(_POLL_SECONDS)
+        time.sleep(min(time.thread_time() - before, _LONGEST_PAUSE_SECONDS))
+
+
+@enable_ki_protection
 async def sweep(
     tag: str,
     known: Iterable[psutil.Process] = (),
@@ -135,34 +219,60 @@ async def sweep(
 ) -> None:
     """End what `Table.find` finds: SIGTERM first if there is any patience, then SIGKILL.
 
-    It looks again after each round, for what was forked meanwhile. It is shielded, and bounded.
+    It looks again after each round, for what was forked meanwhile, and after a look that failed.
+    It is shielded, and bounded. What it cannot do in that time it logs as a warning.
     """
-    look = (scanner or Scanner()).look
-    found = (await look()).find(tag, known, leader)
+    look = (scanner or _scanner_of_this_run()).look
+    suspects = set(known)
+
+    async def search() -> tuple[set[psutil.Process], str | None]:
+        table = await look()
+        found = table.find(tag, suspects, leader)
+        suspects.update(found)  # A later look may fail, or no longer show whose they are.
+        return found, table.failure
+
+    found, failure = await search()
     if found and patience > 0:
         with trio.move_on_after(patience, shield=True):
             await _end(found, signal.SIGTERM)
-        found = (await look()).find(tag, found, leader)
+        found, failure = await search()
     with trio.move_on_after(_KILL_SECONDS, shield=True):
-        while found:
+        while found or failure:
+            if failure:
+                await trio.sleep(_RETRY_SECONDS)
+            else:
+                await _end(found, signal.SIGKILL)
+            found, failure = await search()
+    if found:  # A slow look may have used up the time. What it found still gets its signal.
+        with trio.move_on_after(_RETRY_SECONDS, shield=True):
             await _end(found, signal.SIGKILL)
-            found = (await look()).find(tag, found, leader)
-    if survivors := sorted(process.pid for process in found if _is_alive(process)):
+    if failure:
+        log.warning("cannot look for processes to end, so some may be left: %s", failure)
+    elif survivors := sorted(process.pid for process in found if _is_alive(process)):
         log.warning("these processes have not ended after SIGKILL: %s", survivors)
 
 
 async def _end(processes: set[psutil.Process], how: signal.Signals) -> None:
-    for process in processes:
-        with suppress(psutil.Error):
-            process.send_signal(how)  # psutil checks first that the pid is still this process
-    await trio.lowlevel.checkpoint()
-    for process in processes:
+    signalled = [process for process in processes if _send(process, how)]
+    await trio.sleep(0 if len(signalled) == len(processes) else _RETRY_SECONDS)
+    for process in signalled:
         while _is_alive(process):  # noqa: ASYNC110 (only a parent can wait for a process)
             await trio.sleep(_POLL_SECONDS)
 
 
+def _send(process: psutil.Process, how: signal.Signals) -> bool:
+    """False if it is worth trying again."""
+    with suppress(OSError), _passing_over(process.pid):
+        with suppress(psutil.Error):
+            process.send_signal(how)  # psutil checks first that the pid is still this process
+        return True
+    return False
+
+
 def _is_alive(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
+    """One that cannot be read just now counts as alive."""
+    with suppress(OSError), _passing_over(process.pid):
+        with suppress(psutil.Error):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
         return False
+    return True
