@@ -1,5 +1,6 @@
 """One agent's process tree: how it starts, and the steps by which it is stopped."""
 
+import errno
 import os
 import signal
 from collections.abc import Awaitable, Callable
@@ -12,11 +13,13 @@ import trio
 from kandev_trio.agentctl.reaper import Reaper
 from kandev_trio.model import limits
 from kandev_trio.model.link import Start
-from kandev_trio.support import sweep
+from kandev_trio.support import descriptors, sweep
 from kandev_trio.support.tasks import Outbox
 
 _STDERR_KEPT_BYTES = 16 * limits.KIB
 _LEFTOVER_PATIENCE_SECONDS = 0.25
+# A spawn takes nine for a moment. The rest stay free for links and for the sweep.
+_DESCRIPTORS_TO_SPAWN = 24
 
 
 class AgentProcess:
@@ -36,6 +39,10 @@ class AgentProcess:
 
     @classmethod
     async def spawn(cls, start: Start, reaper: Reaper) -> "AgentProcess":
+        """Start the agent. Raises OSError, and leaves nothing behind, if that cannot be done."""
+        if descriptors.free() < _DESCRIPTORS_TO_SPAWN:
+            advice = f"stop some agents, or raise ulimit -n from {descriptors.limit()}"
+            raise OSError(errno.EMFILE, f"too many open files; {advice}")
         with reaper.spawning():
             process = await trio.lowlevel.open_process(
                 start.command,
@@ -46,7 +53,12 @@ class AgentProcess:
                 stderr=PIPE,
                 start_new_session=True,
             )
-            return cls(process, start.tag, reaper)
+            try:
+                return cls(process, start.tag, reaper)
+            except OSError:  # Reading its identity takes a descriptor too.
+                _signal_group(process, signal.SIGKILL)
+                _close_pipes(process)
+                raise
 
     @property
     def stderr_tail(self) -> str:
@@ -95,9 +107,7 @@ class AgentProcess:
             self.stdin.close()
             with trio.move_on_at(began + 0.55 * patience):
                 await self.wait()
-            if self._process.poll() is None:
-                with suppress(ProcessLookupError, PermissionError):
-                    os.killpg(self.pid, signal.SIGTERM)  # Not reaped, so the pid is still ours.
+            _signal_group(self._process, signal.SIGTERM)
             with trio.move_on_at(began + 0.85 * patience):
                 await self.wait()
         await self._sweep(min(0.15 * patience, _LEFTOVER_PATIENCE_SECONDS))
@@ -106,13 +116,24 @@ class AgentProcess:
         """However the handler ends, nothing of the agent outlives it."""
         if not self._swept:
             await self._sweep(_LEFTOVER_PATIENCE_SECONDS)
-        for pipe in (self._process.stdin, self._process.stdout, self._process.stderr):
-            assert isinstance(pipe, trio.lowlevel.FdStream)
-            pipe.close()
+        _close_pipes(self._process)
 
     async def _sweep(self, patience: float) -> None:
         scanner = self._reaper.scanner
         await sweep.sweep(self._tag, self._descendants, self._identity, patience, scanner)
+        _signal_group(self._process, signal.SIGKILL)  # In case the sweep could not look.
         self._swept = True
         if self._process.poll() is not None:
             self._reaper.agents.pop(self.pid, None)
+
+
+def _signal_group(process: trio.Process, how: signal.Signals) -> None:
+    if process.poll() is None:  # Not reaped, so the pid is still ours.
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, how)
+
+
+def _close_pipes(process: trio.Process) -> None:
+    for pipe in (process.stdin, process.stdout, process.stderr):
+        assert isinstance(pipe, trio.lowlevel.FdStream)
+        pipe.close()

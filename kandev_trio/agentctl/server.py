@@ -19,11 +19,15 @@ from kandev_trio.support.acceptor import Acceptor
 from kandev_trio.support.sweep import sweep
 from kandev_trio.support.tasks import BulkLane, background
 
+# For the sweep. A spawn needs more than this, so a link is still taken, and told why it fails.
+_RESERVED_DESCRIPTORS = 8
+
 
 async def serve(token: str) -> None:
     reaper = Reaper()
     (listener,) = await trio.open_tcp_listeners(0, host="127.0.0.1")
-    acceptor = Acceptor(listener, partial(_serve_connection, token, reaper, BulkLane()))
+    handler = partial(_serve_connection, token, reaper, BulkLane())
+    acceptor = Acceptor(listener, handler, reserve=_RESERVED_DESCRIPTORS)
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
         try:
             async with background() as nursery:

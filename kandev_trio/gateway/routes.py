@@ -1,5 +1,6 @@
 """The HTTP routes."""
 
+from functools import partial
 from typing import Any
 
 import orjson
@@ -15,6 +16,7 @@ from kandev_trio.gateway.api import Caller, error_payload, parse_request
 from kandev_trio.gateway.assets import asset_routes
 from kandev_trio.gateway.auth import SUBPROTOCOL, TICKET_PATH, Auth
 from kandev_trio.gateway.connection import Connection
+from kandev_trio.gateway.disconnect import while_connected
 from kandev_trio.model import codec, limits
 from kandev_trio.model import requests as r
 from kandev_trio.model.errors import (
@@ -85,7 +87,7 @@ async def action(request: Request) -> Response:
     parsed = parse_request(request.path_params["action"], payload)
     if isinstance(parsed, (r.Subscribe, r.Unsubscribe, r.SubscribeUser)):
         raise InvalidRequest(f"{parsed.action} needs the WebSocket at /ws")
-    return _json(await _caller(request).perform(parsed))
+    return _json(await while_connected(request, partial(_caller(request).perform, parsed)))
 
 
 async def events(request: Request) -> Response:

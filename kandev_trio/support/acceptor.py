@@ -1,6 +1,5 @@
 """The accept loop of both servers. Whatever a connection does, it ends that connection only."""
 
-import errno
 import logging
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -10,11 +9,18 @@ import trio
 from trio.lowlevel import enable_ki_protection
 from trio_websocket import ConnectionClosed
 
+from kandev_trio.support import descriptors
+
 log = logging.getLogger(__name__)
 
 SECONDS_TO_AUTHENTICATE = 10
 MOST_UNAUTHENTICATED = 128
-_OUT_OF_RESOURCES = {errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS}
+_MOST_RESERVED = 256
+# A host program may itself hold most of its descriptors. That must not shut everybody out.
+_ALWAYS_SERVED = 4
+_IDLE_SECONDS = 0.5
+_RETRY_SECONDS = 0.05
+_WARNING_INTERVAL_SECONDS = 60
 _HANG_UPS = (trio.BrokenResourceError, trio.ClosedResourceError, ConnectionError, ConnectionClosed)
 
 Handler = Callable[[trio.SocketStream, Callable[[], None]], Awaitable[None]]
@@ -22,32 +28,68 @@ Handler = Callable[[trio.SocketStream, Callable[[], None]], Awaitable[None]]
 
 
 class Acceptor:
-    """Accepts connections. Those that have not shown the token are kept few and short-lived."""
+    """Accepts connections. Those that have not shown the token are kept few and short-lived.
 
-    def __init__(self, listener: trio.SocketListener, handler: Handler) -> None:
+    Connections never get the last `reserve` descriptors, which the rest of the process needs:
+    newcomers wait in the listener's backlog until there is room. The default is a quarter of the
+    limit, and at most 256.
+    """
+
+    def __init__(
+        self, listener: trio.SocketListener, handler: Handler, *, reserve: int | None = None
+    ) -> None:
         self._listener = listener
         self._handler = handler
-        self._unauthenticated: dict[trio.CancelScope, None] = {}
+        self._reserve = reserve
+        self._connections = 0
+        self._unauthenticated: dict[trio.CancelScope, float] = {}  # When each came, oldest first.
+        self._warned_at = -inf
 
     @enable_ki_protection
     async def accept_into(self, nursery: trio.Nursery) -> None:
+        """Serve each connection as a task in `nursery`, until this is cancelled."""
         while True:
-            try:
-                stream = await self._listener.accept()
-            except OSError as error:
-                if error.errno not in _OUT_OF_RESOURCES:
-                    raise
-                log.warning("cannot accept a connection: %s", error)
-                await trio.sleep(0.1)
-                continue
+            stream = await self._accept()
             if len(self._unauthenticated) >= MOST_UNAUTHENTICATED:
                 # The oldest goes, so that idlers cannot lock out a client that has the token.
-                oldest = next(iter(self._unauthenticated))
-                del self._unauthenticated[oldest]
-                oldest.cancel()
+                self._drop(next(iter(self._unauthenticated)))
             life = trio.move_on_after(SECONDS_TO_AUTHENTICATE)
-            self._unauthenticated[life] = None
+            self._unauthenticated[life] = trio.current_time()
+            self._connections += 1
             nursery.start_soon(self._serve, stream, life)
+
+    async def _accept(self) -> trio.SocketStream:
+        while True:
+            await trio.lowlevel.wait_readable(self._listener.socket)
+            try:
+                if self._has_room():
+                    return await self._listener.accept()
+            except OSError as error:
+                if not descriptors.is_shortage(error):
+                    raise
+            self._make_room()
+            await trio.sleep(_RETRY_SECONDS)  # Nothing reports that a descriptor was closed.
+
+    def _has_room(self) -> bool:
+        reserve = self._reserve or min(descriptors.limit() // 4, _MOST_RESERVED)
+        return self._connections < _ALWAYS_SERVED or descriptors.free() > reserve
+
+    def _make_room(self) -> None:
+        now = trio.current_time()
+        for life, came_at in list(self._unauthenticated.items()):
+            if now - came_at >= _IDLE_SECONDS:
+                self._drop(life)
+        if now - self._warned_at >= _WARNING_INTERVAL_SECONDS:
+            self._warned_at = now
+            log.warning(
+                "short of file descriptors, so new connections wait: %d are open; ulimit -n is %d",
+                self._connections,
+                descriptors.limit(),
+            )
+
+    def _drop(self, life: trio.CancelScope) -> None:
+        del self._unauthenticated[life]
+        life.cancel()
 
     def _admit(self, life: trio.CancelScope) -> None:
         self._unauthenticated.pop(life, None)
@@ -70,6 +112,7 @@ class Acceptor:
             else:
                 log.info("dropped a connection: %r", errors.exceptions[0])
         finally:
+            self._connections -= 1
             self._unauthenticated.pop(life, None)
 
 
