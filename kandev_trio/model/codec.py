@@ -11,6 +11,8 @@ import cattrs
 import orjson
 from cattrs.gen import make_dict_structure_fn, make_dict_unstructure_fn, override
 
+from kandev_trio.model import limits
+from kandev_trio.model.checks import shorten
 from kandev_trio.model.errors import InvalidRequest
 from kandev_trio.model.events import ENVELOPE, EVENT_TYPES, AgentUpdate, Event
 from kandev_trio.model.payloads import PAYLOAD_KINDS, MiscPayload, Payload
@@ -19,6 +21,7 @@ from kandev_trio.model.values import FrozenMap, Json
 T = TypeVar("T")
 
 _EXPECTED = {str: "text", int: "a whole number", float: "a number", bool: "true or false"}
+_MISTAKES_SHOWN = 10
 
 
 class _Mismatch(ValueError):
@@ -64,10 +67,17 @@ def _make_converter(*, forbid_extra_keys: bool) -> cattrs.Converter:
         )
         return _expecting(objects, "an object", hook)
 
+    def check_count(items: Any) -> None:
+        # Before the items are read, because each wrong one costs an exception.
+        if forbid_extra_keys and len(items) > limits.ITEMS:
+            raise _Mismatch(f"has {len(items):,} items; the limit is {limits.ITEMS:,}")
+
     def structure_tuple(items: Any, expected: Any) -> Any:
+        check_count(items)
         return converter.structure(items, _generic(list, get_args(expected)[0]))
 
     def structure_mapping(items: Any, expected: Any) -> Any:
+        check_count(items)
         return converter.structure(items, _generic(dict, *get_args(expected)))
 
     def structure_payload(item: Json, _: type) -> Payload:
@@ -181,7 +191,12 @@ def validate(item: Json, cls: type[T], where: str, *, allow_extra_keys: bool = F
     try:
         return (_converter if allow_extra_keys else _strict_converter).structure(item, cls)
     except (cattrs.BaseValidationError, _Mismatch) as error:
-        raise InvalidRequest(f"{where}: {'; '.join(_mistakes(error, ()))}") from None
+        raise InvalidRequest(f"{where}: {_first_few(_mistakes(error, ()), '; ')}") from None
+
+
+def _first_few(items: list[str], separator: str) -> str:
+    more = len(items) - _MISTAKES_SHOWN
+    return separator.join(items[:_MISTAKES_SHOWN] + [f"and {more:,} more"] * (more > 0))
 
 
 def _mistakes(error: BaseException, path: tuple[str, ...]) -> list[str]:
@@ -193,7 +208,8 @@ def _mistakes(error: BaseException, path: tuple[str, ...]) -> list[str]:
         ]
     if isinstance(error, cattrs.ForbiddenExtraKeysError):
         known = ", ".join(field.name for field in attrs.fields(error.cl)) or "none"
-        unknown = ", ".join(repr(".".join((*path, key))) for key in sorted(error.extra_fields))
+        keys = sorted(shorten(str(key)) for key in error.extra_fields)
+        unknown = _first_few([repr(".".join((*path, key))) for key in keys], ", ")
         return [f"unknown key {unknown} (known: {known})"]
     problem = "is missing" if isinstance(error, KeyError) else str(error)
     return [f"{'.'.join(path)} {problem}".strip()]
@@ -205,7 +221,7 @@ def _step(error: BaseException) -> tuple[str, ...]:
         if isinstance(note, cattrs.AttributeValidationNote):
             return (note.name,)
         if isinstance(note, cattrs.IterableValidationNote):
-            return (str(note.index),)
+            return (shorten(str(note.index)),)
     return ()
 
 

@@ -10,5 +10,16 @@ PROMPT_WITH_ATTACHMENTS_BYTES = 20 * MIB
 TOOL_FIELD_BYTES = 256 * KIB
 QUEUED_TURNS = 100
 NAME_CHARACTERS = 64
+# An id, a model, a mode, a path or the like. No path on Linux is longer.
+FIELD_CHARACTERS = 4096
+ATTACHMENTS = 1000
+# Room for the longest path, with every byte escaped.
+URI_CHARACTERS = 16 * KIB
+COMMAND_BYTES = 1 * MIB
+# More than Linux or macOS passes to a program.
+ENVIRONMENT_BYTES = 8 * MIB
+MCP_SERVERS_BYTES = 1 * MIB
+ITEMS = 100_000
+LAST_SEQ = 2**63 - 1
 # Well inside what orjson encodes (255 levels) and what Python's stack allows.
 JSON_DEPTH = 100

@@ -1,6 +1,9 @@
 """What a prompt is made of, and how large it may be."""
 
+import base64
+
 from kandev_trio.model import limits
+from kandev_trio.model.checks import check_text, utf8_size
 from kandev_trio.model.errors import InvalidRequest
 from kandev_trio.model.values import value
 
@@ -28,21 +31,34 @@ class Attachment:
         return len(self.data) * 3 // 4 if self.is_image else len(self.data.encode())
 
 
-def utf8_size(text: str, what: str) -> int:
-    try:
-        return len(text.encode())
-    except UnicodeEncodeError as error:
-        raise InvalidRequest(f"{what} is not valid UTF-8 (at character {error.start})") from None
-
-
 def check_prompt(text: str, attachments: tuple[Attachment, ...]) -> None:
+    """Raise InvalidRequest if the prompt is empty, too large, or has a malformed attachment."""
     if not text.strip():
         raise InvalidRequest("the prompt is empty")
     size = utf8_size(text, "the prompt")
     if size > limits.PROMPT_BYTES:
         raise InvalidRequest(f"the prompt has {size:,} bytes; the limit is 4 MiB")
+    if len(attachments) > limits.ATTACHMENTS:
+        raise InvalidRequest(
+            f"the prompt has {len(attachments):,} attachments; the limit is {limits.ATTACHMENTS:,}"
+        )
+    for index, attachment in enumerate(attachments):
+        _check_attachment(attachment, f"attachments.{index}")
     size += sum(attachment.size for attachment in attachments)
     if size > limits.PROMPT_WITH_ATTACHMENTS_BYTES:
         raise InvalidRequest(
             f"the prompt and its attachments have {size:,} bytes; the limit is 20 MiB"
         )
+
+
+def _check_attachment(attachment: Attachment, what: str) -> None:
+    # Not a validator of the class: prompts that are stored already must still load.
+    check_text(attachment.uri, f"{what}.uri", limits.URI_CHARACTERS)
+    check_text(attachment.media_type, f"{what}.media_type")
+    if not attachment.is_image:
+        utf8_size(attachment.data, f"{what}.data")
+        return
+    try:  # The `base64` command breaks its output into lines.
+        base64.b64decode(attachment.data.replace("\n", "").replace("\r", ""), validate=True)
+    except ValueError:
+        raise InvalidRequest(f"{what}.data must be base64, since it is an image") from None

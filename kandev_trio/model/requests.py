@@ -1,19 +1,20 @@
 """Everything that can be asked of a supervisor, in process or over the API, and the answers."""
 
-import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Generic, TypeVar, get_args
 
 import attrs
 
-from kandev_trio.model.errors import InvalidRequest
+from kandev_trio.model import checks
+from kandev_trio.model.checks import check_seconds as check_seconds
 from kandev_trio.model.events import Failure
 from kandev_trio.model.info import Runtime, SessionInfo, TurnInfo
 from kandev_trio.model.link import Abilities
-from kandev_trio.model.prompts import Attachment
+from kandev_trio.model.mcp import parse_mcp_servers
+from kandev_trio.model.prompts import Attachment, check_prompt
 from kandev_trio.model.settings import Policy
-from kandev_trio.model.values import Json, value
+from kandev_trio.model.values import Json, fields, value
 from kandev_trio.version import VERSION
 
 R = TypeVar("R")
@@ -22,15 +23,34 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 ACTIONS: dict[str, type["Request[Any]"]] = {}
 
+# A field means the same in every request that has it. Any other text gets `check_text`.
+_CHECKS: dict[str, Callable[[Any, str], object]] = {
+    "after": checks.check_seq,
+    "command": checks.check_command,
+    "env": checks.check_environment,
+    "mcp_servers": lambda servers, what: parse_mcp_servers(servers or {}, what),
+    "option_id": lambda text, what: None,  # Whatever the agent offered must be answerable.
+    "prompt": lambda text, what: None,  # `SendPrompt` checks it together with its attachments.
+    "timeout": check_seconds,
+}
+
 
 class Request(Generic[R]):
-    """A request whose answer is an `R`."""
+    """A request whose answer is an `R`. Making one with a bad field raises InvalidRequest."""
 
     __slots__ = ()
     action: ClassVar[str]
 
     def __init_subclass__(cls) -> None:
         ACTIONS[cls.action] = cls
+
+    def __attrs_post_init__(self) -> None:
+        for field in fields(type(self)):
+            given = getattr(self, field.name)
+            if given is not None and field.name in _CHECKS:
+                _CHECKS[field.name](given, field.name)
+            elif isinstance(given, str):
+                checks.check_text(given, field.name)
 
     @classmethod
     def response_type(cls) -> type[R]:
@@ -192,6 +212,10 @@ class SendPrompt(Request[Queued]):
     attachments: tuple[Attachment, ...] = ()
     env: Mapping[str, str] | None = attrs.field(default=None, repr=False)
 
+    def __attrs_post_init__(self) -> None:
+        Request.__attrs_post_init__(self)
+        check_prompt(self.prompt, self.attachments)
+
 
 @value
 class ResumeSession(Request[Resumed]):
@@ -294,14 +318,9 @@ REMOVED = "session.removed"
 RUNTIME_CHANGED = "system.agent_runtime.status_changed"
 
 
-def check_seconds(seconds: float | None, what: str) -> None:
-    if seconds is not None and not (0 < seconds < math.inf):
-        raise InvalidRequest(f"{what} must be a number of seconds above 0, not {seconds:g}")
-
-
 def sendable_environment(env: Mapping[str, str]) -> dict[str, str]:
-    """JSON cannot carry a variable that is not valid UTF-8, so agents do not get one."""
-    return {name: text for name, text in env.items() if not _SURROGATE.search(name + text)}
+    """JSON cannot carry a variable that is not valid UTF-8, and one with no name is refused."""
+    return {name: text for name, text in env.items() if name and not _SURROGATE.search(name + text)}
 
 
 def version_advice(daemon_version: str) -> str:

@@ -1,0 +1,71 @@
+"""Checks of plain values that users give. Each raises InvalidRequest, naming `what` it checks."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from kandev_trio.model import limits
+from kandev_trio.model.errors import InvalidRequest
+
+_SHOWN_CHARACTERS = 80
+
+
+def shorten(text: str) -> str:
+    """As much of a user's text as an error message should repeat."""
+    return text if len(text) <= _SHOWN_CHARACTERS else text[:_SHOWN_CHARACTERS] + "..."
+
+
+def utf8_size(text: str, what: str) -> int:
+    try:
+        return len(text.encode())
+    except UnicodeEncodeError as error:
+        raise InvalidRequest(f"{what} is not valid UTF-8 (at character {error.start})") from None
+
+
+def check_size(size: int, what: str, most: int) -> None:
+    if size > most:
+        raise InvalidRequest(f"{what} has {size:,} bytes; the limit is {most // limits.MIB} MiB")
+
+
+def check_length(text: str, what: str, most: int = limits.FIELD_CHARACTERS) -> None:
+    if len(text) > most:
+        raise InvalidRequest(f"{what} has {len(text):,} characters; the limit is {most:,}")
+
+
+def check_no_nul(text: str, what: str) -> None:
+    """No path, argument or environment variable can hold a NUL."""
+    if "\0" in text:
+        raise InvalidRequest(f"{what} must not contain a NUL character")
+
+
+def check_text(text: str, what: str, most: int = limits.FIELD_CHARACTERS) -> None:
+    check_length(text, what, most)
+    check_no_nul(text, what)
+
+
+def check_command(words: Sequence[str], what: str) -> None:
+    if words:
+        check_length(words[0], f"{what}.0")
+    for index, word in enumerate(words):
+        check_no_nul(word, f"{what}.{index}")
+    check_size(utf8_size(" ".join(words), what), what, limits.COMMAND_BYTES)
+
+
+def check_environment(env: Mapping[str, str], what: str) -> None:
+    """Names need not suit a shell: bash itself exports functions as `BASH_FUNC_name%%`."""
+    size = 0
+    for name, text in env.items():
+        if not name or "=" in name or "\0" in name:
+            raise InvalidRequest(f"{what}: {shorten(name)!r} cannot name a variable")
+        check_no_nul(text, f"{what}.{shorten(name)}")
+        size += utf8_size(f"{name}={text}", what)
+    check_size(size, what, limits.ENVIRONMENT_BYTES)
+
+
+def check_seconds(seconds: float | None, what: str) -> None:
+    if seconds is not None and not (0 < seconds < math.inf):
+        raise InvalidRequest(f"{what} must be a number of seconds above 0, not {seconds:g}")
+
+
+def check_seq(seq: int, what: str) -> None:
+    if not 0 <= seq <= limits.LAST_SEQ:
+        raise InvalidRequest(f"{what} must be 0 or more, and below 2**63")
