@@ -18,8 +18,8 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from kandev_trio.version import VERSION as _VERSION
 
 if _TYPE_CHECKING:
+    from kandev_trio.api.client import Client
     from kandev_trio.api.connect import connect
-    from kandev_trio.api.handles import Client
     from kandev_trio.api.session import Session
     from kandev_trio.api.supervisor import Supervisor, open_supervisor
     from kandev_trio.api.turn import Turn
@@ -142,7 +142,7 @@ _MODULES = (
     "model.codec",
     "api.turn",
     "api.session",
-    "api.handles",
+    "api.client",
     "api.connect",
     "api.supervisor",
 )

@@ -13,7 +13,7 @@ from kandev_trio.agentctl.opening import Opening
 from kandev_trio.agentctl.payloads import question_payload
 from kandev_trio.agentctl.tools import ToolCall
 from kandev_trio.agentctl.updates import Normaliser
-from kandev_trio.model import codec, link
+from kandev_trio.model import codec, link, policy
 from kandev_trio.model.events import AgentNotice, Event, PermissionOption, PermissionRequested
 from kandev_trio.model.link import Fault, Phase
 from kandev_trio.model.masking import MASK, mask, mcp_secrets, secrets_in
@@ -101,8 +101,7 @@ class Conversation:
 
     def permit(self, permit: link.Permit) -> None:
         if question := self._questions.pop(permit.permission_id, None):
-            kinds = {option.option_id: option.kind for option in question.request.options}
-            question.call.refused = not kinds.get(permit.option_id or "", "").startswith("allow")
+            question.call.refused = not policy.allows(question.request, permit.option_id)
             outcome = {"outcome": "cancelled"}
             if permit.option_id is not None:
                 outcome = {"outcome": "selected", "optionId": permit.option_id}

@@ -7,7 +7,7 @@ from math import inf
 from pathlib import Path
 
 import trio
-from trio_websocket import WebSocketConnection
+from trio_websocket import ConnectionClosed, WebSocketConnection
 
 from kandev_trio.acp.lines import LineSplitter, LineTooLong
 from kandev_trio.agentctl.conversation import Conversation
@@ -20,20 +20,23 @@ from kandev_trio.model.link import Fault, Phase
 from kandev_trio.model.values import evolve
 from kandev_trio.support import wire
 from kandev_trio.support.tasks import BulkLane, Outbox, background
+from kandev_trio.workspace.paths import resolve_paths
 
 log = logging.getLogger(__name__)
 
 _DRAIN_SECONDS = 0.25
 _EXIT_AFTER_EOF_SECONDS = 1
-_CLOSE_SECONDS = 5
 _SLICE_SECONDS = 0.05
 _STDERR_SHOWN_CHARACTERS = 2000
 _SKIPPED_LINES_LOGGED = 20
 
 
 class Handler:
+    """Starts the agent, passes commands to it and reports from it, and stops it."""
+
     _agent: AgentProcess
     _conversation: Conversation
+    _cwd: str
 
     def __init__(self, socket: WebSocketConnection, reaper: Reaper, lane: BulkLane) -> None:
         self._socket = socket
@@ -43,6 +46,7 @@ class Handler:
         self._must_end = trio.Event()
         self._ending: link.Stop | Fault | None = None
         self._refusal: Fault | None = None
+        self._unresolved: link.Asked | None = None
         self._ready = False
         self._stall_notice = 0.0
         self._silent_since = inf
@@ -50,17 +54,23 @@ class Handler:
         self._skipped_lines = 0
 
     async def run(self) -> None:
-        """Raises ConnectionClosed, once the agent is gone, if the backend hangs up."""
+        """Run until the backend hangs up. Then raise ConnectionClosed, once the agent is gone."""
         start, *commands = await self._receive()
         assert isinstance(start, link.Start)
+        self._cwd = start.cwd
         async with background() as nursery:
-            written = trio.Event()
-            nursery.start_soon(self._write_reports, written)
-            self._emit(link.Gone(fault=await self._run_agent(start, commands)))
-            self._reports.close()
-            with trio.move_on_after(_CLOSE_SECONDS):
-                await written.wait()
-                await self._socket.aclose()
+            nursery.start_soon(wire.send_lines, self._socket, self._reports)
+            try:
+                fault = await self._run_agent(start, commands)
+            except ConnectionClosed:
+                raise
+            except Exception as bug:  # The agent has been swept on the way here.
+                log.exception("internal error while running an agent")
+                fault = link.internal_fault(bug)
+            self._emit(link.Gone(fault=fault))
+            # The backend hangs up once it has read all of it, which a locked store may put off.
+            while True:
+                await self._receive()
 
     async def _run_agent(self, start: link.Start, commands: list[link.Message]) -> Fault | None:
         try:
@@ -100,16 +110,20 @@ class Handler:
         self._must_end.set()
 
     def _emit(self, item: Event | link.Message) -> None:
-        self._reports.put(link.to_line(item))
+        if type(item) is link.Asked and item.reads_only:
+            self._unresolved = item  # `_handle` sends it on, before it takes the next line.
+        else:
+            self._reports.put(link.to_line(item))
+
+    async def _resolve_and_ask(self, asked: link.Asked) -> None:
+        self._unresolved = None
+        paths = await resolve_paths(asked.reads_only or (), self._cwd)
+        self._reports.put(link.to_line(evolve(asked, reads_only=paths)))
 
     async def _receive(self) -> list[link.Message]:
         frame = await self._socket.get_message()
         assert isinstance(frame, bytes)
         return [item for item in link.read_frame(frame) if isinstance(item, link.Message)]
-
-    async def _write_reports(self, written: trio.Event) -> None:
-        await wire.send_lines(self._socket, self._reports)
-        written.set()
 
     async def _obey(self, commands: list[link.Message]) -> None:
         while True:
@@ -162,8 +176,8 @@ class Handler:
         except LineTooLong:
             self._end(Fault(phase=Phase.PROTOCOL, message="a line exceeds the limit of 32 MiB"))
         except Exception as bug:
-            log.exception("cannot handle an agent's message")
-            self._end(Fault(phase=Phase.PROTOCOL, message=f"cannot handle a message: {bug!r}"))
+            log.exception("internal error while handling an agent's message")
+            self._end(link.internal_fault(bug))
         else:
             nursery.start_soon(self._end_if_it_lives_on)
 
@@ -178,6 +192,8 @@ class Handler:
                 if self._skipped_lines <= _SKIPPED_LINES_LOGGED:
                     shown = self._conversation.mask(line[:4000].decode(errors="replace"))[:200]
                     log.warning("agent %d: skipped a line on stdout: %r", self._agent.pid, shown)
+            elif self._unresolved:
+                await self._resolve_and_ask(self._unresolved)
 
     async def _await_backend(self) -> None:
         """Back-pressure reaches this agent alone, through its pipe. That wait is not silence."""

@@ -6,12 +6,6 @@ from collections.abc import Mapping
 from kandev_trio.acp.untrusted import at, count_at, first_text, objects_at, text_at
 from kandev_trio.model.values import Json
 
-# These start in a mode that approves by itself. The key is the name that they give in `initialize`.
-ASKING_MODES = {
-    "@agentclientprotocol/claude-agent-acp": "default",
-    "@agentclientprotocol/codex-acp": "read-only",
-}
-
 # These drop a prompt's images, without a word, if it also has an embedded resource.
 DROPS_IMAGES_BESIDE_RESOURCES = ("gemini-cli",)
 

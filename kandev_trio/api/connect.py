@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager, suppress
 import attrs
 import trio
 
-from kandev_trio.api.handles import Client
+from kandev_trio.api.client import Client
 from kandev_trio.api.remote import RemotePort
 from kandev_trio.model import requests as r
 from kandev_trio.model.errors import Unavailable

@@ -3,33 +3,13 @@
 from collections.abc import Awaitable, Callable
 from typing import Protocol, TypeVar
 
-import attrs
-import trio
-
-from kandev_trio.model.errors import KandevError
 from kandev_trio.model.info import Runtime, SessionInfo, TurnInfo
 from kandev_trio.model.requests import Request
 from kandev_trio.model.values import Json
+from kandev_trio.support.ending import Ending
 from kandev_trio.support.tasks import Changes
 
 R = TypeVar("R")
-
-
-@attrs.define(eq=False)
-class Ending:
-    """A turn's end. Once `done` is set, it has the ended turn or the error that prevented that."""
-
-    done: trio.Event = attrs.field(factory=trio.Event)
-    turn: TurnInfo | None = None
-    text: str = ""
-    error: KandevError | None = None
-
-    async def wait(self) -> TurnInfo:
-        await self.done.wait()
-        if self.error:
-            raise type(self.error)(*self.error.args)
-        assert self.turn is not None
-        return self.turn
 
 
 class Feed(Protocol):

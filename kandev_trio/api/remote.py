@@ -12,12 +12,12 @@ import trio
 from trio.lowlevel import enable_ki_protection
 from trio_websocket import ConnectionClosed, WebSocketConnection
 
-from kandev_trio.api.port import Ending
 from kandev_trio.model import codec, limits
 from kandev_trio.model import requests as r
 from kandev_trio.model.errors import InvalidRequest, KandevError, Unavailable, error_from_wire
 from kandev_trio.model.info import Runtime, SessionInfo, TurnInfo
 from kandev_trio.model.values import Json, evolve, fields
+from kandev_trio.support.ending import Ending
 from kandev_trio.support.tasks import Changes, Outbox
 
 R = TypeVar("R")

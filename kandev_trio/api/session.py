@@ -13,7 +13,6 @@ from kandev_trio.model.errors import InvalidRequest
 from kandev_trio.model.events import Event, Failure, PermissionRequested, Usage
 from kandev_trio.model.info import SessionInfo, TurnInfo
 from kandev_trio.model.outcome import SessionState
-from kandev_trio.model.prompts import check_prompt
 from kandev_trio.model.values import Json
 from kandev_trio.support.files import read_attachment
 from kandev_trio.support.home import StrPath
@@ -124,9 +123,6 @@ class Session:
         files = [codec.to_json(read_attachment(Path(path))) for path in attachments]
         fields = {"prompt": text, "timeout": timeout, "attachments": files}
         request = make_request(r.SendPrompt, "prompt", session_id=self.id, **fields)
-        # Here too, because an oversized frame would cost a client its connection.
-        check_prompt(request.prompt, request.attachments)
-        r.check_seconds(request.timeout, "timeout")
         return Turn(self._port, (await self._port.call(request)).turn)
 
     async def cancel(self) -> None:

@@ -6,7 +6,7 @@ from math import inf
 
 from trio.lowlevel import enable_ki_protection
 
-from kandev_trio.api.handles import Client
+from kandev_trio.api.client import Client
 from kandev_trio.api.local import LocalPort
 from kandev_trio.backend.boot import Boot, open_boot
 from kandev_trio.backend.shutdown import Shutdown
@@ -16,7 +16,10 @@ from kandev_trio.support.home import Home, StrPath
 
 
 class Supervisor(Client):
-    """What `open_supervisor` gives."""
+    """A supervisor that runs inside your program. Get one from `open_supervisor`.
+
+    It does all that a `Client` does. Its agents run only while the `async with` block does.
+    """
 
     _port: LocalPort
 
@@ -30,14 +33,22 @@ class Supervisor(Client):
         return self._endpoint.url if self._endpoint else None
 
     def console_url(self) -> str:
-        """A link to the web console. It works once, and only for a short time."""
+        """A link to the web console. It works once, and only for a short time.
+
+        Raises:
+            InvalidRequest: If `open_supervisor` was given no `serve_port`.
+        """
         if self._endpoint is None:
             raise InvalidRequest("the console is served only if open_supervisor gets serve_port")
         return self._endpoint.console_url()
 
     def begin_shutdown(self) -> None:
-        """Start the whole shutdown. Safe in a signal handler, and does not cancel the block."""
-        self._port.boot.shutdown.begin()
+        """Start the whole shutdown, and return at once.
+
+        Turns in flight end `stopped`, and new prompts raise `Unavailable`. It is safe to call from
+        a signal handler, and more than once. It does not cancel the `async with` block.
+        """
+        self._port.shutdown.begin()
 
 
 @asynccontextmanager
@@ -47,8 +58,21 @@ async def open_supervisor(
 ) -> AsyncIterator[Supervisor]:
     """Run a supervisor for the block. Leaving it, in any way, shuts down within `grace` + 1 s.
 
-    With `serve_port` (0 picks a free one) it also serves the API and console on loopback, so that
-    the `kandev-trio` command and `connect` work with this home.
+    Turns in flight are then recorded `stopped`, their `done` events are set, and no process that an
+    agent started is left running. A later supervisor of the same home can resume them.
+
+    Args:
+        home: The folder that keeps the sessions. By default `$KANDEV_TRIO_HOME`, or else your data
+            folder. It is created if need be.
+        grace: How many seconds a shutdown may wait for agents before it kills them.
+        serve_port: If given, also serve the API and the console on this loopback port, so that the
+            `kandev-trio` command and `connect` work with this home. 0 picks a free one.
+
+    Raises:
+        HomeLocked: If another supervisor holds the home.
+        InvalidRequest: If an argument or `config.toml` is wrong.
+        Unavailable: If agentctl, the process that runs the agents, cannot start.
+        StoreError: If the store cannot be opened, or later cannot be written. That ends the block.
     """
     if not 0 <= grace < inf:
         raise InvalidRequest(f"grace must be 0 or more seconds, not {grace}")
@@ -57,7 +81,7 @@ async def open_supervisor(
     if serve_port is None:
         async with (
             folder.hold(serves_api=False),
-            open_boot(folder, config, Shutdown(grace), {}) as boot,
+            open_boot(folder, config, Shutdown(grace)) as boot,
         ):
             yield Supervisor(LocalPort(boot))
         return
@@ -66,11 +90,11 @@ async def open_supervisor(
         with Endpoint("127.0.0.1", serve_port) as endpoint:
 
             async def serve(boot: Boot) -> None:
-                await endpoint.serve(boot)
+                await endpoint.serve(boot.actions, boot.subscriptions)
                 # After `begin_shutdown` the block may go on. Clients must not wait for it.
                 withdraw_api()
                 endpoint.socket.close()
 
-            async with open_boot(folder, config, Shutdown(grace), {}, serve) as boot:
+            async with open_boot(folder, config, Shutdown(grace), serve=serve) as boot:
                 with folder.publish(endpoint.url, endpoint.token):
                     yield Supervisor(LocalPort(boot), endpoint)

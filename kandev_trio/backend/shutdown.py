@@ -1,9 +1,9 @@
 """Shutdown: a flag, a cancel scope, and one clock that all the steps share.
 
 1. `begin` sets the flag. New prompts are refused, and no end that is seen later is a failure.
-2. `scope` is cancelled. Each turn observes that, and winds down until `TURNS` (turn.py).
-3. Each session stops its agent, until `AGENTS` (session.py).
-4. agentctl is stopped, and what remains is swept (launcher.py).
+2. `scope` is cancelled. Each turn observes that, and winds down until `TURNS` (sessions/runner.py).
+3. Each session stops its agent, until `AGENTS` (runtime/execution.py).
+4. agentctl is stopped, and what remains is swept (runtime/local.py).
 5. Clients get their last events (gateway/server.py), and the store is closed (boot.py).
 """
 
@@ -15,7 +15,7 @@ from math import inf
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from kandev_trio.model.errors import KandevError
+from kandev_trio.model.errors import KandevError, Unavailable
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +26,8 @@ AGENTS = 0.9
 
 
 class Shutdown:
+    """One boot's shutdown. `grace` is how many seconds all its steps may wait together."""
+
     def __init__(self, grace: float) -> None:
         self.begun = False
         self.scope = trio.CancelScope()
@@ -47,7 +49,13 @@ class Shutdown:
         self._grace = 0
         self.begin()
 
+    def admit(self) -> None:
+        """Raise Unavailable if it is too late for new work."""
+        if self.begun:
+            raise Unavailable("the supervisor is shutting down")
+
     def fail(self, error: BaseException) -> None:
+        """Shut down for an error that is not one session's or one request's."""
         if self.failure is None:
             self.failure = error
             bug = None if isinstance(error, KandevError) else error

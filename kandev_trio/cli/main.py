@@ -74,7 +74,9 @@ def verb(name: str | None = None) -> Callable[[Verb], click.Command]:
     show_default=True,
     help="Restart on request; also when agentctl dies; or never.",
 )
-@click.option("--resume-stopped", is_flag=True, help="At each boot, resume what a stop broke off.")
+@click.option(
+    "--resume-stopped", is_flag=True, help="At each boot, resume what a stop interrupted."
+)
 @click.option("--log-format", type=choice("text", "json"), default="text", help="For stderr.")
 @click.option("--on-demand", type=Seconds(0, min_open=True), hidden=True)
 async def serve(home: "Home", log_format: str, **options: Any) -> None:

@@ -24,7 +24,7 @@ def choice(*words: str) -> click.Choice[str]:
 
 def complete_session(context: click.Context, _: click.Parameter, typed: str) -> list[str]:
     """Reads the store itself, so that Tab starts no daemon."""
-    from kandev_trio.backend.storage.store import session_names
+    from kandev_trio.backend.storage.catalog import session_names
     from kandev_trio.support.home import Home
 
     home = Home(context.params.get("home") or context.find_root().params.get("home"))

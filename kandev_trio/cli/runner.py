@@ -12,7 +12,7 @@ from kandev_trio.api.port import Port
 from kandev_trio.cli import exits
 from kandev_trio.cli.daemon.autostart import start_daemon
 from kandev_trio.cli.render import text
-from kandev_trio.cli.render.screen import OutputClosed, Screen, open_screen
+from kandev_trio.cli.render.screen import OutputClosed, Screen, open_screen, warn_of_full_disk
 from kandev_trio.model import requests as r
 from kandev_trio.model.errors import InvalidRequest, KandevError
 from kandev_trio.support.home import Home
@@ -34,6 +34,7 @@ def finish(main: Callable[[], Awaitable[int | None]]) -> NoReturn:
 
 async def as_client(home: Home, verb: Callable[[Port, Screen], Awaitable[int]]) -> int:
     async with open_screen() as screen, reach(home, start_daemon) as daemon:
+        warn_of_full_disk(screen, daemon.status)
         try:
             return await verb(daemon.port, screen)
         except InvalidRequest as error:

@@ -1,53 +1,45 @@
 """What HTTP and the WebSocket share: the actions, and the shape of errors."""
 
-import logging
 from collections.abc import Callable
 from typing import Any
 
 import attrs
 
-from kandev_trio.backend.actions import dispatch as actions
-from kandev_trio.backend.boot import Boot
+from kandev_trio.backend.actions.dispatch import Actions
+from kandev_trio.backend.subscriptions import Subscriptions
 from kandev_trio.gateway.endpoint import Endpoint
 from kandev_trio.model import codec
 from kandev_trio.model import requests as r
 from kandev_trio.model.errors import InvalidRequest, KandevError
 from kandev_trio.model.values import Json, evolve
 
-log = logging.getLogger(__name__)
-
 
 @attrs.frozen
 class Caller:
     """One connection's way into the boot."""
 
-    boot: Boot
+    actions: Actions
+    subscriptions: Subscriptions
     endpoint: Endpoint
     admit: Callable[[], None]
     came_while_booting: bool
 
     async def perform(self, request: r.Request[Any]) -> Any:
-        """Raises only KandevError: a bug in one request is that request's failure."""
+        """Raises only KandevError. What concerns the process, not its boot, is answered here."""
         control = self.endpoint.control
-        try:
-            match request:
-                case r.Restart():
-                    replaced = control.restart(asked_while_booting=self.came_while_booting)
-                    return r.Restarting(replaces=replaced)
-                case r.ShutDown():
-                    control.shut_down()
-                    return r.Done()
-                case r.OpenConsole():
-                    return r.ConsoleLink(url=self.endpoint.console_url())
-                case r.GetStatus():
-                    status = actions.get_status(self.boot, request)
-                    return evolve(status, coming_back=control.coming_back)
-            return await actions.perform(self.boot, request)
-        except KandevError:
-            raise
-        except Exception as bug:
-            log.exception("%s failed", request.action)
-            raise KandevError(f"internal error: {bug!r}") from bug
+        match request:
+            case r.Restart():
+                replaced = control.restart(asked_while_booting=self.came_while_booting)
+                return r.Restarting(replaces=replaced)
+            case r.ShutDown():
+                control.shut_down()
+                return r.Done()
+            case r.OpenConsole():
+                return r.ConsoleLink(url=self.endpoint.console_url())
+            case r.GetStatus():
+                status = await self.actions.perform(request)
+                return evolve(status, coming_back=control.coming_back)
+        return await self.actions.perform(request)
 
 
 def parse_request(action: Json, payload: Json) -> r.Request[Any]:

@@ -7,8 +7,8 @@ import trio
 from starlette.websockets import WebSocket, WebSocketDisconnect
 from trio.lowlevel import enable_ki_protection
 
-from kandev_trio.api.local import Cursor
 from kandev_trio.backend.actions.dispatch import may_wait
+from kandev_trio.backend.subscriptions import Cursor
 from kandev_trio.gateway.api import Caller, error_payload, parse_request
 from kandev_trio.model import codec, limits
 from kandev_trio.model import requests as r
@@ -20,18 +20,25 @@ GOING_AWAY = 1001
 
 
 class Connection:
+    """One task reads the socket, one writes it, and each subscription and wait has its own."""
+
     def __init__(self, socket: WebSocket, caller: Caller) -> None:
         self._socket = socket
         self._caller = caller
-        self._boot = caller.boot
+        self._backend = caller.subscriptions
         self._frames: Outbox[bytes] = Outbox()
-        self._subscriptions: dict[tuple[str, str | None], trio.CancelScope] = {}
+        self._streams: dict[tuple[str, str | None], trio.CancelScope] = {}
+        self._wants_sessions = False
         self._changed_sessions: dict[str, None] = {}
-        self._told_runtime = self._boot.services.availability.runtime
+        self._told_runtime = self._backend.runtime
 
     async def run(self) -> None:
+        """Serve until the client leaves, or the boot is over and the client has heard it all."""
+        with self._backend.client(self._on_session_changed):
+            await self._serve()
+
+    async def _serve(self) -> None:
         written = trio.Event()
-        self._boot.clients += 1
         try:
             async with background() as nursery:
                 nursery.start_soon(self._write, written)
@@ -40,7 +47,7 @@ class Connection:
                     replies.start_soon(self._notify)
                     async with background() as reading:
                         reading.start_soon(self._read, replies)
-                        await self._boot.finished.wait()
+                        await self._backend.closed.wait()
                 self._frames.close()
                 await written.wait()
                 await self._socket.close(GOING_AWAY)
@@ -49,10 +56,6 @@ class Connection:
                     pass
         except* WebSocketDisconnect:
             pass
-        finally:
-            self._boot.clients -= 1
-            self._boot.last_used = trio.current_time()
-            self._boot.watchers.discard(self._on_session_changed)
 
     @enable_ki_protection
     async def _write(self, written: trio.Event) -> None:
@@ -101,20 +104,18 @@ class Connection:
     ) -> bool:
         """Handle the request if it concerns this connection's subscriptions."""
         if isinstance(request, r.SubscribeUser):
-            self._boot.watchers.add(self._on_session_changed)
+            self._wants_sessions = True
             self._reply(frame, "response", {})
             self._tell_runtime()
             return True
         if not isinstance(request, (r.Subscribe, r.Unsubscribe)):
             return False
-        key = (self._boot.session(request.session_id).id, request.subscription_id)
-        if isinstance(request, r.Subscribe) and request.after < 0:
-            raise InvalidRequest("after must be 0 or more")
-        if earlier := self._subscriptions.pop(key, None):
+        key = (self._backend.id_of(request.session_id), request.subscription_id)
+        if earlier := self._streams.pop(key, None):
             earlier.cancel()
         if isinstance(request, r.Subscribe):
-            scope = self._subscriptions[key] = trio.CancelScope()
-            cursor = Cursor(self._boot, key[0], request.after)
+            scope = self._streams[key] = trio.CancelScope()
+            cursor = self._backend.cursor(key[0], request.after)
             replies.start_soon(self._stream, cursor, *key, scope)
         self._reply(frame, "response", {})
         return True
@@ -136,33 +137,34 @@ class Connection:
                 self._put(None, "error", r.EVENTS, {**about, **error_payload(error)})
 
     def _on_session_changed(self, session_id: str) -> None:
-        self._changed_sessions[session_id] = None
+        if self._wants_sessions:
+            self._changed_sessions[session_id] = None
 
     def _tell_runtime(self) -> None:
         # Read and queued in one step, so a newer value can never be followed by an older one.
-        self._told_runtime = self._boot.services.availability.runtime
+        self._told_runtime = self._backend.runtime
         self._put(None, "notification", r.RUNTIME_CHANGED, self._told_runtime)
 
     @enable_ki_protection
     async def _notify(self) -> None:
-        boot = self._boot
+        backend = self._backend
         while True:
-            if self._told_runtime != boot.services.availability.runtime:
+            if self._told_runtime != backend.runtime:
                 self._tell_runtime()
             elif self._changed_sessions:
                 changed, self._changed_sessions = self._changed_sessions, {}
                 for session_id in changed:
                     self._tell_session(session_id)
                 await self._frames.taken()
-            elif boot.finished.is_set():
+            elif backend.closed.is_set():
                 return
             else:
-                await boot.changes.wait()
+                await backend.changes.wait()
 
     def _tell_session(self, session_id: str) -> None:
         about = {"session_id": session_id}
-        if session := self._boot.sessions.get(session_id):
-            self._put(None, "notification", r.STATE_CHANGED, about | codec.to_json(session.info))
+        if session := self._backend.latest(session_id):
+            self._put(None, "notification", r.STATE_CHANGED, about | codec.to_json(session))
         else:
             self._put(None, "notification", r.REMOVED, about)
 

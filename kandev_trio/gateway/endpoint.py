@@ -8,7 +8,8 @@ from typing import Self
 
 import trio
 
-from kandev_trio.backend.boot import Boot
+from kandev_trio.backend.actions.dispatch import Actions
+from kandev_trio.backend.subscriptions import Subscriptions
 from kandev_trio.gateway.control import Control, EmbeddedControl
 from kandev_trio.gateway.tickets import Tickets
 from kandev_trio.model.errors import InvalidRequest
@@ -56,9 +57,9 @@ class Endpoint:
         """A link that signs one browser in. No request or Referer carries a URL's fragment."""
         return f"{self.url}/#ticket={self.tickets.issue()}"
 
-    async def serve(self, boot: Boot) -> None:
+    async def serve(self, actions: Actions, subscriptions: Subscriptions) -> None:
         """Serve until the boot has finished and its clients have their last events."""
         with trio.CancelScope(shield=True):
             # The web stack takes as long to import as agentctl takes to start, so both go at once.
             server = await trio.to_thread.run_sync(import_module, "kandev_trio.gateway.server")
-            await server.serve(boot, self)
+            await server.serve(actions, subscriptions, self)

@@ -48,14 +48,14 @@ async def health(request: Request) -> Response:
 async def app_state(request: Request) -> Response:
     caller = _caller(request)
     listed = await caller.perform(r.ListSessions())
-    runtime = caller.boot.services.availability.runtime
-    state = {"agentRuntime": runtime, "sessions": listed.sessions}
-    return _json({"boot_id": caller.boot.id, "initialState": state})
+    status = await caller.perform(r.GetStatus())
+    state = {"agentRuntime": status.runtime, "sessions": listed.sessions}
+    return _json({"boot_id": status.boot_id, "initialState": state})
 
 
 async def system_info(request: Request) -> Response:
-    boot = _caller(request).boot
-    return _json({"version": VERSION, "boot_id": boot.id, "started_at": boot.started_at})
+    status = await _caller(request).perform(r.GetStatus())
+    return _json({"version": VERSION, "boot_id": status.boot_id, "started_at": status.started_at})
 
 
 async def restart_capability(request: Request) -> Response:
@@ -94,8 +94,8 @@ async def events(request: Request) -> Response:
     after = request.query_params.get("after", "0")
     if not (after.isdecimal() and len(after) < 19):
         raise InvalidRequest(f"after must be a seq, 0 or more, not {after!r}")
-    journal = _caller(request).boot.session(request.path_params["session"]).ledger.journal
-    return _json(b'{"events":[%s]}' % b",".join(journal.page(int(after))))
+    page = _caller(request).subscriptions.page(request.path_params["session"], int(after))
+    return _json(b'{"events":[%s]}' % b",".join(page))
 
 
 async def serve_websocket(socket: WebSocket) -> None:

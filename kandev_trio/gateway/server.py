@@ -14,7 +14,8 @@ from hypercorn.trio.tcp_server import TCPServer
 from hypercorn.trio.worker_context import WorkerContext
 from starlette.types import Receive, Scope, Send
 
-from kandev_trio.backend.boot import Boot
+from kandev_trio.backend.actions.dispatch import Actions
+from kandev_trio.backend.subscriptions import Subscriptions
 from kandev_trio.gateway.api import Caller
 from kandev_trio.gateway.endpoint import Endpoint
 from kandev_trio.gateway.routes import make_app
@@ -35,7 +36,7 @@ class _Server(TCPServer):
             await super().protocol_send(Closed())
 
 
-async def serve(boot: Boot, endpoint: Endpoint) -> None:
+async def serve(actions: Actions, subscriptions: Subscriptions, endpoint: Endpoint) -> None:
     config = Config()
     config.errorlog = logging.getLogger("kandev_trio.gateway")
     config.include_server_header = False
@@ -45,24 +46,24 @@ async def serve(boot: Boot, endpoint: Endpoint) -> None:
     context = WorkerContext(max_requests=None)
 
     async def serve_connection(stream: trio.SocketStream, admit: Callable[[], None]) -> None:
-        came_while_booting = not boot.ready.is_set()
+        came_while_booting = not subscriptions.opened.is_set()
 
         async def answer(scope: Scope, receive: Receive, send: Send) -> None:
             nonlocal came_while_booting
             # Only the first HTTP request was sent unanswered; frames follow the handshake's answer.
             early, came_while_booting = came_while_booting and scope["type"] == "http", False
-            state = {"caller": Caller(boot, endpoint, admit, came_while_booting=early)}
+            state = {"caller": Caller(actions, subscriptions, endpoint, admit, early)}
             # Hypercorn has answered a malformed request itself, which is worth no traceback.
             with suppress(h11.LocalProtocolError):
                 await routes({**scope, "state": state}, receive, send)
 
-        await boot.ready.wait()
+        await subscriptions.opened.wait()
         await _Server(ASGIWrapper(cast(Any, answer)), config, context, {}, cast(Any, stream)).run()
 
     listener = trio.SocketListener(trio.socket.from_stdlib_socket(endpoint.socket))
     async with trio.open_nursery() as connections:
         async with background() as accepting:
             accepting.start_soon(Acceptor(listener, serve_connection).accept_into, connections)
-            await boot.finished.wait()
+            await subscriptions.closed.wait()
         await context.terminated.set()
         connections.cancel_scope.relative_deadline = _FAREWELL_SECONDS

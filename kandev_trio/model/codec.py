@@ -167,7 +167,13 @@ def encode_fields(event: Event) -> bytes:
 
 
 def to_json(item: Any) -> Json:
-    """Return an event, payload, result or other value as plain dicts and lists of your own."""
+    """Return an event, payload, result or other value as plain dicts and lists of your own.
+
+    The result has the shape that `--format json` and the API give, and `json.dumps` takes it.
+
+    Raises:
+        TypeError: If `item` holds something that is neither one of our values nor JSON.
+    """
     return orjson.loads(encode(item))
 
 

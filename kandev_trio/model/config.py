@@ -24,6 +24,8 @@ def _positive(_: object, field: "attrs.Attribute[Any]", number: float) -> None:
 
 @value
 class AgentConfig:
+    """One `[agents.NAME]` table."""
+
     command: tuple[str, ...] | None = None
     env: Mapping[str, str] = attrs.field(factory=dict, repr=False)
     unset_env: tuple[str, ...] = ()
@@ -31,6 +33,8 @@ class AgentConfig:
 
 @value
 class Config:
+    """The whole file. docs/configuration.md explains each key."""
+
     default_agent: str = "claude"
     autostart: bool = True
     max_running_turns: int = attrs.field(default=8, validator=_positive)
@@ -38,6 +42,7 @@ class Config:
     stall_notice: float = attrs.field(default=300.0, validator=_not_negative)
     idle_agent_timeout: float = attrs.field(default=600.0, validator=_not_negative)
     permission_timeout: float = attrs.field(default=0.0, validator=_not_negative)
+    max_turn_bytes: int = attrs.field(default=2**30, validator=_not_negative)
     notify_command: tuple[str, ...] = ()
     agents: Mapping[str, AgentConfig] = attrs.field(factory=dict)
 

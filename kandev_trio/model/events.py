@@ -24,7 +24,17 @@ def _left_out_if_none() -> Any:
 
 @value
 class Failure:
-    """A classified failure. `hint` says what to do next."""
+    """Why a turn or an agent failed.
+
+    Attributes:
+        code: The kind of failure, such as `rate_limited`. New codes may appear in any release.
+        message: What went wrong, mostly in the agent's own words, with secrets masked.
+        confidence: `high`, `medium` or `low`: how sure the classifier is of the code.
+        rule: The name of the classifier's rule that gave the code.
+        retryable: Whether trying again, with nothing changed, can succeed.
+        hint: What to do next, for a person.
+        remedy: The part of the hint that is particular to this agent: how to log in or install.
+    """
 
     code: str
     message: str
@@ -32,6 +42,7 @@ class Failure:
     rule: str
     retryable: bool
     hint: str
+    remedy: str | None = _left_out_if_none()
 
 
 @value

@@ -1,7 +1,5 @@
 """Sessions, turns and the runtime, as their readers see them."""
 
-import shlex
-
 import attrs
 
 from kandev_trio.model.events import Failure, PermissionRequested, Usage
@@ -10,11 +8,19 @@ from kandev_trio.model.settings import Policy
 from kandev_trio.model.values import value
 
 RECOVERY = "Saved data is safe. Run `kandev-trio restart`, or restart the program that embeds it."
+DISK_FULL = "the disk is full, so no turn can start. Free some space, or remove a session."
 RUNTIME_UNAVAILABLE = f"the agent runtime is unavailable (agentctl_exited). {RECOVERY}"
 
 
 @value
 class TurnInfo:
+    """One prompt and what has come of it so far, as a frozen snapshot.
+
+    The times are RFC 3339, in UTC. `started_at` is None until the prompt goes to the agent.
+    `ended_at`, `outcome` and `reason` are None while the turn is open, and `error` unless it
+    has failed.
+    """
+
     id: str
     session_id: str
     prompt: str
@@ -22,7 +28,7 @@ class TurnInfo:
     first_seq: int
     queued_at: str
     continuation: bool = False
-    """Its prompt asks the agent to continue a turn that broke off."""
+    """Its prompt asks the agent to continue a turn that was interrupted."""
     started_at: str | None = None
     ended_at: str | None = None
     outcome: Outcome | None = None
@@ -37,6 +43,12 @@ class TurnInfo:
 
 @value
 class TurnResult:
+    """How a turn ended.
+
+    `reason` is the agent's stop reason if it completed, the code of `error` if it failed, and
+    otherwise what cancelled or stopped it, such as `timeout` or `backend_shutdown`.
+    """
+
     outcome: Outcome
     reason: str
     error: Failure | None
@@ -47,6 +59,12 @@ class TurnResult:
 
 @value
 class SessionInfo:
+    """All that is known of a session at one moment, as a frozen snapshot.
+
+    `last_agent_error` is None unless `state` is `failed`. `pending_permissions` are the requests
+    that wait for an answer, `last_seq` numbers its latest event, and `usage` is its total.
+    """
+
     id: str
     name: str
     agent: str
@@ -78,7 +96,10 @@ class SessionInfo:
 
 @value
 class Runtime:
-    """Whether agents can run. Within one boot it only goes from available to unavailable."""
+    """Whether agents can run. Within one boot it only goes from available to unavailable.
+
+    `status` is `available` or `unavailable`. Only the second has a `reason` and an `occurred_at`.
+    """
 
     status: str
     reason: str | None = attrs.field(default=None, metadata={"omit_if_default": True})
@@ -86,16 +107,13 @@ class Runtime:
 
     @property
     def available(self) -> bool:
+        """Whether prompts are taken."""
         return self.status == "available"
 
 
 def result_of(turn: TurnInfo, text: str) -> TurnResult:
+    """The result of a turn that has ended."""
     assert turn.outcome is not None and turn.reason is not None, "the turn is still open"
     return TurnResult(
         outcome=turn.outcome, reason=turn.reason, error=turn.error, text=text, usage=turn.usage
     )
-
-
-def command_line(*arguments: str) -> str:
-    """A command of ours, ready to paste into a shell."""
-    return shlex.join(["kandev-trio", *arguments])

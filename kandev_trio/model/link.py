@@ -9,16 +9,20 @@ from enum import StrEnum
 from typing import ClassVar
 
 import attrs
+import orjson
 
 from kandev_trio.model import codec
 from kandev_trio.model.events import Event, PermissionRequested, TurnStalled
 from kandev_trio.model.prompts import Attachment
 from kandev_trio.model.settings import McpServer
-from kandev_trio.model.values import value
+from kandev_trio.model.values import Json, value
 
 AGENT_PATH = "/agent"
 HEALTH_PATH = "/health"
 MESSAGE_TYPES: dict[bytes, type["Message"]] = {}
+
+Encoded = tuple[bytes, bytes]
+"""An event's type, and the JSON object of its own fields."""
 
 
 class Phase(StrEnum):
@@ -33,6 +37,8 @@ class Phase(StrEnum):
     PROTOCOL = "protocol"
     LINK = "link"
     RUNTIME = "runtime"
+    OUTPUT = "output"
+    INTERNAL = "internal"
 
 
 @value
@@ -48,6 +54,13 @@ class Fault:
     """A structured field says that `message` is the model provider's error."""
     provider_status: int | None = None
     provider_kind: str | None = None
+
+
+def internal_fault(bug: BaseException) -> Fault:
+    """For a bug of ours. Only the log gets its text, which may hold anything."""
+    while isinstance(bug, BaseExceptionGroup):
+        bug = bug.exceptions[0]
+    return Fault(phase=Phase.INTERNAL, message=f"internal error: {type(bug).__name__}")
 
 
 @value
@@ -142,7 +155,10 @@ class Answered(Message):
 class Asked(Message):
     request: PermissionRequested
     reads_only: tuple[str, ...] | None = None
-    """If the tool only reads or searches files: every path that it names."""
+    """If the tool only reads or searches files: every path that it names.
+
+    They travel absolute and with their symlinks resolved, which only agentctl's machine can do.
+    """
 
 
 @value
@@ -179,15 +195,27 @@ class Gone(Message):
     fault: Fault | None = None
 
 
+def encoded(event: Event) -> Encoded:
+    """An event as the link carries it and the journal takes it."""
+    return event.type.encode(), codec.encode_fields(event)
+
+
 def to_line(item: Event | Message) -> bytes:
+    """One line of a frame."""
     if isinstance(item, Event):
         return b"%s %s" % (item.type.encode(), codec.encode_fields(item))
     return b"%s %s" % (item.type, codec.encode(item))
 
 
-def read_frame(frame: bytes) -> Iterator[Message | tuple[bytes, bytes]]:
-    """Yield each message, and each event as its type and encoded fields."""
+def read_frame(frame: bytes) -> Iterator[Message | Encoded]:
+    """Yield each message, and each event undecoded."""
     for line in frame.split(b"\n"):
         kind, _, fields = line.partition(b" ")
         cls = MESSAGE_TYPES.get(kind)
         yield codec.decode(fields, cls) if cls else (kind, fields)
+
+
+def without_payload(tool_updated: bytes) -> Json:
+    """Decode a `tool.updated` as far as its payload, which comes last and may be large."""
+    end = tool_updated.find(b',"payload":')  # Inside a string, these quotes would be escaped.
+    return orjson.loads(tool_updated if end < 0 else tool_updated[:end] + b"}")

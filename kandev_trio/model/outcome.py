@@ -1,4 +1,4 @@
-"""How a turn ends. `decide` is the only place that says so."""
+"""How a turn ends, and what follows. Only `decide` and `after_turn` say so."""
 
 from enum import StrEnum
 
@@ -11,6 +11,15 @@ EARLIER_TURN_FAILED = "earlier_turn_failed"
 
 
 class Outcome(StrEnum):
+    """How a turn ended. Each member equals its name in lower case, such as `"stopped"`.
+
+    Attributes:
+        COMPLETED: The agent answered. The reason is its stop reason, such as `end_turn`.
+        CANCELLED: A person, the turn's timeout or the agent itself called it off.
+        STOPPED: It was interrupted by something that is not its fault, and can be resumed.
+        FAILED: The agent, its provider or the supervisor had an error.
+    """
+
     COMPLETED = "completed"
     CANCELLED = "cancelled"
     STOPPED = "stopped"
@@ -18,6 +27,15 @@ class Outcome(StrEnum):
 
 
 class SessionState(StrEnum):
+    """Where a session stands. Each member equals its name in lower case, such as `"idle"`.
+
+    Attributes:
+        IDLE: Nothing is queued, and nothing waits to be resumed.
+        RUNNING: A turn is queued or running.
+        STOPPED: Its last run of turns was interrupted, and `resume` takes it up.
+        FAILED: Its last run of turns ended at a failure, and `resume` takes it up.
+    """
+
     IDLE = "idle"
     RUNNING = "running"
     STOPPED = "stopped"
@@ -59,8 +77,20 @@ def decide(facts: Facts) -> tuple[Outcome, str | None]:
     return Outcome.FAILED, None
 
 
-def session_state(*, busy: bool, broke_off: Outcome | None) -> SessionState:
-    """`broke_off` is the outcome of the first turn of the last run that failed or was stopped."""
-    if busy:
-        return SessionState.RUNNING
-    return SessionState(broke_off.value) if broke_off else SessionState.IDLE
+@value
+class StopQueue:
+    """The turns that wait behind an ended one end too, unsent."""
+
+    left_unsent_by: str
+
+
+def after_turn(outcome: Outcome, reason: str) -> StopQueue | None:
+    """What becomes of the queue once a turn has ended. None: it goes on.
+
+    A queued prompt builds on the one before it, so it must not be sent after a failure.
+    """
+    if outcome is Outcome.FAILED:
+        return StopQueue(
+            left_unsent_by=reason if reason == AGENTCTL_EXITED else EARLIER_TURN_FAILED
+        )
+    return None

@@ -13,6 +13,8 @@ from kandev_trio.model.values import value
 
 @value
 class Worktree:
+    """A session's own git worktree."""
+
     path: str
     branch: str
     repository: str
@@ -22,8 +24,10 @@ class Worktree:
     """The commit that the branch began at."""
 
 
-@attrs.define(kw_only=True)
+@value
 class SessionRecord:
+    """A session's settings, and what it remembers from one agent process to the next."""
+
     id: str
     name: str
     agent: str
@@ -39,7 +43,7 @@ class SessionRecord:
     title: str | None = None
     missed_permissions: int = 0
     cancelled_run: int = 0
-    """A run of turns that the user cancelled after it broke off. It never resumes by itself."""
+    """A run that the user cancelled after it was interrupted. It never resumes by itself."""
     conversation_id: str | None = None
     """The agent's own id, once it has been prompted: most agents cannot load one before that."""
     execution_id: str | None = None
@@ -50,17 +54,32 @@ class SessionRecord:
     """The agent's running total of cost, as it last reported it."""
 
 
-@attrs.define(kw_only=True, eq=False)
+@value
 class TurnRecord:
+    """A turn, without its prompt, which may be large."""
+
     number: int
+    """Counts the turns of the whole home, in the order in which they were queued."""
     run: int
     """Turns queued back to back share a run. A prompt to a session at rest begins a new one."""
     info: TurnInfo
     cancel: str | None = None
+    """Why it was cancelled. It is stored at once, so that no crash revives the turn."""
+
+    @property
+    def id(self) -> str:
+        return self.info.id
+
+    @property
+    def started(self) -> bool:
+        """Whether its prompt may have reached the agent."""
+        return self.info.started_at is not None
 
 
 @value
 class PromptRecord:
+    """All that is needed to send a turn's prompt, or to send it again."""
+
     text: str
     attachments: tuple[Attachment, ...] = ()
     timeout: float | None = None

@@ -7,7 +7,6 @@ from typing import Any, ClassVar, Generic, TypeVar, get_args
 import attrs
 
 from kandev_trio.model import checks
-from kandev_trio.model.checks import check_seconds as check_seconds
 from kandev_trio.model.events import Failure
 from kandev_trio.model.info import Runtime, SessionInfo, TurnInfo
 from kandev_trio.model.link import Abilities
@@ -31,7 +30,7 @@ _CHECKS: dict[str, Callable[[Any, str], object]] = {
     "mcp_servers": lambda servers, what: parse_mcp_servers(servers or {}, what),
     "option_id": lambda text, what: None,  # Whatever the agent offered must be answerable.
     "prompt": lambda text, what: None,  # `SendPrompt` checks it together with its attachments.
-    "timeout": check_seconds,
+    "timeout": checks.check_seconds,
 }
 
 
@@ -99,6 +98,8 @@ class Report:
     files_changed: tuple[str, ...]
     last_answer: str
     next_command: str
+    next_step: str = ""
+    """What `next_command` does, as a code from which each face can make its own advice."""
 
 
 @value
@@ -133,6 +134,7 @@ class Status:
     runtime: Runtime
     running_sessions: int
     shutting_down: bool
+    disk_full: bool = False
     coming_back: bool = False
     """It is shutting down to restart, or only because it was idle: a client should try again."""
 

@@ -8,7 +8,7 @@ import socket
 import stat
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -49,6 +49,8 @@ class Address:
 
 
 class Home:
+    """The folder at `path`, else the one that the environment or the platform names."""
+
     def __init__(self, path: StrPath | None = None) -> None:
         path = path or os.environ.get(HOME_VARIABLE)
         if not path:
@@ -64,8 +66,9 @@ class Home:
         self.log_file = self.path / "daemon.log"
         self._address_file = self.path / "daemon.json"
         self._lock_file = self.path / "lock"
+        self._held: os.stat_result | None = None
 
-    @property
+    @cached_property
     def tag(self) -> str:
         """Names this home in process tags. A copy of the folder is another home."""
         identity = b"%s %d" % (bytes(self.path), self.path.stat().st_ino)
@@ -108,13 +111,22 @@ class Home:
             with self.writing():
                 self._address_file.unlink(missing_ok=True)
                 _sign(lock, Holder(pid=os.getpid(), serves_api=serves_api))
+            self._held = os.fstat(lock.fileno())
             try:
                 yield partial(_sign, lock, Holder(pid=os.getpid(), serves_api=False))
             finally:
                 with suppress(OSError):
                     _sign(lock, Holder())
 
+    def is_still_held(self) -> bool:
+        """False if the lock that `hold` took has been deleted, so that another can take its own."""
+        try:
+            return self._held is not None and os.path.samestat(self._held, self._lock_file.stat())
+        except OSError:
+            return False
+
     def holder(self) -> Holder | None:
+        """Who holds the home now, if anybody does."""
         try:
             with self._lock_file.open("rb", buffering=0) as lock:
                 if _try_lock(lock, fcntl.LOCK_SH):
@@ -147,7 +159,8 @@ class Home:
         try:
             yield
         finally:
-            self._address_file.unlink(missing_ok=True)
+            if self.is_still_held():  # Otherwise the file there is a successor's.
+                self._address_file.unlink(missing_ok=True)
 
     @contextmanager
     def writing(self) -> Iterator[None]:

@@ -6,16 +6,13 @@ import secrets
 import shutil
 from contextlib import suppress
 from pathlib import Path
-from subprocess import DEVNULL
-from tempfile import TemporaryFile
-from typing import BinaryIO
 
 import trio
 
 from kandev_trio.model.errors import InvalidRequest
 from kandev_trio.model.records import Worktree
+from kandev_trio.support.commands import run_command
 from kandev_trio.support.home import Home
-from kandev_trio.support.sweep import TAG_VARIABLE, sweep
 
 _BRANCH_PREFIX = "kandev-trio/"
 # Inherited from a git hook, say, these would point git at another repository.
@@ -114,32 +111,17 @@ class Worktrees:
 
     async def _git(self, folder: str, *arguments: str) -> str:
         env = {name: text for name, text in os.environ.items() if name not in _LOCATING_VARIABLES}
-        tag = f"{self._tag}/{secrets.token_hex(4)}"
         try:
-            # Files, not pipes: a hook may leave something running that would hold a pipe open.
-            with TemporaryFile() as stdout, TemporaryFile() as stderr:
-                git = await trio.lowlevel.open_process(
-                    ["git", "--no-optional-locks", "-C", folder, *arguments],
-                    stdin=DEVNULL,
-                    stdout=stdout,
-                    stderr=stderr,
-                    env={**env, TAG_VARIABLE: tag},
-                    start_new_session=True,
-                )
-                try:
-                    with trio.move_on_after(_GIT_SECONDS):
-                        await git.wait()
-                finally:
-                    await sweep(tag, patience=_TERMINATE_SECONDS)
-                    status = git.poll()
-                if status != 0:
-                    problem = _contents(stderr).strip()[-1000:] or "it failed or took too long"
-                    raise GitFailed(f"git says: {problem}")
-                return _contents(stdout).removesuffix("\n")
+            git = await run_command(
+                ["git", "--no-optional-locks", "-C", folder, *arguments],
+                tag=f"{self._tag}/{secrets.token_hex(4)}",
+                env=env,
+                seconds=_GIT_SECONDS,
+                patience=_TERMINATE_SECONDS,
+            )
         except OSError as error:
             raise GitFailed(f"cannot run git: {error.strerror}") from None
-
-
-def _contents(file: BinaryIO) -> str:
-    file.seek(0)
-    return file.read().decode(errors="replace")
+        if git.status != 0:
+            problem = git.stderr.decode(errors="replace").strip()[-1000:]
+            raise GitFailed(f"git says: {problem or 'it failed or took too long'}")
+        return git.stdout.decode(errors="replace").removesuffix("\n")

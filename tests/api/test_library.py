@@ -10,7 +10,7 @@ import pytest
 import trio
 
 import kandev_trio
-from kandev_trio.backend.sessions.turn import Turn
+from kandev_trio.backend.boot import Boot
 from kandev_trio.support.home import Home
 from tests.harness import ends, eventually, first, is_alive, spawned_pid
 
@@ -48,14 +48,20 @@ async def test_two_homes_share_a_process_and_one_home_has_one_holder(world):
                 pytest.fail("the block must not run")
 
 
-async def test_a_bug_in_the_tree_is_an_orderly_shutdown_and_is_raised(world, monkeypatch):
+async def test_a_bug_in_the_boot_itself_is_an_orderly_shutdown_and_is_raised(world, monkeypatch):
+    running = trio.Event()
+
+    async def bug(_):
+        await running.wait()
+        raise ZeroDivisionError
+
+    monkeypatch.setattr(Boot, "_publish_outage", bug)
     with pytest.raises(ZeroDivisionError):
         async with kandev_trio.open_supervisor(world.home) as supervisor:
             sound = await supervisor.create_session(agent="demo", name="sound")
             turn = await sound.prompt("/say a\n/hang")
             await first(turn.events(), "message.chunk")
-            monkeypatch.setattr(Turn, "_prompt_agent", lambda _: 1 / 0)
-            await (await supervisor.create_session(agent="demo")).prompt("anything")
+            running.set()
             await trio.sleep_forever()
     assert turn.result.outcome == "stopped"
 

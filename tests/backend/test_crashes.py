@@ -14,7 +14,7 @@ import trio.testing
 from trio_websocket import ConnectionClosed
 
 import kandev_trio
-from kandev_trio.backend.runtime import launcher
+from kandev_trio.backend.runtime import local
 from tests.harness import (
     assert_well_formed,
     ends,
@@ -142,7 +142,7 @@ def own_agentctl():
 
 
 async def test_an_agentctl_that_does_not_answer_is_killed_and_counts_as_exited(world, monkeypatch):
-    monkeypatch.setattr(launcher, "BEAT_SECONDS", 0.1)
+    monkeypatch.setattr(local, "BEAT_SECONDS", 0.1)
     async with kandev_trio.open_supervisor(world.home) as supervisor:
         session = await supervisor.create_session(command=world.agent().command)
         turn = await session.prompt("/spawn setsid\n/hang")
@@ -168,7 +168,7 @@ async def test_a_sleep_of_the_whole_machine_is_no_outage(world):
 
 
 async def test_an_agentctl_that_cannot_start_fails_the_boot_with_its_reason(world, monkeypatch):
-    monkeypatch.setattr(launcher, "COMMAND", (sys.executable, "-c", "exit('no room')"))
+    monkeypatch.setattr(local, "COMMAND", (sys.executable, "-c", "exit('no room')"))
     with pytest.raises(kandev_trio.Unavailable, match="status 1: no room"):
         async with kandev_trio.open_supervisor(world.home):
             pytest.fail("the block must not run")

@@ -60,12 +60,12 @@ async def boot_resuming(home, work):
     folder = Home(home)
     async with (
         folder.hold(serves_api=False),
-        open_boot(folder, folder.read_config(), Shutdown(1), {}, resume_stopped=True) as boot,
+        open_boot(folder, folder.read_config(), Shutdown(1), resume_stopped=True) as boot,
     ):
         return await work(kandev_trio.Supervisor(LocalPort(boot)))
 
 
-async def test_only_what_the_supervisors_own_end_broke_off_resumes_by_itself(world):
+async def test_only_what_the_supervisors_own_end_interrupted_resumes_by_itself(world):
     agent = world.agent()
     async with kandev_trio.open_supervisor(world.home) as supervisor:
         sessions = {}
@@ -89,7 +89,7 @@ async def test_only_what_the_supervisors_own_end_broke_off_resumes_by_itself(wor
 
 
 async def test_a_turn_that_brings_the_runtime_down_each_time_is_given_up(world, monkeypatch):
-    monkeypatch.setattr("kandev_trio.backend.sessions.recovery.MOST_RESUMES_AFTER_CRASHES", 2)
+    monkeypatch.setattr("kandev_trio.model.resuming.MOST_RESUMES_AFTER_CRASHES", 2)
     agent = world.agent(replies={"poison": "/hang"})
 
     async def crash_if_running(supervisor):

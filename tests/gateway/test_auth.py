@@ -1,5 +1,6 @@
 """Who gets in, on both servers, and what a stranger or a broken client can cost the others."""
 
+import gc
 import json
 import stat
 import sys
@@ -12,6 +13,7 @@ import trio.testing
 from trio_websocket import open_websocket_url
 
 import kandev_trio
+from kandev_trio.backend.runtime.local import LocalRuntime
 from kandev_trio.gateway import tickets
 from kandev_trio.gateway.endpoint import Endpoint
 from kandev_trio.model import limits
@@ -46,8 +48,13 @@ async def serving(world):
 
 
 def agentctl_address(supervisor):
-    launcher = supervisor._port.boot.services.launcher  # Its token is written down nowhere.
-    return int(launcher._url.rpartition(":")[2]), launcher._token
+    # Its token is written down nowhere.
+    (runtime,) = (
+        each
+        for each in gc.get_objects()
+        if type(each) is LocalRuntime and each._shutdown is supervisor._port.shutdown
+    )
+    return int(runtime._url.rpartition(":")[2]), runtime._token
 
 
 async def exchange(port, data):

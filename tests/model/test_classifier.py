@@ -3,8 +3,9 @@
 import pytest
 
 from kandev_trio.agentctl.faults import fault_from_error
-from kandev_trio.backend.agents import PRESETS
-from kandev_trio.backend.classifier import CODES, RULES, classify
+from kandev_trio.model.advice import hint
+from kandev_trio.model.agents import PRESETS
+from kandev_trio.model.classifier import CODES, RULES, classify
 from kandev_trio.model.link import Fault, Phase
 from kandev_trio.model.masking import mask, mcp_secrets, secrets_in
 from kandev_trio.model.settings import McpServer
@@ -21,6 +22,8 @@ def from_api(message):
 
 
 CASES = [
+    (Fault(phase=Phase.INTERNAL, message="rate limit"), "internal_error", "phase.internal"),
+    (Fault(phase=Phase.OUTPUT, message="too much"), "output_limit", "phase.output"),
     (error(code=-32000), "auth_required", "acp.auth_required"),
     (error(code=-32000, phase=Phase.LOAD), "auth_required", "acp.auth_required"),
     (error(errorName="ProviderAuthError"), "auth_required", "kind.auth"),
@@ -74,12 +77,14 @@ CASES = [
 
 @pytest.mark.parametrize(("fault", "code", "rule"), CASES)
 def test_a_fault_gets_its_code_and_a_hint(fault, code, rule):
-    found = classify(fault, PRESETS[0], "my session")
+    found = classify(fault, PRESETS[0])
     assert (found.code, found.rule) == (code, rule)
     assert found.retryable == (
         code.endswith("_exited") or code in ("rate_limited", "provider_unavailable", UNKNOWN[0])
     )
-    assert any(step in found.hint for step in ("'my session'", "npm install", "update it"))
+    assert any(
+        step in hint(found, "my session") for step in ("'my session'", "npm install", "update it")
+    )
 
 
 def test_the_table_above_covers_every_rule_and_code():

@@ -1,4 +1,4 @@
-"""What each request does, one small function for each. `dispatch` has the table.
+"""What each request does, one small function for each. `dispatch` is the way in.
 
 It may import every part of the backend but `boot`.
 """

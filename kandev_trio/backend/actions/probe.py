@@ -2,24 +2,52 @@
 
 import os
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 
 import trio
 
-from kandev_trio.backend.agents import Agent, Agents
-from kandev_trio.backend.boot import Boot
-from kandev_trio.backend.classifier import classify
-from kandev_trio.backend.runtime.execution import Execution
-from kandev_trio.backend.storage.journal import Encoded
-from kandev_trio.model import link
-from kandev_trio.model.records import SessionRecord
-from kandev_trio.model.requests import AgentInfo, AgentReport
-from kandev_trio.model.settings import Policy
+from kandev_trio.backend.agents import Agents
+from kandev_trio.backend.jobs import Jobs
+from kandev_trio.backend.runtime.execution import Execution, Executions
+from kandev_trio.backend.sessions.session import log_failure
+from kandev_trio.model import advice, link
+from kandev_trio.model import requests as r
+from kandev_trio.model.agents import Agent
+from kandev_trio.model.classifier import classify
+from kandev_trio.model.errors import Unavailable
+from kandev_trio.model.info import RUNTIME_UNAVAILABLE
+from kandev_trio.model.session.transitions import STOP_PATIENCE_SECONDS
+from kandev_trio.model.values import evolve
+from kandev_trio.support.tasks import plain_nursery
+from kandev_trio.workspace.paths import existing_folder
 
 
-def describe_agent(agents: Agents, agent: Agent, env: Mapping[str, str] | None) -> AgentInfo:
+def list_agents(agents: Agents, request: r.ListAgents) -> r.Agents:
+    listed = (_describe(agents, agent, request.env) for agent in agents.all().values())
+    return r.Agents(agents=tuple(listed))
+
+
+async def check_agent(
+    agents: Agents, executions: Executions, jobs: Jobs, request: r.CheckAgent
+) -> r.AgentReport:
+    agent = agents.named(request.agent)
+    if not executions.runtime.is_available:
+        raise Unavailable(RUNTIME_UNAVAILABLE)
+    probe = _Probe(executions.prepare(agent, await existing_folder(request.cwd), request.env))
+    await jobs.run_to_completion(probe.run)
+    jobs.admit()  # Or the shutdown may be why it did not come up.
+    error = None
+    if probe.fault:
+        error = classify(probe.fault, agent)
+        error = evolve(error, hint=advice.hint_after_check(error, agent.name))
+        log_failure(error, None)
+    described = _describe(agents, agent, request.env)
+    return r.AgentReport(agent=described, abilities=probe.abilities, error=error)
+
+
+def _describe(agents: Agents, agent: Agent, env: Mapping[str, str] | None) -> r.AgentInfo:
     search_path = agent.environment(os.environ if env is None else env).get("PATH", os.defpath)
-    return AgentInfo(
+    return r.AgentInfo(
         name=agent.name,
         command=agent.command,
         path=shutil.which(agent.command[0], path=search_path),
@@ -32,46 +60,28 @@ def describe_agent(agents: Agents, agent: Agent, env: Mapping[str, str] | None) 
 class _Probe:
     """Runs an agent as far as a new conversation, which it never prompts or stores."""
 
-    def __init__(self, boot: Boot, agent: Agent, cwd: str, env: Mapping[str, str] | None) -> None:
+    def __init__(self, execution: Execution) -> None:
         self.abilities: link.Abilities | None = None
         self.fault: link.Fault | None = None
-        self._shutdown = boot.shutdown
-        self._settled = trio.Event()
-        blank = SessionRecord(
-            id="", name="", agent="", cwd=cwd, created_at="", updated_at="", permissions=Policy.DENY
-        )
-        self.execution = Execution(boot.services, agent, blank, env, self)
+        self._execution = execution
 
     async def run(self) -> None:
-        async with trio.open_nursery() as nursery:
-            self._shutdown.start_soon(nursery, self.execution.run)
+        async with plain_nursery() as nursery:
+            nursery.start_soon(self._execution.run, self)
             try:
-                await self._settled.wait()
-                await self.execution.stop()
+                await self._execution.gone.wait()
             except trio.Cancelled:
-                await self.execution.stop_for_shutdown()
+                await self._execution.stop_for_shutdown()
                 raise
 
-    def on_frame(self, items: Iterable[link.Message | Encoded]) -> None:
+    async def ready_for_frame(self) -> None:
+        """It stores nothing, so it always is."""
+
+    def on_frame(self, items: Sequence[link.Message | link.Encoded], size: int) -> None:
         for item in items:
             if isinstance(item, link.Ready):
                 self.abilities = item.abilities
-                self._settled.set()
+                self._execution.send(link.Stop(patience=STOP_PATIENCE_SECONDS))
 
     def on_gone(self, fault: link.Fault | None, shutting_down: bool) -> None:
         self.fault = None if self.abilities else fault
-        self._settled.set()
-
-
-async def probe_agent(
-    boot: Boot, agent: Agent, cwd: str, env: Mapping[str, str] | None
-) -> AgentReport:
-    probe = _Probe(boot, agent, cwd, env)
-    boot.start_soon(probe.run)
-    await probe.execution.gone.wait()
-    boot.check_running()
-    return AgentReport(
-        agent=describe_agent(boot.services.agents, agent, env),
-        abilities=probe.abilities,
-        error=classify(probe.fault, agent, None) if probe.fault else None,
-    )

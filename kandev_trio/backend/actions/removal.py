@@ -2,46 +2,66 @@
 
 from functools import partial
 
-from kandev_trio.backend.boot import Boot
+from kandev_trio.backend.environments import Environments
+from kandev_trio.backend.jobs import Jobs
+from kandev_trio.backend.sessions.registry import Sessions
 from kandev_trio.backend.sessions.session import Session
+from kandev_trio.backend.storage.reclaim import Reclaimer
 from kandev_trio.model.errors import InvalidRequest
+from kandev_trio.model.records import Worktree
 from kandev_trio.model.requests import Done, RemoveSession
-from kandev_trio.workspace.worktrees import GitFailed
+from kandev_trio.model.session import transitions
+from kandev_trio.workspace.worktrees import GitFailed, Worktrees
 
 
-async def remove_session(boot: Boot, request: RemoveSession) -> Done:
-    await boot.see_through(partial(_remove, boot, request))
-    return Done()
+class Removal:
+    """Performs `session.remove`."""
 
+    def __init__(
+        self,
+        sessions: Sessions,
+        worktrees: Worktrees,
+        environments: Environments,
+        reclaimer: Reclaimer,
+        jobs: Jobs,
+    ) -> None:
+        self._sessions = sessions
+        self._worktrees = worktrees
+        self._environments = environments
+        self._reclaimer = reclaimer
+        self._jobs = jobs
 
-async def _remove(boot: Boot, request: RemoveSession) -> None:
-    boot.check_running()
-    session = boot.session(request.session_id)
-    session.check_kept()
-    record, worktrees = session.ledger.record, boot.services.worktrees
-    if session.queue and not request.force:
-        raise InvalidRequest(f"{record.name} is running; cancel it first, or use --force")
-    session.being_removed = True
-    try:
-        if not request.force:
-            await _check_nothing_is_lost(session)
-        if session.queue:
-            session.cancel(None)
-        await session.stop_agent("session_removed")
-        if record.worktree:
+    async def remove(self, request: RemoveSession) -> Done:
+        await self._jobs.run_to_completion(partial(self._remove, request))
+        return Done()
+
+    async def _remove(self, request: RemoveSession) -> None:
+        session = self._sessions.find(request.session_id)
+        self._reclaimer.make_room()
+        session.apply(transitions.begin_removal, force=request.force)
+        try:
+            await self._stop_and_delete_work(session, force=request.force)
+        except BaseException:
+            session.apply(transitions.abandon_removal)
+            raise
+        await self._sessions.remove(session)
+        self._environments.forget(session.id)
+        await self._reclaimer.run()
+
+    async def _stop_and_delete_work(self, session: Session, *, force: bool) -> None:
+        worktrees, worktree = self._worktrees, session.state.record.worktree
+        if worktree and not force:
+            await _check_nothing_is_lost(worktrees, worktree)
+        await session.change(transitions.stop_for_removal)
+        await session.changes.until(lambda: not (session.state.queue or session.state.agent))
+        if worktree:
             async with worktrees.lock:
-                if not request.force:  # Again: the agent may have written as it went.
-                    await _check_nothing_is_lost(session)
-                await worktrees.remove(record.worktree)
-        boot.forget_session(session)
-    finally:
-        session.being_removed = False
+                if not force:  # Again: the agent may have written as it went.
+                    await _check_nothing_is_lost(worktrees, worktree)
+                await worktrees.remove(worktree)
 
 
-async def _check_nothing_is_lost(session: Session) -> None:
-    worktrees, worktree = session.services.worktrees, session.ledger.record.worktree
-    if worktree is None:
-        return
+async def _check_nothing_is_lost(worktrees: Worktrees, worktree: Worktree) -> None:
     try:
         if await worktrees.has_unsaved_work(worktree):
             problem = f"{worktree.path} has unsaved changes; commit and merge them"

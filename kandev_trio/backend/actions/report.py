@@ -7,46 +7,56 @@ from pathlib import Path
 import orjson
 import trio
 
-from kandev_trio.backend.boot import Boot
-from kandev_trio.backend.sessions.session import Session
+from kandev_trio.backend.runtime.availability import Availability
+from kandev_trio.backend.sessions.registry import Sessions
 from kandev_trio.backend.storage.journal import Journal
+from kandev_trio.model import advice
 from kandev_trio.model.events import MessageChunk, ToolUpdated, TurnStarted
-from kandev_trio.model.info import SessionInfo, command_line
-from kandev_trio.model.outcome import SessionState
 from kandev_trio.model.payloads import EditPayload
+from kandev_trio.model.records import Worktree
 from kandev_trio.model.requests import Report, ReportSession
 from kandev_trio.model.values import Json
-from kandev_trio.workspace.worktrees import GitFailed
+from kandev_trio.workspace.worktrees import GitFailed, Worktrees
 
 _TURNS_LISTED = 50
-_NEED_A_FRESH_START = ("resume_failed", "context_overflow")
 
 
-async def report_session(boot: Boot, request: ReportSession) -> Report:
-    session = boot.session(request.session_id)
+async def report_session(
+    sessions: Sessions, worktrees: Worktrees, availability: Availability, request: ReportSession
+) -> Report:
+    session = sessions.find(request.session_id)
+    record, repository = session.committed.record, session.repository
     digest = _Digest()
-    await digest.read(session.ledger.journal)
-    cwd = Path(session.ledger.record.cwd)
+    await digest.read(repository.journal)
+    cwd = Path(record.cwd)
     files = sorted(
         {str(path.relative_to(cwd) if path.is_relative_to(cwd) else path) for path in digest.edited}
     )
-    git_step = None
-    if worktree := session.ledger.record.worktree:
+    step, git_command = "prompt", ""
+    if record.worktree:
         with suppress(GitFailed):  # Removed by hand, say. The journal's account still stands.
-            files = await boot.services.worktrees.changed_files(worktree)
-            git_step = await _git_step(session)
+            files = await worktrees.changed_files(record.worktree)
+            step, git_command = await _git_step(worktrees, record.worktree)
     info = session.info
-    urgent = _urgent_step(info)
-    if urgent and not boot.services.availability.runtime.available:
-        urgent = command_line("restart")
+    if urgent := advice.urgent_step(info):
+        step = urgent if availability.runtime.available else "restart"
     return Report(
         session=info,
-        turns=tuple(turn.info for turn in session.ledger.latest_turns(_TURNS_LISTED)),
-        turn_count=session.ledger.count_turns(),
+        turns=tuple(turn.info for turn in repository.latest_turns(_TURNS_LISTED)),
+        turn_count=repository.count_turns(),
         files_changed=tuple(files),
         last_answer="".join(digest.answer).strip(),
-        next_command=urgent or git_step or command_line("run", "-s", info.name, "..."),
+        next_step=step,
+        next_command=advice.step_command(step, info) or git_command,
     )
+
+
+async def _git_step(worktrees: Worktrees, worktree: Worktree) -> tuple[str, str]:
+    if await worktrees.has_unsaved_work(worktree):
+        return "commit", shlex.join(["git", "-C", worktree.path, "status"])
+    if await worktrees.unmerged_commits(worktree):
+        return "merge", shlex.join(["git", "-C", worktree.repository, "merge", worktree.branch])
+    return "prompt", ""
 
 
 class _Digest:
@@ -55,6 +65,7 @@ class _Digest:
     def __init__(self) -> None:
         self.edited: set[Path] = set()
         self.answer: list[str] = []
+        self._joined = 0
         self._answer_is_old = False
         self._edits: dict[str, list[str]] = {}
 
@@ -65,6 +76,9 @@ class _Digest:
             for body in page:
                 self._see(orjson.loads(body))
             after += len(page)
+            # One string for each page, because millions of small ones would cost far more.
+            self.answer[self._joined :] = filter(None, ["".join(self.answer[self._joined :])])
+            self._joined = len(self.answer)
             await trio.lowlevel.checkpoint()
 
     def _see(self, event: Json) -> None:
@@ -72,7 +86,7 @@ class _Digest:
             self._answer_is_old = True
         elif event["type"] == MessageChunk.type:
             if self._answer_is_old:
-                self.answer, self._answer_is_old = [], False
+                self.answer, self._joined, self._answer_is_old = [], 0, False
             self.answer.append(event["text"])
         elif event["type"] == ToolUpdated.type:
             if self.answer and not self.answer[-1].endswith("\n"):
@@ -84,26 +98,3 @@ class _Digest:
             self._edits[call_id] = [diff["path"] for diff in payload["diffs"]] or [payload["path"]]
         if status == "completed":
             self.edited.update(Path(path) for path in self._edits.pop(call_id, ()) if path)
-
-
-def _urgent_step(session: SessionInfo) -> str | None:
-    error = session.last_agent_error
-    if session.pending_permissions:
-        return command_line("approve", session.name, session.pending_permissions[0].permission_id)
-    if session.state is SessionState.RUNNING:
-        return command_line("logs", session.name, "--follow")
-    if error and error.rule == "phase.settings":  # `resume` would only be refused again.
-        return command_line("run", "-s", session.name, "--model", "...", "--mode", "...", "...")
-    if error and error.code in _NEED_A_FRESH_START:
-        return command_line("resume", session.name, "--fresh")
-    return None if session.state is SessionState.IDLE else command_line("resume", session.name)
-
-
-async def _git_step(session: Session) -> str | None:
-    worktrees, worktree = session.services.worktrees, session.ledger.record.worktree
-    assert worktree is not None
-    if await worktrees.has_unsaved_work(worktree):
-        return shlex.join(["git", "-C", worktree.path, "status"])
-    if await worktrees.unmerged_commits(worktree):
-        return shlex.join(["git", "-C", worktree.repository, "merge", worktree.branch])
-    return None

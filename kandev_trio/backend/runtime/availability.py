@@ -8,6 +8,8 @@ from kandev_trio.support.tasks import Changes
 
 
 class Availability:
+    """`runtime` is the published status. `changes` is notified when it is lost."""
+
     def __init__(self, changes: Changes) -> None:
         self.runtime = Runtime(status="available")
         self._changes = changes

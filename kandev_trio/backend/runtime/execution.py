@@ -1,137 +1,175 @@
-"""One agent process, as the backend sees it: one WebSocket to agentctl."""
+"""One agent process, as the backend sees it: one link to a runtime."""
 
+import logging
 import os
 import secrets
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
-from typing import Protocol
+from collections.abc import Awaitable, Mapping, Sequence
+from contextlib import AsyncExitStack
+from typing import Protocol, TypeVar
 
 import trio
+from trio.lowlevel import enable_ki_protection
 from trio_websocket import ConnectionClosed, WebSocketConnection
 
-from kandev_trio.backend.agents import Agent
-from kandev_trio.backend.services import Services
-from kandev_trio.backend.shutdown import AGENTS
-from kandev_trio.backend.storage.journal import Encoded
+from kandev_trio.backend.runtime.runtime import AgentRuntime
+from kandev_trio.backend.shutdown import AGENTS, Shutdown
 from kandev_trio.model import link
+from kandev_trio.model.agents import Agent
 from kandev_trio.model.link import Fault, Phase
-from kandev_trio.model.outcome import BACKEND_SHUTDOWN
 from kandev_trio.model.records import SessionRecord
 from kandev_trio.model.requests import sendable_environment
+from kandev_trio.model.values import evolve
 from kandev_trio.support import wire
-from kandev_trio.support.sweep import sweep
-from kandev_trio.support.tasks import Outbox, background
+from kandev_trio.support.tasks import BulkLane, Outbox, background
 
-STOP_PATIENCE_SECONDS = 2.0
-_SWEEP_SECONDS = 1.0
-# How long the launcher may take to confirm that a lost link was agentctl's death.
-_OUTAGE_SECONDS = 2.0
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 class Listener(Protocol):
-    def on_frame(self, items: Iterable[link.Message | Encoded]) -> None: ...
+    """Whoever an execution reports to."""
+
+    async def ready_for_frame(self) -> None:
+        """Return when it can take more. Until then the agent waits, and no other does."""
+
+    def on_frame(self, items: Sequence[link.Message | link.Encoded], size: int) -> None:
+        """An exception here ends the execution, with an internal fault."""
 
     def on_gone(self, fault: Fault | None, shutting_down: bool) -> None:
         """Called once. `shutting_down` is the flag as it stood when the end was observed."""
 
 
+class _LinkLost(Exception):
+    """So that an OSError from anywhere else is not taken for the link's."""
+
+
 class Execution:
+    """The agent lives as long as `run`, and nothing of it is left when `gone` is set."""
+
     def __init__(
-        self,
-        services: Services,
-        agent: Agent,
-        session: SessionRecord,
-        env: Mapping[str, str] | None,
-        listener: Listener,
+        self, execution_id: str, runtime: AgentRuntime, shutdown: Shutdown, lane: BulkLane
     ) -> None:
-        self.id = f"x_{secrets.token_hex(6)}"
-        self.agent = agent
-        self.environment = "daemon" if env is None else "client"
-        self.resumed = session.conversation_id is not None
-        self.ready: link.Ready | None = None
-        self.stop_reason: str | None = None
-        """Set once we want it stopped. It gets no further turn."""
+        self.id = execution_id
         self.gone = trio.Event()
-        self._services = services
-        self._listener = listener
-        self._tag = f"{services.boot_tag}/{self.id}"
+        self._runtime = runtime
+        self._shutdown = shutdown
+        self._lane = lane
         self._commands: Outbox[bytes] = Outbox()
+        self._abort_fault: Fault | None = None
+        self._listening = trio.CancelScope()
         # Shielded: it must outlive the shutdown scope, to carry the agent's last output.
         self._life = trio.CancelScope(shield=True)
-        start = link.Start(
-            command=agent.command,
-            cwd=session.cwd,
-            env=agent.environment(sendable_environment(os.environ) if env is None else env),
-            tag=self._tag,
-            timeout=services.config.start_timeout,
-            conversation_id=session.conversation_id,
-            model=session.model,
-            mode=session.mode,
-            asking_mode=agent.asking_mode,
-            mcp_servers=session.mcp_servers,
-        )
-        self.send(start)
 
     def send(self, command: link.Message) -> None:
         self._commands.put(link.to_line(command))
 
-    def retire(self, reason: str) -> None:
-        self.stop_reason = self.stop_reason or reason
-
-    async def stop(self, patience: float = STOP_PATIENCE_SECONDS) -> None:
-        self.send(link.Stop(patience=patience))
-        with trio.move_on_after(patience + _SWEEP_SECONDS + _OUTAGE_SECONDS):
-            await self.gone.wait()
-        self._life.cancel()
-        await self.gone.wait()
+    def abort(self, fault: Fault | None) -> None:
+        """Hear no more from the agent, and kill it. It is then gone, with this fault."""
+        self._abort_fault = self._abort_fault or fault
+        self._listening.cancel()
 
     async def stop_for_shutdown(self) -> None:
-        shutdown = self._services.shutdown
-        self.retire(BACKEND_SHUTDOWN)
+        """Step 3 of shutdown. Whatever is left after it goes with agentctl."""
         # The remainder is for SIGKILL, the sweep and the report.
-        self.send(link.Stop(patience=0.8 * shutdown.seconds_until(AGENTS)))
-        with shutdown.until(AGENTS):
-            await self.gone.wait()
-        self._life.cancel()
-
-    async def run(self) -> None:
-        shutdown = self._services.shutdown
-        report = None
+        self.send(link.Stop(patience=0.8 * self._shutdown.seconds_until(AGENTS)))
         try:
-            with self._life:
-                with suppress(OSError, ConnectionClosed):
-                    async with self._services.launcher.dial_agent() as socket:
-                        report = await self._converse(socket)
-                if report is None and not shutdown.begun:
-                    self._end(await self._explain_lost_link(), shutting_down=False)
-            if not self.gone.is_set() and not shutdown.begun:
-                await sweep(self._tag)
-        except Exception as bug:
-            shutdown.fail(bug)
+            with self._shutdown.until(AGENTS):
+                await self.gone.wait()
         finally:
-            self._end(None, shutdown.begun)
+            self._life.cancel()
 
-    async def _converse(self, socket: WebSocketConnection) -> link.Gone:
+    @enable_ki_protection
+    async def run(self, listener: Listener) -> None:
+        """Report all that the agent does, and then that it is gone."""
+        fault, shutting_down = None, True  # If `_life` is cancelled, which only a shutdown does.
+        with self._life:
+            report, lost = await self._listen(listener)
+            observed_in_shutdown = self._shutdown.begun
+            fault = self._abort_fault or (report.fault if report else None)
+            if not (report or observed_in_shutdown):
+                if lost and not fault:
+                    fault = await self._explain(lost)
+                await self._runtime.sweep(self.id)
+            shutting_down = observed_in_shutdown
+        self.gone.set()
+        listener.on_gone(fault, shutting_down)
+
+    async def _listen(self, listener: Listener) -> tuple[link.Gone | None, _LinkLost | None]:
+        """Return agentctl's last message, or why the link was lost, or neither if we aborted."""
+        with self._listening:
+            try:
+                async with AsyncExitStack() as stack:
+                    socket = await _on_link(stack.enter_async_context(self._runtime.dial()))
+                    return await self._converse(socket, listener), None
+            except _LinkLost as lost:
+                return None, lost
+            except Exception as bug:
+                log.exception("internal error in execution %s", self.id)
+                self.abort(link.internal_fault(bug))
+        return None, None
+
+    async def _converse(self, socket: WebSocketConnection, listener: Listener) -> link.Gone:
         async with background() as nursery:
             nursery.start_soon(wire.send_lines, socket, self._commands)
             while True:
-                frame = await socket.get_message()
+                await listener.ready_for_frame()
+                frame = await _on_link(socket.get_message())
                 assert isinstance(frame, bytes)
-                await self._services.bulk_lane.take_turn(len(frame))
+                await self._lane.take_turn(len(frame))
                 items = list(link.read_frame(frame))
-                self._listener.on_frame(items)
+                listener.on_frame(items, len(frame))
                 if isinstance(last := items[-1], link.Gone):
-                    self._end(last.fault, self._services.shutdown.begun)
                     return last
 
-    async def _explain_lost_link(self) -> Fault:
-        with trio.move_on_after(_OUTAGE_SECONDS):
-            await self._services.availability.lost()
-            return Fault(phase=Phase.RUNTIME, message="the agent runtime stopped")
-        await sweep(self._tag)
-        return Fault(phase=Phase.LINK, message="the connection to the agent was lost")
+    async def _explain(self, lost: _LinkLost) -> Fault:
+        if await self._runtime.is_alive():
+            return Fault(phase=Phase.LINK, message=str(lost))
+        return Fault(phase=Phase.RUNTIME, message="the agent runtime stopped")
 
-    def _end(self, fault: Fault | None, shutting_down: bool) -> None:
-        if not self.gone.is_set():
-            self.gone.set()
-            self._listener.on_gone(fault, shutting_down)
+
+async def _on_link(operation: Awaitable[T]) -> T:
+    try:
+        return await operation
+    except ConnectionClosed:
+        raise _LinkLost("the connection to the agent was lost") from None
+    except OSError as error:
+        raise _LinkLost(f"cannot connect to the agent runtime: {error}") from None
+
+
+class Executions:
+    """Makes the executions of one runtime."""
+
+    def __init__(self, runtime: AgentRuntime, shutdown: Shutdown, start_timeout: float) -> None:
+        self.runtime = runtime
+        self._shutdown = shutdown
+        self._start_timeout = start_timeout
+        self._lane = BulkLane()
+
+    def prepare(
+        self,
+        agent: Agent,
+        cwd: str,
+        env: Mapping[str, str] | None,
+        session: SessionRecord | None = None,
+    ) -> Execution:
+        """An execution that starts the agent once it is run. Without `env`, it gets our own."""
+        execution = Execution(f"x_{secrets.token_hex(6)}", self.runtime, self._shutdown, self._lane)
+        start = link.Start(
+            command=agent.command,
+            cwd=cwd,
+            env=agent.environment(sendable_environment(os.environ) if env is None else env),
+            tag=self.runtime.tag_of(execution.id),
+            timeout=self._start_timeout,
+            asking_mode=agent.asking_mode,
+        )
+        if session:
+            start = evolve(
+                start,
+                conversation_id=session.conversation_id,
+                model=session.model,
+                mode=session.mode,
+                mcp_servers=session.mcp_servers,
+            )
+        execution.send(start)
+        return execution

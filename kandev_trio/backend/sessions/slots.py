@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 
 class Slots:
+    """At most `limit` sessions hold one at a time."""
+
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._running: dict[str, int] = {}

@@ -1,173 +1,282 @@
-"""`state.db`. Writes are collected, then committed together, inline."""
+"""`state.db`: transactions that commit inline, and wait their turn while the file is locked."""
 
+import logging
 import os
 import sqlite3
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from kandev_trio.model.errors import StoreError
+import trio
 
-FORMAT_VERSION = 1
-SEQ_BITS = 40
-_APPLICATION_ID = int.from_bytes(b"KndT")
-_SCHEMA = f"""
-BEGIN;
-CREATE TABLE sessions (
-    key INTEGER PRIMARY KEY,
-    id TEXT NOT NULL UNIQUE,
-    name TEXT NOT NULL UNIQUE,
-    execution_id TEXT,  -- set from agent.started to agent.stopped
-    record BLOB NOT NULL
-);
-CREATE INDEX sessions_with_agent ON sessions (key) WHERE execution_id IS NOT NULL;
-CREATE TABLE turns (
-    number INTEGER PRIMARY KEY,
-    id TEXT NOT NULL UNIQUE,
-    session INTEGER NOT NULL,
-    run INTEGER NOT NULL,
-    outcome TEXT,
-    record BLOB NOT NULL
-);
-CREATE INDEX turns_of_session ON turns (session, number);
-CREATE INDEX open_turns ON turns (session) WHERE outcome IS NULL;
-CREATE INDEX broken_turns ON turns (session, run) WHERE outcome IN ('failed', 'stopped');
-CREATE TABLE prompts (turn INTEGER PRIMARY KEY, record BLOB NOT NULL);
-CREATE TABLE events (
-    place INTEGER PRIMARY KEY,  -- session and seq in one, which spares every insert an index
-    turn INTEGER,
-    type TEXT NOT NULL,
-    body BLOB NOT NULL,
-    session INTEGER AS (place >> {SEQ_BITS}),
-    seq INTEGER AS (place & {2**SEQ_BITS - 1})
-);
-PRAGMA application_id = {_APPLICATION_ID};
-PRAGMA user_version = {FORMAT_VERSION};
-COMMIT;
-"""
+from kandev_trio.backend.storage import formats
+from kandev_trio.backend.storage.reserve import Reserve
+from kandev_trio.model.errors import StoreError, Unavailable
+from kandev_trio.support.home import Home
+from kandev_trio.support.tasks import Changes
+
+log = logging.getLogger(__name__)
+
+LOCK_PATIENCE_SECONDS = 300
+PAGE_BYTES = 4096
+_RETRY_SECONDS = 0.02
+_NOTEWORTHY_LOCK_SECONDS = 1
+_WATCH_SECONDS = 1
+# These say that a statement was wrong, not that the store is.
+_BUGS = (sqlite3.IntegrityError, sqlite3.ProgrammingError, sqlite3.DataError)
 
 Row = Sequence[Any]
 
 
-class Store:
-    """After one commit has failed, nothing more is written, so the journal has no holes.
+class Transaction:
+    """Writes that are committed together, and what must wait until they are."""
 
-    The failure begins a shutdown and is kept in `failure`. Code that winds down can therefore
-    run as it always does; code that acknowledges anything calls `check` first.
-    """
-
-    def __init__(self, path: Path, on_failure: Callable[[StoreError], None]) -> None:
-        self.failure: StoreError | None = None
-        self._path = path
-        self._on_failure = on_failure
-        self._writes: list[tuple[str, Sequence[Row]]] = []
-        self._after_commit: list[Callable[[], None]] = []
-        with self._translating("open"):
-            self._connection: sqlite3.Connection | None = self._open()
+    def __init__(self) -> None:
+        self.writes: list[tuple[str, Sequence[Row]]] = []
+        self.callbacks: list[Callable[[bool], None]] = []
 
     def write(self, sql: str, *rows: Row) -> None:
-        self._writes.append((sql, rows))
+        """Run the statement once for each row."""
+        self.writes.append((sql, rows))
 
-    def after_commit(self, callback: Callable[[], None]) -> None:
-        """Call this after the next commit, whether that succeeds or not."""
-        self._after_commit.append(callback)
+    def afterwards(self, callback: Callable[[bool], None]) -> None:
+        """Call this with True once it is committed, or with False once it never will be."""
+        self.callbacks.append(callback)
 
-    def commit(self) -> None:
-        writes, self._writes = self._writes, []
-        callbacks, self._after_commit = self._after_commit, []
-        if writes and not self.failure:
-            assert self._connection is not None
-            try:
-                with self._translating("write"), self._connection as connection:
-                    for sql, rows in writes:
-                        connection.executemany(sql, rows)
-            except StoreError as error:
-                self.failure = error
-                self._on_failure(error)
-        for callback in callbacks:
-            callback()
+
+class Store:
+    """The one connection that writes. It never waits for a lock on Trio's thread.
+
+    After one commit has failed, nothing more is written, so the journal has no holes. The failure
+    begins a shutdown and is kept in `failure`. Code that winds down can therefore run as it always
+    does; code that acknowledges anything awaits `committed` first.
+    """
+
+    def __init__(self, home: Home, on_failure: Callable[[StoreError], None]) -> None:
+        self.path = home.database
+        self.failure: StoreError | None = None
+        self._home = home
+        self._on_failure = on_failure
+        self._backlog: deque[Transaction] = deque()
+        self._backlog_changed = Changes()
+        self._locked_since: float | None = None
+        self._seconds_locked = 0.0
+        with self.translating("open"):
+            self.reserve = Reserve(home.path)
+            self.reserve.adjust()
+            self._connection: sqlite3.Connection | None = self._open()
+            self._identity = self.path.stat()
+
+    @property
+    def is_closed(self) -> bool:
+        return self._connection is None
+
+    @contextmanager
+    def transaction(self) -> Iterator[Transaction]:
+        """Commit on leaving, and only then run the callbacks. An exception discards it all.
+
+        While the store is locked, the transaction joins a backlog that `run` commits in order.
+        """
+        if self.is_closed:
+            raise Unavailable("the supervisor has stopped")
+        transaction = Transaction()
+        yield transaction
+        if self._backlog or not self._try_to_commit(transaction):
+            if not self._backlog:
+                self._locked_since = trio.current_time()
+            self._backlog.append(transaction)
+            self._backlog_changed.notify()
+        else:
+            self._call_back(transaction)
+
+    async def caught_up(self) -> None:
+        """Wait until there is no backlog, so that a query sees every write so far.
+
+        If there is none, this is no checkpoint.
+        """
+        await self._backlog_changed.until(lambda: not self._backlog)
+
+    async def committed(self) -> None:
+        """Like `caught_up`, but raise StoreError if anything could not be written."""
+        await self.caught_up()
+        self.check()
 
     def check(self) -> None:
+        """Raise StoreError if a commit has failed."""
         if self.failure:
             raise StoreError(*self.failure.args)
 
+    def clock(self) -> float:
+        """Seconds that stand still during a backlog: agents are not heard, so none is late."""
+        now = trio.current_time() if self._locked_since is None else self._locked_since
+        return now - self._seconds_locked
+
+    def disk_is_full(self) -> bool:
+        """Whether there is only room to remove sessions. If so, the reserve has been given up."""
+        if self.is_closed:
+            return False
+        with self.translating("write"):
+            is_full = self.reserve.adjust()
+        reusable = is_full and self.query("PRAGMA freelist_count")[0][0] * PAGE_BYTES
+        return is_full and reusable < self.reserve.size
+
     @contextmanager
     def cursor(self, sql: str, *params: Any) -> Iterator[sqlite3.Cursor]:
-        with self._translating("read"):
+        """Read what is committed, row by row."""
+        with self.translating("read"):
             if self._connection:
                 with closing(self._connection.execute(sql, params)) as cursor:
                     yield cursor
             else:  # Closing waits for no reader, so a slow one finishes by itself.
-                with closing(_open_read_only(self._path)) as connection:
+                with closing(open_read_only(self.path)) as connection:
                     yield connection.execute(sql, params)
 
     def query(self, sql: str, *params: Any) -> list[Row]:
+        """Read what is committed."""
         with self.cursor(sql, *params) as cursor:
             return cursor.fetchall()
 
+    async def run(self) -> None:
+        """Retry the backlog, and notice if the home is taken from under us, until cancelled."""
+        while True:
+            with trio.move_on_after(_WATCH_SECONDS):
+                await self._backlog_changed.until(lambda: self._backlog)
+            self._check_in_place()
+            await self._ride_out_lock()
+
+    def give_up_waiting(self) -> None:
+        """Try the backlog once more. If the store is still locked, that is its failure."""
+        self._commit_backlog()
+        if self._backlog:
+            self._fail(StoreError(f"cannot write {self.path}: it is locked. {_LOCKED_ADVICE}"))
+            self._commit_backlog()
+
     def close(self) -> None:
+        self.give_up_waiting()
         connection, self._connection = self._connection, None
         if connection:
             with suppress(sqlite3.Error):  # What is not checkpointed stays in the WAL.
                 connection.close()
 
+    @contextmanager
+    def translating(self, verb: str) -> Iterator[None]:
+        """Turn the errors of SQLite and of the disk into a StoreError that says what to do."""
+        try:
+            yield
+        except _BUGS:
+            raise
+        except (sqlite3.Error, OSError) as error:
+            raise StoreError(f"cannot {verb} {self.path}: {error}. {_advice(error)}") from error
+
+    async def _ride_out_lock(self) -> None:
+        tries = 0
+        while self._backlog:
+            tries += 1
+            if tries == round(_NOTEWORTHY_LOCK_SECONDS / _RETRY_SECONDS):
+                log.warning("%s is locked; the agents' output is paused", self.path)
+            await trio.sleep(_RETRY_SECONDS)
+            # Tries are counted, not seconds, so that a laptop's sleep does not use them up.
+            if tries * _RETRY_SECONDS < LOCK_PATIENCE_SECONDS:
+                self._commit_backlog()
+            else:
+                self.give_up_waiting()
+
+    def _commit_backlog(self) -> None:
+        while self._backlog:
+            try:
+                if not self._try_to_commit(self._backlog[0]):
+                    return
+            except _BUGS as bug:  # Its session has gone on from it, so it cannot be left out.
+                self._fail(StoreError(f"cannot write {self.path}: {bug!r}"))
+            self._call_back(self._backlog.popleft())
+        if self._locked_since is not None:
+            self._seconds_locked += trio.current_time() - self._locked_since
+            self._locked_since = None
+            self._backlog_changed.notify()
+
+    def _try_to_commit(self, transaction: Transaction) -> bool:
+        """False if the store is locked. Otherwise it is committed, or `failure` says why not."""
+        if transaction.writes:
+            self._check_in_place()
+        if self.failure or not transaction.writes:
+            return True
+        assert self._connection is not None
+        try:
+            with self.translating("write"), self._connection as connection:
+                for sql, rows in transaction.writes:
+                    connection.executemany(sql, rows)
+        except StoreError as error:
+            if is_lock(error.__cause__):
+                return False
+            self._fail(error)
+        return True
+
+    def _call_back(self, transaction: Transaction) -> None:
+        for callback in transaction.callbacks:
+            callback(self.failure is None)
+
+    def _check_in_place(self) -> None:
+        """SQLite goes on writing to a file that has been deleted, and nobody would ever read it."""
+        try:
+            in_place = os.path.samestat(self._identity, self.path.stat())
+        except OSError:
+            in_place = False
+        if not (in_place and self._home.is_still_held()):
+            self._fail(StoreError(f"{self._home.path} has been deleted, moved or replaced"))
+
+    def _fail(self, error: StoreError) -> None:
+        if self.failure is None:
+            self.failure = error
+            self._on_failure(error)
+
     def _open(self) -> sqlite3.Connection:
         # SQLite gives the WAL the mode of this file.
-        if not self._path.exists():
-            os.close(os.open(self._path, os.O_CREAT, 0o600))
-        is_new = self._inspect()
-        connection = sqlite3.connect(self._path, timeout=1)
+        if not self.path.exists():
+            os.close(os.open(self.path, os.O_CREAT, 0o600))
+        version = 0
+        if self.path.stat().st_size:
+            with closing(open_read_only(self.path)) as reader:
+                version = formats.format_of(reader, self.path)
+        connection = sqlite3.connect(self.path, timeout=1)
         try:
+            if not version:
+                connection.execute("PRAGMA auto_vacuum = INCREMENTAL")  # So that it can shrink.
             connection.execute("PRAGMA journal_mode = WAL")
             connection.execute("PRAGMA synchronous = NORMAL")
-            if is_new:
-                connection.executescript(_SCHEMA)
+            # On a full disk, the reserve must be enough to move the WAL into the file.
+            connection.execute(
+                f"PRAGMA wal_autocheckpoint = {self.reserve.size // 2 // PAGE_BYTES}"
+            )
+            formats.migrate(connection, version)
+            connection.execute("PRAGMA busy_timeout = 0")
         except BaseException:
             connection.close()
             raise
         return connection
 
-    def _inspect(self) -> bool:
-        """Refuse a file that is not ours to write, without touching it. Return if it is empty."""
-        if self._path.stat().st_size == 0:
-            return True
-        with closing(_open_read_only(self._path)) as connection:
-            (version,) = connection.execute("PRAGMA user_version").fetchone()
-            (application,) = connection.execute("PRAGMA application_id").fetchone()
-            (tables,) = connection.execute("SELECT count(*) FROM sqlite_schema").fetchone()
-        if version > FORMAT_VERSION:
-            raise StoreError(
-                f"{self._path} has format {version}, newer than this kandev-trio knows "
-                f"({FORMAT_VERSION}). Upgrade kandev-trio; the file is untouched."
-            )
-        if tables and application != _APPLICATION_ID:
-            raise StoreError(f"{self._path} is another program's database; it is untouched.")
-        return not tables
 
-    @contextmanager
-    def _translating(self, verb: str) -> Iterator[None]:
-        try:
-            yield
-        except (sqlite3.Error, OSError) as error:
-            raise StoreError(f"cannot {verb} {self._path}: {error}. {_advice(error)}") from error
-
-
-def session_names(path: Path) -> list[Row]:
-    """Each session's id and name, for a reader that holds no lock. Nothing if it cannot tell."""
-    with suppress(sqlite3.Error), closing(_open_read_only(path)) as connection:
-        return connection.execute("SELECT id, name FROM sessions ORDER BY name").fetchall()
-    return []
-
-
-def _open_read_only(path: Path) -> sqlite3.Connection:
+def open_read_only(path: Path) -> sqlite3.Connection:
+    """A connection that needs no hold on the home."""
     return sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True, timeout=1)
 
 
+def is_lock(error: BaseException | None) -> bool:
+    """Whether it says no more than that another connection is writing."""
+    return _error_name(error).startswith(("SQLITE_BUSY", "SQLITE_LOCKED"))
+
+
+_LOCKED_ADVICE = "Another program is writing to it. Close that, then start again."
+
+
 def _advice(error: Exception) -> str:
-    name = getattr(error, "sqlite_errorname", "")
-    if name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
+    if _error_name(error).startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
         return "The file is corrupt and was left as it is: restore a backup, or move it away."
-    if name.startswith(("SQLITE_BUSY", "SQLITE_LOCKED")):
-        return "Another program is writing to it. Close that, then start again."
-    return "Is the disk full, or the file not writable? Mend that, then start again."
+    if is_lock(error):
+        return _LOCKED_ADVICE
+    return "Is the disk full, or the file not writable? Fix that, then start again."
+
+
+def _error_name(error: BaseException | None) -> str:
+    return getattr(error, "sqlite_errorname", None) or ""

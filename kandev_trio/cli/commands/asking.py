@@ -7,11 +7,9 @@ from contextlib import suppress
 
 import trio
 
-from kandev_trio.cli.render import describe
-from kandev_trio.cli.render.advice import at_this_home
+from kandev_trio.cli.render import advice, describe
 from kandev_trio.cli.render.screen import STDERR, Screen
 from kandev_trio.model.events import PermissionRequested
-from kandev_trio.model.info import command_line
 
 STDIN = 0
 _ANSWERS = (("yes", "allow_once"), ("no", "reject_once"), ("always", "allow_always"))
@@ -70,10 +68,10 @@ class Asker:
                 )
                 return request.option("reject_once")
             approve, deny = (
-                command_line(verb, self._session_name, request.permission_id)
+                advice.command(verb, self._session_name, request.permission_id)
                 for verb in ("approve", "deny")
             )
-            self._screen.tell(at_this_home(f"Waiting for an answer: {approve}  or  {deny}"))
+            self._screen.tell(f"Waiting for an answer: {approve}  or  {deny}")
         await trio.sleep_forever()
 
     async def _ask(self, request: PermissionRequested, keyboard: int) -> str | None:

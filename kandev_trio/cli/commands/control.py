@@ -8,7 +8,7 @@ from kandev_trio.api.connect import NoDaemon, reach
 from kandev_trio.api.port import Port
 from kandev_trio.cli import exits
 from kandev_trio.cli.render import text
-from kandev_trio.cli.render.screen import Screen, report
+from kandev_trio.cli.render.screen import Screen, report, warn_of_full_disk
 from kandev_trio.model import codec
 from kandev_trio.model import requests as r
 from kandev_trio.model.errors import Unavailable
@@ -53,6 +53,7 @@ async def status(home: Home, screen: Screen, output_format: str) -> int:
         )
         if seen.version != VERSION:
             screen.tell(r.version_advice(seen.version))
+    warn_of_full_disk(screen, seen)
     if not runtime.available:
         raise Unavailable(RUNTIME_UNAVAILABLE)
     return exits.DONE

@@ -8,14 +8,13 @@ from kandev_trio.api.permission_watch import watch_permissions
 from kandev_trio.api.port import Port
 from kandev_trio.cli import exits
 from kandev_trio.cli.commands.asking import Asker
-from kandev_trio.cli.render import describe, text
-from kandev_trio.cli.render.advice import at_this_home
+from kandev_trio.cli.render import advice, describe, text
 from kandev_trio.cli.render.screen import STDERR, Screen
 from kandev_trio.cli.render.transcript import Transcript
 from kandev_trio.model import codec
 from kandev_trio.model.errors import Unavailable
 from kandev_trio.model.events import TurnEnded
-from kandev_trio.model.info import TurnInfo, command_line
+from kandev_trio.model.info import TurnInfo
 from kandev_trio.model.outcome import EARLIER_TURN_FAILED, Outcome
 from kandev_trio.model.values import Json, evolve
 from kandev_trio.support.tasks import Changes, background
@@ -105,10 +104,10 @@ class Follower:
         try:
             turns = [await ending.wait() for ending in self._endings.values()]
         except Unavailable as error:
-            resume = at_this_home(command_line("resume", self._session_name))
+            resume = advice.command("resume", self._session_name)
             raise Unavailable(f"{error}. What you saw is stored. To continue: {resume}") from None
-        logs = command_line("logs", self._session_name, "--after", str(self._shown_seq))
-        self._audience.screen.tell(f"The rest of the output is stored: {at_this_home(logs)}")
+        logs = advice.command("logs", self._session_name, "--after", str(self._shown_seq))
+        self._audience.screen.tell(f"The rest of the output is stored: {logs}")
         self._endings.clear()
         for turn in turns:
             self._report(turn)
@@ -119,6 +118,6 @@ class Follower:
             return
         explained = turn.reason == EARLIER_TURN_FAILED and len(self._turns) > 1
         more_to_come = turn.outcome is Outcome.STOPPED and bool(self._endings)
-        advice = not (explained or more_to_come)
-        for line in describe.turn_end(turn, self._session_name, advice=advice):
+        advise = not (explained or more_to_come)
+        for line in describe.turn_end(turn, self._session_name, advise=advise):
             self._audience.screen.tell(*line)

@@ -5,9 +5,10 @@ import shlex
 
 from kandev_trio.api.port import Port
 from kandev_trio.cli import exits
-from kandev_trio.cli.render import describe, text
+from kandev_trio.cli.render import advice, describe, text
 from kandev_trio.cli.render.screen import Screen
 from kandev_trio.model import requests as r
+from kandev_trio.model.advice import hint_after_check
 from kandev_trio.model.info import RUNTIME_UNAVAILABLE, SessionInfo
 from kandev_trio.model.link import Abilities
 
@@ -68,8 +69,8 @@ def _agent_row(agent: r.AgentInfo) -> list[describe.Line]:
             "built in, scripted" if agent.name == "demo" and "-IS" in agent.command else agent.path
         )
         return [name, ("installed", "green"), (text.safe(where), "dim")]
-    advice = agent.install or f"not on PATH: {shlex.join(agent.command)}"
-    return [name, ("missing", "yellow"), (text.safe(advice), None)]
+    remedy = agent.install or f"not on PATH: {shlex.join(agent.command)}"
+    return [name, ("missing", "yellow"), (text.safe(remedy), None)]
 
 
 async def check_agent(port: Port, screen: Screen, output_format: str, name: str, cwd: str) -> int:
@@ -85,13 +86,15 @@ async def check_agent(port: Port, screen: Screen, output_format: str, name: str,
         screen.write(text.table(rows, screen.paint_out))
     if report.error:
         screen.tell(f"{name} does not start ({report.error.code})", "red")
-        screen.tell(f"{report.error.message}\n{report.error.hint}")
+        screen.tell(
+            f"{report.error.message}\n{hint_after_check(report.error, name, advice.command)}"
+        )
         return exits.FAILED
     if report.abilities and report.abilities.logged_in is False:
         screen.tell(report.agent.login or "Log in with the agent's own command.", "yellow")
         return exits.FAILED
     if output_format == "text":
-        screen.tell(f"Next: kandev-trio run --agent {shlex.quote(name)} 'your prompt'")
+        screen.tell(f"Next: {advice.command('run', '--agent', name, 'your prompt')}")
     return exits.DONE
 
 

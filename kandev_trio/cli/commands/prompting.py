@@ -12,11 +12,10 @@ from kandev_trio.api.port import Port
 from kandev_trio.cli import exits
 from kandev_trio.cli.commands import sessions
 from kandev_trio.cli.commands.follow import Audience, Follower
-from kandev_trio.cli.render import text
-from kandev_trio.cli.render.advice import at_this_home
+from kandev_trio.cli.render import advice, text
 from kandev_trio.model import requests as r
 from kandev_trio.model.errors import InvalidRequest, KandevError, NoSuchSession, Unavailable
-from kandev_trio.model.info import RUNTIME_UNAVAILABLE, SessionInfo, TurnInfo, command_line
+from kandev_trio.model.info import RUNTIME_UNAVAILABLE, SessionInfo, TurnInfo
 from kandev_trio.model.prompts import Attachment
 from kandev_trio.model.settings import Policy
 from kandev_trio.model.values import Json
@@ -84,8 +83,8 @@ async def run(port: Port, options: RunOptions, audience: Audience) -> int:
     if audience.output_format == "json":
         screen.write(text.json_line(await _first_event(port, started.turns[0])))
     elif audience.output_format == "text":
-        watch = command_line("logs", started.session.name, "--follow")
-        screen.tell(f"Queued. To watch: {at_this_home(watch)}")
+        watch = advice.command("logs", started.session.name, "--follow")
+        screen.tell(f"Queued. To watch: {watch}")
     return exits.DONE
 
 

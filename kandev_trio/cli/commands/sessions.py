@@ -4,8 +4,7 @@ from kandev_trio.api.permission_watch import watch_permissions
 from kandev_trio.api.port import Port
 from kandev_trio.cli import exits
 from kandev_trio.cli.commands.asking import Asker
-from kandev_trio.cli.render import describe, text
-from kandev_trio.cli.render.advice import at_this_home
+from kandev_trio.cli.render import advice, describe, text
 from kandev_trio.cli.render.screen import Screen, report
 from kandev_trio.cli.render.transcript import Transcript
 from kandev_trio.model import requests as r
@@ -43,7 +42,7 @@ async def wait(port: Port, screen: Screen, output_format: str, name: str) -> int
         for line in describe.turn_end(session.last_turn, session.name):
             screen.tell(*line)
         if error and not session.last_turn.error:
-            screen.tell(f"{error.message}\n{at_this_home(error.hint)}")
+            screen.tell(f"{error.message}\n{advice.hint(error, session.name)}")
     return exits.for_turn(session.last_turn)
 
 

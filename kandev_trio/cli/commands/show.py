@@ -2,8 +2,7 @@
 
 from kandev_trio.api.port import Port
 from kandev_trio.cli import exits
-from kandev_trio.cli.render import describe, text
-from kandev_trio.cli.render.advice import at_this_home
+from kandev_trio.cli.render import advice, describe, text
 from kandev_trio.cli.render.screen import STDOUT, Screen
 from kandev_trio.model.info import SessionInfo, TurnInfo
 from kandev_trio.model.outcome import Outcome
@@ -92,11 +91,11 @@ def _sections(report: Report) -> list[describe.Line]:
         tail = "\n".join(answer[-_ANSWER_CHARACTERS:].split("\n")[-_ANSWER_LINES:])
         sections["Last answer"] = [(tail if tail == answer else f"…\n{tail}", None)]
     if error := session.last_agent_error:
-        sections["Error"] = [(error.message, None), (at_this_home(error.hint), None)]
+        sections["Error"] = [(error.message, None), (advice.hint(error, session.name), None)]
     for request in session.pending_permissions:
         heading = f"Waiting for approval: {request.permission_id}"
         sections[heading] = describe.permission_details(request)
-    sections["Next"] = [(at_this_home(report.next_command), None)]
+    sections["Next"] = [(advice.next_command(report), None)]
     return [
         line
         for heading, lines in sections.items()

@@ -1,13 +1,14 @@
 """Starts a daemon in the background when a command needs one, as tmux does."""
 
 import os
+import shutil
 import subprocess
 import sys
 
 import trio
 
 from kandev_trio.api.connect import NoDaemon
-from kandev_trio.model.errors import InvalidRequest, KandevError, Unavailable
+from kandev_trio.model.errors import InvalidRequest, KandevError, StoreError, Unavailable
 from kandev_trio.support.home import Home, acquire, open_private
 
 # The daemon outlives this shell and serves others, so it must not keep this one's keys.
@@ -70,6 +71,8 @@ async def _spawn(home: Home) -> None:
 
 def _why_not(status: int, log: str, home: Home) -> KandevError:
     _, found, reason = log.rpartition(_ERROR_PREFIX)
+    if not found and not shutil.disk_usage(home.path).free:  # It could not even write its log.
+        return StoreError(f"cannot write in {home.path}: the disk is full. Free some space.")
     if not found:
         return Unavailable(f"the daemon exited with status {status}; see {home.log_file}")
     return {1: KandevError, 2: InvalidRequest}.get(status, Unavailable)(reason.strip())

@@ -8,7 +8,7 @@ import attrs
 import trio
 
 from kandev_trio.backend.boot import Boot, open_boot
-from kandev_trio.backend.services import Environments
+from kandev_trio.backend.environments import Environments
 from kandev_trio.cli.daemon.restarts import MOST_RESTARTS, WINDOW_SECONDS, RestartBudget
 from kandev_trio.cli.daemon.signals import StopSignals
 from kandev_trio.gateway.endpoint import Endpoint
@@ -41,7 +41,7 @@ class Daemon:
         self._options = options
         self._signals = signals
         self._config = home.read_config()
-        self._environments: Environments = {}
+        self._environments = Environments()
         self._told_to_stop = False
         self._restarting = False
         self._went_idle = False
@@ -66,7 +66,7 @@ class Daemon:
 
         async def serve(boot: Boot) -> None:
             self._boot = boot  # Before any request can ask for its restart.
-            await endpoint.serve(boot)
+            await endpoint.serve(boot.actions, boot.subscriptions)
 
         booting = open_boot(
             *(self._home, self._config, shutdown, self._environments, serve),
@@ -81,17 +81,17 @@ class Daemon:
                 if publish_in:
                     publish_in.enter_context(self._home.publish(endpoint.url, endpoint.token))
                 log.info("serving: url=%s boot_id=%s", endpoint.url, boot.id)
-            await boot.finished.wait()
+            await boot.subscriptions.closed.wait()
 
     async def _restart_after_outage(self, boot: Boot) -> None:
-        await boot.services.availability.lost()
+        await boot.availability.lost()
         delay = self._restart_budget.delay(trio.current_time())
         if delay is None:
             limit = f"{MOST_RESTARTS} restarts in {WINDOW_SECONDS // 60} minutes"
             log.error("staying unavailable after %s; `kandev-trio restart` tries again", limit)
             return
         await trio.sleep(delay)
-        with suppress(InvalidRequest):  # Nobody is here to mend it, and the last settings worked.
+        with suppress(InvalidRequest):  # Nobody is here to fix it, and the last settings worked.
             self._config = self._home.read_config()
         if not boot.shutdown.begun:
             self._begin_restart(boot)
@@ -99,10 +99,10 @@ class Daemon:
     async def _leave_when_idle(self, boot: Boot, seconds: float) -> None:
         """The look and the flag are one step. A client that comes later is told `coming_back`."""
         while True:
-            if boot.clients or boot.running_sessions:
+            if (since := boot.idle_since) is None:
                 await trio.sleep(seconds)
-            elif trio.current_time() < boot.last_used + seconds:
-                await trio.sleep_until(boot.last_used + seconds)
+            elif trio.current_time() < since + seconds:
+                await trio.sleep_until(since + seconds)
             else:
                 log.info("no turn and no client for %g s", seconds)
                 self._went_idle = not boot.shutdown.begun

@@ -27,12 +27,12 @@ async def as_supervisor(home: Home, verb: Callable[[Port, Screen], Awaitable[int
     shutdown = StopSignals().new_shutdown(GRACE_SECONDS)
     async with (
         home.hold(serves_api=False),
-        open_boot(home, config, shutdown, {}) as boot,
+        open_boot(home, config, shutdown) as boot,
         background() as nursery,
     ):
 
         async def give_up_on_stalled_reader() -> None:
-            await boot.finished.wait()
+            await boot.subscriptions.closed.wait()
             nursery.cancel_scope.deadline = trio.current_time() + _LAST_OUTPUT_SECONDS
 
         nursery.start_soon(give_up_on_stalled_reader)

@@ -4,11 +4,10 @@ import difflib
 from collections.abc import Iterable
 
 from kandev_trio.cli import exits
-from kandev_trio.cli.render import text
-from kandev_trio.cli.render.advice import at_this_home
+from kandev_trio.cli.render import advice, text
 from kandev_trio.model import codec
 from kandev_trio.model.events import PermissionRequested, PlanEntry
-from kandev_trio.model.info import SessionInfo, TurnInfo, command_line
+from kandev_trio.model.info import SessionInfo, TurnInfo
 from kandev_trio.model.outcome import Outcome, SessionState
 from kandev_trio.model.payloads import (
     Diff,
@@ -81,16 +80,16 @@ def took(turn: TurnInfo) -> str | None:
     return text.duration(text.seconds_between(turn.started_at, turn.ended_at))
 
 
-def turn_end(turn: TurnInfo, session_name: str, *, advice: bool = True) -> list[Line]:
+def turn_end(turn: TurnInfo, session_name: str, *, advise: bool = True) -> list[Line]:
     """One line of outcome, time, tokens and cost; then the error, and what to do next."""
     facts = [outcome(turn), took(turn), text.tokens(turn.usage), text.cost(turn.usage)]
     lines: list[Line] = [(" · ".join(filter(None, facts)), STYLES.get(turn.outcome or ""))]
     if turn.error:
         lines.append((turn.error.message, None))
-    if advice and turn.error:
-        lines.append((at_this_home(turn.error.hint), "bold"))
-    elif advice and turn.outcome is Outcome.STOPPED:
-        resume = at_this_home(command_line("resume", session_name))
+    if advise and turn.error:
+        lines.append((advice.hint(turn.error, session_name), "bold"))
+    elif advise and turn.outcome is Outcome.STOPPED:
+        resume = advice.command("resume", session_name)
         lines.append((f"Nothing is lost. To continue: {resume}", None))
     return lines
 

@@ -9,7 +9,8 @@ from contextlib import asynccontextmanager
 
 import trio
 
-from kandev_trio.cli.render import text
+from kandev_trio.cli.render import advice, text
+from kandev_trio.model.requests import Status
 from kandev_trio.support.tasks import Outbox, plain_nursery
 
 STDOUT, STDERR = 1, 2
@@ -130,3 +131,10 @@ def report(screen: Screen, output_format: str, data: object, message: str) -> No
         screen.write(text.json_line(data))
     elif output_format == "text":
         screen.tell(message)
+
+
+def warn_of_full_disk(screen: Screen, status: Status) -> None:
+    """Every verb says so, and names the way out."""
+    if status.disk_full:
+        way_out = f"Free some space, or remove a session: {advice.command('rm', 'SESSION')}"
+        screen.tell(f"Warning: the disk is full, so no turn can start. {way_out}", "yellow")

@@ -7,7 +7,7 @@ import attrs
 
 from kandev_trio.cli.render import describe, text
 from kandev_trio.cli.render.screen import STDERR, STDOUT, Screen
-from kandev_trio.model import codec
+from kandev_trio.model import codec, policy
 from kandev_trio.model import events as e
 from kandev_trio.model.payloads import EditPayload, Payload, ShellPayload
 from kandev_trio.model.values import Json
@@ -145,11 +145,8 @@ class Transcript:
             self._lines(describe.indented(lines))
 
     def _resolved(self, asked: e.PermissionRequested, answer: e.PermissionResolved) -> None:
-        if answer.option_id is None and answer.by not in ("user", "policy", "timeout"):
-            return
-        kinds = {option.option_id: option.kind for option in asked.options}
-        allowed = kinds.get(answer.option_id or "", "").startswith("allow")
-        if self._history or not allowed:
+        allowed = policy.allows(asked, answer.option_id)
+        if (allowed and self._history) or policy.denies(asked, answer.option_id, answer.by):
             what = self._summary(_Call(asked.title, asked.payload))
             self._aside(f"{'Allowed' if allowed else 'Denied'} ({answer.by}): {what}", "dim")
 

@@ -1,4 +1,4 @@
-"""Starts agentctl, watches it, and tells an exit that we asked for from one that we did not."""
+"""The local runtime: a child agentctl with a token of its own, which lives as long as its boot."""
 
 import io
 import logging
@@ -21,7 +21,7 @@ from kandev_trio.model.link import AGENT_PATH, HEALTH_PATH
 from kandev_trio.support import wire
 from kandev_trio.support.home import closed_in_forks
 from kandev_trio.support.sweep import TAG_VARIABLE, sweep
-from kandev_trio.support.tasks import background
+from kandev_trio.support.tasks import Changes, background
 
 log = logging.getLogger(__name__)
 agentctl_log = logging.getLogger("kandev_trio.agentctl")
@@ -32,9 +32,12 @@ BEAT_SECONDS = 1.0
 MISSED_BEATS = 15
 _START_SECONDS = 30
 _EXIT_SECONDS = 0.35
+_SWEEP_PATIENCE_SECONDS = 0.25
 
 
-class Launcher:
+class LocalRuntime:
+    """Starts agentctl, watches it, and tells an exit that we asked for from one that we did not."""
+
     def __init__(self, boot_tag: str, shutdown: Shutdown, availability: Availability) -> None:
         self._boot_tag = boot_tag
         self._shutdown = shutdown
@@ -43,16 +46,39 @@ class Launcher:
         self._url = ""
         self._last_words = ""
         self._missed_beats = 0
+        self._beats_sent = 0
+        self._last_beat_answered = 0
+        self._has_exited = False
+        self._news = Changes()
+        self._beat_wanted = Changes()
         self._released = trio.Event()
 
-    def dial_agent(self) -> AbstractAsyncContextManager[WebSocketConnection]:
+    @property
+    def is_available(self) -> bool:
+        return self._availability.runtime.available
+
+    def tag_of(self, execution_id: str) -> str:
+        return f"{self._boot_tag}/{execution_id}"
+
+    def dial(self) -> AbstractAsyncContextManager[WebSocketConnection]:
         return wire.dial(self._url, AGENT_PATH, self._token)
+
+    async def is_alive(self) -> bool:
+        """Either it answers a beat that is sent from now on, or it exits, or we kill it."""
+        sent_before = self._beats_sent
+        self._beat_wanted.notify()
+        await self._news.until(lambda: self._has_exited or self._last_beat_answered > sent_before)
+        return not self._has_exited
+
+    async def sweep(self, execution_id: str) -> None:
+        await sweep(self.tag_of(execution_id), patience=_SWEEP_PATIENCE_SECONDS)
 
     def release(self) -> None:
         """Step 4 of shutdown: the agents have been stopped, so agentctl may go."""
         self._released.set()
 
     async def run(self, on_ready: Callable[[], None]) -> None:
+        """Keep agentctl from its start until `release`, and leave nothing of it behind."""
         process, lifeline = await self._spawn()
         async with background() as nursery:
             log_ended = trio.Event()
@@ -121,6 +147,8 @@ class Launcher:
             # First, so that whoever hears of the outage finds the machine clean.
             await sweep(self._boot_tag)
             self._availability.lose()
+        self._has_exited = True
+        self._news.notify()
 
     async def _check_health(self) -> None:
         """Count beats, not seconds: a laptop's sleep, or a stall of our own, misses only one."""
@@ -139,9 +167,12 @@ class Launcher:
             with suppress(OSError, ConnectionClosed):
                 async with wire.dial(self._url, HEALTH_PATH, self._token) as socket:
                     while True:
+                        self._beats_sent += 1
                         await _beat(socket)
-                        self._missed_beats = 0
-                        await trio.sleep(BEAT_SECONDS)
+                        self._missed_beats, self._last_beat_answered = 0, self._beats_sent
+                        self._news.notify()
+                        with trio.move_on_after(BEAT_SECONDS):
+                            await self._beat_wanted.wait()
             await trio.sleep(BEAT_SECONDS)
 
     async def _relay_log(self, process: trio.Process, ended: trio.Event) -> None:

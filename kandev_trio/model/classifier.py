@@ -1,58 +1,46 @@
-"""Names a real failure, and says what to do about it. The first rule that holds wins."""
+"""Names a real failure. The first rule that holds wins."""
 
-import logging
 import re
-import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import attrs
 
-from kandev_trio.backend.agents import Agent
+from kandev_trio.model.agents import Agent
 from kandev_trio.model.events import Failure
 from kandev_trio.model.link import Fault, Phase
 
-log = logging.getLogger(__name__)
 
-
-@attrs.frozen
+@attrs.frozen(kw_only=True)
 class Code:
-    retryable: bool
-    hint: str
+    """What follows from a kind of failure."""
+
+    retryable: bool = False
     keeps_agent: bool = False
     """Otherwise the execution is stopped: its engine may be dead, or its keys out of date."""
 
 
 CODES = {
-    "auth_required": Code(False, "{login} Then: {resume}"),
-    "rate_limited": Code(True, "Wait a little, then: {resume}", keeps_agent=True),
-    "quota_exceeded": Code(False, "Add credit, or wait for the quota to reset. Then: {resume}"),
-    "provider_unavailable": Code(
-        True, "Check the network and the provider's status. Then: {resume}", keeps_agent=True
-    ),
-    "context_overflow": Code(
-        False,
-        "The conversation is too long for the model. Start it afresh: {resume} --fresh",
-        keeps_agent=True,
-    ),
-    "agent_not_found": Code(False, "{install}"),
-    "start_failed": Code(False, "Mend the cause that the message names. Then: {resume}"),
-    "agent_exited": Code(True, "Start the agent again and continue: {resume}"),
-    "protocol_error": Code(
-        False, "Check that the agent speaks ACP v1, and update it if it is old."
-    ),
-    "resume_failed": Code(
-        False, "The agent cannot load this conversation. Go on in a new one: {resume} --fresh"
-    ),
-    "agentctl_exited": Code(
-        True,
-        "Saved data is safe. If the runtime is still down, `kandev-trio restart`. Then: {resume}",
-    ),
-    "agent_runtime_error": Code(True, "Start the agent again and continue: {resume}"),
+    "auth_required": Code(),
+    "rate_limited": Code(retryable=True, keeps_agent=True),
+    "quota_exceeded": Code(),
+    "provider_unavailable": Code(retryable=True, keeps_agent=True),
+    "context_overflow": Code(keeps_agent=True),
+    "agent_not_found": Code(),
+    "start_failed": Code(),
+    "agent_exited": Code(retryable=True),
+    "protocol_error": Code(),
+    "resume_failed": Code(),
+    "agentctl_exited": Code(retryable=True),
+    "agent_runtime_error": Code(retryable=True),
+    "output_limit": Code(),
+    "internal_error": Code(),
 }
 
 
 @attrs.frozen
 class Rule:
+    """A fault for which `holds` is true gets this code."""
+
     name: str
     code: str
     confidence: str
@@ -119,6 +107,8 @@ _UNAVAILABLE = (
 )
 
 RULES = (
+    Rule("phase.internal", "internal_error", "high", _phase(Phase.INTERNAL)),
+    Rule("phase.output", "output_limit", "high", _phase(Phase.OUTPUT)),
     Rule("phase.runtime", "agentctl_exited", "high", _phase(Phase.RUNTIME)),
     Rule("phase.spawn", "agent_not_found", "high", _phase(Phase.SPAWN)),
     Rule("acp.auth_required", "auth_required", "high", lambda fault: fault.auth_required),
@@ -149,45 +139,28 @@ RULES = (
 )
 
 
-def classify(
-    fault: Fault,
-    agent: Agent,
-    session_name: str | None,
-    log_fields: Mapping[str, str | None] | None = None,
-) -> Failure:
+def classify(fault: Fault, agent: Agent | None) -> Failure:
+    """Name the fault. Its `hint` is left to `advice`, which needs to know whose failure it is."""
     rule = next(rule for rule in RULES if rule.holds(fault))
-    log.warning(
-        "agent failure classified for provider routing "
-        "routing_code=%s classifier_rule=%s confidence=%s session=%s",
-        *(rule.code, rule.name, rule.confidence, session_name),
-        extra=log_fields,
-    )
-    message = (
-        f"{fault.message}. Its stderr ends:\n{fault.stderr}" if fault.stderr else fault.message
-    )
+    stderr = f". Its stderr ends:\n{fault.stderr}" if fault.stderr else ""
     return Failure(
         code=rule.code,
-        message=message,
+        message=fault.message + stderr,
         confidence=rule.confidence,
         rule=rule.name,
         retryable=CODES[rule.code].retryable,
-        hint=_hint(rule.code, fault, agent, session_name),
+        hint="",
+        remedy=_remedy(rule.code, fault, agent),
     )
 
 
-def _hint(code: str, fault: Fault, agent: Agent, session_name: str | None) -> str:
-    login = agent.login or "Log in with the agent's own command."
-    if fault.auth_methods:
-        login += f" It offers: {'; '.join(fault.auth_methods)}."
-    install = "Check the command, and that its program is on your PATH."
-    if agent.install:
-        install = f"Install it: {agent.install}"
-    resume = f"kandev-trio agents --check {shlex.quote(agent.name)}"
-    if session_name:
-        resume = f"kandev-trio resume {shlex.quote(session_name)}"
-    if fault.phase is Phase.SETTINGS and session_name and code == "start_failed":
-        run = f"kandev-trio run -s {shlex.quote(session_name)}"
-        return (
-            f"Prompt again with a --model, --mode or --mcp-config that the agent takes: {run} ..."
-        )
-    return CODES[code].hint.format(login=login, install=install, resume=resume)
+def _remedy(code: str, fault: Fault, agent: Agent | None) -> str | None:
+    if code == "auth_required":
+        login = (agent and agent.login) or "Log in with the agent's own command."
+        offers = f" It offers: {'; '.join(fault.auth_methods)}." if fault.auth_methods else ""
+        return login + offers
+    if code == "agent_not_found":
+        if agent and agent.install:
+            return f"Install it: {agent.install}"
+        return "Check the command, and that its program is on your PATH."
+    return None

@@ -1,0 +1,31 @@
+"""The requests that read sessions and change their settings."""
+
+from kandev_trio.backend.sessions.registry import Sessions
+from kandev_trio.model import requests as r
+from kandev_trio.model.info import SessionInfo
+from kandev_trio.model.mcp import parse_mcp_servers
+from kandev_trio.model.session import transitions
+
+
+def get_session(sessions: Sessions, request: r.GetSession) -> SessionInfo:
+    return sessions.find(request.session_id).info
+
+
+def list_sessions(sessions: Sessions, request: r.ListSessions) -> r.Sessions:
+    found = [session.info for session in sessions.every()]
+    found.sort(key=lambda session: session.updated_at, reverse=True)
+    if request.cwd is not None:
+        found = [each for each in found if request.cwd in (each.cwd, each.origin)]
+    return r.Sessions(sessions=tuple(found))
+
+
+async def update_session(sessions: Sessions, request: r.UpdateSession) -> SessionInfo:
+    session, servers = sessions.find(request.session_id), request.mcp_servers
+    await session.change(
+        transitions.change_settings,
+        permissions=request.permissions,
+        model=request.model,
+        mode=request.mode,
+        mcp_servers=None if servers is None else parse_mcp_servers(servers, "mcp_servers"),
+    )
+    return session.info

@@ -1,0 +1,157 @@
+"""All the sessions of one boot: it finds, adds and removes them, and starts their tasks."""
+
+import itertools
+import secrets
+from collections.abc import Callable
+from functools import partial
+
+from kandev_trio.backend.jobs import Jobs
+from kandev_trio.backend.notifier import Notifier
+from kandev_trio.backend.sessions.runner import Runner
+from kandev_trio.backend.sessions.session import Session
+from kandev_trio.backend.sessions.slots import Slots
+from kandev_trio.backend.shutdown import Shutdown
+from kandev_trio.backend.storage import catalog
+from kandev_trio.backend.storage.repository import Repository
+from kandev_trio.backend.storage.store import Store
+from kandev_trio.model.config import Config
+from kandev_trio.model.errors import InvalidRequest, NoSuchSession, Unavailable
+from kandev_trio.model.events import Event, now
+from kandev_trio.model.records import SessionRecord
+from kandev_trio.model.session.state import State
+from kandev_trio.model.session.step import Context
+
+
+class Sessions:
+    """The `Owner` of every session. One is loaded from the store when it is first looked at."""
+
+    def __init__(
+        self,
+        store: Store,
+        config: Config,
+        shutdown: Shutdown,
+        jobs: Jobs,
+        notifier: Notifier,
+        make_runner: Callable[[Session], Runner],
+    ) -> None:
+        self.loaded: dict[str, Session] = {}
+        self.watchers: set[Callable[[str], None]] = set()
+        """Each is told the id of every session whose state changes, or that is removed."""
+        self._store = store
+        self._config = config
+        self._shutdown = shutdown
+        self._jobs = jobs
+        self._notifier = notifier
+        self._make_runner = make_runner
+        self._home = store.path.parent
+        self._slots = Slots(config.max_running_turns)
+        self._with_task: set[str] = set()
+        self._turn_numbers = itertools.count(catalog.next_turn_number(store))
+
+    @property
+    def running(self) -> int:
+        """How many have a turn that is queued or running."""
+        return sum(bool(self.loaded[each].state.queue) for each in self._with_task)
+
+    def find(self, id_or_name: str) -> Session:
+        """Raises NoSuchSession."""
+        if session := self.loaded.get(id_or_name):
+            return session
+        if entry := catalog.find(self._store, id_or_name):
+            return self.load(entry)
+        raise NoSuchSession(f"no session {id_or_name!r}; `kandev-trio ls` lists them")
+
+    def exists(self, id_or_name: str) -> bool:
+        return catalog.find(self._store, id_or_name) is not None
+
+    def check_name_is_free(self, name: str) -> None:
+        if self.exists(name):
+            raise InvalidRequest(f"a session named {name!r} exists already")
+
+    def every(self) -> list[Session]:
+        return [self.load(entry) for entry in catalog.every(self._store)]
+
+    def load(self, entry: catalog.Entry) -> Session:
+        if entry.id not in self.loaded:
+            repository = Repository(self._store, entry.key, entry.id)
+            state = repository.load(entry.record())
+            self.loaded[entry.id] = Session(state, self._store, repository, self)
+        return self.loaded[entry.id]
+
+    async def add(self, record: SessionRecord) -> Session:
+        """Store a new session. Raises InvalidRequest if its name is taken."""
+        await self._store.committed()
+        self.check_name_is_free(record.name)
+        repository = Repository(self._store, catalog.next_key(self._store), record.id)
+        session = Session(State(record=record), self._store, repository, self)
+        with self._store.transaction() as transaction:
+            repository.insert(transaction, record)
+            transaction.afterwards(partial(self._on_added, session))
+        await self._store.committed()
+        return session
+
+    async def remove(self, session: Session) -> None:
+        """Make a session that is at rest gone. Its rows are left for the `Reclaimer`."""
+        with self._store.transaction() as transaction:
+            session.repository.delete(transaction)
+            transaction.afterwards(partial(self._on_removed, session))
+        await self._store.committed()
+
+    def wake_all(self) -> None:
+        """Make each session's task look again at what is outside its session."""
+        for session_id in self._with_task:
+            self.loaded[session_id].changes.notify()
+
+    def close(self) -> None:
+        """The boot is over: release whoever still waits."""
+        for session in self.loaded.values():
+            session.close(self._store.failure or Unavailable("the supervisor has stopped"))
+
+    def _on_added(self, session: Session, committed: bool) -> None:
+        if committed:
+            self.loaded[session.id] = session
+            self.announce(session)
+
+    def _on_removed(self, session: Session, committed: bool) -> None:
+        if committed:
+            del self.loaded[session.id]
+            self._with_task.discard(session.id)
+            session.repository.journal.mark_removed()
+            self.announce(session)
+
+    # The sessions' `Owner`.
+
+    def context(self) -> Context:
+        return Context(
+            at=now(),
+            clock=self._store.clock(),
+            shutting_down=self._shutdown.begun,
+            config=self._config,
+            home=self._home,
+            name_turn=self._name_turn,
+        )
+
+    def schedule(self, session: Session) -> None:
+        queue = session.state.queue
+        head = queue[0].number if queue else None
+        self._slots.claim(session.id, head, partial(self._on_slot, session))
+        session.waiting = self._slots.is_waiting(session.id)
+        if queue and session.id not in self._with_task:
+            self._with_task.add(session.id)
+            on_idle = partial(self._with_task.discard, session.id)
+            self._jobs.start_vital(partial(self._make_runner(session).run, on_idle))
+
+    def announce(self, session: Session) -> None:
+        for watcher in self.watchers:
+            watcher(session.id)
+
+    def notify(self, session: Session, event: Event) -> None:
+        self._notifier.post(event, session_name=session.state.record.name)
+
+    def _on_slot(self, session: Session) -> None:
+        session.waiting = False
+        session.changes.notify()
+        self.announce(session)
+
+    def _name_turn(self) -> tuple[int, str]:
+        return next(self._turn_numbers), f"t_{secrets.token_hex(8)}"

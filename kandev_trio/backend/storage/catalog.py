@@ -1,0 +1,82 @@
+"""Queries across all the sessions of a store."""
+
+import sqlite3
+from contextlib import closing, suppress
+from pathlib import Path
+
+import attrs
+
+from kandev_trio.backend.storage.store import Row, Store, open_read_only
+from kandev_trio.model import codec
+from kandev_trio.model.records import SessionRecord
+
+
+@attrs.frozen
+class Entry:
+    """One row of `sessions`. Its record is decoded only if somebody wants it."""
+
+    id: str
+    key: int
+    _encoded: bytes
+
+    def record(self) -> SessionRecord:
+        return codec.decode(self._encoded, SessionRecord)
+
+
+def find(store: Store, id_or_name: str) -> Entry | None:
+    """The session with this id or name, if there is one."""
+    return next(iter(_entries(store, "WHERE id = ?1 OR name = ?1", id_or_name)), None)
+
+
+def every(store: Store) -> list[Entry]:
+    """All the sessions."""
+    return _entries(store, "")
+
+
+def left_open(store: Store) -> list[Entry]:
+    """The sessions that have an open turn or an agent."""
+    clause = """
+        WHERE key IN (
+            SELECT session FROM turns WHERE outcome IS NULL
+            UNION ALL SELECT key FROM sessions WHERE execution_id IS NOT NULL
+        )
+    """
+    return _entries(store, clause)
+
+
+def interrupted(store: Store) -> list[Entry]:
+    """The sessions whose last run has turns that failed or were stopped, the oldest first."""
+    clause = """
+        JOIN (
+            SELECT session, min(number) AS oldest FROM turns AS ended
+            WHERE outcome IN ('failed', 'stopped') AND run = (
+                SELECT run FROM turns WHERE session = ended.session ORDER BY number DESC LIMIT 1
+            )
+            GROUP BY session
+        ) ON key = session ORDER BY oldest
+    """
+    return _entries(store, clause)
+
+
+def next_key(store: Store) -> int:
+    """A key that no session has, and that no rows of a removed one still bear."""
+    sql = "SELECT max(key) FROM sessions UNION ALL SELECT max(key) FROM removed_sessions"
+    return 1 + max(int(key or 0) for (key,) in store.query(sql))
+
+
+def next_turn_number(store: Store) -> int:
+    """The number after that of the store's latest turn."""
+    ((last,),) = store.query("SELECT max(number) FROM turns")
+    return 1 + int(last or 0)
+
+
+def session_names(path: Path) -> list[Row]:
+    """Each session's id and name, for a reader that holds no lock. Nothing if it cannot tell."""
+    with suppress(sqlite3.Error), closing(open_read_only(path)) as connection:
+        return connection.execute("SELECT id, name FROM sessions ORDER BY name").fetchall()
+    return []
+
+
+def _entries(store: Store, clause: str, *params: object) -> list[Entry]:
+    rows = store.query(f"SELECT id, key, record FROM sessions {clause}", *params)
+    return [Entry(*row) for row in rows]

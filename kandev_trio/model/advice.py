@@ -1,0 +1,94 @@
+"""What to do next, as commands that are ready to paste.
+
+The backend deals in codes. It uses this module only to fill the `hint` and `next_command` fields,
+and the command line makes its own from the same codes, with the `--home` that it was given.
+"""
+
+import shlex
+from collections.abc import Callable
+
+from kandev_trio.model.events import Failure
+from kandev_trio.model.info import SessionInfo
+from kandev_trio.model.outcome import SessionState
+
+Spelling = Callable[..., str]
+"""Turns the arguments of a `kandev-trio` command into a line for a shell."""
+
+_HINTS = {
+    "auth_required": "{remedy} Then: {again}",
+    "rate_limited": "Wait a little, then: {again}",
+    "quota_exceeded": "Add credit, or wait for the quota to reset. Then: {again}",
+    "provider_unavailable": "Check the network and the provider's status. Then: {again}",
+    "context_overflow": "The conversation is too long for the model. Start it afresh: "
+    "{again} --fresh",
+    "agent_not_found": "{remedy}",
+    "start_failed": "Fix the cause that the message names. Then: {again}",
+    "agent_exited": "Start the agent again and continue: {again}",
+    "protocol_error": "Check that the agent speaks ACP v1, and update it if it is old.",
+    "resume_failed": "The agent cannot load this conversation. Go on in a new one: {again} --fresh",
+    "agentctl_exited": "Saved data is safe. If the runtime is still down, `{restart}`. "
+    "Then: {again}",
+    "agent_runtime_error": "Start the agent again and continue: {again}",
+    "output_limit": "Raise max_turn_bytes in config.toml if this much output is wanted. "
+    "To continue: {again}",
+    "internal_error": "This is a bug in kandev-trio, and the daemon's log has its traceback. "
+    "To continue: {again}",
+}
+_REFUSED_SETTINGS = "phase.settings"
+_NEED_A_FRESH_START = ("resume_failed", "context_overflow")
+
+
+def command_line(*arguments: str) -> str:
+    """A command of ours, for the default home."""
+    return shlex.join(["kandev-trio", *arguments])
+
+
+def hint(error: Failure, session_name: str, spell: Spelling = command_line) -> str:
+    """What to do about a session's failure."""
+    if error.rule == _REFUSED_SETTINGS:
+        run = spell("run", "-s", session_name)
+        return (
+            f"Prompt again with a --model, --mode or --mcp-config that the agent takes: {run} ..."
+        )
+    return _filled(error, spell("resume", session_name), spell)
+
+
+def hint_after_check(error: Failure, agent_name: str, spell: Spelling = command_line) -> str:
+    """What to do about an agent that failed `agents --check`."""
+    return _filled(error, spell("agents", "--check", agent_name), spell)
+
+
+def _filled(error: Failure, again: str, spell: Spelling) -> str:
+    template = _HINTS.get(error.code)
+    if template is None or ("{remedy}" in template and error.remedy is None):
+        return error.hint  # Another release made this error.
+    return template.format(remedy=error.remedy, again=again, restart=spell("restart"))
+
+
+def urgent_step(session: SessionInfo) -> str | None:
+    """The code of what a session that is not simply at rest needs next."""
+    error = session.last_agent_error
+    if session.pending_permissions:
+        return "approve"
+    if session.state is SessionState.RUNNING:
+        return "follow"
+    if error and error.rule == _REFUSED_SETTINGS:  # `resume` would only be refused again.
+        return "change_settings"
+    if error and error.code in _NEED_A_FRESH_START:
+        return "resume_fresh"
+    return None if session.state is SessionState.IDLE else "resume"
+
+
+def step_command(step: str, session: SessionInfo, spell: Spelling = command_line) -> str | None:
+    """The command for a report's `next_step`, if it is one of ours."""
+    name, waiting = session.name, [each.permission_id for each in session.pending_permissions]
+    arguments = {
+        "approve": ("approve", name, *waiting[:1]),
+        "follow": ("logs", name, "--follow"),
+        "change_settings": ("run", "-s", name, "--model", "...", "--mode", "...", "..."),
+        "resume_fresh": ("resume", name, "--fresh"),
+        "resume": ("resume", name),
+        "restart": ("restart",),
+        "prompt": ("run", "-s", name, "..."),
+    }.get(step)
+    return spell(*arguments) if arguments else None

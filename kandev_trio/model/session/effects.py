@@ -1,0 +1,56 @@
+"""What a transition asks to have done. None of it happens before the step is committed."""
+
+import attrs
+
+from kandev_trio.model import link
+from kandev_trio.model.events import Event, Failure
+from kandev_trio.model.info import TurnInfo
+
+
+@attrs.frozen
+class Send:
+    """Send this command to the agent."""
+
+    command: link.Message
+
+
+@attrs.frozen
+class Abort:
+    """Hear no more from the agent, and kill it. It is then gone, with this fault."""
+
+    fault: link.Fault | None
+
+
+@attrs.frozen
+class Notify:
+    """Call for a person, through `notify_command`."""
+
+    event: Event
+
+
+@attrs.frozen
+class Started:
+    """Log that the agent is up."""
+
+    pid: int
+    turn_id: str | None
+
+
+@attrs.frozen
+class Classified:
+    """Log a real failure."""
+
+    error: Failure
+    turn_id: str | None
+
+
+@attrs.frozen
+class Ended:
+    """Set the turn's `done` event."""
+
+    turn: TurnInfo
+    suppressed_error: bool
+    """Its agent answered a shutdown with an error, which is no failure."""
+
+
+Effect = Send | Abort | Notify | Started | Classified | Ended

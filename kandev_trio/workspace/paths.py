@@ -1,0 +1,43 @@
+"""Resolves paths, always on a worker thread: a mount can hang, and a chain of links be long."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import trio
+
+from kandev_trio.model.errors import InvalidRequest
+
+_PATIENCE_SECONDS = 5
+
+
+async def resolve_paths(named: Sequence[str], cwd: str) -> tuple[str, ...] | None:
+    """Each path made absolute, with its symlinks followed. None if any of them cannot be."""
+    with trio.move_on_after(_PATIENCE_SECONDS):
+        return await trio.to_thread.run_sync(_resolve, named, cwd, abandon_on_cancel=True)
+    return None
+
+
+def _resolve(named: Sequence[str], cwd: str) -> tuple[str, ...] | None:
+    if any(path.startswith("~") for path in named):  # The agent may expand it, or may not.
+        return None
+    try:
+        resolved = tuple(os.path.realpath(Path(cwd, path)) for path in named)
+        "".join(resolved).encode()  # A link's target need not be UTF-8, as the link's JSON must.
+    except (OSError, ValueError, RecursionError):
+        return None
+    return resolved
+
+
+async def existing_folder(path: str) -> str:
+    """The real path of a folder that a client has named. Raises InvalidRequest."""
+    return await trio.to_thread.run_sync(_existing_folder, path, abandon_on_cancel=True)
+
+
+def _existing_folder(path: str) -> str:
+    path = os.path.expanduser(path)  # noqa: PTH111 (unlike Path's, it never raises)
+    if not Path(path).is_absolute():
+        raise InvalidRequest(f"cwd must be an absolute path, not {path!r}")
+    if not os.path.isdir(path):  # noqa: PTH112 (unlike Path's, it never raises)
+        raise InvalidRequest(f"no such folder: {path}")
+    return os.path.realpath(path)
