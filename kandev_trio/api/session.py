@@ -107,6 +107,7 @@ class Session:
 
         Prompts run one at a time, in order, and start the agent if need be. On a `stopped` or
         `failed` session, a new prompt supersedes the interrupted turns; to keep them, `resume`.
+        If this call is cancelled, the prompt may have been queued all the same: see `last_turn`.
 
         Args:
             text: What to say to the agent, up to 4 MiB.

@@ -138,8 +138,7 @@ class Boot:
         """In one step with `opened`, so that no client sees a session as stopped in between."""
         if not self.shutdown.begun:
             self.jobs.start_vital(self._publish_outage)
-            if self._reclaimer.has_work:
-                self.jobs.start_vital(self._reclaimer.run)
+            self.jobs.start_soon(self._reclaimer.run)
             if self._store.disk_is_full():
                 log.error("%s", DISK_FULL)
             elif resume_stopped:

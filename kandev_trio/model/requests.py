@@ -73,7 +73,7 @@ class Queued:
     turn: TurnInfo
     session: SessionInfo
     unsent: tuple[TurnInfo, ...]
-    """The turns that had broken off before they reached the agent, which this one supersedes."""
+    """The turns that were interrupted before they reached the agent, which this one supersedes."""
 
 
 @value

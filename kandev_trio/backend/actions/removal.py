@@ -33,6 +33,7 @@ class Removal:
 
     async def remove(self, request: RemoveSession) -> Done:
         await self._jobs.run_to_completion(partial(self._remove, request))
+        await self._reclaimer.finished()
         return Done()
 
     async def _remove(self, request: RemoveSession) -> None:
@@ -46,7 +47,7 @@ class Removal:
             raise
         await self._sessions.remove(session)
         self._environments.forget(session.id)
-        await self._reclaimer.run()
+        self._reclaimer.wake()
 
     async def _stop_and_delete_work(self, session: Session, *, force: bool) -> None:
         worktrees, worktree = self._worktrees, session.state.record.worktree

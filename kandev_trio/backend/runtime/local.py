@@ -97,6 +97,7 @@ class LocalRuntime:
                     await process.wait()
                 # If it is frozen or slow, this ends agentctl too, and all that it has adopted.
                 await sweep(self._boot_tag)
+                process.kill()  # In case the sweep could not read the process table.
                 with trio.move_on_after(_EXIT_SECONDS, shield=True):
                     await process.wait()
 

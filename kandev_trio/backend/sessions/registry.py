@@ -10,7 +10,7 @@ from kandev_trio.backend.notifier import Notifier
 from kandev_trio.backend.sessions.runner import Runner
 from kandev_trio.backend.sessions.session import Session
 from kandev_trio.backend.sessions.slots import Slots
-from kandev_trio.backend.shutdown import Shutdown
+from kandev_trio.backend.shutdown import AGENTS, Shutdown
 from kandev_trio.backend.storage import catalog
 from kandev_trio.backend.storage.repository import Repository
 from kandev_trio.backend.storage.store import Store
@@ -87,7 +87,7 @@ class Sessions:
         with self._store.transaction() as transaction:
             repository.insert(transaction, record)
             transaction.afterwards(partial(self._on_added, session))
-        await self._store.committed()
+        await self._learn_if_committed()
         return session
 
     async def remove(self, session: Session) -> None:
@@ -95,7 +95,7 @@ class Sessions:
         with self._store.transaction() as transaction:
             session.repository.delete(transaction)
             transaction.afterwards(partial(self._on_removed, session))
-        await self._store.committed()
+        await self._learn_if_committed()
 
     def wake_all(self) -> None:
         """Make each session's task look again at what is outside its session."""
@@ -106,6 +106,13 @@ class Sessions:
         """The boot is over: release whoever still waits."""
         for session in self.loaded.values():
             session.close(self._store.failure or Unavailable("the supervisor has stopped"))
+
+    async def _learn_if_committed(self) -> None:
+        """A shutdown must not cut this short: the caller's clean-up depends on the answer."""
+        with self._shutdown.until(AGENTS):
+            await self._store.caught_up()
+        self._store.give_up_waiting()
+        self._store.check()
 
     def _on_added(self, session: Session, committed: bool) -> None:
         if committed:

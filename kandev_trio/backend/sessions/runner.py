@@ -8,7 +8,7 @@ import trio
 
 from kandev_trio.backend.runtime.execution import Executions
 from kandev_trio.backend.sessions.session import Session
-from kandev_trio.backend.shutdown import TURNS, Shutdown
+from kandev_trio.backend.shutdown import AT_ONCE, TURNS, Shutdown
 from kandev_trio.backend.storage.store import Store
 from kandev_trio.model import link
 from kandev_trio.model.agents import Agent
@@ -68,6 +68,8 @@ class Runner:
     async def _next(self) -> None:
         session = self._session
         await self._admitted()
+        if not (session.state.queue or session.execution):
+            return
         if not session.state.can_begin_turn:
             await self._wait()
         elif not self._executions.runtime.is_available:
@@ -157,7 +159,9 @@ class Runner:
     # The execution's `Listener`.
 
     async def ready_for_frame(self) -> None:
-        await self._store.caught_up()
+        # Not in a shutdown: the last output must join the backlog before its turn's end does.
+        with self._shutdown.until(AT_ONCE):
+            await self._store.caught_up()
 
     def on_frame(self, items: Sequence[link.Message | link.Encoded], size: int) -> None:
         self._session.apply(transitions.agent_reported, items, size)

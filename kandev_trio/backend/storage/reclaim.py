@@ -17,6 +17,7 @@ from kandev_trio.backend.storage.journal import places
 from kandev_trio.backend.storage.store import LOCK_PATIENCE_SECONDS, PAGE_BYTES, Store, is_lock
 from kandev_trio.model import limits
 from kandev_trio.model.errors import StoreError
+from kandev_trio.support.tasks import Changes
 
 log = logging.getLogger(__name__)
 
@@ -39,25 +40,44 @@ class Reclaimer:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._step_bytes = store.reserve.size // 8
-        self._one_at_a_time = trio.Lock()
-
-    @property
-    def has_work(self) -> bool:
-        return bool(self._store.query("SELECT 1 FROM removed_sessions"))
+        self._wanted = bool(store.query("SELECT 1 FROM removed_sessions"))
+        self._busy = False
+        self._stopped = False
+        self._changes = Changes()
 
     def make_room(self) -> None:
         """On a full disk, give up the reserve: even a removal has to be written first."""
         self._store.disk_is_full()
 
+    def wake(self) -> None:
+        """A session has been removed."""
+        self._wanted = True
+        self._changes.notify()
+
+    async def finished(self) -> None:
+        """Return when the space is back, or when a shutdown has left that to the next boot."""
+        await self._changes.until(lambda: self._stopped or not (self._wanted or self._busy))
+
     async def run(self) -> None:
-        """Return when all is reclaimed. A failure is only logged: the sessions are gone anyway."""
-        async with self._one_at_a_time:
-            try:
-                for chore in (self._delete_rows, self._shrink_file, self._empty_log):
-                    await self._repeat(chore)
-                self._store.disk_is_full()  # Takes the reserve back, if there is room now.
-            except StoreError as error:
-                log.warning("could not give a removed session's space back: %s", error)
+        """Do the work whenever there is some, until cancelled."""
+        try:
+            while True:
+                await self._changes.until(lambda: self._wanted)
+                self._wanted, self._busy = False, True
+                await self._reclaim()
+                self._busy = False
+                self._changes.notify()
+        finally:
+            self._stopped = True
+            self._changes.notify()
+
+    async def _reclaim(self) -> None:
+        try:
+            for chore in (self._delete_rows, self._shrink_file, self._empty_log):
+                await self._repeat(chore)
+            self._store.disk_is_full()  # Takes the reserve back, if there is room now.
+        except StoreError as error:  # Only logged: the sessions are gone anyway.
+            log.warning("could not give a removed session's space back: %s", error)
 
     async def _repeat(self, chore: Chore) -> None:
         more, seconds_locked = True, 0.0
