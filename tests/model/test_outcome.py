@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from kandev_trio.model.outcome import Facts, decide
+from kandev_trio.model.outcome import Facts, Outcome, StopQueue, after_turn, decide
 
 
 @pytest.mark.parametrize(
@@ -42,3 +42,17 @@ def test_a_turn_fails_only_when_nothing_else_explains_its_end():
         for row in itertools.product(*choices.values())
     ]
     assert [facts for facts in every if decide(facts)[0] == "failed"] == [Facts()]
+
+
+@pytest.mark.parametrize(
+    ("outcome", "reason", "follows"),
+    [
+        (Outcome.COMPLETED, "end_turn", None),
+        (Outcome.CANCELLED, "timeout", None),
+        (Outcome.STOPPED, "backend_shutdown", None),
+        (Outcome.FAILED, "rate_limited", StopQueue(left_unsent_by="earlier_turn_failed")),
+        (Outcome.FAILED, "agentctl_exited", StopQueue(left_unsent_by="agentctl_exited")),
+    ],
+)
+def test_only_a_failure_stops_the_queue(outcome, reason, follows):
+    assert after_turn(outcome, reason) == follows
