@@ -56,9 +56,14 @@ class CheckedMachine(m.Machine):
         assert prompts == kinds[e.TurnStarted], "a prompt goes with its turn.started"
         assert not (prompts and self.prompted), "an agent has one prompt at a time"
         assert step.before.agent or not (commands or aborts), "there is no agent to tell"
+        if step.state.head_is_active and not step.before.head_is_active:
+            assert not step.state.agent.stop_reason, "a retired agent got a turn"
         if self.shutting_down:
-            assert not kinds[e.AgentFailed], "a failure in a shutdown"
-            assert not any(isinstance(each, Classified) for each in step.effects)
+            failures = [
+                f for f in events + step.effects if isinstance(f, e.AgentFailed | Classified)
+            ]
+            # test_a_flood_between_turns_is_no_failure_in_a_shutdown has the one exception.
+            assert all(f.error.code == "output_limit" and not f.turn_id for f in failures)
             assert not kinds[e.TurnQueued]
         for event in events:
             self._check_cause(event, step)
@@ -79,8 +84,12 @@ class CheckedMachine(m.Machine):
                 assert (event.outcome == "failed") == (event.error is not None)
                 if event.outcome == "failed":
                     assert not step.state.queue, "a prompt would be sent after a failure"
+            case e.PermissionRequested() if self.shutting_down:
+                assert event.permission_id not in step.state.requests, "nobody can answer it"
+            case e.PermissionResolved(by="turn_ended") if step.before.agent is None:
+                raise AssertionError("a crash is the cause, not the turn's end")
             case e.PermissionResolved(option_id="allow_once" | "allow_always", by=by):
-                assert not self.shutting_down
+                assert not self.shutting_down, "approved in a shutdown"
                 allowed = step.state.record.permissions is Policy.ALLOW
                 assert by == "user" or (allowed and event.option_id == "allow_once")
 
@@ -107,11 +116,19 @@ class AnyOrder(RuleBasedStateMachine):
     def agent_is_up(self):
         return self.agent_is_heard() and self.state.agent.ready
 
-    @initialize(turns=st.integers(1, 3), timeout=st.sampled_from([None, 4]))
-    def begin(self, turns, timeout):
+    @initialize(
+        turns=st.integers(1, 3),
+        timeout=st.sampled_from([None, 4]),
+        permissions=st.sampled_from([Policy.ASK, Policy.ALLOW]),
+        kinds=st.sampled_from([["call", "ask"], []]),
+    )
+    def begin(self, turns, timeout, permissions, kinds):
+        """Begin in mid-turn, where there is most to lose."""
+        self.session.change_settings(permissions=permissions)
         for _ in range(turns):
             self.session.prompt(timeout=timeout)
         self.session.start_turn()
+        self.frame(kinds)
 
     # The session's task.
 
@@ -229,8 +246,6 @@ class AnyOrder(RuleBasedStateMachine):
         elif what == "bug":
             session.apply(transitions.fail_turn, m.BUG)
         elif what == "flood" and self.agent_is_heard():
-            if session.shutting_down and not self.state.active_turn:
-                return  # test_a_flood_between_turns_is_no_failure_in_a_shutdown has this case.
             session.report(e.MessageChunk(text="x" * MAX_TURN_BYTES))
             assert session.abort
         elif what == "runtime":

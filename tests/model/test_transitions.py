@@ -230,6 +230,14 @@ def test_no_policy_approves_for_a_cancelled_turn():
     assert answers(session) == [(None, "cancel")]
 
 
+def test_no_policy_approves_in_a_shutdown():
+    session = at("started")
+    session.change_settings(permissions=Policy.ALLOW)
+    session.shutting_down = True
+    session.report(ASKED)
+    assert answers(session) == [(None, "backend_shutdown")]
+
+
 def test_a_turn_counts_its_answers():
     session = at("started", permission_timeout=5)
     session.report(*(link.Asked(request=m.request(name)) for name in "abc"))
