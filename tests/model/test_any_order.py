@@ -234,9 +234,9 @@ class AnyOrder(RuleBasedStateMachine):
         field = "stop_reason" if isinstance(answer, str) else "fault"
         self.session.report(link.Answered(**{field: answer}))
 
-    # Trouble. It is one rule, so that most runs have time to get somewhere first.
+    # Mishaps. Most share one rule, so that a run has time to get somewhere first.
 
-    @rule(what=st.sampled_from(["death", "bug", "flood", "runtime", "shutdown", "crash"]))
+    @rule(what=st.sampled_from(["death", "bug", "flood", "runtime"]))
     def trouble(self, what):
         session = self.session
         if what == "death" and self.agent_is_heard():
@@ -250,15 +250,19 @@ class AnyOrder(RuleBasedStateMachine):
             assert session.abort
         elif what == "runtime":
             self.runtime_is_up = False
-        elif what == "shutdown" and not session.shutting_down:
-            session.shutting_down = True
-            self.shutdown_steps = [
-                transitions.interrupt_for_shutdown,
-                transitions.stop_for_shutdown,
-            ]
-        elif what == "crash":
-            self.runtime_is_up, self.shutdown_steps = True, []
-            session.reboot()
+
+    @precondition(lambda self: not self.session.shutting_down)
+    @rule(last_words=st.sampled_from([["ask"], []]))
+    def shut_down(self, last_words):
+        self.session.shutting_down = True
+        self.shutdown_steps = [transitions.interrupt_for_shutdown, transitions.stop_for_shutdown]
+        if self.agent_is_up():
+            self.frame(last_words)
+
+    @rule()
+    def crash_and_recover(self):
+        self.runtime_is_up, self.shutdown_steps = True, []
+        self.session.reboot()
 
     # The promises.
 
