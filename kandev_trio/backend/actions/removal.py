@@ -42,10 +42,10 @@ class Removal:
         session.apply(transitions.begin_removal, force=request.force)
         try:
             await self._stop_and_delete_work(session, force=request.force)
+            await self._sessions.remove(session)
         except BaseException:
             session.apply(transitions.abandon_removal)
             raise
-        await self._sessions.remove(session)
         self._environments.forget(session.id)
         self._reclaimer.wake()
 

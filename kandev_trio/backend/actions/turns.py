@@ -6,8 +6,8 @@ from kandev_trio.backend.sessions.recovery import prompts_to_resume
 from kandev_trio.backend.sessions.registry import Sessions
 from kandev_trio.backend.storage.store import Store
 from kandev_trio.model import requests as r
-from kandev_trio.model.errors import InvalidRequest, StoreError
-from kandev_trio.model.info import DISK_FULL, SessionInfo
+from kandev_trio.model.errors import InvalidRequest
+from kandev_trio.model.info import SessionInfo
 from kandev_trio.model.records import PromptRecord
 from kandev_trio.model.session import transitions
 
@@ -84,5 +84,4 @@ class TurnActions:
 
     def _check_turns_can_run(self) -> None:
         self._availability.check()
-        if self._store.disk_is_full():
-            raise StoreError(DISK_FULL)
+        self._store.check_room()

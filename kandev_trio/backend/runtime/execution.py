@@ -88,9 +88,7 @@ class Execution:
             observed_in_shutdown = self._shutdown.begun
             fault = self._abort_fault or (report.fault if report else None)
             if not (report or observed_in_shutdown):
-                if lost and not fault:
-                    fault = await self._explain(lost)
-                await self._runtime.sweep(self.id)
+                fault = await self._clean_up(fault, lost)
             shutting_down = observed_in_shutdown
         self.gone.set()
         listener.on_gone(fault, shutting_down)
@@ -122,10 +120,17 @@ class Execution:
                 if isinstance(last := items[-1], link.Gone):
                     return last
 
-    async def _explain(self, lost: _LinkLost) -> Fault:
-        if await self._runtime.is_alive():
-            return Fault(phase=Phase.LINK, message=str(lost))
-        return Fault(phase=Phase.RUNTIME, message="the agent runtime stopped")
+    async def _clean_up(self, fault: Fault | None, lost: _LinkLost | None) -> Fault | None:
+        """agentctl did not report the end. Sweep in its place, and return the cause."""
+        try:
+            if lost and not fault:
+                fault = Fault(phase=Phase.LINK, message=str(lost))
+                if not await self._runtime.is_alive():
+                    fault = Fault(phase=Phase.RUNTIME, message="the agent runtime stopped")
+            await self._runtime.sweep(self.id)
+        except Exception:  # agentctl sweeps too, when its link closes.
+            log.exception("internal error after execution %s", self.id)
+        return fault
 
 
 async def _on_link(operation: Awaitable[T]) -> T:

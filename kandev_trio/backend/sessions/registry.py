@@ -81,6 +81,7 @@ class Sessions:
     async def add(self, record: SessionRecord) -> Session:
         """Store a new session. Raises InvalidRequest if its name is taken."""
         await self._store.committed()
+        self._store.check_room()
         self.check_name_is_free(record.name)
         repository = Repository(self._store, catalog.next_key(self._store), record.id)
         session = Session(State(record=record), self._store, repository, self)
@@ -139,6 +140,12 @@ class Sessions:
         )
 
     def schedule(self, session: Session) -> None:
+        try:
+            self._schedule(session)
+        except Exception as bug:  # The slots are everybody's, so this is no one session's trouble.
+            self._shutdown.fail(bug)
+
+    def _schedule(self, session: Session) -> None:
         queue = session.state.queue
         head = queue[0].number if queue else None
         self._slots.claim(session.id, head, partial(self._on_slot, session))

@@ -14,6 +14,7 @@ import trio
 from kandev_trio.backend.storage import formats
 from kandev_trio.backend.storage.reserve import Reserve
 from kandev_trio.model.errors import StoreError, Unavailable
+from kandev_trio.model.info import DISK_FULL
 from kandev_trio.support.home import Home
 from kandev_trio.support.tasks import Changes
 
@@ -121,6 +122,11 @@ class Store:
             is_full = self.reserve.adjust()
         reusable = is_full and self.query("PRAGMA freelist_count")[0][0] * PAGE_BYTES
         return is_full and reusable < self.reserve.size
+
+    def check_room(self) -> None:
+        """Raise StoreError if the disk is too full for new work."""
+        if self.disk_is_full():
+            raise StoreError(DISK_FULL)
 
     @contextmanager
     def cursor(self, sql: str, *params: Any) -> Iterator[sqlite3.Cursor]:

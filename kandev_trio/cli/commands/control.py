@@ -73,6 +73,7 @@ async def restart(home: Home, screen: Screen, output_format: str) -> int:
         raise Unavailable(f"the daemon did not come back (see its log): {error}") from None
     if booted.shutting_down:
         raise Unavailable("the daemon was told to shut down during the restart")
+    warn_of_full_disk(screen, booted)
     report(screen, output_format, booted, f"Restarted; boot {booted.boot_id}.")
     return exits.DONE
 
