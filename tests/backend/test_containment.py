@@ -168,7 +168,11 @@ async def test_a_bug_in_a_request_fails_that_request_and_changes_nothing(world):
 async def test_a_removal_that_meets_a_bug_leaves_the_session_usable(world):
     async with beside_a_bystander(world) as supervisor:
         session = await supervisor.create_session(agent="demo")
-        for owner, name in [(transitions, "begin_removal"), (transitions, "stop_for_removal")]:
+        for owner, name in [
+            (transitions, "begin_removal"),
+            (transitions, "stop_for_removal"),
+            (Repository, "delete"),
+        ]:
             with one_bug(owner, name), pytest.raises(kandev_trio.KandevError, match="internal"):
                 await session.remove()
             assert (await (await session.prompt("/say a")).wait()).text == "a"

@@ -153,11 +153,13 @@ class Machine:
         turns = list(self.turns.values())
         last = turns[-1] if turns else None
         queue = tuple(turn for turn in turns if turn.info.outcome is None)
-        head = queue[0] if queue and queue[0].started else None
+        head = queue[0] if queue else None
         calls = [call for call in self.events(e.ToolUpdated) if head and call.turn_id == head.id]
         answered = {answer.permission_id for answer in self.events(e.PermissionResolved)}
         record = self.state.record
-        since = record.execution_seq if record.execution_id else inf
+        since = (
+            record.execution_seq if record.execution_id else head.info.first_seq if head else inf
+        )
         self.shutting_down = False
         self.state = State(
             record=record,

@@ -62,8 +62,7 @@ class CheckedMachine(m.Machine):
             failures = [
                 f for f in events + step.effects if isinstance(f, e.AgentFailed | Classified)
             ]
-            # test_a_flood_between_turns_is_no_failure_in_a_shutdown has the one exception.
-            assert all(f.error.code == "output_limit" and not f.turn_id for f in failures)
+            assert not failures
             assert not kinds[e.TurnQueued]
         for event in events:
             self._check_cause(event, step)

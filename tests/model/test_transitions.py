@@ -313,7 +313,6 @@ def test_a_flood_ends_its_agent_and_fails_only_a_turn_that_made_it(stage, ends):
     assert [each.error.code for each in session.events(e.AgentFailed)] == ["output_limit"]
 
 
-@pytest.mark.xfail(strict=True, reason="agent_reported does not look at the shutdown flag")
 def test_a_flood_between_turns_is_no_failure_in_a_shutdown():
     session = at("answered", max_turn_bytes=1000)
     session.shutting_down = True

@@ -29,11 +29,14 @@ class Repository:
             last_turn=last_turn,
             queue=self._turns("AND outcome IS NULL ORDER BY +number"),
             interrupted=self._turns(interrupted, last_turn.run if last_turn else 0),
-            requests=self._unanswered(record.execution_seq) if record.execution_id else {},
         )
-        if not (state.queue and state.queue[0].started):
+        head = state.queue[0] if state.queue else None
+        if record.execution_id:
+            state.requests = self._unanswered(record.execution_seq)
+        elif head:  # An agent may ask before it is up.
+            state.requests = self._unanswered(head.info.first_seq)
+        if head is None:
             return state
-        head = state.queue[0]
         updates = self.journal.find(ToolUpdated, head.info.first_seq)
         calls = still_open({}, (update for update in updates if update["turn_id"] == head.id))
         return attrs.evolve(state, head_is_active=True, open_calls=calls)

@@ -215,7 +215,8 @@ def agent_reported(step: Step, items: Sequence[link.Message | link.Encoded], siz
     if 0 < (most := step.context.config.max_turn_bytes) <= state.stored_bytes:
         too_much = f"the agent's output has reached max_turn_bytes ({most:,})"
         fault = Fault(phase=Phase.OUTPUT, message=too_much)
-        if not state.head_is_active:  # Now, so that the next turn is not the one to fail.
+        if not (state.head_is_active or step.context.shutting_down):
+            # Now, so that the next turn is not the one to fail.
             _report_failure(step, fault, None)
         step.do(Abort(fault))
 
