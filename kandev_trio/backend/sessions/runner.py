@@ -159,9 +159,10 @@ class Runner:
     # The execution's `Listener`.
 
     async def ready_for_frame(self) -> None:
-        # Not in a shutdown: the last output must join the backlog before its turn's end does.
-        with self._shutdown.until(AT_ONCE):
-            await self._store.caught_up()
+        if self._store.has_backlog:
+            # Not in a shutdown: the last output must join the backlog before its turn's end does.
+            with self._shutdown.until(AT_ONCE):
+                await self._store.caught_up()
 
     def on_frame(self, items: Sequence[link.Message | link.Encoded], size: int) -> None:
         self._session.apply(transitions.agent_reported, items, size)

@@ -74,6 +74,10 @@ class Store:
     def is_closed(self) -> bool:
         return self._connection is None
 
+    @property
+    def has_backlog(self) -> bool:
+        return bool(self._backlog)
+
     @contextmanager
     def transaction(self) -> Iterator[Transaction]:
         """Commit on leaving, and only then run the callbacks. An exception discards it all.
@@ -102,6 +106,8 @@ class Store:
     async def committed(self) -> None:
         """Like `caught_up`, but raise StoreError if anything could not be written."""
         await self.caught_up()
+        if not self.is_closed:
+            self._check_in_place()
         self.check()
 
     def check(self) -> None:
@@ -204,8 +210,6 @@ class Store:
 
     def _try_to_commit(self, transaction: Transaction) -> bool:
         """False if the store is locked. Otherwise it is committed, or `failure` says why not."""
-        if transaction.writes:
-            self._check_in_place()
         if self.failure or not transaction.writes:
             return True
         assert self._connection is not None
