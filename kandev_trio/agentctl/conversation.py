@@ -126,10 +126,11 @@ class Conversation:
         if fault := self._fault_in(response, stop_reason):
             self._held_answer = link.Answered(fault=self.masked(fault))
         else:
-            if stop_reason == "end_turn" and not (self.updates.did_something or self._cancel):
+            empty = stop_reason == "end_turn" and not (self.updates.did_something or self._cancel)
+            if empty:
                 self._emit(AgentNotice(code="empty_answer", message="the agent's answer was empty"))
                 self._on_empty_answer()
-            self._held_answer = link.Answered(stop_reason=stop_reason)
+            self._held_answer = link.Answered(stop_reason=stop_reason, empty=empty)
         self._release_answer()
 
     def _fault_in(self, response: Json, stop_reason: str | None) -> Fault | None:

@@ -120,7 +120,11 @@ class Client:
         return self._session(await self._port.call(request), on_permission)
 
     async def session(
-        self, id_or_name: str, *, on_permission: OnPermission | None = None
+        self,
+        id_or_name: str,
+        *,
+        on_permission: OnPermission | None = None,
+        env: Mapping[str, str] | None = None,
     ) -> Session:
         """Return an existing session.
 
@@ -129,13 +133,19 @@ class Client:
             on_permission: As for `create_session`; it also gets requests that wait already.
                 It replaces this client's earlier callback for the session, which keeps only the
                 requests that it has been given. With None, the earlier callback stays.
+            env: As for `create_session`. An environment is never stored, so give it again after
+                reopening; otherwise the agent gets the supervisor's, with an `AgentNotice`.
 
         Raises:
             NoSuchSession: No session has that id or name.
-            Unavailable: `on_permission` was given while the supervisor is shutting down.
+            Unavailable: `on_permission` or `env` was given while the supervisor is shutting down.
         """
-        info = await self._port.call(make_request(r.GetSession, "session", session_id=id_or_name))
-        return self._session(info, on_permission)
+        request: r.Request[SessionInfo] = make_request(
+            r.GetSession, "session", session_id=id_or_name
+        )
+        if env is not None:
+            request = make_request(r.UpdateSession, "session", session_id=id_or_name, env=env)
+        return self._session(await self._port.call(request), on_permission)
 
     async def sessions(self) -> list[Session]:
         """Return every session of the home, most recently active first."""

@@ -18,6 +18,10 @@ log = logging.getLogger(__name__)
 Answer = Callable[[PermissionRequested], Awaitable[str | None]]
 
 
+class NobodyToAsk(Exception):
+    """An `Answer` raises this to have the request denied, and recorded as denied by nobody."""
+
+
 class PermissionCallbacks:
     """One client's `on_permission` callbacks, with one watcher task for each session."""
 
@@ -47,7 +51,7 @@ class PermissionCallbacks:
             log.error("on_permission returned %r, which is not on offer; denying", option_id)
         except Exception:
             log.exception("on_permission failed; denying")
-        return request.option("reject_once")
+        raise NobodyToAsk
 
 
 @enable_ki_protection
@@ -82,10 +86,15 @@ async def _ask(
     port: Port, request: PermissionRequested, answer: Answer, scope: trio.CancelScope
 ) -> None:
     with scope:
+        try:
+            option_id, by = await answer(request), "user"
+        except NobodyToAsk:
+            option_id, by = request.option("reject_once"), "nobody"
         response = Respond(
             session_id=request.session_id,
             permission_id=request.permission_id,
-            option_id=await answer(request),
+            option_id=option_id,
+            by=by,
         )
         with suppress(KandevError):  # Someone else was quicker, or the supervisor is going.
             await port.call(response)

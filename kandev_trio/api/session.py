@@ -106,7 +106,8 @@ class Session:
         """Queue a prompt, and return its turn once it is stored.
 
         Prompts run one at a time, in order, and start the agent if need be. On a `stopped` or
-        `failed` session, a new prompt supersedes the interrupted turns; to keep them, `resume`.
+        `failed` session, a new prompt supersedes the interrupted turns, and `Turn.unsent` names
+        those that never reached the agent. To keep them, `resume` first.
         If this call is cancelled, the prompt may have been queued all the same: see `last_turn`.
 
         Args:
@@ -124,7 +125,8 @@ class Session:
         files = [codec.to_json(read_attachment(Path(path))) for path in attachments]
         fields = {"prompt": text, "timeout": timeout, "attachments": files}
         request = make_request(r.SendPrompt, "prompt", session_id=self.id, **fields)
-        return Turn(self._port, (await self._port.call(request)).turn)
+        queued = await self._port.call(request)
+        return Turn(self._port, queued.turn, queued.unsent)
 
     async def cancel(self) -> None:
         """Cancel the running turn and those queued behind it.

@@ -51,8 +51,9 @@ class Turn:
     whether or not you wait for it, and ends exactly once.
     """
 
-    def __init__(self, port: Port, info: TurnInfo) -> None:
+    def __init__(self, port: Port, info: TurnInfo, unsent: tuple[TurnInfo, ...] = ()) -> None:
         self._port = port
+        self._unsent = unsent
         self._info = info
         self._ending = port.follow(info, text=True)
 
@@ -65,6 +66,15 @@ class Turn:
     def session_id(self) -> str:
         """The id of the session that the turn belongs to."""
         return self._info.session_id
+
+    @property
+    def unsent(self) -> tuple[TurnInfo, ...]:
+        """The prompts that this one superseded, and that will never be sent.
+
+        They were queued when the session was stopped or failed. `Session.resume` would have sent
+        them. The whole text of each is in its `TurnQueued` event, at `first_seq`.
+        """
+        return self._unsent
 
     @property
     def done(self) -> trio.Event:

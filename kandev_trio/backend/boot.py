@@ -170,6 +170,7 @@ class Boot:
             runtime=self.availability.runtime,
             running_sessions=self._sessions.running,
             shutting_down=self.shutdown.begun,
+            home=None if self._home.is_default else str(self._home.path),
             disk_full=self._store.disk_is_full(),
         )
 
@@ -181,13 +182,14 @@ class Boot:
         return {
             r.CreateSession: Creation(sessions, agents, worktrees, envs, jobs).create,
             r.RemoveSession: Removal(sessions, worktrees, envs, self._reclaimer, jobs).remove,
-            r.UpdateSession: partial(settings.update_session, sessions),
+            r.UpdateSession: partial(settings.update_session, sessions, envs, self._store),
             r.GetSession: partial(settings.get_session, sessions),
             r.ListSessions: partial(settings.list_sessions, sessions),
             r.ReportSession: partial(report.report_session, sessions, worktrees, self.availability),
             r.SendPrompt: turns.prompt,
             r.ResumeSession: turns.resume,
             r.CancelTurns: turns.cancel,
+            r.WithdrawTurn: turns.withdraw,
             r.Respond: turns.respond,
             r.WaitForSession: turns.wait_for_session,
             r.WaitForTurn: turns.wait_for_turn,

@@ -2,6 +2,9 @@
 
 from collections.abc import Mapping
 
+from kandev_trio.backend.sessions.session import Session
+from kandev_trio.model.session import transitions
+
 
 class Environments:
     """They may hold keys, so they are never stored. A daemon hands them from boot to boot."""
@@ -13,10 +16,11 @@ class Environments:
         """The one that its last client gave, if any did."""
         return self._by_session.get(session_id)
 
-    def keep(self, session_id: str, env: Mapping[str, str] | None) -> None:
+    def keep(self, session: Session, env: Mapping[str, str] | None) -> None:
         """Remember this one. None changes nothing."""
         if env is not None:
-            self._by_session[session_id] = env
+            self._by_session[session.id] = env
+            session.apply(transitions.environment_given)
 
     def forget(self, session_id: str) -> None:
         self._by_session.pop(session_id, None)

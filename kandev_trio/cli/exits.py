@@ -1,5 +1,6 @@
 """The exit statuses."""
 
+from kandev_trio.model.attention import all_denied
 from kandev_trio.model.errors import (
     HomeLocked,
     InvalidRequest,
@@ -27,10 +28,6 @@ def for_error(error: KandevError) -> int:
     if isinstance(error, NoSuchSession):
         return NO_SUCH_SESSION
     return UNAVAILABLE if isinstance(error, Unavailable) else FAILED
-
-
-def all_denied(turn: TurnInfo) -> bool:
-    return turn.permissions_denied > 0 and turn.permissions_allowed == 0
 
 
 def for_turn(turn: TurnInfo | None) -> int:

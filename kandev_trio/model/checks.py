@@ -69,3 +69,8 @@ def check_seconds(seconds: float | None, what: str) -> None:
 def check_seq(seq: int, what: str) -> None:
     if not 0 <= seq <= limits.LAST_SEQ:
         raise InvalidRequest(f"{what} must be 0 or more, and below 2**63")
+
+
+def check_choice(text: str, what: str, choices: Sequence[str]) -> None:
+    if text not in choices:
+        raise InvalidRequest(f"{what} must be one of {', '.join(choices)}, not {shorten(text)!r}")

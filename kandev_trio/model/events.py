@@ -344,8 +344,9 @@ class PermissionResolved(Event):
     Attributes:
         permission_id: As in its `PermissionRequested` event.
         option_id: The option that was chosen, or None if the request was cancelled.
-        by: `user` (which includes `on_permission`), `policy`, `timeout`, or what cancelled it,
-            such as `cancel` or `backend_shutdown`.
+        by: `user` (which includes `on_permission`), `policy`, `timeout`, `nobody` (denied because
+            nobody could be asked, or `on_permission` raised), or what cancelled it, such as
+            `cancel` or `backend_shutdown`.
     """
 
     type = "permission.resolved"

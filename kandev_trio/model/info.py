@@ -39,6 +39,10 @@ class TurnInfo:
     permissions_denied: int = 0
     permissions_timed_out: int = 0
     """Of those denied."""
+    prompt_truncated: bool = False
+    """`prompt` is not all of it."""
+    empty_answer: bool = False
+    """The agent ended it without a word or a tool call."""
 
 
 @value
@@ -92,6 +96,10 @@ class SessionInfo:
     branch: str | None = None
     origin: str | None = None
     """With a worktree: the folder that `cwd` is the counterpart of."""
+    attention: str | None = None
+    """What it needs from a person, such as `approval` or `failed`. None if it needs nothing."""
+    unsent: tuple[TurnInfo, ...] = ()
+    """The interrupted turns that never reached the agent. A new prompt drops them."""
 
 
 @value

@@ -149,6 +149,8 @@ class Answered(Message):
 
     stop_reason: str | None = None
     fault: Fault | None = None
+    empty: bool = False
+    """The agent said and did nothing at all."""
 
 
 @value

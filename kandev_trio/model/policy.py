@@ -7,7 +7,7 @@ from kandev_trio.model.records import SessionRecord
 from kandev_trio.model.settings import Policy
 from kandev_trio.model.values import value
 
-_DECIDERS = ("user", "policy", "timeout")
+_DECIDERS = ("user", "policy", "timeout", "nobody")
 
 
 @value

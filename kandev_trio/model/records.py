@@ -41,6 +41,8 @@ class SessionRecord:
     mcp_servers: Mapping[str, McpServer] = attrs.field(factory=dict)
     worktree: Worktree | None = None
     title: str | None = None
+    has_own_environment: bool = False
+    """A client has given one for its agents. Only that fact is stored."""
     missed_permissions: int = 0
     cancelled_run: int = 0
     """A run that the user cancelled after it was interrupted. It never resumes by itself."""
@@ -65,6 +67,10 @@ class TurnRecord:
     info: TurnInfo
     cancel: str | None = None
     """Why it was cancelled. It is stored at once, so that no crash revives the turn."""
+    request_id: str | None = None
+    """The client's name for the request that queued it, by which a repeat is known."""
+    superseded: tuple[str, ...] = ()
+    """The ids of the unsent turns that were dropped for it."""
 
     @property
     def id(self) -> str:

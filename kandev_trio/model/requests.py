@@ -25,6 +25,7 @@ ACTIONS: dict[str, type["Request[Any]"]] = {}
 # A field means the same in every request that has it. Any other text gets `check_text`.
 _CHECKS: dict[str, Callable[[Any, str], object]] = {
     "after": checks.check_seq,
+    "by": lambda text, what: checks.check_choice(text, what, ("user", "nobody")),
     "command": checks.check_command,
     "env": checks.check_environment,
     "mcp_servers": lambda servers, what: parse_mcp_servers(servers or {}, what),
@@ -134,6 +135,8 @@ class Status:
     runtime: Runtime
     running_sessions: int
     shutting_down: bool
+    home: str | None = None
+    """What a command needs as `--home` to reach this supervisor. None for the default home."""
     disk_full: bool = False
     coming_back: bool = False
     """It is shutting down to restart, or only because it was idle: a client should try again."""
@@ -176,6 +179,7 @@ class UpdateSession(Request[SessionInfo]):
     model: str | None = None
     mode: str | None = None
     mcp_servers: Json = attrs.field(default=None, repr=False)
+    env: Mapping[str, str] | None = attrs.field(default=None, repr=False)
 
 
 @value
@@ -213,6 +217,8 @@ class SendPrompt(Request[Queued]):
     timeout: float | None = None
     attachments: tuple[Attachment, ...] = ()
     env: Mapping[str, str] | None = attrs.field(default=None, repr=False)
+    request_id: str | None = None
+    """A repeat of a request with this id gets the first one's turn, and makes no other."""
 
     def __attrs_post_init__(self) -> None:
         Request.__attrs_post_init__(self)
@@ -229,11 +235,20 @@ class ResumeSession(Request[Resumed]):
 
 @value
 class CancelTurns(Request[Done]):
-    """With `turn_id`, a turn that is still queued is cancelled alone."""
+    """With `turn_id`, a turn that has not started is cancelled alone."""
 
     action = "session.cancel"
     session_id: str
     turn_id: str | None = None
+
+
+@value
+class WithdrawTurn(Request[Done]):
+    """Cancel one turn, but only if it has not started."""
+
+    action = "turn.withdraw"
+    session_id: str
+    turn_id: str
 
 
 @value
@@ -256,6 +271,8 @@ class Respond(Request[Done]):
     session_id: str
     permission_id: str
     option_id: str | None
+    by: str = "user"
+    """`nobody` for a denial that a client makes because it has no person to ask."""
 
 
 @value

@@ -52,11 +52,7 @@ class Home:
     """The folder at `path`, else the one that the environment or the platform names."""
 
     def __init__(self, path: StrPath | None = None) -> None:
-        path = path or os.environ.get(HOME_VARIABLE)
-        if not path:
-            import platformdirs
-
-            path = platformdirs.user_data_dir("kandev-trio")
+        path = path or os.environ.get(HOME_VARIABLE) or _default_path()
         try:
             self.path = Path(path).expanduser().resolve()
         except (OSError, RuntimeError, ValueError) as error:
@@ -73,6 +69,11 @@ class Home:
         """Names this home in process tags. A copy of the folder is another home."""
         identity = b"%s %d" % (bytes(self.path), self.path.stat().st_ino)
         return hashlib.sha256(identity).hexdigest()[:16]
+
+    @cached_property
+    def is_default(self) -> bool:
+        """Whether a command finds it with no flag and no variable."""
+        return self.path == Path(os.path.realpath(_default_path()))
 
     def read_config(self) -> Config:
         if not os.path.lexists(self.config_file):
@@ -168,6 +169,12 @@ class Home:
             yield
         except OSError as error:
             raise StoreError(f"cannot write in {self.path}: {error.strerror}") from None
+
+
+def _default_path() -> str:
+    import platformdirs
+
+    return platformdirs.user_data_dir("kandev-trio")
 
 
 def _sign(lock: io.FileIO, holder: Holder) -> None:

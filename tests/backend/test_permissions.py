@@ -70,7 +70,7 @@ async def test_a_callback_that_fails_or_invents_an_option_denies(world, caplog):
         return {"invent": "sure"}[request.title]
 
     await answer_to(world, "/ask invent\n/ask raise", on_permission=unreliable)
-    assert resolutions(world) == [("reject", "user")] * 2
+    assert resolutions(world) == [("reject", "nobody")] * 2
     assert "not on offer" in caplog.text and "KeyError" in caplog.text
 
 

@@ -63,8 +63,8 @@ def test_a_new_prompt_supersedes_the_turns_that_were_never_sent():
     session = at("started", turns=2)
     session.agent_gone(m.DIED)
     assert session.info.state == "failed"
-    _, superseded = session.prompt()
-    assert [turn.id for turn in superseded] == ["t2"]
+    superseded = session.prompt().superseded
+    assert list(superseded) == ["t2"]
     assert (session.info.state, session.state.interrupted) == ("running", ())
 
 
@@ -278,7 +278,7 @@ def test_a_removal_needs_force_while_turns_run_and_then_admits_none():
     session.agent_gone()
     assert (session.ends, session.journal[-1].reason) == (["t1 cancelled user"], "session_removed")
     session.apply(t.abandon_removal)
-    assert session.prompt()[0].id == "t2"
+    assert session.prompt().id == "t2"
 
 
 def test_an_image_is_not_sent_to_an_agent_that_takes_none():

@@ -60,7 +60,7 @@ class Creation:
 
     async def _add(self, record: SessionRecord, request: CreateSession) -> SessionInfo:
         session = await self._sessions.add(record)
-        self._environments.keep(session.id, request.env)
+        self._environments.keep(session, request.env)
         return session.info
 
     async def _new_record(self, request: CreateSession) -> SessionRecord:

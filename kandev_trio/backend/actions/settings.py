@@ -1,6 +1,8 @@
 """The requests that read sessions and change their settings."""
 
+from kandev_trio.backend.environments import Environments
 from kandev_trio.backend.sessions.registry import Sessions
+from kandev_trio.backend.storage.store import Store
 from kandev_trio.model import requests as r
 from kandev_trio.model.info import SessionInfo
 from kandev_trio.model.mcp import parse_mcp_servers
@@ -19,13 +21,17 @@ def list_sessions(sessions: Sessions, request: r.ListSessions) -> r.Sessions:
     return r.Sessions(sessions=tuple(found))
 
 
-async def update_session(sessions: Sessions, request: r.UpdateSession) -> SessionInfo:
+async def update_session(
+    sessions: Sessions, environments: Environments, store: Store, request: r.UpdateSession
+) -> SessionInfo:
     session, servers = sessions.find(request.session_id), request.mcp_servers
-    await session.change(
+    session.apply(
         transitions.change_settings,
         permissions=request.permissions,
         model=request.model,
         mode=request.mode,
         mcp_servers=None if servers is None else parse_mcp_servers(servers, "mcp_servers"),
     )
+    environments.keep(session, request.env)
+    await store.committed()
     return session.info

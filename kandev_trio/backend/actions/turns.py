@@ -29,22 +29,32 @@ class TurnActions:
 
     async def prompt(self, request: r.SendPrompt) -> r.Queued:
         session = self._sessions.find(request.session_id)
-        self._check_turns_can_run()
-        prompt = PromptRecord(
-            text=request.prompt, attachments=request.attachments, timeout=request.timeout
+        turn = (
+            session.repository.turn_of_request(request.request_id) if request.request_id else None
         )
-        turn, unsent = session.apply(transitions.prompt, prompt)
-        self._environments.keep(session.id, request.env)
-        await self._store.committed()
+        if turn is None:
+            self._check_turns_can_run()
+            prompt = PromptRecord(
+                text=request.prompt, attachments=request.attachments, timeout=request.timeout
+            )
+            turn = session.apply(transitions.prompt, prompt, request.request_id or None)
+            self._environments.keep(session, request.env)
+            await self._store.committed()
+        superseded = map(session.repository.find_turn, turn.superseded)
+        unsent = tuple(each.info for each in superseded if each)
         return r.Queued(turn_id=turn.id, turn=turn.info, session=session.info, unsent=unsent)
 
     async def resume(self, request: r.ResumeSession) -> r.Resumed:
         session = self._sessions.find(request.session_id)
         self._check_turns_can_run()
         turns = session.apply(transitions.resume, prompts_to_resume(session), fresh=request.fresh)
-        self._environments.keep(session.id, request.env)
+        self._environments.keep(session, request.env)
         await self._store.committed()
         return r.Resumed(turns=tuple(turn.info for turn in turns), session=session.info)
+
+    async def withdraw(self, request: r.WithdrawTurn) -> r.Done:
+        await self._sessions.find(request.session_id).change(transitions.withdraw, request.turn_id)
+        return r.Done()
 
     async def cancel(self, request: r.CancelTurns) -> r.Done:
         session = self._sessions.find(request.session_id)
@@ -54,7 +64,9 @@ class TurnActions:
 
     async def respond(self, request: r.Respond) -> r.Done:
         session = self._sessions.find(request.session_id)
-        await session.change(transitions.respond, request.permission_id, request.option_id)
+        await session.change(
+            transitions.respond, request.permission_id, request.option_id, request.by
+        )
         return r.Done()
 
     async def wait_for_session(self, request: r.WaitForSession) -> SessionInfo:

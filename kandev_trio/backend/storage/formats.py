@@ -47,6 +47,8 @@ PRAGMA application_id = {_APPLICATION_ID};
 _TO_FORMAT_2 = """
 -- Sessions that are gone, but whose rows are still being deleted. Their keys are not reused.
 CREATE TABLE removed_sessions (key INTEGER PRIMARY KEY);
+ALTER TABLE turns ADD COLUMN request_id TEXT;
+CREATE UNIQUE INDEX turns_by_request ON turns (session, request_id) WHERE request_id IS NOT NULL;
 """
 
 MIGRATIONS = (_TO_FORMAT_1, _TO_FORMAT_2)

@@ -53,8 +53,8 @@ class Repository:
         for number, turn in step.turns.items():
             outcome, encoded = turn.info.outcome, codec.encode(turn)
             if prompt := step.prompts.get(number):
-                row = (number, turn.id, self._key, turn.run, outcome, encoded)
-                transaction.write("INSERT INTO turns VALUES (?, ?, ?, ?, ?, ?)", row)
+                row = (number, turn.id, self._key, turn.run, outcome, encoded, turn.request_id)
+                transaction.write("INSERT INTO turns VALUES (?, ?, ?, ?, ?, ?, ?)", row)
                 sql = "INSERT INTO prompts VALUES (?, ?)"
                 transaction.write(sql, (number, codec.encode(prompt)))
             else:
@@ -74,6 +74,9 @@ class Repository:
 
     def find_turn(self, turn_id: str) -> TurnRecord | None:
         return next(iter(self._turns("AND id = ?", turn_id)), None)
+
+    def turn_of_request(self, request_id: str) -> TurnRecord | None:
+        return next(iter(self._turns("AND request_id = ?", request_id)), None)
 
     def latest_turns(self, count: int) -> tuple[TurnRecord, ...]:
         """The latest turns, oldest first."""

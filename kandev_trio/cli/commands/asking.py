@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import trio
 
+from kandev_trio.api.permission_watch import NobodyToAsk
 from kandev_trio.cli.render import advice, describe
 from kandev_trio.cli.render.screen import STDERR, Screen
 from kandev_trio.model.events import PermissionRequested
@@ -66,7 +67,7 @@ class Asker:
                 self._screen.tell(
                     "Nobody can answer here. Pass --permissions allow, reads or deny."
                 )
-                return request.option("reject_once")
+                raise NobodyToAsk
             approve, deny = (
                 advice.command(verb, self._session_name, request.permission_id)
                 for verb in ("approve", "deny")

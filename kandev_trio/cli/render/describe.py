@@ -6,9 +6,11 @@ from collections.abc import Iterable
 from kandev_trio.cli import exits
 from kandev_trio.cli.render import advice, text
 from kandev_trio.model import codec
+from kandev_trio.model.attention import all_denied
+from kandev_trio.model.attention import attention as judge_attention
 from kandev_trio.model.events import PermissionRequested, PlanEntry
 from kandev_trio.model.info import SessionInfo, TurnInfo
-from kandev_trio.model.outcome import Outcome, SessionState
+from kandev_trio.model.outcome import Outcome
 from kandev_trio.model.payloads import (
     Diff,
     EditPayload,
@@ -35,6 +37,7 @@ _REASONS = {
     "user": None,
     "end_turn": None,
 }
+_NEEDS = {"approval": "needs approval", "denied": "permission denied"}
 _PLAN_MARKS = {"completed": ("[x]", "dim"), "in_progress": ("[>]", "bold")}
 _DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
 
@@ -45,29 +48,27 @@ def state(session: SessionInfo) -> Line:
 
 def attention(session: SessionInfo) -> Line:
     """What, if anything, the session needs from a person."""
-    if session.pending_permissions:
-        return "needs approval", "yellow"
-    if session.last_agent_error:
-        return session.last_agent_error.code, "red"
-    if session.state is SessionState.STOPPED:
-        return "can be resumed", None
-    if missed := session.missed_permissions:
-        return f"{missed} approval{'s' * (missed > 1)} missed", "yellow"
-    if session.stalled:
-        return "stalled", "yellow"
-    if queued := len(session.open_turns[1:]):
-        return f"{queued} queued", "dim"
-    last = session.last_turn
-    if last and last.outcome and exits.for_turn(last) in (exits.ENDED_EARLY, exits.TIMED_OUT):
-        if exits.all_denied(last):
-            return "permission denied", "yellow"
-        return f"ended: {last.reason}", "yellow"
-    return "", None
+    error, missed = session.last_agent_error, session.missed_permissions
+    # A daemon of an earlier release does not send the field.
+    match session.attention or judge_attention(session):
+        case None:
+            queued = len(session.open_turns[1:])
+            return f"{queued} queued" * bool(queued), "dim"
+        case "failed" if error:
+            return error.code, "red"
+        case "stopped":
+            return "can be resumed", None
+        case "missed_approval":
+            return f"{missed} approval{'s' * (missed > 1)} missed", "yellow"
+        case "ended_early" if session.last_turn:
+            return f"ended: {session.last_turn.reason}", "yellow"
+        case code:
+            return _NEEDS.get(code, code.replace("_", " ")), "yellow"
 
 
 def outcome(turn: TurnInfo) -> str:
     reason = _REASONS.get(turn.reason or "", turn.reason)
-    if exits.for_turn(turn) == exits.ENDED_EARLY and exits.all_denied(turn):
+    if exits.for_turn(turn) == exits.ENDED_EARLY and all_denied(turn):
         reason = "every permission was denied"
     if turn.outcome is Outcome.COMPLETED and turn.permissions_timed_out:
         reason = "a permission request timed out"

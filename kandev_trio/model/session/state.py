@@ -7,11 +7,12 @@ import attrs
 
 from kandev_trio.model import link
 from kandev_trio.model.agents import Agent
+from kandev_trio.model.attention import attention
 from kandev_trio.model.events import FINAL_TOOL_STATUSES, PermissionRequested
-from kandev_trio.model.info import SessionInfo
+from kandev_trio.model.info import SessionInfo, TurnInfo
 from kandev_trio.model.outcome import SessionState
 from kandev_trio.model.records import SessionRecord, TurnRecord
-from kandev_trio.model.values import Json
+from kandev_trio.model.values import Json, evolve
 
 
 @attrs.frozen(kw_only=True)
@@ -29,6 +30,11 @@ class AgentState:
     stop_sent: bool = False
     abort_at: float = inf
     """When to stop waiting for it to go by itself."""
+
+    @property
+    def is_replaceable(self) -> bool:
+        """Whether another process could take its conversation up. None has begun if not ready."""
+        return self.ready is None or self.ready.abilities.can_continue
 
 
 @attrs.frozen(kw_only=True)
@@ -88,6 +94,11 @@ class State:
         turn = self.active_turn
         return bool(turn and not turn.started and self.agent and self.agent.ready)
 
+    @property
+    def unsent(self) -> tuple[TurnInfo, ...]:
+        """The prompts that `resume` would send, and that a new prompt would supersede."""
+        return () if self.queue else tuple(t.info for t in self.interrupted if not t.started)
+
     def open_turn(self, turn_id: str | None) -> TurnRecord | None:
         return next((turn for turn in self.queue if turn.id == turn_id), None)
 
@@ -120,7 +131,7 @@ class State:
         record = self.record
         first = self.interrupted[0].info if self.interrupted and not self.queue else None
         state = SessionState.RUNNING if self.queue else SessionState.IDLE
-        return SessionInfo(
+        info = SessionInfo(
             id=record.id,
             name=record.name,
             agent=record.agent,
@@ -144,7 +155,10 @@ class State:
             waiting=waiting,
             branch=record.worktree.branch if record.worktree else None,
             origin=record.worktree.origin if record.worktree else None,
+            unsent=self.unsent,
         )
+        need = attention(info)
+        return evolve(info, attention=need) if need else info
 
 
 def still_open(calls: Mapping[str, str], updates: Iterable[Json]) -> dict[str, str]:

@@ -54,24 +54,30 @@ _STUBBORN_PATIENCE_SECONDS = 1.0
 _REPORT_SECONDS = 3.0
 # About what the journal adds to each event: its number, session, turn and time.
 _ENVELOPE_BYTES = 120
+_ENVIRONMENT_LOST = e.AgentNotice(
+    code="environment_lost",
+    message="the environment that this session was given is never stored, and ended with the last "
+    "supervisor; this agent gets the supervisor's whole environment",
+)
 _TOOL_UPDATED = e.ToolUpdated.type.encode()
 
 
 # What people and programs ask for.
 
 
-def prompt(step: Step, new: PromptRecord) -> tuple[TurnRecord, tuple[TurnInfo, ...]]:
-    """Queue a prompt. Return its turn, and the unsent turns that it supersedes."""
+def prompt(step: Step, new: PromptRecord, request_id: str | None = None) -> TurnRecord:
+    """Queue a prompt, and return its turn. It supersedes the turns that were interrupted."""
     state = step.state
     _admit_turns(step)
     if len(state.queue) > limits.QUEUED_TURNS:
         raise InvalidRequest(
             f"the session has {limits.QUEUED_TURNS} turns queued, which is the limit"
         )
-    unsent = tuple(turn.info for turn in state.interrupted if not turn.started)
+    superseded = tuple(turn.id for turn in state.unsent)
     if not state.queue:
         step.update_record(missed_permissions=0)
-    return _enqueue(step, new), unsent
+    turn = _enqueue(step, new)
+    return step.save_turn(evolve(turn, request_id=request_id, superseded=superseded))
 
 
 def resume(step: Step, prompts: Sequence[PromptRecord], *, fresh: bool) -> list[TurnRecord]:
@@ -84,7 +90,7 @@ def resume(step: Step, prompts: Sequence[PromptRecord], *, fresh: bool) -> list[
 
 
 def cancel(step: Step, turn_id: str | None) -> None:
-    """Cancel every open turn, or only the one that is named if others come before it."""
+    """Cancel every open turn. But if a turn is named that has not started, cancel only that."""
     state = step.state
     too_late = step.context.shutting_down or not state.queue
     if too_late and state.last_turn and (state.queue or state.interrupted):
@@ -92,15 +98,25 @@ def cancel(step: Step, turn_id: str | None) -> None:
         step.update_record(cancelled_run=state.last_turn.run)
     if step.context.shutting_down:
         return
-    named = tuple(turn for turn in state.queue if turn.id == turn_id)
-    for turn in state.queue if turn_id is None or named == state.queue[:1] else named:
+    named = [turn for turn in state.queue if turn.id == turn_id]
+    for turn in state.queue if turn_id is None or (named and named[0].started) else named:
         _cancel_turn(step, turn, "user")
     if turn_id is None:
         _cancel_requests(step, "cancel")
 
 
-def respond(step: Step, permission_id: str, option_id: str | None) -> None:
-    """A person answers a permission request."""
+def withdraw(step: Step, turn_id: str) -> None:
+    """Cancel one turn that has not started, and never anything else."""
+    _admit(step)
+    turn = step.state.open_turn(turn_id)
+    if turn is None or turn.started:
+        why = "has started already" if turn else "is not queued"
+        raise InvalidRequest(f"turn {shorten(turn_id)!r} {why}, so it cannot be withdrawn")
+    _cancel_turn(step, turn, "user")
+
+
+def respond(step: Step, permission_id: str, option_id: str | None, by: str = "user") -> None:
+    """A client answers a permission request: for a person, or because there is nobody to ask."""
     _admit(step)
     pending = step.state.requests.get(permission_id)
     if pending is None:
@@ -108,7 +124,9 @@ def respond(step: Step, permission_id: str, option_id: str | None) -> None:
     offered = [option.option_id for option in pending.request.options]
     if option_id is not None and option_id not in offered:
         raise InvalidRequest(f"no option {shorten(option_id)!r}; offered: {', '.join(offered)}")
-    _resolve(step, permission_id, Answer(option_id=option_id, by="user"))
+    if by == "nobody" and policy.allows(pending.request, option_id):
+        raise InvalidRequest("an answer by nobody can only deny")
+    _resolve(step, permission_id, Answer(option_id=option_id, by=by))
 
 
 def change_settings(
@@ -128,7 +146,7 @@ def change_settings(
         "mcp_servers": before.mcp_servers if mcp_servers is None else mcp_servers,
     }
     if evolve(before, **for_agent) != before:
-        if agent and agent.ready and not agent.ready.abilities.can_continue:
+        if agent and not agent.is_replaceable:
             raise InvalidRequest(
                 "new settings need a new agent process, and this agent cannot load its "
                 "conversation into one; start a new session"
@@ -140,10 +158,19 @@ def change_settings(
             _resolve(step, pending.request.permission_id, answer)
 
 
+def environment_given(step: Step) -> None:
+    """A client has given the session an environment. An agent must not go on with the daemon's."""
+    agent = step.state.agent
+    if not step.state.record.has_own_environment:
+        step.update_record(has_own_environment=True)
+    if agent and agent.environment == "daemon" and agent.is_replaceable:
+        _retire_agent(step, "settings_changed")
+
+
 def begin_removal(step: Step, *, force: bool) -> None:
     """From here on it takes no turn, so that what is checked stays true until it is deleted."""
     _admit_turns(step)
-    if step.state.queue and not force:
+    if not force and any(not turn.cancel for turn in step.state.queue):
         name = step.state.record.name
         raise InvalidRequest(f"{name} is running; cancel it first, or use --force")
     step.state.removing = True
@@ -171,6 +198,8 @@ def agent_starting(step: Step, execution_id: str, agent: Agent, environment: str
         execution_id=execution_id, agent=agent, environment=environment, resumed=resumed
     )
     begin_turn(step)
+    if environment == "daemon" and step.state.record.has_own_environment:
+        step.emit(_ENVIRONMENT_LOST, step.state.active_turn)
 
 
 def begin_turn(step: Step) -> None:
@@ -378,6 +407,7 @@ def _enqueue(step: Step, new: PromptRecord) -> TurnRecord:
         id=turn_id,
         session_id=state.record.id,
         prompt=new.text[:PROMPT_PREVIEW_CHARACTERS],
+        prompt_truncated=len(new.text) > PROMPT_PREVIEW_CHARACTERS,
         first_seq=state.last_seq + 1,
         queued_at=step.context.at,
         continuation=new.continues is not None,
@@ -452,6 +482,7 @@ def _on_message(step: Step, message: object) -> None:
         case link.Ready():
             _on_ready(step, message)
         case link.Answered() if turn and turn.started:
+            step.update_turn(turn, empty_answer=message.empty)
             _end_turn(step, turn, _facts(step, answer=message.stop_reason), message.fault)
         case link.Asked():
             _on_asked(step, message)
