@@ -62,7 +62,11 @@ def verb(name: str | None = None) -> Callable[[Verb], click.Command]:
 
 @verb()
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
-@click.option("--port", type=click.IntRange(0, 65535), default=0, help="[default: 0, a free one]")
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    help="0 is any free one. [default: this home's last one, if it is free]",
+)
 @click.option("--allow-insecure-host", is_flag=True, help="Allow a --host that is not loopback.")
 @click.option(
     "--grace", type=Seconds(0), default=5, show_default=True, help="How long a shutdown may wait."

@@ -44,6 +44,7 @@ class Endpoint:
             raise InvalidRequest(f"cannot listen on {host} port {port}: {reason}") from None
         closed_in_forks(self.socket)
         address, port = self.socket.getsockname()[:2]
+        self.port: int = port
         address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
         self.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
 

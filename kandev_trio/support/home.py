@@ -62,6 +62,7 @@ class Home:
         self.log_file = self.path / "daemon.log"
         self._address_file = self.path / "daemon.json"
         self._lock_file = self.path / "lock"
+        self._port_file = self.path / "last-port"
         self._held: os.stat_result | None = None
 
     @cached_property
@@ -147,6 +148,18 @@ class Home:
             if address.pid == holder.pid:
                 return address
         return None
+
+    def last_port(self) -> int | None:
+        """The port of the last daemon here, at which its console's tabs keep trying."""
+        with suppress(OSError, ValueError):
+            return int(self._port_file.read_bytes())
+        return None
+
+    def remember_port(self, port: int) -> None:
+        """A full disk costs only the memory."""
+        if port != self.last_port():
+            with suppress(OSError), open_private(self._port_file, os.O_TRUNC) as file:
+                file.write(b"%d\n" % port)
 
     @contextmanager
     def publish(self, url: str, token: str) -> Iterator[None]:

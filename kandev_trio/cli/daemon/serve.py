@@ -22,7 +22,8 @@ log = logging.getLogger(__name__)
 @attrs.frozen(kw_only=True)
 class ServeOptions:
     host: str
-    port: int
+    port: int | None
+    """None: the home's last one if it is free, else any."""
     allow_insecure_host: bool
     grace: float
     restart: str
@@ -49,16 +50,22 @@ class Daemon:
         self._replaced_boot_id: str | None = None
 
     async def run(self) -> None:
-        options = self._options
         async with self._home.hold(serves_api=True):
             with ExitStack() as stack:
-                endpoint = stack.enter_context(
-                    Endpoint(options.host, options.port, self, any_host=options.allow_insecure_host)
-                )
+                endpoint = stack.enter_context(self._listen())
+                self._home.remember_port(endpoint.port)
                 await self._run_boot(endpoint, stack)
                 while self._restarting and not self._stopping:
                     await self._run_boot(endpoint, None)
         log.info("shut down")
+
+    def _listen(self) -> Endpoint:
+        options = self._options
+        listen = partial(Endpoint, options.host, control=self, any_host=options.allow_insecure_host)
+        if options.port is None and (last_port := self._home.last_port()):
+            with suppress(InvalidRequest):
+                return listen(last_port)
+        return listen(options.port or 0)
 
     async def _run_boot(self, endpoint: Endpoint, publish_in: ExitStack | None) -> None:
         self._restarting = False
