@@ -176,7 +176,8 @@ class Session:
             force: Cancel its open turns, and discard unsaved or unmerged work in its worktree.
 
         Raises:
-            InvalidRequest: Without `force`, it is running or work would be lost.
+            InvalidRequest: Without `force`, it is running or work would be lost; the message lists
+                it. Even with `force`, another session works in its worktree.
             Unavailable: The supervisor is shutting down.
         """
         self._info = self.info  # The port is about to forget it.

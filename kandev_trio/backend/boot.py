@@ -178,10 +178,12 @@ class Boot:
         """Each action is given the parts that it uses, and no others."""
         sessions, agents, envs, jobs = self._sessions, self._agents, self._environments, self.jobs
         worktrees = Worktrees(self._home)
+        removal = Removal(sessions, worktrees, envs, self._reclaimer, jobs)
         turns = TurnActions(sessions, self._store, self.availability, envs)
         return {
             r.CreateSession: Creation(sessions, agents, worktrees, envs, jobs).create,
-            r.RemoveSession: Removal(sessions, worktrees, envs, self._reclaimer, jobs).remove,
+            r.RemoveSession: removal.remove,
+            r.ListLosses: removal.list_losses,
             r.UpdateSession: partial(settings.update_session, sessions, envs, self._store),
             r.GetSession: partial(settings.get_session, sessions),
             r.ListSessions: partial(settings.list_sessions, sessions),

@@ -10,6 +10,7 @@ from kandev_trio.model import checks
 from kandev_trio.model.events import Failure
 from kandev_trio.model.info import Runtime, SessionInfo, TurnInfo
 from kandev_trio.model.link import Abilities
+from kandev_trio.model.losses import Loss
 from kandev_trio.model.mcp import parse_mcp_servers
 from kandev_trio.model.prompts import Attachment, check_prompt
 from kandev_trio.model.settings import Policy
@@ -104,6 +105,18 @@ class Report:
 
 
 @value
+class Losses:
+    losses: tuple[Loss, ...]
+    refusal: str | None
+    """Why the session cannot be removed, even by force."""
+
+
+@value
+class Removed:
+    losses: tuple[Loss, ...] = ()
+
+
+@value
 class AgentInfo:
     name: str
     command: tuple[str, ...]
@@ -195,10 +208,20 @@ class ReportSession(Request[Report]):
 
 
 @value
-class RemoveSession(Request[Done]):
+class ListLosses(Request[Losses]):
+    """All that removing the session would lose."""
+
+    action = "session.losses"
+    session_id: str
+
+
+@value
+class RemoveSession(Request[Removed]):
     action = "session.remove"
     session_id: str
     force: bool = False
+    expect: tuple[Loss, ...] | None = None
+    """What the person was shown. It is given up, and nothing more is, even with `force`."""
 
 
 @value

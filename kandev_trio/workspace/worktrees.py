@@ -10,6 +10,7 @@ from pathlib import Path
 import trio
 
 from kandev_trio.model.errors import InvalidRequest
+from kandev_trio.model.losses import Loss
 from kandev_trio.model.records import Worktree
 from kandev_trio.support.commands import run_command
 from kandev_trio.support.home import Home
@@ -79,28 +80,28 @@ class Worktrees:
         with suppress(GitFailed):  # Deleted already, or checked out elsewhere and so still wanted.
             await self._git(repository, "branch", "-D", worktree.branch)
 
-    async def has_unsaved_work(self, worktree: Worktree) -> bool:
-        if not os.path.lexists(worktree.path):
-            return False
-        status = ("status", "--porcelain", "-unormal", "--ignore-submodules=none")
-        return bool(await self._git(worktree.path, *status))
-
-    async def has_unpushed_submodule(self, worktree: Worktree) -> bool:
-        """A submodule's commits are stored with the worktree, so merging does not save them."""
-        if not os.path.lexists(worktree.path):
-            return False
-        unpushed = "git rev-list -1 HEAD --branches --not --remotes"
-        each = ("submodule", "--quiet", "foreach", "--recursive")
-        return bool(await self._git(worktree.path, *each, unpushed))
-
-    async def unmerged_commits(self, worktree: Worktree) -> int:
-        """How many of its commits no branch of the user's own contains."""
-        repository, tips = worktree.repository, [f"refs/heads/{worktree.branch}"]
-        if os.path.lexists(worktree.path):
-            tips.append(await self._git(worktree.path, "rev-parse", "HEAD"))
-        others = (worktree.base, f"--exclude={_BRANCH_PREFIX}*", "--branches")
-        counting = ("rev-list", "--count", "--ignore-missing")
-        return int(await self._git(repository, *counting, *tips, "--not", *others, "--"))
+    async def losses(self, worktree: Worktree) -> tuple[Loss, ...]:
+        """The work that exists only in this worktree or on its branch."""
+        path, tips, found = worktree.path, [f"refs/heads/{worktree.branch}"], []
+        try:
+            if os.path.lexists(path):
+                tips.append(await self._git(path, "rev-parse", "HEAD"))
+                status = ("status", "--porcelain", "-z", "-uall", "--no-renames")
+                listed = await self._git(path, *status, "--ignore-submodules=none")
+                for entry in filter(None, listed.split("\0")):
+                    detail = "new" if entry[0] in "?A" else "changed"
+                    found.append(Loss(kind="file", name=entry[3:], detail=detail))
+                unpushed = 'git log --format="%h $displaypath" HEAD --branches --not --remotes'
+                each = ("submodule", "--quiet", "foreach", "--recursive")
+                for line in (await self._git(path, *each, unpushed)).splitlines():
+                    found.append(Loss(kind="submodule", name=line, detail="not pushed"))
+            others = (worktree.base, f"--exclude={_BRANCH_PREFIX}*", "--branches")
+            log = ("log", "--format=%H %s", "--ignore-missing", *tips, "--not", *others, "--")
+            for line in (await self._git(worktree.repository, *log)).splitlines():
+                found.append(Loss(kind="commit", name=line[:12], detail=line.partition(" ")[2]))
+        except GitFailed as error:
+            found.append(Loss(kind="unknown", name=path, detail=str(error)))
+        return tuple(found)
 
     async def changed_files(self, worktree: Worktree) -> list[str]:
         """What differs from the commit that it began at, whether committed or not."""

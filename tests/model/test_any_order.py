@@ -195,7 +195,7 @@ class AnyOrder(RuleBasedStateMachine):
             if change == "model":
                 session.change_settings(model=f"m{next(self.names)}")
             elif change == "removal":
-                session.apply(transitions.begin_removal, force=True)
+                session.apply(transitions.begin_removal)
                 session.apply(transitions.stop_for_removal)
                 session.apply(transitions.abandon_removal)
             else:

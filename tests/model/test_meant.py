@@ -3,7 +3,7 @@
 import pytest
 
 from kandev_trio.model import events as e
-from kandev_trio.model import link
+from kandev_trio.model import link, losses
 from kandev_trio.model.errors import InvalidRequest
 from kandev_trio.model.session import transitions as t
 from kandev_trio.model.settings import Policy
@@ -46,11 +46,9 @@ def test_nobody_can_only_deny():
 
 def test_a_session_whose_turns_are_all_cancelled_can_be_removed():
     session = at("started", turns=2)
-    with pytest.raises(InvalidRequest, match="running"):
-        session.apply(t.begin_removal, force=False)
+    assert [loss.name for loss in losses.of_turns(session.state.queue)] == ["t1", "t2"]
     session.apply(t.cancel, None)
-    session.apply(t.begin_removal, force=False)
-    assert session.state.removing
+    assert session.state.queue and not losses.of_turns(session.state.queue)
 
 
 def ask_and_deny(session):

@@ -75,7 +75,7 @@ def test_a_new_prompt_supersedes_the_turns_that_were_never_sent():
         m.Machine.resume,
         m.Machine.change_settings,
         lambda session: session.apply(t.respond, "p_1", "allow_once"),
-        lambda session: session.apply(t.begin_removal, force=True),
+        lambda session: session.apply(t.begin_removal),
     ],
 )
 def test_no_work_is_admitted_in_a_shutdown(ask):
@@ -266,11 +266,9 @@ def test_new_settings_are_refused_if_they_would_lose_the_conversation():
         at("answered", capabilities=()).change_settings(mode="plan")
 
 
-def test_a_removal_needs_force_while_turns_run_and_then_admits_none():
+def test_a_session_that_is_being_removed_admits_no_turn():
     session = at("started")
-    with pytest.raises(InvalidRequest, match="--force"):
-        session.apply(t.begin_removal, force=False)
-    session.apply(t.begin_removal, force=True)
+    session.apply(t.begin_removal)
     with pytest.raises(InvalidRequest, match="being removed"):
         session.prompt()
     session.apply(t.stop_for_removal)

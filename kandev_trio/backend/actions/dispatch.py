@@ -18,10 +18,13 @@ R = TypeVar("R")
 Action = Callable[[Any], Any]
 """Takes a request, and returns its answer or something to await for it."""
 
-_WAITING = (r.WaitForSession, r.WaitForTurn, r.ReportSession, r.RemoveSession, r.CheckAgent)
+_WAITING = (
+    *(r.WaitForSession, r.WaitForTurn, r.ReportSession),
+    *(r.ListLosses, r.RemoveSession, r.CheckAgent),
+)
 _READING = (
     *(r.GetSession, r.ListSessions, r.ReportSession, r.WaitForSession, r.WaitForTurn),
-    *(r.ListAgents, r.CheckAgent, r.GetStatus),
+    *(r.ListLosses, r.ListAgents, r.CheckAgent, r.GetStatus),
 )
 
 

@@ -1,21 +1,24 @@
-"""Removes a session, its events and its worktree; unsaved or unmerged work only by force."""
+"""Removes a session, its events and its worktree; and of its work, only what was given up."""
 
+import os
 from functools import partial
+from pathlib import Path
 
 from kandev_trio.backend.environments import Environments
 from kandev_trio.backend.jobs import Jobs
 from kandev_trio.backend.sessions.registry import Sessions
 from kandev_trio.backend.sessions.session import Session
 from kandev_trio.backend.storage.reclaim import Reclaimer
+from kandev_trio.model import losses
 from kandev_trio.model.errors import InvalidRequest
-from kandev_trio.model.records import Worktree
-from kandev_trio.model.requests import Done, RemoveSession
+from kandev_trio.model.losses import Loss
+from kandev_trio.model.requests import ListLosses, Losses, Removed, RemoveSession
 from kandev_trio.model.session import transitions
-from kandev_trio.workspace.worktrees import GitFailed, Worktrees
+from kandev_trio.workspace.worktrees import Worktrees
 
 
 class Removal:
-    """Performs `session.remove`."""
+    """Performs `session.losses` and `session.remove`."""
 
     def __init__(
         self,
@@ -31,48 +34,61 @@ class Removal:
         self._reclaimer = reclaimer
         self._jobs = jobs
 
-    async def remove(self, request: RemoveSession) -> Done:
-        await self._jobs.run_to_completion(partial(self._remove, request))
-        await self._reclaimer.finished()
-        return Done()
+    async def list_losses(self, request: ListLosses) -> Losses:
+        return await self._losses(self._sessions.find(request.session_id))
 
-    async def _remove(self, request: RemoveSession) -> None:
+    async def remove(self, request: RemoveSession) -> Removed:
+        lost = await self._jobs.run_to_completion(partial(self._remove, request))
+        await self._reclaimer.finished()
+        return Removed(losses=lost)
+
+    async def _remove(self, request: RemoveSession) -> tuple[Loss, ...]:
         session = self._sessions.find(request.session_id)
         self._reclaimer.make_room()
-        session.apply(transitions.begin_removal, force=request.force)
+        session.apply(transitions.begin_removal)
         try:
-            await self._stop_and_delete_work(session, force=request.force)
+            lost = await self._stop_and_delete_work(session, request)
             await self._sessions.remove(session)
         except BaseException:
             session.apply(transitions.abandon_removal)
             raise
         self._environments.forget(session.id)
         self._reclaimer.wake()
+        return lost
 
-    async def _stop_and_delete_work(self, session: Session, *, force: bool) -> None:
-        worktrees, worktree = self._worktrees, session.state.record.worktree
-        if worktree and not force:
-            await _check_nothing_is_lost(worktrees, worktree)
+    async def _stop_and_delete_work(
+        self, session: Session, request: RemoveSession
+    ) -> tuple[Loss, ...]:
+        await self._given_up(session, request)
+        turns = losses.of_turns(session.state.queue)
         await session.change(transitions.stop_for_removal)
         await session.changes.until(lambda: not (session.state.queue or session.state.agent))
-        if worktree:
-            async with worktrees.lock:
-                if not force:  # Again: the agent may have written as it went.
-                    await _check_nothing_is_lost(worktrees, worktree)
-                await worktrees.remove(worktree)
+        work = await self._given_up(
+            session, request
+        )  # Again: the agent may have written as it went.
+        if worktree := session.state.record.worktree:
+            async with self._worktrees.lock:
+                await self._worktrees.remove(worktree)
+        return turns + work
 
+    async def _given_up(self, session: Session, request: RemoveSession) -> tuple[Loss, ...]:
+        """What would be lost now. Raises InvalidRequest unless the request gives all of it up."""
+        found, name = await self._losses(session), session.state.record.name
+        if found.refusal:
+            raise InvalidRequest(found.refusal)
+        losses.check(name, found.losses, force=request.force, expect=request.expect)
+        return found.losses
 
-async def _check_nothing_is_lost(worktrees: Worktrees, worktree: Worktree) -> None:
-    try:
-        if await worktrees.has_unsaved_work(worktree):
-            problem = f"{worktree.path} has unsaved changes; commit and merge them"
-        elif await worktrees.has_unpushed_submodule(worktree):
-            problem = f"a submodule in {worktree.path} has commits that no remote has; push them"
-        elif count := await worktrees.unmerged_commits(worktree):
-            commits = f"{count} unmerged commit{'s' * (count > 1)}"
-            problem = f"{worktree.branch} has {commits}; merge the branch"
-        else:
-            return
-    except GitFailed as error:
-        problem = f"cannot tell if {worktree.path} holds unsaved work ({error}); look yourself"
-    raise InvalidRequest(f"{problem}, or use --force to discard the work")
+    async def _losses(self, session: Session) -> Losses:
+        work: tuple[Loss, ...] = ()
+        refusal = None
+        if worktree := session.state.record.worktree:
+            work = await self._worktrees.losses(worktree)
+            folder = os.path.realpath(worktree.path)
+            others = [
+                other.state.record.name
+                for other in self._sessions.every()
+                if other is not session and Path(other.state.record.cwd).is_relative_to(folder)
+            ]
+            refusal = losses.occupied(worktree.path, others)
+        return Losses(losses=losses.of_turns(session.state.queue) + work, refusal=refusal)

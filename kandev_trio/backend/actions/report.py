@@ -52,9 +52,10 @@ async def report_session(
 
 
 async def _git_step(worktrees: Worktrees, worktree: Worktree) -> tuple[str, str]:
-    if await worktrees.has_unsaved_work(worktree):
+    kinds = {loss.kind for loss in await worktrees.losses(worktree)}
+    if "file" in kinds:
         return "commit", shlex.join(["git", "-C", worktree.path, "status"])
-    if await worktrees.unmerged_commits(worktree):
+    if "commit" in kinds:
         return "merge", shlex.join(["git", "-C", worktree.repository, "merge", worktree.branch])
     return "prompt", ""
 

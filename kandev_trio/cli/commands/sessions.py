@@ -7,7 +7,9 @@ from kandev_trio.cli.commands.asking import Asker
 from kandev_trio.cli.render import advice, describe, text
 from kandev_trio.cli.render.screen import Screen, report
 from kandev_trio.cli.render.transcript import Transcript
+from kandev_trio.model import codec, losses
 from kandev_trio.model import requests as r
+from kandev_trio.model.errors import InvalidRequest
 from kandev_trio.support.tasks import background
 
 
@@ -60,7 +62,15 @@ async def cancel(port: Port, screen: Screen, output_format: str, name: str) -> i
 
 async def remove(port: Port, screen: Screen, output_format: str, name: str, *, force: bool) -> int:
     session = await port.call(r.GetSession(session_id=name))
-    await port.call(r.RemoveSession(session_id=session.id, force=force))
+    try:
+        removed = await port.call(r.RemoveSession(session_id=session.id, force=force))
+    except InvalidRequest as refusal:
+        if losses.WOULD_LOSE not in str(refusal):
+            raise
+        forced = advice.command("rm", session.name, "--force")
+        raise InvalidRequest(f"{refusal}\nTo give all of that up: {forced}") from None
     also = f", its worktree and the branch {session.branch}" if session.branch else ""
-    report(screen, output_format, session, f"Removed {session.name}{also}.")
+    went = f" With it went:\n{losses.describe(removed.losses)}" if removed.losses else ""
+    data = codec.to_json(session) | codec.to_json(removed)
+    report(screen, output_format, data, f"Removed {session.name}{also}.{went}")
     return exits.DONE

@@ -167,12 +167,9 @@ def environment_given(step: Step) -> None:
         _retire_agent(step, "settings_changed")
 
 
-def begin_removal(step: Step, *, force: bool) -> None:
+def begin_removal(step: Step) -> None:
     """From here on it takes no turn, so that what is checked stays true until it is deleted."""
     _admit_turns(step)
-    if not force and any(not turn.cancel for turn in step.state.queue):
-        name = step.state.record.name
-        raise InvalidRequest(f"{name} is running; cancel it first, or use --force")
     step.state.removing = True
 
 

@@ -1,0 +1,75 @@
+"""What removing a session would lose, and when a removal may go ahead."""
+
+from collections.abc import Iterable, Sequence
+
+from kandev_trio.model.errors import InvalidRequest
+from kandev_trio.model.records import TurnRecord
+from kandev_trio.model.values import value
+
+WOULD_LOSE = "would lose"
+"""In every refusal that force overrides, so that a face can add its own way to force."""
+
+_LISTED_OF_A_KIND = 20
+_DETAIL_CHARACTERS = 200
+_HEADINGS = {
+    "turn": "{count} open turn{s} (it is running)",
+    "file": "unsaved changes in {count} file{s}",
+    "commit": "{count} unmerged commit{s}",
+    "submodule": "{count} unpushed submodule commit{s}",
+    "unknown": "any work that git cannot tell of",
+}
+
+
+@value
+class Loss:
+    """One thing that a removal destroys. Its `kind` and `name` tell it from any other."""
+
+    kind: str
+    """`turn`, `file`, `commit`, `submodule`, or `unknown` for a folder that git cannot read."""
+    name: str
+    detail: str = ""
+
+
+def of_turns(queue: Iterable[TurnRecord]) -> tuple[Loss, ...]:
+    """The open turns, but for those that have been cancelled already."""
+    return tuple(
+        Loss(kind="turn", name=turn.id, detail=turn.info.prompt[:_DETAIL_CHARACTERS])
+        for turn in queue
+        if not turn.cancel
+    )
+
+
+def occupied(folder: str, others: Sequence[str]) -> str | None:
+    """Why a worktree cannot go even by force, given the other sessions that work in it."""
+    if not others:
+        return None
+    return (
+        f"{folder} is also the folder of {', '.join(sorted(others))}, which must be removed first"
+    )
+
+
+def check(name: str, losses: Sequence[Loss], *, force: bool, expect: Sequence[Loss] | None) -> None:
+    """Raise InvalidRequest unless all of `losses` have been given up.
+
+    `expect` gives up exactly what it lists, whatever `force` says. Without it, `force` gives up
+    everything.
+    """
+    if force and expect is None:
+        return
+    given_up = {(loss.kind, loss.name) for loss in expect or ()}
+    if more := [loss for loss in losses if (loss.kind, loss.name) not in given_up]:
+        than = "" if expect is None else " more than was shown"
+        raise InvalidRequest(f"removing {name} {WOULD_LOSE}{than}:\n{describe(more)}")
+
+
+def describe(losses: Sequence[Loss]) -> str:
+    """An indented list for a person. Every loss is counted, and the first of each kind named."""
+    lines = []
+    for kind, heading in _HEADINGS.items():
+        if found := [loss for loss in losses if loss.kind == kind]:
+            lines.append("  " + heading.format(count=len(found), s="s" * (len(found) > 1)))
+            for loss in found[:_LISTED_OF_A_KIND]:
+                lines.append("    " + " ".join(f"{loss.name}: {loss.detail}".split()))
+            if len(found) > _LISTED_OF_A_KIND:
+                lines.append(f"    and {len(found) - _LISTED_OF_A_KIND} more")
+    return "\n".join(lines)
