@@ -2,7 +2,7 @@
 
 import { daemon } from "./daemon.js";
 import { ApiError, http } from "./http.js";
-import { isChunk, Timeline } from "./timeline.js";
+import { mayBeInMessage, Timeline } from "./timeline.js";
 
 const SPAN = 1000;
 const LONGEST_MESSAGE_KEPT_WHOLE = 5000;
@@ -33,25 +33,27 @@ export class Feed {
   async loadEarlier() {
     if (this.#loading || !this.hasEarlier || !daemon.online || this.#signal.aborted) return;
     this.#loading = true;
-    const before = this.timeline.firstSeq;
+    const { timeline } = this;
+    const before = timeline.firstSeq;
     try {
-      this.timeline.prepend(await this.#stretchEndingAt(this.timeline.firstSeq));
+      timeline.prepend(await this.#stretchEndingAt(before));
       await this.#findPrompts();
     } catch (error) {
       unlessBug(error);
     } finally {
       this.#loading = false;
     }
-    if (this.timeline.firstSeq < before) this.#onChange();
+    if (timeline.firstSeq < before) this.#onChange();
   }
 
   /** Runs for each new connection, and goes on from the last event that was seen. */
   async #follow() {
     try {
-      if (!this.timeline) {
+      const known = this.timeline;
+      if (!known || !(await this.#isStored(known.lastEvent))) {
         const { last_seq: last } = await daemon.ask("session.get", { session_id: this.#id });
         const timeline = await this.#stretchEndingAt(last);
-        this.timeline ??= timeline;
+        if (this.timeline === known) [this.timeline, this.#turns] = [timeline, null];
       }
       if (this.#signal.aborted) return;
       this.#onChange();
@@ -64,14 +66,28 @@ export class Feed {
     }
   }
 
-  /** A prompt may have been queued far back in the history. The report has the start of each. */
+  /**
+   * A restored backup lacks the event, or has another under its `seq`. A journal only grows, and
+   * events bear their time, so if this one is still there, so are all before it.
+   */
+  async #isStored(event) {
+    if (!event) return true;
+    return JSON.stringify(await this.#eventAt(event.seq)) === JSON.stringify(event);
+  }
+
+  async #eventAt(seq) {
+    return (await this.#fetch(seq - 1, seq))[0];
+  }
+
+  /** A prompt may have been queued far back in the history. The report has the start of each, and its place. */
   async #findPrompts() {
     const { timeline } = this;
     if (!this.hasEarlier || !timeline.lacksPrompts(daemon.find(this.#id)?.open_turns.slice(1) ?? [])) return;
     this.#turns ??= (await daemon.ask("session.report", { session_id: this.#id })).turns;
     const wasQueued = (turn) => turn.first_seq <= timeline.firstSeq &&
       (turn.started_at ?? turn.ended_at ?? timeline.firstAt) >= timeline.firstAt;
-    timeline.learnPrompts(this.#turns.filter(wasQueued).map((turn) => [turn.id, { prompt: turn.prompt, at: turn.queued_at }]));
+    const whole = async (turn) => (turn.prompt_truncated ? this.#eventAt(turn.first_seq) : { prompt: turn.prompt, at: turn.queued_at });
+    timeline.learnPrompts(await Promise.all(this.#turns.filter(wasQueued).map(async (turn) => [turn.id, await whole(turn)])));
   }
 
   #ask(action, payload) {
@@ -91,9 +107,9 @@ export class Feed {
       const until = after;
       after = Math.max(0, until - SPAN);
       events = [...(await this.#fetch(after, until)), ...events];
-      start = after === 0 ? 0 : events.findIndex((event) => !isChunk(event));
+      start = after === 0 ? 0 : events.findIndex((event) => !mayBeInMessage(event));
       if (start < 0 && events.length >= LONGEST_MESSAGE_KEPT_WHOLE) {
-        start = events.slice(0, SPAN).findIndex((event) => event.text.endsWith("\n")) + 1;
+        start = events.slice(0, SPAN).findIndex((event) => event.text?.endsWith("\n")) + 1;
       }
     }
     const timeline = new Timeline(after + start);

@@ -1,5 +1,6 @@
 // How each item of the timeline looks.
 
+import { verdict } from "./answers.js";
 import { fill, h, icon, withCode } from "./dom.js";
 import * as format from "./format.js";
 import { link, markdownIn } from "./markdown.js";
@@ -7,7 +8,9 @@ import { describe, heading, toolView } from "./tools.js";
 
 const LONG_PROMPT = 2000;
 const PLAN_ICONS = { completed: "done", in_progress: "clock" };
-const ANSWERERS = { user: "", policy: " by policy", timeout: " after no answer" };
+// As in model/prompts.py. In a journal, these words are all that marks a continuation.
+const CONTINUATION =
+  "Your work on the request below was interrupted. Check what has been done already, then continue from there.\n\nThe request was:\n\n";
 
 /** `{element, update}`. An update draws only if the item has changed. */
 export function itemView(item, context) {
@@ -49,18 +52,15 @@ const VIEWS = {
     return { element, draw };
   },
 
-  prompt: simple("div.prompt", ({ queued }) => queued && promptBubble(queued, h("time", { datetime: queued.at }, format.clock(queued.at)))),
+  prompt: simple("div.prompt", ({ queued, sent }) =>
+    queued && promptBubble(queued, !sent && "Not sent ·", h("time", { datetime: queued.at }, format.clock(queued.at)))),
 
   plan: simple("div.plan", ({ entries }) => [h("p.plan-title", {}, "Plan", h("span", {}, planProgress(entries))), planList(entries)]),
 
-  permission: simple("div.line", ({ request, answer }, { cwd }) => {
-    if (!request || !answer) return null;
-    const kind = request.options.find((option) => option.option_id === answer.option_id)?.kind;
-    const decided = kind ?? (answer.by in ANSWERERS ? "reject" : null);
-    const verdict = decided ? (decided.startsWith("allow") ? "Allowed" : "Denied") : "Not answered";
-    const label = verdict + (kind?.endsWith("always") ? " always" : "") + (ANSWERERS[answer.by] ?? "");
-    const { verb, subject } = describe(request.title, request.payload, cwd);
-    return [icon("shield"), heading({ verb: label, subject: subject ?? verb })];
+  permission: simple("div.line", (item, { cwd }) => {
+    if (!item.request || !item.answer || item.shownOnTool) return null;
+    const { verb, subject } = describe(item.request.title, item.request.payload, cwd);
+    return [icon("shield"), heading({ verb: verdict(item), subject: subject ?? verb })];
   }),
 
   end: simple("div.end", ({ event, startedAt }) => {
@@ -87,6 +87,10 @@ const VIEWS = {
 };
 
 export function promptBubble({ prompt, attachments = [] }, ...caption) {
+  if (prompt.startsWith(CONTINUATION)) {
+    const summary = h("summary", {}, icon("chevron"), "Resumed: the agent is asked to continue");
+    return [h("details.continuation", {}, summary, h("p.plain", {}, prompt)), h("div.caption", {}, caption)];
+  }
   const rest = prompt.slice(LONG_PROMPT);
   // A prompt may be megabytes long, and a closed <details> costs no layout.
   const bubble = h("div.bubble", {},

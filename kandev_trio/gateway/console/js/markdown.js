@@ -1,17 +1,34 @@
 // Markdown from agents is hostile. The parser only finds tokens; the nodes are made here, from text.
 
-import { lexer, Tokenizer } from "../vendor/marked/marked.esm.js";
+import { Lexer, Tokenizer } from "../vendor/marked/marked.esm.js";
 import { arrange, h } from "./dom.js";
+import { decodeEntities } from "./entities.js";
 
-// The parser's time grows faster than the count of these in one paragraph.
-const MARKS = /[*_[~>]/g;
+// The parser's time grows faster than the count of these in one paragraph, item or cell.
+const MARKS = /[*_[~]/g;
 const MOST_MARKS = 400;
 const MOST_CELLS = 2000;
+const LINE_BREAK = /^\s*<br\s*\/?>/i;
+// Digits after the colon are a line number, as in `lease.py:12`.
+const SCHEME = /^[a-z][a-z\d+.-]*:(?!\d)/i;
 
 const plain = (raw) => ({ type: "html", block: true, raw });
 
-/** The parser pads short rows without limit, and drops what long rows have in excess. Such tables stay text. */
+class CarefulLexer extends Lexer {
+  inlineTokens(source, tokens = []) {
+    if ((source.match(MARKS)?.length ?? 0) <= MOST_MARKS) return super.inlineTokens(source, tokens);
+    tokens.push({ type: "verbatim", raw: source });
+    return tokens;
+  }
+}
+
 class CarefulTokenizer extends Tokenizer {
+  /** A `<br>` that begins a line must not turn the lines after it into a block of HTML. */
+  html(source) {
+    return LINE_BREAK.test(source) ? undefined : super.html(source);
+  }
+
+  /** The parser pads short rows without limit, and drops what long rows have in excess. Such tables stay text. */
   table(source) {
     const [raw, , underline = ""] = this.rules.block.table.exec(source) ?? [];
     if (!/[:|]/.test(underline)) return undefined; // No table: dashes alone underline a heading.
@@ -39,8 +56,10 @@ export function markdownIn(element) {
 
 function parse(text) {
   const prose = text.replace(/^```[^]*?(^```|$(?![^]))/gm, "");
-  if (prose.split(/\n\n|\n(?=[-|] )/).some((part) => part.match(MARKS)?.length > MOST_MARKS)) return [plain(text)];
-  return lexer(text, { gfm: true, breaks: true, tokenizer: new CarefulTokenizer() }).filter((token) => token.type !== "space");
+  // Quotes are parsed again at each depth.
+  const quoteMarks = (part) => (part.match(/^[-*+>\d.) \t]+/gm) ?? []).join("").split(">").length - 1;
+  if (prose.split("\n\n").some((part) => quoteMarks(part) > MOST_MARKS)) return [plain(text)];
+  return new CarefulLexer({ gfm: true, breaks: true, tokenizer: new CarefulTokenizer() }).lex(text).filter((token) => token.type !== "space");
 }
 
 const children = (token) => token.tokens.map(render);
@@ -57,17 +76,18 @@ const RENDERERS = {
   br: () => h("br"),
   hr: () => h("hr"),
   escape: (token) => token.text,
-  text: (token) => (token.tokens ? children(token) : token.text),
+  text: (token) => (token.tokens ? children(token) : decodeEntities(token.raw)),
+  verbatim: (token) => h("span.plain", {}, token.raw),
   codespan: (token) => h("code", {}, token.text),
   code: (token) => h("pre", { tabindex: 0 }, h("code", {}, token.text)),
   checkbox: (token) => (token.checked ? "☑ " : "☐ "),
   // The page's own h1 is the session's name.
   heading: (token) => h(`h${Math.min(token.depth + 1, 6)}`, {}, children(token)),
   list: (token) => h(token.ordered ? "ol" : "ul", { start: token.ordered && token.start }, token.items.map(render)),
-  link: (token) => link(token.href, children(token)) ?? token.raw,
+  link: (token) => (token.raw.startsWith("[") ? reference(token, children(token)) : link(token.href, token.text)) ?? token.raw,
   // Loading an image would tell its server what the URL holds, so it is only a link.
-  image: (token) => link(token.href, `[image: ${token.text || token.href}]`) ?? token.raw,
-  html: (token) => (token.block ? h("p.plain", {}, token.raw.trimEnd()) : token.raw),
+  image: (token) => reference(token, `[image: ${token.text || token.href}]`) ?? token.raw,
+  html: (token) => (token.block ? h("p.plain", {}, token.raw.trimEnd()) : LINE_BREAK.test(token.raw) ? h("br") : token.raw),
   table: (token) =>
     h("div.table", { tabindex: 0 }, h("table", {},
       h("thead", {}, row("th", token.header)),
@@ -78,6 +98,15 @@ const row = (tag, cells) => h("tr", {}, cells.map((cell) => h(`${tag}.align-${ce
 
 function render(token) {
   return (RENDERERS[token.type] ?? (({ raw }) => h("p.plain", {}, raw.trimEnd())))(token);
+}
+
+/** A link to the web, or the name of a file: that is on the agent's machine, so the page cannot open it. */
+function reference({ href, text }, label) {
+  const target = decodeEntities(href);
+  const path = target.replace(/^file:\/\//i, "");
+  if (SCHEME.test(path)) return link(target, label);
+  const name = path.replace(/[:#].*/, "").split("/").findLast(Boolean) ?? "";
+  return h("span", {}, h("span.file", { title: path }, label), !text.includes(name) && [" (", h("code", {}, path), ")"]);
 }
 
 export function link(href, label) {

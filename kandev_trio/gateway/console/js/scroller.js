@@ -8,6 +8,7 @@ import { itemView } from "./items.js";
 const BATCH = 12_000;
 const WINDOW = 72_000;
 const NEAR_EDGE_PX = 2000;
+const PAGING_KEYS = ["PageUp", "PageDown", "Home", "End", "ArrowUp", "ArrowDown"];
 const weight = (item) => 300 + (item.text?.length ?? (item.kind === "tool" ? 600 : 0));
 
 export class Scroller {
@@ -16,6 +17,9 @@ export class Scroller {
   #latest = button(".latest", [icon("down"), "Jump to latest"], () => this.followEnd(true), { hidden: true });
   #views = new Map();
   #following = true;
+  /** Home was pressed, and the start is not drawn yet. */
+  #seekingStart = false;
+  #timeline = null;
   #lastTop = 0;
   #scheduled = false;
   #restUntil = 0;
@@ -34,7 +38,6 @@ export class Scroller {
       "aria-label": "Transcript",
       tabindex: 0,
       onscroll: () => this.#onScroll(),
-      onkeydown: (event) => event.key === "End" && this.followEnd(),
       // Something that the reader unfolds must not slide away from under them.
       onclick: (event) => event.target.closest("summary, .more") && this.#stopFollowing(),
     }, column);
@@ -44,11 +47,13 @@ export class Scroller {
       this.refresh();
     });
     for (const element of [this.#port, column]) sizes.observe(element);
+    document.addEventListener("keydown", (event) => this.#onKey(event), { signal });
     signal.addEventListener("abort", () => sizes.disconnect());
   }
 
   followEnd(focus = false) {
     this.#following = true;
+    this.#seekingStart = false;
     if (focus) this.#port.focus();
     this.refresh();
   }
@@ -67,6 +72,19 @@ export class Scroller {
     requestAnimationFrame(frame);
   }
 
+  /** The keys also page when no control has the focus, as when the session has just been opened. */
+  #onKey(event) {
+    if (!PAGING_KEYS.includes(event.key) || event.altKey || event.shiftKey) return;
+    if (event.target.contains(this.#port)) this.#port.focus({ preventScroll: true });
+    else if (!this.element.contains(event.target)) return;
+    if (event.key !== "Home" && event.key !== "End") return;
+    // The browser would only go to the edge of what is drawn.
+    event.preventDefault();
+    if (event.key === "End") return this.followEnd();
+    this.#seekingStart = true;
+    this.#stopFollowing();
+  }
+
   #stopFollowing() {
     this.#following = false;
     this.refresh();
@@ -79,6 +97,7 @@ export class Scroller {
   #onScroll() {
     const top = this.#port.scrollTop;
     if (top === this.#lastTop) return;
+    if (top > this.#lastTop && this.#lastTop === 0) this.#seekingStart = false;
     if (top < this.#lastTop && this.#below > 2) this.#following = false;
     else if (this.#below < 24 && !this.#footer.hidden) this.#following = true;
     this.#lastTop = top;
@@ -92,9 +111,11 @@ export class Scroller {
 
   #draw() {
     this.#onScroll();
-    const { items } = this.#feed.timeline;
+    if (this.#timeline !== this.#feed.timeline) this.#following = !this.#seekingStart;
+    const { items } = (this.#timeline = this.#feed.timeline);
+    const focused = this.element.contains(document.activeElement) && document.activeElement;
     const nearTop = this.#port.scrollTop < NEAR_EDGE_PX;
-    const [start, end] = this.#range(items, nearTop);
+    const [start, end] = this.#seekingStart ? [0, after(items, 0, BATCH)] : this.#range(items, nearTop);
     const anchors = this.#following ? [] : this.#anchors();
     const old = this.#views;
     this.#views = new Map(items.slice(start, end).map((item) => [item, old.get(item) ?? itemView(item, this.#context)]));
@@ -105,10 +126,14 @@ export class Scroller {
 
     const anchor = anchors.find(({ element }) => element.isConnected);
     const drift = anchor ? anchor.element.getBoundingClientRect().top - anchor.top : 0;
-    if (this.#following) this.#scrollTo(this.#port.scrollHeight);
+    if (this.#seekingStart) this.#scrollTo(0);
+    else if (this.#following) this.#scrollTo(this.#port.scrollHeight);
     else if (Math.abs(drift) >= 1) this.#scrollTo(this.#port.scrollTop + drift);
     this.#following ||= this.#below <= 2 && end === items.length;
+    this.#seekingStart &&= this.#feed.hasEarlier;
     this.#latest.hidden = this.#following;
+    // An item that leaves the window would take the focus with it, and the keys would stop paging.
+    if (focused && !focused.checkVisibility()) this.#port.focus({ preventScroll: true });
     if (start === 0 && this.#port.scrollTop < NEAR_EDGE_PX) this.#feed.loadEarlier();
     if ([items[start], items[end - 1]].some((item) => item && !old.has(item))) this.refresh();
   }

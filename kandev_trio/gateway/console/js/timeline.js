@@ -1,11 +1,19 @@
 // Folds a stretch of a session's events into the items of its transcript. No DOM here.
 // The stretch may begin anywhere, even inside a turn; `prepend` joins an earlier one to it.
 
+import { allows } from "./answers.js";
 import { splitPiece } from "./pieces.js";
 
 const TEXT_KINDS = { "message.chunk": "message", "thought.chunk": "thought" };
 
+// Other turns come and go while an answer streams.
+const QUEUE_EVENTS = ["turn.queued", "turn.ended"];
+
 export const isChunk = (event) => event.type in TEXT_KINDS;
+
+/** Whether a message may be under way on both sides of this event. */
+export const mayBeInMessage = (event) =>
+  isChunk(event) || QUEUE_EVENTS.includes(event.type) || ["usage.updated", "session.updated"].includes(event.type);
 
 export class Timeline {
   /** Each has a `kind`, and a `version` that counts its changes. */
@@ -16,6 +24,11 @@ export class Timeline {
   plan = null;
   /** The time of the first event. */
   firstAt = null;
+  lastEvent = null;
+  /** The id of the turn that is under way where this stretch ends. */
+  #running = null;
+  /** The items of turns that ended unsent behind the running one. They take their place after it. */
+  #held = [];
   #tools = new Map();
   #permissions = new Map();
   /** When each turn that has a place started; undefined if it never did, or not in this stretch. */
@@ -29,13 +42,15 @@ export class Timeline {
   add(event) {
     if (event.seq <= this.lastSeq) return;
     this.lastSeq = event.seq;
+    this.lastEvent = event;
     this.firstAt ??= event.at;
+    if (event.turn_id && !QUEUE_EVENTS.includes(event.type)) this.#running = event.turn_id;
     if (isChunk(event)) return this.#addText(event);
     switch (event.type) {
       case "turn.queued":
         return void this.queued.set(event.turn_id, event);
       case "turn.started":
-        return this.#placePrompt(event, event.at);
+        return void this.items.push(...this.#held.splice(0), this.#takePrompt(event, event.at));
       case "turn.ended":
         return this.#endTurn(event);
       case "tool.updated":
@@ -61,7 +76,13 @@ export class Timeline {
   prepend(earlier) {
     const merged = new Set([...this.#joinTools(earlier), ...this.#joinPermissions(earlier), ...this.#joinTurns(earlier)]);
     this.plan ??= earlier.plan;
-    this.items = [...earlier.items, ...this.items.filter((item) => !merged.has(item))];
+    const later = this.items.filter((item) => !merged.has(item));
+    const end = later.findIndex((item) => item.kind === "end" && item.turnId === earlier.#running);
+    if (end < 0) this.#held.unshift(...earlier.#held);
+    else later.splice(end + 1, 0, ...earlier.#held);
+    if (end < 0) this.#running ??= earlier.#running;
+    this.items = [...earlier.items, ...later];
+    this.#joinRefusals();
     this.firstSeq = earlier.firstSeq;
     this.firstAt = earlier.firstAt;
   }
@@ -75,7 +96,7 @@ export class Timeline {
   /** Take `[turn id, {prompt, at}]` of the turns that were still queued where this stretch begins. */
   learnPrompts(prompts) {
     const known = new Map(prompts);
-    for (const item of this.items) {
+    for (const item of [...this.items, ...this.#held]) {
       if (item.kind === "prompt" && known.has(item.turnId)) change(item, { queued: known.get(item.turnId) });
     }
     const stillQueued = [...known].filter(([id]) => !this.#turns.has(id));
@@ -86,7 +107,7 @@ export class Timeline {
 
   *#joinTools(earlier) {
     for (const [id, begun] of earlier.#tools) {
-      const rest = this.items.find((item) => item.callId === id && item.turnId === begun.turnId);
+      const rest = this.#tools.has(id) && this.items.find((item) => item.callId === id && item.turnId === begun.turnId);
       if (!this.#tools.has(id) || this.#tools.get(id) === rest) this.#tools.set(id, begun);
       if (!rest) continue;
       change(begun, {
@@ -120,6 +141,14 @@ export class Timeline {
     }
   }
 
+  #joinRefusals() {
+    const tools = new Map();
+    for (const item of this.items) {
+      if (item.kind === "tool") tools.set(item.callId, item);
+      if (item.kind === "permission") showRefusalOn(tools.get(item.request?.tool_call_id), item);
+    }
+  }
+
   #push(item) {
     item.version = 0;
     this.items.push(item);
@@ -138,15 +167,20 @@ export class Timeline {
   }
 
   // A prompt takes its place when its turn starts, not in the midst of the answer that it queued behind.
-  #placePrompt({ turn_id: turnId }, startedAt) {
-    this.#push({ kind: "prompt", turnId, queued: this.queued.get(turnId) });
+  #takePrompt({ turn_id: turnId }, startedAt) {
+    const item = { kind: "prompt", version: 0, turnId, queued: this.queued.get(turnId), sent: Boolean(startedAt) };
     this.queued.delete(turnId);
     this.#turns.set(turnId, startedAt);
+    return item;
   }
 
   #endTurn(event) {
-    if (!this.#turns.has(event.turn_id)) this.#placePrompt(event, undefined);
-    this.#push({ kind: "end", turnId: event.turn_id, event, startedAt: this.#turns.get(event.turn_id) });
+    const turnId = event.turn_id;
+    const items = this.#turns.has(turnId) ? [] : [this.#takePrompt(event, undefined)];
+    items.push({ kind: "end", version: 0, turnId, event, startedAt: this.#turns.get(turnId) });
+    if (this.#running && this.#running !== turnId) return void this.#held.push(...items);
+    this.items.push(...items, ...this.#held.splice(0));
+    this.#running = null;
   }
 
   #updateTool({ type, tool_call_id: callId, turn_id: turnId, title, status, payload, text }) {
@@ -162,8 +196,18 @@ export class Timeline {
   #resolve(answer) {
     const id = answer.permission_id;
     if (!this.#permissions.has(id)) this.#permissions.set(id, this.#push({ kind: "permission" }));
-    change(this.#permissions.get(id), { answer });
+    const permission = this.#permissions.get(id);
+    change(permission, { answer });
+    showRefusalOn(this.#tools.get(permission.request?.tool_call_id), permission);
   }
+}
+
+/** A call that was not allowed is one item, which says so, not a call and an answer. */
+function showRefusalOn(tool, permission) {
+  const { request, answer } = permission;
+  if (!tool || !answer || tool.refusal?.answer === answer || allows(permission)) return;
+  change(tool, { refusal: { request, answer } });
+  change(permission, { shownOnTool: true });
 }
 
 export const isFinal = (status) => ["completed", "failed", "cancelled"].includes(status);

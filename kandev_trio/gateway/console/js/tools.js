@@ -1,8 +1,10 @@
 // Tool calls: one line that says what was done, and under it the command, output or diff.
 
+import { verdict } from "./answers.js";
 import { diffRows, diffSize, diffView } from "./diff.js";
 import { button, fill, h, icon, show } from "./dom.js";
-import { count, relative, visible, withoutColours } from "./format.js";
+import { count, relative, visible } from "./format.js";
+import { coloured, terminal } from "./terminal.js";
 
 const OUTPUT_LINES = 8;
 const OUTPUT_CHARACTERS = 1500;
@@ -54,17 +56,21 @@ export function toolView(item, { cwd }) {
   }
 
   function draw() {
-    const { title, status, payload } = item;
+    const { title, status, payload, refusal } = item;
     const exit = payload?.exit_status;
-    const failed = status === "failed" || exit;
+    // An agent may run a command although it was denied one side of it.
+    const refused = refusal && status !== "completed";
+    const failed = !refused && (status === "failed" || exit);
     fill(summary,
-      h(`span.tool-status${failed ? ".tone-failed" : ""}`, { role: "img", "aria-label": (status ?? "running").replace("_", " ") },
-        icon(failed ? "cross" : STATUS_ICONS[status] ?? "circle")),
+      h(`span.tool-status${failed ? ".tone-failed" : ""}`, { role: "img", "aria-label": refused ? "not allowed" : (status ?? "running").replace("_", " ") },
+        icon(refused ? "shield" : failed ? "cross" : STATUS_ICONS[status] ?? "circle")),
       heading(describe(title, payload, cwd)),
       h("span.tool-result", {}, payload?.diffs?.length > 0 && diffSize(payload.diffs), Boolean(exit) && `exit ${exit}`),
+      refusal && h("span.refusal", {}, verdict(refusal)),
       icon("chevron"));
-    const ran = payload?.kind === "shell" && Boolean(payload.output || item.appended);
-    element.open = item.open ?? (ran || (payload?.diffs?.length > 0 && status !== "pending"));
+    // The output of a call that failed or was blocked is its reason.
+    const hasNews = (payload?.kind === "shell" || status === "failed") && Boolean(payload?.output || item.appended);
+    element.open = item.open ?? (hasNews || (payload?.diffs?.length > 0 && status !== "pending" && !refused));
     drawBody();
   }
 
@@ -73,17 +79,19 @@ export function toolView(item, { cwd }) {
 
 function toolBody({ payload, appended, whole }, cwd, showAll) {
   const more = (label) => button(".more", label, showAll);
-  const text = (selector, all, fromEnd) => {
+  const text = (selector, all, fromEnd, slice = (from, to) => all.slice(from, to)) => {
     if (!all) return null;
     const lines = all.split("\n");
     const part = fromEnd
       ? lines.slice(-OUTPUT_LINES).join("\n").slice(-OUTPUT_CHARACTERS)
       : lines.slice(0, OUTPUT_LINES).join("\n").slice(0, OUTPUT_CHARACTERS);
-    if (whole || part === all) return h(selector, {}, all);
-    const parts = [h(selector, {}, part), more(lines.length > OUTPUT_LINES ? `Show all ${count(lines.length, "line")}` : "Show all")];
+    if (whole || part === all) return h(selector, {}, slice(0, all.length));
+    const from = fromEnd ? all.length - part.length : 0;
+    const parts = [h(selector, {}, slice(from, from + part.length)), more(lines.length > OUTPUT_LINES ? `Show all ${count(lines.length, "line")}` : "Show all")];
     return fromEnd ? parts.reverse() : parts;
   };
   const { command = "", diffs = [], output = "", kind } = payload ?? {};
+  const screen = terminal(asText(output) + appended);
   const parts = [
     (command.length > SHORT_COMMAND || command.includes("\n")) && text("pre.command", visible(command)),
     payload && text("pre.input", inputOf(payload)),
@@ -95,7 +103,7 @@ function toolBody({ payload, appended, whole }, cwd, showAll) {
         !whole && rows.length > DIFF_ROWS && more("Show the whole diff"),
       ];
     }),
-    text("pre.output", withoutColours(asText(output) + appended).trimEnd(), kind === "shell"),
+    text("pre.output", screen.text, kind === "shell", (from, to) => coloured(screen, from, to)),
     payload && cutNote(payload),
   ].filter(Boolean);
   return parts.length ? parts : h("p.cut", {}, "No output.");
