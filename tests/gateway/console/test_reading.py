@@ -129,10 +129,14 @@ def test_a_denied_or_blocked_call_shows_once_and_says_why(console):
         console.act("permission.respond", session_id="work", **answer)
     expect(page.locator(".end")).to_be_visible()
     expect(page.locator(".items .subject")).to_have_text(["make one", "make two"])
-    expect(page.locator(".refusal")).to_have_text(["Denied by you", "Denied: nobody could be asked"])
+    expect(page.locator(".refusal")).to_have_text(
+        ["Denied by you", "Denied: nobody could be asked"]
+    )
     expect(page.locator(".output")).to_be_visible()
     expect(page.locator(".output")).to_have_text("blocked by a hook")
     assert page.evaluate(CUT_EVERYWHERE, console.world.stored()) == []
+    page.locator(".refusal").first.click()
+    expect(page.locator(".command")).to_have_text("make one")
     assert_accessible(page)
 
 

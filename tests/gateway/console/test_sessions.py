@@ -97,7 +97,7 @@ def test_a_permission_shows_all_that_it_asks_and_is_answered_here_or_elsewhere(c
     assert wait(console.world.cli("deny", "work")).status == 0
     expect(request).to_have_count(0)
     expect(page.locator(".message")).to_have_text(["permission: allow", "permission: reject"])
-    expect(page.locator(".line .verb")).to_have_text(["Allowed", "Denied"])
+    expect(page.locator(".line .verb, .refusal")).to_have_text(["Allowed", "Denied by you"])
     expect(page).to_have_title("work · kandev-trio")
 
     console.act("session.prompt", session_id="work", prompt="\n".join(later))

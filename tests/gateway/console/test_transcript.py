@@ -173,13 +173,14 @@ def test_a_flood_does_not_pull_the_reader_away(console):
 def test_a_late_visitor_to_a_long_turn_sees_its_plan_and_what_is_queued(console):
     console.serve()
     noise = '/repeat 3000 /update {"sessionUpdate": "novel"}'
-    console.session("work", f"{plan(1)}\n/ask go\n{noise}\n/ask again", "queued long ago")
+    queued = "queued long ago, and long. " * 30
+    console.session("work", f"{plan(1)}\n/ask go\n{noise}\n/ask again", queued)
     page = console.open("work")
     page.get_by_role("button", name="Allow", exact=True).click()
     expect(page.get_by_role("group", name="Permission request")).to_contain_text("again")
     page.reload()
     expect(page.locator(".pinned-plan")).to_contain_text("1 of 3 done")
-    expect(page.locator(".queued .bubble")).to_have_text(["queued long ago"])
+    expect(page.locator(".queued .bubble")).to_have_text([queued])
 
 
 def test_history_that_is_loaded_in_parts_reads_as_if_it_were_loaded_whole(console):

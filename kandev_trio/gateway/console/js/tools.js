@@ -77,7 +77,7 @@ export function toolView(item, { cwd }) {
   return { element, draw };
 }
 
-function toolBody({ payload, appended, whole }, cwd, showAll) {
+function toolBody({ payload, appended, whole, refusal }, cwd, showAll) {
   const more = (label) => button(".more", label, showAll);
   const text = (selector, all, fromEnd, slice = (from, to) => all.slice(from, to)) => {
     if (!all) return null;
@@ -93,7 +93,8 @@ function toolBody({ payload, appended, whole }, cwd, showAll) {
   const { command = "", diffs = [], output = "", kind } = payload ?? {};
   const screen = terminal(asText(output) + appended);
   const parts = [
-    (command.length > SHORT_COMMAND || command.includes("\n")) && text("pre.command", visible(command)),
+    // On a phone, the heading may have clipped even a short command.
+    (command.length > SHORT_COMMAND || command.includes("\n") || (command && refusal && !screen.text)) && text("pre.command", visible(command)),
     payload && text("pre.input", inputOf(payload)),
     ...diffs.map((diff) => {
       const rows = diffRows(diff);
