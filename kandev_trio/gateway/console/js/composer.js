@@ -1,66 +1,68 @@
 // The prompt box. What is typed is kept until the daemon has stored it.
 
 import { daemon } from "./daemon.js";
-import { button, h } from "./dom.js";
+import { h } from "./dom.js";
+import { Draft } from "./draft.js";
+import { guarded } from "./guard.js";
 
-/** Keeps a box's text through navigation and reloads of this tab. */
-export function draft(box, owner) {
-  const key = (name) => `kandev-trio.draft.${name}`;
-  const save = (name) => {
-    try {
-      sessionStorage.setItem(key(name), box.value);
-    } catch {
-      sessionStorage.removeItem(key(name)); // Over the quota. The box itself still has the text.
-    }
-  };
-  box.value = sessionStorage.getItem(key(owner)) ?? "";
-  box.addEventListener("input", () => save(owner));
-  return {
-    copyTo: save,
-    clear() {
-      box.value = "";
-      sessionStorage.removeItem(key(owner));
-    },
-  };
-}
+const isTouch = () => matchMedia("(pointer: coarse)").matches;
 
 export function sendsOnEnter(box, form) {
   box.addEventListener("keydown", (event) => {
     // A phone's keyboard has no Shift+Enter, so there Enter is a new line.
-    if (event.key !== "Enter" || event.shiftKey || event.isComposing || matchMedia("(pointer: coarse)").matches) return;
+    if (event.key !== "Enter" || event.shiftKey || event.isComposing || isTouch()) return;
     event.preventDefault();
-    form.requestSubmit();
+    if (!event.repeat) form.requestSubmit();
   });
 }
 
-export function composer(sessionId, act, onSent) {
-  let sending = false;
-  const box = h("textarea", { rows: 1, "aria-label": "Prompt" });
-  const kept = draft(box, sessionId);
-  const send = h("button.primary", {}, "Send");
-  const cancel = button("", "Cancel", () => act("session.cancel"), { title: "Cancel the running turn and those queued" });
-  const element = h("form.composer", { onsubmit: submit }, box, h("div.composer-actions", {}, cancel, send));
-  sendsOnEnter(box, element);
+/** `onSubmit` is told that the person wants to send. It is up to it to call `send`. */
+export function composer(sessionId, act, onSubmit) {
+  const draft = new Draft(sessionId);
+  const box = h("textarea", { rows: 1, "aria-label": "Prompt", oninput: edited });
+  const sendButton = h("button.primary", {}, "Send");
+  const cancel = guarded("", "Cancel", () => act("session.cancel"), { title: "Cancel the running turn and those queued" });
+  const form = h("form.composer", { onsubmit: submit, tabindex: -1 }, box, h("div.composer-actions", {}, cancel, sendButton));
+  const doubt = h("p.hint", { hidden: !draft.unanswered }, "This prompt may have arrived. Sending it again will not run it twice.");
+  box.value = draft.text;
+  sendsOnEnter(box, form);
 
-  async function submit(event) {
+  function edited() {
+    draft.text = box.value;
+    doubt.hidden = true;
+  }
+
+  function submit(event) {
     event.preventDefault();
-    if (sending || send.disabled || !box.value.trim()) return;
-    sending = box.readOnly = true;
-    if (await act("session.prompt", { prompt: box.value.toWellFormed() })) {
-      kept.clear();
-      onSent();
+    if (!box.readOnly && !sendButton.disabled && box.value.trim()) onSubmit();
+  }
+
+  async function send() {
+    if (box.readOnly || !box.value.trim()) return;
+    box.readOnly = true;
+    try {
+      await draft.send(sessionId);
+    } finally {
+      box.value = draft.text;
+      box.readOnly = false;
+      doubt.hidden = !draft.unanswered;
     }
-    sending = box.readOnly = false;
+  }
+
+  /** Not the box itself where that raises a keyboard, or where a second Enter would send a draft. */
+  function focus() {
+    (isTouch() || box.value ? form : box).focus();
   }
 
   function update(session) {
     const running = session.state === "running";
-    send.disabled = !daemon.canRunAgents;
+    const focused = document.activeElement;
+    sendButton.disabled = !daemon.canRunAgents;
     cancel.disabled = !daemon.online;
-    if (!running && document.activeElement === cancel) box.focus();
     cancel.hidden = !running;
+    if (form.contains(focused) && (focused.hidden || focused.disabled)) focus();
     box.placeholder = running ? "Queue a prompt…" : "Write a prompt…";
   }
 
-  return { element, update, focus: () => matchMedia("(pointer: coarse)").matches || box.focus() };
+  return { elements: [doubt, form], update, focus, send };
 }

@@ -2,6 +2,7 @@
 
 import { ApiError, connectionLost, credential, http } from "./http.js";
 import { Socket } from "./socket.js";
+import { browserStore } from "./storage.js";
 
 const RETRY_MS = [100, 300, 600, 1000, 1000, 2000];
 const RESTART_MS = 45_000;
@@ -23,6 +24,11 @@ class Daemon extends EventTarget {
 
   get online() {
     return this.link === "open";
+  }
+
+  /** Empty for the default home. It is stored, because advice needs it most when the daemon is away. */
+  get home() {
+    return browserStore.get("home") ?? "";
   }
 
   get canRunAgents() {
@@ -48,6 +54,7 @@ class Daemon extends EventTarget {
 
   async stayConnected() {
     for (let failures = 0; ; failures++) {
+      const tried = credential();
       try {
         await this.#connect();
         failures = 0;
@@ -61,6 +68,7 @@ class Daemon extends EventTarget {
       if (this.link === "signed-out" || failures >= ATTEMPTS_BEFORE_RESTART_FAILS) {
         this.#failRestart("The daemon did not come back. Its log says why.");
       }
+      if (credential() !== tried) continue; // A sign-in came during the attempt, and woke nobody.
       await new Promise((resolve) => {
         this.#wake = resolve;
         if (this.link === "lost") setTimeout(resolve, RETRY_MS[failures] ?? RETRY_MS.at(-1));
@@ -98,6 +106,7 @@ class Daemon extends EventTarget {
     // Asked again on the socket, where answers and notifications come in the order they were true.
     await socket.ask("user.subscribe");
     const status = await socket.ask("system.status");
+    browserStore.set("home", status.home ?? "");
     this.#adopt(status.boot_id, status.runtime, this.sessions.values());
     this.#adopt(this.bootId, this.runtime, (await socket.ask("session.list")).sessions);
     this.#set({ link: "open" });

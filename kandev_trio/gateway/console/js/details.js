@@ -1,71 +1,97 @@
 // A session's report and settings, and the way to remove it.
 
+import { problemLine } from "./advice.js";
 import { daemon } from "./daemon.js";
-import { button, fill, h, icon, withCode } from "./dom.js";
+import { button, h, icon, show } from "./dom.js";
 import * as format from "./format.js";
+import { guarded } from "./guard.js";
+import { removal } from "./removal.js";
 import { policySelect } from "./start.js";
 
-export async function openDetails(session, parent) {
-  const problem = h("p.problem", { "aria-live": "assertive" });
-  const report = h("div");
-  const footer = h("div.dialog-end");
-  let refusal = null;
+// A report reads the whole history, so a busy session gets one only this often.
+const REPORT_MS = 1000;
 
-  async function ask(action, payload) {
-    fill(problem);
-    try {
-      return await daemon.ask(action, { session_id: session.id, ...payload });
-    } catch (error) {
-      refusal = error.code;
-      fill(problem, withCode(error.message));
-    }
-  }
+export function openDetails(session, parent, pageSignal) {
+  const closing = new AbortController();
+  const signal = AbortSignal.any([closing.signal, pageSignal]);
+  const problem = problemLine(signal);
+  const [facts, work] = [h("div.facts"), h("div")];
+  let report = null;
+  let [isStale, isLoading] = [false, false];
 
+  // Arrow keys change a select at each step, and a policy answers what waits. So only Apply sets it.
   const policy = policySelect(session.permissions);
-  policy.onchange = async () => {
-    if (!(await ask("session.update", { permissions: policy.value }))) policy.value = daemon.find(session.id).permissions;
-  };
+  const apply = guarded("", "Apply", () => {
+    problem.clear();
+    return daemon.ask("session.update", { session_id: session.id, permissions: policy.value }).catch(problem.tell);
+  });
+  policy.onchange = draw;
 
-  const offerRemoval = () => fill(footer, button(".danger", "Remove session…", () => confirm(false)));
-
-  function confirm(force) {
-    const keep = button("", "Keep it", () => {
-      fill(problem);
-      offerRemoval().firstChild.focus();
-    });
-    const remove = async (event) => {
-      if (event.detail > 1) return; // The second half of a double click confirms nothing.
-      if (await ask("session.remove", { force })) location.hash = "#/";
-      else if (refusal === "invalid_request") confirm(true);
-    };
-    const warning = force ? "Removing it anyway ends its turns and discards that work." : "Its history is deleted for good.";
-    fill(footer, h("span", {}, warning), keep, button(".danger", force ? "Remove anyway" : "Remove", remove));
-    keep.focus();
+  async function loadReport() {
+    isStale = true;
+    if (isLoading) return;
+    isLoading = true;
+    while (isStale && daemon.online && !signal.aborted) {
+      isStale = false;
+      await daemon.ask("session.report", { session_id: session.id }).then((answer) => (report = answer), problem.tell);
+      draw();
+      await new Promise((resolve) => setTimeout(resolve, REPORT_MS));
+    }
+    isLoading = false;
   }
 
-  const facts = {
-    Agent: [session.command?.join(" ") ?? session.agent, session.model, session.mode].filter(Boolean).join(" · "),
-    Folder: h("code", {}, session.cwd),
-    Branch: session.branch && h("code", {}, session.branch),
-    Created: format.clock(session.created_at),
-    Tokens: format.tokens(session.usage),
-    Cost: format.cost(session.usage),
-    Id: h("code", {}, session.id),
-  };
-  const dialog = h("dialog", { "aria-labelledby": "details-title", closedby: "any", onclose: () => dialog.remove() },
+  function draw() {
+    const rows = factsOf(session, report);
+    show(facts, rows, () => Object.entries(rows).map(([name, value]) => value && [h("dt", {}, name), h("dd", {}, value)]));
+    show(work, report && [report.turns, report.files_changed], () => report && reportView(report, session.cwd));
+    const changed = policy.value !== session.permissions;
+    if (!changed && document.activeElement === apply) policy.focus();
+    apply.disabled = !changed || !daemon.online;
+  }
+
+  function update(latest) {
+    if (signal.aborted) return;
+    if (latest.permissions !== session.permissions) policy.value = latest.permissions;
+    if (latest !== session) loadReport();
+    session = latest;
+    draw();
+  }
+
+  function onClose() {
+    closing.abort();
+    dialog.remove();
+  }
+
+  const dialog = h("dialog", { "aria-labelledby": "details-title", closedby: "any", onclose: onClose },
     h("div.dialog-top", {},
       h("h2.clip", { id: "details-title" }, session.name),
       button(".text", icon("cross"), () => dialog.close(), { "aria-label": "Close" })),
     h("div.dialog-body", { tabindex: 0 },
-      h("dl", {},
-        Object.entries(facts).map(([name, value]) => value && [h("dt", {}, name), h("dd", {}, value)]),
-        h("dt", {}, h("label", { for: policy.id }, "Permissions")), h("dd", {}, policy)),
-      report),
-    problem,
-    offerRemoval());
+      h("dl", {}, facts, h("dt", {}, h("label", { for: policy.id }, "Permissions")), h("dd.policy", {}, policy, apply)),
+      work),
+    problem.element,
+    removal(session.id, problem));
   parent.appendChild(dialog).showModal();
-  const answer = await ask("session.report");
-  if (answer) fill(report, reportView(answer, session.cwd));
+  // Files and branches also change behind the daemon's back, while the person is in another window.
+  addEventListener("focus", loadReport, { signal });
+  daemon.on("open", loadReport, signal);
+  draw();
+  loadReport();
+  return { update };
+}
+
+function factsOf(session, report) {
+  return {
+    State: format.status(session).label,
+    Agent: [session.command?.join(" ") ?? session.agent, session.model, session.mode].filter(Boolean).join(" · "),
+    Folder: session.cwd,
+    "Worktree of": session.origin,
+    Branch: report?.session.branch,
+    Created: format.clock(session.created_at),
+    Tokens: format.tokens(session.usage),
+    Cost: format.cost(session.usage),
+    Id: session.id,
+  };
 }
 
 function reportView({ turns, turn_count: total, files_changed: files }, cwd) {
@@ -79,7 +105,7 @@ function reportView({ turns, turn_count: total, files_changed: files }, cwd) {
       h("ul.turns", {}, turns.toReversed().map((turn) => {
         const { label } = turn.outcome ? format.outcome(turn.outcome) : { label: turn.started_at ? "Running" : "Queued" };
         const facts = [label, format.between(turn.started_at, turn.ended_at), format.cost(turn.usage)];
-        return h("li", {}, h("span.clip", {}, format.topic(turn)), h(`span${turn.error ? ".tone-failed" : ""}`, {}, facts.filter(Boolean).join(" · ")));
+        return h("li", {}, h("span.clip", { title: format.topic(turn) }, format.topic(turn)), h(`span${turn.error ? ".tone-failed" : ""}`, {}, facts.filter(Boolean).join(" · ")));
       })),
     ],
   ];

@@ -30,15 +30,24 @@ const OUTCOMES = {
 
 export const reason = (code) => REASONS[code] ?? code;
 export const outcome = (name) => OUTCOMES[name] ?? { label: name, icon: "circle" };
-export const needsPerson = (session) => session.pending_permissions.length > 0 || session.state === "failed";
+export const needsPerson = (session) => Boolean(session.attention);
 
-export function status(session) {
-  if (session.pending_permissions.length) return { tone: "asking", label: "Needs approval", icon: "shield" };
-  if (session.state === "failed") return { tone: "failed", label: "Failed", icon: "error" };
-  if (session.state === "stopped") return { tone: "stopped", label: "Stopped", icon: "pause" };
-  if (session.state !== "running") return { tone: "idle", label: "Idle", icon: "circle" };
-  if (session.waiting) return { tone: "waiting", label: "Waiting", icon: "clock" };
-  if (session.stalled) return { tone: "waiting", label: "Stalled", icon: "clock" };
+const NEEDS = {
+  approval: { tone: "asking", label: "Needs approval", icon: "shield" },
+  failed: { tone: "failed", label: "Failed", icon: "error" },
+  stopped: { tone: "stopped", label: "Stopped", icon: "pause" },
+  stalled: { tone: "asking", label: "Stalled", icon: "clock" },
+  denied: { tone: "asking", label: "Permission denied", icon: "shield" },
+};
+
+export function status({ attention, state, waiting, missed_permissions: missed }) {
+  if (attention === "missed_approval") return { tone: "asking", label: `${count(missed, "approval")} missed`, icon: "clock" };
+  if (attention) {
+    const label = attention[0].toUpperCase() + attention.slice(1).replaceAll("_", " ");
+    return NEEDS[attention] ?? { tone: "asking", label, icon: "warning" };
+  }
+  if (state !== "running") return { tone: "idle", label: "Idle", icon: "circle" };
+  if (waiting) return { tone: "waiting", label: "Waiting", icon: "clock" };
   return { tone: "running", label: "Running", icon: "spinner" };
 }
 
@@ -69,7 +78,10 @@ export function between(start, end) {
   return seconds >= 0.1 && duration(seconds);
 }
 
-export const topic = (turn) => (turn?.continuation ? "Continuing after an interruption" : turn?.prompt);
+export function topic(turn) {
+  if (turn?.continuation) return "Continuing after an interruption";
+  return turn?.prompt_truncated ? `${turn.prompt}…` : turn?.prompt;
+}
 
 export function cost({ cost: amount, currency }) {
   if (amount === null) return null;

@@ -1,6 +1,7 @@
 // The credential, and the HTTP routes.
 
-const KEY = "kandev-trio.token";
+import { browserStore, keyOf, tabStore } from "./storage.js";
+
 const PATIENCE_MS = 40_000;
 
 export class ApiError extends Error {
@@ -12,11 +13,10 @@ export class ApiError extends Error {
 
 export const connectionLost = () => new ApiError({ code: "lost", message: "the connection was lost." });
 
-// Unlike a cookie, local storage belongs to this port alone.
-export const credential = () => localStorage.getItem(KEY);
+export const credential = () => browserStore.get("token");
 
 export function onCredentialFromAnotherTab(listener) {
-  addEventListener("storage", (event) => event.key === KEY && listener());
+  addEventListener("storage", (event) => event.key === keyOf("token") && listener());
 }
 
 export async function http(method, path, bearer = credential()) {
@@ -38,13 +38,17 @@ export async function http(method, path, bearer = credential()) {
 /** Trade the URL's ticket, if it has one, for the credential. Return whether it was refused. */
 export async function redeemTicket() {
   const ticket = location.hash.match(/^#ticket=(.*)/)?.[1];
-  if (ticket === undefined) return false;
-  history.replaceState(null, "", "/");
+  if (ticket === undefined) {
+    tabStore.set("route", location.hash);
+    return false;
+  }
+  // A tab that signs in again stays where it was.
+  history.replaceState(null, "", `/${tabStore.get("route") ?? ""}`);
   try {
-    localStorage.setItem(KEY, (await http("POST", "console/credential", ticket)).token);
+    browserStore.set("token", (await http("POST", "console/credential", ticket)).token);
     return false;
   } catch (error) {
     if (!(error instanceof ApiError)) throw error;
-    return true;
+    return error.code !== "lost";
   }
 }

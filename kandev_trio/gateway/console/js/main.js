@@ -1,7 +1,8 @@
 // The shell: signs in, then keeps the notices, the list and one route on the page.
 
+import { command } from "./advice.js";
 import { daemon } from "./daemon.js";
-import { fill, h, icon, show, withCode } from "./dom.js";
+import { fill, h, icon, show } from "./dom.js";
 import { needsPerson } from "./format.js";
 import { onCredentialFromAnotherTab, redeemTicket } from "./http.js";
 import { notices } from "./notices.js";
@@ -12,14 +13,20 @@ import { startPage } from "./start.js";
 const UPDATE_MS = 16;
 const AGE_MS = 30_000;
 
-const top = notices();
+const top = notices(focusPage);
 const list = sidebar();
 const main = h("main", { tabindex: -1 });
-const skip = h("button.skip", { type: "button", onclick: () => main.focus() }, "Skip to the page");
+const skip = h("button.skip", { type: "button", onclick: focusPage }, "Skip to the page");
 const shell = h("div.shell", {}, list.element, main);
 let page = null;
+let hash = null;
 let timer = 0;
 let ticketRefused = await redeemTicket();
+
+/** On a phone, only one of the page and the list is there. */
+function focusPage() {
+  (main.checkVisibility() ? main : list.element).focus();
+}
 
 function route() {
   const [, named] = location.hash.match(/^#\/sessions\/(.+)/) ?? [];
@@ -38,15 +45,16 @@ function update() {
   // Nothing is painted before the state is known, so an outage is there on first paint.
   show(document.body, "shell", () => [h("header", {}, skip, top.element), shell]);
   const { key, session, open } = route();
+  const navigated = page !== null && (page.key !== key || hash !== location.hash);
+  hash = location.hash;
+  shell.classList.toggle("at-list", key === "start" && hash !== "#/new" && daemon.sessions.size > 0);
   if (page?.key !== key) {
     page?.life.abort();
     const life = new AbortController();
-    const navigated = page !== null;
     page = { key, life, ...open(life.signal, session) };
     fill(main, page.element);
-    if (navigated) main.focus();
   }
-  shell.classList.toggle("at-list", key === "start" && location.hash !== "#/new" && daemon.sessions.size > 0);
+  if (navigated) focusPage();
   shell.classList.toggle("offline", !daemon.online);
   top.update();
   list.update(session?.id);
@@ -64,7 +72,7 @@ function gate() {
   return h("main.gate", {},
     h("img", { src: "/console/icon.svg", alt: "" }),
     h("h1", {}, heading),
-    h("p", { role: "status" }, withCode(`${text} Run \`kandev-trio open\` for a new link.`)));
+    h("p", { role: "status" }, `${text} Run `, command("open"), " for a new link."));
 }
 
 function missingPage() {

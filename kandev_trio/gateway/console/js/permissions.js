@@ -2,8 +2,9 @@
 
 import { daemon } from "./daemon.js";
 import { diffRows, diffView } from "./diff.js";
-import { arrange, button, h, icon } from "./dom.js";
+import { arrange, h, icon } from "./dom.js";
 import { relative, visible } from "./format.js";
+import { guarded } from "./guard.js";
 import { inputOf } from "./tools.js";
 
 const QUESTIONS = { shell: "run a command", edit: "change a file", read: "read a file", search: "search", fetch: "fetch from the web" };
@@ -15,20 +16,17 @@ export function permissionCards(act, onAnswered) {
   const element = h("div.requests", { "aria-live": "polite" });
 
   function card(request, session) {
-    const answer = (event, optionId) => {
-      // The second half of a double click would land on the next request, unread.
-      if (event.detail < 2) act("permission.respond", { permission_id: request.permission_id, option_id: optionId });
-    };
+    const answer = (optionId) => act("permission.respond", { permission_id: request.permission_id, option_id: optionId });
     const options = request.options.toSorted((a, b) => ORDER.indexOf(a.kind) - ORDER.indexOf(b.kind));
     const canRefuse = options.some((option) => option.kind.startsWith("reject"));
     return h("div.request", { role: "group", "aria-label": "Permission request" },
       h("h2", {}, icon("shield"), `The agent asks to ${QUESTIONS[request.payload.kind] ?? "use a tool"}`),
-      h("div.request-body", { tabindex: 0 }, details(request, session.cwd)),
       request.payload.truncated && h("p.request-cut", {}, "This request was too long to keep whole. It asks for more than is shown."),
+      h("div.request-body", { tabindex: 0 }, details(request, session.cwd)),
       h("div.request-actions", {},
         options.map(({ kind, name, option_id: id }) =>
-          button(kind === "allow_once" ? ".primary" : "", label(kind, name), (event) => answer(event, id))),
-        !canRefuse && button("", "Deny", (event) => answer(event, null))));
+          guarded(kind === "allow_once" ? ".primary" : "", label(kind, name), () => answer(id))),
+        !canRefuse && guarded("", "Deny", () => answer(null))));
   }
 
   function update(session) {

@@ -1,9 +1,11 @@
 // One session: its heading, its transcript, and under that whatever needs the person.
 
+import { problemLine, wayToResume } from "./advice.js";
+import { dropQuestion, interruption } from "./banner.js";
 import { composer } from "./composer.js";
 import { daemon } from "./daemon.js";
 import { openDetails } from "./details.js";
-import { button, fill, h, icon, show, withCode } from "./dom.js";
+import { button, h, icon, show } from "./dom.js";
 import { Feed } from "./feed.js";
 import * as format from "./format.js";
 import { planList, planProgress } from "./items.js";
@@ -12,39 +14,42 @@ import { Scroller } from "./scroller.js";
 import { upcoming } from "./upcoming.js";
 
 const EVENTS_SEARCHED_FOR_PLAN = 10_000;
-const NEED_A_FRESH_START = ["resume_failed", "context_overflow"];
 
 export function sessionPage(signal, session) {
-  const problem = h("p.problem", { "aria-live": "assertive" });
+  const problem = problemLine(signal);
+  let dialog = null;
+  let askingToDrop = false;
 
-  /** Do something to this session. Return whether it was done; if not, the page says why. */
-  async function act(action, payload) {
-    fill(problem);
+  /** Return whether it was done; if not, the page says why. */
+  async function attempt(request) {
+    problem.clear();
     try {
-      await daemon.ask(action, { session_id: session.id, ...payload });
+      await request;
       return true;
     } catch (error) {
-      fill(problem, withCode(error.message), error.code === "lost" && " Check whether it arrived before you try again.");
+      problem.tell(error);
       return false;
     }
   }
 
-  const foot = upcoming(act);
+  const act = (action, payload) => attempt(daemon.ask(action, { session_id: session.id, ...payload }));
+  const box = composer(session.id, act, () => (session.unsent.length ? askToDrop(true) : send()));
+  const foot = upcoming(act, box.focus);
   const feed = new Feed(session.id, signal, onEvents);
   const scroller = new Scroller(feed, { cwd: session.cwd }, foot.element, signal);
-  const box = composer(session.id, act, () => scroller.followEnd());
   const requests = permissionCards(act, box.focus);
-  const [title, facts, banner] = [h("div.session-title"), h("div.session-facts"), h("div", { "aria-live": "polite" })];
+  const [title, facts, banner] = [h("div.session-title"), h("div.session-facts"), h("div", { "aria-live": "polite", tabindex: -1 })];
   const [planSummary, planBody] = [h("summary"), h("div")];
   const plan = h("details.pinned-plan", { hidden: true }, planSummary, planBody);
-  const details = button("", "Details", () => openDetails(session, element));
+  const details = button("", "Details", () => (dialog = openDetails(session, element, signal)));
   const element = h("div.session", {},
     h("header.session-head", {},
       h("a.back", { href: "#/", "aria-label": "All sessions" }, icon("back")),
       h("div.session-heading", {}, title, facts),
       details),
     scroller.element,
-    h("div.dock", {}, h("div.column", {}, plan, requests.element, banner, problem, box.element)));
+    h("div.dock", {}, h("div.column", {},
+      h("div.asks", {}, plan, requests.element, banner), problem.element, box.elements)));
 
   function onEvents() {
     scroller.refresh();
@@ -64,9 +69,29 @@ export function sessionPage(signal, session) {
     show(planBody, entries, () => planList(entries));
   }
 
-  async function resume(fresh) {
-    if (await act("session.resume", { fresh })) scroller.followEnd();
-    box.focus();
+  async function send() {
+    if (await attempt(box.send())) scroller.followEnd();
+  }
+
+  async function resume() {
+    const resumed = await act("session.resume", { fresh: wayToResume(session.last_agent_error) === "fresh" });
+    if (resumed) scroller.followEnd();
+    return resumed;
+  }
+
+  function askToDrop(asking) {
+    askingToDrop = asking;
+    drawBanner();
+    if (asking) banner.focus();
+  }
+
+  function drawBanner() {
+    const hadFocus = banner.contains(document.activeElement);
+    askingToDrop &&= session.unsent.length > 0;
+    const answers = { resumeAndSend: async () => (await resume()) && send(), dropAndSend: send, back: () => askToDrop(false) };
+    show(banner, [session.state, session.last_agent_error, session.unsent, daemon.canRunAgents, askingToDrop], () =>
+      (askingToDrop ? dropQuestion(session, answers) : interruption(session, resume)));
+    if (hadFocus && !(banner.firstChild && banner.contains(document.activeElement))) box.focus();
   }
 
   function update(latest) {
@@ -77,14 +102,14 @@ export function sessionPage(signal, session) {
       h(`span.pill.tone-${status.tone}`, {}, icon(status.icon), status.label),
       session.title && h("span.topic.clip", {}, session.title),
     ]);
-    show(facts, [session.usage, session.model], () => [
+    show(facts, [session.usage, session.model, session.branch, session.cwd], () => [
       h("span", {}, session.agent, session.model && ` · ${session.model}`),
-      h("span.shrinks", { title: session.cwd }, icon("folder"), h("span.clip", {}, format.folderName(session.origin ?? session.cwd))),
+      h("span.shrinks", { title: session.cwd }, icon("folder"), h("span.clip.folder", {}, h("bdi", {}, session.origin ?? session.cwd))),
       session.branch && h("span.shrinks", {}, icon("branch"), h("span.clip", {}, session.branch)),
       session.usage.cost !== null && h("span", {}, format.cost(session.usage)),
     ]);
-    show(banner, [session.state, session.last_agent_error, daemon.canRunAgents], () => brokenOff(session, resume));
-    details.disabled = !daemon.online;
+    drawBanner();
+    dialog?.update(session);
     requests.update(session);
     box.update(session);
     foot.update(session, feed.timeline);
@@ -93,21 +118,4 @@ export function sessionPage(signal, session) {
   }
 
   return { element, update };
-}
-
-/** A stop is nobody's fault, and is told calmly. Only a failure is red. */
-function brokenOff({ state, last_agent_error: error, last_turn: turn }, resume) {
-  const action = (label, fresh) => button(".primary", label, () => resume(fresh), { disabled: !daemon.canRunAgents });
-  if (state === "stopped") {
-    const why = turn.outcome === "stopped" ? format.reason(turn.reason) : "";
-    return h("div.banner.stopped", {}, icon("pause"),
-      h("div.banner-text", {}, h("strong", {}, "Stopped. "), `${why} Nothing is lost.`),
-      action("Resume", false));
-  }
-  if (state !== "failed") return null;
-  return h("div.banner.failed", {}, icon("error"),
-    h("div.banner-text", {},
-      h("p.banner-cause", {}, h("strong", {}, "The turn failed. "), error?.message.split("\n")[0]),
-      h("p", {}, withCode(error?.hint ?? ""))),
-    NEED_A_FRESH_START.includes(error?.code) ? action("Resume in a new conversation", true) : action("Resume", false));
 }

@@ -11,7 +11,13 @@ const GROUPS = ["Needs you", "Running", "Recent"];
 const groupOf = (session) => (format.needsPerson(session) ? 0 : session.state === "running" ? 1 : 2);
 const asks = (session) => Math.sign(session.pending_permissions.length);
 // Running sessions are ordered by what does not change, or they would trade places under the pointer.
-const sortKey = (session) => (groupOf(session) === 1 ? session.created_at : session.updated_at);
+const sortKey = (session) => (session.state === "running" ? session.created_at : session.updated_at);
+
+function searchText(session) {
+  const { name, title, agent, cwd, origin, branch, state, last_turn: turn, unsent } = session;
+  const prompts = [turn, ...unsent].map((each) => each?.prompt);
+  return [name, title, agent, origin ?? cwd, branch, state, format.status(session).label, ...prompts].join("\n").toLowerCase();
+}
 
 export const sessionHref = (session) => `#/sessions/${encodeURIComponent(session.id)}`;
 
@@ -29,7 +35,7 @@ export function sidebar() {
     "aria-label": "Filter sessions",
     oninput: () => update(currentId),
   });
-  const element = h("nav.sidebar", { "aria-label": "Sessions" },
+  const element = h("nav.sidebar", { "aria-label": "Sessions", tabindex: -1 },
     h("div.sidebar-top", {},
       h("a.brand", { href: "#/" }, h("img", { src: "/console/icon.svg", alt: "" }), "kandev-trio"),
       h("a.button", { href: "#/new", "aria-label": "New session" }, icon("plus"), "New")),
@@ -41,14 +47,14 @@ export function sidebar() {
     filter.hidden = daemon.sessions.size < FILTER_FROM && !filter.value;
     const wanted = filter.value.trim().toLowerCase();
     const found = [...daemon.sessions.values()]
-      .filter(({ name, title, agent, cwd, origin }) => [name, title, agent, origin ?? cwd].join("\n").toLowerCase().includes(wanted))
+      .filter((session) => !wanted || searchText(session).includes(wanted))
       .sort((a, b) => groupOf(a) - groupOf(b) || asks(b) - asks(a) || (sortKey(a) < sortKey(b) ? 1 : -1));
     const listed = found.slice(0, MOST_ROWS);
     rows = new Map(listed.map((session) => [session.id, row(session, rows.get(session.id), session.id === id)]));
     groups.forEach((group, index) => {
       const members = listed.filter((session) => groupOf(session) === index);
       group.element.hidden = !members.length;
-      group.size.textContent = members.length;
+      group.size.textContent = found.filter((session) => groupOf(session) === index).length;
       arrange(group.list, members.map((session) => rows.get(session.id)));
     });
     note.textContent = "";
@@ -67,14 +73,15 @@ function row(session, existing, current) {
   const topic = session.title ?? format.topic(session.last_turn);
   const age = status.tone === "running" ? "now" : format.ago(at);
   const cost = format.cost(session.usage);
+  const queued = session.open_turns.length > 1 ? ` · ${session.open_turns.length - 1} queued` : "";
   item.firstChild.ariaCurrent = current ? "page" : null;
-  show(item.firstChild, [status, topic, age, cost], () => [
+  show(item.firstChild, [status, topic, age, cost, queued], () => [
     h(`span.row-icon.tone-${status.tone}`, {}, icon(status.icon)),
     h("span.row-name.clip", {}, name),
     h("time.row-side", { datetime: at, title: `Last activity: ${format.clock(at)}` }, age),
     topic && h("span.row-topic.clip", {}, topic),
     h("span.row-facts.clip", { title: cwd },
-      h(`span.tone-${status.tone}`, {}, status.label), ` · ${agent} · ${format.folderName(cwd)}`),
+      h(`span.tone-${status.tone}`, {}, status.label), queued, ` · ${agent} · ${format.folderName(cwd)}`),
     h("span.row-side", {}, cost),
   ]);
   return item;

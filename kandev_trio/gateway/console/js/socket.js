@@ -4,6 +4,7 @@ import { ApiError, connectionLost, credential } from "./http.js";
 
 const BEAT_MS = 5_000;
 const MISSED_BEATS = 3;
+const FRAME_MIB = 32;
 
 export class Socket {
   #raw = new WebSocket(`${location.origin.replace("http", "ws")}/ws`, ["kandev-trio", `bearer.${credential()}`]);
@@ -32,9 +33,14 @@ export class Socket {
 
   ask(action, payload = {}) {
     if (this.#raw.readyState !== WebSocket.OPEN) return Promise.reject(connectionLost());
+    const frame = JSON.stringify({ id: ++this.#lastId, type: "request", action, payload });
+    // The daemon's refusal of such a frame has no id, so nobody would be told.
+    if (new Blob([frame]).size > FRAME_MIB * 2 ** 20) {
+      return Promise.reject(new ApiError({ code: "invalid_request", message: `that is over ${FRAME_MIB} MiB, which is too much to send.` }));
+    }
     const waiter = Promise.withResolvers();
-    this.#pending.set(++this.#lastId, waiter);
-    this.#raw.send(JSON.stringify({ id: this.#lastId, type: "request", action, payload }));
+    this.#pending.set(this.#lastId, waiter);
+    this.#raw.send(frame);
     return waiter.promise;
   }
 

@@ -1,13 +1,21 @@
 // Start a session. In an empty console, this page also says how to begin.
 
-import { sendsOnEnter, draft } from "./composer.js";
+import { command, problemLine } from "./advice.js";
+import { sendsOnEnter } from "./composer.js";
 import { daemon } from "./daemon.js";
 import { fill, h, icon, show, withCode } from "./dom.js";
+import { Draft } from "./draft.js";
 import { POLICIES } from "./format.js";
+import { launch } from "./launch.js";
 import { sessionHref } from "./sidebar.js";
+import { tabStore } from "./storage.js";
 
-const WELCOME = "No sessions yet. A session is one conversation with one agent in one folder. " +
-  "Start one here, or run `kandev-trio run \"your prompt\"` in a terminal.";
+const WELCOME = "No sessions yet. A session is one conversation with one agent in one folder. Start one here, or run ";
+const DEMO = "The demo agent needs no account. Try the prompt `/count 20` or `/ask make test`. ";
+
+const draft = new Draft("new");
+// A worktree can take minutes, in which the person may leave this page and come back to a new one.
+let launching = null;
 
 const field = (label, control, hint) => h("div.field", {}, h("label", { for: control.id }, label), control, hint);
 
@@ -16,85 +24,93 @@ export function startPage(signal) {
   const folders = [...new Set(latest.map((session) => session.origin ?? session.cwd))];
   let agents = [];
   let busy = false;
+  const kept = JSON.parse(tabStore.get("form")) ?? {};
 
-  const prompt = h("textarea", { id: "first-prompt", rows: 4, placeholder: "What should the agent do?" });
-  const kept = draft(prompt, "new");
+  const prompt = h("textarea", {
+    id: "first-prompt", rows: 4, placeholder: "What should the agent do?", oninput: () => (draft.text = prompt.value),
+  });
+  prompt.value = draft.text;
   const cwd = h("input.mono", {
-    id: "cwd", required: true, list: "folders", value: folders[0], placeholder: "/path/to/project", spellcheck: "false",
+    id: "cwd", required: true, list: "folders", value: kept.cwd ?? folders[0], placeholder: "/path/to/project", spellcheck: "false",
   });
   const agent = h("select", { id: "agent", "aria-describedby": "agent-hint", onchange: () => update() });
   const agentHint = h("p.hint", { id: "agent-hint" });
-  const permissions = policySelect("ask");
-  const name = h("input", { id: "name", maxlength: 64, placeholder: "Optional", autocomplete: "off" });
-  const worktree = h("input", { type: "checkbox" });
-  const problem = h("p.problem", { "aria-live": "assertive" });
-  const submit = h("button.primary", {}, "Start session");
+  const permissions = policySelect(kept.permissions ?? "ask");
+  const name = h("input", { id: "name", maxlength: 64, value: kept.name, placeholder: "Optional", autocomplete: "off" });
+  const worktree = h("input", { type: "checkbox", checked: kept.worktree });
+  const problem = problemLine(signal);
+  const submit = h("button.primary");
   const intro = h("p.intro");
-  const form = h("form.card", { onsubmit: start },
+  const fields = h("fieldset.card", {},
     field("Prompt", prompt),
     field("Folder", cwd, h("datalist", { id: "folders" }, folders.slice(0, 20).map((value) => h("option", { value })))),
     h("div.fields", {}, field("Agent", agent), field("Permissions", permissions), field("Name", name)),
     agentHint,
-    problem,
+    problem.element,
     h("div.form-end", {}, h("label.check", {}, worktree, "Work in a new git worktree"), submit));
+  const form = h("form", { onsubmit: start, oninput: keep }, fields);
   sendsOnEnter(prompt, form);
+
+  function keep() {
+    const settings = {
+      agent: agent.value, cwd: cwd.value.trim(), name: name.value.trim(), permissions: permissions.value, worktree: worktree.checked,
+    };
+    tabStore.set("form", JSON.stringify(settings));
+    return settings;
+  }
 
   async function loadAgents() {
     ({ agents } = await daemon.ask("agent.list").catch(() => ({ agents })));
-    const installed = agents.filter((each) => each.path);
-    const usual = installed.find((each) => each.name === latest[0]?.agent) ?? installed.find((each) => each.default);
-    const chosen = agent.value || (usual ?? installed[0])?.name;
-    fill(agent, agents.map((each) =>
-      h("option", { value: each.name, selected: each.name === chosen }, each.name, !each.path && " (not installed)")));
+    const installed = agents.filter((each) => each.path).map((each) => each.name);
+    const chosen = [agent.value, kept.agent, latest[0]?.agent, agents.find((each) => each.default)?.name]
+      .find((each) => installed.includes(each));
+    fill(agent, installed.map((value) => h("option", { value, selected: value === chosen }, value)));
     update();
   }
 
-  async function start(event) {
+  function start(event) {
     event.preventDefault();
     if (submit.disabled) return;
+    launching = launch(keep(), draft);
+    launching.then(() => tabStore.remove("form"), () => {});
+    follow();
+  }
+
+  /** An outcome waits for a page that can show it. Only one that is still open goes to the session. */
+  async function follow() {
+    const focused = document.activeElement;
     busy = true;
-    fill(problem);
+    problem.clear();
     update();
-    try {
-      const session = await daemon.ask("session.create", {
-        agent: agent.value,
-        cwd: cwd.value.trim(),
-        name: name.value.trim() || null,
-        permissions: permissions.value,
-        worktree: worktree.checked,
-      });
-      daemon.remember(session);
-      if (prompt.value.trim()) {
-        // If it is refused, it waits in the session's own box, where sending it says why.
-        await daemon.ask("session.prompt", { session_id: session.id, prompt: prompt.value.toWellFormed() })
-          .catch(() => kept.copyTo(session.id));
-      }
-      kept.clear();
-      location.hash = sessionHref(session);
-    } catch (error) {
-      fill(problem, withCode(error.message));
-    }
+    const { session, error } = await launching.then((session) => ({ session }), (error) => ({ error }));
+    if (session || !signal.aborted) launching = null;
+    if (signal.aborted) return;
+    if (session) return void (location.hash = sessionHref(session));
     busy = false;
+    problem.tell(error);
     update();
+    if (form.contains(focused)) focused.focus();
   }
 
   function update() {
-    submit.disabled = busy || !daemon.canRunAgents || !agents.length;
-    show(intro, daemon.sessions.size > 0, () => !daemon.sessions.size && withCode(WELCOME));
-    const chosen = agents.find((each) => each.name === agent.value);
-    show(agentHint, chosen, () => chosen && withCode(advice(chosen)));
+    fields.disabled = busy;
+    submit.disabled = busy || !daemon.canRunAgents || !agent.value;
+    show(submit, busy, () => (busy ? [icon("spinner"), worktree.checked ? "Making the worktree…" : "Starting…"] : "Start session"));
+    show(intro, [daemon.sessions.size > 0, daemon.home], () =>
+      !daemon.sessions.size && [WELCOME, command("run", "your prompt"), " in a terminal."]);
+    const missing = agents.filter((each) => !each.path).map((each) => each.name).join(", ");
+    show(agentHint, [agent.value, missing], () => [
+      agent.value === "demo" && withCode(DEMO),
+      missing && [`Not installed: ${missing}. `, command("agents"), " says how to get them."],
+    ]);
   }
 
+  if (launching) follow();
   daemon.on("open", loadAgents, signal);
   if (daemon.online) loadAgents();
   const back = h("a.back", { href: "#/" }, icon("back"), "Sessions");
   const element = h("div.start", {}, h("div.column", {}, latest.length > 0 && back, h("h1", {}, "Start a session"), intro, form));
   return { element, update };
-}
-
-function advice({ name, path, install, command }) {
-  if (!path) return `The daemon cannot find \`${command[0]}\`.${install ? ` Install it with \`${install}\`.` : ""}`;
-  return name === "demo" ? "The demo agent needs no account. Try the prompt `/count 20` or `/ask make test`." : "";
 }
 
 export function policySelect(chosen) {

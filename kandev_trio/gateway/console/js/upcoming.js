@@ -1,10 +1,11 @@
 // The foot of the transcript: what the agent is doing, and the prompts that wait their turn.
 
 import { daemon } from "./daemon.js";
-import { button, h, icon, show } from "./dom.js";
+import { h, icon, show } from "./dom.js";
+import { guarded } from "./guard.js";
 import { promptBubble } from "./items.js";
 
-export function upcoming(act) {
+export function upcoming(act, onFocusLost) {
   const element = h("div.upcoming");
 
   function update(session, timeline) {
@@ -17,12 +18,13 @@ export function upcoming(act) {
     const starting = prompts.some(([id]) => id === next);
     const doing = session.state === "running" && daemon.online && activity(session, starting);
     const empty = timeline.lastSeq === 0;
+    const hadFocus = element.contains(document.activeElement);
 
-    show(element, [prompts.map(([id]) => id), next, doing, empty, daemon.online], () => {
+    show(element, [prompts.map(([id, turn]) => [id, turn.prompt.length]), next, doing, empty, daemon.online], () => {
       const bubble = ([id, turn]) => id === next
         ? h("div.prompt", {}, promptBubble(turn))
         : h("div.prompt.queued", {}, promptBubble(turn, "Queued",
-          button(".text", "Withdraw", () => act("session.cancel", { turn_id: id }), { disabled: !daemon.online })));
+          guarded(".text", "Withdraw", () => act("turn.withdraw", { turn_id: id }), { disabled: !daemon.online })));
       return [
         empty && h("p.blank", {}, `Nothing here yet. Your first prompt starts ${session.agent}.`),
         prompts.filter(([id]) => id === next).map(bubble),
@@ -30,6 +32,7 @@ export function upcoming(act) {
         prompts.filter(([id]) => id !== next).map(bubble),
       ];
     });
+    if (hadFocus && !element.contains(document.activeElement)) onFocusLost();
   }
 
   return { element, update };

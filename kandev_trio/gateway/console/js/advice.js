@@ -1,0 +1,60 @@
+// What went wrong and what to do, made from the API's codes. The API's own hints are for a terminal.
+
+import { daemon } from "./daemon.js";
+import { fill, h, withCode } from "./dom.js";
+
+const REFUSED_SETTINGS = "phase.settings";
+const NEED_A_FRESH_START = ["resume_failed", "context_overflow"];
+const RESTART_AGENT = "Resume starts the agent again.";
+const HINTS = {
+  auth_required: "Then resume.",
+  rate_limited: "Wait a little, then resume.",
+  quota_exceeded: "Add credit, or wait for the quota to reset. Then resume.",
+  provider_unavailable: "Check the network and the provider’s status. Then resume.",
+  context_overflow: "The conversation is too long for the model.",
+  agent_not_found: "Then resume.",
+  start_failed: "Fix that cause, then resume.",
+  agent_exited: RESTART_AGENT,
+  agent_runtime_error: RESTART_AGENT,
+  protocol_error: "Check that the agent speaks ACP v1, and update it if it is old.",
+  resume_failed: "The agent cannot load this conversation.",
+  agentctl_exited: "Your saved data is safe. Resume once agents can run again.",
+  output_limit: "Raise `max_turn_bytes` in `config.toml` if this much output is wanted.",
+  internal_error: "This is a bug in kandev-trio, and the daemon’s log has its traceback.",
+};
+
+const quoted = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
+
+/** A command of ours that is ready to paste, for the home of this daemon. */
+export function command(verb, ...words) {
+  const home = daemon.home ? ["--home", daemon.home] : [];
+  return h("code", {}, ["kandev-trio", verb, ...home, ...words].map(quoted).join(" "));
+}
+
+/** How to resume after this error, which may be null: "same", "fresh", or null if it would fail again. */
+export function wayToResume(error) {
+  if (error?.rule === REFUSED_SETTINGS) return null;
+  return NEED_A_FRESH_START.includes(error?.code) ? "fresh" : "same";
+}
+
+export function afterFailure({ name, last_agent_error: error }) {
+  if (!wayToResume(error)) {
+    return ["Prompt again with a --model, --mode or --mcp-config that the agent takes: ", command("run", "-s", name, "...")];
+  }
+  return [error.remedy && h("span.remedy", {}, withCode(error.remedy)), withCode(HINTS[error.code] ?? "")];
+}
+
+/** Where an action's error is told. A lost connection is no refusal, and is forgotten once it is back. */
+export function problemLine(signal) {
+  const element = h("p.problem", { "aria-live": "assertive" });
+  const clear = () => fill(element);
+  daemon.on("open", () => element.querySelector(".unanswered") && clear(), signal);
+  return { element, clear, tell: (error) => fill(element, explain(error)) };
+}
+
+function explain({ code, message }) {
+  if (code === "lost") return h("span.unanswered", {}, "The connection was lost before an answer came.");
+  if (code === "no_such_session") return "This session has been removed.";
+  if (code === "unavailable" && daemon.runtime.status !== "available") return "The agent runtime has stopped.";
+  return withCode(message);
+}

@@ -1,0 +1,49 @@
+// What a stopped or failed session says above its prompt box.
+
+import { afterFailure, wayToResume } from "./advice.js";
+import { daemon } from "./daemon.js";
+import { button, h, icon } from "./dom.js";
+import * as format from "./format.js";
+import { guarded } from "./guard.js";
+
+const action = (selector, label, perform) => guarded(selector, label, perform, { disabled: !daemon.canRunAgents });
+const promptList = (turns) => h("ul.unsent", {}, turns.map((turn) => h("li.clip", {}, format.topic(turn))));
+
+function resumeButton({ last_agent_error: error }, resume, suffix = "") {
+  const way = wayToResume(error);
+  return way && action(".primary", (way === "fresh" ? "Resume in a new conversation" : "Resume") + suffix, resume);
+}
+
+/** A stop is nobody's fault, and is told calmly. Only a failure is red. */
+export function interruption(session, resume) {
+  const { state, last_agent_error: error, last_turn: turn, unsent } = session;
+  const waiting = unsent.length > 0 && [
+    h("p", {}, `Resuming sends ${format.count(unsent.length, "prompt")} that the agent never got:`),
+    promptList(unsent),
+  ];
+  if (state === "stopped") {
+    const why = turn.outcome === "stopped" ? format.reason(turn.reason) : "";
+    return h("div.banner.stopped", {}, icon("pause"),
+      h("div.banner-text", {}, h("p", {}, h("strong", {}, "Stopped. "), why, !waiting && " Nothing is lost."), waiting),
+      resumeButton(session, resume));
+  }
+  if (state !== "failed") return null;
+  return h("div.banner.failed", {}, icon("error"),
+    h("div.banner-text", {},
+      h("p.banner-cause", {}, h("strong", {}, "The turn failed. "), error?.message.split("\n")[0]),
+      error && h("p", {}, afterFailure(session)),
+      waiting),
+    resumeButton(session, resume));
+}
+
+/** Asked before a new prompt takes the place of those that were never sent. */
+export function dropQuestion(session, { resumeAndSend, dropAndSend, back }) {
+  return h("div.banner.question", { role: "group", "aria-label": "Unsent prompts" },
+    h("div.banner-text", {},
+      h("strong", {}, `Sending now drops ${format.count(session.unsent.length, "prompt")} that the agent never got:`),
+      promptList(session.unsent)),
+    h("div.request-actions", {},
+      resumeButton(session, resumeAndSend, ", then send"),
+      action(".danger", "Drop and send", dropAndSend),
+      button("", "Not now", back)));
+}

@@ -1,0 +1,46 @@
+// A prompt that is being written. It outlives navigation and reloads of this tab.
+
+import { daemon } from "./daemon.js";
+import { tabStore } from "./storage.js";
+
+export const randomHex = (bytes) =>
+  Array.from(crypto.getRandomValues(new Uint8Array(bytes)), (byte) => byte.toString(16).padStart(2, "0")).join("");
+
+export class Draft {
+  #textKey;
+  #requestKey;
+
+  constructor(owner) {
+    this.#textKey = `draft.${owner}`;
+    this.#requestKey = `request.${owner}`;
+  }
+
+  get text() {
+    return tabStore.get(this.#textKey) ?? "";
+  }
+
+  set text(text) {
+    tabStore.remove(this.#requestKey);
+    if (text) tabStore.set(this.#textKey, text);
+    else tabStore.remove(this.#textKey);
+  }
+
+  /** It has been sent, and no answer has come. */
+  get unanswered() {
+    return tabStore.get(this.#requestKey) !== null;
+  }
+
+  /** Until it is answered or edited, each send has the same request id, and so makes one turn. */
+  async send(sessionId) {
+    const requestId = tabStore.get(this.#requestKey) ?? randomHex(16);
+    const isUnedited = () => tabStore.get(this.#requestKey) === requestId;
+    tabStore.set(this.#requestKey, requestId);
+    try {
+      await daemon.ask("session.prompt", { session_id: sessionId, prompt: this.text.toWellFormed(), request_id: requestId });
+    } catch (error) {
+      if (error.code === "invalid_request" && isUnedited()) tabStore.remove(this.#requestKey);
+      throw error;
+    }
+    if (isUnedited()) this.text = "";
+  }
+}
