@@ -5,6 +5,7 @@ import os
 import shutil
 import socket
 import socketserver
+import subprocess
 import threading
 from contextlib import contextmanager, suppress
 from urllib.parse import urlsplit
@@ -17,6 +18,7 @@ from tests.harness import PATIENCE_SECONDS
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 WIDE, NARROW = {"width": 1280, "height": 800}, {"width": 375, "height": 720}
+SIDEWAYS = {"width": 844, "height": 340}
 # The browser itself logs these when a test stops the daemon or spoils a credential.
 REFUSALS = ("net::ERR_", "WebSocket connection to", "status of 401", "status of 400")
 
@@ -52,6 +54,11 @@ def say(text):
 
 def output(text):
     return [{"type": "content", "content": {"type": "text", "text": text}}]
+
+
+def git(folder, *words):
+    who = ["-c", "user.name=A", "-c", "user.email=a@example.com"]
+    subprocess.run(["git", "-C", folder, *who, *words], check=True, capture_output=True)
 
 
 def assert_accessible(page):
@@ -91,6 +98,13 @@ class Console:
     def finished_session(self, name, *prompts, **settings):
         self.session(name, *prompts, **settings)
         self.act("session.wait", session_id=name)
+
+    def info(self, name):
+        return self.act("session.get", session_id=name)
+
+    def make_repository(self):
+        git(self.world.work, "init", "-q")
+        git(self.world.work, "commit", "--allow-empty", "-m", "Begin")
 
     def new_page(self, **options):
         """A page of a browser that has never seen the console."""
@@ -140,6 +154,7 @@ class Tunnel:
         self._port = port
         self._lock = threading.Lock()
         self._is_cut = False
+        self._drops_answers = False
         self._sockets = []
         self._server = socketserver.ThreadingTCPServer(("127.0.0.1", 0), self._carry)
         self.url = f"http://127.0.0.1:{self._server.server_address[1]}"
@@ -150,8 +165,12 @@ class Tunnel:
             self._is_cut = True
             _hang_up(*self._sockets)
 
+    def drop_answers(self):
+        """Requests still reach the daemon, but nothing comes back."""
+        self._drops_answers = True
+
     def mend(self):
-        self._is_cut = False
+        self._is_cut = self._drops_answers = False
 
     def close(self):
         self.cut()
@@ -164,16 +183,17 @@ class Tunnel:
                 if self._is_cut:
                     return
                 self._sockets += [near, far]
-            back = threading.Thread(target=_copy, args=(far, near))
+            back = threading.Thread(target=_copy, args=(far, near, lambda: self._drops_answers))
             back.start()
             _copy(near, far)
             back.join()
 
 
-def _copy(source, target):
+def _copy(source, target, drops=lambda: False):
     with suppress(OSError):
         while data := source.recv(1 << 16):
-            target.sendall(data)
+            if not drops():
+                target.sendall(data)
     _hang_up(source, target)
 
 

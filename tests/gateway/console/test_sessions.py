@@ -2,7 +2,6 @@
 
 import json
 import re
-import subprocess
 
 from playwright.sync_api import expect
 
@@ -163,42 +162,37 @@ def test_sigterm_in_mid_turn_is_calm_and_resumes(console):
     expect(page.locator(".banner")).to_have_count(0)
 
 
-def test_a_real_failure_gets_the_red_banner_with_its_hint(console):
+def test_a_real_failure_gets_the_red_banner_with_advice(console):
     console.serve()
     console.session("work")
     page = console.open("work")
     console.act("session.prompt", session_id="work", prompt=PEER_DISCONNECTED)
-    error = console.act("session.wait", session_id="work")["last_agent_error"]
     banner = page.locator(".banner.failed")
     expect(banner).to_contain_text("peer disconnected before response")
-    expect(banner).to_contain_text(error["hint"].replace("`", ""))
+    expect(banner).to_contain_text("Resume starts the agent again.")
     expect(banner.get_by_role("button")).to_have_text("Resume")
     expect(page.get_by_role("alert")).to_have_count(0)
 
     console.act("session.prompt", session_id="work", prompt="/error -32603 prompt is too long")
     expect(banner.get_by_role("button")).to_have_text("Resume in a new conversation")
+    expect(banner).not_to_contain_text("kandev-trio")
 
 
-def test_a_worktree_session_is_started_and_removed_only_when_its_work_is_given_up(console):
+def test_the_list_flags_what_ls_flags_and_is_filtered_by_prompt_and_state(console):
     console.serve()
-    git = ["git", "-C", console.world.work, "-c", "user.name=A", "-c", "user.email=a@example.com"]
-    for words in (["init", "-q"], ["commit", "-q", "--allow-empty", "-m", "Begin"]):
-        subprocess.run([*git, *words], check=True)
-    page = console.open()
-    page.get_by_label("Folder").fill(str(console.world.work))
-    page.get_by_label("Name").fill("work")
-    page.get_by_label("worktree").check()
-    page.get_by_role("button", name="Start session").click()
-    page.get_by_role("button", name="Details").click()
-    session, dialog = console.act("session.get", session_id="work"), page.get_by_role("dialog")
-    expect(dialog).to_contain_text(session["branch"])
+    console.finished_session("denied", "/ask make", permissions="deny")
+    console.finished_session("early", "/say a\n/end max_tokens")
+    console.finished_session("fine", "/say " + "zebra " * 100)
+    for number in range(5):
+        console.session(f"unused-{number}")
+    page = console.open("denied")
+    expect(page).to_have_title("(2) denied · kandev-trio")
+    expect(page.get_by_role("heading", name="Needs you")).to_have_text("Needs you2")
+    expect(page.locator(".pill")).to_have_text("Permission denied")
+    expect(page.locator(".session-facts")).to_contain_text(str(console.world.work))
 
-    (console.world.folder / session["cwd"] / "unsaved.txt").write_text("work")
-    dialog.get_by_role("button", name="Remove session").click()
-    dialog.get_by_role("button", name="Remove", exact=True).click()
-    expect(dialog.locator(".problem")).not_to_be_empty()
-    assert len(console.act("session.list")["sessions"]) == 1
-    dialog.get_by_role("button", name="Remove anyway").click()
-    expect(page.get_by_role("navigation")).to_contain_text("No sessions yet")
-    page.goto(f"{console.daemon.url}/#/sessions/work")
-    expect(page.get_by_role("heading", level=1)).to_have_text("No such session")
+    page.get_by_label("Filter sessions").fill("ended early")
+    expect(page.locator(".row-name")).to_have_text(["early"])
+    page.get_by_label("Filter sessions").fill("zebra")
+    expect(page.locator(".row-name")).to_have_text(["fine"])
+    expect(page.locator(".row-topic")).to_have_text(re.compile("…$"))

@@ -4,13 +4,18 @@ from playwright.sync_api import expect
 
 from tests.gateway.console.driver import assert_accessible, wait
 
-ALERT = "The agent runtime has stopped. Your saved data is safe."
+ALERT = "The agent runtime has stopped, but your saved data is safe; to run agents again, "
 # Runs before the page's own scripts, and notes what is there when the shell first is.
 WATCH_FIRST_PAINT = """
 new MutationObserver(() => {
   if (!document.querySelector("nav")) return;
   window.alertsAtFirst ??= document.querySelectorAll("[role=alert]").length;
 }).observe(document, { childList: true, subtree: true });
+"""
+BLOCK_STORAGE = """
+for (const area of ["localStorage", "sessionStorage"]) {
+  Object.defineProperty(window, area, { get() { throw new DOMException("", "SecurityError"); } });
+}
 """
 
 
@@ -62,6 +67,7 @@ def test_the_alert_stands_on_every_route_until_a_restart_succeeds(console):
     expect(alert).to_have_count(0)
     assert console.act("system.status")["boot_id"] != boot_id
     assert page.evaluate("window.samePage")
+    expect(page.get_by_role("main")).to_be_focused()
     send.click()
     expect(transcript.locator(".message")).to_have_text(["saved words", "half-typed"])
 
@@ -103,7 +109,8 @@ def test_a_silent_connection_is_noticed_and_an_alert_without_restart_gives_guida
     expect(page.get_by_role("status")).to_be_empty()
 
     console.daemon.agentctl.kill()
-    expect(page.get_by_role("alert")).to_contain_text("stop it and start it again")
+    advice = "stop kandev-trio (or the program that embeds it) and start it again."
+    expect(page.get_by_role("alert")).to_have_text(ALERT + advice)
     expect(page.get_by_role("alert").get_by_role("button")).to_have_count(0)
 
 
@@ -131,16 +138,36 @@ def test_a_ticket_lets_one_browser_in_and_leaves_no_secret_in_a_url_or_a_cookie(
     expect(second.get_by_role("navigation")).to_be_visible()
 
 
-def test_a_new_daemon_on_the_same_port_asks_for_a_new_link_and_loses_no_draft(console):
+def test_after_stop_and_start_a_tab_signs_in_again_and_is_where_it_was(console):
     console.serve()
     console.expects_refusals = True
     console.session("work")
     page = console.open("work")
     page.get_by_role("textbox", name="Prompt").fill("half-typed")
     wait(console.daemon.stop())
-    console.serve("--port", console.daemon.port)
-    expect(page.get_by_role("status")).to_contain_text("no longer valid. Run kandev-trio open")
+    console.serve()
+    advice = f"no longer valid. Run kandev-trio --home {console.world.home} open"
+    expect(page.get_by_role("status")).to_contain_text(advice)
 
     page.context.new_page().goto(console.act("console.open")["url"])
     expect(page.get_by_role("status")).to_be_empty()
     expect(page.get_by_role("textbox", name="Prompt")).to_have_value("half-typed")
+
+    wait(console.daemon.stop())
+    console.serve()
+    expect(page.get_by_role("status")).to_contain_text(advice)
+    page.reload()
+    page.goto(console.act("console.open")["url"])
+    expect(page.get_by_role("heading", level=1)).to_have_text("work")
+    expect(page.get_by_role("textbox", name="Prompt")).to_have_value("half-typed")
+
+
+def test_the_console_works_with_storage_blocked(console):
+    console.serve()
+    page = console.new_page()
+    page.add_init_script(BLOCK_STORAGE)
+    page.goto(console.act("console.open")["url"])
+    page.get_by_label("Prompt").fill("/say hello")
+    page.get_by_label("Folder").fill(str(console.world.work))
+    page.get_by_role("button", name="Start session").click()
+    expect(page.locator(".message")).to_have_text("hello")

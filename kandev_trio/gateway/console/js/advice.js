@@ -26,9 +26,9 @@ const HINTS = {
 const quoted = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
 
 /** A command of ours that is ready to paste, for the home of this daemon. */
-export function command(verb, ...words) {
+export function command(...words) {
   const home = daemon.home ? ["--home", daemon.home] : [];
-  return h("code", {}, ["kandev-trio", verb, ...home, ...words].map(quoted).join(" "));
+  return h("code", {}, ["kandev-trio", ...home, ...words].map(quoted).join(" "));
 }
 
 /** How to resume after this error, which may be null: "same", "fresh", or null if it would fail again. */

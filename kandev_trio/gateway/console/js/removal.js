@@ -9,7 +9,7 @@ const HEADINGS = {
   turn: (size) => count(size, "open turn"),
   file: (size) => count(size, "unsaved file"),
   commit: (size) => count(size, "unmerged commit"),
-  submodule: (size) => `Work in ${count(size, "submodule")}`,
+  submodule: (size) => count(size, "unpushed submodule commit"),
 };
 
 export function removal(sessionId, problem) {
@@ -62,7 +62,7 @@ export function removal(sessionId, problem) {
 
 function lossList([kind, losses]) {
   return [
-    h("h3", {}, HEADINGS[kind]?.(losses.length) ?? "Perhaps more"),
+    h("h3", {}, HEADINGS[kind]?.(losses.length) ?? "Any work that git cannot tell of"),
     h("ul", {}, losses.map(({ name, detail }) => h("li", {}, visible(name), " ", h("span", {}, visible(detail ?? ""))))),
   ];
 }
