@@ -68,7 +68,7 @@ def test_a_button_that_has_just_appeared_or_moved_takes_no_click(console):
     click_at(page, allow)
 
     page.clock.resume()
-    page.get_by_role("button", name="Deny", exact=True).click()
+    page.get_by_role("button", name="Deny").click()
     expect(page.locator(".message")).to_have_text(["permission: allow", "permission: reject"])
 
 
@@ -101,7 +101,6 @@ def test_unsent_prompts_are_named_and_double_clicks_act_once(console):
     expect(page.locator(".message")).to_have_text("begun")
     queued.get_by_role("button", name="Withdraw").last.dblclick(delay=100)
     expect(queued.locator(".bubble")).to_have_text(["/say one", "/say two"])
-    expect(box).to_be_focused()
 
     console.act("system.restart")
     expect(page.locator(".banner.stopped li")).to_have_text(["/say one", "/say two"])

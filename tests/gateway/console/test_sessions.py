@@ -17,7 +17,7 @@ def ask(**call):
 def test_an_empty_console_says_how_to_begin_and_starts_a_session_by_keyboard(console):
     console.serve()
     page = console.open()
-    expect(page.get_by_role("main")).to_contain_text("kandev-trio run")
+    expect(page.get_by_role("main")).to_contain_text(f"--home {console.world.home} run")
     expect(page.get_by_label("Agent")).to_have_value("scripted")
     assert_accessible(page)
 
@@ -126,6 +126,7 @@ def test_prompts_wait_for_a_slot_queue_up_to_a_limit_and_can_be_withdrawn_or_can
 
     page.goto(f"{console.daemon.url}/#/sessions/work")
     expect(page.locator(".pill")).to_have_text("Waiting")
+    expect(queued.get_by_role("button", name="Withdraw")).to_have_count(1)
     console.act("session.cancel", session_id="first")
     expect(page.locator(".message")).to_have_text("begun")
     for text in ("second", "third"):
@@ -136,6 +137,7 @@ def test_prompts_wait_for_a_slot_queue_up_to_a_limit_and_can_be_withdrawn_or_can
 
     queued.first.get_by_role("button", name="Withdraw").click()
     expect(queued.locator(".bubble")).to_have_text(["third"])
+    expect(prompt).to_be_focused()
     assert console.act("session.get", session_id="work")["state"] == "running"
     page.get_by_role("button", name="Cancel").click()
     expect(page.locator(".pill")).to_have_text("Idle")

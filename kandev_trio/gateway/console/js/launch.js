@@ -8,7 +8,7 @@ const KEY = "launch";
 
 /** Return the session. If the prompt is refused, no session is left, and the draft is untouched. */
 export async function launch(settings, draft) {
-  const session = await create(settings);
+  const session = await create(settings, draft);
   daemon.remember(session);
   try {
     if (draft.text.trim()) await draft.send(session.id);
@@ -22,9 +22,11 @@ export async function launch(settings, draft) {
 }
 
 /** The name is chosen here and kept, so a repeat after a lost answer finds what the first try made. */
-async function create(settings) {
+async function create(settings, draft) {
   const earlier = JSON.parse(tabStore.get(KEY));
-  const isRepeat = JSON.stringify(earlier?.settings) === JSON.stringify(settings);
+  // Once that session has had its prompt, another prompt asks for another session.
+  const isRepeat = JSON.stringify(earlier?.settings) === JSON.stringify(settings) &&
+    (draft.unanswered || !daemon.find(earlier.name)?.last_turn);
   const name = isRepeat ? earlier.name : settings.name || freeName(settings.agent);
   if (!daemon.find(name)) tabStore.set(KEY, JSON.stringify({ settings, name }));
   try {

@@ -21,7 +21,7 @@ export function upcoming(act, onFocusLost) {
     const hadFocus = element.contains(document.activeElement);
 
     show(element, [prompts.map(([id, turn]) => [id, turn.prompt.length]), next, doing, empty, daemon.online], () => {
-      const bubble = ([id, turn]) => id === next
+      const bubble = ([id, turn]) => id === next && !session.waiting
         ? h("div.prompt", {}, promptBubble(turn))
         : h("div.prompt.queued", {}, promptBubble(turn, "Queued",
           guarded(".text", "Withdraw", () => act("turn.withdraw", { turn_id: id }), { disabled: !daemon.online })));
