@@ -1,16 +1,10 @@
 """The console approves, cancels, sends and deletes only what the person meant."""
 
-import json
 from pathlib import Path
 
 from playwright.sync_api import expect
 
 from tests.gateway.console.driver import NARROW, SIDEWAYS, assert_accessible, git, wait
-
-
-def request_for(command):
-    """The scripted agent's step that asks for a permission."""
-    return f"/ask {json.dumps({'kind': 'execute', 'rawInput': {'command': command}})}"
 
 
 def stop_the_clock(page):
@@ -74,7 +68,7 @@ def test_a_button_that_has_just_appeared_or_moved_takes_no_click(console):
 
 def test_on_a_phone_the_end_of_a_command_stands_beside_its_buttons(console):
     console.serve()
-    console.session("work", request_for("echo harmless && " * 60 + "rm -rf build"))
+    console.session("work", f"/ask {'echo harmless && ' * 60}rm -rf build\n" * 2)
     page = console.open("work", viewport=NARROW)
     allow, body = (
         page.get_by_role("button", name="Allow", exact=True),
@@ -88,6 +82,9 @@ def test_on_a_phone_the_end_of_a_command_stands_beside_its_buttons(console):
         expect(page.get_by_role("textbox", name="Prompt")).to_be_in_viewport(ratio=1)
     allow.click()
     expect(page.locator(".message")).to_have_text("permission: allow")
+    expect(page.get_by_role("heading", name="The agent asks")).to_be_in_viewport()
+    allow.click()
+    expect(page.locator(".pill")).to_have_text("Idle")
     expect(page.get_by_role("navigation")).to_be_hidden()
     assert page.get_by_label("Transcript").bounding_box()["height"] > SIDEWAYS["height"] * 0.6
 

@@ -31,12 +31,15 @@ export function permissionCards(act, onAnswered) {
 
   function update(session) {
     const hadFocus = element.contains(document.activeElement);
+    const first = element.firstChild;
     cards = new Map(session.pending_permissions.map((request) =>
       [request.permission_id, cards.get(request.permission_id) ?? card(request, session)]));
     arrange(element, [...cards.values()]);
+    // The next request is read from its start, wherever the last one was scrolled to.
+    if (element.firstChild !== first) element.parentElement.scrollTop = 0;
     for (const each of element.querySelectorAll("button")) each.disabled = !daemon.canRunAgents;
     if (!hadFocus || element.contains(document.activeElement)) return;
-    if (cards.size) element.querySelector(".request-body").focus();
+    if (cards.size) element.querySelector(".request-body").focus({ preventScroll: true });
     else onAnswered();
   }
 
