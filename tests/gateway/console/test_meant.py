@@ -225,3 +225,19 @@ def test_removal_lists_all_that_goes_and_takes_nothing_more(console):
     assert not tree.exists()
     page.goto(f"{console.daemon.url}/#/sessions/work")
     expect(page.get_by_role("heading", level=1)).to_have_text("No such session")
+
+
+def test_open_details_follow_the_work(console):
+    console.serve()
+    console.make_repository()
+    console.session("work", worktree=True)
+    tree = Path(console.info("work")["cwd"])
+    page = console.open("work")
+    page.get_by_role("button", name="Details").click()
+    dialog = page.get_by_role("dialog")
+    expect(dialog).to_contain_text("kandev-trio/work")
+
+    (tree / "new.txt").write_text("work")
+    console.act("session.prompt", session_id="work", prompt="/say done")
+    expect(dialog.locator(".files li")).to_have_text(["new.txt"])
+    expect(dialog.locator(".turns li")).to_contain_text(["Completed"])
