@@ -59,7 +59,7 @@ def photograph(console, folder):
     shoot("details", "1 turn")
     console.act("system.restart")
     visit("sessions/postgres-17")
-    shoot("stopped", "Nothing is lost")
+    shoot("stopped", "Resuming sends")
     page = console.open("release-notes", through=tunnel)
     console.daemon.agentctl.kill()
     shoot("outage", "runtime has stopped")
