@@ -34,7 +34,7 @@ from kandev_trio.backend.notifier import Notifier
 from kandev_trio.backend.runtime.availability import Availability
 from kandev_trio.backend.runtime.execution import Executions
 from kandev_trio.backend.runtime.local import LocalRuntime
-from kandev_trio.backend.sessions import recovery
+from kandev_trio.backend.sessions import folders, recovery
 from kandev_trio.backend.sessions.registry import Sessions
 from kandev_trio.backend.sessions.runner import Runner
 from kandev_trio.backend.sessions.session import Session
@@ -75,6 +75,7 @@ class Boot:
         self._executions = Executions(self._runtime, shutdown, config.start_timeout)
         self._notifier = Notifier(config.notify_command, home, shutdown)
         self._reclaimer = Reclaimer(store)
+        self._worktrees = Worktrees(home)
         self._sessions = Sessions(
             store, config, shutdown, self.jobs, self._notifier, self._make_runner
         )
@@ -121,6 +122,7 @@ class Boot:
         """We hold the lock, so whatever bears this home's tag belongs to a boot that died."""
         await sweep(self._home.tag)
         recovery.close_what_was_left_open(self._sessions, self._store)
+        recovery.follow_the_home(self._sessions, self._store, self._home)
         with self.shutdown.until(AT_ONCE):
             await self._store.caught_up()
 
@@ -154,8 +156,15 @@ class Boot:
 
     def _make_runner(self, session: Session) -> Runner:
         idle_timeout = self._config.idle_agent_timeout
+        prepare = partial(folders.prepare_worktree, self._worktrees, self._environments)
         return Runner(
-            session, self._executions, self._launch, self._store, self.shutdown, idle_timeout
+            session,
+            self._executions,
+            self._launch,
+            prepare,
+            self._store,
+            self.shutdown,
+            idle_timeout,
         )
 
     def _launch(self, session: SessionRecord) -> tuple[Agent, Mapping[str, str] | None]:
@@ -177,7 +186,7 @@ class Boot:
     def _action_table(self) -> dict[type, Action]:
         """Each action is given the parts that it uses, and no others."""
         sessions, agents, envs, jobs = self._sessions, self._agents, self._environments, self.jobs
-        worktrees = Worktrees(self._home)
+        worktrees = self._worktrees
         removal = Removal(sessions, worktrees, envs, self._reclaimer, jobs)
         turns = TurnActions(sessions, self._store, self.availability, envs)
         return {
@@ -187,7 +196,9 @@ class Boot:
             r.UpdateSession: partial(settings.update_session, sessions, envs, self._store),
             r.GetSession: partial(settings.get_session, sessions),
             r.ListSessions: partial(settings.list_sessions, sessions),
-            r.ReportSession: partial(report.report_session, sessions, worktrees, self.availability),
+            r.ReportSession: partial(
+                report.report_session, sessions, worktrees, envs, self.availability
+            ),
             r.SendPrompt: turns.prompt,
             r.ResumeSession: turns.resume,
             r.CancelTurns: turns.cancel,

@@ -22,6 +22,14 @@ class Worktree:
     """The folder, somewhere in `repository`, that the session was asked for in."""
     base: str
     """The commit that the branch began at."""
+    git_dir: str | None = None
+    """The git folder that all the repository's checkouts share. It outlives `repository`."""
+    former_paths: tuple[str, ...] = ()
+    """Where it was before its home was moved. Git may still know it by one of these."""
+    copied_from: str | None = None
+    """In a copy of a home: the original's branch, from which `branch` starts."""
+    warnings: tuple[str, ...] = ()
+    """What went wrong in checking it out, until a turn has told the person."""
 
 
 @value

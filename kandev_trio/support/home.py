@@ -59,6 +59,7 @@ class Home:
             raise InvalidRequest(f"cannot use {path} as the home: {error}") from None
         self.database = self.path / "state.db"
         self.config_file = self.path / "config.toml"
+        self.worktrees = self.path / "worktrees"
         self.log_file = self.path / "daemon.log"
         self._address_file = self.path / "daemon.json"
         self._lock_file = self.path / "lock"

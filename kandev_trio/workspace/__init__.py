@@ -1,4 +1,8 @@
 """All that touches a session's folder: git and path checks.
 
+`worktrees` is the way in. Below it, `checkout` makes a worktree whole, `work` reads what is in it,
+`links` knows the files that tie it to its repository, and `git` runs the commands. `relocation`
+is for a home that has been moved or copied.
+
 It may import `support` and `model`.
 """

@@ -1,128 +1,179 @@
-"""A session's own git worktree and branch, through the git command."""
+"""The sessions' own git worktrees and branches, and who may change them when."""
 
 import os
 import re
 import secrets
-import shutil
+from collections.abc import Collection, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from weakref import WeakValueDictionary
 
+import attrs
 import trio
 
 from kandev_trio.model.errors import InvalidRequest
 from kandev_trio.model.losses import Loss
 from kandev_trio.model.records import Worktree
-from kandev_trio.support.commands import run_command
 from kandev_trio.support.home import Home
+from kandev_trio.workspace import checkout, links, work
+from kandev_trio.workspace.git import Git, GitFailed, on_thread
+from kandev_trio.workspace.links import Links
+from kandev_trio.workspace.work import BRANCH_PREFIX, Summary
 
-_BRANCH_PREFIX = "kandev-trio/"
-# Inherited from a git hook, say, these would point git at another repository.
-_LOCATING_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")
-_GIT_SECONDS = 600
-_TERMINATE_SECONDS = 0.25
+Env = Mapping[str, str] | None
 
 
-class GitFailed(InvalidRequest):
-    pass
+@attrs.frozen
+class Source:
+    """The checkout that a worktree is asked for in."""
+
+    folder: str
+    repository: str
+    git_dir: str
+    head: str
+    branches: frozenset[str]
+
+
+@attrs.frozen
+class Prepared:
+    """What it took to make a worktree ready."""
+
+    was_missing: bool
+    warnings: tuple[str, ...]
 
 
 class Worktrees:
-    def __init__(self, home: Home) -> None:
-        self._folder = home.path / "worktrees"
-        self._tag = f"{home.tag}/git"
-        self.lock = trio.Lock()
-        """Held while one is added or removed: git trips over another that is half made."""
+    """Git gets the `env` that a method is given, or our own if that is None.
 
-    async def plan(self, cwd: str, session_name: str) -> tuple[Worktree, str]:
-        """The worktree to make for a session in `cwd`, and that folder's counterpart in it."""
+    There is no lock for the whole home. A worktree is locked while it is filled or removed, and a
+    repository only while one is registered in it: git trips over another that is half made.
+    """
+
+    def __init__(self, home: Home) -> None:
+        self._folder = home.worktrees
+        self._tag = f"{home.tag}/git"
+        self._locks: WeakValueDictionary[Path, trio.Lock] = WeakValueDictionary()
+        self._preparing: dict[str, trio.CancelScope] = {}
+
+    async def survey(self, cwd: str, env: Env) -> Source:
+        """Raises InvalidRequest if no worktree can be made from `cwd`."""
+        git = Git(self._tag, env)
         try:
-            repository = await self._git(cwd, "rev-parse", "--show-toplevel")
+            repository = await git.text(cwd, "rev-parse", "--show-toplevel")
         except GitFailed as error:
             raise InvalidRequest(f"a worktree needs a git repository at {cwd}: {error}") from None
         try:
-            base = await self._git(cwd, "rev-parse", "--verify", "HEAD^{commit}")
+            head = await git.text(cwd, "rev-parse", "--verify", "HEAD^{commit}")
         except GitFailed:
             raise InvalidRequest(f"{repository} has no commit yet; a worktree needs one") from None
-        leaf = re.sub(r"[^\w-]+", "-", session_name).strip("-")[:48] or "session"
-        taken = await self._git(cwd, "branch", "--list", _BRANCH_PREFIX + leaf)
-        if taken or os.path.lexists(self._folder / leaf):
+        git_dir = Path(repository, await git.text(repository, "rev-parse", "--git-common-dir"))
+        listing = ("for-each-ref", "--format=%(refname:lstrip=2)", f"refs/heads/{BRANCH_PREFIX}")
+        branches = frozenset(await git.lines(cwd, *listing))
+        return Source(cwd, repository, os.path.realpath(git_dir), head, branches)
+
+    def plan(self, source: Source, name: str, taken: Collection[str]) -> tuple[Worktree, str]:
+        """A worktree at none of the paths `taken`, and the source folder's counterpart in it."""
+        leaf = re.sub(r"[^\w-]+", "-", name).strip("-")[:48] or "session"
+        path = str(self._folder / leaf)
+        if BRANCH_PREFIX + leaf in source.branches or path in taken or os.path.lexists(path):
             leaf += f"-{secrets.token_hex(3)}"
         worktree = Worktree(
             path=str(self._folder / leaf),
-            branch=_BRANCH_PREFIX + leaf,
-            repository=repository,
-            origin=cwd,
-            base=base,
+            branch=BRANCH_PREFIX + leaf,
+            repository=source.repository,
+            origin=source.folder,
+            base=source.head,
+            git_dir=source.git_dir,
         )
-        inside = await self._git(cwd, "rev-parse", "--show-prefix")
+        inside = os.path.relpath(source.folder, source.repository)
+        if os.pardir in Path(inside).parts:
+            raise InvalidRequest(f"{source.folder} is outside its checkout, {source.repository}")
         return worktree, str(self._folder / leaf / inside)
 
-    async def add(self, worktree: Worktree, cwd: str) -> None:
-        branch, path, base = worktree.branch, worktree.path, worktree.base
-        await self._git(worktree.repository, "worktree", "add", "-q", "-b", branch, path, base)
-        try:
-            Path(cwd).mkdir(parents=True, exist_ok=True)  # It may hold no tracked file.
-        except OSError as error:
-            raise InvalidRequest(
-                f"{worktree.origin} is no folder at HEAD: {error.strerror}"
-            ) from None
+    async def prepare(self, worktree: Worktree, cwd: str, env: Env) -> Prepared:
+        """Make it ready for an agent in `cwd`, whatever is left of it. Raises InvalidRequest."""
+        async with self._lock(Path(worktree.path)):
+            with trio.CancelScope() as self._preparing[worktree.path]:
+                try:
+                    return await self._prepare(Git(self._tag, env), worktree, Path(cwd))
+                finally:
+                    del self._preparing[worktree.path]
+        raise InvalidRequest("the session was removed while its worktree was being made")
 
-    async def remove(self, worktree: Worktree) -> None:
-        """Remove whatever is left of it, saved or not."""
-        repository = worktree.repository
-        with suppress(GitFailed):
-            await self._git(repository, "worktree", "remove", "--force", "--force", worktree.path)
-        if os.path.lexists(worktree.path):  # Its repository has gone, or disowns it.
-            try:
-                await trio.to_thread.run_sync(shutil.rmtree, worktree.path, abandon_on_cancel=True)
-            except OSError as error:
-                raise InvalidRequest(f"cannot remove {worktree.path}: {error}") from None
-        with suppress(GitFailed):  # Deleted already, or checked out elsewhere and so still wanted.
-            await self._git(repository, "branch", "-D", worktree.branch)
+    async def interrupt(self, worktree: Worktree) -> None:
+        """End a `prepare` that is under way, and return when its hook has gone."""
+        if scope := self._preparing.get(worktree.path):
+            scope.cancel()
+            async with self._lock(Path(worktree.path)):
+                pass
 
-    async def losses(self, worktree: Worktree) -> tuple[Loss, ...]:
+    async def losses(self, worktree: Worktree, env: Env) -> tuple[Loss, ...]:
         """The work that exists only in this worktree or on its branch."""
-        path, tips, found = worktree.path, [f"refs/heads/{worktree.branch}"], []
+        git, lost = Git(self._tag, env), list[Loss]()
         try:
-            if os.path.lexists(path):
-                tips.append(await self._git(path, "rev-parse", "HEAD"))
-                status = ("status", "--porcelain", "-z", "-uall", "--no-renames")
-                listed = await self._git(path, *status, "--ignore-submodules=none")
-                for entry in filter(None, listed.split("\0")):
-                    detail = "new" if entry[0] in "?A" else "changed"
-                    found.append(Loss(kind="file", name=entry[3:], detail=detail))
-                unpushed = 'git log --format="%h $displaypath" HEAD --branches --not --remotes'
-                each = ("submodule", "--quiet", "foreach", "--recursive")
-                for line in (await self._git(path, *each, unpushed)).splitlines():
-                    found.append(Loss(kind="submodule", name=line, detail="not pushed"))
-            others = (worktree.base, f"--exclude={_BRANCH_PREFIX}*", "--branches")
-            log = ("log", "--format=%H %s", "--ignore-missing", *tips, "--not", *others, "--")
-            for line in (await self._git(worktree.repository, *log)).splitlines():
-                found.append(Loss(kind="commit", name=line[:12], detail=line.partition(" ")[2]))
+            found = await on_thread(links.read, worktree)
+            if found.has_folder:
+                found = await self._attach(git, worktree, found)
+            await work.losses(git, worktree, found, lost)
         except GitFailed as error:
-            found.append(Loss(kind="unknown", name=path, detail=str(error)))
-        return tuple(found)
+            lost.append(Loss(kind="unknown", name=worktree.path, detail=str(error)))
+        return tuple(lost)
 
-    async def changed_files(self, worktree: Worktree) -> list[str]:
-        """What differs from the commit that it began at, whether committed or not."""
-        path = worktree.path
-        tracked = await self._git(path, "diff", "--name-only", "--no-renames", "-z", worktree.base)
-        new = await self._git(path, "ls-files", "--others", "--exclude-standard", "-z")
-        return sorted(set(filter(None, (tracked + new).split("\0"))))
+    async def summarize(self, worktree: Worktree, env: Env) -> Summary:
+        """Raises GitFailed, for one if the folder is gone."""
+        git, found = Git(self._tag, env), await on_thread(links.read, worktree)
+        if not found.has_folder or found.is_unfinished:
+            raise GitFailed(f"{worktree.path} is not checked out")
+        await self._attach(git, worktree, found)
+        return await work.summarize(git, worktree)
 
-    async def _git(self, folder: str, *arguments: str) -> str:
-        env = {name: text for name, text in os.environ.items() if name not in _LOCATING_VARIABLES}
+    async def checkout_to_merge_in(self, worktree: Worktree, env: Env) -> str:
+        """The checkout that it was made from, or the repository's main one if that is gone."""
+        if await on_thread(Path(worktree.repository, ".git").exists):
+            return worktree.repository
+        listed = await Git(self._tag, env).lines(worktree.path, "worktree", "list", "--porcelain")
+        return listed[0].removeprefix("worktree ")
+
+    async def remove(self, worktree: Worktree, env: Env) -> None:
+        """Remove whatever is left of it, saved or not."""
+        async with self._lock(Path(worktree.path)):
+            found = await on_thread(links.read, worktree)
+            await on_thread(links.delete, Path(worktree.path))
+            async with self._lock(found.repository):
+                if found.admin:
+                    await on_thread(links.delete, found.admin)
+                with suppress(GitFailed):  # Gone already, or checked out and so still wanted.
+                    delete = ("branch", "-D", worktree.branch)
+                    await Git(self._tag, env).text(found.repository, *delete)
+
+    async def _prepare(self, git: Git, worktree: Worktree, cwd: Path) -> Prepared:
+        before = await on_thread(links.read, worktree)
+        warnings = []
         try:
-            git = await run_command(
-                ["git", "--no-optional-locks", "-C", folder, *arguments],
-                tag=f"{self._tag}/{secrets.token_hex(4)}",
-                env=env,
-                seconds=_GIT_SECONDS,
-                patience=_TERMINATE_SECONDS,
-            )
-        except OSError as error:
-            raise GitFailed(f"cannot run git: {error.strerror}") from None
-        if git.status != 0:
-            problem = git.stderr.decode(errors="replace").strip()[-1000:]
-            raise GitFailed(f"git says: {problem or 'it failed or took too long'}")
-        return git.stdout.decode(errors="replace").removesuffix("\n")
+            found = await self._attach(git, worktree, before)
+        except GitFailed as error:
+            if before.named or not before.has_folder:
+                raise
+            # Its repository has gone. The files are there, and git can harm no other worktree.
+            found, warnings = before, [f"git cannot be used in the worktree; {error}"]
+        if found.admin and found.is_unfinished:
+            warnings = await checkout.fill(git, worktree, found.admin)
+        was_missing = not (before.has_folder and await on_thread(cwd.is_dir))
+        try:
+            await on_thread(partial(cwd.mkdir, parents=True, exist_ok=True))  # It may be untracked.
+        except GitFailed as error:
+            raise InvalidRequest(f"{worktree.origin} is no folder at HEAD: {error}") from None
+        return Prepared(was_missing, tuple(warnings))
+
+    async def _attach(self, git: Git, worktree: Worktree, found: Links) -> Links:
+        if found.is_attached:
+            return found
+        async with self._lock(found.repository):
+            found = await on_thread(links.read, worktree)  # Another task may have been first.
+            if not found.is_attached:
+                await checkout.attach(git, worktree, found)
+            return await on_thread(links.read, worktree)
+
+    def _lock(self, path: Path) -> trio.Lock:
+        return self._locks.setdefault(path, trio.Lock())

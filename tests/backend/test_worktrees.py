@@ -49,9 +49,12 @@ async def test_a_worktree_that_cannot_be_made_is_explained_and_leaves_nothing(wo
         git(world.work, "init", "-q", "-b", "main")
         await refused("no commit yet")
         make_repository(world.work)
-        hook = world.work / ".git/hooks/post-checkout"
-        hook.write_text("#!/bin/sh\nsleep 600 &\necho not today >&2; exit 1")
-        hook.chmod(0o755)
+        (world.work / ".gitattributes").write_text("a.bin filter=big")
+        (world.work / "a.bin").write_text("data")
+        git(world.work, "add", ".")
+        git(world.work, "commit", "-m", "Add a big file")
+        git(world.work, "config", "filter.big.smudge", "echo not today >&2; false")
+        git(world.work, "config", "filter.big.required", "true")
         await refused("not today")
         assert await supervisor.sessions() == []
     assert (branches(world.work), list((world.home / "worktrees").iterdir())) == (["main"], [])

@@ -1,14 +1,22 @@
-"""Creates a session, with its worktree if it is to have one. A refusal leaves nothing behind."""
+"""Creates a session, with its worktree if it is to have one. A refusal leaves nothing behind.
+
+The session is stored before git makes anything. So whatever a crash leaves has an owner, whose next
+turn finishes the checkout, and no clean-up has to guess what it may delete.
+"""
 
 import re
 import secrets
 from functools import partial
 from pathlib import Path
 
+import trio
+
 from kandev_trio.backend.agents import Agents
 from kandev_trio.backend.environments import Environments
 from kandev_trio.backend.jobs import Jobs
+from kandev_trio.backend.sessions.folders import prepare_worktree
 from kandev_trio.backend.sessions.registry import Sessions
+from kandev_trio.backend.sessions.session import Session
 from kandev_trio.model import limits
 from kandev_trio.model.errors import InvalidRequest
 from kandev_trio.model.events import now
@@ -16,6 +24,7 @@ from kandev_trio.model.info import SessionInfo
 from kandev_trio.model.mcp import parse_mcp_servers
 from kandev_trio.model.records import SessionRecord
 from kandev_trio.model.requests import CreateSession
+from kandev_trio.model.session import folder, transitions
 from kandev_trio.model.values import evolve
 from kandev_trio.workspace.paths import existing_folder
 from kandev_trio.workspace.worktrees import Worktrees
@@ -37,31 +46,61 @@ class Creation:
         self._worktrees = worktrees
         self._environments = environments
         self._jobs = jobs
+        self._planning = trio.Lock()
+        """Held from choosing a worktree's path until that is stored. No git runs meanwhile."""
 
     async def create(self, request: CreateSession) -> SessionInfo:
-        add = self._add_with_worktree if request.worktree else self._add_in_place
-        return await self._jobs.run_to_completion(partial(add, request))
+        if not request.worktree:
+            return await self._jobs.run_to_completion(partial(self._add_in_place, request))
+        wanted = trio.CancelScope()
+        try:
+            add = partial(self._add_with_worktree, request, wanted)
+            return await self._jobs.run_to_completion(add)
+        finally:
+            wanted.cancel()  # If the client has given up, so does the checkout.
 
     async def _add_in_place(self, request: CreateSession) -> SessionInfo:
-        return await self._add(await self._new_record(request), request)
+        return (await self._add(await self._new_record(request), request)).info
 
-    async def _add_with_worktree(self, request: CreateSession) -> SessionInfo:
-        worktrees = self._worktrees
-        async with worktrees.lock:
-            record = await self._new_record(request)
-            worktree, cwd = await worktrees.plan(record.cwd, record.name)
-            try:
-                await worktrees.add(worktree, cwd)
-                return await self._add(evolve(record, worktree=worktree, cwd=cwd), request)
-            except BaseException:
-                with self._jobs.cleaning_up():
-                    await worktrees.remove(worktree)
-                raise
+    async def _add_with_worktree(
+        self, request: CreateSession, wanted: trio.CancelScope
+    ) -> SessionInfo:
+        record = await self._new_record(request)
+        source = await self._worktrees.survey(record.cwd, request.env)
+        async with self._planning:
+            taken = self._sessions.worktree_paths()
+            worktree, cwd = self._worktrees.plan(source, record.name, taken)
+            session = await self._add(evolve(record, worktree=worktree, cwd=cwd), request)
+        try:
+            with wanted:
+                await prepare_worktree(self._worktrees, self._environments, session, is_new=True)
+                return session.info
+            raise InvalidRequest("the client gave up while the worktree was being made")
+        except BaseException:
+            with self._jobs.cleaning_up():
+                await self._take_back(session)
+            raise
 
-    async def _add(self, record: SessionRecord, request: CreateSession) -> SessionInfo:
+    async def _take_back(self, session: Session) -> None:
+        """Remove a session that was never handed out. It stays if somebody has worked in it."""
+        worktree, env = session.state.record.worktree, self._environments.of(session.id)
+        if not (worktree and session.apply(folder.abandon_creation)):
+            return
+        try:
+            if await self._worktrees.losses(worktree, env) or self._sessions.guests_of(session):
+                session.apply(transitions.abandon_removal)
+                return
+            await self._worktrees.remove(worktree, env)
+            await self._sessions.remove(session)
+        except BaseException:
+            session.apply(transitions.abandon_removal)
+            raise
+        self._environments.forget(session.id)
+
+    async def _add(self, record: SessionRecord, request: CreateSession) -> Session:
         session = await self._sessions.add(record)
         self._environments.keep(session, request.env)
-        return session.info
+        return session
 
     async def _new_record(self, request: CreateSession) -> SessionRecord:
         if request.command is None:

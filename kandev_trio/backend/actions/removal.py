@@ -1,8 +1,6 @@
 """Removes a session, its events and its worktree; and of its work, only what was given up."""
 
-import os
 from functools import partial
-from pathlib import Path
 
 from kandev_trio.backend.environments import Environments
 from kandev_trio.backend.jobs import Jobs
@@ -63,12 +61,11 @@ class Removal:
         turns = losses.of_turns(session.state.queue)
         await session.change(transitions.stop_for_removal)
         await session.changes.until(lambda: not (session.state.queue or session.state.agent))
-        work = await self._given_up(
-            session, request
-        )  # Again: the agent may have written as it went.
-        if worktree := session.state.record.worktree:
-            async with self._worktrees.lock:
-                await self._worktrees.remove(worktree)
+        if not (worktree := session.state.record.worktree):
+            return turns
+        await self._worktrees.interrupt(worktree)
+        work = await self._given_up(session, request)  # The agent may have written as it went.
+        await self._worktrees.remove(worktree, self._environments.of(session.id))
         return turns + work
 
     async def _given_up(self, session: Session, request: RemoveSession) -> tuple[Loss, ...]:
@@ -83,12 +80,6 @@ class Removal:
         work: tuple[Loss, ...] = ()
         refusal = None
         if worktree := session.state.record.worktree:
-            work = await self._worktrees.losses(worktree)
-            folder = os.path.realpath(worktree.path)
-            others = [
-                other.state.record.name
-                for other in self._sessions.every()
-                if other is not session and Path(other.state.record.cwd).is_relative_to(folder)
-            ]
-            refusal = losses.occupied(worktree.path, others)
+            work = await self._worktrees.losses(worktree, self._environments.of(session.id))
+            refusal = losses.occupied(worktree.path, self._sessions.guests_of(session))
         return Losses(losses=losses.of_turns(session.state.queue) + work, refusal=refusal)

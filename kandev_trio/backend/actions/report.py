@@ -7,6 +7,7 @@ from pathlib import Path
 import orjson
 import trio
 
+from kandev_trio.backend.environments import Environments
 from kandev_trio.backend.runtime.availability import Availability
 from kandev_trio.backend.sessions.registry import Sessions
 from kandev_trio.backend.storage.journal import Journal
@@ -15,14 +16,20 @@ from kandev_trio.model.events import MessageChunk, ToolUpdated, TurnStarted
 from kandev_trio.model.payloads import EditPayload
 from kandev_trio.model.records import Worktree
 from kandev_trio.model.requests import Report, ReportSession
-from kandev_trio.model.values import Json
-from kandev_trio.workspace.worktrees import GitFailed, Worktrees
+from kandev_trio.model.values import Json, evolve
+from kandev_trio.workspace.git import GitFailed
+from kandev_trio.workspace.work import Summary
+from kandev_trio.workspace.worktrees import Env, Worktrees
 
 _TURNS_LISTED = 50
 
 
 async def report_session(
-    sessions: Sessions, worktrees: Worktrees, availability: Availability, request: ReportSession
+    sessions: Sessions,
+    worktrees: Worktrees,
+    environments: Environments,
+    availability: Availability,
+    request: ReportSession,
 ) -> Report:
     session = sessions.find(request.session_id)
     record, repository = session.committed.record, session.repository
@@ -32,12 +39,14 @@ async def report_session(
     files = sorted(
         {str(path.relative_to(cwd) if path.is_relative_to(cwd) else path) for path in digest.edited}
     )
-    step, git_command = "prompt", ""
-    if record.worktree:
+    step, git_command, branch = "prompt", "", None
+    if worktree := record.worktree:
+        env = environments.of(session.id)
         with suppress(GitFailed):  # Removed by hand, say. The journal's account still stands.
-            files = await worktrees.changed_files(record.worktree)
-            step, git_command = await _git_step(worktrees, record.worktree)
-    info = session.info
+            work = await worktrees.summarize(worktree, env)
+            files, branch = list(work.files), work.branch
+            step, git_command = await _git_step(worktrees, worktree, work, env)
+    info = evolve(session.info, branch=branch) if branch else session.info
     if urgent := advice.urgent_step(info):
         step = urgent if availability.runtime.available else "restart"
     return Report(
@@ -51,12 +60,14 @@ async def report_session(
     )
 
 
-async def _git_step(worktrees: Worktrees, worktree: Worktree) -> tuple[str, str]:
-    kinds = {loss.kind for loss in await worktrees.losses(worktree)}
-    if "file" in kinds:
+async def _git_step(
+    worktrees: Worktrees, worktree: Worktree, work: Summary, env: Env
+) -> tuple[str, str]:
+    if work.has_unsaved_files:
         return "commit", shlex.join(["git", "-C", worktree.path, "status"])
-    if "commit" in kinds:
-        return "merge", shlex.join(["git", "-C", worktree.repository, "merge", worktree.branch])
+    if work.to_merge:
+        checkout = await worktrees.checkout_to_merge_in(worktree, env)
+        return "merge", shlex.join(["git", "-C", checkout, "merge", work.to_merge])
     return "prompt", ""
 
 

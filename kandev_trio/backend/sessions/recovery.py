@@ -9,7 +9,9 @@ from kandev_trio.backend.storage.store import Store
 from kandev_trio.model import resuming
 from kandev_trio.model.errors import Unavailable
 from kandev_trio.model.records import PromptRecord
-from kandev_trio.model.session import transitions
+from kandev_trio.model.session import folder, transitions
+from kandev_trio.support.home import Home
+from kandev_trio.workspace import relocation
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +28,16 @@ def prompts_to_resume(session: Session, crashes: int = 0) -> list[PromptRecord]:
         resuming.prompt_to_resume(turn, session.repository.prompt_of(turn), 0 if place else crashes)
         for place, turn in enumerate(session.state.interrupted)
     ]
+
+
+def follow_the_home(sessions: Sessions, store: Store, home: Home) -> None:
+    """If the home has been moved or copied, make its sessions work in it, and nowhere else."""
+    if any(relocation.is_stray(path, home) for path in catalog.worktree_paths(store)):
+        every = sessions.every()
+        records = relocation.relocate([session.state.record for session in every], home)
+        for session, record in zip(every, records, strict=True):
+            if record != session.state.record:
+                session.apply(folder.relocated, record)
 
 
 def resume_what_we_interrupted(sessions: Sessions, store: Store) -> None:

@@ -1,9 +1,11 @@
 """All the sessions of one boot: it finds, adds and removes them, and starts their tasks."""
 
 import itertools
+import os
 import secrets
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 from kandev_trio.backend.jobs import Jobs
 from kandev_trio.backend.notifier import Notifier
@@ -17,7 +19,7 @@ from kandev_trio.backend.storage.store import Store
 from kandev_trio.model.config import Config
 from kandev_trio.model.errors import InvalidRequest, NoSuchSession, Unavailable
 from kandev_trio.model.events import Event, now
-from kandev_trio.model.records import SessionRecord
+from kandev_trio.model.records import SessionRecord, Worktree
 from kandev_trio.model.session.state import State
 from kandev_trio.model.session.step import Context
 
@@ -71,6 +73,15 @@ class Sessions:
     def every(self) -> list[Session]:
         return [self.load(entry) for entry in catalog.every(self._store)]
 
+    def worktree_paths(self) -> set[str]:
+        return catalog.worktree_paths(self._store)
+
+    def guests_of(self, owner: Session) -> list[str]:
+        """The names of the other sessions that work in this one's worktree."""
+        worktree = owner.state.record.worktree
+        others = (each.state.record for each in self.every() if each is not owner)
+        return [other.name for other in others if _holds(worktree, other.cwd)] if worktree else []
+
     def load(self, entry: catalog.Entry) -> Session:
         if entry.id not in self.loaded:
             repository = Repository(self._store, entry.key, entry.id)
@@ -83,6 +94,9 @@ class Sessions:
         await self._store.committed()
         self._store.check_room()
         self.check_name_is_free(record.name)
+        for other in self.loaded.values():
+            if other.state.removing and _holds(other.state.record.worktree, record.cwd):
+                raise InvalidRequest(f"{record.cwd} is being removed")
         repository = Repository(self._store, catalog.next_key(self._store), record.id)
         session = Session(State(record=record), self._store, repository, self)
         with self._store.transaction() as transaction:
@@ -169,3 +183,7 @@ class Sessions:
 
     def _name_turn(self) -> tuple[int, str]:
         return next(self._turn_numbers), f"t_{secrets.token_hex(8)}"
+
+
+def _holds(worktree: Worktree | None, cwd: str) -> bool:
+    return worktree is not None and Path(cwd).is_relative_to(os.path.realpath(worktree.path))

@@ -1,7 +1,7 @@
 """A session's task: it runs the turns in order, owns the execution, and observes the shutdown."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 
 import trio
@@ -16,6 +16,7 @@ from kandev_trio.model.errors import InvalidRequest
 from kandev_trio.model.link import Fault, Phase
 from kandev_trio.model.records import SessionRecord
 from kandev_trio.model.session import transitions
+from kandev_trio.support.tasks import background
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,7 @@ class Runner:
         session: Session,
         executions: Executions,
         launch: Launch,
+        prepare_worktree: Callable[[Session], Awaitable[None]],
         store: Store,
         shutdown: Shutdown,
         idle_agent_timeout: float,
@@ -44,6 +46,8 @@ class Runner:
         self._session = session
         self._executions = executions
         self._launch = launch
+        self._prepare_worktree = prepare_worktree
+        self._prepared_for: str | None = None
         self._store = store
         self._shutdown = shutdown
         self._idle_agent_timeout = idle_agent_timeout
@@ -76,8 +80,28 @@ class Runner:
             session.apply(transitions.runtime_lost)
         elif session.waiting:
             await self._wait()
+        elif session.state.record.worktree and self._prepared_for != session.state.queue[0].id:
+            await self._prepare_for(session.state.queue[0].id)
         else:
             await self._run_turn()
+
+    async def _prepare_for(self, turn_id: str) -> None:
+        """Check the worktree out again if it is not whole. A hook may hang, so a cancel ends it."""
+        session = self._session
+
+        async def until_turn_ends(preparing: trio.CancelScope) -> None:
+            await session.changes.until(lambda: not session.state.open_turn(turn_id))
+            preparing.cancel()
+
+        async with background() as nursery:
+            nursery.start_soon(until_turn_ends, nursery.cancel_scope)
+            try:
+                await self._prepare_worktree(session)
+                self._prepared_for = turn_id
+            except InvalidRequest as error:
+                if session.state.open_turn(turn_id):
+                    message = f"the session's worktree cannot be checked out: {error}"
+                    session.apply(transitions.fail_turn, Fault(phase=Phase.START, message=message))
 
     async def _run_turn(self) -> None:
         """Return when the turn at the head of the queue has ended."""

@@ -58,6 +58,12 @@ def interrupted(store: Store) -> list[Entry]:
     return _entries(store, clause)
 
 
+def worktree_paths(store: Store) -> set[str]:
+    """Where the sessions' worktrees are, or will be."""
+    rows = store.query("SELECT json_extract(CAST(record AS TEXT), '$.worktree.path') FROM sessions")
+    return {path for (path,) in rows if path}
+
+
 def next_key(store: Store) -> int:
     """A key that no session has, and that no rows of a removed one still bear."""
     sql = "SELECT max(key) FROM sessions UNION ALL SELECT max(key) FROM removed_sessions"

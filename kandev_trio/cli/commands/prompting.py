@@ -193,6 +193,7 @@ async def _create_session(port: Port, options: RunOptions) -> SessionInfo:
         mode=options.mode,
         mcp_servers=options.mcp_servers,
         worktree=options.worktree,
+        env=r.sendable_environment(os.environ),
     )
     try:
         return await port.call(request)

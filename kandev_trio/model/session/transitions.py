@@ -41,6 +41,7 @@ from kandev_trio.model.outcome import (
 from kandev_trio.model.policy import Answer
 from kandev_trio.model.prompts import CONTINUATION, PROMPT_PREVIEW_CHARACTERS
 from kandev_trio.model.records import PromptRecord, TurnRecord
+from kandev_trio.model.session import folder
 from kandev_trio.model.session.effects import Abort, Classified, Ended, Notify, Send, Started
 from kandev_trio.model.session.state import AgentState, Pending, still_open
 from kandev_trio.model.session.step import Step
@@ -202,6 +203,7 @@ def agent_starting(step: Step, execution_id: str, agent: Agent, environment: str
 def begin_turn(step: Step) -> None:
     """The head of the queue gets the agent."""
     step.state.head_is_active, step.state.stored_bytes = True, 0
+    folder.tell_warnings(step)
 
 
 def send_prompt(step: Step, sent: PromptRecord) -> None:

@@ -1,0 +1,18 @@
+"""Makes a session's worktree ready: when it is created, and again before each turn."""
+
+from kandev_trio.backend.environments import Environments
+from kandev_trio.backend.sessions.session import Session
+from kandev_trio.model.session import folder
+from kandev_trio.workspace.worktrees import Worktrees
+
+
+async def prepare_worktree(
+    worktrees: Worktrees, environments: Environments, session: Session, *, is_new: bool = False
+) -> None:
+    """Make a session's worktree ready, and keep its warnings. Raises InvalidRequest."""
+    record = session.state.record
+    assert record.worktree is not None
+    prepared = await worktrees.prepare(record.worktree, record.cwd, environments.of(session.id))
+    restored = prepared.was_missing and not is_new
+    if restored or prepared.warnings:
+        session.apply(folder.worktree_prepared, prepared.warnings, restored=restored)

@@ -1,0 +1,94 @@
+"""Runs git, and its hooks, with the environment of a session's client."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TypeVar, TypeVarTuple
+
+import trio
+
+from kandev_trio.model.errors import InvalidRequest
+from kandev_trio.support.commands import run_command
+from kandev_trio.support.home import StrPath
+
+T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
+
+# Inherited from a git hook, say, these would point git at another repository.
+_LOCATING_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")
+_SECONDS = 600
+_TERMINATE_SECONDS = 0.25
+
+
+class GitFailed(InvalidRequest):
+    """Git, a hook, or a change to git's files has failed. The message says how."""
+
+
+class Git:
+    """Its commands get `env`, or else our own environment. They raise GitFailed."""
+
+    def __init__(self, tag: str, env: Mapping[str, str] | None) -> None:
+        given = os.environ if env is None else env
+        self._tag = tag
+        self._env = {name: text for name, text in given.items() if name not in _LOCATING_VARIABLES}
+        self._env["GIT_TERMINAL_PROMPT"] = "0"
+
+    async def text(self, folder: StrPath, *arguments: str) -> str:
+        """The command's output, without its last newline."""
+        return (await self.raw(folder, *arguments)).decode(errors="replace").removesuffix("\n")
+
+    async def lines(self, folder: StrPath, *arguments: str) -> list[str]:
+        return list(filter(None, (await self.text(folder, *arguments)).split("\n")))
+
+    async def entries(self, folder: StrPath, *arguments: str, stdin: bytes = b"") -> list[str]:
+        """The output of a command that was given `-z`. See `shown`."""
+        output = await self.raw(folder, *arguments, stdin=stdin)
+        return [os.fsdecode(entry) for entry in output.split(b"\0") if entry]
+
+    async def raw(self, folder: StrPath, *arguments: str, stdin: bytes = b"") -> bytes:
+        # An environment that was made narrow for the agent may have no git on its PATH.
+        git = shutil.which("git", path=self._env.get("PATH")) or shutil.which("git") or "git"
+        words = [git, "--no-optional-locks", "-C", str(folder), *arguments]
+        return await self._run("git", words, stdin=stdin)
+
+    async def hook(self, program: Path, folder: Path, *arguments: str) -> None:
+        """Run a hook as git does: one with no `#!` line is a shell script."""
+        words = ["/bin/sh", "-c", '"$0" "$@"', str(program), *arguments]
+        await self._run(f"the {program.name} hook", words, cwd=folder)
+
+    async def _run(
+        self, what: str, words: Sequence[str], cwd: Path | None = None, stdin: bytes = b""
+    ) -> bytes:
+        try:
+            finished = await run_command(
+                words,
+                tag=f"{self._tag}/{secrets.token_hex(4)}",
+                env=self._env,
+                seconds=_SECONDS,
+                cwd=cwd,
+                stdin=stdin,
+                patience=_TERMINATE_SECONDS,
+            )
+        except OSError as error:
+            raise GitFailed(f"cannot run {what}: {error.strerror}") from None
+        if finished.status is None:
+            raise GitFailed(f"{what} was stopped after {_SECONDS} s")
+        if finished.status != 0:
+            said = (finished.stderr or finished.stdout).decode(errors="replace").strip()[-1000:]
+            raise GitFailed(f"{what} failed: {said or f'exit status {finished.status}'}")
+        return finished.stdout
+
+
+def shown(path: str) -> str:
+    """A file's name as JSON can carry it. Bytes that are not UTF-8 are escaped."""
+    return os.fsencode(path).decode(errors="backslashreplace")
+
+
+async def on_thread(function: Callable[[*Ts], T], *arguments: *Ts) -> T:
+    """Work on a repository's files, which may be many or on a mount that hangs."""
+    try:
+        return await trio.to_thread.run_sync(function, *arguments, abandon_on_cancel=True)
+    except OSError as error:
+        raise GitFailed(str(error)) from None

@@ -1,0 +1,127 @@
+"""The files that tie a worktree to its repository, as gitrepository-layout(5) describes them.
+
+The worktree's `.git` file names its *admin* folder, `worktrees/ID` in the repository's git folder,
+which holds its HEAD, its index and its submodules' repositories. The `gitdir` file there points
+back. Git follows only the first link, so a copy of a worktree acts on the original's branch. We
+take an admin folder for ours only if it points back at us.
+
+All of this blocks, so call it `on_thread`.
+"""
+
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import attrs
+
+from kandev_trio.model.records import Worktree
+
+UNFINISHED = "kandev-trio-unfinished"
+"""This file is in the admin folder until the checkout, its submodules and its hook are done."""
+
+
+@attrs.frozen
+class Links:
+    """How a worktree's files stand now."""
+
+    repository: Path
+    """Where to run the git commands that are about the whole repository."""
+    has_folder: bool
+    named: Path | None
+    """The admin folder that the worktree's `.git` names, which may be another worktree's."""
+    admin: Path | None
+    """The admin folder that is this worktree's own."""
+    is_attached: bool
+    """Git may be run in the folder."""
+    is_unfinished: bool
+
+
+def read(worktree: Worktree) -> Links:
+    folder = Path(worktree.path)
+    named = follow(folder / ".git")
+    if named and not (named / "commondir").is_file():
+        named = None
+    repository = named.parent.parent if named else Path(worktree.git_dir or worktree.repository)
+    points_back = named is not None and _same(folder_of(named), folder)
+    admin = named if points_back else _find_admin(worktree, repository)
+    has_index = admin is not None and (admin / "index").exists()
+    return Links(
+        repository=repository,
+        has_folder=os.path.lexists(folder),
+        named=named,
+        admin=admin,
+        is_attached=(points_back and has_index) or (folder / ".git").is_dir(),
+        is_unfinished=admin is not None and (not has_index or (admin / UNFINISHED).exists()),
+    )
+
+
+def follow(link: Path) -> Path | None:
+    """Where a `.git` or `gitdir` file points."""
+    if not link.is_file():
+        return None
+    target = os.fsdecode(link.read_bytes()).removeprefix("gitdir: ").rstrip("\n")
+    return Path(os.path.realpath(link.parent / target))
+
+
+def folder_of(admin: Path) -> Path | None:
+    """The worktree that an admin folder belongs to."""
+    dot_git = follow(admin / "gitdir")
+    return dot_git.parent if dot_git else None
+
+
+def tie(folder: Path, admin: Path) -> None:
+    """Point a folder and an admin folder at each other."""
+    folder.mkdir(parents=True, exist_ok=True)
+    point(folder, admin)
+    (admin / "gitdir").write_bytes(bytes(folder.resolve() / ".git") + b"\n")
+
+
+def point(folder: Path, git_dir: Path) -> None:
+    (folder / ".git").write_bytes(b"gitdir: " + bytes(git_dir) + b"\n")
+
+
+def staging(worktree: Worktree) -> Path:
+    """Git registers only an empty folder, so one that has files is registered here first."""
+    return Path(worktree.path + ".new")
+
+
+def submodule_repositories(admin: Path) -> list[Path]:
+    """The git folders of a worktree's submodules, at any depth, checked out or not."""
+    return list(_repositories_in(admin / "modules"))
+
+
+def files_in(folder: Path) -> list[str]:
+    """All but the folders below it, relative to it."""
+    found = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+    return sorted(str(path.relative_to(folder)) for path in found)
+
+
+def delete(path: Path) -> None:
+    """Delete a folder, or whatever stands in its place. A link is not followed."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _find_admin(worktree: Worktree, repository: Path) -> Path | None:
+    vacated = [path for path in worktree.former_paths if not os.path.lexists(path)]
+    ours = {Path(path).resolve() for path in (worktree.path, str(staging(worktree)), *vacated)}
+    git_dir = follow(repository / ".git") or repository / ".git"
+    if (git_dir / "commondir").is_file():
+        git_dir = git_dir.parent.parent
+    admins = (git_dir if git_dir.is_dir() else repository).glob("worktrees/*")
+    return next((admin for admin in admins if folder_of(admin) in ours), None)
+
+
+def _same(one: Path | None, other: Path) -> bool:
+    return one is not None and one.exists() and one.samefile(other)
+
+
+def _repositories_in(folder: Path) -> Iterator[Path]:
+    for each in sorted(folder.glob("*/")):
+        if (each / "HEAD").is_file():
+            yield each
+            each /= "modules"
+        yield from _repositories_in(each)
