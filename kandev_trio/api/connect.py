@@ -11,18 +11,11 @@ from kandev_trio.api.remote import RemotePort
 from kandev_trio.model import requests as r
 from kandev_trio.model.errors import Unavailable
 from kandev_trio.support import wire
-from kandev_trio.support.home import Address, Home, StrPath
+from kandev_trio.support.home import Address, Home, NoDaemon, StrPath
 from kandev_trio.support.tasks import background
 
 _PATIENCE_SECONDS = 30
 _POLL_SECONDS = 0.01
-
-
-class NoDaemon(Unavailable):
-    """No process holds the home."""
-
-    def __init__(self, home: Home) -> None:
-        super().__init__(f"no daemon is running in {home.path}; `kandev-trio serve` starts one")
 
 
 @attrs.frozen
@@ -34,17 +27,21 @@ class DaemonConnection:
     status: r.Status
 
 
+async def wait_for_another(home: Home) -> None:
+    """For `reach`: start no daemon, but go on trying while somebody else starts one."""
+    if home.is_vacant():
+        raise NoDaemon(home)
+
+
 @asynccontextmanager
 async def reach(
-    home: Home, start: Callable[[Home], Awaitable[None]] | None = None
+    home: Home, start: Callable[[Home], Awaitable[None]] = wait_for_another
 ) -> AsyncIterator[DaemonConnection]:
     """Connect, waiting for a daemon that is starting or restarting. `start` starts one."""
     give_up_at = trio.current_time() + _PATIENCE_SECONDS
     while True:
         holder = home.holder()
         if holder is None:
-            if start is None:
-                raise NoDaemon(home)
             await start(home)
         elif not holder.serves_api:
             raise Unavailable(f"{home.path} is held by pid {holder.pid}, which serves no API")

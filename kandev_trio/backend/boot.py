@@ -89,6 +89,11 @@ class Boot:
             return None
         return max(self.subscriptions.last_used, self.actions.last_used)
 
+    @property
+    def running_names(self) -> list[str]:
+        """The names of the sessions that have a turn queued or running."""
+        return self._sessions.running_names
+
     @enable_ki_protection
     async def run(self, resume_stopped: bool) -> None:
         """Run until the shutdown is complete. Raise the failure that caused it, if one did."""

@@ -120,7 +120,11 @@ async def serve(home: "Home", log_format: str, **options: Any) -> None:
 @click.option("--mode", metavar="MODE", help="One of the agent's modes; some never ask.")
 @click.option("--mcp-config", type=_FILE, metavar="FILE", help="JSON with mcpServers.")
 @click.option(
-    "--attach", type=_FILE, metavar="FILE", multiple=True, help="A text file or an image."
+    "--attach",
+    type=click.Path(allow_dash=True),
+    metavar="FILE|-",
+    multiple=True,
+    help="A text file or an image; - is stdin.",
 )
 @click.option("--timeout", type=Seconds(0, min_open=True), help="Cancel the turn after this long.")
 @click.option("--detach", is_flag=True, help="Return once the prompt is stored.")
@@ -132,7 +136,10 @@ async def run(home: "Home", output_format: str, standalone: bool, **typed: Any) 
 
     options = inputs.run_options(standalone=standalone, **typed)
     work = functools.partial(prompting.run, options=options)
-    return await _before_audience(home, work, output_format, standalone, typed["prompt"] == "-")
+    stdin_was_read = "-" in (typed["prompt"], *typed["attach"])
+    if not stdin_was_read:
+        inputs.warn_of_unread_stdin(*typed["attach"], typed["mcp_config"])
+    return await _before_audience(home, work, output_format, standalone, stdin_was_read)
 
 
 @verb()
@@ -147,7 +154,7 @@ async def resume(
     from kandev_trio.cli.commands import prompting
 
     work = functools.partial(prompting.resume, name=session, fresh=fresh)
-    return await _before_audience(home, work, output_format, standalone, stdin_was_prompt=False)
+    return await _before_audience(home, work, output_format, standalone, stdin_was_read=False)
 
 
 @verb("ls")
@@ -214,26 +221,32 @@ async def remove(home: "Home", session: str, force: bool, output_format: str) ->
     return await _with_daemon(home, sessions.remove, output_format, session, force=force)
 
 
-def _answer_verb(name: str, summary: str) -> None:
+def _answer_verb(name: str, summary: str, *more: Callable[[Verb], Verb]) -> None:
     @session_argument
     @click.argument("permission_id", required=False)
     @click.option("--always", is_flag=True, help="Ask the agent to remember this answer.")
     @format_option
     async def answer(
-        home: "Home", session: str, permission_id: str | None, always: bool, output_format: str
+        home: "Home", session: str, permission_id: str | None, output_format: str, **which: Any
     ) -> int:
         from kandev_trio.cli.commands import answers
 
-        which = {"allow": name == "approve", "always": always}
+        which["allow"] = name == "approve"
         return await _with_daemon(
             home, answers.answer, output_format, session, permission_id, **which
         )
 
     answer.__doc__ = summary
+    for option in more:
+        option(answer)
     verb(name)(answer)
 
 
-_answer_verb("approve", "Allow what a session's agent asks to do.")
+_answer_verb(
+    "approve",
+    "Allow what a session's agent asks to do.",
+    click.option("--option", "option_id", metavar="OPTION_ID", help="Pick one that `show` lists."),
+)
 _answer_verb("deny", "Refuse what a session's agent asks to do.")
 
 
@@ -291,7 +304,7 @@ async def _before_audience(
     work: Callable[..., Awaitable[int]],
     output_format: str,
     standalone: bool,
-    stdin_was_prompt: bool,
+    stdin_was_read: bool,
 ) -> int:
     from kandev_trio.cli.commands.asking import find_keyboard
     from kandev_trio.cli.commands.follow import Audience
@@ -300,7 +313,7 @@ async def _before_audience(
     host = as_client
     if standalone:
         from kandev_trio.cli.daemon.standalone import as_supervisor as host
-    keyboard = find_keyboard(stdin_was_prompt=stdin_was_prompt)
+    keyboard = find_keyboard(stdin_was_read=stdin_was_read)
     audience = functools.partial(
         Audience, output_format=output_format, keyboard=keyboard, standalone=standalone
     )

@@ -31,6 +31,9 @@ class Caller:
             case r.Restart():
                 replaced = control.restart(asked_while_booting=self.came_while_booting)
                 return r.Restarting(replaces=replaced)
+            case r.ShutDown(hand_over=True):
+                await control.hand_over()
+                return r.Done()
             case r.ShutDown():
                 control.shut_down()
                 return r.Done()
@@ -38,7 +41,11 @@ class Caller:
                 return r.ConsoleLink(url=self.endpoint.console_url())
             case r.GetStatus():
                 status = await self.actions.perform(request)
-                return evolve(status, coming_back=control.coming_back)
+                can_restart = not control.restart_unsupported
+                return evolve(status, coming_back=control.coming_back, can_restart=can_restart)
+            case r.ReportSession() if control.restart_unsupported:
+                report = await self.actions.perform(request)
+                return evolve(report, next_command="") if report.next_step == "restart" else report
         return await self.actions.perform(request)
 
 

@@ -18,6 +18,9 @@ class Control(Protocol):
 
     def shut_down(self) -> None: ...
 
+    async def hand_over(self) -> None:
+        """Shut down to make room for another daemon, or raise InvalidRequest saying why not."""
+
 
 class EmbeddedControl:
     """A host app decides for itself when its supervisor starts and stops."""
@@ -30,3 +33,6 @@ class EmbeddedControl:
 
     def shut_down(self) -> None:
         raise Unsupported("the supervisor is embedded in another program; stop that program")
+
+    async def hand_over(self) -> None:
+        self.shut_down()

@@ -26,14 +26,14 @@ _HINTS = {
     "agent_exited": "Start the agent again and continue: {again}",
     "protocol_error": "Check that the agent speaks ACP v1, and update it if it is old.",
     "resume_failed": "The agent cannot load this conversation. Go on in a new one: {again} --fresh",
-    "agentctl_exited": "Saved data is safe. If the runtime is still down, `{restart}`. "
-    "Then: {again}",
+    "agentctl_exited": "Saved data is safe. If the runtime is still down, {restart}. Then: {again}",
     "agent_runtime_error": "Start the agent again and continue: {again}",
     "output_limit": "Raise max_turn_bytes in config.toml if this much output is wanted. "
     "To continue: {again}",
     "internal_error": "This is a bug in kandev-trio, and the daemon's log has its traceback. "
     "To continue: {again}",
 }
+_RESTART = "restart the supervisor"
 _REFUSED_SETTINGS = "phase.settings"
 _NEED_A_FRESH_START = ("resume_failed", "context_overflow")
 
@@ -43,26 +43,30 @@ def command_line(*arguments: str) -> str:
     return shlex.join(["kandev-trio", *arguments])
 
 
-def hint(error: Failure, session_name: str, spell: Spelling = command_line) -> str:
-    """What to do about a session's failure."""
+def hint(
+    error: Failure, session_name: str, spell: Spelling = command_line, restart: str = _RESTART
+) -> str:
+    """What to do about a session's failure. `restart` says how this supervisor is restarted."""
     if error.rule == _REFUSED_SETTINGS:
         run = spell("run", "-s", session_name)
         return (
             f"Prompt again with a --model, --mode or --mcp-config that the agent takes: {run} ..."
         )
-    return _filled(error, spell("resume", session_name), spell)
+    return _filled(error, spell("resume", session_name), restart)
 
 
-def hint_after_check(error: Failure, agent_name: str, spell: Spelling = command_line) -> str:
+def hint_after_check(
+    error: Failure, agent_name: str, spell: Spelling = command_line, restart: str = _RESTART
+) -> str:
     """What to do about an agent that failed `agents --check`."""
-    return _filled(error, spell("agents", "--check", agent_name), spell)
+    return _filled(error, spell("agents", "--check", agent_name), restart)
 
 
-def _filled(error: Failure, again: str, spell: Spelling) -> str:
+def _filled(error: Failure, again: str, restart: str) -> str:
     template = _HINTS.get(error.code)
     if template is None or ("{remedy}" in template and error.remedy is None):
         return error.hint  # Another release made this error.
-    return template.format(remedy=error.remedy, again=again, restart=spell("restart"))
+    return template.format(remedy=error.remedy, again=again, restart=restart)
 
 
 def urgent_step(session: SessionInfo) -> str | None:

@@ -7,7 +7,7 @@ from kandev_trio.model.outcome import Outcome, SessionState
 from kandev_trio.model.settings import Policy
 from kandev_trio.model.values import value
 
-RECOVERY = "Saved data is safe. Run `kandev-trio restart`, or restart the program that embeds it."
+RECOVERY = "Saved data is safe, but no agent can run until the supervisor restarts."
 DISK_FULL = "the disk is full, so no turn can start. Free some space, or remove a session."
 RUNTIME_UNAVAILABLE = f"the agent runtime is unavailable (agentctl_exited). {RECOVERY}"
 

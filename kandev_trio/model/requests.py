@@ -15,7 +15,6 @@ from kandev_trio.model.mcp import parse_mcp_servers
 from kandev_trio.model.prompts import Attachment, check_prompt
 from kandev_trio.model.settings import Policy
 from kandev_trio.model.values import Json, fields, value
-from kandev_trio.version import VERSION
 
 R = TypeVar("R")
 
@@ -152,7 +151,8 @@ class Status:
     """What a command needs as `--home` to reach this supervisor. None for the default home."""
     disk_full: bool = False
     coming_back: bool = False
-    """It is shutting down to restart, or only because it was idle: a client should try again."""
+    """It is leaving to restart, to hand over, or because it was idle: a client should try again."""
+    can_restart: bool = True
 
 
 @value
@@ -324,7 +324,11 @@ class Restart(Request[Restarting]):
 
 @value
 class ShutDown(Request[Done]):
+    """With `hand_over`, only a daemon that was started on demand and runs no turn does it."""
+
     action = "system.shutdown"
+    # Left out if false, since a daemon of an earlier release refuses what it does not know.
+    hand_over: bool = attrs.field(default=False, metadata={"omit_if_default": True})
 
 
 @value
@@ -363,10 +367,3 @@ RUNTIME_CHANGED = "system.agent_runtime.status_changed"
 def sendable_environment(env: Mapping[str, str]) -> dict[str, str]:
     """JSON cannot carry a variable that is not valid UTF-8, and one with no name is refused."""
     return {name: text for name, text in env.items() if name and not _SURROGATE.search(name + text)}
-
-
-def version_advice(daemon_version: str) -> str:
-    return (
-        f"The daemon is version {daemon_version} and this client is {VERSION}. To match them, "
-        "run `kandev-trio shutdown` and start the daemon again; sessions stay resumable."
-    )

@@ -45,12 +45,22 @@ def read_attachment(path: Path) -> Attachment:
     return Attachment(uri=uri, media_type="text/plain", data=decode_text(data, str(path)))
 
 
-def _read(path: Path) -> bytes:
+def read_stdin_attachment() -> Attachment:
+    """Read all of stdin as text. Raises InvalidRequest if it is not text."""
+    data = _read(None)
+    if b"\0" in data:
+        raise InvalidRequest("cannot attach stdin: it is not UTF-8 text")
+    # Not file:///dev/stdin, which an agent might open, and so read its own.
+    return Attachment(uri="stdin:", media_type="text/plain", data=decode_text(data, "stdin"))
+
+
+def _read(path: Path | None) -> bytes:
+    """None is stdin."""
     try:
-        with path.open("rb") as file:
+        with path.open("rb") if path else open(0, "rb", closefd=False) as file:
             data = file.read(limits.PROMPT_WITH_ATTACHMENTS_BYTES + 1)
     except OSError as error:
-        raise InvalidRequest(f"cannot read {path}: {error.strerror}") from None
+        raise InvalidRequest(f"cannot read {path or 'stdin'}: {error.strerror}") from None
     if len(data) > limits.PROMPT_WITH_ATTACHMENTS_BYTES:
-        raise InvalidRequest(f"{path} is too large; the limit is 20 MiB")
+        raise InvalidRequest(f"{path or 'stdin'} is too large; the limit is 20 MiB")
     return data

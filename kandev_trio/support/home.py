@@ -18,7 +18,7 @@ import trio
 
 from kandev_trio.model import codec
 from kandev_trio.model.config import Config, parse_config
-from kandev_trio.model.errors import HomeLocked, InvalidRequest, StoreError
+from kandev_trio.model.errors import HomeLocked, InvalidRequest, StoreError, Unavailable
 from kandev_trio.model.values import value
 from kandev_trio.support.files import read_text
 
@@ -29,6 +29,7 @@ Closable = TypeVar("Closable", io.FileIO, socket.socket)
 # Someone who only looks at the lock holds it for an instant.
 _LOCK_PATIENCE_SECONDS = 0.25
 _POLL_SECONDS = 0.01
+_START_SECONDS = 45
 
 
 @value
@@ -37,6 +38,7 @@ class Holder:
 
     pid: int | None = None
     serves_api: bool = True
+    on_demand: bool = False
 
 
 @value
@@ -46,6 +48,20 @@ class Address:
     pid: int
     url: str
     token: str = attrs.field(repr=False)
+
+
+class NoDaemon(Unavailable):
+    """No process holds the home."""
+
+    def __init__(self, home: "Home") -> None:
+        super().__init__(f"no daemon is running in {home.path}")
+
+
+class HeldByDaemon(HomeLocked):
+    """The holder serves the API, so it can be asked to shut down."""
+
+    def __init__(self, home: "Home", pid: int | None, detail: str = "") -> None:
+        super().__init__(f"{home.path} is held by another supervisor (pid {pid}){detail}")
 
 
 class Home:
@@ -63,6 +79,7 @@ class Home:
         self.log_file = self.path / "daemon.log"
         self._address_file = self.path / "daemon.json"
         self._lock_file = self.path / "lock"
+        self._start_lock_file = self.path / "start.lock"
         self._port_file = self.path / "last-port"
         self._held: os.stat_result | None = None
 
@@ -97,7 +114,33 @@ class Home:
             raise InvalidRequest(f"cannot use {self.path} as the home: {error.strerror}") from None
 
     @asynccontextmanager
-    async def hold(self, *, serves_api: bool) -> AsyncIterator[Callable[[], None]]:
+    async def starting(self) -> AsyncIterator[None]:
+        """Be, for the block, the only one who starts a daemon. Raises Unavailable if it is slow."""
+        self.create()
+        with self.writing():
+            lock = open_private(self._start_lock_file)
+        with lock, trio.move_on_after(_START_SECONDS):
+            await acquire(lock)
+            yield
+            return
+        raise Unavailable(f"the daemon was not ready in {_START_SECONDS} s; see {self.log_file}")
+
+    def is_vacant(self) -> bool:
+        """Whether nobody holds the home, and nobody is starting a daemon in it."""
+        with suppress(OSError), self._start_lock_file.open("rb", buffering=0) as lock:
+            # The holder is read with the lock held, so that no start can end between the looks.
+            return _try_lock(lock, fcntl.LOCK_SH) and self.holder() is None
+        return self.holder() is None
+
+    async def released_by(self, pid: int | None) -> None:
+        """Wait until this process does not hold the home."""
+        while (holder := self.holder()) and holder.pid == pid:  # noqa: ASYNC110 (as `acquire`)
+            await trio.sleep(_POLL_SECONDS)
+
+    @asynccontextmanager
+    async def hold(
+        self, *, serves_api: bool, on_demand: bool = False
+    ) -> AsyncIterator[Callable[[], None]]:
         """Hold the home for the block, or raise HomeLocked. Gives a way to withdraw the API."""
         self.create()
         with self.writing():
@@ -107,13 +150,12 @@ class Home:
                 await acquire(lock)
             if not _try_lock(lock, fcntl.LOCK_EX):
                 other = self.holder() or Holder()
-                advice = "; `kandev-trio shutdown` stops a daemon" if other.serves_api else ""
-                raise HomeLocked(
-                    f"{self.path} is held by another supervisor (pid {other.pid}){advice}"
-                )
+                if other.serves_api:
+                    raise HeldByDaemon(self, other.pid)
+                raise HomeLocked(f"{self.path} is held by another supervisor (pid {other.pid})")
             with self.writing():
                 self._address_file.unlink(missing_ok=True)
-                _sign(lock, Holder(pid=os.getpid(), serves_api=serves_api))
+                _sign(lock, Holder(pid=os.getpid(), serves_api=serves_api, on_demand=on_demand))
             self._held = os.fstat(lock.fileno())
             try:
                 yield partial(_sign, lock, Holder(pid=os.getpid(), serves_api=False))

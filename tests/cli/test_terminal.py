@@ -30,11 +30,11 @@ class Terminal:
 
 
 @asynccontextmanager
-async def terminal(world, *arguments):
+async def terminal(world, *arguments, program=COMMAND):
     ours, theirs = pty.openpty()
     env = {"TERM": "xterm", "NO_COLOR": "", "COLUMNS": "80"}
     running = world.spawn(
-        sys.executable, "-c", ATTACH, os.ttyname(theirs), COMMAND, *arguments, env=env
+        sys.executable, "-c", ATTACH, os.ttyname(theirs), program, *arguments, env=env
     )
     try:
         async with trio.lowlevel.FdStream(ours) as stream:
@@ -63,9 +63,19 @@ async def test_it_asks_with_the_diff_and_ends_with_one_line(world):
     async with terminal(world, "run", "--standalone", "--agent", "mine", "go") as screen:
         await screen.shows("Allow? [y]es / [n]o / [a]lways")
         assert all(part in screen.shown.decode() for part in ("[x] Mend it", "-old", "+new"))
+        assert b'Always means "Always allow"' in screen.shown
         await screen.type(b"y\n")
         await screen.shows("tokens 1,200 in, 34 out · $0.50")
         assert "edit a.py" in screen.shown.decode()
+        assert (await screen.running.finished()).status == 0
+
+
+async def test_it_asks_at_the_terminal_when_stdin_was_attached(world):
+    script = f"echo diff | {COMMAND} run --standalone --agent demo --attach - '/ask make'"
+    async with terminal(world, "-c", script, program="/bin/sh") as screen:
+        await screen.shows("Allow?")
+        await screen.type(b"y\n")
+        await screen.shows("permission: allow")
         assert (await screen.running.finished()).status == 0
 
 

@@ -12,7 +12,7 @@ from kandev_trio.backend.runtime.availability import Availability
 from kandev_trio.backend.sessions.registry import Sessions
 from kandev_trio.backend.storage.journal import Journal
 from kandev_trio.model import advice
-from kandev_trio.model.events import MessageChunk, ToolUpdated, TurnStarted
+from kandev_trio.model.events import MessageChunk, ToolUpdated, TurnEnded, TurnStarted
 from kandev_trio.model.payloads import EditPayload
 from kandev_trio.model.records import Worktree
 from kandev_trio.model.requests import Report, ReportSession
@@ -22,6 +22,7 @@ from kandev_trio.workspace.work import Summary
 from kandev_trio.workspace.worktrees import Env, Worktrees
 
 _TURNS_LISTED = 50
+_ENOUGH_TO_TELL = 24
 
 
 async def report_session(
@@ -71,12 +72,29 @@ async def _git_step(
     return "prompt", ""
 
 
+def _without_error(said: str, last_chunk: str, error: Json) -> str:
+    """Claude and Codex stream a provider's error as message text, just before the turn fails."""
+    said, last_chunk = said.rstrip(), last_chunk.strip()
+    message = error["message"].removeprefix("Internal error: ").strip()
+    if message and said.endswith(message):
+        return said.removesuffix(message)
+    # Claude words a refused log-in in two ways, and an error's message may be cut or masked.
+    is_error = (
+        error["rule"] == "acp.auth_required"
+        or last_chunk.startswith("API Error")
+        or message.startswith(last_chunk[:_ENOUGH_TO_TELL].ljust(_ENOUGH_TO_TELL))
+    )
+    return said.removesuffix(last_chunk) if is_error else said
+
+
 class _Digest:
     """One pass over a journal: the files that edits changed, and the agent's last answer."""
 
     def __init__(self) -> None:
         self.edited: set[Path] = set()
         self.answer: list[str] = []
+        self._earlier_answer: list[str] = []
+        self._last_chunk = ""
         self._joined = 0
         self._answer_is_old = False
         self._edits: dict[str, list[str]] = {}
@@ -95,12 +113,21 @@ class _Digest:
 
     def _see(self, event: Json) -> None:
         if event["type"] == TurnStarted.type:
-            self._answer_is_old = True
+            self._answer_is_old, self._last_chunk = True, ""
         elif event["type"] == MessageChunk.type:
             if self._answer_is_old:
+                self._earlier_answer = self.answer
                 self.answer, self._joined, self._answer_is_old = [], 0, False
             self.answer.append(event["text"])
+            self._last_chunk = event["text"]
+        elif event["type"] == TurnEnded.type:
+            if event.get("error") and self._last_chunk:
+                said = _without_error("".join(self.answer), self._last_chunk, event["error"])
+                self.answer, self._joined = [said] if said.strip() else self._earlier_answer, 0
+            self._last_chunk = ""
         elif event["type"] == ToolUpdated.type:
+            if event["status"] != "cancelled":  # As open calls are, after the turn's last words.
+                self._last_chunk = ""
             if self.answer and not self.answer[-1].endswith("\n"):
                 self.answer.append("\n")
             self._see_tool(event["tool_call_id"], event["status"], event.get("payload"))

@@ -55,13 +55,19 @@ class Sessions:
         """How many have a turn that is queued or running."""
         return sum(bool(self.loaded[each].state.queue) for each in self._with_task)
 
+    @property
+    def running_names(self) -> list[str]:
+        """The names of those that `running` counts."""
+        states = (self.loaded[each].state for each in self._with_task)
+        return sorted(state.record.name for state in states if state.queue)
+
     def find(self, id_or_name: str) -> Session:
         """Raises NoSuchSession."""
         if session := self.loaded.get(id_or_name):
             return session
         if entry := catalog.find(self._store, id_or_name):
             return self.load(entry)
-        raise NoSuchSession(f"no session {id_or_name!r}; `kandev-trio ls` lists them")
+        raise NoSuchSession(f"no session {id_or_name!r}")
 
     def exists(self, id_or_name: str) -> bool:
         return catalog.find(self._store, id_or_name) is not None

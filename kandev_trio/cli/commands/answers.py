@@ -4,9 +4,10 @@ from kandev_trio.api.port import Port
 from kandev_trio.cli import exits
 from kandev_trio.cli.render import describe, text
 from kandev_trio.cli.render.screen import Screen, report
+from kandev_trio.model import policy
 from kandev_trio.model import requests as r
 from kandev_trio.model.errors import InvalidRequest
-from kandev_trio.model.events import PermissionRequested
+from kandev_trio.model.events import PermissionOption, PermissionRequested
 from kandev_trio.model.info import SessionInfo
 
 
@@ -19,21 +20,37 @@ async def answer(
     *,
     allow: bool,
     always: bool,
+    option_id: str | None = None,
 ) -> int:
+    if always and option_id is not None:
+        raise InvalidRequest("--always and --option cannot be used together")
     session = await port.call(r.GetSession(session_id=name))
     request = _pick_request(session, permission_id)
-    kind = f"{'allow' if allow else 'reject'}_{'always' if always else 'once'}"
-    option_id = request.option(kind)
-    if option_id is None and (allow or always):  # A plain denial can always be sent as a cancel.
-        offered = ", ".join(option.kind for option in request.options)
-        raise InvalidRequest(f"the agent offers no {kind} for this request, only {offered}")
+    option = _pick_option(request, option_id, allow=allow, always=always)
+    chosen = option.option_id if option else None
     response = r.Respond(
-        session_id=session.id, permission_id=request.permission_id, option_id=option_id
+        session_id=session.id, permission_id=request.permission_id, option_id=chosen
     )
     await port.call(response)
     what = text.one_line(describe.tool(request.title, request.payload), 200)
-    report(screen, output_format, response, f"{'Approved' if allow else 'Denied'}: {what}")
+    message = f"{'Approved' if policy.allows(request, chosen) else 'Denied'}: {what}"
+    if option and (always or option_id is not None):
+        message += f"\nYou chose {describe.option(option)}."
+    report(screen, output_format, response, message)
     return exits.DONE
+
+
+def _pick_option(
+    request: PermissionRequested, option_id: str | None, *, allow: bool, always: bool
+) -> PermissionOption | None:
+    kind = f"{'allow' if allow else 'reject'}_{'always' if always else 'once'}"
+    wanted = request.option(kind) if option_id is None else option_id
+    option = next((each for each in request.options if each.option_id == wanted), None)
+    if option is None and (allow or always):  # A plain denial can always be sent as a cancel.
+        missing = kind if option_id is None else f"option {option_id!r}"
+        offered = "".join(f"\n  {line}" for line, _ in describe.options(request))
+        raise InvalidRequest(f"the agent offers no {missing} for this request, only:{offered}")
+    return option
 
 
 def _pick_request(session: SessionInfo, permission_id: str | None) -> PermissionRequested:

@@ -16,13 +16,13 @@ STDIN = 0
 _ANSWERS = (("yes", "allow_once"), ("no", "reject_once"), ("always", "allow_always"))
 
 
-def find_keyboard(*, stdin_was_prompt: bool) -> int | None:
+def find_keyboard(*, stdin_was_read: bool) -> int | None:
     if not os.isatty(STDERR):
         return None
     if os.isatty(STDIN):
         return STDIN
     with suppress(OSError):
-        return os.open("/dev/tty", os.O_RDONLY) if stdin_was_prompt else None
+        return os.open("/dev/tty", os.O_RDONLY) if stdin_was_read else None
     return None
 
 
@@ -79,6 +79,9 @@ class Asker:
         choices = {word: request.option(kind) for word, kind in _ANSWERS}
         choices = {word: option for word, option in choices.items() if option or word == "no"}
         menu = " / ".join(f"[{word[0]}]{word[1:]}" for word in choices)
+        for option in request.options:
+            if option.option_id == choices.get("always"):
+                self._screen.tell(f"Always means {describe.option(option)}.")
         termios.tcflush(keyboard, termios.TCIFLUSH)  # What was typed earlier is no consent.
         self._screen.spinner_paused = True
         try:

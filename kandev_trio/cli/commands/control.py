@@ -4,17 +4,17 @@ from contextlib import suppress
 
 import trio
 
-from kandev_trio.api.connect import NoDaemon, reach
+from kandev_trio.api.connect import reach
 from kandev_trio.api.port import Port
 from kandev_trio.cli import exits
-from kandev_trio.cli.render import text
+from kandev_trio.cli.render import advice, text
 from kandev_trio.cli.render.screen import Screen, report, warn_of_full_disk
 from kandev_trio.model import codec
 from kandev_trio.model import requests as r
 from kandev_trio.model.errors import Unavailable
 from kandev_trio.model.events import now
 from kandev_trio.model.info import RUNTIME_UNAVAILABLE
-from kandev_trio.support.home import Home
+from kandev_trio.support.home import Home, NoDaemon
 from kandev_trio.version import VERSION
 
 _POLL_SECONDS = 0.01
@@ -38,6 +38,7 @@ async def open_console(port: Port, screen: Screen, output_format: str, *, launch
 async def status(home: Home, screen: Screen, output_format: str) -> int:
     async with reach(home) as daemon:
         seen, runtime = daemon.status, daemon.status.runtime
+    advice.note_supervisor(can_restart=seen.can_restart)
     if output_format == "json":
         fields = {"url": daemon.address.url, "agentRuntime": runtime}
         screen.write(text.json_line(codec.to_json(seen) | fields))
@@ -52,7 +53,7 @@ async def status(home: Home, screen: Screen, output_format: str) -> int:
             f"sessions  {seen.running_sessions} running\n"
         )
         if seen.version != VERSION:
-            screen.tell(r.version_advice(seen.version))
+            screen.tell(advice.other_version(seen.version))
     warn_of_full_disk(screen, seen)
     if not runtime.available:
         raise Unavailable(RUNTIME_UNAVAILABLE)
@@ -88,8 +89,7 @@ async def shut_down(home: Home, screen: Screen, output_format: str) -> int:
         report(screen, output_format, {"was_running": False}, "No daemon is running.")
         return exits.DONE
     with trio.move_on_after(_RELEASE_SECONDS) as releasing:
-        while (holder := home.holder()) and holder.pid == daemon.address.pid:  # noqa: ASYNC110
-            await trio.sleep(_POLL_SECONDS)
+        await home.released_by(daemon.address.pid)
     if releasing.cancelled_caught:
         raise Unavailable(f"the daemon (pid {daemon.address.pid}) has not exited")
     await _await_exit(daemon.address.pid)

@@ -119,5 +119,8 @@ class Follower:
         explained = turn.reason == EARLIER_TURN_FAILED and len(self._turns) > 1
         more_to_come = turn.outcome is Outcome.STOPPED and bool(self._endings)
         advise = not (explained or more_to_come)
-        for line in describe.turn_end(turn, self._session_name, advise=advise):
+        session = self._port.latest(self._session_id)
+        # The session's state may come after the event, and still show its queue as open.
+        unsent = bool(session and (session.unsent or set(session.open_turns) - {turn.id}))
+        for line in describe.turn_end(turn, self._session_name, advise=advise, unsent=unsent):
             self._audience.screen.tell(*line)

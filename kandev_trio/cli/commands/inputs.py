@@ -2,19 +2,22 @@
 
 import os
 import shlex
+import stat
 import sys
+from contextlib import suppress
 from pathlib import Path
 
+import click
 import orjson
 
 from kandev_trio.cli.commands.prompting import RunOptions
 from kandev_trio.model import limits
 from kandev_trio.model.errors import InvalidRequest
 from kandev_trio.model.mcp import parse_mcp_servers
-from kandev_trio.model.prompts import check_prompt
+from kandev_trio.model.prompts import Attachment, check_prompt
 from kandev_trio.model.settings import Policy
 from kandev_trio.model.values import Json
-from kandev_trio.support.files import decode_text, read_attachment, read_text
+from kandev_trio.support.files import decode_text, read_attachment, read_stdin_attachment, read_text
 
 
 def run_options(
@@ -31,7 +34,7 @@ def run_options(
     model: str | None,
     mode: str | None,
     mcp_config: Path | None,
-    attach: tuple[Path, ...],
+    attach: tuple[str, ...],
     timeout: float | None,
     detach: bool,
     standalone: bool,
@@ -44,6 +47,8 @@ def run_options(
         (name is not None and latest, "-s and -c"),
         (agent is not None and agent_command is not None, "--agent and --agent-command"),
         (detach and standalone, "--detach and --standalone"),
+        (prompt == "-" and "-" in attach, "the prompt - and --attach -"),
+        (attach.count("-") > 1, "--attach - and another --attach -"),
     ):
         if clash:
             raise InvalidRequest(f"{flags} cannot be used together")
@@ -59,13 +64,29 @@ def run_options(
         model=model,
         mode=mode,
         mcp_servers=_read_mcp_servers(mcp_config) if mcp_config else None,
-        attachments=tuple(map(read_attachment, attach)),
+        attachments=tuple(map(_read_attachment, attach)),
         timeout=timeout,
         detach=detach,
         prompt=_read_prompt(prompt),
     )
     check_prompt(options.prompt, options.attachments)
     return options
+
+
+def warn_of_unread_stdin(*files_read: str | Path | None) -> None:
+    """Stdin is never read unasked: in a shell loop it holds the loop's own input."""
+    stdin = os.fstat(0)
+    if not (stat.S_ISFIFO(stdin.st_mode) or (stat.S_ISREG(stdin.st_mode) and stdin.st_size)):
+        return
+    for name in filter(None, files_read):
+        with suppress(OSError):
+            if os.path.samestat(stdin, Path(name).stat()):  # Such as /dev/stdin.
+                return
+    click.echo("Note: stdin is not read. To send it with the prompt, add: --attach -", err=True)
+
+
+def _read_attachment(argument: str) -> Attachment:
+    return read_stdin_attachment() if argument == "-" else read_attachment(Path(argument))
 
 
 def _read_prompt(argument: str) -> str:

@@ -8,8 +8,7 @@ from kandev_trio.cli import exits
 from kandev_trio.cli.render import advice, describe, text
 from kandev_trio.cli.render.screen import Screen
 from kandev_trio.model import requests as r
-from kandev_trio.model.advice import hint_after_check
-from kandev_trio.model.info import RUNTIME_UNAVAILABLE, SessionInfo
+from kandev_trio.model.info import SessionInfo
 from kandev_trio.model.link import Abilities
 
 _NAME_COLUMNS = 24
@@ -24,9 +23,9 @@ async def list_sessions(port: Port, screen: Screen, output_format: str) -> int:
     elif sessions:
         screen.write(_sessions_table(sessions, screen.paint_out))
     else:
-        screen.tell("No sessions yet. Try: kandev-trio run --agent demo hello")
+        screen.tell(f"No sessions yet. Try: {advice.command('run', '--agent', 'demo', 'hello')}")
     if not port.runtime.available:
-        screen.tell(f"Warning: {RUNTIME_UNAVAILABLE}", "yellow")
+        screen.tell(f"Warning: {advice.runtime_unavailable()}", "yellow")
     return exits.DONE
 
 
@@ -86,9 +85,7 @@ async def check_agent(port: Port, screen: Screen, output_format: str, name: str,
         screen.write(text.table(rows, screen.paint_out))
     if report.error:
         screen.tell(f"{name} does not start ({report.error.code})", "red")
-        screen.tell(
-            f"{report.error.message}\n{hint_after_check(report.error, name, advice.command)}"
-        )
+        screen.tell(f"{report.error.message}\n{advice.hint_after_check(report.error, name)}")
         return exits.FAILED
     if report.abilities and report.abilities.logged_in is False:
         screen.tell(report.agent.login or "Log in with the agent's own command.", "yellow")

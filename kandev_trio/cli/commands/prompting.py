@@ -12,7 +12,9 @@ from kandev_trio.api.port import Port
 from kandev_trio.cli import exits
 from kandev_trio.cli.commands import sessions
 from kandev_trio.cli.commands.follow import Audience, Follower
-from kandev_trio.cli.render import advice, text
+from kandev_trio.cli.commands.repositories import repository_of
+from kandev_trio.cli.render import advice, describe, text
+from kandev_trio.cli.render.screen import Screen
 from kandev_trio.model import requests as r
 from kandev_trio.model.errors import InvalidRequest, KandevError, NoSuchSession, Unavailable
 from kandev_trio.model.info import RUNTIME_UNAVAILABLE, SessionInfo, TurnInfo
@@ -20,8 +22,6 @@ from kandev_trio.model.prompts import Attachment
 from kandev_trio.model.settings import Policy
 from kandev_trio.model.values import Json
 from kandev_trio.support.tasks import background
-
-_ANOTHER = "use another name, or `rm` it first"
 
 
 @attrs.frozen(kw_only=True)
@@ -60,6 +60,8 @@ async def run(port: Port, options: RunOptions, audience: Audience) -> int:
             screen.tell(f"new session {session.name} ({session.agent})", "dim")
         if session.branch and not session.last_turn:
             screen.tell(f"branch {session.branch}, in {session.cwd}", "dim")
+        elif session.cwd != options.cwd:
+            screen.tell(f"Continuing {session.name} in its own folder, {session.cwd}", "yellow")
         queued = await port.call(
             r.SendPrompt(
                 session_id=session.id,
@@ -69,8 +71,7 @@ async def run(port: Port, options: RunOptions, audience: Audience) -> int:
                 env=r.sendable_environment(os.environ),
             )
         )
-        for unsent in queued.unsent:
-            screen.tell(f"Left unsent: {text.one_line(unsent.prompt, 66)}", "yellow")
+        _name_dropped(screen, session.name, queued.unsent)
         if queued.session.waiting and audience.output_format == "text":
             screen.tell("Waiting for other sessions' turns to end (max_running_turns).", "dim")
         return _Started(queued.session, [queued.turn])
@@ -86,6 +87,14 @@ async def run(port: Port, options: RunOptions, audience: Audience) -> int:
         watch = advice.command("logs", started.session.name, "--follow")
         screen.tell(f"Queued. To watch: {watch}")
     return exits.DONE
+
+
+def _name_dropped(screen: Screen, session_name: str, dropped: Sequence[TurnInfo]) -> None:
+    for turn in dropped:
+        screen.tell(f"Left unsent: {describe.prompt(turn, 66)}", "yellow")
+    if dropped:
+        logs = advice.command("logs", session_name, "--after", str(dropped[0].first_seq - 1))
+        screen.tell(f"The new prompt drops what was unsent. To send it again, copy it from: {logs}")
 
 
 async def resume(port: Port, name: str, audience: Audience, *, fresh: bool) -> int:
@@ -164,14 +173,19 @@ async def _find_session(port: Port, options: RunOptions) -> SessionInfo | None:
 
 
 async def _continue(port: Port, session: SessionInfo, options: RunOptions) -> SessionInfo:
+    another = f"use another name, or first run `{advice.command('rm', session.name)}`"
     other_agent = options.agent is not None and (options.agent != session.agent or session.command)
     if other_agent or options.command not in (None, session.command):
         agent = " ".join(session.command or [session.agent])
-        raise InvalidRequest(f"session {session.name} uses the agent {agent!r}; {_ANOTHER}")
+        raise InvalidRequest(f"session {session.name} uses the agent {agent!r}; {another}")
     if options.cwd_was_named and options.cwd not in (session.cwd, session.origin):
-        raise InvalidRequest(f"session {session.name} works in {session.cwd}; {_ANOTHER}")
+        raise InvalidRequest(f"session {session.name} works in {session.cwd}; {another}")
     if options.worktree and not session.branch:
-        raise InvalidRequest(f"session {session.name} has no worktree; {_ANOTHER}")
+        raise InvalidRequest(f"session {session.name} has no worktree; {another}")
+    if options.worktree and await _is_in_another_repository(options.cwd, session):
+        raise InvalidRequest(
+            f"session {session.name} belongs to another repository, at {session.origin}; {another}"
+        )
     update = r.UpdateSession(
         session_id=session.id,
         permissions=options.permissions,
@@ -180,6 +194,13 @@ async def _continue(port: Port, session: SessionInfo, options: RunOptions) -> Se
         mcp_servers=options.mcp_servers,
     )
     return session if update == r.UpdateSession(session_id=session.id) else await port.call(update)
+
+
+async def _is_in_another_repository(folder: str, session: SessionInfo) -> bool:
+    own = [each for each in (session.cwd, session.origin) if each]  # Either may have been deleted.
+    if folder in own or (here := await repository_of(folder)) is None:
+        return False
+    return here not in [await repository_of(each) for each in own]
 
 
 async def _create_session(port: Port, options: RunOptions) -> SessionInfo:

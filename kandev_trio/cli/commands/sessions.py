@@ -41,7 +41,7 @@ async def wait(port: Port, screen: Screen, output_format: str, name: str) -> int
         screen.write(text.json_line(session))
     elif output_format == "text" and session.last_turn:
         error = session.last_agent_error
-        for line in describe.turn_end(session.last_turn, session.name):
+        for line in describe.turn_end(session.last_turn, session.name, unsent=bool(session.unsent)):
             screen.tell(*line)
         if error and not session.last_turn.error:
             screen.tell(f"{error.message}\n{advice.hint(error, session.name)}")

@@ -8,6 +8,7 @@ from kandev_trio.model.info import SessionInfo, TurnInfo
 from kandev_trio.model.outcome import Outcome
 from kandev_trio.model.prompts import CONTINUATION
 from kandev_trio.model.requests import Report, ReportSession
+from kandev_trio.model.values import evolve
 
 _FILES_LISTED = 30
 _ANSWER_LINES = 20
@@ -17,7 +18,7 @@ _ANSWER_CHARACTERS = 2000
 async def show(port: Port, screen: Screen, output_format: str, name: str) -> int:
     report = await port.call(ReportSession(session_id=name))
     if output_format == "json":
-        screen.write(text.json_line(report))
+        screen.write(text.json_line(evolve(report, next_command=advice.next_command(report))))
     elif output_format == "quiet":
         screen.line(text.safe(report.last_answer))
     else:
@@ -34,7 +35,7 @@ def _facts(session: SessionInfo) -> list[tuple[str, describe.Line]]:
     agent = " · ".join(filter(None, [session.agent, session.model, session.mode]))
     facts = [
         ("session", f"{session.name} ({session.id})", "bold"),
-        ("title", session.title and text.one_line(session.title, 68), None),
+        ("title", _title(session), None),
         ("state", *describe.state(session)),
         ("attention", *describe.attention(session)),
         ("agent", f"{agent} · permissions: {session.permissions}", None),
@@ -43,6 +44,13 @@ def _facts(session: SessionInfo) -> list[tuple[str, describe.Line]]:
         ("usage", usage or "not reported", None),
     ]
     return [(label, (text.safe(fact), style)) for label, fact, style in facts if fact]
+
+
+def _title(session: SessionInfo) -> str | None:
+    """An agent may title a conversation with its first prompt, which may be a continuation."""
+    if not session.title or session.title.startswith(CONTINUATION.partition(".")[0]):
+        return None
+    return text.one_line(session.title, 68)
 
 
 def _show_turns(report: Report, screen: Screen) -> None:
@@ -69,14 +77,11 @@ def _turn_row(number: int, turn: TurnInfo, session: SessionInfo) -> list[describ
         outcome = describe.state(session)
     else:
         outcome = "queued", "dim"
-    prompt = turn.prompt
-    if turn.continuation:
-        prompt = "↻ " + prompt.removeprefix(CONTINUATION)
     return [
         (f"  {number}", "dim"),
         (text.one_line(outcome[0], 40), outcome[1]),
         (describe.took(turn) or "-", None),
-        (text.one_line(prompt, 24 if text.is_terminal(STDOUT) else 200), None),
+        (describe.prompt(turn, 24 if text.is_terminal(STDOUT) else 200), None),
     ]
 
 
@@ -94,8 +99,11 @@ def _sections(report: Report) -> list[describe.Line]:
         sections["Error"] = [(error.message, None), (advice.hint(error, session.name), None)]
     for request in session.pending_permissions:
         heading = f"Waiting for approval: {request.permission_id}"
-        sections[heading] = describe.permission_details(request)
-    sections["Next"] = [(advice.next_command(report), None)]
+        sections[heading] = describe.permission_details(request) + describe.options(request)
+    sections["Unsent (resuming sends these; a new prompt drops them)"] = [
+        (describe.prompt(turn, 200), None) for turn in session.unsent
+    ]
+    sections["Next"] = [(advice.next_command(report) or advice.runtime_unavailable(), None)]
     return [
         line
         for heading, lines in sections.items()

@@ -7,9 +7,9 @@ import sys
 
 import trio
 
-from kandev_trio.api.connect import NoDaemon
+from kandev_trio.api.connect import wait_for_another
 from kandev_trio.model.errors import InvalidRequest, KandevError, StoreError, Unavailable
-from kandev_trio.support.home import Home, acquire, open_private
+from kandev_trio.support.home import Home, open_private
 
 # The daemon outlives this shell and serves others, so it must not keep this one's keys.
 _KEPT = (
@@ -21,26 +21,18 @@ _KEPT = (
 _KEPT_PREFIXES = ("LC_", "XDG_")
 _SERVE = (sys.executable, "-P", "-m", "kandev_trio", "serve")
 IDLE_SECONDS = 600
-_START_SECONDS = 45
 _POLL_SECONDS = 0.01
 _ERROR_PREFIX = "kandev-trio: "
 
 
 async def start_daemon(home: Home) -> None:
-    """Return when the home is held, by our daemon or by whoever was quicker."""
+    """Start a daemon, unless somebody else is quicker or `autostart` is off."""
     if not home.read_config().autostart:
-        raise NoDaemon(home)
-    home.create()
-    with (
-        home.writing(),
-        trio.move_on_after(_START_SECONDS),
-        open_private(home.path / "start.lock") as lock,
-    ):
-        await acquire(lock)
+        return await wait_for_another(home)
+    async with home.starting():
         if home.holder() is None:
-            await _spawn(home)
-        return
-    raise Unavailable(f"the daemon was not ready in {_START_SECONDS} s; see {home.log_file}")
+            with home.writing():
+                await _spawn(home)
 
 
 async def _spawn(home: Home) -> None:

@@ -11,12 +11,17 @@ from kandev_trio.backend.boot import Boot, open_boot
 from kandev_trio.backend.environments import Environments
 from kandev_trio.cli.daemon.restarts import MOST_RESTARTS, WINDOW_SECONDS, RestartBudget
 from kandev_trio.cli.daemon.signals import StopSignals
+from kandev_trio.cli.daemon.takeover import take_over
+from kandev_trio.cli.render import advice
 from kandev_trio.gateway.endpoint import Endpoint
 from kandev_trio.model.errors import InvalidRequest, Unavailable, Unsupported
 from kandev_trio.support.home import Home
 from kandev_trio.support.tasks import background
 
 log = logging.getLogger(__name__)
+
+_CLIENTS_FINISH_SECONDS = 1
+_POLL_SECONDS = 0.01
 
 
 @attrs.frozen(kw_only=True)
@@ -45,12 +50,18 @@ class Daemon:
         self._environments = Environments()
         self._told_to_stop = False
         self._restarting = False
-        self._went_idle = False
+        self._giving_way = False
+        """It is leaving because it was idle or has handed over. Clients get the next daemon."""
+        self._hand_overs_waiting = 0
         self._restart_budget = RestartBudget()
         self._replaced_boot_id: str | None = None
 
     async def run(self) -> None:
-        async with self._home.hold(serves_api=True):
+        async with (
+            self._home.hold(serves_api=True, on_demand=True)
+            if self._options.on_demand
+            else take_over(self._home, self._check_can_listen)
+        ):
             with ExitStack() as stack:
                 endpoint = stack.enter_context(self._listen())
                 self._home.remember_port(endpoint.port)
@@ -58,6 +69,11 @@ class Daemon:
                 while self._restarting and not self._stopping:
                     await self._run_boot(endpoint, None)
         log.info("shut down")
+
+    def _check_can_listen(self) -> None:
+        options = self._options
+        port = 0 if options.port == self._home.last_port() else options.port  # That one gets free.
+        Endpoint(options.host, port or 0, any_host=options.allow_insecure_host).socket.close()
 
     def _listen(self) -> Endpoint:
         options = self._options
@@ -95,7 +111,9 @@ class Daemon:
         delay = self._restart_budget.delay(trio.current_time())
         if delay is None:
             limit = f"{MOST_RESTARTS} restarts in {WINDOW_SECONDS // 60} minutes"
-            log.error("staying unavailable after %s; `kandev-trio restart` tries again", limit)
+            log.error(
+                "staying unavailable after %s; `%s` tries again", limit, advice.command("restart")
+            )
             return
         await trio.sleep(delay)
         with suppress(InvalidRequest):  # Nobody is here to fix it, and the last settings worked.
@@ -112,7 +130,7 @@ class Daemon:
                 await trio.sleep_until(since + seconds)
             else:
                 log.info("no turn and no client for %g s", seconds)
-                self._went_idle = not boot.shutdown.begun
+                self._giving_way = not boot.shutdown.begun
                 boot.shutdown.begin()
                 return
 
@@ -122,7 +140,8 @@ class Daemon:
 
     @property
     def coming_back(self) -> bool:
-        return (self._restarting or self._went_idle) and not self._stopping
+        leaving = self._restarting or self._giving_way or self._hand_overs_waiting > 0
+        return leaving and not self._stopping
 
     @property
     def restart_unsupported(self) -> str | None:
@@ -136,7 +155,7 @@ class Daemon:
     def restart(self, *, asked_while_booting: bool) -> str:
         if self.restart_unsupported:
             raise Unsupported(self.restart_unsupported)
-        if self._stopping or self._went_idle:
+        if self._stopping or self._giving_way:
             raise Unavailable("the daemon is shutting down")
         if self._replaced_boot_id and (self._restarting or asked_while_booting):
             return self._replaced_boot_id
@@ -151,6 +170,28 @@ class Daemon:
         self._restarting, self._replaced_boot_id = True, boot.id
         boot.shutdown.begin()
         return boot.id
+
+    async def hand_over(self) -> None:
+        self._check_can_hand_over()
+        # Commands that are connected may finish, and new ones wait. A console's tab never leaves.
+        self._hand_overs_waiting += 1
+        try:
+            with trio.move_on_after(_CLIENTS_FINISH_SECONDS):
+                while self._boot.subscriptions.clients > 1:  # noqa: ASYNC110 (no event tells)
+                    await trio.sleep(_POLL_SECONDS)
+        finally:
+            self._hand_overs_waiting -= 1
+        # The look and the flag are one step, so no turn can begin between them.
+        self._check_can_hand_over()
+        log.info("handing the home over")
+        self._giving_way, self._restarting = True, False
+        self._boot.shutdown.begin()
+
+    def _check_can_hand_over(self) -> None:
+        if not self._options.on_demand:
+            raise InvalidRequest("the daemon was not started on demand")
+        if names := self._boot.running_names:
+            raise InvalidRequest(f"it is running turns of {', '.join(names)}")
 
     def shut_down(self) -> None:
         self._told_to_stop = True

@@ -1,10 +1,20 @@
-"""Commands that we suggest must work as they are pasted, so they repeat a `--home`."""
+"""Commands that we suggest must work as they are pasted, so they repeat a `--home`.
+
+Errors from below name no command. The advice for each is added here.
+"""
 
 import click
 
 from kandev_trio.model import advice
+from kandev_trio.model.errors import KandevError, NoSuchSession
 from kandev_trio.model.events import Failure
+from kandev_trio.model.info import RUNTIME_UNAVAILABLE
 from kandev_trio.model.requests import Report
+from kandev_trio.support.home import HeldByDaemon, NoDaemon
+from kandev_trio.version import VERSION
+
+_BY_HAND = "stop the supervisor and start it again"
+_CAN_RESTART = "kandev_trio.can_restart"
 
 
 def command(*arguments: str) -> str:
@@ -14,11 +24,57 @@ def command(*arguments: str) -> str:
     return advice.command_line(*(("--home", home) if home else ()), *arguments)
 
 
+def note_supervisor(*, can_restart: bool) -> None:
+    """Remember, for the rest of this command, whether `restart` would work."""
+    click.get_current_context().meta[_CAN_RESTART] = can_restart
+
+
+def _can_restart() -> bool:
+    context = click.get_current_context(silent=True)
+    return bool(context and context.meta.get(_CAN_RESTART))
+
+
+def _how_to_restart() -> str:
+    return f"run `{command('restart')}`" if _can_restart() else _BY_HAND
+
+
+def explain(error: KandevError) -> str:
+    """The error's message, and the command that helps."""
+    match error:
+        case NoSuchSession():
+            return f"{error}; `{command('ls')}` lists the sessions"
+        case NoDaemon():
+            return f"{error}; `{command('serve')}` starts one"
+        case HeldByDaemon():
+            return f"{error}; `{command('shutdown')}` stops that daemon"
+    return runtime_unavailable() if str(error) == RUNTIME_UNAVAILABLE else str(error)
+
+
+def runtime_unavailable() -> str:
+    """That the runtime is down, and how to get it back."""
+    return f"{RUNTIME_UNAVAILABLE} To go on, {_how_to_restart()}."
+
+
+def other_version(daemon_version: str) -> str:
+    """What to do about a daemon of another release."""
+    return (
+        f"The daemon is version {daemon_version} and this client is {VERSION}. To match them, "
+        f"run `{command('shutdown')}` and start the daemon again; sessions stay resumable."
+    )
+
+
 def hint(error: Failure, session_name: str) -> str:
     """What to do about a session's failure."""
-    return advice.hint(error, session_name, command)
+    return advice.hint(error, session_name, command, _how_to_restart())
+
+
+def hint_after_check(error: Failure, agent_name: str) -> str:
+    """What to do about an agent that failed `agents --check`."""
+    return advice.hint_after_check(error, agent_name, command, _how_to_restart())
 
 
 def next_command(report: Report) -> str:
-    """What to type next for the session."""
+    """What to type next for the session. Empty if no command will do."""
+    if report.next_step == "restart" and not _can_restart():
+        return ""
     return advice.step_command(report.next_step, report.session, command) or report.next_command

@@ -8,9 +8,9 @@ from kandev_trio.cli.render import advice, text
 from kandev_trio.model import codec
 from kandev_trio.model.attention import all_denied
 from kandev_trio.model.attention import attention as judge_attention
-from kandev_trio.model.events import PermissionRequested, PlanEntry
+from kandev_trio.model.events import PermissionOption, PermissionRequested, PlanEntry
 from kandev_trio.model.info import SessionInfo, TurnInfo
-from kandev_trio.model.outcome import Outcome
+from kandev_trio.model.outcome import BACKEND_CRASH, Outcome
 from kandev_trio.model.payloads import (
     Diff,
     EditPayload,
@@ -22,6 +22,7 @@ from kandev_trio.model.payloads import (
     ShellPayload,
     SubagentPayload,
 )
+from kandev_trio.model.prompts import CONTINUATION
 
 Line = tuple[str, str | None]
 
@@ -81,8 +82,29 @@ def took(turn: TurnInfo) -> str | None:
     return text.duration(text.seconds_between(turn.started_at, turn.ended_at))
 
 
-def turn_end(turn: TurnInfo, session_name: str, *, advise: bool = True) -> list[Line]:
-    """One line of outcome, time, tokens and cost; then the error, and what to do next."""
+def prompt(turn: TurnInfo, columns: int) -> str:
+    """A turn's prompt on one line. A continuation is marked, and so is a cut."""
+    words = turn.prompt
+    if words.startswith(CONTINUATION):  # Old journals have no `continuation` to go by.
+        words = "↻ " + words.removeprefix(CONTINUATION)
+    return text.one_line(words + "…" * turn.prompt_truncated, columns)
+
+
+def whole_prompt(words: str) -> list[Line]:
+    """A prompt as a transcript quotes it. Of a continuation, the user wrote only the request."""
+    quoted = "> " + words.removeprefix(CONTINUATION).rstrip().replace("\n", "\n> ")
+    if words.startswith(CONTINUATION):
+        return [("↻ Resumed: the agent is asked to continue this request", "dim"), (quoted, "dim")]
+    return [(quoted, "bold")]
+
+
+def turn_end(
+    turn: TurnInfo, session_name: str, *, advise: bool = True, unsent: bool = False
+) -> list[Line]:
+    """One line of outcome, time, tokens and cost; then the error, and what to do next.
+
+    `unsent` says that the session has other prompts which never reached the agent.
+    """
     facts = [outcome(turn), took(turn), text.tokens(turn.usage), text.cost(turn.usage)]
     lines: list[Line] = [(" · ".join(filter(None, facts)), STYLES.get(turn.outcome or ""))]
     if turn.error:
@@ -91,7 +113,13 @@ def turn_end(turn: TurnInfo, session_name: str, *, advise: bool = True) -> list[
         lines.append((advice.hint(turn.error, session_name), "bold"))
     elif advise and turn.outcome is Outcome.STOPPED:
         resume = advice.command("resume", session_name)
-        lines.append((f"Nothing is lost. To continue: {resume}", None))
+        if unsent or turn.started_at is None:
+            kept = "Unsent prompts are kept, but a new prompt would drop them."
+        elif turn.reason == BACKEND_CRASH:
+            kept = "The agent's last output may be missing."
+        else:
+            kept = "Nothing is lost."
+        lines.append((f"{kept} To continue: {resume}", None))
     return lines
 
 
@@ -140,6 +168,17 @@ def permission_details(request: PermissionRequested) -> list[Line]:
     if payload.truncated:
         details.append(("(cut: it is too long to show whole)", "yellow"))
     return details
+
+
+def option(chosen: PermissionOption) -> str:
+    """In the agent's own words, since only it knows how far an "always" reaches."""
+    lasting = ", which the agent remembers" * chosen.kind.endswith("_always")
+    return f'"{chosen.name}"{lasting}'
+
+
+def options(request: PermissionRequested) -> list[Line]:
+    """Each answer on offer, with the id that `approve --option` takes."""
+    return [(f'{each.option_id}: "{each.name}" ({each.kind})', "dim") for each in request.options]
 
 
 def plan(entries: Iterable[PlanEntry]) -> list[Line]:

@@ -30,6 +30,9 @@ class Transcript:
         self._format = output_format
         self._history = history
         self._calls: dict[str, _Call] = {}
+        self._denied: set[str] = set()
+        self._failed: set[str] = set()
+        """With `_denied`: the calls of this turn whose bad end has been printed."""
         self._questions: dict[str, e.PermissionRequested] = {}
         self._queued: dict[str | None, e.TurnQueued] = {}
         self._thinking = False
@@ -57,10 +60,12 @@ class Transcript:
     def finish(self) -> None:
         """For history that ends in mid-turn: what is still open or queued."""
         if self._format == "text":
-            for call in self._calls.values():
-                self._lines([(f"… {self._summary(call)}", "dim")])
+            for call_id, call in self._calls.items():
+                if call_id not in self._denied:
+                    self._lines([(f"… {self._summary(call)}", "dim")])
             for queued in self._queued.values():
-                self._lines([(f"> {queued.prompt} (queued)", "dim")])
+                lines = describe.whole_prompt(f"{queued.prompt} (queued)")
+                self._lines((line, "dim") for line, _ in lines)
         self._screen.end_line()
 
     def _show_words(self, page: Iterable[Json]) -> None:
@@ -91,6 +96,7 @@ class Transcript:
                 self._queued[event.turn_id] = event
             case e.TurnStarted():
                 self._waiting_for = ""
+                self._denied, self._failed = set(), set()
                 self._prompt(event.turn_id)
             case e.TurnStalled():
                 busy = f" (in: {text.one_line(event.title, 80)})" if event.title else ""
@@ -129,10 +135,18 @@ class Transcript:
         call = self._calls.setdefault(event.tool_call_id, _Call())
         call.title, call.payload = event.title, event.payload or call.payload
         if not finished:
+            self._failed.discard(event.tool_call_id)
             return
         del self._calls[event.tool_call_id]
+        ending = ""
+        if event.status != "completed":
+            told_already = event.tool_call_id in self._denied or event.tool_call_id in self._failed
+            self._failed.add(event.tool_call_id)
+            if told_already:
+                return
+            reason = _reason(call) if event.status == "failed" else ""
+            ending = f" ({event.status}: {reason})" if reason else f" ({event.status})"
         mark, style = _TOOL_MARKS[event.status]
-        ending = "" if event.status == "completed" else f" ({event.status})"
         if isinstance(call.payload, ShellPayload) and call.payload.exit_status:
             mark, style = _TOOL_MARKS["failed"]
             ending = f" (exit {call.payload.exit_status})"
@@ -149,10 +163,12 @@ class Transcript:
         if (allowed and self._history) or policy.denies(asked, answer.option_id, answer.by):
             what = self._summary(_Call(asked.title, asked.payload))
             self._aside(f"{'Allowed' if allowed else 'Denied'} ({answer.by}): {what}", "dim")
+            if not allowed and asked.tool_call_id is not None:
+                self._denied.add(asked.tool_call_id)
 
     def _prompt(self, turn_id: str | None) -> None:
         if queued := self._queued.pop(turn_id, None):
-            self._lines([("> " + queued.prompt.rstrip().replace("\n", "\n> "), "bold")])
+            self._lines(describe.whole_prompt(queued.prompt))
 
     def _ended(self, event: e.TurnEnded) -> None:
         self._waiting_for = "waiting to start"
@@ -163,6 +179,12 @@ class Transcript:
             if event.error:
                 lines.append((event.error.message, None))
             self._lines([*lines, ("", None)])
+
+
+def _reason(call: _Call) -> str:
+    """Why a call failed, such as that a hook blocked it. Claude wraps that in a code fence."""
+    output = call.last_output or getattr(call.payload, "output", "")
+    return text.one_line(output.replace("```", ""), 160) if isinstance(output, str) else ""
 
 
 def _placeholder(content: Json) -> str:

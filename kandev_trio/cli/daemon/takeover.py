@@ -1,0 +1,45 @@
+"""`serve` takes the home over from a daemon that was started on demand."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+
+import trio
+
+from kandev_trio.api.connect import reach
+from kandev_trio.model.errors import InvalidRequest, Unavailable
+from kandev_trio.model.requests import ShutDown
+from kandev_trio.support.home import HeldByDaemon, Home, NoDaemon
+
+_RELEASE_SECONDS = 10
+
+
+@asynccontextmanager
+async def take_over(home: Home, check_ready: Callable[[], None]) -> AsyncIterator[None]:
+    """Hold the home for the block, or raise HomeLocked.
+
+    `check_ready` raises if we could not serve anyway. Then the other daemon is left alone.
+    """
+    async with AsyncExitStack() as holding:
+        # Clients start no daemon while we have this, so none can slip in after the old one.
+        async with home.starting():
+            if (holder := home.holder()) and holder.on_demand:
+                check_ready()
+                await _ask_to_leave(home)
+                with trio.move_on_after(_RELEASE_SECONDS):
+                    await home.released_by(holder.pid)
+            await holding.enter_async_context(home.hold(serves_api=True))
+        yield
+
+
+async def _ask_to_leave(home: Home) -> None:
+    with suppress(Unavailable):  # It has left by itself, or is stuck. The lock will tell which.
+        async with reach(home, _start_none) as daemon:
+            try:
+                await daemon.port.call(ShutDown(hand_over=True))
+            except InvalidRequest as refusal:
+                raise HeldByDaemon(home, daemon.address.pid, f": {refusal}") from None
+
+
+async def _start_none(home: Home) -> None:
+    """Without this, `reach` would wait for the daemon that is starting, which is us."""
+    raise NoDaemon(home)
