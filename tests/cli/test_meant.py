@@ -76,7 +76,7 @@ async def test_unsent_prompts_are_listed_and_can_be_got_back_once_dropped(world,
     long = "write the" + " " * 600 + "changelog"
     await prompt(daemon, "/hang", long, wait=False)
     await daemon.act("system.restart")
-    assert "a new prompt drops them)\n  write the …\n" in (await world.cli("show", "a")).out
+    assert "  write the …\n" in (await world.cli("show", "a")).out.partition("\nUnsent")[2]
     waited = (await world.cli("wait", "a")).err
     assert "would drop them" in waited and "Nothing is lost" not in waited
     dropped = (await world.cli("run", "-s", "a", "/say new")).err

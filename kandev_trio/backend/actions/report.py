@@ -1,5 +1,6 @@
 """What a session has done, for the person who comes back to it."""
 
+import re
 import shlex
 from contextlib import suppress
 from pathlib import Path
@@ -75,7 +76,7 @@ async def _git_step(
 def _without_error(said: str, last_chunk: str, error: Json) -> str:
     """Claude and Codex stream a provider's error as message text, just before the turn fails."""
     said, last_chunk = said.rstrip(), last_chunk.strip()
-    message = error["message"].removeprefix("Internal error: ").strip()
+    message = re.sub(r"^Internal error: | \(error -?\d+\)$", "", error["message"]).strip()
     if message and said.endswith(message):
         return said.removesuffix(message)
     # Claude words a refused log-in in two ways, and an error's message may be cut or masked.

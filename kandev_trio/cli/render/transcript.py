@@ -183,7 +183,7 @@ class Transcript:
 
 def _reason(call: _Call) -> str:
     """Why a call failed, such as that a hook blocked it. Claude wraps that in a code fence."""
-    output = call.last_output or getattr(call.payload, "output", "")
+    output = getattr(call.payload, "output", "") or call.last_output
     return text.one_line(output.replace("```", ""), 160) if isinstance(output, str) else ""
 
 
