@@ -327,8 +327,7 @@ class ShutDown(Request[Done]):
     """With `hand_over`, only a daemon that was started on demand and runs no turn does it."""
 
     action = "system.shutdown"
-    # Left out if false, since a daemon of an earlier release refuses what it does not know.
-    hand_over: bool = attrs.field(default=False, metadata={"omit_if_default": True})
+    hand_over: bool = False
 
 
 @value
