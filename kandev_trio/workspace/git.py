@@ -32,6 +32,7 @@ class Git:
     def __init__(self, tag: str, env: Mapping[str, str] | None) -> None:
         given = os.environ if env is None else env
         self._tag = tag
+        self._program = ""
         self._env = {name: text for name, text in given.items() if name not in _LOCATING_VARIABLES}
         self._env["GIT_TERMINAL_PROMPT"] = "0"
 
@@ -48,15 +49,18 @@ class Git:
         return [os.fsdecode(entry) for entry in output.split(b"\0") if entry]
 
     async def raw(self, folder: StrPath, *arguments: str, stdin: bytes = b"") -> bytes:
-        # An environment that was made narrow for the agent may have no git on its PATH.
-        git = shutil.which("git", path=self._env.get("PATH")) or shutil.which("git") or "git"
-        words = [git, "--no-optional-locks", "-C", str(folder), *arguments]
+        self._program = self._program or await on_thread(self._find_program)
+        words = [self._program, "--no-optional-locks", "-C", str(folder), *arguments]
         return await self._run("git", words, stdin=stdin)
 
     async def hook(self, program: Path, folder: Path, *arguments: str) -> None:
         """Run a hook as git does: one with no `#!` line is a shell script."""
         words = ["/bin/sh", "-c", '"$0" "$@"', str(program), *arguments]
         await self._run(f"the {program.name} hook", words, cwd=folder)
+
+    def _find_program(self) -> str:
+        """An environment that was made narrow for the agent may have no git on its PATH."""
+        return shutil.which("git", path=self._env.get("PATH")) or shutil.which("git") or "git"
 
     async def _run(
         self, what: str, words: Sequence[str], cwd: Path | None = None, stdin: bytes = b""

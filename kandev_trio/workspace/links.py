@@ -100,9 +100,18 @@ def files_in(folder: Path) -> list[str]:
 def delete(path: Path) -> None:
     """Delete a folder, or whatever stands in its place. A link is not followed."""
     if path.is_dir() and not path.is_symlink():
+        _make_writable(path)
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
+
+
+def _make_writable(top: Path) -> None:
+    """Some tools make their folders read-only, as Go does in its module cache."""
+    for parent, names, _ in os.walk(top):
+        for folder in (Path(parent, name) for name in names):
+            if not (folder.is_symlink() or os.access(folder, os.R_OK | os.W_OK | os.X_OK)):
+                folder.chmod(0o700)
 
 
 def _find_admin(worktree: Worktree, repository: Path) -> Path | None:

@@ -58,8 +58,10 @@ async def losses(git: Git, worktree: Worktree, found: Links, into: list[Loss]) -
     kept = [worktree.base, *_USERS_BRANCHES]
     if worktree.copied_from:
         kept.append(f"refs/heads/{worktree.copied_from}")
-    for commit, subject in await _commits(git, found.repository, *tips, "--not", *kept):
-        into.append(Loss(kind="commit", name=commit, detail=subject))
+    commits = await _commits(git, found.repository, *tips, "--not", *kept)
+    if await on_thread((folder / ".git").is_dir):  # Somebody has made it a repository of its own.
+        commits += await _commits(git, folder, "--all", "--not", "--remotes", worktree.base)
+    into += [Loss(kind="commit", name=name, detail=text) for name, text in dict(commits).items()]
     if found.has_folder:
         into += await _unsaved(git, folder, "", repositories, found.is_unfinished)
     elif admin:

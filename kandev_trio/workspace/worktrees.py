@@ -47,7 +47,7 @@ class Worktrees:
     """Git gets the `env` that a method is given, or our own if that is None.
 
     There is no lock for the whole home. A worktree is locked while it is filled or removed, and a
-    repository only while one is registered in it: git trips over another that is half made.
+    repository only while one is added to it or removed: git trips over another that is half made.
     """
 
     def __init__(self, home: Home) -> None:
@@ -112,20 +112,17 @@ class Worktrees:
         """The work that exists only in this worktree or on its branch."""
         git, lost = Git(self._tag, env), list[Loss]()
         try:
-            found = await on_thread(links.read, worktree)
-            if found.has_folder:
-                found = await self._attach(git, worktree, found)
-            await work.losses(git, worktree, found, lost)
+            await work.losses(git, worktree, await self._look(git, worktree), lost)
         except GitFailed as error:
             lost.append(Loss(kind="unknown", name=worktree.path, detail=str(error)))
         return tuple(lost)
 
     async def summarize(self, worktree: Worktree, env: Env) -> Summary:
         """Raises GitFailed, for one if the folder is gone."""
-        git, found = Git(self._tag, env), await on_thread(links.read, worktree)
+        git = Git(self._tag, env)
+        found = await self._look(git, worktree)
         if not found.has_folder or found.is_unfinished:
             raise GitFailed(f"{worktree.path} is not checked out")
-        await self._attach(git, worktree, found)
         return await work.summarize(git, worktree)
 
     async def checkout_to_merge_in(self, worktree: Worktree, env: Env) -> str:
@@ -139,8 +136,8 @@ class Worktrees:
         """Remove whatever is left of it, saved or not."""
         async with self._lock(Path(worktree.path)):
             found = await on_thread(links.read, worktree)
-            await on_thread(links.delete, Path(worktree.path))
             async with self._lock(found.repository):
+                await on_thread(links.delete, Path(worktree.path))
                 if found.admin:
                     await on_thread(links.delete, found.admin)
                 with suppress(GitFailed):  # Gone already, or checked out and so still wanted.
@@ -151,7 +148,7 @@ class Worktrees:
         before = await on_thread(links.read, worktree)
         warnings = []
         try:
-            found = await self._attach(git, worktree, before)
+            found = await self._attach(git, worktree, before, restore=True)
         except GitFailed as error:
             if before.named or not before.has_folder:
                 raise
@@ -166,12 +163,20 @@ class Worktrees:
             raise InvalidRequest(f"{worktree.origin} is no folder at HEAD: {error}") from None
         return Prepared(was_missing, tuple(warnings))
 
-    async def _attach(self, git: Git, worktree: Worktree, found: Links) -> Links:
-        if found.is_attached:
+    async def _look(self, git: Git, worktree: Worktree) -> Links:
+        """Make git safe to run in the folder, but never bring back one that has been removed."""
+        found = await on_thread(links.read, worktree)
+        return await self._attach(git, worktree, found, restore=False)
+
+    async def _attach(self, git: Git, worktree: Worktree, found: Links, *, restore: bool) -> Links:
+        def is_due(found: Links) -> bool:
+            return not found.is_attached and (found.has_folder or restore)
+
+        if not is_due(found):
             return found
         async with self._lock(found.repository):
             found = await on_thread(links.read, worktree)  # Another task may have been first.
-            if not found.is_attached:
+            if is_due(found):
                 await checkout.attach(git, worktree, found)
             return await on_thread(links.read, worktree)
 

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ import trio
 import kandev_trio
 from kandev_trio import InvalidRequest
 from kandev_trio.model import requests as r
+from kandev_trio.workspace import links
 from tests.harness import eventually, first, git, make_repository, of_type
 
 LOCAL = ("-c", "protocol.file.allow=always")
@@ -259,3 +261,63 @@ async def test_the_report_has_the_real_branch_and_only_the_sessions_files(world,
         git(world.work, "merge", "feature")
         report = await call(session, r.ReportSession)
         assert (report.files_changed, report.next_step) == (("ours.txt",), "prompt")
+
+
+async def test_commits_in_a_repository_made_in_place_of_the_worktree_are_work(world):
+    async with kandev_trio.open_supervisor(world.home) as supervisor:
+        session = await create(supervisor, world.work)
+        Path(session.cwd, ".git").unlink()
+        git(session.cwd, "init")
+        commit(session.cwd, "a.txt")
+        with pytest.raises(InvalidRequest, match=r"Add a\.txt"):
+            await session.remove()
+
+
+async def test_read_only_folders_do_not_stop_a_removal(world):
+    (outside := world.folder / "outside").mkdir(mode=0o500)
+    async with kandev_trio.open_supervisor(world.home) as supervisor:
+        session = await create(supervisor, world.work)
+        (inner := Path(session.cwd, "cache/module")).mkdir(parents=True)
+        (inner / "link").symlink_to(outside)
+        inner.chmod(0o500)
+        inner.parent.chmod(0)
+        await session.remove(force=True)
+    assert list((world.home / "worktrees").iterdir()) == []
+    assert outside.stat().st_mode & 0o777 == 0o500
+
+
+@pytest.mark.parametrize("look", [r.ListLosses, r.ReportSession])
+async def test_a_look_at_a_worktree_that_is_being_removed_does_not_bring_it_back(
+    world, monkeypatch, look
+):
+    folder, read, delete = world.home / "worktrees/s", links.read, links.delete
+    half_gone, has_looked, removed = trio.Event(), trio.Event(), trio.Event()
+
+    def delete_slowly(path):
+        if path == folder:
+            delete(folder / ".git")
+            trio.from_thread.run_sync(half_gone.set)
+            trio.from_thread.run(has_looked.wait)
+        delete(path)
+
+    def read_slowly(worktree):
+        found = read(worktree)
+        if half_gone.is_set():
+            trio.from_thread.run_sync(has_looked.set)
+            trio.from_thread.run(removed.wait)
+        return found
+
+    async def remove():
+        await session.remove()
+        removed.set()
+
+    async with kandev_trio.open_supervisor(world.home) as supervisor:
+        session = await create(supervisor, world.work)
+        monkeypatch.setattr(links, "delete", delete_slowly)
+        monkeypatch.setattr(links, "read", read_slowly)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(remove)
+            await half_gone.wait()
+            with suppress(kandev_trio.NoSuchSession):
+                await call(session, look)
+    assert (branches(world), folder.exists()) == (["main"], False)
