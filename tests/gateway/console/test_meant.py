@@ -237,7 +237,10 @@ def test_open_details_follow_the_work(console):
     dialog = page.get_by_role("dialog")
     expect(dialog).to_contain_text("kandev-trio/work")
 
+    git(tree, "switch", "--create", "other")
     (tree / "new.txt").write_text("work")
     console.act("session.prompt", session_id="work", prompt="/say done")
     expect(dialog.locator(".files li")).to_have_text(["new.txt"])
     expect(dialog.locator(".turns li")).to_contain_text(["Completed"])
+    expect(dialog).to_contain_text("Branchother")
+    expect(page.locator(".session-facts > span").last).to_have_text("worktree")

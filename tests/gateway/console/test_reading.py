@@ -8,10 +8,11 @@ import pytest
 from playwright.sync_api import expect
 
 from kandev_trio.model.prompts import CONTINUATION
-from tests.gateway.console.driver import assert_accessible, output, say, wait
+from tests.gateway.console.driver import assert_accessible, output, say, update, wait
 from tests.gateway.console.scenes import tool
 from tests.gateway.console.test_transcript import CUT_EVERYWHERE, paragraphs
 
+RETRY = {"codex": {"error": {"message": "Reconnecting", "willRetry": True}}}
 MARKDOWN = {
     "&lt;b&gt; &amp;amp; &#38;lt; &copy;&#x41;&#0;": "<p>&lt;b&gt; &amp;amp; &amp;lt; ©A\ufffd</p>",
     "&nope; &constructor; `&lt;`": "<p>&amp;nope; &amp;constructor; <code>&amp;lt;</code></p>",
@@ -73,6 +74,23 @@ def test_queueing_and_withdrawing_leave_the_streaming_answer_whole(console):
     for _ in ("live", "loaded"):
         expect(page.locator(".message")).to_have_text([f"one {'word ' * 1200}two"])
         expect(page.locator(".prompt").last).to_contain_text("never mindNot sent")
+        page.reload()
+
+
+def test_a_stall_and_a_notice_stand_below_the_answer_that_they_came_in(console):
+    retry = update("session_info_update", _meta=RETRY)
+    words = f"/repeat 600 {say('word ')}"
+    rest = [retry, words, words, say("two**\n\n"), say("more " * 1000), "/end cancelled"]
+    agent = console.world.agent(on={"session/cancel": "\n".join(rest)})
+    console.world.configure('default_agent = "scripted"\nstall_notice = 0.2', scripted=agent)
+    console.daemon = wait(console.world.serve())
+    console.session("work", f"{say('**one ')}\n/hang")
+    page = console.open("work")
+    expect(page.locator(".line").first).to_contain_text("No word from the agent")
+    console.act("session.cancel", session_id="work")
+    for _ in ("live", "loaded"):
+        expect(page.locator(".message strong")).to_have_text(f"one {'word ' * 1200}two")
+        expect(page.locator(".message.continued ~ .line", has_text="Reconnecting")).to_have_count(1)
         page.reload()
 
 

@@ -102,6 +102,3 @@ export const relative = (path, cwd) => (path.startsWith(`${cwd}/`) ? path.slice(
 export function visible(text) {
   return text.replace(/(?![\n\t])[\p{Cc}\p{Cf}\p{Zl}\p{Zp}]/gu, (character) => `\\u{${character.codePointAt(0).toString(16)}}`);
 }
-
-/** Commands colour their output, which means nothing outside a terminal. */
-export const withoutColours = (text) => text.replace(/\x1b\[[0-9;?]*[A-Za-z]/g, "");

@@ -102,10 +102,11 @@ export function sessionPage(signal, session) {
       h(`span.pill.tone-${status.tone}`, {}, icon(status.icon), status.label),
       session.title && h("span.topic.clip", {}, session.title),
     ]);
-    show(facts, [session.usage, session.model, session.branch, session.cwd], () => [
+    show(facts, [session.usage, session.model, session.origin, session.cwd], () => [
       h("span", {}, session.agent, session.model && ` · ${session.model}`),
       h("span.shrinks", { title: session.cwd }, icon("folder"), h("span.clip.folder", {}, h("bdi", {}, session.origin ?? session.cwd))),
-      session.branch && h("span.shrinks", {}, icon("branch"), h("span.clip", {}, session.branch)),
+      // Not the branch's name: the agent may have switched, and only the details ask git.
+      session.origin && h("span", {}, icon("branch"), "worktree"),
       session.usage.cost !== null && h("span", {}, format.cost(session.usage)),
     ]);
     drawBanner();

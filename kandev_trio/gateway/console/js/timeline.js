@@ -8,12 +8,13 @@ const TEXT_KINDS = { "message.chunk": "message", "thought.chunk": "thought" };
 
 // Other turns come and go while an answer streams.
 const QUEUE_EVENTS = ["turn.queued", "turn.ended"];
+// These do not end an answer either. Those that are shown stand below it while it goes on.
+const ASIDES = ["turn.stalled", "agent.notice", "usage.updated", "session.updated"];
 
 export const isChunk = (event) => event.type in TEXT_KINDS;
 
 /** Whether a message may be under way on both sides of this event. */
-export const mayBeInMessage = (event) =>
-  isChunk(event) || QUEUE_EVENTS.includes(event.type) || ["usage.updated", "session.updated"].includes(event.type);
+export const mayBeInMessage = (event) => isChunk(event) || QUEUE_EVENTS.includes(event.type) || ASIDES.includes(event.type);
 
 export class Timeline {
   /** Each has a `kind`, and a `version` that counts its changes. */
@@ -149,9 +150,9 @@ export class Timeline {
     }
   }
 
-  #push(item) {
+  #push(item, index = this.items.length) {
     item.version = 0;
-    this.items.push(item);
+    this.items.splice(index, 0, item);
     return item;
   }
 
@@ -159,11 +160,13 @@ export class Timeline {
     const kind = TEXT_KINDS[type];
     if (content) this.#push({ kind: "content", content });
     if (!text) return;
-    let item = this.items.at(-1);
+    let item = this.items.findLast((each) => !ASIDES.includes(each.event?.type));
     if (item?.kind !== kind || item.turnId !== turnId) item = this.#push({ kind, turnId, text: "", opener: "" });
     item.text += text;
     item.version++;
-    for (let rest; (rest = splitPiece(item)); ) item = this.#push({ kind, turnId, continued: true, ...rest });
+    for (let rest; (rest = splitPiece(item)); ) {
+      item = this.#push({ kind, turnId, continued: true, ...rest }, this.items.lastIndexOf(item) + 1);
+    }
   }
 
   // A prompt takes its place when its turn starts, not in the midst of the answer that it queued behind.
