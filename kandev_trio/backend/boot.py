@@ -85,7 +85,7 @@ class Boot:
     @property
     def idle_since(self) -> float | None:
         """Since when it has had no client, no request and no turn. None if it has one now."""
-        if self.subscriptions.clients or self._sessions.running:
+        if self.subscriptions.clients or self._sessions.running_names:
             return None
         return max(self.subscriptions.last_used, self.actions.last_used)
 
@@ -182,7 +182,7 @@ class Boot:
             started_at=self._started_at,
             pid=os.getpid(),
             runtime=self.availability.runtime,
-            running_sessions=self._sessions.running,
+            running_sessions=len(self._sessions.running_names),
             shutting_down=self.shutdown.begun,
             home=None if self._home.is_default else str(self._home.path),
             disk_full=self._store.disk_is_full(),

@@ -80,11 +80,9 @@ def _without_error(said: str, last_chunk: str, error: Json) -> str:
     if message and said.endswith(message):
         return said.removesuffix(message)
     # Claude words a refused log-in in two ways, and an error's message may be cut or masked.
-    is_error = (
-        error["rule"] == "acp.auth_required"
-        or last_chunk.startswith("API Error")
-        or message.startswith(last_chunk[:_ENOUGH_TO_TELL].ljust(_ENOUGH_TO_TELL))
-    )
+    is_error = last_chunk.startswith(
+        ("API Error", "Failed to authenticate", "Not logged in")
+    ) or message.startswith(last_chunk[:_ENOUGH_TO_TELL].ljust(_ENOUGH_TO_TELL))
     return said.removesuffix(last_chunk) if is_error else said
 
 

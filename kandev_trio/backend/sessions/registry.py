@@ -19,7 +19,7 @@ from kandev_trio.backend.storage.store import Store
 from kandev_trio.model.config import Config
 from kandev_trio.model.errors import InvalidRequest, NoSuchSession, Unavailable
 from kandev_trio.model.events import Event, now
-from kandev_trio.model.records import SessionRecord, Worktree
+from kandev_trio.model.records import SessionRecord
 from kandev_trio.model.session.state import State
 from kandev_trio.model.session.step import Context
 
@@ -51,13 +51,8 @@ class Sessions:
         self._turn_numbers = itertools.count(catalog.next_turn_number(store))
 
     @property
-    def running(self) -> int:
-        """How many have a turn that is queued or running."""
-        return sum(bool(self.loaded[each].state.queue) for each in self._with_task)
-
-    @property
     def running_names(self) -> list[str]:
-        """The names of those that `running` counts."""
+        """The names of those that have a turn queued or running."""
         states = (self.loaded[each].state for each in self._with_task)
         return sorted(state.record.name for state in states if state.queue)
 
@@ -85,8 +80,11 @@ class Sessions:
     def guests_of(self, owner: Session) -> list[str]:
         """The names of the other sessions that work in this one's worktree."""
         worktree = owner.state.record.worktree
-        others = (each.state.record for each in self.every() if each is not owner)
-        return [other.name for other in others if _holds(worktree, other.cwd)] if worktree else []
+        if worktree is None:
+            return []
+        folder = os.path.realpath(worktree.path)
+        others = (entry.record() for entry in catalog.every(self._store) if entry.id != owner.id)
+        return [other.name for other in others if _depends_on(other, folder)]
 
     def load(self, entry: catalog.Entry) -> Session:
         if entry.id not in self.loaded:
@@ -101,7 +99,8 @@ class Sessions:
         self._store.check_room()
         self.check_name_is_free(record.name)
         for other in self.loaded.values():
-            if other.state.removing and _holds(other.state.record.worktree, record.cwd):
+            doomed = other.state.record.worktree if other.state.removing else None
+            if doomed and _depends_on(record, os.path.realpath(doomed.path)):
                 raise InvalidRequest(f"{record.cwd} is being removed")
         repository = Repository(self._store, catalog.next_key(self._store), record.id)
         session = Session(State(record=record), self._store, repository, self)
@@ -191,5 +190,7 @@ class Sessions:
         return next(self._turn_numbers), f"t_{secrets.token_hex(8)}"
 
 
-def _holds(worktree: Worktree | None, cwd: str) -> bool:
-    return worktree is not None and Path(cwd).is_relative_to(os.path.realpath(worktree.path))
+def _depends_on(session: SessionRecord, folder: str) -> bool:
+    """Whether it works there, or its worktree belongs to a repository that lies there."""
+    paths = (session.cwd, session.worktree and session.worktree.git_dir)
+    return any(Path(path).is_relative_to(folder) for path in paths if path)

@@ -62,6 +62,8 @@ async def run(port: Port, options: RunOptions, audience: Audience) -> int:
             screen.tell(f"branch {session.branch}, in {session.cwd}", "dim")
         elif session.cwd != options.cwd:
             screen.tell(f"Continuing {session.name} in its own folder, {session.cwd}", "yellow")
+            if options.permissions:
+                screen.tell(f"Its permissions are now: {session.permissions}", "yellow")
         queued = await port.call(
             r.SendPrompt(
                 session_id=session.id,
