@@ -124,7 +124,9 @@ class Conversation:
             self._emit(tokens)
         stop_reason = text_at(response, "result", "stopReason")
         if fault := self._fault_in(response, stop_reason):
-            self._held_answer = link.Answered(fault=self.masked(fault))
+            self._held_answer = link.Answered(
+                fault=self.masked(fault), empty=self._only_said(fault)
+            )
         else:
             empty = stop_reason == "end_turn" and not (self.updates.did_something or self._cancel)
             if empty:
@@ -132,6 +134,10 @@ class Conversation:
                 self._on_empty_answer()
             self._held_answer = link.Answered(stop_reason=stop_reason, empty=empty)
         self._release_answer()
+
+    def _only_said(self, fault: Fault) -> bool:
+        """Whether the turn held nothing but this error, which some agents also send as text."""
+        return not self.updates.did_something
 
     def _fault_in(self, response: Json, stop_reason: str | None) -> Fault | None:
         if response.get("error") is not None:

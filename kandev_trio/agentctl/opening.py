@@ -7,7 +7,7 @@ from kandev_trio.acp.untrusted import at, count_at, first_text, objects_at, text
 from kandev_trio.agentctl import quirks
 from kandev_trio.agentctl.faults import StartFailed, fault_from_error
 from kandev_trio.agentctl.updates import Normaliser
-from kandev_trio.model.agents import asking_mode_of
+from kandev_trio.model.agents import recognise
 from kandev_trio.model.link import Abilities, Fault, Phase, Start
 from kandev_trio.model.settings import McpServer
 from kandev_trio.model.values import Json, evolve
@@ -66,7 +66,7 @@ class Opening:
             await self._choose("model", models, self._start.model)
         if self._start.mode:
             await self._choose("mode", modes, self._start.mode)
-        elif asking := self._start.asking_mode or asking_mode_of(self.abilities.name):
+        elif asking := self._start.asking_mode or recognise(self.abilities.name).asking_mode:
             try:
                 await self._set(modes, asking)
             except StartFailed as refusal:

@@ -7,9 +7,11 @@ and the command line makes its own from the same codes, with the `--home` that i
 import shlex
 from collections.abc import Callable
 
+from kandev_trio.model.agents import PRESETS, recognise
 from kandev_trio.model.events import Failure
 from kandev_trio.model.info import SessionInfo
 from kandev_trio.model.outcome import SessionState
+from kandev_trio.model.records import SessionRecord
 
 Spelling = Callable[..., str]
 """Turns the arguments of a `kandev-trio` command into a line for a shell."""
@@ -96,3 +98,14 @@ def step_command(step: str, session: SessionInfo, spell: Spelling = command_line
         "prompt": ("run", "-s", name, "..."),
     }.get(step)
     return spell(*arguments) if arguments else None
+
+
+def take_over_command(session: SessionRecord) -> str | None:
+    """The command that opens the conversation in the agent's own tool, if we know one."""
+    # A conversation of format 1 has no `known_as`.
+    presets = (each for each in PRESETS if each.name == session.agent and not session.command)
+    agent = recognise(session.known_as) if session.known_as else next(presets, None)
+    if not (agent and agent.take_over and session.conversation_id):
+        return None
+    opening = shlex.join([*agent.take_over, session.conversation_id])
+    return f"cd {shlex.quote(session.cwd)} && {opening}"

@@ -44,6 +44,10 @@ class Agent:
     """The name that it gives in `initialize`, by which it is known under any command."""
     asking_mode: str | None = None
     """Set after every new or load, or the agent would approve its own commands."""
+    clearing_prompts: tuple[str, ...] = ()
+    """After one of these it has a new conversation under the old id, which loads the old one."""
+    take_over: tuple[str, ...] = ()
+    """With a conversation's id appended, this opens it in the agent's own tool."""
     install: str | None = None
     login: str | None = None
 
@@ -60,6 +64,8 @@ PRESETS = (
         command=("claude-agent-acp",),
         known_as="@agentclientprotocol/claude-agent-acp",
         asking_mode="default",
+        clearing_prompts=("/clear", "/reset", "/new"),
+        take_over=("claude-agent-acp", "--cli", "--resume"),
         install="npm install -g @agentclientprotocol/claude-agent-acp",
         login="Log in with `claude-agent-acp --cli auth login`, or set ANTHROPIC_API_KEY.",
     ),
@@ -68,6 +74,7 @@ PRESETS = (
         command=("codex-acp",),
         known_as="@agentclientprotocol/codex-acp",
         asking_mode="read-only",
+        take_over=("codex-acp", "cli", "exec", "resume"),
         install="npm install -g @agentclientprotocol/codex-acp",
         # It does not look at OPENAI_API_KEY by itself.
         login="Log in with `codex login` or `codex-acp cli login`. To use a key: "
@@ -76,12 +83,16 @@ PRESETS = (
     Agent(
         name="gemini",
         command=("gemini", "--acp"),
+        known_as="gemini-cli",
+        take_over=("gemini", "--resume"),
         install="npm install -g @google/gemini-cli",
         login="Run `gemini` once to log in, or set GEMINI_API_KEY.",
     ),
     Agent(
         name="opencode",
         command=("opencode", "acp"),
+        known_as="OpenCode",
+        take_over=("opencode", "run", "--session"),
         # Both, so that it asks even if the user has set one of them.
         default_env={
             "OPENCODE_CONFIG_CONTENT": json.dumps(_OPENCODE_SETTINGS),
@@ -93,6 +104,9 @@ PRESETS = (
 )
 
 
-def asking_mode_of(known_as: str | None) -> str | None:
-    """The asking mode of the agent that gave this name in `initialize`, if it needs one."""
-    return next((each.asking_mode for each in PRESETS if each.known_as == known_as), None)
+_UNKNOWN = Agent(name="", command=())
+
+
+def recognise(known_as: str | None) -> Agent:
+    """What is known of the agent that gave this name in `initialize`. Perhaps nothing."""
+    return next((each for each in PRESETS if each.known_as == known_as), _UNKNOWN)

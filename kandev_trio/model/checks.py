@@ -74,3 +74,11 @@ def check_seq(seq: int, what: str) -> None:
 def check_choice(text: str, what: str, choices: Sequence[str]) -> None:
     if text not in choices:
         raise InvalidRequest(f"{what} must be one of {', '.join(choices)}, not {shorten(text)!r}")
+
+
+def check_options(options: Mapping[str, str], what: str) -> None:
+    if len(options) > limits.AGENT_OPTIONS:
+        raise InvalidRequest(f"{what} has {len(options):,}; the limit is {limits.AGENT_OPTIONS}")
+    for name, text in options.items():
+        check_text(name, what)
+        check_text(text, f"{what}.{shorten(name)}")

@@ -1,5 +1,7 @@
 """Sessions, turns and the runtime, as their readers see them."""
 
+from collections.abc import Mapping
+
 import attrs
 
 from kandev_trio.model.events import Failure, PermissionRequested, Usage
@@ -96,6 +98,9 @@ class SessionInfo:
     branch: str | None = None
     origin: str | None = None
     """With a worktree: the folder that `cwd` is the counterpart of."""
+    conversation_id: str | None = None
+    """The agent's own id for the conversation, once it has been prompted."""
+    agent_options: Mapping[str, str] = attrs.field(factory=dict)
     attention: str | None = None
     """What it needs from a person, such as `approval` or `failed`. None if it needs nothing."""
     unsent: tuple[TurnInfo, ...] = ()

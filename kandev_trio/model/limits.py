@@ -8,6 +8,7 @@ FRAME_BYTES = 32 * MIB
 PROMPT_BYTES = 4 * MIB
 PROMPT_WITH_ATTACHMENTS_BYTES = 20 * MIB
 TOOL_FIELD_BYTES = 256 * KIB
+AGENT_OPTIONS = 100
 QUEUED_TURNS = 100
 NAME_CHARACTERS = 64
 # An id, a model, a mode, a path or the like. No path on Linux is longer.

@@ -106,6 +106,7 @@ class Start(Message):
     asking_mode: str | None = None
     """The mode in which the agent asks before it acts. An explicit `mode` outranks it."""
     mcp_servers: Mapping[str, McpServer] = attrs.field(factory=dict)
+    agent_options: Mapping[str, str] = attrs.field(factory=dict)
 
 
 @value
@@ -150,7 +151,7 @@ class Answered(Message):
     stop_reason: str | None = None
     fault: Fault | None = None
     empty: bool = False
-    """The agent said and did nothing at all."""
+    """The agent said and did nothing at all, except perhaps to repeat the fault."""
 
 
 @value
@@ -176,6 +177,15 @@ class Stalled(Message):
 @value
 class Titled(Message):
     title: str
+
+
+@value
+class Configured(Message):
+    """The agent has changed these settings by itself, and not because we set them."""
+
+    model: str | None = None
+    mode: str | None = None
+    agent_options: Mapping[str, str] = attrs.field(factory=dict)
 
 
 @value

@@ -133,6 +133,30 @@ class SubagentPayload(Payload):
 
 
 @value
+class QuestionPayload(Payload):
+    """A permission request that is really a choice among its options. Only a person picks one.
+
+    Attributes:
+        question: What the agent wants to know.
+    """
+
+    kind = "question"
+    question: str = ""
+
+
+@value
+class PlanPayload(Payload):
+    """A plan that the agent wants approved before it starts on it.
+
+    Attributes:
+        plan: Its text, usually Markdown.
+    """
+
+    kind = "plan"
+    plan: str = ""
+
+
+@value
 class GenericPayload(Payload):
     """A tool call that has no kind of its own, such as most calls to MCP servers.
 
@@ -169,6 +193,8 @@ PAYLOAD_KINDS: Mapping[str, type[Payload]] = {
         SearchPayload,
         FetchPayload,
         SubagentPayload,
+        QuestionPayload,
+        PlanPayload,
         GenericPayload,
         MiscPayload,
     )

@@ -2,7 +2,8 @@
 
 from pathlib import PurePath
 
-from kandev_trio.model.events import PermissionRequested
+from kandev_trio.model.events import AgentNotice, PermissionRequested
+from kandev_trio.model.payloads import QuestionPayload
 from kandev_trio.model.records import SessionRecord
 from kandev_trio.model.settings import Policy
 from kandev_trio.model.values import value
@@ -16,6 +17,8 @@ class Answer:
 
     option_id: str | None
     by: str
+    notice: AgentNotice | None = None
+    """Why it is not what the person may expect."""
 
 
 def judge(
@@ -26,18 +29,29 @@ def judge(
 ) -> Answer | None:
     """The policy's answer, or None if a person must give one.
 
-    A policy picks by kind, and never an `_always` option, which would outlive it.
+    A policy picks by kind. It never picks an `_always` option, which would outlive it, nor one of
+    a question's choices. `allow` and `deny` never wait, so they decline what they cannot answer.
     """
-    allow_once = request.option("allow_once")
-    if session.permissions is Policy.DENY:
-        return Answer(option_id=request.option("reject_once"), by="policy")
-    if session.permissions is Policy.ALLOW or (
-        session.permissions is Policy.READS
-        and allow_once is not None
-        and reads_are_confined(reads_only, PurePath(session.cwd), home)
-    ):
-        return Answer(option_id=allow_once, by="policy")
-    return None
+    allow_once, reject_once = request.option("allow_once"), request.option("reject_once")
+    is_question = isinstance(request.payload, QuestionPayload)
+    if session.permissions in (Policy.ASK, Policy.READS):
+        may_read = session.permissions is Policy.READS and allow_once and not is_question
+        if may_read and reads_are_confined(reads_only, PurePath(session.cwd), home):
+            return Answer(option_id=allow_once, by="policy")
+        return None
+    if is_question:
+        return Answer(option_id=reject_once, by="policy", notice=_declined(request, "a question"))
+    chosen = allow_once if session.permissions is Policy.ALLOW else reject_once
+    if chosen is None and (session.permissions is Policy.ALLOW or allow_once is None):
+        notice = _declined(request, 'a request that can only be answered with "always"')
+        return Answer(option_id=reject_once, by="policy", notice=notice)
+    return Answer(option_id=chosen, by="policy")
+
+
+def _declined(request: PermissionRequested, what: str) -> AgentNotice:
+    choices = ", ".join(option.name for option in request.options)
+    message = f"only a person can answer {what}, so it was declined: {request.title} ({choices})"
+    return AgentNotice(code="request_declined", message=message)
 
 
 def reads_are_confined(paths: tuple[str, ...] | None, cwd: PurePath, home: PurePath) -> bool:

@@ -47,6 +47,7 @@ class SessionRecord:
     model: str | None = None
     mode: str | None = None
     mcp_servers: Mapping[str, McpServer] = attrs.field(factory=dict)
+    agent_options: Mapping[str, str] = attrs.field(factory=dict)
     worktree: Worktree | None = None
     title: str | None = None
     has_own_environment: bool = False
@@ -56,6 +57,10 @@ class SessionRecord:
     """A run that the user cancelled after it was interrupted. It never resumes by itself."""
     conversation_id: str | None = None
     """The agent's own id, once it has been prompted: most agents cannot load one before that."""
+    conversation_is_empty: bool = False
+    """The agent has been prompted in it, but has not answered anything."""
+    known_as: str | None = None
+    """The name that the conversation's agent gave for itself."""
     execution_id: str | None = None
     execution_seq: int = 0
     """Where in the journal that execution started."""

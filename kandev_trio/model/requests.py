@@ -25,6 +25,7 @@ ACTIONS: dict[str, type["Request[Any]"]] = {}
 # A field means the same in every request that has it. Any other text gets `check_text`.
 _CHECKS: dict[str, Callable[[Any, str], object]] = {
     "after": checks.check_seq,
+    "agent_options": checks.check_options,
     "by": lambda text, what: checks.check_choice(text, what, ("user", "nobody")),
     "command": checks.check_command,
     "env": checks.check_environment,
@@ -101,6 +102,8 @@ class Report:
     next_command: str
     next_step: str = ""
     """What `next_command` does, as a code from which each face can make its own advice."""
+    take_over_command: str | None = None
+    """Opens the conversation in the agent's own tool."""
 
 
 @value
@@ -179,6 +182,7 @@ class CreateSession(Request[SessionInfo]):
     model: str | None = None
     mode: str | None = None
     mcp_servers: Json = attrs.field(default=None, repr=False)
+    agent_options: Mapping[str, str] | None = None
     worktree: bool = False
 
 
@@ -192,6 +196,7 @@ class UpdateSession(Request[SessionInfo]):
     model: str | None = None
     mode: str | None = None
     mcp_servers: Json = attrs.field(default=None, repr=False)
+    agent_options: Mapping[str, str] | None = None
     env: Mapping[str, str] | None = attrs.field(default=None, repr=False)
 
 

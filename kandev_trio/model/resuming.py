@@ -25,3 +25,12 @@ def resumes_unasked(session: SessionRecord, first: TurnRecord) -> bool:
 def crashes_so_far(turn: TurnRecord, prompt: PromptRecord) -> int:
     """How many crashes this turn has been through. It may be their cause, so there is a limit."""
     return prompt.crashes + (turn.info.reason != BACKEND_SHUTDOWN)
+
+
+def as_sent(prompt: PromptRecord, session: SessionRecord, *, is_same: bool) -> PromptRecord:
+    """What the agent gets. `is_same` says that it has the session's stored conversation."""
+    if not prompt.continues:
+        return prompt
+    if session.conversation_is_empty:  # The first try may never have arrived.
+        return prompt if is_same else evolve(prompt, text=prompt.continues)
+    return evolve(prompt, attachments=()) if is_same else prompt

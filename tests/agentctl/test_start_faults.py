@@ -120,7 +120,7 @@ async def test_an_agent_whose_engine_died_is_replaced_with_no_replay(world, sess
 async def test_a_conversation_that_cannot_load_is_left_only_on_request(world, session_with, script):
     agent = world.agent(**script)
     async with session_with(agent) as session:
-        await finish(session, "/exit 1")
+        await finish(session, "/say something\n/exit 1")
         for _ in range(2):
             error = (await finish(session, "/say unsent")).error
             assert (error.code, error.hint.endswith("--fresh")) == ("resume_failed", True)

@@ -291,10 +291,11 @@ def test_a_conversation_gets_its_attachments_once(fresh, attachments):
     session = m.Machine()
     session.prompt(attachments=(IMAGE,))
     session.start_turn(("load", "images"))
+    session.report(e.MessageChunk(text="seen"))
     session.agent_gone(m.DIED)
     session.resume(fresh=fresh)
     session.start_turn(("load", "images"))
-    assert session.state.agent.resumed is not fresh
+    assert session.events(e.AgentStarted)[-1].resumed is not fresh
     assert session.sent(link.Prompt)[-1].attachments == attachments
 
 

@@ -121,6 +121,7 @@ class Creation:
             permissions=request.permissions,
             model=request.model,
             mode=request.mode,
+            agent_options=request.agent_options or {},
             mcp_servers=parse_mcp_servers(request.mcp_servers or {}, "mcp_servers"),
             created_at=created_at,
             updated_at=created_at,

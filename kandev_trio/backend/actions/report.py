@@ -58,6 +58,7 @@ async def report_session(
         files_changed=tuple(files),
         last_answer="".join(digest.answer).strip(),
         next_step=step,
+        take_over_command=advice.take_over_command(session.committed.record),
         next_command=advice.step_command(step, info) or git_command,
     )
 

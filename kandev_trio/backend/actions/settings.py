@@ -30,6 +30,7 @@ async def update_session(
         permissions=request.permissions,
         model=request.model,
         mode=request.mode,
+        agent_options=request.agent_options,
         mcp_servers=None if servers is None else parse_mcp_servers(servers, "mcp_servers"),
     )
     environments.keep(session, request.env)

@@ -172,6 +172,7 @@ class Executions:
             start = evolve(
                 start,
                 conversation_id=session.conversation_id,
+                agent_options=session.agent_options,
                 model=session.model,
                 mode=session.mode,
                 mcp_servers=session.mcp_servers,

@@ -109,7 +109,9 @@ class Runner:
         try:
             self._begin_turn()
             while turn := session.state.active_turn:
-                if session.state.can_send_prompt:
+                if session.execution is None:
+                    self._begin_turn()
+                elif session.state.can_send_prompt:
                     session.apply(transitions.send_prompt, session.repository.prompt_of(turn))
                 else:
                     await self._wait()

@@ -105,7 +105,9 @@ async def resume(port: Port, name: str, audience: Audience, *, fresh: bool) -> i
     async def start() -> _Started:
         env = r.sendable_environment(os.environ)
         resumed = await port.call(r.ResumeSession(session_id=session_id, fresh=fresh, env=env))
-        if not resumed.turns:
+        if fresh and not resumed.session.open_turns:
+            audience.screen.tell(f"The next prompt to {name} starts a new conversation.")
+        elif not resumed.turns:
             busy = "; waiting for its running turns" if resumed.session.open_turns else ""
             audience.screen.tell(f"{resumed.session.name} has nothing to resume{busy}.")
         return _Started(resumed.session, resumed.turns)

@@ -41,6 +41,7 @@ def _facts(session: SessionInfo) -> list[tuple[str, describe.Line]]:
         ("agent", f"{agent} · permissions: {session.permissions}", None),
         ("folder", session.cwd, None),
         ("branch", session.branch, None),
+        ("conversation", session.conversation_id, None),
         ("usage", usage or "not reported", None),
     ]
     return [(label, (text.safe(fact), style)) for label, fact, style in facts if fact]
@@ -103,6 +104,8 @@ def _sections(report: Report) -> list[describe.Line]:
     sections["Unsent (resuming sends these; a new prompt drops them)"] = [
         (describe.prompt(turn, 200), None) for turn in session.unsent
     ]
+    if report.take_over_command:
+        sections["To take over in the agent's own tool"] = [(report.take_over_command, None)]
     sections["Next"] = [(advice.next_command(report) or advice.runtime_unavailable(), None)]
     return [
         line

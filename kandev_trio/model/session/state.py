@@ -23,7 +23,6 @@ class AgentState:
     agent: Agent
     environment: str
     """Whose environment it got: `client` or `daemon`."""
-    resumed: bool
     ready: link.Ready | None = None
     stop_reason: str | None = None
     """Set once it is retired: it gets no further turn, and is stopped as soon as it has none."""
@@ -74,6 +73,9 @@ class State:
     """The title of each tool call that has no final status yet, by its id."""
     stored_bytes: int = 0
     stalled: bool = False
+    first_in_conversation: bool = False
+    """The conversation was empty when its prompt was sent."""
+    clears_conversation: bool = False
 
     quiet_since: float = 0
     """When its latest event came."""
@@ -155,6 +157,8 @@ class State:
             waiting=waiting,
             branch=record.worktree.branch if record.worktree else None,
             origin=record.worktree.origin if record.worktree else None,
+            conversation_id=record.conversation_id,
+            agent_options=record.agent_options,
             unsent=self.unsent,
         )
         need = attention(info)

@@ -21,9 +21,9 @@ from itertools import groupby
 from math import inf
 from typing import cast
 
-from kandev_trio.model import advice, codec, limits, link, policy, usage
+from kandev_trio.model import advice, codec, limits, link, policy, resuming, usage
 from kandev_trio.model import events as e
-from kandev_trio.model.agents import Agent
+from kandev_trio.model.agents import Agent, recognise
 from kandev_trio.model.checks import shorten
 from kandev_trio.model.classifier import CODES, classify
 from kandev_trio.model.errors import InvalidRequest, Unavailable
@@ -60,7 +60,13 @@ _ENVIRONMENT_LOST = e.AgentNotice(
     message="the environment that this session was given is never stored, and ended with the last "
     "supervisor; this agent gets the supervisor's whole environment",
 )
+_CONVERSATION_REPLACED = e.AgentNotice(
+    code="new_conversation",
+    message="the agent cannot load its conversation, in which it had not answered anything yet; "
+    "this turn starts a new one, with the prompt as it was first written",
+)
 _TOOL_UPDATED = e.ToolUpdated.type.encode()
+_SIGNS_OF_WORK = {each.type.encode() for each in (e.MessageChunk, e.ToolUpdated, e.PlanUpdated)}
 
 
 # What people and programs ask for.
@@ -82,11 +88,13 @@ def prompt(step: Step, new: PromptRecord, request_id: str | None = None) -> Turn
 
 
 def resume(step: Step, prompts: Sequence[PromptRecord], *, fresh: bool) -> list[TurnRecord]:
-    """Queue the prompts that take up the interrupted turns; if `fresh`, in a new conversation."""
+    """Queue the prompts that take up the interrupted turns.
+
+    With `fresh`, a session at rest goes on in a new conversation, also if there are none.
+    """
     _admit_turns(step)
-    if prompts and fresh:
-        step.update_record(conversation_id=None)
-        _retire_agent(step, "fresh_conversation")
+    if fresh and not step.state.queue:
+        _leave_conversation(step)
     return [_enqueue(step, each) for each in prompts]
 
 
@@ -137,6 +145,7 @@ def change_settings(
     model: str | None,
     mode: str | None,
     mcp_servers: Mapping[str, McpServer] | None,
+    agent_options: Mapping[str, str] | None = None,
 ) -> None:
     """Change those that are not None. An empty string goes back to the agent's default."""
     _admit(step)
@@ -145,6 +154,7 @@ def change_settings(
         "model": before.model if model is None else model or None,
         "mode": before.mode if mode is None else mode or None,
         "mcp_servers": before.mcp_servers if mcp_servers is None else mcp_servers,
+        "agent_options": before.agent_options if agent_options is None else agent_options,
     }
     if evolve(before, **for_agent) != before:
         if agent and not agent.is_replaceable:
@@ -191,10 +201,7 @@ def abandon_removal(step: Step) -> None:
 
 def agent_starting(step: Step, execution_id: str, agent: Agent, environment: str) -> None:
     """An agent process is being started for the head of the queue."""
-    resumed = step.state.record.conversation_id is not None
-    step.state.agent = AgentState(
-        execution_id=execution_id, agent=agent, environment=environment, resumed=resumed
-    )
+    step.state.agent = AgentState(execution_id=execution_id, agent=agent, environment=environment)
     begin_turn(step)
     if environment == "daemon" and step.state.record.has_own_environment:
         step.emit(_ENVIRONMENT_LOST, step.state.active_turn)
@@ -211,13 +218,20 @@ def send_prompt(step: Step, sent: PromptRecord) -> None:
     state, turn = step.state, step.state.queue[0]
     assert state.agent is not None and state.agent.ready is not None
     ready = state.agent.ready
-    if sent.continues and state.record.conversation_id:
-        sent = evolve(sent, attachments=())  # This conversation has had them.
+    is_same = ready.conversation_id == state.record.conversation_id
+    sent = resuming.as_sent(sent, state.record, is_same=is_same)
     if sent.has_images and "images" not in ready.abilities.capabilities:
         fail_turn(step, Fault(phase=Phase.SETTINGS, message="the agent takes no images"))
         return
     step.update_turn(turn, started_at=step.emit(e.TurnStarted(), turn).at)
-    step.update_record(conversation_id=ready.conversation_id)
+    state.first_in_conversation = state.record.conversation_is_empty or not is_same
+    step.update_record(
+        conversation_id=ready.conversation_id,
+        conversation_is_empty=state.first_in_conversation,
+        known_as=ready.abilities.name,
+    )
+    command = sent.text.split(maxsplit=1)[0]
+    state.clears_conversation = command in recognise(ready.abilities.name).clearing_prompts
     state.turn_deadline = step.context.clock + (sent.timeout or inf)
     notice = step.context.config.stall_notice
     step.do(Send(link.Prompt(text=sent.text, attachments=sent.attachments, stall_notice=notice)))
@@ -259,7 +273,11 @@ def agent_gone(step: Step, fault: Fault | None, *, shutting_down: bool) -> None:
     if shutting_down:
         _retire_agent(step, BACKEND_SHUTDOWN)
     _cancel_requests(step, "agent_stopped")
-    if state.head_is_active or (state.queue and phase is Phase.INTERNAL):
+    cannot_load = fault is not None and phase is Phase.LOAD and not fault.auth_required
+    if cannot_load and state.head_is_active and state.record.conversation_is_empty:
+        step.update_record(conversation_id=None)  # The turn goes on, with another process.
+        step.emit(_CONVERSATION_REPLACED, state.active_turn)
+    elif state.head_is_active or (state.queue and phase is Phase.INTERNAL):
         turn = state.queue[0]
         unsent_by = AGENTCTL_EXITED if phase is Phase.RUNTIME and not turn.started else None
         _end_turn(step, turn, Facts(shutting_down=shutting_down, left_unsent_by=unsent_by), fault)
@@ -470,6 +488,8 @@ def _forget_agent(step: Step, reason: str) -> None:
 def _on_output(step: Step, events: list[link.Encoded]) -> None:
     state = step.state
     step.append(events, state.active_turn)
+    if state.record.conversation_is_empty and any(kind in _SIGNS_OF_WORK for kind, _ in events):
+        step.update_record(conversation_is_empty=False)
     updates = [link.without_payload(fields) for kind, fields in events if kind == _TOOL_UPDATED]
     if updates and state.head_is_active:
         state.open_calls = still_open(state.open_calls, updates)
@@ -481,8 +501,7 @@ def _on_message(step: Step, message: object) -> None:
         case link.Ready():
             _on_ready(step, message)
         case link.Answered() if turn and turn.started:
-            step.update_turn(turn, empty_answer=message.empty)
-            _end_turn(step, turn, _facts(step, answer=message.stop_reason), message.fault)
+            _on_answered(step, turn, message)
         case link.Asked():
             _on_asked(step, message)
         case link.Withdrawn() if message.permission_id in step.state.requests:
@@ -494,6 +513,8 @@ def _on_message(step: Step, message: object) -> None:
         case link.Titled() if not message.title.startswith(CONTINUATION[:30]):
             step.emit(e.SessionUpdated(title=message.title), turn)
             step.update_record(title=message.title)
+        case link.Configured() if turn and turn.started:
+            _on_configured(step, message)
         case link.Metered():
             _on_metered(step, message)
 
@@ -501,19 +522,49 @@ def _on_message(step: Step, message: object) -> None:
 def _on_ready(step: Step, ready: link.Ready) -> None:
     agent, turn = step.state.agent, step.state.active_turn
     assert agent is not None
+    resumed = ready.conversation_id == step.state.record.conversation_id
     step.update_agent(ready=ready)
     started = e.AgentStarted(
         execution_id=agent.execution_id,
         pid=ready.pid,
-        resumed=agent.resumed,
+        resumed=resumed,
         environment=agent.environment,
     )
     step.update_record(
         execution_id=agent.execution_id,
         execution_seq=step.emit(started, turn).seq,
-        cost_counter=step.state.record.cost_counter if agent.resumed else 0,
+        cost_counter=step.state.record.cost_counter if resumed else 0,
     )
     step.do(Started(ready.pid, turn.id if turn else None))
+
+
+def _on_answered(step: Step, turn: TurnRecord, answer: link.Answered) -> None:
+    state = step.state
+    if answer.fault and answer.empty:  # Its only words, if any, were the error.
+        step.update_record(conversation_is_empty=state.first_in_conversation)
+    elif answer.stop_reason not in (None, "cancelled"):
+        step.update_record(conversation_is_empty=False)
+        step.update_turn(turn, empty_answer=answer.empty)
+        if state.clears_conversation:
+            _leave_conversation(step)
+    _end_turn(step, turn, _facts(step, answer=answer.stop_reason), answer.fault)
+
+
+def _leave_conversation(step: Step) -> None:
+    step.update_record(conversation_id=None, conversation_is_empty=False)
+    _retire_agent(step, "fresh_conversation")
+
+
+def _on_configured(step: Step, now: link.Configured) -> None:
+    """A new process must not undo what this one has changed, such as leaving plan mode."""
+    agent, record = step.state.agent, step.state.record
+    if agent and not agent.stop_reason:  # Otherwise the person may have chosen anew meanwhile.
+        options = record.agent_options.items()
+        step.update_record(
+            model=record.model and (now.model or record.model),
+            mode=record.mode and (now.mode or record.mode),
+            agent_options={name: now.agent_options.get(name, chosen) for name, chosen in options},
+        )
 
 
 def _on_metered(step: Step, report: link.Metered) -> None:
@@ -565,6 +616,8 @@ def _resolve(step: Step, permission_id: str, answer: Answer) -> None:
     request = remaining.pop(permission_id).request
     turn = state.open_turn(request.turn_id)
     step.emit(e.PermissionResolved(permission_id=permission_id, option_id=option_id, by=by), turn)
+    if answer.notice:
+        step.emit(answer.notice, turn)
     if by == "timeout":
         step.update_record(missed_permissions=state.record.missed_permissions + 1)
     if turn:

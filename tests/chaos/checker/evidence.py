@@ -72,6 +72,16 @@ class Turn:
         return when(self.end) if self.outcome else inf
 
     @property
+    def replaced_conversation(self):
+        return bool(having(of_type(self.events, "agent.notice"), code="new_conversation"))
+
+    @property
+    def prompt_sent(self):
+        """A new conversation has nothing to continue, so it gets the prompt that is quoted."""
+        quoted = self.prompt.rpartition("The request was:\n\n")[2]
+        return quoted if self.replaced_conversation else self.prompt
+
+    @property
     def broke_off(self):
         return self.outcome in ("failed", "stopped")
 

@@ -3,7 +3,7 @@
 from itertools import pairwise
 from math import inf
 
-from tests.chaos.checker.evidence import having
+from tests.chaos.checker.evidence import having, of_type
 
 _RESUMED_AT_BOOT = ("backend_shutdown", "backend_crash", "agentctl_exited")
 
@@ -22,6 +22,14 @@ def _one_conversation(evidence, session):
     afresh = [
         note["at"] for note in having(evidence.requests("session.resume", session), fresh=True)
     ]
+    turns = [turn for turn in evidence.turns if turn.session == session]
+    for turn in turns:  # Only a conversation with no answer in it may be replaced.
+        if turn.replaced_conversation:
+            afresh.append(turn.started_at or inf)
+            since = max([0, *(at for at in afresh if at < turn.queued_at)])
+            for before in turns[: turns.index(turn)]:
+                if (before.started_at or 0) > since and of_type(before.events, "message.chunk"):
+                    yield f"{turn} left a conversation in which {before} had an answer"
     for earlier, later in pairwise(evidence.done("prompt", session=session)):
         asked_for = any(earlier["at"] < at < later["at"] for at in afresh)
         if earlier["conversation"] != later["conversation"] and not asked_for:

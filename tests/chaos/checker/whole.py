@@ -78,7 +78,7 @@ def _permissions(evidence, session, events):
 
 
 def _deliveries(evidence):
-    started = {(turn.pid, turn.number): turn.prompt for turn in evidence.turns if turn.number}
+    started = {(turn.pid, turn.number): turn.prompt_sent for turn in evidence.turns if turn.number}
     for prompt in evidence.done("prompt"):
         if started.get((prompt["pid"], prompt["number"])) != prompt["text"]:
             yield f"an agent got {prompt['text']!r}, and no turn.started says so"
