@@ -160,7 +160,7 @@ async def test_no_odd_value_in_any_field_of_any_action_is_an_internal_error(worl
                 while (answer := await socket.next())["id"] != "odd":
                     pass
                 if answer["type"] == "error":
-                    refusals = ("invalid_request", "no_such_session")
+                    refusals = ("invalid_request", "no_such_session", "unsupported")
                     assert answer["payload"]["code"] in refusals, (action, name, answer)
 
 

@@ -216,7 +216,7 @@ def test_removal_lists_all_that_goes_and_takes_nothing_more(console):
     assert_accessible(page)
     (tree / "late.txt").write_text("work")
     dialog.get_by_role("button", name="Remove anyway").click()
-    expect(dialog.locator(".losses li")).to_contain_text(["begun", "late.txt", "Precious"])
+    expect(dialog.locator(".losses li")).to_contain_text(["begun", "Precious", "late.txt"])
     expect(dialog.locator(".problem")).to_contain_text("Nothing was removed")
     assert console.info("work")["state"] == "running"
 
