@@ -14,6 +14,7 @@ from kandev_trio.agentctl.payloads import question_payload
 from kandev_trio.agentctl.tools import ToolCall
 from kandev_trio.agentctl.updates import Normaliser
 from kandev_trio.model import codec, link, policy
+from kandev_trio.model.answer import repeats_error
 from kandev_trio.model.events import AgentNotice, Event, PermissionOption, PermissionRequested
 from kandev_trio.model.link import Fault, Phase
 from kandev_trio.model.masking import MASK, mask, mcp_secrets, secrets_in
@@ -50,6 +51,10 @@ class Conversation:
         self._cancel: link.Cancel | None = None
         self._held_answer: link.Answered | None = None
         self._in_turn = False
+
+    @property
+    def in_turn(self) -> bool:
+        return self._in_turn
 
     @property
     def should_be_working(self) -> bool:
@@ -137,7 +142,12 @@ class Conversation:
 
     def _only_said(self, fault: Fault) -> bool:
         """Whether the turn held nothing but this error, which some agents also send as text."""
-        return not self.updates.did_something
+        words, last = self.updates.first_words.strip(), self.updates.last_words.strip()
+        if self.updates.did_work or not words:
+            return not self.updates.did_work
+        if words != last:  # Several chunks: nothing but the very same text will do.
+            return words == fault.message
+        return repeats_error(words, fault.message, refused_login=fault.auth_required)
 
     def _fault_in(self, response: Json, stop_reason: str | None) -> Fault | None:
         if response.get("error") is not None:
@@ -163,7 +173,7 @@ class Conversation:
 
     def _on_notification(self, method: str, params: Json) -> None:
         if method == "session/update":
-            self.updates.receive(params)
+            self.updates.receive(params, self.opening.conversation_id)
             if self._held_answer:
                 self._release_answer()
         elif method == quirks.AUTH_STATUS_METHOD:
@@ -191,7 +201,7 @@ class Conversation:
             self.rpc.refuse(request_id, INVALID_PARAMS, "A toolCall and options are required")
             return
         permission_id = f"p_{secrets.token_hex(4)}"
-        self.updates.did_something = True
+        self.updates.begin_call()
         call, reads = self.updates.tools.ask(text_at(tool, "toolCallId") or permission_id, tool)
         request = PermissionRequested(
             permission_id=permission_id,

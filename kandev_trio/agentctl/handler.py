@@ -3,6 +3,7 @@
 import logging
 import time
 from contextlib import aclosing
+from functools import partial
 from math import inf
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import trio
 from trio_websocket import ConnectionClosed, WebSocketConnection
 
 from kandev_trio.acp.lines import LineSplitter, LineTooLong
+from kandev_trio.agentctl import jobs
 from kandev_trio.agentctl.conversation import Conversation
 from kandev_trio.agentctl.faults import StartFailed
 from kandev_trio.agentctl.process import AgentProcess
@@ -27,6 +29,10 @@ log = logging.getLogger(__name__)
 _DRAIN_SECONDS = 0.25
 _EXIT_AFTER_EOF_SECONDS = 1
 _SLICE_SECONDS = 0.05
+# The silence that ends a replay: if it came before the load's answer, as it should, and if not.
+_AFTER_REPLAY_SECONDS = 0.02
+_AFTER_LATE_REPLAY_SECONDS = 0.2
+_LONGEST_REPLAY_SECONDS = 5
 _STDERR_SHOWN_CHARACTERS = 2000
 _SKIPPED_LINES_LOGGED = 20
 
@@ -84,7 +90,7 @@ class Handler:
             nursery.start_soon(self._agent.write_stdin)
             nursery.start_soon(self._obey, commands)
             opened = trio.Event()
-            nursery.start_soon(self._open, start.timeout, opened)
+            nursery.start_soon(self._open, start, opened)
             nursery.start_soon(self._watch_exit)
             nursery.start_soon(self._watch_silence)
             async with trio.open_nursery() as readers:
@@ -93,7 +99,8 @@ class Handler:
                 await self._must_end.wait()
                 ending = self._ending
                 patience = ending.patience if isinstance(ending, link.Stop) else 0
-                await self._agent.stop(patience, self._close_conversation)
+                name_jobs = partial(self._name_jobs, start)
+                await self._agent.stop(patience, self._close_conversation, name_jobs)
                 # What the agent wrote last is still in its pipes, and bounded by them.
                 self._reports.lift_back_pressure()
                 readers.cancel_scope.relative_deadline = _DRAIN_SECONDS
@@ -141,8 +148,8 @@ class Handler:
             self._heard()
             commands = await self._receive()
 
-    async def _open(self, timeout: float, opened: trio.Event) -> None:
-        opening = self._conversation.opening
+    async def _open(self, start: link.Start, opened: trio.Event) -> None:
+        opening, timeout = self._conversation.opening, start.timeout
         try:
             with trio.fail_after(timeout):
                 await opening.run()
@@ -155,9 +162,30 @@ class Handler:
             late = f"the agent did not answer {opening.step} within {timeout:g} s (start_timeout)"
             self._end(Fault(phase=Phase.START, message=late))
         else:
+            continued = opening.conversation_id == start.conversation_id
+            if continued and "resume" not in opening.abilities.capabilities:
+                await self._outwait_replay()
             self._ready = True
             self._emit(self._conversation.ready(self._agent.pid))
         opened.set()
+
+    async def _outwait_replay(self) -> None:
+        """Some agents replay after they answer a load, which would pass for the next answer."""
+        updates = self._conversation.updates
+        silence = _AFTER_REPLAY_SECONDS if updates.replayed else _AFTER_LATE_REPLAY_SECONDS
+        with trio.move_on_after(_LONGEST_REPLAY_SECONDS):
+            before = None
+            while updates.replayed != before and not self._must_end.is_set():
+                before = updates.replayed
+                with trio.move_on_after(silence):
+                    await self._must_end.wait()
+                silence = _AFTER_LATE_REPLAY_SECONDS
+
+    def _name_jobs(self, start: link.Start, seen: list[jobs.Seen]) -> None:
+        if not self._ready or self._conversation.in_turn:
+            return  # The turn's end says that work was cut short.
+        if found := jobs.background_jobs(self._agent.pid, seen, start.mcp_servers.values()):
+            self._emit(jobs.killed_notice(found, self._conversation.mask))
 
     async def _close_conversation(self) -> None:
         closed = trio.Event()

@@ -78,7 +78,7 @@ class Opening:
     async def _initialize(self) -> None:
         hello = {
             "protocolVersion": PROTOCOL_VERSION,
-            "clientCapabilities": {},
+            "clientCapabilities": {"session": {"notices": {}}},  # Or warnings are answer text.
             "clientInfo": {"name": "kandev-trio", "version": VERSION},
         }
         answer = await self._call(Phase.START, "initialize", hello)

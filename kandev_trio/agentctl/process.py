@@ -10,6 +10,7 @@ from subprocess import PIPE
 import psutil
 import trio
 
+from kandev_trio.agentctl import jobs
 from kandev_trio.agentctl.reaper import Reaper
 from kandev_trio.model import limits
 from kandev_trio.model.link import Start
@@ -17,6 +18,7 @@ from kandev_trio.support import descriptors, sweep
 from kandev_trio.support.tasks import Outbox
 
 _STDERR_KEPT_BYTES = 16 * limits.KIB
+_LARGEST_PIPE_BYTES = 1024 * limits.KIB
 _LEFTOVER_PATIENCE_SECONDS = 0.25
 # A spawn takes nine for a moment. The rest stay free for links and for the sweep.
 _DESCRIPTORS_TO_SPAWN = 24
@@ -62,6 +64,11 @@ class AgentProcess:
 
     @property
     def stderr_tail(self) -> str:
+        """The end of all that it has written so far, even if `read_stderr` has yet to wake."""
+        pipe = self._process.stderr
+        assert isinstance(pipe, trio.lowlevel.FdStream)
+        with suppress(OSError):  # Empty, or closed. Trio has made it non-blocking.
+            self._keep_stderr(os.read(pipe.fileno(), _LARGEST_PIPE_BYTES))
         return self._stderr_tail.decode(errors="replace").strip()
 
     @property
@@ -94,14 +101,33 @@ class AgentProcess:
     async def read_stderr(self) -> None:
         assert self._process.stderr is not None
         async for data in self._process.stderr:
-            self._stderr_tail = (self._stderr_tail + data)[-_STDERR_KEPT_BYTES:]
+            self._keep_stderr(data)
 
-    async def stop(self, patience: float, say_goodbye: Callable[[], Awaitable[None]]) -> None:
-        """Ask, then insist. Each step gets a share of the patience, and none is waited out."""
+    def _keep_stderr(self, data: bytes | bytearray) -> None:
+        self._stderr_tail = (self._stderr_tail + data)[-_STDERR_KEPT_BYTES:]
+
+    async def stop(
+        self,
+        patience: float,
+        say_goodbye: Callable[[], Awaitable[None]],
+        on_found: Callable[[list[jobs.Seen]], None],
+    ) -> None:
+        """Ask, then insist. Each step gets a share of the patience, and none is waited out.
+
+        If there is any patience, `on_found` first gets the processes that are about to end.
+        """
         began = trio.current_time()
         if patience > 0:
             # Once their parent is gone, children that scrubbed their tag cannot be traced to it.
-            self._descendants = (await self._reaper.scanner.look()).find("", [self._identity])
+            table = await self._reaper.scanner.look()
+            self._descendants = table.find("", [self._identity])
+            if len(found := table.find(self._tag, [self._identity])) > 1:
+                with trio.move_on_after(0.1 * patience):
+                    with suppress(RuntimeError):  # No thread can start. The stop matters more.
+                        seen = await trio.to_thread.run_sync(
+                            jobs.read, found, abandon_on_cancel=True
+                        )
+                        on_found(seen)
             with trio.move_on_at(began + 0.25 * patience):
                 await say_goodbye()
             self.stdin.close()

@@ -46,6 +46,11 @@ def retry_notice(update: Json) -> str | None:
     return first_text(at(update, "_meta", "codex", "error"), "additionalDetails", "message")
 
 
+def restarts_stream(chunk: Json) -> bool:
+    """Gemini marks a thought, and then the first chunk of the text that it begins again."""
+    return at(chunk, "_meta", "retry") is True
+
+
 def provider_status(error: Json) -> int | None:
     """Gemini uses the provider's HTTP status as its JSON-RPC error code."""
     code = count_at(error, "code")

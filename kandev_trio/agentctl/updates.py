@@ -1,5 +1,6 @@
 """Turns an agent's `session/update` notifications into events."""
 
+import secrets
 from collections.abc import Callable
 from typing import ClassVar
 
@@ -22,8 +23,15 @@ from kandev_trio.model.values import Json
 Update = dict[str, Json]
 
 # These say how things stand now, so they are no replay.
-_NEVER_MUTED = ("available_commands_update", "config_option_update", "current_mode_update")
+_NEVER_MUTED = (
+    "notice",
+    "available_commands_update",
+    "config_option_update",
+    "current_mode_update",
+)
 _TITLE_CHARACTERS = 200
+_ID_CHARACTERS = 200
+_TEXT_CHARACTERS = 4000
 
 
 class _Malformed(Exception):
@@ -37,6 +45,8 @@ class Normaliser:
         self._emit = emit
         self._mask = mask
         self.tools = ToolCalls(emit)
+        self.replayed = 0
+        """How many updates were passed over as history."""
         self.begin_turn()
 
     def begin_turn(self) -> None:
@@ -46,15 +56,33 @@ class Normaliser:
         self.acknowledging = False
         """Set once a setting has been made, which Gemini acknowledges with message text."""
         self.last_words = ""
+        self.first_words = ""
+        """The start of the turn's text."""
         self.did_something = False
+        self.did_work = False
+        """Whether the turn has held more than text and thoughts."""
+        self._own_message_id: str | None = None
+        """Names the message under way, for an agent that does not."""
         self.disguised_error: str | None = None
         """The text of an error that the agent is about to pass off as `end_turn`."""
 
-    def receive(self, params: Json) -> None:
-        """Handle one `session/update`. An unknown or malformed one becomes an `AgentUpdate`."""
+    def begin_call(self) -> None:
+        """A tool call begins, which ends a message that has no id from the agent."""
+        self.did_something = self.did_work = True
+        self._own_message_id = None
+
+    def receive(self, params: Json, conversation_id: str) -> None:
+        """Handle one `session/update`.
+
+        One that is unknown, malformed or for another conversation becomes an `AgentUpdate`.
+        """
         update = at(params, "update")
         kind = text_at(update, "sessionUpdate")
         if self.replaying and kind not in _NEVER_MUTED:
+            self.replayed += 1
+            return
+        if (named := text_at(params, "sessionId")) != conversation_id and named and conversation_id:
+            self._unknown(update)
             return
         try:
             self._READERS.get(kind, Normaliser._unknown)(self, update)
@@ -68,21 +96,47 @@ class Normaliser:
         text, content = _read_chunk(update)
         if self.acknowledging:
             return
-        self.did_something, self.last_words = True, text
+        if self._own_message_id and "_meta" in update and quirks.restarts_stream(update):
+            self._restart_message()
+        self.last_words = text
+        if len(self.first_words) < _TEXT_CHARACTERS:
+            self.first_words += text
+        if content:
+            self.did_something = self.did_work = True
+        elif not self.did_something:
+            self.did_something = bool(text.strip())
         if self.disguised_error is not None:
             text = self._mask(text)
             self.disguised_error = (self.disguised_error + text)[:4000]
-        self._emit(MessageChunk(text=text, content=content))
+        self._emit(MessageChunk(text=text, content=content, message_id=self._message_id(update)))
+
+    def _message_id(self, chunk: Update) -> str:
+        if "messageId" in chunk and (given := text_at(chunk, "messageId")):
+            self._own_message_id = None
+            return given[:_ID_CHARACTERS]
+        if self._own_message_id is None:
+            self._own_message_id = secrets.token_hex(4)
+        return self._own_message_id
+
+    def _restart_message(self) -> None:
+        self._own_message_id = None
+        message = "the provider's stream broke off, so the agent begins its message again"
+        self._emit(AgentNotice(code="provider_retry", message=message))
 
     def _thought(self, update: Update) -> None:
         text, content = _read_chunk(update)
+        if quirks.restarts_stream(update):
+            self._restart_message()
+            return
         self.did_something = True
         self._emit(ThoughtChunk(text=text, content=content))
 
     def _tool(self, update: Update) -> None:
-        self.did_something = True
+        self.did_something = self.did_work = True
         call_id = _required(update, "toolCallId", str)
-        if update["sessionUpdate"] != "tool_call" and self.tools.has_forgotten(call_id):
+        if update["sessionUpdate"] == "tool_call":
+            self.begin_call()
+        elif self.tools.has_forgotten(call_id):
             self._unknown(update)
             return
         self.tools.update(call_id, update)
@@ -99,7 +153,7 @@ class Normaliser:
             )
             for entry in objects_at(update, "entries")
         )
-        self.did_something = True
+        self.did_something = self.did_work = True
         self._emit(PlanUpdated(entries=entries))
 
     def _usage(self, update: Update) -> None:
@@ -121,6 +175,11 @@ class Normaliser:
         if title := text_at(update, "title"):
             self._emit(Titled(title=title[:_TITLE_CHARACTERS]))
 
+    def _notice(self, update: Update) -> None:
+        parts = _required(update, "title", str), text_at(update, "description")
+        message = self._mask(": ".join(filter(None, parts)))[:_TEXT_CHARACTERS]
+        self._emit(AgentNotice(code="from_agent", message=message))
+
     def _mode(self, update: Update) -> None:
         self._emit(SessionUpdated(mode=_required(update, "currentModeId", str)))
 
@@ -136,6 +195,7 @@ class Normaliser:
         "tool_call": _tool,
         "tool_call_update": _tool,
         "plan": _plan,
+        "notice": _notice,
         "usage_update": _usage,
         "session_info_update": _info,
         "current_mode_update": _mode,

@@ -249,10 +249,13 @@ class MessageChunk(Event):
     Attributes:
         text: The piece, or an empty string if it is not text.
         content: The ACP content block of anything but text, such as an image; else None.
+        message_id: Equal for the pieces of one message; a turn may have several messages. It is
+            the agent's own id, if it gives one. None in what an earlier release recorded.
     """
 
     type = "message.chunk"
     text: str
+    message_id: str | None = _left_out_if_none()
     content: Json = _left_out_if_none()
 
 

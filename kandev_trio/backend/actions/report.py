@@ -1,6 +1,5 @@
 """What a session has done, for the person who comes back to it."""
 
-import re
 import shlex
 from contextlib import suppress
 from pathlib import Path
@@ -13,7 +12,8 @@ from kandev_trio.backend.runtime.availability import Availability
 from kandev_trio.backend.sessions.registry import Sessions
 from kandev_trio.backend.storage.journal import Journal
 from kandev_trio.model import advice
-from kandev_trio.model.events import MessageChunk, ToolUpdated, TurnEnded, TurnStarted
+from kandev_trio.model.answer import LastAnswer
+from kandev_trio.model.events import ToolUpdated
 from kandev_trio.model.payloads import EditPayload
 from kandev_trio.model.records import Worktree
 from kandev_trio.model.requests import Report, ReportSession
@@ -23,7 +23,6 @@ from kandev_trio.workspace.work import Summary
 from kandev_trio.workspace.worktrees import Env, Worktrees
 
 _TURNS_LISTED = 50
-_ENOUGH_TO_TELL = 24
 
 
 async def report_session(
@@ -56,7 +55,7 @@ async def report_session(
         turns=tuple(turn.info for turn in repository.latest_turns(_TURNS_LISTED)),
         turn_count=repository.count_turns(),
         files_changed=tuple(files),
-        last_answer="".join(digest.answer).strip(),
+        last_answer=digest.answer.text,
         next_step=step,
         take_over_command=advice.take_over_command(session.committed.record),
         next_command=advice.step_command(step, info) or git_command,
@@ -74,29 +73,12 @@ async def _git_step(
     return "prompt", ""
 
 
-def _without_error(said: str, last_chunk: str, error: Json) -> str:
-    """Claude and Codex stream a provider's error as message text, just before the turn fails."""
-    said, last_chunk = said.rstrip(), last_chunk.strip()
-    message = re.sub(r"^Internal error: | \(error -?\d+\)$", "", error["message"]).strip()
-    if message and said.endswith(message):
-        return said.removesuffix(message)
-    # Claude words a refused log-in in two ways, and an error's message may be cut or masked.
-    is_error = last_chunk.startswith(
-        ("API Error", "Failed to authenticate", "Not logged in")
-    ) or message.startswith(last_chunk[:_ENOUGH_TO_TELL].ljust(_ENOUGH_TO_TELL))
-    return said.removesuffix(last_chunk) if is_error else said
-
-
 class _Digest:
     """One pass over a journal: the files that edits changed, and the agent's last answer."""
 
     def __init__(self) -> None:
         self.edited: set[Path] = set()
-        self.answer: list[str] = []
-        self._earlier_answer: list[str] = []
-        self._last_chunk = ""
-        self._joined = 0
-        self._answer_is_old = False
+        self.answer = LastAnswer()
         self._edits: dict[str, list[str]] = {}
 
     async def read(self, journal: Journal) -> None:
@@ -106,30 +88,11 @@ class _Digest:
             for body in page:
                 self._see(orjson.loads(body))
             after += len(page)
-            # One string for each page, because millions of small ones would cost far more.
-            self.answer[self._joined :] = filter(None, ["".join(self.answer[self._joined :])])
-            self._joined = len(self.answer)
             await trio.lowlevel.checkpoint()
 
     def _see(self, event: Json) -> None:
-        if event["type"] == TurnStarted.type:
-            self._answer_is_old, self._last_chunk = True, ""
-        elif event["type"] == MessageChunk.type:
-            if self._answer_is_old:
-                self._earlier_answer = self.answer
-                self.answer, self._joined, self._answer_is_old = [], 0, False
-            self.answer.append(event["text"])
-            self._last_chunk = event["text"]
-        elif event["type"] == TurnEnded.type:
-            if event.get("error") and self._last_chunk:
-                said = _without_error("".join(self.answer), self._last_chunk, event["error"])
-                self.answer, self._joined = [said] if said.strip() else self._earlier_answer, 0
-            self._last_chunk = ""
-        elif event["type"] == ToolUpdated.type:
-            if event["status"] != "cancelled":  # As open calls are, after the turn's last words.
-                self._last_chunk = ""
-            if self.answer and not self.answer[-1].endswith("\n"):
-                self.answer.append("\n")
+        self.answer.see(event)
+        if event["type"] == ToolUpdated.type:
             self._see_tool(event["tool_call_id"], event["status"], event.get("payload"))
 
     def _see_tool(self, call_id: str, status: str, payload: Json) -> None:

@@ -96,6 +96,8 @@ def _sections(report: Report) -> list[describe.Line]:
     if answer := report.last_answer:
         tail = "\n".join(answer[-_ANSWER_CHARACTERS:].split("\n")[-_ANSWER_LINES:])
         sections["Last answer"] = [(tail if tail == answer else f"…\n{tail}", None)]
+    elif session.last_turn and session.last_turn.empty_answer:
+        sections["Last answer"] = [("(empty; the agent's stderr is in the log)", "yellow")]
     if error := session.last_agent_error:
         sections["Error"] = [(error.message, None), (advice.hint(error, session.name), None)]
     for request in session.pending_permissions:

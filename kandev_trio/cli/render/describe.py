@@ -69,6 +69,8 @@ def attention(session: SessionInfo) -> Line:
 
 def outcome(turn: TurnInfo) -> str:
     reason = _REASONS.get(turn.reason or "", turn.reason)
+    if turn.empty_answer:
+        reason = "empty answer"
     if exits.for_turn(turn) == exits.ENDED_EARLY and all_denied(turn):
         reason = "every permission was denied"
     if turn.outcome is Outcome.COMPLETED and turn.permissions_timed_out:

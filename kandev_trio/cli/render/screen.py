@@ -31,7 +31,7 @@ class Screen:
         self.paint_out, self.paint_err = text.Palette(STDOUT), text.Palette(STDERR)
         self.spinner_paused = False
         self._pieces: Outbox[tuple[int, str]] = Outbox()
-        self._shared = os.path.sameopenfile(STDOUT, STDERR)
+        self.shared = os.path.sameopenfile(STDOUT, STDERR)
         self._columns = dict.fromkeys((STDOUT, STDERR), 0)
         self._spinning = False
         self._last_write = trio.current_time()
@@ -42,7 +42,7 @@ class Screen:
         self._erase_spinner()
         _, newline, rest = piece.rpartition("\n")
         column = text.width(text.unstyled(rest)) + (0 if newline else self._columns[fd])
-        for each in self._columns if self._shared else (fd,):
+        for each in self._columns if self.shared else (fd,):
             self._columns[each] = column
         self._last_write = trio.current_time()
         self._pieces.put((fd, piece))
@@ -61,7 +61,7 @@ class Screen:
 
     def echoed_newline(self) -> None:
         """The person pressed Enter, which the terminal has shown."""
-        for each in self._columns if self._shared else (STDERR,):
+        for each in self._columns if self.shared else (STDERR,):
             self._columns[each] = 0
 
     async def drained(self) -> None:

@@ -36,6 +36,10 @@ class Transcript:
         self._questions: dict[str, e.PermissionRequested] = {}
         self._queued: dict[str | None, e.TurnQueued] = {}
         self._thinking = False
+        self._message_id: str | None = None
+        self._ending = ""
+        """The last two characters of the agent's text in this turn."""
+        self._call_came_between = False
         self._shows_thoughts = text.is_terminal(STDOUT)
         self._columns = shutil.get_terminal_size().columns if self._shows_thoughts else 200
         self._waiting_for = "waiting to start"
@@ -71,17 +75,43 @@ class Transcript:
     def _show_words(self, page: Iterable[Json]) -> None:
         for event in page:
             if event["type"] == e.MessageChunk.type:
-                self._screen.write(text.safe(event["text"]))
+                words = text.safe(event["text"])
+                self._screen.write(self._gap(words, event.get("message_id")) + words)
+            elif event["type"] == e.ToolUpdated.type:
+                self._call_came_between = True
             elif event["type"] == e.TurnEnded.type:
                 self._screen.end_line()
+                self._ending = ""
+
+    def _gap(self, words: str, message_id: str | None) -> str:
+        """What makes a blank line before these words, if they begin another message."""
+        if not words:
+            return ""
+        # Old journals have no ids.
+        is_new = message_id != self._message_id or (self._call_came_between and not message_id)
+        gap = ""
+        if is_new and self._ending:
+            breaks = len(self._ending) - len(self._ending.rstrip("\n"))
+            gap = "\n" * (2 - breaks - (len(words) - len(words.lstrip("\n"))))
+        self._message_id, self._call_came_between = message_id, False
+        self._ending = (self._ending + gap + words[-2:])[-2:]
+        return gap
+
+    def _line_ended(self) -> None:
+        """Something else has been printed, and has ended the line that the text was on."""
+        if self._ending and not self._ending.endswith("\n"):
+            self._ending = self._ending[-1] + "\n"
 
     def _show(self, event: e.Event) -> None:
         match event:
             case e.MessageChunk():
-                self._words(event.text or _placeholder(event.content), thinking=False)
+                words = event.text or _placeholder(event.content)
+                self._words(self._gap(words, event.message_id) + words, thinking=False)
             case e.ThoughtChunk() if self._shows_thoughts:
                 self._words(event.text, thinking=True)
+                self._line_ended()
             case e.ToolUpdated():
+                self._call_came_between = True
                 self._tool(event)
             case e.ToolOutput() if event.tool_call_id in self._calls:
                 last_line = event.text.strip().rpartition("\n")[2]
@@ -116,12 +146,15 @@ class Transcript:
 
     def _lines(self, lines: Iterable[describe.Line]) -> None:
         for line, style in lines:
+            self._line_ended()
             self._screen.line(self._screen.paint_out(text.safe(line), style))
 
     def _aside(self, message: str, style: str = "yellow") -> None:
         if self._history:
             self._lines([(message, style)])
         else:
+            if self._screen.shared:
+                self._line_ended()
             self._screen.line(self._screen.paint_err(text.safe(message), style), STDERR)
 
     def _summary(self, call: _Call) -> str:
@@ -151,6 +184,7 @@ class Transcript:
             mark, style = _TOOL_MARKS["failed"]
             ending = f" (exit {call.payload.exit_status})"
         paint = self._screen.paint_out
+        self._line_ended()
         self._screen.line(f"{paint(mark, style)} {self._summary(call)}{paint(ending, 'dim')}")
         if isinstance(call.payload, EditPayload) and event.status == "completed":
             lines = describe.diffs(call.payload.diffs)
@@ -173,6 +207,7 @@ class Transcript:
     def _ended(self, event: e.TurnEnded) -> None:
         self._waiting_for = "waiting to start"
         self._screen.end_line()
+        self._ending = ""
         if self._history:
             self._prompt(event.turn_id)
             lines = [(f"[{event.outcome}: {event.reason}]", describe.STYLES.get(event.outcome))]

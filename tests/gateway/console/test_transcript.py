@@ -198,3 +198,13 @@ def test_history_that_is_loaded_in_parts_reads_as_if_it_were_loaded_whole(consol
     page = console.open("work")
     expect(page.locator(".output")).to_have_text(["one\ntwo"] * 2)
     assert page.evaluate(CUT_EVERYWHERE, console.world.stored()) == []
+
+
+def test_each_message_stands_apart(console):
+    console.serve()
+    chunks = [
+        update("agent_message_chunk", content={"type": "text", "text": text}, messageId=message_id)
+        for text, message_id in (("on", "a"), ("e", "a"), ("two", "b"))
+    ]
+    console.session("work", "\n".join(chunks))
+    expect(console.open("work").locator(".message")).to_have_text(["one", "two"])

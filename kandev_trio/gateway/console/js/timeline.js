@@ -9,7 +9,7 @@ const TEXT_KINDS = { "message.chunk": "message", "thought.chunk": "thought" };
 // Other turns come and go while an answer streams.
 const QUEUE_EVENTS = ["turn.queued", "turn.ended"];
 // These do not end an answer either. Those that are shown stand below it while it goes on.
-const ASIDES = ["turn.stalled", "agent.notice", "usage.updated", "session.updated"];
+const ASIDES = ["turn.stalled", "agent.notice", "agent.update", "usage.updated", "session.updated"];
 
 export const isChunk = (event) => event.type in TEXT_KINDS;
 
@@ -156,16 +156,18 @@ export class Timeline {
     return item;
   }
 
-  #addText({ type, turn_id: turnId, text, content }) {
+  #addText({ type, turn_id: turnId, message_id: messageId, text, content }) {
     const kind = TEXT_KINDS[type];
     if (content) this.#push({ kind: "content", content });
     if (!text) return;
     let item = this.items.findLast((each) => !ASIDES.includes(each.event?.type));
-    if (item?.kind !== kind || item.turnId !== turnId) item = this.#push({ kind, turnId, text: "", opener: "" });
+    if (item?.kind !== kind || item.turnId !== turnId || item.messageId !== messageId) {
+      item = this.#push({ kind, turnId, messageId, text: "", opener: "" });
+    }
     item.text += text;
     item.version++;
     for (let rest; (rest = splitPiece(item)); ) {
-      item = this.#push({ kind, turnId, continued: true, ...rest }, this.items.lastIndexOf(item) + 1);
+      item = this.#push({ kind, turnId, messageId, continued: true, ...rest }, this.items.lastIndexOf(item) + 1);
     }
   }
 

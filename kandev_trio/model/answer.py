@@ -1,0 +1,92 @@
+"""What counts as an agent's answer: its messages, less broken attempts and providers' errors."""
+
+import io
+import re
+
+from kandev_trio.model.events import AgentNotice, MessageChunk, ToolUpdated, TurnEnded, TurnStarted
+from kandev_trio.model.outcome import Outcome
+from kandev_trio.model.values import Json
+
+_ENOUGH_TO_TELL = 24
+
+
+def repeats_error(words: str, message: str, *, refused_login: bool) -> bool:
+    """Whether these words are an error's. Claude and Codex send it as text, then fail the turn."""
+    words = words.strip()
+    # Claude words a refused log-in in two ways, and an error's message may be cut or masked.
+    return (
+        refused_login
+        or words.startswith("API Error")
+        or words == _bare(message)
+        or (len(words) >= _ENOUGH_TO_TELL and words[:_ENOUGH_TO_TELL] in message)
+    )
+
+
+def _bare(message: str) -> str:
+    return re.sub(r"^Internal error: | \(error -?\d+\)$", "", message).strip()
+
+
+class LastAnswer:
+    """Folds a journal's events into the last answer.
+
+    That is what the agent said in the last turn that completed, even if it said nothing, or in a
+    later one in which it said more than an error.
+    """
+
+    def __init__(self) -> None:
+        self._earlier = ""
+        self._begin_turn()
+
+    def _begin_turn(self) -> None:
+        self._turn_id: str | None = None
+        self._messages: list[str] = []
+        self._open = io.StringIO()  # Millions of small strings would cost far more.
+        self._id: str | None = None
+        self._last_chunk = ""
+        self._retried = False
+        """The provider was asked again in the open message, which has not gone on since."""
+
+    @property
+    def text(self) -> str:
+        """The messages, with a blank line between them."""
+        messages = (each.strip("\n") for each in (*self._messages, self._open.getvalue()))
+        return "\n\n".join(filter(str.strip, messages)).strip() or self._earlier
+
+    def see(self, event: Json) -> None:
+        """Take the journal's next event."""
+        match event["type"]:
+            case MessageChunk.type:
+                if (message_id := event.get("message_id")) != self._id:
+                    self._end_message()
+                self._id, self._last_chunk, self._retried = message_id, event["text"], False
+                self._open.write(event["text"])
+            case ToolUpdated.type if event["status"] != "cancelled":  # As at a turn's end.
+                self._last_chunk = ""
+                if self._id is None or self._retried:  # Old journals have no ids.
+                    self._end_message()
+            case AgentNotice.type if event["code"] == "provider_retry":
+                self._retried = bool(self._id and self._last_chunk)
+            case TurnStarted.type:
+                self._earlier = self.text
+                self._begin_turn()
+                self._turn_id = event["turn_id"]
+            case TurnEnded.type if event["turn_id"] == self._turn_id:
+                if event["outcome"] == Outcome.COMPLETED:
+                    self._earlier = ""
+                elif event.get("error") and self._last_chunk:
+                    self._drop_error(event["error"])
+
+    def _end_message(self) -> None:
+        if self._open.tell() and not self._retried:
+            self._messages.append(self._open.getvalue())
+        self._open, self._retried = io.StringIO(), False
+
+    def _drop_error(self, error: Json) -> None:
+        said, message = self._open.getvalue().rstrip(), _bare(error["message"])
+        refused_login = error["rule"] == "acp.auth_required"
+        if message and said.endswith(message):
+            said = said.removesuffix(message)
+        elif repeats_error(self._last_chunk, message, refused_login=refused_login):
+            said = said.removesuffix(self._last_chunk.strip())
+        self._open = io.StringIO()
+        self._open.write(said)
