@@ -1,10 +1,11 @@
 """The four providers' streaming formats, as far as the agents need them."""
 
 import json
+import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 Json = dict[str, Any]
 ERROR_NAMES = {  # status: (Anthropic type, OpenAI code, Gemini status)
@@ -22,6 +23,12 @@ class ToolCall:
     arguments: Json | str
     """Text for Codex's free-form `apply_patch`."""
     namespace: str | None = None
+
+
+class Refusal(NamedTuple):
+    status: int
+    body: Json
+    headers: Iterable[tuple[str, str]] = ()
 
 
 Reply = ToolCall | Iterable[str]
@@ -136,11 +143,27 @@ DIALECTS: dict[str, Callable[[Reply, str], Iterator[Json]]] = {
 }
 
 
-def error_body(path: str, status: int) -> Json:
+def error_body(path: str, status: int, own_code: str = "", text: str = "") -> Json:
     kind, code, name = ERROR_NAMES.get(status, ("api_error", "server_error", "INTERNAL"))
-    message = f"stub error {status}"
+    kind, code, message = own_code or kind, own_code or code, text or f"stub error {status}"
     if path.endswith("/messages"):
         return {"type": "error", "error": {"type": kind, "message": message}}
     if "/models/" in path:
         return {"error": {"code": status, "message": message, "status": name}}
     return {"error": {"message": message, "type": kind, "code": code}}
+
+
+def used_up(path: str, until: int) -> Refusal:
+    """How each provider says that a plan is used up."""
+    left = until - int(time.time())
+    if path.endswith("/messages"):
+        claim = "five_hour" if left <= 5 * 3600 else "seven_day"
+        facts = {"status": "rejected", "reset": str(until), "representative-claim": claim}
+        headers = [(f"anthropic-ratelimit-unified-{name}", text) for name, text in facts.items()]
+        return Refusal(429, error_body(path, 429), headers)
+    if "/models/" in path:
+        wait = f"{left // 3600}h{left // 60 % 60}m{left % 60}s"
+        text = f"You have exhausted your capacity on this model. Your quota will reset after {wait}."
+        return Refusal(429, error_body(path, 429, text=text))
+    body = error_body(path, 429, "usage_limit_reached", "The usage limit has been reached")
+    return Refusal(429, {"error": body["error"] | {"resets_at": until}})

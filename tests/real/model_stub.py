@@ -4,6 +4,8 @@ The newest marker in the user's messages picks the reply. A marker is a whole li
 
     SAY:<text>      answer with <text>
     HTTP:<status>   fail with that status on every attempt
+    LIMIT:<epoch>   say that the plan is used up until then
+    ERROR:<status> <code> <text>   fail with the provider's own code and text
     RECALL          answer "recall=<the earlier markers in the request>"
     <VERB>:<words>  call the agent's own tool for a verb of tool_calls.py, then quote its result
 
@@ -16,10 +18,10 @@ import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from tests.real.dialects import DIALECTS, chat, error_body, history
+from tests.real.dialects import DIALECTS, Refusal, chat, error_body, history, used_up
 from tests.real.tool_calls import VERBS, calls_for
 
-MARKER = re.compile(rf"^(?:(?:SAY|HTTP|{'|'.join(VERBS)}):.+|RECALL)$", re.MULTILINE)
+MARKER = re.compile(rf"^(?:(?:SAY|HTTP|LIMIT|ERROR|{'|'.join(VERBS)}):.+|RECALL)$", re.MULTILINE)
 
 
 def tool_names(body):
@@ -30,8 +32,8 @@ def tool_names(body):
     ]
 
 
-def decide(body):
-    """Return text in pieces, a tool call, or an HTTP status."""
+def decide(path, body):
+    """Return text in pieces, a tool call, or a refusal."""
     markers, results = [], []
     for role, text in history(body):
         if role == "tool":
@@ -46,7 +48,12 @@ def decide(body):
     if verb == "SAY":
         return re.findall(r"\S+\s*", argument)
     if verb == "HTTP":
-        return int(argument)
+        return Refusal(int(argument), error_body(path, int(argument)))
+    if verb == "LIMIT":
+        return used_up(path, int(argument))
+    if verb == "ERROR":
+        status, code, text = argument.split(maxsplit=2)
+        return Refusal(int(status), error_body(path, int(status), code, text))
     if verb == "RECALL":
         return [f"recall={json.dumps(markers[:-1])}"]
     calls = calls_for(verb, argument, tools)
@@ -81,17 +88,19 @@ class Handler(BaseHTTPRequestHandler):
             body.setdefault("model", path.rpartition("/")[2].partition(":")[0])
             if tool_names(body):
                 self.server.requests.append(body)
-            if isinstance(reply := decide(body), int):
-                self.send_json(reply, error_body(path, reply))
+            if isinstance(reply := decide(path, body), Refusal):
+                self.send_json(*reply)
             else:
                 self.send_events(dialect(reply, body["model"]), done=dialect is chat)
 
-    def send_json(self, status, body):
+    def send_json(self, status, body, headers=()):
         data = json.dumps(body).encode()
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(data)))
         self.send_header("Retry-After-Ms", "1")  # OpenCode has no setting for its retries.
+        for header in headers:
+            self.send_header(*header)
         self.end_headers()
         self.wfile.write(data)
 
