@@ -8,11 +8,13 @@ from contextlib import suppress
 import trio
 
 from kandev_trio.acp import lines
+from kandev_trio.acp.untrusted import count_at
 from kandev_trio.model import codec
 from kandev_trio.model.values import Json
 
 METHOD_NOT_FOUND = -32601
 INVALID_PARAMS = -32602
+REQUEST_CANCELLED = -32800
 
 Message = dict[str, Json]
 
@@ -42,6 +44,7 @@ class Rpc:
         self._on_request = on_request
         self._ids = itertools.count(1)
         self._awaited: dict[int, Callable[[Message], None]] = {}
+        self._last_sent_a_notification = False
         self._answer_call, self._answers = trio.open_memory_channel[Message](1)
 
     def receive(self, line: bytes) -> bool:
@@ -51,7 +54,7 @@ class Rpc:
             return False
         method = message.get("method")
         if type(method) is not str:
-            answered = message.get("id")
+            answered = self._answered_by(message)
             if type(answered) not in (int, float) or answered not in self._awaited:
                 return False
             if "result" not in message and "error" not in message:
@@ -94,7 +97,19 @@ class Rpc:
         """Answer the agent's request with an error."""
         self._answer(request_id, error={"code": code, "message": message})
 
+    def _answered_by(self, response: Message) -> Json:
+        """The id of the request that a response ends.
+
+        An error with a null id says that the agent could not read a line of ours. No other answer
+        will come, so it ends the newest open request, unless that line was only a notification.
+        """
+        unread = response.get("id", 0) is None and count_at(response, "error", "code") is not None
+        if unread and not self._last_sent_a_notification:
+            return max(self._awaited, default=None)
+        return response.get("id")
+
     def _send(self, message: Message) -> None:
+        self._last_sent_a_notification = "id" not in message
         self._write(codec.encode({"jsonrpc": "2.0", **message}) + b"\n")
 
     def _answer(self, request_id: Json, **outcome: Json) -> None:

@@ -5,15 +5,16 @@ from collections.abc import Callable
 
 import attrs
 
-from kandev_trio.acp.rpc import INVALID_PARAMS, METHOD_NOT_FOUND, Rpc
+from kandev_trio.acp.rpc import INVALID_PARAMS, METHOD_NOT_FOUND, REQUEST_CANCELLED, Rpc
 from kandev_trio.acp.untrusted import at, count_at, objects_at, text_at
 from kandev_trio.agentctl import quirks
-from kandev_trio.agentctl.faults import fault_from_error
+from kandev_trio.agentctl.faults import fault_from_error, with_reset_time
 from kandev_trio.agentctl.opening import Opening
 from kandev_trio.agentctl.payloads import question_payload
 from kandev_trio.agentctl.tools import ToolCall
 from kandev_trio.agentctl.updates import Normaliser
 from kandev_trio.model import codec, link, policy
+from kandev_trio.model.agents import recognise
 from kandev_trio.model.answer import repeats_error
 from kandev_trio.model.events import AgentNotice, Event, PermissionOption, PermissionRequested
 from kandev_trio.model.link import Fault, Phase
@@ -41,6 +42,7 @@ class Conversation:
     ) -> None:
         self._emit = emit
         self._on_empty_answer = on_empty_answer
+        self._env = start.env
         self._secrets = secrets_in(start.env, start.mcp_servers.values())
         self._never_shown = [codec.encode(text)[1:-1] for text in mcp_secrets(start.mcp_servers)]
         self.rpc = Rpc(write, self._on_notification, self._on_request)
@@ -128,7 +130,9 @@ class Conversation:
         if tokens != link.Metered():
             self._emit(tokens)
         stop_reason = text_at(response, "result", "stopReason")
-        if fault := self._fault_in(response, stop_reason):
+        if at(response, "error", "code") == REQUEST_CANCELLED:
+            self._held_answer = link.Answered(stop_reason="cancelled")
+        elif fault := self._fault_in(response, stop_reason):
             self._held_answer = link.Answered(
                 fault=self.masked(fault), empty=self._only_said(fault)
             )
@@ -150,15 +154,22 @@ class Conversation:
         return repeats_error(words, fault.message, refused_login=fault.auth_required)
 
     def _fault_in(self, response: Json, stop_reason: str | None) -> Fault | None:
-        if response.get("error") is not None:
-            methods = self.opening.abilities.auth_methods
-            return fault_from_error(response["error"], Phase.PROMPT, methods)
+        if (error := response.get("error")) is not None:
+            abilities = self.opening.abilities
+            # With a null id, the agent could not read what we sent.
+            phase = Phase.PROTOCOL if response["id"] is None else Phase.PROMPT
+            fault = fault_from_error(error, phase, abilities.auth_methods)
+            explains = fault.auth_required and recognise(abilities.name).explains_auth_in_text
+            if explains and (why := self.updates.last_words.strip()):
+                fault = evolve(fault, message=f"{fault.message}: {why}")
+            return with_reset_time(fault, self._env, error, self.updates.rejected_limit)
         if not stop_reason:
             return Fault(phase=Phase.PROTOCOL, message="the agent's answer has no stopReason")
         if (text := self.updates.disguised_error) is not None and stop_reason == "end_turn":
             message = (text or self.updates.last_words).strip()
             message = message or "the agent reported an error, and no details"
-            return Fault(phase=Phase.PROMPT, message=message, from_provider=True)
+            fault = Fault(phase=Phase.PROMPT, message=message, from_provider=True)
+            return with_reset_time(fault, self._env)
         return None
 
     def _release_answer(self) -> None:

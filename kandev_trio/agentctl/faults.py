@@ -1,12 +1,18 @@
 """Turns an agent's JSON-RPC error into evidence that the backend can classify."""
 
+import math
+from collections.abc import Mapping
+from datetime import UTC, datetime
+
 from kandev_trio.acp.untrusted import at, count_at, first_text, text_at
 from kandev_trio.agentctl import quirks
-from kandev_trio.model import codec
+from kandev_trio.agentctl.zones import local_zone
+from kandev_trio.model import codec, reset_times
 from kandev_trio.model.link import Fault, Phase
-from kandev_trio.model.values import Json, freeze
+from kandev_trio.model.values import Json, evolve, freeze
 
 _AUTH_REQUIRED = -32000
+_CHARACTERS_SEARCHED = 4000
 
 
 class StartFailed(Exception):
@@ -33,4 +39,26 @@ def fault_from_error(error: Json, phase: Phase, auth_methods: tuple[str, ...]) -
         from_provider=bool(status or kind) or quirks.is_provider_error(error),
         provider_status=status,
         provider_kind=kind,
+    )
+
+
+def with_reset_time(
+    fault: Fault, env: Mapping[str, str], error: Json = None, limit: Json = None
+) -> Fault:
+    """Add when the limit lifts: from the fields of `error` and `limit`, else from the text.
+
+    `env` is the agent's environment, and `limit` the turn's last `quirks.rejected_limit`.
+    """
+    now = datetime.now(UTC)
+    epoch = quirks.reset_epoch(error, limit)
+    lifts = reset_times.from_epoch(epoch, now) if epoch else None
+    lifts = lifts or reset_times.in_text(fault.message[:_CHARACTERS_SEARCHED], now, local_zone(env))
+    fault = evolve(fault, plan_used_up=limit is not None)
+    if lifts is None:
+        return fault
+    whole_second = datetime.fromtimestamp(math.ceil(lifts.timestamp()), UTC)
+    return evolve(
+        fault,
+        retry_at=whole_second.strftime("%Y-%m-%dT%H:%M:%SZ"),
+        retry_after=(lifts - now).total_seconds(),
     )

@@ -73,7 +73,8 @@ class Handler:
             except Exception as bug:  # The agent has been swept on the way here.
                 log.exception("internal error while running an agent")
                 fault = link.internal_fault(bug)
-            self._emit(link.Gone(fault=fault))
+            clean = fault is None and self._agent.exited_cleanly
+            self._emit(link.Gone(fault=fault, exited_cleanly=clean))
             # The backend hangs up once it has read all of it, which a locked store may put off.
             while True:
                 await self._receive()

@@ -5,7 +5,7 @@ import attrs
 from kandev_trio.acp.rpc import Rpc, RpcError
 from kandev_trio.acp.untrusted import at, count_at, first_text, objects_at, text_at, texts_of
 from kandev_trio.agentctl import quirks
-from kandev_trio.agentctl.faults import StartFailed, fault_from_error
+from kandev_trio.agentctl.faults import StartFailed, fault_from_error, with_reset_time
 from kandev_trio.agentctl.updates import Normaliser
 from kandev_trio.model.agents import recognise
 from kandev_trio.model.link import Abilities, Fault, Phase, Start
@@ -140,6 +140,7 @@ class Opening:
             return await self._rpc.call(method, params)
         except RpcError as refusal:
             fault = fault_from_error(refusal.error, phase, self.abilities.auth_methods)
+            fault = with_reset_time(fault, self._start.env, refusal.error)
             raise StartFailed(evolve(fault, message=f"{method}: {fault.message}")) from None
 
 

@@ -84,6 +84,10 @@ class AgentProcess:
             return f"exited with status {status}"
         return f"was killed by signal {-status} ({signal.strsignal(-status)})"
 
+    @property
+    def exited_cleanly(self) -> bool:
+        return self._process.returncode == 0
+
     async def wait(self) -> None:
         await self._process.wait()
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 
 from kandev_trio.acp.untrusted import at, count_at, first_text, objects_at, text_at
+from kandev_trio.model.agents import ERROR_KINDS
 from kandev_trio.model.values import Json
 
 # These drop a prompt's images, without a word, if it also has an embedded resource.
@@ -70,7 +71,20 @@ def is_provider_error(error: Json) -> bool:
 def provider_error_name(error: Json) -> str | None:
     """OpenCode's name for an authentication failure or a full context."""
     name = text_at(error, "data", "errorName")
-    return name if name in ("ProviderAuthError", "ContextOverflowError") else None
+    return name if name in ERROR_KINDS else None
+
+
+def rejected_limit(update: Json) -> Json:
+    """Claude's account of a limit that stops it, if this `usage_update` has one."""
+    limit = at(update, "_meta", "_claude/rateLimit")
+    return limit if at(limit, "status") == "rejected" and not at(limit, "isUsingOverage") else None
+
+
+def reset_epoch(error: Json, limit: Json) -> int | None:
+    """When a limit lifts, from Claude's `rejected_limit` or a provider's field in the error."""
+    places = (limit, at(error, "data"), at(error, "data", "error"))
+    found = (count_at(place, key) for place in places for key in ("resetsAt", "resets_at"))
+    return next(filter(None, found), None)
 
 
 def streamed_output(meta: Json) -> str | None:

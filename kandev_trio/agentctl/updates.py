@@ -63,6 +63,7 @@ class Normaliser:
         """Whether the turn has held more than text and thoughts."""
         self._own_message_id: str | None = None
         """Names the message under way, for an agent that does not."""
+        self.rejected_limit: Json = None
         self.disguised_error: str | None = None
         """The text of an error that the agent is about to pass off as `end_turn`."""
 
@@ -157,6 +158,7 @@ class Normaliser:
         self._emit(PlanUpdated(entries=entries))
 
     def _usage(self, update: Update) -> None:
+        self.rejected_limit = quirks.rejected_limit(update) or self.rejected_limit
         amount = at(update, "cost", "amount")
         self._emit(
             Metered(

@@ -35,6 +35,7 @@ _HINTS = {
     "internal_error": "This is a bug in kandev-trio, and the daemon's log has its traceback. "
     "To continue: {again}",
 }
+_UNTIL_IT_LIFTS = "The limit lifts at {when}. Then: {again}"
 _RESTART = "restart the supervisor"
 _REFUSED_SETTINGS = "phase.settings"
 _NEED_A_FRESH_START = ("resume_failed", "context_overflow")
@@ -65,6 +66,9 @@ def hint_after_check(
 
 
 def _filled(error: Failure, again: str, restart: str) -> str:
+    if error.retry_at:
+        when = error.retry_at.replace("T", " ").replace("Z", " UTC")
+        return _UNTIL_IT_LIFTS.format(when=when, again=again)
     template = _HINTS.get(error.code)
     if template is None or ("{remedy}" in template and error.remedy is None):
         return error.hint  # Another release made this error.

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from typing import Literal
 
 import attrs
 
@@ -48,6 +49,14 @@ class Agent:
     """After one of these it has a new conversation under the old id, which loads the old one."""
     take_over: tuple[str, ...] = ()
     """With a conversation's id appended, this opens it in the agent's own tool."""
+    error_kinds: Mapping[str, str] = attrs.field(factory=dict)
+    """Its own names for errors, each with the classifier's name for that kind."""
+    used_up_phrases: tuple[str, ...] = ()
+    """Patterns for how it says that a plan is used up, where other agents do not say the same."""
+    explains_auth_in_text: bool = False
+    """Why a log-in was refused is in its last message, and not in its error."""
+    saves_cost: Literal["always", "at_exit"] | None = None
+    """When it stores the running total of cost that a load carries on from, if we know."""
     install: str | None = None
     login: str | None = None
 
@@ -66,6 +75,27 @@ PRESETS = (
         asking_mode="default",
         clearing_prompts=("/clear", "/reset", "/new"),
         take_over=("claude-agent-acp", "--cli", "--resume"),
+        error_kinds={
+            "authentication_failed": "auth",
+            "oauth_org_not_allowed": "auth",
+            "verification_required": "access",
+            "cloud_credential_error": "access",
+            "billing_error": "billing",
+            "account_on_hold": "billing",
+            "rate_limit": "rate_limit",
+            "server_error": "server",
+            "overloaded": "server",
+            "model_not_found": "model",
+        },
+        used_up_phrases=(
+            r"out of (extra )?usage",
+            r"seat type doesn.t include",
+            r"usage allocation has been disabled",
+            r"usage limit is set to \$0",
+            r"requires usage credits",
+        ),
+        explains_auth_in_text=True,
+        saves_cost="at_exit",
         install="npm install -g @agentclientprotocol/claude-agent-acp",
         login="Log in with `claude-agent-acp --cli auth login`, or set ANTHROPIC_API_KEY.",
     ),
@@ -75,6 +105,8 @@ PRESETS = (
         known_as="@agentclientprotocol/codex-acp",
         asking_mode="read-only",
         take_over=("codex-acp", "cli", "exec", "resume"),
+        error_kinds={"usageLimitExceeded": "billing"},
+        used_up_phrases=(r"workspace is out of credits",),
         install="npm install -g @agentclientprotocol/codex-acp",
         # It does not look at OPENAI_API_KEY by itself.
         login="Log in with `codex login` or `codex-acp cli login`. To use a key: "
@@ -85,6 +117,7 @@ PRESETS = (
         command=("gemini", "--acp"),
         known_as="gemini-cli",
         take_over=("gemini", "--resume"),
+        used_up_phrases=(r"exhausted your daily quota",),
         install="npm install -g @google/gemini-cli",
         login="Run `gemini` once to log in, or set GEMINI_API_KEY.",
     ),
@@ -98,11 +131,17 @@ PRESETS = (
             "OPENCODE_CONFIG_CONTENT": json.dumps(_OPENCODE_SETTINGS),
             "OPENCODE_PERMISSION": json.dumps(_OPENCODE_ASKS),
         },
+        error_kinds={"ProviderAuthError": "auth", "ContextOverflowError": "context"},
+        used_up_phrases=(r"free usage exceeded",),
+        saves_cost="always",
         install="npm install -g opencode-ai",
         login="Log in with `opencode auth login`.",
     ),
 )
 
+
+ERROR_KINDS = {own: kind for each in PRESETS for own, kind in each.error_kinds.items()}
+"""Of all agents together, because one may be built on another and pass its errors on."""
 
 _UNKNOWN = Agent(name="", command=())
 

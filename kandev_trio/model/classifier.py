@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import attrs
 
-from kandev_trio.model.agents import Agent
+from kandev_trio.model.agents import ERROR_KINDS, PRESETS, Agent
 from kandev_trio.model.events import Failure
 from kandev_trio.model.link import Fault, Phase
 
@@ -17,13 +17,15 @@ class Code:
     retryable: bool = False
     keeps_agent: bool = False
     """Otherwise the execution is stopped: its engine may be dead, or its keys out of date."""
+    lifts: bool = False
+    """It can pass by itself, so a time in its text says when to try again."""
 
 
 CODES = {
     "auth_required": Code(),
-    "rate_limited": Code(retryable=True, keeps_agent=True),
-    "quota_exceeded": Code(),
-    "provider_unavailable": Code(retryable=True, keeps_agent=True),
+    "rate_limited": Code(retryable=True, keeps_agent=True, lifts=True),
+    "quota_exceeded": Code(lifts=True),
+    "provider_unavailable": Code(retryable=True, keeps_agent=True, lifts=True),
     "context_overflow": Code(keeps_agent=True),
     "agent_not_found": Code(),
     "start_failed": Code(),
@@ -48,6 +50,7 @@ class Rule:
 
 
 _SERVER_ERRORS = range(500, 600)
+_BRIEF_WAIT = 300
 _BARE_STATUS = re.compile(r"(?<![\w./-])(?<!\w:)[45]\d\d(?![\w/-]|\.\d)")
 _NAMES_A_FILE = re.compile(r"^\W*[\w.~-]*/|\w\.[a-z]{1,4}\W*$")
 _OUR_SUFFIX = re.compile(r" \(error -?\d+\)$")
@@ -58,7 +61,7 @@ def _phase(*phases: Phase) -> Callable[[Fault], bool]:
 
 
 def _kind(*kinds: str) -> Callable[[Fault], bool]:
-    return lambda fault: fault.provider_kind in kinds
+    return lambda fault: ERROR_KINDS.get(fault.provider_kind or "") in kinds
 
 
 def _status(*statuses: int) -> Callable[[Fault], bool]:
@@ -91,20 +94,53 @@ _OVERFLOW = (
     r"prompt is too long|context[ _](length|window)[ _]exceeded|maximum context length"
     r"|(exceeds?|ran out of room in) the (model's )?(context window|maximum number of tokens)"
 )
-_QUOTA = (
-    r"insufficient[ _]quota|quota[ _](exceeded|exhausted)|exceeded your current quota"
-    r"|credit balance is too low|(hit|reached) your (usage )?limit(?! of \d)|usage limit reached"
+_USED_UP = "|".join(
+    (
+        r"insufficient[ _](quota|credits|balance)|credit balance is too low|spend(ing)? cap",
+        r"(hit|reached) your ((?!rate\b)[\w.'\u2019-]+ ){0,4}(limit(?! of \d)|budget)",
+        r"(usage|hour|daily|weekly|monthly|session)[ _]limit[ _](has been )?(reached|exhausted)",
+        r"reached your specified (\w+ )?API usage limits",
+        *(phrase for agent in PRESETS for phrase in agent.used_up_phrases),
+    )
 )
+# Providers say this of a limit for each minute too.
+_QUOTA = (
+    r"quota[ _](exceeded|exhausted)|exceeded your (current|monthly) quota"
+    r"|exhausted your capacity|quota will reset"
+)
+_EACH_MINUTE = r"per[ _-]?(min|second)|\b[RT]PM\b"
 _AUTH = (
-    r"authentication (required|failed)|invalid[ _](x-)?api[ _-]key"
+    r"authentication (required|failed)|(invalid|incorrect)[ _](x-)?api[ _-]key"
     r"|api key (is )?(missing|not valid)"
 )
 _RATE = r"rate[ _-]limit|too many requests"
 _UNAVAILABLE = (
     r"overloaded(?! [a-z])|(is|are) (\w+ )?overloaded"
-    r"|service unavailable|bad gateway|experiencing high demand"
+    r"|service unavailable|bad gateway|experiencing high demand|model is at capacity"
     r"|stream disconnected before completion|unable to connect to api|cannot connect to api"
 )
+
+
+def _quota(*, brief: bool) -> Callable[[Fault], object]:
+    """The text speaks of a quota, which is or is not about to lift."""
+    says_quota, says_each_minute = _says(_QUOTA), _says(_EACH_MINUTE)
+
+    def holds(fault: Fault) -> object:
+        wait = fault.retry_after
+        passes = bool(says_each_minute(fault)) if wait is None else wait <= _BRIEF_WAIT
+        return says_quota(fault) and passes == brief
+
+    return holds
+
+
+def _refused_settings(fault: Fault) -> bool:
+    return fault.phase is Phase.SETTINGS or _kind("model")(fault)
+
+
+def _limited_and(holds: Callable[[Fault], object]) -> Callable[[Fault], object]:
+    """Providers answer 429 both to a passing limit and to a used-up plan."""
+    return lambda fault: (_kind("rate_limit")(fault) or _status(429)(fault)) and holds(fault)
+
 
 RULES = (
     Rule("phase.internal", "internal_error", "high", _phase(Phase.INTERNAL)),
@@ -112,17 +148,22 @@ RULES = (
     Rule("phase.runtime", "agentctl_exited", "high", _phase(Phase.RUNTIME)),
     Rule("phase.spawn", "agent_not_found", "high", _phase(Phase.SPAWN)),
     Rule("acp.auth_required", "auth_required", "high", lambda fault: fault.auth_required),
-    Rule("kind.auth", "auth_required", "high", _kind("authentication_failed", "ProviderAuthError")),
-    Rule("kind.billing", "quota_exceeded", "high", _kind("billing_error", "usageLimitExceeded")),
+    Rule("kind.auth", "auth_required", "high", _kind("auth", "access")),
+    Rule("kind.billing", "quota_exceeded", "high", _kind("billing")),
+    Rule("limit.rejected", "quota_exceeded", "high", _limited_and(lambda it: it.plan_used_up)),
+    Rule("limit.used_up", "quota_exceeded", "medium", _limited_and(_says(_USED_UP))),
+    Rule("limit.quota", "quota_exceeded", "medium", _limited_and(_quota(brief=False))),
     Rule("kind.rate_limit", "rate_limited", "high", _kind("rate_limit")),
-    Rule("kind.server", "provider_unavailable", "high", _kind("server_error", "overloaded")),
-    Rule("kind.context", "context_overflow", "high", _kind("ContextOverflowError")),
+    Rule("kind.server", "provider_unavailable", "high", _kind("server")),
+    Rule("kind.context", "context_overflow", "high", _kind("context")),
     Rule("status.auth", "auth_required", "high", _status(401, 403)),
     Rule("status.payment", "quota_exceeded", "high", _status(402)),
     Rule("status.rate_limit", "rate_limited", "high", _status(429)),
     Rule("status.server", "provider_unavailable", "high", _status(*_SERVER_ERRORS)),
     Rule("text.context", "context_overflow", "medium", _says(_OVERFLOW)),
-    Rule("text.quota", "quota_exceeded", "medium", _says(_QUOTA)),
+    Rule("text.used_up", "quota_exceeded", "medium", _says(_USED_UP)),
+    Rule("text.quota", "quota_exceeded", "medium", _quota(brief=False)),
+    Rule("text.brief_quota", "rate_limited", "medium", _quota(brief=True)),
     Rule("text.auth", "auth_required", "medium", _says(_AUTH)),
     Rule("text.rate_limit", "rate_limited", "medium", _says(_RATE)),
     Rule("text.unavailable", "provider_unavailable", "medium", _says(_UNAVAILABLE)),
@@ -132,7 +173,7 @@ RULES = (
     Rule("text.status.server", "provider_unavailable", "medium", _status_in_text(*_SERVER_ERRORS)),
     Rule("phase.load", "resume_failed", "high", _phase(Phase.LOAD)),
     Rule("phase.start", "start_failed", "high", _phase(Phase.START)),
-    Rule("phase.settings", "start_failed", "high", _phase(Phase.SETTINGS)),
+    Rule("phase.settings", "start_failed", "high", _refused_settings),
     Rule("phase.exit", "agent_exited", "high", _phase(Phase.EXIT)),
     Rule("phase.protocol", "protocol_error", "high", _phase(Phase.PROTOCOL)),
     Rule("phase.poststart.unknown", "agent_runtime_error", "low", lambda fault: True),
@@ -150,11 +191,14 @@ def classify(fault: Fault, agent: Agent | None) -> Failure:
         rule=rule.name,
         retryable=CODES[rule.code].retryable,
         hint="",
+        retry_at=fault.retry_at if CODES[rule.code].lifts else None,
         remedy=_remedy(rule.code, fault, agent),
     )
 
 
 def _remedy(code: str, fault: Fault, agent: Agent | None) -> str | None:
+    if _kind("access")(fault):  # Logging in again would not help.
+        return "Put right the account or the credentials that the message names."
     if code == "auth_required":
         login = (agent and agent.login) or "Log in with the agent's own command."
         offers = f" It offers: {'; '.join(fault.auth_methods)}." if fault.auth_methods else ""

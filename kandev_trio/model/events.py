@@ -33,6 +33,7 @@ class Failure:
         rule: The name of the classifier's rule that gave the code.
         retryable: Whether trying again, with nothing changed, can succeed.
         hint: What to do next, for a person.
+        retry_at: When the provider says that its limit lifts (RFC 3339, UTC), if it says so.
         remedy: The part of the hint that is particular to this agent: how to log in or install.
     """
 
@@ -42,6 +43,7 @@ class Failure:
     rule: str
     retryable: bool
     hint: str
+    retry_at: str | None = None
     remedy: str | None = _left_out_if_none()
 
 

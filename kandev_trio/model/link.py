@@ -54,6 +54,12 @@ class Fault:
     """A structured field says that `message` is the model provider's error."""
     provider_status: int | None = None
     provider_kind: str | None = None
+    plan_used_up: bool = False
+    """A structured field says so."""
+    retry_at: str | None = None
+    """When the error says that a limit lifts."""
+    retry_after: float | None = None
+    """The same, in seconds from when the error came."""
 
 
 def internal_fault(bug: BaseException) -> Fault:
@@ -205,6 +211,8 @@ class Gone(Message):
     """The last message: the agent and all that it started have ended. No fault if we asked."""
 
     fault: Fault | None = None
+    exited_cleanly: bool = False
+    """It was asked to stop and exited with status 0, so it has had time to save its state."""
 
 
 def encoded(event: Event) -> Encoded:

@@ -8,6 +8,7 @@ from kandev_trio.model.events import Usage
 from kandev_trio.model.info import TurnInfo
 from kandev_trio.model.prompts import Attachment
 from kandev_trio.model.settings import McpServer, Policy
+from kandev_trio.model.usage import CostCounter
 from kandev_trio.model.values import value
 
 
@@ -66,7 +67,10 @@ class SessionRecord:
     """Where in the journal that execution started."""
     usage: Usage = attrs.field(factory=Usage)
     cost_counter: float = 0
-    """The agent's running total of cost, as it last reported it."""
+    """Only read: all that format 1 kept of `cost`."""
+    cost: CostCounter = attrs.Factory(
+        lambda self: CostCounter(reading=self.cost_counter), takes_self=True
+    )
 
 
 @value

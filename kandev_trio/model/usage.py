@@ -2,24 +2,66 @@
 
 from typing import TypeVar
 
+from kandev_trio.model.agents import Agent
 from kandev_trio.model.events import Usage
 from kandev_trio.model.link import Metered
+from kandev_trio.model.values import evolve, value
 
 N = TypeVar("N", int, float)
 
 
-def spent(report: Metered, cost_counter: float) -> Usage:
-    """What a report adds, given the agent's running total of cost before it."""
-    cost = report.cost
-    # The agent's total carries on after a load. If it has fallen, it started again from zero.
-    if cost is not None and cost >= cost_counter:
-        cost -= cost_counter
-    return Usage(
-        input_tokens=report.input_tokens,
-        output_tokens=report.output_tokens,
-        cost=cost,
-        currency=report.currency,
-    )
+@value
+class CostCounter:
+    """Follows an agent's running total of cost, which a new process may or may not carry on."""
+
+    reading: float = 0
+    """What the next report is counted from."""
+    unsaved: float = 0
+    """How much of the reading has come since the agent last exited cleanly."""
+    in_doubt: bool = False
+    """The reading is an earlier process's, and the next report shows whether it was carried on."""
+    trusted: float = 0
+    """The readings that have been taken as carried on, and so were not counted again."""
+    starts_again: bool = False
+    """A load has shown that this agent's total does not survive one."""
+
+
+def after_load(counter: CostCounter, agent: Agent) -> CostCounter:
+    """The counter for a new process that has loaded the conversation."""
+    if agent.saves_cost == "always":
+        return counter
+    if agent.saves_cost == "at_exit":
+        return CostCounter(reading=round(max(0, counter.reading - counter.unsaved), 10))
+    if counter.starts_again:
+        return CostCounter(starts_again=True)
+    return evolve(counter, in_doubt=counter.reading > 0)
+
+
+def after_clean_exit(counter: CostCounter) -> CostCounter:
+    """The counter once the agent has had time to store its total."""
+    return evolve(counter, unsaved=0)
+
+
+def spent(report: Metered, counter: CostCounter, *, in_turn: bool) -> tuple[Usage, CostCounter]:
+    """What a report adds, and the counter after it."""
+    cost = None
+    if report.cost is not None:
+        cost, counter = _read(round(report.cost, 10), counter, in_turn=in_turn)
+    tokens = Usage(input_tokens=report.input_tokens, output_tokens=report.output_tokens)
+    return evolve(tokens, cost=cost, currency=report.currency), counter
+
+
+def _read(now: float, counter: CostCounter, *, in_turn: bool) -> tuple[float, CostCounter]:
+    if counter.in_doubt:
+        if now < counter.reading:  # Then it did not carry on at the earlier loads either.
+            return now + counter.trusted, CostCounter(reading=now, starts_again=True)
+        if now == counter.reading and in_turn:  # A turn is not free: it cost the same again.
+            return now, evolve(counter, in_doubt=False)
+        counter = evolve(counter, in_doubt=False, trusted=counter.trusted + counter.reading)
+    if now < counter.reading:
+        return now, evolve(counter, reading=now, unsaved=now)
+    rise = now - counter.reading
+    return rise, evolve(counter, reading=now, unsaved=counter.unsaved + rise)
 
 
 def total(before: Usage, more: Usage) -> Usage:

@@ -2,13 +2,14 @@
 
 import pytest
 
-from kandev_trio.agentctl.faults import fault_from_error
+from kandev_trio.agentctl.faults import fault_from_error, with_reset_time
 from kandev_trio.model.advice import hint
 from kandev_trio.model.agents import PRESETS
 from kandev_trio.model.classifier import CODES, RULES, classify
 from kandev_trio.model.link import Fault, Phase
 from kandev_trio.model.masking import mask, mcp_secrets, secrets_in
 from kandev_trio.model.settings import McpServer
+from kandev_trio.model.values import evolve
 
 UNKNOWN = ("agent_runtime_error", "phase.poststart.unknown")
 
@@ -21,6 +22,25 @@ def from_api(message):
     return error(message, errorName="APIError")
 
 
+def gemini(message):
+    return with_reset_time(error(message, code=429), {})
+
+
+USED_UP = [
+    "You've hit your 5-hour limit · resets 5:10pm (Asia/Kolkata)",
+    "You've hit your org's monthly spend limit",
+    "You've reached your Fable 5 limit",
+    "You're out of extra usage",
+    "Your org is out of usage · contact your admin",
+    "Your seat type doesn't include usage credits",
+    "Your usage allocation has been disabled by your admin",
+    "Your group's usage limit is set to $0",
+    "Fable 5 requires usage credits",
+    "Claude AI usage limit reached|1762952400",
+    "5-hour limit reached",
+    "You have exhausted your daily quota on this model.",
+    "Free usage exceeded, subscribe to Go",
+]
 CASES = [
     (Fault(phase=Phase.INTERNAL, message="rate limit"), "internal_error", "phase.internal"),
     (Fault(phase=Phase.OUTPUT, message="too much"), "output_limit", "phase.output"),
@@ -38,6 +58,23 @@ CASES = [
     (error(code=529), "provider_unavailable", "status.server"),
     (error("Prompt is too long", errorKind="invalid_request"), "context_overflow", "text.context"),
     (from_api("429 You exceeded your current quota"), "quota_exceeded", "text.quota"),
+    (from_api("The usage limit has been reached"), "quota_exceeded", "text.used_up"),
+    (error("Your project has exceeded its spending cap.", 400), "quota_exceeded", "text.used_up"),
+    (from_api("Quota exceeded: requests per minute"), "rate_limited", "text.brief_quota"),
+    (evolve(error(errorKind="rate_limit"), plan_used_up=True), "quota_exceeded", "limit.rejected"),
+    (evolve(error(code=529), plan_used_up=True), "provider_unavailable", "status.server"),
+    *((error(text, errorKind="rate_limit"), "quota_exceeded", "limit.used_up") for text in USED_UP),
+    (gemini("Your quota will reset after 3h0m0s."), "quota_exceeded", "limit.quota"),
+    (gemini("Your quota will reset after 2s."), "rate_limited", "status.rate_limit"),
+    (gemini("Quota exceeded. Please retry in 34.5s."), "rate_limited", "status.rate_limit"),
+    (gemini("Quota exceeded. Suggested retry after 10800s."), "quota_exceeded", "limit.quota"),
+    (gemini("You have hit your rate limit"), "rate_limited", "status.rate_limit"),
+    (from_api("Incorrect API key provided: sk-***"), "auth_required", "text.auth"),
+    (error("Selected model is at capacity."), "provider_unavailable", "text.unavailable"),
+    (error(errorKind="model_not_found"), "start_failed", "phase.settings"),
+    (error(errorKind="verification_required"), "auth_required", "kind.auth"),
+    (error(errorKind="cloud_credential_error"), "auth_required", "kind.auth"),
+    (error(errorKind="account_on_hold"), "quota_exceeded", "kind.billing"),
     (error(details="Invalid API key"), "auth_required", "text.auth"),
     (error("Too Many Requests"), "rate_limited", "text.rate_limit"),
     (error("Overloaded"), "provider_unavailable", "text.unavailable"),

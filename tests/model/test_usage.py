@@ -3,17 +3,48 @@
 import pytest
 
 from kandev_trio.model import usage
+from kandev_trio.model.agents import PRESETS, recognise
 from kandev_trio.model.events import Usage
 from kandev_trio.model.link import Metered
 
+AGENTS = {each.name: each for each in PRESETS} | {"other": recognise(None)}
+
 
 @pytest.mark.parametrize(
-    ("counter", "reported", "cost"), [(0, 2, 2), (2, 5, 3), (2, 2, 0), (5, 1, 1), (5, None, None)]
+    ("agent", "history", "cost"),
+    [
+        ("other", "2 5 5", 5),
+        ("other", "5 1", 6),
+        ("other", "1 stop 3 kill 4", 4),
+        ("other", "1 stop 0.5 stop 3", 4.5),
+        ("other", "1 stop 3 stop 2 stop 7", 13),
+        ("other", "1 stop 1 stop 1", 3),
+        ("other", "1 stop idle:1 3", 3),
+        ("other", "2 stop stop 1", 3),
+        ("opencode", "1 kill 1 2 stop 3", 3),
+        ("claude", "1 2 stop 3 4 kill 3 stop 4 kill 4", 7),
+        ("claude", "1 kill 3 kill kill 5", 9),
+        ("claude", "1 stop 1 stop 2", 2),
+    ],
 )
-def test_cost_is_the_rise_of_a_total_that_may_start_again(counter, reported, cost):
-    report = Metered(input_tokens=3, output_tokens=4, cost=reported, currency="USD")
-    spent = Usage(input_tokens=3, output_tokens=4, cost=cost, currency="USD")
-    assert usage.spent(report, counter) == spent
+def test_cost_is_added_up_across_the_agents_processes(agent, history, cost):
+    counter, counted = usage.CostCounter(), 0
+    for step in history.split():
+        if step == "stop":
+            counter = usage.after_clean_exit(counter)
+        if step in ("stop", "kill"):
+            counter = usage.after_load(counter, AGENTS[agent])
+        else:
+            idle, _, reported = step.rpartition(":")
+            spent, counter = usage.spent(Metered(cost=float(reported)), counter, in_turn=not idle)
+            counted += spent.cost
+    assert counted == cost
+
+
+def test_a_report_without_a_cost_adds_only_its_tokens():
+    counter = usage.CostCounter(reading=5, in_doubt=True)
+    spent = usage.spent(Metered(input_tokens=3, output_tokens=4), counter, in_turn=True)
+    assert spent == (Usage(input_tokens=3, output_tokens=4), counter)
 
 
 @pytest.mark.parametrize(

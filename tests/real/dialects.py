@@ -163,7 +163,9 @@ def used_up(path: str, until: int) -> Refusal:
         return Refusal(429, error_body(path, 429), headers)
     if "/models/" in path:
         wait = f"{left // 3600}h{left // 60 % 60}m{left % 60}s"
-        text = f"You have exhausted your capacity on this model. Your quota will reset after {wait}."
+        text = (
+            f"You have exhausted your capacity on this model. Your quota will reset after {wait}."
+        )
         return Refusal(429, error_body(path, 429, text=text))
     body = error_body(path, 429, "usage_limit_reached", "The usage limit has been reached")
     return Refusal(429, {"error": body["error"] | {"resets_at": until}})

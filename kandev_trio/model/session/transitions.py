@@ -496,7 +496,7 @@ def _on_output(step: Step, events: list[link.Encoded]) -> None:
 
 
 def _on_message(step: Step, message: object) -> None:
-    turn = step.state.active_turn
+    agent, turn = step.state.agent, step.state.active_turn
     match message:
         case link.Ready():
             _on_ready(step, message)
@@ -515,6 +515,10 @@ def _on_message(step: Step, message: object) -> None:
             step.update_record(title=message.title)
         case link.Configured() if turn and turn.started:
             _on_configured(step, message)
+        case link.Gone(exited_cleanly=True) if agent:
+            # After an unexplained error, the engine behind an adapter may have died unsaved.
+            if agent.stop_reason != "agent_runtime_error":
+                step.update_record(cost=usage.after_clean_exit(step.state.record.cost))
         case link.Metered():
             _on_metered(step, message)
 
@@ -523,6 +527,7 @@ def _on_ready(step: Step, ready: link.Ready) -> None:
     agent, turn = step.state.agent, step.state.active_turn
     assert agent is not None
     resumed = ready.conversation_id == step.state.record.conversation_id
+    cost = usage.after_load(step.state.record.cost, recognise(ready.abilities.name))
     step.update_agent(ready=ready)
     started = e.AgentStarted(
         execution_id=agent.execution_id,
@@ -533,7 +538,7 @@ def _on_ready(step: Step, ready: link.Ready) -> None:
     step.update_record(
         execution_id=agent.execution_id,
         execution_seq=step.emit(started, turn).seq,
-        cost_counter=step.state.record.cost_counter if resumed else 0,
+        cost=cost if resumed else usage.CostCounter(starts_again=cost.starts_again),
     )
     step.do(Started(ready.pid, turn.id if turn else None))
 
@@ -569,12 +574,11 @@ def _on_configured(step: Step, now: link.Configured) -> None:
 
 def _on_metered(step: Step, report: link.Metered) -> None:
     record, turn = step.state.record, step.state.active_turn
-    spent = usage.spent(report, record.cost_counter)
+    spent, cost = usage.spent(report, record.cost, in_turn=step.state.head_is_active)
     total = usage.total(record.usage, spent)
     context = {"context_used": report.context_used, "context_size": report.context_size}
     step.emit(e.UsageUpdated(**codec.to_json(total) | context), turn)
-    counter = record.cost_counter if report.cost is None else report.cost
-    step.update_record(usage=total, cost_counter=counter)
+    step.update_record(usage=total, cost=cost)
     if turn:
         step.update_turn(turn, usage=usage.total(turn.info.usage, spent))
 
