@@ -99,6 +99,8 @@ async def test_a_store_of_format_1_opens_whole(world):
     with closing(sqlite3.connect(world.home / "state.db")) as database:
         database.executescript((ROOT / "tests/formats/1.sql").read_text())
     before = world.stored("kept")
+    for error in filter(None, (event.get("error") for event in before)):
+        error["retry_at"] = None  # The field is newer, and reads as its default.
     async with kandev_trio.open_supervisor(world.home) as supervisor:
         session = await supervisor.session("kept")
         events = session.events()

@@ -2,10 +2,12 @@
 
 import pytest
 
-from kandev_trio.model import usage
+from kandev_trio.model import codec, usage
 from kandev_trio.model.agents import PRESETS, recognise
 from kandev_trio.model.events import Usage
 from kandev_trio.model.link import Metered
+from kandev_trio.model.records import SessionRecord
+from tests.model.machine import Machine
 
 AGENTS = {each.name: each for each in PRESETS} | {"other": recognise(None)}
 
@@ -39,6 +41,12 @@ def test_cost_is_added_up_across_the_agents_processes(agent, history, cost):
             spent, counter = usage.spent(Metered(cost=float(reported)), counter, in_turn=not idle)
             counted += spent.cost
     assert counted == cost
+
+
+def test_a_session_of_format_1_is_counted_from_its_stored_total():
+    stored = codec.to_json(Machine().state.record) | {"cost_counter": 2}
+    del stored["cost"]
+    assert codec.decode(codec.encode(stored), SessionRecord).cost == usage.CostCounter(reading=2)
 
 
 def test_a_report_without_a_cost_adds_only_its_tokens():
