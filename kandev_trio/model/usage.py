@@ -21,7 +21,7 @@ class CostCounter:
     in_doubt: bool = False
     """The reading is an earlier process's, and the next report shows whether it was carried on."""
     trusted: float = 0
-    """The readings that have been taken as carried on, and so were not counted again."""
+    """The readings that have been taken, without proof, as carried on."""
     starts_again: bool = False
     """A load has shown that this agent's total does not survive one."""
 
@@ -42,22 +42,22 @@ def after_clean_exit(counter: CostCounter) -> CostCounter:
     return evolve(counter, unsaved=0)
 
 
-def spent(report: Metered, counter: CostCounter, *, in_turn: bool) -> tuple[Usage, CostCounter]:
+def spent(report: Metered, counter: CostCounter) -> tuple[Usage, CostCounter]:
     """What a report adds, and the counter after it."""
     cost = None
     if report.cost is not None:
-        cost, counter = _read(round(report.cost, 10), counter, in_turn=in_turn)
+        cost, counter = _read(round(report.cost, 10), counter)
     tokens = Usage(input_tokens=report.input_tokens, output_tokens=report.output_tokens)
     return evolve(tokens, cost=cost, currency=report.currency), counter
 
 
-def _read(now: float, counter: CostCounter, *, in_turn: bool) -> tuple[float, CostCounter]:
+def _read(now: float, counter: CostCounter) -> tuple[float, CostCounter]:
     if counter.in_doubt:
         if now < counter.reading:  # Then it did not carry on at the earlier loads either.
             return now + counter.trusted, CostCounter(reading=now, starts_again=True)
-        if now == counter.reading and in_turn:  # A turn is not free: it cost the same again.
-            return now, evolve(counter, in_doubt=False)
-        counter = evolve(counter, in_doubt=False, trusted=counter.trusted + counter.reading)
+        # Only an agent that carries its total on is likely to repeat it exactly.
+        trusted = 0 if now == counter.reading else counter.trusted + counter.reading
+        counter = evolve(counter, in_doubt=False, trusted=trusted)
     if now < counter.reading:
         return now, evolve(counter, reading=now, unsaved=now)
     rise = now - counter.reading

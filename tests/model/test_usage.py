@@ -20,8 +20,8 @@ AGENTS = {each.name: each for each in PRESETS} | {"other": recognise(None)}
         ("other", "1 stop 3 kill 4", 4),
         ("other", "1 stop 0.5 stop 3", 4.5),
         ("other", "1 stop 3 stop 2 stop 7", 13),
-        ("other", "1 stop 1 stop 1", 3),
-        ("other", "1 stop idle:1 3", 3),
+        ("other", "1 stop 1 3", 3),
+        ("other", "1 stop 3 stop 3 stop 2", 5),
         ("other", "2 stop stop 1", 3),
         ("opencode", "1 kill 1 2 stop 3", 3),
         ("claude", "1 2 stop 3 4 kill 3 stop 4 kill 4", 7),
@@ -37,8 +37,7 @@ def test_cost_is_added_up_across_the_agents_processes(agent, history, cost):
         if step in ("stop", "kill"):
             counter = usage.after_load(counter, AGENTS[agent])
         else:
-            idle, _, reported = step.rpartition(":")
-            spent, counter = usage.spent(Metered(cost=float(reported)), counter, in_turn=not idle)
+            spent, counter = usage.spent(Metered(cost=float(step)), counter)
             counted += spent.cost
     assert counted == cost
 
@@ -51,7 +50,7 @@ def test_a_session_of_format_1_is_counted_from_its_stored_total():
 
 def test_a_report_without_a_cost_adds_only_its_tokens():
     counter = usage.CostCounter(reading=5, in_doubt=True)
-    spent = usage.spent(Metered(input_tokens=3, output_tokens=4), counter, in_turn=True)
+    spent = usage.spent(Metered(input_tokens=3, output_tokens=4), counter)
     assert spent == (Usage(input_tokens=3, output_tokens=4), counter)
 
 

@@ -574,7 +574,7 @@ def _on_configured(step: Step, now: link.Configured) -> None:
 
 def _on_metered(step: Step, report: link.Metered) -> None:
     record, turn = step.state.record, step.state.active_turn
-    spent, cost = usage.spent(report, record.cost, in_turn=step.state.head_is_active)
+    spent, cost = usage.spent(report, record.cost)
     total = usage.total(record.usage, spent)
     context = {"context_used": report.context_used, "context_size": report.context_size}
     step.emit(e.UsageUpdated(**codec.to_json(total) | context), turn)
