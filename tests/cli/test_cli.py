@@ -49,7 +49,7 @@ async def test_the_three_formats_and_continuing_a_session(world):
     text = await world.cli(
         "run", "-s", "a", "--agent", "demo", "--permissions", "allow", "-", stdin=script
     )
-    assert text.out == "café \\x1b[2J\n✓ $ make\npermission: allow\n"
+    assert text.out == "café \\x1b[2J\n✓ $ make\n\npermission: allow\n"
     quiet = await world.cli("run", "-c", "/ask make", "--format", "quiet")
     assert (quiet.out, quiet.err) == ("permission: allow\n", "")
     lines = (await world.cli("run", "-s", "a", "/say hi", "--format", "json")).events
