@@ -10,7 +10,7 @@ from kandev_trio.acp.untrusted import at, count_at, objects_at, text_at
 from kandev_trio.agentctl import quirks
 from kandev_trio.agentctl.faults import fault_from_error, with_reset_time
 from kandev_trio.agentctl.opening import Opening
-from kandev_trio.agentctl.payloads import question_payload
+from kandev_trio.agentctl.payloads import request_payload
 from kandev_trio.agentctl.tools import ToolCall
 from kandev_trio.agentctl.updates import Normaliser
 from kandev_trio.model import codec, link, policy
@@ -219,7 +219,7 @@ class Conversation:
             tool_call_id=call.id,
             title=text_at(tool, "title") or call.state.title,
             options=options,
-            payload=question_payload(call.state),
+            payload=request_payload(call.state, options),
             paths=tuple(dict.fromkeys(call.state.paths)),
         )
         self._questions[permission_id] = _Question(request_id, request, call)

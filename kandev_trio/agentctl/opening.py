@@ -1,10 +1,8 @@
-"""Brings an agent up: initialize, then a new or loaded conversation, then its model and mode."""
-
-import attrs
+"""Brings an agent up: initialize and log in, then a new or loaded conversation, then settings."""
 
 from kandev_trio.acp.rpc import Rpc, RpcError
 from kandev_trio.acp.untrusted import at, count_at, first_text, objects_at, text_at, texts_of
-from kandev_trio.agentctl import quirks
+from kandev_trio.agentctl import quirks, settings
 from kandev_trio.agentctl.faults import StartFailed, fault_from_error, with_reset_time
 from kandev_trio.agentctl.updates import Normaliser
 from kandev_trio.model.agents import recognise
@@ -26,16 +24,6 @@ _CAPABILITIES = {
 }
 
 
-@attrs.frozen
-class _Setting:
-    """A choice that the agent offers, and the request that makes it."""
-
-    values: tuple[str, ...]
-    method: str
-    value_key: str
-    params: dict[str, Json]
-
-
 class Opening:
     """The ACP handshake with one agent. Its attributes hold what has been learned so far."""
 
@@ -43,6 +31,8 @@ class Opening:
         self._rpc = rpc
         self._start = start
         self._updates = updates
+        self._offer: Json = None
+        """The agent's latest answer that lists its settings."""
         self.step = "initialize"
         self.abilities = Abilities()
         self.conversation_id = ""
@@ -58,14 +48,26 @@ class Opening:
         """Make the agent ready for its first prompt, or raise StartFailed."""
         await self._initialize()
         self.warning = quirks.why_it_may_not_ask(self.abilities.name, self._start.env)
-        conversation = await self._open_conversation()
-        models, modes = _models(conversation), _modes(conversation)
-        self.abilities = evolve(self.abilities, models=models.values, modes=modes.values)
-        # In this order, because a change of model can reset the mode.
-        if self._start.model:
-            await self._choose("model", models, self._start.model)
-        if self._start.mode:
-            await self._choose("mode", modes, self._start.mode)
+        self._offer = await self._open_conversation()
+        await self._apply_settings()
+
+    async def _apply_settings(self) -> None:
+        models, modes = settings.models(self._offer), settings.modes(self._offer)
+        others = {name: each.values for name, each in settings.other_options(self._offer).items()}
+        self.abilities = evolve(
+            self.abilities, models=models.values, modes=modes.values, agent_options=others
+        )
+        options = {name: text for name, text in self._start.agent_options.items() if text}
+        # To most agents the model and the mode are options too, so they may be given as such.
+        model = options.pop(settings.option_id_of(self._offer, "model"), None)
+        mode = options.pop(settings.option_id_of(self._offer, "mode"), None)
+        # In this order, because a change of model can reset the mode and change the options.
+        if model := self._start.model or model:
+            await self._choose("model", models, model)
+        for name, text in options.items():
+            await self._choose(name, self._option(name), text)
+        if mode := self._start.mode or mode:
+            await self._choose("mode", modes, mode)
         elif asking := self._start.asking_mode or recognise(self.abilities.name).asking_mode:
             try:
                 await self._set(modes, asking)
@@ -94,6 +96,18 @@ class Opening:
             ),
             auth_methods=tuple(map(_describe_login, objects_at(answer, "authMethods"))),
         )
+        if method := self._start.auth_method:
+            await self._authenticate(method, texts_of(objects_at(answer, "authMethods"), "id"))
+
+    async def _authenticate(self, method: str, offered: tuple[str, ...]) -> None:
+        if method not in offered:
+            known = ", ".join(offered) or "none"
+            message = f"the agent has no auth_method {method!r}; it offers {known}"
+            raise StartFailed(Fault(phase=Phase.START, message=message, auth_required=True))
+        try:
+            await self._call(Phase.START, "authenticate", {"methodId": method})
+        except StartFailed as refusal:
+            raise StartFailed(evolve(refusal.fault, auth_required=True)) from None
 
     async def _open_conversation(self) -> Json:
         servers = [self._mcp_server(*entry) for entry in self._start.mcp_servers.items()]
@@ -121,7 +135,18 @@ class Opening:
         headers = [{"name": key, "value": text} for key, text in server.headers.items()]
         return {"name": name, "type": server.type, "url": server.url, "headers": headers}
 
-    async def _choose(self, what: str, setting: _Setting, wanted: str) -> None:
+    def _option(self, name: str) -> settings.Setting:
+        offered = settings.other_options(self._offer)
+        unlisted = self._start.conversation_id and at(self._offer, "configOptions") is None
+        if name not in offered and not unlisted:
+            _fail(
+                Phase.SETTINGS,
+                f"the agent has no option {name!r} (an empty value drops it); "
+                f"it offers {', '.join(offered) or 'none'}",
+            )
+        return offered.get(name) or settings.option(name)
+
+    async def _choose(self, what: str, setting: settings.Setting, wanted: str) -> None:
         # The answer to a load need not list the choices again. Then the agent must judge.
         unlisted = self._start.conversation_id and not setting.values
         if wanted not in setting.values and not unlisted:
@@ -129,10 +154,12 @@ class Opening:
             _fail(Phase.SETTINGS, f"the agent has no {what} {wanted!r}; it offers {offered}")
         await self._set(setting, wanted)
 
-    async def _set(self, setting: _Setting, wanted: str) -> None:
+    async def _set(self, setting: settings.Setting, wanted: str) -> None:
         self._updates.acknowledging = True
         params = {"sessionId": self.conversation_id, **setting.params, setting.value_key: wanted}
-        await self._call(Phase.SETTINGS, setting.method, params)
+        answer = await self._call(Phase.SETTINGS, setting.method, params)
+        if objects_at(answer, "configOptions"):
+            self._offer = answer
 
     async def _call(self, phase: Phase, method: str, params: Json) -> Json:
         self.step = method
@@ -152,33 +179,3 @@ def _describe_login(method: Json) -> str:
     name = first_text(method, "name", "id") or "unnamed"
     description = text_at(method, "description")
     return f"{name} ({description})" if description else name
-
-
-def _config_option(conversation: Json, category: str) -> _Setting | None:
-    for option in objects_at(conversation, "configOptions"):
-        if category in (option.get("category"), option.get("id")):
-            choices = objects_at(option, "options")
-            choices += [choice for group in choices for choice in objects_at(group, "options")]
-            values = texts_of(choices, "value") + texts_of([option], "currentValue")
-            params = {"configId": text_at(option, "id")}
-            return _Setting(_distinct(values), "session/set_config_option", "value", params)
-    return None
-
-
-def _models(conversation: Json) -> _Setting:
-    # Gemini has only `session/set_model`, which config options replaced before it was stable.
-    values = texts_of(objects_at(conversation, "models", "availableModels"), "modelId")
-    values += texts_of([at(conversation, "models")], "currentModelId")
-    older = _Setting(_distinct(values), "session/set_model", "modelId", {})
-    usual = _Setting((), "session/set_config_option", "value", {"configId": "model"})
-    return _config_option(conversation, "model") or (older if values else usual)
-
-
-def _modes(conversation: Json) -> _Setting:
-    values = texts_of(objects_at(conversation, "modes", "availableModes"), "id")
-    modes = _Setting(values, "session/set_mode", "modeId", {})
-    return modes if values else _config_option(conversation, "mode") or modes
-
-
-def _distinct(values: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(values))

@@ -9,7 +9,7 @@ import attrs
 from kandev_trio.acp.untrusted import at, first_text, text_at, texts_of
 from kandev_trio.agentctl import quirks
 from kandev_trio.model import codec, limits
-from kandev_trio.model.events import FINAL_TOOL_STATUSES
+from kandev_trio.model.events import FINAL_TOOL_STATUSES, PermissionOption
 from kandev_trio.model.masking import MASK
 from kandev_trio.model.payloads import (
     Diff,
@@ -18,6 +18,8 @@ from kandev_trio.model.payloads import (
     GenericPayload,
     MiscPayload,
     Payload,
+    PlanPayload,
+    QuestionPayload,
     ReadPayload,
     SearchPayload,
     ShellPayload,
@@ -47,6 +49,8 @@ class ToolState:
     other_content: tuple[dict[str, Json], ...] = ()
     locations: tuple[str, ...] = ()
     exit_status: int | None = None
+    plan: str | None = None
+    """The plan that it puts up for approval, if that is what it does."""
     fitted: dict[str, tuple[Json, Json, bool]] = attrs.field(factory=dict)
     """For the input and the output: the JSON as it came, as it fits, and whether that cut it."""
 
@@ -223,6 +227,15 @@ def _generic(tool: ToolState, cut: _Cutter) -> Payload:
     return GenericPayload(input=given, output=result)
 
 
+def _plan(tool: ToolState, cut: _Cutter) -> Payload:
+    return PlanPayload(plan=cut.text(tool.plan or ""))
+
+
+def _question(tool: ToolState, cut: _Cutter) -> Payload:
+    question = first_text(tool.raw_input, *quirks.QUESTION_KEYS) or tool.text or tool.title
+    return QuestionPayload(question=cut.text(question))
+
+
 _BUILDERS: dict[str, Callable[[ToolState, _Cutter], Payload]] = {
     "read": _read,
     "edit": _edit,
@@ -238,6 +251,8 @@ _BUILDERS: dict[str, Callable[[ToolState, _Cutter], Payload]] = {
 
 def snapshot(tool: ToolState) -> Payload:
     """The tool's payload as it stands. Being a value, it shares nothing with `tool`."""
+    if tool.plan:
+        return _built(_plan, tool)
     build = _BUILDERS.get(tool.kind, _edit if tool.diffs else _generic)
     if build in (_misc, _generic) and quirks.starts_subagent(
         tool.kind, tool.first_title, tool.raw_input
@@ -246,13 +261,30 @@ def snapshot(tool: ToolState) -> Payload:
     return _built(build, tool)
 
 
-def question_payload(tool: ToolState) -> Payload:
+def request_payload(tool: ToolState, options: tuple[PermissionOption, ...]) -> Payload:
     """The payload of a permission request. It shows any command, and an unknown input as it is."""
+    if _is_question(tool, options):
+        return _built(_question, tool)
     if tool.command and tool.kind in ("read", "search"):
         return _built(_shell, tool)
     if tool.kind == "execute" and tool.raw_input and not tool.command:
         return _built(_generic, tool)
     return snapshot(tool)
+
+
+def _is_question(tool: ToolState, options: tuple[PermissionOption, ...]) -> bool:
+    """ACP has no kind for a question: agents offer each of its choices as a way to allow.
+
+    A call that does something, such as run a command or start on a plan, may have several too.
+    """
+    acts = tool.kind in _BUILDERS and tool.kind != "think"
+    if acts or tool.command or tool.diffs or tool.plan:
+        return False
+    choices = [each for each in options if each.kind == "allow_once"]
+    choices = choices or [each for each in options if each.kind == "allow_always"]
+    return len(choices) > 1 and not quirks.is_permission_profile(
+        tool.raw_input, choices[0].option_id
+    )
 
 
 def _built(build: Callable[[ToolState, _Cutter], Payload], tool: ToolState) -> Payload:

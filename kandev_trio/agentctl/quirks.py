@@ -14,10 +14,13 @@ DROPS_IMAGES_BESIDE_RESOURCES = ("gemini-cli",)
 AUTH_STATUS_METHOD = "_auth/status_update"
 
 PATH_KEYS = ("file_path", "filePath", "path", "notebook_path", "dir_path", "absolute_path")
+QUESTION_KEYS = ("question", "message", "prompt")
 QUERY_KEYS = ("pattern", "query")
 OUTPUT_KEYS = ("output", "formatted_output", "aggregated_output", "stdout", "error")
 
 _EXIT_CODE_LINE = re.compile(r"Exit code (\d{1,3})\b")
+_MODE_IN_MESSAGE = re.compile(r"\[MODE_UPDATE\] (\w+)")
+_PLAN_FILE_IN_TITLE = re.compile(r"Requesting plan approval for: (.+)")
 _QUERY_IN_TITLE = re.compile(r"(?:Search for )?'(.+?)'(?: (?:in|within) |$)", re.DOTALL)
 
 
@@ -141,6 +144,23 @@ def query_in_title(title: str) -> str | None:
     """Codex and Gemini say what they search for nowhere else."""
     found = _QUERY_IN_TITLE.match(title)
     return found[1] if found else None
+
+
+def mode_in_message(text: str) -> str | None:
+    """Gemini reports a change of mode as a chunk of its answer."""
+    found = _MODE_IN_MESSAGE.fullmatch(text)
+    return found[1] if found else None
+
+
+def plan_file(title: str) -> str | None:
+    """Gemini asks to have a plan approved by naming the file that it wrote it to."""
+    found = _PLAN_FILE_IN_TITLE.fullmatch(title)
+    return found[1] if found else None
+
+
+def is_permission_profile(raw_input: Json, option_id: str) -> bool:
+    """Codex offers two ways to widen its sandbox for a turn, and both mean yes."""
+    return type(at(raw_input, "permissions")) is dict or option_id.startswith("allow_permissions_")
 
 
 def plan_in_result(update: Json) -> Json:

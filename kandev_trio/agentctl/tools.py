@@ -120,7 +120,20 @@ class ToolCalls:
             known.state.first_title = ""
         # A finished call needs no permission, so this is a new one that reuses its id.
         call = self.update(call_id, {**tool, "sessionUpdate": "tool_call"})
+        if not call.state.plan and (plan := self._plan_outside_input(call.state)):
+            call.state.plan = plan
+            self.update(call_id, {"rawInput": None})  # Emits the payload that this has changed.
         return call, call.state.paths_read
+
+    def _plan_outside_input(self, state: ToolState) -> str | None:
+        if state.kind == "switch_mode":
+            return state.text  # As in ACP's own example.
+        if state.kind == "other" and (path := quirks.plan_file(state.title)):
+            for call in reversed(self._finished.values()):
+                for diff in call.state.diffs:  # Gemini's hold the whole file.
+                    if call.state.status == "completed" and diff.get("path") == path:
+                        return text_at(diff, "newText")
+        return None
 
     def interrupt_commands(self) -> None:
         """Mark the open commands as interrupted, so that `completed` is not taken on trust."""
@@ -204,6 +217,8 @@ def _merge(state: ToolState, update: dict[str, Json]) -> None:
     raw_input = update.get("rawInput")
     if raw_input is not None and (raw_input != {} or state.raw_input is None):
         state.raw_input = raw_input
+    if state.kind == "switch_mode":
+        state.plan = text_at(state.raw_input, "plan") or state.plan
     if (raw_output := update.get("rawOutput")) is not None:
         state.raw_output = raw_output
     if update.get("locations"):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import ClassVar
 
 from kandev_trio.acp.untrusted import at, count_at, objects_at, text_at
-from kandev_trio.agentctl import quirks
+from kandev_trio.agentctl import quirks, settings
 from kandev_trio.agentctl.tools import ToolCalls
 from kandev_trio.model.events import (
     AgentNotice,
@@ -17,7 +17,7 @@ from kandev_trio.model.events import (
     SessionUpdated,
     ThoughtChunk,
 )
-from kandev_trio.model.link import Message, Metered, Titled
+from kandev_trio.model.link import Configured, Message, Metered, Titled
 from kandev_trio.model.values import Json
 
 Update = dict[str, Json]
@@ -96,6 +96,9 @@ class Normaliser:
     def _message(self, update: Update) -> None:
         text, content = _read_chunk(update)
         if self.acknowledging:
+            return
+        if mode := quirks.mode_in_message(text):
+            self._mode({"currentModeId": mode})
             return
         if self._own_message_id and "_meta" in update and quirks.restarts_stream(update):
             self._restart_message()
@@ -184,9 +187,15 @@ class Normaliser:
 
     def _mode(self, update: Update) -> None:
         self._emit(SessionUpdated(mode=_required(update, "currentModeId", str)))
+        self._configured(Configured(mode=update["currentModeId"]))
 
     def _options(self, update: Update) -> None:
         self._emit(SessionUpdated(options=_required(update, "configOptions", list)))
+        self._configured(settings.in_use(update))
+
+    def _configured(self, now: Configured) -> None:
+        if not (self.acknowledging or self.replaying):  # Or it is our doing, and not done yet.
+            self._emit(now)
 
     def _commands(self, update: Update) -> None:
         self._emit(SessionUpdated(commands=_required(update, "availableCommands", list)))

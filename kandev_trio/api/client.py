@@ -73,6 +73,7 @@ class Client:
         env: Mapping[str, str] | None = None,
         model: str | None = None,
         mode: str | None = None,
+        agent_options: Mapping[str, str] | None = None,
         mcp_servers: Mapping[str, Any] | None = None,
         worktree: bool = False,
     ) -> Session:
@@ -94,6 +95,8 @@ class Client:
                 `os.environ | {...}`. The default is the supervisor's.
             model: One of the models that the agent offers. A wrong one fails the first turn.
             mode: One of the modes that the agent offers. A wrong one fails the first turn.
+            agent_options: The agent's other options by id, such as `{"effort": "high"}`. A wrong
+                id or value fails the first turn.
             mcp_servers: MCP servers for the agent, as the usual `mcpServers` mapping.
             worktree: Work in a new Git worktree and branch of the repository that holds `cwd`.
 
@@ -114,6 +117,7 @@ class Client:
             env=env,
             model=model,
             mode=mode,
+            agent_options=agent_options,
             mcp_servers=mcp_servers,
             worktree=worktree,
         )

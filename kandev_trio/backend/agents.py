@@ -35,7 +35,9 @@ class Agents:
         agents = {agent.name: agent for agent in (*PRESETS, demo)}
         for name, own in self._config.agents.items():
             preset = agents.get(name) or Agent(name=name, command=())
-            agent = evolve(preset, env=own.env, unset_env=own.unset_env)
+            agent = evolve(
+                preset, env=own.env, unset_env=own.unset_env, auth_method=own.auth_method
+            )
             if own.command:
                 agent = evolve(agent, command=own.command, install=None)
             if agent.command:

@@ -11,6 +11,7 @@ import click
 
 from kandev_trio.cli.options import (
     Seconds,
+    agent_option,
     choice,
     complete_session,
     format_option,
@@ -118,6 +119,7 @@ async def serve(home: "Home", log_format: str, **options: Any) -> None:
 )
 @click.option("--model", metavar="MODEL", help="One of the agent's models.")
 @click.option("--mode", metavar="MODE", help="One of the agent's modes; some never ask.")
+@agent_option
 @click.option("--mcp-config", type=_FILE, metavar="FILE", help="JSON with mcpServers.")
 @click.option(
     "--attach",
@@ -145,15 +147,16 @@ async def run(home: "Home", output_format: str, standalone: bool, **typed: Any) 
 @verb()
 @session_argument
 @click.option("--fresh", is_flag=True, help="Go on in a new conversation.")
+@agent_option
 @_standalone
 @format_option
 async def resume(
-    home: "Home", session: str, fresh: bool, standalone: bool, output_format: str
+    home: "Home", session: str, standalone: bool, output_format: str, **typed: Any
 ) -> int:
     """Take up the turns that were stopped or failed."""
     from kandev_trio.cli.commands import prompting
 
-    work = functools.partial(prompting.resume, name=session, fresh=fresh)
+    work = functools.partial(prompting.resume, name=session, **typed)
     return await _before_audience(home, work, output_format, standalone, stdin_was_read=False)
 
 

@@ -36,6 +36,26 @@ def complete_session(context: click.Context, _: click.Parameter, typed: str) -> 
     return [word for word in offered if word.startswith(typed)]
 
 
+def _read_agent_options(
+    _: click.Context, __: click.Parameter, typed: tuple[str, ...]
+) -> dict[str, str]:
+    options = {}
+    for each in typed:
+        name, equals, text = each.partition("=")
+        if not (name and equals):
+            raise click.BadParameter(f"{each!r} is not ID=VALUE, such as effort=high.")
+        options[name] = text
+    return options
+
+
+agent_option = click.option(
+    "--agent-option",
+    "agent_options",
+    metavar="ID=VALUE",
+    multiple=True,
+    callback=_read_agent_options,
+    help="One of the agent's own options, such as its effort; ID= drops it.",
+)
 home_option = click.option(
     "--home",
     metavar="DIR",

@@ -11,6 +11,7 @@ from kandev_trio.model.agents import PRESETS, recognise
 from kandev_trio.model.events import Failure
 from kandev_trio.model.info import SessionInfo
 from kandev_trio.model.outcome import SessionState
+from kandev_trio.model.policy import is_question
 from kandev_trio.model.records import SessionRecord
 
 Spelling = Callable[..., str]
@@ -92,8 +93,9 @@ def urgent_step(session: SessionInfo) -> str | None:
 def step_command(step: str, session: SessionInfo, spell: Spelling = command_line) -> str | None:
     """The command for a report's `next_step`, if it is one of ours."""
     name, waiting = session.name, [each.permission_id for each in session.pending_permissions]
+    choice = ("--option", "...") * any(map(is_question, session.pending_permissions[:1]))
     arguments = {
-        "approve": ("approve", name, *waiting[:1]),
+        "approve": ("approve", name, *waiting[:1], *choice),
         "follow": ("logs", name, "--follow"),
         "change_settings": ("run", "-s", name, "--model", "...", "--mode", "...", "..."),
         "resume_fresh": ("resume", name, "--fresh"),

@@ -41,6 +41,8 @@ class Agent:
     default_env: Mapping[str, str] = attrs.field(factory=dict)
     """Used where the user's own environment does not say otherwise."""
     unset_env: tuple[str, ...] = ()
+    auth_method: str | None = None
+    """The id to `authenticate` with at each start, if it needs that call."""
     known_as: str | None = None
     """The name that it gives in `initialize`, by which it is known under any command."""
     asking_mode: str | None = None

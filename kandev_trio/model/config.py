@@ -29,6 +29,7 @@ class AgentConfig:
     command: tuple[str, ...] | None = None
     env: Mapping[str, str] = attrs.field(factory=dict, repr=False)
     unset_env: tuple[str, ...] = ()
+    auth_method: str | None = None
 
 
 @value

@@ -78,6 +78,8 @@ class Abilities:
     capabilities: tuple[str, ...] = ()
     modes: tuple[str, ...] = ()
     models: tuple[str, ...] = ()
+    agent_options: Mapping[str, tuple[str, ...]] = attrs.field(factory=dict)
+    """The values of each of its other options, with its default model."""
     auth_methods: tuple[str, ...] = ()
     account: str | None = None
     logged_in: bool | None = None
@@ -109,6 +111,7 @@ class Start(Message):
     conversation_id: str | None = None
     model: str | None = None
     mode: str | None = None
+    auth_method: str | None = None
     asking_mode: str | None = None
     """The mode in which the agent asks before it acts. An explicit `mode` outranks it."""
     mcp_servers: Mapping[str, McpServer] = attrs.field(factory=dict)

@@ -33,19 +33,23 @@ def judge(
     a question's choices. `allow` and `deny` never wait, so they decline what they cannot answer.
     """
     allow_once, reject_once = request.option("allow_once"), request.option("reject_once")
-    is_question = isinstance(request.payload, QuestionPayload)
     if session.permissions in (Policy.ASK, Policy.READS):
-        may_read = session.permissions is Policy.READS and allow_once and not is_question
+        may_read = session.permissions is Policy.READS and allow_once and not is_question(request)
         if may_read and reads_are_confined(reads_only, PurePath(session.cwd), home):
             return Answer(option_id=allow_once, by="policy")
         return None
-    if is_question:
+    if is_question(request):
         return Answer(option_id=reject_once, by="policy", notice=_declined(request, "a question"))
     chosen = allow_once if session.permissions is Policy.ALLOW else reject_once
     if chosen is None and (session.permissions is Policy.ALLOW or allow_once is None):
         notice = _declined(request, 'a request that can only be answered with "always"')
         return Answer(option_id=reject_once, by="policy", notice=notice)
     return Answer(option_id=chosen, by="policy")
+
+
+def is_question(request: PermissionRequested) -> bool:
+    """Whether its options are choices, of which only a person may pick one."""
+    return isinstance(request.payload, QuestionPayload)
 
 
 def _declined(request: PermissionRequested, what: str) -> AgentNotice:

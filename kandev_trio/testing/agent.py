@@ -224,12 +224,13 @@ class Agent:
             self.wait(float(pause or 0.1))
 
     def ask(self, argument: str) -> None:
-        """`/ask COMMAND`, or `/ask {toolCall}`. Nothing is run."""
+        """`/ask COMMAND`, or `/ask {toolCall}`, which may hold other `options`. Nothing is run."""
         call: Json = {"toolCallId": f"call-{os.getpid()}-{next(self.numbers)}", "title": argument}
         shell = {"kind": "execute", "rawInput": {"command": argument}}
         call |= json.loads(argument) if argument.startswith("{") else shell
+        options = call.pop("options", OPTIONS)
         self.update(**{"sessionUpdate": "tool_call", "status": "pending", **call})
-        params = {"sessionId": self.session_id, "toolCall": call, "options": OPTIONS}
+        params = {"sessionId": self.session_id, "toolCall": call, "options": options}
         asking = {
             "id": next(self.numbers),
             "method": "session/request_permission",

@@ -45,10 +45,13 @@ def vandalise(item):
         container.clear()
 
 
+CALL_KINDS = [kind for kind in PAYLOAD_KINDS if kind != "question"]  # Only a request is one.
+
+
 def opening_for(kind):
     """A first update that gives this payload kind. A new kind that none gives fails the test."""
     for tool_kind in (*_BUILDERS, "other"):
-        for raw_input in ({"nested": [{}]}, {"subagent_type": "any"}):
+        for raw_input in ({"nested": [{}]}, {"subagent_type": "any"}, {"plan": "any"}):
             wire = Wire()
             wire.tool(kind=tool_kind, rawInput=raw_input)
             if wire.payloads[0].kind == kind:
@@ -56,7 +59,7 @@ def opening_for(kind):
     raise AssertionError(f"no tool call gives a {kind} payload")
 
 
-@pytest.mark.parametrize("kind", PAYLOAD_KINDS)
+@pytest.mark.parametrize("kind", CALL_KINDS)
 @settings(max_examples=20)
 @given(nested=JSON, later=st.lists(TOOL_FIELDS, min_size=1, max_size=3))
 def test_later_updates_never_change_an_earlier_event(kind, nested, later):
@@ -83,10 +86,13 @@ async def test_what_library_users_receive_is_deeply_immutable(world, session_wit
     nested = {"a": [{"b": [1, None]}]}
     steps = [
         update("tool_call", toolCallId=kind, rawOutput=nested, **opening_for(kind))
-        for kind in PAYLOAD_KINDS
+        for kind in CALL_KINDS
     ]
     steps += [update("novelty", **nested), update("config_option_update", configOptions=[nested])]
     steps += [update("agent_message_chunk", content=nested), "/ask make"]
+    choices = [{"optionId": name, "kind": "allow_once"} for name in "ab"]
+    options = [*choices, {"optionId": "skip", "kind": "reject_once"}]
+    steps += [f"/ask {codec.encode({'options': options}).decode()}"]
     async with session_with(world.agent(), permissions="allow") as session:
         turn = await session.prompt("\n".join(steps))
         events = [event async for event in turn.events()]
@@ -107,12 +113,12 @@ GROWTH = {
 }
 
 
-@pytest.mark.parametrize("kind", PAYLOAD_KINDS)
+@pytest.mark.parametrize("kind", CALL_KINDS)
 def test_many_updates_to_a_large_call_do_not_repeat_its_payload(kind):
     large = "x" * 100_000
     for name, growth in GROWTH.items():
         wire, opening = Wire(), opening_for(kind)
-        opening["rawInput"] |= dict.fromkeys(("command", "path", "query", "prompt"), large)
+        opening["rawInput"] |= dict.fromkeys(("command", "path", "query", "prompt", "plan"), large)
         wire.tool(**opening)
         for number in range(1, 101):
             wire.tool(**growth(number))

@@ -7,6 +7,7 @@ SHELL_TOOLS = {
     "exec_command": "codex",
     "run_shell_command": "gemini",
     "bash": "opencode",
+    "exit_plan_mode": "gemini",  # In plan mode it has no shell.
 }
 
 
@@ -98,6 +99,24 @@ def plan(step):
     }
 
 
+def propose(text):
+    """Put a plan up for approval. Codex's model does that in its answer, with no tool."""
+    return {
+        "claude": [ToolCall("ExitPlanMode", {"plan": text})],
+        "codex": [[f"<proposed_plan>\n{text}\n</proposed_plan>\n"]],
+        "gemini": [
+            ToolCall("write_file", {"file_path": "plan.md", "content": text}),
+            ToolCall("exit_plan_mode", {"plan_filename": "plan.md"}),
+        ],
+    }
+
+
+def profile(_):
+    return {
+        "codex": [ToolCall("request_permissions", {"permissions": {"network": {"enabled": True}}})]
+    }
+
+
 def mcp(words):
     server, tool = words.split()
     return {
@@ -110,7 +129,7 @@ def mcp(words):
 
 VERBS = {
     verb.__name__.upper(): verb
-    for verb in (shell, sandboxed, read, write, edit, search, subagent, plan, mcp)
+    for verb in (shell, sandboxed, read, write, edit, search, subagent, plan, propose, profile, mcp)
 }
 
 

@@ -166,6 +166,7 @@ class Executions:
             env=agent.environment(sendable_environment(os.environ) if env is None else env),
             tag=self.runtime.tag_of(execution.id),
             timeout=self._start_timeout,
+            auth_method=agent.auth_method,
             asking_mode=agent.asking_mode,
         )
         if session:

@@ -34,6 +34,8 @@ async def answer(
     await port.call(response)
     what = text.one_line(describe.tool(request.title, request.payload), 200)
     message = f"{'Approved' if policy.allows(request, chosen) else 'Denied'}: {what}"
+    if policy.is_question(request) and policy.allows(request, chosen):
+        message = f"Answered: {what}"
     if option and (always or option_id is not None):
         message += f"\nYou chose {describe.option(option)}."
     report(screen, output_format, response, message)
@@ -43,12 +45,17 @@ async def answer(
 def _pick_option(
     request: PermissionRequested, option_id: str | None, *, allow: bool, always: bool
 ) -> PermissionOption | None:
+    offered = "".join(f"\n  {line}" for line, _ in describe.options(request))
+    if allow and option_id is None and policy.is_question(request):
+        question = text.one_line(describe.tool(request.title, request.payload), 200)
+        raise InvalidRequest(
+            f"the agent asks a question, so pick a choice with --option ID: {question}{offered}"
+        )
     kind = f"{'allow' if allow else 'reject'}_{'always' if always else 'once'}"
     wanted = request.option(kind) if option_id is None else option_id
     option = next((each for each in request.options if each.option_id == wanted), None)
     if option is None and (allow or always):  # A plain denial can always be sent as a cancel.
         missing = kind if option_id is None else f"option {option_id!r}"
-        offered = "".join(f"\n  {line}" for line, _ in describe.options(request))
         raise InvalidRequest(f"the agent offers no {missing} for this request, only:{offered}")
     return option
 

@@ -10,7 +10,9 @@ import trio
 from kandev_trio.api.permission_watch import NobodyToAsk
 from kandev_trio.cli.render import advice, describe
 from kandev_trio.cli.render.screen import STDERR, Screen
+from kandev_trio.model import policy
 from kandev_trio.model.events import PermissionRequested
+from kandev_trio.model.payloads import PlanPayload
 
 STDIN = 0
 _ANSWERS = (("yes", "allow_once"), ("no", "reject_once"), ("always", "allow_always"))
@@ -56,45 +58,63 @@ class Asker:
         async with self._one_at_a_time:
             if self._shown:  # The question must not overtake the output that led to it.
                 await self._shown(request.seq)
-            self._screen.tell("The agent asks for permission:", "yellow")
+            self._screen.tell(describe.permission_heading(request), "yellow")
             details = describe.permission_details(request)
             for line in describe.indented(details):
                 self._screen.tell(*line)
             if self._keyboard is not None and _in_foreground(self._keyboard):
                 with suppress(EOFError, OSError, termios.error):
                     return await self._ask(request, self._keyboard)
+            is_question = policy.is_question(request)
+            if is_question or isinstance(request.payload, PlanPayload):
+                for line in describe.indented(describe.options(request)):
+                    self._screen.tell(*line)
             if self._standalone:
-                self._screen.tell(
-                    "Nobody can answer here. Pass --permissions allow, reads or deny."
-                )
+                remedy = " Pass --permissions allow, reads or deny." * (not is_question)
+                self._screen.tell(f"Nobody can answer here.{remedy}")
                 raise NobodyToAsk
             approve, deny = (
                 advice.command(verb, self._session_name, request.permission_id)
                 for verb in ("approve", "deny")
             )
+            approve += " --option ID" * is_question
             self._screen.tell(f"Waiting for an answer: {approve}  or  {deny}")
         await trio.sleep_forever()
 
     async def _ask(self, request: PermissionRequested, keyboard: int) -> str | None:
+        if policy.is_question(request):
+            return await self._ask_which(request, keyboard)
         choices = {word: request.option(kind) for word, kind in _ANSWERS}
         choices = {word: option for word, option in choices.items() if option or word == "no"}
         menu = " / ".join(f"[{word[0]}]{word[1:]}" for word in choices)
         for option in request.options:
             if option.option_id == choices.get("always"):
                 self._screen.tell(f"Always means {describe.option(option)}.")
+        initials = {word[0]: option_id for word, option_id in choices.items()}
+        return await self._read(keyboard, f"Allow? {menu}: ", choices | initials)
+
+    async def _ask_which(self, request: PermissionRequested, keyboard: int) -> str | None:
+        choices = dict.fromkeys(("d", "decline"), request.option("reject_once"))
+        for number, option in enumerate(request.options, 1):
+            self._screen.tell(f"  {number}. {describe.option(option)}")
+            choices[str(number)] = option.option_id
+        menu = f"Which? [1-{len(request.options)}] / [d]ecline: "
+        return await self._read(keyboard, menu, choices)
+
+    async def _read(self, keyboard: int, menu: str, choices: dict[str, str | None]) -> str | None:
+        """Ask until one of the choices is typed. There is no default."""
         termios.tcflush(keyboard, termios.TCIFLUSH)  # What was typed earlier is no consent.
         self._screen.spinner_paused = True
         try:
             while True:
-                self._screen.write(self._screen.paint_err(f"Allow? {menu}: ", "yellow"), STDERR)
+                self._screen.write(self._screen.paint_err(menu, "yellow"), STDERR)
                 await trio.lowlevel.wait_readable(keyboard)
                 typed = os.read(keyboard, 1024).decode(errors="replace")
                 if not typed:
                     raise EOFError
                 self._screen.echoed_newline()
-                for word, option_id in choices.items():
-                    if typed.strip().lower() in (word, word[0]):
-                        return option_id
+                if (word := typed.strip().lower()) in choices:
+                    return choices[word]
         finally:
             self._screen.spinner_paused = False
             self._screen.end_line(STDERR)

@@ -79,7 +79,7 @@ async def check_agent(port: Port, screen: Screen, output_format: str, name: str,
         screen.write(text.json_line(report))
     elif output_format == "text" and report.abilities:
         rows = [
-            [(label, "dim"), (text.safe(fact), None)]
+            [(text.safe(label), "dim"), (text.safe(fact), None)]
             for label, fact in _facts(report.agent, report.abilities)
         ]
         screen.write(text.table(rows, screen.paint_out))
@@ -108,5 +108,6 @@ def _facts(agent: r.AgentInfo, abilities: Abilities) -> list[tuple[str, str]]:
         ("capabilities", ", ".join(abilities.capabilities) or "none"),
         ("modes", ", ".join(abilities.modes) or "no choice"),
         ("models", ", ".join(abilities.models) or "no choice"),
+        *((f"option {name}", ", ".join(each)) for name, each in abilities.agent_options.items()),
         ("log-in", login[abilities.logged_in]),
     ]

@@ -2,7 +2,7 @@
 
 import os
 import signal
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 
 import attrs
@@ -38,6 +38,7 @@ class RunOptions:
     permissions: Policy | None
     model: str | None
     mode: str | None
+    agent_options: Mapping[str, str]
     mcp_servers: Json
     timeout: float | None
     detach: bool
@@ -99,8 +100,14 @@ def _name_dropped(screen: Screen, session_name: str, dropped: Sequence[TurnInfo]
         screen.tell(f"The new prompt drops what was unsent. To send it again, copy it from: {logs}")
 
 
-async def resume(port: Port, name: str, audience: Audience, *, fresh: bool) -> int:
-    session_id = (await port.call(r.GetSession(session_id=name))).id
+async def resume(
+    port: Port, name: str, audience: Audience, *, fresh: bool, agent_options: Mapping[str, str]
+) -> int:
+    session = await port.call(r.GetSession(session_id=name))
+    session_id = session.id
+    if agent_options:
+        merged = _merged(session.agent_options, agent_options)
+        await port.call(r.UpdateSession(session_id=session_id, agent_options=merged))
 
     async def start() -> _Started:
         env = r.sendable_environment(os.environ)
@@ -118,6 +125,11 @@ async def resume(port: Port, name: str, audience: Audience, *, fresh: bool) -> i
         shown = "text" if audience.output_format == "text" else "quiet"
         return await sessions.wait(port, audience.screen, shown, session_id)
     return status
+
+
+def _merged(stored: Mapping[str, str], typed: Mapping[str, str]) -> dict[str, str] | None:
+    """The agent options with those typed added, and an empty one dropped. None if none is typed."""
+    return {name: text for name, text in {**stored, **typed}.items() if text} if typed else None
 
 
 async def _first_event(port: Port, turn: TurnInfo) -> Json:
@@ -195,6 +207,7 @@ async def _continue(port: Port, session: SessionInfo, options: RunOptions) -> Se
         permissions=options.permissions,
         model=options.model,
         mode=options.mode,
+        agent_options=_merged(session.agent_options, options.agent_options),
         mcp_servers=options.mcp_servers,
     )
     return session if update == r.UpdateSession(session_id=session.id) else await port.call(update)
@@ -216,6 +229,7 @@ async def _create_session(port: Port, options: RunOptions) -> SessionInfo:
         permissions=options.permissions or Policy.ASK,
         model=options.model,
         mode=options.mode,
+        agent_options=_merged({}, options.agent_options),
         mcp_servers=options.mcp_servers,
         worktree=options.worktree,
         env=r.sendable_environment(os.environ),

@@ -6,6 +6,7 @@ from kandev_trio.cli.render import advice, describe, text
 from kandev_trio.cli.render.screen import STDOUT, Screen
 from kandev_trio.model.info import SessionInfo, TurnInfo
 from kandev_trio.model.outcome import Outcome
+from kandev_trio.model.policy import is_question
 from kandev_trio.model.prompts import CONTINUATION
 from kandev_trio.model.requests import Report, ReportSession
 from kandev_trio.model.values import evolve
@@ -32,7 +33,8 @@ async def show(port: Port, screen: Screen, output_format: str, name: str) -> int
 
 def _facts(session: SessionInfo) -> list[tuple[str, describe.Line]]:
     usage = " · ".join(filter(None, [text.tokens(session.usage), text.cost(session.usage)]))
-    agent = " · ".join(filter(None, [session.agent, session.model, session.mode]))
+    options = (f"{name}={chosen}" for name, chosen in session.agent_options.items())
+    agent = " · ".join(filter(None, [session.agent, session.model, session.mode, *options]))
     facts = [
         ("session", f"{session.name} ({session.id})", "bold"),
         ("title", _title(session), None),
@@ -101,7 +103,8 @@ def _sections(report: Report) -> list[describe.Line]:
     if error := session.last_agent_error:
         sections["Error"] = [(error.message, None), (advice.hint(error, session.name), None)]
     for request in session.pending_permissions:
-        heading = f"Waiting for approval: {request.permission_id}"
+        wanted = "an answer" if is_question(request) else "approval"
+        heading = f"Waiting for {wanted}: {request.permission_id}"
         sections[heading] = describe.permission_details(request) + describe.options(request)
     sections["Unsent (resuming sends these; a new prompt drops them)"] = [
         (describe.prompt(turn, 200), None) for turn in session.unsent

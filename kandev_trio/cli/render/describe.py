@@ -17,6 +17,8 @@ from kandev_trio.model.payloads import (
     FetchPayload,
     GenericPayload,
     Payload,
+    PlanPayload,
+    QuestionPayload,
     ReadPayload,
     SearchPayload,
     ShellPayload,
@@ -139,6 +141,8 @@ def tool(title: str, payload: Payload | None) -> str:
             return f"fetch {payload.url or payload.query}"
         case SubagentPayload() if payload.description:
             return f"subagent: {payload.description}"
+        case QuestionPayload() if payload.question:
+            return payload.question
     return title or "tool call"
 
 
@@ -154,6 +158,16 @@ def diffs(changes: Iterable[Diff]) -> list[Line]:
     return lines
 
 
+def permission_heading(request: PermissionRequested) -> str:
+    """What kind of request it is."""
+    match request.payload:
+        case QuestionPayload():
+            return "The agent asks a question:"
+        case PlanPayload():
+            return "The agent asks you to approve its plan:"
+    return "The agent asks for permission:"
+
+
 def permission_details(request: PermissionRequested) -> list[Line]:
     """All that a person needs to judge a request: a command or a diff is never shortened."""
     title, payload = request.title, request.payload
@@ -161,6 +175,8 @@ def permission_details(request: PermissionRequested) -> list[Line]:
         details: list[Line] = [(line, "bold") for line in f"$ {payload.command}".split("\n")]
     elif isinstance(payload, EditPayload) and payload.diffs:
         details = diffs(payload.diffs)
+    elif isinstance(payload, PlanPayload):
+        details = [(title, "bold"), (payload.plan.rstrip(), None)]
     elif isinstance(payload, GenericPayload) and payload.input:
         details = [(title, "bold"), (codec.encode(payload.input).decode(), None)]
     else:
@@ -180,6 +196,8 @@ def option(chosen: PermissionOption) -> str:
 
 def options(request: PermissionRequested) -> list[Line]:
     """Each answer on offer, with the id that `approve --option` takes."""
+    if isinstance(request.payload, QuestionPayload):
+        return [(f'{each.option_id}: "{each.name}"', None) for each in request.options]
     return [(f'{each.option_id}: "{each.name}" ({each.kind})', "dim") for each in request.options]
 
 

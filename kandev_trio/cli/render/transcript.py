@@ -9,7 +9,7 @@ from kandev_trio.cli.render import describe, text
 from kandev_trio.cli.render.screen import STDERR, STDOUT, Screen
 from kandev_trio.model import codec, policy
 from kandev_trio.model import events as e
-from kandev_trio.model.payloads import EditPayload, Payload, ShellPayload
+from kandev_trio.model.payloads import EditPayload, Payload, PlanPayload, ShellPayload
 from kandev_trio.model.values import Json
 
 _TOOL_MARKS = {"completed": ("✓", "green"), "failed": ("✗", "yellow"), "cancelled": ("-", "dim")}
@@ -120,6 +120,8 @@ class Transcript:
                 self._lines(describe.plan(event.entries))
             case e.PermissionRequested():
                 self._questions[event.permission_id] = event
+                if self._history:
+                    self._proposal(event)
             case e.PermissionResolved() if event.permission_id in self._questions:
                 self._resolved(self._questions.pop(event.permission_id), event)
             case e.TurnQueued() if self._history:
@@ -192,9 +194,21 @@ class Transcript:
                 lines[_DIFF_LINES_SHOWN:] = [(f"… {more} more lines", "dim")]
             self._lines(describe.indented(lines))
 
+    def _proposal(self, asked: e.PermissionRequested) -> None:
+        """A plan, or a question with its choices. No line for a tool call would show them."""
+        choices = describe.options(asked) if policy.is_question(asked) else []
+        if choices or isinstance(asked.payload, PlanPayload):
+            details = describe.indented(describe.permission_details(asked) + choices)
+            self._lines([(describe.permission_heading(asked), "yellow"), *details])
+
     def _resolved(self, asked: e.PermissionRequested, answer: e.PermissionResolved) -> None:
         allowed = policy.allows(asked, answer.option_id)
-        if (allowed and self._history) or policy.denies(asked, answer.option_id, answer.by):
+        if answer.by == "policy" and isinstance(asked.payload, PlanPayload) and not self._history:
+            self._aside(f"Plan:\n{asked.payload.plan.rstrip()}", "dim")  # Nobody was shown it.
+        if allowed and policy.is_question(asked):
+            chosen = next(each for each in asked.options if each.option_id == answer.option_id)
+            self._aside(f"Answered ({answer.by}): {chosen.name}", "dim")
+        elif (allowed and self._history) or policy.denies(asked, answer.option_id, answer.by):
             what = self._summary(_Call(asked.title, asked.payload))
             self._aside(f"{'Allowed' if allowed else 'Denied'} ({answer.by}): {what}", "dim")
             if not allowed and asked.tool_call_id is not None:

@@ -5,9 +5,10 @@ import { diffRows, diffView } from "./diff.js";
 import { arrange, h, icon } from "./dom.js";
 import { relative, visible } from "./format.js";
 import { guarded } from "./guard.js";
-import { inputOf } from "./tools.js";
+import { inputOf, planView } from "./tools.js";
 
 const QUESTIONS = { shell: "run a command", edit: "change a file", read: "read a file", search: "search", fetch: "fetch from the web" };
+const HEADINGS = { question: "The agent asks a question", plan: "The agent asks you to approve its plan" };
 const ANSWERS = new Map([["allow_once", "Allow"], ["allow_always", "Always allow"], ["reject_once", "Deny"], ["reject_always", "Always deny"]]);
 const ORDER = [...ANSWERS.keys()];
 
@@ -17,16 +18,19 @@ export function permissionCards(act, onAnswered) {
 
   function card(request, session) {
     const answer = (optionId) => act("permission.respond", { permission_id: request.permission_id, option_id: optionId });
-    const options = request.options.toSorted((a, b) => ORDER.indexOf(a.kind) - ORDER.indexOf(b.kind));
+    const isQuestion = request.payload.kind === "question";
+    const options = isQuestion ? request.options : request.options.toSorted((a, b) => ORDER.indexOf(a.kind) - ORDER.indexOf(b.kind));
     const canRefuse = options.some((option) => option.kind.startsWith("reject"));
     return h("div.request", { role: "group", "aria-label": "Permission request" },
-      h("h2", {}, icon("shield"), `The agent asks to ${QUESTIONS[request.payload.kind] ?? "use a tool"}`),
+      h("h2", {}, icon("shield"), HEADINGS[request.payload.kind] ?? `The agent asks to ${QUESTIONS[request.payload.kind] ?? "use a tool"}`),
       request.payload.truncated && h("p.request-cut", {}, "This request was too long to keep whole. It asks for more than is shown."),
       h("div.request-body", { tabindex: 0 }, details(request, session.cwd)),
       h("div.request-actions", {},
-        options.map(({ kind, name, option_id: id }) =>
-          guarded(kind === "allow_once" ? ".primary" : "", label(kind, name), () => answer(id))),
-        !canRefuse && guarded("", "Deny", () => answer(null))));
+        // A question's choices are equals: none is marked as the one to take.
+        options.map(({ kind, name, option_id: id }) => isQuestion && kind === "allow_once"
+          ? guarded("", `Answer: ${visible(name)}`, () => answer(id))
+          : guarded(kind === "allow_once" ? ".primary" : "", label(kind, name), () => answer(id))),
+        !canRefuse && guarded("", isQuestion ? "Decline" : "Deny", () => answer(null))));
   }
 
   function update(session) {
@@ -53,16 +57,17 @@ function label(kind, name) {
 }
 
 function details({ title, payload, paths = [] }, cwd) {
-  const { command, url, query, description, path, diffs = [] } = payload;
+  const { command, url, query, description, question, path, diffs = [] } = payload;
   const changed = diffs.map((diff) => diff.path);
   const named = command ? [] : [...new Set([path, ...paths])].filter((each) => each && !changed.includes(each));
-  const subjects = [command, url, query, description].filter(Boolean);
+  const subjects = [command, url, query, description, question].filter(Boolean);
   const bareTitle = title.replace(/^`|[`…]$/g, ""); // Often it is the command, quoted or shortened.
   const titleAddsNothing = [...subjects, ...named, ...changed].some((text) => text.includes(bareTitle));
   const texts = [!titleAddsNothing && title, ...subjects, named.map((each) => relative(each, cwd)).join("\n"), inputOf(payload)];
   const parts = [
     ...texts.filter(Boolean).map((text) => h("pre", {}, visible(text))),
+    planView(payload),
     ...diffs.map((diff) => [h("p.path", {}, visible(relative(diff.path, cwd))), diffView(diffRows(diff))]),
-  ];
+  ].filter(Boolean);
   return parts.length ? parts : h("p.cut", {}, "The agent gave no details.");
 }

@@ -4,6 +4,7 @@ import { verdict } from "./answers.js";
 import { diffRows, diffSize, diffView } from "./diff.js";
 import { button, fill, h, icon, show } from "./dom.js";
 import { count, relative, visible } from "./format.js";
+import { markdownIn } from "./markdown.js";
 import { coloured, terminal } from "./terminal.js";
 
 const OUTPUT_LINES = 8;
@@ -24,6 +25,7 @@ export function describe(title, payload, cwd) {
     search: ["Search", payload?.query],
     fetch: ["Fetch", payload?.url ?? payload?.query],
     subagent: ["Subagent", payload?.description],
+    question: ["Question", payload?.question],
   }[payload?.kind] ?? [];
   return subject ? { verb, subject: visible(subject) } : { verb: visible(title || "Tool call") };
 }
@@ -35,6 +37,14 @@ export function heading({ verb, subject }) {
 /** What went into a call besides its heading: a subagent's prompt, or an unknown tool's input. */
 export function inputOf(payload) {
   return asText(payload.prompt ?? payload.input ?? payload.details ?? null);
+}
+
+/** A plan is Markdown, and as hostile as any other from an agent. */
+export function planView({ plan }) {
+  if (!plan) return null;
+  const element = h("div.prose.proposal");
+  markdownIn(element)(visible(plan));
+  return element;
 }
 
 const cutNote = (payload) => payload.truncated && h("p.cut", {}, "This was too long to keep whole, and has been cut.");
@@ -95,6 +105,7 @@ function toolBody({ payload, appended, whole, refusal }, cwd, showAll) {
   const parts = [
     // On a phone, the heading may have clipped even a short command.
     (command.length > SHORT_COMMAND || command.includes("\n") || (command && refusal && !screen.text)) && text("pre.command", visible(command)),
+    payload && planView(payload),
     payload && text("pre.input", inputOf(payload)),
     ...diffs.map((diff) => {
       const rows = diffRows(diff);
