@@ -90,7 +90,9 @@ class Asker:
         for option in request.options:
             if option.option_id == choices.get("always"):
                 self._screen.tell(f"Always means {describe.option(option)}.")
-        initials = {word[0]: option_id for word, option_id in choices.items()}
+        initials: dict[str, str | None] = {
+            word[0]: option_id for word, option_id in choices.items()
+        }
         return await self._read(keyboard, f"Allow? {menu}: ", choices | initials)
 
     async def _ask_which(self, request: PermissionRequested, keyboard: int) -> str | None:
