@@ -90,10 +90,8 @@ class Asker:
         for option in request.options:
             if option.option_id == choices.get("always"):
                 self._screen.tell(f"Always means {describe.option(option)}.")
-        initials: dict[str, str | None] = {
-            word[0]: option_id for word, option_id in choices.items()
-        }
-        return await self._read(keyboard, f"Allow? {menu}: ", choices | initials)
+        choices |= {word[0]: option_id for word, option_id in choices.items()}
+        return await self._read(keyboard, f"Allow? {menu}: ", choices)
 
     async def _ask_which(self, request: PermissionRequested, keyboard: int) -> str | None:
         choices = dict.fromkeys(("d", "decline"), request.option("reject_once"))
