@@ -94,7 +94,8 @@ class Asker:
         return await self._read(keyboard, f"Allow? {menu}: ", choices)
 
     async def _ask_which(self, request: PermissionRequested, keyboard: int) -> str | None:
-        choices = dict.fromkeys(("d", "decline"), request.option("reject_once"))
+        decline = request.option("reject_once")
+        choices = {"d": decline, "decline": decline}
         for number, option in enumerate(request.options, 1):
             self._screen.tell(f"  {number}. {describe.option(option)}")
             choices[str(number)] = option.option_id
