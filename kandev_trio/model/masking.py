@@ -64,6 +64,8 @@ def mcp_secrets(servers: Mapping[str, McpServer]) -> list[str]:
 def _settings(server: McpServer) -> Iterator[tuple[str, str]]:
     """Each value that may be a secret, with its name."""
     yield from server.env.items()
+    # A variable such as HOME, filled into a path, is no secret.
+    yield from (each for each in server.variables.items() if _SECRET_NAME.search(each[0]))
     yield from ((name, word) for name, text in server.headers.items() for word in text.split()[-1:])
     for text in (server.url or "", *server.args, *server.env.values()):
         yield from (("password", found) for found in _URL_PASSWORD.findall(text))

@@ -1,4 +1,4 @@
-"""The usual `mcpServers` JSON, as people copy it from their other tools."""
+"""The usual `mcpServers` JSON, or VS Code's `servers`, as people copy it from their other tools."""
 
 from collections.abc import Mapping
 
@@ -6,38 +6,75 @@ from kandev_trio.model import codec, limits
 from kandev_trio.model.checks import check_environment, check_no_nul, check_size, shorten
 from kandev_trio.model.errors import InvalidRequest
 from kandev_trio.model.settings import McpServer
-from kandev_trio.model.values import Json, evolve, fields
+from kandev_trio.model.values import Json, evolve
 
-_TRANSPORTS = {"stdio": "stdio", "http": "http", "streamable-http": "http", "sse": "sse"}
-_FIELDS = frozenset(field.name for field in fields(McpServer))
+_TRANSPORTS = {
+    "stdio": "stdio",
+    "http": "http",
+    "streamable-http": "http",
+    "streamablehttp": "http",
+    "sse": "sse",
+}
+_STDIO_KEYS = frozenset({"type", "command", "args", "env"})
+_REMOTE_KEYS = frozenset({"type", "url", "headers"})
+_KEYS = _STDIO_KEYS | _REMOTE_KEYS
+# They set nothing by themselves. Each `${input:...}` gets its warning where it is used.
+_DECLARATIONS = frozenset({"$schema", "inputs"})
 
 
-def parse_mcp_servers(servers: Json, source: str) -> dict[str, McpServer]:
-    """Read `{name: server}`, with or without the `mcpServers` object around it."""
+def parse_mcp_servers(given: Json, source: str) -> dict[str, McpServer]:
+    """Read `{name: server}`, with or without `mcpServers` or `servers` around it.
+
+    Variables stay unfilled. Keys that we cannot honour are kept by name, to be warned of.
+    """
     try:
-        check_size(len(codec.encode(servers)), source, limits.MCP_SERVERS_BYTES)
+        check_size(len(codec.encode(given)), source, limits.MCP_SERVERS_BYTES)
     except TypeError as error:
         raise InvalidRequest(f"{source} cannot be sent: {error}") from None
-    if isinstance(servers, Mapping):
-        wrapper = next((key for key in servers if key.strip().lower() == "mcpservers"), None)
-        servers = servers[wrapper] if wrapper else servers
-    if not isinstance(servers, Mapping):
+    wrapper = _wrapper(given) if isinstance(given, Mapping) else None
+    entries = given[wrapper] if wrapper else given
+    if not isinstance(entries, Mapping):
         raise InvalidRequest(f'{source}: expected {{"mcpServers": {{"NAME": {{...}}}}}}')
-    return {
+    servers = {
         name: _parse_server(entry, f"{source}: MCP server {shorten(name)!r}")
-        for name, entry in servers.items()
+        for name, entry in entries.items()
         if not (isinstance(entry, Mapping) and entry.get("disabled") is True)
     }
+    if wrapper and (beside := given.keys() - {wrapper, *_DECLARATIONS}):
+        # Only servers are stored, so one of them carries what is said of the whole file.
+        name, first = next(iter(servers.items()), (wrapper, McpServer(disabled=True)))
+        servers[name] = evolve(first, ignored_file_keys=sorted(beside))
+    return servers
+
+
+def _wrapper(given: Mapping[str, Json]) -> str | None:
+    """The key that holds the servers, unless they stand at the top."""
+    keys = {key.strip().lower(): key for key in reversed(list(given))}
+    if "mcpservers" in keys:
+        return keys["mcpservers"]
+    if "servers" in keys and not _is_server(given[keys["servers"]]):
+        return keys["servers"]
+    return None
+
+
+def _is_server(entry: Json) -> bool:
+    """Tells a server that is named `servers` from a list of them, whose values are objects."""
+    return isinstance(entry, Mapping) and (
+        entry.get("disabled") is True
+        or any(isinstance(entry.get(key), str) for key in ("command", "url", "httpUrl"))
+    )
 
 
 def _parse_server(entry: Json, where: str) -> McpServer:
-    if isinstance(entry, Mapping) and "httpUrl" in entry:  # Gemini CLI's name for it.
-        entry = {"url": entry["httpUrl"], **entry}
-    # Other tools add keys of their own, so extras pass. A near miss would pass silently too.
-    server = codec.validate(entry, McpServer, where, allow_extra_keys=True)
+    if not isinstance(entry, Mapping):
+        raise InvalidRequest(f"{where}: must be an object")
+    entry = _in_usual_form(entry)
+    # Other tools add keys of their own, so extras pass. A near miss is surely a mistake.
     for key in entry:
-        if key not in _FIELDS and key.strip().lower() in _FIELDS:
+        if key not in _KEYS and key.strip().lower() in _KEYS:
             raise InvalidRequest(f"{where}: write {shorten(key)!r} as {key.strip().lower()!r}")
+    known = {key: entry[key] for key in entry if key in _KEYS}
+    server = codec.validate(known, McpServer, where, allow_extra_keys=True)
     named = entry.get("type", "http" if server.url else "stdio")
     transport = _TRANSPORTS.get(named.strip().lower())
     if transport is None:
@@ -48,4 +85,23 @@ def _parse_server(entry: Json, where: str) -> McpServer:
     check_no_nul(command, f"{where}: command")
     check_no_nul("".join(server.args), f"{where}: args")
     check_environment(server.env, f"{where}: env")
-    return evolve(server, type=transport, command=command or None, url=url or None)
+    ignored = sorted(entry.keys() - (_STDIO_KEYS if transport == "stdio" else _REMOTE_KEYS))
+    return evolve(
+        server, type=transport, command=command or None, url=url or None, ignored_keys=ignored
+    )
+
+
+def _in_usual_form(given: Mapping[str, Json]) -> dict[str, Json]:
+    """Rewrite what other tools spell in their own way, and drop what only says "on"."""
+    entry = dict(given)
+    if entry.get("disabled") is False:
+        del entry["disabled"]
+    if entry.get("enabled") is True:
+        del entry["enabled"]
+    if "httpUrl" in entry and "url" not in entry:  # Gemini CLI
+        entry["url"] = entry.pop("httpUrl")
+    if "serverUrl" in entry and not entry.keys() & {"url", "command"}:  # Windsurf
+        entry["url"] = entry.pop("serverUrl")
+    if isinstance(env := entry.get("env"), Mapping):  # VS Code allows "PORT": 3000.
+        entry["env"] = {name: str(v) if type(v) is int else v for name, v in env.items()}
+    return entry

@@ -36,3 +36,11 @@ class McpServer:
     env: Mapping[str, str] = attrs.field(factory=dict, repr=False)
     url: str | None = attrs.field(default=None, repr=False)
     headers: Mapping[str, str] = attrs.field(factory=dict, repr=False)
+    ignored_keys: tuple[str, ...] = ()
+    """The entry's keys that we cannot honour. Each start of the agent warns of them."""
+    ignored_file_keys: tuple[str, ...] = ()
+    """The same for keys beside `mcpServers`."""
+    disabled: bool = False
+    """No server: it stands in to hold `ignored_file_keys`, for a file that has none."""
+    variables: Mapping[str, str] = attrs.field(factory=dict, repr=False)
+    """What was filled in from the agent's environment, for masking. Empty in the store."""

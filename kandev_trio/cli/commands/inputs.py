@@ -1,6 +1,7 @@
 """Checks what was typed for `run`, before anything is started or changed."""
 
 import os
+import re
 import shlex
 import stat
 import sys
@@ -12,6 +13,7 @@ import orjson
 
 from kandev_trio.cli.commands.prompting import RunOptions
 from kandev_trio.model import limits
+from kandev_trio.model.checks import check_size
 from kandev_trio.model.errors import InvalidRequest
 from kandev_trio.model.mcp import parse_mcp_servers
 from kandev_trio.model.prompts import Attachment, check_prompt
@@ -125,10 +127,28 @@ def _split_command(typed: str) -> tuple[str, ...]:
 
 
 def _read_mcp_servers(path: Path) -> Json:
+    text = read_text(path)
     try:
-        servers = orjson.loads(read_text(path))
-    except orjson.JSONDecodeError as error:
-        place = f"{path}, line {error.lineno}, column {error.colno}"
-        raise InvalidRequest(f"{place}: not valid JSON: {error.msg}") from None
+        servers = orjson.loads(text)
+    except orjson.JSONDecodeError:  # json5 is too slow for a large file that does not need it.
+        servers = _parse_commented_json(text, path)
     parse_mcp_servers(servers, str(path))
     return servers
+
+
+def _parse_commented_json(text: str, path: Path) -> Json:
+    import json
+
+    import json5
+
+    check_size(len(text), str(path), limits.MCP_SERVERS_BYTES)
+    try:
+        # Through JSON again, because json5 leaves an escaped surrogate pair in two halves.
+        return orjson.loads(json.dumps(json5.loads(text)))
+    except RecursionError:
+        raise InvalidRequest(f"{path}: not valid JSON: nested too deeply") from None
+    except ValueError as error:
+        if found := re.fullmatch(r"<string>:(\d+) (.*) at column (\d+)", str(error), re.S):
+            place = f"{path}, line {found[1]}, column {found[3]}"
+            raise InvalidRequest(f"{place}: not valid JSON: {found[2]}") from None
+        raise InvalidRequest(f"{path}: not valid JSON: {error}") from None
