@@ -1,8 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+LOWEST := .venv-lowest
+# The gateway, the store, the codec, the command line with a real turn, and the sweep.
+LOWEST_TESTS := tests/gateway/test_auth.py tests/backend/test_migrations.py \
+	tests/model/test_link.py tests/model/test_request_checks.py tests/model/test_mcp.py \
+	tests/cli/test_cli.py::test_the_three_formats_and_continuing_a_session \
+	tests/support/test_sweep.py
 
-.PHONY: run test lint format test-agents chaos soak bench clean
+.PHONY: run test lint format test-lowest test-agents chaos soak bench clean
 
 run: $(INSTALLED)
 	@$(BIN)/python examples/stop_and_continue.py
@@ -19,6 +25,9 @@ format: $(INSTALLED)
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
+test-lowest: $(LOWEST)/installed
+	tests/isolated.sh $(LOWEST)/bin/pytest -n 2 $(LOWEST_TESTS) $(ARGS)
+
 test-agents: $(INSTALLED)
 	tests/real/install.sh
 	tests/real/offline.sh $(BIN)/pytest -m agents -n 2 tests/real $(ARGS)
@@ -33,9 +42,16 @@ bench: $(INSTALLED)
 	$(BIN)/python -m tests.bench $(ARGS)
 
 clean:
-	rm -rf .venv .tools dist .mypy_cache .pytest_cache .ruff_cache .hypothesis
+	rm -rf .venv $(LOWEST) .tools dist .mypy_cache .pytest_cache .ruff_cache .hypothesis
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	@touch $@
+
+$(LOWEST)/installed: pyproject.toml tests/lowest.py
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(LOWEST)/bin/python tests/lowest.py >$(LOWEST)/floors.txt
+	$(LOWEST)/bin/pip install --quiet --no-compile --constraint $(LOWEST)/floors.txt --editable . \
+		hypothesis pytest pytest-timeout pytest-trio pytest-xdist
 	@touch $@
