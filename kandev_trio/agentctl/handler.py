@@ -14,6 +14,7 @@ from kandev_trio.acp.lines import LineSplitter, LineTooLong
 from kandev_trio.agentctl import jobs
 from kandev_trio.agentctl.conversation import Conversation
 from kandev_trio.agentctl.faults import StartFailed
+from kandev_trio.agentctl.mcp_filling import fill_mcp_servers
 from kandev_trio.agentctl.process import AgentProcess
 from kandev_trio.agentctl.reaper import Reaper
 from kandev_trio.model import link
@@ -85,6 +86,9 @@ class Handler:
         except (OSError, ValueError) as error:
             return _spawn_fault(start, error)
         async with aclosing(self._agent), background() as nursery:
+            start, notices = fill_mcp_servers(start)
+            for notice in notices:
+                self._emit(notice)
             self._conversation = Conversation(
                 start, self._agent.stdin.put, self._emit, self._log_empty_answer
             )
