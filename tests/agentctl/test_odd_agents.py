@@ -99,7 +99,7 @@ async def test_a_load_that_lists_no_settings_or_ends_the_agent(
 ):
     agent = world.agent(on={"session/load": on_load})
     async with session_with(agent, mode="plan", model="large") as session:
-        await finish(session, "/exit 1")
+        await finish(session, "/say something\n/exit 1")
         assert (await finish(session, "/say a")).reason == reason
     assert len(agent.received("session/set_mode")) == 1 + (reason == "end_turn")
 

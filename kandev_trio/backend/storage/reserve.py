@@ -18,7 +18,7 @@ class Reserve:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._file = folder / "reserve"
-        self.size = min(_MOST_BYTES, shutil.disk_usage(folder).total // 6 or _MOST_BYTES)
+        self.size = min(_MOST_BYTES, shutil.disk_usage(folder).total // 16 or _MOST_BYTES)
 
     def adjust(self) -> bool:
         """Take the space or give it up, as the disk now stands. Return whether it is full."""
