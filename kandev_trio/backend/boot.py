@@ -87,7 +87,7 @@ class Boot:
         """Since when it has had no client, no request and no turn. None if it has one now."""
         if self.subscriptions.clients or self._sessions.running_names:
             return None
-        return max(self.subscriptions.last_used, self.actions.last_used)
+        return max(self.subscriptions.last_used, self.actions.last_used, self._sessions.last_ran)
 
     @property
     def running_names(self) -> list[str]:

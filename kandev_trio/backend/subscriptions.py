@@ -54,7 +54,7 @@ class Subscriptions:
         """Set when the boot is over, and no more events will come."""
         self.clients = 0
         self.last_used = trio.current_time()
-        """When a client last left, or a session changed."""
+        """When a client last left."""
         self._sessions = sessions
         self._availability = availability
         self._store = store
@@ -111,5 +111,4 @@ class Subscriptions:
         self.changes.notify()
 
     def _on_session_changed(self, _: str) -> None:
-        self.last_used = trio.current_time()
         self.changes.notify()

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import trio
+
 from kandev_trio.backend.jobs import Jobs
 from kandev_trio.backend.notifier import Notifier
 from kandev_trio.backend.sessions.runner import Runner
@@ -47,14 +49,16 @@ class Sessions:
         self._make_runner = make_runner
         self._home = store.path.parent
         self._slots = Slots(config.max_running_turns)
+        self.last_ran = trio.current_time()
+        """When a session last came to the end of its queue."""
+        self._running: dict[str, str] = {}
         self._with_task: set[str] = set()
         self._turn_numbers = itertools.count(catalog.next_turn_number(store))
 
     @property
     def running_names(self) -> list[str]:
         """The names of those that have a turn queued or running."""
-        states = (self.loaded[each].state for each in self._with_task)
-        return sorted(state.record.name for state in states if state.queue)
+        return sorted(self._running.values())
 
     def find(self, id_or_name: str) -> Session:
         """Raises NoSuchSession."""
@@ -168,6 +172,10 @@ class Sessions:
         queue = session.state.queue
         head = queue[0].number if queue else None
         self._slots.claim(session.id, head, partial(self._on_slot, session))
+        if queue:
+            self._running[session.id] = session.state.record.name
+        elif self._running.pop(session.id, None):
+            self.last_ran = trio.current_time()
         session.waiting = self._slots.is_waiting(session.id)
         if queue and session.id not in self._with_task:
             self._with_task.add(session.id)

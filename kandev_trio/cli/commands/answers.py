@@ -9,6 +9,7 @@ from kandev_trio.model import requests as r
 from kandev_trio.model.errors import InvalidRequest
 from kandev_trio.model.events import PermissionOption, PermissionRequested
 from kandev_trio.model.info import SessionInfo
+from kandev_trio.model.payloads import PlanPayload
 
 
 async def answer(
@@ -52,6 +53,9 @@ def _pick_option(
             f"the agent asks a question, so pick a choice with --option ID: {question}{offered}"
         )
     kind = f"{'allow' if allow else 'reject'}_{'always' if always else 'once'}"
+    ways = sum(each.kind == kind for each in request.options)
+    if always and ways > 1 and isinstance(request.payload, PlanPayload):
+        raise InvalidRequest(f"the plan has several such answers; pick one with --option:{offered}")
     wanted = request.option(kind) if option_id is None else option_id
     option = next((each for each in request.options if each.option_id == wanted), None)
     if option is None and (allow or always):  # A plain denial can always be sent as a cancel.

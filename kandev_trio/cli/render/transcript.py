@@ -79,6 +79,8 @@ class Transcript:
                 self._screen.write(self._gap(words, event.get("message_id")) + words)
             elif event["type"] == e.ToolUpdated.type:
                 self._call_came_between = True
+            elif event["type"] == e.AgentNotice.type and event["code"] == "mcp_config":
+                self._screen.tell(f"Note: {event['message']}", "yellow")  # It is about a flag.
             elif event["type"] == e.TurnEnded.type:
                 self._screen.end_line()
                 self._ending = ""
