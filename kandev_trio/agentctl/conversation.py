@@ -223,7 +223,9 @@ class Conversation:
             paths=tuple(dict.fromkeys(call.state.paths)),
         )
         self._questions[permission_id] = _Question(request_id, request, call)
-        self._emit(link.Asked(request=request, reads_only=reads))
+        self._emit(
+            link.Asked(request=request, reads_only=reads, runs_command=call.state.kind == "execute")
+        )
 
 
 def _block(attachment: Attachment, *, embed: bool) -> Json:

@@ -12,6 +12,7 @@ from trio_websocket import ConnectionClosed, WebSocketConnection
 
 from kandev_trio.acp.lines import LineSplitter, LineTooLong
 from kandev_trio.agentctl import jobs
+from kandev_trio.agentctl.command import serve_command
 from kandev_trio.agentctl.conversation import Conversation
 from kandev_trio.agentctl.faults import StartFailed
 from kandev_trio.agentctl.mcp_filling import fill_mcp_servers
@@ -43,7 +44,7 @@ class Handler:
 
     _agent: AgentProcess
     _conversation: Conversation
-    _cwd: str
+    _start: link.Start
 
     def __init__(self, socket: WebSocketConnection, reaper: Reaper, lane: BulkLane) -> None:
         self._socket = socket
@@ -63,8 +64,10 @@ class Handler:
     async def run(self) -> None:
         """Run until the backend hangs up. Then raise ConnectionClosed, once the agent is gone."""
         start, *commands = await self._receive()
+        if isinstance(start, link.Run):
+            return await serve_command(self._socket, start, self._reaper)
         assert isinstance(start, link.Start)
-        self._cwd = start.cwd
+        self._start = start
         async with background() as nursery:
             nursery.start_soon(wire.send_lines, self._socket, self._reports)
             try:
@@ -122,15 +125,22 @@ class Handler:
         self._must_end.set()
 
     def _emit(self, item: Event | link.Message) -> None:
-        if type(item) is link.Asked and item.reads_only:
+        if type(item) is link.Asked and (item.reads_only or item.request.paths):
             self._unresolved = item  # `_handle` sends it on, before it takes the next line.
         else:
             self._reports.put(link.to_line(item))
 
     async def _resolve_and_ask(self, asked: link.Asked) -> None:
         self._unresolved = None
-        paths = await resolve_paths(asked.reads_only or (), self._cwd)
-        self._reports.put(link.to_line(evolve(asked, reads_only=paths)))
+        cwd, home = self._start.cwd, self._start.env.get("HOME")
+        homes = await resolve_paths([home], cwd) if home else None
+        resolved = evolve(
+            asked,
+            reads_only=asked.reads_only and await resolve_paths(asked.reads_only, cwd),
+            real_paths=await resolve_paths(asked.request.paths, cwd),
+            user_home=homes[0] if homes else None,
+        )
+        self._reports.put(link.to_line(resolved))
 
     async def _receive(self) -> list[link.Message]:
         frame = await self._socket.get_message()

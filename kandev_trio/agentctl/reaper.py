@@ -4,8 +4,9 @@ import ctypes
 import os
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import trio
 
@@ -37,6 +38,24 @@ class Reaper:
         finally:
             self._spawns_in_flight -= 1
             self.reap()
+
+    @contextmanager
+    def owning(self) -> Iterator[Callable[..., Awaitable[trio.Process]]]:
+        """Give an `open_process` whose children keep their exit status for the block."""
+        pids = []
+
+        async def spawn(*args: Any, **options: Any) -> trio.Process:
+            with self.spawning():
+                process = await trio.lowlevel.open_process(*args, **options)
+                pids.append(process.pid)
+                self.agents[process.pid] = process
+                return process
+
+        try:
+            yield spawn
+        finally:
+            for pid in pids:
+                self.agents.pop(pid, None)
 
     def reap(self) -> None:
         if sys.platform != "linux" or self._spawns_in_flight:

@@ -76,6 +76,11 @@ class Client:
         agent_options: Mapping[str, str] | None = None,
         mcp_servers: Mapping[str, Any] | None = None,
         worktree: bool = False,
+        retry_for: float | None = None,
+        max_cost: float | None = None,
+        max_tokens: int | None = None,
+        allow: Sequence[str] | None = None,
+        deny: Sequence[str] | None = None,
     ) -> Session:
         """Create and store a session. Its first turn starts the agent.
 
@@ -99,6 +104,12 @@ class Client:
                 id or value fails the first turn.
             mcp_servers: MCP servers for the agent, as the usual `mcpServers` mapping.
             worktree: Work in a new Git worktree and branch of the repository that holds `cwd`.
+            retry_for: For how many seconds to wait out rate limits, outages and used-up plans.
+                For this and the caps, 0 means off, and None leaves it to `config.toml`.
+            max_cost: Once the session has cost this much, in the agent's currency, no turn starts.
+            max_tokens: The same for its input and output tokens together.
+            allow: Rules such as `"shell(make test)"` for requests to allow, whatever the policy.
+            deny: Rules for requests to deny. They outrank all else.
 
         Raises:
             InvalidRequest: An argument is bad, the name is taken, or the worktree cannot be made.
@@ -120,6 +131,11 @@ class Client:
             agent_options=agent_options,
             mcp_servers=mcp_servers,
             worktree=worktree,
+            retry_for=retry_for,
+            max_cost=max_cost,
+            max_tokens=max_tokens,
+            allow=allow,
+            deny=deny,
         )
         return self._session(await self._port.call(request), on_permission)
 

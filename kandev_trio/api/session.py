@@ -1,9 +1,9 @@
 """A session as a Python program holds it, alike in process and over a connection."""
 
 import os
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, Literal, TypeVar
 
 from kandev_trio.api.port import Port
 from kandev_trio.api.turn import EventStream, Turn
@@ -11,7 +11,7 @@ from kandev_trio.model import codec
 from kandev_trio.model import requests as r
 from kandev_trio.model.errors import InvalidRequest
 from kandev_trio.model.events import Event, Failure, PermissionRequested, Usage
-from kandev_trio.model.info import SessionInfo, TurnInfo
+from kandev_trio.model.info import SessionInfo, TurnInfo, TurnResult, result_of
 from kandev_trio.model.outcome import SessionState
 from kandev_trio.model.values import Json
 from kandev_trio.support.files import read_attachment
@@ -101,7 +101,13 @@ class Session:
         return self.info.usage
 
     async def prompt(
-        self, text: str, *, timeout: float | None = None, attachments: Iterable[StrPath] = ()
+        self,
+        text: str,
+        *,
+        timeout: float | None = None,
+        attachments: Iterable[StrPath] = (),
+        until: str | None = None,
+        max_attempts: int | None = None,
     ) -> Turn:
         """Queue a prompt, and return its turn once it is stored.
 
@@ -115,18 +121,101 @@ class Session:
             timeout: Cancel the turn this many seconds after it has started.
             attachments: Paths of UTF-8 text files and images, which are read at once. With the
                 text they may have up to 20 MiB.
+            until: A shell command that says whether the work is done. It runs in the session's
+                folder once the agent has answered. If it does not exit 0, the turn ends with the
+                reason `check_failed`, and a follow-up gives the agent its output.
+            max_attempts: How many checks are made before giving up. The default is 3.
 
         Raises:
             InvalidRequest: An argument is bad, a file cannot be attached, or the queue is full.
             Unavailable: The supervisor is shutting down, or its agent runtime is down.
         """
+        queued = await self._send(text, timeout, attachments, until, max_attempts)
+        return Turn(self._port, queued.turn, queued.unsent)
+
+    async def run(
+        self,
+        text: str,
+        *,
+        timeout: float | None = None,
+        attachments: Iterable[StrPath] = (),
+        until: str | None = None,
+        max_attempts: int | None = None,
+    ) -> TurnResult:
+        """Send a prompt, wait for it and for all its follow-ups, and return the last one's result.
+
+        Follow-ups are the turns that retry a failure, answer a failed check or pass on a denial's
+        message. The arguments and errors are those of `prompt` and `Turn.wait`. Cancelling this
+        call leaves the work running; see `cancel`.
+        """
+        queued = await self._send(text, timeout, attachments, until, max_attempts)
+        waiting = r.WaitForTurn(session_id=self.id, turn_id=queued.turn_id, chain=True)
+        ended = await self._port.call(waiting)
+        return result_of(ended.turn, ended.text)
+
+    async def _send(
+        self,
+        text: str,
+        timeout: float | None,
+        attachments: Iterable[StrPath],
+        until: str | None,
+        max_attempts: int | None,
+    ) -> r.Queued:
         if isinstance(attachments, (str, os.PathLike)):
             raise InvalidRequest("attachments must be a list of paths")
-        files = [codec.to_json(read_attachment(Path(path))) for path in attachments]
-        fields = {"prompt": text, "timeout": timeout, "attachments": files}
-        request = make_request(r.SendPrompt, "prompt", session_id=self.id, **fields)
-        queued = await self._port.call(request)
-        return Turn(self._port, queued.turn, queued.unsent)
+        request = make_request(
+            r.SendPrompt,
+            "prompt",
+            session_id=self.id,
+            prompt=text,
+            timeout=timeout,
+            attachments=[codec.to_json(read_attachment(Path(path))) for path in attachments],
+            until=until,
+            max_attempts=max_attempts,
+        )
+        return await self._port.call(request)
+
+    async def update(
+        self,
+        *,
+        permissions: str | None = None,
+        model: str | None = None,
+        mode: str | None = None,
+        mcp_servers: Mapping[str, Any] | None = None,
+        agent_options: Mapping[str, str] | None = None,
+        retry_for: float | Literal[""] | None = None,
+        max_cost: float | Literal[""] | None = None,
+        max_tokens: int | Literal[""] | None = None,
+        allow: Sequence[str] | None = None,
+        deny: Sequence[str] | None = None,
+    ) -> None:
+        """Change the settings that are not None. `Client.create_session` says what each means.
+
+        An empty string goes back to the default, and a list or mapping replaces the old one. The
+        policy, the rules, `retry_for` and the caps hold at once. The others need a new agent
+        process, and hold from the next turn.
+
+        Raises:
+            InvalidRequest: A value is bad, or the agent cannot take its conversation to a new
+                process.
+            Unavailable: The supervisor is shutting down.
+        """
+        request = make_request(
+            r.UpdateSession,
+            "update",
+            session_id=self.id,
+            permissions=permissions,
+            model=model,
+            mode=mode,
+            mcp_servers=mcp_servers,
+            agent_options=agent_options,
+            retry_for=retry_for,
+            max_cost=max_cost,
+            max_tokens=max_tokens,
+            allow=allow,
+            deny=deny,
+        )
+        await self._port.call(request)
 
     async def cancel(self) -> None:
         """Cancel the running turn and those queued behind it.
@@ -140,7 +229,8 @@ class Session:
         """Continue the turns that were interrupted by a failure or a shutdown.
 
         The agent is asked to go on with the turn that it had begun, and is then sent the prompts
-        that never reached it.
+        that never reached it. After a check that failed or was interrupted, it begins with the
+        check. A retry that waits for its time starts now.
 
         Args:
             fresh: Do so in a new conversation, for when the old one is full or cannot be loaded.
@@ -154,19 +244,34 @@ class Session:
         resumed = await self._port.call(r.ResumeSession(session_id=self.id, fresh=fresh))
         return [Turn(self._port, turn) for turn in resumed.turns]
 
-    async def respond(self, permission_id: str, option_id: str | None) -> None:
+    async def respond(
+        self,
+        permission_id: str,
+        option_id: str | None,
+        *,
+        message: str | None = None,
+        rule: str | None = None,
+    ) -> None:
         """Answer one of `pending_permissions`.
 
         Args:
             permission_id: The request's `permission_id`.
             option_id: The id of one of its `options`, which `PermissionRequested.option` finds
                 by kind, or None to cancel the request.
+            message: With a denial: interrupt the turn, and give the agent this text next.
+            rule: A rule to keep for the session, such as the request's `suggested_rule`. With an
+                approval it is an allow rule, and otherwise a deny rule.
 
         Raises:
             InvalidRequest: The request is not waiting, or does not offer that option.
             Unavailable: The supervisor is shutting down.
         """
-        fields = {"permission_id": permission_id, "option_id": option_id}
+        fields = {
+            "permission_id": permission_id,
+            "option_id": option_id,
+            "message": message,
+            "rule": rule,
+        }
         await self._port.call(make_request(r.Respond, "respond", session_id=self.id, **fields))
 
     async def remove(self, *, force: bool = False) -> None:

@@ -35,6 +35,7 @@ from kandev_trio.backend.runtime.availability import Availability
 from kandev_trio.backend.runtime.execution import Executions
 from kandev_trio.backend.runtime.local import LocalRuntime
 from kandev_trio.backend.sessions import folders, recovery
+from kandev_trio.backend.sessions.pacer import Pacer
 from kandev_trio.backend.sessions.registry import Sessions
 from kandev_trio.backend.sessions.runner import Runner
 from kandev_trio.backend.sessions.session import Session
@@ -159,8 +160,7 @@ class Boot:
         self._notifier.post(runtime, type=r.RUNTIME_CHANGED, at=runtime.occurred_at)
         self._sessions.wake_all()  # Turns that wait for a slot must end too.
 
-    def _make_runner(self, session: Session) -> Runner:
-        idle_timeout = self._config.idle_agent_timeout
+    def _make_runner(self, session: Session, pacer: Pacer) -> Runner:
         prepare = partial(folders.prepare_worktree, self._worktrees, self._environments)
         return Runner(
             session,
@@ -169,7 +169,8 @@ class Boot:
             prepare,
             self._store,
             self.shutdown,
-            idle_timeout,
+            self._config,
+            pacer,
         )
 
     def _launch(self, session: SessionRecord) -> tuple[Agent, Mapping[str, str] | None]:

@@ -9,7 +9,7 @@ from kandev_trio.model.errors import (
     Unavailable,
 )
 from kandev_trio.model.info import TurnInfo
-from kandev_trio.model.outcome import AGENTCTL_EXITED, Outcome
+from kandev_trio.model.outcome import AGENTCTL_EXITED, BUDGET, CHECK_FAILED, Outcome
 
 DONE = 0
 FAILED = 1
@@ -17,6 +17,8 @@ BAD_USAGE = 2
 TIMED_OUT = 3
 NO_SUCH_SESSION = 4
 ENDED_EARLY = 5
+CHECK_STILL_FAILS = 6
+AT_CAP = 7
 UNAVAILABLE = 69
 STOPPED = 75
 CANCELLED = 130
@@ -34,10 +36,12 @@ def for_turn(turn: TurnInfo | None) -> int:
     if turn is None:
         return DONE
     match turn.outcome:
+        case Outcome.COMPLETED if turn.reason == CHECK_FAILED:
+            return CHECK_STILL_FAILS
         case Outcome.COMPLETED:
             return DONE if turn.reason == "end_turn" and not all_denied(turn) else ENDED_EARLY
         case Outcome.CANCELLED:
             return {"user": CANCELLED, "timeout": TIMED_OUT}.get(turn.reason or "", ENDED_EARLY)
         case Outcome.STOPPED:
-            return STOPPED
+            return AT_CAP if turn.reason == BUDGET else STOPPED
     return UNAVAILABLE if turn.reason == AGENTCTL_EXITED else FAILED

@@ -8,9 +8,10 @@ import shlex
 from collections.abc import Callable
 
 from kandev_trio.model.agents import PRESETS, recognise
+from kandev_trio.model.caps import tokens
 from kandev_trio.model.events import Failure
 from kandev_trio.model.info import SessionInfo
-from kandev_trio.model.outcome import SessionState
+from kandev_trio.model.outcome import BUDGET, CHECK_FAILED, SessionState
 from kandev_trio.model.policy import is_question
 from kandev_trio.model.records import SessionRecord
 
@@ -31,6 +32,7 @@ _HINTS = {
     "resume_failed": "The agent cannot load this conversation. Go on in a new one: {again} --fresh",
     "agentctl_exited": "Saved data is safe. If the runtime is still down, {restart}. Then: {again}",
     "agent_runtime_error": "Start the agent again and continue: {again}",
+    "setup_failed": "Fix the cause. This runs the set-up command again: {again}",
     "output_limit": "Raise max_turn_bytes in config.toml if this much output is wanted. "
     "To continue: {again}",
     "internal_error": "This is a bug in kandev-trio, and the daemon's log has its traceback. "
@@ -83,6 +85,10 @@ def urgent_step(session: SessionInfo) -> str | None:
         return "approve"
     if session.state is SessionState.RUNNING:
         return "follow"
+    if session.attention == BUDGET:
+        return "raise_cap"
+    if session.attention == CHECK_FAILED:
+        return "resume"
     if error and error.rule == _REFUSED_SETTINGS:  # `resume` would only be refused again.
         return "change_settings"
     if error and error.code in _NEED_A_FRESH_START:
@@ -98,12 +104,24 @@ def step_command(step: str, session: SessionInfo, spell: Spelling = command_line
         "approve": ("approve", name, *waiting[:1], *choice),
         "follow": ("logs", name, "--follow"),
         "change_settings": ("run", "-s", name, "--model", "...", "--mode", "...", "..."),
+        "raise_cap": ("resume", name, *_caps_to_raise(session)),
         "resume_fresh": ("resume", name, "--fresh"),
         "resume": ("resume", name),
         "restart": ("restart",),
         "prompt": ("run", "-s", name, "..."),
     }.get(step)
     return spell(*arguments) if arguments else None
+
+
+def _caps_to_raise(session: SessionInfo) -> list[str]:
+    """The flags of the caps that may have been reached. One that is None is `config.toml`'s."""
+    caps = (
+        ("--max-cost", session.max_cost, session.usage.cost),
+        ("--max-tokens", session.max_tokens, tokens(session.usage)),
+    )
+    known = [flag for flag, cap, used in caps if cap and used and used >= cap]
+    guessed = [flag for flag, cap, used in caps if cap is None and used]
+    return [word for flag in known or guessed for word in (flag, "TOTAL")]
 
 
 def take_over_command(session: SessionRecord) -> str | None:

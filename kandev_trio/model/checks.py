@@ -82,3 +82,30 @@ def check_options(options: Mapping[str, str], what: str) -> None:
     for name, text in options.items():
         check_text(name, what)
         check_text(text, f"{what}.{shorten(name)}")
+
+
+def check_amount(amount: float | str, what: str) -> None:
+    """A duration or a cap. The only text that gets here is empty, and means the default."""
+    if not isinstance(amount, str) and not 0 <= amount <= limits.LARGEST_AMOUNT:
+        raise InvalidRequest(
+            f"{what} must be a number from 0 to 10**15, not {shorten(str(amount))}"
+        )
+
+
+def check_count(count: int, what: str) -> None:
+    if not 1 <= count <= limits.LARGEST_AMOUNT:
+        raise InvalidRequest(f"{what} must be 1 or more, not {shorten(str(count))}")
+
+
+def check_shell_command(command: str, what: str) -> None:
+    if not command.strip():
+        raise InvalidRequest(f"{what} is empty")
+    check_no_nul(command, what)
+    if utf8_size(command, what) > limits.SHELL_COMMAND_BYTES:
+        raise InvalidRequest(f"{what} is too long; the limit is 100 KiB")
+
+
+def check_message(text: str, what: str) -> None:
+    if not text.strip():
+        raise InvalidRequest(f"{what} is empty")
+    check_size(utf8_size(text, what), what, limits.PROMPT_BYTES)

@@ -34,6 +34,7 @@ CODES = {
     "resume_failed": Code(),
     "agentctl_exited": Code(retryable=True),
     "agent_runtime_error": Code(retryable=True),
+    "setup_failed": Code(),
     "output_limit": Code(),
     "internal_error": Code(),
 }
@@ -145,6 +146,7 @@ def _limited_and(holds: Callable[[Fault], object]) -> Callable[[Fault], object]:
 RULES = (
     Rule("phase.internal", "internal_error", "high", _phase(Phase.INTERNAL)),
     Rule("phase.output", "output_limit", "high", _phase(Phase.OUTPUT)),
+    Rule("phase.setup", "setup_failed", "high", _phase(Phase.SETUP)),
     Rule("phase.runtime", "agentctl_exited", "high", _phase(Phase.RUNTIME)),
     Rule("phase.spawn", "agent_not_found", "high", _phase(Phase.SPAWN)),
     Rule("acp.auth_required", "auth_required", "high", lambda fault: fault.auth_required),

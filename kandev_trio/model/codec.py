@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from enum import StrEnum
 from functools import cache, partial
 from types import GenericAlias
-from typing import Any, TypeVar, get_args, get_origin
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import attrs
 import cattrs
@@ -37,6 +37,10 @@ def _structure_scalar(item: Any, expected: type) -> Any:
     if expected is str and isinstance(item, str):
         return str(item)
     raise _Mismatch(f"must be {_EXPECTED[expected]}")
+
+
+def _structure_setting(number: type, item: Any, _: object) -> Any:
+    return item if item is None or item == "" else _structure_scalar(item, number)
 
 
 def _structure_enum(item: Any, expected: type[StrEnum]) -> StrEnum:
@@ -86,6 +90,10 @@ def _make_converter(*, forbid_extra_keys: bool) -> cattrs.Converter:
 
     for scalar in _EXPECTED:
         converter.register_structure_hook(scalar, _structure_scalar)
+    for number in (int, float):
+        converter.register_structure_hook_func(
+            _equals(number | Literal[""] | None), partial(_structure_setting, number)
+        )
     converter.register_structure_hook(StrEnum, _structure_enum)
     converter.register_structure_hook_func(
         _originates_in(tuple), _expecting((list, tuple), "a list", structure_tuple)
@@ -104,6 +112,10 @@ def _generic(origin: type, *arguments: Any) -> Any:
 
 def _originates_in(wanted: Any) -> Callable[[Any], bool]:
     return lambda cls: get_origin(cls) is wanted
+
+
+def _equals(wanted: Any) -> Callable[[Any], bool]:
+    return lambda cls: bool(cls == wanted)
 
 
 def _is(wanted: Any) -> Callable[[Any], bool]:

@@ -9,6 +9,7 @@ import attrs
 
 from kandev_trio.model import codec
 from kandev_trio.model.errors import InvalidRequest
+from kandev_trio.model.rules.syntax import check_allow_rules, check_deny_rules
 from kandev_trio.model.values import value
 
 
@@ -44,12 +45,21 @@ class Config:
     idle_agent_timeout: float = attrs.field(default=600.0, validator=_not_negative)
     permission_timeout: float = attrs.field(default=0.0, validator=_not_negative)
     max_turn_bytes: int = attrs.field(default=2**30, validator=_not_negative)
+    retry_for: float = attrs.field(default=0.0, validator=_not_negative)
+    max_cost: float = attrs.field(default=0.0, validator=_not_negative)
+    max_tokens: int = attrs.field(default=0, validator=_not_negative)
+    check_timeout: float = attrs.field(default=1800.0, validator=_positive)
+    allow: tuple[str, ...] = ()
+    deny: tuple[str, ...] = ()
     notify_command: tuple[str, ...] = ()
     agents: Mapping[str, AgentConfig] = attrs.field(factory=dict)
 
 
 def parse_config(text: str, source: str) -> Config:
     try:
-        return codec.validate(tomllib.loads(text), Config, source)
+        config = codec.validate(tomllib.loads(text), Config, source)
     except tomllib.TOMLDecodeError as error:
         raise InvalidRequest(f"{source} is not valid TOML: {error}") from None
+    check_allow_rules(config.allow, f"{source}: allow")
+    check_deny_rules(config.deny, f"{source}: deny")
+    return config

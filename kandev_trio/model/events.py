@@ -1,5 +1,6 @@
 """The events of a session's journal."""
 
+import time
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any, ClassVar
@@ -14,8 +15,14 @@ ENVELOPE = ("seq", "session_id", "turn_id", "at")
 
 
 def now() -> str:
-    """The current time in RFC 3339, in UTC, with microseconds."""
-    return datetime.now(UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
+    """The time, as events state it: RFC 3339, in UTC."""
+    return timestamp(time.time())
+
+
+def timestamp(seconds: float) -> str:
+    """A time in seconds since the epoch, as events state it."""
+    stated = datetime.fromtimestamp(seconds, UTC).isoformat(timespec="microseconds")
+    return stated.replace("+00:00", "Z")
 
 
 def _left_out_if_none() -> Any:
@@ -124,11 +131,16 @@ class TurnQueued(Event):
     Attributes:
         prompt: The whole text of the prompt.
         attachments: The URI of each attached file.
+        cause: Why there is this turn: a person's `prompt`, a `resume`, or a follow-up that we
+            made for a `retry`, a failed `check` or a denial's `feedback`.
+        follows: The id of the turn that it takes up, unless its cause is `prompt`.
     """
 
     type = "turn.queued"
     prompt: str
     attachments: tuple[str, ...] = ()
+    cause: str = "prompt"
+    follows: str | None = None
 
 
 @value
@@ -163,12 +175,58 @@ class TurnEnded(Event):
         reason: Why: the agent's stop reason such as `end_turn`, who cancelled it such as `user`
             or `timeout`, what stopped it such as `backend_shutdown`, or the error's code.
         error: What went wrong, if the outcome is `failed`.
+        followed_by: The id of the follow-up that goes on from it, if there is one.
     """
 
     type = "turn.ended"
     outcome: Outcome
     reason: str
     error: Failure | None = None
+    followed_by: str | None = None
+
+
+@value
+class RetryScheduled(Event):
+    """This turn is a retry, and waits for its time.
+
+    Attributes:
+        retry_at: It starts no sooner than this (RFC 3339, UTC).
+        attempt: 1 for the first retry after a failure, 2 for the next, and so on.
+        code: The code of the failure that it follows.
+    """
+
+    type = "retry.scheduled"
+    retry_at: str
+    attempt: int
+    code: str
+
+
+@value
+class CheckStarted(Event):
+    """The turn's `until` command has been started.
+
+    Attributes:
+        command: The command, which runs through `sh -c` in the session's folder.
+        attempt: 1 for the prompt's first check, 2 for the next, and so on.
+    """
+
+    type = "check.started"
+    command: str
+    attempt: int
+
+
+@value
+class CheckEnded(Event):
+    """The turn's `until` command has ended, and so has all that it started.
+
+    Attributes:
+        exit_status: 0 if the check passed. None if it timed out or was interrupted.
+        output: The last 64 KiB of its stdout and stderr.
+    """
+
+    type = "check.ended"
+    exit_status: int | None
+    output: str = ""
 
 
 @value
@@ -323,6 +381,7 @@ class PermissionRequested(Event):
         payload: What the call would do, such as its command or its diff.
         tool_call_id: As in the call's `ToolUpdated` events, if it has any.
         paths: Every file that the call names.
+        suggested_rule: A narrow rule that would allow it, for a person who wants to keep one.
     """
 
     type = "permission.requested"
@@ -332,6 +391,7 @@ class PermissionRequested(Event):
     payload: Payload
     tool_call_id: str | None = None
     paths: tuple[str, ...] = ()
+    suggested_rule: str | None = _left_out_if_none()
 
     def option(self, kind: str) -> str | None:
         """Return the id of the first option of this kind, or None if the agent offers none.
@@ -349,15 +409,17 @@ class PermissionResolved(Event):
     Attributes:
         permission_id: As in its `PermissionRequested` event.
         option_id: The option that was chosen, or None if the request was cancelled.
-        by: `user` (which includes `on_permission`), `policy`, `timeout`, `nobody` (denied because
-            nobody could be asked, or `on_permission` raised), or what cancelled it, such as
+        by: `user` (which includes `on_permission`), `policy`, `rule`, `timeout`, `nobody` (denied
+            because nobody could be asked, or `on_permission` raised), or what cancelled it, such as
             `cancel` or `backend_shutdown`.
+        rule: The rule that gave the answer, as it was written, if one did.
     """
 
     type = "permission.resolved"
     permission_id: str
     option_id: str | None
     by: str
+    rule: str | None = _left_out_if_none()
 
 
 @value
@@ -424,6 +486,9 @@ EVENT_TYPES: Mapping[str, type[Event]] = {
         TurnStarted,
         TurnStalled,
         TurnEnded,
+        RetryScheduled,
+        CheckStarted,
+        CheckEnded,
         AgentStarted,
         AgentStopped,
         AgentFailed,

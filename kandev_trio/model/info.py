@@ -45,6 +45,14 @@ class TurnInfo:
     """`prompt` is not all of it."""
     empty_answer: bool = False
     """The agent ended it without a word or a tool call."""
+    cause: str = "prompt"
+    """`prompt`, `resume`, or for a follow-up `retry`, `check` or `feedback`."""
+    follows: str | None = None
+    """The id of the turn that it takes up."""
+    followed_by: str | None = None
+    """The id of its follow-up. A turn that has one is history, however it ended."""
+    check_passed: bool = False
+    """Its `until` command exited 0."""
 
 
 @value
@@ -101,6 +109,18 @@ class SessionInfo:
     conversation_id: str | None = None
     """The agent's own id for the conversation, once it has been prompted."""
     agent_options: Mapping[str, str] = attrs.field(factory=dict)
+    retry_for: float | None = None
+    """This and the caps are None where the session leaves them to `config.toml`, and 0 if off."""
+    max_cost: float | None = None
+    max_tokens: int | None = None
+    allow: tuple[str, ...] = ()
+    deny: tuple[str, ...] = ()
+    retry_at: str | None = None
+    """Its next turn is a retry that waits until then."""
+    at_cap: bool = False
+    """It has reached `max_cost` or `max_tokens`, so no turn starts."""
+    cancelled: bool = False
+    """A person cancelled it after its turns were interrupted, so they are not resumed unasked."""
     attention: str | None = None
     """What it needs from a person, such as `approval` or `failed`. None if it needs nothing."""
     unsent: tuple[TurnInfo, ...] = ()

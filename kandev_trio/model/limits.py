@@ -9,6 +9,10 @@ PROMPT_BYTES = 4 * MIB
 PROMPT_WITH_ATTACHMENTS_BYTES = 20 * MIB
 TOOL_FIELD_BYTES = 256 * KIB
 AGENT_OPTIONS = 100
+CHECK_OUTPUT_BYTES = 64 * KIB
+# Linux takes no single argument of more than 128 KiB.
+SHELL_COMMAND_BYTES = 100 * KIB
+LARGEST_AMOUNT = 10**15
 QUEUED_TURNS = 100
 NAME_CHARACTERS = 64
 # An id, a model, a mode, a path or the like. No path on Linux is longer.

@@ -37,6 +37,7 @@ class Phase(StrEnum):
     PROTOCOL = "protocol"
     LINK = "link"
     RUNTIME = "runtime"
+    SETUP = "setup"
     OUTPUT = "output"
     INTERNAL = "internal"
 
@@ -119,6 +120,17 @@ class Start(Message):
 
 
 @value
+class Run(Message):
+    """In place of `Start`: run a shell command of the user's, supervised like an agent."""
+
+    command: str
+    cwd: str
+    env: Mapping[str, str] = attrs.field(repr=False)
+    tag: str
+    timeout: float
+
+
+@value
 class Prompt(Message):
     text: str
     attachments: tuple[Attachment, ...]
@@ -165,12 +177,21 @@ class Answered(Message):
 
 @value
 class Asked(Message):
+    """A permission request, with what the policy and the rules need to judge it.
+
+    Paths travel absolute and with their symlinks resolved, which only agentctl's machine can do.
+    They are None if that cannot be done.
+    """
+
     request: PermissionRequested
     reads_only: tuple[str, ...] | None = None
-    """If the tool only reads or searches files: every path that it names.
-
-    They travel absolute and with their symlinks resolved, which only agentctl's machine can do.
-    """
+    """If the tool only reads or searches files: all in its input that may be a path."""
+    real_paths: tuple[str, ...] | None = None
+    """The request's `paths`."""
+    user_home: str | None = None
+    """What `~` means to the agent."""
+    runs_command: bool = False
+    """The tool runs a command, even if its payload does not show which."""
 
 
 @value
@@ -207,6 +228,14 @@ class Metered(Message):
     currency: str | None = None
     context_used: int | None = None
     context_size: int | None = None
+
+
+@value
+class Ran(Message):
+    """How a `Run` went. `exit_status` is None if it ran out of time."""
+
+    exit_status: int | None
+    output: str
 
 
 @value

@@ -1,4 +1,4 @@
-"""How a turn ends, and what follows. Only `decide` and `after_turn` say so."""
+"""How a turn ends. Only `decide` says so; `chains.after_turn` says what follows."""
 
 from enum import StrEnum
 
@@ -8,6 +8,10 @@ BACKEND_SHUTDOWN = "backend_shutdown"
 BACKEND_CRASH = "backend_crash"
 AGENTCTL_EXITED = "agentctl_exited"
 EARLIER_TURN_FAILED = "earlier_turn_failed"
+BUDGET = "budget"
+CHECK_FAILED = "check_failed"
+FEEDBACK = "feedback"
+RETRY_EXPIRED = "retry_expired"
 
 
 class Outcome(StrEnum):
@@ -49,11 +53,11 @@ class Facts:
     answer: str | None = None
     """The agent's stop reason. None if it sent an error, even in disguise, or nothing."""
     cancel: str | None = None
-    """`user` or `timeout`, if one came before shutdown."""
+    """Why we interrupted it before any shutdown: `user`, `timeout`, `feedback`, `budget`."""
     shutting_down: bool = False
     found_open_at_boot: bool = False
     left_unsent_by: str | None = None
-    """For a turn that never reached the agent: `earlier_turn_failed` or `agentctl_exited`."""
+    """For a turn that was not with the agent: why it cannot go on, such as `budget`."""
 
 
 def decide(facts: Facts) -> tuple[Outcome, str | None]:
@@ -63,7 +67,7 @@ def decide(facts: Facts) -> tuple[Outcome, str | None]:
     answer `end_turn`, an error, or nothing at all.
     """
     if facts.cancel:
-        return Outcome.CANCELLED, facts.cancel
+        return Outcome.STOPPED if facts.cancel == BUDGET else Outcome.CANCELLED, facts.cancel
     if facts.shutting_down:
         return Outcome.STOPPED, BACKEND_SHUTDOWN
     if facts.answer not in (None, "cancelled"):
@@ -75,22 +79,3 @@ def decide(facts: Facts) -> tuple[Outcome, str | None]:
     if facts.answer == "cancelled":
         return Outcome.CANCELLED, "agent"
     return Outcome.FAILED, None
-
-
-@value
-class StopQueue:
-    """The turns that wait behind an ended one end too, unsent."""
-
-    left_unsent_by: str
-
-
-def after_turn(outcome: Outcome, reason: str) -> StopQueue | None:
-    """What becomes of the queue once a turn has ended. None: it goes on.
-
-    A queued prompt builds on the one before it, so it must not be sent after a failure.
-    """
-    if outcome is Outcome.FAILED:
-        return StopQueue(
-            left_unsent_by=reason if reason == AGENTCTL_EXITED else EARLIER_TURN_FAILED
-        )
-    return None

@@ -2,13 +2,17 @@
 
 from pathlib import PurePath
 
+from kandev_trio.model import link
+from kandev_trio.model.config import Config
 from kandev_trio.model.events import AgentNotice, PermissionRequested
 from kandev_trio.model.payloads import QuestionPayload
 from kandev_trio.model.records import SessionRecord
+from kandev_trio.model.rules import matching
+from kandev_trio.model.rules.matching import Place
 from kandev_trio.model.settings import Policy
 from kandev_trio.model.values import value
 
-_DECIDERS = ("user", "policy", "timeout", "nobody")
+_DECIDERS = ("user", "policy", "rule", "timeout", "nobody")
 
 
 @value
@@ -17,31 +21,46 @@ class Answer:
 
     option_id: str | None
     by: str
+    rule: str | None = None
     notice: AgentNotice | None = None
     """Why it is not what the person may expect."""
 
 
 def judge(
-    request: PermissionRequested,
-    reads_only: tuple[str, ...] | None,
-    session: SessionRecord,
-    home: PurePath,
+    asked: link.Asked, session: SessionRecord, config: Config, home: PurePath
 ) -> Answer | None:
-    """The policy's answer, or None if a person must give one.
+    """The answer of the rules or the policy, or None if a person must give one.
 
-    A policy picks by kind. It never picks an `_always` option, which would outlive it, nor one of
-    a question's choices. `allow` and `deny` never wait, so they decline what they cannot answer.
+    A deny rule outranks an allow rule, which outranks the policy. Each picks by kind, and never an
+    `_always` option, which would outlive it, nor one of a question's choices.
     """
-    allow_once, reject_once = request.option("allow_once"), request.option("reject_once")
-    if session.permissions in (Policy.ASK, Policy.READS):
-        may_read = session.permissions is Policy.READS and allow_once and not is_question(request)
-        if may_read and reads_are_confined(reads_only, PurePath(session.cwd), home):
+    request, place = asked.request, Place(PurePath(session.cwd), home)
+    allow_once = None if is_question(request) else request.option("allow_once")
+    denial = matching.denial((*session.deny, *config.deny), asked, place)
+    if denial and (denial.certain or session.permissions is Policy.ALLOW):
+        return Answer(option_id=request.option("reject_once"), by="rule", rule=denial.rule)
+    if allow_once and not denial:
+        if rule := matching.allowance((*session.allow, *config.allow), asked, place):
+            return Answer(option_id=allow_once, by="rule", rule=rule)
+        if session.permissions is Policy.READS and reads_are_confined(asked.reads_only, place):
             return Answer(option_id=allow_once, by="policy")
+    if session.permissions in (Policy.ASK, Policy.READS):
         return None
+    return _without_waiting(request, allow=session.permissions is Policy.ALLOW)
+
+
+def suggest_rule(asked: link.Asked, session: SessionRecord, home: PurePath) -> str | None:
+    """A rule that a person who approves this request may want to keep."""
+    return matching.suggestion(asked, Place(PurePath(session.cwd), home))
+
+
+def _without_waiting(request: PermissionRequested, *, allow: bool) -> Answer:
+    """`allow` and `deny` never wait, so they decline what they cannot answer."""
+    allow_once, reject_once = request.option("allow_once"), request.option("reject_once")
     if is_question(request):
         return Answer(option_id=reject_once, by="policy", notice=_declined(request, "a question"))
-    chosen = allow_once if session.permissions is Policy.ALLOW else reject_once
-    if chosen is None and (session.permissions is Policy.ALLOW or allow_once is None):
+    chosen = allow_once if allow else reject_once
+    if chosen is None and allow_once is None:
         notice = _declined(request, 'a request that can only be answered with "always"')
         return Answer(option_id=reject_once, by="policy", notice=notice)
     return Answer(option_id=chosen, by="policy")
@@ -58,16 +77,9 @@ def _declined(request: PermissionRequested, what: str) -> AgentNotice:
     return AgentNotice(code="request_declined", message=message)
 
 
-def reads_are_confined(paths: tuple[str, ...] | None, cwd: PurePath, home: PurePath) -> bool:
-    """Whether each resolved path lies under `cwd`, and none reaches the home and its token."""
-    if not paths:
-        return False
-    in_worktree = cwd.is_relative_to(home / "worktrees")
-    return all(
-        path.is_relative_to(cwd)
-        and (in_worktree or not (path.is_relative_to(home) or home.is_relative_to(path)))
-        for path in map(PurePath, paths)
-    )
+def reads_are_confined(paths: tuple[str, ...] | None, place: Place) -> bool:
+    """Whether there are resolved paths, and each is the session's own to read."""
+    return bool(paths) and all(place.is_within(PurePath(path)) for path in paths or ())
 
 
 def allows(request: PermissionRequested, option_id: str | None) -> bool:

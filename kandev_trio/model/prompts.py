@@ -7,6 +7,7 @@ from kandev_trio.model.checks import check_text, utf8_size
 from kandev_trio.model.errors import InvalidRequest
 from kandev_trio.model.values import value
 
+DEFAULT_ATTEMPTS = 3
 PROMPT_PREVIEW_CHARACTERS = 500
 CONTINUATION = (
     "Your work on the request below was interrupted. Check what has been done already, "

@@ -6,7 +6,7 @@ import attrs
 
 from kandev_trio.model.events import Usage
 from kandev_trio.model.info import TurnInfo
-from kandev_trio.model.prompts import Attachment
+from kandev_trio.model.prompts import DEFAULT_ATTEMPTS, Attachment
 from kandev_trio.model.settings import McpServer, Policy
 from kandev_trio.model.usage import CostCounter
 from kandev_trio.model.values import value
@@ -49,6 +49,13 @@ class SessionRecord:
     mode: str | None = None
     mcp_servers: Mapping[str, McpServer] = attrs.field(factory=dict)
     agent_options: Mapping[str, str] = attrs.field(factory=dict)
+    retry_for: float | None = None
+    max_cost: float | None = None
+    max_tokens: int | None = None
+    allow: tuple[str, ...] = ()
+    deny: tuple[str, ...] = ()
+    pending_setup: str | None = None
+    """The set-up command, until it has succeeded."""
     worktree: Worktree | None = None
     title: str | None = None
     has_own_environment: bool = False
@@ -56,6 +63,9 @@ class SessionRecord:
     missed_permissions: int = 0
     cancelled_run: int = 0
     """A run that the user cancelled after it was interrupted. It never resumes by itself."""
+    failed_check: str | None = None
+    """The id of the turn whose last check failed, if that ended the last run."""
+    told_cap_unenforced: bool = False
     conversation_id: str | None = None
     """The agent's own id, once it has been prompted: most agents cannot load one before that."""
     conversation_is_empty: bool = False
@@ -71,6 +81,24 @@ class SessionRecord:
     cost: CostCounter = attrs.Factory(
         lambda self: CostCounter(reading=self.cost_counter), takes_self=True
     )
+
+    @property
+    def agent_identity(self) -> tuple[str, ...]:
+        """Equal for sessions of one agent, which most likely share an account."""
+        return (self.agent, *(self.command or ()))
+
+
+@value
+class Retry:
+    """When a retry may start, in seconds since the epoch, and why it is one."""
+
+    at: float
+    since: float
+    """When the first of these failures came. `retry_for` counts from then."""
+    attempt: int
+    unexplained: int
+    """How many of its chain's failures since a completed turn were not the provider's."""
+    code: str
 
 
 @value
@@ -88,6 +116,18 @@ class TurnRecord:
     """The client's name for the request that queued it, by which a repeat is known."""
     superseded: tuple[str, ...] = ()
     """The ids of the unsent turns that were dropped for it."""
+    chain: int | None = None
+    """For a follow-up: the number of its chain's first turn."""
+    retry: Retry | None = None
+    feedback: str | None = None
+    """What the agent is to be told, once this turn has been cancelled for that."""
+    checking: bool = False
+    """The agent's part is done, and the check is not."""
+
+    @property
+    def place(self) -> int:
+        """Where it stands among all turns. A follow-up takes its prompt's place."""
+        return self.chain or self.number
 
     @property
     def id(self) -> str:
@@ -110,6 +150,18 @@ class PromptRecord:
     """If this asks the agent to continue an interrupted turn: that turn's own prompt."""
     crashes: int = 0
     """How often it has been resumed unasked after a crash, which it may have caused."""
+    may_be_unseen: bool = False
+    """The turn that it continues ended in a crash of ours, perhaps before its prompt arrived."""
+    until: str | None = None
+    max_attempts: int = DEFAULT_ATTEMPTS
+    checks_made: int = 0
+    """How many checks its chain has had."""
+    check_only: bool = False
+    """The turn is just the check. If that fails, a follow-up prompts the agent."""
+    request: str | None = None
+    """If the text is our own or a person's feedback: the prompt that began the work."""
+    attachments_from: int | None = None
+    """The turn with which the attachments are stored, so that a retry does not store them again."""
 
     @property
     def has_images(self) -> bool:

@@ -2,17 +2,19 @@
 
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Generic, TypeVar, get_args
+from typing import Any, ClassVar, Generic, Literal, TypeVar, get_args
 
 import attrs
 
 from kandev_trio.model import checks
+from kandev_trio.model.errors import InvalidRequest
 from kandev_trio.model.events import Failure
 from kandev_trio.model.info import Runtime, SessionInfo, TurnInfo
 from kandev_trio.model.link import Abilities
 from kandev_trio.model.losses import Loss
 from kandev_trio.model.mcp import parse_mcp_servers
 from kandev_trio.model.prompts import Attachment, check_prompt
+from kandev_trio.model.rules.syntax import check_allow_rules, check_deny_rules
 from kandev_trio.model.settings import Policy
 from kandev_trio.model.values import Json, fields, value
 
@@ -29,6 +31,14 @@ _CHECKS: dict[str, Callable[[Any, str], object]] = {
     "by": lambda text, what: checks.check_choice(text, what, ("user", "nobody")),
     "command": checks.check_command,
     "env": checks.check_environment,
+    "max_attempts": checks.check_count,
+    "max_cost": checks.check_amount,
+    "max_tokens": checks.check_amount,
+    "message": checks.check_message,
+    "allow": check_allow_rules,
+    "deny": check_deny_rules,
+    "retry_for": checks.check_amount,
+    "until": checks.check_shell_command,
     "mcp_servers": lambda servers, what: parse_mcp_servers(servers or {}, what),
     "option_id": lambda text, what: None,  # Whatever the agent offered must be answerable.
     "prompt": lambda text, what: None,  # `SendPrompt` checks it together with its attachments.
@@ -55,7 +65,7 @@ class Request(Generic[R]):
 
     @classmethod
     def response_type(cls) -> type[R]:
-        response: type[R] = get_args(cls.__orig_bases__[0])[0]  # type: ignore[attr-defined]
+        response: type[R] = get_args(cls.__orig_bases__[-1])[0]  # type: ignore[attr-defined]
         return response
 
 
@@ -171,7 +181,30 @@ class ConsoleLink:
 
 
 @value
-class CreateSession(Request[SessionInfo]):
+class _WithSettings:
+    """A session's settings. None leaves one as it is, and an empty string means the default."""
+
+    model: str | None = None
+    mode: str | None = None
+    mcp_servers: Json = attrs.field(default=None, repr=False)
+    agent_options: Mapping[str, str] | None = None
+    retry_for: float | Literal[""] | None = None
+    max_cost: float | Literal[""] | None = None
+    max_tokens: int | Literal[""] | None = None
+    allow: tuple[str, ...] | None = None
+    deny: tuple[str, ...] | None = None
+
+    def settings(self) -> dict[str, Any]:
+        """Those that are given, as the session's record holds them."""
+        names = ("permissions", *(field.name for field in fields(_WithSettings)))
+        given = {name: found for name in names if (found := getattr(self, name)) is not None}
+        if "mcp_servers" in given:
+            given["mcp_servers"] = parse_mcp_servers(given["mcp_servers"] or {}, "mcp_servers")
+        return {name: None if found == "" else found for name, found in given.items()}
+
+
+@value
+class CreateSession(_WithSettings, Request[SessionInfo]):
     action = "session.create"
     cwd: str
     agent: str | None = None
@@ -179,24 +212,16 @@ class CreateSession(Request[SessionInfo]):
     name: str | None = None
     permissions: Policy = Policy.ASK
     env: Mapping[str, str] | None = attrs.field(default=None, repr=False)
-    model: str | None = None
-    mode: str | None = None
-    mcp_servers: Json = attrs.field(default=None, repr=False)
-    agent_options: Mapping[str, str] | None = None
     worktree: bool = False
 
 
 @value
-class UpdateSession(Request[SessionInfo]):
-    """Change the settings that are not None: the policy at once, the rest from the next turn."""
+class UpdateSession(_WithSettings, Request[SessionInfo]):
+    """Change settings: the agent's own from the next turn, and the others at once."""
 
     action = "session.update"
     session_id: str
     permissions: Policy | None = None
-    model: str | None = None
-    mode: str | None = None
-    mcp_servers: Json = attrs.field(default=None, repr=False)
-    agent_options: Mapping[str, str] | None = None
     env: Mapping[str, str] | None = attrs.field(default=None, repr=False)
 
 
@@ -247,10 +272,14 @@ class SendPrompt(Request[Queued]):
     env: Mapping[str, str] | None = attrs.field(default=None, repr=False)
     request_id: str | None = None
     """A repeat of a request with this id gets the first one's turn, and makes no other."""
+    until: str | None = None
+    max_attempts: int | None = None
 
     def __attrs_post_init__(self) -> None:
         Request.__attrs_post_init__(self)
         check_prompt(self.prompt, self.attachments)
+        if self.max_attempts is not None and self.until is None:
+            raise InvalidRequest("max_attempts counts the checks of until, which is not given")
 
 
 @value
@@ -263,7 +292,7 @@ class ResumeSession(Request[Resumed]):
 
 @value
 class CancelTurns(Request[Done]):
-    """With `turn_id`, a turn that has not started is cancelled alone."""
+    """`turn_id` names a chain. If its open turn has not started, that is cancelled alone."""
 
     action = "session.cancel"
     session_id: str
@@ -291,6 +320,8 @@ class WaitForTurn(Request[Ended]):
     session_id: str
     turn_id: str
     text: bool = True
+    chain: bool = False
+    """Wait for its follow-ups too, and answer for the last of them."""
 
 
 @value
@@ -301,6 +332,10 @@ class Respond(Request[Done]):
     option_id: str | None
     by: str = "user"
     """`nobody` for a denial that a client makes because it has no person to ask."""
+    message: str | None = None
+    """With a denial: interrupt the turn, and tell the agent this."""
+    rule: str | None = None
+    """A rule to keep for the session: to allow if this approves, and otherwise to deny."""
 
 
 @value

@@ -1,19 +1,26 @@
 """How interrupted turns are taken up again."""
 
+from kandev_trio.model.chains import NextTurn, again
 from kandev_trio.model.outcome import AGENTCTL_EXITED, BACKEND_CRASH, BACKEND_SHUTDOWN
-from kandev_trio.model.prompts import CONTINUATION
 from kandev_trio.model.records import PromptRecord, SessionRecord, TurnRecord
 from kandev_trio.model.values import evolve
 
 MOST_RESUMES_AFTER_CRASHES = 5
 
 
-def prompt_to_resume(turn: TurnRecord, prompt: PromptRecord, crashes: int = 0) -> PromptRecord:
-    """A prompt that never reached the agent goes word for word. One that did is only quoted."""
-    if not turn.started:
-        return evolve(prompt, crashes=crashes)
-    original = prompt.continues or prompt.text
-    return evolve(prompt, text=CONTINUATION + original, continues=original, crashes=crashes)
+def by_a_person(turn: TurnRecord, prompt: PromptRecord) -> NextTurn:
+    """Take a turn up at once, with all its attempts ahead of it again."""
+    prompt = evolve(again(turn, prompt), checks_made=0)
+    if prompt.check_only:  # The agent gets a try, even where only one check was allowed.
+        prompt = evolve(prompt, max_attempts=max(2, prompt.max_attempts))
+    return NextTurn(prompt=prompt, cause="resume", follows=turn)
+
+
+def unasked(turn: TurnRecord, prompt: PromptRecord, crashes: int = 0) -> NextTurn:
+    """Take a turn up as if nothing had happened: a retry that was waiting keeps its time."""
+    prompt = evolve(again(turn, prompt), crashes=crashes)
+    retry = None if turn.started else turn.retry
+    return NextTurn(prompt=prompt, cause="resume", follows=turn, retry=retry)
 
 
 def resumes_unasked(session: SessionRecord, first: TurnRecord) -> bool:
@@ -29,8 +36,13 @@ def crashes_so_far(turn: TurnRecord, prompt: PromptRecord) -> int:
 
 def as_sent(prompt: PromptRecord, session: SessionRecord, *, is_same: bool) -> PromptRecord:
     """What the agent gets. `is_same` says that it has the session's stored conversation."""
+    if prompt.request and not is_same:  # A new conversation knows nothing of the work.
+        text = f"{prompt.text}\n\nThe work began with this request:\n\n{prompt.request}"
+        return evolve(prompt, text=text)
     if not prompt.continues:
         return prompt
-    if session.conversation_is_empty:  # The first try may never have arrived.
-        return prompt if is_same else evolve(prompt, text=prompt.continues)
-    return evolve(prompt, attachments=()) if is_same else prompt
+    if not is_same:
+        return evolve(prompt, text=prompt.continues) if session.conversation_is_empty else prompt
+    if session.conversation_is_empty and prompt.may_be_unseen:
+        return prompt
+    return evolve(prompt, attachments=())  # This conversation has had them.

@@ -1,11 +1,12 @@
-"""Runs a short command of our own, such as git or a hook, so that it leaves nothing behind."""
+"""Runs a command, such as git, a hook or a check, so that it leaves nothing behind."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from subprocess import PIPE
+from subprocess import PIPE, STDOUT
 
 import attrs
+import psutil
 import trio
 from trio.lowlevel import enable_ki_protection
 
@@ -35,31 +36,37 @@ async def run_command(
     stdin: bytes = b"",
     patience: float = 0,
     kept_bytes: int | None = None,
+    merge_stderr: bool = False,
+    spawn: Callable[..., Awaitable[trio.Process]] = trio.lowlevel.open_process,
 ) -> Finished:
     """Run it for at most `seconds`, then sweep all that bears `tag`, also if we are cancelled.
 
     What is left gets SIGTERM and `patience` before SIGKILL. With `kept_bytes`, only so much of the
     end of each output is kept. Raises OSError or ValueError if it cannot be started.
     """
-    process = await trio.lowlevel.open_process(
+    process = await spawn(
         words,
         stdin=PIPE,
         stdout=PIPE,
-        stderr=PIPE,
+        stderr=STDOUT if merge_stderr else PIPE,
         cwd=cwd,
         env={**env, TAG_VARIABLE: tag},
         start_new_session=True,
     )
     stdout, stderr, status = bytearray(), bytearray(), None
+    leader = None
+    with suppress(psutil.Error, OSError):  # By it the sweep finds those that drop the tag.
+        leader = psutil.Process(process.pid)
     async with plain_nursery() as pipes:
         pipes.start_soon(_feed, process.stdin, stdin)
         pipes.start_soon(_collect, process.stdout, stdout, kept_bytes)
-        pipes.start_soon(_collect, process.stderr, stderr, kept_bytes)
+        if not merge_stderr:
+            pipes.start_soon(_collect, process.stderr, stderr, kept_bytes)
         try:
             with trio.move_on_after(seconds):
                 status = await process.wait()
         finally:
-            await sweep(tag, patience=patience)
+            await sweep(tag, leader=leader, patience=patience)
             process.kill()  # In case it has dropped the tag.
             with trio.move_on_after(_EXIT_SECONDS, shield=True):
                 await process.wait()

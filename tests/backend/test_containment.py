@@ -15,7 +15,7 @@ from kandev_trio.backend.runtime.local import LocalRuntime
 from kandev_trio.backend.sessions.registry import Sessions
 from kandev_trio.backend.storage.journal import Journal
 from kandev_trio.backend.storage.repository import Repository
-from kandev_trio.model import link, policy
+from kandev_trio.model import chains, link, policy
 from kandev_trio.model.session import transitions
 from tests.harness import (
     PATIENCE_SECONDS,
@@ -36,7 +36,7 @@ WITH_AN_AGENT = [
     (transitions, "agent_reported", ASK),
     (transitions, "settle", ASK),
     (transitions, "decide", "/say a"),
-    (transitions, "after_turn", "/say a"),
+    (chains, "after_turn", "/say a"),
     (transitions, "classify", "/error 429 Slow down"),
     (transitions, "classify", "/exit 1"),
     (transitions, "agent_gone", "/exit 1"),

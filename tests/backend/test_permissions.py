@@ -7,6 +7,7 @@ import trio
 
 import kandev_trio
 from kandev_trio.model.policy import reads_are_confined
+from kandev_trio.model.rules.matching import Place
 from kandev_trio.workspace.paths import resolve_paths
 from tests.harness import assert_well_formed, first, of_type
 
@@ -62,7 +63,7 @@ async def test_reads_allows_reading_under_cwd_and_asks_about_the_rest(world):
 async def test_what_counts_as_a_read_under_cwd(tmp_path, paths, confined):
     (tmp_path / "way-out").symlink_to("/etc")
     resolved = await resolve_paths(paths, str(tmp_path))
-    assert reads_are_confined(resolved, tmp_path, tmp_path / "data/home") is confined
+    assert reads_are_confined(resolved, Place(tmp_path, tmp_path / "data/home")) is confined
 
 
 async def test_a_callback_that_fails_or_invents_an_option_denies(world, caplog):

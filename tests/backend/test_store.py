@@ -104,7 +104,8 @@ async def test_a_store_of_format_1_opens_whole(world):
     async with kandev_trio.open_supervisor(world.home) as supervisor:
         session = await supervisor.session("kept")
         events = session.events()
-        assert [kandev_trio.to_json(await anext(events)) for _ in before] == before
+        for stored in before:  # Fields that came later are added, with their defaults.
+            assert kandev_trio.to_json(await anext(events)).items() >= stored.items()
         assert (session.state, session.info.model) == ("stopped", "large")
         assert (session.usage.cost, session.info.branch) == (0.25, "kandev-trio/kept")
         assert [turn.id for turn in await session.resume()] == list(session.info.open_turns)

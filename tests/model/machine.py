@@ -13,10 +13,10 @@ from kandev_trio.model.config import Config
 from kandev_trio.model.link import Fault, Phase
 from kandev_trio.model.payloads import MiscPayload
 from kandev_trio.model.records import PromptRecord, SessionRecord
-from kandev_trio.model.resuming import prompt_to_resume
+from kandev_trio.model.resuming import by_a_person, unasked
 from kandev_trio.model.session import transitions
 from kandev_trio.model.session.effects import Send
-from kandev_trio.model.session.state import Pending, State, still_open
+from kandev_trio.model.session.state import Active, Pending, State, still_open
 from kandev_trio.model.session.step import Context, Step
 from kandev_trio.model.settings import Policy
 from kandev_trio.model.values import evolve
@@ -83,6 +83,8 @@ class Machine:
         context = Context(
             at=f"{self.clock:g}",
             clock=self.clock,
+            wall=self.clock,
+            random=lambda: 0,
             shutting_down=self.shutting_down,
             config=self.config,
             home=HOME,
@@ -111,23 +113,26 @@ class Machine:
         return self.apply(transitions.prompt, PromptRecord(text=text, **fields))
 
     def resume(self, *, fresh=False):
-        prompts = [prompt_to_resume(t, self.prompts[t.number]) for t in self.state.interrupted]
+        prompts = [by_a_person(t, self.prompts[t.number]) for t in self.state.interrupted]
         return self.apply(transitions.resume, prompts, fresh=fresh)
 
     def change_settings(self, **changes):
-        unchanged = dict.fromkeys(("permissions", "model", "mode", "mcp_servers"))
-        self.apply(transitions.change_settings, **unchanged | changes)
+        self.apply(transitions.change_settings, changes)
+
+    def cancel(self, turn_id=None):
+        named = [turn.place for turn in self.turns.values() if turn.id == turn_id]
+        if named or turn_id is None:
+            self.apply(transitions.cancel, *named)
 
     def begin_turn(self):
         assert self.state.can_begin_turn
-        if self.state.agent:
-            self.apply(transitions.begin_turn)
-        else:
+        self.apply(transitions.begin_turn, self.prompts[self.state.queue[0].number])
+        if self.state.needs_agent:
             self.apply(transitions.agent_starting, f"x{next(self._executions)}", AGENT, "client")
 
     def send_prompt(self):
         assert self.state.can_send_prompt
-        self.apply(transitions.send_prompt, self.prompts[self.state.active_turn.number])
+        self.apply(transitions.send_prompt)
 
     def start_turn(self, capabilities=("load",)):
         """Take the head of the queue as far as its prompt's being sent."""
@@ -144,50 +149,70 @@ class Machine:
     def agent_gone(self, fault=None):
         self.apply(transitions.agent_gone, fault, shutting_down=self.shutting_down)
 
+    def run_command(self, exit_status, output=""):
+        """Run the check or the set-up command that the active turn is at."""
+        self.apply(transitions.command_starting)
+        self.command_gone(link.Ran(exit_status=exit_status, output=output))
+
+    def command_gone(self, ran=None, fault=None):
+        self.apply(transitions.command_gone, ran, fault, shutting_down=self.shutting_down)
+
+    def resume_unasked(self):
+        turns = [unasked(turn, self.prompts[turn.number]) for turn in self.state.interrupted]
+        return self.apply(transitions.resume, turns, fresh=False)
+
     def wait(self, seconds):
         self.clock += seconds
         self.apply(transitions.time_passed)
 
     def reboot(self):
-        """Forget all that is not stored, as `Repository.load` finds it, and recover."""
-        turns = list(self.turns.values())
+        """Forget all that is not stored, and recover."""
+        self.state, self.shutting_down = self.stored_state(), False
+        self.apply(transitions.recover)
+
+    def stored_state(self):
+        """The state as `Repository.load` finds it."""
+        turns = sorted(self.turns.values(), key=lambda turn: (turn.place, turn.number))
         last = turns[-1] if turns else None
         queue = tuple(turn for turn in turns if turn.info.outcome is None)
         head = queue[0] if queue else None
         calls = [call for call in self.events(e.ToolUpdated) if head and call.turn_id == head.id]
         answered = {answer.permission_id for answer in self.events(e.PermissionResolved)}
+        checked = any(head and each.turn_id == head.id for each in self.events(e.CheckStarted))
         record = self.state.record
         since = (
             record.execution_seq if record.execution_id else head.info.first_seq if head else inf
         )
-        self.shutting_down = False
-        self.state = State(
+        return State(
             record=record,
             last_seq=len(self.journal),
             last_turn=last,
             queue=queue,
             interrupted=tuple(
-                t for t in turns if t.run == last.run and t.info.outcome in ("failed", "stopped")
+                t
+                for t in turns
+                if t.run == last.run
+                and not t.info.followed_by
+                and (t.info.outcome in ("failed", "stopped") or t.id == record.failed_check)
             ),
             requests={
-                asked.permission_id: Pending(request=asked)
+                asked.permission_id: Pending(asked=link.Asked(request=asked))
                 for asked in self.events(e.PermissionRequested)
                 if asked.seq >= since and asked.permission_id not in answered
             },
-            head_is_active=head is not None,
+            active=head and Active(prompt=self.prompts[head.number], command_runs=checked),
             open_calls=still_open({}, map(codec.to_json, calls)),
         )
-        self.apply(transitions.recover)
 
     # What can be seen.
 
     @property
     def next_deadline(self):
-        return self.state.next_deadline(self.config.idle_agent_timeout)
+        return self.state.seconds_until_due(self.config, clock=0, wall=0)
 
     @property
     def info(self):
-        return self.state.describe(waiting=False)
+        return self.state.describe(self.config)
 
     @property
     def ends(self):

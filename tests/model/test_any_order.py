@@ -10,11 +10,11 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from kandev_trio.model import caps, link
 from kandev_trio.model import events as e
-from kandev_trio.model import link
 from kandev_trio.model.errors import InvalidRequest, Unavailable
 from kandev_trio.model.session import transitions
-from kandev_trio.model.session.effects import Abort, Classified, Ended, Send
+from kandev_trio.model.session.effects import Abort, Classified, Ended, KillCommand, Send
 from kandev_trio.model.settings import Policy
 from tests.model import machine as m
 
@@ -40,6 +40,13 @@ class CheckedMachine(m.Machine):
     prompted = False
     """The present agent has a prompt that it has not answered."""
 
+    killed = False
+    """The running command has been told to end."""
+
+    @property
+    def command_runs(self):
+        return bool(self.state.active and self.state.active.command_runs)
+
     def apply(self, transition, *args, **kwargs):
         before, values = self.state, snapshot(self.state)
         try:
@@ -53,36 +60,50 @@ class CheckedMachine(m.Machine):
         commands = [each.command for each in step.effects if isinstance(each, Send)]
         prompts = sum(isinstance(command, link.Prompt) for command in commands)
         aborts = [each for each in step.effects if isinstance(each, Abort)]
-        assert prompts == kinds[e.TurnStarted], "a prompt goes with its turn.started"
+        checks_only = bool(step.state.active and step.state.active.prompt.check_only)
+        assert prompts == kinds[e.TurnStarted] * (not checks_only), "it goes with its turn.started"
+        if kinds[e.TurnStarted]:
+            self._check_may_start(step)
         assert not (prompts and self.prompted), "an agent has one prompt at a time"
         assert step.before.agent or not (commands or aborts), "there is no agent to tell"
-        if step.state.head_is_active and not step.before.head_is_active:
+        if step.state.is_with_agent and step.state.agent and not step.before.active:
             assert not step.state.agent.stop_reason, "a retired agent got a turn"
         if self.shutting_down:
             failures = [
                 f for f in events + step.effects if isinstance(f, e.AgentFailed | Classified)
             ]
             assert not failures
-            assert not kinds[e.TurnQueued]
+            assert {each.cause for each in events if isinstance(each, e.TurnQueued)} <= {"feedback"}
         for event in events:
             self._check_cause(event, step)
         super().commit(step)
         self.prompted = self.prompted or bool(prompts)
         self.abort = self.abort or next(iter(aborts), None)
+        self.killed = self.command_runs and (self.killed or KillCommand() in step.effects)
         if not self.state.agent:
             self.abort, self.prompted = None, False
+
+    def _check_may_start(self, step):
+        assert not caps.is_reached(step.before.record, self.config), "it started at a cap"
+        retry = step.before.queue[0].retry
+        assert not retry or retry.at <= self.clock, "a retry started early"
 
     def _check_cause(self, event, step):
         match event:
             case e.TurnEnded():
-                turn = step.before.open_turn(event.turn_id)
+                turn = step.latest(
+                    self.turns.get(int(event.turn_id[1:])) or step.turns[int(event.turn_id[1:])]
+                )
                 if turn.cancel:
-                    assert (event.outcome, event.reason) == ("cancelled", turn.cancel)
+                    outcome = "stopped" if turn.cancel == "budget" else "cancelled"
+                    assert (event.outcome, event.reason) == (outcome, turn.cancel)
+                    assert bool(event.followed_by) == (turn.cancel == "feedback")
                 else:
                     assert (event.reason == "backend_shutdown") == self.shutting_down
                 assert (event.outcome == "failed") == (event.error is not None)
-                if event.outcome == "failed":
-                    assert not step.state.queue, "a prompt would be sent after a failure"
+                if event.reason == "check_failed" or event.outcome == "failed":
+                    head = step.state.queue[0].id if step.state.queue else event.followed_by
+                    assert head == event.followed_by, "a prompt would be sent after a failure"
             case e.PermissionRequested() if self.shutting_down:
                 assert event.permission_id not in step.state.requests, "nobody can answer it"
             case e.PermissionResolved(by="turn_ended") if step.before.agent is None:
@@ -120,12 +141,14 @@ class AnyOrder(RuleBasedStateMachine):
         timeout=st.sampled_from([None, 4]),
         permissions=st.sampled_from([Policy.ASK, Policy.ALLOW]),
         kinds=st.sampled_from([["call", "ask"], []]),
+        retry_for=st.sampled_from([30, 0]),
+        until=st.sampled_from(["check", None]),
     )
-    def begin(self, turns, timeout, permissions, kinds):
+    def begin(self, turns, timeout, permissions, kinds, retry_for, until):
         """Begin in mid-turn, where there is most to lose."""
-        self.session.change_settings(permissions=permissions)
+        self.session.change_settings(permissions=permissions, retry_for=retry_for)
         for _ in range(turns):
-            self.session.prompt(timeout=timeout)
+            self.session.prompt(timeout=timeout, until=until)
         self.session.start_turn()
         self.frame(kinds)
 
@@ -143,10 +166,16 @@ class AnyOrder(RuleBasedStateMachine):
             session.apply(self.shutdown_steps.pop(0))
         elif state.agent and not self.agent_is_heard():
             session.agent_gone(session.abort.fault if session.abort else m.RUNTIME_DIED)
+        elif session.command_runs and (session.killed or not self.runtime_is_up):
+            session.command_gone(fault=None if session.killed else m.RUNTIME_DIED)
         elif session.shutting_down:
             return False
-        elif state.can_begin_turn and not self.runtime_is_up:
+        elif state.queue and not self.runtime_is_up:
             session.apply(transitions.runtime_lost)
+        elif state.retry_waits and state.waiting_retry.at <= session.clock:
+            session.apply(transitions.let_retry_go)
+        elif state.command_to_start:
+            session.apply(transitions.command_starting)
         elif state.can_begin_turn:
             session.begin_turn()
         elif state.can_send_prompt:
@@ -163,6 +192,11 @@ class AnyOrder(RuleBasedStateMachine):
         self.session.wait(seconds)
         assert self.session.next_deadline > self.session.clock, "the task would spin"
 
+    @precondition(lambda self: self.session.command_runs and self.runtime_is_up)
+    @rule(exit_status=st.sampled_from([1, 0, None]))
+    def check_ends(self, exit_status):
+        self.session.command_gone(link.Ran(exit_status=exit_status, output=""))
+
     # People.
 
     @rule(timeout=st.sampled_from([None, 4]), steps=st.sampled_from([3, 0]))
@@ -171,29 +205,39 @@ class AnyOrder(RuleBasedStateMachine):
             self.session.prompt(timeout=timeout)
         self.advance(steps, can_load=True)
 
-    @precondition(lambda self: self.state.interrupted)
-    @rule(fresh=st.booleans())
-    def resume(self, fresh):
+    @precondition(lambda self: self.state.interrupted or self.state.waiting_retry)
+    @rule(how=st.sampled_from(["same", "fresh", "unasked"]))
+    def resume(self, how):
         with suppress(*REFUSALS):
-            self.session.resume(fresh=fresh)
+            if how == "unasked":
+                self.session.resume_unasked()
+            else:
+                self.session.resume(fresh=how == "fresh")
 
     @rule(back=st.sampled_from([None, 0, 1, 2]))
     def cancel(self, back):
         turn_id = None if back is None else f"t{self.state.last_turn.number - back}"
-        self.session.apply(transitions.cancel, turn_id)
+        self.session.cancel(turn_id)
 
     @precondition(lambda self: self.state.requests)
-    @rule(option=st.sampled_from(["allow_once", "reject_once", None, "not_offered"]))
-    def respond(self, option):
+    @rule(
+        option=st.sampled_from(["allow_once", "reject_once", None, "not_offered"]),
+        message=st.sampled_from([None, "why"]),
+    )
+    def respond(self, option, message):
         with suppress(*REFUSALS):
-            self.session.apply(transitions.respond, list(self.state.requests)[-1], option)
+            self.session.apply(
+                transitions.respond, list(self.state.requests)[-1], option, message=message
+            )
 
-    @rule(change=st.sampled_from([*Policy, "model", "removal"]))
+    @rule(change=st.sampled_from([*Policy, "model", "removal", "cap"]))
     def reconfigure(self, change):
         session = self.session
         with suppress(*REFUSALS):
             if change == "model":
                 session.change_settings(model=f"m{next(self.names)}")
+            elif change == "cap":
+                session.change_settings(max_cost=0 if self.state.record.max_cost else 1)
             elif change == "removal":
                 session.apply(transitions.begin_removal)
                 session.apply(transitions.stop_for_removal)
@@ -240,6 +284,8 @@ class AnyOrder(RuleBasedStateMachine):
         session = self.session
         if what == "death" and self.agent_is_heard():
             session.agent_gone(None if self.state.agent.stop_sent else m.DIED)
+        elif what == "bug" and session.command_runs:
+            session.command_gone(fault=m.BUG)
         elif what == "bug" and self.state.agent:
             session.abort = session.abort or Abort(m.BUG)
         elif what == "bug":
@@ -276,12 +322,31 @@ class AnyOrder(RuleBasedStateMachine):
         queued = ids(session.events(e.TurnQueued))
         assert sorted(ended + ids(self.state.queue, "id")) == sorted(queued)
         assert [effect.turn.id for effect in session.did(Ended)] == ended
-        assert self.state.queue == tuple(t for t in session.turns.values() if t.id not in ended)
+        still_open = [turn for turn in session.turns.values() if turn.id not in ended]
+        assert list(self.state.queue) == sorted(still_open, key=lambda turn: turn.place)
 
     @invariant()
     def prompts_are_sent_in_order_and_at_most_once(self):
         started = ids(self.session.events(e.TurnStarted))
-        assert started == [turn.id for turn in self.session.turns.values() if turn.started]
+        in_order = sorted(self.session.turns.values(), key=lambda turn: turn.place)
+        assert started == [turn.id for turn in in_order if turn.started]
+
+    @invariant()
+    def a_follow_up_and_its_turn_name_each_other(self):
+        ends, queued = self.session.events(e.TurnEnded), self.session.events(e.TurnQueued)
+        follow_ups = [each for each in queued if each.follows and each.cause != "resume"]
+        followed = [(each.turn_id, each.followed_by) for each in ends if each.followed_by]
+        assert followed == [(each.follows, each.turn_id) for each in follow_ups]
+
+    @invariant()
+    def each_check_runs_or_has_ended(self):
+        started, ended = (ids(self.session.events(cls)) for cls in (e.CheckStarted, e.CheckEnded))
+        assert started == ended + ids(self.state.queue[:1], "id") * self.session.command_runs
+
+    @invariant()
+    def a_session_at_rest_is_the_same_after_a_restart(self):
+        if not (self.state.queue or self.state.agent):
+            assert self.session.stored_state().describe(self.session.config) == self.session.info
 
     @invariant()
     def each_request_waits_or_is_resolved_once(self):
@@ -317,6 +382,10 @@ class AnyOrder(RuleBasedStateMachine):
                 continue
             if session.shutting_down and self.state.agent:
                 session.agent_gone()
+            elif session.command_runs:
+                self.check_ends(1)
+            elif self.state.retry_waits:
+                self.time_passes(self.state.waiting_retry.at - session.clock)
             elif session.next_deadline < inf:
                 self.time_passes(max(0, session.next_deadline - session.clock))
             elif (turn := self.state.active_turn) and turn.started and not turn.cancel:

@@ -42,6 +42,7 @@ USED_UP = [
     "Free usage exceeded, subscribe to Go",
 ]
 CASES = [
+    (Fault(phase=Phase.SETUP, message="rate limit"), "setup_failed", "phase.setup"),
     (Fault(phase=Phase.INTERNAL, message="rate limit"), "internal_error", "phase.internal"),
     (Fault(phase=Phase.OUTPUT, message="too much"), "output_limit", "phase.output"),
     (error(code=-32000), "auth_required", "acp.auth_required"),

@@ -10,7 +10,7 @@ from kandev_trio.model.session.effects import Send
 from kandev_trio.model.settings import Policy
 from kandev_trio.model.values import evolve
 from tests.model import machine as m
-from tests.model.test_transitions import END_TURN, answers, at
+from tests.model.test_transitions import END_TURN, IMAGE, answers, at
 
 CLAUDE = "@agentclientprotocol/claude-agent-acp"
 WORDS = e.MessageChunk(text="words")
@@ -122,3 +122,13 @@ def test_the_command_to_take_over_is_known_by_the_agents_own_name():
     assert advice.take_over_command(record) == "cd '/my project' && gemini --resume 'c 1'"
     assert advice.take_over_command(evolve(record, known_as="another")) is None
     assert advice.take_over_command(evolve(record, conversation_id=None)) is None
+
+
+def test_attachments_go_again_if_a_crash_may_have_kept_them_from_the_agent():
+    session = m.Machine()
+    session.prompt(attachments=(IMAGE,))
+    for _ in range(2):
+        session.start_turn(("load", "images"))
+        session.reboot()
+        session.resume()
+    assert [each.attachments for each in session.sent(link.Prompt)] == [(IMAGE,)] * 2

@@ -15,11 +15,13 @@ def open_turns(session):
     return [turn.id for turn in session.state.queue if not turn.cancel]
 
 
-@pytest.mark.parametrize("transition", [t.withdraw, t.cancel])
+@pytest.mark.parametrize(
+    "end", [lambda session, name: session.apply(t.withdraw, name), m.Machine.cancel]
+)
 @pytest.mark.parametrize("stage", ["queued", "starting"])
-def test_naming_the_first_turn_before_it_starts_ends_it_alone(transition, stage):
+def test_naming_the_first_turn_before_it_starts_ends_it_alone(end, stage):
     session = at(stage, turns=3)
-    session.apply(transition, "t1")
+    end(session, "t1")
     assert (session.ends, open_turns(session)) == (["t1 cancelled user"], ["t2", "t3"])
 
 
@@ -94,4 +96,4 @@ def cancel(session):
 def test_what_a_session_needs_from_a_person(happen, attention):
     session = at("started", permission_timeout=5)
     happen(session)
-    assert session.state.describe(waiting=False).attention == attention
+    assert session.info.attention == attention

@@ -4,7 +4,9 @@ import itertools
 
 import pytest
 
-from kandev_trio.model.outcome import Facts, Outcome, StopQueue, after_turn, decide
+from kandev_trio.model.chains import End, StopQueue, after_turn
+from kandev_trio.model.outcome import Facts, Outcome, decide
+from tests.model.test_resuming import turn
 
 
 @pytest.mark.parametrize(
@@ -50,9 +52,9 @@ def test_a_turn_fails_only_when_nothing_else_explains_its_end():
         (Outcome.COMPLETED, "end_turn", None),
         (Outcome.CANCELLED, "timeout", None),
         (Outcome.STOPPED, "backend_shutdown", None),
-        (Outcome.FAILED, "rate_limited", StopQueue(left_unsent_by="earlier_turn_failed")),
-        (Outcome.FAILED, "agentctl_exited", StopQueue(left_unsent_by="agentctl_exited")),
+        (Outcome.FAILED, "rate_limited", StopQueue("earlier_turn_failed")),
+        (Outcome.FAILED, "agentctl_exited", StopQueue("agentctl_exited")),
     ],
 )
 def test_only_a_failure_stops_the_queue(outcome, reason, follows):
-    assert after_turn(outcome, reason) == follows
+    assert after_turn(End(turn=turn(), outcome=outcome, reason=reason)) == follows

@@ -5,6 +5,9 @@ from pathlib import PurePath
 import pytest
 
 from kandev_trio.model import policy
+from kandev_trio.model.config import Config
+from kandev_trio.model.link import Asked
+from kandev_trio.model.rules.matching import Place
 from kandev_trio.model.settings import Policy
 from kandev_trio.model.values import evolve
 from tests.model.machine import EVERY_OPTION, HOME, RECORD, request
@@ -29,7 +32,9 @@ INSIDE = ("/project/a.py",)
 )
 def test_a_policy_picks_by_kind_and_never_for_always(permissions, kinds, reads, choice):
     session = evolve(RECORD, permissions=permissions)
-    answer = policy.judge(request(kinds=kinds), reads, session, HOME)
+    answer = policy.judge(
+        Asked(request=request(kinds=kinds), reads_only=reads), session, Config(), HOME
+    )
     assert (answer.option_id if answer else "a person") == choice
 
 
@@ -48,7 +53,7 @@ def test_a_policy_picks_by_kind_and_never_for_always(permissions, kinds, reads, 
     ],
 )
 def test_reads_stay_in_the_folder_and_out_of_the_home(cwd, paths, confined):
-    assert policy.reads_are_confined(tuple(map(str, paths)), PurePath(cwd), HOME) is confined
+    assert policy.reads_are_confined(tuple(map(str, paths)), Place(PurePath(cwd), HOME)) is confined
 
 
 @pytest.mark.parametrize(

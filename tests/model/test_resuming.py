@@ -24,7 +24,7 @@ def turn(**fields):
 )
 def test_a_prompt_that_was_sent_is_only_quoted_and_only_once(started_at, prompt, resumed):
     interrupted = turn(started_at=started_at)
-    assert resuming.prompt_to_resume(interrupted, prompt, 2) == evolve(resumed, crashes=2)
+    assert resuming.unasked(interrupted, prompt, 2).prompt == evolve(resumed, crashes=2)
 
 
 @pytest.mark.parametrize(

@@ -108,7 +108,7 @@ def test_an_answer_ends_the_turn(answer, ends, stops):
         ("started", None, ["t1 failed agent_exited", UNSENT], 1),
         ("started", m.BUG, ["t1 failed internal_error", UNSENT], 1),
         ("started", m.RUNTIME_DIED, ["t1 failed agentctl_exited", "t2 stopped agentctl_exited"], 1),
-        ("starting", m.RUNTIME_DIED, ["t1 stopped agentctl_exited"], 0),
+        ("starting", m.RUNTIME_DIED, [f"t{n} stopped agentctl_exited" for n in (1, 2)], 0),
         ("answered", m.DIED, ["t1 completed end_turn"], 1),
         ("answered", m.BUG, ["t1 completed end_turn", "t2 failed internal_error"], 1),
     ],
@@ -140,8 +140,8 @@ def test_a_shutdown_does_not_hide_a_death_that_was_observed_before_it():
 )
 def test_a_cancel_ends_unsent_turns_and_tells_the_agent_once(stage, named, ended_at_once, cancels):
     session = at(stage, turns=3)
-    session.apply(t.cancel, named)
-    session.apply(t.cancel, named)
+    session.cancel(named)
+    session.cancel(named)
     assert session.ends == [f"{turn} cancelled user" for turn in ended_at_once.split()]
     assert len(session.sent(link.Cancel)) == cancels
 

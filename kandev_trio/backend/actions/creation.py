@@ -21,7 +21,6 @@ from kandev_trio.model import limits
 from kandev_trio.model.errors import InvalidRequest
 from kandev_trio.model.events import now
 from kandev_trio.model.info import SessionInfo
-from kandev_trio.model.mcp import parse_mcp_servers
 from kandev_trio.model.records import SessionRecord
 from kandev_trio.model.requests import CreateSession
 from kandev_trio.model.session import folder, transitions
@@ -118,13 +117,9 @@ class Creation:
             agent=agent,
             command=request.command,
             cwd=cwd,
-            permissions=request.permissions,
-            model=request.model,
-            mode=request.mode,
-            agent_options=request.agent_options or {},
-            mcp_servers=parse_mcp_servers(request.mcp_servers or {}, "mcp_servers"),
             created_at=created_at,
             updated_at=created_at,
+            **request.settings(),
         )
 
     def _new_name(self, wanted: str | None, agent: str) -> str:

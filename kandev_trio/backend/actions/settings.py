@@ -5,7 +5,6 @@ from kandev_trio.backend.sessions.registry import Sessions
 from kandev_trio.backend.storage.store import Store
 from kandev_trio.model import requests as r
 from kandev_trio.model.info import SessionInfo
-from kandev_trio.model.mcp import parse_mcp_servers
 from kandev_trio.model.session import transitions
 
 
@@ -24,15 +23,8 @@ def list_sessions(sessions: Sessions, request: r.ListSessions) -> r.Sessions:
 async def update_session(
     sessions: Sessions, environments: Environments, store: Store, request: r.UpdateSession
 ) -> SessionInfo:
-    session, servers = sessions.find(request.session_id), request.mcp_servers
-    session.apply(
-        transitions.change_settings,
-        permissions=request.permissions,
-        model=request.model,
-        mode=request.mode,
-        agent_options=request.agent_options,
-        mcp_servers=None if servers is None else parse_mcp_servers(servers, "mcp_servers"),
-    )
+    session = sessions.find(request.session_id)
+    session.apply(transitions.change_settings, request.settings())
     environments.keep(session, request.env)
     await store.committed()
     return session.info

@@ -2,12 +2,14 @@
 
 from kandev_trio.backend.environments import Environments
 from kandev_trio.backend.runtime.availability import Availability
-from kandev_trio.backend.sessions.recovery import prompts_to_resume
+from kandev_trio.backend.sessions.recovery import turns_to_resume
 from kandev_trio.backend.sessions.registry import Sessions
+from kandev_trio.backend.sessions.session import Session
 from kandev_trio.backend.storage.store import Store
 from kandev_trio.model import requests as r
 from kandev_trio.model.errors import InvalidRequest
-from kandev_trio.model.info import SessionInfo
+from kandev_trio.model.info import SessionInfo, TurnInfo
+from kandev_trio.model.prompts import DEFAULT_ATTEMPTS
 from kandev_trio.model.records import PromptRecord
 from kandev_trio.model.session import transitions
 
@@ -35,7 +37,11 @@ class TurnActions:
         if turn is None:
             self._check_turns_can_run()
             prompt = PromptRecord(
-                text=request.prompt, attachments=request.attachments, timeout=request.timeout
+                text=request.prompt,
+                attachments=request.attachments,
+                timeout=request.timeout,
+                until=request.until,
+                max_attempts=request.max_attempts or DEFAULT_ATTEMPTS,
             )
             turn = session.apply(transitions.prompt, prompt, request.request_id or None)
             self._environments.keep(session, request.env)
@@ -47,7 +53,7 @@ class TurnActions:
     async def resume(self, request: r.ResumeSession) -> r.Resumed:
         session = self._sessions.find(request.session_id)
         self._check_turns_can_run()
-        turns = session.apply(transitions.resume, prompts_to_resume(session), fresh=request.fresh)
+        turns = session.apply(transitions.resume, turns_to_resume(session), fresh=request.fresh)
         self._environments.keep(session, request.env)
         await self._store.committed()
         return r.Resumed(turns=tuple(turn.info for turn in turns), session=session.info)
@@ -58,14 +64,21 @@ class TurnActions:
 
     async def cancel(self, request: r.CancelTurns) -> r.Done:
         session = self._sessions.find(request.session_id)
-        if not self._store.is_closed:  # Otherwise nothing runs, and nothing can be recorded.
-            await session.change(transitions.cancel, request.turn_id)
+        named = session.repository.find_turn(request.turn_id) if request.turn_id else None
+        # Once the store is closed nothing runs, and nothing can be recorded.
+        if (named or request.turn_id is None) and not self._store.is_closed:
+            await session.change(transitions.cancel, named.place if named else None)
         return r.Done()
 
     async def respond(self, request: r.Respond) -> r.Done:
         session = self._sessions.find(request.session_id)
         await session.change(
-            transitions.respond, request.permission_id, request.option_id, request.by
+            transitions.respond,
+            request.permission_id,
+            request.option_id,
+            request.by,
+            request.message,
+            request.rule,
         )
         return r.Done()
 
@@ -77,22 +90,26 @@ class TurnActions:
 
     async def wait_for_turn(self, request: r.WaitForTurn) -> r.Ended:
         session = self._sessions.find(request.session_id)
-        journal = session.repository.journal
+        turn, text = await self._wait_for_one(session, request.turn_id, text=request.text)
+        while request.chain and turn.followed_by:
+            turn, text = await self._wait_for_one(session, turn.followed_by, text=request.text)
+        return r.Ended(turn=turn, session=session.info, text=text)
+
+    async def _wait_for_one(
+        self, session: Session, turn_id: str, *, text: bool
+    ) -> tuple[TurnInfo, str]:
         self._store.check()
-        turn = session.repository.find_turn(request.turn_id)
+        turn, journal = session.repository.find_turn(turn_id), session.repository.journal
         if turn is None:
-            raise InvalidRequest(f"the session has no turn {request.turn_id!r}")
+            raise InvalidRequest(f"the session has no turn {turn_id!r}")
         # What it says from now on is collected in memory: the session may be removed, or the store
         # closed, as soon as the turn has ended. What it has said is read meanwhile.
-        ending = session.ending(turn.id, text=request.text)
-        text = ""
-        if request.text:
-            collected_after = ending and ending.text_after
-            text = await journal.text_of(turn, collected_after or journal.last_seq)
+        ending = session.ending(turn.id, text=text)
+        collected_after = (ending and ending.text_after) or journal.last_seq
+        said = await journal.text_of(turn, collected_after) if text else ""
         if ending is None:
-            return r.Ended(turn=turn.info, session=session.info, text=text)
-        ended = await ending.wait()
-        return r.Ended(turn=ended, session=session.info, text=text + ending.text * request.text)
+            return turn.info, said
+        return await ending.wait(), said + ending.text * text
 
     def _check_turns_can_run(self) -> None:
         self._availability.check()

@@ -1,4 +1,4 @@
-"""One agent process, as the backend sees it: one link to a runtime."""
+"""One agent process or command, as the backend sees it: one link to a runtime."""
 
 import logging
 import os
@@ -70,14 +70,18 @@ class Execution:
         self._listening.cancel()
 
     async def stop_for_shutdown(self) -> None:
-        """Step 3 of shutdown. Whatever is left after it goes with agentctl."""
+        """Step 3 of shutdown."""
         # The remainder is for SIGKILL, the sweep and the report.
         self.send(link.Stop(patience=0.8 * self._shutdown.seconds_until(AGENTS)))
         try:
             with self._shutdown.until(AGENTS):
                 await self.gone.wait()
         finally:
-            self._life.cancel()
+            self.abandon()
+
+    def abandon(self) -> None:
+        """In a shutdown: wait for it no longer. What is left of it goes with agentctl."""
+        self._life.cancel()
 
     @enable_ki_protection
     async def run(self, listener: Listener) -> None:
@@ -159,11 +163,11 @@ class Executions:
         session: SessionRecord | None = None,
     ) -> Execution:
         """An execution that starts the agent once it is run. Without `env`, it gets our own."""
-        execution = Execution(f"x_{secrets.token_hex(6)}", self.runtime, self._shutdown, self._lane)
+        execution = self._new()
         start = link.Start(
             command=agent.command,
             cwd=cwd,
-            env=agent.environment(sendable_environment(os.environ) if env is None else env),
+            env=_environment(agent, env),
             tag=self.runtime.tag_of(execution.id),
             timeout=self._start_timeout,
             auth_method=agent.auth_method,
@@ -180,3 +184,19 @@ class Executions:
             )
         execution.send(start)
         return execution
+
+    def prepare_command(
+        self, command: str, seconds: float, agent: Agent, cwd: str, env: Mapping[str, str] | None
+    ) -> Execution:
+        """An execution that runs a shell command as the agent would, for at most so long."""
+        execution = self._new()
+        tag, env = self.runtime.tag_of(execution.id), _environment(agent, env)
+        execution.send(link.Run(command=command, cwd=cwd, env=env, tag=tag, timeout=seconds))
+        return execution
+
+    def _new(self) -> Execution:
+        return Execution(f"x_{secrets.token_hex(6)}", self.runtime, self._shutdown, self._lane)
+
+
+def _environment(agent: Agent, env: Mapping[str, str] | None) -> dict[str, str]:
+    return agent.environment(sendable_environment(os.environ) if env is None else env)

@@ -7,8 +7,8 @@ from kandev_trio.backend.sessions.session import Session
 from kandev_trio.backend.storage import catalog
 from kandev_trio.backend.storage.store import Store
 from kandev_trio.model import resuming
+from kandev_trio.model.chains import NextTurn
 from kandev_trio.model.errors import Unavailable
-from kandev_trio.model.records import PromptRecord
 from kandev_trio.model.session import folder, transitions
 from kandev_trio.support.home import Home
 from kandev_trio.workspace import relocation
@@ -22,12 +22,10 @@ def close_what_was_left_open(sessions: Sessions, store: Store) -> None:
         sessions.load(entry).apply(transitions.recover)
 
 
-def prompts_to_resume(session: Session, crashes: int = 0) -> list[PromptRecord]:
-    """The prompts that take up its interrupted turns. The first has been through `crashes`."""
-    return [
-        resuming.prompt_to_resume(turn, session.repository.prompt_of(turn), 0 if place else crashes)
-        for place, turn in enumerate(session.state.interrupted)
-    ]
+def turns_to_resume(session: Session) -> list[NextTurn]:
+    """For a person's `resume`: the turns that take up the interrupted ones."""
+    prompt_of = session.repository.prompt_of
+    return [resuming.by_a_person(turn, prompt_of(turn)) for turn in session.state.interrupted]
 
 
 def follow_the_home(sessions: Sessions, store: Store, home: Home) -> None:
@@ -52,12 +50,17 @@ def resume_what_we_interrupted(sessions: Sessions, store: Store) -> None:
 
 
 def _resume_unasked(session: Session) -> None:
-    record, first = session.state.record, session.state.interrupted[0]
-    if not resuming.resumes_unasked(record, first):
+    record, prompt_of = session.state.record, session.repository.prompt_of
+    if not (
+        session.state.interrupted and resuming.resumes_unasked(record, session.state.interrupted[0])
+    ):
         return
-    crashes = resuming.crashes_so_far(first, session.repository.prompt_of(first))
+    first, *rest = session.state.interrupted
+    crashes = resuming.crashes_so_far(first, prompt := prompt_of(first))
     if crashes > resuming.MOST_RESUMES_AFTER_CRASHES:
         message = "not resuming %r by itself: its turn has been through %d crashes"
         log.warning(message, record.name, crashes, extra=session.log_fields(first.id))
-    else:
-        session.apply(transitions.resume, prompts_to_resume(session, crashes), fresh=False)
+        return
+    turns = [resuming.unasked(first, prompt, crashes)]
+    turns += [resuming.unasked(turn, prompt_of(turn)) for turn in rest]
+    session.apply(transitions.resume, turns, fresh=False)

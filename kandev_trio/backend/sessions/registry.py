@@ -2,7 +2,9 @@
 
 import itertools
 import os
+import random
 import secrets
+import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -11,6 +13,7 @@ import trio
 
 from kandev_trio.backend.jobs import Jobs
 from kandev_trio.backend.notifier import Notifier
+from kandev_trio.backend.sessions.pacer import Pacer
 from kandev_trio.backend.sessions.runner import Runner
 from kandev_trio.backend.sessions.session import Session
 from kandev_trio.backend.sessions.slots import Slots
@@ -20,7 +23,7 @@ from kandev_trio.backend.storage.repository import Repository
 from kandev_trio.backend.storage.store import Store
 from kandev_trio.model.config import Config
 from kandev_trio.model.errors import InvalidRequest, NoSuchSession, Unavailable
-from kandev_trio.model.events import Event, now
+from kandev_trio.model.events import Event, timestamp
 from kandev_trio.model.records import SessionRecord
 from kandev_trio.model.session.state import State
 from kandev_trio.model.session.step import Context
@@ -36,19 +39,20 @@ class Sessions:
         shutdown: Shutdown,
         jobs: Jobs,
         notifier: Notifier,
-        make_runner: Callable[[Session], Runner],
+        make_runner: Callable[[Session, Pacer], Runner],
     ) -> None:
         self.loaded: dict[str, Session] = {}
         self.watchers: set[Callable[[str], None]] = set()
         """Each is told the id of every session whose state changes, or that is removed."""
         self._store = store
-        self._config = config
+        self.config = config
         self._shutdown = shutdown
         self._jobs = jobs
         self._notifier = notifier
         self._make_runner = make_runner
         self._home = store.path.parent
         self._slots = Slots(config.max_running_turns)
+        self._pacer = Pacer()
         self.last_ran = trio.current_time()
         """When a session last came to the end of its queue."""
         self._running: dict[str, str] = {}
@@ -153,11 +157,14 @@ class Sessions:
     # The sessions' `Owner`.
 
     def context(self) -> Context:
+        wall = time.time()
         return Context(
-            at=now(),
+            at=timestamp(wall),
+            wall=wall,
+            random=random.random,
             clock=self._store.clock(),
             shutting_down=self._shutdown.begun,
-            config=self._config,
+            config=self.config,
             home=self._home,
             name_turn=self._name_turn,
         )
@@ -170,8 +177,11 @@ class Sessions:
 
     def _schedule(self, session: Session) -> None:
         queue = session.state.queue
-        head = queue[0].number if queue else None
-        self._slots.claim(session.id, head, partial(self._on_slot, session))
+        head = queue[0] if session.state.wants_slot else None
+        rank = (head.place, head.number) if head else None
+        self._slots.claim(session.id, rank, partial(self._on_slot, session))
+        is_unstarted_retry = queue and queue[0].retry and not queue[0].started
+        self._pacer.update(session.id, queue[0].number if is_unstarted_retry else None)
         if queue:
             self._running[session.id] = session.state.record.name
         elif self._running.pop(session.id, None):
@@ -180,7 +190,7 @@ class Sessions:
         if queue and session.id not in self._with_task:
             self._with_task.add(session.id)
             on_idle = partial(self._with_task.discard, session.id)
-            self._jobs.start_vital(partial(self._make_runner(session).run, on_idle))
+            self._jobs.start_vital(partial(self._make_runner(session, self._pacer).run, on_idle))
 
     def announce(self, session: Session) -> None:
         for watcher in self.watchers:

@@ -1,17 +1,22 @@
 """A session's task: it runs the turns in order, owns the execution, and observes the shutdown."""
 
 import logging
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+import time
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
+from math import inf
 
 import trio
 
-from kandev_trio.backend.runtime.execution import Executions
+from kandev_trio.backend.runtime.execution import Executions, Listener
+from kandev_trio.backend.sessions.listeners import AgentListener, CommandListener
+from kandev_trio.backend.sessions.pacer import Pacer
 from kandev_trio.backend.sessions.session import Session
-from kandev_trio.backend.shutdown import AT_ONCE, TURNS, Shutdown
+from kandev_trio.backend.shutdown import TURNS, Shutdown
 from kandev_trio.backend.storage.store import Store
 from kandev_trio.model import link
 from kandev_trio.model.agents import Agent
+from kandev_trio.model.config import Config
 from kandev_trio.model.errors import InvalidRequest
 from kandev_trio.model.link import Fault, Phase
 from kandev_trio.model.records import SessionRecord
@@ -19,6 +24,8 @@ from kandev_trio.model.session import transitions
 from kandev_trio.support.tasks import background
 
 log = logging.getLogger(__name__)
+
+_LOOK_SECONDS = 1.0
 
 Launch = Callable[[SessionRecord], tuple[Agent, Mapping[str, str] | None]]
 """A session's agent, and its client's environment. Raises InvalidRequest for an unknown agent."""
@@ -41,7 +48,8 @@ class Runner:
         prepare_worktree: Callable[[Session], Awaitable[None]],
         store: Store,
         shutdown: Shutdown,
-        idle_agent_timeout: float,
+        config: Config,
+        pacer: Pacer,
     ) -> None:
         self._session = session
         self._executions = executions
@@ -50,14 +58,15 @@ class Runner:
         self._prepared_for: str | None = None
         self._store = store
         self._shutdown = shutdown
-        self._idle_agent_timeout = idle_agent_timeout
+        self._config = config
+        self._pacer = pacer
 
     async def run(self, on_idle: Callable[[], None]) -> None:
         """Run while the session has a turn or an agent. `on_idle` is called as that ends."""
         session = self._session
         async with trio.open_nursery() as self._nursery:
             try:
-                while session.state.queue or session.execution:
+                while not session.is_at_rest:
                     try:
                         await self._next()
                     except Exception as bug:
@@ -72,13 +81,16 @@ class Runner:
     async def _next(self) -> None:
         session = self._session
         await self._admitted()
-        if not (session.state.queue or session.execution):
+        state = session.state
+        if session.is_at_rest:
             return
-        if not session.state.can_begin_turn:
-            await self._wait()
-        elif not self._executions.runtime.is_available:
+        if state.queue and not self._executions.runtime.is_available:
             session.apply(transitions.runtime_lost)
-        elif session.waiting:
+        elif self._seconds_until_due() <= 0:
+            session.apply(transitions.time_passed)
+        elif state.retry_waits:
+            await self._wait_for_retry()
+        elif session.waiting or session.command or not state.can_begin_turn:
             await self._wait()
         elif session.state.record.worktree and self._prepared_for != session.state.queue[0].id:
             await self._prepare_for(session.state.queue[0].id)
@@ -103,16 +115,32 @@ class Runner:
                     message = f"the session's worktree cannot be checked out: {error}"
                     session.apply(transitions.fail_turn, Fault(phase=Phase.START, message=message))
 
+    async def _wait_for_retry(self) -> None:
+        session = self._session
+        record, turn = session.state.record, session.state.queue[0]
+        assert turn.retry is not None
+        seconds = turn.retry.at - time.time()
+        if seconds <= 0:
+            seconds = self._pacer.seconds_to_wait(session.id, turn.number, record.agent_identity)
+        if seconds <= 0:
+            session.apply(transitions.let_retry_go)
+        else:  # Look often: Trio's clock stands still while a laptop sleeps.
+            await self._wait(at_most=min(seconds, _LOOK_SECONDS))
+
     async def _run_turn(self) -> None:
         """Return when the turn at the head of the queue has ended."""
         session = self._session
         try:
-            self._begin_turn()
-            while turn := session.state.active_turn:
-                if session.execution is None:
-                    self._begin_turn()
+            prompt = session.repository.prompt_of(session.state.queue[0])
+            session.apply(transitions.begin_turn, prompt)
+            await self._admitted()
+            while session.state.active:
+                if session.state.needs_agent or session.state.command_to_start:
+                    self._launch_process()
                 elif session.state.can_send_prompt:
-                    session.apply(transitions.send_prompt, session.repository.prompt_of(turn))
+                    session.apply(transitions.send_prompt)
+                elif self._seconds_until_due() <= 0:
+                    session.apply(transitions.time_passed)
                 else:
                     await self._wait()
                 await self._admitted()
@@ -120,21 +148,27 @@ class Runner:
             await self._stop_turn_for_shutdown()
             raise
 
-    def _begin_turn(self) -> None:
+    def _launch_process(self) -> None:
+        """Start the agent, or the command that the turn is at, in the agent's environment."""
         session, record = self._session, self._session.state.record
-        if session.execution:
-            session.apply(transitions.begin_turn)
-            return
         try:
             agent, env = self._launch(record)
         except InvalidRequest as unknown:
             session.apply(transitions.fail_turn, Fault(phase=Phase.SPAWN, message=str(unknown)))
             return
-        execution = self._executions.prepare(agent, record.cwd, env, record)
-        whose = "daemon" if env is None else "client"
-        session.apply(transitions.agent_starting, execution.id, agent, whose)
-        session.execution = execution
-        self._shutdown.start_soon(self._nursery, partial(execution.run, self))
+        listener: Listener
+        if command := session.state.command_to_start:
+            seconds = self._config.check_timeout
+            execution = self._executions.prepare_command(command, seconds, agent, record.cwd, env)
+            session.apply(transitions.command_starting)
+            session.command, listener = execution, CommandListener(session)
+        else:
+            execution = self._executions.prepare(agent, record.cwd, env, record)
+            whose = "daemon" if env is None else "client"
+            session.apply(transitions.agent_starting, execution.id, agent, whose)
+            session.execution = execution
+            listener = AgentListener(session, self._store, self._shutdown)
+        self._shutdown.start_soon(self._nursery, partial(execution.run, listener))
 
     async def _admitted(self) -> None:
         """Return when work may go on: all so far is stored, and no shutdown has begun."""
@@ -142,15 +176,14 @@ class Runner:
         if self._shutdown.begun:
             await trio.sleep_forever()  # The flag is set, so the scope's cancel is on its way.
 
-    async def _wait(self) -> None:
-        """Wait for a change or a deadline, or act on a deadline that is due."""
-        session = self._session
-        seconds = session.state.next_deadline(self._idle_agent_timeout) - self._store.clock()
-        if seconds <= 0:
-            session.apply(transitions.time_passed)
-        else:
-            with trio.move_on_after(seconds):
-                await session.changes.wait()
+    def _seconds_until_due(self) -> float:
+        clock, wall = self._store.clock(), time.time()
+        return self._session.state.seconds_until_due(self._config, clock=clock, wall=wall)
+
+    async def _wait(self, at_most: float = inf) -> None:
+        """Wait for a change, or for the next deadline."""
+        with trio.move_on_after(max(0, min(at_most, self._seconds_until_due()))):
+            await self._session.changes.wait()
 
     async def _stop_turn_for_shutdown(self) -> None:
         """Step 2 of shutdown. The execution is shielded, so the last output is still stored."""
@@ -169,37 +202,17 @@ class Runner:
         try:
             session.apply(transitions.stop_for_shutdown)
         finally:
+            if session.command:
+                session.command.abandon()
             if session.execution:
                 await session.execution.stop_for_shutdown()
 
     async def _contain(self, bug: Exception) -> None:
         session, fault = self._session, link.internal_fault(bug)
         log.error("internal error in a session", exc_info=bug, extra=session.log_fields())
-        if execution := session.execution:
+        if execution := session.command or session.execution:
             execution.abort(fault)
             await execution.gone.wait()
-        else:
+        if not execution or session.state.command_to_start:
             session.apply(transitions.fail_turn, fault)
             await trio.lowlevel.checkpoint()
-
-    # The execution's `Listener`.
-
-    async def ready_for_frame(self) -> None:
-        if self._store.has_backlog:
-            # Not in a shutdown: the last output must join the backlog before its turn's end does.
-            with self._shutdown.until(AT_ONCE):
-                await self._store.caught_up()
-
-    def on_frame(self, items: Sequence[link.Message | link.Encoded], size: int) -> None:
-        self._session.apply(transitions.agent_reported, items, size)
-
-    def on_gone(self, fault: Fault | None, shutting_down: bool) -> None:
-        session = self._session
-        try:
-            session.apply(transitions.agent_gone, fault, shutting_down=shutting_down)
-        except Exception as bug:
-            log.exception("internal error at an agent's end", extra=session.log_fields())
-            fault = link.internal_fault(bug)
-            session.apply(transitions.agent_gone, fault, shutting_down=shutting_down)
-        finally:
-            session.execution = None

@@ -11,6 +11,7 @@ from kandev_trio.backend.runtime.execution import Execution
 from kandev_trio.backend.storage.repository import Repository
 from kandev_trio.backend.storage.store import Store
 from kandev_trio.model import link
+from kandev_trio.model.config import Config
 from kandev_trio.model.errors import KandevError
 from kandev_trio.model.events import Event, Failure, MessageChunk
 from kandev_trio.model.info import SessionInfo
@@ -30,6 +31,8 @@ _CHUNK = MessageChunk.type.encode()
 
 class Owner(Protocol):
     """What a session needs of whoever holds all the sessions."""
+
+    config: Config
 
     def context(self) -> Context:
         """The world outside the session, as it is now."""
@@ -57,6 +60,8 @@ class Session:
         self.committed = state
         self.repository = repository
         self.execution: Execution | None = None
+        self.command: Execution | None = None
+        """Its check or set-up command, while that runs."""
         self.waiting = False
         """Its next turn waits for a slot."""
         self.changes = Changes()
@@ -67,7 +72,12 @@ class Session:
 
     @property
     def info(self) -> SessionInfo:
-        return self.committed.describe(waiting=self.waiting)
+        return self.committed.describe(self._owner.config, waiting=self.waiting)
+
+    @property
+    def is_at_rest(self) -> bool:
+        """Whether it has no turn and no process, so that it needs no task."""
+        return not (self.state.queue or self.execution or self.command)
 
     def apply(
         self, transition: Callable[Concatenate[Step, P], R], *args: P.args, **kwargs: P.kwargs
@@ -155,6 +165,8 @@ class Session:
             case effects.Abort(fault):
                 assert execution is not None
                 execution.abort(fault)
+            case effects.KillCommand() if self.command:
+                self.command.abort(None)
             case effects.Notify(event) if committed:
                 self._owner.notify(self, event)
             case effects.Started(pid, turn_id):

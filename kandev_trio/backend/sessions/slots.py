@@ -2,29 +2,32 @@
 
 from collections.abc import Callable
 
+Rank = tuple[int, int]
+"""A turn's place, which a follow-up takes from its prompt, and its own number."""
+
 
 class Slots:
     """At most `limit` sessions hold one at a time."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._running: dict[str, int] = {}
-        self._waiting: dict[str, tuple[int, Callable[[], None]]] = {}
+        self._running: dict[str, Rank] = {}
+        self._waiting: dict[str, tuple[Rank, Callable[[], None]]] = {}
 
     def is_waiting(self, session_id: str) -> bool:
         return session_id in self._waiting
 
-    def claim(self, session_id: str, turn_number: int | None, wake: Callable[[], None]) -> None:
+    def claim(self, session_id: str, turn: Rank | None, wake: Callable[[], None]) -> None:
         """Say which turn heads the session's queue, if any.
 
         Giving a slot back and asking for the next are one step, so no later prompt slips between.
         """
-        if turn_number is not None and self._running.get(session_id) == turn_number:
+        if turn is not None and self._running.get(session_id) == turn:
             return
         self._running.pop(session_id, None)
         self._waiting.pop(session_id, None)
-        if turn_number is not None:
-            self._waiting[session_id] = (turn_number, wake)
+        if turn is not None:
+            self._waiting[session_id] = (turn, wake)
         while self._waiting and len(self._running) < self._limit:
             oldest = min(self._waiting, key=lambda each: self._waiting[each][0])
             self._running[oldest], wake_oldest = self._waiting.pop(oldest)

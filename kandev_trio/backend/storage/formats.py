@@ -48,6 +48,7 @@ _TO_FORMAT_2 = """
 -- Sessions that are gone, but whose rows are still being deleted. Their keys are not reused.
 CREATE TABLE removed_sessions (key INTEGER PRIMARY KEY);
 ALTER TABLE turns ADD COLUMN request_id TEXT;
+ALTER TABLE turns ADD COLUMN chain INTEGER;  -- for a follow-up, its chain's first turn
 CREATE UNIQUE INDEX turns_by_request ON turns (session, request_id) WHERE request_id IS NOT NULL;
 """
 

@@ -1,14 +1,22 @@
 """One session's rows: it turns them into a `State`, and a `Step` into writes."""
 
+from collections.abc import Iterable
+
 import attrs
 
 from kandev_trio.backend.storage.journal import Journal
 from kandev_trio.backend.storage.store import Store, Transaction
-from kandev_trio.model import codec
-from kandev_trio.model.events import PermissionRequested, PermissionResolved, ToolUpdated
+from kandev_trio.model import codec, link
+from kandev_trio.model.events import (
+    CheckStarted,
+    PermissionRequested,
+    PermissionResolved,
+    ToolUpdated,
+)
 from kandev_trio.model.records import PromptRecord, SessionRecord, TurnRecord
-from kandev_trio.model.session.state import Pending, State, still_open
+from kandev_trio.model.session.state import Active, Pending, State, still_open
 from kandev_trio.model.session.step import Step
+from kandev_trio.model.values import evolve
 
 
 class Repository:
@@ -21,14 +29,13 @@ class Repository:
 
     def load(self, record: SessionRecord) -> State:
         """The session as it is stored. Anything that is open was left so by a boot that died."""
-        last_turn = next(iter(self.latest_turns(1)), None)
-        interrupted = "AND run = ? AND outcome IN ('failed', 'stopped') ORDER BY +number"
+        last_turn = self._last_turn()
         state = State(
             record=record,
             last_seq=self.journal.last_seq,
             last_turn=last_turn,
-            queue=self._turns("AND outcome IS NULL ORDER BY +number"),
-            interrupted=self._turns(interrupted, last_turn.run if last_turn else 0),
+            queue=_in_place_order(self._turns("AND outcome IS NULL")),
+            interrupted=self._interrupted(last_turn.run, record.failed_check) if last_turn else (),
         )
         head = state.queue[0] if state.queue else None
         if record.execution_id:
@@ -39,7 +46,8 @@ class Repository:
             return state
         updates = self.journal.find(ToolUpdated, head.info.first_seq)
         calls = still_open({}, (update for update in updates if update["turn_id"] == head.id))
-        return attrs.evolve(state, head_is_active=True, open_calls=calls)
+        active = Active(prompt=self.prompt_of(head), command_runs=self._has_open_check(head))
+        return attrs.evolve(state, active=active, open_calls=calls)
 
     def insert(self, transaction: Transaction, record: SessionRecord) -> None:
         row = (self._key, record.id, record.name, codec.encode(record))
@@ -53,8 +61,19 @@ class Repository:
         for number, turn in step.turns.items():
             outcome, encoded = turn.info.outcome, codec.encode(turn)
             if prompt := step.prompts.get(number):
-                row = (number, turn.id, self._key, turn.run, outcome, encoded, turn.request_id)
-                transaction.write("INSERT INTO turns VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+                row = (
+                    number,
+                    turn.id,
+                    self._key,
+                    turn.run,
+                    outcome,
+                    encoded,
+                    turn.request_id,
+                    turn.chain,
+                )
+                transaction.write("INSERT INTO turns VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
+                if prompt.attachments_from:
+                    prompt = evolve(prompt, attachments=())
                 sql = "INSERT INTO prompts VALUES (?, ?)"
                 transaction.write(sql, (number, codec.encode(prompt)))
             else:
@@ -69,8 +88,11 @@ class Repository:
         transaction.write("DELETE FROM sessions WHERE key = ?", (self._key,))
 
     def prompt_of(self, turn: TurnRecord) -> PromptRecord:
-        ((record,),) = self._store.query("SELECT record FROM prompts WHERE turn = ?", turn.number)
-        return codec.decode(record, PromptRecord)
+        """The turn's whole prompt, with its attachments."""
+        prompt = self._prompt(turn.number)
+        if prompt.attachments_from is None:
+            return prompt
+        return evolve(prompt, attachments=self._prompt(prompt.attachments_from).attachments)
 
     def find_turn(self, turn_id: str) -> TurnRecord | None:
         return next(iter(self._turns("AND id = ?", turn_id)), None)
@@ -86,8 +108,27 @@ class Repository:
         ((count,),) = self._store.query("SELECT count(*) FROM turns WHERE session = ?", self._key)
         return int(count)
 
+    def _prompt(self, number: int) -> PromptRecord:
+        ((record,),) = self._store.query("SELECT record FROM prompts WHERE turn = ?", number)
+        return codec.decode(record, PromptRecord)
+
+    def _last_turn(self) -> TurnRecord | None:
+        """The last turn of the last chain, which need not be the one that was queued last."""
+        first = next(iter(self._turns("AND chain IS NULL ORDER BY number DESC LIMIT 1")), None)
+        if first is None or not first.info.followed_by:
+            return first
+        return self._turns("AND chain = ? ORDER BY number DESC LIMIT 1", first.number)[0]
+
+    def _interrupted(self, run: int, failed_check: str | None) -> tuple[TurnRecord, ...]:
+        turns = self._turns("AND run = ? AND outcome IN ('failed', 'stopped')", run)
+        turns += self._turns("AND id = ?", failed_check) if failed_check else ()
+        return _in_place_order(turn for turn in turns if not turn.info.followed_by)
+
+    def _has_open_check(self, turn: TurnRecord) -> bool:
+        started = self.journal.find(CheckStarted, turn.info.first_seq) if turn.checking else ()
+        return any(event["turn_id"] == turn.id for event in started)
+
     def _turns(self, clause: str, *params: object) -> tuple[TurnRecord, ...]:
-        # `ORDER BY +number` keeps SQLite on the small partial indexes, and off the whole history.
         sql = f"SELECT record FROM turns WHERE session = ? {clause}"
         rows = self._store.query(sql, self._key, *params)
         return tuple(codec.decode(record, TurnRecord) for (record,) in rows)
@@ -95,7 +136,12 @@ class Repository:
     def _unanswered(self, since: int) -> dict[str, Pending]:
         answered = {each["permission_id"] for each in self.journal.find(PermissionResolved, since)}
         return {
-            asked["permission_id"]: Pending(request=codec.structure(asked, PermissionRequested))
+            asked["permission_id"]: Pending(asked=codec.structure({"request": asked}, link.Asked))
             for asked in self.journal.find(PermissionRequested, since)
             if asked["permission_id"] not in answered
         }
+
+
+def _in_place_order(turns: Iterable[TurnRecord]) -> tuple[TurnRecord, ...]:
+    # Not in SQL, where an order would draw SQLite off its small partial indexes.
+    return tuple(sorted(turns, key=lambda turn: turn.place))

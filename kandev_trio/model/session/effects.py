@@ -22,6 +22,11 @@ class Abort:
 
 
 @attrs.frozen
+class KillCommand:
+    """End the check or the set-up command that is running."""
+
+
+@attrs.frozen
 class Notify:
     """Call for a person, through `notify_command`."""
 
@@ -53,4 +58,4 @@ class Ended:
     """Its agent answered a shutdown with an error, which is no failure."""
 
 
-Effect = Send | Abort | Notify | Started | Classified | Ended
+Effect = Send | Abort | KillCommand | Notify | Started | Classified | Ended

@@ -2,17 +2,22 @@
 
 from collections.abc import Iterable, Mapping
 from math import inf
+from operator import attrgetter
 
 import attrs
 
-from kandev_trio.model import link
+from kandev_trio.model import caps, link
 from kandev_trio.model.agents import Agent
 from kandev_trio.model.attention import attention
-from kandev_trio.model.events import FINAL_TOOL_STATUSES, PermissionRequested
+from kandev_trio.model.chains import expires_at, retry_window
+from kandev_trio.model.config import Config
+from kandev_trio.model.events import FINAL_TOOL_STATUSES, PermissionRequested, timestamp
 from kandev_trio.model.info import SessionInfo, TurnInfo
-from kandev_trio.model.outcome import SessionState
-from kandev_trio.model.records import SessionRecord, TurnRecord
+from kandev_trio.model.outcome import Outcome, SessionState
+from kandev_trio.model.records import PromptRecord, Retry, SessionRecord, TurnRecord
 from kandev_trio.model.values import Json, evolve
+
+_OUTLINE = attrgetter("record", "queue", "retry_waits", "active", "agent", "requests", "stalled")
 
 
 @attrs.frozen(kw_only=True)
@@ -40,9 +45,28 @@ class AgentState:
 class Pending:
     """A permission request that has no answer yet."""
 
-    request: PermissionRequested
-    reads_only: tuple[str, ...] | None = None
+    asked: link.Asked
     deny_at: float = inf
+
+    @property
+    def request(self) -> PermissionRequested:
+        return self.asked.request
+
+
+@attrs.frozen(kw_only=True)
+class Active:
+    """How far the head of the queue has come, from when it gets its slot."""
+
+    prompt: PromptRecord
+    command: str | None = None
+    """The set-up or check command that it is at. Meanwhile it needs no agent."""
+    command_runs: bool = False
+    deadline: float = inf
+    """When it times out or, once it is interrupted, when its agent has ignored that."""
+    cap_deadline: float = inf
+    first_in_conversation: bool = False
+    """The conversation was empty when its prompt was sent."""
+    clears_conversation: bool = False
 
 
 @attrs.define(kw_only=True)
@@ -50,51 +74,71 @@ class State:
     """A session. Only a `Step` assigns to one, and only to its own copy.
 
     The fields' values are never changed in place, so that a shallow copy is a snapshot.
-    Deadlines are on the clock of `Context`.
+    Deadlines are on `Context.clock`.
     """
 
     record: SessionRecord
     last_seq: int = 0
     last_event_at: str | None = None
+    quiet_since: float = 0
+    """When its latest event came."""
     queue: tuple[TurnRecord, ...] = ()
     """The open turns, in the order in which they run."""
+    retry_waits: bool = False
+    """The head of the queue is a retry that has not been let go yet."""
+    active: Active | None = None
     last_turn: TurnRecord | None = None
     interrupted: tuple[TurnRecord, ...] = ()
-    """The turns of the last run that failed or were stopped, in order."""
+    """What `resume` takes up: the last turn of each unfinished chain of the last run, in order."""
     agent: AgentState | None = None
     requests: Mapping[str, Pending] = attrs.field(factory=dict)
     removing: bool = False
 
-    # These describe the head of the queue, and start again with each turn.
-    head_is_active: bool = False
-    turn_deadline: float = inf
-    """When the turn times out or, once it is cancelled, when its agent has ignored that."""
+    # What the agent's output has shown. It starts again with each turn.
     open_calls: Mapping[str, str] = attrs.field(factory=dict)
     """The title of each tool call that has no final status yet, by its id."""
+    made_progress: bool = False
+    """A tool call has completed."""
     stored_bytes: int = 0
     stalled: bool = False
-    first_in_conversation: bool = False
-    """The conversation was empty when its prompt was sent."""
-    clears_conversation: bool = False
-
-    quiet_since: float = 0
-    """When its latest event came."""
 
     @property
     def active_turn(self) -> TurnRecord | None:
-        """The turn that has the agent, and to which the agent's output belongs."""
-        return self.queue[0] if self.head_is_active else None
+        """The turn that runs, and to which the agent's output belongs."""
+        return self.queue[0] if self.active else None
+
+    @property
+    def waiting_retry(self) -> Retry | None:
+        """The retry at the head of the queue, until it runs."""
+        return self.queue[0].retry if self.queue and not self.active else None
+
+    @property
+    def wants_slot(self) -> bool:
+        return bool(self.queue) and not self.retry_waits
 
     @property
     def can_begin_turn(self) -> bool:
         """A retired agent must be gone first: a session never has two."""
         retiring = self.agent is not None and self.agent.stop_reason is not None
-        return bool(self.queue) and not self.head_is_active and not retiring
+        return self.wants_slot and not self.active and not retiring
+
+    @property
+    def is_with_agent(self) -> bool:
+        """Whether a turn runs and depends on the agent, which it does not during a command."""
+        return self.active is not None and self.active.command is None
+
+    @property
+    def command_to_start(self) -> str | None:
+        return self.active.command if self.active and not self.active.command_runs else None
+
+    @property
+    def needs_agent(self) -> bool:
+        return self.is_with_agent and self.agent is None
 
     @property
     def can_send_prompt(self) -> bool:
-        turn = self.active_turn
-        return bool(turn and not turn.started and self.agent and self.agent.ready)
+        is_ready = self.agent is not None and self.agent.ready is not None
+        return self.is_with_agent and is_ready and not self.queue[0].started
 
     @property
     def unsent(self) -> tuple[TurnInfo, ...]:
@@ -104,34 +148,39 @@ class State:
     def open_turn(self, turn_id: str | None) -> TurnRecord | None:
         return next((turn for turn in self.queue if turn.id == turn_id), None)
 
-    def idle_deadline(self, idle_agent_timeout: float) -> float:
+    def idle_deadline(self, config: Config) -> float:
         """When an agent that has nothing to do is stopped. Never, if it cannot be brought back."""
         agent = self.agent
-        if self.head_is_active or self.requests or not agent or agent.stop_reason:
+        if self.active or self.requests or not agent or agent.stop_reason:
             return inf
-        replaceable = agent.ready and agent.ready.abilities.can_continue
-        return self.quiet_since + idle_agent_timeout if replaceable and idle_agent_timeout else inf
+        may_stop = agent.ready and agent.is_replaceable
+        return self.quiet_since + ((may_stop and config.idle_agent_timeout) or inf)
 
-    def next_deadline(self, idle_agent_timeout: float) -> float:
-        """When `time_passed` next has something to do."""
+    def retry_expiry(self, config: Config) -> float:
+        """When, by the wall clock, it is too late for the retry that waits."""
+        retry = self.waiting_retry
+        return expires_at(retry, retry_window(self.record, config)) if retry else inf
+
+    def seconds_until_due(self, config: Config, *, clock: float, wall: float) -> float:
+        """How long until `time_passed` has something to do."""
         oldest = next(iter(self.requests.values()), None)
-        return min(
-            self.turn_deadline,
+        deadline = min(
+            min(self.active.deadline, self.active.cap_deadline) if self.active else inf,
             oldest.deny_at if oldest else inf,
             self.agent.abort_at if self.agent else inf,
-            self.idle_deadline(idle_agent_timeout),
+            self.idle_deadline(config),
         )
+        return min(deadline - clock, self.retry_expiry(config) - wall)
 
     def differs_beyond_output(self, other: "State") -> bool:
         """Whether anything but the journal has changed. Output alone wakes only its readers."""
-        return (self.record, self.queue, self.agent, self.requests, self.stalled) != (
-            (other.record, other.queue, other.agent, other.requests, other.stalled)
-        )
+        return bool(_OUTLINE(self) != _OUTLINE(other))
 
-    def describe(self, *, waiting: bool) -> SessionInfo:
-        """The session as its readers see it."""
-        record = self.record
-        first = self.interrupted[0].info if self.interrupted and not self.queue else None
+    def describe(self, config: Config, *, waiting: bool = False) -> SessionInfo:
+        """The session as its readers see it. `waiting` says that it waits for a slot."""
+        record, retry = self.record, self.waiting_retry
+        unfinished = () if self.queue else self.interrupted
+        first = next((t.info for t in unfinished if t.info.outcome is not Outcome.COMPLETED), None)
         state = SessionState.RUNNING if self.queue else SessionState.IDLE
         info = SessionInfo(
             id=record.id,
@@ -159,9 +208,17 @@ class State:
             origin=record.worktree.origin if record.worktree else None,
             conversation_id=record.conversation_id,
             agent_options=record.agent_options,
+            retry_for=record.retry_for,
+            max_cost=record.max_cost,
+            max_tokens=record.max_tokens,
+            allow=record.allow,
+            deny=record.deny,
+            retry_at=timestamp(retry.at) if retry else None,
+            at_cap=caps.is_reached(record, config),
+            cancelled=bool(unfinished) and unfinished[0].run == record.cancelled_run,
             unsent=self.unsent,
         )
-        need = attention(info)
+        need = attention(info, check_failed=record.failed_check is not None)
         return evolve(info, attention=need) if need else info
 
 

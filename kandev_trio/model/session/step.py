@@ -23,13 +23,16 @@ class Context:
 
     at: str
     """The time, as events state it."""
+    wall: float
+    """The same in seconds since the epoch, for what must outlast a restart or a sleep."""
     clock: float
-    """Seconds, for deadlines."""
+    """Seconds, for all other deadlines."""
     shutting_down: bool
     config: Config
     home: PurePath
     name_turn: Callable[[], tuple[int, str]]
     """Gives the number and the id of a new turn."""
+    random: Callable[[], float]
 
 
 @attrs.frozen
@@ -86,9 +89,17 @@ class Step:
         assert self.state.agent is not None
         self.state.agent = attrs.evolve(self.state.agent, **changes)
 
+    def update_active(self, **changes: Any) -> None:
+        assert self.state.active is not None
+        self.state.active = attrs.evolve(self.state.active, **changes)
+
+    def latest(self, turn: TurnRecord) -> TurnRecord:
+        """The turn with all that this step has changed in it so far."""
+        return self.turns.get(turn.number, turn)
+
     def update_turn(self, turn: TurnRecord, **changes: Any) -> TurnRecord:
         """Change the `info` of an open turn, and return the turn as it then is."""
-        latest = self.turns.get(turn.number, turn)
+        latest = self.latest(turn)
         return self.save_turn(evolve(latest, info=evolve(latest.info, **changes)))
 
     def save_turn(self, turn: TurnRecord) -> TurnRecord:
@@ -96,6 +107,9 @@ class Step:
         state = self.state
         self.turns[turn.number] = turn
         state.queue = tuple(turn if each.number == turn.number else each for each in state.queue)
-        if state.last_turn is None or state.last_turn.number <= turn.number:
+        if state.last_turn is None or (state.last_turn.place, state.last_turn.number) <= (
+            turn.place,
+            turn.number,
+        ):
             state.last_turn = turn
         return turn

@@ -1,13 +1,14 @@
 """Every transition of a session.
 
 A session has a queue of turns and at most one agent process. Each turn takes this path, and can
-leave it for its end at any point:
+leave it for its end at any point. The steps in brackets are only for those that need them.
 
-    queued --begin_turn--> active --send_prompt--> started --agent_reported--> ended
+    queued -> [let_retry_go] -> begin_turn -> [set-up] -> [agent_starting] -> send_prompt
+           -> agent_reported, up to its answer -> [check] -> ended
 
-While a turn is *active* it has the agent, which may still be starting. Once it is *started* its
-prompt may have reached the agent, so it is never sent again. Every end goes through `_end_turn`,
-which asks `decide` for the outcome and `after_turn` what becomes of the queue.
+A turn is *active* from `begin_turn`. It is *started* once its prompt may have reached the agent, so
+it is never sent again. Set-up and checks are *commands*, from `command_starting` to `command_gone`.
+Every end goes through `_end_turn`: `decide` gives its outcome, and `after_turn` what follows.
 
 An agent is *retired* when it should get no further turn. `settle`, which ends every step, stops a
 retired agent as soon as it has no turn, and the next turn begins when `agent_gone` has said so.
@@ -19,33 +20,49 @@ and leaves there what to store and what to do. It refuses by raising, which chan
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 from math import inf
-from typing import cast
+from operator import attrgetter
+from typing import Any, cast
 
-from kandev_trio.model import advice, codec, limits, link, policy, resuming, usage
+import attrs
+
+from kandev_trio.model import advice, caps, chains, codec, limits, link, policy, resuming, usage
 from kandev_trio.model import events as e
 from kandev_trio.model.agents import Agent, recognise
+from kandev_trio.model.chains import End, NextTurn
 from kandev_trio.model.checks import shorten
 from kandev_trio.model.classifier import CODES, classify
 from kandev_trio.model.errors import InvalidRequest, Unavailable
 from kandev_trio.model.info import TurnInfo
 from kandev_trio.model.link import Fault, Phase
+from kandev_trio.model.masking import mask
 from kandev_trio.model.outcome import (
     AGENTCTL_EXITED,
     BACKEND_CRASH,
     BACKEND_SHUTDOWN,
+    BUDGET,
+    CHECK_FAILED,
+    FEEDBACK,
+    RETRY_EXPIRED,
     Facts,
     Outcome,
-    after_turn,
     decide,
 )
 from kandev_trio.model.policy import Answer
 from kandev_trio.model.prompts import CONTINUATION, PROMPT_PREVIEW_CHARACTERS
 from kandev_trio.model.records import PromptRecord, TurnRecord
+from kandev_trio.model.rules.syntax import check_allow_rules, check_deny_rules
 from kandev_trio.model.session import folder
-from kandev_trio.model.session.effects import Abort, Classified, Ended, Notify, Send, Started
-from kandev_trio.model.session.state import AgentState, Pending, still_open
+from kandev_trio.model.session.effects import (
+    Abort,
+    Classified,
+    Ended,
+    KillCommand,
+    Notify,
+    Send,
+    Started,
+)
+from kandev_trio.model.session.state import Active, AgentState, Pending, still_open
 from kandev_trio.model.session.step import Step
-from kandev_trio.model.settings import McpServer, Policy
 from kandev_trio.model.values import evolve
 
 CANCEL_SECONDS = 3.0
@@ -65,6 +82,8 @@ _CONVERSATION_REPLACED = e.AgentNotice(
     message="the agent cannot load its conversation, in which it had not answered anything yet; "
     "this turn starts a new one, with the prompt as it was first written",
 )
+_AGENTS_SETTINGS = attrgetter("model", "mode", "mcp_servers", "agent_options")
+_SETUP_OUTPUT_CHARACTERS = 4000
 _TOOL_UPDATED = e.ToolUpdated.type.encode()
 _SIGNS_OF_WORK = {each.type.encode() for each in (e.MessageChunk, e.ToolUpdated, e.PlanUpdated)}
 
@@ -83,23 +102,27 @@ def prompt(step: Step, new: PromptRecord, request_id: str | None = None) -> Turn
     superseded = tuple(turn.id for turn in state.unsent)
     if not state.queue:
         step.update_record(missed_permissions=0)
-    turn = _enqueue(step, new)
+    turn = _enqueue(step, NextTurn(prompt=new))
     return step.save_turn(evolve(turn, request_id=request_id, superseded=superseded))
 
 
-def resume(step: Step, prompts: Sequence[PromptRecord], *, fresh: bool) -> list[TurnRecord]:
-    """Queue the prompts that take up the interrupted turns.
+def resume(step: Step, turns: Sequence[NextTurn], *, fresh: bool) -> list[TurnRecord]:
+    """Queue the turns that take up the interrupted ones, or start a waiting retry now.
 
-    With `fresh`, a session at rest goes on in a new conversation, also if there are none.
+    With `fresh`, a session in which no turn runs goes on in a new conversation in any case.
     """
+    state = step.state
     _admit_turns(step)
-    if fresh and not step.state.queue:
+    if fresh and (state.waiting_retry or not state.queue):
         _leave_conversation(step)
-    return [_enqueue(step, each) for each in prompts]
+    if state.waiting_retry:
+        state.retry_waits = False
+        return [step.save_turn(evolve(state.queue[0], retry=None))]
+    return [] if state.queue else [_enqueue(step, each) for each in turns]
 
 
-def cancel(step: Step, turn_id: str | None) -> None:
-    """Cancel every open turn. But if a turn is named that has not started, cancel only that."""
+def cancel(step: Step, place: int | None = None) -> None:
+    """Cancel every open turn. If a chain is named, and its open turn has not started, only that."""
     state = step.state
     too_late = step.context.shutting_down or not state.queue
     if too_late and state.last_turn and (state.queue or state.interrupted):
@@ -107,10 +130,10 @@ def cancel(step: Step, turn_id: str | None) -> None:
         step.update_record(cancelled_run=state.last_turn.run)
     if step.context.shutting_down:
         return
-    named = [turn for turn in state.queue if turn.id == turn_id]
-    for turn in state.queue if turn_id is None or (named and named[0].started) else named:
-        _cancel_turn(step, turn, "user")
-    if turn_id is None:
+    named = [turn for turn in state.queue if turn.place == place]
+    for turn in state.queue if place is None or (named and named[0].started) else named:
+        _interrupt_turn(step, turn, "user")
+    if place is None:
         _cancel_requests(step, "cancel")
 
 
@@ -121,11 +144,22 @@ def withdraw(step: Step, turn_id: str) -> None:
     if turn is None or turn.started:
         why = "has started already" if turn else "is not queued"
         raise InvalidRequest(f"turn {shorten(turn_id)!r} {why}, so it cannot be withdrawn")
-    _cancel_turn(step, turn, "user")
+    _interrupt_turn(step, turn, "user")
 
 
-def respond(step: Step, permission_id: str, option_id: str | None, by: str = "user") -> None:
-    """A client answers a permission request: for a person, or because there is nobody to ask."""
+def respond(
+    step: Step,
+    permission_id: str,
+    option_id: str | None,
+    by: str = "user",
+    message: str | None = None,
+    rule: str | None = None,
+) -> None:
+    """A client answers a permission request: for a person, or because there is nobody to ask.
+
+    A denial with a `message` interrupts the turn, and a follow-up gives the agent that text.
+    A `rule` is kept for the session: as an allow rule with an approval, else as a deny rule.
+    """
     _admit(step)
     pending = step.state.requests.get(permission_id)
     if pending is None:
@@ -133,40 +167,29 @@ def respond(step: Step, permission_id: str, option_id: str | None, by: str = "us
     offered = [option.option_id for option in pending.request.options]
     if option_id is not None and option_id not in offered:
         raise InvalidRequest(f"no option {shorten(option_id)!r}; offered: {', '.join(offered)}")
-    if by == "nobody" and policy.allows(pending.request, option_id):
-        raise InvalidRequest("an answer by nobody can only deny")
+    if policy.allows(pending.request, option_id) and (message or by == "nobody"):
+        what = "with a message" if message else "by nobody"
+        raise InvalidRequest(f"an answer {what} can only deny")
     _resolve(step, permission_id, Answer(option_id=option_id, by=by))
+    if rule is not None:
+        _keep_rule(step, rule, allows=policy.allows(pending.request, option_id))
+    if message:
+        _give_feedback(step, message)
 
 
-def change_settings(
-    step: Step,
-    *,
-    permissions: Policy | None,
-    model: str | None,
-    mode: str | None,
-    mcp_servers: Mapping[str, McpServer] | None,
-    agent_options: Mapping[str, str] | None = None,
-) -> None:
-    """Change those that are not None. An empty string goes back to the agent's default."""
+def change_settings(step: Step, changes: Mapping[str, object]) -> None:
+    """Give these fields of its record new values. The agent's own hold from the next turn."""
     _admit(step)
     before, agent = step.state.record, step.state.agent
-    for_agent = {
-        "model": before.model if model is None else model or None,
-        "mode": before.mode if mode is None else mode or None,
-        "mcp_servers": before.mcp_servers if mcp_servers is None else mcp_servers,
-        "agent_options": before.agent_options if agent_options is None else agent_options,
-    }
-    if evolve(before, **for_agent) != before:
+    step.update_record(**changes)
+    if _AGENTS_SETTINGS(step.state.record) != _AGENTS_SETTINGS(before):
         if agent and not agent.is_replaceable:
             raise InvalidRequest(
                 "new settings need a new agent process, and this agent cannot load its "
                 "conversation into one; start a new session"
             )
         _retire_agent(step, "settings_changed")
-    step.update_record(permissions=permissions or before.permissions, **for_agent)
-    for pending in step.state.requests.values():
-        if answer := _judge(step, pending):
-            _resolve(step, pending.request.permission_id, answer)
+    _judge_again(step)
 
 
 def environment_given(step: Step) -> None:
@@ -187,7 +210,7 @@ def begin_removal(step: Step) -> None:
 def stop_for_removal(step: Step) -> None:
     """Nothing would be lost that the person has not given up, so its turns and its agent go."""
     if step.state.queue:
-        cancel(step, None)
+        cancel(step)
     _retire_agent(step, "session_removed")
 
 
@@ -199,42 +222,87 @@ def abandon_removal(step: Step) -> None:
 # A turn runs.
 
 
+def let_retry_go(step: Step) -> None:
+    """The retry at the head of the queue is due, and it is this session's turn to try."""
+    step.state.retry_waits = False
+
+
+def begin_turn(step: Step, its_prompt: PromptRecord) -> None:
+    """The head of the queue has a slot."""
+    state = step.state
+    state.active, state.stored_bytes = Active(prompt=its_prompt), 0
+    folder.tell_warnings(step)
+    if state.record.pending_setup:
+        step.update_active(command=state.record.pending_setup)
+    elif its_prompt.check_only:
+        _start_turn(step)
+        _begin_check(step)
+
+
 def agent_starting(step: Step, execution_id: str, agent: Agent, environment: str) -> None:
-    """An agent process is being started for the head of the queue."""
+    """An agent process is being started for the active turn."""
     step.state.agent = AgentState(execution_id=execution_id, agent=agent, environment=environment)
-    begin_turn(step)
     if environment == "daemon" and step.state.record.has_own_environment:
         step.emit(_ENVIRONMENT_LOST, step.state.active_turn)
 
 
-def begin_turn(step: Step) -> None:
-    """The head of the queue gets the agent."""
-    step.state.head_is_active, step.state.stored_bytes = True, 0
-    folder.tell_warnings(step)
-
-
-def send_prompt(step: Step, sent: PromptRecord) -> None:
+def send_prompt(step: Step) -> None:
     """The agent is ready for the active turn. `turn.started` is stored before the prompt goes."""
-    state, turn = step.state, step.state.queue[0]
-    assert state.agent is not None and state.agent.ready is not None
+    state = step.state
+    assert state.active is not None and state.agent is not None and state.agent.ready is not None
     ready = state.agent.ready
     is_same = ready.conversation_id == state.record.conversation_id
-    sent = resuming.as_sent(sent, state.record, is_same=is_same)
+    sent = resuming.as_sent(state.active.prompt, state.record, is_same=is_same)
     if sent.has_images and "images" not in ready.abilities.capabilities:
         fail_turn(step, Fault(phase=Phase.SETTINGS, message="the agent takes no images"))
         return
-    step.update_turn(turn, started_at=step.emit(e.TurnStarted(), turn).at)
-    state.first_in_conversation = state.record.conversation_is_empty or not is_same
+    _start_turn(step)
+    is_first = state.record.conversation_is_empty or not is_same
+    clears = sent.text.split(maxsplit=1)[0] in recognise(ready.abilities.name).clearing_prompts
+    step.update_active(first_in_conversation=is_first, clears_conversation=clears)
     step.update_record(
         conversation_id=ready.conversation_id,
-        conversation_is_empty=state.first_in_conversation,
+        conversation_is_empty=is_first,
         known_as=ready.abilities.name,
     )
-    command = sent.text.split(maxsplit=1)[0]
-    state.clears_conversation = command in recognise(ready.abilities.name).clearing_prompts
-    state.turn_deadline = step.context.clock + (sent.timeout or inf)
     notice = step.context.config.stall_notice
     step.do(Send(link.Prompt(text=sent.text, attachments=sent.attachments, stall_notice=notice)))
+
+
+def command_starting(step: Step) -> None:
+    """The active turn's check or set-up command is being started."""
+    active, turn = step.state.active, step.state.queue[0]
+    assert active is not None and active.command is not None
+    step.update_active(command_runs=True)
+    if turn.checking:
+        attempt = active.prompt.checks_made + 1
+        step.emit(e.CheckStarted(command=active.command, attempt=attempt), turn)
+    else:
+        step.emit(e.AgentNotice(code="setup", message=f"setting up: {active.command}"), turn)
+
+
+def command_gone(
+    step: Step, ran: link.Ran | None, fault: Fault | None, *, shutting_down: bool
+) -> None:
+    """The command and all that it started have ended. `ran` is None if it was cut short."""
+    active = step.state.active
+    if active is None or not active.command_runs:
+        return  # A shutdown did not wait for it.
+    turn, facts = step.state.queue[0], Facts(shutting_down=shutting_down)
+    if ran is None or shutting_down or turn.cancel:
+        lost_runtime = fault is not None and fault.phase is Phase.RUNTIME
+        facts = evolve(facts, left_unsent_by=AGENTCTL_EXITED if lost_runtime else None)
+        _end_turn(step, turn, facts, fault)
+    elif turn.checking:
+        _on_checked(step, turn, e.CheckEnded(exit_status=ran.exit_status, output=ran.output))
+    elif ran.exit_status == 0:
+        step.update_record(pending_setup=None)
+        step.update_active(command=None, command_runs=False)
+    else:
+        how = "timed out" if ran.exit_status is None else f"exited with status {ran.exit_status}"
+        output = mask(ran.output[-_SETUP_OUTPUT_CHARACTERS:]).strip()
+        message = f"the set-up command {how}" + f". Its output ends:\n{output}" * bool(output)
+        _end_turn(step, turn, facts, Fault(phase=Phase.SETUP, message=message))
 
 
 def fail_turn(step: Step, fault: Fault) -> None:
@@ -257,7 +325,7 @@ def agent_reported(step: Step, items: Sequence[link.Message | link.Encoded], siz
     if 0 < (most := step.context.config.max_turn_bytes) <= state.stored_bytes:
         too_much = f"the agent's output has reached max_turn_bytes ({most:,})"
         fault = Fault(phase=Phase.OUTPUT, message=too_much)
-        if not (state.head_is_active or step.context.shutting_down):
+        if not (state.is_with_agent or step.context.shutting_down):
             # Now, so that the next turn is not the one to fail.
             _report_failure(step, fault, None)
         step.do(Abort(fault))
@@ -274,10 +342,10 @@ def agent_gone(step: Step, fault: Fault | None, *, shutting_down: bool) -> None:
         _retire_agent(step, BACKEND_SHUTDOWN)
     _cancel_requests(step, "agent_stopped")
     cannot_load = fault is not None and phase is Phase.LOAD and not fault.auth_required
-    if cannot_load and state.head_is_active and state.record.conversation_is_empty:
+    if cannot_load and state.is_with_agent and state.record.conversation_is_empty:
         step.update_record(conversation_id=None)  # The turn goes on, with another process.
         step.emit(_CONVERSATION_REPLACED, state.active_turn)
-    elif state.head_is_active or (state.queue and phase is Phase.INTERNAL):
+    elif state.is_with_agent or (state.queue and not state.active and phase is Phase.INTERNAL):
         turn = state.queue[0]
         unsent_by = AGENTCTL_EXITED if phase is Phase.RUNTIME and not turn.started else None
         _end_turn(step, turn, Facts(shutting_down=shutting_down, left_unsent_by=unsent_by), fault)
@@ -288,20 +356,25 @@ def agent_gone(step: Step, fault: Fault | None, *, shutting_down: bool) -> None:
 
 
 def time_passed(step: Step) -> None:
-    """Act on the deadlines that are due. `State.next_deadline` says when that is needed."""
-    state, clock = step.state, step.context.clock
+    """Act on the deadlines that are due. `State.seconds_until_due` says when that is needed."""
+    state, clock, config = step.state, step.context.clock, step.context.config
     for permission_id, pending in state.requests.items():
         if pending.deny_at <= clock:
             refusal = Answer(option_id=pending.request.option("reject_once"), by="timeout")
             _resolve(step, permission_id, refusal)
-    if (turn := state.active_turn) and state.turn_deadline <= clock:
-        state.turn_deadline = inf
-        if turn.cancel:
+    if state.active and state.active.cap_deadline <= clock:
+        step.update_active(cap_deadline=inf)
+        _interrupt_turn(step, state.queue[0], BUDGET)
+    if state.active and state.active.deadline <= clock:
+        step.update_active(deadline=inf)
+        if state.queue[0].cancel:
             _retire_agent(step, "cancel_ignored")
             _stop_agent(step, _STUBBORN_PATIENCE_SECONDS)
         else:
-            _cancel_turn(step, turn, "timeout")
-    if state.idle_deadline(step.context.config.idle_agent_timeout) <= clock:
+            _interrupt_turn(step, state.queue[0], "timeout")
+    if state.retry_expiry(config) <= step.context.wall:
+        _end_turn(step, state.queue[0], _facts(step, left_unsent_by=RETRY_EXPIRED))
+    if state.idle_deadline(config) <= clock:
         _retire_agent(step, "idle")
     if state.agent and state.agent.abort_at <= clock:
         step.update_agent(abort_at=inf)
@@ -309,10 +382,12 @@ def time_passed(step: Step) -> None:
 
 
 def settle(step: Step) -> None:
-    """The last part of every step. In a shutdown, agents are stopped by its clock instead."""
+    """The last part of every step: the rules that hold whatever has happened."""
+    if step.context.shutting_down:
+        return  # Its own steps end the turns and stop the agent.
+    _enforce_caps(step)
     agent = step.state.agent
-    is_done = agent and agent.stop_reason and not (agent.stop_sent or step.state.head_is_active)
-    if is_done and not step.context.shutting_down:
+    if agent and agent.stop_reason and not (agent.stop_sent or step.state.is_with_agent):
         _stop_agent(step, STOP_PATIENCE_SECONDS)
 
 
@@ -320,9 +395,9 @@ def settle(step: Step) -> None:
 
 
 def interrupt_for_shutdown(step: Step) -> None:
-    """Ask the agent to wind the active turn down, or end the turn if it has not started."""
+    """Ask the agent to wind the active turn down. If it is not at work on that, end the turn."""
     if turn := step.state.active_turn:
-        if turn.started:
+        if turn.started and step.state.is_with_agent:
             _interrupt_agent(step, BACKEND_SHUTDOWN, await_commands=False)
         else:
             _end_turn(step, turn, _facts(step))
@@ -350,9 +425,15 @@ def recover(step: Step) -> None:
 # The gate.
 
 
-def _end_turn(step: Step, turn: TurnRecord, facts: Facts, fault: Fault | None = None) -> None:
+def _end_turn(
+    step: Step,
+    turn: TurnRecord,
+    facts: Facts,
+    fault: Fault | None = None,
+    check: e.CheckEnded | None = None,
+) -> None:
     """Every route to a turn's end comes through here."""
-    state = step.state
+    state, context, turn = step.state, step.context, step.latest(turn)
     outcome, reason = decide(evolve(facts, cancel=turn.cancel))
     for permission_id, pending in state.requests.items():
         if pending.request.turn_id == turn.id:
@@ -362,18 +443,37 @@ def _end_turn(step: Step, turn: TurnRecord, facts: Facts, fault: Fault | None = 
         unexplained = Fault(phase=Phase.EXIT, message="the agent stopped")
         error = _report_failure(step, fault or unexplained, turn)
         reason = error.code
-    if state.active_turn and state.active_turn.id == turn.id:
-        _release_agent(step, turn, reason)
-    end = step.emit(e.TurnEnded(outcome=outcome, reason=reason, error=error), turn)
-    turn = step.update_turn(turn, ended_at=end.at, outcome=outcome, reason=reason, error=error)
+    end = End(turn=turn, outcome=outcome, reason=reason, error=error, check=check)
+    if state.active and state.queue[0].id == turn.id:
+        end = attrs.evolve(end, prompt=state.active.prompt, made_progress=state.made_progress)
+        _deactivate(step, turn, reason)
+    retry_for = chains.retry_window(state.record, context.config)
+    then = chains.after_turn(end, retry_for=retry_for, now=context.wall, jitter=context.random())
+    name = context.name_turn() if isinstance(then, NextTurn) else None
+    _record_end(step, end, followed_by=name[1] if name else None)
+    step.do(Ended(step.latest(turn).info, fault is not None and reason == BACKEND_SHUTDOWN))
+    if isinstance(then, NextTurn):
+        _enqueue(step, then, follow_up=name)
+    elif then:
+        _end_queue(step, Facts(left_unsent_by=then.reason))
+
+
+def _record_end(step: Step, end: End, followed_by: str | None) -> None:
+    state = step.state
+    how: dict[str, Any] = {"outcome": end.outcome, "reason": end.reason, "error": end.error}
+    event = step.emit(e.TurnEnded(**how, followed_by=followed_by), end.turn)
+    turn = step.update_turn(end.turn, **how, followed_by=followed_by, ended_at=event.at)
     step.update_record()
+    if state.queue[0].id == turn.id:
+        state.retry_waits = False
     state.queue = tuple(each for each in state.queue if each.id != turn.id)
-    if outcome in (Outcome.FAILED, Outcome.STOPPED):
+    if followed_by:
+        return  # It is history: it does not count for the session's state, and rings no bell.
+    if end.check and end.reason == CHECK_FAILED:
+        step.update_record(failed_check=turn.id)
+    if end.outcome in (Outcome.FAILED, Outcome.STOPPED) or state.record.failed_check == turn.id:
         state.interrupted += (turn,)
-    step.do(Ended(turn.info, suppressed_error=fault is not None and reason == BACKEND_SHUTDOWN))
-    step.do(Notify(end))
-    if stop := after_turn(outcome, reason):
-        _end_queue(step, Facts(left_unsent_by=stop.left_unsent_by))
+    step.do(Notify(event))
 
 
 def _end_queue(step: Step, facts: Facts) -> None:
@@ -414,49 +514,120 @@ def _admit_turns(step: Step) -> None:
     _admit(step)
 
 
-def _enqueue(step: Step, new: PromptRecord) -> TurnRecord:
-    state = step.state
+def _enqueue(step: Step, new: NextTurn, follow_up: tuple[int, str] | None = None) -> TurnRecord:
+    """Put a turn at the tail. A follow-up, whose number and id are given, goes to the head."""
+    state, text = step.state, new.prompt.text
     run = state.last_turn.run if state.last_turn else 0
-    if not state.queue:
+    if not (state.queue or follow_up):
         run, state.interrupted = run + 1, ()
-    number, turn_id = step.context.name_turn()
+        step.update_record(failed_check=None)
+    number, turn_id = follow_up or step.context.name_turn()
+    follows = new.follows.id if new.follows else None
     info = TurnInfo(
         id=turn_id,
         session_id=state.record.id,
-        prompt=new.text[:PROMPT_PREVIEW_CHARACTERS],
-        prompt_truncated=len(new.text) > PROMPT_PREVIEW_CHARACTERS,
+        prompt=text[:PROMPT_PREVIEW_CHARACTERS],
+        prompt_truncated=len(text) > PROMPT_PREVIEW_CHARACTERS,
         first_seq=state.last_seq + 1,
         queued_at=step.context.at,
-        continuation=new.continues is not None,
+        continuation=new.prompt.continues is not None,
+        cause=new.cause,
+        follows=follows,
     )
-    turn = step.save_turn(TurnRecord(number=number, run=run, info=info))
-    state.queue += (turn,)
-    step.prompts[number] = new
-    names = tuple(attachment.uri for attachment in new.attachments)
-    step.emit(e.TurnQueued(prompt=new.text, attachments=names), turn)
+    chain = new.follows.place if new.follows and follow_up else None
+    turn = TurnRecord(number=number, run=run, info=info, chain=chain, retry=new.retry)
+    step.save_turn(turn)
+    state.queue = (turn, *state.queue) if follow_up else (*state.queue, turn)
+    step.prompts[number] = new.prompt
+    names = tuple(attachment.uri for attachment in new.prompt.attachments)
+    step.emit(e.TurnQueued(prompt=text, attachments=names, cause=new.cause, follows=follows), turn)
+    if retry := new.retry:
+        state.retry_waits = True
+        at = e.timestamp(retry.at)
+        step.emit(e.RetryScheduled(retry_at=at, attempt=retry.attempt, code=retry.code), turn)
     return turn
 
 
-def _cancel_turn(step: Step, turn: TurnRecord, reason: str) -> None:
+def _start_turn(step: Step) -> None:
+    active, turn = step.state.active, step.state.queue[0]
+    assert active is not None
+    step.update_turn(turn, started_at=step.emit(e.TurnStarted(), turn).at)
+    step.update_active(deadline=step.context.clock + (active.prompt.timeout or inf))
+
+
+def _interrupt_turn(step: Step, turn: TurnRecord, reason: str) -> None:
+    """The first reason stands, except that a person's cancel calls off a follow-up too."""
+    turn, active = step.latest(turn), step.state.active
     if turn.cancel:
+        if (turn.cancel, reason) == (FEEDBACK, "user"):
+            step.save_turn(evolve(turn, cancel=reason))
         return
-    turn = step.save_turn(evolve(step.turns.get(turn.number, turn), cancel=reason))
-    if turn.started:
-        step.state.turn_deadline = step.context.clock + CANCEL_SECONDS
+    turn = step.save_turn(evolve(turn, cancel=reason))
+    if active and active.command_runs and turn.id == step.state.queue[0].id:
+        step.update_active(deadline=inf)
+        step.do(KillCommand())
+    elif turn.started and step.state.is_with_agent:
+        step.update_active(deadline=step.context.clock + CANCEL_SECONDS)
         _interrupt_agent(step, "cancel", await_commands=True)
     else:
         _end_turn(step, turn, _facts(step))
 
 
-def _release_agent(step: Step, turn: TurnRecord, reason: str) -> None:
-    """The active turn is ending. Its calls are still open only if agentctl did not report that."""
+def _deactivate(step: Step, turn: TurnRecord, reason: str) -> None:
+    """The active turn is ending. Whatever of it is still open was cut short."""
     state = step.state
     for call_id, title in state.open_calls.items():
         step.emit(e.ToolUpdated(tool_call_id=call_id, title=title, status="cancelled"), turn)
+    if state.active and state.active.command_runs:
+        step.do(KillCommand())
+        if turn.checking:
+            step.emit(e.CheckEnded(exit_status=None), turn)
     if state.agent and not state.agent.ready:
         _retire_agent(step, reason)  # Nobody waits for it to come up any more.
-    state.head_is_active, state.turn_deadline, state.stalled = False, inf, False
+    state.active, state.stalled, state.made_progress = None, False, False
     state.open_calls, state.stored_bytes = {}, 0
+
+
+def _give_feedback(step: Step, message: str) -> None:
+    turn = step.state.active_turn
+    if turn and turn.started and not turn.cancel:
+        _interrupt_turn(step, step.save_turn(evolve(turn, feedback=message)), FEEDBACK)
+    else:  # It asked outside a turn, so there is none to interrupt.
+        _admit_turns(step)
+        _enqueue(step, NextTurn(prompt=PromptRecord(text=message), cause="feedback"))
+
+
+def _begin_check(step: Step) -> None:
+    assert step.state.active is not None
+    step.save_turn(evolve(step.state.queue[0], checking=True))
+    step.update_active(command=step.state.active.prompt.until, cap_deadline=inf)
+
+
+def _on_checked(step: Step, turn: TurnRecord, check: e.CheckEnded) -> None:
+    step.emit(check, turn)
+    step.update_active(command_runs=False)
+    passed = check.exit_status == 0
+    if passed:
+        step.update_turn(turn, check_passed=True)
+        step.update_record(missed_permissions=0)  # The work is done, whatever was denied.
+    _end_turn(step, turn, Facts(answer="end_turn" if passed else CHECK_FAILED), check=check)
+
+
+def _enforce_caps(step: Step) -> None:
+    state = step.state
+    if not state.queue:
+        return
+    if not caps.is_reached(state.record, step.context.config):
+        if state.active and state.active.cap_deadline < inf:  # The cap has been raised in time.
+            step.update_active(cap_deadline=inf)
+    elif state.active is None:
+        _end_queue(step, Facts(left_unsent_by=BUDGET))
+    elif not state.queue[0].started:
+        _interrupt_turn(step, state.queue[0], BUDGET)
+        if state.active is None:
+            _end_queue(step, Facts(left_unsent_by=BUDGET))
+    elif state.is_with_agent and not state.queue[0].cancel and state.active.cap_deadline == inf:
+        step.update_active(cap_deadline=step.context.clock + caps.SECONDS_TO_ANSWER)
 
 
 # The agent.
@@ -491,8 +662,9 @@ def _on_output(step: Step, events: list[link.Encoded]) -> None:
     if state.record.conversation_is_empty and any(kind in _SIGNS_OF_WORK for kind, _ in events):
         step.update_record(conversation_is_empty=False)
     updates = [link.without_payload(fields) for kind, fields in events if kind == _TOOL_UPDATED]
-    if updates and state.head_is_active:
+    if updates and state.active:
         state.open_calls = still_open(state.open_calls, updates)
+        state.made_progress |= any(update["status"] == "completed" for update in updates)
 
 
 def _on_message(step: Step, message: object) -> None:
@@ -500,7 +672,7 @@ def _on_message(step: Step, message: object) -> None:
     match message:
         case link.Ready():
             _on_ready(step, message)
-        case link.Answered() if turn and turn.started:
+        case link.Answered() if turn and turn.started and step.state.is_with_agent:
             _on_answered(step, turn, message)
         case link.Asked():
             _on_asked(step, message)
@@ -544,15 +716,28 @@ def _on_ready(step: Step, ready: link.Ready) -> None:
 
 
 def _on_answered(step: Step, turn: TurnRecord, answer: link.Answered) -> None:
-    state = step.state
+    active = step.state.active
+    assert active is not None
     if answer.fault and answer.empty:  # Its only words, if any, were the error.
-        step.update_record(conversation_is_empty=state.first_in_conversation)
+        step.update_record(conversation_is_empty=active.first_in_conversation)
     elif answer.stop_reason not in (None, "cancelled"):
         step.update_record(conversation_is_empty=False)
         step.update_turn(turn, empty_answer=answer.empty)
-        if state.clears_conversation:
+        _warn_of_blind_cap(step, turn)
+        if active.clears_conversation:
             _leave_conversation(step)
-    _end_turn(step, turn, _facts(step, answer=answer.stop_reason), answer.fault)
+    facts = _facts(step, answer=answer.stop_reason)
+    if active.prompt.until and decide(evolve(facts, cancel=turn.cancel))[1] == "end_turn":
+        _begin_check(step)
+    else:
+        _end_turn(step, turn, facts, answer.fault)
+
+
+def _warn_of_blind_cap(step: Step, turn: TurnRecord) -> None:
+    record = step.state.record
+    if not record.told_cap_unenforced and (notice := caps.unenforced(record, step.context.config)):
+        step.emit(notice, turn)
+        step.update_record(told_cap_unenforced=True)
 
 
 def _leave_conversation(step: Step) -> None:
@@ -587,26 +772,42 @@ def _on_metered(step: Step, report: link.Metered) -> None:
 
 
 def _on_asked(step: Step, asked: link.Asked) -> None:
-    state, turn = step.state, step.state.active_turn
-    pending = Pending(
-        request=step.emit(asked.request, turn),
-        reads_only=asked.reads_only,
-        deny_at=step.context.clock + (step.context.config.permission_timeout or inf),
-    )
-    state.requests = {**state.requests, asked.request.permission_id: pending}
-    if answer := _judge(step, pending):
-        _resolve(step, asked.request.permission_id, answer)
+    state, context, request = step.state, step.context, asked.request
+    answer = _judge(step, asked)
+    if answer is None:
+        request = evolve(
+            request, suggested_rule=policy.suggest_rule(asked, state.record, context.home)
+        )
+    request = step.emit(request, state.active_turn)
+    deny_at = context.clock + (context.config.permission_timeout or inf)
+    pending = Pending(asked=evolve(asked, request=request), deny_at=deny_at)
+    state.requests = {**state.requests, request.permission_id: pending}
+    if answer:
+        _resolve(step, request.permission_id, answer)
     else:
-        step.do(Notify(pending.request))
+        step.do(Notify(request))
 
 
-def _judge(step: Step, pending: Pending) -> Answer | None:
-    turn = step.state.active_turn
-    if step.context.shutting_down:
+def _judge(step: Step, asked: link.Asked) -> Answer | None:
+    turn, context = step.state.active_turn, step.context
+    if context.shutting_down:
         return Answer(option_id=None, by=BACKEND_SHUTDOWN)
     if turn and turn.cancel:
         return Answer(option_id=None, by="cancel")
-    return policy.judge(pending.request, pending.reads_only, step.state.record, step.context.home)
+    return policy.judge(asked, step.state.record, context.config, context.home)
+
+
+def _judge_again(step: Step) -> None:
+    for permission_id, pending in step.state.requests.items():
+        if answer := _judge(step, pending.asked):
+            _resolve(step, permission_id, answer)
+
+
+def _keep_rule(step: Step, rule: str, *, allows: bool) -> None:
+    (check_allow_rules if allows else check_deny_rules)([rule], "rule")
+    name = "allow" if allows else "deny"
+    step.update_record(**{name: tuple(dict.fromkeys((*getattr(step.state.record, name), rule)))})
+    _judge_again(step)
 
 
 def _cancel_requests(step: Step, by: str) -> None:
@@ -619,7 +820,10 @@ def _resolve(step: Step, permission_id: str, answer: Answer) -> None:
     state.requests = remaining = dict(state.requests)
     request = remaining.pop(permission_id).request
     turn = state.open_turn(request.turn_id)
-    step.emit(e.PermissionResolved(permission_id=permission_id, option_id=option_id, by=by), turn)
+    resolved = e.PermissionResolved(
+        permission_id=permission_id, option_id=option_id, by=by, rule=answer.rule
+    )
+    step.emit(resolved, turn)
     if answer.notice:
         step.emit(answer.notice, turn)
     if by == "timeout":

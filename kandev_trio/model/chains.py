@@ -1,0 +1,162 @@
+"""What follows a turn's end: the queue goes on, it stops, or a follow-up is put at its head.
+
+A retry, a failed check and a denial with a message are one mechanism. The turn ends with its true
+outcome, and the same commit queues a *follow-up*. A prompt and its follow-ups are a *chain*, of
+which only the last turn counts for the session's state.
+"""
+
+from datetime import datetime
+
+import attrs
+
+from kandev_trio.model.config import Config
+from kandev_trio.model.events import CheckEnded, Failure
+from kandev_trio.model.outcome import (
+    AGENTCTL_EXITED,
+    BACKEND_CRASH,
+    CHECK_FAILED,
+    EARLIER_TURN_FAILED,
+    FEEDBACK,
+    RETRY_EXPIRED,
+    Outcome,
+)
+from kandev_trio.model.prompts import CONTINUATION
+from kandev_trio.model.records import PromptRecord, Retry, SessionRecord, TurnRecord
+from kandev_trio.model.values import evolve
+
+RETRY_SPACING_SECONDS = 2.0
+"""Retries of one agent start at least this far apart, however many sessions wait."""
+_FIRST_DELAY_SECONDS = 2.0
+_LONGEST_DELAY_SECONDS = 300.0
+_JITTER = 0.25
+_MOST_UNEXPLAINED = 3
+# A retry that is due just inside `retry_for` must not be lost to the time that waking takes.
+_LATENESS_SECONDS = 0.5
+_PASSING = ("rate_limited", "provider_unavailable")
+
+
+@attrs.frozen(kw_only=True)
+class End:
+    """How a turn has ended."""
+
+    turn: TurnRecord
+    outcome: Outcome
+    reason: str
+    error: Failure | None = None
+    prompt: PromptRecord | None = None
+    """None if it ended in the queue. Nothing follows such a turn."""
+    check: CheckEnded | None = None
+    made_progress: bool = False
+    """One of its tool calls completed."""
+
+
+@attrs.frozen(kw_only=True)
+class NextTurn:
+    """A turn to queue."""
+
+    prompt: PromptRecord
+    cause: str = "prompt"
+    follows: TurnRecord | None = None
+    retry: Retry | None = None
+
+
+@attrs.frozen
+class StopQueue:
+    """The turns that wait behind an ended one end too, unsent, and for this reason."""
+
+    reason: str
+
+
+def after_turn(
+    end: End, *, retry_for: float = 0, now: float = 0, jitter: float = 0
+) -> NextTurn | StopQueue | None:
+    """A follow-up, or the end of the queue, or None if the queue goes on.
+
+    A queued prompt builds on the one before it, so it is not sent after work that went wrong.
+    `now` is in seconds since the epoch, and `jitter` is a random number from 0 to 1.
+    """
+    turn, prompt = end.turn, end.prompt
+    if prompt and end.reason == FEEDBACK and turn.feedback:
+        return NextTurn(prompt=_going_on(prompt, turn.feedback), cause="feedback", follows=turn)
+    if prompt and prompt.until and end.check and end.reason == CHECK_FAILED:
+        prompt = evolve(prompt, checks_made=prompt.checks_made + 1)
+        if prompt.checks_made >= prompt.max_attempts:
+            return StopQueue(EARLIER_TURN_FAILED)
+        complaint = _complaint(prompt.until or "", end.check)
+        return NextTurn(prompt=_going_on(prompt, complaint), cause="check", follows=turn)
+    if prompt and (retry := _retry(end, now, jitter)) and retry.at <= retry.since + retry_for:
+        return NextTurn(prompt=again(turn, prompt), cause="retry", follows=turn, retry=retry)
+    if end.reason == AGENTCTL_EXITED:
+        return StopQueue(AGENTCTL_EXITED)
+    if end.outcome is Outcome.FAILED or end.reason == RETRY_EXPIRED:
+        return StopQueue(EARLIER_TURN_FAILED)
+    return None
+
+
+def again(turn: TurnRecord, prompt: PromptRecord) -> PromptRecord:
+    """The prompt that takes up an interrupted turn.
+
+    One that never reached the agent goes word for word, and one that did is only quoted. If the
+    agent's part was done, only the check is left.
+    """
+    stored_with = (prompt.attachments_from or turn.number) if prompt.attachments else None
+    prompt = evolve(prompt, crashes=0, attachments_from=stored_with)
+    if turn.checking or turn.info.reason == CHECK_FAILED:
+        text = f"Run the check again: {prompt.until}"
+        return evolve(_going_on(prompt, text), check_only=True)
+    if not turn.started:
+        return prompt
+    original = prompt.continues or prompt.text
+    unseen = turn.info.reason in (BACKEND_CRASH, AGENTCTL_EXITED)
+    return evolve(prompt, text=CONTINUATION + original, continues=original, may_be_unseen=unseen)
+
+
+def retry_window(session: SessionRecord, config: Config) -> float:
+    """The `retry_for` that holds for this session."""
+    return config.retry_for if session.retry_for is None else session.retry_for
+
+
+def expires_at(retry: Retry, retry_for: float) -> float:
+    """From when it is too late to start. It can be missed in a sleep, or in a wait for a slot."""
+    last_start = retry.since + retry_for
+    return last_start + _LATENESS_SECONDS if retry.at <= last_start else 0
+
+
+def _retry(end: End, now: float, jitter: float) -> Retry | None:
+    error, before = end.error, end.turn.retry
+    if error is None or error.code == AGENTCTL_EXITED:
+        return None
+    unexplained = before.unexplained if before else 0
+    if not (error.retry_at or error.code in _PASSING):
+        unexplained += 1
+        if not error.retryable or unexplained > _MOST_UNEXPLAINED:
+            return None
+    since, attempt = (before.since, before.attempt + 1) if before else (now, 1)
+    if end.made_progress:
+        since, attempt = now, 1
+    delay = _FIRST_DELAY_SECONDS * 2.0 ** min(attempt - 1, 16)
+    at = now + min(delay, _LONGEST_DELAY_SECONDS / (1 + _JITTER)) * (1 + _JITTER * jitter)
+    if error.retry_at:
+        at = max(at, datetime.fromisoformat(error.retry_at).timestamp())
+    return Retry(at=at, since=since, attempt=attempt, unexplained=unexplained, code=error.code)
+
+
+def _going_on(prompt: PromptRecord, text: str) -> PromptRecord:
+    """Other words in the same chain, which keeps its check, its count and its timeout."""
+    return PromptRecord(
+        text=text,
+        timeout=prompt.timeout,
+        until=prompt.until,
+        max_attempts=prompt.max_attempts,
+        checks_made=prompt.checks_made,
+        request=prompt.request or prompt.continues or prompt.text,
+    )
+
+
+def _complaint(command: str, check: CheckEnded) -> str:
+    how = "timed out" if check.exit_status is None else f"exited with status {check.exit_status}"
+    output = f"Its output ends:\n\n{check.output}" if check.output else "It printed nothing."
+    return (
+        f"The work is not done yet: its check {how}. Fix the cause, so that it passes.\n\n"
+        f"The check is:\n\n{command}\n\n{output}"
+    )
