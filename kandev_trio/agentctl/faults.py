@@ -8,6 +8,7 @@ from kandev_trio.acp.untrusted import at, count_at, first_text, text_at
 from kandev_trio.agentctl import quirks
 from kandev_trio.agentctl.zones import local_zone
 from kandev_trio.model import codec, reset_times
+from kandev_trio.model.agents import ERROR_KINDS
 from kandev_trio.model.link import Fault, Phase
 from kandev_trio.model.values import Json, evolve, freeze
 
@@ -50,6 +51,8 @@ def with_reset_time(
     `env` is the agent's environment, and `limit` the turn's last `quirks.rejected_limit`.
     """
     now = datetime.now(UTC)
+    if ERROR_KINDS.get(fault.provider_kind or "") == "server":
+        limit = None  # The turn got past it, as on another model. An outage does not last as long.
     epoch = quirks.reset_epoch(error, limit)
     lifts = reset_times.from_epoch(epoch, now) if epoch else None
     lifts = lifts or reset_times.in_text(fault.message[:_CHARACTERS_SEARCHED], now, local_zone(env))

@@ -25,7 +25,7 @@ _SPAN = re.compile(
     r"(?P<amount>\d{1,9}(?:\.\d+)?|an?(?= )) ?"
     r"(?P<unit>ms|milliseconds?|s|sec(?:ond)?s?|m|min(?:ute)?s?|h|hrs?|hours?|d|days?|w|weeks?)"
     r"(?![a-z]),? ?(?:and )?",
-    re.IGNORECASE,
+    re.IGNORECASE | re.ASCII,  # Or a long s would match as "s", and be in no table.
 )
 _EPOCH = re.compile(r"(\d{10})(?:\d{3})?\b")
 _MOMENT = re.compile(
@@ -40,8 +40,9 @@ _MOMENT = re.compile(
                    (?:(?P<sign>[+-])(?P<hours>\d\d?):?(?P<minutes>\d\d)?)?\b
                  | (?P<zone>(?-i:[A-Z][\w/+-]+)) ) )?
     """,
-    re.IGNORECASE | re.VERBOSE,
+    re.IGNORECASE | re.ASCII | re.VERBOSE,
 )
+_BEFORE_LATE_DAY = re.compile(r"\)?,? (?:on |(?=tomorrow))")
 
 
 def in_text(text: str, now: datetime, zone: tzinfo) -> datetime | None:
@@ -92,13 +93,20 @@ def _at_moment(text: str, now: datetime, zone: tzinfo) -> datetime | None:
     if said["half"]:
         hour = hour % 12 + (12 if said["half"].lower() == "p" else 0)
     clock = time(hour, int(said["minute"] or 0), int(said["second"] or 0))
+    dated = said
+    if not _names_day(said) and (gap := _BEFORE_LATE_DAY.match(text, said.end())):
+        dated = _MOMENT.match(text, gap.end()) or said  # As in "3pm on Monday".
     moments = sorted(
         # When the clocks go back, an hour comes twice.
         datetime.combine(day, clock.replace(fold=fold), zone).astimezone(UTC)
-        for day in _possible_days(said, now.astimezone(zone).date())
+        for day in _possible_days(dated, now.astimezone(zone).date())
         for fold in (0, 1)
     )
     return next((each for each in moments if each >= now - _ONLY_JUST_PASSED), moments[-1])
+
+
+def _names_day(said: re.Match[str]) -> bool:
+    return any(said.group("iso", "month", "tomorrow", "weekday"))
 
 
 def _possible_days(said: re.Match[str], today: date) -> list[date]:

@@ -55,6 +55,9 @@ async def test_a_time_without_a_zone_is_the_agents_and_a_field_outranks_it(world
         error = (await finish(session, refusal)).error
         assert (error.code, error.retry_at) == ("quota_exceeded", f"{lifts:%FT%T}Z")
         assert f"{lifts:%F %T} UTC" in error.hint
+        outage = refusal.replace("rate_limit", "overloaded").replace("again", "later")
+        error = (await finish(session, f"{told}\n{outage}")).error
+        assert (error.code, error.retry_at) == ("provider_unavailable", None)
         error = (await finish(session, "/error -32603 Build broke, retry in 5s")).error
         assert kandev_trio.to_json(error)["retry_at"] is None
 
