@@ -18,6 +18,7 @@ _REFERENCE = re.compile(r"\$\{((?:[^{}]|\$\{[^{}]*\})*)\}")
 _VARIABLE = re.compile(r"(?P<env>env:)?(?P<name>[A-Za-z_]\w*)(?::-(?P<default>.*))?", re.S)
 _SHELLS = frozenset({"sh", "bash", "dash", "ksh", "zsh"})
 _SCRIPT_FLAG = re.compile(r"-[a-z]*c[a-z]*")
+_FLAG_WITH_VALUE = re.compile(r"[-+][a-z]*[oO]|--rcfile|--init-file")
 
 
 def fill_mcp_servers(start: Start) -> tuple[Start, list[AgentNotice]]:
@@ -140,4 +141,10 @@ def _script_index(command: str, args: tuple[str, ...]) -> int | None:
     """Which argument is the script of `sh -c`, if any is."""
     if Path(command).name not in _SHELLS:
         return None
-    return next((at + 1 for at, flag in enumerate(args) if _SCRIPT_FLAG.fullmatch(flag)), None)
+    has_script = False
+    for at, (before, word) in enumerate(zip(("", *args), args, strict=False)):
+        if word.startswith(("-", "+")):
+            has_script = has_script or bool(_SCRIPT_FLAG.fullmatch(word))
+        elif not _FLAG_WITH_VALUE.fullmatch(before):
+            return at if has_script else None  # Flags after a file's name are the file's own.
+    return None

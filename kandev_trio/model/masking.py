@@ -9,7 +9,9 @@ MASK = "***"
 _SHORTEST_SECRET = 6
 _SHORTEST_UNMISTAKABLE_SECRET = 12
 _SECRET_NAME = re.compile(
-    r"KEYS?(?![A-Z])|TOKEN|SECRET|PASSW|CREDENTIAL|AUTH(?![A-Z])|AUTHORIZATION|COOKIE", re.I
+    r"KEYS?(?![A-Z])|TOKEN|SECRET|PASSW|CREDENTIAL|AUTH(?![A-Z])|AUTHORIZATION|COOKIE"
+    r"|_(?:PAT|PASS)$",
+    re.I,
 )
 # Unlike JIRA_PROJECT_KEY or TOKEN_URL, a name that ends so can hold nothing but a secret.
 _CERTAIN_NAME = re.compile(r"(API.?KEY|TOKEN|SECRET|PASSWORD|AUTHORIZATION|COOKIE)$", re.I)
@@ -22,7 +24,7 @@ _SECRET_SHAPES = re.compile(
     r"""(?x)
       (\b(?:sk|pk|rk)-) [\w-]{8,}
     | (\b(?:AIza|AKIA|gh[pousr]_|github_pat_|xox[a-z]-|ya29\.)) [\w.-]{12,}
-    | (\beyJ) [\w-]{8,} \. [\w.-]{8,}
+    | (\beyJ) (?:(?!-eyJ)[\w-]){8,} \. [\w.-]{8,}  # Or a run of starts takes quadratic time.
     | ((?i:\b(?:bearer|authorization:\ basic))\ ) (?![a-z]{1,15}\.?(?![\w.~+/=-])) [\w.~+/=-]{8,}
     | ((?i:api[_-]?key|[?&]key|token(?!:\ [a-z]{1,15}(?![\w-]))|secret|password)
        \\?["']?\ ?[:=]\ ?\\?["']?) [^\s"'&,\\]{6,}

@@ -38,7 +38,7 @@ def parse_mcp_servers(given: Json, source: str) -> dict[str, McpServer]:
     servers = {
         name: _parse_server(entry, f"{source}: MCP server {shorten(name)!r}")
         for name, entry in entries.items()
-        if not (isinstance(entry, Mapping) and entry.get("disabled") is True)
+        if not _is_off(entry)
     }
     if wrapper and (beside := given.keys() - {wrapper, *_DECLARATIONS}):
         # Only servers are stored, so one of them carries what is said of the whole file.
@@ -60,8 +60,14 @@ def _wrapper(given: Mapping[str, Json]) -> str | None:
 def _is_server(entry: Json) -> bool:
     """Tells a server that is named `servers` from a list of them, whose values are objects."""
     return isinstance(entry, Mapping) and (
-        entry.get("disabled") is True
+        _is_off(entry)
         or any(isinstance(entry.get(key), str) for key in ("command", "url", "httpUrl"))
+    )
+
+
+def _is_off(entry: Json) -> bool:
+    return isinstance(entry, Mapping) and (
+        entry.get("disabled") is True or entry.get("enabled") is False
     )
 
 

@@ -80,6 +80,20 @@ def test_a_shell_fills_its_own_script():
     assert (said, warnings) == (f"{ENV['ODD']}|north|own|one|/w/project|", "")
 
 
+@pytest.mark.parametrize(
+    ("flags", "filled"),
+    [
+        (["start.sh", "-c"], "north"),
+        (["-c", "-e"], "${A}"),
+        (["-c", "--"], "${A}"),
+        (["-euo", "pipefail", "-c"], "${A}"),
+    ],
+)
+def test_the_script_is_the_first_word_after_the_shells_own_flags(flags, filled):
+    servers, _ = fill({"s": {"command": "sh", "args": [*flags, "${A}"]}})
+    assert servers["s"].args[-1] == filled
+
+
 def test_the_command_is_made_absolute_on_the_agents_path_and_folder(tmp_path):
     for folder in ("bin", "own"):
         (tmp_path / folder).mkdir()
@@ -102,7 +116,9 @@ def test_the_command_is_made_absolute_on_the_agents_path_and_folder(tmp_path):
         {"command": "true", "env": {"API_KEY": "${PLAIN}"}},
         {"command": "true", "args": ["${MY_TOKEN}"]},
         {"url": "http://localhost/${MY_TOKEN}/mcp"},
+        {"command": "true", "args": ["${GITHUB_PAT}"]},
+        {"command": "true", "env": {"DB_PASS": "${PLAIN}"}},
     ],
 )
 def test_a_filled_secret_is_known_by_its_place_or_its_variable(server):
-    assert mcp_secrets(fill({"s": server}, PLAIN=SECRET)[0]) == [SECRET]
+    assert mcp_secrets(fill({"s": server}, PLAIN=SECRET, GITHUB_PAT=SECRET)[0]) == [SECRET]

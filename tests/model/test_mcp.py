@@ -18,6 +18,7 @@ X = {"command": "x"}
         ({"servers": {}}, []),
         ({"servers": X, "inputs": X}, ["servers", "inputs"]),
         ({"servers": {"disabled": True}, "a": X}, ["a"]),
+        ({"off": X | {"enabled": False}, "a": X}, ["a"]),
         ({"mcpServers": {"servers": X}}, ["servers"]),
     ],
 )
