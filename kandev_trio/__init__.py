@@ -77,6 +77,7 @@ if _TYPE_CHECKING:
         SubagentPayload,
     )
     from kandev_trio.model.settings import Policy
+    from kandev_trio.model.work import ChangedFile, MergeResult, SessionDiff
 
 __version__ = _VERSION
 __all__ = [
@@ -85,6 +86,7 @@ __all__ = [
     "AgentStarted",
     "AgentStopped",
     "AgentUpdate",
+    "ChangedFile",
     "CheckEnded",
     "CheckStarted",
     "Client",
@@ -97,6 +99,7 @@ __all__ = [
     "HomeLocked",
     "InvalidRequest",
     "KandevError",
+    "MergeResult",
     "MessageChunk",
     "MiscPayload",
     "NoSuchSession",
@@ -115,6 +118,7 @@ __all__ = [
     "Runtime",
     "SearchPayload",
     "Session",
+    "SessionDiff",
     "SessionInfo",
     "SessionState",
     "SessionUpdated",
@@ -149,6 +153,7 @@ _MODULES = (
     "model.events",
     "model.settings",
     "model.info",
+    "model.work",
     "model.codec",
     "api.turn",
     "api.session",

@@ -76,6 +76,8 @@ class Client:
         agent_options: Mapping[str, str] | None = None,
         mcp_servers: Mapping[str, Any] | None = None,
         worktree: bool = False,
+        base: str | None = None,
+        setup: str | None = None,
         retry_for: float | None = None,
         max_cost: float | None = None,
         max_tokens: int | None = None,
@@ -104,6 +106,9 @@ class Client:
                 id or value fails the first turn.
             mcp_servers: MCP servers for the agent, as the usual `mcpServers` mapping.
             worktree: Work in a new Git worktree and branch of the repository that holds `cwd`.
+            base: The branch, tag or commit that the worktree starts from. The default is `HEAD`.
+            setup: A shell command to run in the new worktree before the agent starts. If it fails,
+                so does the first turn, and `Session.resume` runs it again.
             retry_for: For how many seconds to wait out rate limits, outages and used-up plans.
                 For this and the caps, 0 means off, and None leaves it to `config.toml`.
             max_cost: Once the session has cost this much, in the agent's currency, no turn starts.
@@ -131,6 +136,8 @@ class Client:
             agent_options=agent_options,
             mcp_servers=mcp_servers,
             worktree=worktree,
+            base=base,
+            setup=setup,
             retry_for=retry_for,
             max_cost=max_cost,
             max_tokens=max_tokens,
@@ -167,9 +174,9 @@ class Client:
             request = make_request(r.UpdateSession, "session", session_id=id_or_name, env=env)
         return self._session(await self._port.call(request), on_permission)
 
-    async def sessions(self) -> list[Session]:
-        """Return every session of the home, most recently active first."""
-        listed = await self._port.call(r.ListSessions())
+    async def sessions(self, *, all: bool = False) -> list[Session]:
+        """Return the home's sessions, most recently active first; with `all`, archived ones too."""
+        listed = await self._port.call(make_request(r.ListSessions, "sessions", all=all))
         return [Session(self._port, info) for info in listed.sessions]
 
     def _session(self, info: SessionInfo, on_permission: OnPermission | None) -> Session:

@@ -14,6 +14,7 @@ from kandev_trio.model.events import Event, Failure, PermissionRequested, Usage
 from kandev_trio.model.info import SessionInfo, TurnInfo, TurnResult, result_of
 from kandev_trio.model.outcome import SessionState
 from kandev_trio.model.values import Json
+from kandev_trio.model.work import MergeResult, SessionDiff
 from kandev_trio.support.files import read_attachment
 from kandev_trio.support.home import StrPath
 
@@ -273,6 +274,44 @@ class Session:
             "rule": rule,
         }
         await self._port.call(make_request(r.Respond, "respond", session_id=self.id, **fields))
+
+    async def diff(self) -> SessionDiff:
+        """Return all that has changed in its worktree since its base, and change nothing.
+
+        Uncommitted and new files are included, and ignored ones are not.
+
+        Raises:
+            InvalidRequest: The session has no worktree, or git cannot read it.
+        """
+        return await self._port.call(r.DiffSession(session_id=self.id))
+
+    async def merge(self, *, squash: bool = False, message: str | None = None) -> MergeResult:
+        """Commit what is uncommitted in its worktree, and merge its branch into yours.
+
+        Yours is the one that is now checked out where the session was made. Cancelling this call
+        does not stop the merge.
+
+        Args:
+            squash: Put all the work into one commit on your branch.
+            message: The message of the commits that this makes.
+
+        Raises:
+            InvalidRequest: The session runs or has no worktree, `HEAD` is detached, local changes
+                are in the way, there would be a conflict, or a hook refuses. Nothing has changed.
+            Unavailable: The supervisor is shutting down.
+        """
+        fields = {"session_id": self.id, "squash": squash, "message": message}
+        return await self._port.call(make_request(r.MergeSession, "merge", **fields))
+
+    async def archive(self, *, force: bool = False) -> None:
+        """Stop the agent and delete the worktree, but keep the session's record and events.
+
+        It then takes no prompts, a new session may have its name, and `Client.sessions` lists it
+        only with `all`. `force` and the errors are those of `remove`.
+        """
+        await self._port.call(
+            make_request(r.ArchiveSession, "archive", session_id=self.id, force=force)
+        )
 
     async def remove(self, *, force: bool = False) -> None:
         """Stop the agent, and delete the session, its events and its worktree.

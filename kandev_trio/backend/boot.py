@@ -27,6 +27,7 @@ from kandev_trio.backend.actions.creation import Creation
 from kandev_trio.backend.actions.dispatch import Action, Actions
 from kandev_trio.backend.actions.removal import Removal
 from kandev_trio.backend.actions.turns import TurnActions
+from kandev_trio.backend.actions.work import Work
 from kandev_trio.backend.agents import Agents
 from kandev_trio.backend.environments import Environments
 from kandev_trio.backend.jobs import Jobs
@@ -194,10 +195,14 @@ class Boot:
         sessions, agents, envs, jobs = self._sessions, self._agents, self._environments, self.jobs
         worktrees = self._worktrees
         removal = Removal(sessions, worktrees, envs, self._reclaimer, jobs)
+        work = Work(sessions, worktrees, envs, jobs)
         turns = TurnActions(sessions, self._store, self.availability, envs)
         return {
             r.CreateSession: Creation(sessions, agents, worktrees, envs, jobs).create,
             r.RemoveSession: removal.remove,
+            r.ArchiveSession: removal.remove,
+            r.DiffSession: work.diff,
+            r.MergeSession: work.merge,
             r.ListLosses: removal.list_losses,
             r.UpdateSession: partial(settings.update_session, sessions, envs, self._store),
             r.GetSession: partial(settings.get_session, sessions),

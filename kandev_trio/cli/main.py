@@ -224,6 +224,31 @@ async def remove(home: "Home", session: str, force: bool, output_format: str) ->
     return await _with_daemon(home, sessions.remove, output_format, session, force=force)
 
 
+@verb()
+@session_argument
+@click.option("--stat", is_flag=True, help="Only the files, with their counts of lines.")
+@format_option
+async def diff(home: "Home", session: str, stat: bool, output_format: str) -> int:
+    """Print all that a worktree session has changed, as a patch."""
+    from kandev_trio.cli.commands import work
+
+    return await _with_daemon(home, work.diff, output_format, session, stat=stat)
+
+
+@verb()
+@session_argument
+@click.option("--squash", is_flag=True, help="Put all the work into one commit.")
+@click.option("-m", "--message", metavar="TEXT", help="The commit message.")
+@format_option
+async def merge(
+    home: "Home", session: str, squash: bool, message: str | None, output_format: str
+) -> int:
+    """Merge a worktree session's work into your branch."""
+    from kandev_trio.cli.commands import work
+
+    return await _with_daemon(home, work.merge, output_format, session, message, squash=squash)
+
+
 def _answer_verb(name: str, summary: str, *more: Callable[[Verb], Verb]) -> None:
     @session_argument
     @click.argument("permission_id", required=False)

@@ -81,6 +81,8 @@ def _filled(error: Failure, again: str, restart: str) -> str:
 def urgent_step(session: SessionInfo) -> str | None:
     """The code of what a session that is not simply at rest needs next."""
     error = session.last_agent_error
+    if session.archived:
+        return "read"
     if session.pending_permissions:
         return "approve"
     if session.state is SessionState.RUNNING:
@@ -108,6 +110,8 @@ def step_command(step: str, session: SessionInfo, spell: Spelling = command_line
         "resume_fresh": ("resume", name, "--fresh"),
         "resume": ("resume", name),
         "restart": ("restart",),
+        "merge": ("merge", name),
+        "read": ("logs", session.id),  # Another session may have its name by now.
         "prompt": ("run", "-s", name, "..."),
     }.get(step)
     return spell(*arguments) if arguments else None

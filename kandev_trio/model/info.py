@@ -125,6 +125,8 @@ class SessionInfo:
     """What it needs from a person, such as `approval` or `failed`. None if it needs nothing."""
     unsent: tuple[TurnInfo, ...] = ()
     """The interrupted turns that never reached the agent. A new prompt drops them."""
+    archived: bool = False
+    """Only its record is kept: it has no worktree, and takes no prompts."""
 
 
 @value

@@ -13,6 +13,14 @@ from kandev_trio.model.values import value
 
 
 @value
+class Squash:
+    """The work up to the session's commit `tip` is in every branch that has `commit`."""
+
+    tip: str
+    commit: str
+
+
+@value
 class Worktree:
     """A session's own git worktree."""
 
@@ -31,6 +39,9 @@ class Worktree:
     """In a copy of a home: the original's branch, from which `branch` starts."""
     warnings: tuple[str, ...] = ()
     """What went wrong in checking it out, until a turn has told the person."""
+    setup: str | None = None
+    """The command to run whenever it has been checked out anew."""
+    squashes: tuple[Squash, ...] = ()
 
 
 @value
@@ -57,6 +68,9 @@ class SessionRecord:
     pending_setup: str | None = None
     """The set-up command, until it has succeeded."""
     worktree: Worktree | None = None
+    archived: bool = False
+    former_origin: str | None = None
+    """The `origin` of the worktree that it had until it was archived."""
     title: str | None = None
     has_own_environment: bool = False
     """A client has given one for its agents. Only that fact is stored."""

@@ -17,6 +17,7 @@ from kandev_trio.model.prompts import Attachment, check_prompt
 from kandev_trio.model.rules.syntax import check_allow_rules, check_deny_rules
 from kandev_trio.model.settings import Policy
 from kandev_trio.model.values import Json, fields, value
+from kandev_trio.model.work import MergeResult, SessionDiff
 
 R = TypeVar("R")
 
@@ -38,6 +39,7 @@ _CHECKS: dict[str, Callable[[Any, str], object]] = {
     "allow": check_allow_rules,
     "deny": check_deny_rules,
     "retry_for": checks.check_amount,
+    "setup": checks.check_shell_command,
     "until": checks.check_shell_command,
     "mcp_servers": lambda servers, what: parse_mcp_servers(servers or {}, what),
     "option_id": lambda text, what: None,  # Whatever the agent offered must be answerable.
@@ -213,6 +215,16 @@ class CreateSession(_WithSettings, Request[SessionInfo]):
     permissions: Policy = Policy.ASK
     env: Mapping[str, str] | None = attrs.field(default=None, repr=False)
     worktree: bool = False
+    base: str | None = None
+    """The branch, tag or commit that the worktree starts from, in place of `HEAD`."""
+    setup: str | None = None
+    """A shell command to run in the new worktree, before the agent."""
+
+    def __attrs_post_init__(self) -> None:
+        Request.__attrs_post_init__(self)
+        for name in ("base", "setup"):
+            if getattr(self, name) is not None and not self.worktree:
+                raise InvalidRequest(f"{name} needs worktree, which is not given")
 
 
 @value
@@ -255,11 +267,41 @@ class RemoveSession(Request[Removed]):
 
 
 @value
+class ArchiveSession(Request[Removed]):
+    """As `RemoveSession`, but the record and the events are kept."""
+
+    action = "session.archive"
+    session_id: str
+    force: bool = False
+    expect: tuple[Loss, ...] | None = None
+
+
+@value
+class DiffSession(Request[SessionDiff]):
+    action = "session.diff"
+    session_id: str
+    patch: bool = True
+    """False if only the list of files is wanted."""
+
+
+@value
+class MergeSession(Request[MergeResult]):
+    action = "session.merge"
+    session_id: str
+    squash: bool = False
+    message: str | None = None
+    env: Mapping[str, str] | None = attrs.field(default=None, repr=False)
+    """For git and its hooks, this once. The default is the session's."""
+
+
+@value
 class ListSessions(Request[Sessions]):
     """Most recently active first."""
 
     action = "session.list"
     cwd: str | None = None
+    all: bool = False
+    """The archived ones too."""
 
 
 @value

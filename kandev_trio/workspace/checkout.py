@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from kandev_trio.model.records import Worktree
-from kandev_trio.workspace import links, work
+from kandev_trio.workspace import included, links, work
 from kandev_trio.workspace.git import Git, GitFailed, on_thread, shown
 from kandev_trio.workspace.links import UNFINISHED, Links
 
@@ -47,6 +47,7 @@ async def fill(git: Git, worktree: Worktree, admin: Path) -> list[str]:
         missing = await git.raw(folder, "ls-files", "--deleted", "-z")
         await git.raw(folder, "checkout-index", "--index", "-z", "--stdin", stdin=missing)
     warnings = await _fill_submodules(git, folder)
+    warnings += await included.copy(git, Path(worktree.repository), folder)
     try:
         await _run_hook(git, worktree)
     except GitFailed as error:
@@ -99,14 +100,17 @@ async def _fill_submodules(git: Git, folder: Path) -> list[str]:
     ]
 
 
-async def _run_hook(git: Git, worktree: Worktree) -> None:
-    """With the arguments that `git worktree add` gives it."""
-    folder, asked_in = Path(worktree.path), Path(worktree.repository)
-    find = ("rev-parse", "--git-path", "hooks/post-checkout")
-    hook = folder / await git.text(folder, *find)
+async def find_hook(git: Git, worktree: Worktree, name: str) -> Path | None:
+    """The person's hook of this name, if they have one."""
+    hook = await git.path(Path(worktree.path), f"hooks/{name}")
     # A relative `core.hooksPath` may name an ignored folder, which only the person's checkout has.
     with suppress(GitFailed):
-        hook = asked_in / await git.text(asked_in, *find)
-    if await on_thread(os.access, hook, os.X_OK):
-        head = await git.text(folder, "rev-parse", "HEAD")
-        await git.hook(hook, folder, "0" * len(head), head, "1")
+        hook = await git.path(Path(worktree.repository), f"hooks/{name}")
+    return hook if await on_thread(os.access, hook, os.X_OK) else None
+
+
+async def _run_hook(git: Git, worktree: Worktree) -> None:
+    """With the arguments that `git worktree add` gives it."""
+    if hook := await find_hook(git, worktree, "post-checkout"):
+        head = await git.text(worktree.path, "rev-parse", "HEAD")
+        await git.hook(hook, Path(worktree.path), "0" * len(head), head, "1")

@@ -1,5 +1,6 @@
 """Runs git, and its hooks, with the environment of a session's client."""
 
+import copy
 import os
 import secrets
 import shutil
@@ -10,7 +11,7 @@ from typing import TypeVar, TypeVarTuple
 import trio
 
 from kandev_trio.model.errors import InvalidRequest
-from kandev_trio.support.commands import run_command
+from kandev_trio.support.commands import Finished, run_command
 from kandev_trio.support.home import StrPath
 
 T = TypeVar("T")
@@ -18,6 +19,11 @@ Ts = TypeVarTuple("Ts")
 
 # Inherited from a git hook, say, these would point git at another repository.
 _LOCATING_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")
+# These outrank a command's own options, or change what its paths mean.
+_OVERRIDING_VARIABLES = (
+    "GIT_DIFF_OPTS",
+    *(f"GIT_{kind}_PATHSPECS" for kind in ("LITERAL", "GLOB", "NOGLOB", "ICASE")),
+)
 _SECONDS = 600
 _TERMINATE_SECONDS = 0.25
 
@@ -33,8 +39,20 @@ class Git:
         given = os.environ if env is None else env
         self._tag = tag
         self._program = ""
-        self._env = {name: text for name, text in given.items() if name not in _LOCATING_VARIABLES}
+        dropped = (*_LOCATING_VARIABLES, *_OVERRIDING_VARIABLES)
+        self._env = {name: text for name, text in given.items() if name not in dropped}
         self._env["GIT_TERMINAL_PROMPT"] = "0"
+
+    def with_variables(self, **variables: str) -> "Git":
+        """Another, whose commands get these as well."""
+        other = copy.copy(self)
+        other._env = self._env | variables
+        return other
+
+    async def path(self, folder: Path, name: str) -> Path:
+        """Where git keeps the file `name` for this checkout."""
+        found = await self.raw(folder, "rev-parse", "--git-path", name)
+        return folder / os.fsdecode(found).removesuffix("\n")
 
     async def text(self, folder: StrPath, *arguments: str) -> str:
         """The command's output, without its last newline."""
@@ -45,13 +63,24 @@ class Git:
 
     async def entries(self, folder: StrPath, *arguments: str, stdin: bytes = b"") -> list[str]:
         """The output of a command that was given `-z`. See `shown`."""
-        output = await self.raw(folder, *arguments, stdin=stdin)
-        return [os.fsdecode(entry) for entry in output.split(b"\0") if entry]
+        return _split(await self.raw(folder, *arguments, stdin=stdin))
 
     async def raw(self, folder: StrPath, *arguments: str, stdin: bytes = b"") -> bytes:
+        return (await self._git(folder, arguments, stdin, (0,))).stdout
+
+    async def ask(
+        self, folder: StrPath, *arguments: str, stdin: bytes = b""
+    ) -> tuple[bool, list[str]]:
+        """For a command with `-z` that says no by exiting 1: its answer, and its entries."""
+        finished = await self._git(folder, arguments, stdin, (0, 1))
+        return finished.status == 0, _split(finished.stdout)
+
+    async def _git(
+        self, folder: StrPath, arguments: Sequence[str], stdin: bytes, statuses: Sequence[int]
+    ) -> Finished:
         self._program = self._program or await on_thread(self._find_program)
         words = [self._program, "--no-optional-locks", "-C", str(folder), *arguments]
-        return await self._run("git", words, stdin=stdin)
+        return await self._run("git", words, stdin=stdin, statuses=statuses)
 
     async def hook(self, program: Path, folder: Path, *arguments: str) -> None:
         """Run a hook as git does: one with no `#!` line is a shell script."""
@@ -63,8 +92,13 @@ class Git:
         return shutil.which("git", path=self._env.get("PATH")) or shutil.which("git") or "git"
 
     async def _run(
-        self, what: str, words: Sequence[str], cwd: Path | None = None, stdin: bytes = b""
-    ) -> bytes:
+        self,
+        what: str,
+        words: Sequence[str],
+        cwd: Path | None = None,
+        stdin: bytes = b"",
+        statuses: Sequence[int] = (0,),
+    ) -> Finished:
         try:
             finished = await run_command(
                 words,
@@ -79,10 +113,14 @@ class Git:
             raise GitFailed(f"cannot run {what}: {error.strerror}") from None
         if finished.status is None:
             raise GitFailed(f"{what} was stopped after {_SECONDS} s")
-        if finished.status != 0:
+        if finished.status not in statuses:
             said = (finished.stderr or finished.stdout).decode(errors="replace").strip()[-1000:]
             raise GitFailed(f"{what} failed: {said or f'exit status {finished.status}'}")
-        return finished.stdout
+        return finished
+
+
+def _split(output: bytes) -> list[str]:
+    return [os.fsdecode(entry) for entry in output.split(b"\0") if entry]
 
 
 def shown(path: str) -> str:

@@ -42,6 +42,25 @@ async def tip_of(git: Git, repository: Path, branch: str) -> str:
     return await git.text(repository, "rev-list", "-1", "--ignore-missing", ref, "--")
 
 
+async def contains(git: Git, folder: Path, descendant: str, commit: str) -> bool:
+    """Whether `commit` is `descendant`, or in its history."""
+    return (await git.ask(folder, "merge-base", "--is-ancestor", commit, descendant))[0]
+
+
+async def squashed(git: Git, folder: Path, worktree: Worktree, *branches: str) -> list[str]:
+    """The session's commits whose squashes `branches` still have."""
+    tips = []
+    for squash in worktree.squashes:
+        # Git may have pruned either one, if nothing leads to it.
+        exist = ("rev-list", "--no-walk", "--ignore-missing", squash.commit, squash.tip, "--")
+        if {squash.commit, squash.tip} == set(await git.lines(folder, *exist)):
+            lacking = await git.text(
+                folder, "rev-list", "-1", squash.commit, "--not", *branches, "--"
+            )
+            tips += [] if lacking else [squash.tip]
+    return tips
+
+
 async def submodules(git: Git, folder: Path) -> list[str]:
     """The paths of a checkout's own submodules."""
     staged = await git.entries(folder, _HERE, "ls-files", "--stage", "-z")
@@ -56,6 +75,7 @@ async def losses(git: Git, worktree: Worktree, found: Links, into: list[Loss]) -
     if head := (folder if found.has_folder else admin):
         tips.append(await git.text(head, "rev-parse", "HEAD"))
     kept = [worktree.base, *_USERS_BRANCHES]
+    kept += await squashed(git, found.repository, worktree, *_USERS_BRANCHES)
     if worktree.copied_from:
         kept.append(f"refs/heads/{worktree.copied_from}")
     commits = await _commits(git, found.repository, *tips, "--not", *kept)
@@ -84,13 +104,14 @@ async def summarize(git: Git, worktree: Worktree) -> Summary:
     unsaved += await git.entries(folder, "ls-files", "--others", "--exclude-standard", "-z")
     files = set(committed).intersection(since_base).union(unsaved)
 
-    others = ("--not", base, f"--exclude={branch or 'HEAD'}", *_USERS_BRANCHES, "--")
+    merged = (base, *await squashed(git, folder, worktree, *_USERS_BRANCHES))
+    others = ("--not", *merged, f"--exclude={branch or 'HEAD'}", *_USERS_BRANCHES, "--")
     checked_out = branch or await git.text(folder, "rev-parse", f"--short={_SHORT_ID}", "HEAD")
     to_merge = None
     if own.intersection(await git.lines(folder, "rev-list", "HEAD", *others)):
         to_merge = checked_out
     elif await _commits(
-        git, folder, f"refs/heads/{worktree.branch}", "--not", base, *_USERS_BRANCHES
+        git, folder, f"refs/heads/{worktree.branch}", "--not", *merged, *_USERS_BRANCHES
     ):
         to_merge = worktree.branch
     return Summary(checked_out, tuple(sorted(map(shown, files))), bool(unsaved), to_merge)

@@ -3,8 +3,8 @@
 import os
 import re
 import secrets
-from collections.abc import Collection, Mapping
-from contextlib import suppress
+from collections.abc import AsyncIterator, Collection, Mapping
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 from weakref import WeakValueDictionary
@@ -12,13 +12,16 @@ from weakref import WeakValueDictionary
 import attrs
 import trio
 
+from kandev_trio.model.checks import shorten
 from kandev_trio.model.errors import InvalidRequest
 from kandev_trio.model.losses import Loss
 from kandev_trio.model.records import Worktree
+from kandev_trio.model.work import SessionDiff
 from kandev_trio.support.home import Home
-from kandev_trio.workspace import checkout, links, work
+from kandev_trio.workspace import checkout, links, patch, work
 from kandev_trio.workspace.git import Git, GitFailed, on_thread
 from kandev_trio.workspace.links import Links
+from kandev_trio.workspace.merging import Merge
 from kandev_trio.workspace.work import BRANCH_PREFIX, Summary
 
 Env = Mapping[str, str] | None
@@ -31,7 +34,7 @@ class Source:
     folder: str
     repository: str
     git_dir: str
-    head: str
+    base: str
     branches: frozenset[str]
 
 
@@ -40,6 +43,7 @@ class Prepared:
     """What it took to make a worktree ready."""
 
     was_missing: bool
+    was_filled: bool
     warnings: tuple[str, ...]
 
 
@@ -56,7 +60,7 @@ class Worktrees:
         self._locks: WeakValueDictionary[Path, trio.Lock] = WeakValueDictionary()
         self._preparing: dict[str, trio.CancelScope] = {}
 
-    async def survey(self, cwd: str, env: Env) -> Source:
+    async def survey(self, cwd: str, base: str | None, env: Env) -> Source:
         """Raises InvalidRequest if no worktree can be made from `cwd`."""
         git = Git(self._tag, env)
         try:
@@ -64,13 +68,22 @@ class Worktrees:
         except GitFailed as error:
             raise InvalidRequest(f"a worktree needs a git repository at {cwd}: {error}") from None
         try:
-            head = await git.text(cwd, "rev-parse", "--verify", "HEAD^{commit}")
+            verify = ("rev-parse", "--verify", "--end-of-options")
+            # In two steps, as a ref such as `:/text` would take the suffix for part of itself.
+            named = await git.text(cwd, *verify, "HEAD" if base is None else base)
+            commit = await git.text(cwd, *verify, f"{named}^{{commit}}")
         except GitFailed:
+            if base is not None:
+                raise InvalidRequest(
+                    f"base {shorten(base)!r} is no commit in {repository}"
+                ) from None
             raise InvalidRequest(f"{repository} has no commit yet; a worktree needs one") from None
+        if commit.startswith("^"):
+            raise InvalidRequest(f"base {base!r} excludes a commit; it must name one")
         git_dir = Path(repository, await git.text(repository, "rev-parse", "--git-common-dir"))
         listing = ("for-each-ref", "--format=%(refname:lstrip=2)", f"refs/heads/{BRANCH_PREFIX}")
         branches = frozenset(await git.lines(cwd, *listing))
-        return Source(cwd, repository, os.path.realpath(git_dir), head, branches)
+        return Source(cwd, repository, os.path.realpath(git_dir), commit, branches)
 
     def plan(self, source: Source, name: str, taken: Collection[str]) -> tuple[Worktree, str]:
         """A worktree at none of the paths `taken`, and the source folder's counterpart in it."""
@@ -83,7 +96,7 @@ class Worktrees:
             branch=BRANCH_PREFIX + leaf,
             repository=source.repository,
             origin=source.folder,
-            base=source.head,
+            base=source.base,
             git_dir=source.git_dir,
         )
         inside = os.path.relpath(source.folder, source.repository)
@@ -125,7 +138,30 @@ class Worktrees:
             raise GitFailed(f"{worktree.path} is not checked out")
         return await work.summarize(git, worktree)
 
-    async def checkout_to_merge_in(self, worktree: Worktree, env: Env) -> str:
+    async def diff(self, worktree: Worktree, env: Env, *, with_patch: bool) -> SessionDiff:
+        """All that differs from its base. If the folder is gone, that is what its branch has."""
+        git = Git(self._tag, env)
+        found = await self._look(git, worktree)
+        if found.has_folder and not found.is_unfinished:
+            return await patch.of_folder(
+                git, Path(worktree.path), worktree.base, with_patch=with_patch
+            )
+        if not (tip := await work.tip_of(git, found.repository, worktree.branch)):
+            raise InvalidRequest(f"{worktree.path} and the branch {worktree.branch} are both gone")
+        return await patch.between(git, found.repository, worktree.base, tip, with_patch=with_patch)
+
+    @asynccontextmanager
+    async def merging(
+        self, worktree: Worktree, env: Env, *, squash: bool
+    ) -> AsyncIterator[tuple[Merge, Path]]:
+        """A merge of it, and the checkout to merge in. Other merges there wait for the block."""
+        git = Git(self._tag, env)
+        async with self._lock(Path(worktree.path)):
+            into = Path(await self._checkout_to_merge_in(worktree, env))
+            async with self._lock(into / "HEAD"):
+                yield Merge(git, worktree, squash=squash), into
+
+    async def _checkout_to_merge_in(self, worktree: Worktree, env: Env) -> str:
         """The checkout that it was made from, or the repository's main one if that is gone."""
         if await on_thread(Path(worktree.repository, ".git").exists):
             return worktree.repository
@@ -161,7 +197,7 @@ class Worktrees:
             await on_thread(partial(cwd.mkdir, parents=True, exist_ok=True))  # It may be untracked.
         except GitFailed as error:
             raise InvalidRequest(f"{worktree.origin} is no folder at HEAD: {error}") from None
-        return Prepared(was_missing, tuple(warnings))
+        return Prepared(was_missing, found.is_unfinished, tuple(warnings))
 
     async def _look(self, git: Git, worktree: Worktree) -> Links:
         """Make git safe to run in the folder, but never bring back one that has been removed."""

@@ -65,11 +65,13 @@ class Creation:
         self, request: CreateSession, wanted: trio.CancelScope
     ) -> SessionInfo:
         record = await self._new_record(request)
-        source = await self._worktrees.survey(record.cwd, request.env)
+        source = await self._worktrees.survey(record.cwd, request.base, request.env)
         async with self._planning:
             taken = self._sessions.worktree_paths()
             worktree, cwd = self._worktrees.plan(source, record.name, taken)
-            session = await self._add(evolve(record, worktree=worktree, cwd=cwd), request)
+            worktree = evolve(worktree, setup=request.setup)
+            record = evolve(record, worktree=worktree, cwd=cwd, pending_setup=request.setup)
+            session = await self._add(record, request)
         try:
             with wanted:
                 await prepare_worktree(self._worktrees, self._environments, session, is_new=True)

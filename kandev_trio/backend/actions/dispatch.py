@@ -21,10 +21,11 @@ Action = Callable[[Any], Any]
 _WAITING = (
     *(r.WaitForSession, r.WaitForTurn, r.ReportSession),
     *(r.ListLosses, r.RemoveSession, r.CheckAgent),
+    *(r.ArchiveSession, r.DiffSession, r.MergeSession),
 )
 _READING = (
     *(r.GetSession, r.ListSessions, r.ReportSession, r.WaitForSession, r.WaitForTurn),
-    *(r.ListLosses, r.ListAgents, r.CheckAgent, r.GetStatus),
+    *(r.ListLosses, r.DiffSession, r.ListAgents, r.CheckAgent, r.GetStatus),
 )
 
 

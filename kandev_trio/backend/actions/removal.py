@@ -1,4 +1,4 @@
-"""Removes a session, its events and its worktree; and of its work, only what was given up."""
+"""Removes or archives a session, with its worktree; and of its work, only what was given up."""
 
 from functools import partial
 
@@ -10,13 +10,15 @@ from kandev_trio.backend.storage.reclaim import Reclaimer
 from kandev_trio.model import losses
 from kandev_trio.model.errors import InvalidRequest
 from kandev_trio.model.losses import Loss
-from kandev_trio.model.requests import ListLosses, Losses, Removed, RemoveSession
-from kandev_trio.model.session import transitions
+from kandev_trio.model.requests import ArchiveSession, ListLosses, Losses, Removed, RemoveSession
+from kandev_trio.model.session import folder, transitions
 from kandev_trio.workspace.worktrees import Worktrees
+
+Removing = RemoveSession | ArchiveSession
 
 
 class Removal:
-    """Performs `session.losses` and `session.remove`."""
+    """Performs `session.losses`, `session.remove` and `session.archive`."""
 
     def __init__(
         self,
@@ -35,18 +37,21 @@ class Removal:
     async def list_losses(self, request: ListLosses) -> Losses:
         return await self._losses(self._sessions.find(request.session_id))
 
-    async def remove(self, request: RemoveSession) -> Removed:
+    async def remove(self, request: Removing) -> Removed:
         lost = await self._jobs.run_to_completion(partial(self._remove, request))
         await self._reclaimer.finished()
         return Removed(losses=lost)
 
-    async def _remove(self, request: RemoveSession) -> tuple[Loss, ...]:
+    async def _remove(self, request: Removing) -> tuple[Loss, ...]:
         session = self._sessions.find(request.session_id)
         self._reclaimer.make_room()
         session.apply(transitions.begin_removal)
         try:
             lost = await self._stop_and_delete_work(session, request)
-            await self._sessions.remove(session)
+            if isinstance(request, ArchiveSession):
+                await session.change(folder.archive)
+            else:
+                await self._sessions.remove(session)
         except BaseException:
             session.apply(transitions.abandon_removal)
             raise
@@ -54,9 +59,7 @@ class Removal:
         self._reclaimer.wake()
         return lost
 
-    async def _stop_and_delete_work(
-        self, session: Session, request: RemoveSession
-    ) -> tuple[Loss, ...]:
+    async def _stop_and_delete_work(self, session: Session, request: Removing) -> tuple[Loss, ...]:
         await self._given_up(session, request)
         turns = losses.of_turns(session.state.queue)
         await session.change(transitions.stop_for_removal)
@@ -68,7 +71,7 @@ class Removal:
         await self._worktrees.remove(worktree, self._environments.of(session.id))
         return turns + work
 
-    async def _given_up(self, session: Session, request: RemoveSession) -> tuple[Loss, ...]:
+    async def _given_up(self, session: Session, request: Removing) -> tuple[Loss, ...]:
         """What would be lost now. Raises InvalidRequest unless the request gives all of it up."""
         found, name = await self._losses(session), session.state.record.name
         if found.refusal:

@@ -1,6 +1,5 @@
 """What a session has done, for the person who comes back to it."""
 
-import shlex
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,12 +14,10 @@ from kandev_trio.model import advice
 from kandev_trio.model.answer import LastAnswer
 from kandev_trio.model.events import ToolUpdated
 from kandev_trio.model.payloads import EditPayload
-from kandev_trio.model.records import Worktree
 from kandev_trio.model.requests import Report, ReportSession
 from kandev_trio.model.values import Json, evolve
 from kandev_trio.workspace.git import GitFailed
-from kandev_trio.workspace.work import Summary
-from kandev_trio.workspace.worktrees import Env, Worktrees
+from kandev_trio.workspace.worktrees import Worktrees
 
 _TURNS_LISTED = 50
 
@@ -40,16 +37,16 @@ async def report_session(
     files = sorted(
         {str(path.relative_to(cwd) if path.is_relative_to(cwd) else path) for path in digest.edited}
     )
-    step, git_command, branch = "prompt", "", None
+    step, branch = "prompt", None
     if worktree := record.worktree:
         env = environments.of(session.id)
         with suppress(GitFailed):  # Removed by hand, say. The journal's account still stands.
             work = await worktrees.summarize(worktree, env)
             files, branch = list(work.files), work.branch
-            step, git_command = await _git_step(worktrees, worktree, work, env)
+            step = "merge" if work.has_unsaved_files or work.to_merge else "prompt"
     info = evolve(session.info, branch=branch) if branch else session.info
     if urgent := advice.urgent_step(info):
-        step = urgent if availability.runtime.available else "restart"
+        step = urgent if availability.runtime.available or info.archived else "restart"
     return Report(
         session=info,
         turns=tuple(turn.info for turn in repository.latest_turns(_TURNS_LISTED)),
@@ -58,19 +55,8 @@ async def report_session(
         last_answer=digest.answer.text,
         next_step=step,
         take_over_command=advice.take_over_command(session.committed.record),
-        next_command=advice.step_command(step, info) or git_command,
+        next_command=advice.step_command(step, info) or "",
     )
-
-
-async def _git_step(
-    worktrees: Worktrees, worktree: Worktree, work: Summary, env: Env
-) -> tuple[str, str]:
-    if work.has_unsaved_files:
-        return "commit", shlex.join(["git", "-C", worktree.path, "status"])
-    if work.to_merge:
-        checkout = await worktrees.checkout_to_merge_in(worktree, env)
-        return "merge", shlex.join(["git", "-C", checkout, "merge", work.to_merge])
-    return "prompt", ""
 
 
 class _Digest:

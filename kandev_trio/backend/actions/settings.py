@@ -14,6 +14,7 @@ def get_session(sessions: Sessions, request: r.GetSession) -> SessionInfo:
 
 def list_sessions(sessions: Sessions, request: r.ListSessions) -> r.Sessions:
     found = [session.info for session in sessions.every()]
+    found = [each for each in found if request.all or not each.archived]
     found.sort(key=lambda session: session.updated_at, reverse=True)
     if request.cwd is not None:
         found = [each for each in found if request.cwd in (each.cwd, each.origin)]

@@ -14,5 +14,10 @@ async def prepare_worktree(
     assert record.worktree is not None
     prepared = await worktrees.prepare(record.worktree, record.cwd, environments.of(session.id))
     restored = prepared.was_missing and not is_new
-    if restored or prepared.warnings:
-        session.apply(folder.worktree_prepared, prepared.warnings, restored=restored)
+    if restored or prepared.warnings or prepared.was_filled:
+        session.apply(
+            folder.worktree_prepared,
+            prepared.warnings,
+            restored=restored,
+            filled=prepared.was_filled,
+        )

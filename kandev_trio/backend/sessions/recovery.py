@@ -51,7 +51,7 @@ def resume_what_we_interrupted(sessions: Sessions, store: Store) -> None:
 
 def _resume_unasked(session: Session) -> None:
     record, prompt_of = session.state.record, session.repository.prompt_of
-    if not (
+    if record.archived or not (
         session.state.interrupted and resuming.resumes_unasked(record, session.state.interrupted[0])
     ):
         return

@@ -76,7 +76,7 @@ class Sessions:
         return catalog.find(self._store, id_or_name) is not None
 
     def check_name_is_free(self, name: str) -> None:
-        if self.exists(name):
+        if catalog.holder(self._store, name):
             raise InvalidRequest(f"a session named {name!r} exists already")
 
     def every(self) -> list[Session]:
@@ -211,4 +211,4 @@ class Sessions:
 def _depends_on(session: SessionRecord, folder: str) -> bool:
     """Whether it works there, or its worktree belongs to a repository that lies there."""
     paths = (session.cwd, session.worktree and session.worktree.git_dir)
-    return any(Path(path).is_relative_to(folder) for path in paths if path)
+    return not session.archived and any(Path(path).is_relative_to(folder) for path in paths if path)

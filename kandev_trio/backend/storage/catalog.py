@@ -24,7 +24,15 @@ class Entry:
 
 
 def find(store: Store, id_or_name: str) -> Entry | None:
-    """The session with this id or name, if there is one."""
+    """The session with this id or name; or else the newest archived one that had the name."""
+    archived = """
+        WHERE name = id AND json_extract(CAST(record AS TEXT), '$.name') = ? ORDER BY key DESC
+    """
+    return holder(store, id_or_name) or next(iter(_entries(store, archived, id_or_name)), None)
+
+
+def holder(store: Store, id_or_name: str) -> Entry | None:
+    """The session that keeps a new one from having this name. An archived one holds only its id."""
     return next(iter(_entries(store, "WHERE id = ?1 OR name = ?1", id_or_name)), None)
 
 

@@ -56,8 +56,9 @@ class Repository:
     def save(self, transaction: Transaction, step: Step) -> None:
         """Write all that the step has changed."""
         if (record := step.state.record) is not step.before.record:
-            sql = "UPDATE sessions SET execution_id = ?, record = ? WHERE key = ?"
-            transaction.write(sql, (record.execution_id, codec.encode(record), self._key))
+            sql = "UPDATE sessions SET name = ?, execution_id = ?, record = ? WHERE key = ?"
+            name = record.id if record.archived else record.name
+            transaction.write(sql, (name, record.execution_id, codec.encode(record), self._key))
         for number, turn in step.turns.items():
             outcome, encoded = turn.info.outcome, codec.encode(turn)
             if prompt := step.prompts.get(number):

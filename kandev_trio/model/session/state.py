@@ -93,6 +93,7 @@ class State:
     agent: AgentState | None = None
     requests: Mapping[str, Pending] = attrs.field(factory=dict)
     removing: bool = False
+    merging: bool = False
 
     # What the agent's output has shown. It starts again with each turn.
     open_calls: Mapping[str, str] = attrs.field(factory=dict)
@@ -205,7 +206,8 @@ class State:
             missed_permissions=record.missed_permissions,
             waiting=waiting,
             branch=record.worktree.branch if record.worktree else None,
-            origin=record.worktree.origin if record.worktree else None,
+            origin=record.worktree.origin if record.worktree else record.former_origin,
+            archived=record.archived,
             conversation_id=record.conversation_id,
             agent_options=record.agent_options,
             retry_for=record.retry_for,
@@ -219,7 +221,7 @@ class State:
             unsent=self.unsent,
         )
         need = attention(info, check_failed=record.failed_check is not None)
-        return evolve(info, attention=need) if need else info
+        return evolve(info, attention=need) if need and not record.archived else info
 
 
 def still_open(calls: Mapping[str, str], updates: Iterable[Json]) -> dict[str, str]:

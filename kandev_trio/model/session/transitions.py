@@ -203,7 +203,8 @@ def environment_given(step: Step) -> None:
 
 def begin_removal(step: Step) -> None:
     """From here on it takes no turn, so that what is checked stays true until it is deleted."""
-    _admit_turns(step)
+    folder.check_is_free(step)
+    _admit(step)
     step.state.removing = True
 
 
@@ -509,8 +510,9 @@ def _admit(step: Step) -> None:
 
 
 def _admit_turns(step: Step) -> None:
-    if step.state.removing:
-        raise InvalidRequest(f"{step.state.record.name} is being removed")
+    if step.state.record.archived:
+        raise InvalidRequest(f"{step.state.record.name} is archived, and takes no prompts")
+    folder.check_is_free(step)
     _admit(step)
 
 
