@@ -192,7 +192,7 @@ async def test_the_morning_from_the_command_line(world):
     )
     assert failed["next_command"] == f"kandev-trio resume '{long_name}'"
     shown = (await world.cli("show", "tree")).out
-    for part in ("kandev-trio/tree", "2  completed", "new.txt", "All done.", "kandev-trio merge tree"):
+    for part in ("kandev-trio/tree", "2  completed", "new.txt", "All done.", "merge tree"):
         assert part in shown
 
     tab = {

@@ -82,7 +82,7 @@ def end_merge(step: Step) -> None:
 
 
 def archive(step: Step) -> None:
-    """End a removal by keeping the record. The worktree is forgotten: its path may be used again."""
+    """End a removal by keeping the record. It forgets the worktree, whose path may be reused."""
     if worktree := step.state.record.worktree:
         step.update_record(worktree=None, former_origin=worktree.origin)
     step.update_record(archived=True)
