@@ -8,7 +8,7 @@ from kandev_trio.model.errors import (
     NoSuchSession,
     Unavailable,
 )
-from kandev_trio.model.info import TurnInfo
+from kandev_trio.model.info import SessionInfo, TurnInfo
 from kandev_trio.model.outcome import AGENTCTL_EXITED, BUDGET, CHECK_FAILED, Outcome
 
 DONE = 0
@@ -45,3 +45,9 @@ def for_turn(turn: TurnInfo | None) -> int:
         case Outcome.STOPPED:
             return AT_CAP if turn.reason == BUDGET else STOPPED
     return UNAVAILABLE if turn.reason == AGENTCTL_EXITED else FAILED
+
+
+def for_session(session: SessionInfo) -> int:
+    """For a session at rest. Its last turn may only have been stopped behind the one at fault."""
+    needs = {CHECK_FAILED: CHECK_STILL_FAILS, BUDGET: AT_CAP}
+    return needs.get(session.attention or "") or for_turn(session.last_turn)

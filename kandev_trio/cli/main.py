@@ -4,19 +4,18 @@ import functools
 import gc
 import os
 from collections.abc import Awaitable, Callable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from kandev_trio.cli import flags
 from kandev_trio.cli.options import (
-    Seconds,
-    agent_option,
     choice,
-    complete_session,
     format_option,
     home_option,
     session_argument,
+    sessions_argument,
+    sessions_or_all,
 )
 from kandev_trio.version import VERSION
 
@@ -24,12 +23,7 @@ if TYPE_CHECKING:
     from kandev_trio.support.home import Home
 
 Verb = Callable[..., Awaitable[int | None]]
-
-
-_FILE = click.Path(path_type=Path)
-_standalone = click.option(
-    "--standalone", is_flag=True, help="Use no daemon; nothing runs on afterwards."
-)
+Names = tuple[str, ...]
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -62,28 +56,7 @@ def verb(name: str | None = None) -> Callable[[Verb], click.Command]:
 
 
 @verb()
-@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
-@click.option(
-    "--port",
-    type=click.IntRange(0, 65535),
-    help="0 is any free one. [default: this home's last one, if it is free]",
-)
-@click.option("--allow-insecure-host", is_flag=True, help="Allow a --host that is not loopback.")
-@click.option(
-    "--grace", type=Seconds(0), default=5, show_default=True, help="How long a shutdown may wait."
-)
-@click.option(
-    "--restart",
-    type=choice("manual", "auto", "never"),
-    default="manual",
-    show_default=True,
-    help="Restart on request; also when agentctl dies; or never.",
-)
-@click.option(
-    "--resume-stopped", is_flag=True, help="At each boot, resume what a stop interrupted."
-)
-@click.option("--log-format", type=choice("text", "json"), default="text", help="For stderr.")
-@click.option("--on-demand", type=Seconds(0, min_open=True), hidden=True)
+@flags.serve
 async def serve(home: "Home", log_format: str, **options: Any) -> None:
     """Run the daemon in the foreground."""
     import logging
@@ -99,44 +72,14 @@ async def serve(home: "Home", log_format: str, **options: Any) -> None:
 @verb()
 @click.argument("prompt", metavar="PROMPT|-")
 @click.argument("unquoted", nargs=-1, metavar="")
-@click.option(
-    "-s",
-    "--session",
-    "name",
-    metavar="NAME",
-    shell_complete=complete_session,
-    help="Create or continue this session.",
-)
-@click.option("-c", "--continue", "latest", is_flag=True, help="Continue this folder's latest one.")
-@click.option("--agent", metavar="NAME", help="A preset, or an agent from config.toml.")
-@click.option("--agent-command", metavar="'COMMAND ARGS'", help="Any other ACP agent.")
-@click.option("--cwd", metavar="DIR", help="Where the agent works. [default: here]")
-@click.option("--worktree", is_flag=True, help="Give a new session its own git worktree.")
-@click.option(
-    "--permissions",
-    type=choice("ask", "reads", "allow", "deny"),
-    help="How the agent's requests are answered. [default: ask]",
-)
-@click.option("--model", metavar="MODEL", help="One of the agent's models.")
-@click.option("--mode", metavar="MODE", help="One of the agent's modes; some never ask.")
-@agent_option
-@click.option("--mcp-config", type=_FILE, metavar="FILE", help="JSON with mcpServers.")
-@click.option(
-    "--attach",
-    type=click.Path(allow_dash=True),
-    metavar="FILE|-",
-    multiple=True,
-    help="A text file or an image; - is stdin.",
-)
-@click.option("--timeout", type=Seconds(0, min_open=True), help="Cancel the turn after this long.")
-@click.option("--detach", is_flag=True, help="Return once the prompt is stored.")
-@_standalone
+@flags.run
 @format_option
 async def run(home: "Home", output_format: str, standalone: bool, **typed: Any) -> int:
     """Send a prompt (- reads it from stdin), and print the answer as it comes."""
     from kandev_trio.cli.commands import inputs, prompting
 
     options = inputs.run_options(standalone=standalone, **typed)
+    options.settings.warn_of_weak_denials()
     work = functools.partial(prompting.run, options=options)
     stdin_was_read = "-" in (typed["prompt"], *typed["attach"])
     if not stdin_was_read:
@@ -145,28 +88,36 @@ async def run(home: "Home", output_format: str, standalone: bool, **typed: Any) 
 
 
 @verb()
-@session_argument
-@click.option("--fresh", is_flag=True, help="Go on in a new conversation.")
-@agent_option
-@_standalone
+@sessions_or_all("Those that are stopped or failed, unless cancelled or at a cap.")
+@flags.resume
 @format_option
 async def resume(
-    home: "Home", session: str, standalone: bool, output_format: str, **typed: Any
+    home: "Home", names: Names, fresh: bool, standalone: bool, output_format: str, **typed: Any
 ) -> int:
     """Take up the turns that were stopped or failed."""
-    from kandev_trio.cli.commands import prompting
+    from kandev_trio.cli.commands import resuming
+    from kandev_trio.cli.commands.settings import Settings
 
-    work = functools.partial(prompting.resume, name=session, **typed)
+    settings = Settings(**typed)
+    settings.warn_of_weak_denials()
+    work = functools.partial(resuming.resume, names=names, fresh=fresh, settings=settings)
     return await _before_audience(home, work, output_format, standalone, stdin_was_read=False)
 
 
 @verb("ls")
+@click.option(
+    "--state",
+    "states",
+    type=choice("idle", "running", "waiting", "stopped", "failed"),
+    multiple=True,
+    help="Only those in this state; repeat it for more.",
+)
 @format_option
-async def list_sessions(home: "Home", output_format: str) -> int:
+async def list_sessions(home: "Home", output_format: str, **which: Any) -> int:
     """List the sessions, most recently active first."""
     from kandev_trio.cli.commands import listings
 
-    return await _with_daemon(home, listings.list_sessions, output_format)
+    return await _with_daemon(home, listings.list_sessions, output_format, **which)
 
 
 @verb()
@@ -194,34 +145,34 @@ async def logs(home: "Home", session: str, follow: bool, after: int, output_form
 
 
 @verb()
-@session_argument
+@sessions_or_all("Every session.")
 @format_option
-async def wait(home: "Home", session: str, output_format: str) -> int:
+async def wait(home: "Home", names: Names, output_format: str) -> int:
     """Wait until nothing is queued or running, and exit with the last turn's status."""
     from kandev_trio.cli.commands import sessions
 
-    return await _with_daemon(home, sessions.wait, output_format, session)
+    return await _with_daemon(home, sessions.wait, output_format, names)
 
 
 @verb()
-@session_argument
+@sessions_or_all("Every session that is running.")
 @format_option
-async def cancel(home: "Home", session: str, output_format: str) -> int:
+async def cancel(home: "Home", names: Names, output_format: str) -> int:
     """Cancel the running turn and those queued."""
     from kandev_trio.cli.commands import sessions
 
-    return await _with_daemon(home, sessions.cancel, output_format, session)
+    return await _with_daemon(home, sessions.cancel, output_format, names)
 
 
 @verb("rm")
-@session_argument
+@sessions_argument
 @click.option("--force", is_flag=True, help="Even if it is running, or its work would be lost.")
 @format_option
-async def remove(home: "Home", session: str, force: bool, output_format: str) -> int:
+async def remove(home: "Home", names: Names, force: bool, output_format: str) -> int:
     """Remove a session, its events and its worktree."""
     from kandev_trio.cli.commands import sessions
 
-    return await _with_daemon(home, sessions.remove, output_format, session, force=force)
+    return await _with_daemon(home, sessions.remove, output_format, names, force=force)
 
 
 @verb()
@@ -275,7 +226,11 @@ _answer_verb(
     "Allow what a session's agent asks to do.",
     click.option("--option", "option_id", metavar="OPTION_ID", help="Pick one that `show` lists."),
 )
-_answer_verb("deny", "Refuse what a session's agent asks to do.")
+_answer_verb(
+    "deny",
+    "Refuse what a session's agent asks to do.",
+    click.option("-m", "--message", metavar="TEXT", help="Interrupt the agent, and tell it this."),
+)
 
 
 @verb()

@@ -1,21 +1,35 @@
 """Options and arguments that several verbs share."""
 
-import math
+import functools
 import shlex
-from contextlib import suppress
+from collections.abc import Callable
 from typing import Any
 
 import click
 
 
-class Seconds(click.FloatRange):
-    name = "seconds"
+class Duration(click.FloatRange):
+    """Seconds, typed as a number or with units."""
+
+    name = "duration"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        with suppress(ValueError):
-            if math.isfinite(float(value)):
-                return super().convert(value, param, ctx)
-        self.fail(f"{value!r} is not a number of seconds.", param, ctx)
+        from kandev_trio.model.durations import parse_duration
+
+        try:
+            return super().convert(parse_duration(str(value)), param, ctx)
+        except ValueError as error:
+            self.fail(f"{error}.", param, ctx)
+
+
+class OrDefault(click.types.StringParamType):
+    """A session's setting, where an empty string goes back to the default."""
+
+    def __init__(self, inner: Callable[..., Any]) -> None:
+        self._inner = inner
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return value if value == "" else self._inner(value, param, ctx)
 
 
 def choice(*words: str) -> click.Choice[str]:
@@ -69,3 +83,25 @@ format_option = click.option(
     help="For people, for programs, or as little as can be.",
 )
 session_argument = click.argument("session", shell_complete=complete_session)
+sessions_argument = click.argument(
+    "names", metavar="SESSION...", nargs=-1, required=True, shell_complete=complete_session
+)
+
+
+def sessions_or_all(meaning: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """`SESSION... | --all`. The verb gets `names`, which is empty for `--all`."""
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        @click.argument(
+            "names", metavar="SESSION...|--all", nargs=-1, shell_complete=complete_session
+        )
+        @click.option("--all", "every", is_flag=True, help=meaning)
+        @functools.wraps(function)
+        def checked(*args: Any, names: tuple[str, ...], every: bool, **options: Any) -> Any:
+            if every == bool(names):
+                raise click.UsageError(f"Give SESSION or --all{', not both' * every}.")
+            return function(*args, names=names, **options)
+
+        return checked
+
+    return decorate

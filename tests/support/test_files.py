@@ -37,7 +37,7 @@ def test_config_as_saved_gives_the_clean_result(tmp_path, saved):
         (b"[agents.a]\ncomand = []", "unknown key 'agents.a.comand'"),
         (b'[agents.a]\ncommand = "agent --acp"', "agents.a.command must be a list"),
         (b'notify_command = "say done"', "notify_command must be a list"),
-        (b'start_timeout = "60s"', "start_timeout must be a number"),
+        (b'start_timeout = "60x"', "start_timeout: '60x' is not a duration"),
         (b"max_running_turns = 0", "max_running_turns must be above 0"),
         (b"max_running_turns = 1.5", "max_running_turns must be a whole number"),
         (b"permission_timeout = -1", "permission_timeout must be 0 or more"),

@@ -22,6 +22,7 @@ async def answer(
     allow: bool,
     always: bool,
     option_id: str | None = None,
+    message: str | None = None,
 ) -> int:
     if always and option_id is not None:
         raise InvalidRequest("--always and --option cannot be used together")
@@ -30,16 +31,21 @@ async def answer(
     option = _pick_option(request, option_id, allow=allow, always=always)
     chosen = option.option_id if option else None
     response = r.Respond(
-        session_id=session.id, permission_id=request.permission_id, option_id=chosen
+        session_id=session.id,
+        permission_id=request.permission_id,
+        option_id=chosen,
+        message=message,
     )
     await port.call(response)
     what = text.one_line(describe.tool(request.title, request.payload), 200)
-    message = f"{'Approved' if policy.allows(request, chosen) else 'Denied'}: {what}"
+    done = f"{'Approved' if policy.allows(request, chosen) else 'Denied'}: {what}"
     if policy.is_question(request) and policy.allows(request, chosen):
-        message = f"Answered: {what}"
+        done = f"Answered: {what}"
     if option and (always or option_id is not None):
-        message += f"\nYou chose {describe.option(option)}."
-    report(screen, output_format, response, message)
+        done += f"\nYou chose {describe.option(option)}."
+    if message:
+        done += "\nThe agent is interrupted, and gets your message."
+    report(screen, output_format, response, done)
     return exits.DONE
 
 

@@ -2,17 +2,20 @@
 
 import os
 import termios
-from collections.abc import Awaitable, Callable
+from collections.abc import Container
 from contextlib import suppress
 
 import trio
 
 from kandev_trio.api.permission_watch import NobodyToAsk
+from kandev_trio.api.port import Port
 from kandev_trio.cli.render import advice, describe
 from kandev_trio.cli.render.screen import STDERR, Screen
 from kandev_trio.model import policy
+from kandev_trio.model.errors import KandevError
 from kandev_trio.model.events import PermissionRequested
 from kandev_trio.model.payloads import PlanPayload
+from kandev_trio.model.requests import Respond
 
 STDIN = 0
 _ANSWERS = (("yes", "allow_once"), ("no", "reject_once"), ("always", "allow_always"))
@@ -39,26 +42,28 @@ def _in_foreground(keyboard: int) -> bool:
 class Asker:
     def __init__(
         self,
+        port: Port,
         screen: Screen,
-        session_name: str,
         keyboard: int | None,
-        shown: Callable[[int], Awaitable[None]] | None,
         *,
-        standalone: bool,
+        standalone: bool = False,
+        several: bool = False,
     ) -> None:
+        """With `several`, each request is headed by the name of its session."""
+        self._port = port
         self._screen = screen
-        self._session_name = session_name
         self._keyboard = keyboard
-        self._shown = shown
         self._standalone = standalone
+        self._several = several
         self._one_at_a_time = trio.StrictFIFOLock()
 
     async def answer(self, request: PermissionRequested) -> str | None:
         """Cancelled if the request is settled elsewhere."""
+        session = self._port.latest(request.session_id)
+        name = session.name if session else request.session_id
         async with self._one_at_a_time:
-            if self._shown:  # The question must not overtake the output that led to it.
-                await self._shown(request.seq)
-            self._screen.tell(describe.permission_heading(request), "yellow")
+            whose = f"{name}: " * self._several
+            self._screen.tell(whose + describe.permission_heading(request), "yellow")
             details = describe.permission_details(request)
             for line in describe.indented(details):
                 self._screen.tell(*line)
@@ -74,8 +79,7 @@ class Asker:
                 self._screen.tell(f"Nobody can answer here.{remedy}")
                 raise NobodyToAsk
             approve, deny = (
-                advice.command(verb, self._session_name, request.permission_id)
-                for verb in ("approve", "deny")
+                advice.command(verb, name, request.permission_id) for verb in ("approve", "deny")
             )
             approve += " --option ID" * is_question
             self._screen.tell(f"Waiting for an answer: {approve}  or  {deny}")
@@ -86,12 +90,36 @@ class Asker:
             return await self._ask_which(request, keyboard)
         choices = {word: request.option(kind) for word, kind in _ANSWERS}
         choices = {word: option for word, option in choices.items() if option or word == "no"}
+        if request.suggested_rule and "yes" in choices:
+            choices["keep"] = choices["yes"]
+            self._screen.tell(f"Keep means yes, and for this session: {request.suggested_rule}")
         menu = " / ".join(f"[{word[0]}]{word[1:]}" for word in choices)
         for option in request.options:
             if option.option_id == choices.get("always"):
                 self._screen.tell(f"Always means {describe.option(option)}.")
         choices |= {word[0]: option_id for word, option_id in choices.items()}
-        return await self._read(keyboard, f"Allow? {menu}: ", choices)
+        word = await self._read(keyboard, f"Allow? {menu}: ", choices)
+        if word in ("k", "keep"):
+            await self._approve_and_keep_rule(request, choices[word])
+        return choices[word]
+
+    async def _approve_and_keep_rule(
+        self, request: PermissionRequested, option_id: str | None
+    ) -> None:
+        """Returns only if that was refused. Otherwise the answer settles the request."""
+        try:
+            await self._port.call(
+                Respond(
+                    session_id=request.session_id,
+                    permission_id=request.permission_id,
+                    option_id=option_id,
+                    rule=request.suggested_rule,
+                )
+            )
+        except KandevError as error:
+            self._screen.tell(f"The rule was not kept: {error}", "yellow")
+        else:
+            await trio.sleep_forever()
 
     async def _ask_which(self, request: PermissionRequested, keyboard: int) -> str | None:
         decline = request.option("reject_once")
@@ -100,9 +128,9 @@ class Asker:
             self._screen.tell(f"  {number}. {describe.option(option)}")
             choices[str(number)] = option.option_id
         menu = f"Which? [1-{len(request.options)}] / [d]ecline: "
-        return await self._read(keyboard, menu, choices)
+        return choices[await self._read(keyboard, menu, choices)]
 
-    async def _read(self, keyboard: int, menu: str, choices: dict[str, str | None]) -> str | None:
+    async def _read(self, keyboard: int, menu: str, choices: Container[str]) -> str:
         """Ask until one of the choices is typed. There is no default."""
         termios.tcflush(keyboard, termios.TCIFLUSH)  # What was typed earlier is no consent.
         self._screen.spinner_paused = True
@@ -115,7 +143,7 @@ class Asker:
                     raise EOFError
                 self._screen.echoed_newline()
                 if (word := typed.strip().lower()) in choices:
-                    return choices[word]
+                    return word
         finally:
             self._screen.spinner_paused = False
             self._screen.end_line(STDERR)

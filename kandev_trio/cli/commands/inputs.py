@@ -7,13 +7,15 @@ import stat
 import sys
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import click
 import orjson
 
 from kandev_trio.cli.commands.prompting import RunOptions
+from kandev_trio.cli.commands.settings import Settings
 from kandev_trio.model import limits
-from kandev_trio.model.checks import check_size
+from kandev_trio.model.checks import check_count, check_shell_command, check_size
 from kandev_trio.model.errors import InvalidRequest
 from kandev_trio.model.mcp import parse_mcp_servers
 from kandev_trio.model.prompts import Attachment, check_prompt
@@ -33,14 +35,14 @@ def run_options(
     cwd: str | None,
     worktree: bool,
     permissions: str | None,
-    model: str | None,
-    mode: str | None,
-    agent_options: dict[str, str],
     mcp_config: Path | None,
     attach: tuple[str, ...],
     timeout: float | None,
+    until: str | None,
+    max_attempts: int | None,
     detach: bool,
     standalone: bool,
+    **settings: Any,
 ) -> RunOptions:
     if unquoted:
         raise InvalidRequest(
@@ -55,6 +57,12 @@ def run_options(
     ):
         if clash:
             raise InvalidRequest(f"{flags} cannot be used together")
+    if until is not None:
+        check_shell_command(until, "--until")
+    if max_attempts is not None:
+        check_count(max_attempts, "--max-attempts")
+        if until is None:
+            raise InvalidRequest("--max-attempts counts the checks of --until, which is not given")
     options = RunOptions(
         name=name,
         latest=latest,
@@ -63,13 +71,15 @@ def run_options(
         cwd=folder(cwd),
         cwd_was_named=cwd is not None,
         worktree=worktree,
-        permissions=Policy(permissions) if permissions else None,
-        model=model,
-        mode=mode,
-        agent_options=agent_options,
-        mcp_servers=_read_mcp_servers(mcp_config) if mcp_config else None,
+        settings=Settings(
+            permissions=Policy(permissions) if permissions else None,
+            mcp_servers=_read_mcp_servers(mcp_config) if mcp_config else None,
+            **settings,
+        ),
         attachments=tuple(map(_read_attachment, attach)),
         timeout=timeout,
+        until=until,
+        max_attempts=max_attempts,
         detach=detach,
         prompt=_read_prompt(prompt),
     )

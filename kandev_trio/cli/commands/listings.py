@@ -2,31 +2,50 @@
 
 import os
 import shlex
+from collections.abc import Sequence
 
 from kandev_trio.api.port import Port
 from kandev_trio.cli import exits
 from kandev_trio.cli.render import advice, describe, text
 from kandev_trio.cli.render.screen import Screen
 from kandev_trio.model import requests as r
+from kandev_trio.model.events import Usage
 from kandev_trio.model.info import SessionInfo
 from kandev_trio.model.link import Abilities
 
 _NAME_COLUMNS = 24
 
 
-async def list_sessions(port: Port, screen: Screen, output_format: str) -> int:
+async def list_sessions(
+    port: Port, screen: Screen, output_format: str, *, states: Sequence[str]
+) -> int:
     sessions = (await port.call(r.ListSessions())).sessions
+    if states:  # One that is waiting is running too.
+        sessions = tuple(it for it in sessions if {it.state, describe.state(it)[0]} & {*states})
     if output_format == "json":
         screen.write(text.json_line(sessions))
     elif output_format == "quiet":
         screen.write("".join(f"{session.name}\n" for session in sessions))
     elif sessions:
         screen.write(_sessions_table(sessions, screen.paint_out))
+        if total := _total_cost(sessions):
+            screen.line(f"Total cost: {total}")
+    elif states:
+        screen.tell(f"No session is {' or '.join(states)}.")
     else:
         screen.tell(f"No sessions yet. Try: {advice.command('run', '--agent', 'demo', 'hello')}")
     if not port.runtime.available:
         screen.tell(f"Warning: {advice.runtime_unavailable()}", "yellow")
     return exits.DONE
+
+
+def _total_cost(sessions: Sequence[SessionInfo]) -> str:
+    totals: dict[str | None, float] = {}
+    for usage in (session.usage for session in sessions):
+        if usage.cost is not None:
+            totals[usage.currency] = totals.get(usage.currency, 0) + usage.cost
+    sums = (text.cost(Usage(cost=cost, currency=currency)) for currency, cost in totals.items())
+    return " + ".join(filter(None, sums))
 
 
 def _sessions_table(sessions: tuple[SessionInfo, ...], paint: text.Palette) -> str:

@@ -1,27 +1,25 @@
-"""`run` and `resume`."""
+"""`run`."""
 
 import os
-import signal
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 import attrs
-import trio
 
 from kandev_trio.api.port import Port
 from kandev_trio.cli import exits
-from kandev_trio.cli.commands import sessions
 from kandev_trio.cli.commands.follow import Audience, Follower
+from kandev_trio.cli.commands.interrupts import cancelling_on_interrupt
 from kandev_trio.cli.commands.repositories import repository_of
+from kandev_trio.cli.commands.settings import Settings
 from kandev_trio.cli.render import advice, describe, text
 from kandev_trio.cli.render.screen import Screen
 from kandev_trio.model import requests as r
-from kandev_trio.model.errors import InvalidRequest, KandevError, NoSuchSession, Unavailable
+from kandev_trio.model.errors import InvalidRequest, NoSuchSession, Unavailable
 from kandev_trio.model.info import RUNTIME_UNAVAILABLE, SessionInfo, TurnInfo
 from kandev_trio.model.prompts import Attachment
 from kandev_trio.model.settings import Policy
 from kandev_trio.model.values import Json
-from kandev_trio.support.tasks import background
 
 
 @attrs.frozen(kw_only=True)
@@ -35,60 +33,66 @@ class RunOptions:
     cwd: str
     cwd_was_named: bool
     worktree: bool
-    permissions: Policy | None
-    model: str | None
-    mode: str | None
-    agent_options: Mapping[str, str]
-    mcp_servers: Json
+    settings: Settings
     timeout: float | None
+    until: str | None
+    max_attempts: int | None
     detach: bool
 
 
-@attrs.frozen
-class _Started:
-    session: SessionInfo
-    turns: Sequence[TurnInfo]
-
-
 async def run(port: Port, options: RunOptions, audience: Audience) -> int:
-    screen = audience.screen
-
-    async def start() -> _Started:
-        session = await _find_session(port, options) or await _create_session(port, options)
-        if not (options.name or options.latest):
-            screen.tell(f"session {session.name}", "dim")
-        elif not session.last_turn and audience.output_format == "text":
-            screen.tell(f"new session {session.name} ({session.agent})", "dim")
-        if session.branch and not session.last_turn:
-            screen.tell(f"branch {session.branch}, in {session.cwd}", "dim")
-        elif session.cwd != options.cwd:
-            screen.tell(f"Continuing {session.name} in its own folder, {session.cwd}", "yellow")
-            if options.permissions:
-                screen.tell(f"Its permissions are now: {session.permissions}", "yellow")
-        queued = await port.call(
-            r.SendPrompt(
-                session_id=session.id,
-                prompt=options.prompt,
-                timeout=options.timeout,
-                attachments=options.attachments,
-                env=r.sendable_environment(os.environ),
-            )
-        )
-        _name_dropped(screen, session.name, queued.unsent)
-        if queued.session.waiting and audience.output_format == "text":
-            screen.tell("Waiting for other sessions' turns to end (max_running_turns).", "dim")
-        return _Started(queued.session, [queued.turn])
-
     if not port.runtime.available:
         raise Unavailable(RUNTIME_UNAVAILABLE)
-    if not options.detach:
-        return await _follow(port, start, audience)
-    started = await start()
+    if options.detach:
+        return await _detach(port, await _start(port, options, audience), audience)
+    async with cancelling_on_interrupt(port, audience) as these_are_ours:
+        queued = await _start(port, options, audience)
+        these_are_ours([queued.turn])
+        return await Follower(port, queued.session, [queued.turn], audience).run()
+    return exits.CANCELLED
+
+
+async def _start(port: Port, options: RunOptions, audience: Audience) -> r.Queued:
+    screen = audience.screen
+    session = await _find_session(port, options) or await _create_session(port, options)
+    if not (options.name or options.latest):
+        screen.tell(f"session {session.name}", "dim")
+    elif not session.last_turn and audience.output_format == "text":
+        screen.tell(f"new session {session.name} ({session.agent})", "dim")
+    if session.branch and not session.last_turn:
+        screen.tell(f"branch {session.branch}, in {session.cwd}", "dim")
+    elif session.cwd != options.cwd:
+        screen.tell(f"Continuing {session.name} in its own folder, {session.cwd}", "yellow")
+        if options.settings.permissions:
+            screen.tell(f"Its permissions are now: {session.permissions}", "yellow")
+    queued = await port.call(
+        r.SendPrompt(
+            session_id=session.id,
+            prompt=options.prompt,
+            timeout=options.timeout,
+            until=options.until,
+            max_attempts=options.max_attempts,
+            attachments=options.attachments,
+            env=r.sendable_environment(os.environ),
+        )
+    )
+    _name_dropped(screen, session.name, queued.unsent)
+    if queued.session.waiting and audience.output_format == "text":
+        screen.tell("Waiting for other sessions' turns to end (max_running_turns).", "dim")
+    return queued
+
+
+async def _detach(port: Port, queued: r.Queued, audience: Audience) -> int:
+    screen, session = audience.screen, queued.session
     if audience.output_format == "json":
-        screen.write(text.json_line(await _first_event(port, started.turns[0])))
-    elif audience.output_format == "text":
-        watch = advice.command("logs", started.session.name, "--follow")
-        screen.tell(f"Queued. To watch: {watch}")
+        screen.write(text.json_line(await _first_event(port, queued.turn)))
+    if session.at_cap and not session.open_turns:  # It is stored, but it will not run.
+        screen.tell(advice.at_cap(session), "yellow")
+        return exits.AT_CAP
+    if audience.output_format == "text":
+        if session.retry_at:
+            screen.tell(describe.behind_retry(session.retry_at), "yellow")
+        screen.tell(f"Queued. To watch: {advice.command('logs', session.name, '--follow')}")
     return exits.DONE
 
 
@@ -100,78 +104,8 @@ def _name_dropped(screen: Screen, session_name: str, dropped: Sequence[TurnInfo]
         screen.tell(f"The new prompt drops what was unsent. To send it again, copy it from: {logs}")
 
 
-async def resume(
-    port: Port, name: str, audience: Audience, *, fresh: bool, agent_options: Mapping[str, str]
-) -> int:
-    session = await port.call(r.GetSession(session_id=name))
-    session_id = session.id
-    if agent_options:
-        merged = _merged(session.agent_options, agent_options)
-        await port.call(r.UpdateSession(session_id=session_id, agent_options=merged))
-
-    async def start() -> _Started:
-        env = r.sendable_environment(os.environ)
-        resumed = await port.call(r.ResumeSession(session_id=session_id, fresh=fresh, env=env))
-        if fresh and not resumed.session.open_turns:
-            audience.screen.tell(f"The next prompt to {name} starts a new conversation.")
-        elif not resumed.turns:
-            busy = "; waiting for its running turns" if resumed.session.open_turns else ""
-            audience.screen.tell(f"{resumed.session.name} has nothing to resume{busy}.")
-        return _Started(resumed.session, resumed.turns)
-
-    status = await _follow(port, start, audience)
-    latest = port.latest(session_id)
-    if latest and latest.open_turns and status not in (exits.CANCELLED, exits.STOPPED):
-        shown = "text" if audience.output_format == "text" else "quiet"
-        return await sessions.wait(port, audience.screen, shown, session_id)
-    return status
-
-
-def _merged(stored: Mapping[str, str], typed: Mapping[str, str]) -> dict[str, str] | None:
-    """The agent options with those typed added, and an empty one dropped. None if none is typed."""
-    return {name: text for name, text in {**stored, **typed}.items() if text} if typed else None
-
-
 async def _first_event(port: Port, turn: TurnInfo) -> Json:
     return (await port.feed(turn.session_id, turn.first_seq - 1).next_page())[0]
-
-
-async def _follow(port: Port, start: Callable[[], Awaitable[_Started]], audience: Audience) -> int:
-    async with background() as nursery:
-        # Caught from before the prompt is sent, so that no Ctrl-C leaves its turn running.
-        sender, receiver = trio.open_memory_channel[Sequence[TurnInfo]](1)
-        if not audience.standalone:
-            await nursery.start(
-                _cancel_on_interrupt, port, receiver, audience, nursery.cancel_scope
-            )
-        started = await start()
-        if not started.turns:
-            return exits.DONE
-        sender.send_nowait(started.turns)
-        return await Follower(port, started.session.name, started.turns, audience).run()
-    return exits.CANCELLED
-
-
-async def _cancel_on_interrupt(
-    port: Port,
-    ours: trio.MemoryReceiveChannel[Sequence[TurnInfo]],
-    audience: Audience,
-    following: trio.CancelScope,
-    task_status: trio.TaskStatus[None],
-) -> None:
-    async def cancel() -> None:
-        with suppress(KandevError):
-            for turn in reversed(await ours.receive()):
-                await port.call(r.CancelTurns(session_id=turn.session_id, turn_id=turn.id))
-
-    with trio.open_signal_receiver(signal.SIGINT) as interrupts:
-        task_status.started()
-        await anext(interrupts)
-        audience.screen.tell("Cancelling. Ctrl-C again leaves at once.", "dim")
-        async with background() as nursery:
-            nursery.start_soon(cancel)
-            await anext(interrupts)
-    following.cancel()
 
 
 async def _find_session(port: Port, options: RunOptions) -> SessionInfo | None:
@@ -202,15 +136,7 @@ async def _continue(port: Port, session: SessionInfo, options: RunOptions) -> Se
         raise InvalidRequest(
             f"session {session.name} belongs to another repository, at {session.origin}; {another}"
         )
-    update = r.UpdateSession(
-        session_id=session.id,
-        permissions=options.permissions,
-        model=options.model,
-        mode=options.mode,
-        agent_options=_merged(session.agent_options, options.agent_options),
-        mcp_servers=options.mcp_servers,
-    )
-    return session if update == r.UpdateSession(session_id=session.id) else await port.call(update)
+    return await options.settings.apply(port, session)
 
 
 async def _is_in_another_repository(folder: str, session: SessionInfo) -> bool:
@@ -221,18 +147,16 @@ async def _is_in_another_repository(folder: str, session: SessionInfo) -> bool:
 
 
 async def _create_session(port: Port, options: RunOptions) -> SessionInfo:
+    settings = options.settings.fields()
+    settings["permissions"] = options.settings.permissions or Policy.ASK
     request = r.CreateSession(
         cwd=options.cwd,
         agent=options.agent,
         command=options.command,
         name=options.name,
-        permissions=options.permissions or Policy.ASK,
-        model=options.model,
-        mode=options.mode,
-        agent_options=_merged({}, options.agent_options),
-        mcp_servers=options.mcp_servers,
         worktree=options.worktree,
         env=r.sendable_environment(os.environ),
+        **settings,
     )
     try:
         return await port.call(request)

@@ -1,11 +1,15 @@
-"""The verbs that act on one session: `logs`, `wait`, `cancel` and `rm`."""
+"""The verbs that act on sessions: `logs`, `wait`, `cancel` and `rm`."""
+
+from collections.abc import Sequence
+from functools import partial
 
 from kandev_trio.api.permission_watch import watch_permissions
 from kandev_trio.api.port import Port
 from kandev_trio.cli import exits
+from kandev_trio.cli.commands import several
 from kandev_trio.cli.commands.asking import Asker
-from kandev_trio.cli.render import advice, describe, text
-from kandev_trio.cli.render.screen import Screen, report
+from kandev_trio.cli.render import advice, describe
+from kandev_trio.cli.render.screen import Screen
 from kandev_trio.cli.render.transcript import Transcript
 from kandev_trio.model import codec, losses
 from kandev_trio.model import requests as r
@@ -30,25 +34,31 @@ async def logs(
     return exits.DONE
 
 
-async def wait(port: Port, screen: Screen, output_format: str, name: str) -> int:
+async def wait(port: Port, screen: Screen, output_format: str, names: Sequence[str]) -> int:
+    """With no names, it waits for every session."""
+    asker = Asker(port, screen, None, several=len(names) != 1) if output_format == "text" else None
+    chosen = names or await several.names_of(port, lambda _: True)
+    action = partial(wait_for, port, asker=asker)
+    return await several.act(screen, output_format, chosen, action, every=not names)
+
+
+async def wait_for(port: Port, name: str, asker: Asker | None) -> several.Result:
+    """Wait until the session is at rest, and meanwhile put its requests to `asker`."""
     session = await port.call(r.GetSession(session_id=name))
     async with background() as nursery:
-        if output_format == "text":
-            asker = Asker(screen, session.name, None, None, standalone=False)
+        if asker:
             nursery.start_soon(watch_permissions, port, session.id, asker.answer)
         session = await port.call(r.WaitForSession(session_id=session.id))
-    if output_format == "json":
-        screen.write(text.json_line(session))
-    elif output_format == "text" and session.last_turn:
-        error = session.last_agent_error
-        for line in describe.turn_end(session.last_turn, session.name, unsent=bool(session.unsent)):
-            screen.tell(*line)
-        if error and not session.last_turn.error:
-            screen.tell(f"{error.message}\n{advice.hint(error, session.name)}")
-    return exits.for_turn(session.last_turn)
+    return several.Result(session, describe.session_end(session), exits.for_session(session))
 
 
-async def cancel(port: Port, screen: Screen, output_format: str, name: str) -> int:
+async def cancel(port: Port, screen: Screen, output_format: str, names: Sequence[str]) -> int:
+    """With no names, it cancels every session that is running."""
+    chosen = names or await several.names_of(port, lambda session: bool(session.open_turns))
+    return await several.act(screen, output_format, chosen, partial(_cancel, port), every=not names)
+
+
+async def _cancel(port: Port, name: str) -> several.Result:
     session = await port.call(r.GetSession(session_id=name))
     await port.call(r.CancelTurns(session_id=session.id))
     count = len(session.open_turns)
@@ -56,11 +66,17 @@ async def cancel(port: Port, screen: Screen, output_format: str, name: str) -> i
         ended = await port.call(r.WaitForTurn(session_id=session.id, turn_id=turn_id, text=False))
         session = ended.session
     message = f"Cancelled {count} turn{'s' * (count > 1)}." if count else "Nothing was running."
-    report(screen, output_format, session, message)
-    return exits.DONE
+    return several.Result(session, [(message, None)])
 
 
-async def remove(port: Port, screen: Screen, output_format: str, name: str, *, force: bool) -> int:
+async def remove(
+    port: Port, screen: Screen, output_format: str, names: Sequence[str], *, force: bool
+) -> int:
+    action = partial(_remove, port, force=force)
+    return await several.act(screen, output_format, names, action, at_once=False)
+
+
+async def _remove(port: Port, name: str, *, force: bool) -> several.Result:
     session = await port.call(r.GetSession(session_id=name))
     try:
         removed = await port.call(r.RemoveSession(session_id=session.id, force=force))
@@ -72,5 +88,4 @@ async def remove(port: Port, screen: Screen, output_format: str, name: str, *, f
     also = f", its worktree and the branch {session.branch}" if session.branch else ""
     went = f" With it went:\n{losses.describe(removed.losses)}" if removed.losses else ""
     data = codec.to_json(session) | codec.to_json(removed)
-    report(screen, output_format, data, f"Removed {session.name}{also}.{went}")
-    return exits.DONE
+    return several.Result(data, [(f"Removed {session.name}{also}.{went}", None)])

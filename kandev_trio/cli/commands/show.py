@@ -2,8 +2,10 @@
 
 from kandev_trio.api.port import Port
 from kandev_trio.cli import exits
+from kandev_trio.cli.commands.failed_commands import last_failed_command
 from kandev_trio.cli.render import advice, describe, text
 from kandev_trio.cli.render.screen import STDOUT, Screen
+from kandev_trio.model.durations import spell_duration
 from kandev_trio.model.info import SessionInfo, TurnInfo
 from kandev_trio.model.outcome import Outcome
 from kandev_trio.model.policy import is_question
@@ -26,7 +28,10 @@ async def show(port: Port, screen: Screen, output_format: str, name: str) -> int
         facts = [[(label, "dim"), line] for label, line in _facts(report.session)]
         screen.write(text.table(facts, screen.paint_out))
         _show_turns(report, screen)
-        for line, style in _sections(report):
+        started = [turn for turn in report.turns if turn.started_at]
+        latest = max(started, key=lambda turn: turn.started_at or "", default=None)
+        failed = await last_failed_command(port, latest, report.session.last_seq) if latest else []
+        for line, style in _sections(report, failed):
             screen.line(screen.paint_out(text.safe(line), style))
     return exits.DONE
 
@@ -41,12 +46,29 @@ def _facts(session: SessionInfo) -> list[tuple[str, describe.Line]]:
         ("state", *describe.state(session)),
         ("attention", *describe.attention(session)),
         ("agent", f"{agent} · permissions: {session.permissions}", None),
+        ("settings", _settings(session), None),
+        *(("allow", rule, None) for rule in session.allow),
+        *(("deny", rule, None) for rule in session.deny),
         ("folder", session.cwd, None),
         ("branch", session.branch, None),
         ("conversation", session.conversation_id, None),
         ("usage", usage or "not reported", None),
     ]
     return [(label, (text.safe(fact), style)) for label, fact, style in facts if fact]
+
+
+def _settings(session: SessionInfo) -> str:
+    """Those that the session does not leave to `config.toml`."""
+    settings = (
+        ("retry for", session.retry_for, spell_duration(session.retry_for or 0)),
+        ("max cost", session.max_cost, f"{session.max_cost or 0:,.15g}"),
+        ("max tokens", session.max_tokens, f"{session.max_tokens or 0:,}"),
+    )
+    return " · ".join(
+        f"{name}: {words if amount else 'off'}"
+        for name, amount, words in settings
+        if amount is not None
+    )
 
 
 def _title(session: SessionInfo) -> str | None:
@@ -88,7 +110,7 @@ def _turn_row(number: int, turn: TurnInfo, session: SessionInfo) -> list[describ
     ]
 
 
-def _sections(report: Report) -> list[describe.Line]:
+def _sections(report: Report, failed_command: list[describe.Line]) -> list[describe.Line]:
     session, files = report.session, report.files_changed
     sections: dict[str, list[describe.Line]] = {
         "Files changed": [(path, None) for path in files[:_FILES_LISTED]]
@@ -100,6 +122,7 @@ def _sections(report: Report) -> list[describe.Line]:
         sections["Last answer"] = [(tail if tail == answer else f"…\n{tail}", None)]
     elif session.last_turn and session.last_turn.empty_answer:
         sections["Last answer"] = [("(empty; the agent's stderr is in the log)", "yellow")]
+    sections["Last failed command"] = failed_command
     if error := session.last_agent_error:
         sections["Error"] = [(error.message, None), (advice.hint(error, session.name), None)]
     for request in session.pending_permissions:

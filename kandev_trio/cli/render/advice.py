@@ -8,7 +8,7 @@ import click
 from kandev_trio.model import advice
 from kandev_trio.model.errors import KandevError, NoSuchSession
 from kandev_trio.model.events import Failure
-from kandev_trio.model.info import RUNTIME_UNAVAILABLE
+from kandev_trio.model.info import RUNTIME_UNAVAILABLE, SessionInfo
 from kandev_trio.model.requests import Report
 from kandev_trio.support.home import HeldByDaemon, NoDaemon
 from kandev_trio.version import VERSION
@@ -71,6 +71,17 @@ def hint(error: Failure, session_name: str) -> str:
 def hint_after_check(error: Failure, agent_name: str) -> str:
     """What to do about an agent that failed `agents --check`."""
     return advice.hint_after_check(error, agent_name, command, _how_to_restart())
+
+
+def at_cap(session: SessionInfo) -> str:
+    """What to do about a session that has reached a cap."""
+    step = advice.step_command("raise_cap", session, command)
+    return f"The session has reached its cap. To go on with a higher one: {step}"
+
+
+def after_last_check(session_name: str) -> str:
+    """What to do about a check that has failed at every attempt."""
+    return f"The check still fails. To check again and go on: {command('resume', session_name)}"
 
 
 def next_command(report: Report) -> str:

@@ -8,9 +8,21 @@ from kandev_trio.cli.render import advice, text
 from kandev_trio.model import codec
 from kandev_trio.model.attention import all_denied
 from kandev_trio.model.attention import attention as judge_attention
-from kandev_trio.model.events import PermissionOption, PermissionRequested, PlanEntry
+from kandev_trio.model.events import (
+    CheckEnded,
+    PermissionOption,
+    PermissionRequested,
+    PlanEntry,
+    RetryScheduled,
+)
 from kandev_trio.model.info import SessionInfo, TurnInfo
-from kandev_trio.model.outcome import BACKEND_CRASH, Outcome
+from kandev_trio.model.outcome import (
+    BACKEND_CRASH,
+    BUDGET,
+    CHECK_FAILED,
+    EARLIER_TURN_FAILED,
+    Outcome,
+)
 from kandev_trio.model.payloads import (
     Diff,
     EditPayload,
@@ -35,18 +47,30 @@ _REASONS = {
     "backend_crash": "the supervisor died",
     "agentctl_exited": "the agent runtime stopped",
     "earlier_turn_failed": "an earlier turn failed",
+    "check_failed": "the check failed",
+    "budget": "a cap was reached",
+    "feedback": "denied with a message",
+    "retry_expired": "too late to retry",
     "timeout": "timed out",
     "agent": "by the agent",
     "user": None,
     "end_turn": None,
 }
-_NEEDS = {"approval": "needs approval", "denied": "permission denied"}
+_NEEDS = {"approval": "needs approval", "denied": "permission denied", "budget": "cap reached"}
+# How our own prompts about a check begin. A retry or a resume of one quotes it.
+_ABOUT_A_CHECK = {
+    "The work is not done yet: its check ": "the agent is given the failed check",
+    "Run the check again: ": "the check is run again",
+}
+_OUTPUT_LINES = 10
 _PLAN_MARKS = {"completed": ("[x]", "dim"), "in_progress": ("[>]", "bold")}
 _DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
 
 
 def state(session: SessionInfo) -> Line:
-    return ("waiting", "dim") if session.waiting else (session.state, STYLES.get(session.state))
+    if session.waiting or session.retry_at:
+        return "waiting", "dim"
+    return session.state, STYLES.get(session.state)
 
 
 def attention(session: SessionInfo) -> Line:
@@ -54,9 +78,12 @@ def attention(session: SessionInfo) -> Line:
     error, missed = session.last_agent_error, session.missed_permissions
     # A daemon of an earlier release does not send the field.
     match session.attention or judge_attention(session):
+        case None if session.retry_at:
+            return f"retry at {text.clock_time(session.retry_at)}", "dim"
         case None:
             queued = len(session.open_turns[1:])
-            return f"{queued} queued" * bool(queued), "dim"
+            notes = ["for a slot"] * session.waiting + [f"{queued} queued"] * bool(queued)
+            return ", ".join(notes), "dim"
         case "failed" if error:
             return error.code, "red"
         case "stopped":
@@ -71,11 +98,18 @@ def attention(session: SessionInfo) -> Line:
 
 def outcome(turn: TurnInfo) -> str:
     reason = _REASONS.get(turn.reason or "", turn.reason)
-    if turn.empty_answer:
+    if turn.check_passed:
+        reason = "the check passed"
+    elif turn.empty_answer and turn.reason != CHECK_FAILED:
         reason = "empty answer"
     if exits.for_turn(turn) == exits.ENDED_EARLY and all_denied(turn):
         reason = "every permission was denied"
-    if turn.outcome is Outcome.COMPLETED and turn.permissions_timed_out:
+    if (
+        turn.outcome is Outcome.COMPLETED
+        and turn.permissions_timed_out
+        and turn.reason != CHECK_FAILED
+        and not turn.check_passed
+    ):
         reason = "a permission request timed out"
     return f"{turn.outcome} ({reason})" if reason else str(turn.outcome)
 
@@ -86,24 +120,78 @@ def took(turn: TurnInfo) -> str | None:
     return text.duration(text.seconds_between(turn.started_at, turn.ended_at))
 
 
+def _our_words(words: str, cause: str) -> str | None:
+    """What a follow-up does, if its prompt has none of the user's words or only repeats them."""
+    if cause == "prompt":
+        return None
+    request = words.removeprefix(CONTINUATION)
+    about = next(
+        (what for start, what in _ABOUT_A_CHECK.items() if request.startswith(start)), None
+    )
+    return "the agent is asked to try again" if cause == "retry" else about
+
+
 def prompt(turn: TurnInfo, columns: int) -> str:
-    """A turn's prompt on one line. A continuation is marked, and so is a cut."""
-    words = turn.prompt
-    if words.startswith(CONTINUATION):  # Old journals have no `continuation` to go by.
+    """A turn's prompt on one line. A follow-up or a continuation is marked, and so is a cut."""
+    words = turn.prompt + "…" * turn.prompt_truncated
+    if ours := _our_words(words, turn.cause):
+        words = f"↻ {turn.cause}: {ours}"
+    elif turn.cause == "feedback":
+        words = f"↻ feedback: {words}"
+    elif words.startswith(CONTINUATION):  # Old journals have no `continuation` to go by.
         words = "↻ " + words.removeprefix(CONTINUATION)
-    return text.one_line(words + "…" * turn.prompt_truncated, columns)
+    return text.one_line(words, columns)
 
 
-def whole_prompt(words: str) -> list[Line]:
-    """A prompt as a transcript quotes it. Of a continuation, the user wrote only the request."""
+def whole_prompt(words: str, cause: str) -> list[Line]:
+    """A prompt as a transcript shows it. Only what the user wrote is quoted."""
+    if ours := _our_words(words, cause):
+        return [(f"↻ {cause.capitalize()}: {ours}", "dim")]
     quoted = "> " + words.removeprefix(CONTINUATION).rstrip().replace("\n", "\n> ")
     if words.startswith(CONTINUATION):
         return [("↻ Resumed: the agent is asked to continue this request", "dim"), (quoted, "dim")]
-    return [(quoted, "bold")]
+    heading: list[Line] = [("↻ Feedback: the agent is told why it was denied", "dim")]
+    return [*heading * (cause == "feedback"), (quoted, "bold")]
+
+
+def retry(event: RetryScheduled) -> str:
+    wait = text.duration(text.seconds_between(event.at, event.retry_at))
+    until = text.clock_time(event.retry_at)
+    return f"Retry {event.attempt} ({event.code}) waits until {until}, for {wait}."
+
+
+def behind_retry(retry_at: str) -> str:
+    return f"Queued behind a retry, which waits until {text.clock_time(retry_at)}."
+
+
+def check_end(check: CheckEnded) -> str:
+    return "timed out or interrupted" if check.exit_status is None else f"exit {check.exit_status}"
+
+
+def output_end(output: str) -> list[Line]:
+    """The last lines of a command's output, set off from the text around them."""
+    lines = text.unstyled(output).rstrip().splitlines()
+    shown = ["…"] * (len(lines) > _OUTPUT_LINES) + lines[-_OUTPUT_LINES:]
+    return [(f"| {line if len(line) <= 400 else '…' + line[-400:]}", "dim") for line in shown]
+
+
+def session_end(session: SessionInfo) -> list[Line]:
+    """How a session at rest ended, and what to do next."""
+    turn, error = session.last_turn, session.last_agent_error
+    if turn is None:
+        return []
+    if turn.reason == EARLIER_TURN_FAILED and session.attention in (CHECK_FAILED, BUDGET):
+        at_cap = session.attention == BUDGET
+        step = advice.at_cap(session) if at_cap else advice.after_last_check(session.name)
+        return [*turn_end(turn, session, advise=False), (step, "bold")]
+    lines = turn_end(turn, session, unsent=bool(session.unsent))
+    if error and not turn.error:
+        lines.append((f"{error.message}\n{advice.hint(error, session.name)}", None))
+    return lines
 
 
 def turn_end(
-    turn: TurnInfo, session_name: str, *, advise: bool = True, unsent: bool = False
+    turn: TurnInfo, session: SessionInfo, *, advise: bool = True, unsent: bool = False
 ) -> list[Line]:
     """One line of outcome, time, tokens and cost; then the error, and what to do next.
 
@@ -111,12 +199,20 @@ def turn_end(
     """
     facts = [outcome(turn), took(turn), text.tokens(turn.usage), text.cost(turn.usage)]
     lines: list[Line] = [(" · ".join(filter(None, facts)), STYLES.get(turn.outcome or ""))]
+    if turn.reason == CHECK_FAILED:
+        lines[0] = lines[0][0], "yellow"
     if turn.error:
         lines.append((turn.error.message, None))
-    if advise and turn.error:
-        lines.append((advice.hint(turn.error, session_name), "bold"))
-    elif advise and turn.outcome is Outcome.STOPPED:
-        resume = advice.command("resume", session_name)
+    if turn.followed_by or not advise:
+        return lines
+    if turn.error:
+        lines.append((advice.hint(turn.error, session.name), "bold"))
+    elif turn.reason == CHECK_FAILED:
+        lines.append((advice.after_last_check(session.name), "bold"))
+    elif turn.reason == BUDGET:
+        lines.append((advice.at_cap(session), "bold"))
+    elif turn.outcome is Outcome.STOPPED:
+        resume = advice.command("resume", session.name)
         if unsent or turn.started_at is None:
             kept = "Unsent prompts are kept, but a new prompt would drop them."
         elif turn.reason == BACKEND_CRASH:

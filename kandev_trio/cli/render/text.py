@@ -94,6 +94,14 @@ def age(at: str) -> str:
     return f"{seconds}s"
 
 
+def clock_time(at: str) -> str:
+    """A time on the reader's own clock, with as much of its date as they need."""
+    then, now = datetime.fromisoformat(at).astimezone(), datetime.now().astimezone()
+    if then.date() == now.date():
+        return f"{then:%H:%M:%S}"
+    return f"{then:%a %H:%M}" if 0 <= (then - now).days < 6 else f"{then:%Y-%m-%d %H:%M}"
+
+
 def cost(usage: Usage) -> str | None:
     if usage.cost is None:
         return None

@@ -3,24 +3,18 @@
 import shutil
 from collections.abc import Iterable
 
-import attrs
-
 from kandev_trio.cli.render import describe, text
+from kandev_trio.cli.render.calls import Call
 from kandev_trio.cli.render.screen import STDERR, STDOUT, Screen
 from kandev_trio.model import codec, policy
 from kandev_trio.model import events as e
-from kandev_trio.model.payloads import EditPayload, Payload, PlanPayload, ShellPayload
+from kandev_trio.model.payloads import EditPayload, PlanPayload
 from kandev_trio.model.values import Json
 
 _TOOL_MARKS = {"completed": ("✓", "green"), "failed": ("✗", "yellow"), "cancelled": ("-", "dim")}
 _DIFF_LINES_SHOWN = 60
-
-
-@attrs.define
-class _Call:
-    title: str = ""
-    payload: Payload | None = None
-    last_output: str = ""
+_REASON_COLUMNS = 160
+_ABOUT_FLAGS = ("mcp_config", "cap_unenforced")
 
 
 class Transcript:
@@ -29,7 +23,7 @@ class Transcript:
         self._screen = screen
         self._format = output_format
         self._history = history
-        self._calls: dict[str, _Call] = {}
+        self._calls: dict[str, Call] = {}
         self._denied: set[str] = set()
         self._failed: set[str] = set()
         """With `_denied`: the calls of this turn whose bad end has been printed."""
@@ -68,7 +62,8 @@ class Transcript:
                 if call_id not in self._denied:
                     self._lines([(f"… {self._summary(call)}", "dim")])
             for queued in self._queued.values():
-                lines = describe.whole_prompt(f"{queued.prompt} (queued)")
+                lines = describe.whole_prompt(queued.prompt, queued.cause)
+                lines[-1] = f"{lines[-1][0]} (queued)", None
                 self._lines((line, "dim") for line, _ in lines)
         self._screen.end_line()
 
@@ -79,8 +74,10 @@ class Transcript:
                 self._screen.write(self._gap(words, event.get("message_id")) + words)
             elif event["type"] == e.ToolUpdated.type:
                 self._call_came_between = True
-            elif event["type"] == e.AgentNotice.type and event["code"] == "mcp_config":
-                self._screen.tell(f"Note: {event['message']}", "yellow")  # It is about a flag.
+            elif event["type"] == e.AgentNotice.type and event["code"] in _ABOUT_FLAGS:
+                self._screen.tell(f"Note: {event['message']}", "yellow")
+            elif event["type"] == e.RetryScheduled.type:  # It may be hours of silence.
+                self._screen.tell(describe.retry(codec.structure(event, e.RetryScheduled)))
             elif event["type"] == e.TurnEnded.type:
                 self._screen.end_line()
                 self._ending = ""
@@ -116,8 +113,7 @@ class Transcript:
                 self._call_came_between = True
                 self._tool(event)
             case e.ToolOutput() if event.tool_call_id in self._calls:
-                last_line = event.text.strip().rpartition("\n")[2]
-                self._calls[event.tool_call_id].last_output = last_line[-200:]
+                self._calls[event.tool_call_id].add_output(event.text)
             case e.PlanUpdated():
                 self._lines(describe.plan(event.entries))
             case e.PermissionRequested():
@@ -126,12 +122,21 @@ class Transcript:
                     self._proposal(event)
             case e.PermissionResolved() if event.permission_id in self._questions:
                 self._resolved(self._questions.pop(event.permission_id), event)
-            case e.TurnQueued() if self._history:
+            case e.TurnQueued() if self._history or event.cause in ("check", "feedback"):
                 self._queued[event.turn_id] = event
             case e.TurnStarted():
                 self._waiting_for = ""
                 self._denied, self._failed = set(), set()
                 self._prompt(event.turn_id)
+            case e.RetryScheduled():
+                self._waiting_for = f"retry at {text.clock_time(event.retry_at)}"
+                self._aside(describe.retry(event))
+            case e.CheckStarted():
+                self._waiting_for = "checking"
+                command = text.one_line(event.command, 200)
+                self._lines([(f"Check {event.attempt}: $ {command}", "dim")])
+            case e.CheckEnded():
+                self._checked(event)
             case e.TurnStalled():
                 busy = f" (in: {text.one_line(event.title, 80)})" if event.title else ""
                 self._aside(f"The agent has been silent for {text.duration(event.seconds)}{busy}.")
@@ -161,7 +166,7 @@ class Transcript:
                 self._line_ended()
             self._screen.line(self._screen.paint_err(text.safe(message), style), STDERR)
 
-    def _summary(self, call: _Call) -> str:
+    def _summary(self, call: Call) -> str:
         return text.one_line(describe.tool(call.title, call.payload), max(20, self._columns - 14))
 
     def _tool(self, event: e.ToolUpdated) -> None:
@@ -169,8 +174,8 @@ class Transcript:
         finished = event.status in _TOOL_MARKS
         if finished and event.tool_call_id not in self._calls and not event.payload:
             return
-        call = self._calls.setdefault(event.tool_call_id, _Call())
-        call.title, call.payload = event.title, event.payload or call.payload
+        call = self._calls.setdefault(event.tool_call_id, Call())
+        call.update(event)
         if not finished:
             self._failed.discard(event.tool_call_id)
             return
@@ -184,17 +189,26 @@ class Transcript:
             reason = _reason(call) if event.status == "failed" else ""
             ending = f" ({event.status}: {reason})" if reason else f" ({event.status})"
         mark, style = _TOOL_MARKS[event.status]
-        if isinstance(call.payload, ShellPayload) and call.payload.exit_status:
+        if call.exit_status:
             mark, style = _TOOL_MARKS["failed"]
-            ending = f" (exit {call.payload.exit_status})"
+            ending = f" (exit {call.exit_status})"
         paint = self._screen.paint_out
         self._line_ended()
         self._screen.line(f"{paint(mark, style)} {self._summary(call)}{paint(ending, 'dim')}")
+        if self._history and call.is_failed_command and call.tail.strip() not in ending:
+            self._lines(describe.indented(describe.output_end(call.tail)))
         if isinstance(call.payload, EditPayload) and event.status == "completed":
             lines = describe.diffs(call.payload.diffs)
             if (more := len(lines) - _DIFF_LINES_SHOWN) > 0 and not self._history:
                 lines[_DIFF_LINES_SHOWN:] = [(f"… {more} more lines", "dim")]
             self._lines(describe.indented(lines))
+
+    def _checked(self, check: e.CheckEnded) -> None:
+        if check.exit_status == 0:
+            self._lines([("✓ The check passed", "green")])
+        else:
+            output = describe.indented(describe.output_end(check.output))
+            self._lines([(f"✗ The check failed ({describe.check_end(check)})", "yellow"), *output])
 
     def _proposal(self, asked: e.PermissionRequested) -> None:
         """A plan, or a question with its choices. No line for a tool call would show them."""
@@ -205,20 +219,27 @@ class Transcript:
 
     def _resolved(self, asked: e.PermissionRequested, answer: e.PermissionResolved) -> None:
         allowed = policy.allows(asked, answer.option_id)
-        if answer.by == "policy" and isinstance(asked.payload, PlanPayload) and not self._history:
+        if (
+            answer.by in ("policy", "rule")
+            and isinstance(asked.payload, PlanPayload)
+            and not self._history
+        ):
             self._aside(f"Plan:\n{asked.payload.plan.rstrip()}", "dim")  # Nobody was shown it.
         if allowed and policy.is_question(asked):
             chosen = next(each for each in asked.options if each.option_id == answer.option_id)
             self._aside(f"Answered ({answer.by}): {chosen.name}", "dim")
-        elif (allowed and self._history) or policy.denies(asked, answer.option_id, answer.by):
-            what = self._summary(_Call(asked.title, asked.payload))
-            self._aside(f"{'Allowed' if allowed else 'Denied'} ({answer.by}): {what}", "dim")
+        elif (allowed and (self._history or answer.rule)) or policy.denies(
+            asked, answer.option_id, answer.by
+        ):
+            what = self._summary(Call(asked.title, asked.payload))
+            by = f"rule {answer.rule}" if answer.rule else answer.by
+            self._aside(f"{'Allowed' if allowed else 'Denied'} ({by}): {what}", "dim")
             if not allowed and asked.tool_call_id is not None:
                 self._denied.add(asked.tool_call_id)
 
     def _prompt(self, turn_id: str | None) -> None:
         if queued := self._queued.pop(turn_id, None):
-            self._lines(describe.whole_prompt(queued.prompt))
+            self._lines(describe.whole_prompt(queued.prompt, queued.cause))
 
     def _ended(self, event: e.TurnEnded) -> None:
         self._waiting_for = "waiting to start"
@@ -232,10 +253,12 @@ class Transcript:
             self._lines([*lines, ("", None)])
 
 
-def _reason(call: _Call) -> str:
+def _reason(call: Call) -> str:
     """Why a call failed, such as that a hook blocked it. Claude wraps that in a code fence."""
     output = getattr(call.payload, "output", "") or call.last_output
-    return text.one_line(output.replace("```", ""), 160) if isinstance(output, str) else ""
+    return (
+        text.one_line(output.replace("```", ""), _REASON_COLUMNS) if isinstance(output, str) else ""
+    )
 
 
 def _placeholder(content: Json) -> str:

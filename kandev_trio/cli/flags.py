@@ -1,0 +1,142 @@
+"""The flags of the verbs that have many: `run`, `resume` and `serve`."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from kandev_trio.cli.options import Duration, OrDefault, agent_option, choice, complete_session
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _together(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
+    def decorate(function: F) -> F:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return decorate
+
+
+_settings = _together(
+    agent_option,
+    click.option(
+        "--retry-for",
+        type=OrDefault(Duration(0)),
+        metavar="DURATION",
+        help="Wait out rate limits and outages for this long, such as 8h. 0 is off.",
+    ),
+    click.option(
+        "--max-cost",
+        type=OrDefault(click.FLOAT),
+        metavar="AMOUNT",
+        help="Start no turn once the session has cost this much. 0 is off.",
+    ),
+    click.option(
+        "--max-tokens",
+        type=OrDefault(click.INT),
+        metavar="N",
+        help="The same for its input and output tokens.",
+    ),
+    click.option(
+        "--allow",
+        metavar="RULE",
+        multiple=True,
+        help="Allow what fits, such as 'shell(make test)' or 'edit(src/**)'.",
+    ),
+    click.option(
+        "--deny", metavar="RULE", multiple=True, help="Deny what fits. It outranks --allow."
+    ),
+)
+_standalone = click.option(
+    "--standalone", is_flag=True, help="Use no daemon; nothing runs on afterwards."
+)
+
+run = _together(
+    click.option(
+        "-s",
+        "--session",
+        "name",
+        metavar="NAME",
+        shell_complete=complete_session,
+        help="Create or continue this session.",
+    ),
+    click.option(
+        "-c", "--continue", "latest", is_flag=True, help="Continue this folder's latest one."
+    ),
+    click.option("--agent", metavar="NAME", help="A preset, or an agent from config.toml."),
+    click.option("--agent-command", metavar="'COMMAND ARGS'", help="Any other ACP agent."),
+    click.option("--cwd", metavar="DIR", help="Where the agent works. [default: here]"),
+    click.option("--worktree", is_flag=True, help="Give a new session its own git worktree."),
+    click.option(
+        "--permissions",
+        type=choice("ask", "reads", "allow", "deny"),
+        help="How the agent's requests are answered. [default: ask]",
+    ),
+    click.option("--model", metavar="MODEL", help="One of the agent's models."),
+    click.option("--mode", metavar="MODE", help="One of the agent's modes; some never ask."),
+    _settings,
+    click.option(
+        "--mcp-config",
+        type=click.Path(path_type=Path),
+        metavar="FILE",
+        help="JSON with mcpServers.",
+    ),
+    click.option(
+        "--attach",
+        type=click.Path(allow_dash=True),
+        metavar="FILE|-",
+        multiple=True,
+        help="A text file or an image; - is stdin.",
+    ),
+    click.option(
+        "--timeout", type=Duration(0, min_open=True), help="Cancel a turn after this long."
+    ),
+    click.option("--until", metavar="COMMAND", help="Go on until this shell command exits 0."),
+    click.option(
+        "--max-attempts", type=int, metavar="N", help="Give up after N checks. [default: 3]"
+    ),
+    click.option("--detach", is_flag=True, help="Return once the prompt is stored."),
+    _standalone,
+)
+
+resume = _together(
+    click.option("--fresh", is_flag=True, help="Go on in a new conversation."),
+    _settings,
+    _standalone,
+)
+
+serve = _together(
+    click.option(
+        "--host", default="127.0.0.1", show_default=True, help="The address to listen on."
+    ),
+    click.option(
+        "--port",
+        type=click.IntRange(0, 65535),
+        help="0 is any free one. [default: this home's last one, if it is free]",
+    ),
+    click.option(
+        "--allow-insecure-host", is_flag=True, help="Allow a --host that is not loopback."
+    ),
+    click.option(
+        "--grace",
+        type=Duration(0),
+        default=5,
+        show_default=True,
+        help="How long a shutdown may wait.",
+    ),
+    click.option(
+        "--restart",
+        type=choice("manual", "auto", "never"),
+        default="manual",
+        show_default=True,
+        help="Restart on request; also when agentctl dies; or never.",
+    ),
+    click.option(
+        "--resume-stopped", is_flag=True, help="At each boot, resume what a stop interrupted."
+    ),
+    click.option("--log-format", type=choice("text", "json"), default="text", help="For stderr."),
+    click.option("--on-demand", type=Duration(0, min_open=True), hidden=True),
+)
