@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Callable
+from datetime import tzinfo
 
 import attrs
 
@@ -14,7 +15,7 @@ from kandev_trio.agentctl.payloads import request_payload
 from kandev_trio.agentctl.tools import ToolCall
 from kandev_trio.agentctl.updates import Normaliser
 from kandev_trio.model import codec, link, policy
-from kandev_trio.model.agents import recognise
+from kandev_trio.model.agents import Agent, recognise
 from kandev_trio.model.answer import repeats_error
 from kandev_trio.model.events import AgentNotice, Event, PermissionOption, PermissionRequested
 from kandev_trio.model.link import Fault, Phase
@@ -31,23 +32,29 @@ class _Question:
     request: PermissionRequested
     call: ToolCall
 
+    @property
+    def is_about_plan(self) -> bool:
+        state = self.call.state
+        return bool(state.plan or (state.kind == "other" and quirks.plan_file(state.title)))
+
 
 class Conversation:
     def __init__(
         self,
         start: link.Start,
+        zone: tzinfo,
         write: Callable[[bytes], None],
         emit: Callable[[Event | link.Message], None],
         on_empty_answer: Callable[[], None],
     ) -> None:
         self._emit = emit
         self._on_empty_answer = on_empty_answer
-        self._env = start.env
+        self._zone = zone
         self._secrets = secrets_in(start.env, start.mcp_servers.values())
         self._never_shown = [codec.encode(text)[1:-1] for text in mcp_secrets(start.mcp_servers)]
         self.rpc = Rpc(write, self._on_notification, self._on_request)
         self.updates = Normaliser(emit, self.mask)
-        self.opening = Opening(self.rpc, start, self.updates)
+        self.opening = Opening(self.rpc, start, zone, self.updates)
         self._login: tuple[bool | None, str | None] = (None, None)
         self._questions: dict[str, _Question] = {}
         self._cancel: link.Cancel | None = None
@@ -62,6 +69,10 @@ class Conversation:
     def should_be_working(self) -> bool:
         """Silence is no stall while a person is asked, or once the turn is cancelled."""
         return self._in_turn and not self._questions and not self._cancel
+
+    @property
+    def _agent(self) -> Agent:
+        return recognise(self.opening.abilities.name)
 
     @property
     def _id(self) -> Json:
@@ -91,7 +102,7 @@ class Conversation:
             self._emit(AgentNotice(code="may_not_ask", message=self.mask(warning)))
         abilities = self.opening.abilities
         embed = "embedded-text" in abilities.capabilities and not (
-            abilities.name in quirks.DROPS_IMAGES_BESIDE_RESOURCES
+            self._agent.drops_images_beside_resources
             and any(each.is_image for each in prompt.attachments)
         )
         blocks = [{"type": "text", "text": prompt.text}]
@@ -109,6 +120,9 @@ class Conversation:
     def permit(self, permit: link.Permit) -> None:
         if question := self._questions.pop(permit.permission_id, None):
             question.call.refused = not policy.allows(question.request, permit.option_id)
+            plan_approved = question.is_about_plan and not question.call.refused
+            if plan_approved and self._agent.names_mode_in_text:
+                self.updates.modes_expected = self.opening.abilities.modes
             outcome = {"outcome": "cancelled"}
             if permit.option_id is not None:
                 outcome = {"outcome": "selected", "optionId": permit.option_id}
@@ -151,7 +165,10 @@ class Conversation:
             return not self.updates.did_work
         if words != last:  # Several chunks: nothing but the very same text will do.
             return words == fault.message
-        return repeats_error(words, fault.message, refused_login=fault.auth_required)
+        return repeats_error(words, fault.message, explains_login=self._explains_login(fault))
+
+    def _explains_login(self, fault: Fault) -> bool:
+        return fault.auth_required and self._agent.explains_auth_in_text
 
     def _fault_in(self, response: Json, stop_reason: str | None) -> Fault | None:
         if (error := response.get("error")) is not None:
@@ -159,17 +176,16 @@ class Conversation:
             # With a null id, the agent could not read what we sent.
             phase = Phase.PROTOCOL if response["id"] is None else Phase.PROMPT
             fault = fault_from_error(error, phase, abilities.auth_methods)
-            explains = fault.auth_required and recognise(abilities.name).explains_auth_in_text
-            if explains and (why := self.updates.last_words.strip()):
+            if self._explains_login(fault) and (why := self.updates.last_words.strip()):
                 fault = evolve(fault, message=f"{fault.message}: {why}")
-            return with_reset_time(fault, self._env, error, self.updates.rejected_limit)
+            return with_reset_time(fault, self._zone, error, self.updates.rejected_limit)
         if not stop_reason:
             return Fault(phase=Phase.PROTOCOL, message="the agent's answer has no stopReason")
         if (text := self.updates.disguised_error) is not None and stop_reason == "end_turn":
             message = (text or self.updates.last_words).strip()
             message = message or "the agent reported an error, and no details"
             fault = Fault(phase=Phase.PROMPT, message=message, from_provider=True)
-            return with_reset_time(fault, self._env)
+            return with_reset_time(fault, self._zone)
         return None
 
     def _release_answer(self) -> None:

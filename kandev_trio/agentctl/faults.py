@@ -1,12 +1,10 @@
 """Turns an agent's JSON-RPC error into evidence that the backend can classify."""
 
 import math
-from collections.abc import Mapping
-from datetime import UTC, datetime
+from datetime import UTC, datetime, tzinfo
 
 from kandev_trio.acp.untrusted import at, count_at, first_text, text_at
 from kandev_trio.agentctl import quirks
-from kandev_trio.agentctl.zones import local_zone
 from kandev_trio.model import codec, reset_times
 from kandev_trio.model.agents import ERROR_KINDS
 from kandev_trio.model.link import Fault, Phase
@@ -43,19 +41,17 @@ def fault_from_error(error: Json, phase: Phase, auth_methods: tuple[str, ...]) -
     )
 
 
-def with_reset_time(
-    fault: Fault, env: Mapping[str, str], error: Json = None, limit: Json = None
-) -> Fault:
+def with_reset_time(fault: Fault, zone: tzinfo, error: Json = None, limit: Json = None) -> Fault:
     """Add when the limit lifts: from the fields of `error` and `limit`, else from the text.
 
-    `env` is the agent's environment, and `limit` the turn's last `quirks.rejected_limit`.
+    `zone` is the agent's, and `limit` the turn's last `quirks.rejected_limit`.
     """
     now = datetime.now(UTC)
     if ERROR_KINDS.get(fault.provider_kind or "") == "server":
         limit = None  # The turn got past it, as on another model. An outage does not last as long.
     epoch = quirks.reset_epoch(error, limit)
     lifts = reset_times.from_epoch(epoch, now) if epoch else None
-    lifts = lifts or reset_times.in_text(fault.message[:_CHARACTERS_SEARCHED], now, local_zone(env))
+    lifts = lifts or reset_times.in_text(fault.message[:_CHARACTERS_SEARCHED], now, zone)
     fault = evolve(fault, plan_used_up=limit is not None)
     if lifts is None:
         return fault

@@ -18,6 +18,7 @@ from kandev_trio.agentctl.faults import StartFailed
 from kandev_trio.agentctl.mcp_filling import fill_mcp_servers
 from kandev_trio.agentctl.process import AgentProcess
 from kandev_trio.agentctl.reaper import Reaper
+from kandev_trio.agentctl.zones import local_zone
 from kandev_trio.model import link
 from kandev_trio.model.events import Event, TurnStalled
 from kandev_trio.model.link import Fault, Phase
@@ -84,16 +85,22 @@ class Handler:
                 await self._receive()
 
     async def _run_agent(self, start: link.Start, commands: list[link.Message]) -> Fault | None:
+        in_thread = partial(trio.to_thread.run_sync, abandon_on_cancel=True)  # A mount can hang.
+        with trio.move_on_after(start.timeout) as looking:
+            start, notices = await in_thread(fill_mcp_servers, start)
+            zone = await in_thread(local_zone, start.env)
+        if looking.cancelled_caught:
+            late = f"could not look up MCP commands and the time zone within {start.timeout:g} s"
+            return Fault(phase=Phase.START, message=f"{late} (start_timeout)")
         try:
             self._agent = await AgentProcess.spawn(start, self._reaper)
         except (OSError, ValueError) as error:
             return _spawn_fault(start, error)
         async with aclosing(self._agent), background() as nursery:
-            start, notices = fill_mcp_servers(start)
             for notice in notices:
                 self._emit(notice)
             self._conversation = Conversation(
-                start, self._agent.stdin.put, self._emit, self._log_empty_answer
+                start, zone, self._agent.stdin.put, self._emit, self._log_empty_answer
             )
             nursery.start_soon(self._agent.write_stdin)
             nursery.start_soon(self._obey, commands)
@@ -290,7 +297,7 @@ class Handler:
         return evolve(fault, stderr=tail)
 
     def _stderr(self) -> str:
-        return self._conversation.mask(self._agent.stderr_tail)[-_STDERR_SHOWN_CHARACTERS:]
+        return self._conversation.mask(self._agent.drain_stderr())[-_STDERR_SHOWN_CHARACTERS:]
 
     def _log_empty_answer(self) -> None:
         log.warning("agent %d: empty answer; its stderr ends: %r", self._agent.pid, self._stderr())

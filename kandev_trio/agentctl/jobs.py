@@ -10,6 +10,7 @@ import psutil
 
 from kandev_trio.model.events import AgentNotice
 from kandev_trio.model.settings import McpServer
+from kandev_trio.model.shells import SHELLS
 
 _JOBS_NAMED = 5
 _COMMAND_CHARACTERS = 200
@@ -74,7 +75,7 @@ def _command(job: Seen) -> str:
 
 
 def _is_shell(process: Seen) -> bool:
-    return PurePath(process.words[0]).name in ("sh", "bash", "dash", "zsh")
+    return PurePath(process.words[0]).name in SHELLS
 
 
 def _runs(process: Seen, server: McpServer) -> bool:

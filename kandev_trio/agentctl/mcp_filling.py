@@ -11,12 +11,12 @@ from kandev_trio.model.events import AgentNotice
 from kandev_trio.model.link import Start
 from kandev_trio.model.masking import mask
 from kandev_trio.model.settings import McpServer
+from kandev_trio.model.shells import POSIX_SHELLS
 from kandev_trio.model.values import evolve
 
 # A default may hold references of its own, one level deep.
 _REFERENCE = re.compile(r"\$\{((?:[^{}]|\$\{[^{}]*\})*)\}")
 _VARIABLE = re.compile(r"(?P<env>env:)?(?P<name>[A-Za-z_]\w*)(?::-(?P<default>.*))?", re.S)
-_SHELLS = frozenset({"sh", "bash", "dash", "ksh", "zsh"})
 _SCRIPT_FLAG = re.compile(r"-[a-z]*c[a-z]*")
 _FLAG_WITH_VALUE = re.compile(r"[-+][a-z]*[oO]|--rcfile|--init-file")
 
@@ -25,7 +25,7 @@ def fill_mcp_servers(start: Start) -> tuple[Start, list[AgentNotice]]:
     """Return `start` with its servers as the agent needs them, and what could not be honoured.
 
     What cannot be filled goes on as it was written: the agent or the server may know it.
-    A notice holds names, never a variable's value.
+    A notice holds names, never a variable's value. It blocks.
     """
     servers, warnings = {}, []
     for name, server in start.mcp_servers.items():
@@ -139,7 +139,7 @@ class _Filling:
 
 def _script_index(command: str, args: tuple[str, ...]) -> int | None:
     """Which argument is the script of `sh -c`, if any is."""
-    if Path(command).name not in _SHELLS:
+    if Path(command).name not in POSIX_SHELLS:
         return None
     has_script = False
     for at, (before, word) in enumerate(zip(("", *args), args, strict=False)):

@@ -1,5 +1,7 @@
 """Brings an agent up: initialize and log in, then a new or loaded conversation, then settings."""
 
+from datetime import tzinfo
+
 from kandev_trio.acp.rpc import Rpc, RpcError
 from kandev_trio.acp.untrusted import at, count_at, first_text, objects_at, text_at, texts_of
 from kandev_trio.agentctl import quirks, settings
@@ -27,9 +29,10 @@ _CAPABILITIES = {
 class Opening:
     """The ACP handshake with one agent. Its attributes hold what has been learned so far."""
 
-    def __init__(self, rpc: Rpc, start: Start, updates: Normaliser) -> None:
+    def __init__(self, rpc: Rpc, start: Start, zone: tzinfo, updates: Normaliser) -> None:
         self._rpc = rpc
         self._start = start
+        self._zone = zone
         self._updates = updates
         self._offer: Json = None
         """The agent's latest answer that lists its settings."""
@@ -58,15 +61,14 @@ class Opening:
             self.abilities, models=models.values, modes=modes.values, agent_options=others
         )
         options = {name: text for name, text in self._start.agent_options.items() if text}
-        # To most agents the model and the mode are options too, so they may be given as such.
-        model = options.pop(settings.option_id_of(self._offer, "model"), None)
-        mode = options.pop(settings.option_id_of(self._offer, "mode"), None)
+        model = self._take("model", self._start.model, options)
+        mode = self._take("mode", self._start.mode, options)
         # In this order, because a change of model can reset the mode and change the options.
-        if model := self._start.model or model:
+        if model:
             await self._choose("model", models, model)
         for name, text in options.items():
             await self._choose(name, self._option(name), text)
-        if mode := self._start.mode or mode:
+        if mode:
             await self._choose("mode", modes, mode)
         elif asking := self._start.asking_mode or recognise(self.abilities.name).asking_mode:
             try:
@@ -76,6 +78,18 @@ class Opening:
                     f"the agent refused mode {asking!r}, so it may act without asking: "
                     f"{refusal.fault.message}"
                 )
+
+    def _take(self, what: str, chosen: str | None, options: dict[str, str]) -> str | None:
+        """To most agents the model and the mode are options too, so they may be given as such."""
+        name = settings.option_id_of(self._offer, what)
+        as_option = options.pop(name, None)
+        if chosen and as_option:  # Even if they agree: only one might follow the agent's changes.
+            _fail(
+                Phase.SETTINGS,
+                f"the {what} is set twice, by --{what} {chosen} and by --agent-option "
+                f"{name}={as_option}; drop the option with --agent-option {name}=",
+            )
+        return chosen or as_option
 
     async def _initialize(self) -> None:
         hello = {
@@ -104,10 +118,7 @@ class Opening:
             known = ", ".join(offered) or "none"
             message = f"the agent has no auth_method {method!r}; it offers {known}"
             raise StartFailed(Fault(phase=Phase.START, message=message, auth_required=True))
-        try:
-            await self._call(Phase.START, "authenticate", {"methodId": method})
-        except StartFailed as refusal:
-            raise StartFailed(evolve(refusal.fault, auth_required=True)) from None
+        await self._call(Phase.START, "authenticate", {"methodId": method})
 
     async def _open_conversation(self) -> Json:
         servers = [self._mcp_server(*entry) for entry in self._start.mcp_servers.items()]
@@ -167,7 +178,7 @@ class Opening:
             return await self._rpc.call(method, params)
         except RpcError as refusal:
             fault = fault_from_error(refusal.error, phase, self.abilities.auth_methods)
-            fault = with_reset_time(fault, self._start.env, refusal.error)
+            fault = with_reset_time(fault, self._zone, refusal.error)
             raise StartFailed(evolve(fault, message=f"{method}: {fault.message}")) from None
 
 

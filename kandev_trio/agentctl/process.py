@@ -62,9 +62,8 @@ class AgentProcess:
                 _close_pipes(process)
                 raise
 
-    @property
-    def stderr_tail(self) -> str:
-        """The end of all that it has written so far, even if `read_stderr` has yet to wake."""
+    def drain_stderr(self) -> str:
+        """Read what `read_stderr` has yet to wake for, and return the end of all that it wrote."""
         pipe = self._process.stderr
         assert isinstance(pipe, trio.lowlevel.FdStream)
         with suppress(OSError):  # Empty, or closed. Trio has made it non-blocking.

@@ -4,11 +4,8 @@ import re
 from collections.abc import Mapping
 
 from kandev_trio.acp.untrusted import at, count_at, first_text, objects_at, text_at
-from kandev_trio.model.agents import ERROR_KINDS
+from kandev_trio.model.agents import ERROR_KINDS, recognise
 from kandev_trio.model.values import Json
-
-# These drop a prompt's images, without a word, if it also has an embedded resource.
-DROPS_IMAGES_BESIDE_RESOURCES = ("gemini-cli",)
 
 # Claude and Codex say how they are logged in.
 AUTH_STATUS_METHOD = "_auth/status_update"
@@ -25,13 +22,14 @@ _QUERY_IN_TITLE = re.compile(r"(?:Search for )?'(.+?)'(?: (?:in|within) |$)", re
 
 
 def why_it_may_not_ask(name: str | None, env: Mapping[str, str]) -> str | None:
-    """OpenCode has no asking mode: only its preset's environment makes it ask."""
-    settings = env.get("OPENCODE_PERMISSION", "") + env.get("OPENCODE_CONFIG_CONTENT", "")
-    if name != "OpenCode" or '"ask"' in settings:
+    """The warning for an agent that only its preset's environment makes ask, if that is missing."""
+    agent = recognise(name)
+    variables = agent.asking_variables
+    if not variables or any('"ask"' in env.get(each, "") for each in variables):
         return None
     return (
-        "OpenCode runs commands and edits files without asking, unless its own settings say "
-        "otherwise. Use the opencode preset, and leave OPENCODE_PERMISSION unset"
+        f"{name} runs commands and edits files without asking, unless its own settings say "
+        f"otherwise. Use the {agent.name} preset, and leave {variables[0]} unset"
     )
 
 

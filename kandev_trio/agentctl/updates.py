@@ -55,6 +55,8 @@ class Normaliser:
         """Set while the agent may be replaying history that the journal has already."""
         self.acknowledging = False
         """Set once a setting has been made, which Gemini acknowledges with message text."""
+        self.modes_expected: tuple[str, ...] = ()
+        """The modes that the very next chunk may name. Any later one could be the model's text."""
         self.last_words = ""
         self.first_words = ""
         """The start of the turn's text."""
@@ -71,6 +73,7 @@ class Normaliser:
         """A tool call begins, which ends a message that has no id from the agent."""
         self.did_something = self.did_work = True
         self._own_message_id = None
+        self.modes_expected = ()
 
     def receive(self, params: Json, conversation_id: str) -> None:
         """Handle one `session/update`.
@@ -97,9 +100,11 @@ class Normaliser:
         text, content = _read_chunk(update)
         if self.acknowledging:
             return
-        if mode := quirks.mode_in_message(text):
-            self._mode({"currentModeId": mode})
-            return
+        if expected := self.modes_expected:
+            self.modes_expected = ()
+            if (mode := quirks.mode_in_message(text)) in expected:
+                self._mode({"currentModeId": mode})
+                return
         if self._own_message_id and "_meta" in update and quirks.restarts_stream(update):
             self._restart_message()
         self.last_words = text
@@ -129,6 +134,7 @@ class Normaliser:
 
     def _thought(self, update: Update) -> None:
         text, content = _read_chunk(update)
+        self.modes_expected = ()
         if quirks.restarts_stream(update):
             self._restart_message()
             return

@@ -15,7 +15,7 @@ _EMPTY_ZONE_FILE = 2 * struct.pack(">5s15x6l6x4s", b"TZif2", 0, 0, 0, 0, 1, 4, b
 def local_zone(env: Mapping[str, str]) -> tzinfo:
     """The zone of a process with this environment, by the rules of tzset(3).
 
-    `TZ` is a zone's name, a file, or a rule such as `IST-5:30`. Anything else means UTC.
+    `TZ` is a zone's name, a file, or a rule such as `IST-5:30`. Anything else means UTC. It blocks.
     """
     setting = env.get("TZ", "/etc/localtime").removeprefix(":")
     with suppress(OSError, ValueError, struct.error):

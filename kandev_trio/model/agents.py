@@ -47,6 +47,12 @@ class Agent:
     """The name that it gives in `initialize`, by which it is known under any command."""
     asking_mode: str | None = None
     """Set after every new or load, or the agent would approve its own commands."""
+    asking_variables: tuple[str, ...] = ()
+    """It has no such mode, and asks only if one of these holds an "ask" rule."""
+    names_mode_in_text: bool = False
+    """Once a plan is approved, it reports its new mode as a chunk of its answer."""
+    drops_images_beside_resources: bool = False
+    """It drops a prompt's images, without a word, if that also has an embedded resource."""
     clearing_prompts: tuple[str, ...] = ()
     """After one of these it has a new conversation under the old id, which loads the old one."""
     take_over: tuple[str, ...] = ()
@@ -118,6 +124,8 @@ PRESETS = (
         name="gemini",
         command=("gemini", "--acp"),
         known_as="gemini-cli",
+        names_mode_in_text=True,
+        drops_images_beside_resources=True,
         take_over=("gemini", "--resume"),
         used_up_phrases=(r"exhausted your daily quota",),
         install="npm install -g @google/gemini-cli",
@@ -127,6 +135,7 @@ PRESETS = (
         name="opencode",
         command=("opencode", "acp"),
         known_as="OpenCode",
+        asking_variables=("OPENCODE_PERMISSION", "OPENCODE_CONFIG_CONTENT"),
         take_over=("opencode", "run", "--session"),
         # Both, so that it asks even if the user has set one of them.
         default_env={

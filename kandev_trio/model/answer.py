@@ -3,19 +3,29 @@
 import io
 import re
 
-from kandev_trio.model.events import AgentNotice, MessageChunk, ToolUpdated, TurnEnded, TurnStarted
+from kandev_trio.model.events import (
+    AgentNotice,
+    MessageChunk,
+    PlanUpdated,
+    ThoughtChunk,
+    ToolUpdated,
+    TurnEnded,
+    TurnStarted,
+)
 from kandev_trio.model.outcome import Outcome
 from kandev_trio.model.values import Json
 
 _ENOUGH_TO_TELL = 24
+# An error goes on after its code only where agentctl added the agent's last words as the reason.
+_LOGIN_EXPLAINED = " (error -32000): "
 
 
-def repeats_error(words: str, message: str, *, refused_login: bool) -> bool:
+def repeats_error(words: str, message: str, *, explains_login: bool) -> bool:
     """Whether these words are an error's. Claude and Codex send it as text, then fail the turn."""
     words = words.strip()
     # Claude words a refused log-in in two ways, and an error's message may be cut or masked.
     return (
-        refused_login
+        explains_login
         or words.startswith("API Error")
         or words == _bare(message)
         or (len(words) >= _ENOUGH_TO_TELL and words[:_ENOUGH_TO_TELL] in message)
@@ -64,8 +74,10 @@ class LastAnswer:
                 self._last_chunk = ""
                 if self._id is None or self._retried:  # Old journals have no ids.
                     self._end_message()
+            case ThoughtChunk.type | PlanUpdated.type:  # The text before it was not cut off.
+                self._last_chunk = ""
             case AgentNotice.type if event["code"] == "provider_retry":
-                self._retried = bool(self._id and self._last_chunk)
+                self._retried |= bool(self._id and self._last_chunk)
             case TurnStarted.type:
                 self._earlier = self.text
                 self._begin_turn()
@@ -83,10 +95,10 @@ class LastAnswer:
 
     def _drop_error(self, error: Json) -> None:
         said, message = self._open.getvalue().rstrip(), _bare(error["message"])
-        refused_login = error["rule"] == "acp.auth_required"
+        explains_login = _LOGIN_EXPLAINED in message
         if message and said.endswith(message):
             said = said.removesuffix(message)
-        elif repeats_error(self._last_chunk, message, refused_login=refused_login):
+        elif repeats_error(self._last_chunk, message, explains_login=explains_login):
             said = said.removesuffix(self._last_chunk.strip())
         self._open = io.StringIO()
         self._open.write(said)

@@ -8,6 +8,8 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 # Agents drop the seconds, and providers are late. Such a time does not mean tomorrow.
 _ONLY_JUST_PASSED = timedelta(minutes=15)
 _LONGEST_WAIT = timedelta(days=366)
+# More than a missing clock time and a wrong zone explain. Such a date is about something else.
+_LONG_PAST = timedelta(days=2)
 
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _WEEKDAYS = ("mon", "tue", "wed", "thu", "fri", "sat", "sun")
@@ -17,7 +19,8 @@ _HOURS_EAST = {"PST": -8, "PDT": -7, "EST": -5, "EDT": -4, "CET": 1, "CEST": 2, 
 
 # Only a time that follows such words counts: errors also carry the time at which they happened.
 _CUE = re.compile(
-    r"(?:\b(?:resets?|retry(?:ing)?|again|wait|refresh(?:es|ed)?|renews?|regain access|until)"
+    r"(?:\b(?:resets?|refresh(?:es|ed)?|renews?|regain access|until"
+    r"|(?P<retry>(?P<own_retry>retrying)|retry|again|wait))"
     r"(?:[ _-]?(?:at|on|in|after|delay)\b)?|limit reached\|)[\s:=\"']*(?:about |~)?",
     re.IGNORECASE,
 )
@@ -27,6 +30,9 @@ _SPAN = re.compile(
     r"(?![a-z]),? ?(?:and )?",
     re.IGNORECASE | re.ASCII,  # Or a long s would match as "s", and be in no table.
 )
+_RETRY_AFTER = re.compile(r"retry[_-]?after", re.IGNORECASE)
+_BARE_SECONDS = re.compile(r"\d{1,9}(?:\.\d+)?(?![\w:-]|\.\d)")
+_LIKE_A_ZONE = re.compile(r"[A-Z]{2,5}(?:[+-]\d+)?|[A-Z]\w+(?:/[A-Z][\w+-]+)+")
 _EPOCH = re.compile(r"(\d{10})(?:\d{3})?\b")
 _MOMENT = re.compile(
     rf"""
@@ -35,7 +41,8 @@ _MOMENT = re.compile(
       | (?P<month>{"|".join(_MONTHS)})[a-z]*\.?\s(?P<day>\d\d?)(?:st|nd|rd|th)?\b
         (?:,?\s(?P<year>\d{{4}}))? )?
     (?: (?:T|,?\s?(?:at\s)?) (?P<hour>\d\d?) (?=:\d\d|\s?[ap]\.?m\b)
-        (?::(?P<minute>\d\d))? (?::(?P<second>\d\d)(?:\.\d+)?)? (?:\s?(?P<half>[ap])\.?m\b)? )?
+        (?::(?P<minute>\d\d))? (?::(?P<second>\d\d)(?:\.\d+)?)?
+        (?:\s?(?P<half>[ap])(?:\.m\.|\.?m\b))? )?
     (?: \s?\(? (?: (?P<utc>Z|UTC|GMT|(?=[+-]\d\d:?\d\d))
                    (?:(?P<sign>[+-])(?P<hours>\d\d?):?(?P<minutes>\d\d)?)?\b
                  | (?P<zone>(?-i:[A-Z][\w/+-]+)) ) )?
@@ -45,22 +52,36 @@ _MOMENT = re.compile(
 _BEFORE_LATE_DAY = re.compile(r"\)?,? (?:on |(?=tomorrow))")
 
 
+class _UnknownZone(Exception):
+    pass
+
+
 def in_text(text: str, now: datetime, zone: tzinfo) -> datetime | None:
     """When the text says that a limit lifts, in UTC and never before `now`; or None.
 
     `zone` is that of whoever wrote the text. It applies to a time that names no zone itself.
     """
     text = " ".join(text.split())
-    for cue in _CUE.finditer(text):
-        rest = text[cue.end() : cue.end() + 100]
-        with suppress(ValueError, OverflowError):  # Such as February 30th.
-            if epoch := _EPOCH.match(rest):
-                found = from_epoch(int(epoch[1]), now)
-            else:
-                found = _plausible(_after_wait(rest, now) or _at_moment(rest, now, zone), now)
-            if found:
+    # When the limit resets says more than when to retry, and the agent's own next try says least.
+    cues = sorted(_CUE.finditer(text), key=lambda cue: (bool(cue["retry"]), bool(cue["own_retry"])))
+    for cue in cues:
+        try:
+            if found := _after_cue(cue[0], text[cue.end() : cue.end() + 100], now, zone):
                 return found
+        except (ValueError, OverflowError):  # Such as February 30th.
+            continue
+        except _UnknownZone:  # Any guess could be hours out, and so could a lesser cue.
+            break
     return None
+
+
+def _after_cue(cue: str, rest: str, now: datetime, zone: tzinfo) -> datetime | None:
+    if epoch := _EPOCH.match(rest):
+        return from_epoch(int(epoch[1]), now)
+    moment = _after_wait(rest, now) or _at_moment(rest, now, zone)
+    if not moment and _RETRY_AFTER.match(cue) and (seconds := _BARE_SECONDS.match(rest)):
+        moment = now.astimezone(UTC) + timedelta(seconds=float(seconds[0]))  # As in HTTP.
+    return _plausible(moment, now)
 
 
 def from_epoch(seconds: int, now: datetime) -> datetime | None:
@@ -69,7 +90,7 @@ def from_epoch(seconds: int, now: datetime) -> datetime | None:
 
 
 def _plausible(moment: datetime | None, now: datetime) -> datetime | None:
-    if moment is None or abs(moment - now) > _LONGEST_WAIT:
+    if moment is None or not -_LONG_PAST <= moment - now <= _LONGEST_WAIT:
         return None
     return max(moment, now).astimezone(UTC)
 
@@ -88,7 +109,6 @@ def _at_moment(text: str, now: datetime, zone: tzinfo) -> datetime | None:
     said = _MOMENT.match(text)
     if not said or not (said["hour"] or said["iso"] or said["month"]):
         return None
-    zone = _named_zone(said) or zone
     hour = int(said["hour"] or 0)
     if said["half"]:
         hour = hour % 12 + (12 if said["half"].lower() == "p" else 0)
@@ -96,6 +116,7 @@ def _at_moment(text: str, now: datetime, zone: tzinfo) -> datetime | None:
     dated = said
     if not _names_day(said) and (gap := _BEFORE_LATE_DAY.match(text, said.end())):
         dated = _MOMENT.match(text, gap.end()) or said  # As in "3pm on Monday".
+    zone = _named_zone(said) or _named_zone(dated) or zone
     moments = sorted(
         # When the clocks go back, an hour comes twice.
         datetime.combine(day, clock.replace(fold=fold), zone).astimezone(UTC)
@@ -132,4 +153,6 @@ def _named_zone(said: re.Match[str]) -> tzinfo | None:
         return timezone(timedelta(hours=_HOURS_EAST[name]))
     with suppress(ZoneInfoNotFoundError, ValueError, OSError):  # It may be any word.
         return ZoneInfo(_ZONE_ALIASES.get(name, name)) if name else None
+    if _LIKE_A_ZONE.fullmatch(name):
+        raise _UnknownZone
     return None

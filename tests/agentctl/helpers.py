@@ -1,6 +1,7 @@
 """Short ways to script an agent, and a conversation that needs no process."""
 
 import json
+from datetime import UTC
 
 import kandev_trio
 from kandev_trio.agentctl.conversation import Conversation
@@ -36,10 +37,11 @@ def notification(**fields):
 class Wire:
     """agentctl's side of one turn. `emitted` and `lines` hold each report and its bytes."""
 
-    def __init__(self):
+    def __init__(self, **abilities):
         self.emitted, self.lines, self.written = [], [], []
         start = link.Start(command=("agent",), cwd="/", env={}, tag="", timeout=1)
-        self.conversation = Conversation(start, self.written.append, self._emit, lambda: None)
+        self.conversation = Conversation(start, UTC, self.written.append, self._emit, lambda: None)
+        self.conversation.opening.abilities = link.Abilities(**abilities)
         self.conversation.prompt(link.Prompt(text="go", attachments=(), stall_notice=0))
 
     def _emit(self, item):

@@ -75,6 +75,8 @@ async def test_the_last_answer_leaves_out_broken_attempts_and_earlier_turns(worl
         (["/say go", RETRY, again], "good"),
         (["/say first", CALL, RETRY, again], "first\n\ngood"),
         (["/say go", RETRY, CALL, "/say after"], "after"),
+        (["/say first", "/think hm", RETRY, again], "first\n\ngood"),
+        (["/say go", RETRY, "/think hm", RETRY, again], "good"),
         ([CALL, DONE], ""),
         (["/say fine"], "fine"),
         (["/say \\n"], ""),
@@ -124,7 +126,7 @@ async def test_the_log_has_the_last_stderr_of_every_empty_answer(world):
     [
         ([], -32603, "Overloaded", True),
         (["API Error: 429"], -32603, "Internal error: API Error: 429", True),
-        (["Not logged in"], -32000, "Authentication required", True),
+        (["Half way."], -32000, "Authentication required", False),
         (["Overloaded\n\n"], -32603, "Overloaded", True),
         (["Half way.", "API Error: 429"], -32603, "Internal error: API Error: 429", False),
         (["I"], -32603, "Internal error", False),

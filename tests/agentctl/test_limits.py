@@ -8,7 +8,7 @@ import pytest
 import kandev_trio
 from kandev_trio.agentctl.zones import local_zone
 from kandev_trio.model import link
-from tests.agentctl.helpers import Wire, finish, stdout, update
+from tests.agentctl.helpers import Wire, finish, notification, stdout, update
 
 CLAUDE = {
     "protocolVersion": 1,
@@ -66,6 +66,22 @@ async def test_claudes_reason_for_a_refused_login_is_in_the_error(world, session
     async with session_with(claude(world)) as session:
         error = (await finish(session, "/say It has expired.\n/error -32000 No")).error
         assert error.code == "auth_required" and "It has expired." in error.message
+
+
+async def test_only_claudes_last_words_are_taken_for_a_refused_login(world):
+    world.configure(mine=claude(world), other=world.agent())
+    daemon = await world.serve()
+    for name, answer in (("mine", ""), ("other", "Expired.")):
+        await world.cli("run", "-s", name, "--agent", name, "/say Expired.\n/error -32000 No")
+        assert (await daemon.act("session.report", session_id=name))["last_answer"] == answer
+
+
+def test_a_turn_with_only_claudes_reason_for_a_refused_login_is_empty():
+    wire = Wire(name=CLAUDE["agentInfo"]["name"])
+    content = {"type": "text", "text": "Expired."}
+    wire.send(notification(sessionUpdate="agent_message_chunk", content=content))
+    wire.send({"id": json.loads(wire.written[0])["id"], "error": {"code": -32000, "message": "No"}})
+    assert wire.emitted[-1].empty
 
 
 async def test_claudes_total_carries_on_from_its_last_clean_exit(world, session_with):

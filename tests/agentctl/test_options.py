@@ -5,7 +5,8 @@ import json
 import pytest
 
 import kandev_trio
-from tests.agentctl.helpers import finish, update
+from kandev_trio.model import link
+from tests.agentctl.helpers import Wire, finish, notification, update
 
 
 def select(name, *values):
@@ -59,10 +60,8 @@ async def test_a_new_process_gets_the_option_as_the_agent_last_had_it(world, ses
     assert options_set(agent) == ["effort=high", "effort=low"]
 
 
-@pytest.mark.parametrize(
-    "leave", [update("current_mode_update", currentModeId="default"), "/say [MODE_UPDATE] default"]
-)
-async def test_a_new_process_is_not_put_back_in_plan_mode(world, session_with, leave):
+async def test_a_new_process_is_not_put_back_in_plan_mode(world, session_with):
+    leave = update("current_mode_update", currentModeId="default")
     agent = world.agent()
     async with session_with(agent, mode="plan") as session:
         assert (await finish(session, f"{leave}\n/say done")).text == "done"
@@ -82,3 +81,57 @@ async def test_auth_method_is_sent_and_a_wrong_one_lists_the_right_ones(world):
     world.configure(table + 'auth_method = "sso"')
     assert (await world.cli(*run)).status == 0
     assert [each["params"] for each in agent.received("authenticate")] == [{"methodId": "sso"}]
+
+
+@pytest.mark.parametrize(
+    ("otherwise", "honoured"),
+    [
+        ({}, True),
+        ({"name": "another"}, False),
+        ({"modes": ("default",)}, False),
+        ({"title": "Fetch a page"}, False),
+        ({"answer": None}, False),
+        ({"between": "agent_message_chunk"}, False),
+        ({"between": "agent_thought_chunk"}, False),
+        ({"between": "tool_call"}, False),
+    ],
+)
+def test_text_sets_the_mode_only_as_gemini_starts_on_an_approved_plan(otherwise, honoured):
+    case = {
+        "name": "gemini-cli",
+        "modes": ("default", "yolo"),
+        "title": "Requesting plan approval for: /plan.md",
+        "answer": "yes",
+        "between": "tool_call_update",
+    } | otherwise
+    wire = Wire(name=case["name"], modes=case["modes"])
+    asked = wire.ask(kind="other", title=case["title"]).request
+    wire.conversation.permit(
+        link.Permit(permission_id=asked.permission_id, option_id=case["answer"])
+    )
+    for kind, text in ((case["between"], "So"), ("agent_message_chunk", "[MODE_UPDATE] yolo")):
+        content = {"type": "text", "text": text}
+        wire.send(notification(sessionUpdate=kind, toolCallId="t", content=content))
+    assert (link.Configured(mode="yolo") in wire.emitted) == honoured
+    assert (getattr(wire.emitted[-1], "text", None) == "[MODE_UPDATE] yolo") != honoured
+
+
+@pytest.mark.parametrize("what", ["model", "mode"])
+async def test_a_setting_that_is_also_given_as_an_option_fails_the_turn(world, session_with, what):
+    agent = world.agent()
+    async with session_with(agent, agent_options={what: "b"}, **{what: "a"}) as session:
+        error = (await finish(session, "/say hi")).error
+    assert f"--{what} a and by --agent-option {what}=b" in error.message and not agent.prompts()
+
+
+@pytest.mark.parametrize(
+    ("error", "code"), [("503 Down", "provider_unavailable"), ("-32000 No", "auth_required")]
+)
+async def test_a_failed_authenticate_gets_the_code_of_its_cause(world, error, code):
+    hello = result(protocolVersion=1, authMethods=[{"id": "key"}])
+    agent = world.agent(on={"initialize": hello, "authenticate": f"/error {error}"})
+    command = json.dumps(list(map(str, agent.command)))
+    world.configure(f'[agents.mine]\ncommand = {command}\nauth_method = "key"')
+    async with kandev_trio.open_supervisor(world.home) as supervisor:
+        session = await supervisor.create_session(agent="mine")
+        assert (await finish(session, "/say hi")).error.code == code

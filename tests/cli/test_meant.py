@@ -114,7 +114,6 @@ async def test_a_providers_error_is_never_the_last_answer(daemon):
     for script, answer in (
         ("/say Done.", "Done."),
         (f"/say {limited}\n/error -32603 Internal error: {limited}", "Done."),
-        ("/say Failed to authenticate.\n/error -32000 Authentication required", "Done."),
         ("/say Half way.\n/say High demand\n/error -32603 High demand", "Half way."),
         ("/say Nearly there.\n/error 429 Too many requests", "Nearly there."),
     ):

@@ -1,5 +1,7 @@
 """From an agent's error to a code and a hint; and no key in any of it."""
 
+from datetime import UTC
+
 import pytest
 
 from kandev_trio.agentctl.faults import fault_from_error, with_reset_time
@@ -23,7 +25,7 @@ def from_api(message):
 
 
 def gemini(message):
-    return with_reset_time(error(message, code=429), {})
+    return with_reset_time(error(message, code=429), UTC)
 
 
 USED_UP = [

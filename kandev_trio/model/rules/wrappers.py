@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import PurePath
 
 from kandev_trio.model.rules.shell import UNKNOWN, Command, read_line
+from kandev_trio.model.shells import SHELLS
 
-_SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "ash", "fish"}
 # After their options and assignments comes the command.
 _PREFIXES = {
     *("env", "sudo", "doas", "command", "builtin", "exec", "nohup", "time", "nice", "ionice"),
@@ -75,7 +75,7 @@ def _behind(command: Command) -> Iterator[Command]:
     name, arguments = PurePath(command[0]).name, command[1:]
     if name == "eval":
         yield from _commands_in(" ".join(arguments))
-    elif name in _SHELLS or name in ("source", "."):
+    elif name in SHELLS or name in ("source", "."):
         yield from _behind_shell(arguments)
     elif name == "find":
         starts = [place + 1 for place, word in enumerate(arguments) if word in _FIND_ACTIONS]

@@ -1,0 +1,20 @@
+"""A file system that hangs as one agent starts holds up nothing else."""
+
+import threading
+
+import pytest
+
+from kandev_trio.agentctl import handler
+from kandev_trio.model import link
+
+
+@pytest.mark.parametrize("lookup", ["fill_mcp_servers", "local_zone"])
+async def test_a_lookup_that_hangs_fails_the_start_in_time(monkeypatch, lookup):
+    released = threading.Event()
+    monkeypatch.setattr(handler, lookup, lambda _: released.wait(10))
+    start = link.Start(command=("agent",), cwd="/", env={}, tag="", timeout=0.05)
+    try:
+        fault = await handler.Handler(None, None, None)._run_agent(start, [])
+    finally:
+        released.set()
+    assert fault.phase is link.Phase.START and "start_timeout" in fault.message
