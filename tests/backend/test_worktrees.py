@@ -188,7 +188,7 @@ async def test_the_morning_from_the_command_line(world):
     failed = (await world.cli("show", long_name, "--format", "json")).json
     assert (failed["files_changed"], failed["last_answer"]) == (
         ["a.py"],
-        "Looking.\npermission: allow",
+        "Looking.\n\npermission: allow",
     )
     assert failed["next_command"] == f"kandev-trio resume '{long_name}'"
     shown = (await world.cli("show", "tree")).out
