@@ -49,7 +49,7 @@ def retry_notice(update: Json) -> str | None:
 
 
 def restarts_stream(chunk: Json) -> bool:
-    """Gemini marks a thought, and then the first chunk of the text that it begins again."""
+    """Gemini marks the first chunk of the text that it begins again. A thought may be marked."""
     return at(chunk, "_meta", "retry") is True
 
 

@@ -16,6 +16,8 @@ from kandev_trio.model.outcome import Outcome
 from kandev_trio.model.values import Json
 
 _ENOUGH_TO_TELL = 24
+# Gemini says this as a thought, between a broken attempt and its retry. It is not the model's.
+_RETRY_AHEAD = re.compile(r"\[Retry \d+/\d+\]")
 # An error goes on after its code only where agentctl added the agent's last words as the reason.
 _LOGIN_EXPLAINED = " (error -32000): "
 
@@ -74,6 +76,8 @@ class LastAnswer:
                 self._last_chunk = ""
                 if self._id is None or self._retried:  # Old journals have no ids.
                     self._end_message()
+            case ThoughtChunk.type if _RETRY_AHEAD.match(event["text"]):
+                pass
             case ThoughtChunk.type | PlanUpdated.type:  # The text before it was not cut off.
                 self._last_chunk = ""
             case AgentNotice.type if event["code"] == "provider_retry":

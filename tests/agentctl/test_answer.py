@@ -77,12 +77,14 @@ async def test_the_last_answer_leaves_out_broken_attempts_and_earlier_turns(worl
         (["/say go", RETRY, CALL, "/say after"], "after"),
         (["/say first", "/think hm", RETRY, again], "first\n\ngood"),
         (["/say go", RETRY, "/think hm", RETRY, again], "good"),
+        (["/say go", "/think [Retry 1/2] NO_FINISH_REASON. Retrying in 1s...", again], "good"),
         ([CALL, DONE], ""),
         (["/say fine"], "fine"),
         (["/say \\n"], ""),
     ):
         result = await world.cli("run", "-s", "s", "--agent", "a", "\n".join(steps))
-        assert result.err.count("begins its message again") == steps.count(RETRY)
+        retries = steps.count(RETRY) or steps.count(again)
+        assert result.err.count("begins its message again") == retries
         assert (await daemon.act("session.report", session_id="s"))["last_answer"] == answer
     for verb in (("wait", "s"), ("ls",), ("show", "s")):
         result = await world.cli(*verb)
