@@ -70,6 +70,8 @@ run = _together(
     click.option("--agent-command", metavar="'COMMAND ARGS'", help="Any other ACP agent."),
     click.option("--cwd", metavar="DIR", help="Where the agent works. [default: here]"),
     click.option("--worktree", is_flag=True, help="Give a new session its own git worktree."),
+    click.option("--base", metavar="REF", help="What the worktree starts from. [default: HEAD]"),
+    click.option("--setup", metavar="COMMAND", help="Run this in the worktree, before the agent."),
     click.option(
         "--permissions",
         type=choice("ask", "reads", "allow", "deny"),

@@ -112,6 +112,7 @@ async def resume(
     multiple=True,
     help="Only those in this state; repeat it for more.",
 )
+@click.option("--all", "archived_too", is_flag=True, help="The archived ones too.")
 @format_option
 async def list_sessions(home: "Home", output_format: str, **which: Any) -> int:
     """List the sessions, most recently active first."""
@@ -164,15 +165,31 @@ async def cancel(home: "Home", names: Names, output_format: str) -> int:
     return await _with_daemon(home, sessions.cancel, output_format, names)
 
 
+_force = click.option(
+    "--force", is_flag=True, help="Even if it is running, or its work would be lost."
+)
+
+
 @verb("rm")
 @sessions_argument
-@click.option("--force", is_flag=True, help="Even if it is running, or its work would be lost.")
+@_force
 @format_option
 async def remove(home: "Home", names: Names, force: bool, output_format: str) -> int:
     """Remove a session, its events and its worktree."""
     from kandev_trio.cli.commands import sessions
 
     return await _with_daemon(home, sessions.remove, output_format, names, force=force)
+
+
+@verb()
+@sessions_argument
+@_force
+@format_option
+async def archive(home: "Home", names: Names, force: bool, output_format: str) -> int:
+    """Remove a session's worktree, and keep its record for `ls --all`, `show` and `logs`."""
+    from kandev_trio.cli.commands import sessions
+
+    return await _with_daemon(home, sessions.archive, output_format, names, force=force)
 
 
 @verb()

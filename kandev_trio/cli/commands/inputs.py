@@ -34,6 +34,8 @@ def run_options(
     agent_command: str | None,
     cwd: str | None,
     worktree: bool,
+    base: str | None,
+    setup: str | None,
     permissions: str | None,
     mcp_config: Path | None,
     attach: tuple[str, ...],
@@ -57,12 +59,18 @@ def run_options(
     ):
         if clash:
             raise InvalidRequest(f"{flags} cannot be used together")
-    if until is not None:
-        check_shell_command(until, "--until")
+    for lacks, flag, needed in (
+        (base is not None and not worktree, "--base", "--worktree"),
+        (setup is not None and not worktree, "--setup", "--worktree"),
+        (max_attempts is not None and until is None, "--max-attempts", "--until"),
+    ):
+        if lacks:
+            raise InvalidRequest(f"{flag} needs {needed}, which is not given")
+    for flag, command in (("--until", until), ("--setup", setup)):
+        if command is not None:
+            check_shell_command(command, flag)
     if max_attempts is not None:
         check_count(max_attempts, "--max-attempts")
-        if until is None:
-            raise InvalidRequest("--max-attempts counts the checks of --until, which is not given")
     options = RunOptions(
         name=name,
         latest=latest,
@@ -71,6 +79,8 @@ def run_options(
         cwd=folder(cwd),
         cwd_was_named=cwd is not None,
         worktree=worktree,
+        base=base,
+        setup=setup,
         settings=Settings(
             permissions=Policy(permissions) if permissions else None,
             mcp_servers=_read_mcp_servers(mcp_config) if mcp_config else None,

@@ -17,9 +17,9 @@ _NAME_COLUMNS = 24
 
 
 async def list_sessions(
-    port: Port, screen: Screen, output_format: str, *, states: Sequence[str]
+    port: Port, screen: Screen, output_format: str, *, states: Sequence[str], archived_too: bool
 ) -> int:
-    sessions = (await port.call(r.ListSessions())).sessions
+    sessions = (await port.call(r.ListSessions(all=archived_too))).sessions
     if states:  # One that is waiting is running too.
         sessions = tuple(it for it in sessions if {it.state, describe.state(it)[0]} & {*states})
     if output_format == "json":
@@ -53,6 +53,8 @@ def _sessions_table(sessions: tuple[SessionInfo, ...], paint: text.Palette) -> s
     rows: list[list[describe.Line]] = [[(title, "dim") for title in header]]
     for session in sessions:
         note, style = describe.attention(session)
+        if session.archived:  # Another session may have its name by now.
+            note, style = session.id, "dim"
         # A name that is cut cannot be typed, but the id can.
         fits = text.width(session.name) <= _NAME_COLUMNS
         short = f"{text.one_line(session.name, _NAME_COLUMNS - len(session.id) - 1)} {session.id}"

@@ -33,6 +33,8 @@ class RunOptions:
     cwd: str
     cwd_was_named: bool
     worktree: bool
+    base: str | None
+    setup: str | None
     settings: Settings
     timeout: float | None
     until: str | None
@@ -116,9 +118,9 @@ async def _find_session(port: Port, options: RunOptions) -> SessionInfo | None:
         return await _continue(port, listed.sessions[0], options)
     if options.name is not None:
         with suppress(NoSuchSession):
-            return await _continue(
-                port, await port.call(r.GetSession(session_id=options.name)), options
-            )
+            session = await port.call(r.GetSession(session_id=options.name))
+            if not (session.archived and session.name == options.name):  # It gives up its name.
+                return await _continue(port, session, options)
     return None
 
 
@@ -130,6 +132,9 @@ async def _continue(port: Port, session: SessionInfo, options: RunOptions) -> Se
         raise InvalidRequest(f"session {session.name} uses the agent {agent!r}; {another}")
     if options.cwd_was_named and options.cwd not in (session.cwd, session.origin):
         raise InvalidRequest(f"session {session.name} works in {session.cwd}; {another}")
+    if options.base is not None or options.setup is not None:
+        flag = "--setup" if options.base is None else "--base"
+        raise InvalidRequest(f"{flag} is for a new session, and {session.name} exists; {another}")
     if options.worktree and not session.branch:
         raise InvalidRequest(f"session {session.name} has no worktree; {another}")
     if options.worktree and await _is_in_another_repository(options.cwd, session):
@@ -155,6 +160,8 @@ async def _create_session(port: Port, options: RunOptions) -> SessionInfo:
         command=options.command,
         name=options.name,
         worktree=options.worktree,
+        base=options.base,
+        setup=options.setup,
         env=r.sendable_environment(os.environ),
         **settings,
     )

@@ -1,6 +1,7 @@
-"""The verbs that act on sessions: `logs`, `wait`, `cancel` and `rm`."""
+"""The verbs that act on sessions: `logs`, `wait`, `cancel`, `rm` and `archive`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 
 from kandev_trio.api.permission_watch import watch_permissions
@@ -14,6 +15,7 @@ from kandev_trio.cli.render.transcript import Transcript
 from kandev_trio.model import codec, losses
 from kandev_trio.model import requests as r
 from kandev_trio.model.errors import InvalidRequest
+from kandev_trio.model.info import SessionInfo
 from kandev_trio.support.tasks import background
 
 
@@ -76,16 +78,45 @@ async def remove(
     return await several.act(screen, output_format, names, action, at_once=False)
 
 
+async def archive(
+    port: Port, screen: Screen, output_format: str, names: Sequence[str], *, force: bool
+) -> int:
+    action = partial(_archive, port, force=force)
+    return await several.act(screen, output_format, names, action, at_once=False)
+
+
 async def _remove(port: Port, name: str, *, force: bool) -> several.Result:
     session = await port.call(r.GetSession(session_id=name))
-    try:
+    with _naming_force("rm", session):
         removed = await port.call(r.RemoveSession(session_id=session.id, force=force))
+    also = f", its worktree and the branch {session.branch}" if _has_worktree(session) else ""
+    return _gone(session, removed, f"Removed {session.name}{also}.")
+
+
+async def _archive(port: Port, name: str, *, force: bool) -> several.Result:
+    session = await port.call(r.GetSession(session_id=name))
+    with _naming_force("archive", session):
+        removed = await port.call(r.ArchiveSession(session_id=session.id, force=force))
+    also = f", and removed its worktree and the branch {session.branch}" * _has_worktree(session)
+    archived = await port.call(r.GetSession(session_id=session.id))
+    return _gone(archived, removed, f"Archived {session.name} ({session.id}){also}.")
+
+
+def _has_worktree(session: SessionInfo) -> bool:
+    return bool(session.branch) and not session.archived
+
+
+@contextmanager
+def _naming_force(verb: str, session: SessionInfo) -> Iterator[None]:
+    try:
+        yield
     except InvalidRequest as refusal:
         if losses.WOULD_LOSE not in str(refusal):
             raise
-        forced = advice.command("rm", session.name, "--force")
+        forced = advice.command(verb, session.name, "--force")
         raise InvalidRequest(f"{refusal}\nTo give all of that up: {forced}") from None
-    also = f", its worktree and the branch {session.branch}" if session.branch else ""
+
+
+def _gone(session: SessionInfo, removed: r.Removed, message: str) -> several.Result:
     went = f" With it went:\n{losses.describe(removed.losses)}" if removed.losses else ""
-    data = codec.to_json(session) | codec.to_json(removed)
-    return several.Result(data, [(f"Removed {session.name}{also}.{went}", None)])
+    return several.Result(codec.to_json(session) | codec.to_json(removed), [(message + went, None)])

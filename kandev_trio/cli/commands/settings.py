@@ -51,7 +51,8 @@ class Settings:
     async def apply(self, port: Port, session: SessionInfo) -> SessionInfo:
         update = UpdateSession(session_id=session.id, **self.fields(session))
         is_empty = update == UpdateSession(session_id=session.id)
-        return session if is_empty else await port.call(update)
+        # An archived session is about to refuse the turn, and a refusal changes nothing.
+        return session if is_empty or session.archived else await port.call(update)
 
     def warn_of_weak_denials(self) -> None:
         for rule in self.deny:

@@ -9,7 +9,6 @@ from kandev_trio.model.durations import spell_duration
 from kandev_trio.model.info import SessionInfo, TurnInfo
 from kandev_trio.model.outcome import Outcome
 from kandev_trio.model.policy import is_question
-from kandev_trio.model.prompts import CONTINUATION
 from kandev_trio.model.requests import Report, ReportSession
 from kandev_trio.model.values import evolve
 
@@ -42,7 +41,7 @@ def _facts(session: SessionInfo) -> list[tuple[str, describe.Line]]:
     agent = " · ".join(filter(None, [session.agent, session.model, session.mode, *options]))
     facts = [
         ("session", f"{session.name} ({session.id})", "bold"),
-        ("title", _title(session), None),
+        ("title", describe.title(session), None),
         ("state", *describe.state(session)),
         ("attention", *describe.attention(session)),
         ("agent", f"{agent} · permissions: {session.permissions}", None),
@@ -69,13 +68,6 @@ def _settings(session: SessionInfo) -> str:
         for name, amount, words in settings
         if amount is not None
     )
-
-
-def _title(session: SessionInfo) -> str | None:
-    """An agent may title a conversation with its first prompt, which may be a continuation."""
-    if not session.title or session.title.startswith(CONTINUATION.partition(".")[0]):
-        return None
-    return text.one_line(session.title, 68)
 
 
 def _show_turns(report: Report, screen: Screen) -> None:

@@ -68,6 +68,8 @@ _DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
 
 
 def state(session: SessionInfo) -> Line:
+    if session.archived:
+        return "archived", "dim"
     if session.waiting or session.retry_at:
         return "waiting", "dim"
     return session.state, STYLES.get(session.state)
@@ -129,6 +131,14 @@ def _our_words(words: str, cause: str) -> str | None:
         (what for start, what in _ABOUT_A_CHECK.items() if request.startswith(start)), None
     )
     return "the agent is asked to try again" if cause == "retry" else about
+
+
+def title(session: SessionInfo) -> str | None:
+    """An agent may title a conversation with the start of a prompt, which may be one of ours."""
+    ours = tuple(words[:24] for words in (CONTINUATION, *_ABOUT_A_CHECK))
+    if not session.title or session.title.startswith(ours):
+        return None
+    return text.one_line(session.title, 68)
 
 
 def prompt(turn: TurnInfo, columns: int) -> str:

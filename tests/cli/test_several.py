@@ -1,0 +1,71 @@
+"""One verb on several sessions."""
+
+import signal
+
+from tests.cli.test_chains import LIMITED, costing
+from tests.harness import eventually, git, make_repository
+
+
+async def start(daemon, world, name, *prompts, agent="demo", **settings):
+    await daemon.act("session.create", agent=agent, cwd=str(world.work), name=name, **settings)
+    for prompt in prompts:
+        await daemon.act("session.prompt", session_id=name, prompt=prompt)
+
+
+def statuses(result):
+    return [(each["name"], each["exit_status"]) for each in result.json]
+
+
+async def test_each_gets_an_outcome_and_the_first_bad_status_is_the_verbs(world):
+    daemon = await world.serve()
+    for name, prompt in (("a", "/say hi"), ("b", LIMITED), ("c", "/hang"), ("d", "/hang")):
+        await start(daemon, world, name, prompt)
+    waited = await world.cli("wait", "a", "gone", "b", "--format", "json")
+    assert (waited.status, statuses(waited)) == (4, [("a", 0), ("gone", 4), ("b", 1)])
+    states = ("--state", "running", "--state", "failed")
+    assert sorted((await world.cli("ls", *states, "--format", "quiet")).out.split()) == [*"bcd"]
+    cancelled = await world.cli("cancel", "--all")
+    assert cancelled.err == "c: Cancelled 1 turn.\nd: Cancelled 1 turn.\n"
+    waited = await world.cli("wait", "--all", "--format", "json")
+    assert (waited.status, statuses(waited)) == (1, [("a", 0), ("b", 1), ("c", 130), ("d", 130)])
+    assert (await world.cli("rm", "a", "gone", "b", "c")).status == 4
+    assert (await world.cli("cancel", "--all", "--format", "json")).json == []
+    assert [each["name"] for each in (await daemon.act("session.list"))["sessions"]] == ["d"]
+
+
+async def test_resume_all_starts_them_at_once_but_none_that_is_cancelled_or_at_a_cap(world):
+    world.configure(mine=world.agent(replies={"was interrupted": "/ask make"}))
+    daemon = await world.serve()
+    for name in ("a", "b", "cancelled"):
+        await start(daemon, world, name, LIMITED, agent="mine")
+    await start(daemon, world, "capped", costing(2), "/say never", max_cost=1)
+    await world.cli("wait", "--all")
+    await daemon.act("session.cancel", session_id="cancelled")
+
+    running = world.start("resume", "--all", "--format", "json")
+    await eventually(lambda: running.err.count("Waiting for an answer") == 2)
+    await world.cli("approve", "a")
+    await daemon.act("session.wait", session_id="a")
+    resumed = await running.stop(signal.SIGINT)
+    assert (resumed.status, statuses(resumed)) == (130, [("a", 0), ("b", 130)])
+
+
+async def test_an_archived_session_is_listed_on_request_and_gives_up_its_name(world):
+    make_repository(world.work)
+    git(world.work, "tag", "old")
+    git(world.work, "commit", "--allow-empty", "-m", "newer")
+    await world.serve()
+    run = ("run", "--agent", "demo", "--worktree", "/say hi")
+    await world.cli(*run, "-s", "a")
+    await world.cli(*run, "-s", "b", "--base", "old", "--setup", "git log --oneline > made")
+
+    archived = await world.cli("archive", "b", "a", "--format", "json")
+    assert (archived.status, statuses(archived)) == (2, [("b", 2), ("a", 0)])
+    assert "kandev-trio archive b --force" in archived.err and archived.json[1]["archived"]
+    patch = (await world.cli("diff", "b")).out
+    assert "made" in patch and "newer" not in patch
+    assert (await world.cli("ls", "--format", "quiet")).out == "b\n"
+    assert "archived" in (await world.cli("ls", "--all")).out
+    assert (await world.cli("run", "-s", archived.json[1]["id"], "hi")).status == 2
+    assert (await world.cli(*run, "-s", "a")).status == 0
+    assert len((await world.cli("ls", "--all", "--format", "json")).json) == 3
