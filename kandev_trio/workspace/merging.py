@@ -4,6 +4,7 @@ All that can refuse comes first: `plan` makes the commits where no branch points
 changes neither checkout. `land` then only has to move the two branches forward.
 """
 
+import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
@@ -43,6 +44,7 @@ class Merge:
 
     async def plan(self, into: Path, subject: str, message: str | None) -> Plan:
         """`subject` describes the work, for commits that the person gave no `message` for."""
+        await self._check_version()
         target = await landing.head_of(self._git, into)
         source = await landing.head_of(self._git, self._folder)
         await self._find_identity(into)
@@ -154,6 +156,11 @@ class Merge:
 
     async def _tree_of(self, commit: str) -> str:
         return await self._git.text(self._folder, "rev-parse", f"{commit}^{{tree}}")
+
+    async def _check_version(self) -> None:
+        version = await self._git.text("/", "version")
+        if tuple(map(int, re.findall(r"\d+", version)[:2])) < (2, 38):
+            raise InvalidRequest(f"merge needs git 2.38 or newer, and this is {version}")
 
     async def _find_identity(self, into: Path) -> None:
         """Where git knows of nobody, as on a fresh server, the commits are in our name."""

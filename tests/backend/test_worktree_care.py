@@ -130,11 +130,10 @@ async def test_a_session_outlives_the_worktree_that_it_was_made_from(world):
         session = await create(supervisor, parent.cwd)
         await parent.remove()
         commit(session.cwd, "b.txt")
-        advice = (await call(session, r.ReportSession)).next_command
-        assert advice == f"git -C {world.work} merge kandev-trio/s"
+        assert (await call(session, r.ReportSession)).next_command == "kandev-trio merge s"
         shutil.rmtree(session.cwd)
         assert await works(session)
-        git(world.work, "merge", "kandev-trio/s")
+        assert (await session.merge()).checkout == str(world.work)
         await session.remove()
     assert branches(world) == ["main"]
 
@@ -257,8 +256,8 @@ async def test_the_report_has_the_real_branch_and_only_the_sessions_files(world,
         git(session.cwd, catch_up, "main")
         report = await call(session, r.ReportSession)
         assert (report.session.branch, report.files_changed) == ("feature", ("ours.txt",))
-        assert report.next_command.endswith(" merge feature")
-        git(world.work, "merge", "feature")
+        assert report.next_step == "merge"
+        await session.merge()
         report = await call(session, r.ReportSession)
         assert (report.files_changed, report.next_step) == (("ours.txt",), "prompt")
 
