@@ -51,6 +51,7 @@ class Merge:
         ours = await self._with_squashed_history(target)
         with snapshot.scratch_folder() as scratch:
             staged = await snapshot.stage_all(self._git, self._folder, scratch)
+            await self._check_none_nested(staged)
             saved = await self._draft(staged, source)
             tree = await self._combine(target, ours, saved)  # Before any hook can touch a file.
             if has_unsaved := saved != source.commit:
@@ -156,6 +157,15 @@ class Merge:
 
     async def _tree_of(self, commit: str) -> str:
         return await self._git.text(self._folder, "rev-parse", f"{commit}^{{tree}}")
+
+    async def _check_none_nested(self, staged: Git) -> None:
+        """Git would commit just a pointer to a repository that goes with the worktree."""
+        known = await work.submodules(self._git, self._folder)
+        if nested := [n for n in await work.submodules(staged, self._folder) if n not in known]:
+            raise InvalidRequest(
+                f"these folders in {self._folder} are repositories of their own, so their files "
+                "would be left out; delete their .git, or ignore them:" + landing.listed(nested)
+            )
 
     async def _check_version(self) -> None:
         version = await self._git.text("/", "version")

@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ import trio
 import kandev_trio
 from kandev_trio import InvalidRequest, Unavailable
 from kandev_trio.model import limits
-from tests.harness import eventually, first, git, make_repository, of_type
+from tests.harness import COMMAND, eventually, first, git, make_repository, of_type
 
 
 @pytest.fixture(autouse=True)
@@ -132,6 +133,10 @@ async def test_the_piped_patch_remakes_the_worktree_and_diff_changes_nothing(wor
     assert ["modified", "binary", "blob"] in stat and ["deleted", "+0", "-1", "gone"] in stat
     assert ["added", "+1", "-0", "new\\nline"] in stat
 
+    on_terminal = f"import pty; pty.spawn([{str(COMMAND)!r}, 'diff', 's'])"
+    seen = (await world.spawn(sys.executable, "-c", on_terminal).finished()).out
+    assert "+\\x1b[2J\\r" in seen and "\x1b[2J" not in seen
+
     assert (await world.cli("merge", "s")).err.startswith("Merged s into main")
     assert files_of(world.work) == files_of(copy)
     write(folder, {"a.txt": "three\n"})
@@ -187,6 +192,26 @@ async def test_a_merge_that_is_refused_says_why_and_has_changed_nothing(world, c
         with pytest.raises(InvalidRequest, match=cause):
             await session.merge()
         assert state_of(world.work, session.cwd) == before
+
+
+async def test_files_and_folders_trade_places_but_none_is_lost_on_either_side(world):
+    commit(world.work, {"d/inner": "x", ".gitignore": "*.env\n"})
+    async with kandev_trio.open_supervisor(world.home) as supervisor:
+        session = await create(supervisor, world)
+        git(session.cwd, "rm", "-r", "d", "a.txt")
+        write(session.cwd, {"d": "a file", "a.txt/inner": "in a folder"})
+        make_repository(f"{session.cwd}/a.txt")
+        with pytest.raises(InvalidRequest, match=r"repositories of their own.*\n  a.txt"):
+            await session.merge()
+        shutil.rmtree(f"{session.cwd}/a.txt/.git")
+        write(world.work, {"d/my.env": "ignored"})
+        before = state_of(world.work, session.cwd)
+        with pytest.raises(InvalidRequest, match="untracked files"):
+            await session.merge()
+        assert state_of(world.work, session.cwd) == before
+        (world.work / "d/my.env").unlink()
+        await session.merge()
+        assert files_of(world.work) == files_of(session.cwd)
 
 
 async def test_a_turn_and_a_merge_never_overlap(world):
