@@ -1,6 +1,7 @@
 """Copies into a worktree the ignored files that the person's `.worktreeinclude` names."""
 
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -8,6 +9,8 @@ from kandev_trio.workspace.git import Git, GitFailed, on_thread, shown
 
 _LIST = ".worktreeinclude"
 _WARNINGS = 10
+# In UTF-16, or with CR alone between its lines, it would silently match nothing.
+_UNREADABLE = re.compile(rb"\0|\r[^\r\n]")
 
 
 async def copy(git: Git, source: Path, folder: Path) -> list[str]:
@@ -25,8 +28,8 @@ async def copy(git: Git, source: Path, folder: Path) -> list[str]:
 async def _copy(git: Git, source: Path, folder: Path) -> list[tuple[str, str]]:
     if not await on_thread((source / _LIST).is_file):
         return []
-    if b"\0" in await on_thread((source / _LIST).read_bytes):
-        raise GitFailed("git cannot read its encoding, so save it as UTF-8")
+    if _UNREADABLE.search(await on_thread((source / _LIST).read_bytes)):
+        raise GitFailed("git cannot read it, so save it as UTF-8 with LF or CRLF line ends")
     matching = ("ls-files", "-z", "--others", "--ignored", f"--exclude-from={_LIST}")
     names = await _ignored(git, source, await git.entries(source, *matching))
     obstacles = await on_thread(lambda: {name: _obstacle(source, folder, name) for name in names})

@@ -101,6 +101,15 @@ async def test_included_files_and_the_set_up_come_with_every_checkout(world, lin
     assert all(f"{name}, which" in said for name in ("out.env", "folder.env", "my.key"))
 
 
+@pytest.mark.parametrize("content", ["a.env\n".encode("utf-16"), b"a.env\rb.env\r"])
+async def test_a_list_of_included_files_that_git_cannot_read_is_not_silent(world, content):
+    write(world.work, {".worktreeinclude": content})
+    async with kandev_trio.open_supervisor(world.home) as supervisor:
+        await (await create(supervisor, world)).run("/say a")
+    (notice,) = of_type(world.stored(), "agent.notice")
+    assert "save it as UTF-8 with LF" in notice["message"]
+
+
 async def test_the_piped_patch_remakes_the_worktree_and_diff_changes_nothing(world):
     old = {"latin": b"caf\xe9\n", "crlf": "a\r\n\r\nb\r\n", "blob": b"\0\1", "gone": b"\xff\n"}
     commit(world.work, old | {"kind": "file", "run": "", "gap": "a\n\nb\n"})
