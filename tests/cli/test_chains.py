@@ -156,3 +156,14 @@ async def test_bad_input_is_named_and_changes_nothing(world):
         result = await runs[arguments].finished()
         assert (result.status, cause in result.err) == (2, True), result.err
     assert (await daemon.act("session.list", all=True))["sessions"] == [before]
+
+
+async def test_a_standalone_run_that_is_stopped_in_a_retrys_wait_can_be_resumed(world):
+    world.configure(mine=world.agent(replies={"was interrupted": "/say recovered"}))
+    flags = ("--standalone", "-s", "a", "--agent", "mine", "--retry-for", "8h")
+    running = world.start("run", *flags, "/error 429 Slow down, and try again in 20m0s")
+    await eventually(lambda: "waits until" in running.err)
+    stopped = await running.stop()
+    assert stopped.status == 75 and stopped.err.count("kandev-trio resume a") == 1
+    resumed = await world.cli("resume", "--all", "--standalone")
+    assert resumed.status == 0 and "a: completed" in resumed.err
