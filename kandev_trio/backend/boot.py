@@ -213,6 +213,7 @@ class Boot:
             r.SendPrompt: turns.prompt,
             r.ResumeSession: turns.resume,
             r.CancelTurns: turns.cancel,
+            r.StopAgent: turns.stop_agent,
             r.WithdrawTurn: turns.withdraw,
             r.Respond: turns.respond,
             r.WaitForSession: turns.wait_for_session,

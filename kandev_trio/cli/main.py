@@ -157,12 +157,15 @@ async def wait(home: "Home", names: Names, output_format: str) -> int:
 
 @verb()
 @sessions_or_all("Every session that is running.")
+@click.option(
+    "--stop-agent", is_flag=True, help="Also end the agent's process, until the next prompt."
+)
 @format_option
-async def cancel(home: "Home", names: Names, output_format: str) -> int:
+async def cancel(home: "Home", names: Names, stop_agent: bool, output_format: str) -> int:
     """Cancel the running turn and those queued."""
     from kandev_trio.cli.commands import sessions
 
-    return await _with_daemon(home, sessions.cancel, output_format, names)
+    return await _with_daemon(home, sessions.cancel, output_format, names, stop_agent=stop_agent)
 
 
 _force = click.option(

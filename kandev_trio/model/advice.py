@@ -55,9 +55,8 @@ def hint(
     """What to do about a session's failure. `restart` says how this supervisor is restarted."""
     if error.rule == _REFUSED_SETTINGS:
         run = spell("run", "-s", session_name)
-        return (
-            f"Prompt again with a --model, --mode or --mcp-config that the agent takes: {run} ..."
-        )
+        flags = "--model, --mode, --agent-option or --mcp-config"
+        return f"Prompt again with a {flags} that the agent takes: {run} ..."
     return _filled(error, spell("resume", session_name), restart)
 
 
@@ -105,7 +104,7 @@ def step_command(step: str, session: SessionInfo, spell: Spelling = command_line
     arguments = {
         "approve": ("approve", name, *waiting[:1], *choice),
         "follow": ("logs", name, "--follow"),
-        "change_settings": ("run", "-s", name, "--model", "...", "--mode", "...", "..."),
+        "change_settings": ("run", "-s", name, *_settings_to_change(session), "..."),
         "raise_cap": ("resume", name, *_caps_to_raise(session)),
         "resume_fresh": ("resume", name, "--fresh"),
         "resume": ("resume", name),
@@ -115,6 +114,11 @@ def step_command(step: str, session: SessionInfo, spell: Spelling = command_line
         "prompt": ("run", "-s", name, "..."),
     }.get(step)
     return spell(*arguments) if arguments else None
+
+
+def _settings_to_change(session: SessionInfo) -> list[str]:
+    options = [word for name in session.agent_options for word in ("--agent-option", f"{name}=...")]
+    return ["--model", "...", "--mode", "...", *options]
 
 
 def _caps_to_raise(session: SessionInfo) -> list[str]:
@@ -133,7 +137,7 @@ def take_over_command(session: SessionRecord) -> str | None:
     # A conversation of format 1 has no `known_as`.
     presets = (each for each in PRESETS if each.name == session.agent and not session.command)
     agent = recognise(session.known_as) if session.known_as else next(presets, None)
-    if not (agent and agent.take_over and session.conversation_id):
+    if not (agent and agent.take_over and session.conversation_id) or session.conversation_is_empty:
         return None
     opening = shlex.join([*agent.take_over, session.conversation_id])
     return f"cd {shlex.quote(session.cwd)} && {opening}"

@@ -342,6 +342,14 @@ class CancelTurns(Request[Done]):
 
 
 @value
+class StopAgent(Request[Done]):
+    """Cancel every open turn, and answer when the agent's process is gone."""
+
+    action = "session.stop_agent"
+    session_id: str
+
+
+@value
 class WithdrawTurn(Request[Done]):
     """Cancel one turn, but only if it has not started."""
 

@@ -139,3 +139,12 @@ async def test_advice_repeats_the_home_and_offers_restart_only_where_it_works(wo
         said = result.out + result.err
         assert said.count("kandev-trio ") == said.count(ours)
         assert (f"{ours} restart" in said) == (restart == "manual")
+
+
+async def test_an_agent_can_be_stopped_for_a_take_over_and_comes_back(world, daemon):
+    await prompt(daemon, "hello")
+    assert (await world.cli("cancel", "a", "--stop-agent")).status == 0
+    assert [each["reason"] for each in of_type(world.stored(), "agent.stopped")] == ["user"]
+    assert (await world.cli("cancel", "a", "--stop-agent")).status == 0
+    await prompt(daemon, "again")
+    assert [each["resumed"] for each in of_type(world.stored(), "agent.started")] == [False, True]

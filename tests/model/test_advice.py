@@ -62,6 +62,14 @@ def test_a_name_stays_one_word_in_a_shell():
             info("failed", last_agent_error=failure("start_failed", rule="phase.settings")),
             "run -s fix --model ... --mode ... ...",
         ),
+        (
+            info(
+                "failed",
+                last_agent_error=failure("start_failed", rule="phase.settings"),
+                agent_options={"effort": "huge"},
+            ),
+            "run -s fix --model ... --mode ... --agent-option effort=... ...",
+        ),
     ],
 )
 def test_a_session_that_is_not_at_rest_has_a_next_command(session, command):

@@ -122,6 +122,7 @@ def test_the_command_to_take_over_is_known_by_the_agents_own_name():
     assert advice.take_over_command(record) == "cd '/my project' && gemini --resume 'c 1'"
     assert advice.take_over_command(evolve(record, known_as="another")) is None
     assert advice.take_over_command(evolve(record, conversation_id=None)) is None
+    assert advice.take_over_command(evolve(record, conversation_is_empty=True)) is None
 
 
 def test_attachments_go_again_if_a_crash_may_have_kept_them_from_the_agent():

@@ -70,6 +70,14 @@ class TurnActions:
             await session.change(transitions.cancel, named.place if named else None)
         return r.Done()
 
+    async def stop_agent(self, request: r.StopAgent) -> r.Done:
+        session = self._sessions.find(request.session_id)
+        execution = session.execution
+        await session.change(transitions.hand_over)
+        if execution:
+            await execution.gone.wait()
+        return r.Done()
+
     async def respond(self, request: r.Respond) -> r.Done:
         session = self._sessions.find(request.session_id)
         await session.change(

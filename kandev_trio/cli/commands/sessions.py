@@ -54,21 +54,24 @@ async def wait_for(port: Port, name: str, asker: Asker | None) -> several.Result
     return several.Result(session, describe.session_end(session), exits.for_session(session))
 
 
-async def cancel(port: Port, screen: Screen, output_format: str, names: Sequence[str]) -> int:
+async def cancel(
+    port: Port, screen: Screen, output_format: str, names: Sequence[str], *, stop_agent: bool
+) -> int:
     """With no names, it cancels every session that is running."""
     chosen = names or await several.names_of(port, lambda session: bool(session.open_turns))
-    return await several.act(screen, output_format, chosen, partial(_cancel, port), every=not names)
+    action = partial(_cancel, port, stop_agent=stop_agent)
+    return await several.act(screen, output_format, chosen, action, every=not names)
 
 
-async def _cancel(port: Port, name: str) -> several.Result:
+async def _cancel(port: Port, name: str, *, stop_agent: bool) -> several.Result:
     session = await port.call(r.GetSession(session_id=name))
-    await port.call(r.CancelTurns(session_id=session.id))
+    await port.call((r.StopAgent if stop_agent else r.CancelTurns)(session_id=session.id))
     count = len(session.open_turns)
     for turn_id in session.open_turns[:1]:  # The queued ones have ended already.
         ended = await port.call(r.WaitForTurn(session_id=session.id, turn_id=turn_id, text=False))
         session = ended.session
     message = f"Cancelled {count} turn{'s' * (count > 1)}." if count else "Nothing was running."
-    return several.Result(session, [(message, None)])
+    return several.Result(session, [(message + " The agent is stopped." * stop_agent, None)])
 
 
 async def remove(

@@ -125,7 +125,8 @@ def _sections(report: Report, failed_command: list[describe.Line]) -> list[descr
         (describe.prompt(turn, 200), None) for turn in session.unsent
     ]
     if report.take_over_command:
-        sections["To take over in the agent's own tool"] = [(report.take_over_command, None)]
+        commands = advice.command("cancel", session.name, "--stop-agent"), report.take_over_command
+        sections["To take over in the agent's own tool"] = [(each, None) for each in commands]
     sections["Next"] = [(advice.next_command(report) or advice.runtime_unavailable(), None)]
     return [
         line

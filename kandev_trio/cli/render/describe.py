@@ -312,7 +312,7 @@ def plan(entries: Iterable[PlanEntry]) -> list[Line]:
     for entry in entries:
         mark, style = _PLAN_MARKS.get(entry.status, ("[ ]", None))
         lines.append((f"{mark} {text.one_line(entry.content, 200)}", style))
-    return [("Plan:", "bold"), *indented(lines)]
+    return [("Plan:", "bold"), *indented(lines)] if lines else []
 
 
 def indented(lines: Iterable[Line]) -> list[Line]:

@@ -137,6 +137,15 @@ def cancel(step: Step, place: int | None = None) -> None:
         _cancel_requests(step, "cancel")
 
 
+def hand_over(step: Step) -> None:
+    """Cancel every open turn and stop the agent, so that another program can take its place."""
+    _admit(step)
+    if step.state.agent and not step.state.agent.is_replaceable:
+        raise InvalidRequest("this agent cannot load its conversation, so a stop would lose it")
+    cancel(step)
+    _retire_agent(step, "user")
+
+
 def withdraw(step: Step, turn_id: str) -> None:
     """Cancel one turn that has not started, and never anything else."""
     _admit(step)

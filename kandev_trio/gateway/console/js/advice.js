@@ -39,7 +39,7 @@ export function wayToResume(error) {
 
 export function afterFailure({ name, last_agent_error: error }) {
   if (!wayToResume(error)) {
-    return ["Prompt again with a --model, --mode or --mcp-config that the agent takes: ", command("run", "-s", name, "...")];
+    return ["Prompt again with a --model, --mode, --agent-option or --mcp-config that the agent takes: ", command("run", "-s", name, "...")];
   }
   if (error.retry_at) return [`The limit lifts at ${new Date(error.retry_at).toLocaleString()}. Then resume.`];
   return [error.remedy && h("span.remedy", {}, withCode(error.remedy)), withCode(HINTS[error.code] ?? "")];
