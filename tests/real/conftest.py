@@ -18,6 +18,7 @@ class Real:
 
     def __init__(self, world, name, stub):
         self.world, self.name, self.requests = world, name, stub.requests
+        self.stub = stub
         self.notes = world.work / "notes.txt"
         self.notes.write_text("one\nneedle\nthree\n")
 

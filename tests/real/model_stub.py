@@ -88,7 +88,10 @@ class Handler(BaseHTTPRequestHandler):
             body.setdefault("model", path.rpartition("/")[2].partition(":")[0])
             if tool_names(body):
                 self.server.requests.append(body)
-            if isinstance(reply := decide(path, body), Refusal):
+            reply = decide(path, body)
+            if status := self.server.refuses_with:
+                reply = Refusal(status, error_body(path, status))
+            if isinstance(reply, Refusal):
                 self.send_json(*reply)
             else:
                 self.send_events(dialect(reply, body["model"]), done=dialect is chat)
@@ -120,9 +123,13 @@ class Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def open_model_stub():
-    """Gives the server: `url`, and `requests`, the bodies of all but housekeeping requests."""
+    """Gives the server: `url`, and `requests`, the bodies of all but housekeeping requests.
+
+    While its `refuses_with` is an HTTP status, every request gets that.
+    """
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.url, server.requests = f"http://127.0.0.1:{server.server_port}", []
+        server.refuses_with = None
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:
             yield server

@@ -1,0 +1,34 @@
+"""A short night with each real agent: rules, a check, a limit and a deploy, then a merge."""
+
+import pytest
+
+from tests.harness import ends, eventually, git, make_repository, of_type
+
+pytestmark = pytest.mark.agents
+
+# Its output is the stub's next instruction, as a failing test's is a model's.
+CHECK = "test -e second || { echo 'SHELL:touch second'; exit 1; }"
+
+
+@pytest.mark.timeout(300)
+async def test_the_work_is_finished_unaided_and_merged(world, real):
+    make_repository(world.work)
+    daemon = await world.serve("--resume-stopped")
+    real.stub.refuses_with = 429
+    rules = ("--allow", "shell(touch *)", "--deny", "shell(rm *)")
+    night = ("--worktree", "--retry-for", "10m", "--max-tokens", 100000, *rules, "--detach")
+    assert (await real.run("SHELL:touch first", *night, "--until", CHECK)).status == 0
+    assert (await real.run("SHELL:touch third; rm first", "--detach")).status == 0
+    await eventually(lambda: of_type(world.stored(), "retry.scheduled"))
+    assert (await daemon.stop()).status == 0
+    real.stub.refuses_with = None
+
+    await world.serve("--resume-stopped")
+    assert (await world.cli("wait", "s")).status == 5  # The last prompt was denied.
+    events = world.stored()
+    assert ends(events)[0] == ("failed", "rate_limited")
+    assert [each["exit_status"] for each in of_type(events, "check.ended")] == [1, 0]
+    answered_by = [each["rule"] for each in of_type(events, "permission.resolved")]
+    assert answered_by == ["shell(touch *)", "shell(touch *)", "shell(rm *)"]
+    assert (await world.cli("merge", "s")).status == 0
+    assert git(world.work, "ls-files").split() == ["first", "second"]
