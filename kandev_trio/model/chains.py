@@ -14,6 +14,7 @@ from kandev_trio.model.events import CheckEnded, Failure
 from kandev_trio.model.outcome import (
     AGENTCTL_EXITED,
     BACKEND_CRASH,
+    BUDGET,
     CHECK_FAILED,
     EARLIER_TURN_FAILED,
     FEEDBACK,
@@ -24,6 +25,10 @@ from kandev_trio.model.prompts import CONTINUATION
 from kandev_trio.model.records import PromptRecord, Retry, SessionRecord, TurnRecord
 from kandev_trio.model.values import evolve
 
+CHECK_HAS_FAILED = "The work is not done yet: its check "
+"""How the prompt begins that gives the agent a failed check."""
+CHECK_AGAIN = "Run the check again: "
+"""How the prompt of a turn begins that is only a check. No agent gets it."""
 RETRY_SPACING_SECONDS = 2.0
 """Retries of one agent start at least this far apart, however many sessions wait."""
 _FIRST_DELAY_SECONDS = 2.0
@@ -32,7 +37,8 @@ _JITTER = 0.25
 _MOST_UNEXPLAINED = 3
 # A retry that is due just inside `retry_for` must not be lost to the time that waking takes.
 _LATENESS_SECONDS = 0.5
-_PASSING = ("rate_limited", "provider_unavailable")
+_TRANSIENT = ("rate_limited", "provider_unavailable")
+_TITLE_CHARACTERS_COMPARED = 24
 
 
 @attrs.frozen(kw_only=True)
@@ -79,15 +85,15 @@ def after_turn(
     if prompt and end.reason == FEEDBACK and turn.feedback:
         return NextTurn(prompt=_going_on(prompt, turn.feedback), cause="feedback", follows=turn)
     if prompt and prompt.until and end.check and end.reason == CHECK_FAILED:
+        complaint = _complaint(prompt.until, end.check)
         prompt = evolve(prompt, checks_made=prompt.checks_made + 1)
         if prompt.checks_made >= prompt.max_attempts:
             return StopQueue(EARLIER_TURN_FAILED)
-        complaint = _complaint(prompt.until or "", end.check)
         return NextTurn(prompt=_going_on(prompt, complaint), cause="check", follows=turn)
     if prompt and (retry := _retry(end, now, jitter)) and retry.at <= retry.since + retry_for:
         return NextTurn(prompt=again(turn, prompt), cause="retry", follows=turn, retry=retry)
-    if end.reason == AGENTCTL_EXITED:
-        return StopQueue(AGENTCTL_EXITED)
+    if end.reason in (AGENTCTL_EXITED, BUDGET):
+        return StopQueue(end.reason)
     if end.outcome is Outcome.FAILED or end.reason == RETRY_EXPIRED:
         return StopQueue(EARLIER_TURN_FAILED)
     return None
@@ -102,13 +108,23 @@ def again(turn: TurnRecord, prompt: PromptRecord) -> PromptRecord:
     stored_with = (prompt.attachments_from or turn.number) if prompt.attachments else None
     prompt = evolve(prompt, crashes=0, attachments_from=stored_with)
     if turn.checking or turn.info.reason == CHECK_FAILED:
-        text = f"Run the check again: {prompt.until}"
-        return evolve(_going_on(prompt, text), check_only=True)
+        return evolve(_going_on(prompt, f"{CHECK_AGAIN}{prompt.until}"), check_only=True)
     if not turn.started:
         return prompt
     original = prompt.continues or prompt.text
     unseen = turn.info.reason in (BACKEND_CRASH, AGENTCTL_EXITED)
     return evolve(prompt, text=CONTINUATION + original, continues=original, may_be_unseen=unseen)
+
+
+def is_our_own(title: str) -> bool:
+    """Some agents title a conversation with the start of its latest prompt, which may be ours."""
+    ours = (CONTINUATION, CHECK_HAS_FAILED)
+    return title.startswith(tuple(words[:_TITLE_CHARACTERS_COMPARED] for words in ours))
+
+
+def how_it_failed(exit_status: int | None) -> str:
+    """Words for the end of a check or a set-up command."""
+    return "timed out" if exit_status is None else f"exited with status {exit_status}"
 
 
 def retry_window(session: SessionRecord, config: Config) -> float:
@@ -127,7 +143,7 @@ def _retry(end: End, now: float, jitter: float) -> Retry | None:
     if error is None or error.code == AGENTCTL_EXITED:
         return None
     unexplained = before.unexplained if before else 0
-    if not (error.retry_at or error.code in _PASSING):
+    if not (error.retry_at or error.code in _TRANSIENT):
         unexplained += 1
         if not error.retryable or unexplained > _MOST_UNEXPLAINED:
             return None
@@ -154,9 +170,9 @@ def _going_on(prompt: PromptRecord, text: str) -> PromptRecord:
 
 
 def _complaint(command: str, check: CheckEnded) -> str:
-    how = "timed out" if check.exit_status is None else f"exited with status {check.exit_status}"
+    how = how_it_failed(check.exit_status)
     output = f"Its output ends:\n\n{check.output}" if check.output else "It printed nothing."
     return (
-        f"The work is not done yet: its check {how}. Fix the cause, so that it passes.\n\n"
+        f"{CHECK_HAS_FAILED}{how}. Fix the cause, so that it passes.\n\n"
         f"The check is:\n\n{command}\n\n{output}"
     )

@@ -187,6 +187,34 @@ def test_resume_begins_with_the_check_and_prompts_only_if_that_fails(passes):
     assert (session.info.attention, len(prompts(session))) == (None, 1)
 
 
+def test_resume_begins_with_the_check_also_if_the_folder_must_be_set_up_again():
+    session = checked(max_attempts=1)
+    session.run_command(1)
+    session.change_settings(pending_setup="npm ci")
+    session.resume()
+    session.begin_turn()
+    session.run_command(0)
+    assert session.state.command_to_start == "make test"
+
+
+def test_no_prompt_of_ours_becomes_the_title():
+    session = checked(max_attempts=2)
+    session.run_command(1)
+    session.start_turn()
+    session.report(link.Titled(title="Fix it"))
+    for ours in (prompts(session)[-1], CONTINUATION):
+        session.report(link.Titled(title=ours[:27] + "..."))
+    assert session.info.title == "Fix it"
+
+
+def test_a_check_that_cannot_be_run_is_no_failure_of_the_agent():
+    session = checked()
+    session.apply(t.command_starting)
+    session.command_gone(fault=link.Fault(phase=link.Phase.START, message="cannot run sh"))
+    assert session.ends == ["t1 failed start_failed"]
+    assert not session.events(e.AgentFailed)
+
+
 def test_a_check_that_passes_outweighs_what_was_denied():
     session = m.Machine(permission_timeout=1)
     session.prompt(until="true")
@@ -341,3 +369,13 @@ def test_a_cap_that_nothing_counts_for_is_told_once():
     session.start_turn()
     session.report(END_TURN)
     assert [each.code for each in session.events(e.AgentNotice)] == ["cap_unenforced"]
+
+
+def test_the_queue_does_not_overtake_a_turn_that_a_cap_has_interrupted():
+    session = at("started", turns=2, max_cost=1)
+    session.report(link.Metered(cost=2))
+    session.wait(2)
+    session.change_settings(max_cost=5)
+    session.report(CANCELLED)
+    assert session.ends == ["t1 stopped budget", "t2 stopped budget"]
+    assert [each.info.follows for each in session.resume()] == ["t1", "t2"]

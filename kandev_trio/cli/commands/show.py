@@ -41,7 +41,7 @@ def _facts(session: SessionInfo) -> list[tuple[str, describe.Line]]:
     agent = " · ".join(filter(None, [session.agent, session.model, session.mode, *options]))
     facts = [
         ("session", f"{session.name} ({session.id})", "bold"),
-        ("title", describe.title(session), None),
+        ("title", session.title and text.one_line(session.title, 68), None),
         ("state", *describe.state(session)),
         ("attention", *describe.attention(session)),
         ("agent", f"{agent} · permissions: {session.permissions}", None),

@@ -8,6 +8,7 @@ from kandev_trio.cli.render import advice, text
 from kandev_trio.model import codec
 from kandev_trio.model.attention import all_denied
 from kandev_trio.model.attention import attention as judge_attention
+from kandev_trio.model.chains import CHECK_AGAIN, CHECK_HAS_FAILED
 from kandev_trio.model.events import (
     CheckEnded,
     PermissionOption,
@@ -57,10 +58,10 @@ _REASONS = {
     "end_turn": None,
 }
 _NEEDS = {"approval": "needs approval", "denied": "permission denied", "budget": "cap reached"}
-# How our own prompts about a check begin. A retry or a resume of one quotes it.
+# By how the prompt begins, since a retry or a resume of one has another `cause`.
 _ABOUT_A_CHECK = {
-    "The work is not done yet: its check ": "the agent is given the failed check",
-    "Run the check again: ": "the check is run again",
+    CHECK_HAS_FAILED: "the agent is given the failed check",
+    CHECK_AGAIN: "the check is run again",
 }
 _OUTPUT_LINES = 10
 _PLAN_MARKS = {"completed": ("[x]", "dim"), "in_progress": ("[>]", "bold")}
@@ -133,14 +134,6 @@ def _our_words(words: str, cause: str) -> str | None:
     return "the agent is asked to try again" if cause == "retry" else about
 
 
-def title(session: SessionInfo) -> str | None:
-    """An agent may title a conversation with the start of a prompt, which may be one of ours."""
-    ours = tuple(words[:24] for words in (CONTINUATION, *_ABOUT_A_CHECK))
-    if not session.title or session.title.startswith(ours):
-        return None
-    return text.one_line(session.title, 68)
-
-
 def prompt(turn: TurnInfo, columns: int) -> str:
     """A turn's prompt on one line. A follow-up or a continuation is marked, and so is a cut."""
     words = turn.prompt + "…" * turn.prompt_truncated
@@ -172,6 +165,10 @@ def retry(event: RetryScheduled) -> str:
 
 def behind_retry(retry_at: str) -> str:
     return f"Queued behind a retry, which waits until {text.clock_time(retry_at)}."
+
+
+def waiting_retry(retry_at: str) -> str:
+    return f"A retry waits until {text.clock_time(retry_at)}."
 
 
 def check_end(check: CheckEnded) -> str:

@@ -48,7 +48,7 @@ from kandev_trio.model.outcome import (
     decide,
 )
 from kandev_trio.model.policy import Answer
-from kandev_trio.model.prompts import CONTINUATION, PROMPT_PREVIEW_CHARACTERS
+from kandev_trio.model.prompts import PROMPT_PREVIEW_CHARACTERS
 from kandev_trio.model.records import PromptRecord, TurnRecord
 from kandev_trio.model.rules.syntax import check_allow_rules, check_deny_rules
 from kandev_trio.model.session import folder
@@ -242,11 +242,7 @@ def begin_turn(step: Step, its_prompt: PromptRecord) -> None:
     state = step.state
     state.active, state.stored_bytes = Active(prompt=its_prompt), 0
     folder.tell_warnings(step)
-    if state.record.pending_setup:
-        step.update_active(command=state.record.pending_setup)
-    elif its_prompt.check_only:
-        _start_turn(step)
-        _begin_check(step)
+    _begin_work(step)
 
 
 def agent_starting(step: Step, execution_id: str, agent: Agent, environment: str) -> None:
@@ -308,8 +304,9 @@ def command_gone(
     elif ran.exit_status == 0:
         step.update_record(pending_setup=None)
         step.update_active(command=None, command_runs=False)
+        _begin_work(step)
     else:
-        how = "timed out" if ran.exit_status is None else f"exited with status {ran.exit_status}"
+        how = chains.how_it_failed(ran.exit_status)
         output = mask(ran.output[-_SETUP_OUTPUT_CHARACTERS:]).strip()
         message = f"the set-up command {how}" + f". Its output ends:\n{output}" * bool(output)
         _end_turn(step, turn, facts, Fault(phase=Phase.SETUP, message=message))
@@ -499,12 +496,13 @@ def _facts(step: Step, *, answer: str | None = None, left_unsent_by: str | None 
 
 def _report_failure(step: Step, fault: Fault, turn: TurnRecord | None) -> e.Failure:
     """Only a real failure comes here: it runs the classifier and publishes `agent.failed`."""
-    agent = step.state.agent
+    agent, active = step.state.agent, step.state.active
     error = classify(fault, agent.agent if agent else None)
     error = evolve(error, hint=advice.hint(error, step.state.record.name))
     step.do(Classified(error, turn.id if turn else None))
     if agent:
-        step.emit(e.AgentFailed(execution_id=agent.execution_id, error=error), turn)
+        if not (turn and active and active.command):  # A command's failure is not the agent's.
+            step.emit(e.AgentFailed(execution_id=agent.execution_id, error=error), turn)
         if not CODES[error.code].keeps_agent:
             _retire_agent(step, error.code)
     return error
@@ -557,6 +555,16 @@ def _enqueue(step: Step, new: NextTurn, follow_up: tuple[int, str] | None = None
         at = e.timestamp(retry.at)
         step.emit(e.RetryScheduled(retry_at=at, attempt=retry.attempt, code=retry.code), turn)
     return turn
+
+
+def _begin_work(step: Step) -> None:
+    """Take the active turn to its next part: the set-up, a check alone, or else the agent."""
+    assert step.state.active is not None
+    if setup := step.state.record.pending_setup:
+        step.update_active(command=setup)
+    elif step.state.active.prompt.check_only:
+        _start_turn(step)
+        _begin_check(step)
 
 
 def _start_turn(step: Step) -> None:
@@ -635,8 +643,6 @@ def _enforce_caps(step: Step) -> None:
         _end_queue(step, Facts(left_unsent_by=BUDGET))
     elif not state.queue[0].started:
         _interrupt_turn(step, state.queue[0], BUDGET)
-        if state.active is None:
-            _end_queue(step, Facts(left_unsent_by=BUDGET))
     elif state.is_with_agent and not state.queue[0].cancel and state.active.cap_deadline == inf:
         step.update_active(cap_deadline=step.context.clock + caps.SECONDS_TO_ANSWER)
 
@@ -692,8 +698,7 @@ def _on_message(step: Step, message: object) -> None:
         case link.Stalled() if turn:
             step.state.stalled = True
             step.do(Notify(step.emit(message.event, turn)))
-        # Some agents take a title from the latest prompt, which may be our own.
-        case link.Titled() if not message.title.startswith(CONTINUATION[:30]):
+        case link.Titled() if not chains.is_our_own(message.title):
             step.emit(e.SessionUpdated(title=message.title), turn)
             step.update_record(title=message.title)
         case link.Configured() if turn and turn.started:
