@@ -78,15 +78,17 @@ async def test_a_cap_is_status_7_until_it_is_raised_and_rules_add_up(world):
 
 
 async def test_a_waiting_retry_is_told_of_everywhere_and_ctrl_c_ends_its_chain(world):
-    daemon = await world.serve()
+    await world.serve()
     limited = "/error 429 Rate limit reached. Please try again in 20m0s."
     running = world.start("run", "-s", "a", "--agent", "demo", "--retry-for", "8h", limited)
     await eventually(lambda: "waits until" in running.err)
     behind = await world.cli("run", "-s", "a", "--detach", "/say behind")
     assert "Queued behind a retry, which waits until" in behind.err
     assert "retry at" in (await world.cli("ls", "--state", "waiting")).out
+    waiting = world.start("wait", "--all")
+    await eventually(lambda: "a: A retry waits until" in waiting.err)
     assert (await running.stop(signal.SIGINT)).status == 130
-    await daemon.act("session.wait", session_id="a")
+    assert (await waiting.finished()).status == 0
     assert ends(world.stored("a")) == [
         *(("failed", "rate_limited"), ("cancelled", "user"), ("completed", "end_turn"))
     ]

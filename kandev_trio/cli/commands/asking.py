@@ -57,13 +57,16 @@ class Asker:
         self._several = several
         self._one_at_a_time = trio.StrictFIFOLock()
 
+    def tell(self, session_name: str, words: str) -> None:
+        """Say what a session waits for."""
+        self._screen.tell(f"{session_name}: " * self._several + words, "yellow")
+
     async def answer(self, request: PermissionRequested) -> str | None:
         """Cancelled if the request is settled elsewhere."""
         session = self._port.latest(request.session_id)
         name = session.name if session else request.session_id
         async with self._one_at_a_time:
-            whose = f"{name}: " * self._several
-            self._screen.tell(whose + describe.permission_heading(request), "yellow")
+            self.tell(name, describe.permission_heading(request))
             details = describe.permission_details(request)
             for line in describe.indented(details):
                 self._screen.tell(*line)

@@ -45,13 +45,23 @@ async def wait(port: Port, screen: Screen, output_format: str, names: Sequence[s
 
 
 async def wait_for(port: Port, name: str, asker: Asker | None) -> several.Result:
-    """Wait until the session is at rest, and meanwhile put its requests to `asker`."""
+    """Wait until the session is at rest, and meanwhile tell `asker` what it waits for."""
     session = await port.call(r.GetSession(session_id=name))
     async with background() as nursery:
         if asker:
             nursery.start_soon(watch_permissions, port, session.id, asker.answer)
+            nursery.start_soon(_watch_retries, port, session.id, asker)
         session = await port.call(r.WaitForSession(session_id=session.id))
     return several.Result(session, describe.session_end(session), exits.for_session(session))
+
+
+async def _watch_retries(port: Port, session_id: str, asker: Asker) -> None:
+    told = None
+    while not port.is_closed and (session := port.latest(session_id)):
+        if session.retry_at and session.retry_at != told:
+            told = session.retry_at
+            asker.tell(session.name, describe.waiting_retry(told))
+        await port.changes.wait()
 
 
 async def cancel(
