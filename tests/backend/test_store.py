@@ -112,3 +112,19 @@ async def test_a_store_of_format_1_opens_whole(world):
     prompts = [event["prompt"] for event in world.stored("kept") if event["type"] == "turn.queued"]
     assert "/hang" in prompts[-2] and prompts[-1] == "never sent"
     assert said(before).startswith("Hello")
+
+
+async def test_a_store_of_format_2_opens_whole(world):
+    """The dump is as that format's first release wrote it. Never regenerate it."""
+    world.home.mkdir()
+    with closing(sqlite3.connect(world.home / "state.db")) as database:
+        database.executescript((ROOT / "tests/formats/2.sql").read_text())
+    async with kandev_trio.open_supervisor(world.home) as supervisor:
+        kept, archived = (session.info for session in await supervisor.sessions(all=True))
+        assert (archived.name, archived.archived, kept.name) == ("kept", True, "kept")
+        assert (kept.retry_for, kept.max_cost, kept.attention) == (3600, 5, "check_failed")
+        assert (kept.allow, kept.deny) == (("shell(make *)",), ("edit(.env)",))
+        assert [turn.prompt for turn in kept.unsent] == ["never sent"]
+        events = (await supervisor.session(kept.id)).events()
+        read = [await anext(events) for _ in range(kept.last_seq)]
+    assert [each.attempt for each in read if each.type == "check.started"] == [1, 2]
