@@ -16,7 +16,7 @@ from kandev_trio.backend.sessions.registry import Sessions
 from kandev_trio.backend.storage.journal import Journal
 from kandev_trio.backend.storage.repository import Repository
 from kandev_trio.model import chains, link, policy
-from kandev_trio.model.session import transitions
+from kandev_trio.model.session import execution, transitions, turns
 from tests.harness import (
     PATIENCE_SECONDS,
     assert_well_formed,
@@ -35,10 +35,10 @@ WITH_AN_AGENT = [
     (transitions, "send_prompt", ASK),
     (transitions, "agent_reported", ASK),
     (transitions, "settle", ASK),
-    (transitions, "decide", "/say a"),
+    (turns, "decide", "/say a"),
     (chains, "after_turn", "/say a"),
-    (transitions, "classify", "/error 429 Slow down"),
-    (transitions, "classify", "/exit 1"),
+    (execution, "classify", "/error 429 Slow down"),
+    (execution, "classify", "/exit 1"),
     (transitions, "agent_gone", "/exit 1"),
     (policy, "judge", ASK),
     (link, "read_frame", ASK),

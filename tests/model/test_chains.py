@@ -5,6 +5,7 @@ import pytest
 from kandev_trio.model import chains, link
 from kandev_trio.model import events as e
 from kandev_trio.model.errors import InvalidRequest
+from kandev_trio.model.outcome import Outcome
 from kandev_trio.model.prompts import CONTINUATION
 from kandev_trio.model.session import transitions as t
 from kandev_trio.model.session.effects import KillCommand, Notify
@@ -103,7 +104,7 @@ def test_a_completed_tool_call_starts_the_count_again():
 def test_when_a_retry_starts(code, retryable, lifts_in, jitter, starts_in):
     error = e.Failure(code=code, message="", confidence="", rule="", retryable=retryable, hint="")
     error = evolve(error, retry_at=lifts_in and e.timestamp(1000 + lifts_in))
-    end = chains.End(turn=turn(), outcome=t.Outcome.FAILED, reason=code, error=error, prompt=FIRST)
+    end = chains.End(turn=turn(), outcome=Outcome.FAILED, reason=code, error=error, prompt=FIRST)
     then = chains.after_turn(end, retry_for=100, now=1000, jitter=jitter)
     assert (then.retry.at - 1000 if isinstance(then, chains.NextTurn) else None) == starts_in
 
