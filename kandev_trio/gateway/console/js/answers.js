@@ -10,12 +10,12 @@ const chosenKind = (permission) => chosen(permission)?.kind;
 export const allows = (permission) => Boolean(chosenKind(permission)?.startsWith("allow"));
 
 export function verdict(permission) {
-  const [kind, { by }] = [chosenKind(permission), permission.answer];
-  if (!kind && !(by in DECIDERS)) return "Not answered";
+  const [kind, { by, rule }] = [chosenKind(permission), permission.answer];
+  if (!kind && by !== "rule" && !(by in DECIDERS)) return "Not answered";
   if (permission.request.payload.kind === "question" && allows(permission)) {
     return `Answered “${visible(chosen(permission).name)}”`;
   }
   const always = kind?.endsWith("always") ? " always" : "";
-  const who = DECIDERS[by] ?? ` by ${by}`;
+  const who = rule && by === "rule" ? ` by the rule ${visible(rule)}` : DECIDERS[by] ?? ` by ${by}`;
   return allows(permission) ? `Allowed${always}${by === "user" ? "" : who}` : `Denied${always}${who}`;
 }

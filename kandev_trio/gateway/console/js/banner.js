@@ -1,6 +1,7 @@
 // What a stopped or failed session says above its prompt box.
 
 import { afterFailure, wayToResume } from "./advice.js";
+import { capBanner } from "./caps.js";
 import { daemon } from "./daemon.js";
 import { button, h, icon } from "./dom.js";
 import * as format from "./format.js";
@@ -15,12 +16,23 @@ function resumeButton({ last_agent_error: error }, resume, suffix = "") {
 }
 
 /** A stop is nobody's fault, and is told calmly. Only a failure is red. */
-export function interruption(session, resume) {
+export function interruption(session, { attempt, resume }) {
   const { state, last_agent_error: error, last_turn: turn, unsent } = session;
+  if (session.archived) {
+    return h("div.banner", {}, icon("archive"), h("p.banner-text", {}, h("strong", {}, "Archived. "), "Its history is kept, and it takes no prompts."));
+  }
   const waiting = unsent.length > 0 && [
     h("p", {}, `Resuming sends ${format.count(unsent.length, "prompt")} that the agent never got:`),
     promptList(unsent),
   ];
+  if (session.attention === "check_failed") {
+    return h("div.banner.needs", {}, icon("warning"),
+      h("div.banner-text", {},
+        h("p", {}, h("strong", {}, "The check still fails. "), "Resume runs it again, and prompts the agent only if it fails."),
+        waiting),
+      resumeButton(session, resume));
+  }
+  if (session.at_cap && (state === "stopped" || state === "idle")) return capBanner(session, waiting, { attempt, resume });
   if (state === "stopped") {
     const why = turn.outcome === "stopped" ? format.reason(turn.reason) : "";
     return h("div.banner.stopped", {}, icon("pause"),

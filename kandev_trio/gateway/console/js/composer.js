@@ -1,9 +1,10 @@
 // The prompt box. What is typed is kept until the daemon has stored it.
 
 import { daemon } from "./daemon.js";
-import { h } from "./dom.js";
+import { button, h } from "./dom.js";
 import { Draft } from "./draft.js";
 import { guarded } from "./guard.js";
+import { CHECK, Options } from "./options.js";
 
 const isTouch = () => matchMedia("(pointer: coarse)").matches;
 
@@ -22,10 +23,32 @@ export function composer(sessionId, act, onSubmit) {
   const box = h("textarea", { rows: 1, "aria-label": "Prompt", oninput: edited });
   const sendButton = h("button.primary", {}, "Send");
   const cancel = guarded("", "Cancel", () => act("session.cancel"), { title: "Cancel the running turn and those queued" });
-  const form = h("form.composer", { onsubmit: submit, tabindex: -1 }, box, h("div.composer-actions", {}, cancel, sendButton));
+  const check = new Options(CHECK, draft.check);
+  const checkFields = h("fieldset.composer-check", { oninput: checkEdited }, check.row(".until", CHECK));
+  const until = button(".text", "Until…", toggleCheck, { title: "Go on until a command passes" });
+  const form = h("form.composer", { onsubmit: submit, tabindex: -1 }, checkFields, box, h("div.composer-actions", {}, until, cancel, sendButton));
   const doubt = h("p.hint", { hidden: !draft.unanswered }, "This prompt may have arrived. Sending it again will not run it twice.");
   box.value = draft.text;
   sendsOnEnter(box, form);
+  showCheck(false);
+
+  /** A check that is filled in is never out of sight. */
+  function showCheck(wanted) {
+    checkFields.hidden = !wanted && check.isEmpty;
+    until.ariaExpanded = !checkFields.hidden;
+    until.disabled = !check.isEmpty;
+  }
+
+  function toggleCheck() {
+    showCheck(checkFields.hidden);
+    checkFields.querySelector("input").focus();
+  }
+
+  function checkEdited() {
+    draft.check = check.texts;
+    doubt.hidden = true;
+    showCheck(true);
+  }
 
   function edited() {
     draft.text = box.value;
@@ -39,10 +62,15 @@ export function composer(sessionId, act, onSubmit) {
 
   async function send() {
     if (box.readOnly || !box.value.trim()) return;
+    const values = check.read();
     box.readOnly = true;
     try {
-      await draft.send(sessionId);
+      await draft.send(sessionId, values);
     } finally {
+      const wasInCheck = checkFields.contains(document.activeElement);
+      for (const name of CHECK) check.set(name, draft.check[name] ?? "");
+      showCheck(false);
+      if (wasInCheck && checkFields.hidden) box.focus();
       box.value = draft.text;
       box.readOnly = false;
       doubt.hidden = !draft.unanswered;
@@ -57,6 +85,7 @@ export function composer(sessionId, act, onSubmit) {
   function update(session) {
     const running = session.state === "running";
     const focused = document.activeElement;
+    form.hidden = Boolean(session.archived);
     sendButton.disabled = !daemon.canRunAgents;
     cancel.disabled = !daemon.online;
     cancel.hidden = !running;

@@ -18,6 +18,8 @@ class Daemon extends EventTarget {
   /** `{busy, problem}` of the restart that this page asked for, in this boot. */
   restart = {};
   sessions = new Map();
+  /** Kept apart, because they count for nothing, and have given up their names. */
+  archived = new Map();
   #socket = null;
   #wake = () => {};
   #restartTimer = 0;
@@ -36,7 +38,7 @@ class Daemon extends EventTarget {
   }
 
   find(idOrName) {
-    return this.sessions.get(idOrName) ?? [...this.sessions.values()].find(({ name }) => name === idOrName);
+    return this.sessions.get(idOrName) ?? this.archived.get(idOrName) ?? [...this.sessions.values()].find(({ name }) => name === idOrName);
   }
 
   ask(action, payload) {
@@ -108,7 +110,9 @@ class Daemon extends EventTarget {
     const status = await socket.ask("system.status");
     browserStore.set("home", status.home ?? "");
     this.#adopt(status.boot_id, status.runtime, this.sessions.values());
-    this.#adopt(this.bootId, this.runtime, (await socket.ask("session.list")).sessions);
+    const { sessions } = await socket.ask("session.list", { all: true });
+    this.archived = new Map(sessions.filter((session) => session.archived).map((session) => [session.id, session]));
+    this.#adopt(this.bootId, this.runtime, sessions.filter((session) => !session.archived));
     this.#set({ link: "open" });
     this.#emit("open");
   }
@@ -130,8 +134,9 @@ class Daemon extends EventTarget {
 
   #onNotification(action, payload) {
     if (action === "session.events") return this.#emit("events", payload);
-    if (action === "session.state_changed") this.sessions.set(payload.id, payload);
-    if (action === "session.removed") this.sessions.delete(payload.session_id);
+    if (action === "session.state_changed") (payload.archived ? this.archived : this.sessions).set(payload.id, payload);
+    if (action === "session.removed" || payload.archived) this.sessions.delete(payload.session_id);
+    if (action === "session.removed") this.archived.delete(payload.session_id);
     if (action === "system.agent_runtime.status_changed") this.#noteRuntime(payload);
     this.#emit("change");
   }

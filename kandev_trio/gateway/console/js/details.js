@@ -1,20 +1,22 @@
-// A session's report and settings, and the way to remove it.
+// A session's report and settings, and the way to archive or remove it.
 
 import { problemLine } from "./advice.js";
 import { daemon } from "./daemon.js";
-import { button, h, icon, show } from "./dom.js";
+import { dialog } from "./dialog.js";
+import { h, show } from "./dom.js";
 import * as format from "./format.js";
 import { guarded } from "./guard.js";
 import { removal } from "./removal.js";
+import { settings } from "./settings.js";
 import { policySelect } from "./start.js";
 
 // A report reads the whole history, so a busy session gets one only this often.
 const REPORT_MS = 1000;
 
 export function openDetails(session, parent, pageSignal) {
-  const closing = new AbortController();
-  const signal = AbortSignal.any([closing.signal, pageSignal]);
+  const { open, signal } = dialog("", session.name, parent, pageSignal);
   const problem = problemLine(signal);
+  const limits = settings(session, problem);
   const [facts, work] = [h("div.facts"), h("div")];
   let report = null;
   let [isStale, isLoading] = [false, false];
@@ -54,24 +56,17 @@ export function openDetails(session, parent, pageSignal) {
     if (latest.permissions !== session.permissions) policy.value = latest.permissions;
     if (latest !== session) loadReport();
     session = latest;
+    limits.update(session);
     draw();
   }
 
-  function onClose() {
-    closing.abort();
-    dialog.remove();
-  }
-
-  const dialog = h("dialog", { "aria-labelledby": "details-title", closedby: "any", onclose: onClose },
-    h("div.dialog-top", {},
-      h("h2.clip", { id: "details-title" }, session.name),
-      button(".text", icon("cross"), () => dialog.close(), { "aria-label": "Close" })),
+  open(
     h("div.dialog-body", { tabindex: 0 },
-      h("dl", {}, facts, h("dt", {}, h("label", { for: policy.id }, "Permissions")), h("dd.policy", {}, policy, apply)),
+      h("dl", {}, facts, !session.archived && [h("dt", {}, h("label", { for: policy.id }, "Permissions")), h("dd.policy", {}, policy, apply)]),
+      !session.archived && limits.element,
       work),
     problem.element,
-    removal(session.id, problem));
-  parent.appendChild(dialog).showModal();
+    removal(session, problem));
   // Files and branches also change behind the daemon's back, while the person is in another window.
   addEventListener("focus", loadReport, { signal });
   daemon.on("open", loadReport, signal);
@@ -103,9 +98,9 @@ function reportView({ turns, turn_count: total, files_changed: files }, cwd) {
     total > 0 && [
       h("h3", {}, total > turns.length ? `The latest ${turns.length} of ${total} turns` : format.count(total, "turn")),
       h("ul.turns", {}, turns.toReversed().map((turn) => {
-        const { label } = turn.outcome ? format.outcome(turn.outcome) : { label: turn.started_at ? "Running" : "Queued" };
+        const { label } = turn.outcome ? format.outcome(turn) : { label: turn.started_at ? "Running" : "Queued" };
         const facts = [label, format.between(turn.started_at, turn.ended_at), format.cost(turn.usage)];
-        return h("li", {}, h("span.clip", { title: format.topic(turn) }, format.topic(turn)), h(`span${turn.error ? ".tone-failed" : ""}`, {}, facts.filter(Boolean).join(" · ")));
+        return h("li", {}, h("span.clip", { title: format.topic(turn) }, format.topic(turn)), h(`span${format.alarms(turn) ? ".tone-failed" : ""}`, {}, facts.filter(Boolean).join(" · ")));
       })),
     ],
   ];

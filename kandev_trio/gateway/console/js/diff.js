@@ -55,5 +55,7 @@ export function diffView(rows) {
 export function diffSize(diffs) {
   const rows = diffs.flatMap(diffRows);
   const total = (kind) => rows.filter((row) => row.kind === kind).length;
-  return [h("span.plus", {}, `+${total("added")}`), " ", h("span.minus", {}, `−${total("removed")}`)];
+  return plusMinus(total("added"), total("removed"));
 }
+
+export const plusMinus = (added, removed) => [h("span.plus", {}, `+${added}`), " ", h("span.minus", {}, `−${removed}`)];

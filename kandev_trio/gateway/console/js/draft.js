@@ -9,10 +9,12 @@ export const randomHex = (bytes) =>
 export class Draft {
   #textKey;
   #requestKey;
+  #checkKey;
 
   constructor(owner) {
     this.#textKey = `draft.${owner}`;
     this.#requestKey = `request.${owner}`;
+    this.#checkKey = `check.${owner}`;
   }
 
   get text() {
@@ -25,22 +27,34 @@ export class Draft {
     else tabStore.remove(this.#textKey);
   }
 
+  /** What is typed in the fields for its `until` and `max_attempts`. */
+  get check() {
+    return JSON.parse(tabStore.get(this.#checkKey)) ?? {};
+  }
+
+  set check(texts) {
+    tabStore.remove(this.#requestKey);
+    tabStore.set(this.#checkKey, JSON.stringify(texts));
+  }
+
   /** It has been sent, and no answer has come. */
   get unanswered() {
     return tabStore.get(this.#requestKey) !== null;
   }
 
   /** Until it is answered or edited, each send has the same request id, and so makes one turn. */
-  async send(sessionId) {
+  async send(sessionId, check) {
     const requestId = tabStore.get(this.#requestKey) ?? randomHex(16);
     const isUnedited = () => tabStore.get(this.#requestKey) === requestId;
     tabStore.set(this.#requestKey, requestId);
     try {
-      await daemon.ask("session.prompt", { session_id: sessionId, prompt: this.text.toWellFormed(), request_id: requestId });
+      await daemon.ask("session.prompt", { session_id: sessionId, prompt: this.text.toWellFormed(), request_id: requestId, ...check });
     } catch (error) {
       if (error.code === "invalid_request" && isUnedited()) tabStore.remove(this.#requestKey);
       throw error;
     }
-    if (isUnedited()) this.text = "";
+    if (!isUnedited()) return;
+    this.text = "";
+    tabStore.remove(this.#checkKey);
   }
 }

@@ -86,7 +86,7 @@ export class Feed {
     this.#turns ??= (await daemon.ask("session.report", { session_id: this.#id })).turns;
     const wasQueued = (turn) => turn.first_seq <= timeline.firstSeq &&
       (turn.started_at ?? turn.ended_at ?? timeline.firstAt) >= timeline.firstAt;
-    const whole = async (turn) => (turn.prompt_truncated ? this.#eventAt(turn.first_seq) : { prompt: turn.prompt, at: turn.queued_at });
+    const whole = async (turn) => (turn.prompt_truncated ? this.#eventAt(turn.first_seq) : { prompt: turn.prompt, cause: turn.cause, at: turn.queued_at });
     timeline.learnPrompts(await Promise.all(this.#turns.filter(wasQueued).map(async (turn) => [turn.id, await whole(turn)])));
   }
 

@@ -5,6 +5,10 @@ const REASONS = {
   backend_crash: "The supervisor ended without warning.",
   agentctl_exited: "The agent runtime stopped.",
   earlier_turn_failed: "An earlier turn failed.",
+  budget: "A cap was reached.",
+  retry_expired: "The time for retries ran out.",
+  feedback: "You denied a request, and said why.",
+  check_failed: "",
   timeout: "It timed out.",
   agent: "The agent cancelled it.",
   refusal: "The agent refused.",
@@ -29,24 +33,36 @@ const OUTCOMES = {
 };
 
 export const reason = (code) => REASONS[code] ?? code;
-export const outcome = (name) => OUTCOMES[name] ?? { label: name, icon: "circle" };
-export const needsPerson = (session) => Boolean(session.attention);
+export const needsPerson = (session) => Boolean(session.attention) && !session.archived;
+
+/** Of a turn that has ended. */
+export function outcome({ outcome: name, reason: code }) {
+  if (code === "check_failed") return { label: "Check failed", icon: "cross" };
+  return OUTCOMES[name] ?? { label: name, icon: "circle" };
+}
+
+/** A failure that a follow-up goes on from is history, and not red. */
+export const alarms = (turn) => Boolean(turn.error) && !turn.followed_by;
 
 const NEEDS = {
   approval: { tone: "asking", label: "Needs approval", icon: "shield" },
   failed: { tone: "failed", label: "Failed", icon: "error" },
+  budget: { tone: "asking", label: "Cap reached", icon: "pause" },
+  check_failed: { tone: "asking", label: "Check failed", icon: "warning" },
   stopped: { tone: "stopped", label: "Stopped", icon: "pause" },
   stalled: { tone: "asking", label: "Stalled", icon: "clock" },
   denied: { tone: "asking", label: "Permission denied", icon: "shield" },
 };
 
-export function status({ attention, state, waiting, missed_permissions: missed }) {
+export function status({ attention, state, waiting, archived, retry_at: retryAt, missed_permissions: missed }) {
+  if (archived) return { tone: "idle", label: "Archived", icon: "archive" };
   if (attention === "missed_approval") return { tone: "asking", label: `${count(missed, "approval")} missed`, icon: "clock" };
   if (attention) {
     const label = attention[0].toUpperCase() + attention.slice(1).replaceAll("_", " ");
     return NEEDS[attention] ?? { tone: "asking", label, icon: "warning" };
   }
   if (state !== "running") return { tone: "idle", label: "Idle", icon: "circle" };
+  if (retryAt) return { tone: "waiting", label: `Retry at ${clock(retryAt)}`, icon: "clock" };
   if (waiting) return { tone: "waiting", label: "Waiting", icon: "clock" };
   return { tone: "running", label: "Running", icon: "spinner" };
 }
@@ -78,8 +94,25 @@ export function between(start, end) {
   return seconds >= 0.1 && duration(seconds);
 }
 
+// As in model/prompts.py and model/chains.py. In a resumed turn, only its words say that they are ours.
+const CONTINUATION =
+  "Your work on the request below was interrupted. Check what has been done already, then continue from there.\n\nThe request was:\n\n";
+const COMPLAINT = "The work is not done yet: its check ";
+const CHECK_AGAIN = "Run the check again: ";
+
+/** What a turn is for, if we wrote its prompt. Null if the words are the person's, as feedback is. */
+export function ours({ prompt, cause, retry }) {
+  if (cause === "prompt" || cause === "feedback") return null;
+  if (cause === "retry") return `Retry${retry ? ` ${retry.attempt}` : ""}: the agent is asked to continue`;
+  if (cause === "check" || prompt.startsWith(COMPLAINT)) return "Follow-up: the agent is given the failed check";
+  if (prompt.startsWith(CHECK_AGAIN)) return "Resumed: the check runs again";
+  return prompt.startsWith(CONTINUATION) ? "Resumed: the agent is asked to continue" : null;
+}
+
 export function topic(turn) {
+  if (turn?.cause === "retry") return `Retry: ${turn.prompt.replace(CONTINUATION, "")}`;
   if (turn?.continuation) return "Continuing after an interruption";
+  if (turn && ours(turn)) return ours(turn);
   return turn?.prompt_truncated ? `${turn.prompt}…` : turn?.prompt;
 }
 
@@ -87,6 +120,13 @@ export function cost({ cost: amount, currency }) {
   if (amount === null) return null;
   const figure = amount.toFixed(amount > 0 && amount < 0.01 ? 4 : 2);
   return currency === "USD" ? `$${figure}` : `${figure} ${currency ?? ""}`.trim();
+}
+
+/** One sum for each currency. Empty if no agent has reported a cost. */
+export function totalCost(sessions) {
+  const usages = sessions.map((session) => session.usage).filter((usage) => usage.cost !== null);
+  return Array.from(Map.groupBy(usages, (usage) => usage.currency), ([currency, each]) =>
+    cost({ currency, cost: each.reduce((sum, usage) => sum + usage.cost, 0) })).join(" + ");
 }
 
 export function tokens({ input_tokens: read, output_tokens: written }) {

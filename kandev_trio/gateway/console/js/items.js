@@ -8,9 +8,6 @@ import { describe, heading, toolView } from "./tools.js";
 
 const LONG_PROMPT = 2000;
 const PLAN_ICONS = { completed: "done", in_progress: "clock" };
-// As in model/prompts.py. In a journal, these words are all that marks a continuation.
-const CONTINUATION =
-  "Your work on the request below was interrupted. Check what has been done already, then continue from there.\n\nThe request was:\n\n";
 
 /** `{element, update}`. An update draws only if the item has changed. */
 export function itemView(item, context) {
@@ -32,6 +29,15 @@ const simple = (selector, render) => (item, context) => {
 
 const VIEWS = {
   tool: toolView,
+
+  check(item, context) {
+    const view = toolView(item, context);
+    function draw() {
+      Object.assign(item, asToolCall(item));
+      view.draw();
+    }
+    return { element: view.element, draw };
+  },
 
   message(item) {
     const element = h(`div.message.prose${item.continued ? ".continued" : ""}`);
@@ -64,15 +70,19 @@ const VIEWS = {
   }),
 
   end: simple("div.end", ({ event, startedAt }) => {
-    const { label, icon: symbol } = format.outcome(event.outcome);
+    const { label, icon: symbol } = format.outcome(event);
     const facts = [label, format.between(startedAt, event.at), !event.error && format.reason(event.reason)];
+    if (event.error && event.followed_by) facts.push("A retry follows.");
     return [
-      h(`p.end-line${event.error ? ".tone-failed" : ""}`, {}, icon(symbol), h("span", {}, facts.filter(Boolean).join(" · "))),
+      h(`p.end-line${format.alarms(event) ? ".tone-failed" : ""}`, {}, icon(symbol), h("span", {}, facts.filter(Boolean).join(" · "))),
       event.error && h("pre.end-error", {}, event.error.message),
     ];
   }),
 
   note: simple("div.line", ({ event }) => {
+    if (event.code === "setup") {
+      return [icon("branch"), h("span.verb", {}, "Set-up"), h("span.subject", {}, format.visible(event.message.replace(/^setting up: /, "")))];
+    }
     if (event.type === "agent.notice") return [icon("error"), h("span", {}, withCode(event.message))];
     if (event.type === "agent.failed") return [icon("error"), h("span", {}, `The idle agent ended: ${event.error.message}`)];
     const during = event.title ? `, during “${event.title}”` : "";
@@ -86,9 +96,25 @@ const VIEWS = {
   }),
 };
 
-export function promptBubble({ prompt, attachments = [] }, ...caption) {
-  if (prompt.startsWith(CONTINUATION)) {
-    const summary = h("summary", {}, icon("chevron"), "Resumed: the agent is asked to continue");
+/** A check is drawn as a command is. */
+function asToolCall({ started, ended }) {
+  const { exit_status: exit, output } = ended ?? {};
+  return {
+    verb: started?.attempt > 1 ? `Check ${started.attempt}` : "Check",
+    title: "Check",
+    status: !ended ? "in_progress" : exit === 0 ? "completed" : "failed",
+    result: exit === 0 ? "passed" : exit === null && "did not finish",
+    payload: { kind: "shell", command: started?.command, exit_status: exit, output },
+    appended: "",
+  };
+}
+
+export function promptBubble(turn, ...caption) {
+  const { prompt, cause, attachments = [] } = turn;
+  const purpose = format.ours(turn);
+  if (cause === "feedback") caption.unshift("With your denial · ");
+  if (purpose) {
+    const summary = h("summary", {}, icon("chevron"), purpose);
     return [h("details.continuation", {}, summary, h("p.plain", {}, prompt)), h("div.caption", {}, caption)];
   }
   const rest = prompt.slice(LONG_PROMPT);

@@ -7,11 +7,11 @@ import { tabStore } from "./storage.js";
 const KEY = "launch";
 
 /** Return the session. If the prompt is refused, no session is left, and the draft is untouched. */
-export async function launch(settings, draft) {
+export async function launch(settings, draft, check) {
   const session = await create(settings, draft);
   daemon.remember(session);
   try {
-    if (draft.text.trim()) await draft.send(session.id);
+    if (draft.text.trim()) await draft.send(session.id, check);
   } catch (error) {
     // If it cannot be removed, the next try finds it by its name.
     if (error.code !== "lost" && !session.last_turn) await daemon.ask("session.remove", { session_id: session.id }).catch(() => {});

@@ -31,7 +31,10 @@ function focusPage() {
 function route() {
   const [, named] = location.hash.match(/^#\/sessions\/(.+)/) ?? [];
   if (!named) return { key: "start", open: startPage };
-  const session = daemon.find(new URLSearchParams(`name=${named}`).get("name"));
+  const name = new URLSearchParams(`name=${named}`).get("name");
+  const session = daemon.find(name) ?? [...daemon.archived.values()].find((each) => each.name === name);
+  // It may be among the archived ones, which come last.
+  if (!session && daemon.link === "connecting") return { key: "loading", open: () => ({ element: h("div") }) };
   return session ? { key: session.id, session, open: sessionPage } : { key: "missing", open: missingPage };
 }
 
@@ -47,7 +50,7 @@ function update() {
   const { key, session, open } = route();
   const navigated = page !== null && (page.key !== key || hash !== location.hash);
   hash = location.hash;
-  shell.classList.toggle("at-list", key === "start" && hash !== "#/new" && daemon.sessions.size > 0);
+  shell.classList.toggle("at-list", key === "start" && hash !== "#/new" && daemon.sessions.size + daemon.archived.size > 0);
   if (page?.key !== key) {
     page?.life.abort();
     const life = new AbortController();

@@ -17,7 +17,7 @@ export function permissionCards(act, onAnswered) {
   const element = h("div.requests", { "aria-live": "polite" });
 
   function card(request, session) {
-    const answer = (optionId) => act("permission.respond", { permission_id: request.permission_id, option_id: optionId });
+    const answer = (optionId, more) => act("permission.respond", { permission_id: request.permission_id, option_id: optionId, ...more });
     const isQuestion = request.payload.kind === "question";
     const options = isQuestion ? request.options : request.options.toSorted((a, b) => ORDER.indexOf(a.kind) - ORDER.indexOf(b.kind));
     const canRefuse = options.some((option) => option.kind.startsWith("reject"));
@@ -30,7 +30,9 @@ export function permissionCards(act, onAnswered) {
         options.map(({ kind, name, option_id: id }) => isQuestion && kind === "allow_once"
           ? guarded("", `Answer: ${visible(name)}`, () => answer(id))
           : guarded(kind === "allow_once" ? ".primary" : "", label(kind, name), () => answer(id))),
-        !canRefuse && guarded("", isQuestion ? "Decline" : "Deny", () => answer(null))));
+        !canRefuse && guarded("", isQuestion ? "Decline" : "Deny", () => answer(null))),
+      keepRule(request, answer),
+      denyWithMessage(request, answer));
   }
 
   function update(session) {
@@ -48,6 +50,26 @@ export function permissionCards(act, onAnswered) {
   }
 
   return { element, update };
+}
+
+/** The rule is shown whole, before its button. */
+function keepRule({ suggested_rule: rule, options }, answer) {
+  const once = options.find((option) => option.kind === "allow_once");
+  return Boolean(rule && once) && h("div.keep-rule", {},
+    h("p", {}, "Rule for this session: ", h("code", {}, visible(rule))),
+    guarded("", "Allow and keep the rule", () => answer(once.option_id, { rule })));
+}
+
+function denyWithMessage({ options }, answer) {
+  const optionId = options.find((option) => option.kind === "reject_once")?.option_id ?? null;
+  const text = h("textarea", { rows: 2, required: true, "aria-label": "Message", placeholder: "What should the agent do instead?" });
+  function send() {
+    text.value = text.value.trim();
+    return text.reportValidity() && answer(optionId, { message: text.value.toWellFormed() });
+  }
+  return h("details.options.feedback", { ontoggle: ({ target }) => target.open && text.focus() },
+    h("summary", {}, icon("chevron"), "Deny with a message"),
+    h("div.option-rows", {}, text, guarded("", "Deny and send", send, { title: "Interrupts the turn, and gives the agent your message" })));
 }
 
 /** The agent chooses the name, and could call an option that allows "Deny". */

@@ -1,4 +1,4 @@
-// Removing a session: all that would be lost is listed, and only what was listed may go.
+// Removing or archiving a session: all that would be lost is listed, and only what was listed may go.
 
 import { daemon } from "./daemon.js";
 import { button, fill, h } from "./dom.js";
@@ -12,52 +12,63 @@ const HEADINGS = {
   submodule: (size) => count(size, "unpushed submodule commit"),
 };
 
-export function removal(sessionId, problem) {
-  const ask = (action, payload) => daemon.ask(action, { session_id: sessionId, ...payload });
-  const element = h("div.dialog-end");
-  const offer = button(".danger", "Remove session…", review);
+const REMOVE = {
+  action: "session.remove", verb: "Remove", done: "removed", style: ".danger",
+  warning: (losing) => `Its history is deleted for good${losing ? ", and with it:" : "."}`,
+};
+const ARCHIVE = {
+  action: "session.archive", verb: "Archive", done: "archived", style: "",
+  warning: (losing, { origin }) =>
+    `Its history is kept, but it takes no more prompts${origin ? ", and its worktree is deleted" : ""}.${losing ? " This is lost:" : ""}`,
+};
 
-  async function review() {
+export function removal(session, problem) {
+  const ask = (action, payload) => daemon.ask(action, { session_id: session.id, ...payload });
+  const element = h("div.dialog-end");
+  const ways = session.archived ? [REMOVE] : [ARCHIVE, REMOVE];
+  const offers = new Map(ways.map((way) => [way, button(way.style, `${way.verb} session…`, () => review(way))]));
+
+  async function review(way) {
     problem.clear();
     const answer = await ask("session.losses").catch((error) => void problem.tell(error));
-    if (answer) confirm(answer);
+    if (answer) confirm(way, answer);
     return answer;
   }
 
-  function keep() {
+  function keep(way) {
     problem.clear();
-    fill(element, offer);
-    offer.focus();
+    fill(element, ...offers.values());
+    offers.get(way).focus();
   }
 
-  function confirm({ losses, refusal }) {
+  function confirm(way, { losses, refusal }) {
     if (refusal) {
-      keep();
-      return problem.tell({ message: `It cannot be removed: ${refusal}` });
+      keep(way);
+      return problem.tell({ message: `It cannot be ${way.done}: ${refusal}` });
     }
-    const keepButton = button("", "Keep it", keep);
+    const keepButton = button("", "Keep it", () => keep(way));
     fill(element,
       h("div.losses", { tabindex: 0 },
-        h("p", {}, "Its history is deleted for good", losses.length ? ", and with it:" : "."),
+        h("p", {}, way.warning(losses.length > 0, session)),
         [...Map.groupBy(losses, (loss) => loss.kind)].map(lossList)),
       keepButton,
-      guarded(".danger", losses.length ? "Remove anyway" : "Remove", () => remove(losses)));
+      guarded(".danger", losses.length ? `${way.verb} anyway` : way.verb, () => remove(way, losses)));
     keepButton.focus();
   }
 
-  async function remove(shown) {
+  async function remove(way, shown) {
     problem.clear();
     try {
-      await ask("session.remove", { expect: shown });
+      await ask(way.action, { expect: shown });
       location.hash = "#/";
     } catch (error) {
-      const now = error.code === "invalid_request" && (await review());
+      const now = error.code === "invalid_request" && (await review(way));
       if (!now) problem.tell(error);
-      else if (!now.refusal) problem.tell({ message: "Nothing was removed, because more would be lost by now. Look again." });
+      else if (!now.refusal) problem.tell({ message: `Nothing was ${way.done}, because more would be lost by now. Look again.` });
     }
   }
 
-  return fill(element, offer);
+  return fill(element, ...offers.values());
 }
 
 function lossList([kind, losses]) {

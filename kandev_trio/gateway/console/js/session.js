@@ -2,6 +2,7 @@
 
 import { problemLine, wayToResume } from "./advice.js";
 import { dropQuestion, interruption } from "./banner.js";
+import { openChanges } from "./changes.js";
 import { composer } from "./composer.js";
 import { daemon } from "./daemon.js";
 import { openDetails } from "./details.js";
@@ -42,11 +43,12 @@ export function sessionPage(signal, session) {
   const [planSummary, planBody] = [h("summary"), h("div")];
   const plan = h("details.pinned-plan", { hidden: true }, planSummary, planBody);
   const details = button("", "Details", () => (dialog = openDetails(session, element, signal)));
+  const changes = button("", "Changes", () => openChanges(session, element, signal));
   const element = h("div.session", {},
     h("header.session-head", {},
       h("a.back", { href: "#/", "aria-label": "All sessions" }, icon("back")),
       h("div.session-heading", {}, title, facts),
-      details),
+      changes, details),
     scroller.element,
     h("div.dock", {}, h("div.column", {},
       h("div.asks", {}, plan, requests.element, banner), problem.element, box.elements)));
@@ -89,8 +91,10 @@ export function sessionPage(signal, session) {
     const hadFocus = banner.contains(document.activeElement);
     askingToDrop &&= session.unsent.length > 0;
     const answers = { resumeAndSend: async () => (await resume()) && send(), dropAndSend: send, back: () => askToDrop(false) };
-    show(banner, [session.state, session.last_agent_error, session.unsent, daemon.canRunAgents, askingToDrop], () =>
-      (askingToDrop ? dropQuestion(session, answers) : interruption(session, resume)));
+    const caps = session.at_cap && [session.usage, session.max_cost, session.max_tokens];
+    const { state, attention, archived, last_agent_error: error, unsent } = session;
+    show(banner, [state, attention, archived, error, unsent, caps, daemon.canRunAgents, askingToDrop], () =>
+      (askingToDrop ? dropQuestion(session, answers) : interruption(session, { attempt, resume })));
     if (hadFocus && !(banner.firstChild && banner.contains(document.activeElement))) box.focus();
   }
 
@@ -109,6 +113,7 @@ export function sessionPage(signal, session) {
       session.origin && h("span", {}, icon("branch"), "worktree"),
       session.usage.cost !== null && h("span", {}, format.cost(session.usage)),
     ]);
+    changes.hidden = !session.origin || Boolean(session.archived);
     drawBanner();
     dialog?.update(session);
     requests.update(session);

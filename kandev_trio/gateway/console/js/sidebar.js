@@ -1,14 +1,20 @@
 // The list of sessions, with those that need a person first.
 
 import { daemon } from "./daemon.js";
-import { arrange, h, icon, show } from "./dom.js";
+import { arrange, button, h, icon, show } from "./dom.js";
 import * as format from "./format.js";
 
 const FILTER_FROM = 8;
 const MOST_ROWS = 200;
-const GROUPS = ["Needs you", "Running", "Recent"];
+const GROUPS = ["Needs you", "Running", "Waiting", "Recent", "Archived"];
 
-const groupOf = (session) => (format.needsPerson(session) ? 0 : session.state === "running" ? 1 : 2);
+function groupOf(session) {
+  if (session.archived) return 4;
+  if (format.needsPerson(session)) return 0;
+  if (session.state !== "running") return 3;
+  return session.retry_at || session.waiting ? 2 : 1;
+}
+
 const asks = (session) => Math.sign(session.pending_permissions.length);
 // Running sessions are ordered by what does not change, or they would trade places under the pointer.
 const sortKey = (session) => (session.state === "running" ? session.created_at : session.updated_at);
@@ -24,11 +30,18 @@ export const sessionHref = (session) => `#/sessions/${encodeURIComponent(session
 export function sidebar() {
   let rows = new Map();
   let currentId = null;
+  let showsArchived = false;
   const groups = GROUPS.map((name) => {
     const [size, list] = [h("span.size"), h("ul")];
     return { size, list, element: h("section", {}, h("h2", {}, name, size), list) };
   });
   const note = h("p.list-note");
+  const total = h("span.total");
+  const archived = button(".text", "", () => {
+    showsArchived = !showsArchived;
+    update(currentId);
+  });
+  const foot = h("div.sidebar-end", {}, total, archived);
   const filter = h("input", {
     type: "search",
     placeholder: "Filter sessions",
@@ -40,13 +53,15 @@ export function sidebar() {
       h("a.brand", { href: "#/" }, h("img", { src: "/console/icon.svg", alt: "" }), "kandev-trio"),
       h("a.button", { href: "#/new", "aria-label": "New session" }, icon("plus"), "New")),
     filter,
-    h("div.groups", {}, groups.map((group) => group.element), note));
+    h("div.groups", {}, groups.map((group) => group.element), note),
+    foot);
 
   function update(id) {
     currentId = id;
-    filter.hidden = daemon.sessions.size < FILTER_FROM && !filter.value;
+    const sessions = [...daemon.sessions.values(), ...(showsArchived ? daemon.archived.values() : [])];
+    filter.hidden = sessions.length < FILTER_FROM && !filter.value;
     const wanted = filter.value.trim().toLowerCase();
-    const found = [...daemon.sessions.values()]
+    const found = sessions
       .filter((session) => !wanted || searchText(session).includes(wanted))
       .sort((a, b) => groupOf(a) - groupOf(b) || asks(b) - asks(a) || (sortKey(a) < sortKey(b) ? 1 : -1));
     const listed = found.slice(0, MOST_ROWS);
@@ -57,6 +72,11 @@ export function sidebar() {
       group.size.textContent = found.filter((session) => groupOf(session) === index).length;
       arrange(group.list, members.map((session) => rows.get(session.id)));
     });
+    const cost = format.totalCost(found);
+    total.textContent = cost && `Total cost ${cost}`;
+    archived.textContent = showsArchived ? "Hide archived" : `Show ${daemon.archived.size} archived`;
+    archived.hidden = !daemon.archived.size;
+    foot.hidden = !cost && archived.hidden;
     note.textContent = "";
     if (!found.length) note.textContent = wanted ? "No session matches." : "No sessions yet.";
     if (found.length > MOST_ROWS) note.textContent = `Filter to find ${found.length - MOST_ROWS} older ones.`;

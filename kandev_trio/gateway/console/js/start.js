@@ -7,6 +7,7 @@ import { fill, h, icon, show, withCode } from "./dom.js";
 import { Draft } from "./draft.js";
 import { POLICIES } from "./format.js";
 import { launch } from "./launch.js";
+import { CHECK, field, LIMITS, LIMITS_HINT, Options, RULES, WORKTREE } from "./options.js";
 import { sessionHref } from "./sidebar.js";
 import { tabStore } from "./storage.js";
 
@@ -16,8 +17,6 @@ const DEMO = "The demo agent needs no account. Try the prompt `/count 20` or `/a
 const draft = new Draft("new");
 // A worktree can take minutes, in which the person may leave this page and come back to a new one.
 let launching = null;
-
-const field = (label, control, hint) => h("div.field", {}, h("label", { for: control.id }, label), control, hint);
 
 export function startPage(signal) {
   const latest = [...daemon.sessions.values()].sort((a, b) => (a.updated_at < b.updated_at ? 1 : -1));
@@ -37,7 +36,15 @@ export function startPage(signal) {
   const agentHint = h("p.hint", { id: "agent-hint" });
   const permissions = policySelect(kept.permissions ?? "ask");
   const name = h("input", { id: "name", maxlength: 64, value: kept.name, placeholder: "Optional", autocomplete: "off" });
-  const worktree = h("input", { type: "checkbox", checked: kept.worktree });
+  const worktree = h("input", { type: "checkbox", checked: kept.worktree, onchange: () => update() });
+  const options = new Options([...LIMITS, ...RULES, ...WORKTREE], kept.options);
+  const check = new Options(CHECK, draft.check);
+  const worktreeFields = options.row("", WORKTREE);
+  const more = h("details.options", { open: !options.isEmpty || !check.isEmpty },
+    h("summary", {}, icon("chevron"), "More options"),
+    h("div.option-rows", {},
+      h("div", { oninput: () => (draft.check = check.texts) }, check.row(".until", CHECK)),
+      options.row(".limits", LIMITS), h("p.hint", {}, LIMITS_HINT), options.row("", RULES), worktreeFields));
   const problem = problemLine(signal);
   const submit = h("button.primary");
   const intro = h("p.intro");
@@ -46,6 +53,7 @@ export function startPage(signal) {
     field("Folder", cwd, h("datalist", { id: "folders" }, folders.slice(0, 20).map((value) => h("option", { value })))),
     h("div.fields", {}, field("Agent", agent), field("Permissions", permissions), field("Name", name)),
     agentHint,
+    more,
     problem.element,
     h("div.form-end", {}, h("label.check", {}, worktree, "Work in a new git worktree"), submit));
   const form = h("form", { onsubmit: start, oninput: keep }, fields);
@@ -55,7 +63,7 @@ export function startPage(signal) {
     const settings = {
       agent: agent.value, cwd: cwd.value.trim(), name: name.value.trim(), permissions: permissions.value, worktree: worktree.checked,
     };
-    tabStore.set("form", JSON.stringify(settings));
+    tabStore.set("form", JSON.stringify({ ...settings, options: options.texts }));
     return settings;
   }
 
@@ -71,7 +79,13 @@ export function startPage(signal) {
   function start(event) {
     event.preventDefault();
     if (submit.disabled) return;
-    launching = launch(keep(), draft);
+    try {
+      const until = check.read();
+      if (until.until && !draft.text.trim()) check.refuse("until", "needs a prompt, whose work it checks.");
+      launching = launch({ ...keep(), ...options.read([...LIMITS, ...RULES, ...(worktree.checked ? WORKTREE : [])]) }, draft, until);
+    } catch (error) {
+      return problem.tell(error);
+    }
     launching.then(() => tabStore.remove("form"), () => {});
     follow();
   }
@@ -94,6 +108,7 @@ export function startPage(signal) {
 
   function update() {
     fields.disabled = busy;
+    worktreeFields.hidden = !worktree.checked;
     submit.disabled = busy || !daemon.canRunAgents || !agent.value;
     show(submit, busy, () => (busy ? [icon("spinner"), worktree.checked ? "Making the worktree…" : "Starting…"] : "Start session"));
     show(intro, [daemon.sessions.size > 0, daemon.home], () =>

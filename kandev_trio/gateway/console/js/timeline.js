@@ -7,7 +7,7 @@ import { splitPiece } from "./pieces.js";
 const TEXT_KINDS = { "message.chunk": "message", "thought.chunk": "thought" };
 
 // Other turns come and go while an answer streams.
-const QUEUE_EVENTS = ["turn.queued", "turn.ended"];
+const QUEUE_EVENTS = ["turn.queued", "turn.ended", "retry.scheduled"];
 // These do not end an answer either. Those that are shown stand below it while it goes on.
 const ASIDES = ["turn.stalled", "agent.notice", "agent.update", "usage.updated", "session.updated"];
 
@@ -23,6 +23,8 @@ export class Timeline {
   queued = new Map();
   /** The item with the latest plan. */
   plan = null;
+  /** The item of the check that runs. */
+  check = null;
   /** The time of the first event. */
   firstAt = null;
   lastEvent = null;
@@ -50,6 +52,13 @@ export class Timeline {
     switch (event.type) {
       case "turn.queued":
         return void this.queued.set(event.turn_id, event);
+      case "retry.scheduled":
+        return void (this.queued.has(event.turn_id) && this.queued.set(event.turn_id, { ...this.queued.get(event.turn_id), retry: event }));
+      case "check.started":
+        return void (this.check = this.#push({ kind: "check", started: event }));
+      case "check.ended":
+        change(this.check ?? this.#push({ kind: "check" }), { ended: event });
+        return void (this.check = null);
       case "turn.started":
         return void this.items.push(...this.#held.splice(0), this.#takePrompt(event, event.at));
       case "turn.ended":
@@ -75,7 +84,7 @@ export class Timeline {
 
   /** Join the stretch that ends where this one begins, and complete what began in it. */
   prepend(earlier) {
-    const merged = new Set([...this.#joinTools(earlier), ...this.#joinPermissions(earlier), ...this.#joinTurns(earlier)]);
+    const merged = new Set([...this.#joinTools(earlier), ...this.#joinPermissions(earlier), ...this.#joinCheck(earlier), ...this.#joinTurns(earlier)]);
     this.plan ??= earlier.plan;
     const later = this.items.filter((item) => !merged.has(item));
     const end = later.findIndex((item) => item.kind === "end" && item.turnId === earlier.#running);
@@ -104,7 +113,7 @@ export class Timeline {
     this.queued = new Map([...stillQueued, ...[...this.queued].filter(([id]) => !known.has(id))]);
   }
 
-  // Each of these three returns the items of ours that an earlier one now stands for.
+  // Each of these four returns the items of ours that an earlier one now stands for.
 
   *#joinTools(earlier) {
     for (const [id, begun] of earlier.#tools) {
@@ -129,6 +138,13 @@ export class Timeline {
       change(asked, { answer: answered.answer });
       yield answered;
     }
+  }
+
+  *#joinCheck(earlier) {
+    const rest = earlier.check && this.items.find((item) => item.kind === "check" && !item.started);
+    if (!rest) return;
+    change(earlier.check, { ended: rest.ended });
+    yield rest;
   }
 
   *#joinTurns(earlier) {
@@ -181,6 +197,11 @@ export class Timeline {
 
   #endTurn(event) {
     const turnId = event.turn_id;
+    // After a crash, a check may have no end of its own.
+    if (this.check?.started.turn_id === turnId) {
+      change(this.check, { ended: { exit_status: null } });
+      this.check = null;
+    }
     const items = this.#turns.has(turnId) ? [] : [this.#takePrompt(event, undefined)];
     items.push({ kind: "end", version: 0, turnId, event, startedAt: this.#turns.get(turnId) });
     if (this.#running && this.#running !== turnId) return void this.#held.push(...items);

@@ -66,7 +66,7 @@ export function toolView(item, { cwd }) {
   }
 
   function draw() {
-    const { title, status, payload, refusal } = item;
+    const { title, status, payload, refusal, verb, result } = item;
     const exit = payload?.exit_status;
     // An agent may run a command although it was denied one side of it.
     const refused = refusal && status !== "completed";
@@ -74,8 +74,8 @@ export function toolView(item, { cwd }) {
     fill(summary,
       h(`span.tool-status${failed ? ".tone-failed" : ""}`, { role: "img", "aria-label": refused ? "not allowed" : (status ?? "running").replace("_", " ") },
         icon(refused ? "shield" : failed ? "cross" : STATUS_ICONS[status] ?? "circle")),
-      heading(describe(title, payload, cwd)),
-      h("span.tool-result", {}, payload?.diffs?.length > 0 && diffSize(payload.diffs), Boolean(exit) && `exit ${exit}`),
+      heading({ ...describe(title, payload, cwd), ...(verb && { verb }) }),
+      h("span.tool-result", {}, payload?.diffs?.length > 0 && diffSize(payload.diffs), Boolean(exit) && `exit ${exit}`, result),
       refusal && h("span.refusal", {}, verdict(refusal)),
       icon("chevron"));
     // The output of a call that failed or was blocked is its reason.

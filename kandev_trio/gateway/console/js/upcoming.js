@@ -2,6 +2,7 @@
 
 import { daemon } from "./daemon.js";
 import { h, icon, show } from "./dom.js";
+import { clock } from "./format.js";
 import { guarded } from "./guard.js";
 import { promptBubble } from "./items.js";
 
@@ -16,19 +17,20 @@ export function upcoming(act, onFocusLost) {
     const prompts = [...timeline.queued];
     const next = session.open_turns[0];
     const starting = prompts.some(([id]) => id === next);
-    const doing = session.state === "running" && daemon.online && activity(session, starting);
-    const empty = timeline.lastSeq === 0;
+    const doing = session.state === "running" && daemon.online && activity(session, timeline, starting);
+    const empty = timeline.lastSeq === 0 && !session.archived;
     const hadFocus = element.contains(document.activeElement);
 
-    show(element, [prompts.map(([id, turn]) => [id, turn.prompt.length]), next, doing, empty, daemon.online], () => {
-      const bubble = ([id, turn]) => id === next && !session.waiting
+    show(element, [prompts.map(([id, turn]) => [id, turn.prompt.length]), next, doing, empty, daemon.online, daemon.canRunAgents], () => {
+      const withdraw = (selector, id) => guarded(selector, "Withdraw", () => act("turn.withdraw", { turn_id: id }), { disabled: !daemon.online });
+      const bubble = ([id, turn]) => id === next && (session.retry_at || !session.waiting)
         ? h("div.prompt", {}, promptBubble(turn))
-        : h("div.prompt.queued", {}, promptBubble(turn, "Queued",
-          guarded(".text", "Withdraw", () => act("turn.withdraw", { turn_id: id }), { disabled: !daemon.online })));
+        : h("div.prompt.queued", {}, promptBubble(turn, "Queued", withdraw(".text", id)));
       return [
         empty && h("p.blank", {}, `Nothing here yet. Your first prompt starts ${session.agent}.`),
         prompts.filter(([id]) => id === next).map(bubble),
-        doing && h("p.activity", {}, icon(doing.icon), doing.text),
+        doing && h("p.activity", {}, icon(doing.icon), doing.text, session.retry_at && h("span.request-actions", {},
+          guarded("", "Retry now", () => act("session.resume"), { disabled: !daemon.canRunAgents }), withdraw("", next))),
         prompts.filter(([id]) => id !== next).map(bubble),
       ];
     });
@@ -38,9 +40,12 @@ export function upcoming(act, onFocusLost) {
   return { element, update };
 }
 
-function activity(session, starting) {
+function activity(session, { check, lastEvent }, starting) {
   if (session.pending_permissions.length) return null;
+  if (session.retry_at) return { icon: "clock", text: `The retry starts at ${clock(session.retry_at)}.` };
   if (session.waiting) return { icon: "clock", text: "Waiting for another session’s turn to end…" };
   if (session.stalled) return { icon: "clock", text: "The agent has gone quiet…" };
+  if (check) return { icon: "spinner", text: "Checking the work…" };
+  if (lastEvent?.code === "setup") return { icon: "spinner", text: "Setting up the worktree…" };
   return { icon: "spinner", text: starting ? `Starting ${session.agent}…` : "Working…" };
 }
