@@ -1,8 +1,9 @@
 """A scripted working day, with one session in each state, for tests and for screenshots."""
 
 import json
+from pathlib import Path
 
-from tests.gateway.console.driver import output, say, update
+from tests.gateway.console.driver import git, output, say, update
 
 BEFORE = """\
 async def renew(self) -> Lease:
@@ -16,6 +17,7 @@ FAILING = """\
 FAILED tests/test_lease.py::test_renews_before_expiry - LeaseExpired
 3 failed, 47 passed in 4.12s
 """
+USED_UP = "/error -32603 You've hit your usage limit. Try again in 3 hours."
 STEPS = ("Reproduce the failure", "Read the clock in one place", "Run the whole suite")
 
 
@@ -70,6 +72,10 @@ def replies(project):
         "Postgres 17": [plan(1), cost(1.87), "/say I am rebuilding the indexes first.", "/hang"],
         "dark theme": ["/say Looking at the tokens.", "/error -32603 API Error: 529 Overloaded"],
         "dependencies": [cost(0.31), "/say Checking the lock file.", "/hang"],
+        "refunds": ["/say The query is the slow part.", USED_UP],
+        "Translate": ["/say German and French are done.", cost(5.2)],
+        "clock skew": ["/say Done."],
+        "its check": ["/say That should fix it."],
     }
     return {key: "\n".join(steps) for key, steps in scripts.items()}
 
@@ -90,3 +96,21 @@ def working_day(console):
     for text in ("$1.87", "$0.31", "Needs approval"):
         page.get_by_role("navigation").get_by_text(text).wait_for()
     return page
+
+
+def night(console):
+    """Add a retry that waits, a cap, a check that fails, and a worktree to merge, to the day."""
+    billing = console.world.work / "billing"
+    (billing / "lease.py").write_text(BEFORE)
+    git(billing, "init", "-q")
+    git(billing, "add", ".")
+    git(billing, "commit", "-m", "Begin")
+    here = {"cwd": str(billing)}
+    console.session("refunds", "Speed up refunds", "Then add a benchmark", retry_for=28800, **here)
+    console.finished_session("translations", "Translate it", "Then proofread", max_cost=5, **here)
+    console.session("skew", worktree=True, setup="true", **here)
+    until = {"until": "cat VERSION", "max_attempts": 2}
+    console.act("session.prompt", session_id="skew", prompt="Allow for clock skew", **until)
+    tree = Path(console.act("session.wait", session_id="skew")["cwd"])
+    (tree / "lease.py").write_text(AFTER)
+    (tree / "NEWS.md").write_text("Leases allow for clock skew.\n")

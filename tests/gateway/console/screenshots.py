@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from tests.gateway.console.driver import NARROW, WIDE, Console, open_browser, wait
-from tests.gateway.console.scenes import working_day
+from tests.gateway.console.scenes import night, working_day
 from tests.harness import World
 
 
@@ -41,13 +41,25 @@ def photograph(console, folder):
     shoot("signed-out", "Sign in")
     page = console.open()
     shoot("empty", "No sessions yet. A")
+    page.get_by_label("new git worktree").check()
+    page.get_by_text("More options").click()
+    shoot("options", "Set-up command")
     wait(console.daemon.stop())
 
     working_day(console)
+    night(console)
     tunnel = console.tunnel()
     page = console.open(device_scale_factor=1.5)
     shoot("list", "Needs approval")
+    visit("sessions/skew")
+    page.get_by_role("button", name="Until…").click()
+    shoot("check-failed", "Check 2")
+    page.get_by_role("button", name="Changes").click()
+    page.get_by_role("button", name="Merge…").click()
+    shoot("changes", "SKEW")
     for name, session, awaited in (
+        ("retry", "refunds", "The retry starts"),
+        ("cap", "translations", "German"),
         ("asking", "flaky-lease", "Found it"),
         ("running", "postgres-17", "rebuilding"),
         ("failed", "dark-theme", "Looking at"),
@@ -56,6 +68,7 @@ def photograph(console, folder):
         visit(f"sessions/{session}")
         shoot(name, awaited)
     page.get_by_role("button", name="Details").click()
+    page.get_by_text("Retries, caps and rules").click()
     shoot("details", "1 turn")
     console.act("system.restart")
     visit("sessions/postgres-17")
