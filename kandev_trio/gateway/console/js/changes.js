@@ -1,6 +1,6 @@
 // All that a worktree session has changed, file by file, and the way to merge it.
 
-import { command, problemLine } from "./advice.js";
+import { problemLine } from "./advice.js";
 import { daemon } from "./daemon.js";
 import { dialog } from "./dialog.js";
 import { diffView, plusMinus } from "./diff.js";
@@ -32,7 +32,7 @@ export function openChanges(session, parent, pageSignal) {
     if (signature === shown) return false;
     shown = signature;
     offer.disabled = false;
-    fill(body, filesView(diff, session));
+    fill(body, filesView(diff));
     return true;
   }
 
@@ -71,18 +71,19 @@ export function openChanges(session, parent, pageSignal) {
   });
 }
 
-function filesView({ patch, files, truncated }, session) {
+function filesView({ patch, files, truncated }) {
   if (!files.length) return h("p.hint", {}, "Nothing has changed since the worktree’s base.");
-  const rows = patchRows(patch);
+  const rowsByPath = patchRows(patch);
   const total = (name) => files.reduce((sum, file) => sum + file[name], 0);
   let room = ROWS_UNFOLDED;
   return [
     h("p", {}, `${count(files.length, "file")} changed `, plusMinus(total("added"), total("removed"))),
-    truncated && h("p.request-cut", {}, "The diff is too long to show whole, and a merge takes more than is shown. ", command("diff", session.name), " prints it."),
-    files.map((file, index) => {
-      const unfolded = index in rows && rows[index].length <= room;
-      if (unfolded) room -= rows[index].length;
-      return fileView(file, rows[index], unfolded);
+    truncated && h("p.request-cut", {}, "Some files are too large to show. A merge takes them too."),
+    files.map((file) => {
+      const rows = rowsByPath.get(file.path);
+      const unfolded = rows?.length <= room;
+      if (unfolded) room -= rows.length;
+      return fileView(file, rows, unfolded);
     }),
   ];
 }
@@ -92,11 +93,11 @@ function fileView({ path, status, added, removed }, rows, unfolded) {
   const body = h("div.tool-body");
   const summary = h("summary", {},
     h("span.subject", {}, visible(path)),
-    h("span.tool-result", {}, `${status} `, plusMinus(added ?? 0, removed ?? 0)),
+    h("span.tool-result", {}, `${status} `, added !== null && plusMinus(added, removed)),
     icon("chevron"));
 
   function draw(from) {
-    if (!rows?.length) return fill(body, h("p.cut", {}, rows ? "An empty file." : "This lies past what can be shown."));
+    if (!rows?.length) return fill(body, h("p.cut", {}, rows ? "An empty file." : "This file cannot be shown here."));
     const to = from + ROWS_AT_ONCE;
     const part = diffView(rows.slice(from, to));
     body.querySelector(".more")?.remove();
