@@ -102,11 +102,12 @@ const CHECK_AGAIN = "Run the check again: ";
 
 /** What a turn is for, if we wrote its prompt. Null if the words are the person's, as feedback is. */
 export function ours({ prompt, cause, retry }) {
-  if (cause === "prompt" || cause === "feedback") return null;
   if (cause === "retry") return `Retry${retry ? ` ${retry.attempt}` : ""}: the agent is asked to continue`;
+  // Whatever the cause, because an older journal has none.
+  if (prompt.startsWith(CONTINUATION)) return "Resumed: the agent is asked to continue";
+  if (cause === "prompt" || cause === "feedback") return null;
   if (cause === "check" || prompt.startsWith(COMPLAINT)) return "Follow-up: the agent is given the failed check";
-  if (prompt.startsWith(CHECK_AGAIN)) return "Resumed: the check runs again";
-  return prompt.startsWith(CONTINUATION) ? "Resumed: the agent is asked to continue" : null;
+  return prompt.startsWith(CHECK_AGAIN) ? "Resumed: the check runs again" : null;
 }
 
 export function topic(turn) {
