@@ -41,7 +41,7 @@ def replies(project):
     path = f"{project}/billing/lease.py"
     diff = {"type": "diff", "path": path, "oldText": BEFORE, "newText": AFTER}
     run = {"rawInput": {"command": "pytest tests/test_lease.py --count 50 -q"}}
-    asking = {"kind": "execute", "rawInput": {"command": "make test ARGS='--count 20'"}}
+    asking = {"kind": "execute", "title": "make test", "rawInput": {"command": "make test"}}
     scripts = {
         "test_lease": [
             plan(0),
@@ -56,7 +56,7 @@ def replies(project):
             plan(2),
             cost(0.42),
             f"/ask {json.dumps(asking)}",
-            say("All **1,240 tests** pass, twenty times over."),
+            say("All **1,240 tests** pass."),
         ],
         "release notes": [
             say(

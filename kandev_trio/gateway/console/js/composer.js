@@ -1,7 +1,7 @@
 // The prompt box. What is typed is kept until the daemon has stored it.
 
 import { daemon } from "./daemon.js";
-import { button, h } from "./dom.js";
+import { compactButton, h } from "./dom.js";
 import { Draft } from "./draft.js";
 import { guarded } from "./guard.js";
 import { CHECK, Options } from "./options.js";
@@ -25,7 +25,7 @@ export function composer(sessionId, act, onSubmit) {
   const cancel = guarded("", "Cancel", () => act("session.cancel"), { title: "Cancel the running turn and those queued" });
   const check = new Options(CHECK, draft.check);
   const checkFields = h("fieldset.composer-check", { oninput: checkEdited }, check.row(".until", CHECK));
-  const until = button(".text", "Until…", toggleCheck, { title: "Go on until a command passes" });
+  const until = compactButton(".text", "Until…", "done", toggleCheck, { title: "Go on until a command passes" });
   const form = h("form.composer", { onsubmit: submit, tabindex: -1 }, checkFields, box, h("div.composer-actions", {}, until, cancel, sendButton));
   const doubt = h("p.hint", { hidden: !draft.unanswered }, "This prompt may have arrived. Sending it again will not run it twice.");
   box.value = draft.text;

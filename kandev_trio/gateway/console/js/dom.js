@@ -79,6 +79,11 @@ export function button(selector, label, onclick, attributes) {
   return h(`button${selector}`, { type: "button", onclick, ...attributes }, label);
 }
 
+/** Its label on a wide screen, and only its icon on a phone. */
+export function compactButton(selector, label, symbol, onclick, attributes) {
+  return button(`.compact${selector}`, [icon(symbol), h("span", {}, label)], onclick, { "aria-label": label, ...attributes });
+}
+
 /** The API's messages put a command in backticks, or at their end after a colon. */
 export function withCode(text) {
   const parts = text.replace(/: (kandev-trio [^`\n]+)$/, ": `$1`").split(/`([^`\n]+)`/);

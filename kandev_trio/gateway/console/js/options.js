@@ -38,13 +38,13 @@ const rules = {
 };
 
 const FIELDS = {
-  until: { ...code, label: "Until this passes", placeholder: "A command, such as make test" },
+  until: { ...code, label: "Until this passes", placeholder: "Such as make test" },
   max_attempts: { ...whole(1), label: "Most checks", placeholder: "3" },
-  retry_for: { ...duration, label: "Retry for", placeholder: "Such as 8h" },
-  max_cost: { ...amount, label: "Cost cap", placeholder: "Such as 5" },
-  max_tokens: { ...whole(0), label: "Token cap", placeholder: "In plus out" },
+  retry_for: { ...duration, label: "Retry for" },
+  max_cost: { ...amount, label: "Cost cap" },
+  max_tokens: { ...whole(0), label: "Token cap" },
   allow: { ...rules, label: "Allow rules", placeholder: "One a line: edit(src/**)" },
-  deny: { ...rules, label: "Deny rules", placeholder: "One a line: shell(git push *)" },
+  deny: { ...rules, label: "Deny rules", placeholder: "One a line: shell(rm *)" },
   base: { ...code, label: "Base", placeholder: "HEAD" },
   setup: { ...code, label: "Set-up command", placeholder: "Such as npm ci" },
 };
@@ -53,7 +53,8 @@ export const CHECK = ["until", "max_attempts"];
 export const LIMITS = ["retry_for", "max_cost", "max_tokens"];
 export const RULES = ["allow", "deny"];
 export const WORKTREE = ["base", "setup"];
-export const LIMITS_HINT = "An empty limit is left to config.toml, and 0 turns it off. A cap can be overshot by one turn.";
+export const LIMITS_HINT =
+  "A duration is written as 8h or 1h30m. An empty limit is left to config.toml, and 0 turns it off. A cap can be overshot by one turn.";
 
 let lastId = 0;
 

@@ -6,7 +6,7 @@ import { openChanges } from "./changes.js";
 import { composer } from "./composer.js";
 import { daemon } from "./daemon.js";
 import { openDetails } from "./details.js";
-import { button, h, icon, show } from "./dom.js";
+import { button, compactButton, h, icon, show } from "./dom.js";
 import { Feed } from "./feed.js";
 import * as format from "./format.js";
 import { planList, planProgress } from "./items.js";
@@ -43,7 +43,7 @@ export function sessionPage(signal, session) {
   const [planSummary, planBody] = [h("summary"), h("div")];
   const plan = h("details.pinned-plan", { hidden: true }, planSummary, planBody);
   const details = button("", "Details", () => (dialog = openDetails(session, element, signal)));
-  const changes = button("", "Changes", () => openChanges(session, element, signal));
+  const changes = compactButton("", "Changes", "branch", () => openChanges(session, element, signal));
   const element = h("div.session", {},
     h("header.session-head", {},
       h("a.back", { href: "#/", "aria-label": "All sessions" }, icon("back")),
@@ -110,7 +110,7 @@ export function sessionPage(signal, session) {
       h("span", {}, session.agent, session.model && ` · ${session.model}`),
       h("span.shrinks", { title: session.cwd }, icon("folder"), h("span.clip.folder", {}, h("bdi", {}, session.origin ?? session.cwd))),
       // Not the branch's name: the agent may have switched, and only the details ask git.
-      session.origin && h("span", {}, icon("branch"), "worktree"),
+      session.origin && h("span.in-worktree", {}, icon("branch"), "worktree"),
       session.usage.cost !== null && h("span", {}, format.cost(session.usage)),
     ]);
     changes.hidden = !session.origin || Boolean(session.archived);
