@@ -6,6 +6,8 @@ import tempfile
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+from playwright.sync_api import expect
+
 from tests.gateway.console.driver import NARROW, WIDE, Console, open_browser, wait
 from tests.gateway.console.scenes import night, working_day
 from tests.harness import World
@@ -24,11 +26,13 @@ def scratch_console():
 def photograph(console, folder):
     def shoot(name, awaited):
         page.get_by_text(awaited).filter(visible=True).first.wait_for()
+        page.mouse.move(0, 0)
         for width, size in (("narrow", NARROW), ("wide", WIDE)):
             page.set_viewport_size(size)
             for scheme in ("light", "dark"):
                 page.emulate_media(color_scheme=scheme)
                 page.evaluate("new Promise(requestAnimationFrame)")
+                expect(page.locator(".guarded[aria-disabled=true]:visible")).to_have_count(0)
                 page.screenshot(path=folder / f"{name}-{width}-{scheme}.png")
 
     def visit(route):
