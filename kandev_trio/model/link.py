@@ -188,6 +188,8 @@ class Asked(Message):
     """If the tool only reads or searches files: all in its input that may be a path."""
     real_paths: tuple[str, ...] | None = None
     """The request's `paths`."""
+    works_in: tuple[str, ...] | None = ()
+    """The folder that a command is to run in, if the agent names one other than the session's."""
     user_home: str | None = None
     """What `~` means to the agent."""
     runs_command: bool = False

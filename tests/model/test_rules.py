@@ -81,10 +81,23 @@ def test_no_other_spelling_is(line):
 @pytest.mark.parametrize(
     "line",
     [
+        *("printf -v PATH .; ls", "printf -vPATH .", "printf -? PATH .", "read PATH", "let A=1"),
+        *("test -v 'a[$(rm)]'", "test ! -v 'a[$(rm)]'", "'export' PATH=.", "wait -np PATH"),
+    ],
+)
+def test_a_builtin_cannot_assign_or_substitute_in_the_shells_place(line):
+    assert verdict(shell(line), allow=["shell"]) is None
+    assert verdict(shell("test -f a && printf '%s' -v *.py"), allow=["shell"]) == "allow"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
         *("rm", "ls && /bin/rm -rf a", "r\\m a", "'r'm a", "echo $(rm a)", "echo `rm a`"),
         *("sh -c 'rm a'", "env A=1 rm a", "sudo -u me rm a", "timeout 5 nice rm a", "eval rm a"),
         *("sudo sh -ec 'env rm a'", "ls | xargs -0 rm", "find . -exec rm {} +", "env -S 'rm a'"),
         *("if true; then rm a; fi", "A=$(rm a) ls", "cat <(rm a)", "git push origin", "! rm a"),
+        *("eval -- rm a", "timeout .5 rm a", "bash -o pipefail -c 'rm a'"),
     ],
 )
 def test_a_line_is_denied_if_any_command_in_it_is(line):
@@ -97,6 +110,7 @@ def test_a_line_is_denied_if_any_command_in_it_is(line):
     [
         *map(shell, ("$CMD a", "r? a", "git $VERB", "echo rm | sh", "ls '", "", "sudo $CMD")),
         *map(shell, ("git >/dev/null push", "ls\n\\rm a", "cat <<E\n`rm a`\nE", "git pu{sh,}")),
+        *map(shell, ("bash -euo pipefail <<'E'\nrm a\nE", "echo rm | bash -es a")),
         asking(p.ShellPayload(command="ls", truncated=True)),
         asking(p.GenericPayload(input={"script": "rm"}), runs_command=True),
         asking(p.EditPayload()),
@@ -130,6 +144,8 @@ def test_a_deny_rule_leaves_other_lines_to_the_policy(line):
         (edit("src/a.py"), "Edit(./src/**)", True),
         (edit("src/a.py", "setup.py"), "edit(src/**)", False),
         (edit("lib/src/a.py"), "edit(src/**)", False),
+        (edit("setup.py"), "edit(*/*)", False),
+        (read("/project/src", p.SearchPayload), "search(src/**)", True),
         (edit("/etc/passwd", named=("src/link",)), "edit(**)", False),
         (edit("src/.git/config"), "edit", False),
         (read("/project/a"), "read", True),
@@ -156,6 +172,7 @@ def test_no_rule_allows_our_home_outside_the_sessions_own_worktree():
     [
         (edit("a.py", "deep/.env"), "edit(.env)", True),
         (edit("/elsewhere/.env"), "edit(.env)", True),
+        (edit("a\nb/.env"), "edit(.env)", True),
         (edit("/elsewhere/src/a"), "edit(src/**)", False),
         (edit("secret/a", named=("link",)), "edit(secret/**)", True),
         (edit("/target", named=("secret/link",)), "edit(secret/**)", True),

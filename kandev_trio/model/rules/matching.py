@@ -56,8 +56,10 @@ def denial(texts: Iterable[str], asked: link.Asked, place: Place) -> Denial | No
     kinds = {payload.kind, "read" if payload.kind == "search" else None}
     kinds.add("shell" if asked.runs_command else None)
     rules = [rule for rule in map(parse_rule, texts) if rule.kind in kinds]
-    is_shell = rules and isinstance(payload, ShellPayload) and payload.command.strip()
-    commands = possible_commands(getattr(payload, "command", "")) if is_shell else [(UNKNOWN,)]
+    if not rules:
+        return None
+    line = payload.command if isinstance(payload, ShellPayload) else ""
+    commands = possible_commands(line) if line.strip() else [(UNKNOWN,)]
     doubtful = None
     for rule in rules:
         fits = _denies(rule, asked, place, commands)
@@ -72,7 +74,7 @@ def allowance(texts: Iterable[str], asked: link.Asked, place: Place) -> str | No
     """If each part of the request is allowed by one of these rules: the first part's rule."""
     payload = asked.request.payload
     rules = [rule for rule in map(parse_rule, texts) if rule.kind == payload.kind]
-    if not rules or payload.truncated:
+    if not rules or payload.truncated or not _works_in_folder(asked, place):
         return None
     if isinstance(payload, ShellPayload):
         parts = [
@@ -80,8 +82,9 @@ def allowance(texts: Iterable[str], asked: link.Asked, place: Place) -> str | No
             for command in _commands_to_allow(payload, place)
         ]
     elif payload.kind in PATH_KINDS:
+        fits = _fits_file if payload.kind == "edit" else _fits_file_or_folder
         parts = [
-            [rule for rule in rules if path and _fits_path(rule.pattern, path)]
+            [rule for rule in rules if path and fits(rule.pattern, path)]
             for path in _paths_to_allow(asked, place)
         ]
     elif isinstance(payload, FetchPayload):
@@ -163,8 +166,18 @@ def _command_regex(pattern: str) -> re.Pattern[str]:
 
 def _paths_to_allow(asked: link.Asked, place: Place) -> list[str | None]:
     """Each path from the session's folder, or None for one that no rule may allow."""
-    paths = asked.real_paths if asked.request.payload.kind == "edit" else asked.reads_only
-    return [_from_folder(PurePath(path), place) for path in paths or ()]
+    return [_from_folder(PurePath(path), place) for path in _touched(asked) or ()]
+
+
+def _touched(asked: link.Asked) -> tuple[str, ...] | None:
+    """All that a file tool touches, resolved. None if that cannot be told."""
+    return asked.real_paths if asked.request.payload.kind == "edit" else asked.reads_only
+
+
+def _works_in_folder(asked: link.Asked, place: Place) -> bool:
+    """An agent can name a folder beside a command, which is as good as a `cd` before it."""
+    folders = asked.works_in
+    return folders is not None and all(_from_folder(PurePath(each), place) for each in folders)
 
 
 def _from_folder(path: PurePath, place: Place) -> str | None:
@@ -173,15 +186,20 @@ def _from_folder(path: PurePath, place: Place) -> str | None:
     return str(path.relative_to(place.cwd))
 
 
-def _fits_path(pattern: str | None, path: str) -> bool:
-    # The path may be a folder, which `src/**` and `src/` fit only by what is in it.
-    return pattern is None or any(map(_spec(pattern).match_file, (path, f"{path}/{UNKNOWN}")))
+def _fits_file(pattern: str | None, path: str) -> bool:
+    # Unlike git, pathspec stops at a line break.
+    return pattern is None or _spec(pattern).match_file(path.replace("\n", UNKNOWN))
+
+
+def _fits_file_or_folder(pattern: str | None, path: str) -> bool:
+    # `src/**` and `src/` fit a folder only by what is in it.
+    return _fits_file(pattern, path) or _fits_file(pattern, f"{path}/{UNKNOWN}")
 
 
 def _denies_path(pattern: str, asked: link.Asked, place: Place) -> bool | None:
     """Both as it is named and as it resolves: the pattern may name either end of a symlink."""
     named = [posixpath.normpath(place.cwd / path) for path in asked.request.paths]
-    resolved = asked.real_paths if asked.request.payload.kind == "edit" else asked.reads_only
+    resolved = _touched(asked)
     base, is_anywhere = place.cwd, "/" not in pattern.rstrip("/") or pattern.startswith("**/")
     if pattern.startswith("//"):
         base, pattern = PurePath("/"), pattern[1:]
@@ -191,7 +209,7 @@ def _denies_path(pattern: str, asked: link.Asked, place: Place) -> bool | None:
         base, pattern = PurePath(asked.user_home), pattern[1:]
     for path in map(PurePath, (*named, *(asked.real_paths or ()), *(resolved or ()))):
         root = base if path.is_relative_to(base) or not is_anywhere else PurePath("/")
-        if path.is_relative_to(root) and _fits_path(pattern, str(path.relative_to(root))):
+        if path.is_relative_to(root) and _fits_file_or_folder(pattern, str(path.relative_to(root))):
             return True
     return False if resolved else None
 

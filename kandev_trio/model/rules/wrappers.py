@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import PurePath
 
 from kandev_trio.model.rules.shell import UNKNOWN, Command, read_line
@@ -16,7 +17,15 @@ _PREFIXES = {
 _ANYWHERE = {"flock", "chroot", "su", "runuser", "script", "taskset", "trap", "alias", "parallel"}
 _FIND_ACTIONS = {"-exec", "-execdir", "-ok", "-okdir"}
 _OPTION_WITH_SCRIPT = re.compile(r"-[a-zA-Z]*c[a-zA-Z]*")
-_NOT_THE_COMMAND = re.compile(r"[-+\d]|.*=", re.DOTALL)
+_OPTION_FOR_STDIN = re.compile(r"-[a-zA-Z]*s[a-zA-Z]*")
+_OPTION_WITH_VALUE = re.compile(r"[-+][a-zA-Z]*[oO]|--rcfile|--init-file")
+_NOT_THE_COMMAND = re.compile(r"[-+]|\.?\d|.*=", re.DOTALL)
+_MAY_BE_A_LINE = re.compile(r"[\s;&|]")
+# These take a variable's name. They assign to it, and run any `$(...)` in its subscript.
+_TAKE_A_VARIABLE = {
+    *("read", "readarray", "mapfile", "getopts", "let"),
+    *("declare", "typeset", "local", "export", "readonly", "unset"),
+}
 # Only the system's own shell is seen through: `./bash` may be anything.
 _USUAL_WRAPPER = re.compile(r"(?:(?:/usr)?/bin/)?(?:sh|bash|dash|zsh)(?: -l)? -l?c")
 _MOST_LOOKS = 64
@@ -33,7 +42,7 @@ def plain_commands(text: str) -> list[Command] | None:
         if not line.plain or not line.commands:
             return None
         for command in line.commands:
-            if UNKNOWN in command[:1]:
+            if UNKNOWN in command[:1] or _names_a_variable(command):
                 return None
             if _is_usual_wrapper(command):
                 todo.append(command[-1])
@@ -56,6 +65,18 @@ def possible_commands(text: str) -> list[Command]:
     return [*found, *todo, (UNKNOWN,)] if todo else found
 
 
+def _names_a_variable(command: Command) -> bool:
+    """Whether it is a builtin that may assign or substitute, though its line shows neither."""
+    match command:
+        case ("printf", first, *_):
+            return first.startswith(("-v", UNKNOWN))
+        case ("test" | "[", *arguments):
+            return "-v" in arguments or UNKNOWN in arguments
+        case ("wait", *arguments):
+            return any(word.startswith(("-", UNKNOWN)) for word in arguments)
+    return not _TAKE_A_VARIABLE.isdisjoint(command[:1])
+
+
 def _is_usual_wrapper(command: Command) -> bool:
     *wrapper, script = command
     is_known = script != UNKNOWN and not script.startswith(("-", "+"))
@@ -73,8 +94,10 @@ def _commands_in(text: str) -> Iterator[Command]:
 def _behind(command: Command) -> Iterator[Command]:
     """It errs towards too many, which spares it knowing each program's options."""
     name, arguments = PurePath(command[0]).name, command[1:]
+    if not arguments and _MAY_BE_A_LINE.search(command[0]):  # Codex may leave a script quoted.
+        yield from _commands_in(command[0])
     if name == "eval":
-        yield from _commands_in(" ".join(arguments))
+        yield from _commands_in(" ".join(arguments).removeprefix("-- "))
     elif name in SHELLS or name in ("source", "."):
         yield from _behind_shell(arguments)
     elif name == "find":
@@ -84,7 +107,7 @@ def _behind(command: Command) -> Iterator[Command]:
         for place, word in enumerate(arguments[:_MOST_LOOKS]):
             rest = arguments[place:]
             yield _with_unknown_files(rest) if name == "xargs" else rest
-            if re.search(r"[\s;&|]", word):  # As for `env -S`, `watch` and `su -c`.
+            if _MAY_BE_A_LINE.search(word):  # As for `env -S`, `watch` and `su -c`.
                 yield from _commands_in(re.sub(r"^-S|^[\w-]+=", "", word))
             may_be_a_value = place > 0 and arguments[place - 1].startswith("-")
             if not (name in _ANYWHERE or may_be_a_value or _NOT_THE_COMMAND.match(word)):
@@ -94,11 +117,16 @@ def _behind(command: Command) -> Iterator[Command]:
 
 
 def _behind_shell(arguments: Command) -> Iterator[Command]:
-    operands = [word for word in arguments if not word.startswith(("-", "+"))]
+    operands = [
+        word
+        for before, word in pairwise(("", *arguments))
+        if not (word.startswith(("-", "+")) or _OPTION_WITH_VALUE.fullmatch(before))
+    ]
+    has_script_file = operands and not operands[0].startswith((UNKNOWN, "/dev/", "/proc/"))
     if any(map(_OPTION_WITH_SCRIPT.fullmatch, arguments)):
         for operand in operands[:_MOST_LOOKS]:
             yield from _commands_in(operand)
-    elif "-s" in arguments or not operands or operands[0].startswith((UNKNOWN, "/dev/", "/proc/")):
+    elif not has_script_file or any(map(_OPTION_FOR_STDIN.fullmatch, arguments)):
         yield (UNKNOWN,)  # It reads its commands from a pipe.
 
 
