@@ -50,6 +50,7 @@ class Conversation:
         self._emit = emit
         self._on_empty_answer = on_empty_answer
         self._zone = zone
+        self._cwd = start.cwd
         self._secrets = secrets_in(start.env, start.mcp_servers.values())
         self._never_shown = [codec.encode(text)[1:-1] for text in mcp_secrets(start.mcp_servers)]
         self.rpc = Rpc(write, self._on_notification, self._on_request)
@@ -230,17 +231,19 @@ class Conversation:
         permission_id = f"p_{secrets.token_hex(4)}"
         self.updates.begin_call()
         call, reads = self.updates.tools.ask(text_at(tool, "toolCallId") or permission_id, tool)
+        works_in = tuple(folder for folder in call.state.command_folders if folder != self._cwd)
         request = PermissionRequested(
             permission_id=permission_id,
             tool_call_id=call.id,
             title=text_at(tool, "title") or call.state.title,
             options=options,
             payload=request_payload(call.state, options),
-            paths=tuple(dict.fromkeys(call.state.paths)),
+            paths=tuple(dict.fromkeys((*call.state.paths, *works_in))),
         )
         self._questions[permission_id] = _Question(request_id, request, call)
+        runs = call.state.kind == "execute"
         self._emit(
-            link.Asked(request=request, reads_only=reads, runs_command=call.state.kind == "execute")
+            link.Asked(request=request, reads_only=reads, works_in=works_in, runs_command=runs)
         )
 
 

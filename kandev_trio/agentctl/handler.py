@@ -145,6 +145,7 @@ class Handler:
             asked,
             reads_only=asked.reads_only and await resolve_paths(asked.reads_only, cwd),
             real_paths=await resolve_paths(asked.request.paths, cwd),
+            works_in=asked.works_in and await resolve_paths(asked.works_in, cwd),
             user_home=homes[0] if homes else None,
         )
         self._reports.put(link.to_line(resolved))

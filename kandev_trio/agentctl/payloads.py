@@ -66,6 +66,12 @@ class ToolState:
         )
 
     @property
+    def command_folders(self) -> tuple[str, ...]:
+        """Where its input says that its command is to run."""
+        named = (text_at(self.raw_input, key) for key in quirks.FOLDER_KEYS)
+        return tuple(filter(None, named)) if self.command else ()
+
+    @property
     def paths(self) -> tuple[str, ...]:
         """Every path in the call's input, locations and diffs."""
         named = (text_at(self.raw_input, key) for key in quirks.PATH_KEYS)
@@ -196,7 +202,7 @@ def _search(tool: ToolState, cut: _Cutter) -> Payload:
 
 
 def _fetch(tool: ToolState, cut: _Cutter) -> Payload:
-    url = cut.optional(text_at(tool.raw_input, "url"))
+    url = cut.optional(text_at(tool.raw_input, "url") or quirks.url_in_title(tool.first_title))
     return FetchPayload(url=url, query=_query(tool, cut), output=cut.text(tool.output))
 
 

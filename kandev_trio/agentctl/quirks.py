@@ -1,6 +1,7 @@
 """What particular agents do beyond ACP. Each is known by its shape, whatever command ran it."""
 
 import re
+import shlex
 from collections.abc import Mapping
 
 from kandev_trio.acp.untrusted import at, count_at, first_text, objects_at, text_at
@@ -11,6 +12,7 @@ from kandev_trio.model.values import Json
 AUTH_STATUS_METHOD = "_auth/status_update"
 
 PATH_KEYS = ("file_path", "filePath", "path", "notebook_path", "dir_path", "absolute_path")
+FOLDER_KEYS = ("cwd", "workdir")
 QUESTION_KEYS = ("question", "message", "prompt")
 QUERY_KEYS = ("pattern", "query")
 OUTPUT_KEYS = ("output", "formatted_output", "aggregated_output", "stdout", "error")
@@ -19,6 +21,10 @@ _EXIT_CODE_LINE = re.compile(r"Exit code (\d{1,3})\b")
 _MODE_IN_MESSAGE = re.compile(r"\[MODE_UPDATE\] (\w+)")
 _PLAN_FILE_IN_TITLE = re.compile(r"Requesting plan approval for: (.+)")
 _QUERY_IN_TITLE = re.compile(r"(?:Search for )?'(.+?)'(?: (?:in|within) |$)", re.DOTALL)
+_FETCH_IN_TITLE = re.compile(
+    r'Fetching content from: (.+)|Processing URLs and instructions from prompt: "(.+)"', re.DOTALL
+)
+_LONGEST_UNQUOTED = 65_536  # shlex is slow, and a script that stays quoted is allowed by no rule.
 
 
 def why_it_may_not_ask(name: str | None, env: Mapping[str, str]) -> str | None:
@@ -142,6 +148,29 @@ def query_in_title(title: str) -> str | None:
     """Codex and Gemini say what they search for nowhere else."""
     found = _QUERY_IN_TITLE.match(title)
     return found[1] if found else None
+
+
+def url_in_title(title: str) -> str | None:
+    """Gemini shows what it fetches nowhere else. It may fetch several, and cuts a long prompt."""
+    found = _FETCH_IN_TITLE.fullmatch(title)
+    text = (found[1] or found[2]) if found else ""
+    urls = [word for word in text.split() if "://" in word]
+    return urls[0] if len(urls) == 1 and not text.endswith("...") else None
+
+
+def without_quotes_around_command(tool: dict[str, Json]) -> dict[str, Json]:
+    """Codex removes its `bash -lc`, but leaves the script quoted if that took both kinds of quote.
+
+    Its title is then the script itself.
+    """
+    command, title = text_at(tool, "rawInput", "command"), text_at(tool, "title")
+    if not command or command == title or len(command) > _LONGEST_UNQUOTED:
+        return tool
+    try:
+        is_quoted = shlex.split(command) == [title]
+    except ValueError:
+        return tool
+    return {**tool, "rawInput": {**tool["rawInput"], "command": title}} if is_quoted else tool
 
 
 def mode_in_message(text: str) -> str | None:

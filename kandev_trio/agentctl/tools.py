@@ -114,10 +114,13 @@ class ToolCalls:
         if known and known.state.kind != "other" and tool.get("kind") == "other":
             # OpenCode asks about one side of a call, such as a folder outside the project. The
             # question must still show the command or the diff, and is never about a mere read.
-            return self.update(call_id, {"title": tool.get("title")}), None
+            # It may come before the call's own input.
+            locations = None if known.state.paths else tool.get("locations")
+            return self.update(call_id, {"title": tool.get("title"), "locations": locations}), None
         if known and known.state.raw_input is None and text_at(tool, "title"):
             # The first title may stand in for the command, so use the one that is asked about.
             known.state.first_title = ""
+        tool = quirks.without_quotes_around_command(tool)
         # A finished call needs no permission, so this is a new one that reuses its id.
         call = self.update(call_id, {**tool, "sessionUpdate": "tool_call"})
         if not call.state.plan and (plan := self._plan_outside_input(call.state)):

@@ -23,10 +23,12 @@ def _resolve(named: Sequence[str], cwd: str) -> tuple[str, ...] | None:
         return None
     try:
         resolved = tuple(os.path.realpath(Path(cwd, path)) for path in named)
+        # An agent may cancel a `..` against the link before it, where the system follows the link.
+        tidied = tuple(os.path.realpath(os.path.normpath(Path(cwd, path))) for path in named)
         "".join(resolved).encode()  # A link's target need not be UTF-8, as the link's JSON must.
     except (OSError, ValueError, RecursionError):
         return None
-    return resolved
+    return resolved if resolved == tidied else None
 
 
 async def existing_folder(path: str) -> str:

@@ -117,3 +117,12 @@ async def test_the_users_own_rules_in_opencode_still_apply(world, real):
         questions[name] = len(asked(await real.run(f"SHELL:touch {name}", "--permissions", "deny")))
     assert questions == {"mine": 0, "never": 0, "other": 1}
     assert {path.name for path in world.work.iterdir()} == {"notes.txt", "mine"}
+
+
+async def test_rules_fit_a_command_whatever_quotes_it_has(world, real):
+    await world.serve()
+    rules = ("--permissions", "deny", "--allow", "shell(touch *)", "--deny", "shell(touch no *)")
+    for name in ("yes", "no"):
+        result = await real.run(f"SHELL:touch {name} 'costs $5!'", *rules)
+        assert [event["by"] for event in of_type(result.events, "permission.resolved")] == ["rule"]
+        assert (world.work / name).exists() == (name == "yes")
