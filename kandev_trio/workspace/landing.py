@@ -56,6 +56,8 @@ async def check_way_is_clear(git: Git, head: Head, tree: str) -> None:
     edited = {entry[3:] for entry in await git.entries(head.folder, *status)}
 
     def is_taken(path: str) -> bool:
+        if any(str(parent) in changed for parent in Path(path).parents):
+            return False  # What is seen there lies behind a link, which is to go.
         place = head.folder / path
         return place.is_symlink() or place.is_file()
 
@@ -113,6 +115,8 @@ async def _put_back(git: Git, head: Head, commit: str) -> None:
         await theirs.raw(folder, *NO_HOOKS, "update-index", "-q", "--refresh")
         unlike = set(await theirs.entries(folder, "diff-files", "--name-only", "-z"))
     missing = await on_thread(lambda: {p for p in changed if not os.path.lexists(folder / p)})
+    tagged = await git.entries(folder, "ls-files", "-t", "-z")
+    missing -= {entry[2:] for entry in tagged if entry[0] == "S"}  # Outside a sparse checkout.
     written = {path for path, letter in changed.items() if letter != "D" and path not in unlike}
     new = {path for path, letter in changed.items() if letter == "A"}
     for path in written & new:

@@ -223,6 +223,26 @@ async def test_files_and_folders_trade_places_but_none_is_lost_on_either_side(wo
         assert files_of(world.work) == files_of(session.cwd)
 
 
+async def test_a_link_can_become_a_folder_and_a_refusal_by_git_puts_nothing_back(world):
+    (world.work / "link").symlink_to("near")
+    commit(world.work, {"near/x": "same", "far/y": "old"})
+    async with kandev_trio.open_supervisor(world.home) as supervisor:
+        session = await create(supervisor, world)
+        folder = world.home / "worktrees/s"
+        (folder / "link").unlink()
+        write(folder, {"link/x": "same", "far/y": "new"})
+        git(world.work, "sparse-checkout", "set", "--no-cone", "/*", "!/far/")
+        (lock := world.work / ".git/index.lock").touch()
+        before = state_of(world.work, folder)
+        with pytest.raises(InvalidRequest, match=r"^git failed: .*index\.lock"):
+            await session.merge()
+        assert state_of(world.work, folder) == before
+        lock.unlink()
+        await session.merge()
+    assert not (world.work / "link").is_symlink()
+    assert (world.work / "link/x").read_text() == (world.work / "near/x").read_text() == "same"
+
+
 async def test_a_turn_and_a_merge_never_overlap(world):
     hook(world, "pre-commit", f"cd {world.folder}; touch busy; until [ -e go ]; do sleep .02; done")
     async with kandev_trio.open_supervisor(world.home) as supervisor:
