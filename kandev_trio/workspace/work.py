@@ -7,7 +7,7 @@ import attrs
 
 from kandev_trio.model.losses import Loss
 from kandev_trio.model.records import Worktree
-from kandev_trio.workspace import links
+from kandev_trio.workspace import links, snapshot
 from kandev_trio.workspace.git import Git, on_thread, shown
 from kandev_trio.workspace.links import Links
 
@@ -138,6 +138,8 @@ async def _unsaved(
         for entry in await git.entries(folder, _HERE, *status)
         if not (is_unfinished and entry.startswith(" D"))  # Not checked out yet.
     ]
+    hidden = (_file(prefix + name, "changed") for name in await _hidden_edits(git, folder))
+    found += [each for each in hidden if each not in found]
     for name in await submodules(git, folder):
         inner, inner_prefix = folder / name, f"{prefix}{name}/"
         if not await on_thread((inner / ".git").exists):  # Git never looks in here.
@@ -148,6 +150,19 @@ async def _unsaved(
             repositories.append(inner / ".git")
         found += await _unsaved(git, inner, inner_prefix, repositories, is_unfinished)
     return found
+
+
+async def _hidden_edits(git: Git, folder: Path) -> list[str]:
+    """The changed files that `--assume-unchanged` or `--skip-worktree` keeps out of a status."""
+    tagged = await git.entries(folder, _HERE, "ls-files", "-v", "-z")
+    marked = {entry[2:] for entry in tagged if entry[0] == "S" or entry[0].islower()}
+    if not marked:
+        return []
+    with snapshot.scratch_folder() as scratch:
+        unmarked = git.with_variables(GIT_INDEX_FILE=str(scratch / "index"))
+        await unmarked.raw(folder, _HERE, *snapshot.NO_HOOKS, "read-tree", "HEAD")
+        changed = ("diff", "--name-only", "--diff-filter=MT", "-z")
+        return sorted(marked.intersection(await unmarked.entries(folder, _HERE, *changed)))
 
 
 async def _unpushed(

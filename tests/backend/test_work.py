@@ -360,3 +360,18 @@ async def test_an_archived_session_keeps_its_record_and_nothing_else(world):
         assert (await first(old.events(), "message.chunk")).text == "kept"
         await old.remove()
         assert git(new.cwd, "branch", "--show-current") == "kandev-trio/s"
+
+
+
+
+@pytest.mark.parametrize("mark", ["--assume-unchanged", "--skip-worktree"])
+async def test_an_edit_that_git_is_told_to_overlook_is_not_deleted_in_silence(world, mark):
+    async with kandev_trio.open_supervisor(world.home) as supervisor:
+        session = await create(supervisor, world)
+        git(session.cwd, "update-index", mark, "a.txt", "z.txt")
+        write(session.cwd, {"a.txt": "mine\n"})
+        with pytest.raises(InvalidRequest, match=r"a\.txt") as refusal:
+            await session.remove()
+        assert "z.txt" not in str(refusal.value)
+        write(session.cwd, {"a.txt": "one\n"})
+        await session.remove()
