@@ -90,7 +90,7 @@ def after_turn(
         if prompt.checks_made >= prompt.max_attempts:
             return StopQueue(EARLIER_TURN_FAILED)
         return NextTurn(prompt=_going_on(prompt, complaint), cause="check", follows=turn)
-    if prompt and (retry := _retry(end, now, jitter)) and retry.at <= retry.since + retry_for:
+    if prompt and (retry := _retry(end, retry_for, now, jitter)) and retry.at <= retry.latest:
         return NextTurn(prompt=again(turn, prompt), cause="retry", follows=turn, retry=retry)
     if end.reason in (AGENTCTL_EXITED, BUDGET):
         return StopQueue(end.reason)
@@ -133,12 +133,14 @@ def retry_window(session: SessionRecord, config: Config) -> float:
 
 
 def expires_at(retry: Retry, retry_for: float) -> float:
-    """From when it is too late to start. It can be missed in a sleep, or in a wait for a slot."""
-    last_start = retry.since + retry_for
-    return last_start + _LATENESS_SECONDS if retry.at <= last_start else 0
+    """From when it is too late to start. It can be missed in a sleep, or in a wait for a slot.
+
+    A `retry_for` that was shortened meanwhile does not call it off, which would stop its queue.
+    """
+    return max(retry.latest, retry.since + retry_for) + _LATENESS_SECONDS
 
 
-def _retry(end: End, now: float, jitter: float) -> Retry | None:
+def _retry(end: End, retry_for: float, now: float, jitter: float) -> Retry | None:
     error, before = end.error, end.turn.retry
     if error is None or error.code == AGENTCTL_EXITED:
         return None
@@ -154,7 +156,14 @@ def _retry(end: End, now: float, jitter: float) -> Retry | None:
     at = now + min(delay, _LONGEST_DELAY_SECONDS / (1 + _JITTER)) * (1 + _JITTER * jitter)
     if error.retry_at:
         at = max(at, datetime.fromisoformat(error.retry_at).timestamp())
-    return Retry(at=at, since=since, attempt=attempt, unexplained=unexplained, code=error.code)
+    return Retry(
+        at=at,
+        since=since,
+        latest=since + retry_for,
+        attempt=attempt,
+        unexplained=unexplained,
+        code=error.code,
+    )
 
 
 def _going_on(prompt: PromptRecord, text: str) -> PromptRecord:

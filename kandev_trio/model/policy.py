@@ -38,7 +38,9 @@ def judge(
     allow_once = None if is_question(request) else request.option("allow_once")
     denial = matching.denial((*session.deny, *config.deny), asked, place)
     if denial and (denial.certain or session.permissions is Policy.ALLOW):
-        return Answer(option_id=request.option("reject_once"), by="rule", rule=denial.rule)
+        notice = None if denial.certain else _unreadable(denial.rule)
+        reject_once = request.option("reject_once")
+        return Answer(option_id=reject_once, by="rule", rule=denial.rule, notice=notice)
     if allow_once and not denial:
         if rule := matching.allowance((*session.allow, *config.allow), asked, place):
             return Answer(option_id=allow_once, by="rule", rule=rule)
@@ -75,6 +77,11 @@ def _declined(request: PermissionRequested, what: str) -> AgentNotice:
     choices = ", ".join(option.name for option in request.options)
     message = f"only a person can answer {what}, so it was declined: {request.title} ({choices})"
     return AgentNotice(code="request_declined", message=message)
+
+
+def _unreadable(rule: str) -> AgentNotice:
+    message = f"the request cannot be read for certain, so {rule} might fit it, and it was denied"
+    return AgentNotice(code="request_unreadable", message=message)
 
 
 def reads_are_confined(paths: tuple[str, ...] | None, place: Place) -> bool:

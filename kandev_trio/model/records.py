@@ -109,6 +109,8 @@ class Retry:
     at: float
     since: float
     """When the first of these failures came. `retry_for` counts from then."""
+    latest: float
+    """The end of `retry_for`, as that was set when this was queued."""
     attempt: int
     unexplained: int
     """How many of its chain's failures since a completed turn were not the provider's."""

@@ -1,6 +1,7 @@
 """How interrupted turns are taken up again."""
 
 from kandev_trio.model.chains import NextTurn, again
+from kandev_trio.model.events import timestamp
 from kandev_trio.model.outcome import AGENTCTL_EXITED, BACKEND_CRASH, BACKEND_SHUTDOWN
 from kandev_trio.model.records import PromptRecord, SessionRecord, TurnRecord
 from kandev_trio.model.values import evolve
@@ -31,7 +32,8 @@ def resumes_unasked(session: SessionRecord, first: TurnRecord) -> bool:
 
 def crashes_so_far(turn: TurnRecord, prompt: PromptRecord) -> int:
     """How many crashes this turn has been through. It may be their cause, so there is a limit."""
-    return prompt.crashes + (turn.info.reason != BACKEND_SHUTDOWN)
+    was_waiting = turn.retry is not None and timestamp(turn.retry.at) > (turn.info.ended_at or "")
+    return prompt.crashes + (turn.info.reason != BACKEND_SHUTDOWN and not was_waiting)
 
 
 def as_sent(prompt: PromptRecord, session: SessionRecord, *, is_same: bool) -> PromptRecord:

@@ -362,8 +362,6 @@ async def test_an_archived_session_keeps_its_record_and_nothing_else(world):
         assert git(new.cwd, "branch", "--show-current") == "kandev-trio/s"
 
 
-
-
 @pytest.mark.parametrize("mark", ["--assume-unchanged", "--skip-worktree"])
 async def test_an_edit_that_git_is_told_to_overlook_is_not_deleted_in_silence(world, mark):
     async with kandev_trio.open_supervisor(world.home) as supervisor:

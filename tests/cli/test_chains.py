@@ -21,12 +21,15 @@ async def test_run_prints_a_whole_chain_and_none_of_our_words_as_the_users(world
     world.configure(mine=world.agent(replies=replies))
     await world.serve()
     flags = ("--agent", "mine", "--retry-for", "1h30m", "--until", FAILS_ONCE)
-    running = world.start("run", "-s", "a", *flags, "--deny", "read(.env)", LIMITED)
+    running = world.start(
+        "run", "-s", "a", *flags, "--deny", "read(.env)", "--deny", "edit(/etc/*)", LIMITED
+    )
     await eventually(lambda: "Waiting for an answer" in running.err)
     assert (await world.cli("approve", "a")).status == 0
     run = await running.finished()
     assert run.status == 0 and "resume" not in run.err
     assert "Retry 1 (rate_limited) waits until" in run.err and "may never apply" in run.err
+    assert run.err.count("begin with //") == 1
     logs, show = await world.cli("logs", "a"), await world.cli("show", "a")
     for out in (run.out, logs.out):
         parts = ("recovered", "Check 1", "(exit 3)", "| 21\n", "| 30\n", "fixed", "check passed")

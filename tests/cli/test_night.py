@@ -64,10 +64,12 @@ async def test_all_twelve_finish_and_one_merge_each_lands_them(world):
     assert {count for prompt, count in sent.items() if prompt.startswith("Write")} == {1}
     assert "Write costlyb.txt" not in sent and not (provider / "pushed").exists()
     for name in JOBS:
-        assert (await world.cli("merge", name)).status == 0
+        merged = await world.cli("merge", name)
+        assert merged.status == 0 and "unfinished" not in merged.err
     landed = {file.name: file.read_text() for file in world.work.glob("*.txt")}
     assert landed == {f"{name}{part}.txt": "right\n" for name in JOBS for part in "ab"}
     assert git(world.work, "status", "--porcelain") == ""
+    assert "may be unfinished: check failed" in (await world.cli("merge", "hopeless")).err
     assert (await world.cli("archive", *JOBS)).status == 0
 
     assert (await daemon.stop()).status == 0

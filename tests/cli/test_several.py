@@ -48,6 +48,7 @@ async def test_resume_all_starts_them_at_once_but_none_that_is_cancelled_or_at_a
     await daemon.act("session.wait", session_id="a")
     resumed = await running.stop(signal.SIGINT)
     assert (resumed.status, statuses(resumed)) == (130, [("a", 0), ("b", 130)])
+    assert "resumed only by name: capped" in resumed.err
 
 
 async def test_an_archived_session_is_listed_on_request_and_gives_up_its_name(world):

@@ -1,5 +1,7 @@
 """Retries, checks, feedback, set-up and caps: what follows a turn, and what then counts."""
 
+import copy
+
 import pytest
 
 from kandev_trio.model import chains, link
@@ -7,6 +9,7 @@ from kandev_trio.model import events as e
 from kandev_trio.model.errors import InvalidRequest
 from kandev_trio.model.outcome import Outcome
 from kandev_trio.model.prompts import CONTINUATION
+from kandev_trio.model.resuming import crashes_so_far
 from kandev_trio.model.session import transitions as t
 from kandev_trio.model.session.effects import KillCommand, Notify
 from kandev_trio.model.settings import Policy
@@ -119,11 +122,19 @@ def test_a_crash_is_retried_three_times_however_much_work_comes_between():
     assert (session.info.state, len(prompts(session))) == ("failed", 4)
 
 
-@pytest.mark.parametrize("miss", [lambda s: s.wait(61), lambda s: s.change_settings(retry_for=0)])
-def test_a_retry_that_has_missed_its_window_never_starts(miss):
+def test_a_shorter_retry_for_does_not_drop_the_work_that_waits():
     session = at("started", turns=2, retry_for=60)
     session.report(LIMITED)
-    miss(session)
+    session.change_settings(retry_for=0)
+    session.wait(0)
+    retry_when_due(session)
+    assert (session.ends[1:], len(prompts(session))) == ([], 2)
+
+
+def test_a_retry_that_has_missed_its_window_never_starts():
+    session = at("started", turns=2, retry_for=60)
+    session.report(LIMITED)
+    session.wait(61)
     session.wait(0)
     assert session.ends[1:] == ["t3 stopped retry_expired", "t2 stopped earlier_turn_failed"]
 
@@ -136,8 +147,18 @@ def test_a_retry_keeps_its_time_and_its_place_across_a_crash_and_resume_starts_i
     assert (session.info.state, session.info.last_agent_error) == ("stopped", None)
     assert [each.info.follows for each in session.resume_unasked()] == ["t3", "t2"]
     assert (session.info.retry_at, session.state.can_begin_turn) == (retry_at, False)
-    assert [each.id for each in session.resume()] == ["t4"]
+    assert [each.id for each in session.resume()] == ["t4", "t5"]
     assert (session.info.retry_at, session.state.can_begin_turn) == (None, True)
+
+
+def test_a_crash_is_not_blamed_on_a_retry_that_only_waited():
+    session = at("started", retry_for=60)
+    session.report(LIMITED)
+    waiting = copy.deepcopy(session)
+    retry_when_due(session)
+    for each, crashes in ((waiting, 0), (session, 1)):
+        each.reboot()
+        assert crashes_so_far(each.state.interrupted[0], FIRST) == crashes
 
 
 def test_a_cancel_that_names_the_first_turn_reaches_its_chain():

@@ -211,6 +211,12 @@ def test_a_rule_that_cannot_work_is_refused_by_name(rule):
     assert repr(rule) in str(refusal.value)
 
 
+def test_a_denial_on_suspicion_says_so():
+    session = evolve(m.RECORD, permissions=Policy.ALLOW, deny=["shell(rm *)"])
+    sure, unsure = (policy.judge(shell(x), session, Config(), m.HOME) for x in ("rm a", "$RM a"))
+    assert (sure.notice, unsure.notice.code) == (None, "request_unreadable")
+
+
 def test_a_bad_rule_in_the_settings_is_named():
     with pytest.raises(InvalidRequest, match=r"config.toml: deny: 'rm \*' is no rule"):
         parse_config('deny = ["rm *"]', "config.toml")

@@ -13,7 +13,7 @@ from kandev_trio.cli.commands.settings import Settings
 from kandev_trio.model import requests as r
 from kandev_trio.model.errors import KandevError
 from kandev_trio.model.info import SessionInfo
-from kandev_trio.model.outcome import SessionState
+from kandev_trio.model.outcome import BUDGET, SessionState
 
 
 async def resume(
@@ -22,7 +22,10 @@ async def resume(
     """With no names, it takes all that are due."""
     if len(names) == 1:
         return await _resume_one(port, names[0], audience, fresh, settings)
-    names = names or await several.names_of(port, _is_due)
+    if not names:
+        names = await several.names_of(port, _is_due)
+        if capped := await several.names_of(port, lambda each: each.attention == BUDGET):
+            audience.screen.tell(f"At a cap, so resumed only by name: {', '.join(capped)}.", "dim")
     return await _resume_several(port, names, audience, fresh, settings)
 
 

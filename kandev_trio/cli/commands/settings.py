@@ -1,6 +1,7 @@
 """The session settings that were typed for `run` or `resume`."""
 
 from collections.abc import Mapping
+from pathlib import Path, PurePath
 from typing import Any, Literal
 
 import attrs
@@ -10,7 +11,12 @@ from kandev_trio.api.port import Port
 from kandev_trio.model.checks import check_amount
 from kandev_trio.model.info import SessionInfo
 from kandev_trio.model.requests import UpdateSession
-from kandev_trio.model.rules.syntax import check_allow_rules, check_deny_rules, parse_rule
+from kandev_trio.model.rules.syntax import (
+    PATH_KINDS,
+    check_allow_rules,
+    check_deny_rules,
+    parse_rule,
+)
 from kandev_trio.model.settings import Policy
 from kandev_trio.model.values import Json
 
@@ -55,10 +61,21 @@ class Settings:
         return session if is_empty or session.archived else await port.call(update)
 
     def warn_of_weak_denials(self) -> None:
-        for rule in self.deny:
-            if (kind := parse_rule(rule).kind) in ("read", "fetch"):
+        for rule in map(parse_rule, self.deny):
+            if rule.kind in ("read", "fetch"):
                 click.echo(
-                    f"Warning: rules see only what the agent asks, and most agents {kind} without "
-                    f"asking, so {rule!r} may never apply.",
+                    f"Warning: rules see only what the agent asks, and most agents {rule.kind} "
+                    f"without asking, so {rule.text!r} may never apply.",
                     err=True,
                 )
+            if rule.kind in PATH_KINDS and _looks_absolute(rule.pattern or ""):
+                click.echo(
+                    f"Warning: the path in {rule.text!r} starts at the session's folder. "
+                    "For an absolute path, begin with //.",
+                    err=True,
+                )
+
+
+def _looks_absolute(pattern: str) -> bool:
+    root, *below = PurePath(pattern).parts or ("",)
+    return root == "/" and bool(below) and Path(root, below[0]).is_dir()

@@ -4,7 +4,7 @@ import os
 
 from kandev_trio.api.port import Port
 from kandev_trio.cli import exits
-from kandev_trio.cli.render import text
+from kandev_trio.cli.render import describe, text
 from kandev_trio.cli.render.screen import STDOUT, Screen, report
 from kandev_trio.model import requests as r
 from kandev_trio.model.work import ChangedFile
@@ -32,12 +32,15 @@ async def merge(
     port: Port, screen: Screen, output_format: str, name: str, message: str | None, *, squash: bool
 ) -> int:
     env = r.sendable_environment(os.environ)
+    session = await port.call(r.GetSession(session_id=name))
     done = await port.call(r.MergeSession(session_id=name, squash=squash, message=message, env=env))
     where = f"{done.into} in {done.checkout}"
     said = f"Nothing to merge: {where} has all the work of {name}."
     if done.commit:
         said = f"Merged {name} into {where}, which is now at {done.commit[:_SHORT_ID]}."
     report(screen, output_format, done, said)
+    if done.commit and session.attention:
+        screen.tell(f"Its work may be unfinished: {describe.attention(session)[0]}.", "yellow")
     return exits.DONE
 
 

@@ -95,7 +95,7 @@ def resume(step: Step, again: Sequence[NextTurn], *, fresh: bool) -> list[TurnRe
         execution.leave_conversation(step)
     if state.waiting_retry:
         state.retry_waits = False
-        return [step.save_turn(evolve(state.queue[0], retry=None))]
+        return [step.save_turn(evolve(state.queue[0], retry=None)), *state.queue[1:]]
     return [] if state.queue else [turns.enqueue(step, each) for each in again]
 
 
