@@ -211,6 +211,14 @@ def test_a_rule_that_cannot_work_is_refused_by_name(rule):
     assert repr(rule) in str(refusal.value)
 
 
+@pytest.mark.parametrize(
+    ("script", "answer"), [("deploy x", "reject"), ("deploy:prod", "reject"), ("deployed", "allow")]
+)
+def test_a_denial_takes_a_colon_and_a_star_in_both_senses(script, answer):
+    deny = ["Bash(npm run deploy:*)"]
+    assert verdict(shell(f"npm run {script}"), Policy.ALLOW, deny=deny) == answer
+
+
 def test_a_denial_on_suspicion_says_so():
     session = evolve(m.RECORD, permissions=Policy.ALLOW, deny=["shell(rm *)"])
     sure, unsure = (policy.judge(shell(x), session, Config(), m.HOME) for x in ("rm a", "$RM a"))

@@ -126,7 +126,10 @@ def _denies(
         return _denies_path(rule.pattern, asked, place)
     # A program is the same wherever it is called from.
     spellings = [*commands, *((PurePath(name).name, *rest) for name, *rest in commands)]
-    if any(_fits_command(rule.pattern, command) for command in spellings):
+    patterns = [rule.pattern]
+    if re.search(r":\*\s*\)\s*$", rule.text):  # `deploy:*` may well mean `deploy:prod` too.
+        patterns.append(rule.pattern.removesuffix(" *") + ":*")
+    if any(_fits_command(pattern, command) for pattern in patterns for command in spellings):
         return True
     return None if any(_may_fit(rule.pattern, command) for command in spellings) else False
 
