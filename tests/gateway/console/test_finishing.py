@@ -1,10 +1,15 @@
 """Retries, checks, caps and rules, and the way from a worktree to the person's branch."""
 
+import json
+import re
 import subprocess
 from pathlib import Path
 
 from playwright.sync_api import expect
 
+import kandev_trio
+from kandev_trio.model.chains import CHECK_AGAIN, CHECK_HAS_FAILED
+from kandev_trio.model.prompts import CONTINUATION
 from tests.gateway.console.driver import assert_accessible, git
 from tests.gateway.console.scenes import USED_UP, cost
 from tests.harness import ends
@@ -20,6 +25,12 @@ def settings(console, name):
 
 def press(place, name):
     place.get_by_role("button", name=name, exact=True).click()
+
+
+def test_the_page_knows_our_own_prompts_by_the_words_that_the_model_writes():
+    source = (Path(kandev_trio.__file__).parent / "gateway/console/js/format.js").read_text()
+    for words in (CONTINUATION, CHECK_HAS_FAILED, CHECK_AGAIN):
+        assert json.dumps(words) in source
 
 
 def test_the_form_and_details_take_limits_and_rules_and_name_what_is_wrong(console):
@@ -61,6 +72,7 @@ def test_the_form_and_details_take_limits_and_rules_and_name_what_is_wrong(conso
     page.get_by_label("Token cap").fill("0")
     console.act("session.update", session_id="work", deny=["fetch"], max_tokens=7)
     expect(page.get_by_label("Deny rules")).to_have_value("fetch")
+    page.mouse.click(2, 2)  # Beside the dialog.
     press(page, "Save")
     expect(page.get_by_role("button", name="Save")).to_be_disabled()
     assert settings(console, "work") == [5400, None, 0, ["edit(src/**)"], ["fetch"]]
@@ -125,20 +137,33 @@ def test_a_cap_is_raised_to_a_total_above_what_was_spent(console):
     expect(page.locator(".problem")).to_contain_text("must be above the $1.50")
     assert console.info("work")["max_cost"] == 1
     page.get_by_label("Cost cap").fill("3")
-    press(page, "Raise and resume")
+    console.act("session.update", session_id="work", max_cost=1.1)
+    expect(page.locator(".banner")).to_contain_text("$1.50 of $1.10")
+    page.get_by_label("Cost cap").press("Enter")
     expect(page.locator(".message")).to_have_text("next")
+    assert console.info("work")["max_cost"] == 3
 
 
 def test_a_request_is_allowed_with_its_rule_or_denied_with_a_message(console):
     console.serve(replies=FOLLOW_UPS)
-    console.session("work", "/ask make one\n/ask make one\n/ask make two\n/hang")
+    console.session("work", "/ask make one\n/ask make one\n/ask make it\n/ask make two\n/hang")
     page = console.open("work")
     request = page.get_by_role("group", name="Permission request")
     expect(request.locator(".keep-rule code")).to_have_text("shell(make one)")
     request.get_by_role("button", name="keep the rule").dblclick(delay=100)
-    expect(request.locator("pre")).to_have_text("make two")
+    expect(request.locator("pre")).to_have_text("make it")
     expect(page.get_by_label("Transcript")).to_contain_text("Allowed by the rule shell(make one)")
     assert console.info("work")["allow"] == ["shell(make one)"]
+
+    request.get_by_text("Deny with a message").click()
+    request.get_by_label("Message").fill("Too late")
+    page.reload()
+    expect(request.get_by_label("Message")).to_have_value("Too late")
+    (waiting,) = console.info("work")["pending_permissions"]
+    answer = {"permission_id": waiting["permission_id"], "option_id": "allow"}
+    console.act("permission.respond", session_id="work", **answer)
+    expect(request.locator("pre")).to_have_text("make two")
+    expect(page.get_by_label("Prompt")).to_have_value("Too late")
 
     request.get_by_text("Deny with a message").click()
     press(request, "Deny and send")  # With nothing to send, it answers nothing.
@@ -147,6 +172,7 @@ def test_a_request_is_allowed_with_its_rule_or_denied_with_a_message(console):
     press(request, "Deny and send")
     expect(page.locator(".message").last).to_have_text("sure")
     expect(page.locator(".bubble").last).to_have_text("Use ninja")
+    expect(page.get_by_label("Prompt")).to_have_value("Too late")
     console.act("session.wait", session_id="work")
     assert ends(console.world.stored()) == [("cancelled", "feedback"), ("completed", "end_turn")]
 
@@ -162,6 +188,7 @@ def test_a_worktree_is_set_up_read_merged_and_archived(console):
     page.get_by_label("new git worktree").check()
     page.get_by_text("More options").click()
     setup = r"printf '\0\1' > a.bin; printf '++ <b>\ndiff --git x\n' > 'b é.txt'"
+    setup += r"; test -e '`late`' || { printf '9%%\r\033[31mbroke'; exit 3; }"
     typed = {"Prompt": "/say hi", "Folder": str(work), "Name": "work", "Set-up": setup}
     for label, text in (typed | {"Base": "nowhere"}).items():
         page.get_by_label(label).fill(text)
@@ -171,6 +198,12 @@ def test_a_worktree_is_set_up_read_merged_and_archived(console):
     press(page, "Start session")
     expect(page.locator(".line", has_text="Set-up")).to_contain_text(setup)
     tree = Path(console.act("session.wait", session_id="work")["cwd"])
+    expect(page.locator(".banner-cause")).to_have_text(re.compile(r"status 3\.$"))
+    assert page.locator(".end-error").text_content().endswith("ends:\nbroke")
+    (tree / "`late`").touch()
+    press(page, "Resume")
+    expect(page.locator(".end-line").last).to_contain_text("Completed")
+    (tree / "`late`").unlink()
 
     press(page, "Changes")
     dialog = page.get_by_role("dialog")
@@ -181,14 +214,18 @@ def test_a_worktree_is_set_up_read_merged_and_archived(console):
     dialog.get_by_label("Squash").check()
     dialog.get_by_label("Commit message").fill("Add it all")
     assert_accessible(page)
-    (tree / "late.txt").write_text("work\n")
+    (tree / "`late`").write_text("work\n")
     press(dialog, "Merge")
     expect(dialog.locator(".problem")).to_contain_text("Nothing was merged")
     expect(dialog.locator(".subject")).to_have_count(3)
+    (work / "`late`").write_text("mine\n")
+    press(dialog, "Merge")
+    expect(dialog.locator(".problem")).to_contain_text("`late`")
+    (work / "`late`").unlink()
     press(dialog, "Merge")
     expect(dialog.locator(".merged")).to_contain_text("Merged into")
     log = subprocess.check_output(["git", "-C", work, "log", "--format=%s"], text=True)
-    assert (log, (work / "late.txt").read_text()) == ("Add it all\nBegin\n", "work\n")
+    assert (log, (work / "`late`").read_text()) == ("Add it all\nBegin\n", "work\n")
 
     press(dialog, "Close")
     press(page, "Details")

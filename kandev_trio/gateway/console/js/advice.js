@@ -2,6 +2,7 @@
 
 import { daemon } from "./daemon.js";
 import { fill, h, withCode } from "./dom.js";
+import { visible } from "./format.js";
 
 const REFUSED_SETTINGS = "phase.settings";
 const NEED_A_FRESH_START = ["resume_failed", "context_overflow"];
@@ -58,5 +59,7 @@ function explain({ code, message }) {
   if (code === "lost") return h("span.unanswered", {}, "The connection was lost before an answer came.");
   if (code === "no_such_session") return "This session has been removed.";
   if (code === "unavailable" && daemon.runtime.status !== "available") return "The agent runtime has stopped.";
-  return withCode(message);
+  // What follows the first line is not our own words: the names of files, or a hook's output.
+  const [first, ...rest] = message.split("\n");
+  return [withCode(visible(first)), rest.length > 0 && h("span.quoted.mono", { tabindex: 0 }, visible(rest.join("\n")))];
 }

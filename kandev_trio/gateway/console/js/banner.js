@@ -10,6 +10,9 @@ import { guarded } from "./guard.js";
 const action = (selector, label, perform) => guarded(selector, label, perform, { disabled: !daemon.canRunAgents });
 const promptList = (turns) => h("ul.unsent", {}, turns.map((turn) => h("li.clip", {}, format.topic(turn))));
 
+/** The first line, less a last sentence that only leads to the lines below it. */
+const headline = (message) => message.split("\n")[0].replace(/(?<=\.) [^.]*:$/, "");
+
 function resumeButton({ last_agent_error: error }, resume, suffix = "") {
   const way = wayToResume(error);
   return way && action(".primary", (way === "fresh" ? "Resume in a new conversation" : "Resume") + suffix, resume);
@@ -42,7 +45,7 @@ export function interruption(session, { attempt, resume }) {
   if (state !== "failed") return null;
   return h("div.banner.failed", {}, icon("error"),
     h("div.banner-text", {},
-      h("p.banner-cause", {}, h("strong", {}, "The turn failed. "), error?.message.split("\n")[0]),
+      h("p.banner-cause", {}, h("strong", {}, "The turn failed. "), error && headline(error.message)),
       error && h("p", {}, afterFailure(session)),
       waiting),
     resumeButton(session, resume));

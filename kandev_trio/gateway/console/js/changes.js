@@ -92,7 +92,7 @@ function filesView({ patch, files, truncated }) {
 function fileView({ path, status, added, removed }, rows, unfolded) {
   const body = h("div.tool-body");
   const summary = h("summary", {},
-    h("span.subject", {}, visible(path)),
+    h("span.subject", {}, visible(path).replaceAll("\n", "\\u{a}")),
     h("span.tool-result", {}, `${status} `, added !== null && plusMinus(added, removed)),
     icon("chevron"));
 

@@ -77,6 +77,15 @@ export function composer(sessionId, act, onSubmit) {
     }
   }
 
+  /** Return whether it was added. A prompt that may have arrived must stay as it is, to run once. */
+  function add(text) {
+    if (draft.unanswered) return false;
+    box.value = [box.value, text].filter(Boolean).join("\n\n");
+    edited();
+    if (document.activeElement === box) focus();
+    return true;
+  }
+
   /** Not the box itself where that raises a keyboard, or where a second Enter would send a draft. */
   function focus() {
     (isTouch() || box.value ? form : box).focus();
@@ -93,5 +102,5 @@ export function composer(sessionId, act, onSubmit) {
     box.placeholder = running ? "Queue a prompt…" : "Write a prompt…";
   }
 
-  return { elements: [doubt, form], update, focus, send };
+  return { elements: [doubt, form], update, focus, send, add };
 }

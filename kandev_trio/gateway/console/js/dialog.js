@@ -7,12 +7,17 @@ export function dialog(selector, title, parent, pageSignal) {
   const closing = new AbortController();
 
   function open(...children) {
-    const element = h(`dialog${selector}`, { "aria-labelledby": "dialog-title", closedby: "any", onclose },
+    const element = h(`dialog${selector}`, { "aria-labelledby": "dialog-title", closedby: "any", oninput, onclose },
       h("div.dialog-top", {},
         h("h2.clip", { id: "dialog-title" }, title),
         button(".text", icon("cross"), () => element.close(), { "aria-label": "Close" })),
       children);
     parent.appendChild(element).showModal();
+  }
+
+  /** Once something is typed, a stray click beside the dialog must not lose it. */
+  function oninput({ currentTarget }) {
+    currentTarget.setAttribute("closedby", "closerequest");
   }
 
   function onclose({ target }) {

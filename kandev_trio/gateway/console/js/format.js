@@ -94,7 +94,7 @@ export function between(start, end) {
   return seconds >= 0.1 && duration(seconds);
 }
 
-// As in model/prompts.py and model/chains.py. In a resumed turn, only its words say that they are ours.
+// As in model/prompts.py and model/chains.py, which a test checks. In a resumed turn, only its words say that they are ours.
 const CONTINUATION =
   "Your work on the request below was interrupted. Check what has been done already, then continue from there.\n\nThe request was:\n\n";
 const COMPLAINT = "The work is not done yet: its check ";
@@ -102,7 +102,11 @@ const CHECK_AGAIN = "Run the check again: ";
 
 /** What a turn is for, if we wrote its prompt. Null if the words are the person's, as feedback is. */
 export function ours({ prompt, cause, retry }) {
-  if (cause === "retry") return `Retry${retry ? ` ${retry.attempt}` : ""}: the agent is asked to continue`;
+  if (cause === "retry") {
+    // A prompt that never reached the agent goes word for word.
+    const what = prompt.startsWith(CONTINUATION) ? "the agent is asked to continue" : "the same prompt";
+    return `Retry${retry ? ` ${retry.attempt}` : ""}: ${prompt.startsWith(CHECK_AGAIN) ? "the check runs again" : what}`;
+  }
   // Whatever the cause, because an older journal has none.
   if (prompt.startsWith(CONTINUATION)) return "Resumed: the agent is asked to continue";
   if (cause === "prompt" || cause === "feedback") return null;

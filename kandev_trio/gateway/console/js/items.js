@@ -4,6 +4,7 @@ import { verdict } from "./answers.js";
 import { fill, h, icon, withCode } from "./dom.js";
 import * as format from "./format.js";
 import { link, markdownIn } from "./markdown.js";
+import { coloured, terminal } from "./terminal.js";
 import { describe, heading, toolView } from "./tools.js";
 
 const LONG_PROMPT = 2000;
@@ -75,7 +76,7 @@ const VIEWS = {
     if (event.error && event.followed_by) facts.push("A retry follows.");
     return [
       h(`p.end-line${format.alarms(event) ? ".tone-failed" : ""}`, {}, icon(symbol), h("span", {}, facts.filter(Boolean).join(" · "))),
-      event.error && h("pre.end-error", {}, event.error.message),
+      event.error && h("pre.end-error", {}, withOutput(event.error.message)),
     ];
   }),
 
@@ -96,6 +97,12 @@ const VIEWS = {
   }),
 };
 
+/** Words of ours that may end with what a command printed. */
+function withOutput(text) {
+  const screen = terminal(text);
+  return coloured(screen, 0, screen.text.length);
+}
+
 /** A check is drawn as a command is. */
 function asToolCall({ started, ended }) {
   const { exit_status: exit, output } = ended ?? {};
@@ -115,7 +122,7 @@ export function promptBubble(turn, ...caption) {
   if (cause === "feedback") caption.unshift("With your denial · ");
   if (purpose) {
     const summary = h("summary", {}, icon("chevron"), purpose);
-    return [h("details.continuation", {}, summary, h("p.plain", {}, prompt)), h("div.caption", {}, caption)];
+    return [h("details.continuation", {}, summary, h("p.plain", {}, cause === "check" ? withOutput(prompt) : prompt)), h("div.caption", {}, caption)];
   }
   const rest = prompt.slice(LONG_PROMPT);
   // A prompt may be megabytes long, and a closed <details> costs no layout.

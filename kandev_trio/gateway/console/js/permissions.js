@@ -5,6 +5,7 @@ import { diffRows, diffView } from "./diff.js";
 import { arrange, h, icon } from "./dom.js";
 import { relative, visible } from "./format.js";
 import { guarded } from "./guard.js";
+import { tabStore } from "./storage.js";
 import { inputOf, planView } from "./tools.js";
 
 const QUESTIONS = { shell: "run a command", edit: "change a file", read: "read a file", search: "search", fetch: "fetch from the web" };
@@ -12,7 +13,8 @@ const HEADINGS = { question: "The agent asks a question", plan: "The agent asks 
 const ANSWERS = new Map([["allow_once", "Allow"], ["allow_always", "Always allow"], ["reject_once", "Deny"], ["reject_always", "Always deny"]]);
 const ORDER = [...ANSWERS.keys()];
 
-export function permissionCards(act, onAnswered) {
+/** `onUnsent` gets a message that was typed for a request which has gone without it. */
+export function permissionCards(act, onAnswered, onUnsent) {
   let cards = new Map();
   const element = h("div.requests", { "aria-live": "polite" });
 
@@ -21,7 +23,8 @@ export function permissionCards(act, onAnswered) {
     const isQuestion = request.payload.kind === "question";
     const options = isQuestion ? request.options : request.options.toSorted((a, b) => ORDER.indexOf(a.kind) - ORDER.indexOf(b.kind));
     const canRefuse = options.some((option) => option.kind.startsWith("reject"));
-    return h("div.request", { role: "group", "aria-label": "Permission request" },
+    const message = denyWithMessage(request, answer, `message.${session.id}.${request.permission_id}`);
+    const element = h("div.request", { role: "group", "aria-label": "Permission request" },
       h("h2", {}, icon("shield"), HEADINGS[request.payload.kind] ?? `The agent asks to ${QUESTIONS[request.payload.kind] ?? "use a tool"}`),
       request.payload.truncated && h("p.request-cut", {}, "This request was too long to keep whole. It asks for more than is shown."),
       h("div.request-body", { tabindex: 0 }, details(request, session.cwd)),
@@ -32,15 +35,17 @@ export function permissionCards(act, onAnswered) {
           : guarded(kind === "allow_once" ? ".primary" : "", label(kind, name), () => answer(id))),
         !canRefuse && guarded("", isQuestion ? "Decline" : "Deny", () => answer(null))),
       keepRule(request, answer),
-      denyWithMessage(request, answer));
+      message.element);
+    return { element, takeUnsent: message.takeUnsent };
   }
 
   function update(session) {
     const hadFocus = element.contains(document.activeElement);
-    const first = element.firstChild;
+    const [first, before] = [element.firstChild, cards];
     cards = new Map(session.pending_permissions.map((request) =>
       [request.permission_id, cards.get(request.permission_id) ?? card(request, session)]));
-    arrange(element, [...cards.values()]);
+    arrange(element, Array.from(cards.values(), (each) => each.element));
+    for (const [id, gone] of before) if (!cards.has(id)) gone.takeUnsent().then((text) => text && onUnsent(text));
     // The next request is read from its start, wherever the last one was scrolled to.
     if (element.firstChild !== first) element.parentElement.scrollTop = 0;
     for (const each of element.querySelectorAll("button")) each.disabled = !daemon.canRunAgents;
@@ -60,16 +65,28 @@ function keepRule({ suggested_rule: rule, options }, answer) {
     guarded("", "Allow and keep the rule", () => answer(once.option_id, { rule })));
 }
 
-function denyWithMessage({ options }, answer) {
+/** What is typed is kept under `key`, through a reload. */
+function denyWithMessage({ options }, answer, key) {
   const optionId = options.find((option) => option.kind === "reject_once")?.option_id ?? null;
-  const text = h("textarea", { rows: 2, required: true, "aria-label": "Message", placeholder: "What should the agent do instead?" });
+  const text = h("textarea", {
+    rows: 2, required: true, "aria-label": "Message", placeholder: "What should the agent do instead?", oninput: () => tabStore.set(key, text.value),
+  }, tabStore.get(key));
+  let sending = null;
+
   function send() {
     text.value = text.value.trim();
-    return text.reportValidity() && answer(optionId, { message: text.value.toWellFormed() });
+    return text.reportValidity() && (sending = answer(optionId, { message: text.value.toWellFormed() }));
   }
-  return h("details.options.feedback", { ontoggle: ({ target }) => target.open && text.focus() },
+
+  async function takeUnsent() {
+    tabStore.remove(key);
+    return (await sending) ? "" : text.value.trim();
+  }
+
+  const element = h("details.options.feedback", { open: Boolean(text.value), ontoggle: ({ target }) => target.open && text.focus() },
     h("summary", {}, icon("chevron"), "Deny with a message"),
     h("div.option-rows", {}, text, guarded("", "Deny and send", send, { title: "Interrupts the turn, and gives the agent your message" })));
+  return { element, takeUnsent };
 }
 
 /** The agent chooses the name, and could call an option that allows "Deny". */

@@ -38,7 +38,7 @@ export function sessionPage(signal, session) {
   const foot = upcoming(act, box.focus);
   const feed = new Feed(session.id, signal, onEvents);
   const scroller = new Scroller(feed, { cwd: session.cwd }, foot.element, signal);
-  const requests = permissionCards(act, box.focus);
+  const requests = permissionCards(act, box.focus, keepMessage);
   const [title, facts, banner] = [h("div.session-title"), h("div.session-facts"), h("div", { "aria-live": "polite", tabindex: -1 })];
   const [planSummary, planBody] = [h("summary"), h("div")];
   const plan = h("details.pinned-plan", { hidden: true }, planSummary, planBody);
@@ -69,6 +69,11 @@ export function sessionPage(signal, session) {
     if (plan.hidden) return;
     show(planSummary, entries, () => [icon("chevron"), h("span.verb", {}, "Plan"), h("span.clip", {}, step.content), h("span.tool-result", {}, planProgress(entries))]);
     show(planBody, entries, () => planList(entries));
+  }
+
+  function keepMessage(text) {
+    const where = box.add(text) ? "Your message is in the prompt box." : `Your message was:\n${text}`;
+    problem.tell({ message: `That request no longer waits. ${where}` });
   }
 
   async function send() {
