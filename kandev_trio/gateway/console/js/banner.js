@@ -56,9 +56,11 @@ export function dropQuestion(session, { resumeAndSend, dropAndSend, back }) {
   return h("div.banner.question", { role: "group", "aria-label": "Unsent prompts" },
     h("div.banner-text", {},
       h("strong", {}, `Sending now drops ${format.count(session.unsent.length, "prompt")} that the agent never got:`),
-      promptList(session.unsent)),
+      promptList(session.unsent),
+      session.at_cap && h("p", {}, "A cap has been reached, so no prompt can run. To lose none, choose Not now and raise it first.")),
     h("div.request-actions", {},
-      resumeButton(session, resumeAndSend, ", then send"),
+      // At a cap they would stop again at once, and the new prompt would drop them after all.
+      !session.at_cap && resumeButton(session, resumeAndSend, ", then send"),
       action(".danger", "Drop and send", dropAndSend),
       button("", "Not now", back)));
 }

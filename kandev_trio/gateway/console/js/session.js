@@ -77,7 +77,9 @@ export function sessionPage(signal, session) {
   }
 
   async function send() {
-    if (await attempt(box.send())) scroller.followEnd();
+    if (!(await attempt(box.send()))) return;
+    askToDrop(false);
+    scroller.followEnd();
   }
 
   async function resume() {
