@@ -98,7 +98,7 @@ function label(kind, name) {
 function details({ title, payload, paths = [] }, cwd) {
   const { command, url, query, description, question, path, diffs = [] } = payload;
   const changed = diffs.map((diff) => diff.path);
-  const named = command ? [] : [...new Set([path, ...paths])].filter((each) => each && !changed.includes(each));
+  const named = [...new Set([path, ...paths])].filter((each) => each && !changed.includes(each));
   const subjects = [command, url, query, description, question].filter(Boolean);
   const bareTitle = title.replace(/^`|[`…]$/g, ""); // Often it is the command, quoted or shortened.
   const titleAddsNothing = [...subjects, ...named, ...changed].some((text) => text.includes(bareTitle));
