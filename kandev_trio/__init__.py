@@ -33,6 +33,8 @@ if _TYPE_CHECKING:
         Unavailable,
     )
     from kandev_trio.model.events import (
+        AgentAttached,
+        AgentDetached,
         AgentFailed,
         AgentNotice,
         AgentStarted,
@@ -81,6 +83,8 @@ if _TYPE_CHECKING:
 
 __version__ = _VERSION
 __all__ = [
+    "AgentAttached",
+    "AgentDetached",
     "AgentFailed",
     "AgentNotice",
     "AgentStarted",

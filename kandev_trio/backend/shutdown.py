@@ -5,6 +5,9 @@
 3. Each session stops its agent, until `AGENTS` (runtime/execution.py).
 4. agentctl is stopped, and what remains is swept (runtime/local.py).
 5. Clients get their last events (gateway/server.py), and the store is closed (boot.py).
+
+A shutdown that *keeps* the turns has the same flag and scope, and leaves out steps 2 to 4: nothing
+more is heard from the agents, nothing is said to them, and the next boot goes on from the store.
 """
 
 import logging
@@ -30,6 +33,8 @@ class Shutdown:
 
     def __init__(self, grace: float) -> None:
         self.begun = False
+        self.keeping = False
+        """It leaves the agents at work, for the next boot."""
         self.scope = trio.CancelScope()
         self.failure: BaseException | None = None
         """The store error or bug that made us shut down, if one did."""
@@ -43,6 +48,16 @@ class Shutdown:
         self.begun = True
         with suppress(trio.RunFinishedError):
             self._token.run_sync_soon(self._cancel, idempotent=True)
+
+    def keep(self) -> None:
+        """Like `begin`, but keep the turns, unless a shutdown that stops them has begun."""
+        self.keeping = self.keeping or not self.begun
+        self.begin()
+
+    @property
+    def stopping(self) -> bool:
+        """Whether a shutdown has begun that ends the turns."""
+        return self.begun and not self.keeping
 
     def hurry(self) -> None:
         """Skip the waiting, not the recording or the sweep. Safe in a signal handler too."""

@@ -263,6 +263,30 @@ class AgentStopped(Event):
 
 
 @value
+class AgentDetached(Event):
+    """The supervisor has lost touch with an agent, which works on. Its output is held meanwhile.
+
+    Attributes:
+        execution_id: As in its `AgentStarted` event.
+    """
+
+    type = "agent.detached"
+    execution_id: str
+
+
+@value
+class AgentAttached(Event):
+    """The supervisor hears an agent again. What the agent did in the gap follows this event.
+
+    Attributes:
+        execution_id: As in its `AgentStarted` event.
+    """
+
+    type = "agent.attached"
+    execution_id: str
+
+
+@value
 class AgentFailed(Event):
     """An agent failed. One that is stopped by a shutdown does not count as failed.
 
@@ -491,6 +515,8 @@ EVENT_TYPES: Mapping[str, type[Event]] = {
         CheckEnded,
         AgentStarted,
         AgentStopped,
+        AgentDetached,
+        AgentAttached,
         AgentFailed,
         AgentNotice,
         AgentUpdate,

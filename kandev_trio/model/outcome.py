@@ -7,6 +7,8 @@ from kandev_trio.model.values import value
 BACKEND_SHUTDOWN = "backend_shutdown"
 BACKEND_CRASH = "backend_crash"
 AGENTCTL_EXITED = "agentctl_exited"
+LEASE_EXPIRED = "lease_expired"
+MACHINE_SHUTDOWN = "machine_shutdown"
 EARLIER_TURN_FAILED = "earlier_turn_failed"
 BUDGET = "budget"
 CHECK_FAILED = "check_failed"

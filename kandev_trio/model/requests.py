@@ -168,6 +168,8 @@ class Status:
     coming_back: bool = False
     """It is leaving to restart, to hand over, or because it was idle: a client should try again."""
     can_restart: bool = True
+    keep_turns: float = 0
+    """For how many seconds agents work on after this daemon's crash or SIGTERM."""
 
 
 @value
