@@ -1,4 +1,4 @@
-"""One connection from the backend, and the one agent that lives exactly as long as it does."""
+"""The life of one agent process, from its start to the end of all that it started."""
 
 import logging
 import time
@@ -8,13 +8,13 @@ from math import inf
 from pathlib import Path
 
 import trio
-from trio_websocket import ConnectionClosed, WebSocketConnection
 
 from kandev_trio.acp.lines import LineSplitter, LineTooLong
 from kandev_trio.agentctl import jobs
-from kandev_trio.agentctl.command import serve_command
+from kandev_trio.agentctl.channel import Channel
 from kandev_trio.agentctl.conversation import Conversation
 from kandev_trio.agentctl.faults import StartFailed
+from kandev_trio.agentctl.lease import Lease
 from kandev_trio.agentctl.mcp_filling import fill_mcp_servers
 from kandev_trio.agentctl.process import AgentProcess
 from kandev_trio.agentctl.reaper import Reaper
@@ -23,8 +23,7 @@ from kandev_trio.model import link
 from kandev_trio.model.events import Event, TurnStalled
 from kandev_trio.model.link import Fault, Phase
 from kandev_trio.model.values import evolve
-from kandev_trio.support import wire
-from kandev_trio.support.tasks import BulkLane, Outbox, background
+from kandev_trio.support.tasks import BulkLane, background
 from kandev_trio.workspace.paths import resolve_paths
 
 log = logging.getLogger(__name__)
@@ -32,6 +31,8 @@ log = logging.getLogger(__name__)
 _DRAIN_SECONDS = 0.25
 _EXIT_AFTER_EOF_SECONDS = 1
 _SLICE_SECONDS = 0.05
+_WIND_DOWN_SECONDS = 0.75
+_HALT_PATIENCE_SECONDS = 1.25
 # The silence that ends a replay: if it came before the load's answer, as it should, and if not.
 _AFTER_REPLAY_SECONDS = 0.02
 _AFTER_LATE_REPLAY_SECONDS = 0.2
@@ -45,13 +46,18 @@ class Handler:
 
     _agent: AgentProcess
     _conversation: Conversation
-    _start: link.Start
+    _nursery: trio.Nursery
 
-    def __init__(self, socket: WebSocketConnection, reaper: Reaper, lane: BulkLane) -> None:
-        self._socket = socket
+    def __init__(
+        self, start: link.Start, channel: Channel, reaper: Reaper, lane: BulkLane, lease: Lease
+    ) -> None:
+        self._start = start
+        self._channel = channel
         self._reaper = reaper
         self._lane = lane
-        self._reports: Outbox[bytes] = Outbox()
+        self._lease = lease
+        self._doubted: link.Answered | None = None
+        self._wound_down = trio.Event()
         self._must_end = trio.Event()
         self._ending: link.Stop | Fault | None = None
         self._refusal: Fault | None = None
@@ -62,29 +68,14 @@ class Handler:
         self._alarm = trio.CancelScope()
         self._skipped_lines = 0
 
-    async def run(self) -> None:
-        """Run until the backend hangs up. Then raise ConnectionClosed, once the agent is gone."""
-        start, *commands = await self._receive()
-        if isinstance(start, link.Run):
-            return await serve_command(self._socket, start, self._reaper)
-        assert isinstance(start, link.Start)
-        self._start = start
-        async with background() as nursery:
-            nursery.start_soon(wire.send_lines, self._socket, self._reports)
-            try:
-                fault = await self._run_agent(start, commands)
-            except ConnectionClosed:
-                raise
-            except Exception as bug:  # The agent has been swept on the way here.
-                log.exception("internal error while running an agent")
-                fault = link.internal_fault(bug)
-            clean = fault is None and self._agent.exited_cleanly
-            self._emit(link.Gone(fault=fault, exited_cleanly=clean))
-            # The backend hangs up once it has read all of it, which a locked store may put off.
-            while True:
-                await self._receive()
+    async def run(self) -> link.Gone:
+        """Return when the agent is gone. If this is cancelled or raises, the agent is killed."""
+        if fault := await self._run_agent(self._start):
+            await self._lease.doubt()
+        self._pass_on_doubted()
+        return link.Gone(fault=fault, exited_cleanly=not fault and self._agent.exited_cleanly)
 
-    async def _run_agent(self, start: link.Start, commands: list[link.Message]) -> Fault | None:
+    async def _run_agent(self, start: link.Start) -> Fault | None:
         in_thread = partial(trio.to_thread.run_sync, abandon_on_cancel=True)  # A mount can hang.
         with trio.move_on_after(start.timeout) as looking:
             start, notices = await in_thread(fill_mcp_servers, start)
@@ -97,13 +88,15 @@ class Handler:
         except (OSError, ValueError) as error:
             return _spawn_fault(start, error)
         async with aclosing(self._agent), background() as nursery:
+            self._nursery = nursery
             for notice in notices:
                 self._emit(notice)
             self._conversation = Conversation(
                 start, zone, self._agent.stdin.put, self._emit, self._log_empty_answer
             )
             nursery.start_soon(self._agent.write_stdin)
-            nursery.start_soon(self._obey, commands)
+            nursery.start_soon(self._obey)
+            nursery.start_soon(self._halt_when_lease_ends)
             opened = trio.Event()
             nursery.start_soon(self._open, start, opened)
             nursery.start_soon(self._watch_exit)
@@ -117,7 +110,7 @@ class Handler:
                 name_jobs = partial(self._name_jobs, start)
                 await self._agent.stop(patience, self._close_conversation, name_jobs)
                 # What the agent wrote last is still in its pipes, and bounded by them.
-                self._reports.lift_back_pressure()
+                self._channel.lift_back_pressure()
                 readers.cancel_scope.relative_deadline = _DRAIN_SECONDS
             self._conversation.rpc.hang_up()
             await opened.wait()
@@ -132,10 +125,40 @@ class Handler:
         self._must_end.set()
 
     def _emit(self, item: Event | link.Message) -> None:
-        if type(item) is link.Asked and (item.reads_only or item.request.paths):
+        if type(item) is link.Answered:
+            self._on_answered(item)
+        elif type(item) is link.Asked and (item.reads_only or item.request.paths):
             self._unresolved = item  # `_handle` sends it on, before it takes the next line.
         else:
-            self._reports.put(link.to_line(item))
+            self._channel.put(link.to_line(item))
+
+    def _on_answered(self, answer: link.Answered) -> None:
+        if self._lease.reason:  # It says only that the agent is being stopped.
+            self._wound_down.set()
+        elif answer.fault and self._lease.is_awaited:
+            self._doubted = answer
+            self._nursery.start_soon(self._doubt)
+        else:
+            self._channel.put(link.to_line(answer))
+
+    async def _doubt(self) -> None:
+        await self._lease.doubt()
+        self._pass_on_doubted()
+
+    def _pass_on_doubted(self) -> None:
+        answer, self._doubted = self._doubted, None
+        if answer and not self._lease.reason:
+            self._channel.put(link.to_line(answer))
+
+    async def _halt_when_lease_ends(self) -> None:
+        """As in a shutdown: the agent may wind its turn down, and is then stopped."""
+        await self._lease.ended()
+        self._channel.lift_back_pressure()
+        if self._conversation.in_turn:
+            self._conversation.cancel(link.Cancel(await_commands=False))
+            with trio.move_on_after(_WIND_DOWN_SECONDS):
+                await self._wound_down.wait()
+        self._end(link.Stop(patience=_HALT_PATIENCE_SECONDS))
 
     async def _resolve_and_ask(self, asked: link.Asked) -> None:
         self._unresolved = None
@@ -148,17 +171,16 @@ class Handler:
             works_in=asked.works_in and await resolve_paths(asked.works_in, cwd),
             user_home=homes[0] if homes else None,
         )
-        self._reports.put(link.to_line(resolved))
+        self._channel.put(link.to_line(resolved))
 
-    async def _receive(self) -> list[link.Message]:
-        frame = await self._socket.get_message()
-        assert isinstance(frame, bytes)
-        return [item for item in link.read_frame(frame) if isinstance(item, link.Message)]
-
-    async def _obey(self, commands: list[link.Message]) -> None:
-        while True:
+    async def _obey(self) -> None:
+        async for commands in self._channel.commands:
             for command in commands:
                 match command:
+                    case _ if self._lease.reason:
+                        pass
+                    case link.Skip():
+                        self._emit(link.Answered(stop_reason="cancelled"))
                     case link.Prompt():
                         self._stall_notice = command.stall_notice
                         self._conversation.prompt(command)
@@ -169,7 +191,6 @@ class Handler:
                     case link.Stop():
                         self._end(command)
             self._heard()
-            commands = await self._receive()
 
     async def _open(self, start: link.Start, opened: trio.Event) -> None:
         opening, timeout = self._conversation.opening, start.timeout
@@ -205,7 +226,7 @@ class Handler:
                 silence = _AFTER_LATE_REPLAY_SECONDS
 
     def _name_jobs(self, start: link.Start, seen: list[jobs.Seen]) -> None:
-        if not self._ready or self._conversation.in_turn:
+        if not self._ready or self._conversation.in_turn or self._wound_down.is_set():
             return  # The turn's end says that work was cut short.
         if found := jobs.background_jobs(self._agent.pid, seen, start.mcp_servers.values()):
             self._emit(jobs.killed_notice(found, self._conversation.mask))
@@ -249,7 +270,7 @@ class Handler:
     async def _await_backend(self) -> None:
         """Back-pressure reaches this agent alone, through its pipe. That wait is not silence."""
         self._silent_since = inf
-        await self._reports.taken()
+        await self._channel.room()
         self._heard()
 
     def _heard(self) -> None:

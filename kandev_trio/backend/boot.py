@@ -2,12 +2,13 @@
 
     boot                      shielded from the host's cancel scopes; one boot_id
     |- store                  retries commits while `state.db` is locked
-    |- local runtime          agentctl: its log, its health, its exit
+    |- own runtime            agentctl: its log, its link, its exit
+    |- kept runtime           the link to an earlier boot's agentctl, until its last agent ends
     |- notifier               `notify_command`; it outlives the sessions, to tell of their ends
     `- shutdown scope
        |- job                 a removal, a new worktree, a host's callback
        `- session's runner    runs its turns in order; each turn has a `done` event
-          `- execution        one agent = one WebSocket; shielded, and stopped by its runner
+          `- execution        one agent's frames; shielded, and stopped by its runner
 
 The gateway, if there is one, runs beside it. The store is opened before both, and closed after.
 """
@@ -33,8 +34,9 @@ from kandev_trio.backend.environments import Environments
 from kandev_trio.backend.jobs import Jobs
 from kandev_trio.backend.notifier import Notifier
 from kandev_trio.backend.runtime.availability import Availability
-from kandev_trio.backend.runtime.execution import Executions
-from kandev_trio.backend.runtime.local import LocalRuntime
+from kandev_trio.backend.runtime.executions import Executions
+from kandev_trio.backend.runtime.kept import Keeping
+from kandev_trio.backend.runtime.runtimes import Runtimes
 from kandev_trio.backend.sessions import folders, recovery
 from kandev_trio.backend.sessions.pacer import Pacer
 from kandev_trio.backend.sessions.registry import Sessions
@@ -51,7 +53,6 @@ from kandev_trio.model.events import now
 from kandev_trio.model.info import DISK_FULL
 from kandev_trio.model.records import SessionRecord
 from kandev_trio.support.home import Home
-from kandev_trio.support.sweep import sweep
 from kandev_trio.support.tasks import Changes, background, plain_nursery
 from kandev_trio.version import VERSION
 from kandev_trio.workspace.worktrees import Worktrees
@@ -63,7 +64,13 @@ class Boot:
     """Clients get only `actions` and `subscriptions`. The rest is for whoever runs the boot."""
 
     def __init__(
-        self, home: Home, config: Config, shutdown: Shutdown, store: Store, envs: Environments
+        self,
+        home: Home,
+        config: Config,
+        shutdown: Shutdown,
+        store: Store,
+        envs: Environments,
+        keeping: Keeping | None,
     ) -> None:
         self.id = secrets.token_hex(8)
         self.shutdown = shutdown
@@ -73,8 +80,8 @@ class Boot:
         changes = Changes()
         self.availability = Availability(changes)
         self._agents = Agents(home, config)
-        self._runtime = LocalRuntime(f"{home.tag}/{self.id}", shutdown, self.availability)
-        self._executions = Executions(self._runtime, shutdown, config.start_timeout)
+        self.runtimes = Runtimes(self.id, home, shutdown, self.availability, envs, keeping)
+        self._executions = Executions(self.runtimes.own, shutdown, config.start_timeout)
         self._notifier = Notifier(config.notify_command, home, shutdown)
         self._reclaimer = Reclaimer(store)
         self._worktrees = Worktrees(home)
@@ -105,10 +112,10 @@ class Boot:
             try:
                 async with background() as storing:
                     start(storing, self._store.run)
-                    await self._recover()
                     async with plain_nursery() as nursery:
+                        await self._recover(nursery)
                         on_ready = partial(self._on_ready, resume_stopped)
-                        start(nursery, partial(self._runtime.run, on_ready))
+                        start(nursery, partial(self.runtimes.run, on_ready))
                         start(nursery, self._notifier.run)
                         start(nursery, self._run_jobs)
             except Exception as error:
@@ -125,19 +132,22 @@ class Boot:
         if self.shutdown.failure:
             await trio.sleep_forever()
 
-    async def _recover(self) -> None:
-        """We hold the lock, so whatever bears this home's tag belongs to a boot that died."""
-        await sweep(self._home.tag)
-        recovery.close_what_was_left_open(self._sessions, self._store)
+    async def _recover(self, nursery: trio.Nursery) -> None:
+        """We hold the lock, so whatever bears this home's tag was kept for us, or is a leftover."""
+        sessions, store = self._sessions, self._store
+        left_open = recovery.adopt_what_was_kept(sessions, store, self.runtimes, self._executions)
+        queues_stop = await self.runtimes.pick_up(nursery)
+        for session in left_open:
+            await recovery.close_what_was_not_kept(session, store, self.shutdown, queues_stop)
         recovery.follow_the_home(self._sessions, self._store, self._home)
         with self.shutdown.until(AT_ONCE):
             await self._store.caught_up()
 
     async def _run_jobs(self) -> None:
         try:
-            await self.jobs.run()
+            await self.jobs.run(self._sessions.start)
         finally:
-            self._runtime.release()
+            self.runtimes.release(keep=self.shutdown.keeping and not self._sessions.all_at_rest)
             with self.shutdown.until(AGENTS):
                 await self._store.caught_up()
             self._store.give_up_waiting()
@@ -166,6 +176,7 @@ class Boot:
         return Runner(
             session,
             self._executions,
+            self.availability,
             self._launch,
             prepare,
             self._store,
@@ -188,6 +199,7 @@ class Boot:
             shutting_down=self.shutdown.begun,
             home=None if self._home.is_default else str(self._home.path),
             disk_full=self._store.disk_is_full(),
+            keep_turns=self.runtimes.lease,
         )
 
     def _action_table(self) -> dict[type, Action]:
@@ -219,7 +231,9 @@ class Boot:
             r.WaitForSession: turns.wait_for_session,
             r.WaitForTurn: turns.wait_for_turn,
             r.ListAgents: partial(probe.list_agents, agents),
-            r.CheckAgent: partial(probe.check_agent, agents, self._executions, jobs),
+            r.CheckAgent: partial(
+                probe.check_agent, agents, self._executions, self.availability, jobs
+            ),
             r.GetStatus: self._status,
         }
 
@@ -234,10 +248,11 @@ async def open_boot(
     serve: Callable[[Boot], Awaitable[None]] | None = None,
     *,
     resume_stopped: bool = False,
+    keeping: Keeping | None = None,
 ) -> AsyncIterator[Boot]:
     """Boot in a home that the caller holds. Leaving the block, in any way, is a shutdown."""
     with closing(Store(home, shutdown.fail)) as store:
-        boot = Boot(home, config, shutdown, store, environments or Environments())
+        boot = Boot(home, config, shutdown, store, environments or Environments(), keeping)
         async with plain_nursery() as nursery:
             nursery.start_soon(boot.run, resume_stopped)
             if serve:

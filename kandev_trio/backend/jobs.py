@@ -25,10 +25,11 @@ class Jobs:
     def __init__(self, shutdown: Shutdown) -> None:
         self._shutdown = shutdown
 
-    async def run(self) -> None:
+    async def run(self, on_open: Callable[[], None]) -> None:
         """Return when the shutdown scope has been cancelled, and every job has wound down."""
         with self._shutdown.scope:
             async with trio.open_nursery() as self._nursery:
+                on_open()
                 await trio.sleep_forever()
 
     def admit(self) -> None:

@@ -18,6 +18,8 @@ from kandev_trio.model.outcome import (
     CHECK_FAILED,
     EARLIER_TURN_FAILED,
     FEEDBACK,
+    LEASE_EXPIRED,
+    MACHINE_SHUTDOWN,
     RETRY_EXPIRED,
     Outcome,
 )
@@ -38,6 +40,7 @@ _MOST_UNEXPLAINED = 3
 # A retry that is due just inside `retry_for` must not be lost to the time that waking takes.
 _LATENESS_SECONDS = 0.5
 _TRANSIENT = ("rate_limited", "provider_unavailable")
+_HALTS = (LEASE_EXPIRED, MACHINE_SHUTDOWN)
 _TITLE_CHARACTERS_COMPARED = 24
 
 
@@ -54,6 +57,8 @@ class End:
     check: CheckEnded | None = None
     made_progress: bool = False
     """One of its tool calls completed."""
+    halted: bool = False
+    """Its execution was ended from outside, as by the end of its lease."""
 
 
 @attrs.frozen(kw_only=True)
@@ -92,7 +97,7 @@ def after_turn(
         return NextTurn(prompt=_going_on(prompt, complaint), cause="check", follows=turn)
     if prompt and (retry := _retry(end, retry_for, now, jitter)) and retry.at <= retry.latest:
         return NextTurn(prompt=again(turn, prompt), cause="retry", follows=turn, retry=retry)
-    if end.reason in (AGENTCTL_EXITED, BUDGET):
+    if end.halted or end.reason in (AGENTCTL_EXITED, BUDGET):
         return StopQueue(end.reason)
     if end.outcome is Outcome.FAILED or end.reason == RETRY_EXPIRED:
         return StopQueue(EARLIER_TURN_FAILED)
@@ -112,7 +117,7 @@ def again(turn: TurnRecord, prompt: PromptRecord) -> PromptRecord:
     if not turn.started:
         return prompt
     original = prompt.continues or prompt.text
-    unseen = turn.info.reason in (BACKEND_CRASH, AGENTCTL_EXITED)
+    unseen = turn.info.reason in (BACKEND_CRASH, AGENTCTL_EXITED, *_HALTS)
     return evolve(prompt, text=CONTINUATION + original, continues=original, may_be_unseen=unseen)
 
 
@@ -142,27 +147,28 @@ def expires_at(retry: Retry, retry_for: float) -> float:
 
 def _retry(end: End, retry_for: float, now: float, jitter: float) -> Retry | None:
     error, before = end.error, end.turn.retry
-    if error is None or error.code == AGENTCTL_EXITED:
+    if end.reason == AGENTCTL_EXITED or not (error or (end.halted and end.reason in _HALTS)):
         return None
+    lifts_at = error.retry_at if error else None
     unexplained = before.unexplained if before else 0
-    if not (error.retry_at or error.code in _TRANSIENT):
+    if not (lifts_at or end.reason in _TRANSIENT):
         unexplained += 1
-        if not error.retryable or unexplained > _MOST_UNEXPLAINED:
+        if (error and not error.retryable) or unexplained > _MOST_UNEXPLAINED:
             return None
     since, attempt = (before.since, before.attempt + 1) if before else (now, 1)
     if end.made_progress:
         since, attempt = now, 1
     delay = _FIRST_DELAY_SECONDS * 2.0 ** min(attempt - 1, 16)
     at = now + min(delay, _LONGEST_DELAY_SECONDS / (1 + _JITTER)) * (1 + _JITTER * jitter)
-    if error.retry_at:
-        at = max(at, datetime.fromisoformat(error.retry_at).timestamp())
+    if lifts_at:
+        at = max(at, datetime.fromisoformat(lifts_at).timestamp())
     return Retry(
         at=at,
         since=since,
         latest=since + retry_for,
         attempt=attempt,
         unexplained=unexplained,
-        code=error.code,
+        code=end.reason,
     )
 
 

@@ -1,4 +1,4 @@
-"""What the backend and agentctl say to each other. One WebSocket carries one agent.
+"""What the backend and agentctl say about one execution. `attaching` has the rest of the link.
 
 A frame holds lines, each `TYPE {fields}`. An event's line goes into the journal as it is,
 undecoded; the messages below are the only ones that the backend reads.
@@ -17,8 +17,9 @@ from kandev_trio.model.prompts import Attachment
 from kandev_trio.model.settings import McpServer
 from kandev_trio.model.values import Json, value
 
-AGENT_PATH = "/agent"
-HEALTH_PATH = "/health"
+VERSION = 1
+"""Within a version, only optional fields are added. The two ends may be of different releases."""
+PATH = "/link"
 MESSAGE_TYPES: dict[bytes, type["Message"]] = {}
 
 Encoded = tuple[bytes, bytes]
@@ -40,6 +41,7 @@ class Phase(StrEnum):
     SETUP = "setup"
     OUTPUT = "output"
     INTERNAL = "internal"
+    HALTED = "halted"
 
 
 @value
@@ -61,6 +63,13 @@ class Fault:
     """When the error says that a limit lifts."""
     retry_after: float | None = None
     """The same, in seconds from when the error came."""
+    stopped_by: str | None = None
+    """It is no error after all: the execution was halted, and its turn stops for this reason."""
+
+
+def halted(reason: str) -> Fault:
+    """For an execution that was ended from outside, as by the end of its lease."""
+    return Fault(phase=Phase.HALTED, message=reason, stopped_by=reason)
 
 
 def internal_fault(bug: BaseException) -> Fault:
@@ -135,6 +144,11 @@ class Prompt(Message):
     text: str
     attachments: tuple[Attachment, ...]
     stall_notice: float
+
+
+@value
+class Skip(Message):
+    """In place of a prompt that was cancelled before it arrived. It is answered `cancelled`."""
 
 
 @value
@@ -242,7 +256,7 @@ class Ran(Message):
 
 @value
 class Gone(Message):
-    """The last message: the agent and all that it started have ended. No fault if we asked."""
+    """Ends the last frame: the agent and all that it started have ended. No fault if we asked."""
 
     fault: Fault | None = None
     exited_cleanly: bool = False

@@ -59,7 +59,7 @@ class Facts:
     shutting_down: bool = False
     found_open_at_boot: bool = False
     left_unsent_by: str | None = None
-    """For a turn that was not with the agent: why it cannot go on, such as `budget`."""
+    """Why it cannot go on, by no fault of the agent's: such as `budget` or `lease_expired`."""
 
 
 def decide(facts: Facts) -> tuple[Outcome, str | None]:

@@ -2,11 +2,18 @@
 
 from kandev_trio.model.chains import NextTurn, again
 from kandev_trio.model.events import timestamp
-from kandev_trio.model.outcome import AGENTCTL_EXITED, BACKEND_CRASH, BACKEND_SHUTDOWN
+from kandev_trio.model.outcome import (
+    AGENTCTL_EXITED,
+    BACKEND_CRASH,
+    BACKEND_SHUTDOWN,
+    LEASE_EXPIRED,
+    MACHINE_SHUTDOWN,
+)
 from kandev_trio.model.records import PromptRecord, SessionRecord, TurnRecord
 from kandev_trio.model.values import evolve
 
 MOST_RESUMES_AFTER_CRASHES = 5
+_OUR_OWN_ENDS = (BACKEND_SHUTDOWN, BACKEND_CRASH, AGENTCTL_EXITED, LEASE_EXPIRED, MACHINE_SHUTDOWN)
 
 
 def by_a_person(turn: TurnRecord, prompt: PromptRecord) -> NextTurn:
@@ -26,8 +33,7 @@ def unasked(turn: TurnRecord, prompt: PromptRecord, crashes: int = 0) -> NextTur
 
 def resumes_unasked(session: SessionRecord, first: TurnRecord) -> bool:
     """For `--resume-stopped`: whether the supervisor's own end interrupted a run at `first`."""
-    ours = first.info.reason in (BACKEND_SHUTDOWN, BACKEND_CRASH, AGENTCTL_EXITED)
-    return ours and first.run != session.cancelled_run
+    return first.info.reason in _OUR_OWN_ENDS and first.run != session.cancelled_run
 
 
 def crashes_so_far(turn: TurnRecord, prompt: PromptRecord) -> int:

@@ -1,7 +1,9 @@
-"""Reads the files that users hand us."""
+"""Reads the files that users hand us, and writes our own small ones."""
 
 import base64
 import io
+import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from kandev_trio.model import limits
@@ -52,6 +54,18 @@ def read_stdin_attachment() -> Attachment:
         raise InvalidRequest("cannot attach stdin: it is not UTF-8 text")
     # Not file:///dev/stdin, which an agent might open, and so read its own.
     return Attachment(uri="stdin:", media_type="text/plain", data=decode_text(data, "stdin"))
+
+
+def replace_privately(path: Path, pieces: Iterable[bytes]) -> None:
+    """Write a file that only this user can read, and that appears whole. Raises OSError."""
+    path.parent.mkdir(mode=0o700, exist_ok=True)
+    draft = path.with_name(f"{path.name}.new")
+    draft.touch(0o600)
+    with draft.open("wb") as file:
+        file.writelines(pieces)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
 
 
 def _read(path: Path | None) -> bytes:

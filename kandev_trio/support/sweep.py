@@ -10,7 +10,7 @@ import os
 import signal
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 import psutil
@@ -114,11 +114,16 @@ class Table:
         return not self._in_exec
 
     def find(
-        self, tag: str, known: Iterable[psutil.Process] = (), leader: psutil.Process | None = None
+        self,
+        tag: str,
+        known: Iterable[psutil.Process] = (),
+        leader: psutil.Process | None = None,
+        spare: Collection[str] = (),
     ) -> set[psutil.Process]:
         """The processes with this tag or among `known`, and all that belong to them.
 
         `leader` led a process session and may have ended; that session's members count too.
+        A process with one of the tags in `spare` is left out, and with it all that are only its.
         psutil compares processes by pid and start time, so a reused pid is never taken for ours.
         """
         known = {*known, leader} if leader else set(known)
@@ -130,6 +135,7 @@ class Table:
 
         # A supervisor that an agent of this home's last boot started carries that boot's tag.
         spared, ours = self._lineage(os.getpid()), set()
+        spared |= {pid for pid, found in self._tags.items() if any(covers(s, found) for s in spare)}
         while todo:
             pid = todo.pop()
             if pid not in ours and pid not in spared:
@@ -216,6 +222,7 @@ async def sweep(
     leader: psutil.Process | None = None,
     patience: float = 0,
     scanner: Scanner | None = None,
+    spare: Collection[str] = (),
 ) -> None:
     """End what `Table.find` finds: SIGTERM first if there is any patience, then SIGKILL.
 
@@ -227,7 +234,7 @@ async def sweep(
 
     async def search() -> tuple[set[psutil.Process], str | None]:
         table = await look()
-        found = table.find(tag, suspects, leader)
+        found = table.find(tag, suspects, leader, spare)
         suspects.update(found)  # A later look may fail, or no longer show whose they are.
         return found, table.failure
 

@@ -3,14 +3,13 @@
 import hmac
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from typing import Any, cast
 from urllib.parse import urlsplit
 
 import trio
 from trio.lowlevel import enable_ki_protection
 from trio_websocket import (
-    ConnectionClosed,
     WebSocketConnection,
     WebSocketRequest,
     wrap_client_stream,
@@ -18,12 +17,15 @@ from trio_websocket import (
 )
 
 from kandev_trio.model import limits
-from kandev_trio.support.tasks import Outbox, background
+from kandev_trio.support.tasks import background
 
 log = logging.getLogger(__name__)
 
 # Both ends have shown the token before a message is read, and each bounds what it sends.
 _SIZES: dict[str, Any] = {"max_message_size": 1 << 30, "receive_buffer_size": 256 * limits.KIB}
+
+Guard = Callable[[Iterable[tuple[bytes, bytes]]], bool]
+"""Tells from a handshake's headers whether to let the peer in."""
 
 
 class HandshakeFailed(OSError):
@@ -104,17 +106,6 @@ async def answer(stream: trio.SocketStream) -> AsyncIterator[WebSocketRequest]:
         if reader.handshake.cancelled_caught:
             raise HandshakeFailed(reader.problem)
         yield request
-
-
-@enable_ki_protection
-async def send_lines(socket: WebSocketConnection, outbox: Outbox[bytes]) -> None:
-    """Be the socket's one writer: a frame for each batch of lines."""
-    try:
-        with suppress(ConnectionClosed):
-            async for lines in outbox:
-                await socket.send_message(b"\n".join(lines))
-    finally:
-        outbox.close()
 
 
 def bears_token(headers: Iterable[tuple[bytes, bytes]], token: str) -> bool:

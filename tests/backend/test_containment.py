@@ -10,8 +10,9 @@ import trio
 import kandev_trio
 from kandev_trio.backend.agents import Agents
 from kandev_trio.backend.notifier import Notifier
-from kandev_trio.backend.runtime.execution import Execution, Executions
-from kandev_trio.backend.runtime.local import LocalRuntime
+from kandev_trio.backend.runtime.execution import Execution
+from kandev_trio.backend.runtime.executions import Executions
+from kandev_trio.backend.runtime.local import OwnAgentctl
 from kandev_trio.backend.sessions.registry import Sessions
 from kandev_trio.backend.storage.journal import Journal
 from kandev_trio.backend.storage.repository import Repository
@@ -192,22 +193,23 @@ async def test_a_read_through_1200_symlinks_waits_for_a_person(world):
         assert (await turn.wait()).text == "permission: reject\n"
 
 
-async def test_a_link_that_is_lost_while_agentctl_lives_fails_one_turn(world, monkeypatch):
-    dial, links = LocalRuntime.dial, []
+async def test_a_link_that_is_lost_while_agentctl_lives_costs_nothing(world, monkeypatch):
+    dial, links = OwnAgentctl.dial, []
 
     @asynccontextmanager
-    async def noting(runtime):
-        async with dial(runtime) as connection:
+    async def noting(way):
+        async with dial(way) as connection:
             links.append(connection)
             yield connection
 
-    monkeypatch.setattr(LocalRuntime, "dial", noting)
+    monkeypatch.setattr(OwnAgentctl, "dial", noting)
     async with beside_a_bystander(world) as supervisor:
-        session, pids = await with_a_child(world, supervisor)
-        turn = await session.prompt("/ignore-sigterm\n/say a\n/freeze")
+        session = await supervisor.create_session(command=world.agent().command)
+        turn = await session.prompt("/repeat 20000 /say x")
         await first(turn.events(), "message.chunk")
         links[-1]._stream.socket.shutdown(socket.SHUT_RDWR)
-        await assert_failed_swept_and_resumable(session, turn, pids, "agent_runtime_error")
+        await first(session.events(), "agent.attached")
+        assert (await turn.wait()).text.count("x") == 20000
 
 
 KILOBYTE = f"/say {'x' * 1000}"

@@ -14,7 +14,7 @@ import trio.testing
 from trio_websocket import ConnectionClosed
 
 import kandev_trio
-from kandev_trio.backend.runtime import local
+from kandev_trio.backend.runtime import local, runtime
 from tests.harness import (
     assert_well_formed,
     ends,
@@ -142,7 +142,7 @@ def own_agentctl():
 
 
 async def test_an_agentctl_that_does_not_answer_is_killed_and_counts_as_exited(world, monkeypatch):
-    monkeypatch.setattr(local, "BEAT_SECONDS", 0.1)
+    monkeypatch.setattr(runtime, "BEAT_SECONDS", 0.1)
     async with kandev_trio.open_supervisor(world.home) as supervisor:
         session = await supervisor.create_session(command=world.agent().command)
         turn = await session.prompt("/spawn setsid\n/hang")

@@ -13,7 +13,7 @@ import trio.testing
 from trio_websocket import open_websocket_url
 
 import kandev_trio
-from kandev_trio.backend.runtime.local import LocalRuntime
+from kandev_trio.backend.runtime.local import OwnAgentctl
 from kandev_trio.gateway import tickets
 from kandev_trio.gateway.endpoint import Endpoint
 from kandev_trio.model import limits
@@ -52,9 +52,9 @@ def agentctl_address(supervisor):
     (runtime,) = (
         each
         for each in gc.get_objects()
-        if type(each) is LocalRuntime and each._shutdown is supervisor._port.shutdown
+        if type(each) is OwnAgentctl and each._shutdown is supervisor._port.shutdown
     )
-    return int(runtime._url.rpartition(":")[2]), runtime._token
+    return runtime.record.port, runtime.token
 
 
 async def exchange(port, data):
@@ -170,11 +170,11 @@ def test_a_ticket_expires(monkeypatch):
 async def test_agentctl_admits_only_its_own_token_and_no_browser(world):
     async with serving(world) as (api, supervisor):
         port, token = agentctl_address(supervisor)
-        for path in ("/agent", "/health"):
+        for path in ("/link", "/other"):
             for headers in ({}, bearer(api.token), bearer(token[:-1])):
                 assert await handshake(port, path, headers) == 401
             assert await handshake(port, path, bearer(token) | {"Origin": api.url}) == 403
-        assert await handshake(port, "/health", bearer(token)) == 101
+        assert await handshake(port, "/link", bearer(token)) == 101
         assert (await api.http("GET", INFO, headers=bearer(token)))[0] == 401
         listening = [each for each in api.agentctl.net_connections() if each.status == "LISTEN"]
         assert [each.laddr.ip for each in listening] == ["127.0.0.1"]
@@ -184,7 +184,7 @@ async def test_a_bad_handshake_or_frame_ends_only_its_own_connection(world, capl
     async with serving(world) as (api, supervisor), api.ws() as bystander:
         session = await supervisor.create_session(command=world.agent().command, cwd=world.work)
         turn = await session.prompt("/hang")
-        servers = [(api.port, api.token, b"/ws"), (*agentctl_address(supervisor), b"/agent")]
+        servers = [(api.port, api.token, b"/ws"), (*agentctl_address(supervisor), b"/link")]
         for port, token, path in servers:
             for opening in BAD_OPENINGS:
                 assert b" 101 " not in await exchange(port, opening), opening

@@ -8,14 +8,15 @@ import trio
 
 from kandev_trio.backend.agents import Agents
 from kandev_trio.backend.jobs import Jobs
-from kandev_trio.backend.runtime.execution import Execution, Executions
+from kandev_trio.backend.runtime.availability import Availability
+from kandev_trio.backend.runtime.execution import Execution, Listener
+from kandev_trio.backend.runtime.executions import Executions
 from kandev_trio.backend.sessions.session import log_failure
 from kandev_trio.model import advice, link
 from kandev_trio.model import requests as r
 from kandev_trio.model.agents import Agent
+from kandev_trio.model.attaching import Packet
 from kandev_trio.model.classifier import classify
-from kandev_trio.model.errors import Unavailable
-from kandev_trio.model.info import RUNTIME_UNAVAILABLE
 from kandev_trio.model.session.transitions import STOP_PATIENCE_SECONDS
 from kandev_trio.model.values import evolve
 from kandev_trio.support.tasks import plain_nursery
@@ -28,11 +29,14 @@ def list_agents(agents: Agents, request: r.ListAgents) -> r.Agents:
 
 
 async def check_agent(
-    agents: Agents, executions: Executions, jobs: Jobs, request: r.CheckAgent
+    agents: Agents,
+    executions: Executions,
+    availability: Availability,
+    jobs: Jobs,
+    request: r.CheckAgent,
 ) -> r.AgentReport:
     agent = agents.named(request.agent)
-    if not executions.runtime.is_available:
-        raise Unavailable(RUNTIME_UNAVAILABLE)
+    availability.check()
     probe = _Probe(executions.prepare(agent, await existing_folder(request.cwd), request.env))
     await jobs.run_to_completion(probe.run)
     jobs.admit()  # Or the shutdown may be why it did not come up.
@@ -57,7 +61,7 @@ def _describe(agents: Agents, agent: Agent, env: Mapping[str, str] | None) -> r.
     )
 
 
-class _Probe:
+class _Probe(Listener):
     """Runs an agent as far as a new conversation, which it never prompts or stores."""
 
     def __init__(self, execution: Execution) -> None:
@@ -74,10 +78,7 @@ class _Probe:
                 await self._execution.stop_for_shutdown()
                 raise
 
-    async def ready_for_frame(self) -> None:
-        """It stores nothing, so it always is."""
-
-    def on_frame(self, items: Sequence[link.Message | link.Encoded], size: int) -> None:
+    def on_frame(self, items: Sequence[link.Message | link.Encoded], frame: Packet) -> None:
         for item in items:
             if isinstance(item, link.Ready):
                 self.abilities = item.abilities

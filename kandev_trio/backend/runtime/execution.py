@@ -1,68 +1,111 @@
-"""One agent process or command, as the backend sees it: one link to a runtime."""
+"""One agent process or command, as the backend sees it: numbered frames in, commands out."""
 
 import logging
-import os
-import secrets
-from collections.abc import Awaitable, Mapping, Sequence
-from contextlib import AsyncExitStack
-from typing import Protocol, TypeVar
+from collections import deque
+from collections.abc import Sequence
+from enum import Enum, auto
 
 import trio
 from trio.lowlevel import enable_ki_protection
-from trio_websocket import ConnectionClosed, WebSocketConnection
 
-from kandev_trio.backend.runtime.runtime import AgentRuntime
+from kandev_trio.backend.runtime.runtime import Fate, Runtime
 from kandev_trio.backend.shutdown import AGENTS, Shutdown
+from kandev_trio.model import attaching as a
 from kandev_trio.model import link
-from kandev_trio.model.agents import Agent
-from kandev_trio.model.link import Fault, Phase
-from kandev_trio.model.records import SessionRecord
-from kandev_trio.model.requests import sendable_environment
-from kandev_trio.model.values import evolve
-from kandev_trio.support import wire
-from kandev_trio.support.tasks import BulkLane, Outbox, background
+from kandev_trio.model.attaching import START_NUMBER, Command, Packet
+from kandev_trio.model.link import Fault
+from kandev_trio.model.outcome import BACKEND_CRASH
+from kandev_trio.model.spool import ACKNOWLEDGE_BYTES
+from kandev_trio.support.tasks import BulkLane, Changes
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
 
+class Listener:
+    """Whoever an execution reports to. An exception here ends the execution, as our own bug."""
 
-class Listener(Protocol):
-    """Whoever an execution reports to."""
+    async def stored(self) -> None:
+        """Return when all that it was told is safe. Until then this agent waits, and no other."""
 
-    async def ready_for_frame(self) -> None:
-        """Return when it can take more. Until then the agent waits, and no other does."""
+    def on_frame(self, items: Sequence[link.Message | link.Encoded], frame: Packet) -> None:
+        """Each frame comes once, in order."""
 
-    def on_frame(self, items: Sequence[link.Message | link.Encoded], size: int) -> None:
-        """An exception here ends the execution, with an internal fault."""
+    def on_detached(self) -> None:
+        """The link has broken. It may be told so twice."""
+
+    def on_attached(self) -> None:
+        """The link is up again."""
+
+    def on_caught_up(self) -> None:
+        """It has had all that happened while the link was down."""
 
     def on_gone(self, fault: Fault | None, shutting_down: bool) -> None:
-        """Called once. `shutting_down` is the flag as it stood when the end was observed."""
+        """The last call. `shutting_down` is the flag as it stood when the end was observed."""
+
+    def on_never_began(self) -> None:
+        """In place of `on_gone`: an earlier boot's order to start it never arrived."""
 
 
-class _LinkLost(Exception):
-    """So that an OSError from anywhere else is not taken for the link's."""
+class _News(Enum):
+    DETACHED = auto()
+    ATTACHED = auto()
+    NEVER_BEGAN = auto()
 
 
 class Execution:
-    """The agent lives as long as `run`, and nothing of it is left when `gone` is set."""
+    """Nothing of it is left when `gone` is set. If turns are kept, `run` returns without that.
+
+    `frames` and `commands` are how many there have been, if an earlier boot started it.
+    """
 
     def __init__(
-        self, execution_id: str, runtime: AgentRuntime, shutdown: Shutdown, lane: BulkLane
+        self,
+        execution_id: str,
+        runtime: Runtime,
+        shutdown: Shutdown,
+        lane: BulkLane,
+        *,
+        frames: int = 0,
+        commands: int = 0,
+        unconfirmed: Sequence[Command] = (),
     ) -> None:
         self.id = execution_id
+        self.runtime = runtime
         self.gone = trio.Event()
-        self._runtime = runtime
         self._shutdown = shutdown
         self._lane = lane
-        self._commands: Outbox[bytes] = Outbox()
+        self._received = self._taken = self._backlog_ends = frames
+        self._unacknowledged_bytes = 0
+        self._commands = commands
+        self._unconfirmed = list(unconfirmed)
+        self._is_linked = self._is_recovered = False
+        self._is_known = commands > 0
+        """agentctl may have heard of it."""
+        self._inbox: deque[Packet | _News | Fault] = deque()
+        self._news = Changes()
         self._abort_fault: Fault | None = None
         self._listening = trio.CancelScope()
         # Shielded: it must outlive the shutdown scope, to carry the agent's last output.
         self._life = trio.CancelScope(shield=True)
 
-    def send(self, command: link.Message) -> None:
-        self._commands.put(link.to_line(command))
+    @property
+    def tag(self) -> str:
+        """The tag that marks its processes."""
+        return f"{self.runtime.tag}/{self.id}"
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether things have happened to it that the listener has yet to hear of."""
+        is_cut_off = self._is_known and not self._is_linked
+        return is_cut_off or self._taken < self._backlog_ends
+
+    def send(self, message: link.Message, number: int | None = None) -> None:
+        """It takes effect once, however often the link breaks. A stored one has its own number."""
+        command = Command(number or self._commands + 1, message)
+        self._commands = max(self._commands, command.number)
+        self._unconfirmed.append(command)
+        if self._is_linked:
+            self._transmit(command)
 
     def abort(self, fault: Fault | None) -> None:
         """Hear no more from the agent, and kill it. It is then gone, with this fault."""
@@ -71,132 +114,169 @@ class Execution:
 
     async def stop_for_shutdown(self) -> None:
         """Step 3 of shutdown."""
-        # The remainder is for SIGKILL, the sweep and the report.
-        self.send(link.Stop(patience=0.8 * self._shutdown.seconds_until(AGENTS)))
         try:
-            with self._shutdown.until(AGENTS):
-                await self.gone.wait()
+            if self._shutdown.stopping and self._is_known and self.runtime.holding:
+                # The remainder is for SIGKILL, the sweep and the report.
+                self.send(link.Stop(patience=0.8 * self._shutdown.seconds_until(AGENTS)))
+                with self._shutdown.until(AGENTS):
+                    await self.gone.wait()
         finally:
             self.abandon()
 
     def abandon(self) -> None:
-        """In a shutdown: wait for it no longer. What is left of it goes with agentctl."""
+        """In a shutdown: wait for it no longer. What is left of it shares agentctl's end."""
         self._life.cancel()
 
     @enable_ki_protection
+    async def recover(self, listener: Listener) -> None:
+        """Report how it ended before this boot. This boot's shutdown is no part of that."""
+        self._is_recovered = True
+        await self.run(listener)
+
+    @enable_ki_protection
     async def run(self, listener: Listener) -> None:
-        """Report all that the agent does, and then that it is gone."""
+        """Report all that it does, and then that it is gone."""
+        ending: link.Gone | Fault | _News | None = None
         fault, shutting_down = None, True  # If `_life` is cancelled, which only a shutdown does.
         with self._life:
-            report, lost = await self._listen(listener)
-            observed_in_shutdown = self._shutdown.begun
-            fault = self._abort_fault or (report.fault if report else None)
-            if not (report or observed_in_shutdown):
-                fault = await self._clean_up(fault, lost)
+            ending = await self._listen(listener)
+            observed_in_shutdown = self._shutdown.stopping and not self._is_recovered
+            fault = await self._clean_up(ending, in_shutdown=observed_in_shutdown)
             shutting_down = observed_in_shutdown
+        if self._shutdown.keeping and shutting_down:
+            return
         self.gone.set()
-        listener.on_gone(fault, shutting_down)
+        try:
+            if ending is _News.NEVER_BEGAN:
+                listener.on_never_began()
+            else:
+                listener.on_gone(fault, shutting_down)
+            with trio.CancelScope(shield=True):  # It is bounded by a shutdown.
+                await listener.stored()
+        finally:
+            if not self._shutdown.keeping:  # Or its end may not be stored.
+                self.runtime.remove(self.id)
 
-    async def _listen(self, listener: Listener) -> tuple[link.Gone | None, _LinkLost | None]:
-        """Return agentctl's last message, or why the link was lost, or neither if we aborted."""
+    # For its runtime.
+
+    def on_attached(self, held: a.Held | None) -> None:
+        has_order = any(each.number == START_NUMBER for each in self._unconfirmed[:1])
+        if held is None and not has_order:
+            self._put(link.halted(BACKEND_CRASH) if self._received else _News.NEVER_BEGAN)
+        elif held and a.has_gap(held, frames=self._received, commands=self._commands):
+            self._put(link.halted(BACKEND_CRASH))
+        else:
+            if held:
+                self._backlog_ends = held.last
+                self.runtime.tell(a.Resume(execution=self.id, after=self._received))
+                self._unacknowledged_bytes = ACKNOWLEDGE_BYTES  # One may have been lost.
+            if self._is_known:
+                self._put(_News.ATTACHED)
+            self._is_linked = self._is_known = True
+            for command in a.to_resend(self._unconfirmed, held.obeyed if held else 0):
+                self._transmit(command)
+
+    def on_detached(self) -> None:
+        self._is_linked = False
+        if self.runtime.way.is_remote:  # Here it is mostly agentctl's death, which is no break.
+            self._put(_News.DETACHED)
+
+    def on_frame(self, frame: Packet) -> None:
+        if frame.number > self._received + 1:
+            self._put(link.halted(BACKEND_CRASH))  # A gap is never skipped.
+        elif frame.number > self._received:
+            self._received = frame.number
+            self._put(frame)
+        if self._unconfirmed and self._unconfirmed[0].number <= frame.obeyed:
+            self._unconfirmed = [each for each in self._unconfirmed if each.number > frame.obeyed]
+
+    def on_fate(self, fate: Fate) -> None:
+        self._is_linked = False
+        if frames := [frame for frame in fate.frames if frame.execution == self.id]:
+            self._put(_News.DETACHED)
+        for frame in frames:
+            self.on_frame(frame)
+        self._put(fate.fault)
+
+    def _put(self, news: Packet | _News | Fault) -> None:
+        self._inbox.append(news)
+        self._news.notify()
+
+    def _transmit(self, command: Command) -> None:
+        self.runtime.send(Packet(self.id, command.number, 0, link.to_line(command.message)))
+
+    async def _listen(self, listener: Listener) -> link.Gone | Fault | _News | None:
+        """Return how it ended, or None if we aborted."""
         with self._listening:
             try:
-                async with AsyncExitStack() as stack:
-                    socket = await _on_link(stack.enter_async_context(self._runtime.dial()))
-                    return await self._converse(socket, listener), None
-            except _LinkLost as lost:
-                return None, lost
+                if self.id not in self.runtime.members:
+                    await listener.stored()
+                    await self._unless_keeping()
+                    self.runtime.add(self.id, self)
+                while True:
+                    await self._news.until(lambda: self._inbox)
+                    news = self._inbox.popleft()
+                    await self._lane.take_turn(len(news.lines) if isinstance(news, Packet) else 0)
+                    await self._unless_keeping()
+                    if ending := self._report(news, listener):
+                        return ending
+                    await listener.stored()
+                    await self._unless_keeping()
+                    self._acknowledge()
+                    if self._inbox:
+                        await trio.lowlevel.checkpoint()
             except Exception as bug:
                 log.exception("internal error in execution %s", self.id)
                 self.abort(link.internal_fault(bug))
-        return None, None
+        return None
 
-    async def _converse(self, socket: WebSocketConnection, listener: Listener) -> link.Gone:
-        async with background() as nursery:
-            nursery.start_soon(wire.send_lines, socket, self._commands)
-            while True:
-                await listener.ready_for_frame()
-                frame = await _on_link(socket.get_message())
-                assert isinstance(frame, bytes)
-                await self._lane.take_turn(len(frame))
-                items = list(link.read_frame(frame))
-                listener.on_frame(items, len(frame))
+    async def _unless_keeping(self) -> None:
+        if self._shutdown.keeping and not self._is_recovered:
+            await trio.sleep_forever()  # All else is for the next boot. `abandon` is on its way.
+
+    def _report(
+        self, news: Packet | _News | Fault, listener: Listener
+    ) -> link.Gone | Fault | _News | None:
+        match news:
+            case Packet():
+                items = list(link.read_frame(news.lines))
+                listener.on_frame(items, news)
                 if isinstance(last := items[-1], link.Gone):
                     return last
+                self._taken = news.number
+                self._unacknowledged_bytes += len(news.lines)
+                if self._taken == self._backlog_ends:
+                    listener.on_caught_up()
+            case _News.DETACHED:
+                listener.on_detached()
+            case _News.ATTACHED:
+                listener.on_detached()
+                listener.on_attached()
+                listener.on_caught_up()
+            case _:
+                return news
+        return None
 
-    async def _clean_up(self, fault: Fault | None, lost: _LinkLost | None) -> Fault | None:
-        """agentctl did not report the end. Sweep in its place, and return the cause."""
-        try:
-            if lost and not fault:
-                fault = Fault(phase=Phase.LINK, message=str(lost))
-                if not await self._runtime.is_alive():
-                    fault = Fault(phase=Phase.RUNTIME, message="the agent runtime stopped")
-            await self._runtime.sweep(self.id)
-        except Exception:  # agentctl sweeps too, when its link closes.
-            log.exception("internal error after execution %s", self.id)
-        return fault
+    def _acknowledge(self) -> None:
+        if self._unacknowledged_bytes >= ACKNOWLEDGE_BYTES:
+            self._unacknowledged_bytes = 0
+            self.runtime.tell(a.Acknowledge(execution=self.id, number=self._taken))
 
-
-async def _on_link(operation: Awaitable[T]) -> T:
-    try:
-        return await operation
-    except ConnectionClosed:
-        raise _LinkLost("the connection to the agent was lost") from None
-    except OSError as error:
-        raise _LinkLost(f"cannot connect to the agent runtime: {error}") from None
-
-
-class Executions:
-    """Makes the executions of one runtime."""
-
-    def __init__(self, runtime: AgentRuntime, shutdown: Shutdown, start_timeout: float) -> None:
-        self.runtime = runtime
-        self._shutdown = shutdown
-        self._start_timeout = start_timeout
-        self._lane = BulkLane()
-
-    def prepare(
-        self,
-        agent: Agent,
-        cwd: str,
-        env: Mapping[str, str] | None,
-        session: SessionRecord | None = None,
-    ) -> Execution:
-        """An execution that starts the agent once it is run. Without `env`, it gets our own."""
-        execution = self._new()
-        start = link.Start(
-            command=agent.command,
-            cwd=cwd,
-            env=_environment(agent, env),
-            tag=self.runtime.tag_of(execution.id),
-            timeout=self._start_timeout,
-            auth_method=agent.auth_method,
-            asking_mode=agent.asking_mode,
-        )
-        if session:
-            start = evolve(
-                start,
-                conversation_id=session.conversation_id,
-                agent_options=session.agent_options,
-                model=session.model,
-                mode=session.mode,
-                mcp_servers=session.mcp_servers,
-            )
-        execution.send(start)
-        return execution
-
-    def prepare_command(
-        self, command: str, seconds: float, agent: Agent, cwd: str, env: Mapping[str, str] | None
-    ) -> Execution:
-        """An execution that runs a shell command as the agent would, for at most so long."""
-        execution = self._new()
-        tag, env = self.runtime.tag_of(execution.id), _environment(agent, env)
-        execution.send(link.Run(command=command, cwd=cwd, env=env, tag=tag, timeout=seconds))
-        return execution
-
-    def _new(self) -> Execution:
-        return Execution(f"x_{secrets.token_hex(6)}", self.runtime, self._shutdown, self._lane)
-
-
-def _environment(agent: Agent, env: Mapping[str, str] | None) -> dict[str, str]:
-    return agent.environment(sendable_environment(os.environ) if env is None else env)
+    async def _clean_up(
+        self, ending: link.Gone | Fault | _News | None, *, in_shutdown: bool
+    ) -> Fault | None:
+        """See to it that nothing is left, if agentctl has not, and return the cause of the end."""
+        runtime = self.runtime
+        if isinstance(ending, link.Gone):
+            if ending.fault and ending.fault.stopped_by and runtime.way.is_own and not in_shutdown:
+                await runtime.changes.until(lambda: runtime.fate)
+                ending = runtime.fate.fault if runtime.fate else ending.fault
+            else:
+                return self._abort_fault or ending.fault
+        if not (runtime.fate or in_shutdown or ending is _News.NEVER_BEGAN):
+            runtime.tell(a.Drop(execution=self.id))
+            try:
+                await runtime.way.sweep(self.tag)
+            except Exception:  # agentctl sweeps too.
+                log.exception("internal error after execution %s", self.id)
+        return self._abort_fault or (ending if isinstance(ending, Fault) else None)

@@ -1,117 +1,143 @@
-"""The local runtime: a child agentctl with a token of its own, which lives as long as its boot."""
+"""This boot's own agentctl: a child with a token of its own, on a lifeline."""
 
 import io
 import logging
 import os
 import secrets
 import sys
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager, suppress
+import time
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 from subprocess import PIPE
 
 import orjson
 import trio
-from trio_websocket import ConnectionClosed, WebSocketConnection
+from trio_websocket import WebSocketConnection
 
+from kandev_trio.backend.runtime import kept
 from kandev_trio.backend.runtime.availability import Availability
-from kandev_trio.backend.shutdown import AT_ONCE, Shutdown
+from kandev_trio.backend.runtime.runtime import MISSED_BEATS, Fate, OtherVersion, agentctl_log
+from kandev_trio.backend.shutdown import Shutdown
+from kandev_trio.model import link
 from kandev_trio.model.errors import Unavailable
-from kandev_trio.model.link import AGENT_PATH, HEALTH_PATH
+from kandev_trio.model.link import Fault, Phase
 from kandev_trio.support import wire
-from kandev_trio.support.home import closed_in_forks
+from kandev_trio.support.home import Home, closed_in_forks
 from kandev_trio.support.sweep import TAG_VARIABLE, sweep
-from kandev_trio.support.tasks import Changes, background
+from kandev_trio.support.tasks import background
 
 log = logging.getLogger(__name__)
-agentctl_log = logging.getLogger("kandev_trio.agentctl")
 
 # -P: a `trio.py` in the current folder must not be imported in place of Trio.
 COMMAND = (sys.executable, "-P", "-m", "kandev_trio.agentctl")
-BEAT_SECONDS = 1.0
-MISSED_BEATS = 15
-_START_SECONDS = 30
+RUNTIME_STOPPED = Fault(phase=Phase.RUNTIME, message="the agent runtime stopped")
+SWEEP_PATIENCE_SECONDS = 0.25
 _EXIT_SECONDS = 0.35
-_SWEEP_PATIENCE_SECONDS = 0.25
+_REDIAL_SECONDS = 0.05
 
 
-class LocalRuntime:
+class OwnAgentctl:
     """Starts agentctl, watches it, and tells an exit that we asked for from one that we did not."""
 
-    def __init__(self, boot_tag: str, shutdown: Shutdown, availability: Availability) -> None:
-        self._boot_tag = boot_tag
+    is_own = True
+    is_remote = False
+    record: kept.Record
+    """Set by `listening`."""
+    _process: trio.Process
+
+    def __init__(
+        self, boot_id: str, home: Home, shutdown: Shutdown, availability: Availability
+    ) -> None:
+        self.token: str | None = secrets.token_urlsafe(32)
+        self.tag = f"{home.tag}/{boot_id}"
+        self.is_kept = False
+        """It is to outlive this boot."""
+        self._boot_id = boot_id
+        self._home = home
         self._shutdown = shutdown
         self._availability = availability
-        self._token = secrets.token_urlsafe(32)
-        self._url = ""
         self._last_words = ""
-        self._missed_beats = 0
-        self._beats_sent = 0
-        self._last_beat_answered = 0
-        self._has_exited = False
-        self._news = Changes()
-        self._beat_wanted = Changes()
-        self._released = trio.Event()
-
-    @property
-    def is_available(self) -> bool:
-        return self._availability.runtime.available
-
-    def tag_of(self, execution_id: str) -> str:
-        return f"{self._boot_tag}/{execution_id}"
+        self._log_ended = trio.Event()
 
     def dial(self) -> AbstractAsyncContextManager[WebSocketConnection]:
-        return wire.dial(self._url, AGENT_PATH, self._token)
+        assert self.token is not None
+        return wire.dial(f"ws://127.0.0.1:{self.record.port}", link.PATH, self.token)
 
-    async def is_alive(self) -> bool:
-        """Either it answers a beat that is sent from now on, or it exits, or we kill it."""
-        sent_before = self._beats_sent
-        self._beat_wanted.notify()
-        await self._news.until(lambda: self._has_exited or self._last_beat_answered > sent_before)
-        return not self._has_exited
+    async def fate(self, problem: Exception | None, leaving: str | None) -> Fate | None:
+        if isinstance(problem, OtherVersion):  # It was upgraded after this process had started.
+            raise Unavailable(f"agentctl could not start: {problem}; start the supervisor anew")
+        with trio.move_on_after(_REDIAL_SECONDS):
+            await self._process.wait()
+        if (status := self._process.returncode) is None:
+            return None
+        if not self._shutdown.begun:
+            log.error("agentctl exited unexpectedly: pid=%d status=%d", self._process.pid, status)
+            # First, so that whoever hears of the outage finds the machine clean.
+            await sweep(self.tag)
+            self._availability.lose()
+        return Fate(RUNTIME_STOPPED)
 
-    async def sweep(self, execution_id: str) -> None:
-        await sweep(self.tag_of(execution_id), patience=_SWEEP_PATIENCE_SECONDS)
+    async def on_silence(self) -> None:
+        if not self._shutdown.begun:
+            log.error("agentctl has not answered for %d s; killing it", MISSED_BEATS)
+            await sweep(self.tag)
 
-    def release(self) -> None:
-        """Step 4 of shutdown: the agents have been stopped, so agentctl may go."""
-        self._released.set()
+    async def sweep(self, tag: str) -> None:
+        await sweep(tag, patience=SWEEP_PATIENCE_SECONDS)
 
-    async def run(self, on_ready: Callable[[], None]) -> None:
-        """Keep agentctl from its start until `release`, and leave nothing of it behind."""
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Keep agentctl for the block. Unless it `is_kept` by then, leave nothing of it behind."""
         process, lifeline = await self._spawn()
+        self._process = process
         async with background() as nursery:
-            log_ended = trio.Event()
-            self._shutdown.start_soon(nursery, partial(self._relay_log, process, log_ended))
+            self._shutdown.start_soon(nursery, partial(self._relay_log, process))
             try:
-                with self._shutdown.until(AT_ONCE):
-                    await self._await_health(process, log_ended)
-                    self._shutdown.start_soon(nursery, partial(self._watch_exit, process))
-                    self._shutdown.start_soon(nursery, self._check_health)
-                    log.info("agentctl is ready: pid=%d", process.pid)
-                    on_ready()
-                await self._released.wait()
+                yield
             finally:
                 lifeline.close()
-                with trio.move_on_after(_EXIT_SECONDS, shield=True):
-                    await process.wait()
-                # If it is frozen or slow, this ends agentctl too, and all that it has adopted.
-                await sweep(self._boot_tag)
-                process.kill()  # In case the sweep could not read the process table.
-                with trio.move_on_after(_EXIT_SECONDS, shield=True):
-                    await process.wait()
+                if not self.is_kept:
+                    with trio.move_on_after(_EXIT_SECONDS, shield=True):
+                        await process.wait()
+                    # If it is frozen or slow, this ends agentctl too, and all that it has adopted.
+                    await sweep(self.tag)
+                    process.kill()  # In case the sweep could not read the process table.
+                    with trio.move_on_after(_EXIT_SECONDS, shield=True):
+                        await process.wait()
+
+    async def listening(self) -> None:
+        """Wait until it can be dialled, or raise Unavailable."""
+        process = self._process
+        assert process.stdout is not None
+        async with process.stdout:
+            port = await _read_port(process.stdout)
+        if port is None:
+            status = await process.wait()
+            await self._log_ended.wait()
+            problem = f"it exited with status {status}: {self._last_words or 'no message'}"
+            raise Unavailable(f"agentctl could not start: {problem}")
+        self.record = kept.Record(
+            id=self._boot_id,
+            home=self._home.tag,
+            host=kept.this_host(),
+            pid=process.pid,
+            port=port,
+            started=time.time(),
+        )
 
     async def _spawn(self) -> tuple[trio.Process, io.FileIO]:
         theirs, ours = os.pipe()
         lifeline = closed_in_forks(io.FileIO(ours, "w"))
+        leftovers = bytes(kept.leftovers_path(self._home, self._boot_id))
         try:
-            lifeline.write(f"{self._token}\n".encode())
+            lifeline.write(f"{self.token} {leftovers.hex()}\n".encode())
             process = await trio.lowlevel.open_process(
                 COMMAND,
                 stdin=theirs,
                 stdout=PIPE,
                 stderr=PIPE,
-                env={**os.environ, TAG_VARIABLE: f"{self._boot_tag}/agentctl"},
+                env={**os.environ, TAG_VARIABLE: f"{self.tag}/agentctl"},
                 start_new_session=True,  # A terminal's Ctrl-C must reach the backend alone.
             )
         except OSError as error:
@@ -121,62 +147,7 @@ class LocalRuntime:
             os.close(theirs)
         return process, lifeline
 
-    async def _await_health(self, process: trio.Process, log_ended: trio.Event) -> None:
-        assert process.stdout is not None
-        problem = f"it was not ready within {_START_SECONDS} s"
-        with trio.move_on_after(_START_SECONDS):
-            async with process.stdout:
-                port = await _read_port(process.stdout)
-            if port is None:
-                status = await process.wait()
-                await log_ended.wait()
-                problem = f"it exited with status {status}: {self._last_words or 'no message'}"
-            else:
-                self._url = f"ws://127.0.0.1:{port}"
-                try:
-                    async with wire.dial(self._url, HEALTH_PATH, self._token) as socket:
-                        await _beat(socket)
-                    return
-                except (OSError, ConnectionClosed) as error:
-                    problem = f"its health check failed: {error!r}"
-        raise Unavailable(f"agentctl could not start: {problem}")
-
-    async def _watch_exit(self, process: trio.Process) -> None:
-        status = await process.wait()
-        if not self._shutdown.begun:
-            log.error("agentctl exited unexpectedly: pid=%d status=%d", process.pid, status)
-            # First, so that whoever hears of the outage finds the machine clean.
-            await sweep(self._boot_tag)
-            self._availability.lose()
-        self._has_exited = True
-        self._news.notify()
-
-    async def _check_health(self) -> None:
-        """Count beats, not seconds: a laptop's sleep, or a stall of our own, misses only one."""
-        async with background() as nursery:
-            self._shutdown.start_soon(nursery, self._exchange_beats)
-            while self._missed_beats <= MISSED_BEATS:
-                await trio.sleep(BEAT_SECONDS)
-                self._missed_beats += 1
-        if self._availability.runtime.available and not self._shutdown.begun:
-            log.error("agentctl has not answered for %d s; killing it", MISSED_BEATS)
-            await sweep(self._boot_tag)
-
-    async def _exchange_beats(self) -> None:
-        # On a connection of its own, which no agent's output can fill.
-        while True:
-            with suppress(OSError, ConnectionClosed):
-                async with wire.dial(self._url, HEALTH_PATH, self._token) as socket:
-                    while True:
-                        self._beats_sent += 1
-                        await _beat(socket)
-                        self._missed_beats, self._last_beat_answered = 0, self._beats_sent
-                        self._news.notify()
-                        with trio.move_on_after(BEAT_SECONDS):
-                            await self._beat_wanted.wait()
-            await trio.sleep(BEAT_SECONDS)
-
-    async def _relay_log(self, process: trio.Process, ended: trio.Event) -> None:
+    async def _relay_log(self, process: trio.Process) -> None:
         assert process.stderr is not None
         unfinished = b""
         async with process.stderr:
@@ -188,7 +159,7 @@ class LocalRuntime:
                     except (ValueError, TypeError):  # The interpreter's own last words.
                         level, self._last_words = logging.INFO, line.decode(errors="replace")
                     agentctl_log.log(level, "%s", self._last_words)
-        ended.set()
+        self._log_ended.set()
 
 
 async def _read_port(stdout: trio.abc.ReceiveStream) -> int | None:
@@ -199,8 +170,3 @@ async def _read_port(stdout: trio.abc.ReceiveStream) -> int | None:
         if lines and lines[-1].isdigit():
             return int(lines[-1])
     return None
-
-
-async def _beat(socket: WebSocketConnection) -> None:
-    await socket.send_message(b"beat")
-    await socket.get_message()

@@ -1,26 +1,245 @@
-"""What an execution needs of a runtime, whichever way its agentctl is reached."""
+"""A runtime: one agentctl, and the link to it, which is dialled again whenever it breaks.
 
-from contextlib import AbstractAsyncContextManager
+There is one kind of runtime, and several `Way`s to reach one.
+"""
+
+import logging
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager, suppress
 from typing import Protocol
 
-from trio_websocket import WebSocketConnection
+import attrs
+import trio
+from trio.lowlevel import enable_ki_protection
+from trio_websocket import ConnectionClosed, WebSocketConnection
+
+from kandev_trio.model import attaching as a
+from kandev_trio.model import link
+from kandev_trio.model.attaching import BEAT_SECONDS, Packet
+from kandev_trio.model.link import Fault
+from kandev_trio.support.tasks import Changes, Outbox, background
+from kandev_trio.version import VERSION
+
+log = logging.getLogger(__name__)
+agentctl_log = logging.getLogger("kandev_trio.agentctl")
+
+MISSED_BEATS = 15
 
 
-class AgentRuntime(Protocol):
-    """One agentctl, and the way to reach it."""
+@attrs.frozen
+class Fate:
+    """How a runtime ended. `fault` is for each execution whose own end is not among `frames`."""
 
-    @property
-    def is_available(self) -> bool:
-        """Whether it takes new agents."""
+    fault: Fault
+    frames: Sequence[Packet] = ()
 
-    def tag_of(self, execution_id: str) -> str:
-        """The tag that marks this execution's processes."""
+
+class OtherVersion(OSError):
+    """The two ends cannot understand one another."""
+
+
+class Way(Protocol):
+    """How one agentctl is reached, and how its end is found out."""
+
+    is_own: bool
+    """This boot's local child, whose end is an outage whatever its cause."""
+    is_remote: bool
 
     def dial(self) -> AbstractAsyncContextManager[WebSocketConnection]:
-        """Open a link for one agent, or raise OSError."""
+        """Open a connection, or raise OSError."""
 
-    async def is_alive(self) -> bool:
-        """Find out whether agentctl has outlived whatever has just happened."""
+    async def fate(self, problem: Exception | None, leaving: str | None) -> Fate | None:
+        """The link is down. Return once it is worth another try, or else how agentctl ended.
 
-    async def sweep(self, execution_id: str) -> None:
+        `leaving` is the reason that it gave, if it said that it would exit.
+        """
+
+    async def on_silence(self) -> None:
+        """It has missed too many beats."""
+
+    async def sweep(self, tag: str) -> None:
         """End all that is left of an execution whose end agentctl did not report."""
+
+
+class Member(Protocol):
+    """An execution, as its runtime sees it."""
+
+    def on_attached(self, held: a.Held | None) -> None:
+        """From now on packets get through. `held` is None if agentctl does not know it."""
+
+    def on_detached(self) -> None: ...
+
+    def on_frame(self, frame: Packet) -> None: ...
+
+    def on_fate(self, fate: Fate) -> None: ...
+
+
+class Runtime:
+    """Its reader never waits for an execution, since none is sent more than its window."""
+
+    def __init__(self, runtime_id: str, tag: str, way: Way, lease: float) -> None:
+        self.id = runtime_id
+        self.tag = tag
+        self.way = way
+        self.lease = lease
+        self.members: dict[str, Member] = {}
+        self.holding: a.Holding | None = None
+        """What agentctl had when the link came up. None while that is down."""
+        self.fate: Fate | None = None
+        self.changes = Changes()
+        self._is_open = False
+        self._packets: Outbox[Packet] | None = None
+        self._leaving: str | None = None
+        self._beats_sent = self._beats_answered = self._missed_beats = 0
+        self._trying = trio.CancelScope()
+
+    def add(self, execution_id: str, member: Member) -> None:
+        self.members[execution_id] = member
+        if self.fate:
+            member.on_fate(self.fate)
+        elif self.holding and self._is_open:
+            member.on_attached(None)
+
+    def remove(self, execution_id: str) -> None:
+        """agentctl kills and forgets it: now, or at the next contact."""
+        if self.members.pop(execution_id, None):
+            self.tell(a.Drop(execution=execution_id))
+            self.changes.notify()
+
+    def open(self) -> None:
+        """Let the executions' packets flow. Until then the link only holds the lease."""
+        if not self._is_open:
+            self._is_open = True
+            self._introduce()
+
+    def send(self, packet: Packet) -> None:
+        """It is lost if the link is down, or goes down."""
+        if self._packets:
+            self._packets.put(packet)
+
+    def tell(self, message: link.Message) -> None:
+        self.send(Packet.control(message))
+
+    def beat(self) -> int:
+        """Show that we live, and state the lease. Return the number that the answer will have."""
+        self._beats_sent += 1
+        self.tell(a.Beat(number=self._beats_sent, lease=self.lease))
+        return self._beats_sent
+
+    async def contacted(self) -> None:
+        """Wait until the link is up, or never will be again."""
+        await self.changes.until(lambda: self.holding or self.fate)
+
+    async def confirm(self) -> None:
+        """Wait until agentctl has had all that was sent so far, and `lease`; or has ended."""
+        number = self.beat()
+        await self.changes.until(lambda: self._beats_answered >= number or self.fate)
+
+    async def stop_all(self, reason: str) -> None:
+        """Tell agentctl to end everything, and exit. This works in every version of the link."""
+        with suppress(OSError, ConnectionClosed):
+            async with self.way.dial() as socket:
+                await socket.get_message()
+                await socket.send_message(Packet.control(a.StopAll(reason=reason)).encode())
+                await socket.get_message()  # It hangs up.
+
+    def end(self, fate: Fate) -> None:
+        """agentctl is gone, and nothing of it runs any more."""
+        if self.fate is None:
+            self.fate = fate
+            self._trying.cancel()
+            for member in self.members.values():
+                member.on_fate(fate)
+            self.changes.notify()
+
+    @enable_ki_protection
+    async def run(self) -> None:
+        """Keep the link up until agentctl has ended."""
+        async with background() as nursery:
+            nursery.start_soon(self._count_beats)
+            while not self.fate:
+                problem = await self._try_once()
+                if not self.fate and (fate := await self.way.fate(problem, self._leaving)):
+                    self.end(fate)
+
+    async def _try_once(self) -> Exception | None:
+        with trio.CancelScope() as self._trying:
+            try:
+                async with self.way.dial() as socket:
+                    await self._converse(socket)
+            except (OSError, ConnectionClosed) as problem:
+                return problem
+            except Exception as bug:  # Nothing is lost with a connection, so try another.
+                log.exception("internal error on the link to runtime %s", self.id)
+                return bug
+        return None
+
+    async def _converse(self, socket: WebSocketConnection) -> None:
+        (greeting,) = Packet.decode(await socket.get_message()).messages()
+        assert isinstance(greeting, a.Greeting)
+        if greeting.version != link.VERSION:
+            raise OtherVersion(
+                f"kandev-trio {greeting.release} there speaks link version {greeting.version}, "
+                f"and {VERSION} here speaks version {link.VERSION}"
+            )
+        proves_life = not (self.way.is_own or self.way.is_remote)
+        self._packets = packets = Outbox[Packet]()
+        self.tell(a.Attach(lease=self.lease, proves_life=proves_life))
+        try:
+            async with background() as nursery:
+                nursery.start_soon(_write, socket, packets)
+                while True:
+                    self._on_packet(Packet.decode(await socket.get_message()))
+        finally:
+            self._packets, was_up, self.holding = None, self.holding, None
+            if was_up:
+                for member in self.members.values():
+                    member.on_detached()
+                self.changes.notify()
+
+    def _on_packet(self, packet: Packet) -> None:
+        self._missed_beats = 0
+        if not packet.is_control:
+            if member := self.members.get(packet.execution):
+                member.on_frame(packet)
+            return
+        for message in packet.messages():
+            match message:
+                case a.Holding():
+                    self.holding = message
+                    self._introduce()
+                case a.Beat():
+                    self._beats_answered = message.number
+                case a.Leaving():
+                    self._leaving = message.reason
+                case a.Logged():
+                    agentctl_log.log(message.level, "%s", message.text)
+        self.changes.notify()
+
+    def _introduce(self) -> None:
+        if self.holding and self._is_open:
+            held = self.holding.executions
+            for unowned in held.keys() - self.members.keys():
+                self.tell(a.Drop(execution=unowned))
+            for execution_id, member in self.members.items():
+                member.on_attached(held.get(execution_id))
+
+    @enable_ki_protection
+    async def _count_beats(self) -> None:
+        """Count beats, not seconds: a laptop's sleep, or a stall of our own, misses only one."""
+        while True:
+            await trio.sleep(BEAT_SECONDS)
+            self.beat()
+            self._missed_beats += 1
+            if self._missed_beats > MISSED_BEATS:
+                self._missed_beats = 0
+                await self.way.on_silence()
+                self._trying.cancel()
+
+
+@enable_ki_protection
+async def _write(socket: WebSocketConnection, packets: Outbox[Packet]) -> None:
+    with suppress(ConnectionClosed):
+        async for batch in packets:
+            for packet in batch:
+                await socket.send_message(packet.encode())

@@ -3,32 +3,54 @@
 import logging
 from collections.abc import Sequence
 
+from kandev_trio.backend.runtime.execution import Execution, Listener
 from kandev_trio.backend.sessions.session import Session
 from kandev_trio.backend.shutdown import AT_ONCE, Shutdown
 from kandev_trio.backend.storage.store import Store
 from kandev_trio.model import link
+from kandev_trio.model.attaching import Packet
 from kandev_trio.model.link import Fault
-from kandev_trio.model.session import transitions
+from kandev_trio.model.session import keeping, transitions
 
 log = logging.getLogger(__name__)
 
 
-class AgentListener:
-    """For the session's agent."""
+def listeners_of(
+    session: Session, store: Store, shutdown: Shutdown
+) -> list[tuple[Execution, Listener]]:
+    """Each of the session's executions, with a listener for it."""
+    kinds = ((session.execution, AgentListener), (session.command, CommandListener))
+    return [(each, kind(session, store, shutdown)) for each, kind in kinds if each]
 
+
+class _SessionListener(Listener):
     def __init__(self, session: Session, store: Store, shutdown: Shutdown) -> None:
         self._session = session
         self._store = store
         self._shutdown = shutdown
 
-    async def ready_for_frame(self) -> None:
+    async def stored(self) -> None:
         if self._store.has_backlog:
             # Not in a shutdown: the last output must join the backlog before its turn's end does.
             with self._shutdown.until(AT_ONCE):
                 await self._store.caught_up()
 
-    def on_frame(self, items: Sequence[link.Message | link.Encoded], size: int) -> None:
-        self._session.apply(transitions.agent_reported, items, size)
+    def on_caught_up(self) -> None:
+        self._session.changes.notify()
+
+
+class AgentListener(_SessionListener):
+    """For the session's agent."""
+
+    def on_frame(self, items: Sequence[link.Message | link.Encoded], frame: Packet) -> None:
+        size = len(frame.lines)
+        self._session.apply(transitions.agent_reported, items, size, frame.number, frame.obeyed)
+
+    def on_detached(self) -> None:
+        self._session.apply(keeping.detach)
+
+    def on_attached(self) -> None:
+        self._session.apply(keeping.attach)
 
     def on_gone(self, fault: Fault | None, shutting_down: bool) -> None:
         session = self._session
@@ -40,18 +62,17 @@ class AgentListener:
         finally:
             session.execution = None
 
+    def on_never_began(self) -> None:
+        self._session.execution = None
+        self._session.apply(keeping.agent_never_began)
 
-class CommandListener:
-    """For a check or a set-up command."""
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._ran: link.Ran | None = None
+class CommandListener(_SessionListener):
+    """For a check or a set-up command. It gets one frame, which is stored with its end."""
 
-    async def ready_for_frame(self) -> None:
-        """It gets only one, so it always is."""
+    _ran: link.Ran | None = None
 
-    def on_frame(self, items: Sequence[link.Message | link.Encoded], size: int) -> None:
+    def on_frame(self, items: Sequence[link.Message | link.Encoded], frame: Packet) -> None:
         self._ran = next((item for item in items if isinstance(item, link.Ran)), self._ran)
 
     def on_gone(self, fault: Fault | None, shutting_down: bool) -> None:
@@ -64,6 +85,11 @@ class CommandListener:
         finally:
             session.command = None
             session.changes.notify()
+
+    def on_never_began(self) -> None:
+        self._session.command = None
+        self._session.apply(keeping.command_never_began)
+        self._session.changes.notify()
 
 
 def _logged(bug: Exception, session: Session) -> Fault:

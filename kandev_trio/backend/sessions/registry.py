@@ -57,7 +57,12 @@ class Sessions:
         """When a session last came to the end of its queue."""
         self._running: dict[str, str] = {}
         self._with_task: set[str] = set()
+        self._has_started = False
         self._turn_numbers = itertools.count(catalog.next_turn_number(store))
+
+    @property
+    def all_at_rest(self) -> bool:
+        return all(session.is_at_rest for session in self.loaded.values())
 
     @property
     def running_names(self) -> list[str]:
@@ -97,7 +102,7 @@ class Sessions:
     def load(self, entry: catalog.Entry) -> Session:
         if entry.id not in self.loaded:
             repository = Repository(self._store, entry.key, entry.id)
-            state = repository.load(entry.record())
+            state = repository.load(entry.record(), self.context())
             self.loaded[entry.id] = Session(state, self._store, repository, self)
         return self.loaded[entry.id]
 
@@ -124,6 +129,12 @@ class Sessions:
             session.repository.delete(transaction)
             transaction.afterwards(partial(self._on_removed, session))
         await self._learn_if_committed()
+
+    def start(self) -> None:
+        """Recovery is over. Turns that an earlier boot kept go on, those that ran first."""
+        self._has_started = True
+        for session in sorted(self.loaded.values(), key=_order_at_start):
+            self.schedule(session)
 
     def wake_all(self) -> None:
         """Make each session's task look again at what is outside its session."""
@@ -163,7 +174,7 @@ class Sessions:
             wall=wall,
             random=random.random,
             clock=self._store.clock(),
-            shutting_down=self._shutdown.begun,
+            shutting_down=self._shutdown.stopping,
             config=self.config,
             home=self._home,
             name_turn=self._name_turn,
@@ -171,7 +182,8 @@ class Sessions:
 
     def schedule(self, session: Session) -> None:
         try:
-            self._schedule(session)
+            if self._has_started and not self._shutdown.keeping:
+                self._schedule(session)
         except Exception as bug:  # The slots are everybody's, so this is no one session's trouble.
             self._shutdown.fail(bug)
 
@@ -179,6 +191,8 @@ class Sessions:
         queue = session.state.queue
         head = queue[0] if session.state.wants_slot else None
         rank = (head.place, head.number) if head else None
+        if rank and session.state.active:
+            self._slots.occupy(session.id, rank)
         self._slots.claim(session.id, rank, partial(self._on_slot, session))
         is_unstarted_retry = queue and queue[0].retry and not queue[0].started
         self._pacer.update(session.id, queue[0].number if is_unstarted_retry else None)
@@ -187,7 +201,7 @@ class Sessions:
         elif self._running.pop(session.id, None):
             self.last_ran = trio.current_time()
         session.waiting = self._slots.is_waiting(session.id)
-        if queue and session.id not in self._with_task:
+        if not session.is_at_rest and session.id not in self._with_task:
             self._with_task.add(session.id)
             on_idle = partial(self._with_task.discard, session.id)
             self._jobs.start_vital(partial(self._make_runner(session, self._pacer).run, on_idle))
@@ -206,6 +220,11 @@ class Sessions:
 
     def _name_turn(self) -> tuple[int, str]:
         return next(self._turn_numbers), f"t_{secrets.token_hex(8)}"
+
+
+def _order_at_start(session: Session) -> tuple[bool, int]:
+    state = session.state
+    return state.active is None, state.queue[0].place if state.queue else 0
 
 
 def _depends_on(session: SessionRecord, folder: str) -> bool:

@@ -8,8 +8,10 @@ from math import inf
 
 import trio
 
-from kandev_trio.backend.runtime.execution import Executions, Listener
-from kandev_trio.backend.sessions.listeners import AgentListener, CommandListener
+from kandev_trio.backend.runtime.availability import Availability
+from kandev_trio.backend.runtime.execution import Listener
+from kandev_trio.backend.runtime.executions import Executions
+from kandev_trio.backend.sessions.listeners import AgentListener, CommandListener, listeners_of
 from kandev_trio.backend.sessions.pacer import Pacer
 from kandev_trio.backend.sessions.session import Session
 from kandev_trio.backend.shutdown import TURNS, Shutdown
@@ -20,7 +22,7 @@ from kandev_trio.model.config import Config
 from kandev_trio.model.errors import InvalidRequest
 from kandev_trio.model.link import Fault, Phase
 from kandev_trio.model.records import SessionRecord
-from kandev_trio.model.session import transitions
+from kandev_trio.model.session import keeping, transitions
 from kandev_trio.support.tasks import background
 
 log = logging.getLogger(__name__)
@@ -44,6 +46,7 @@ class Runner:
         self,
         session: Session,
         executions: Executions,
+        availability: Availability,
         launch: Launch,
         prepare_worktree: Callable[[Session], Awaitable[None]],
         store: Store,
@@ -53,6 +56,7 @@ class Runner:
     ) -> None:
         self._session = session
         self._executions = executions
+        self._availability = availability
         self._launch = launch
         self._prepare_worktree = prepare_worktree
         self._prepared_for: str | None = None
@@ -65,6 +69,8 @@ class Runner:
         """Run while the session has a turn or an agent. `on_idle` is called as that ends."""
         session = self._session
         async with trio.open_nursery() as self._nursery:
+            for inherited, listener in listeners_of(session, self._store, self._shutdown):
+                self._shutdown.start_soon(self._nursery, partial(inherited.run, listener))
             try:
                 while not session.is_at_rest:
                     try:
@@ -80,11 +86,13 @@ class Runner:
 
     async def _next(self) -> None:
         session = self._session
+        if session.state.active:
+            return await self._run_turn()
         await self._admitted()
         state = session.state
         if session.is_at_rest:
-            return
-        if state.queue and not self._executions.runtime.is_available:
+            return None
+        if state.queue and not self._availability.runtime.available:
             session.apply(transitions.runtime_lost)
         elif self._seconds_until_due() <= 0:
             session.apply(transitions.time_passed)
@@ -95,7 +103,7 @@ class Runner:
         elif session.state.record.worktree and self._prepared_for != session.state.queue[0].id:
             await self._prepare_for(session.state.queue[0].id)
         else:
-            await self._run_turn()
+            session.apply(transitions.begin_turn, session.repository.prompt_of(state.queue[0]))
 
     async def _prepare_for(self, turn_id: str) -> None:
         """Check the worktree out again if it is not whole. A hook may hang, so a cancel ends it."""
@@ -128,11 +136,9 @@ class Runner:
             await self._wait(at_most=min(seconds, _LOOK_SECONDS))
 
     async def _run_turn(self) -> None:
-        """Return when the turn at the head of the queue has ended."""
+        """Return when the active turn has ended."""
         session = self._session
         try:
-            prompt = session.repository.prompt_of(session.state.queue[0])
-            session.apply(transitions.begin_turn, prompt)
             await self._admitted()
             while session.state.active:
                 if session.state.needs_agent or session.state.command_to_start:
@@ -145,7 +151,8 @@ class Runner:
                     await self._wait()
                 await self._admitted()
         except trio.Cancelled:
-            await self._stop_turn_for_shutdown()
+            if not self._shutdown.keeping:
+                await self._stop_turn_for_shutdown()
             raise
 
     def _launch_process(self) -> None:
@@ -160,19 +167,25 @@ class Runner:
         if command := session.state.command_to_start:
             seconds = self._config.check_timeout
             execution = self._executions.prepare_command(command, seconds, agent, record.cwd, env)
-            session.apply(transitions.command_starting)
-            session.command, listener = execution, CommandListener(session)
+            session.apply(transitions.command_starting, execution.id, execution.runtime.id)
+            session.command = execution
+            listener = CommandListener(session, self._store, self._shutdown)
         else:
             execution = self._executions.prepare(agent, record.cwd, env, record)
             whose = "daemon" if env is None else "client"
-            session.apply(transitions.agent_starting, execution.id, agent, whose)
+            session.apply(
+                transitions.agent_starting, execution.id, agent, whose, execution.runtime.id
+            )
             session.execution = execution
             listener = AgentListener(session, self._store, self._shutdown)
         self._shutdown.start_soon(self._nursery, partial(execution.run, listener))
 
     async def _admitted(self) -> None:
-        """Return when work may go on: all so far is stored, and no shutdown has begun."""
-        await self._store.caught_up()
+        """Return when work may go on: all so far is heard and stored, and no shutdown has begun."""
+        session = self._session
+        while session.is_behind or self._store.has_backlog:
+            await session.changes.until(lambda: not session.is_behind)
+            await self._store.caught_up()
         if self._shutdown.begun:
             await trio.sleep_forever()  # The flag is set, so the scope's cancel is on its way.
 
@@ -193,14 +206,17 @@ class Runner:
         except Exception:  # It must not take the place of `Cancelled`. `_wind_down` ends the turn.
             log.exception("internal error in a shutdown", extra=session.log_fields())
             return
-        with self._shutdown.until(TURNS):
-            await session.changes.until(lambda: not session.state.active_turn)
+        if session.execution and session.execution.runtime.holding:
+            with self._shutdown.until(TURNS):
+                await session.changes.until(lambda: not session.state.active_turn)
 
     async def _wind_down(self) -> None:
         """End every turn that is still open, and then the agent: step 3 of shutdown."""
         session = self._session
         try:
-            session.apply(transitions.stop_for_shutdown)
+            session.apply(
+                keeping.detach if self._shutdown.keeping else transitions.stop_for_shutdown
+            )
         finally:
             if session.command:
                 session.command.abandon()

@@ -79,6 +79,11 @@ class Session:
         """Whether it has no turn and no process, so that it needs no task."""
         return not (self.state.queue or self.execution or self.command)
 
+    @property
+    def is_behind(self) -> bool:
+        """Whether it has yet to hear what has happened in a gap. Until then it decides nothing."""
+        return any(each and each.is_behind for each in (self.execution, self.command))
+
     def apply(
         self, transition: Callable[Concatenate[Step, P], R], *args: P.args, **kwargs: P.kwargs
     ) -> R:
@@ -159,11 +164,10 @@ class Session:
     ) -> None:
         match effect:
             # An agent must never act unrecorded. But it can always be told to stop.
-            case effects.Send(command) if committed or isinstance(command, link.Cancel | link.Stop):
-                assert execution is not None
-                execution.send(command)
-            case effects.Abort(fault):
-                assert execution is not None
+            case effects.Send(command, number) if execution:
+                if committed or isinstance(command, link.Cancel | link.Stop):
+                    execution.send(command, number)
+            case effects.Abort(fault) if execution:
                 execution.abort(fault)
             case effects.KillCommand() if self.command:
                 self.command.abort(None)

@@ -17,6 +17,10 @@ class Slots:
     def is_waiting(self, session_id: str) -> bool:
         return session_id in self._waiting
 
+    def occupy(self, session_id: str, turn: Rank) -> None:
+        """A turn that runs already has a slot, even if the limit has been lowered since."""
+        self._running[session_id] = turn
+
     def claim(self, session_id: str, turn: Rank | None, wake: Callable[[], None]) -> None:
         """Say which turn heads the session's queue, if any.
 

@@ -47,6 +47,7 @@ def left_open(store: Store) -> list[Entry]:
         WHERE key IN (
             SELECT session FROM turns WHERE outcome IS NULL
             UNION ALL SELECT key FROM sessions WHERE execution_id IS NOT NULL
+            UNION ALL SELECT session FROM progress
         )
     """
     return _entries(store, clause)
@@ -89,6 +90,14 @@ def session_names(path: Path) -> list[Row]:
     with suppress(sqlite3.Error), closing(open_read_only(path)) as connection:
         return connection.execute("SELECT id, name FROM sessions ORDER BY name").fetchall()
     return []
+
+
+def open_turns(path: Path) -> int:
+    """How many turns have not ended, for a reader that holds no lock. 0 if it cannot tell."""
+    with suppress(sqlite3.Error), closing(open_read_only(path)) as connection:
+        ((count,),) = connection.execute("SELECT count(*) FROM turns WHERE outcome IS NULL")
+        return int(count)
+    return 0
 
 
 def _entries(store: Store, clause: str, *params: object) -> list[Entry]:

@@ -50,6 +50,13 @@ CREATE TABLE removed_sessions (key INTEGER PRIMARY KEY);
 ALTER TABLE turns ADD COLUMN request_id TEXT;
 ALTER TABLE turns ADD COLUMN chain INTEGER;  -- for a follow-up, its chain's first turn
 CREATE UNIQUE INDEX turns_by_request ON turns (session, request_id) WHERE request_id IS NOT NULL;
+-- How far a session's turn and agent have come. A session at rest has no rows here.
+CREATE TABLE progress (
+    session INTEGER NOT NULL,
+    part TEXT NOT NULL,
+    record BLOB NOT NULL,
+    PRIMARY KEY (session, part)
+);
 """
 
 MIGRATIONS = (_TO_FORMAT_1, _TO_FORMAT_2)

@@ -4,18 +4,18 @@ from collections.abc import Iterable
 
 import attrs
 
+from kandev_trio.backend.storage import progress
 from kandev_trio.backend.storage.journal import Journal
-from kandev_trio.backend.storage.store import Store, Transaction
+from kandev_trio.backend.storage.store import Row, Store, Transaction
 from kandev_trio.model import codec, link
 from kandev_trio.model.events import (
-    CheckStarted,
     PermissionRequested,
     PermissionResolved,
     ToolUpdated,
 )
 from kandev_trio.model.records import PromptRecord, SessionRecord, TurnRecord
 from kandev_trio.model.session.state import Active, Pending, State, still_open
-from kandev_trio.model.session.step import Step
+from kandev_trio.model.session.step import Context, Step
 from kandev_trio.model.values import evolve
 
 
@@ -27,8 +27,8 @@ class Repository:
         self._store = store
         self._key = key
 
-    def load(self, record: SessionRecord) -> State:
-        """The session as it is stored. Anything that is open was left so by a boot that died."""
+    def load(self, record: SessionRecord, now: Context) -> State:
+        """The session as it is stored. Anything that is open was left so by an earlier boot."""
         last_turn = self._last_turn()
         state = State(
             record=record,
@@ -38,16 +38,9 @@ class Repository:
             interrupted=self._interrupted(last_turn.run, record.failed_check) if last_turn else (),
         )
         head = state.queue[0] if state.queue else None
-        if record.execution_id:
-            state.requests = self._unanswered(record.execution_seq)
-        elif head:  # An agent may ask before it is up.
-            state.requests = self._unanswered(head.info.first_seq)
-        if head is None:
-            return state
-        updates = self.journal.find(ToolUpdated, head.info.first_seq)
-        calls = still_open({}, (update for update in updates if update["turn_id"] == head.id))
-        active = Active(prompt=self.prompt_of(head), command_runs=self._has_open_check(head))
-        return attrs.evolve(state, active=active, open_calls=calls)
+        if rows := self._progress():
+            return progress.restore(state, rows, self.prompt_of(head) if head else None, now)
+        return self._left_by_format_1(state)
 
     def insert(self, transaction: Transaction, record: SessionRecord) -> None:
         row = (self._key, record.id, record.name, codec.encode(record))
@@ -80,6 +73,7 @@ class Repository:
             else:
                 sql = "UPDATE turns SET outcome = ?, record = ? WHERE number = ?"
                 transaction.write(sql, (outcome, encoded, number))
+        progress.save(transaction, self._key, step)
         if step.appended:
             self.journal.append(transaction, step.appended, step.context.at)
 
@@ -109,6 +103,23 @@ class Repository:
         ((count,),) = self._store.query("SELECT count(*) FROM turns WHERE session = ?", self._key)
         return int(count)
 
+    def _progress(self) -> list[Row]:
+        sql = "SELECT part, record FROM progress WHERE session = ? ORDER BY rowid"
+        return self._store.query(sql, self._key)
+
+    def _left_by_format_1(self, state: State) -> State:
+        """It stored no progress. The journal tells enough to close what is open."""
+        record, head = state.record, state.queue[0] if state.queue else None
+        if record.execution_id:
+            state.requests = self._unanswered(record.execution_seq)
+        elif head:  # An agent may ask before it is up.
+            state.requests = self._unanswered(head.info.first_seq)
+        if head is None:
+            return state
+        updates = self.journal.find(ToolUpdated, head.info.first_seq)
+        calls = still_open({}, (update for update in updates if update["turn_id"] == head.id))
+        return attrs.evolve(state, active=Active(prompt=self.prompt_of(head)), open_calls=calls)
+
     def _prompt(self, number: int) -> PromptRecord:
         ((record,),) = self._store.query("SELECT record FROM prompts WHERE turn = ?", number)
         return codec.decode(record, PromptRecord)
@@ -124,10 +135,6 @@ class Repository:
         turns = self._turns("AND run = ? AND outcome IN ('failed', 'stopped')", run)
         turns += self._turns("AND id = ?", failed_check) if failed_check else ()
         return _in_place_order(turn for turn in turns if not turn.info.followed_by)
-
-    def _has_open_check(self, turn: TurnRecord) -> bool:
-        started = self.journal.find(CheckStarted, turn.info.first_seq) if turn.checking else ()
-        return any(event["turn_id"] == turn.id for event in started)
 
     def _turns(self, clause: str, *params: object) -> tuple[TurnRecord, ...]:
         sql = f"SELECT record FROM turns WHERE session = ? {clause}"

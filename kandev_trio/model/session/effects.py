@@ -12,6 +12,7 @@ class Send:
     """Send this command to the agent."""
 
     command: link.Message
+    number: int = attrs.field(default=0, eq=False)
 
 
 @attrs.frozen

@@ -6,7 +6,7 @@ from kandev_trio.model.classifier import CODES, classify
 from kandev_trio.model.link import Fault
 from kandev_trio.model.records import TurnRecord
 from kandev_trio.model.session import permissions
-from kandev_trio.model.session.effects import Classified, Send
+from kandev_trio.model.session.effects import Classified
 from kandev_trio.model.session.step import Step
 from kandev_trio.model.values import evolve
 
@@ -24,18 +24,18 @@ def interrupt(step: Step, by: str, *, await_commands: bool) -> None:
     """Ask the agent to give up its turn."""
     # Gemini does not answer a cancel while it waits for a permission.
     permissions.cancel_all(step, by)
-    step.do(Send(link.Cancel(await_commands=await_commands)))
+    step.send(link.Cancel(await_commands=await_commands))
 
 
 def stop(step: Step, patience: float) -> None:
     """Ask the agent to exit, and set a time for killing it."""
     step.update_agent(stop_sent=True, abort_at=step.context.clock + patience + _REPORT_SECONDS)
-    step.do(Send(link.Stop(patience=patience)))
+    step.send(link.Stop(patience=patience))
 
 
 def forget(step: Step, reason: str) -> None:
     """The agent is gone."""
-    step.state.agent = None
+    step.state.agent, step.state.unconfirmed = None, ()
     if execution_id := step.state.record.execution_id:
         step.emit(e.AgentStopped(execution_id=execution_id, reason=reason), None)
         step.update_record(execution_id=None)

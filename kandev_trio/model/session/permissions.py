@@ -7,7 +7,7 @@ from kandev_trio.model import link, policy
 from kandev_trio.model.outcome import BACKEND_SHUTDOWN
 from kandev_trio.model.policy import Answer
 from kandev_trio.model.rules.syntax import check_allow_rules, check_deny_rules
-from kandev_trio.model.session.effects import Notify, Send
+from kandev_trio.model.session.effects import Notify
 from kandev_trio.model.session.state import Pending
 from kandev_trio.model.session.step import Step
 from kandev_trio.model.values import evolve
@@ -27,7 +27,7 @@ def on_asked(step: Step, asked: link.Asked) -> None:
     state.requests = {**state.requests, request.permission_id: pending}
     if answer:
         resolve(step, request.permission_id, answer)
-    else:
+    elif not (state.agent and state.agent.detached):  # Or it is the last word of one that is gone.
         step.do(Notify(request))
 
 
@@ -75,7 +75,7 @@ def resolve(step: Step, permission_id: str, answer: Answer) -> None:
             permissions_timed_out=info.permissions_timed_out + (by == "timeout"),
         )
     if state.agent:
-        step.do(Send(link.Permit(permission_id=permission_id, option_id=option_id)))
+        step.send(link.Permit(permission_id=permission_id, option_id=option_id))
 
 
 def _judge(step: Step, asked: link.Asked) -> Answer | None:
@@ -84,4 +84,6 @@ def _judge(step: Step, asked: link.Asked) -> Answer | None:
         return Answer(option_id=None, by=BACKEND_SHUTDOWN)
     if turn and turn.cancel:
         return Answer(option_id=None, by="cancel")
+    if step.state.agent and step.state.agent.detached:
+        return None
     return policy.judge(asked, step.state.record, context.config, context.home)

@@ -8,6 +8,7 @@ import attrs
 
 from kandev_trio.model import caps, link
 from kandev_trio.model.agents import Agent
+from kandev_trio.model.attaching import Command
 from kandev_trio.model.attention import attention
 from kandev_trio.model.chains import expires_at, retry_window
 from kandev_trio.model.config import Config
@@ -28,7 +29,12 @@ class AgentState:
     agent: Agent
     environment: str
     """Whose environment it got: `client` or `daemon`."""
+    runtime: str = ""
+    """The id of the runtime that it runs on."""
     ready: link.Ready | None = None
+    detached: bool = False
+    kept: bool = False
+    """Its runtime was started by an earlier boot, and ends with its last agent."""
     stop_reason: str | None = None
     """Set once it is retired: it gets no further turn, and is stopped as soon as it has none."""
     stop_sent: bool = False
@@ -61,6 +67,10 @@ class Active:
     command: str | None = None
     """The set-up or check command that it is at. Meanwhile it needs no agent."""
     command_runs: bool = False
+    command_told: bool = False
+    """The journal says that it has started."""
+    command_execution: str = ""
+    command_runtime: str = ""
     deadline: float = inf
     """When it times out or, once it is interrupted, when its agent has ignored that."""
     cap_deadline: float = inf
@@ -94,6 +104,12 @@ class State:
     requests: Mapping[str, Pending] = attrs.field(factory=dict)
     removing: bool = False
     merging: bool = False
+
+    # Where the link to the agent stands.
+    frames_stored: int = 0
+    commands_sent: int = 0
+    unconfirmed: tuple[Command, ...] = ()
+    """The commands that agentctl may not have had yet."""
 
     # What the agent's output has shown. It starts again with each turn.
     open_calls: Mapping[str, str] = attrs.field(factory=dict)

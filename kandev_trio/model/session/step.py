@@ -7,10 +7,11 @@ from typing import Any, TypeVar
 import attrs
 
 from kandev_trio.model import link
+from kandev_trio.model.attaching import Command
 from kandev_trio.model.config import Config
 from kandev_trio.model.events import Event
 from kandev_trio.model.records import PromptRecord, TurnRecord
-from kandev_trio.model.session.effects import Effect
+from kandev_trio.model.session.effects import Effect, Send
 from kandev_trio.model.session.state import State
 from kandev_trio.model.values import evolve
 
@@ -78,6 +79,13 @@ class Step:
 
     def do(self, effect: Effect) -> None:
         self.effects.append(effect)
+
+    def send(self, message: link.Message) -> None:
+        """Give the agent a command. It is stored first, so that it takes effect exactly once."""
+        state = self.state
+        state.commands_sent += 1
+        state.unconfirmed += (Command(state.commands_sent, message),)
+        self.do(Send(message, state.commands_sent))
 
     def update_record(self, **changes: Any) -> None:
         """Change the session's record, and bring its time up to date."""

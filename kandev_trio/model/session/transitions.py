@@ -26,6 +26,7 @@ from typing import cast
 from kandev_trio.model import chains, limits, link, policy, resuming
 from kandev_trio.model import events as e
 from kandev_trio.model.agents import Agent, recognise
+from kandev_trio.model.attaching import START_NUMBER
 from kandev_trio.model.chains import NextTurn
 from kandev_trio.model.checks import shorten
 from kandev_trio.model.errors import InvalidRequest, Unavailable
@@ -43,7 +44,7 @@ from kandev_trio.model.outcome import (
 from kandev_trio.model.policy import Answer
 from kandev_trio.model.records import PromptRecord, TurnRecord
 from kandev_trio.model.session import execution, folder, permissions, reports, turns
-from kandev_trio.model.session.effects import Abort, Send
+from kandev_trio.model.session.effects import Abort
 from kandev_trio.model.session.state import Active, AgentState
 from kandev_trio.model.session.step import Step
 from kandev_trio.model.values import evolve
@@ -223,9 +224,14 @@ def begin_turn(step: Step, its_prompt: PromptRecord) -> None:
     turns.begin_work(step)
 
 
-def agent_starting(step: Step, execution_id: str, agent: Agent, environment: str) -> None:
+def agent_starting(
+    step: Step, execution_id: str, agent: Agent, environment: str, runtime: str = ""
+) -> None:
     """An agent process is being started for the active turn."""
-    step.state.agent = AgentState(execution_id=execution_id, agent=agent, environment=environment)
+    step.state.agent = AgentState(
+        execution_id=execution_id, agent=agent, environment=environment, runtime=runtime
+    )
+    step.state.frames_stored, step.state.commands_sent = 0, START_NUMBER
     if environment == "daemon" and step.state.record.has_own_environment:
         step.emit(_ENVIRONMENT_LOST, step.state.active_turn)
 
@@ -250,14 +256,21 @@ def send_prompt(step: Step) -> None:
         known_as=ready.abilities.name,
     )
     notice = step.context.config.stall_notice
-    step.do(Send(link.Prompt(text=sent.text, attachments=sent.attachments, stall_notice=notice)))
+    step.send(link.Prompt(text=sent.text, attachments=sent.attachments, stall_notice=notice))
 
 
-def command_starting(step: Step) -> None:
+def command_starting(step: Step, execution_id: str = "", runtime: str = "") -> None:
     """The active turn's check or set-up command is being started."""
     active, turn = step.state.active, step.state.queue[0]
     assert active is not None and active.command is not None
-    step.update_active(command_runs=True)
+    step.update_active(
+        command_runs=True,
+        command_told=True,
+        command_execution=execution_id,
+        command_runtime=runtime,
+    )
+    if active.command_told:
+        return
     if turn.checking:
         attempt = active.prompt.checks_made + 1
         step.emit(e.CheckStarted(command=active.command, attempt=attempt), turn)
@@ -281,7 +294,7 @@ def command_gone(
         turns.on_checked(step, turn, e.CheckEnded(exit_status=ran.exit_status, output=ran.output))
     elif ran.exit_status == 0:
         step.update_record(pending_setup=None)
-        step.update_active(command=None, command_runs=False)
+        step.update_active(command=None, command_runs=False, command_told=False)
         turns.begin_work(step)
     else:
         how = chains.how_it_failed(ran.exit_status)
@@ -296,9 +309,19 @@ def fail_turn(step: Step, fault: Fault) -> None:
         turns.end(step, step.state.queue[0], turns.facts_now(step), fault)
 
 
-def agent_reported(step: Step, items: Sequence[link.Message | link.Encoded], size: int) -> None:
-    """One frame from agentctl, of `size` bytes."""
+def agent_reported(
+    step: Step,
+    items: Sequence[link.Message | link.Encoded],
+    size: int,
+    number: int = 0,
+    obeyed: int = 0,
+) -> None:
+    """One frame from agentctl, of `size` bytes. It has had the commands up to `obeyed`."""
     state = step.state
+    if not isinstance(items[-1], link.Gone):  # That counts only once `agent_gone` is stored too.
+        state.frames_stored = number
+    if state.unconfirmed and state.unconfirmed[0].number <= obeyed:
+        state.unconfirmed = tuple(each for each in state.unconfirmed if each.number > obeyed)
     state.stalled = False
     state.stored_bytes += size + _ENVELOPE_BYTES * len(items)
     for kind, run in groupby(items, type):
@@ -325,6 +348,8 @@ def agent_gone(step: Step, fault: Fault | None, *, shutting_down: bool) -> None:
     assert state.agent is not None
     if shutting_down:
         execution.retire(step, BACKEND_SHUTDOWN)
+    elif fault and fault.stopped_by:
+        execution.retire(step, fault.stopped_by)
     permissions.cancel_all(step, "agent_stopped")
     cannot_load = fault is not None and phase is Phase.LOAD and not fault.auth_required
     if cannot_load and state.is_with_agent and state.record.conversation_is_empty:
@@ -372,6 +397,14 @@ def settle(step: Step) -> None:
         return  # Its own steps end the turns and stop the agent.
     turns.enforce_caps(step)
     agent = step.state.agent
+    if (
+        agent
+        and agent.kept
+        and agent.is_replaceable
+        and not (step.state.active or step.state.requests)
+    ):
+        execution.retire(step, "runtime_replaced")
+    agent = step.state.agent
     if agent and agent.stop_reason and not (agent.stop_sent or step.state.is_with_agent):
         execution.stop(step, STOP_PATIENCE_SECONDS)
 
@@ -400,11 +433,13 @@ def runtime_lost(step: Step) -> None:
     turns.end_all(step, turns.facts_now(step, left_unsent_by=AGENTCTL_EXITED))
 
 
-def recover(step: Step) -> None:
-    """Close what a boot that died left open. A shutdown of this boot is not the cause."""
-    permissions.cancel_all(step, BACKEND_CRASH)
-    turns.end_all(step, Facts(found_open_at_boot=True))
-    execution.forget(step, BACKEND_CRASH)
+def recover(step: Step, reason: str = BACKEND_CRASH) -> None:
+    """Close what an earlier boot left open, and nothing keeps. This boot's shutdown is no cause."""
+    if (retry := step.state.waiting_retry) and retry.code == reason:
+        return  # `retry_for` takes up just this.
+    permissions.cancel_all(step, reason)
+    turns.end_all(step, Facts(found_open_at_boot=reason == BACKEND_CRASH, left_unsent_by=reason))
+    execution.forget(step, reason)
 
 
 # Parts of the requests.

@@ -92,7 +92,7 @@ def begin_check(step: Step) -> None:
 def on_checked(step: Step, turn: TurnRecord, check: e.CheckEnded) -> None:
     """The check has run to its end, and decides how the turn ends."""
     step.emit(check, turn)
-    step.update_active(command_runs=False)
+    step.update_active(command_runs=False, command_told=False)
     passed = check.exit_status == 0
     if passed:
         step.update_turn(turn, check_passed=True)
@@ -149,7 +149,9 @@ def end(
 ) -> None:
     """Every route to a turn's end comes through here."""
     state, context, turn = step.state, step.context, step.latest(turn)
-    outcome, reason = decide(evolve(facts, cancel=turn.cancel))
+    halted_by = fault.stopped_by if fault else None
+    facts = evolve(facts, cancel=turn.cancel, left_unsent_by=facts.left_unsent_by or halted_by)
+    outcome, reason = decide(facts)
     for permission_id, pending in state.requests.items():
         if pending.request.turn_id == turn.id:
             permissions.resolve(step, permission_id, Answer(option_id=None, by="turn_ended"))
@@ -158,7 +160,14 @@ def end(
         unexplained = Fault(phase=Phase.EXIT, message="the agent stopped")
         error = execution.report_failure(step, fault or unexplained, turn)
         reason = error.code
-    ended = End(turn=turn, outcome=outcome, reason=reason, error=error, check=check)
+    ended = End(
+        turn=turn,
+        outcome=outcome,
+        reason=reason,
+        error=error,
+        check=check,
+        halted=reason == halted_by,
+    )
     if state.active and state.queue[0].id == turn.id:
         ended = attrs.evolve(ended, prompt=state.active.prompt, made_progress=state.made_progress)
         _deactivate(step, turn, reason)
@@ -166,7 +175,9 @@ def end(
     then = chains.after_turn(ended, retry_for=retry_for, now=context.wall, jitter=context.random())
     name = context.name_turn() if isinstance(then, NextTurn) else None
     _record_end(step, ended, followed_by=name[1] if name else None)
-    step.do(Ended(step.latest(turn).info, fault is not None and reason == BACKEND_SHUTDOWN))
+    step.do(
+        Ended(step.latest(turn).info, bool(fault and not halted_by) and reason == BACKEND_SHUTDOWN)
+    )
     if isinstance(then, NextTurn):
         enqueue(step, then, follow_up=name)
     elif then:
@@ -186,8 +197,8 @@ def _deactivate(step: Step, turn: TurnRecord, reason: str) -> None:
         step.emit(e.ToolUpdated(tool_call_id=call_id, title=title, status="cancelled"), turn)
     if state.active and state.active.command_runs:
         step.do(KillCommand())
-        if turn.checking:
-            step.emit(e.CheckEnded(exit_status=None), turn)
+    if state.active and state.active.command_told and turn.checking:
+        step.emit(e.CheckEnded(exit_status=None), turn)
     if state.agent and not state.agent.ready:
         execution.retire(step, reason)  # Nobody waits for it to come up any more.
     state.active, state.stalled, state.made_progress = None, False, False

@@ -1,0 +1,127 @@
+"""The backends' connections to agentctl. The newest that attaches closes the one before."""
+
+import itertools
+from collections import deque
+from collections.abc import Mapping
+from contextlib import suppress
+
+import trio
+from trio_websocket import ConnectionClosed, WebSocketConnection
+
+from kandev_trio.agentctl.executions import Executions
+from kandev_trio.agentctl.lease import Lease
+from kandev_trio.model import attaching as a
+from kandev_trio.model import link
+from kandev_trio.model.attaching import Packet
+from kandev_trio.support.tasks import background
+from kandev_trio.version import VERSION
+
+_LOG_LINES_HELD = 200
+# After this long, the agents no longer keep step with a backend that may be out of reach.
+_SILENT_SECONDS = 15
+
+
+class Connections:
+    """Only the attached connection commands the executions, and gets their frames."""
+
+    def __init__(self, executions: Executions, lease: Lease) -> None:
+        self._executions = executions
+        self._lease = lease
+        self._numbers = itertools.count(1)
+        self._newest = 0
+        self._attached: trio.CancelScope | None = None
+        self._replies: deque[link.Message] = deque()
+        self._log: deque[a.Logged] = deque(maxlen=_LOG_LINES_HELD)
+        self._environments: dict[str, Mapping[str, str] | None] = {}
+
+    @property
+    def is_attached(self) -> bool:
+        return self._attached is not None
+
+    def tell(self, message: link.Message) -> None:
+        """Send a control message. It is lost if the connection is."""
+        self._replies.append(message)
+        self._executions.changes.notify()
+
+    def log(self, level: int, text: str) -> None:
+        """Pass a line to the log of the backend that is attached, or else of the next."""
+        self._log.append(a.Logged(level=level, text=text))
+        self._executions.changes.notify()
+
+    async def serve(self, socket: WebSocketConnection) -> None:
+        """Serve a backend that has shown the token."""
+        number = next(self._numbers)
+        with suppress(ConnectionClosed):
+            greeting = a.Greeting(version=link.VERSION, release=VERSION)
+            await socket.send_message(Packet.control(greeting).encode())
+            match Packet.decode(await socket.get_message()).messages():
+                case [a.StopAll(reason=reason)]:
+                    self._lease.end(reason)
+                # An older one was slow on its way, and has been given up.
+                case [a.Attach() as attach] if number > self._newest:
+                    self._newest = number
+                    await self._serve_attached(socket, attach)
+
+    async def _serve_attached(self, socket: WebSocketConnection, attach: a.Attach) -> None:
+        if self._attached:
+            self._attached.cancel()
+        with trio.CancelScope() as ours:
+            self._attached = ours
+            self._lease.attach(attach)
+            holding = a.Holding(
+                executions=self._executions.pause(), environments=self._environments
+            )
+            self._replies = deque([holding])
+            try:
+                async with background() as nursery:
+                    nursery.start_soon(self._write, socket, ours)
+                    await self._read(socket, attach, ours)
+            finally:
+                if self._attached is ours:
+                    self._attached = None
+                    self._executions.pause()
+                    self._lease.detach()
+                    self._executions.changes.notify()
+
+    async def _read(
+        self, socket: WebSocketConnection, attach: a.Attach, ours: trio.CancelScope
+    ) -> None:
+        while True:
+            if not (attach.proves_life or self._lease.has_lifeline):
+                ours.relative_deadline = _SILENT_SECONDS
+            packet = Packet.decode(await socket.get_message())
+            if self._attached is not ours:  # It was read just before the cancel.
+                return
+            self._lease.renew()
+            if packet.is_control:
+                for message in packet.messages():
+                    self._on_control(message)
+            else:
+                self._executions.obey(packet)
+
+    def _on_control(self, message: link.Message) -> None:
+        channels = self._executions.channels
+        match message:
+            case a.Acknowledge() if message.execution in channels:
+                channels[message.execution].acknowledge(message.number)
+            case a.Resume() if message.execution in channels:
+                channels[message.execution].resume(message.after)
+            case a.Drop():
+                self._executions.drop(message.execution)
+            case a.Beat():
+                self._lease.renew(message.lease)
+                self.tell(message)
+            case a.Remember():
+                merged = {**self._environments, **message.environments}
+                self._environments = {key: env for key, env in merged.items() if env is not None}
+            case a.StopAll():
+                self._lease.end(message.reason)
+
+    async def _write(self, socket: WebSocketConnection, ours: trio.CancelScope) -> None:
+        while self._attached is ours:
+            if waiting := self._replies or self._log:
+                await socket.send_message(Packet.control(waiting.popleft()).encode())
+            elif frame := self._executions.next_frame():
+                await socket.send_message(frame.encode())
+            else:
+                await self._executions.changes.wait()
