@@ -96,6 +96,12 @@ CREATE INDEX sessions_with_agent ON sessions (key) WHERE execution_id IS NOT NUL
 CREATE INDEX turns_of_session ON turns (session, number);
 CREATE INDEX open_turns ON turns (session) WHERE outcome IS NULL;
 CREATE INDEX broken_turns ON turns (session, run) WHERE outcome IN ('failed', 'stopped');
+CREATE TABLE progress (
+    session INTEGER NOT NULL,
+    part TEXT NOT NULL,
+    record BLOB NOT NULL,
+    PRIMARY KEY (session, part)
+);
 CREATE UNIQUE INDEX turns_by_request ON turns (session, request_id) WHERE request_id IS NOT NULL;
 COMMIT;
 PRAGMA application_id = 1265525844;

@@ -200,7 +200,10 @@ class Machine:
                 for asked in self.events(e.PermissionRequested)
                 if asked.seq >= since and asked.permission_id not in answered
             },
-            active=head and Active(prompt=self.prompts[head.number], command_runs=checked),
+            active=head
+            and Active(
+                prompt=self.prompts[head.number], command_runs=checked, command_told=checked
+            ),
             open_calls=still_open({}, map(codec.to_json, calls)),
         )
 
