@@ -18,6 +18,8 @@ R = TypeVar("R")
 class LocalPort:
     """A `Port` that calls the backend directly."""
 
+    is_away = False
+
     def __init__(self, boot: Boot) -> None:
         self.changes = boot.subscriptions.changes
         self.shutdown = boot.shutdown

@@ -31,6 +31,10 @@ class Port(Protocol):
     def is_shutting_down(self) -> bool: ...
 
     @property
+    def is_away(self) -> bool:
+        """The daemon has left and kept its turns. Requests wait for the next one."""
+
+    @property
     def is_closed(self) -> bool: ...
 
     async def call(self, request: Request[R]) -> R: ...

@@ -1,6 +1,7 @@
-"""The port of a supervisor in another process, over one WebSocket."""
+"""The port of a supervisor in another process, over one WebSocket after another."""
 
 import itertools
+import os
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -12,78 +13,159 @@ import trio
 from trio.lowlevel import enable_ki_protection
 from trio_websocket import ConnectionClosed, WebSocketConnection
 
+from kandev_trio.api.repeats import REPEATABLE, Unanswered, settle
 from kandev_trio.model import codec, limits
 from kandev_trio.model import requests as r
-from kandev_trio.model.errors import InvalidRequest, KandevError, Unavailable, error_from_wire
+from kandev_trio.model.errors import (
+    InvalidRequest,
+    KandevError,
+    NoSuchSession,
+    Unavailable,
+    error_from_wire,
+)
 from kandev_trio.model.info import Runtime, SessionInfo, TurnInfo
 from kandev_trio.model.values import Json, evolve, fields
 from kandev_trio.support.ending import Ending
-from kandev_trio.support.tasks import Changes, Outbox
+from kandev_trio.support.tasks import Changes, Outbox, background
 
 R = TypeVar("R")
 
-_GOING_AWAY = 1001
+LOST = "the connection to the daemon was lost"
 _BUFFERED_BYTES = 4 * limits.MIB
+
+
+class _Awaited:
+    """A request that has no answer yet, with its frame for whichever connection comes next."""
+
+    def __init__(self, request: r.Request[Any], frame: str, on_answer: Callable[[Any], None]):
+        self.request, self.frame, self.on_answer = request, frame, on_answer
+        self.refusal: Unavailable | None = None
+        """Held back while the daemon may be leaving for one that will take the request."""
 
 
 class RemotePort:
     """A `Port` that sends requests to a daemon, and keeps a copy of the sessions that it hears of.
 
-    Its reader and writer tasks run in `nursery`.
+    Its owner gives it each connection with `attach` and `converse`, and after each calls `detach`
+    or `close`. Only with `carries_on` may it detach. Its users then see nothing but a pause.
     """
 
-    def __init__(self, socket: WebSocketConnection, nursery: trio.Nursery) -> None:
+    def __init__(self, nursery: trio.Nursery, *, carries_on: bool) -> None:
         self.changes = Changes()
         self.runtime = Runtime(status="available")
         self.is_closed = False
         self.said_goodbye = False
         """The daemon closed the connection itself, after everything that it had to say."""
-        self._socket = socket
+        self.carries_on = carries_on
+        self._why_closed = LOST
         self._nursery = nursery
-        self._frames: Outbox[str] = Outbox()
+        self._frames: Outbox[str] | None = None
         self._ids = itertools.count(1)
-        self._awaited: dict[str, tuple[r.Request[Any], Callable[[Any], None]]] = {}
+        self._awaited: dict[str, _Awaited] = {}
         self._sessions: dict[str, SessionInfo] = {}
         self._removed: set[str] = set()
         """Sessions that are gone, but that an answer which is still awaited may describe."""
         self._feeds: WeakValueDictionary[str, RemoteFeed] = WeakValueDictionary()
-        nursery.start_soon(self._read)
-        nursery.start_soon(self._write)
+        nursery.start_soon(self._close_with_nursery)
 
     @property
     def is_shutting_down(self) -> bool:
         return self.is_closed
 
     @property
+    def is_away(self) -> bool:
+        return self._frames is None and not self.is_closed
+
+    @property
     def lost(self) -> Unavailable:
         """The error for whatever needs the connection after it has closed."""
-        if self.said_goodbye:
-            return Unavailable("the daemon has shut down or is restarting")
-        return Unavailable("the connection to the daemon was lost")
+        return Unavailable(self._why_closed)
 
-    def send(self, request: r.Request[R], on_answer: Callable[[R | KandevError], None]) -> None:
-        """Queue a request. `on_answer` is called once, with the answer or an error."""
+    def attach(self, status: r.Status) -> None:
+        """Queue for a new connection what brings the copy up to date, then all that waits."""
+        waiting = list(self._awaited.values())
+        self._frames, self.runtime = Outbox(), status.runtime
+        self.carries_on &= status.keeping is not None
+        self.send(r.SubscribeUser(), lambda _: None)
+        for session_id in self._sessions:
+            self._refresh(session_id)
+        for awaited in waiting:
+            self._frames.put(awaited.frame)
+        self.changes.notify()
+
+    @enable_ki_protection
+    async def converse(self, socket: WebSocketConnection) -> int | None:
+        """Write and read until the connection closes, and return its close code."""
+        assert self._frames is not None
+        async with background() as nursery:
+            nursery.start_soon(_write, socket, self._frames)
+            try:
+                while True:
+                    message = await socket.get_message()
+                    self._on_frame(orjson.loads(message), len(message))
+            except ConnectionClosed as closed:
+                code = closed.reason.code if closed.reason else None
+        return code
+
+    def detach(self) -> None:
+        """Keep for the next connection all that is safe to send again, and hold new requests."""
+        self._frames = None
+        for key, awaited in list(self._awaited.items()):
+            refusal, awaited.refusal = awaited.refusal, None
+            if isinstance(awaited.request, (r.SubscribeUser, r.Subscribe, r.Unsubscribe)):
+                del self._awaited[key]
+            elif not isinstance(awaited.request, REPEATABLE):
+                self._awaited.pop(key).on_answer(Unanswered(refused=refusal is not None))
+        for feed in self._feeds.values():
+            feed.on_unsubscribed()
+        self._feeds.clear()
+        self.changes.notify()
+
+    def close(self, why: str = LOST, *, said_goodbye: bool = False) -> None:
+        """Fail all that waits, and all that is asked from now on."""
+        if self.is_closed:
+            return
+        self.is_closed, self.said_goodbye, self._why_closed = True, said_goodbye, why
+        while self._awaited:
+            awaited = self._awaited.pop(next(iter(self._awaited)))
+            awaited.on_answer(awaited.refusal or self.lost)
+        for feed in self._feeds.values():
+            feed.grew.notify()
+        self.changes.notify()
+
+    def send(self, request: r.Request[R], on_answer: Callable[[R | KandevError], None]) -> str:
+        """Queue a request, and return its key. `on_answer` gets the answer or an error, once."""
+        key = str(next(self._ids))
         if self.is_closed:
             on_answer(self.lost)
-            return
+            return key
         # Defaults are left out, so that an older daemon refuses only what it really cannot do.
         payload = orjson.loads(codec.encode_request(request))
         for field in fields(type(request)):
             if getattr(request, field.name) == field.default:
                 del payload[field.name]
-        request_id = str(next(self._ids))
-        frame = {"id": request_id, "type": "request", "action": request.action, "payload": payload}
-        data = orjson.dumps(frame)
+        if self.carries_on and isinstance(request, (r.SendPrompt, r.CreateSession)):
+            payload["request_id"] = request.request_id or os.urandom(16).hex()
+        data = encode_frame(key, request.action, payload)
         if len(data) > limits.FRAME_BYTES:
             raise InvalidRequest("the request exceeds the limit of 32 MiB for one frame")
-        self._awaited[request_id] = (request, on_answer)
-        self._frames.put(data.decode())
+        awaited = self._awaited[key] = _Awaited(request, data.decode(), on_answer)
+        if self._frames is not None:
+            self._frames.put(awaited.frame)
+        return key
 
     async def call(self, request: r.Request[R]) -> R:
         await trio.lowlevel.checkpoint_if_cancelled()
+        before = self._sessions.get(getattr(request, "session_id", ""))
         sender, receiver = trio.open_memory_channel[R | KandevError](1)
-        self.send(request, sender.send_nowait)
-        answer = await receiver.receive()
+        key = self.send(request, sender.send_nowait)
+        try:
+            answer = await receiver.receive()
+        finally:
+            self._awaited.pop(key, None)  # What its caller has given up goes to no later daemon.
+        if isinstance(answer, Unanswered):
+            settled: R = await settle(self, request, before, refused=answer.refused)
+            return settled
         if isinstance(answer, KandevError):
             raise answer
         return answer
@@ -117,42 +199,33 @@ class RemotePort:
         self._nursery.start_soon(task)
 
     @enable_ki_protection
-    async def _write(self) -> None:
-        with suppress(ConnectionClosed):
-            async for frames in self._frames:
-                for frame in frames:
-                    await self._socket.send_message(frame)
-
-    @enable_ki_protection
-    async def _read(self) -> None:
+    async def _close_with_nursery(self) -> None:
         try:
-            while True:
-                message = await self._socket.get_message()
-                self._on_frame(orjson.loads(message), len(message))
-        except ConnectionClosed as closed:
-            self.said_goodbye = closed.reason is not None and closed.reason.code == _GOING_AWAY
+            await trio.sleep_forever()
         finally:
-            self.is_closed = True
-            for _, on_answer in self._awaited.values():
-                on_answer(self.lost)
-            for feed in self._feeds.values():
-                feed.grew.notify()
-            self.changes.notify()
+            self.close()
+
+    def _refresh(self, session_id: str) -> None:
+        def on_answer(answer: object) -> None:
+            if isinstance(answer, NoSuchSession):
+                self._forget(session_id)
+
+        self.send(r.GetSession(session_id=session_id), on_answer)
 
     def _on_frame(self, frame: Json, size: int) -> None:
         payload = frame["payload"]
         if frame["type"] == "error":
             error = error_from_wire(payload["code"], payload["message"])
-            if awaited := self._awaited.pop(frame["id"], None):
-                awaited[1](error)
+            if frame["id"] in self._awaited:
+                self._on_error(frame["id"], error)
             elif feed := self._feeds.get(payload.get("subscription_id")):
                 feed.on_answer(error)
         elif frame["type"] == "response":
-            request, on_answer = self._awaited.pop(frame["id"])
-            answer = codec.structure(payload, request.response_type())
-            for session in _sessions_in(answer):
-                self._remember(session)
-            on_answer(answer)
+            if awaited := self._awaited.pop(frame["id"], None):
+                answer = codec.structure(payload, awaited.request.response_type())
+                for session in _sessions_in(answer):
+                    self._remember(session)
+                awaited.on_answer(answer)
         elif frame["action"] == r.EVENTS:
             self._on_events(payload, size)
         elif frame["action"] == r.STATE_CHANGED:
@@ -162,6 +235,22 @@ class RemotePort:
         elif frame["action"] == r.RUNTIME_CHANGED:
             self.runtime = codec.structure(payload, Runtime)
             self.changes.notify()
+
+    def _on_error(self, key: str, error: KandevError) -> None:
+        """A daemon that leaves and keeps its turns refuses what its successor will take."""
+        awaited = self._awaited[key]
+
+        def pass_on(status: r.Status | KandevError) -> None:
+            is_keeping = isinstance(status, r.Status) and status.keeping
+            if awaited.refusal and not is_keeping and self._awaited.pop(key, None):
+                awaited.on_answer(error)
+
+        is_about_status = isinstance(awaited.request, r.GetStatus)
+        if self.carries_on and isinstance(error, Unavailable) and not is_about_status:
+            awaited.refusal = error
+            self.send(r.GetStatus(), pass_on)
+        else:
+            self._awaited.pop(key).on_answer(error)
 
     def _on_events(self, payload: Json, size: int) -> None:
         key, last_seq = payload["subscription_id"], payload["events"][-1]["seq"]
@@ -187,6 +276,19 @@ class RemotePort:
         self.changes.notify()
 
 
+def encode_frame(key: str, action: str, payload: Json) -> bytes:
+    """A request, as it travels."""
+    return orjson.dumps({"id": key, "type": "request", "action": action, "payload": payload})
+
+
+@enable_ki_protection
+async def _write(socket: WebSocketConnection, outbox: Outbox[str]) -> None:
+    with suppress(ConnectionClosed):
+        async for frames in outbox:
+            for frame in frames:
+                await socket.send_message(frame)
+
+
 def _sessions_in(answer: object) -> tuple[SessionInfo, ...]:
     if isinstance(answer, r.Sessions):
         return answer.sessions
@@ -197,8 +299,8 @@ def _sessions_in(answer: object) -> tuple[SessionInfo, ...]:
 class RemoteFeed:
     """A `Feed` over a connection, with a bounded buffer.
 
-    It unsubscribes when its reader lags, and subscribes again from its cursor once the buffer
-    has been read.
+    It unsubscribes when its reader lags. After that, or on a new connection, it subscribes again
+    from its cursor once the buffer has been read.
     """
 
     def __init__(self, port: RemotePort, session_id: str, after: int) -> None:
@@ -224,6 +326,10 @@ class RemoteFeed:
         if isinstance(answer, KandevError):
             self._error = answer
             self.grew.notify()
+
+    def on_unsubscribed(self) -> None:
+        self._subscribed = False
+        self.grew.notify()
 
     async def next_page(self) -> list[Json]:
         await trio.lowlevel.checkpoint()

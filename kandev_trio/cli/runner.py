@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import NoReturn
 
 import click
@@ -12,7 +13,13 @@ from kandev_trio.api.port import Port
 from kandev_trio.cli import exits
 from kandev_trio.cli.daemon.autostart import start_daemon
 from kandev_trio.cli.render import advice, text
-from kandev_trio.cli.render.screen import OutputClosed, Screen, open_screen, warn_of_full_disk
+from kandev_trio.cli.render.screen import (
+    OutputClosed,
+    Screen,
+    open_screen,
+    tell_of_gap,
+    warn_of_full_disk,
+)
 from kandev_trio.model.errors import InvalidRequest, KandevError
 from kandev_trio.support.home import Home
 from kandev_trio.version import VERSION
@@ -32,7 +39,10 @@ def finish(main: Callable[[], Awaitable[int | None]]) -> NoReturn:
 
 
 async def as_client(home: Home, verb: Callable[[Port, Screen], Awaitable[int]]) -> int:
-    async with open_screen() as screen, reach(home, start_daemon) as daemon:
+    async with (
+        open_screen() as screen,
+        reach(home, start_daemon, partial(tell_of_gap, screen)) as daemon,
+    ):
         advice.note_supervisor(can_restart=daemon.status.can_restart)
         warn_of_full_disk(screen, daemon.status)
         try:

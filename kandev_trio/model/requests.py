@@ -170,6 +170,8 @@ class Status:
     can_restart: bool = True
     keep_turns: float = 0
     """For how many seconds agents work on after this daemon's crash or SIGTERM."""
+    keeping: bool | None = None
+    """It is leaving now, and its turns go on. None from a release that cannot keep them."""
 
 
 @value
@@ -221,6 +223,8 @@ class CreateSession(_WithSettings, Request[SessionInfo]):
     """The branch, tag or commit that the worktree starts from, in place of `HEAD`."""
     setup: str | None = None
     """A shell command to run in the new worktree, before the agent."""
+    request_id: str | None = None
+    """A repeat of a request with this id gets the first one's session, and makes no other."""
 
     def __attrs_post_init__(self) -> None:
         Request.__attrs_post_init__(self)

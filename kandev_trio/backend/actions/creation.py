@@ -4,10 +4,12 @@ The session is stored before git makes anything. So whatever a crash leaves has 
 turn finishes the checkout, and no clean-up has to guess what it may delete.
 """
 
+import hashlib
 import re
 import secrets
 from functools import partial
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 import trio
 
@@ -47,24 +49,31 @@ class Creation:
         self._jobs = jobs
         self._planning = trio.Lock()
         """Held from choosing a worktree's path until that is stored. No git runs meanwhile."""
+        self._under_way: WeakValueDictionary[str, trio.Lock] = WeakValueDictionary()
 
     async def create(self, request: CreateSession) -> SessionInfo:
-        if not request.worktree:
-            return await self._jobs.run_to_completion(partial(self._add_in_place, request))
         wanted = trio.CancelScope()
         try:
-            add = partial(self._add_with_worktree, request, wanted)
-            return await self._jobs.run_to_completion(add)
+            return await self._jobs.run_to_completion(partial(self._add_once, request, wanted))
         finally:
             wanted.cancel()  # If the client has given up, so does the checkout.
 
-    async def _add_in_place(self, request: CreateSession) -> SessionInfo:
-        return (await self._add(await self._new_record(request), request)).info
+    async def _add_once(self, request: CreateSession, wanted: trio.CancelScope) -> SessionInfo:
+        """A repeat waits for the first, which may yet take its session back."""
+        session_id = _new_id(request.request_id)
+        async with self._under_way.setdefault(session_id, trio.Lock()):
+            if self._sessions.exists(session_id):
+                session = self._sessions.find(session_id)
+                self._environments.keep(session, request.env)
+                return session.info
+            record = await self._new_record(session_id, request)
+            if request.worktree:
+                return await self._add_with_worktree(record, request, wanted)
+            return (await self._add(record, request)).info
 
     async def _add_with_worktree(
-        self, request: CreateSession, wanted: trio.CancelScope
+        self, record: SessionRecord, request: CreateSession, wanted: trio.CancelScope
     ) -> SessionInfo:
-        record = await self._new_record(request)
         source = await self._worktrees.survey(record.cwd, request.base, request.env)
         async with self._planning:
             taken = self._sessions.worktree_paths()
@@ -103,7 +112,7 @@ class Creation:
         self._environments.keep(session, request.env)
         return session
 
-    async def _new_record(self, request: CreateSession) -> SessionRecord:
+    async def _new_record(self, session_id: str, request: CreateSession) -> SessionRecord:
         if request.command is None:
             agent = self._agents.named(request.agent).name
         elif request.agent is not None:
@@ -114,7 +123,7 @@ class Creation:
             agent = Path(request.command[0]).name
         cwd, created_at = await existing_folder(request.cwd), now()
         return SessionRecord(
-            id=f"s_{secrets.token_hex(6)}",
+            id=session_id,
             name=self._new_name(request.name, agent),
             agent=agent,
             command=request.command,
@@ -138,3 +147,9 @@ class Creation:
             )
         self._sessions.check_name_is_free(wanted)
         return wanted
+
+
+def _new_id(request_id: str | None) -> str:
+    """It follows from `request_id`, so that a repeat finds the session, also in a later boot."""
+    seed = request_id or secrets.token_hex()
+    return f"s_{hashlib.sha256(seed.encode()).hexdigest()[:12]}"

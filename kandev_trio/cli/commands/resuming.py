@@ -23,8 +23,9 @@ async def resume(
     if len(names) == 1:
         return await _resume_one(port, names[0], audience, fresh, settings)
     if not names:
-        names = await several.names_of(port, _is_due)
-        if capped := await several.names_of(port, lambda each: each.attention == BUDGET):
+        every = await several.every_session(port)
+        names = [each.name for each in every if _is_due(each)]
+        if capped := [each.name for each in every if each.attention == BUDGET]:
             audience.screen.tell(f"At a cap, so resumed only by name: {', '.join(capped)}.", "dim")
     return await _resume_several(port, names, audience, fresh, settings)
 

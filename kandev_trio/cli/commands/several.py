@@ -30,10 +30,14 @@ class Result:
 Action = Callable[[str], Awaitable[Result]]
 
 
+async def every_session(port: Port) -> list[SessionInfo]:
+    """Oldest first."""
+    return sorted((await port.call(ListSessions())).sessions, key=lambda each: each.created_at)
+
+
 async def names_of(port: Port, wanted: Callable[[SessionInfo], bool]) -> list[str]:
-    """What `--all` stands for, oldest first."""
-    sessions = (await port.call(ListSessions())).sessions
-    return [each.name for each in sorted(sessions, key=lambda s: s.created_at) if wanted(each)]
+    """What `--all` stands for."""
+    return [each.name for each in await every_session(port) if wanted(each)]
 
 
 async def attempt_each(

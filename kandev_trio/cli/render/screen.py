@@ -138,3 +138,9 @@ def warn_of_full_disk(screen: Screen, status: Status) -> None:
     if status.disk_full:
         way_out = f"Free some space, or remove a session: {advice.command('rm', 'SESSION')}"
         screen.tell(f"Warning: the disk is full, so no turn can start. {way_out}", "yellow")
+
+
+def tell_of_gap(screen: Screen, seconds: float) -> None:
+    """The command goes on by itself, so a question that is being asked stays open."""
+    waiting = f"Waiting for the daemon, up to {text.duration(seconds)}. Its turns go on meanwhile."
+    screen.tell(waiting, "dim")

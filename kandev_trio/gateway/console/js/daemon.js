@@ -8,9 +8,17 @@ const RETRY_MS = [100, 300, 600, 1000, 1000, 2000];
 const RESTART_MS = 45_000;
 // The port stays open through a restart, so this many failures mean that the daemon has gone.
 const ATTEMPTS_BEFORE_RESTART_FAILS = 5;
+const KEEPING_TURNS = 1012;
+// The port stays open through a reload too, but an attempt may still reach the code that is leaving.
+const ATTEMPTS_BEFORE_RELOAD_FAILS = 3;
+// Sent twice, these do no more than once.
+const REPEATABLE = [
+  "session.get", "session.list", "session.report", "session.losses", "session.diff", "agent.list",
+  "session.create", "session.prompt", "session.update", "session.cancel", "permission.respond",
+];
 
 class Daemon extends EventTarget {
-  /** "connecting", "open", "lost" or "signed-out". */
+  /** "connecting", "open", "lost" or "signed-out". It stays "open" through a reload. */
   link = "connecting";
   bootId = null;
   runtime = { status: "available" };
@@ -21,6 +29,8 @@ class Daemon extends EventTarget {
   /** Kept apart, because they count for nothing, and have given up their names. */
   archived = new Map();
   #socket = null;
+  /** The connection that requests use. Its `successor` resolves to whether a reload brought another. */
+  #current = null;
   #wake = () => {};
   #restartTimer = 0;
 
@@ -41,8 +51,19 @@ class Daemon extends EventTarget {
     return this.sessions.get(idOrName) ?? this.archived.get(idOrName) ?? [...this.sessions.values()].find(({ name }) => name === idOrName);
   }
 
-  ask(action, payload) {
-    return this.#socket?.ask(action, payload) ?? Promise.reject(connectionLost());
+  /** A request waits out a reload. It is sent again if it was refused for that, or if that is safe. */
+  async ask(action, payload) {
+    if (!this.#current) throw connectionLost();
+    const { socket, successor } = this.#current;
+    const wasSent = socket.isOpen;
+    try {
+      return await socket.ask(action, payload);
+    } catch (error) {
+      const isKeeping = () => socket.ask("system.status").then(({ keeping }) => keeping, () => true);
+      const mayRepeat = error.code === "lost" ? !wasSent || REPEATABLE.includes(action) : error.code === "unavailable" && (await isKeeping());
+      if (mayRepeat && (await successor.promise)) return this.ask(action, payload);
+      throw error;
+    }
   }
 
   /** Listen for "change", "open" (each new connection) or "events" (a page of a session's). */
@@ -55,17 +76,18 @@ class Daemon extends EventTarget {
   }
 
   async stayConnected() {
-    for (let failures = 0; ; failures++) {
+    for (let failures = 0, isReloading = false; ; failures++) {
       const tried = credential();
       try {
         await this.#connect();
         failures = 0;
-        await this.#socket.closed;
-        this.#set({ link: "lost" });
+        isReloading = (await this.#socket.closed) === KEEPING_TURNS;
+        if (!isReloading) this.#lose("lost");
       } catch (error) {
         if (!(error instanceof ApiError)) reportError(error);
         this.#socket?.close();
-        this.#set({ link: error.code === "unauthorized" ? "signed-out" : "lost" });
+        isReloading &&= error.code !== "unauthorized" && failures < ATTEMPTS_BEFORE_RELOAD_FAILS;
+        if (!isReloading) this.#lose(error.code === "unauthorized" ? "signed-out" : "lost");
       }
       if (this.link === "signed-out" || failures >= ATTEMPTS_BEFORE_RESTART_FAILS) {
         this.#failRestart("The daemon did not come back. Its log says why.");
@@ -73,7 +95,7 @@ class Daemon extends EventTarget {
       if (credential() !== tried) continue; // A sign-in came during the attempt, and woke nobody.
       await new Promise((resolve) => {
         this.#wake = resolve;
-        if (this.link === "lost") setTimeout(resolve, RETRY_MS[failures] ?? RETRY_MS.at(-1));
+        if (this.link !== "signed-out") setTimeout(resolve, RETRY_MS[failures] ?? RETRY_MS.at(-1));
       });
     }
   }
@@ -90,6 +112,11 @@ class Daemon extends EventTarget {
 
   remember(session) {
     if (!this.sessions.has(session.id)) this.sessions.set(session.id, session);
+  }
+
+  #lose(link) {
+    this.#current?.successor.resolve(false);
+    this.#set({ link });
   }
 
   #failRestart(problem) {
@@ -113,6 +140,8 @@ class Daemon extends EventTarget {
     const { sessions } = await socket.ask("session.list", { all: true });
     this.archived = new Map(sessions.filter((session) => session.archived).map((session) => [session.id, session]));
     this.#adopt(this.bootId, this.runtime, sessions.filter((session) => !session.archived));
+    this.#current?.successor.resolve(true);
+    this.#current = { socket, successor: Promise.withResolvers() };
     this.#set({ link: "open" });
     this.#emit("open");
   }

@@ -15,11 +15,12 @@ export class Socket {
   #opening = Promise.withResolvers();
   #closing = Promise.withResolvers();
   opened = this.#opening.promise;
+  /** Resolves to the close code, if the daemon sent one. */
   closed = this.#closing.promise;
 
   constructor(notify) {
     this.#raw.onopen = this.#opening.resolve;
-    this.#raw.onclose = () => this.close();
+    this.#raw.onclose = ({ code }) => this.close(code);
     this.#raw.onmessage = ({ data }) => {
       this.#missedBeats = 0;
       const { id, type, action, payload } = JSON.parse(data);
@@ -31,8 +32,12 @@ export class Socket {
     };
   }
 
+  get isOpen() {
+    return this.#raw.readyState === WebSocket.OPEN;
+  }
+
   ask(action, payload = {}) {
-    if (this.#raw.readyState !== WebSocket.OPEN) return Promise.reject(connectionLost());
+    if (!this.isOpen) return Promise.reject(connectionLost());
     const frame = JSON.stringify({ id: ++this.#lastId, type: "request", action, payload });
     // The daemon's refusal of such a frame has no id, so nobody would be told.
     if (new Blob([frame]).size > FRAME_MIB * 2 ** 20) {
@@ -44,12 +49,12 @@ export class Socket {
     return waiter.promise;
   }
 
-  close() {
+  close(code) {
     clearInterval(this.#beats);
     this.#raw.onmessage = this.#raw.onclose = null;
     this.#raw.close();
     for (const waiter of [this.#opening, ...this.#pending.values()]) waiter.reject(connectionLost());
-    this.#closing.resolve();
+    this.#closing.resolve(code);
   }
 
   // A dead tunnel closes nothing. Count beats, not seconds, so that a sleep misses only one.

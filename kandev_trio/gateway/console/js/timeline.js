@@ -9,7 +9,7 @@ const TEXT_KINDS = { "message.chunk": "message", "thought.chunk": "thought" };
 // Other turns come and go while an answer streams.
 const QUEUE_EVENTS = ["turn.queued", "turn.ended", "retry.scheduled"];
 // These do not end an answer either. Those that are shown stand below it while it goes on.
-const ASIDES = ["turn.stalled", "agent.notice", "agent.update", "usage.updated", "session.updated"];
+const ASIDES = ["turn.stalled", "agent.notice", "agent.update", "agent.detached", "agent.attached", "usage.updated", "session.updated"];
 
 export const isChunk = (event) => event.type in TEXT_KINDS;
 

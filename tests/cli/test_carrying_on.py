@@ -1,0 +1,90 @@
+"""The commands that wait carry on with the next daemon."""
+
+import signal
+
+import pytest
+
+from tests.cli.test_terminal import terminal
+from tests.harness import ends, eventually, of_type, said
+
+WAITING = "Waiting for the daemon"
+
+
+async def test_run_wait_and_logs_carry_on_across_a_reload(world):
+    daemon = await world.serve()
+    script = "/say before\n/ask make\n/say after\n/end refusal"
+    run = world.start("run", "-s", "a", "--agent", "demo", "--format", "json", script)
+    await run.prints("Waiting for an answer")
+    wait, logs = world.start("wait", "a"), world.start("logs", "a", "--follow")
+    await wait.prints("Waiting for an answer")
+    await logs.prints("before")
+    assert (await world.cli("reload")).status == 0
+    assert (await world.cli("approve", "a")).status == 0
+    ran, waited = await run.finished(), await wait.finished()
+    assert (ran.status, waited.status) == (5, 5)
+    assert ran.events == [each for each in world.stored() if each["turn_id"]]
+    assert said(ran.events) == "beforeallowafter"
+    await logs.prints("refusal")
+    await daemon.stop()
+    logged = await logs.finished()
+    assert (logged.status, logged.out.count("before"), logged.out.count("after")) == (0, 1, 1)
+    assert [each.err.count(WAITING) for each in (ran, waited, logged)] == [1, 1, 1]
+    assert [each.err.count("Waiting for an answer") for each in (ran, waited)] == [1, 1]
+
+
+async def test_a_reader_that_sleeps_through_a_reload_misses_nothing(world):
+    await world.serve()
+    script = "/ask make\n/repeat 3000 /say {n}" + "x" * 4000
+    run = world.start("run", "-s", "a", "--agent", "demo", "--format", "json", script)
+    await run.prints("Waiting for an answer")
+    run.process.send_signal(signal.SIGSTOP)
+    for command in (("approve", "a"), ("wait", "a"), ("reload",)):
+        assert (await world.cli(*command)).status == 0
+    ran = await run.stop(signal.SIGCONT)
+    assert ran.status == 0
+    assert ran.events == [each for each in world.stored() if each["turn_id"]]
+
+
+async def test_a_question_is_asked_once_and_can_be_answered_in_the_gap(world):
+    daemon = await world.serve("--keep-turns", "1m")
+    async with terminal(world, "run", "--agent", "demo", "/ask make") as run:
+        await run.shows("Allow?")
+        await daemon.stop(signal.SIGKILL)
+        await run.shows(WAITING)
+        await run.type(b"y\n")
+        await world.serve()
+        await run.shows("completed")
+        assert (await run.running.finished()).status == 0
+    assert run.shown.count(b"Allow?") == 1
+    assert [each["by"] for each in of_type(world.stored(), "permission.resolved")] == ["user"]
+
+
+@pytest.mark.parametrize("leaves", [False, True], ids=["once", "twice"])
+async def test_ctrl_c_in_the_gap_cancels_later_or_says_how(world, leaves):
+    daemon = await world.serve("--keep-turns", "1m")
+    run = world.start("run", "-s", "a", "--agent", "demo", "/say begun\n/hang")
+    await run.prints("begun")
+    await daemon.stop()
+    await run.prints(WAITING)
+    run.process.send_signal(signal.SIGINT)
+    await run.prints("nothing is cancelled until it is back")
+    if leaves:
+        left = await run.stop(signal.SIGINT)
+        assert "The turn is still running. To cancel it: kandev-trio cancel a" in left.err
+        assert "Cancelled 1 turn" in (await world.cli("cancel", "a")).err
+        await world.cli("shutdown")
+    else:
+        await world.serve()
+    assert (await run.finished()).status == 130
+    assert ends(world.stored()) == [("cancelled", "user")]
+
+
+async def test_run_gives_up_with_the_lease_and_the_reason_is_told_in_words(world):
+    daemon = await world.serve("--keep-turns", "0.3")
+    run = world.start("run", "-s", "a", "--agent", "demo", "/say begun\n/hang")
+    await run.prints("begun")
+    await daemon.stop()
+    ran = await run.finished()
+    assert ran.status == 69 and "none came back in 0.3 s" in ran.err
+    await eventually(lambda: not world.processes())
+    assert "no supervisor came back in time" in (await world.cli("show", "a")).out

@@ -1,0 +1,49 @@
+"""An open console carries on across a reload, and asks to sign in after an exit."""
+
+from playwright.sync_api import expect
+
+from tests.gateway.console.driver import wait
+
+WATCH_FOR_TROUBLE = """
+window.trouble = [];
+new MutationObserver(() => {
+  const found = document.querySelector(".notice, .offline, .unanswered");
+  if (found) window.trouble.push(found.className);
+}).observe(document, { childList: true, subtree: true, attributes: true });
+"""
+
+
+def test_a_reload_shows_nothing_and_a_prompt_sent_in_it_runs_once(console):
+    console.serve()
+    console.session("work", "/say before\n/ask make\n/say after")
+    page = console.open("work")
+    prompt = page.get_by_role("textbox", name="Prompt")
+    expect(page.locator(".message")).to_have_text("before")
+    prompt.fill("/say typed")
+    page.evaluate(WATCH_FOR_TROUBLE)
+    held = []
+    page.route("**/app-state", lambda route: held.append(route), times=1)
+    with page.expect_request("**/app-state"):
+        assert wait(console.world.cli("reload")).status == 0
+    expect(prompt).to_have_value("/say typed")
+    prompt.press("Enter")
+    expect(prompt).not_to_be_editable()
+    held[0].continue_()
+    expect(prompt).to_have_value("")
+    assert wait(console.world.cli("approve", "work")).status == 0
+    expect(page.locator(".message")).to_have_text(["before", "allowafter", "typed"])
+    assert page.evaluate("window.trouble") == []
+
+
+def test_after_an_exit_that_keeps_turns_it_asks_to_sign_in_and_keeps_the_prompt(console):
+    console.serve("--keep-turns", "1m")
+    console.finished_session("work", "/say before")
+    page = console.open("work")
+    prompt = page.get_by_role("textbox", name="Prompt")
+    prompt.fill("/say typed")
+    console.expects_refusals = True
+    wait(console.daemon.stop())
+    expect(page.get_by_role("status")).to_contain_text("Connection lost")
+    wait(console.world.serve())
+    expect(page.get_by_role("status")).to_contain_text("sign in again")
+    expect(prompt).to_have_value("/say typed")
