@@ -2,6 +2,10 @@
 
 import signal
 
+from kandev_trio.cli.commands.follow import Audience
+from kandev_trio.cli.commands.resuming import resume
+from kandev_trio.cli.render.screen import Screen
+from kandev_trio.model.requests import ListSessions, Sessions
 from tests.cli.test_chains import LIMITED, costing
 from tests.harness import eventually, git, make_repository
 
@@ -70,3 +74,16 @@ async def test_an_archived_session_is_listed_on_request_and_gives_up_its_name(wo
     assert (await world.cli("run", "-s", archived.json[1]["id"], "hi")).status == 2
     assert (await world.cli(*run, "-s", "a")).status == 0
     assert len((await world.cli("ls", "--all", "--format", "json")).json) == 3
+
+
+async def test_resume_all_asks_for_the_list_once():
+    asked = []
+
+    class EmptyHome:
+        async def call(self, request):
+            asked.append(request)
+            return Sessions(sessions=())
+
+    audience = Audience(screen=Screen(), output_format="text", keyboard=None, standalone=True)
+    assert await resume(EmptyHome(), [], audience, fresh=False, settings=None) == 0
+    assert asked == [ListSessions()]
