@@ -2,6 +2,8 @@
 
 import ast
 import re
+import subprocess
+import sys
 from graphlib import TopologicalSorter
 
 from tests.harness import ROOT
@@ -76,3 +78,13 @@ def test_the_model_imports_nothing_that_does_io():
     model = (module for module in FILES if module.startswith("model"))
     used = {name.split(".")[0] for module in model for name in imported_by(module)}
     assert not used & {"trio", "os", "socket", "subprocess", "sqlite3", "logging", "psutil"}
+
+
+def test_a_command_does_not_pay_for_the_backends_values():
+    verbs = ", ".join(
+        f"kandev_trio.cli.commands.{it}" for it in ("listings", "prompting", "inputs")
+    )
+    program = f"import sys, kandev_trio.cli.runner, {verbs}; print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
+    assert "kandev_trio.model.requests" in loaded
+    assert not loaded & {f"kandev_trio.model.{it}" for it in ("link", "records", "chains")}

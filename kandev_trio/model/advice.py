@@ -6,6 +6,7 @@ and the command line makes its own from the same codes, with the `--home` that i
 
 import shlex
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from kandev_trio.model.agents import PRESETS, recognise
 from kandev_trio.model.caps import tokens
@@ -13,7 +14,9 @@ from kandev_trio.model.events import Failure
 from kandev_trio.model.info import SessionInfo
 from kandev_trio.model.outcome import BUDGET, CHECK_FAILED, SessionState
 from kandev_trio.model.policy import is_question
-from kandev_trio.model.records import SessionRecord
+
+if TYPE_CHECKING:  # Every command imports this module, and value classes are slow to make.
+    from kandev_trio.model.records import SessionRecord
 
 Spelling = Callable[..., str]
 """Turns the arguments of a `kandev-trio` command into a line for a shell."""
@@ -132,7 +135,7 @@ def _caps_to_raise(session: SessionInfo) -> list[str]:
     return [word for flag in known or guessed for word in (flag, "TOTAL")]
 
 
-def take_over_command(session: SessionRecord) -> str | None:
+def take_over_command(session: "SessionRecord") -> str | None:
     """The command that opens the conversation in the agent's own tool, if we know one."""
     # A conversation of format 1 has no `known_as`.
     presets = (each for each in PRESETS if each.name == session.agent and not session.command)

@@ -23,14 +23,10 @@ from kandev_trio.model.outcome import (
     RETRY_EXPIRED,
     Outcome,
 )
-from kandev_trio.model.prompts import CONTINUATION
+from kandev_trio.model.prompts import CHECK_AGAIN, CHECK_HAS_FAILED, CONTINUATION
 from kandev_trio.model.records import PromptRecord, Retry, SessionRecord, TurnRecord
 from kandev_trio.model.values import evolve
 
-CHECK_HAS_FAILED = "The work is not done yet: its check "
-"""How the prompt begins that gives the agent a failed check."""
-CHECK_AGAIN = "Run the check again: "
-"""How the prompt of a turn begins that is only a check. No agent gets it."""
 RETRY_SPACING_SECONDS = 2.0
 """Retries of one agent start at least this far apart, however many sessions wait."""
 _FIRST_DELAY_SECONDS = 2.0

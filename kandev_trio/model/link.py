@@ -12,6 +12,7 @@ import attrs
 import orjson
 
 from kandev_trio.model import codec
+from kandev_trio.model.abilities import Abilities as Abilities
 from kandev_trio.model.events import Event, PermissionRequested, TurnStalled
 from kandev_trio.model.prompts import Attachment
 from kandev_trio.model.settings import McpServer
@@ -77,26 +78,6 @@ def internal_fault(bug: BaseException) -> Fault:
     while isinstance(bug, BaseExceptionGroup):
         bug = bug.exceptions[0]
     return Fault(phase=Phase.INTERNAL, message=f"internal error: {type(bug).__name__}")
-
-
-@value
-class Abilities:
-    """What an agent said of itself as it came up."""
-
-    name: str | None = None
-    version: str | None = None
-    capabilities: tuple[str, ...] = ()
-    modes: tuple[str, ...] = ()
-    models: tuple[str, ...] = ()
-    agent_options: Mapping[str, tuple[str, ...]] = attrs.field(factory=dict)
-    """The values of each of its other options, with its default model."""
-    auth_methods: tuple[str, ...] = ()
-    account: str | None = None
-    logged_in: bool | None = None
-
-    @property
-    def can_continue(self) -> bool:
-        return "load" in self.capabilities or "resume" in self.capabilities
 
 
 class Message:

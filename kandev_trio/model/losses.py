@@ -1,10 +1,13 @@
 """What removing a session would lose, and when a removal may go ahead."""
 
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 from kandev_trio.model.errors import InvalidRequest
-from kandev_trio.model.records import TurnRecord
 from kandev_trio.model.values import value
+
+if TYPE_CHECKING:  # Every command imports this module, and value classes are slow to make.
+    from kandev_trio.model.records import TurnRecord
 
 WOULD_LOSE = "would lose"
 """In every refusal that force overrides, so that a face can add its own way to force."""
@@ -30,7 +33,7 @@ class Loss:
     detail: str = ""
 
 
-def of_turns(queue: Iterable[TurnRecord]) -> tuple[Loss, ...]:
+def of_turns(queue: Iterable["TurnRecord"]) -> tuple[Loss, ...]:
     """The open turns, but for those that have been cancelled already."""
     return tuple(
         Loss(kind="turn", name=turn.id, detail=turn.info.prompt[:_DETAIL_CHARACTERS])

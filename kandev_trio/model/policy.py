@@ -1,16 +1,19 @@
 """Which permission requests are answered without a person, and what an answer amounts to."""
 
 from pathlib import PurePath
+from typing import TYPE_CHECKING
 
-from kandev_trio.model import link
 from kandev_trio.model.config import Config
 from kandev_trio.model.events import AgentNotice, PermissionRequested
 from kandev_trio.model.payloads import QuestionPayload
-from kandev_trio.model.records import SessionRecord
 from kandev_trio.model.rules import matching
 from kandev_trio.model.rules.matching import Place
 from kandev_trio.model.settings import Policy
 from kandev_trio.model.values import value
+
+if TYPE_CHECKING:  # Every command imports this module, and value classes are slow to make.
+    from kandev_trio.model import link
+    from kandev_trio.model.records import SessionRecord
 
 _DECIDERS = ("user", "policy", "rule", "timeout", "nobody")
 
@@ -27,7 +30,7 @@ class Answer:
 
 
 def judge(
-    asked: link.Asked, session: SessionRecord, config: Config, home: PurePath
+    asked: "link.Asked", session: "SessionRecord", config: Config, home: PurePath
 ) -> Answer | None:
     """The answer of the rules or the policy, or None if a person must give one.
 
@@ -51,7 +54,7 @@ def judge(
     return _without_waiting(request, allow=session.permissions is Policy.ALLOW)
 
 
-def suggest_rule(asked: link.Asked, session: SessionRecord, home: PurePath) -> str | None:
+def suggest_rule(asked: "link.Asked", session: "SessionRecord", home: PurePath) -> str | None:
     """A rule that a person who approves this request may want to keep."""
     return matching.suggestion(asked, Place(PurePath(session.cwd), home))
 

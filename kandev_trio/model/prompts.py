@@ -7,6 +7,10 @@ from kandev_trio.model.checks import check_text, utf8_size
 from kandev_trio.model.errors import InvalidRequest
 from kandev_trio.model.values import value
 
+CHECK_HAS_FAILED = "The work is not done yet: its check "
+"""How the prompt begins that gives the agent a failed check."""
+CHECK_AGAIN = "Run the check again: "
+"""How the prompt of a turn begins that is only a check. No agent gets it."""
 DEFAULT_ATTEMPTS = 3
 PROMPT_PREVIEW_CHARACTERS = 500
 CONTINUATION = (

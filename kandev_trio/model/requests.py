@@ -7,10 +7,10 @@ from typing import Any, ClassVar, Generic, Literal, TypeVar, get_args
 import attrs
 
 from kandev_trio.model import checks
+from kandev_trio.model.abilities import Abilities
 from kandev_trio.model.errors import InvalidRequest
 from kandev_trio.model.events import Failure
 from kandev_trio.model.info import Runtime, SessionInfo, TurnInfo
-from kandev_trio.model.link import Abilities
 from kandev_trio.model.losses import Loss
 from kandev_trio.model.mcp import parse_mcp_servers
 from kandev_trio.model.prompts import Attachment, check_prompt

@@ -8,7 +8,6 @@ from kandev_trio.cli.render import advice, text
 from kandev_trio.model import codec
 from kandev_trio.model.attention import all_denied
 from kandev_trio.model.attention import attention as judge_attention
-from kandev_trio.model.chains import CHECK_AGAIN, CHECK_HAS_FAILED
 from kandev_trio.model.events import (
     CheckEnded,
     PermissionOption,
@@ -37,7 +36,7 @@ from kandev_trio.model.payloads import (
     ShellPayload,
     SubagentPayload,
 )
-from kandev_trio.model.prompts import CONTINUATION
+from kandev_trio.model.prompts import CHECK_AGAIN, CHECK_HAS_FAILED, CONTINUATION
 
 Line = tuple[str, str | None]
 

@@ -12,7 +12,6 @@ from urllib.parse import urlsplit
 
 import attrs
 
-from kandev_trio.model import link
 from kandev_trio.model.payloads import FetchPayload, ShellPayload
 from kandev_trio.model.rules.shell import UNKNOWN, Command
 from kandev_trio.model.rules.syntax import PATH_KINDS, Rule, parse_rule
@@ -20,6 +19,8 @@ from kandev_trio.model.rules.wrappers import plain_commands, possible_commands
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
+
+    from kandev_trio.model import link
 
 _SEPARATOR = "\0"
 # Libraries disagree about anything fancier, such as a user name or a backslash before the host.
@@ -50,7 +51,7 @@ class Denial:
     certain: bool
 
 
-def denial(texts: Iterable[str], asked: link.Asked, place: Place) -> Denial | None:
+def denial(texts: Iterable[str], asked: "link.Asked", place: Place) -> Denial | None:
     """The first deny rule that fits for certain, or else the first that might."""
     payload = asked.request.payload
     kinds = {payload.kind, "read" if payload.kind == "search" else None}
@@ -70,7 +71,7 @@ def denial(texts: Iterable[str], asked: link.Asked, place: Place) -> Denial | No
     return doubtful
 
 
-def allowance(texts: Iterable[str], asked: link.Asked, place: Place) -> str | None:
+def allowance(texts: Iterable[str], asked: "link.Asked", place: Place) -> str | None:
     """If each part of the request is allowed by one of these rules: the first part's rule."""
     payload = asked.request.payload
     rules = [rule for rule in map(parse_rule, texts) if rule.kind == payload.kind]
@@ -94,7 +95,7 @@ def allowance(texts: Iterable[str], asked: link.Asked, place: Place) -> str | No
     return parts[0][0].text if parts and all(parts) else None
 
 
-def suggestion(asked: link.Asked, place: Place) -> str | None:
+def suggestion(asked: "link.Asked", place: Place) -> str | None:
     """The narrowest rule that would allow this request, if there is a short one."""
     payload, pattern = asked.request.payload, None
     if isinstance(payload, ShellPayload) and len(payload.command) <= _LONGEST_SUGGESTION:
@@ -115,7 +116,7 @@ def suggestion(asked: link.Asked, place: Place) -> str | None:
 
 
 def _denies(
-    rule: Rule, asked: link.Asked, place: Place, commands: Sequence[Command]
+    rule: Rule, asked: "link.Asked", place: Place, commands: Sequence[Command]
 ) -> bool | None:
     """None if it cannot be told."""
     if rule.pattern is None:
@@ -167,17 +168,17 @@ def _command_regex(pattern: str) -> re.Pattern[str]:
 # Paths.
 
 
-def _paths_to_allow(asked: link.Asked, place: Place) -> list[str | None]:
+def _paths_to_allow(asked: "link.Asked", place: Place) -> list[str | None]:
     """Each path from the session's folder, or None for one that no rule may allow."""
     return [_from_folder(PurePath(path), place) for path in _touched(asked) or ()]
 
 
-def _touched(asked: link.Asked) -> tuple[str, ...] | None:
+def _touched(asked: "link.Asked") -> tuple[str, ...] | None:
     """All that a file tool touches, resolved. None if that cannot be told."""
     return asked.real_paths if asked.request.payload.kind == "edit" else asked.reads_only
 
 
-def _works_in_folder(asked: link.Asked, place: Place) -> bool:
+def _works_in_folder(asked: "link.Asked", place: Place) -> bool:
     """An agent can name a folder beside a command, which is as good as a `cd` before it."""
     folders = asked.works_in
     return folders is not None and all(_from_folder(PurePath(each), place) for each in folders)
@@ -199,7 +200,7 @@ def _fits_file_or_folder(pattern: str | None, path: str) -> bool:
     return _fits_file(pattern, path) or _fits_file(pattern, f"{path}/{UNKNOWN}")
 
 
-def _denies_path(pattern: str, asked: link.Asked, place: Place) -> bool | None:
+def _denies_path(pattern: str, asked: "link.Asked", place: Place) -> bool | None:
     """Both as it is named and as it resolves: the pattern may name either end of a symlink."""
     named = [posixpath.normpath(place.cwd / path) for path in asked.request.paths]
     resolved = _touched(asked)

@@ -8,8 +8,7 @@ from pathlib import Path
 from playwright.sync_api import expect
 
 import kandev_trio
-from kandev_trio.model.chains import CHECK_AGAIN, CHECK_HAS_FAILED
-from kandev_trio.model.prompts import CONTINUATION
+from kandev_trio.model.prompts import CHECK_AGAIN, CHECK_HAS_FAILED, CONTINUATION
 from tests.gateway.console.driver import assert_accessible, git
 from tests.gateway.console.scenes import USED_UP, cost
 from tests.harness import ends
