@@ -13,6 +13,7 @@ from kandev_trio.api.remote import LOST, RemotePort, encode_frame
 from kandev_trio.model import codec
 from kandev_trio.model import requests as r
 from kandev_trio.model.errors import KandevError, Unavailable, error_from_wire
+from kandev_trio.model.values import Json
 from kandev_trio.support import wire
 from kandev_trio.support.home import Address, Holder, Home, NoDaemon, StrPath
 from kandev_trio.support.tasks import background
@@ -95,9 +96,11 @@ class _Connector:
     ) -> None:
         port = self._port
         async with wire.dial(address.url, "/ws", address.token) as socket:
-            status = await _ask_status(socket)
+            told = await _ask_status(socket)
+            status = codec.structure(told, r.Status)
             if status.coming_back:
                 raise Unavailable("the daemon is leaving")
+            port.carries_on &= "keep_turns" in told  # An earlier release keeps none.
             port.attach(status)
             task_status.started(DaemonConnection(port, address, status))
             code = await port.converse(socket)
@@ -106,11 +109,12 @@ class _Connector:
         elif not port.carries_on:
             port.close()
         else:
-            lease = status.keep_turns or _RELOAD_SECONDS * (code == _KEEPING_TURNS)
-            if not await self._find_next(status, lease):
+            in_order = code == _KEEPING_TURNS
+            lease = status.keep_turns or _RELOAD_SECONDS * in_order
+            if not await self._find_next(status, lease, in_order=in_order):
                 port.close(f"{LOST}, and none came back in {lease:g} s" if lease else LOST)
 
-    async def _find_next(self, last: r.Status, lease: float) -> bool:
+    async def _find_next(self, last: r.Status, lease: float, *, in_order: bool) -> bool:
         """Look for a daemon during the lease, and for as long as the last one may be reloading.
 
         A reader that lags misses the close code, so the second holds even with no lease.
@@ -127,19 +131,19 @@ class _Connector:
             if trio.current_time() - began >= (longest if is_same else lease):
                 return False
             if not self._port.is_away:
-                self._port.detach()
+                self._port.detach(in_order=in_order)
             if holder and await self._try_to_connect(holder, began + longest):
                 return True
             await trio.sleep(_GAP_POLL_SECONDS)
 
 
-async def _ask_status(socket: WebSocketConnection) -> r.Status:
+async def _ask_status(socket: WebSocketConnection) -> Json:
     await socket.send_message(encode_frame("0", r.GetStatus.action, {}).decode())
     while (frame := orjson.loads(await socket.get_message()))["id"] != "0":
         pass
     if frame["type"] == "error":
         raise error_from_wire(frame["payload"]["code"], frame["payload"]["message"])
-    return codec.structure(frame["payload"], r.Status)
+    return frame["payload"]
 
 
 @asynccontextmanager

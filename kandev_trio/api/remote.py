@@ -5,7 +5,7 @@ import os
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
 import orjson
@@ -34,13 +34,12 @@ LOST = "the connection to the daemon was lost"
 _BUFFERED_BYTES = 4 * limits.MIB
 
 
-class _Awaited:
+class _Awaited(NamedTuple):
     """A request that has no answer yet, with its frame for whichever connection comes next."""
 
-    def __init__(self, request: r.Request[Any], frame: str, on_answer: Callable[[Any], None]):
-        self.request, self.frame, self.on_answer = request, frame, on_answer
-        self.refusal: Unavailable | None = None
-        """Held back while the daemon may be leaving for one that will take the request."""
+    request: r.Request[Any]
+    frame: str
+    on_answer: Callable[[Any], None]
 
 
 class RemotePort:
@@ -85,7 +84,6 @@ class RemotePort:
         """Queue for a new connection what brings the copy up to date, then all that waits."""
         waiting = list(self._awaited.values())
         self._frames, self.runtime = Outbox(), status.runtime
-        self.carries_on &= status.keeping is not None
         self.send(r.SubscribeUser(), lambda _: None)
         for session_id in self._sessions:
             self._refresh(session_id)
@@ -107,15 +105,17 @@ class RemotePort:
                 code = closed.reason.code if closed.reason else None
         return code
 
-    def detach(self) -> None:
-        """Keep for the next connection all that is safe to send again, and hold new requests."""
+    def detach(self, *, in_order: bool) -> None:
+        """Keep for the next connection all that is safe to send again, and hold new requests.
+
+        `in_order` says that the daemon closed this one itself, having answered all that it did.
+        """
         self._frames = None
         for key, awaited in list(self._awaited.items()):
-            refusal, awaited.refusal = awaited.refusal, None
             if isinstance(awaited.request, (r.SubscribeUser, r.Subscribe, r.Unsubscribe)):
                 del self._awaited[key]
             elif not isinstance(awaited.request, REPEATABLE):
-                self._awaited.pop(key).on_answer(Unanswered(refused=refusal is not None))
+                self._awaited.pop(key).on_answer(Unanswered(in_order=in_order))
         for feed in self._feeds.values():
             feed.on_unsubscribed()
         self._feeds.clear()
@@ -128,7 +128,7 @@ class RemotePort:
         self.is_closed, self.said_goodbye, self._why_closed = True, said_goodbye, why
         while self._awaited:
             awaited = self._awaited.pop(next(iter(self._awaited)))
-            awaited.on_answer(awaited.refusal or self.lost)
+            awaited.on_answer(self.lost)
         for feed in self._feeds.values():
             feed.grew.notify()
         self.changes.notify()
@@ -164,7 +164,7 @@ class RemotePort:
         finally:
             self._awaited.pop(key, None)  # What its caller has given up goes to no later daemon.
         if isinstance(answer, Unanswered):
-            settled: R = await settle(self, request, before, refused=answer.refused)
+            settled: R = await settle(self, request, before, in_order=answer.in_order)
             return settled
         if isinstance(answer, KandevError):
             raise answer
@@ -216,8 +216,8 @@ class RemotePort:
         payload = frame["payload"]
         if frame["type"] == "error":
             error = error_from_wire(payload["code"], payload["message"])
-            if frame["id"] in self._awaited:
-                self._on_error(frame["id"], error)
+            if awaited := self._awaited.pop(frame["id"], None):
+                awaited.on_answer(error)
             elif feed := self._feeds.get(payload.get("subscription_id")):
                 feed.on_answer(error)
         elif frame["type"] == "response":
@@ -235,22 +235,6 @@ class RemotePort:
         elif frame["action"] == r.RUNTIME_CHANGED:
             self.runtime = codec.structure(payload, Runtime)
             self.changes.notify()
-
-    def _on_error(self, key: str, error: KandevError) -> None:
-        """A daemon that leaves and keeps its turns refuses what its successor will take."""
-        awaited = self._awaited[key]
-
-        def pass_on(status: r.Status | KandevError) -> None:
-            is_keeping = isinstance(status, r.Status) and status.keeping
-            if awaited.refusal and not is_keeping and self._awaited.pop(key, None):
-                awaited.on_answer(error)
-
-        is_about_status = isinstance(awaited.request, r.GetStatus)
-        if self.carries_on and isinstance(error, Unavailable) and not is_about_status:
-            awaited.refusal = error
-            self.send(r.GetStatus(), pass_on)
-        else:
-            self._awaited.pop(key).on_answer(error)
 
     def _on_events(self, payload: Json, size: int) -> None:
         key, last_seq = payload["subscription_id"], payload["events"][-1]["seq"]

@@ -21,15 +21,15 @@ REPEATABLE = (
 
 
 class Unanswered(Unavailable):
-    """For a request that is not `REPEATABLE`. `refused` if the daemon said that it was leaving."""
+    """For a request that is not `REPEATABLE`. `in_order` is as for `RemotePort.detach`."""
 
-    def __init__(self, *, refused: bool) -> None:
+    def __init__(self, *, in_order: bool) -> None:
         super().__init__()
-        self.refused = refused
+        self.in_order = in_order
 
 
 async def settle(
-    port: Port, request: r.Request[Any], before: SessionInfo | None, *, refused: bool
+    port: Port, request: r.Request[Any], before: SessionInfo | None, *, in_order: bool
 ) -> Any:
     """Give the request's answer: find out whether it took effect, and send it again only if not.
 
@@ -52,7 +52,7 @@ async def settle(
         case r.ArchiveSession():
             session = await port.call(r.GetSession(session_id=request.session_id))
             return r.Removed() if session.archived else await port.call(request)
-    if refused:
+    if in_order:
         return await port.call(request)
     raise Unavailable(
         f"the daemon went away before it answered {request.action}, which may or may not have been "

@@ -197,7 +197,6 @@ class Boot:
             runtime=self.availability.runtime,
             running_sessions=len(self._sessions.running_names),
             shutting_down=self.shutdown.begun,
-            keeping=self.shutdown.keeping,
             home=None if self._home.is_default else str(self._home.path),
             disk_full=self._store.disk_is_full(),
             keep_turns=self.runtimes.lease,

@@ -170,8 +170,6 @@ class Status:
     can_restart: bool = True
     keep_turns: float = 0
     """For how many seconds agents work on after this daemon's crash or SIGTERM."""
-    keeping: bool | None = None
-    """It is leaving now, and its turns go on. None from a release that cannot keep them."""
 
 
 @value

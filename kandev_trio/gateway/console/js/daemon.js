@@ -11,11 +11,6 @@ const ATTEMPTS_BEFORE_RESTART_FAILS = 5;
 const KEEPING_TURNS = 1012;
 // The port stays open through a reload too, but an attempt may still reach the code that is leaving.
 const ATTEMPTS_BEFORE_RELOAD_FAILS = 3;
-// Sent twice, these do no more than once.
-const REPEATABLE = [
-  "session.get", "session.list", "session.report", "session.losses", "session.diff", "agent.list",
-  "session.create", "session.prompt", "session.update", "session.cancel", "permission.respond",
-];
 
 class Daemon extends EventTarget {
   /** "connecting", "open", "lost" or "signed-out". It stays "open" through a reload. */
@@ -51,17 +46,14 @@ class Daemon extends EventTarget {
     return this.sessions.get(idOrName) ?? this.archived.get(idOrName) ?? [...this.sessions.values()].find(({ name }) => name === idOrName);
   }
 
-  /** A request waits out a reload. It is sent again if it was refused for that, or if that is safe. */
+  /** A daemon that reloads answers all that it has done, so the rest is for its successor. */
   async ask(action, payload) {
     if (!this.#current) throw connectionLost();
     const { socket, successor } = this.#current;
-    const wasSent = socket.isOpen;
     try {
       return await socket.ask(action, payload);
     } catch (error) {
-      const isKeeping = () => socket.ask("system.status").then(({ keeping }) => keeping, () => true);
-      const mayRepeat = error.code === "lost" ? !wasSent || REPEATABLE.includes(action) : error.code === "unavailable" && (await isKeeping());
-      if (mayRepeat && (await successor.promise)) return this.ask(action, payload);
+      if (error.code === "lost" && (await successor.promise)) return this.ask(action, payload);
       throw error;
     }
   }

@@ -30,7 +30,7 @@ async function create(settings, draft) {
   const name = isRepeat ? earlier.name : settings.name || freeName(settings.agent);
   if (!daemon.find(name)) tabStore.set(KEY, JSON.stringify({ settings, name }));
   try {
-    return await daemon.ask("session.create", { ...settings, name, request_id: randomHex(16) });
+    return await daemon.ask("session.create", { ...settings, name });
   } catch (error) {
     if (error.code === "lost") throw error;
     const made = isRepeat && (await daemon.ask("session.list")).sessions.find((session) => session.name === name);

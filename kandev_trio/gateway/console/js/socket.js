@@ -32,12 +32,8 @@ export class Socket {
     };
   }
 
-  get isOpen() {
-    return this.#raw.readyState === WebSocket.OPEN;
-  }
-
   ask(action, payload = {}) {
-    if (!this.isOpen) return Promise.reject(connectionLost());
+    if (this.#raw.readyState !== WebSocket.OPEN) return Promise.reject(connectionLost());
     const frame = JSON.stringify({ id: ++this.#lastId, type: "request", action, payload });
     // The daemon's refusal of such a frame has no id, so nobody would be told.
     if (new Blob([frame]).size > FRAME_MIB * 2 ** 20) {
