@@ -10,7 +10,7 @@ from kandev_trio.api.client import Client
 from kandev_trio.api.local import LocalPort
 from kandev_trio.backend.boot import Boot, open_boot
 from kandev_trio.backend.shutdown import Shutdown
-from kandev_trio.gateway.endpoint import Endpoint
+from kandev_trio.gateway.endpoint import Endpoint, listen
 from kandev_trio.model.errors import InvalidRequest
 from kandev_trio.support.home import Home, StrPath
 
@@ -87,7 +87,7 @@ async def open_supervisor(
         return
 
     async with folder.hold(serves_api=True) as withdraw_api:
-        with Endpoint("127.0.0.1", serve_port) as endpoint:
+        with Endpoint(listen("127.0.0.1", serve_port)) as endpoint:
 
             async def serve(boot: Boot) -> None:
                 await endpoint.serve(boot.actions, boot.subscriptions)

@@ -10,6 +10,7 @@ from trio.lowlevel import enable_ki_protection
 
 from kandev_trio.backend.shutdown import AGENTS, Shutdown
 from kandev_trio.model.errors import Unavailable
+from kandev_trio.support.tasks import Changes
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +25,16 @@ class Jobs:
 
     def __init__(self, shutdown: Shutdown) -> None:
         self._shutdown = shutdown
+        self._unfinished = 0
+        self._finished = Changes()
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether work is under way that must not be left half done."""
+        return self._unfinished > 0
+
+    async def until_not_busy(self) -> None:
+        await self._finished.until(lambda: not self.is_busy)
 
     async def run(self, on_open: Callable[[], None]) -> None:
         """Return when the shutdown scope has been cancelled, and every job has wound down."""
@@ -62,8 +73,12 @@ class Jobs:
                     sender.send_nowait(await work())
                 except Exception as error:  # One request's failure, not the tree's.
                     sender.send_nowait(error)
+                finally:
+                    self._unfinished -= 1
+                    self._finished.notify()
 
         self.start_soon(job)
+        self._unfinished += 1
         async for outcome in receiver:
             if isinstance(outcome, Exception):
                 raise outcome

@@ -139,6 +139,13 @@ serve = _together(
     click.option(
         "--resume-stopped", is_flag=True, help="At each boot, resume what a stop interrupted."
     ),
+    click.option(
+        "--keep-turns",
+        type=Duration(0),
+        default=0,
+        help="After SIGTERM, SIGHUP or a crash, agents work on this long for the next daemon.",
+    ),
     click.option("--log-format", type=choice("text", "json"), default="text", help="For stderr."),
     click.option("--on-demand", type=Duration(0, min_open=True), hidden=True),
+    click.option("--inherit", type=click.IntRange(3, 2**31 - 1), hidden=True),
 )

@@ -57,16 +57,12 @@ def verb(name: str | None = None) -> Callable[[Verb], click.Command]:
 
 @verb()
 @flags.serve
-async def serve(home: "Home", log_format: str, **options: Any) -> None:
+async def serve(home: "Home", inherit: int | None, **options: Any) -> None:
     """Run the daemon in the foreground."""
-    import logging
+    from kandev_trio.cli.daemon.options import ServeOptions
+    from kandev_trio.cli.daemon.serve import run_daemon
 
-    from kandev_trio.cli.daemon.log import start_logging
-    from kandev_trio.cli.daemon.serve import Daemon, ServeOptions
-    from kandev_trio.cli.daemon.signals import StopSignals
-
-    start_logging(logging.INFO, log_format, home.log_file if options["on_demand"] else None)
-    await Daemon(home, ServeOptions(**options), StopSignals()).run()
+    await run_daemon(home, ServeOptions(**options), inherit)
 
 
 @verb()
@@ -291,6 +287,15 @@ async def restart(home: "Home", output_format: str) -> int:
     from kandev_trio.cli.commands import control
 
     return await _on_screen(home, control.restart, output_format)
+
+
+@verb()
+@format_option
+async def reload(home: "Home", output_format: str) -> int:
+    """Take up the installed code and config.toml, and stop no turn."""
+    from kandev_trio.cli.commands import control
+
+    return await _on_screen(home, control.reload, output_format)
 
 
 @verb()

@@ -1,16 +1,18 @@
 """What HTTP and the WebSocket share: the actions, and the shape of errors."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import attrs
 
 from kandev_trio.backend.actions.dispatch import Actions
 from kandev_trio.backend.subscriptions import Subscriptions
+from kandev_trio.gateway.departure import AskAgain, Departure
 from kandev_trio.gateway.endpoint import Endpoint
 from kandev_trio.model import codec
 from kandev_trio.model import requests as r
-from kandev_trio.model.errors import InvalidRequest, KandevError
+from kandev_trio.model.errors import InvalidRequest, KandevError, Unavailable
 from kandev_trio.model.values import Json, evolve
 
 
@@ -21,18 +23,33 @@ class Caller:
     actions: Actions
     subscriptions: Subscriptions
     endpoint: Endpoint
+    departure: Departure
     admit: Callable[[], None]
     came_while_booting: bool
 
     async def perform(self, request: r.Request[Any]) -> Any:
-        """Raises only KandevError. What concerns the process, not its boot, is answered here."""
+        """Raises only KandevError; AskAgain if it is for the next boot to answer."""
+        departure = self.departure
+        only_waits = isinstance(request, (r.WaitForSession, r.WaitForTurn))
+        with departure.request(), departure.until_dismissed() if only_waits else nullcontext():
+            try:
+                return await self._perform(request)
+            except Unavailable:
+                if not departure.under_way:
+                    raise
+        raise AskAgain
+
+    async def _perform(self, request: r.Request[Any]) -> Any:
+        """What concerns the process, not its boot, is answered here."""
         control = self.endpoint.control
         match request:
             case r.Restart():
                 replaced = control.restart(asked_while_booting=self.came_while_booting)
                 return r.Restarting(replaces=replaced)
+            case r.Reload():
+                return r.Restarting(replaces=await control.reload())
             case r.ShutDown(hand_over=True):
-                await control.hand_over()
+                await control.hand_over(request.keep_turns, request.link_version)
                 return r.Done()
             case r.ShutDown():
                 control.shut_down()

@@ -10,6 +10,7 @@ from trio.lowlevel import enable_ki_protection
 from kandev_trio.backend.actions.dispatch import may_wait
 from kandev_trio.backend.subscriptions import Cursor
 from kandev_trio.gateway.api import Caller, error_payload, parse_request
+from kandev_trio.gateway.departure import AskAgain
 from kandev_trio.model import codec, limits
 from kandev_trio.model import requests as r
 from kandev_trio.model.errors import InvalidRequest, KandevError
@@ -17,6 +18,8 @@ from kandev_trio.model.values import Json
 from kandev_trio.support.tasks import Outbox, background
 
 GOING_AWAY = 1001
+SERVICE_RESTART = 1012
+_NOTIFICATION = b'{"id":null,"type":"notification"'
 
 
 class Connection:
@@ -26,6 +29,7 @@ class Connection:
         self._socket = socket
         self._caller = caller
         self._backend = caller.subscriptions
+        self._departure = caller.departure
         self._frames: Outbox[bytes] = Outbox()
         self._streams: dict[tuple[str, str | None], trio.CancelScope] = {}
         self._wants_sessions = False
@@ -33,7 +37,10 @@ class Connection:
         self._told_runtime = self._backend.runtime
 
     async def run(self) -> None:
-        """Serve until the client leaves, or the boot is over and the client has heard it all."""
+        """Serve until the client leaves, or the boot is over and the client has heard it all.
+
+        If turns are kept, it hears only its answers: the next boot has the rest.
+        """
         with self._backend.client(self._on_session_changed):
             await self._serve()
 
@@ -46,11 +53,12 @@ class Connection:
                 async with trio.open_nursery() as replies:
                     replies.start_soon(self._notify)
                     async with background() as reading:
-                        reading.start_soon(self._read, replies)
+                        reading.start_soon(self._read, replies, reading.cancel_scope)
                         await self._backend.closed.wait()
                 self._frames.close()
                 await written.wait()
-                await self._socket.close(GOING_AWAY)
+                kept = self._departure.under_way
+                await self._socket.close(SERVICE_RESTART if kept else GOING_AWAY)
                 # Closing a socket with unread input resets it, which can cost the client frames.
                 while (await self._socket.receive())["type"] != "websocket.disconnect":
                     pass
@@ -61,7 +69,9 @@ class Connection:
     async def _write(self, written: trio.Event) -> None:
         async for frames in self._frames:
             for frame in frames:
-                await self._socket.send_text(frame.decode())
+                # The close frame must not wait behind a flood, or a slow client would miss it.
+                if not (self._departure.under_way and frame.startswith(_NOTIFICATION)):
+                    await self._socket.send_text(frame.decode())
         written.set()
 
     def _put(self, frame_id: Json, kind: str, action: Json, payload: Any) -> None:
@@ -69,10 +79,14 @@ class Connection:
         self._frames.put(codec.encode(frame))
 
     @enable_ki_protection
-    async def _read(self, replies: trio.Nursery) -> None:
+    async def _read(self, replies: trio.Nursery, reading: trio.CancelScope) -> None:
         while True:
-            await self._frames.taken()
-            message = await self._socket.receive()
+            # Only between requests, so that each one that takes effect is answered.
+            with self._departure.until_dismissed() as listening:
+                await self._frames.taken()
+                message = await self._socket.receive()
+            if listening.cancelled_caught:
+                return reading.cancel()
             if message["type"] == "websocket.disconnect":
                 raise WebSocketDisconnect
             frame: dict[str, Json] = {}
@@ -96,6 +110,8 @@ class Connection:
     async def _answer(self, frame: dict[str, Json], request: r.Request[Any]) -> None:
         try:
             self._reply(frame, "response", await self._caller.perform(request))
+        except AskAgain:
+            pass  # The close code says so.
         except KandevError as error:
             self._reply(frame, "error", error_payload(error))
 
@@ -127,7 +143,7 @@ class Connection:
         about = {"session_id": session_id}
         if subscription_id is not None:
             about["subscription_id"] = subscription_id
-        with scope:
+        with scope, self._departure.until_dismissed():
             try:
                 while page := await cursor.next_encoded():
                     events = orjson.Fragment(b"[%s]" % b",".join(page))
@@ -147,6 +163,10 @@ class Connection:
 
     @enable_ki_protection
     async def _notify(self) -> None:
+        with self._departure.until_dismissed():
+            await self._tell_changes()
+
+    async def _tell_changes(self) -> None:
         backend = self._backend
         while True:
             if self._told_runtime != backend.runtime:

@@ -16,9 +16,12 @@ class Control(Protocol):
     def restart(self, *, asked_while_booting: bool) -> str:
         """Begin a restart, or join the one under way. Return the id of the boot it replaces."""
 
+    async def reload(self) -> str:
+        """Begin a reload, or join the one under way, and wait until nothing can refuse it."""
+
     def shut_down(self) -> None: ...
 
-    async def hand_over(self) -> None:
+    async def hand_over(self, keep_turns: float, link_version: int | None) -> None:
         """Shut down to make room for another daemon, or raise InvalidRequest saying why not."""
 
 
@@ -31,8 +34,11 @@ class EmbeddedControl:
     def restart(self, *, asked_while_booting: bool) -> str:
         raise Unsupported(self.restart_unsupported)
 
+    async def reload(self) -> str:
+        raise Unsupported(self.restart_unsupported)
+
     def shut_down(self) -> None:
         raise Unsupported("the supervisor is embedded in another program; stop that program")
 
-    async def hand_over(self) -> None:
+    async def hand_over(self, keep_turns: float, link_version: int | None) -> None:
         self.shut_down()

@@ -1,4 +1,4 @@
-"""The socket, the token and its tickets. They outlast a restart; all else is a boot's own."""
+"""The socket, the token and its tickets. They outlast a reload; all else is a boot's own."""
 
 import ipaddress
 import secrets
@@ -11,6 +11,7 @@ import trio
 from kandev_trio.backend.actions.dispatch import Actions
 from kandev_trio.backend.subscriptions import Subscriptions
 from kandev_trio.gateway.control import Control, EmbeddedControl
+from kandev_trio.gateway.departure import Departure
 from kandev_trio.gateway.tickets import Tickets
 from kandev_trio.model.errors import InvalidRequest
 from kandev_trio.support.home import closed_in_forks
@@ -23,26 +24,36 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
+def listen(host: str, port: int, *, any_host: bool = False) -> socket.socket:
+    """Raises InvalidRequest."""
+    if not (any_host or is_loopback(host)):
+        raise InvalidRequest(
+            f"{host} is not a loopback address. The API has no TLS and runs commands as you: "
+            "pass --allow-insecure-host if the network is yours, or use an SSH tunnel"
+        )
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family, backlog=512)
+    except (OSError, OverflowError, TypeError) as error:
+        reason = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
+        raise InvalidRequest(f"cannot listen on {host} port {port}: {reason}") from None
+
+
 class Endpoint:
     def __init__(
-        self, host: str, port: int, control: Control | None = None, *, any_host: bool = False
+        self,
+        listener: socket.socket,
+        control: Control | None = None,
+        *,
+        any_host: bool = False,
+        token: str | None = None,
+        tickets: Tickets | None = None,
     ) -> None:
-        if not (any_host or is_loopback(host)):
-            raise InvalidRequest(
-                f"{host} is not a loopback address. The API has no TLS and runs commands as you: "
-                "pass --allow-insecure-host if the network is yours, or use an SSH tunnel"
-            )
         self.control = control or EmbeddedControl()
         self.any_host = any_host
-        self.token = secrets.token_urlsafe(32)
-        self.tickets = Tickets()
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        try:
-            self.socket = socket.create_server((host, port), family=family, backlog=512)
-        except (OSError, OverflowError, TypeError) as error:
-            reason = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
-            raise InvalidRequest(f"cannot listen on {host} port {port}: {reason}") from None
-        closed_in_forks(self.socket)
+        self.token = token or secrets.token_urlsafe(32)
+        self.tickets = tickets or Tickets()
+        self.socket = closed_in_forks(listener)
         address, port = self.socket.getsockname()[:2]
         self.port: int = port
         address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
@@ -58,9 +69,11 @@ class Endpoint:
         """A link that signs one browser in. No request or Referer carries a URL's fragment."""
         return f"{self.url}/#ticket={self.tickets.issue()}"
 
-    async def serve(self, actions: Actions, subscriptions: Subscriptions) -> None:
+    async def serve(
+        self, actions: Actions, subscriptions: Subscriptions, departure: Departure | None = None
+    ) -> None:
         """Serve until the boot has finished and its clients have their last events."""
         with trio.CancelScope(shield=True):
             # The web stack takes as long to import as agentctl takes to start, so both go at once.
             server = await trio.to_thread.run_sync(import_module, "kandev_trio.gateway.server")
-            await server.serve(actions, subscriptions, self)
+            await server.serve(actions, subscriptions, self, departure or Departure())

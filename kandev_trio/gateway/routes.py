@@ -16,6 +16,7 @@ from kandev_trio.gateway.api import Caller, error_payload, parse_request
 from kandev_trio.gateway.assets import asset_routes
 from kandev_trio.gateway.auth import SUBPROTOCOL, TICKET_PATH, Auth
 from kandev_trio.gateway.connection import Connection
+from kandev_trio.gateway.departure import AskAgain
 from kandev_trio.gateway.disconnect import while_connected
 from kandev_trio.model import codec, limits
 from kandev_trio.model import requests as r
@@ -28,7 +29,7 @@ from kandev_trio.model.errors import (
 )
 from kandev_trio.version import VERSION
 
-_STATUSES = {InvalidRequest: 400, NoSuchSession: 404, Unsupported: 501, Unavailable: 503}
+_STATUSES = {InvalidRequest: 400, NoSuchSession: 404, Unsupported: 501, Unavailable: 503, AskAgain: 503}
 
 
 def _json(body: Any, status: int = 200) -> Response:

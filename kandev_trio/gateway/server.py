@@ -13,10 +13,12 @@ from hypercorn.events import Closed, Event, RawData
 from hypercorn.trio.tcp_server import TCPServer
 from hypercorn.trio.worker_context import WorkerContext
 from starlette.types import Receive, Scope, Send
+from trio.lowlevel import enable_ki_protection
 
 from kandev_trio.backend.actions.dispatch import Actions
 from kandev_trio.backend.subscriptions import Subscriptions
 from kandev_trio.gateway.api import Caller
+from kandev_trio.gateway.departure import Departure
 from kandev_trio.gateway.endpoint import Endpoint
 from kandev_trio.gateway.routes import make_app
 from kandev_trio.model import limits
@@ -36,7 +38,9 @@ class _Server(TCPServer):
             await super().protocol_send(Closed())
 
 
-async def serve(actions: Actions, subscriptions: Subscriptions, endpoint: Endpoint) -> None:
+async def serve(
+    actions: Actions, subscriptions: Subscriptions, endpoint: Endpoint, departure: Departure
+) -> None:
     config = Config()
     config.errorlog = logging.getLogger("kandev_trio.gateway")
     config.include_server_header = False
@@ -52,18 +56,29 @@ async def serve(actions: Actions, subscriptions: Subscriptions, endpoint: Endpoi
             nonlocal came_while_booting
             # Only the first HTTP request was sent unanswered; frames follow the handshake's answer.
             early, came_while_booting = came_while_booting and scope["type"] == "http", False
-            state = {"caller": Caller(actions, subscriptions, endpoint, admit, early)}
+            state = {"caller": Caller(actions, subscriptions, endpoint, departure, admit, early)}
             # Hypercorn has answered a malformed request itself, which is worth no traceback.
             with suppress(h11.LocalProtocolError):
                 await routes({**scope, "state": state}, receive, send)
 
-        await subscriptions.opened.wait()
-        await _Server(ASGIWrapper(cast(Any, answer)), config, context, {}, cast(Any, stream)).run()
+        with departure.connection():
+            await subscriptions.opened.wait()
+            app = ASGIWrapper(cast(Any, answer))
+            await _Server(app, config, context, {}, cast(Any, stream)).run()
 
-    listener = trio.SocketListener(trio.socket.from_stdlib_socket(endpoint.socket))
+    @enable_ki_protection
+    async def accept(connections: trio.Nursery) -> None:
+        listener = trio.SocketListener(trio.socket.from_stdlib_socket(endpoint.socket))
+        with departure.accepting:
+            await Acceptor(listener, serve_connection).accept_into(connections)
+        await departure.dismissed.wait()
+        await context.terminated.set()  # Closes each connection as soon as it is idle.
+
     async with trio.open_nursery() as connections:
         async with background() as accepting:
-            accepting.start_soon(Acceptor(listener, serve_connection).accept_into, connections)
+            accepting.start_soon(accept, connections)
             await subscriptions.closed.wait()
+        if departure.under_way:
+            departure.dismiss()
         await context.terminated.set()
         connections.cancel_scope.relative_deadline = _FAREWELL_SECONDS

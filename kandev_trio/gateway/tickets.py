@@ -3,26 +3,27 @@
 import hashlib
 import secrets
 import time
+from collections.abc import Mapping
 
 TICKET_SECONDS = 120
 
 
 class Tickets:
-    def __init__(self) -> None:
+    def __init__(self, expiries: Mapping[str, float] | None = None) -> None:
         # By digest, so that the time a look-up takes says nothing about a live ticket.
-        self._expiries: dict[bytes, float] = {}
+        self.expiries: dict[str, float] = dict(expiries or {})
 
     def issue(self) -> str:
         # The wall clock, because it goes on while a laptop sleeps.
         now = time.time()
-        self._expiries = {key: end for key, end in self._expiries.items() if end > now}
+        self.expiries = {key: end for key, end in self.expiries.items() if end > now}
         ticket = secrets.token_urlsafe(24)
-        self._expiries[_digest(ticket)] = now + TICKET_SECONDS
+        self.expiries[_digest(ticket)] = now + TICKET_SECONDS
         return ticket
 
     def redeem(self, ticket: str) -> bool:
-        return self._expiries.pop(_digest(ticket), 0) > time.time()
+        return self.expiries.pop(_digest(ticket), 0) > time.time()
 
 
-def _digest(ticket: str) -> bytes:
-    return hashlib.sha256(ticket.encode()).digest()
+def _digest(ticket: str) -> str:
+    return hashlib.sha256(ticket.encode()).hexdigest()

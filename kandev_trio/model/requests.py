@@ -32,6 +32,7 @@ _CHECKS: dict[str, Callable[[Any, str], object]] = {
     "by": lambda text, what: checks.check_choice(text, what, ("user", "nobody")),
     "command": checks.check_command,
     "env": checks.check_environment,
+    "keep_turns": checks.check_amount,
     "max_attempts": checks.check_count,
     "max_cost": checks.check_amount,
     "max_tokens": checks.check_amount,
@@ -175,7 +176,7 @@ class Status:
 @value
 class Restarting:
     replaces: str
-    """The restart is done when `boot_id` is no longer this one."""
+    """The restart or reload is done when `boot_id` is no longer this one."""
 
 
 @value
@@ -417,11 +418,26 @@ class Restart(Request[Restarting]):
 
 
 @value
+class Reload(Request[Restarting]):
+    """Answered when nothing can refuse it any more. Any later connection reaches the new boot."""
+
+    action = "system.reload"
+
+
+@value
 class ShutDown(Request[Done]):
-    """With `hand_over`, only a daemon that was started on demand and runs no turn does it."""
+    """With `hand_over`, only a daemon that was started on demand does it, and stops no turn."""
 
     action = "system.shutdown"
     hand_over: bool = False
+    keep_turns: float = 0
+    link_version: int | None = None
+    """The successor's lease and link. Unless they let it pick turns up, there must be none."""
+
+    def __attrs_post_init__(self) -> None:
+        Request.__attrs_post_init__(self)
+        if self.keep_turns and not self.hand_over:
+            raise InvalidRequest("keep_turns needs hand_over, which is not given")
 
 
 @value

@@ -82,6 +82,8 @@ class Home:
         self._start_lock_file = self.path / "start.lock"
         self._port_file = self.path / "last-port"
         self._held: os.stat_result | None = None
+        self.lock_fd = -1
+        """While we hold the home, the descriptor by which we do."""
 
     @cached_property
     def tag(self) -> str:
@@ -95,9 +97,13 @@ class Home:
         return self.path == Path(os.path.realpath(_default_path()))
 
     def read_config(self) -> Config:
-        if not os.path.lexists(self.config_file):
-            return Config()
-        return parse_config(read_text(self.config_file), str(self.config_file))
+        return self.parse_config(self.config_text())
+
+    def config_text(self) -> str:
+        return read_text(self.config_file) if os.path.lexists(self.config_file) else ""
+
+    def parse_config(self, text: str) -> Config:
+        return parse_config(text, str(self.config_file)) if text else Config()
 
     def create(self) -> None:
         try:
@@ -139,12 +145,18 @@ class Home:
 
     @asynccontextmanager
     async def hold(
-        self, *, serves_api: bool, on_demand: bool = False
+        self, *, serves_api: bool, on_demand: bool = False, inherited: int | None = None
     ) -> AsyncIterator[Callable[[], None]]:
-        """Hold the home for the block, or raise HomeLocked. Gives a way to withdraw the API."""
-        self.create()
-        with self.writing():
-            lock = open_private(self._lock_file)
+        """Hold the home for the block, or raise HomeLocked. Gives a way to withdraw the API.
+
+        `inherited` is the `lock_fd` that this process had before an exec.
+        """
+        if inherited is None:
+            self.create()
+            with self.writing():
+                lock = open_private(self._lock_file)
+        else:
+            lock = closed_in_forks(io.FileIO(inherited, "r+"))
         with lock:
             with trio.move_on_after(_LOCK_PATIENCE_SECONDS):
                 await acquire(lock)
@@ -154,9 +166,10 @@ class Home:
                     raise HeldByDaemon(self, other.pid)
                 raise HomeLocked(f"{self.path} is held by another supervisor (pid {other.pid})")
             with self.writing():
-                self._address_file.unlink(missing_ok=True)
+                if inherited is None:
+                    self._address_file.unlink(missing_ok=True)
                 _sign(lock, Holder(pid=os.getpid(), serves_api=serves_api, on_demand=on_demand))
-            self._held = os.fstat(lock.fileno())
+            self._held, self.lock_fd = os.fstat(lock.fileno()), lock.fileno()
             try:
                 yield partial(_sign, lock, Holder(pid=os.getpid(), serves_api=False))
             finally:
@@ -213,6 +226,12 @@ class Home:
                 file.truncate()
                 file.write(codec.encode(Address(pid=os.getpid(), url=url, token=token)))
             draft.replace(self._address_file)
+        with self.published():
+            yield
+
+    @contextmanager
+    def published(self) -> Iterator[None]:
+        """`daemon.json` is in place, and ours. Remove it after the block."""
         try:
             yield
         finally:

@@ -21,7 +21,7 @@ Action = Callable[[Any], Any]
 _WAITING = (
     *(r.WaitForSession, r.WaitForTurn, r.ReportSession),
     *(r.ListLosses, r.RemoveSession, r.CheckAgent),
-    *(r.ArchiveSession, r.DiffSession, r.MergeSession),
+    *(r.ArchiveSession, r.DiffSession, r.MergeSession, r.Reload),
 )
 _READING = (
     *(r.GetSession, r.ListSessions, r.ReportSession, r.WaitForSession, r.WaitForTurn),
@@ -42,6 +42,10 @@ class Actions:
         self.last_used = trio.current_time()
         self._table = table
         self._store = store
+
+    async def committed(self) -> None:
+        """Wait until all that was done is stored. If it is, this is no checkpoint."""
+        await self._store.committed()
 
     @enable_ki_protection
     async def perform(self, request: r.Request[R]) -> R:

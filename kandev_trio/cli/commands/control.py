@@ -1,4 +1,4 @@
-"""The verbs that act on the daemon: `open`, `status`, `restart` and `shutdown`."""
+"""The verbs that act on the daemon: `open`, `status`, `restart`, `reload` and `shutdown`."""
 
 from contextlib import suppress
 
@@ -11,7 +11,8 @@ from kandev_trio.cli.render import advice, text
 from kandev_trio.cli.render.screen import Screen, report, warn_of_full_disk
 from kandev_trio.model import codec
 from kandev_trio.model import requests as r
-from kandev_trio.model.errors import Unavailable
+from kandev_trio.model.durations import spell_duration
+from kandev_trio.model.errors import HomeLocked, InvalidRequest, Unavailable
 from kandev_trio.model.events import now
 from kandev_trio.model.info import RUNTIME_UNAVAILABLE
 from kandev_trio.support.home import Home, NoDaemon
@@ -36,8 +37,11 @@ async def open_console(port: Port, screen: Screen, output_format: str, *, launch
 
 
 async def status(home: Home, screen: Screen, output_format: str) -> int:
-    async with reach(home) as daemon:
-        seen, runtime = daemon.status, daemon.status.runtime
+    try:
+        async with reach(home) as daemon:
+            seen, runtime = daemon.status, daemon.status.runtime
+    except NoDaemon as error:
+        raise _with_kept_turns(home, error) from None
     advice.note_supervisor(can_restart=seen.can_restart)
     if output_format == "json":
         fields = {"url": daemon.address.url, "agentRuntime": runtime}
@@ -52,12 +56,26 @@ async def status(home: Home, screen: Screen, output_format: str) -> int:
             f"runtime   {runtime.status}{outage}\n"
             f"sessions  {seen.running_sessions} running\n"
         )
+        if seen.keep_turns:
+            screen.write(f"turns     kept for {spell_duration(seen.keep_turns)} after an exit\n")
         if seen.version != VERSION:
             screen.tell(advice.other_version(seen.version))
     warn_of_full_disk(screen, seen)
     if not runtime.available:
         raise Unavailable(RUNTIME_UNAVAILABLE)
     return exits.DONE
+
+
+def _with_kept_turns(home: Home, error: NoDaemon) -> Unavailable:
+    from kandev_trio.cli.daemon.gap import kept_turns
+
+    if not (count := kept_turns(home)):
+        return error
+    turns, them = ("1 turn is", "it") if count == 1 else (f"{count} turns are", "them")
+    return Unavailable(
+        f"{error}, and {turns} kept; `{advice.command('serve')}` picks {them} up, "
+        f"and `{advice.command('shutdown')}` stops {them}"
+    )
 
 
 async def restart(home: Home, screen: Screen, output_format: str) -> int:
@@ -67,34 +85,73 @@ async def restart(home: Home, screen: Screen, output_format: str) -> int:
         if not asked_at < daemon.status.started_at <= now():
             await daemon.port.call(r.Restart())
             await daemon.port.changes.until(lambda: daemon.port.is_closed)
+    booted = await _next_boot(home, screen, "restart")
+    report(screen, output_format, booted, f"Restarted; boot {booted.boot_id}.")
+    return exits.DONE
+
+
+async def reload(home: Home, screen: Screen, output_format: str) -> int:
+    try:
+        async with reach(home) as daemon:
+            await daemon.port.call(r.Reload())
+    except NoDaemon as error:
+        raise _with_kept_turns(home, error) from None
+    except InvalidRequest as error:
+        if not str(error).startswith("unknown action"):
+            raise
+        raise InvalidRequest(
+            f"the daemon's release cannot reload. Run `{advice.command('shutdown')}` "
+            "and start it again; sessions stay resumable"
+        ) from None
+    booted = await _next_boot(home, screen, "reload")  # The old one accepts no more connections.
+    said = f"Reloaded; version {booted.version}, boot {booted.boot_id}."
+    report(screen, output_format, booted, said)
+    return exits.DONE
+
+
+async def _next_boot(home: Home, screen: Screen, occasion: str) -> r.Status:
     try:
         async with reach(home) as daemon:
             booted = daemon.status
     except Unavailable as error:
         raise Unavailable(f"the daemon did not come back (see its log): {error}") from None
     if booted.shutting_down:
-        raise Unavailable("the daemon was told to shut down during the restart")
+        raise Unavailable(f"the daemon was told to shut down during the {occasion}")
     warn_of_full_disk(screen, booted)
-    report(screen, output_format, booted, f"Restarted; boot {booted.boot_id}.")
-    return exits.DONE
+    return booted
 
 
 async def shut_down(home: Home, screen: Screen, output_format: str) -> int:
+    from kandev_trio.cli.daemon.gap import stop_kept_turns
+
+    was_running = await _stop_daemon(home)
+    said = "The daemon has shut down." if was_running else "No daemon is running."
+    try:
+        # A daemon that was on its way out already may have kept its turns.
+        if await stop_kept_turns(home):
+            said += " The turns that were kept have been stopped."
+    except HomeLocked:
+        if not was_running:  # One has just come, and has picked them up.
+            return await shut_down(home, screen, output_format)
+    report(screen, output_format, {"was_running": was_running}, said)
+    return exits.DONE
+
+
+async def _stop_daemon(home: Home) -> bool:
+    """Say whether one was running."""
     try:
         async with reach(home) as daemon:
             with suppress(Unavailable):  # It was on its way out already.
                 await daemon.port.call(r.ShutDown())
             await daemon.port.changes.until(lambda: daemon.port.is_closed)
     except NoDaemon:
-        report(screen, output_format, {"was_running": False}, "No daemon is running.")
-        return exits.DONE
+        return False
     with trio.move_on_after(_RELEASE_SECONDS) as releasing:
         await home.released_by(daemon.address.pid)
     if releasing.cancelled_caught:
         raise Unavailable(f"the daemon (pid {daemon.address.pid}) has not exited")
     await _await_exit(daemon.address.pid)
-    report(screen, output_format, {"was_running": True}, "The daemon has shut down.")
-    return exits.DONE
+    return True
 
 
 async def _await_exit(pid: int) -> None:

@@ -4,17 +4,25 @@ import logging
 from contextlib import ExitStack, suppress
 from functools import partial
 
-import attrs
 import trio
 
 from kandev_trio.backend.boot import Boot, open_boot
 from kandev_trio.backend.environments import Environments
+from kandev_trio.backend.runtime.kept import Keeping
+from kandev_trio.cli.daemon import premises
+from kandev_trio.cli.daemon.gap import kept_lease
+from kandev_trio.cli.daemon.inheritance import Inheritance, bequeath, inherit
+from kandev_trio.cli.daemon.log import start_logging
+from kandev_trio.cli.daemon.options import ServeOptions
 from kandev_trio.cli.daemon.restarts import MOST_RESTARTS, WINDOW_SECONDS, RestartBudget
 from kandev_trio.cli.daemon.signals import StopSignals
-from kandev_trio.cli.daemon.takeover import take_over
+from kandev_trio.cli.daemon.succession import Succession
 from kandev_trio.cli.render import advice
+from kandev_trio.gateway.departure import Departure
 from kandev_trio.gateway.endpoint import Endpoint
-from kandev_trio.model.errors import InvalidRequest, Unavailable, Unsupported
+from kandev_trio.model import link
+from kandev_trio.model.errors import InvalidRequest, KandevError, Unavailable, Unsupported
+from kandev_trio.model.values import evolve
 from kandev_trio.support.home import Home
 from kandev_trio.support.tasks import background
 
@@ -24,30 +32,37 @@ _CLIENTS_FINISH_SECONDS = 1
 _POLL_SECONDS = 0.01
 
 
-@attrs.frozen(kw_only=True)
-class ServeOptions:
-    host: str
-    port: int | None
-    """None: the home's last one if it is free, else any."""
-    allow_insecure_host: bool
-    grace: float
-    restart: str
-    resume_stopped: bool
-    on_demand: float | None
-    """If it was started on demand: for how many idle seconds it stays."""
+async def run_daemon(home: Home, options: ServeOptions, inherited_fd: int | None) -> None:
+    left = None if inherited_fd is None else inherit(inherited_fd)
+    options = left.options if left else options
+    start_logging(logging.INFO, options.log_format, home.log_file if options.on_demand else None)
+    await Daemon(home, options, StopSignals(), left).run()
 
 
 class Daemon:
-    """A restart is a whole shutdown and a whole new boot, never the child alone."""
+    """A restart is a whole shutdown and a whole new boot, never the child alone.
+
+    A reload is a boot that keeps its turns, and an exec. `left` is what that handed to us.
+    """
 
     _boot: Boot
+    _departure: Departure
 
-    def __init__(self, home: Home, options: ServeOptions, signals: StopSignals) -> None:
+    def __init__(
+        self,
+        home: Home,
+        options: ServeOptions,
+        signals: StopSignals,
+        left: Inheritance | None = None,
+    ) -> None:
         self._home = home
         self._options = options
         self._signals = signals
-        self._config = home.read_config()
-        self._environments = Environments()
+        self._left = left
+        self._config = home.parse_config(left.config) if left else home.read_config()
+        self._environments = Environments(left.environments if left else {})
+        self._runtime_tokens = left.runtime_tokens if left else {}
+        self._succession: Succession | None = None
         self._told_to_stop = False
         self._restarting = False
         self._giving_way = False
@@ -57,43 +72,68 @@ class Daemon:
         self._replaced_boot_id: str | None = None
 
     async def run(self) -> None:
+        home, left = self._home, self._left
         async with (
-            self._home.hold(serves_api=True, on_demand=True)
-            if self._options.on_demand
-            else take_over(self._home, self._check_can_listen)
-        ):
+            premises.stay_on(home, left, self)
+            if left
+            else premises.move_in(home, self._options, self)
+        ) as endpoint:
+            if left:
+                self._signals.let_through(left.signals_fd)
+            elif self._options.on_demand:
+                self._options = evolve(self._options, keep_turns=kept_lease(home))
+            self._signals.keep_turns = self._options.keep_turns > 0
             with ExitStack() as stack:
-                endpoint = stack.enter_context(self._listen())
-                self._home.remember_port(endpoint.port)
-                await self._run_boot(endpoint, stack)
-                while self._restarting and not self._stopping:
+                await self._run_boot(endpoint, None if left else stack)
+                while self._boots_again(endpoint):
                     await self._run_boot(endpoint, None)
-        log.info("shut down")
+        log.info("shut down%s", "; the turns are kept" * self._boot.shutdown.keeping)
 
-    def _check_can_listen(self) -> None:
-        options = self._options
-        port = 0 if options.port == self._home.last_port() else options.port  # That one gets free.
-        Endpoint(options.host, port or 0, any_host=options.allow_insecure_host).socket.close()
+    def _boots_again(self, endpoint: Endpoint) -> bool:
+        """What follows the end of a boot. For a reload that goes well, this does not return."""
+        if not (self._decided and self._boot.shutdown.keeping):
+            return self._restarting and not self._stopping
+        self._runtime_tokens = dict(self._boot.runtimes.tokens)
+        if self._decided.kind == "reload":
+            try:
+                self._exec(endpoint, self._decided.config)
+            except OSError as error:
+                log.error("going on with the old code, since the new cannot be run: %s", error)
+                return True
+        # The order to stop came too late for that boot, so one more has to carry it out.
+        return self._told_to_stop or self._signals.stops_turns
 
-    def _listen(self) -> Endpoint:
-        options = self._options
-        listen = partial(Endpoint, options.host, control=self, any_host=options.allow_insecure_host)
-        if options.port is None and (last_port := self._home.last_port()):
-            with suppress(InvalidRequest):
-                return listen(last_port)
-        return listen(options.port or 0)
+    def _exec(self, endpoint: Endpoint, config: str) -> None:
+        with self._signals.held_back() as signals_fd:
+            if not self._stopping:
+                left = Inheritance(
+                    options=self._options,
+                    config=config,
+                    lock_fd=self._home.lock_fd,
+                    listener_fd=endpoint.socket.fileno(),
+                    signals_fd=signals_fd,
+                    token=endpoint.token,
+                    tickets=endpoint.tickets.expiries,
+                    runtime_tokens=self._runtime_tokens,
+                    environments=self._environments.all,
+                )
+                bequeath(self._home, left)
 
     async def _run_boot(self, endpoint: Endpoint, publish_in: ExitStack | None) -> None:
-        self._restarting = False
+        self._restarting, self._succession = False, None
         shutdown = self._signals.new_shutdown(self._options.grace)
+        if self._told_to_stop:
+            shutdown.begin()
+        self._departure = Departure(lambda: shutdown.keeping)
 
         async def serve(boot: Boot) -> None:
             self._boot = boot  # Before any request can ask for its restart.
-            await endpoint.serve(boot.actions, boot.subscriptions)
+            await endpoint.serve(boot.actions, boot.subscriptions, self._departure)
 
         booting = open_boot(
             *(self._home, self._config, shutdown, self._environments, serve),
             resume_stopped=self._options.resume_stopped,
+            keeping=Keeping(lease=self._options.keep_turns, tokens=self._runtime_tokens),
         )
         async with booting as boot, background() as nursery:
             if self._options.restart == "auto":
@@ -118,7 +158,7 @@ class Daemon:
         await trio.sleep(delay)
         with suppress(InvalidRequest):  # Nobody is here to fix it, and the last settings worked.
             self._config = self._home.read_config()
-        if not boot.shutdown.begun:
+        if not (boot.shutdown.begun or self._decided):
             self._begin_restart(boot)
 
     async def _leave_when_idle(self, boot: Boot, seconds: float) -> None:
@@ -128,6 +168,8 @@ class Daemon:
                 await trio.sleep(seconds)
             elif trio.current_time() < since + seconds:
                 await trio.sleep_until(since + seconds)
+            elif self._attempt:
+                await trio.sleep(seconds)
             else:
                 log.info("no turn and no client for %g s", seconds)
                 self._giving_way = not boot.shutdown.begun
@@ -139,9 +181,18 @@ class Daemon:
         return self._told_to_stop or self._signals.received
 
     @property
+    def _attempt(self) -> Succession | None:
+        """The reload or take-over that is under way."""
+        return self._succession if self._succession and not self._succession.refusal else None
+
+    @property
+    def _decided(self) -> Succession | None:
+        return self._succession if self._succession and self._succession.decided else None
+
+    @property
     def coming_back(self) -> bool:
-        leaving = self._restarting or self._giving_way or self._hand_overs_waiting > 0
-        return leaving and not self._stopping
+        leaving = self._restarting or self._giving_way or self._hand_overs_waiting or self._decided
+        return bool(leaving) and not self._stopping
 
     @property
     def restart_unsupported(self) -> str | None:
@@ -157,6 +208,8 @@ class Daemon:
             raise Unsupported(self.restart_unsupported)
         if self._stopping or self._giving_way:
             raise Unavailable("the daemon is shutting down")
+        if self._decided:
+            raise Unavailable(f"a {self._decided.kind} is under way; ask again")
         if self._replaced_boot_id and (self._restarting or asked_while_booting):
             return self._replaced_boot_id
         try:
@@ -171,7 +224,38 @@ class Daemon:
         boot.shutdown.begin()
         return boot.id
 
-    async def hand_over(self) -> None:
+    async def reload(self) -> str:
+        if self.restart_unsupported:
+            raise Unsupported(self.restart_unsupported)
+        boot_id = self._boot.id
+        try:
+            attempt = self._attempt
+            if attempt is None:
+                attempt = Succession("reload", self._boot, self._departure)
+                attempt.start_reload(self._home, self._options)
+                self._succession = attempt
+            elif attempt.kind != "reload":
+                raise Unavailable("another daemon is taking over")
+            await attempt.wait()
+        except KandevError as error:
+            raise type(error)(f"not reloading: {error}") from None
+        return boot_id
+
+    async def hand_over(self, keep_turns: float, link_version: int | None) -> None:
+        if keep_turns and link_version == link.VERSION and self._options.on_demand:
+            await self._hand_over_turns(keep_turns)
+        else:
+            await self._hand_over_at_rest()
+
+    async def _hand_over_turns(self, keep_turns: float) -> None:
+        if self._attempt:
+            raise InvalidRequest(f"a {self._attempt.kind} is under way")
+        attempt = Succession("take-over", self._boot, self._departure)
+        attempt.start_take_over(keep_turns)
+        self._succession = attempt
+        await attempt.wait()
+
+    async def _hand_over_at_rest(self) -> None:
         self._check_can_hand_over()
         # Commands that are connected may finish, and new ones wait. A console's tab never leaves.
         self._hand_overs_waiting += 1
@@ -190,6 +274,8 @@ class Daemon:
     def _check_can_hand_over(self) -> None:
         if not self._options.on_demand:
             raise InvalidRequest("the daemon was not started on demand")
+        if self._attempt:
+            raise InvalidRequest(f"a {self._attempt.kind} is under way")
         if names := self._boot.running_names:
             raise InvalidRequest(f"it is running turns of {', '.join(names)}")
 

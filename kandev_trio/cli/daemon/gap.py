@@ -1,0 +1,39 @@
+"""The time between two daemons, in which kept agents work on with nobody attached."""
+
+from kandev_trio.backend.runtime.kept import find
+from kandev_trio.backend.storage.catalog import open_turns
+from kandev_trio.support.home import Home
+
+_GRACE_SECONDS = 5
+
+
+def kept_turns(home: Home) -> int:
+    """How many turns are open, if an agentctl still keeps them."""
+    return open_turns(home.database) if any(each.is_alive() for each in find(home)) else 0
+
+
+def kept_lease(home: Home) -> float:
+    """The lease under which agents are being kept, or 0."""
+    return max((each.lease for each in find(home) if each.is_alive()), default=0)
+
+
+async def stop_kept_turns(home: Home) -> bool:
+    """Say whether there was anything to stop. Raises HomeLocked if a supervisor has come."""
+    if not find(home):
+        return False
+    from kandev_trio.backend.boot import open_boot
+    from kandev_trio.backend.shutdown import Shutdown
+    from kandev_trio.model.config import Config
+    from kandev_trio.model.errors import InvalidRequest
+
+    try:
+        config = home.read_config()
+    except InvalidRequest:  # It may be why no daemon has come, and must not keep agents running.
+        config = Config()
+    # Commands that would start a daemon wait for `starting`.
+    async with (
+        home.starting(),
+        home.hold(serves_api=False),
+        open_boot(home, config, Shutdown(_GRACE_SECONDS)),
+    ):
+        return True

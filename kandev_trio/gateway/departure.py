@@ -1,0 +1,97 @@
+"""Sends one boot's clients on to the next, when turns are kept."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import trio
+
+from kandev_trio.model.errors import Unavailable
+from kandev_trio.support.tasks import Changes
+
+# Time for a request to arrive on a new connection, and for a short command to finish.
+_NEWCOMER_SECONDS = 0.5
+_REQUEST_SECONDS = 10
+_CLOSE_SECONDS = 1
+
+
+class AskAgain(Unavailable):
+    """The answer is the next boot's to give."""
+
+    def __init__(self) -> None:
+        super().__init__("the daemon is being replaced, and its turns go on; ask again")
+
+
+class Departure:
+    """A planned one is `shut_door`, `let_newcomers_finish` and `see_off`, while the boot runs.
+
+    After a signal there is only `dismiss`, once the boot is over. `is_keeping` tells of that.
+    """
+
+    def __init__(self, is_keeping: Callable[[], bool] = lambda: False) -> None:
+        self.accepting = trio.CancelScope()
+        self.dismissed = trio.Event()
+        self._is_keeping = is_keeping
+        self._arrivals: list[float] = []
+        self._requests = 0
+        self._waits: set[trio.CancelScope] = set()
+        self._changes = Changes()
+
+    @property
+    def under_way(self) -> bool:
+        """Whether clients are to go on with the next boot."""
+        return self.dismissed.is_set() or self._is_keeping()
+
+    def shut_door(self) -> None:
+        """Accept no more. Whoever connects now waits in the listener's backlog."""
+        self.accepting.cancel()
+
+    async def let_newcomers_finish(self) -> None:
+        await trio.lowlevel.checkpoint()  # The last one to be accepted has yet to be counted.
+        while self._arrivals:
+            with trio.move_on_at(self._arrivals[-1] + _NEWCOMER_SECONDS) as patience:
+                await self._changes.wait()
+            if patience.cancelled_caught:
+                return
+
+    def dismiss(self) -> None:
+        """End every wait and subscription. Connections close once their requests are answered."""
+        self.dismissed.set()
+        for wait in self._waits:
+            wait.cancel()
+
+    async def see_off(self) -> None:
+        """Dismiss the clients, and wait for all but a stalled one to go."""
+        self.dismiss()
+        with trio.move_on_after(_REQUEST_SECONDS):
+            await self._changes.until(lambda: not self._requests)
+        with trio.move_on_after(_CLOSE_SECONDS):
+            await self._changes.until(lambda: not self._arrivals)
+
+    @contextmanager
+    def connection(self) -> Iterator[None]:
+        self._arrivals.append(came_at := trio.current_time())
+        try:
+            yield
+        finally:
+            self._arrivals.remove(came_at)
+            self._changes.notify()
+
+    @contextmanager
+    def request(self) -> Iterator[None]:
+        self._requests += 1
+        try:
+            yield
+        finally:
+            self._requests -= 1
+            self._changes.notify()
+
+    @contextmanager
+    def until_dismissed(self) -> Iterator[trio.CancelScope]:
+        with trio.CancelScope() as wait:
+            if self.dismissed.is_set():
+                wait.cancel()
+            self._waits.add(wait)
+            try:
+                yield wait
+            finally:
+                self._waits.remove(wait)
