@@ -29,7 +29,13 @@ from kandev_trio.model.errors import (
 )
 from kandev_trio.version import VERSION
 
-_STATUSES = {InvalidRequest: 400, NoSuchSession: 404, Unsupported: 501, Unavailable: 503, AskAgain: 503}
+_STATUSES = {
+    InvalidRequest: 400,
+    NoSuchSession: 404,
+    Unsupported: 501,
+    Unavailable: 503,
+    AskAgain: 503,
+}
 
 
 def _json(body: Any, status: int = 200) -> Response:

@@ -13,13 +13,14 @@ import trio.testing
 import kandev_trio
 from kandev_trio.backend.shutdown import Shutdown
 from kandev_trio.cli.daemon import log
-from kandev_trio.cli.daemon.serve import Daemon, ServeOptions
+from kandev_trio.cli.daemon.options import ServeOptions
+from kandev_trio.cli.daemon.serve import Daemon
 from kandev_trio.support.home import Home
 from tests.harness import COMMAND, Api, ends, eventually, first
 
 
 class NoSignals:
-    received = False
+    received = stops_turns = False
     new_shutdown = Shutdown
 
 

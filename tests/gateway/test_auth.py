@@ -15,7 +15,7 @@ from trio_websocket import open_websocket_url
 import kandev_trio
 from kandev_trio.backend.runtime.local import OwnAgentctl
 from kandev_trio.gateway import tickets
-from kandev_trio.gateway.endpoint import Endpoint
+from kandev_trio.gateway.endpoint import listen
 from kandev_trio.model import limits
 from kandev_trio.support import acceptor
 from tests.harness import PATIENCE_SECONDS, Api
@@ -308,7 +308,7 @@ async def test_a_failed_connection_spares_a_stopping_server_and_only_a_bug_gets_
 
 def test_another_address_than_loopback_needs_the_insecure_flag():
     with pytest.raises(kandev_trio.InvalidRequest, match="--allow-insecure-host"):
-        Endpoint("0.0.0.0", 0)
+        listen("0.0.0.0", 0)
 
 
 async def test_the_insecure_flag_lifts_the_host_check_and_no_other(world):

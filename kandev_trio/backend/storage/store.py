@@ -272,6 +272,15 @@ def open_read_only(path: Path) -> sqlite3.Connection:
     return sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True, timeout=1)
 
 
+def check_format(path: Path) -> None:
+    """Raise StoreError unless this release could open the store. It changes nothing."""
+    try:
+        with closing(open_read_only(path)) as reader:
+            formats.format_of(reader, path)
+    except sqlite3.Error as error:
+        raise StoreError(f"cannot read {path}: {error}. {_advice(error)}") from error
+
+
 def is_lock(error: BaseException | None) -> bool:
     """Whether it says no more than that another connection is writing."""
     return _error_name(error).startswith(("SQLITE_BUSY", "SQLITE_LOCKED"))

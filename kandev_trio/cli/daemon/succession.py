@@ -72,6 +72,9 @@ class Succession:
             log.warning("no %s: %s", self.kind, error)
             self.refusal = error
             return
+        except Exception as bug:
+            self.refusal = KandevError(f"internal error: {bug!r}")
+            raise
         finally:
             self._changes.notify()
             if not self.decided:
@@ -95,6 +98,7 @@ class Succession:
         """No merge, removal or creation is half done, and no commit waits for the store's lock."""
         await self._boot.actions.committed()
         while self._boot.jobs.is_busy:
+            log.info("the %s waits for a merge, removal or creation", self.kind)
             await self._boot.jobs.until_not_busy()
             await self._boot.actions.committed()
 

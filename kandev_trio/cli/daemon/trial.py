@@ -10,7 +10,7 @@ from pkgutil import get_data
 
 import attrs
 
-from kandev_trio.backend.storage.catalog import check_format
+from kandev_trio.backend.storage.store import check_format
 from kandev_trio.cli.daemon.options import ServeOptions
 from kandev_trio.model import codec, link
 from kandev_trio.model.errors import InvalidRequest, KandevError
