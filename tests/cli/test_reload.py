@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+from pathlib import Path
 
 import psutil
 import pytest
@@ -236,7 +237,7 @@ async def test_a_daemon_on_demand_stays_one_and_gathers_no_descriptors_or_zombie
     await Api(world.home).act("session.stop_agent", session_id="a")
     await eventually(lambda: len(process.children()) == 1)
     for each in (process, *process.children()):
-        held = [os.readlink(fd) for fd in os.scandir(f"/proc/{each.pid}/fd") if os.path.exists(fd)]
+        held = [str(fd.resolve()) for fd in Path(f"/proc/{each.pid}/fd").iterdir()]
         assert not [name for name in held if "memfd" in name]
         assert held.count(str(world.home / "lock")) == (each is process)
     assert (world.home / "daemon.log").read_text().count("serving") == 3
@@ -245,8 +246,8 @@ async def test_a_daemon_on_demand_stays_one_and_gathers_no_descriptors_or_zombie
 
 
 async def test_it_works_below_the_init_of_a_container(world):
-    unshare = ("unshare", "--user", "--map-current-user", "--pid", "--fork", "--mount-proc")
-    if (await trio.run_process([*unshare, "true"], check=False)).returncode:
+    unshare = ("unshare", "--map-root-user", "--pid", "--fork", "--mount-proc")
+    if (await world.spawn("env", *unshare, "true").finished()).status:
         pytest.skip("no PID namespace can be made here")
     container = world.spawn(*unshare, "--kill-child", COMMAND, "serve")
     await container.prints("serving")

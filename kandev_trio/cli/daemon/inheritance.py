@@ -70,5 +70,5 @@ def _let_cross(inheritance: Inheritance, crossing: bool) -> None:
 
 def _nameless_file(home: Home) -> IO[bytes]:
     if hasattr(os, "memfd_create"):
-        return open(os.memfd_create("kandev-trio"), "w+b")
+        return os.fdopen(os.memfd_create("kandev-trio"), "w+b")
     return tempfile.TemporaryFile(dir=home.path)
