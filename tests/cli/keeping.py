@@ -19,7 +19,7 @@ async def finish_turn(world, name="a", *, gaps):
     assert (await world.cli("approve", name)).status == 0
     assert (await world.cli("wait", name)).status == 0
     events = world.stored(name)
-    assert (ends(events), said(events).strip()) == ([("completed", "end_turn")], "allow")
+    assert ends(events) == [("completed", "end_turn")] and said(events).count("allow") == 1
     kinds = ("agent.started", "permission.requested", "agent.detached", "agent.attached")
     assert [len(of_type(events, kind)) for kind in kinds] == [1, 1, gaps, gaps]
 

@@ -14,7 +14,7 @@ def kept_turns(home: Home) -> int:
 
 def kept_lease(home: Home) -> float:
     """The lease under which agents are being kept, or 0."""
-    return max((each.lease for each in find(home) if each.is_alive()), default=0)
+    return max((each.lease for each in find(home) if each.token and each.is_alive()), default=0)
 
 
 async def stop_kept_turns(home: Home) -> bool:
