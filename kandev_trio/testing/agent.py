@@ -174,6 +174,10 @@ class Agent:
             self.dispatch(message)
             self.unanswered = unanswered
 
+    def await_file(self, path: str) -> None:
+        while not Path(path).exists():
+            self.wait(0.01)
+
     def write(self, data: bytes, fd: int = 1) -> None:
         view = memoryview(data)
         while view:
@@ -303,6 +307,8 @@ STEPS: dict[str, Step] = DEMO_STEPS | {
     "/stderr": lambda agent, text: agent.write(unescaped(text), 2),
     "/spawn": Agent.spawn,
     "/ignore-sigterm": lambda agent, _: signal.signal(signal.SIGTERM, signal.SIG_IGN),
+    "/await": Agent.await_file,
+    "/touch": lambda agent, path: Path(path).touch(),
     "/freeze": lambda agent, _: time.sleep(600),
 }
 
