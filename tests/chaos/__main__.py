@@ -39,6 +39,14 @@ def _coverage(evidence):
         kind = evidence.noted("spawn", run=blow["run"])[0]["kind"]
         target = kind if blow["target"] == "backend" else blow["target"]
         covered[f"blows to {target}: {blow['how']}"] += 1
+    for gap in evidence.noted("gap"):
+        covered[f"gaps: {gap['how']}, then {gap['then']}"] += 1
+        if gap["cut"]:
+            covered[f"kills in a handover: {gap['cut'][0]}, {gap.get('killed')}"] += 1
+    for turn in evidence.turns:
+        covered[f"turns across a gap: {turn.outcome}"] += bool(
+            turn.number and evidence.gaps_in(turn)
+        )
     children = {
         process["pid"]
         for census in evidence.noted("census")

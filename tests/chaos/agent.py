@@ -2,11 +2,11 @@
 
 It acts out the steps in each prompt, and notes in `agents.jsonl` all that it hears and does. A
 deed is noted before it is done, so whatever the supervisor has observed is in the notes; only
-`said` is noted afterwards, so whatever it counts is in the pipe.
+`said`, `sent` and `answered` are noted afterwards, so whatever they count is in the pipe.
 """
 
 # Importing pathlib would add much to what each start costs.
-# ruff: noqa: PTH103, PTH110, PTH123
+# ruff: noqa: PTH103, PTH110, PTH116, PTH123
 
 import fcntl
 import json
@@ -104,6 +104,7 @@ class Agent:
                     raise Interrupted
             case "session/prompt":
                 write({"id": message["id"], **self.turn(message["params"])})
+                note("answered", **self.last_answer)
             case method:
                 write({"id": message["id"], **self.answer(method, message["params"])})
 
@@ -145,7 +146,8 @@ class Agent:
         self.in_turn = False
         if ending == "exit":
             leave(3, provoked=provoked)
-        note("answer", number=self.number, ending=ending, provoked=provoked)
+        self.last_answer = {"number": self.number, "ending": ending, "provoked": provoked}
+        note("answer", **self.last_answer)
         if ending == "error":
             return {"error": {"code": -32603, "message": "peer disconnected before response"}}
         return {"result": {"stopReason": ending}}
@@ -161,14 +163,21 @@ class Agent:
                     for _ in range(argument):
                         self.say(1)
                         self.hear(0.01)
+                case "nap":  # Until the daemon has gone, or for so many hundredths of a second.
+                    gaps = os.stat(f"{FOLDER}/gaps").st_size
+                    for _ in range(argument):
+                        if os.stat(f"{FOLDER}/gaps").st_size == gaps:
+                            self.hear(0.01)
                 case "spawn":
                     spawn(argument)
                 case "tool":
                     write(self.update(sessionUpdate="tool_call", status=argument, **call))
+                    self.sent("tool.updated", tool_call_id=name, status=argument)
                 case "ask":
                     call["title"] = name = f"{argument} {name}"
                     params = {"sessionId": self.conversation, "toolCall": call, "options": OPTIONS}
                     write({"id": name, "method": "session/request_permission", "params": params})
+                    self.sent("permission.requested", title=name)
                     while name not in self.answers:
                         self.hear(None)
                 case "hang":
@@ -182,6 +191,9 @@ class Agent:
         first, self.chunks = self.chunks, self.chunks + count
         write(*(self.chunk(f"{PID}.{self.number}:{n}") for n in range(first, self.chunks)))
         note("said", number=self.number, chunks=self.chunks)
+
+    def sent(self, kind, **fields):
+        note("sent", number=self.number, type=kind, fields=fields)
 
     def chunk(self, text):
         content = {"type": "text", "text": text}

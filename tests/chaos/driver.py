@@ -1,23 +1,28 @@
 """Plays one plan, as the supervisor's clients and its bad luck. It takes notes, and no more."""
 
 import dataclasses
+import os
 import random
 import time
 from contextlib import suppress
 
 import trio
 
+from tests.chaos.handover import Handover
 from tests.chaos.links import Closed, PipeLink, SocketLink
-from tests.chaos.stage import Stage, Stuck
+from tests.chaos.stage import HERE, Stage, Stuck
 
 _GOING_AWAY = 1001
 _LULL_SECONDS = 0.25
 _PROGRESS = ("turn.started", "turn.ended", "tool.updated", "permission.requested")
+_SAFE_TO_REPEAT = ("session.get", "session.cancel", "permission.respond")
 
 
 def play(plan, folder):
     stage = Stage(folder, plan.config)
     stage.note("plan", **dataclasses.asdict(plan))
+    if any(gap.cut for act in plan.acts for gap in act.gaps):
+        stage.env["PYTHONPATH"] += f"{os.pathsep}{HERE / 'fuse'}"
     try:
         with stage.bystander():
             trio.run(_play, plan, stage)
@@ -45,7 +50,7 @@ async def _play(plan, stage):
         if stage.process.returncode is not None:
             stage.look("exit")
             if performance.orphaned_agentctl and following and not following[0].hasty:
-                await stage.until_empty()
+                await stage.until_empty("agentctl to sweep and exit after the backend's death")
                 stage.look("swept")
 
 
@@ -77,6 +82,12 @@ class Performance:
         except Closed:
             stage.give_up("resumable", "the supervisor hung up after its boot")
         self.nursery.start_soon(self.run_scripts)
+        for gap in self.act.gaps:
+            try:
+                await self.await_progress(self.progress + gap.progress)
+                await self.cross(gap)
+            except Closed:
+                stage.give_up("resumable", "the daemon hung up outside a gap")
         for delay, target, how in self.act.blows:
             if delay:
                 await trio.sleep(delay)
@@ -98,7 +109,7 @@ class Performance:
     async def connect(self):
         stage = self.stage
         if stage.process is None or stage.process.returncode is not None:
-            await stage.spawn(self.act.kind, self.plan.grace, self.plan.flags)
+            await stage.spawn(self.act.kind, self.plan.grace, self.plan.flags, self.act.lease)
         if self.act.kind == "host":
             self.link = PipeLink(self.on_notification, stage.process)
             self.nursery.start_soon(self.link.pump)
@@ -109,6 +120,36 @@ class Performance:
             await self.link.ask("user.subscribe")
         stage.note("ready")
         stage.look("ready")
+
+    async def cross(self, gap):
+        """Afterwards every reader goes on from its cursor, and every script from its step."""
+        replaced = self.link.replaced = trio.Event()
+        handover = Handover(self.stage, self.plan, gap, self.link, self.address)
+        await handover.run()
+        self.address = handover.address
+        with self.stage.expecting("whole", "the clients to be taken back after a gap"):
+            self.over.set()
+            for link, _ in self.sockets:
+                await link.closed.wait()
+            self.over, self.sockets = trio.Event(), []
+            link = await self.open_socket(list(self.plan.sessions))
+            await link.ask("user.subscribe")
+            handover.note["after"] = (await link.ask("system.status"))["payload"]
+            for name in self.plan.sessions:
+                await self.subscribe(link, name)
+            self.link = link
+            replaced.set()
+            await self.add_readers()
+
+    async def until(self, holds):
+        while True:
+            link = self.link
+            try:
+                return await link.until(holds)
+            except Closed:
+                if not link.replaced:
+                    raise
+                await link.replaced.wait()
 
     async def open_socket(self, readers):
         link = SocketLink(self.on_notification)
@@ -131,6 +172,9 @@ class Performance:
         for reader in self.cursors:
             if reader not in self.plan.sessions and self.number == len(self.plan.acts) - 1:
                 await self.subscribe(self.link, reader)
+        await self.add_readers()
+
+    async def add_readers(self):
         for index, (session, pause) in enumerate(self.act.readers):
             reader = f"{session}/{self.number}.{index}"
             if self.act.kind == "host":
@@ -183,11 +227,22 @@ class Performance:
                 await self.request("permission.respond", session, **fields)
 
     async def request(self, action, session, **fields):
-        """Return the response, or None for a refusal."""
-        note = self.stage.note("request", action=action, session=session, **fields)
-        frame = await self.link.ask(action, session_id=session, **fields)
-        note |= {"answered": time.time(), frame["type"]: frame["payload"]}
-        return note.get("response")
+        """Return the response, or None for a refusal, or for a prompt that fell into a gap."""
+        while True:
+            link = self.link
+            note = self.stage.note("request", action=action, session=session, **fields)
+            try:
+                frame = await link.ask(action, session_id=session, **fields)
+                note |= {"answered": time.time(), frame["type"]: frame["payload"]}
+            except Closed:
+                if not link.replaced:
+                    raise
+            if "response" in note or not link.replaced:
+                return note.get("response")
+            await link.replaced.wait()
+            note.setdefault("answered", time.time())  # It can have no effect from now on.
+            if action not in _SAFE_TO_REPEAT:
+                return None
 
     async def run_scripts(self):
         async with trio.open_nursery() as scripts:
@@ -214,7 +269,7 @@ class Performance:
 
     async def idle(self, session):
         while (info := await self.request("session.get", session)) and info["state"] == "running":
-            await self.link.until(lambda: self.cursors[session] > info["last_seq"])
+            await self.until(lambda: self.cursors[session] > info["last_seq"])
             await trio.sleep(0.02)  # Not once for each chunk.
         return info
 

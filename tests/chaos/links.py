@@ -15,6 +15,7 @@ class Closed(Exception):
 class Link:
     def __init__(self, on_notification):
         self.closed = trio.Event()
+        self.replaced = None  # From the start of a gap: an event, set when there is a new link.
         self._on_notification = on_notification
         self._ids = itertools.count(1)
         self._answers = {}

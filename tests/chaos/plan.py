@@ -2,6 +2,7 @@
 
 A round is one or two stormy acts and a calm one. In each, the supervisor is brought up, every
 session follows its script, and after a while the blows fall. A blow is `(delay, target, how)`.
+Before the blows, a daemon may go through some gaps, which its turns must outlive.
 """
 
 import json
@@ -43,6 +44,28 @@ MISHAPS = {
 }
 SETTLE = (0, "driver", "settle")  # Wait until every script has finished.
 OUTAGE = (0, "driver", "outage")  # Wait until the runtime is reported lost.
+LONG_LEASE = 120  # It never runs out.
+SHORT_LEASE = 2
+# How a gap goes on, once the daemon is gone.
+SEQUELS = {"attach": 5, "race": 2, "lease": 3, "shutdown": 2, "on demand": 1}
+GAP_MISHAPS = {
+    None: 12,
+    ("agent", "SIGKILL"): 3,
+    ("agents", "SIGKILL"): 1,
+    ("agentctl", "SIGKILL"): 1,
+    ("agentctl", "SIGTERM"): 1,
+}
+
+
+@dataclass
+class Gap:
+    progress: int  # It begins when the agents have done so many more things.
+    how: str  # A signal, or "reload".
+    then: str  # One of the sequels, or "exec" for a reload that nothing disturbs.
+    cut: tuple | None  # A SIGKILL: to the daemon "leaving" or "coming", after "steps" or "seconds".
+    mishap: tuple | None
+    pause: float
+    lease: float = 0  # Of the daemon that follows.
 
 
 @dataclass
@@ -52,6 +75,8 @@ class Act:
     readers: list = field(default_factory=list)
     blows: list = field(default_factory=list)
     false_start: tuple | None = None  # A supervisor that is stopped while it boots comes first.
+    gaps: list = field(default_factory=list)
+    lease: float = 0
     hasty: bool = False  # It boots at once, while a killed backend's agentctl is still sweeping.
 
 
@@ -76,6 +101,7 @@ class _Planner(random.Random):
         self.prompts = 0
         self.config = {}
         self.flags = []
+        self.has_gaps = False
 
     def chance(self, share):
         return self.random() < share
@@ -114,13 +140,52 @@ class _Planner(random.Random):
         return {"traits": [*traits, f"on-cancel:{reaction}"], "permissions": policy}
 
     def storm(self, act, sessions, kind):
-        kind = kind or self.pick({"daemon": 3, "host": 2})
+        is_running, kind = bool(kind), kind or self.pick({"daemon": 3, "host": 1})
+        self.has_gaps = kind == "daemon" and self.chance(0.7)
         scripts = {name: self.script(act) for name in sessions}
         readers = [
             (self.choice(list(sessions)), self.choice((0, 0.01, 0.1, 3600)))
             for _ in range(self.randint(0, 2))
         ]
-        return Act(kind, scripts, readers, self.blows(kind))
+        storm = Act(kind, scripts, readers, self.blows(kind))
+        if self.has_gaps:
+            self.add_gaps(storm, may_keep=not is_running and self.chance(0.75))
+        return storm
+
+    def add_gaps(self, act, may_keep):
+        """From the last to the first, since a daemon's lease must suit the gap that ends it."""
+        stops = {how for _, target, how in act.blows if target == "backend"}
+        lease = LONG_LEASE if may_keep and stops == {"SIGINT"} else 0
+        for _ in range(self.randint(1, 3)):
+            gap = self.gap(may_keep)
+            gap.lease = lease
+            if gap.then == "on demand" and not lease:  # Only `--keep-turns` takes turns over.
+                gap.then = "attach"
+            if gap.then != "exec" and may_keep:
+                lease = SHORT_LEASE if gap.then == "lease" else LONG_LEASE
+            act.gaps.insert(0, gap)
+        act.lease = lease
+
+    def gap(self, may_keep):
+        how = self.pick({"reload": 3, "SIGTERM": 2, "SIGKILL": 2}) if may_keep else "reload"
+        then = self.pick(SEQUELS) if may_keep else "attach"
+        cut = self.cut(how) if self.chance(0.45) else None
+        mishap = self.pick(GAP_MISHAPS)
+        if how == "reload" and not cut:
+            then, mishap = "exec", mishap if mishap and mishap[0] != "agentctl" else None
+        elif how == "reload" and then == "lease":  # A reload's own lease is a long one.
+            then = "attach"
+        pause = self.choice((0, 0, self.uniform(0, 0.5)))
+        return Gap(self.randint(1, 8), how, then, cut, mishap, pause)
+
+    def cut(self, how):
+        side = "coming" if how == "SIGKILL" else self.choice(("leaving", "coming", "coming"))
+        if self.chance(0.3):
+            longest = 0.02 if (side, how) == ("leaving", "SIGTERM") else 1.2
+            return side, "seconds", self.uniform(0, longest)
+        if side == "leaving":
+            return side, "steps", self.randint(0 if how == "reload" else 1, 10)
+        return side, "steps", self.randint(1, 24)
 
     def calm(self, act, sessions, kind):
         scripts = {}
@@ -162,6 +227,8 @@ class _Planner(random.Random):
         return script if blocked else [*script, ("idle",)]
 
     def step(self):
+        if self.has_gaps and self.chance(0.35):
+            return self.choice((("nap", 150), ("nap", 150), ("drip", self.randint(50, 120))))
         return self.choice(
             (
                 ("say", self.pick({1: 4, 20: 4, 300: 2, 2000: 0.5})),

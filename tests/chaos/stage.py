@@ -34,9 +34,11 @@ class Stage:
         self.home = folder / "home"
         self.notes = []
         self.process = None
-        self.run = 0  # Counts the supervisor's processes.
+        self.run = 0  # Counts the supervisor's processes, but for those that follow a gap.
+        self.lease = 0
         for name in ("home", "work"):
             (folder / name).mkdir(parents=True)
+        (folder / "gaps").touch()
         lines = (f"{key} = {value}\n" for key, value in config.items())
         (self.home / "config.toml").write_text("".join(lines))
         # The product beside these tests is the one that runs, also in a copy of the tree.
@@ -72,14 +74,25 @@ class Stage:
         (self.folder / "act.new").write_text(str(number))
         (self.folder / "act.new").replace(self.folder / "act")
 
-    async def spawn(self, kind, grace, flags=()):
+    def wake_agents(self):
+        """Those that nap until a gap."""
+        with (self.folder / "gaps").open("a") as gaps:
+            gaps.write(".")
+
+    async def spawn(self, kind, grace, flags=(), lease=0):
+        """Begin a run."""
         self.run += 1
+        spawned = self.note("spawn", kind=kind, flags=list(flags) if kind == "daemon" else [])
+        await self.start(kind, grace, flags, lease)
+        spawned["pid"] = self.process.pid
+
+    async def start(self, kind, grace, flags, lease):
+        self.lease = lease
         argv = [str(HERE / "host.py"), str(self.home), str(grace)]
         if kind == "daemon":
             argv = ["-m", "kandev_trio", "serve", f"--home={self.home}", "--port=0", *flags]
-            argv.append(f"--grace={grace}")
-        spawned = self.note("spawn", kind=kind, flags=list(flags) if kind == "daemon" else [])
-        with (self.folder / f"run{self.run}.log").open("wb") as log:
+            argv += [f"--grace={grace}"] + [f"--keep-turns={lease}s"] * bool(lease)
+        with (self.folder / f"run{self.run}.log").open("ab") as log:
             self.process = await trio.lowlevel.open_process(
                 [sys.executable, "-P", *argv],
                 stdin=subprocess.PIPE,
@@ -90,15 +103,32 @@ class Stage:
                 start_new_session=True,
                 preexec_fn=_heed_signals,
             )
-        spawned["pid"] = self.process.pid
 
-    async def address(self):
+    async def command(self, verb, *words):
+        argv = [sys.executable, "-P", "-m", "kandev_trio", verb, f"--home={self.home}", *words]
+        with self.expecting("true", f"the command {verb}"):
+            done = await trio.run_process(
+                argv,
+                capture_stdout=True,
+                capture_stderr=True,
+                check=False,
+                cwd=self.folder,
+                env=self.env,
+            )
+        return {"status": done.returncode, "err": done.stderr.decode()}
+
+    async def published(self):
+        """The daemon's address, or None if it exits without one."""
         while self.process.poll() is None:
             with suppress(FileNotFoundError):
                 address = json.loads((self.home / "daemon.json").read_text())
                 if address["pid"] == self.process.pid:
                     return address
             await trio.sleep(0.02)
+
+    async def address(self):
+        if address := await self.published():
+            return address
         self.give_up("resumable", f"the daemon did not boot: status {self.process.returncode}")
 
     async def exited(self):
@@ -108,8 +138,8 @@ class Stage:
     def look(self, when, **fields):
         self.note("census", when=when, processes=census(self.folder), **fields)
 
-    async def until_empty(self):
-        with self.expecting("clean", "agentctl to sweep and exit after the backend's death"):
+    async def until_empty(self, what):
+        with self.expecting("clean", what):
             while any(each["role"] == "agentctl" for each in census(self.folder)):  # noqa: ASYNC110
                 await trio.sleep(0.02)
 
@@ -121,11 +151,14 @@ class Stage:
     def strike(self, target, victim, how):
         blow = self.note("blow", target=target, how=how, pid=victim["pid"])
         blow["session"] = victim.get("session")
+        self.send(victim["pid"], how)
+        blow["landed"] = time.time()
+
+    def send(self, pid, how):
         # Ctrl-C reaches the terminal's whole group.
         kill = os.killpg if how == "SIGINT" else os.kill
         with suppress(ProcessLookupError):
-            kill(victim["pid"], signal.Signals[how])
-        blow["landed"] = time.time()
+            kill(pid, signal.Signals[how])
 
     @contextmanager
     def bystander(self):

@@ -1,9 +1,9 @@
 """Judges a round's folder against the four promises. It imports nothing of the product."""
 
-from tests.chaos.checker import clean, resumable, true, whole
+from tests.chaos.checker import clean, kept, resumable, true, whole
 from tests.chaos.checker.evidence import Evidence
 
-PROMISES = {"true": true, "whole": whole, "clean": clean, "resumable": resumable}
+PROMISES = {"true": true, "whole": whole, "clean": clean, "resumable": resumable, "kept": kept}
 
 
 def violations(evidence: Evidence):

@@ -8,7 +8,7 @@ def check(evidence):
         left = [
             process
             for process in _due_to_be_gone(evidence, note)
-            if not _is_beyond_reach(evidence, process)
+            if not is_beyond_reach(evidence, process)
         ]
         if left:
             yield f"at {note['when']} of run {note['run']}, these still ran: {left}"
@@ -37,7 +37,14 @@ def _due_to_be_gone(evidence, note):
             }
             return [process for process in processes if process["pid"] in earlier]
         case "outage" if not stopping:
-            return [p for p in processes if p["role"] in ("agent", "child", "agentctl")]
+            # The outage is that of this boot's own agentctl. A kept one is swept in its own time.
+            kept = {p["pid"] for gap in evidence.noted("gap", run=run) for p in gap["processes"]}
+            return [
+                process
+                for process in processes
+                if process["role"] in ("agent", "child", "agentctl")
+                and process.get("agent", process["pid"]) not in kept
+            ]
         case "agent.stopped" if not stopping:
             events = [event for events in evidence.journals.values() for event in events]
             started = having(events, type="agent.started", execution_id=note["execution"])
@@ -52,7 +59,7 @@ def _due_to_be_gone(evidence, note):
     return []
 
 
-def _is_beyond_reach(evidence, process):
+def is_beyond_reach(evidence, process):
     """One that scrubs its environment and leaves its tree is found only while agentctl lives."""
     if "scrubbed" not in process.get("kind", ""):
         return False

@@ -100,8 +100,20 @@ class Evidence:
         if self.noted("ready"):
             with closing(sqlite3.connect(folder / "home" / "state.db")) as database:
                 for name, body in database.execute(sql):
-                    self.journals[name].append(json.loads(body))
+                    if name in self.journals:
+                        self.journals[name].append(json.loads(body))
         self.turns = [turn for item in self.journals.items() for turn in _turns(*item)]
+        self._skip_voided_prompts()
+
+    def _skip_voided_prompts(self):
+        """A cancel voids a prompt that a gap has held up, so the agent does not count that one."""
+        for turn in self.turns:
+            if turn.number and turn.outcome == "cancelled" and self.gaps_in(turn):
+                if not self.done("prompt", pid=turn.pid, text=turn.prompt_sent):
+                    for later in self.turns:
+                        if later.pid == turn.pid and (later.number or 0) > turn.number:
+                            later.number -= 1
+                    turn.number = -1
 
     def noted(self, what, **fields):
         return having(self.notes, what=what, **fields)
@@ -115,8 +127,22 @@ class Evidence:
     def requests(self, action, session):
         return self.noted("request", action=action, session=session)
 
+    def timeout_of(self, turn):
+        prompts = self.requests("session.prompt", turn.session)
+        return next((p["timeout"] for p in prompts if turn.token in p["prompt"]), None) or inf
+
+    def gaps_in(self, turn, **fields):
+        gaps = self.noted("gap", **fields)
+        return [g for g in gaps if turn.queued_at < g.get("back", inf) and g["at"] < turn.ended_at]
+
+    def safe_until(self, gap):
+        """Until when the agents were surely left alone. Half the lease allows for a slow machine."""
+        if gap["then"] == "lease":
+            return gap["at"] + gap["lease"] / 2
+        return gap["idle_until"]
+
     def run_at(self, moment):
-        """Which of the supervisor's processes was the latest at that moment."""
+        """Which run was the latest then: a supervisor's process, and those that it hands on to."""
         return max(note["run"] for note in self.noted("spawn") if note["at"] <= moment)
 
     def was_killed(self, run):

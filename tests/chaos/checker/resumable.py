@@ -5,7 +5,7 @@ from math import inf
 
 from tests.chaos.checker.evidence import having, of_type
 
-_RESUMED_AT_BOOT = ("backend_shutdown", "backend_crash", "agentctl_exited")
+_RESUMED_AT_BOOT = ("backend_shutdown", "backend_crash", "agentctl_exited", "lease_expired")
 
 
 def check(evidence):
@@ -88,10 +88,13 @@ def _resumed_unasked(evidence, session, run, following):
         if cancel["at"] < until and cancel.get("answered", inf) > run[0].queued_at
     ]
     wanted = first.reason in _RESUMED_AT_BOOT
-    for ready in evidence.noted("ready"):
-        flags = evidence.noted("spawn", run=ready["run"])[0]["flags"]
+    boots = [(ready["run"], ready["at"]) for ready in evidence.noted("ready")]
+    for gap in evidence.gaps_in(first, then="lease"):
+        boots.append((gap["run"], gap["back"]))
+    for number, ready in boots:
+        flags = evidence.noted("spawn", run=number)[0]["flags"]
         due = wanted and "--resume-stopped" in flags and not cancels
-        if due and run[-1].ended_at < ready["at"] < until:
+        if due and run[-1].ended_at < ready < until:
             yield f"--resume-stopped did not take up {first}"
     asked = any(
         request["at"] <= until <= request.get("answered", inf)

@@ -48,11 +48,21 @@ def _lacks_its_cause(evidence, turn):
                 for cancel in evidence.requests("session.cancel", turn.session)
             )
         case "cancelled", "timeout":
-            caused = turn.started_at and turn.started_at + _timeout(evidence, turn) <= in_time
+            caused = turn.started_at and turn.started_at + evidence.timeout_of(turn) <= in_time
         case "stopped", "backend_shutdown":
             caused = evidence.blows("backend", SHUTDOWNS, since, until)
+            caused = caused or evidence.gaps_in(turn, then="shutdown")
         case "stopped", "backend_crash":
-            caused = evidence.run_at(since) < evidence.run_at(until)
+            caused = evidence.run_at(since) < evidence.run_at(until) or _fell_in_a_gap(
+                evidence, turn
+            )
+        case "stopped", "lease_expired":
+            caused = evidence.gaps_in(turn, then="lease")
+        case "stopped", "machine_shutdown":
+            caused = any(
+                evidence.noted("gap", run=blow["run"])
+                for blow in evidence.blows("agentctl", ("SIGTERM",), since, until)
+            )
         case "stopped", "earlier_turn_failed":
             caused = not turn.started_at and any(
                 other.outcome == "failed"
@@ -75,9 +85,13 @@ def _lacks_its_cause(evidence, turn):
     return None if caused else "has no such cause"
 
 
-def _timeout(evidence, turn):
-    prompts = evidence.requests("session.prompt", turn.session)
-    return next((p["timeout"] for p in prompts if turn.token in p["prompt"]), None) or inf
+def _fell_in_a_gap(evidence, turn):
+    """The daemon was killed and had no lease, or there was no agentctl left to keep the queue."""
+    return any(
+        (gap["cut"] and not gap["lease"])
+        or (not turn.started_at and _agentctl_died(evidence, gap["at"], gap["back"]))
+        for gap in evidence.gaps_in(turn)
+    )
 
 
 def _agentctl_died(evidence, since, until):
@@ -198,7 +212,12 @@ def _logs(evidence):
             if "Traceback" in line or (" ERROR " in line and not lost_agentctl):
                 yield f"run{run}.log has: {line}"
         published = sum(evidence.run_at(when(failure)) == run for failure in failures)
-        if log.count(_CLASSIFIED) != published and not evidence.was_killed(run):
+        # A daemon that is started on demand writes a log of its own.
+        has_holes = evidence.was_killed(run) or any(
+            gap["how"] == "SIGKILL" or gap["cut"] or gap["then"] in ("on demand", "shutdown")
+            for gap in evidence.noted("gap", run=run)
+        )
+        if log.count(_CLASSIFIED) != published and not has_holes:
             yield f"run{run}.log classifies {log.count(_CLASSIFIED)} failures, of {published}"
     for note in evidence.noted("exit"):
         signals = [b["how"] for b in evidence.noted("blow", run=note["run"], target="backend")]

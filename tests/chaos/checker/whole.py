@@ -1,6 +1,8 @@
 """Whole: what anyone has seen is in the journal, and no reader misses an event."""
 
-from tests.chaos.checker.evidence import of_type, when
+from collections import Counter
+
+from tests.chaos.checker.evidence import having, of_type, when
 
 
 def check(evidence):
@@ -67,7 +69,12 @@ def _permissions(evidence, session, events):
         event["title"]: resolved.get(event["permission_id"], {})
         for event in of_type(events, "permission.requested")
     }
-    for heard in evidence.done("permitted", session=session):
+    answers = evidence.done("permitted", session=session)
+    for verb, notes in (("stored", of_type(events, "permission.requested")), ("answered", answers)):
+        for title, count in Counter(note["title"] for note in notes).items():
+            if count > 1:
+                yield f"{session}: the request {title!r} was {verb} {count} times"
+    for heard in answers:
         stored = by_title.get(heard["title"], {}).get("option_id")
         if stored != heard["option"]:
             yield f"{session}: the agent heard {heard['option']}, and the journal has {stored}"
@@ -102,7 +109,12 @@ def _chunks(evidence, session, events):
 def _last_output(evidence, turn):
     """When the agent itself ended the turn, by answering or dying, all that it wrote is kept."""
     by_agent = turn.outcome in ("completed", "failed") or turn.reason == "agent"
-    if by_agent and turn.reason != "agentctl_exited":
+    is_whole = by_agent and turn.reason != "agentctl_exited"
+    for sent in evidence.done_in(turn, "sent"):
+        stored = len(having(of_type(turn.events, sent["type"]), **sent["fields"]))
+        if stored > 1 or (is_whole and not stored):
+            yield f"{turn} has the {sent['type']} {sent['fields']} {stored} times"
+    if is_whole:
         said = max((note["chunks"] for note in evidence.done_in(turn, "said")), default=0)
         if (stored := len(of_type(turn.events, "message.chunk"))) < said:
             yield f"{turn} has {stored} of {said} chunks"
