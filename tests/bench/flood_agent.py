@@ -4,7 +4,14 @@ chunks N      N message chunks of 40 bytes, marked "@c00000007"
 tools N       N tool calls ("@a...") and the update that completes each ("@b...")
 paced N US    N chunks, US microseconds apart, each with the time at which it was written
 hang          one chunk ("@h..."), then nothing until it is cancelled
+stream N      N chunks every 50 ms, until the file `enough` exists, or for ten minutes
+late N        N chunks, once that file exists
+
+The last two leave the number of chunks that they wrote in a file, `PID.sent`.
 """
+
+# Importing pathlib would add much to what each start costs.
+# ruff: noqa: PTH110, PTH123
 
 import json
 import os
@@ -15,7 +22,7 @@ from contextlib import suppress
 
 SESSION = f"s{os.getpid()}"
 BLOCK = 500
-COMMAND = re.compile(r"\b(chunks \d+|tools \d+|paced \d+ \d+|hang)\b")
+COMMAND = re.compile(r"\b((?:chunks|tools|stream|late) \d+|paced \d+ \d+|hang)\b")
 
 
 def write(data):
@@ -40,15 +47,34 @@ def chunk(words):
     return update(sessionUpdate="agent_message_chunk", content=text(words))
 
 
-def flood(template, count):
+def flood(template, count, start=0):
     template = template.replace(b"#", b"%(n)08d")
-    for first in range(0, count, BLOCK):
+    for first in range(start, count, BLOCK):
         write(b"".join([template % {b"n": n} for n in range(first, min(first + BLOCK, count))]))
 
 
+def leave_word(kind, number=0):
+    with open(f"{os.getpid()}.{kind}", "w") as file:
+        file.write(str(number))
+
+
 def perform(turn, verb="", count=0, microseconds=0):
+    numbered = chunk("@c# the quick brown fox jumps ov\n")
     if verb == "chunks":
-        flood(chunk("@c# the quick brown fox jumps ov\n"), count)
+        flood(numbered, count)
+    elif verb == "stream":
+        sent = 0
+        while sent < 12_000 * count and not os.path.exists("enough"):
+            flood(numbered, sent + count, sent)
+            sent += count
+            time.sleep(0.05)
+        leave_word("sent", sent)
+    elif verb == "late":
+        leave_word("waiting")
+        while not os.path.exists("enough"):
+            time.sleep(0.05)
+        flood(numbered, count)
+        leave_word("sent", count)
     elif verb == "tools":
         call = update(
             sessionUpdate="tool_call",

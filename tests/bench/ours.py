@@ -2,12 +2,14 @@
 
 import json
 import sqlite3
+import subprocess
 import sys
+import tempfile
 from contextlib import closing
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from tests.bench.contender import AGENT, AGENT_LINE, Contender, wait_for
+from tests.bench.contender import AGENT, AGENT_LINE, HERE, Contender, wait_for
 from tests.bench.wire import Recording, WebSocket, request
 
 COMMAND = Path(sys.executable).with_name("kandev-trio")
@@ -16,6 +18,7 @@ ENDED = b'"turn.ended"'
 
 class Ours(Contender):
     name = "kandev-trio"
+    tree = HERE.parent.parent
 
     def __enter__(self):
         super().__enter__()
@@ -23,13 +26,18 @@ class Ours(Contender):
         self.home.mkdir()
         (self.home / "config.toml").write_text("max_running_turns = 64\n")
         self.env["KANDEV_TRIO_HOME"] = str(self.home)
+        self.env["PYTHONPATH"] = str(self.tree)
         return self
 
-    def start(self):
-        self.daemon = self.spawn(COMMAND, "serve", "--port", 0)
-        address = json.loads(wait_for((self.home / "daemon.json").read_text, "the daemon"))
+    def start(self, *flags):
+        self.daemon = self.spawn(COMMAND, "serve", "--port", 0, *flags)
+        address = wait_for(self._address, "the daemon")
         self.port, self.token = urlsplit(address["url"]).port, address["token"]
         self.health()
+
+    def _address(self):
+        address = json.loads((self.home / "daemon.json").read_text())
+        return address["pid"] == self.daemon.pid and address
 
     def stop(self):
         self.daemon.terminate()
@@ -70,3 +78,12 @@ class Ours(Contender):
         with closing(sqlite3.connect(uri, uri=True)) as database:
             rows = database.execute("SELECT body FROM events WHERE type = ?", (kind,))
             return [body for (body,) in rows]
+
+
+def at_commit(commit):
+    """The contender that another commit of this repository makes, with today's dependencies."""
+    tree = tempfile.mkdtemp(prefix="commit-")
+    files = subprocess.check_output(["git", "-C", Ours.tree, "archive", commit, "kandev_trio"])
+    subprocess.run(["tar", "-x", "-C", tree], input=files, check=True)
+    subprocess.run([sys.executable, "-m", "compileall", "-q", tree], check=True)
+    return type("Earlier", (Ours,), {"name": f"{Ours.name} at {commit}", "tree": tree})

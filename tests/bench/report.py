@@ -33,6 +33,7 @@ def _fixed(key, title, goal, limit):
 
 _LINEAR = (f"linear: at most {10 * NOISE:g}", 10 * NOISE)
 _FLAT = (f"flat: at most {NOISE:g}", NOISE)
+_PAUSE = ("at most 0.5", 0.5)
 ROWS = (
     Row("chunks", "Message chunks a second", "2 x the fastest peer", _times_fastest(2), True),
     Row("tools", "Tool updates a second", "1.5 x the fastest peer", _times_fastest(1.5), True),
@@ -54,6 +55,12 @@ ROWS = (
     _fixed("history boot", "Boot with ten times the history, time ratio", *_FLAT),
     _fixed("history ls", "`ls` with ten times the history, time ratio", *_FLAT),
     _fixed("history turn", "A turn with ten times the history, time ratio", *_FLAT),
+    _fixed("reload faults", "Chunks lost or doubled: 50 floods, 20 reloads", "none", 0),
+    _fixed("reload extra", "A reload's pause with 50 agents, less a cold start, s", *_PAUSE),
+    _fixed("reload flood extra", "The same while they flood, s", *_PAUSE),
+    _fixed(
+        "spool", "agentctl's growth in a gap, MiB an agent", "the spool's 8, and 30%", 8 * NOISE
+    ),
 )
 
 
@@ -68,7 +75,8 @@ def _worst_losses(samples, key):
 
 def verdict(row, samples):
     peers = medians(samples, row.key)
-    ours = peers.pop(OURS)
+    ours = peers[OURS]
+    peers = {name: figure for name, figure in peers.items() if not name.startswith(OURS)}
     if _worst_losses(samples, row.key).get(OURS):
         return "**missed**"
     try:

@@ -7,8 +7,8 @@ import socket
 import sys
 from pathlib import Path
 
-from tests.bench import measures, report
-from tests.bench.ours import Ours
+from tests.bench import gaps, measures, report
+from tests.bench.ours import Ours, at_commit
 from tests.bench.peers import PEERS, Acpx, KandevAgentctl, SandboxAgent
 
 # Each measure, and the peers to which it applies.
@@ -24,6 +24,8 @@ MEASURES = {
     "busy": (),
     "scale": (),
     "history": (),
+    "reload": (),
+    "spool": (),
 }
 
 
@@ -42,6 +44,7 @@ def parse_options():
     parser.add_argument("--no-peers", action="store_true", help="install and run no peer")
     parser.add_argument("--rounds", type=int, default=5, help="default: 5")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the throughputs as SVG")
+    parser.add_argument("--against", metavar="COMMIT", help="measure that commit too")
     options = parser.parse_args()
     if options.rounds < 1:
         parser.error("--rounds must be 1 or more")
@@ -55,13 +58,15 @@ def main():
     if socket.if_nameindex() != [(1, "lo")]:
         sys.exit("Peers call out, so this needs a loopback-only namespace: python -m tests.bench")
     load, samples = os.getloadavg()[0], {}
+    builds = [Ours, at_commit(options.against)] if options.against else [Ours]
     for number in range(options.rounds):
         for measure in options.only:
-            kinds = [Ours, *(() if options.no_peers else MEASURES[measure])]
+            kinds = [*builds, *(() if options.no_peers else MEASURES[measure])]
+            take = getattr(measures, measure, None) or getattr(gaps, measure)
             first = number % len(kinds)  # Nobody always goes first.
             for kind in kinds[first:] + kinds[:first]:
                 with kind() as contender:
-                    figures = getattr(measures, measure)(contender)
+                    figures = take(contender)
                 for key, figure in figures.items():
                     samples.setdefault(key, {}).setdefault(kind.name, []).append(figure)
                 shown = ", ".join(f"{key} {figure:,.2f}" for key, figure in figures.items())

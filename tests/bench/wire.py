@@ -81,7 +81,7 @@ def request(port, path, body=None, token=None):
 
 
 class WebSocket:
-    def __init__(self, port, path, token):
+    def __init__(self, port, path, token, silence=SILENCE_SECONDS):
         self._socket = socket.create_connection(("127.0.0.1", port), PATIENCE_SECONDS)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._socket.sendall(
@@ -94,7 +94,7 @@ class WebSocket:
             raise RuntimeError(f"{path} answered {status!r}")
         while self._file.readline().strip():
             pass
-        self._socket.settimeout(SILENCE_SECONDS)
+        self._socket.settimeout(silence)
         self._requests = 0
 
     def close(self):

@@ -108,12 +108,12 @@ class Evidence:
     def _skip_voided_prompts(self):
         """A cancel voids a prompt that a gap has held up, so the agent does not count that one."""
         for turn in self.turns:
-            if turn.number and turn.outcome == "cancelled" and self.gaps_in(turn):
-                if not self.done("prompt", pid=turn.pid, text=turn.prompt_sent):
-                    for later in self.turns:
-                        if later.pid == turn.pid and (later.number or 0) > turn.number:
-                            later.number -= 1
-                    turn.number = -1
+            may_be_void = turn.number and turn.outcome == "cancelled" and self.gaps_in(turn)
+            if may_be_void and not self.done("prompt", pid=turn.pid, text=turn.prompt_sent):
+                for later in self.turns:
+                    if later.pid == turn.pid and (later.number or 0) > turn.number:
+                        later.number -= 1
+                turn.number = -1
 
     def noted(self, what, **fields):
         return having(self.notes, what=what, **fields)
@@ -136,7 +136,7 @@ class Evidence:
         return [g for g in gaps if turn.queued_at < g.get("back", inf) and g["at"] < turn.ended_at]
 
     def safe_until(self, gap):
-        """Until when the agents were surely left alone. Half the lease allows for a slow machine."""
+        """Until when the agents were surely left alone. Half the lease is for a slow machine."""
         if gap["then"] == "lease":
             return gap["at"] + gap["lease"] / 2
         return gap["idle_until"]
