@@ -8,19 +8,20 @@ import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from tests.chaos.checker import violations
 from tests.chaos.checker.evidence import SHUTDOWNS, Evidence
 from tests.chaos.driver import play
-from tests.chaos.plan import make_plan
+from tests.chaos.plan import STEPS, make_plan
 
 
-def run_round(seed):
+def run_round(seed, each_step):
     """Return the report of a failure, if any; what the round covered; and its slowest shutdown."""
     folder = Path(tempfile.mkdtemp(prefix=f"chaos-{seed}-")).resolve()
     try:
-        play(make_plan(seed), folder)
+        play(make_plan(seed, each_step), folder)
         evidence = Evidence(folder)
         found = violations(evidence)
     except Exception as error:
@@ -73,13 +74,19 @@ def main():
     parser.add_argument("--rounds", type=int, default=100, help="default: 100")
     parser.add_argument("--seed", type=int, default=1, help="the first round's; default: 1")
     parser.add_argument("--jobs", type=int, default=1, help="rounds at a time; default: 1")
+    parser.add_argument(
+        "--each-step",
+        action="store_true",
+        help=f"any {len(STEPS)} seeds in a row kill a daemon at each step of a handover",
+    )
     options = parser.parse_args()
     if min(options.rounds, options.jobs) < 1:
         parser.error("--rounds and --jobs must be 1 or more")
     seeds = range(options.seed, options.seed + options.rounds)
     began, failed, covered, slowest = time.monotonic(), 0, Counter(), 0
     with ProcessPoolExecutor(options.jobs) as pool:
-        for done, (report, coverage, late) in enumerate(pool.map(run_round, seeds), 1):
+        results = pool.map(partial(run_round, each_step=options.each_step), seeds)
+        for done, (report, coverage, late) in enumerate(results, 1):
             failed += report is not None
             covered += coverage
             slowest = max(slowest, late)

@@ -55,6 +55,14 @@ GAP_MISHAPS = {
     ("agentctl", "SIGKILL"): 1,
     ("agentctl", "SIGTERM"): 1,
 }
+# At which steps a daemon can be killed (see fuse/). The ranges end beyond a handover's last step.
+STEP_COUNTS = {
+    ("reload", "leaving"): range(11),
+    ("reload", "coming"): range(1, 25),
+    ("SIGTERM", "leaving"): range(1, 8),
+    ("SIGKILL", "coming"): range(1, 25),
+}
+STEPS = [(*where, count) for where, counts in STEP_COUNTS.items() for count in counts]
 
 
 @dataclass
@@ -90,14 +98,15 @@ class Plan:
     acts: list
 
 
-def make_plan(seed):
-    return _Planner(seed).plan()
+def make_plan(seed, each_step=False):
+    return _Planner(seed, STEPS[seed % len(STEPS)] if each_step else None).plan()
 
 
 class _Planner(random.Random):
-    def __init__(self, seed):
+    def __init__(self, seed, step):
         super().__init__(seed)
         self.number = seed
+        self.only_step = step
         self.prompts = 0
         self.config = {}
         self.flags = []
@@ -140,16 +149,21 @@ class _Planner(random.Random):
         return {"traits": [*traits, f"on-cancel:{reaction}"], "permissions": policy}
 
     def storm(self, act, sessions, kind):
-        is_running, kind = bool(kind), kind or self.pick({"daemon": 3, "host": 1})
-        self.has_gaps = kind == "daemon" and self.chance(0.7)
+        is_running, step = bool(kind), not act and self.only_step
+        kind = "daemon" if step else kind or self.pick({"daemon": 3, "host": 1})
+        self.has_gaps = step or (kind == "daemon" and self.chance(0.8))
         scripts = {name: self.script(act) for name in sessions}
         readers = [
             (self.choice(list(sessions)), self.choice((0, 0.01, 0.1, 3600)))
             for _ in range(self.randint(0, 2))
         ]
         storm = Act(kind, scripts, readers, self.blows(kind))
-        if self.has_gaps:
-            self.add_gaps(storm, may_keep=not is_running and self.chance(0.75))
+        if step:
+            how, side, count = step
+            storm.gaps = [Gap(self.randint(1, 8), how, "attach", (side, "steps", count), None, 0)]
+            storm.lease = LONG_LEASE
+        elif self.has_gaps:
+            self.add_gaps(storm, may_keep=not is_running and self.chance(0.85))
         return storm
 
     def add_gaps(self, act, may_keep):
@@ -167,7 +181,7 @@ class _Planner(random.Random):
         act.lease = lease
 
     def gap(self, may_keep):
-        how = self.pick({"reload": 3, "SIGTERM": 2, "SIGKILL": 2}) if may_keep else "reload"
+        how = self.pick({"reload": 2, "SIGTERM": 2, "SIGKILL": 2}) if may_keep else "reload"
         then = self.pick(SEQUELS) if may_keep else "attach"
         cut = self.cut(how) if self.chance(0.45) else None
         mishap = self.pick(GAP_MISHAPS)
@@ -183,9 +197,8 @@ class _Planner(random.Random):
         if self.chance(0.3):
             longest = 0.02 if (side, how) == ("leaving", "SIGTERM") else 1.2
             return side, "seconds", self.uniform(0, longest)
-        if side == "leaving":
-            return side, "steps", self.randint(0 if how == "reload" else 1, 10)
-        return side, "steps", self.randint(1, 24)
+        counts = STEP_COUNTS.get((how, side), STEP_COUNTS["SIGKILL", "coming"])
+        return side, "steps", self.choice(counts)
 
     def calm(self, act, sessions, kind):
         scripts = {}

@@ -24,7 +24,7 @@ def install(folder, version):
     package = folder / "kandev_trio"
     shutil.rmtree(package, ignore_errors=True)
     shutil.copytree(ROOT / "kandev_trio", package)
-    source = package / "model/version.py"
+    source = package / "version.py"
     source.write_text(source.read_text().replace(f'"{__version__}"', f'"{version}"'))
 
 
