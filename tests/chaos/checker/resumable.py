@@ -5,7 +5,13 @@ from math import inf
 
 from tests.chaos.checker.evidence import having, of_type
 
-_RESUMED_AT_BOOT = ("backend_shutdown", "backend_crash", "agentctl_exited", "lease_expired")
+_RESUMED_AT_BOOT = (
+    "backend_shutdown",
+    "backend_crash",
+    "agentctl_exited",
+    "lease_expired",
+    "machine_shutdown",
+)
 
 
 def check(evidence):
