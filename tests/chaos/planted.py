@@ -1,4 +1,4 @@
-"""`python -m tests.chaos.planted`: plants faults in a copy of the tree, which the checker must find.
+"""`python -m tests.chaos.planted`: the checker must find faults planted in a copy of the tree.
 
 Both are in what agentctl sends after a gap. They keep the frames' numbers in order, so the product
 itself notices nothing.
