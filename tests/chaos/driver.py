@@ -147,7 +147,7 @@ class Performance:
             try:
                 return await link.until(holds)
             except Closed:
-                if not link.replaced:
+                if link.replaced is None:
                     raise
                 await link.replaced.wait()
 
@@ -235,9 +235,9 @@ class Performance:
                 frame = await link.ask(action, session_id=session, **fields)
                 note |= {"answered": time.time(), frame["type"]: frame["payload"]}
             except Closed:
-                if not link.replaced:
+                if link.replaced is None:
                     raise
-            if "response" in note or not link.replaced:
+            if "response" in note or link.replaced is None:
                 return note.get("response")
             await link.replaced.wait()
             note.setdefault("answered", time.time())  # It can have no effect from now on.
