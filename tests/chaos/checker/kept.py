@@ -111,5 +111,7 @@ def _marks(evidence, own):
     least = sum(born < gap["at"] and gap["back"] < gone for gap in gaps)
     if not least <= marks.count("agent.detached") <= most:
         return f"has {marks} for {len(gaps)} gaps"
-    if having(own, type="agent.stopped", reason="runtime_replaced") and not gaps:
+    # One that was still starting in a gap has its `agent.started` afterwards.
+    kept = any(having(gap["processes"], pid=own[0]["pid"]) for gap in evidence.noted("gap"))
+    if having(own, type="agent.stopped", reason="runtime_replaced") and not (gaps or kept):
         return "was replaced without a gap"
