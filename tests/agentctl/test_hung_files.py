@@ -14,7 +14,7 @@ async def test_a_lookup_that_hangs_fails_the_start_in_time(monkeypatch, lookup):
     monkeypatch.setattr(handler, lookup, lambda _: released.wait(10))
     start = link.Start(command=("agent",), cwd="/", env={}, tag="", timeout=0.05)
     try:
-        fault = await handler.Handler(None, None, None)._run_agent(start, [])
+        fault = await handler.Handler(start, None, None, None, None)._run_agent(start)
     finally:
         released.set()
     assert fault.phase is link.Phase.START and "start_timeout" in fault.message
