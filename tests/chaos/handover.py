@@ -52,8 +52,15 @@ class Handover:
 
     async def has_new_boot(self):
         """At the old address, with the old token."""
-        link = SocketLink(lambda *_: None)
+        link, status = SocketLink(lambda *_: None), {}
+
+        async def until_killed():
+            """trio-websocket waits for ever for a handshake whose other end has gone."""
+            await self.stage.process.wait()
+            nursery.cancel_scope.cancel()
+
         async with trio.open_nursery() as nursery:
+            nursery.start_soon(until_killed)
             try:
                 await link.connect(nursery, self.address, trio.Event())
                 status = (await link.ask("system.status"))["payload"]
