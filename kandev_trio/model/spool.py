@@ -9,6 +9,15 @@ WINDOW_BYTES = 384 * KIB
 """No more is sent unacknowledged, so that one agent's flood cannot fill the link for all."""
 ACKNOWLEDGE_BYTES = WINDOW_BYTES // 4
 _FRAME_BYTES = 128 * KIB
+_LEAST_WEIGHT = WINDOW_BYTES // 16
+
+
+def weight(frame: bytes) -> int:
+    """Its share of the window. However small, a frame costs a commit, so few may be on their way.
+
+    When the backend lags, lines thus gather into larger frames, and no queue grows on the link.
+    """
+    return max(len(frame), _LEAST_WEIGHT)
 
 
 class Spool:
@@ -54,9 +63,9 @@ class Spool:
 
     def acknowledge(self, number: int) -> None:
         while self._sent and self.acknowledged < number:
-            size = len(self._sent.popleft())
-            self._sent_bytes -= size
-            self._frame_bytes -= size
+            frame = self._sent.popleft()
+            self._sent_bytes -= weight(frame)
+            self._frame_bytes -= len(frame)
             self.acknowledged += 1
 
     def resume(self, after: int) -> None:
@@ -72,5 +81,5 @@ class Spool:
 
     def _advance(self) -> tuple[int, bytes]:
         self._sent.append(frame := self._unsent.popleft())
-        self._sent_bytes += len(frame)
+        self._sent_bytes += weight(frame)
         return self.acknowledged + len(self._sent), frame

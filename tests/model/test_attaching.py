@@ -114,6 +114,16 @@ def test_a_spool_that_nobody_reads_fills_up_and_one_acknowledgement_makes_room()
     assert not spool.is_full and spool.take()
 
 
+def test_small_frames_do_not_queue_up_before_a_backend_that_lags():
+    spool, sent = Spool(), []
+    for _ in range(1000):
+        spool.put(b"a word")
+        sent += iter(spool.take, None)
+    assert len(sent) == 16
+    spool.acknowledge(1)
+    assert spool.take() == (17, b"\n".join([b"a word"] * 984))
+
+
 @pytest.mark.parametrize(
     ("obeyed", "resent"),
     [

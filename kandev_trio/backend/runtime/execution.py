@@ -15,7 +15,7 @@ from kandev_trio.model import link
 from kandev_trio.model.attaching import START_NUMBER, Command, Packet
 from kandev_trio.model.link import Fault
 from kandev_trio.model.outcome import BACKEND_CRASH
-from kandev_trio.model.spool import ACKNOWLEDGE_BYTES
+from kandev_trio.model.spool import ACKNOWLEDGE_BYTES, weight
 from kandev_trio.support.tasks import BulkLane, Changes
 
 log = logging.getLogger(__name__)
@@ -244,7 +244,7 @@ class Execution:
                 if isinstance(last := items[-1], link.Gone):
                     return last
                 self._taken = news.number
-                self._unacknowledged_bytes += len(news.lines)
+                self._unacknowledged_bytes += weight(news.lines)
                 if self._taken == self._backlog_ends:
                     listener.on_caught_up()
             case _News.DETACHED:
