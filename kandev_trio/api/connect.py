@@ -18,7 +18,7 @@ from kandev_trio.support import wire
 from kandev_trio.support.home import Address, Holder, Home, NoDaemon, StrPath
 from kandev_trio.support.tasks import background
 
-OnGap = Callable[[float], None]
+OnGap = Callable[[float | None], None]
 
 _GOING_AWAY, _KEEPING_TURNS = 1001, 1012
 _PATIENCE_SECONDS = 30
@@ -51,7 +51,7 @@ async def reach(
     """Connect, waiting for a daemon that is starting or restarting. `start` starts one.
 
     With `on_gap`, the port carries on with the next daemon if this one leaves and keeps its turns.
-    It is told for how many seconds that is waited for.
+    It is told for how many seconds that is waited for, and None when the wait has succeeded.
     """
     async with background() as nursery:
         yield await _Connector(home, nursery, on_gap).find_first(start)
@@ -133,6 +133,8 @@ class _Connector:
             if not self._port.is_away:
                 self._port.detach(in_order=in_order)
             if holder and await self._try_to_connect(holder, began + longest):
+                if lease:
+                    self._on_gap(None)
                 return True
             await trio.sleep(_GAP_POLL_SECONDS)
 

@@ -4,10 +4,11 @@ import signal
 
 import pytest
 
+from tests.cli.keeping import begin_turn, finish_turn
 from tests.cli.test_terminal import terminal
 from tests.harness import ends, eventually, of_type, said
 
-WAITING = "Waiting for the daemon"
+WAITING, BACK = "Waiting for the daemon", "The daemon is back."
 
 
 async def test_run_wait_and_logs_carry_on_across_a_reload(world):
@@ -28,7 +29,8 @@ async def test_run_wait_and_logs_carry_on_across_a_reload(world):
     await daemon.stop()
     logged = await logs.finished()
     assert (logged.status, logged.out.count("before"), logged.out.count("after")) == (0, 1, 1)
-    assert [each.err.count(WAITING) for each in (ran, waited, logged)] == [1, 1, 1]
+    for words in (WAITING, BACK):
+        assert [each.err.count(words) for each in (ran, waited, logged)] == [1, 1, 1]
     assert [each.err.count("Waiting for an answer") for each in (ran, waited)] == [1, 1]
 
 
@@ -59,6 +61,34 @@ async def test_a_question_is_asked_once_and_can_be_answered_in_the_gap(world):
     assert [each["by"] for each in of_type(world.stored(), "permission.resolved")] == ["user"]
 
 
+async def test_an_open_question_is_pointed_to_after_a_reload(world):
+    await world.serve()
+    async with terminal(world, "run", "--agent", "demo", "/ask make") as run:
+        await run.shows("Allow?")
+        assert (await world.cli("reload")).status == 0
+        await run.shows(f"{BACK} The question above still waits")
+        await run.type(b"y\n")
+        assert (await run.running.finished()).status == 0
+
+
+async def test_run_exits_with_the_status_of_a_turn_that_ended_in_the_gap(world):
+    world.configure(scripted=world.agent())
+    daemon = await world.serve("--keep-turns", "1m")
+    gap, ended = world.folder / "gap", world.folder / "ended"
+    script = f"/say begun\n/await {gap}\n/say unseen\n/end max_tokens\n/touch {ended}"
+    run = world.start("run", "-s", "a", "--agent", "scripted", "--format", "quiet", script)
+    await run.prints("begun")
+    await daemon.stop(signal.SIGKILL)
+    gap.touch()
+    await eventually(ended.exists)
+    for verb in ("status", "reload", "restart"):
+        refused = await world.cli(verb)
+        assert refused.status == 69 and "1 turn is kept" in refused.err
+    await world.serve("--port", "0")
+    ran = await run.finished()
+    assert (ran.status, ran.out) == (5, "begununseen\n")
+
+
 @pytest.mark.parametrize("leaves", [False, True], ids=["once", "twice"])
 async def test_ctrl_c_in_the_gap_cancels_later_or_says_how(world, leaves):
     daemon = await world.serve("--keep-turns", "1m")
@@ -79,6 +109,36 @@ async def test_ctrl_c_in_the_gap_cancels_later_or_says_how(world, leaves):
     assert ends(world.stored()) == [("cancelled", "user")]
 
 
+async def test_ctrl_c_in_the_gap_only_ends_a_command_that_watches(world):
+    daemon = await world.serve("--keep-turns", "1m")
+    await begin_turn(world)
+    wait, logs = world.start("wait", "a"), world.start("logs", "a", "--follow")
+    await wait.prints("Waiting for an answer")
+    await logs.prints("/ask make")
+    await daemon.stop(signal.SIGKILL)
+    for watcher in (wait, logs):
+        await watcher.prints(WAITING)
+        left = await watcher.stop(signal.SIGINT)
+        assert left.status == 130 and "Traceback" not in left.err
+    await world.serve()
+    await finish_turn(world, gaps=1)
+
+
+async def test_resume_carries_on_across_a_gap(world):
+    daemon = await world.serve("--keep-turns", "1m")
+    await begin_turn(world)
+    await world.cli("run", "-s", "a", "--detach", "/say queued\n/ask deploy\n/end refusal")
+    assert (await world.cli("restart")).status == 0
+    resume = world.start("resume", "a")
+    await resume.prints("$ deploy")
+    await daemon.stop()
+    await resume.prints(WAITING)
+    await world.serve()
+    assert (await world.cli("approve", "a")).status == 0
+    resumed = await resume.finished()
+    assert (resumed.status, resumed.out.count("queued")) == (5, 1)
+
+
 async def test_run_gives_up_with_the_lease_and_the_reason_is_told_in_words(world):
     daemon = await world.serve("--keep-turns", "0.3")
     run = world.start("run", "-s", "a", "--agent", "demo", "/say begun\n/hang")
@@ -87,4 +147,4 @@ async def test_run_gives_up_with_the_lease_and_the_reason_is_told_in_words(world
     ran = await run.finished()
     assert ran.status == 69 and "none came back in 0.3 s" in ran.err
     await eventually(lambda: not world.processes())
-    assert "no supervisor came back in time" in (await world.cli("show", "a")).out
+    assert "1  stopped (no daemon came back in time)" in (await world.cli("show", "a")).out

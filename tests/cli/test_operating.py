@@ -133,3 +133,6 @@ async def test_a_daemon_of_another_version_works_or_says_what_to_do(world):
     assert (await world.cli("run", "-s", "a", "--agent", "demo", "/say a")).status == 0
     refused = await world.cli("show", "a")
     assert "version 0.0.1" in refused.err and "kandev-trio shutdown" in refused.err
+    assert "`kandev-trio reload`, which stops no turn" in refused.err
+    reloaded = await world.cli("reload")
+    assert reloaded.status == 0 and "installed elsewhere" not in reloaded.err

@@ -74,7 +74,8 @@ async def test_new_code_and_settings_run_in_the_same_process_and_stop_no_turn(wo
     assert signed_in == (200, {"token": daemon.token})
 
     installed.restore("cli/daemon/options.py")  # And back, to code that lacks that field.
-    assert (await world.cli("reload")).status == 0
+    again = await world.cli("reload")
+    assert again.status == 0 and "so it is installed elsewhere" in again.err
     await finish_turn(world, gaps=2)
     await daemon.act("session.stop_agent", session_id="a")
     await daemon.act("session.prompt", session_id="a", prompt="/exit 0")

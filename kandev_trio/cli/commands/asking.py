@@ -136,7 +136,7 @@ class Asker:
     async def _read(self, keyboard: int, menu: str, choices: Container[str]) -> str:
         """Ask until one of the choices is typed. There is no default."""
         termios.tcflush(keyboard, termios.TCIFLUSH)  # What was typed earlier is no consent.
-        self._screen.spinner_paused = True
+        self._screen.is_asking = True
         try:
             while True:
                 self._screen.write(self._screen.paint_err(menu, "yellow"), STDERR)
@@ -148,5 +148,5 @@ class Asker:
                 if (word := typed.strip().lower()) in choices:
                     return word
         finally:
-            self._screen.spinner_paused = False
+            self._screen.is_asking = False
             self._screen.end_line(STDERR)

@@ -1,10 +1,11 @@
 """The verbs that act on the daemon: `open`, `status`, `restart`, `reload` and `shutdown`."""
 
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 
 import trio
 
-from kandev_trio.api.connect import reach
+from kandev_trio.api.connect import DaemonConnection, reach
 from kandev_trio.api.port import Port
 from kandev_trio.cli import exits
 from kandev_trio.cli.render import advice, text
@@ -37,11 +38,8 @@ async def open_console(port: Port, screen: Screen, output_format: str, *, launch
 
 
 async def status(home: Home, screen: Screen, output_format: str) -> int:
-    try:
-        async with reach(home) as daemon:
-            seen, runtime = daemon.status, daemon.status.runtime
-    except NoDaemon as error:
-        raise _with_kept_turns(home, error) from None
+    async with _reach_or_count_kept_turns(home) as daemon:
+        seen, runtime = daemon.status, daemon.status.runtime
     advice.note_supervisor(can_restart=seen.can_restart)
     if output_format == "json":
         fields = {"url": daemon.address.url, "agentRuntime": runtime}
@@ -66,6 +64,15 @@ async def status(home: Home, screen: Screen, output_format: str) -> int:
     return exits.DONE
 
 
+@asynccontextmanager
+async def _reach_or_count_kept_turns(home: Home) -> AsyncIterator[DaemonConnection]:
+    try:
+        async with reach(home) as daemon:
+            yield daemon
+    except NoDaemon as error:
+        raise _with_kept_turns(home, error) from None
+
+
 def _with_kept_turns(home: Home, error: NoDaemon) -> Unavailable:
     from kandev_trio.cli.daemon.gap import kept_turns
 
@@ -80,7 +87,7 @@ def _with_kept_turns(home: Home, error: NoDaemon) -> Unavailable:
 
 async def restart(home: Home, screen: Screen, output_format: str) -> int:
     asked_at = now()
-    async with reach(home) as daemon:
+    async with _reach_or_count_kept_turns(home) as daemon:
         # Otherwise we have just waited for someone else's restart, and two at once make one.
         if not asked_at < daemon.status.started_at <= now():
             await daemon.port.call(r.Restart())
@@ -92,10 +99,8 @@ async def restart(home: Home, screen: Screen, output_format: str) -> int:
 
 async def reload(home: Home, screen: Screen, output_format: str) -> int:
     try:
-        async with reach(home) as daemon:
+        async with _reach_or_count_kept_turns(home) as daemon:
             await daemon.port.call(r.Reload())
-    except NoDaemon as error:
-        raise _with_kept_turns(home, error) from None
     except InvalidRequest as error:
         if not str(error).startswith("unknown action"):
             raise
@@ -106,6 +111,8 @@ async def reload(home: Home, screen: Screen, output_format: str) -> int:
     booted = await _next_boot(home, screen, "reload")  # The old one accepts no more connections.
     said = f"Reloaded; version {booted.version}, boot {booted.boot_id}."
     report(screen, output_format, booted, said)
+    if booted.version != VERSION and output_format == "text":
+        screen.tell(advice.other_installation(), "yellow")
     return exits.DONE
 
 

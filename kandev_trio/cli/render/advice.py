@@ -57,9 +57,19 @@ def runtime_unavailable() -> str:
 
 def other_version(daemon_version: str) -> str:
     """What to do about a daemon of another release."""
+    differ = f"The daemon is version {daemon_version} and this client is {VERSION}."
+    anew = f"run `{command('shutdown')}` and start the daemon again; sessions stay resumable."
+    if not _can_restart():
+        return f"{differ} To match them, {anew}"
+    reload = f"To match them, run `{command('reload')}`, which stops no turn."
+    return f"{differ} {reload} If it refuses, {anew}"
+
+
+def other_installation() -> str:
+    """Why a reload has left the daemon at another version than the client's."""
     return (
-        f"The daemon is version {daemon_version} and this client is {VERSION}. To match them, "
-        f"run `{command('shutdown')}` and start the daemon again; sessions stay resumable."
+        f"This client is version {VERSION}, so it is installed elsewhere: "
+        "a reload takes up the code in the daemon's own environment."
     )
 
 

@@ -45,8 +45,8 @@ STYLES = {"completed": "green", "failed": "red", "running": "green", "stopped": 
 _REASONS = {
     "backend_shutdown": "the supervisor was shut down",
     "backend_crash": "the supervisor died",
-    "lease_expired": "no supervisor came back in time",
-    "machine_shutdown": "the agent runtime was told to shut down",
+    "lease_expired": "no daemon came back in time",
+    "machine_shutdown": "its runtime was shut down",
     "agentctl_exited": "the agent runtime stopped",
     "earlier_turn_failed": "an earlier turn failed",
     "check_failed": "the check failed",

@@ -10,6 +10,7 @@ from contextlib import asynccontextmanager
 import trio
 
 from kandev_trio.cli.render import advice, text
+from kandev_trio.model.durations import spell_duration
 from kandev_trio.model.requests import Status
 from kandev_trio.support.tasks import Outbox, plain_nursery
 
@@ -29,7 +30,7 @@ class OutputClosed(Exception):
 class Screen:
     def __init__(self) -> None:
         self.paint_out, self.paint_err = text.Palette(STDOUT), text.Palette(STDERR)
-        self.spinner_paused = False
+        self.is_asking = False
         self._pieces: Outbox[tuple[int, str]] = Outbox()
         self.shared = os.path.sameopenfile(STDOUT, STDERR)
         self._columns = dict.fromkeys((STDOUT, STDERR), 0)
@@ -77,7 +78,7 @@ class Screen:
                 used = self._columns[STDERR]
                 room = columns - 2 - ((used - 1) % columns + 1 if used else 0)
                 quiet = now - self._last_write > _QUIET_BEFORE_SPINNER_SECONDS
-                if quiet and room > 10 and not self.spinner_paused:
+                if quiet and room > 10 and not self.is_asking:
                     shown = text.one_line(f"{frame} {int(now - began)}s {label()}", room)
                     drawn = self.paint_err(f" {shown}" if used else shown, "dim")
                     self._spinning = True
@@ -140,7 +141,11 @@ def warn_of_full_disk(screen: Screen, status: Status) -> None:
         screen.tell(f"Warning: the disk is full, so no turn can start. {way_out}", "yellow")
 
 
-def tell_of_gap(screen: Screen, seconds: float) -> None:
+def tell_of_gap(screen: Screen, seconds: float | None) -> None:
     """The command goes on by itself, so a question that is being asked stays open."""
-    waiting = f"Waiting for the daemon, up to {text.duration(seconds)}. Its turns go on meanwhile."
-    screen.tell(waiting, "dim")
+    if seconds is None:
+        reminder = " The question above still waits for your answer." * screen.is_asking
+        screen.tell(f"The daemon is back.{reminder}", "dim")
+    else:
+        longest = spell_duration(seconds)
+        screen.tell(f"Waiting for the daemon, up to {longest}. Its turns go on meanwhile.", "dim")

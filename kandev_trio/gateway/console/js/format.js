@@ -3,7 +3,7 @@
 const REASONS = {
   backend_shutdown: "The supervisor was shut down.",
   backend_crash: "The supervisor ended without warning.",
-  lease_expired: "No supervisor came back in time.",
+  lease_expired: "No daemon came back in time.",
   machine_shutdown: "The agent runtime was told to shut down.",
   agentctl_exited: "The agent runtime stopped.",
   earlier_turn_failed: "An earlier turn failed.",
