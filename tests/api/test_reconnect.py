@@ -145,7 +145,11 @@ async def test_handles_and_a_callback_carry_on_across_a_reload(world):
         with trio.fail_after(PATIENCE_SECONDS):
             seen += [event async for event in events]
             result = await turn.wait()
-    assert (result.outcome, result.text, len(asked)) == ("completed", "beforeallowafter", 1)
+    assert (result.outcome, result.text, len(asked)) == (
+        "completed",
+        "beforepermission: allow\nafter",
+        1,
+    )
     stored = [each for each in world.stored() if each["turn_id"] == turn.id]
     assert [it.seq for it in seen] == [it["seq"] for it in stored if it["seq"] >= seen[0].seq]
 
@@ -186,7 +190,7 @@ async def test_requests_wait_in_the_gap_unless_they_are_given_up(world, how):
         async with trio.open_nursery() as nursery:
             nursery.start_soon(session.respond, asked.permission_id, asked.option("allow_once"))
             await world.serve()
-        assert (await turn.wait()).text == "allow"
+        assert (await turn.wait()).text == "permission: allow\n"
     assert ends(world.stored()) == [("completed", "end_turn")]
 
 

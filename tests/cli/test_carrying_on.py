@@ -18,17 +18,19 @@ async def test_run_wait_and_logs_carry_on_across_a_reload(world):
     await run.prints("Waiting for an answer")
     wait, logs = world.start("wait", "a"), world.start("logs", "a", "--follow")
     await wait.prints("Waiting for an answer")
-    await logs.prints("before")
+    await logs.prints("\nbefore")
     assert (await world.cli("reload")).status == 0
     assert (await world.cli("approve", "a")).status == 0
     ran, waited = await run.finished(), await wait.finished()
     assert (ran.status, waited.status) == (5, 5)
     assert ran.events == [each for each in world.stored() if each["turn_id"]]
-    assert said(ran.events) == "beforeallowafter"
-    await logs.prints("refusal")
+    assert said(ran.events) == "beforepermission: allow\nafter"
+    whole = (await world.cli("logs", "a")).out
+    assert whole.count("permission: allow") == 1
+    await logs.prints("[completed: refusal]")
     await daemon.stop()
     logged = await logs.finished()
-    assert (logged.status, logged.out.count("before"), logged.out.count("after")) == (0, 1, 1)
+    assert (logged.status, logged.out) == (0, whole)
     for words in (WAITING, BACK):
         assert [each.err.count(words) for each in (ran, waited, logged)] == [1, 1, 1]
     assert [each.err.count("Waiting for an answer") for each in (ran, waited)] == [1, 1]
