@@ -20,6 +20,7 @@ from kandev_trio.support.tasks import Outbox, background
 GOING_AWAY = 1001
 SERVICE_RESTART = 1012
 _NOTIFICATION = b'{"id":null,"type":"notification"'
+_READ_AHEAD_BYTES = 8 * limits.KIB
 
 
 class Connection:
@@ -31,6 +32,7 @@ class Connection:
         self._backend = caller.subscriptions
         self._departure = caller.departure
         self._frames: Outbox[bytes] = Outbox()
+        self._reply_bytes = 0
         self._streams: dict[tuple[str, str | None], trio.CancelScope] = {}
         self._wants_sessions = False
         self._changed_sessions: dict[str, None] = {}
@@ -74,16 +76,20 @@ class Connection:
                     await self._socket.send_text(frame.decode())
         written.set()
 
-    def _put(self, frame_id: Json, kind: str, action: Json, payload: Any) -> None:
-        frame = {"id": frame_id, "type": kind, "action": action, "payload": payload}
-        self._frames.put(codec.encode(frame))
+    def _put(self, frame_id: Json, kind: str, action: Json, payload: Any) -> int:
+        frame = codec.encode({"id": frame_id, "type": kind, "action": action, "payload": payload})
+        self._frames.put(frame)
+        return len(frame)
 
     @enable_ki_protection
     async def _read(self, replies: trio.Nursery, reading: trio.CancelScope) -> None:
         while True:
             # Only between requests, so that each one that takes effect is answered.
             with self._departure.until_dismissed() as listening:
-                await self._frames.taken()
+                # Not after each answer, or every request would wait for a page of every flood.
+                if self._reply_bytes >= _READ_AHEAD_BYTES:
+                    self._reply_bytes = 0
+                    await self._frames.taken()
                 message = await self._socket.receive()
             if listening.cancelled_caught:
                 return reading.cancel()
@@ -104,7 +110,7 @@ class Connection:
 
     def _reply(self, frame: dict[str, Json], kind: str, payload: Any) -> None:
         frame_id, action = (_scalar(frame.get(key)) for key in ("id", "action"))
-        self._put(frame_id, kind, action, payload)
+        self._reply_bytes += self._put(frame_id, kind, action, payload)
 
     @enable_ki_protection
     async def _answer(self, frame: dict[str, Json], request: r.Request[Any]) -> None:
@@ -145,6 +151,7 @@ class Connection:
             about["subscription_id"] = subscription_id
         with scope, self._departure.until_dismissed():
             try:
+                await self._frames.taken()
                 while page := await cursor.next_encoded():
                     events = orjson.Fragment(b"[%s]" % b",".join(page))
                     self._put(None, "notification", r.EVENTS, {**about, "events": events})
