@@ -12,6 +12,7 @@ from kandev_trio.api.client import Client
 from kandev_trio.api.remote import LOST, RemotePort, encode_frame
 from kandev_trio.model import codec
 from kandev_trio.model import requests as r
+from kandev_trio.model.durations import spell_duration
 from kandev_trio.model.errors import KandevError, Unavailable, error_from_wire
 from kandev_trio.model.values import Json
 from kandev_trio.support import wire
@@ -112,7 +113,8 @@ class _Connector:
             in_order = code == _KEEPING_TURNS
             lease = status.keep_turns or _RELOAD_SECONDS * in_order
             if not await self._find_next(status, lease, in_order=in_order):
-                port.close(f"{LOST}, and none came back in {lease:g} s" if lease else LOST)
+                waited = f", and none came back in {spell_duration(lease)}" if lease else ""
+                port.close(LOST + waited)
 
     async def _find_next(self, last: r.Status, lease: float, *, in_order: bool) -> bool:
         """Look for a daemon during the lease, and for as long as the last one may be reloading.

@@ -199,7 +199,7 @@ async def test_requests_wait_in_the_gap_unless_they_are_given_up(world, how):
     [
         ("1h", signal.SIGINT, "has shut down"),
         ("0", signal.SIGKILL, "was lost$"),
-        ("0.2", signal.SIGKILL, "none came back in 0.2 s"),
+        ("0.2", signal.SIGKILL, "none came back in 0.2s"),
     ],
 )
 async def test_it_waits_no_longer_than_turns_are_kept(world, lease, how, message):

@@ -147,6 +147,20 @@ async def test_run_gives_up_with_the_lease_and_the_reason_is_told_in_words(world
     await run.prints("begun")
     await daemon.stop()
     ran = await run.finished()
-    assert ran.status == 69 and "none came back in 0.3 s" in ran.err
+    assert ran.status == 69 and "none came back in 0.3s" in ran.err
     await eventually(lambda: not world.processes())
+    assert (await world.cli("shutdown")).err == "No daemon is running.\n"
     assert "1  stopped (no daemon came back in time)" in (await world.cli("show", "a")).out
+
+
+async def test_a_verb_that_starts_no_daemon_in_the_gap_says_how_to_keep_the_lease(world):
+    world.configure("autostart = false")
+    daemon = await world.serve("--keep-turns", "90")
+    await begin_turn(world)
+    await daemon.stop()
+    for command in (("status",), ("approve", "a")):
+        refused = await world.cli(*command)
+        assert refused.status == 69
+        assert "1 turn is kept; `kandev-trio serve --keep-turns 1m30s` picks it up" in refused.err
+    await world.serve("--keep-turns", "1m30s")
+    await finish_turn(world, gaps=1)

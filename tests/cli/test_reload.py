@@ -117,8 +117,22 @@ async def test_each_refusal_leaves_the_daemon_as_it_was(world, installed):
         assert "no_such_setting" in refused.err
         assert (await socket.ask("system.status"))["payload"]["boot_id"] == before
     assert not list(world.home.glob("runtimes/*"))
+    assert is_alive(agent)
     await daemon.stop(signal.SIGKILL)
-    await eventually(lambda: not is_alive(agent))
+    await eventually(lambda: not world.processes())  # agentctl outlasts its agent by a moment.
+
+
+async def test_status_does_not_promise_turns_whose_token_died_in_a_reload(world, installed):
+    daemon = await world.serve(env=installed.env)
+    await begin_turn(world)
+    reached, _ = installed.gate("--inherit")
+    await daemon.act("system.reload")
+    await eventually(reached.exists)
+    await daemon.stop(signal.SIGKILL)
+    gap = await world.cli("status")
+    assert gap.status == 69 and "1 turn is kept, but no daemon can pick it up" in gap.err
+    assert "kept have been stopped" in (await world.cli("shutdown")).err
+    assert not world.processes()
 
 
 async def test_it_is_unsupported_where_restart_is(world):

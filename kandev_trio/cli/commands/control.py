@@ -1,11 +1,10 @@
 """The verbs that act on the daemon: `open`, `status`, `restart`, `reload` and `shutdown`."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
 
 import trio
 
-from kandev_trio.api.connect import DaemonConnection, reach
+from kandev_trio.api.connect import reach
 from kandev_trio.api.port import Port
 from kandev_trio.cli import exits
 from kandev_trio.cli.render import advice, text
@@ -38,7 +37,7 @@ async def open_console(port: Port, screen: Screen, output_format: str, *, launch
 
 
 async def status(home: Home, screen: Screen, output_format: str) -> int:
-    async with _reach_or_count_kept_turns(home) as daemon:
+    async with reach(home) as daemon:
         seen, runtime = daemon.status, daemon.status.runtime
     advice.note_supervisor(can_restart=seen.can_restart)
     if output_format == "json":
@@ -64,30 +63,9 @@ async def status(home: Home, screen: Screen, output_format: str) -> int:
     return exits.DONE
 
 
-@asynccontextmanager
-async def _reach_or_count_kept_turns(home: Home) -> AsyncIterator[DaemonConnection]:
-    try:
-        async with reach(home) as daemon:
-            yield daemon
-    except NoDaemon as error:
-        raise _with_kept_turns(home, error) from None
-
-
-def _with_kept_turns(home: Home, error: NoDaemon) -> Unavailable:
-    from kandev_trio.cli.daemon.gap import kept_turns
-
-    if not (count := kept_turns(home)):
-        return error
-    turns, them = ("1 turn is", "it") if count == 1 else (f"{count} turns are", "them")
-    return Unavailable(
-        f"{error}, and {turns} kept; `{advice.command('serve')}` picks {them} up, "
-        f"and `{advice.command('shutdown')}` stops {them}"
-    )
-
-
 async def restart(home: Home, screen: Screen, output_format: str) -> int:
     asked_at = now()
-    async with _reach_or_count_kept_turns(home) as daemon:
+    async with reach(home) as daemon:
         # Otherwise we have just waited for someone else's restart, and two at once make one.
         if not asked_at < daemon.status.started_at <= now():
             await daemon.port.call(r.Restart())
@@ -99,7 +77,7 @@ async def restart(home: Home, screen: Screen, output_format: str) -> int:
 
 async def reload(home: Home, screen: Screen, output_format: str) -> int:
     try:
-        async with _reach_or_count_kept_turns(home) as daemon:
+        async with reach(home) as daemon:
             await daemon.port.call(r.Reload())
     except InvalidRequest as error:
         if not str(error).startswith("unknown action"):
@@ -129,13 +107,15 @@ async def _next_boot(home: Home, screen: Screen, occasion: str) -> r.Status:
 
 
 async def shut_down(home: Home, screen: Screen, output_format: str) -> int:
-    from kandev_trio.cli.daemon.gap import stop_kept_turns
+    from kandev_trio.cli.daemon.gap import kept_turns, stop_kept_turns
 
     was_running = await _stop_daemon(home)
     said = "The daemon has shut down." if was_running else "No daemon is running."
+    # A daemon that was on its way out already may have kept its turns.
+    kept = kept_turns(home)
     try:
-        # A daemon that was on its way out already may have kept its turns.
-        if await stop_kept_turns(home):
+        # With none there is still work: idle agents to end, or a lease that ran out to record.
+        if await stop_kept_turns(home) and kept:
             said += " The turns that were kept have been stopped."
     except HomeLocked:
         if not was_running:  # One has just come, and has picked them up.

@@ -6,11 +6,12 @@ Errors from below name no command. The advice for each is added here.
 import click
 
 from kandev_trio.model import advice
+from kandev_trio.model.durations import spell_duration
 from kandev_trio.model.errors import KandevError, NoSuchSession
 from kandev_trio.model.events import Failure
 from kandev_trio.model.info import RUNTIME_UNAVAILABLE, SessionInfo
 from kandev_trio.model.requests import Report
-from kandev_trio.support.home import HeldByDaemon, NoDaemon
+from kandev_trio.support.home import HeldByDaemon, Home, NoDaemon
 from kandev_trio.version import VERSION
 
 _BY_HAND = "stop the supervisor and start it again"
@@ -19,9 +20,13 @@ _CAN_RESTART = "kandev_trio.can_restart"
 
 def command(*arguments: str) -> str:
     """A command of ours, for the home that this one was given."""
-    context = click.get_current_context(silent=True)
-    home = context and (context.params.get("home") or context.obj)
+    home = _given_home()
     return advice.command_line(*(("--home", home) if home else ()), *arguments)
+
+
+def _given_home() -> str | None:
+    context = click.get_current_context(silent=True)
+    return (context.params.get("home") or context.obj) if context else None
 
 
 def note_supervisor(*, can_restart: bool) -> None:
@@ -44,10 +49,25 @@ def explain(error: KandevError) -> str:
         case NoSuchSession():
             return f"{error}; `{command('ls')}` lists the sessions"
         case NoDaemon():
-            return f"{error}; `{command('serve')}` starts one"
+            return _no_daemon(error)
         case HeldByDaemon():
             return f"{error}; `{command('shutdown')}` stops that daemon"
     return runtime_unavailable() if str(error) == RUNTIME_UNAVAILABLE else str(error)
+
+
+def _no_daemon(error: NoDaemon) -> str:
+    from kandev_trio.cli.daemon.gap import kept_lease, kept_turns
+
+    home = Home(_given_home())
+    if not (count := kept_turns(home)):
+        return f"{error}; `{command('serve')}` starts one"
+    turns, them = ("1 turn is", "it") if count == 1 else (f"{count} turns are", "them")
+    stop = f"`{command('shutdown')}` stops {them}"
+    if not (lease := kept_lease(home)):  # A reload has died, and the token with it.
+        return f"{error}, and {turns} kept, but no daemon can pick {them} up; {stop}"
+    # A plain `serve` would pick them up too, and then stop them at its own exit.
+    serve = command("serve", "--keep-turns", spell_duration(lease))
+    return f"{error}, and {turns} kept; `{serve}` picks {them} up, and {stop}"
 
 
 def runtime_unavailable() -> str:
