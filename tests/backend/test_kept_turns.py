@@ -1,5 +1,6 @@
 """What a turn goes through while no daemon runs, and what the next daemon makes of it."""
 
+import json
 import shutil
 import signal
 import sqlite3
@@ -9,6 +10,7 @@ import pytest
 import trio
 
 import kandev_trio
+from kandev_trio.testing.agent import OPTIONS
 from tests.harness import assert_well_formed, ends, eventually, is_alive, of_type, said
 
 KEEP = ("--keep-turns", "2m")
@@ -235,3 +237,42 @@ async def test_an_agent_waits_when_its_spool_is_full_and_loses_nothing(world):
     assert not night.mark.exists()
     await night.go_on()
     assert said(await night.finish()) == "a" + kilobyte * 12000
+
+
+async def test_a_shutdown_of_the_next_daemon_does_not_hide_an_end_in_the_gap(world):
+    night = Night(world)
+    await night.begin(night.script("/repeat 20000 /say b"))
+    await night.work_in_the_gap()
+    daemon = world.start("serve", *KEEP)
+    await eventually(lambda: of_type(world.stored(), "agent.detached"))
+    await daemon.stop(signal.SIGINT)
+    assert ends(world.stored()) == [DONE]
+
+
+async def test_a_request_that_was_withdrawn_in_the_gap_is_not_approved(world):
+    night = Night(world)
+    asking = {"toolCall": {"toolCallId": "c"}, "options": OPTIONS}
+    ask = {"jsonrpc": "2.0", "id": "q", "method": "session/request_permission", "params": asking}
+    withdraw = {"jsonrpc": "2.0", "method": "$/cancel_request", "params": {"requestId": "q"}}
+    steps = (f"/stdout {json.dumps(message)}\\n" for message in (ask, withdraw))
+    await night.begin(night.script(*steps), session={"permissions": "allow"})
+    await night.work_in_the_gap()
+    await night.go_on()
+    (resolved,) = of_type(await night.finish(), "permission.resolved")
+    assert (resolved["option_id"], resolved["by"]) == (None, "agent")
+
+
+@pytest.mark.parametrize(
+    ("change", "end"),
+    [({"host": "renamed"}, DONE), ({"token": None}, ("stopped", "backend_crash"))],
+    ids=["the host has a new name", "the token was only in memory"],
+)
+async def test_what_the_next_daemon_makes_of_a_record(world, change, end):
+    night = Night(world)
+    await night.begin(night.script())
+    await night.daemon.stop(signal.SIGKILL)
+    (record,) = world.home.glob("runtimes/*.json")
+    record.write_text(json.dumps(json.loads(record.read_text()) | change))
+    await night.go_on()
+    night.gate.touch()
+    assert ends(await night.finish()) == [end]

@@ -14,7 +14,7 @@ from kandev_trio.backend.runtime.local import RUNTIME_STOPPED, SWEEP_PATIENCE_SE
 from kandev_trio.backend.runtime.runtime import Fate, OtherVersion
 from kandev_trio.model import link
 from kandev_trio.model.attaching import Leftovers
-from kandev_trio.model.outcome import BACKEND_CRASH, BACKEND_SHUTDOWN
+from kandev_trio.model.outcome import BACKEND_CRASH, BACKEND_SHUTDOWN, MACHINE_SHUTDOWN
 from kandev_trio.support import wire
 from kandev_trio.support.sweep import sweep
 
@@ -61,10 +61,15 @@ class EarlierAgentctl:
 
     async def clear_away(self, leaving: str | None) -> Fate:
         """End all that is left of it, and find out what there is to tell its turns."""
+        was_alive = self.record.is_alive()
         await sweep(self.record.tag, patience=SWEEP_PATIENCE_SECONDS)
         await self._reap()
         with suppress(OSError, ValueError):
             left = Leftovers.decode(await trio.Path(self._leftovers).read_bytes())
+            if was_alive and left.reason == MACHINE_SHUTDOWN:  # That SIGTERM was our own.
+                misread = link.to_line(link.Gone(fault=link.halted(MACHINE_SHUTDOWN)))
+                frames = [frame for frame in left.frames if frame.lines != misread]
+                return Fate(link.halted(leaving or BACKEND_CRASH), frames)
             return Fate(link.halted(left.reason), left.frames)
         if leaving or not self.token or self.record.started < psutil.boot_time():
             return Fate(link.halted(leaving or BACKEND_CRASH))

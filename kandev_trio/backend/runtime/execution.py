@@ -140,7 +140,9 @@ class Execution:
         fault, shutting_down = None, True  # If `_life` is cancelled, which only a shutdown does.
         with self._life:
             ending = await self._listen(listener)
-            observed_in_shutdown = self._shutdown.stopping and not self._is_recovered
+            is_from_gap = isinstance(ending, link.Gone) and self._taken < self._backlog_ends
+            is_old_news = is_from_gap or self._is_recovered
+            observed_in_shutdown = self._shutdown.stopping and not is_old_news
             fault = await self._clean_up(ending, in_shutdown=observed_in_shutdown)
             shutting_down = observed_in_shutdown
         if self._shutdown.keeping and shutting_down:
@@ -252,7 +254,8 @@ class Execution:
             case _News.ATTACHED:
                 listener.on_detached()
                 listener.on_attached()
-                listener.on_caught_up()
+                if self._taken >= self._backlog_ends:
+                    listener.on_caught_up()
             case _:
                 return news
         return None

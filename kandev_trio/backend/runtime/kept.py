@@ -61,7 +61,9 @@ def find(home: Home) -> list[Record]:
         with suppress(OSError, ValueError, cattrs.BaseValidationError):
             records.append(codec.decode(path.read_bytes(), Record))
     records.sort(key=lambda each: -each.started)
-    return [each for each in records if (each.home, each.host) == (home.tag, this_host())]
+    ours = (each for each in records if each.home == home.tag)
+    # A laptop's name can change with its network.
+    return [each for each in ours if each.host == this_host() or each.is_alive()]
 
 
 def write(home: Home, record: Record) -> None:

@@ -167,7 +167,7 @@ class Runtimes:
                 await runtime.stop_all(BACKEND_SHUTDOWN)
                 if way.token:
                     await way.exited()
-            runtime.end(await way.clear_away(None))
+            runtime.end(await way.clear_away(BACKEND_SHUTDOWN if way.record.is_alive() else None))
         async with background() as nursery:
             self._shutdown.start_soon(nursery, runtime.run)
             # Its backlog would slow the start down, and nobody can read it before that anyway.

@@ -52,6 +52,10 @@ class AgentListener(_SessionListener):
     def on_attached(self) -> None:
         self._session.apply(keeping.attach)
 
+    def on_caught_up(self) -> None:
+        self._session.apply(keeping.caught_up)
+        super().on_caught_up()
+
     def on_gone(self, fault: Fault | None, shutting_down: bool) -> None:
         session = self._session
         try:

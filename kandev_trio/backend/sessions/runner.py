@@ -201,6 +201,8 @@ class Runner:
     async def _stop_turn_for_shutdown(self) -> None:
         """Step 2 of shutdown. The execution is shielded, so the last output is still stored."""
         session = self._session
+        with self._shutdown.until(TURNS):  # It may have ended in a gap, before the shutdown.
+            await session.changes.until(lambda: not session.has_backlog)
         try:
             session.apply(transitions.interrupt_for_shutdown)
         except Exception:  # It must not take the place of `Cancelled`. `_wind_down` ends the turn.

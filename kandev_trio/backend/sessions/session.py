@@ -84,6 +84,12 @@ class Session:
         """Whether it has yet to hear what has happened in a gap. Until then it decides nothing."""
         return any(each and each.is_behind for each in (self.execution, self.command))
 
+    @property
+    def has_backlog(self) -> bool:
+        """Whether it is behind, and what it has missed is on its way."""
+        executions = filter(None, (self.execution, self.command))
+        return any(each.is_behind and each.runtime.holding for each in executions)
+
     def apply(
         self, transition: Callable[Concatenate[Step, P], R], *args: P.args, **kwargs: P.kwargs
     ) -> R:

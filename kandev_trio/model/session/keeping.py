@@ -19,10 +19,17 @@ def attach(step: Step) -> None:
     """The agent is heard again. Its backlog comes next."""
     agent = step.state.agent
     if agent and agent.detached:
-        step.update_agent(detached=False)
+        step.update_agent(detached=False, catching_up=True)
         if agent.ready:
             step.emit(e.AgentAttached(execution_id=agent.execution_id), step.state.active_turn)
+
+
+def caught_up(step: Step) -> None:
+    """The backlog is read, so the requests that are still open do wait for an answer."""
+    if step.state.agent and step.state.agent.catching_up:
+        step.update_agent(catching_up=False)
         permissions.judge_again(step)
+        permissions.call_for_held_back(step)
 
 
 def inherit(step: Step) -> None:

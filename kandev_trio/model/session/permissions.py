@@ -16,19 +16,31 @@ from kandev_trio.model.values import evolve
 def on_asked(step: Step, asked: link.Asked) -> None:
     """Answer a request by the rules and the policy, or else call for a person."""
     state, context, request = step.state, step.context, asked.request
-    answer = _judge(step, asked)
-    if answer is None:
+    answer, is_held_back = _judge(step, asked), _is_in_gap(step)
+    if not (answer or policy.judge(asked, state.record, context.config, context.home)):
         request = evolve(
             request, suggested_rule=policy.suggest_rule(asked, state.record, context.home)
         )
     request = step.emit(request, state.active_turn)
     deny_at = context.clock + (context.config.permission_timeout or inf)
-    pending = Pending(asked=evolve(asked, request=request), deny_at=deny_at)
+    pending = Pending(
+        asked=evolve(asked, request=request), deny_at=deny_at, is_held_back=is_held_back
+    )
     state.requests = {**state.requests, request.permission_id: pending}
     if answer:
         resolve(step, request.permission_id, answer)
-    elif not (state.agent and state.agent.detached):  # Or it is the last word of one that is gone.
+    elif not is_held_back:
         step.do(Notify(request))
+
+
+def call_for_held_back(step: Step) -> None:
+    """Call for a person to answer what was asked in a gap."""
+    requests = dict(step.state.requests)
+    for permission_id, pending in step.state.requests.items():
+        if pending.is_held_back:
+            requests[permission_id] = evolve(pending, is_held_back=False)
+            step.do(Notify(pending.request))
+    step.state.requests = requests
 
 
 def judge_again(step: Step) -> None:
@@ -84,6 +96,11 @@ def _judge(step: Step, asked: link.Asked) -> Answer | None:
         return Answer(option_id=None, by=BACKEND_SHUTDOWN)
     if turn and turn.cancel:
         return Answer(option_id=None, by="cancel")
-    if step.state.agent and step.state.agent.detached:
+    if _is_in_gap(step):
         return None
     return policy.judge(asked, step.state.record, context.config, context.home)
+
+
+def _is_in_gap(step: Step) -> bool:
+    agent = step.state.agent
+    return agent is not None and (agent.detached or agent.catching_up)

@@ -33,6 +33,8 @@ class AgentState:
     """The id of the runtime that it runs on."""
     ready: link.Ready | None = None
     detached: bool = False
+    catching_up: bool = False
+    """It is attached again, and more of what it did in the gap is still to come."""
     kept: bool = False
     """Its runtime was started by an earlier boot, and ends with its last agent."""
     stop_reason: str | None = None
@@ -53,6 +55,8 @@ class Pending:
 
     asked: link.Asked
     deny_at: float = inf
+    is_held_back: bool = False
+    """It came from a gap, and may be over already. Nobody has been called for it yet."""
 
     @property
     def request(self) -> PermissionRequested:

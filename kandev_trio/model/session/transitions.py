@@ -318,6 +318,8 @@ def agent_reported(
 ) -> None:
     """One frame from agentctl, of `size` bytes. It has had the commands up to `obeyed`."""
     state = step.state
+    if state.agent and state.agent.catching_up:  # It happened before any shutdown of this boot.
+        step.context = evolve(step.context, shutting_down=False)
     if not isinstance(items[-1], link.Gone):  # That counts only once `agent_gone` is stored too.
         state.frames_stored = number
     if state.unconfirmed and state.unconfirmed[0].number <= obeyed:
