@@ -43,10 +43,11 @@ class Succession:
     def start_reload(self, home: Home, options: ServeOptions) -> None:
         async def prepare() -> None:
             while True:
+                await self._confirm_lease(options.keep_turns, store_tokens=False)
                 self.config = home.config_text()
                 await _try_installed_code(home, options, self.config)
-                await self._confirm_lease(options.keep_turns, store_tokens=False)
-                if self.config == home.config_text():  # Whoever joined may have changed it.
+                # Whoever joined may have changed it. And no long wait may follow the trial.
+                if self.config == home.config_text() and not self._boot.jobs.is_busy:
                     return
 
         self._boot.jobs.start_soon(lambda: self._run(prepare))
@@ -129,7 +130,8 @@ async def _try_installed_code(home: Home, options: ServeOptions, config: str) ->
             raise InvalidRequest(tried.stdout.decode(errors="replace"))
         said = tried.stderr.decode(errors="replace").strip()
         log.warning("the installed code exited with status %d: %s", tried.returncode, said)
-        problem = said.rpartition("\n")[2] or f"it exited with status {tried.returncode}"
+        last_line = said.rpartition("\n")[2] or f"it exited with status {tried.returncode}"
+        problem = f"{last_line} (the daemon's log has more)"
     raise InvalidRequest(f"the installed code cannot start: {problem}")
 
 
