@@ -77,7 +77,7 @@ def main():
     parser.add_argument(
         "--each-step",
         action="store_true",
-        help=f"any {len(STEPS)} seeds in a row kill a daemon at each step of a handover",
+        help=f"any {len(STEPS)} seeds in a row kill a daemon at successive steps of a handover",
     )
     options = parser.parse_args()
     if min(options.rounds, options.jobs) < 1:

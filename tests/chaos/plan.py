@@ -55,7 +55,7 @@ GAP_MISHAPS = {
     ("agentctl", "SIGKILL"): 1,
     ("agentctl", "SIGTERM"): 1,
 }
-# At which steps a daemon can be killed (see fuse/). The ranges end beyond a handover's last step.
+# At which steps a daemon can be killed (see fuse/). Busy turns add steps, beyond these ranges too.
 STEP_COUNTS = {
     ("reload", "leaving"): range(11),
     ("reload", "coming"): range(1, 25),
