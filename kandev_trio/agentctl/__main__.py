@@ -1,4 +1,7 @@
-"""Started by the backend, which sends the token and the path for leftovers on stdin."""
+"""Started by the backend, which sends the token and the path for leftovers on stdin.
+
+On another machine it is started by `relay`, with one argument.
+"""
 
 import gc
 import os
@@ -12,7 +15,12 @@ def main() -> None:
 
     from kandev_trio.agentctl.server import serve_parent
 
-    if words := sys.stdin.buffer.readline().decode().split():
+    if sys.argv[1:]:
+        from kandev_trio.agentctl.detached import serve_detached
+        from kandev_trio.model import codec, reaching
+
+        trio.run(serve_detached, codec.decode(os.fsencode(sys.argv[1]), reaching.Start))
+    elif words := sys.stdin.buffer.readline().decode().split():
         token, leftovers = words
         trio.run(serve_parent, token, Path(os.fsdecode(bytes.fromhex(leftovers))))
     gc.freeze()

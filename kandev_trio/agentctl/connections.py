@@ -1,8 +1,9 @@
 """The backends' connections to agentctl. The newest that attaches closes the one before."""
 
 import itertools
+import logging
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 
 import trio
@@ -16,15 +17,20 @@ from kandev_trio.model.attaching import Packet
 from kandev_trio.support.tasks import background
 from kandev_trio.version import VERSION
 
+log = logging.getLogger(__name__)
+
 _LOG_LINES_HELD = 200
 # After this long, the agents no longer keep step with a backend that may be out of reach.
 _SILENT_SECONDS = 15
+
+Errands = Callable[[a.Ask], Awaitable[a.Reply]]
 
 
 class Connections:
     """Only the attached connection commands the executions, and gets their frames."""
 
-    def __init__(self, executions: Executions, lease: Lease) -> None:
+    def __init__(self, executions: Executions, lease: Lease, errands: Errands | None) -> None:
+        self._errands = errands
         self._executions = executions
         self._lease = lease
         self._numbers = itertools.count(1)
@@ -75,7 +81,7 @@ class Connections:
             try:
                 async with background() as nursery:
                     nursery.start_soon(self._write, socket, ours)
-                    await self._read(socket, attach, ours)
+                    await self._read(socket, attach, ours, nursery)
             finally:
                 if self._attached is ours:
                     self._attached = None
@@ -84,7 +90,11 @@ class Connections:
                     self._executions.changes.notify()
 
     async def _read(
-        self, socket: WebSocketConnection, attach: a.Attach, ours: trio.CancelScope
+        self,
+        socket: WebSocketConnection,
+        attach: a.Attach,
+        ours: trio.CancelScope,
+        nursery: trio.Nursery,
     ) -> None:
         while True:
             if not (attach.proves_life or self._lease.has_lifeline):
@@ -95,11 +105,11 @@ class Connections:
             self._lease.renew()
             if packet.is_control:
                 for message in packet.messages():
-                    self._on_control(message)
+                    self._on_control(message, nursery)
             else:
                 self._executions.obey(packet)
 
-    def _on_control(self, message: link.Message) -> None:
+    def _on_control(self, message: link.Message, nursery: trio.Nursery) -> None:
         channels = self._executions.channels
         match message:
             case a.Acknowledge() if message.execution in channels:
@@ -116,6 +126,15 @@ class Connections:
                 self._environments = {key: env for key, env in merged.items() if env is not None}
             case a.StopAll():
                 self._lease.end(message.reason)
+            case a.Ask() if self._errands:
+                nursery.start_soon(self._run_errand, self._errands, message)
+
+    async def _run_errand(self, errands: Errands, ask: a.Ask) -> None:
+        try:
+            self.tell(await errands(ask))
+        except Exception as bug:
+            log.exception("internal error in the errand %s", ask.errand)
+            self.tell(a.Reply(number=ask.number, problem=link.internal_fault(bug).message))
 
     async def _write(self, socket: WebSocketConnection, ours: trio.CancelScope) -> None:
         while self._attached is ours:

@@ -1,6 +1,7 @@
 """All that runs under this agentctl. Each execution is a task, and no connection owns it."""
 
 import logging
+from collections.abc import Callable
 
 import trio
 
@@ -22,7 +23,14 @@ _HALT_SECONDS = 2.5
 class Executions:
     """An execution is here from its first command until the backend drops it."""
 
-    def __init__(self, nursery: trio.Nursery, reaper: Reaper, lease: Lease) -> None:
+    def __init__(
+        self,
+        nursery: trio.Nursery,
+        reaper: Reaper,
+        lease: Lease,
+        adapt: Callable[[link.Message], link.Message] | None,
+    ) -> None:
+        self._adapt = adapt
         self.channels: dict[str, Channel] = {}
         self.changes = Changes()
         """Notified when a frame may be ready to send, and when an execution ends."""
@@ -90,6 +98,7 @@ class Executions:
         self.changes.notify()
 
     async def _carry_out(self, channel: Channel, order: link.Message) -> list[link.Message]:
+        order = self._adapt(order) if self._adapt else order
         if isinstance(order, link.Run):
             return await run_shell(order, self._reaper, self._lease)
         assert isinstance(order, link.Start)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import orjson
 import psutil
@@ -26,6 +27,9 @@ from kandev_trio.support.files import replace_privately
 from kandev_trio.support.sweep import sweep
 from kandev_trio.support.tasks import background
 
+if TYPE_CHECKING:  # A local agentctl never needs it, and every boot waits for its imports.
+    from kandev_trio.agentctl.site import Site
+
 # For the sweep. A spawn needs more than this, so a link is still taken, and told why it fails.
 _RESERVED_DESCRIPTORS = 8
 _DELIVERY_SECONDS = 1.0
@@ -43,7 +47,11 @@ async def serve_parent(token: str, leftovers: Path) -> None:
 
 
 async def serve(
-    listener: trio.SocketListener, may_enter: wire.Guard, lease: Lease, leftovers: Path
+    listener: trio.SocketListener,
+    may_enter: wire.Guard,
+    lease: Lease,
+    leftovers: Path,
+    site: "Site | None" = None,
 ) -> None:
     """Run until the lease ends. What could not be delivered by then goes to `leftovers`."""
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
@@ -52,8 +60,9 @@ async def serve(
     try:
         async with background() as nursery:
             await nursery.start(reaper.run)
-            executions = Executions(nursery, reaper, lease)
-            connections = Connections(executions, lease)
+            executions = Executions(nursery, reaper, lease, site.adapt if site else None)
+            errands = partial(site.answer, reaper=reaper) if site else None
+            connections = Connections(executions, lease, errands)
             logging.basicConfig(
                 level=logging.INFO, format="%(message)s", handlers=[_ToBackend(connections, lease)]
             )
@@ -69,14 +78,18 @@ async def serve(
                     await executions.changes.until(
                         lambda: not (executions.channels and connections.is_attached)
                     )
-                with suppress(OSError):  # The next boot then knows only that we are gone.
-                    replace_privately(
-                        leftovers, Leftovers(reason, executions.undelivered()).encode()
-                    )
+                if executions.channels or not site:
+                    _leave(Leftovers(reason, executions.undelivered()), leftovers)
     finally:
         # Each handler has swept its own. What is left scrubbed its tag and lost its parent.
         await sweep("", psutil.Process().children())
         reaper.reap()
+
+
+def _leave(leftovers: Leftovers, path: Path) -> None:
+    with suppress(OSError):  # The next boot then knows only that we are gone.
+        path.parent.parent.mkdir(exist_ok=True)
+        replace_privately(path, leftovers.encode())
 
 
 async def _watch_lifeline(lease: Lease) -> None:

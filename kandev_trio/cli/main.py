@@ -3,6 +3,7 @@
 import functools
 import gc
 import os
+import sys
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 Verb = Callable[..., Awaitable[int | None]]
 Names = tuple[str, ...]
+_RELAY = "kandev_trio.agentctl.relay"
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -344,6 +346,8 @@ async def _on_screen(home: "Home", function: Callable[..., Awaitable[int]], *arg
 
 
 def main() -> None:
+    if sys.argv[1:2] == ["agentctl"]:  # A daemon on another machine is calling.
+        os.execv(sys.executable, [sys.executable, "-P", "-m", _RELAY, *sys.argv[2:]])
     # If stdin, stdout or stderr is closed, the next file that we opened would take its place.
     while (lowest := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(lowest, True)

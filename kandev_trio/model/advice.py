@@ -35,6 +35,8 @@ _HINTS = {
     "resume_failed": "The agent cannot load this conversation. Go on in a new one: {again} --fresh",
     "agentctl_exited": "Saved data is safe. If the runtime is still down, {restart}. Then: {again}",
     "agent_runtime_error": "Start the agent again and continue: {again}",
+    "machine_unreachable": "Fix the cause that the message names. Then: {again}",
+    "machine_lost": "When the machine is back, continue: {again}",
     "setup_failed": "Fix the cause. This runs the set-up command again: {again}",
     "output_limit": "Raise max_turn_bytes in config.toml if this much output is wanted. "
     "To continue: {again}",
@@ -143,4 +145,4 @@ def take_over_command(session: "SessionRecord") -> str | None:
     if not (agent and agent.take_over and session.conversation_id) or session.conversation_is_empty:
         return None
     opening = shlex.join([*agent.take_over, session.conversation_id])
-    return f"cd {shlex.quote(session.cwd)} && {opening}"
+    return f"cd {shlex.quote(session.works_in)} && {opening}"

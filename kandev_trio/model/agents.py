@@ -65,6 +65,8 @@ class Agent:
     """Why a log-in was refused is in its last message, and not in its error."""
     saves_cost: Literal["always", "at_exit"] | None = None
     """When it stores the running total of cost that a load carries on from, if we know."""
+    is_builtin: bool = False
+    """It comes with kandev-trio, so each machine has its own command for it."""
     install: str | None = None
     login: str | None = None
 

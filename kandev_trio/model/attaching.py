@@ -17,7 +17,7 @@ import attrs
 
 from kandev_trio.model import link
 from kandev_trio.model.link import Message
-from kandev_trio.model.values import evolve, value
+from kandev_trio.model.values import Json, evolve, value
 
 BEAT_SECONDS = 1.0
 START_NUMBER = 1
@@ -97,6 +97,15 @@ class Logged(Message):
     text: str
 
 
+@value
+class Reply(Message):
+    """To the `Ask` with this number. With a `problem`, there is no `result`."""
+
+    number: int
+    result: Json = attrs.field(default=None, repr=False)
+    problem: str | None = None
+
+
 # From the backend.
 
 
@@ -142,6 +151,15 @@ class Remember(Message):
     """Hold clients' environments, by session, for the next boot. They must never be on a disk."""
 
     environments: Environments = attrs.field(repr=False)
+
+
+@value
+class Ask(Message):
+    """Run one of the `errands`. It ends with the connection."""
+
+    number: int
+    errand: str
+    fields: Json = attrs.field(repr=False)
 
 
 @value

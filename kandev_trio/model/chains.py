@@ -35,7 +35,7 @@ _JITTER = 0.25
 _MOST_UNEXPLAINED = 3
 # A retry that is due just inside `retry_for` must not be lost to the time that waking takes.
 _LATENESS_SECONDS = 0.5
-_TRANSIENT = ("rate_limited", "provider_unavailable")
+_TRANSIENT = ("rate_limited", "provider_unavailable", "machine_unreachable")
 _HALTS = (LEASE_EXPIRED, MACHINE_SHUTDOWN)
 _TITLE_CHARACTERS_COMPARED = 24
 
@@ -55,6 +55,8 @@ class End:
     """One of its tool calls completed."""
     halted: bool = False
     """Its execution was ended from outside, as by the end of its lease."""
+    for_good: bool = False
+    """A person did that."""
 
 
 @attrs.frozen(kw_only=True)
@@ -113,7 +115,7 @@ def again(turn: TurnRecord, prompt: PromptRecord) -> PromptRecord:
     if not turn.started:
         return prompt
     original = prompt.continues or prompt.text
-    unseen = turn.info.reason in (BACKEND_CRASH, AGENTCTL_EXITED, *_HALTS)
+    unseen = turn.info.reason in (BACKEND_CRASH, AGENTCTL_EXITED, "machine_lost", *_HALTS)
     return evolve(prompt, text=CONTINUATION + original, continues=original, may_be_unseen=unseen)
 
 
@@ -143,7 +145,8 @@ def expires_at(retry: Retry, retry_for: float) -> float:
 
 def _retry(end: End, retry_for: float, now: float, jitter: float) -> Retry | None:
     error, before = end.error, end.turn.retry
-    if end.reason == AGENTCTL_EXITED or not (error or (end.halted and end.reason in _HALTS)):
+    may_come_back = end.halted and end.reason in _HALTS and not end.for_good
+    if end.reason == AGENTCTL_EXITED or not (error or may_come_back):
         return None
     lifts_at = error.retry_at if error else None
     unexplained = before.unexplained if before else 0

@@ -238,7 +238,10 @@ class AgentStarted(Event):
         pid: Its process id.
         resumed: Whether it loaded the session's earlier conversation.
         environment: `client` if it got an environment that a client sent, or `daemon` if it
-            got the supervisor's.
+            got the supervisor's. On another machine this is about its `pass_env`, and is
+            `machine` if it has none.
+        host: The name of the host that it runs on, if that is another machine.
+        job_id: Its Slurm job, if it has one.
     """
 
     type = "agent.started"
@@ -246,6 +249,8 @@ class AgentStarted(Event):
     pid: int
     resumed: bool
     environment: str
+    host: str | None = _left_out_if_none()
+    job_id: str | None = _left_out_if_none()
 
 
 @value

@@ -102,7 +102,7 @@ class SessionInfo:
     missed_permissions: int = 0
     """How many requests have timed out since a person last prompted it at rest."""
     waiting: bool = False
-    """Its next turn waits for one of the `max_running_turns` slots."""
+    """Its next turn waits for one of the `max_running_turns` slots, or for its Slurm job."""
     branch: str | None = None
     origin: str | None = None
     """With a worktree: the folder that `cwd` is the counterpart of."""
@@ -127,6 +127,10 @@ class SessionInfo:
     """The interrupted turns that never reached the agent. A new prompt drops them."""
     archived: bool = False
     """Only its record is kept: it has no worktree, and takes no prompts."""
+    machine: str | None = None
+    """Where its agent runs: a name from `config.toml`, or None for here."""
+    waiting_reason: str | None = None
+    """Slurm's word for why its job has not started, such as `Resources`."""
 
 
 @value

@@ -13,6 +13,7 @@ import orjson
 
 from kandev_trio.model import codec
 from kandev_trio.model.abilities import Abilities as Abilities
+from kandev_trio.model.agents import Agent
 from kandev_trio.model.events import Event, PermissionRequested, TurnStalled
 from kandev_trio.model.prompts import Attachment
 from kandev_trio.model.settings import McpServer
@@ -43,6 +44,8 @@ class Phase(StrEnum):
     OUTPUT = "output"
     INTERNAL = "internal"
     HALTED = "halted"
+    UNREACHABLE = "unreachable"
+    LOST = "lost"
 
 
 @value
@@ -66,6 +69,8 @@ class Fault:
     """The same, in seconds from when the error came."""
     stopped_by: str | None = None
     """It is no error after all: the execution was halted, and its turn stops for this reason."""
+    for_good: bool = False
+    """A person halted it, so it is not retried."""
 
 
 def halted(reason: str) -> Fault:
@@ -107,6 +112,8 @@ class Start(Message):
     """The mode in which the agent asks before it acts. An explicit `mode` outranks it."""
     mcp_servers: Mapping[str, McpServer] = attrs.field(factory=dict)
     agent_options: Mapping[str, str] = attrs.field(factory=dict)
+    agent: Agent | None = attrs.field(default=None, repr=False)
+    """On another machine. It adapts the environment there, to which `env` is only added."""
 
 
 @value
@@ -118,6 +125,7 @@ class Run(Message):
     env: Mapping[str, str] = attrs.field(repr=False)
     tag: str
     timeout: float
+    agent: Agent | None = attrs.field(default=None, repr=False)
 
 
 @value

@@ -1,13 +1,11 @@
 """What removing a session would lose, and when a removal may go ahead."""
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from kandev_trio.model.errors import InvalidRequest
+from kandev_trio.model.info import TurnInfo
 from kandev_trio.model.values import value
-
-if TYPE_CHECKING:  # Every command imports this module, and value classes are slow to make.
-    from kandev_trio.model.records import TurnRecord
 
 WOULD_LOSE = "would lose"
 """In every refusal that force overrides, so that a face can add its own way to force."""
@@ -19,6 +17,7 @@ _HEADINGS = {
     "file": "unsaved changes in {count} file{s}",
     "commit": "{count} unmerged commit{s}",
     "submodule": "{count} unpushed submodule commit{s}",
+    "unfetched": "any work that has not come back from its machine",
     "unknown": "any work that git cannot tell of",
 }
 
@@ -28,15 +27,23 @@ class Loss:
     """One thing that a removal destroys. Its `kind` and `name` tell it from any other."""
 
     kind: str
-    """`turn`, `file`, `commit`, `submodule`, or `unknown` for a folder that git cannot read."""
+    """`turn`, `file`, `commit`, `submodule`, `unfetched`, or `unknown` where git cannot read."""
     name: str
     detail: str = ""
 
 
-def of_turns(queue: Iterable["TurnRecord"]) -> tuple[Loss, ...]:
+class _OpenTurn(Protocol):
+    @property
+    def info(self) -> TurnInfo: ...
+
+    @property
+    def cancel(self) -> str | None: ...
+
+
+def of_turns(queue: Iterable[_OpenTurn]) -> tuple[Loss, ...]:
     """The open turns, but for those that have been cancelled already."""
     return tuple(
-        Loss(kind="turn", name=turn.id, detail=turn.info.prompt[:_DETAIL_CHARACTERS])
+        Loss(kind="turn", name=turn.info.id, detail=turn.info.prompt[:_DETAIL_CHARACTERS])
         for turn in queue
         if not turn.cancel
     )

@@ -37,7 +37,7 @@ def judge(
     A deny rule outranks an allow rule, which outranks the policy. Each picks by kind, and never an
     `_always` option, which would outlive it, nor one of a question's choices.
     """
-    request, place = asked.request, Place(PurePath(session.cwd), home)
+    request, place = asked.request, _place_of(session, home)
     allow_once = None if is_question(request) else request.option("allow_once")
     denial = matching.denial((*session.deny, *config.deny), asked, place)
     if denial and (denial.certain or session.permissions is Policy.ALLOW):
@@ -56,7 +56,7 @@ def judge(
 
 def suggest_rule(asked: "link.Asked", session: "SessionRecord", home: PurePath) -> str | None:
     """A rule that a person who approves this request may want to keep."""
-    return matching.suggestion(asked, Place(PurePath(session.cwd), home))
+    return matching.suggestion(asked, _place_of(session, home))
 
 
 def _without_waiting(request: PermissionRequested, *, allow: bool) -> Answer:
@@ -90,6 +90,11 @@ def _unreadable(rule: str) -> AgentNotice:
 def reads_are_confined(paths: tuple[str, ...] | None, place: Place) -> bool:
     """Whether there are resolved paths, and each is the session's own to read."""
     return bool(paths) and all(place.is_within(PurePath(path)) for path in paths or ())
+
+
+def _place_of(session: "SessionRecord", home: PurePath) -> Place:
+    there = session.there
+    return Place(PurePath(session.works_in), PurePath(there.home) if there else home)
 
 
 def allows(request: PermissionRequested, option_id: str | None) -> bool:

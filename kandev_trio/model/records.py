@@ -6,6 +6,7 @@ import attrs
 
 from kandev_trio.model.events import Usage
 from kandev_trio.model.info import TurnInfo
+from kandev_trio.model.losses import Loss
 from kandev_trio.model.prompts import DEFAULT_ATTEMPTS, Attachment
 from kandev_trio.model.settings import McpServer, Policy
 from kandev_trio.model.usage import CostCounter
@@ -21,8 +22,24 @@ class Squash:
 
 
 @value
+class Snapshot:
+    """A checkout's commit, and the tree of its files, committed or not."""
+
+    tip: str
+    tree: str
+
+
+@value
+class Whereabouts:
+    """A session's folder on its machine, and our own folder there, with symlinks resolved."""
+
+    cwd: str
+    home: str
+
+
+@value
 class Worktree:
-    """A session's own git worktree."""
+    """A session's own git worktree. On a machine the agent has a copy, and this mirrors it."""
 
     path: str
     branch: str
@@ -42,6 +59,16 @@ class Worktree:
     setup: str | None = None
     """The command to run whenever it has been checked out anew."""
     squashes: tuple[Squash, ...] = ()
+    synced: Snapshot | None = None
+    """What the mirror and the copy last had in common."""
+    unfetched: bool = False
+    """Something has run in the copy since then."""
+    only_there: tuple[Loss, ...] = ()
+    """The copy's work that no snapshot holds, such as its stash."""
+
+    @property
+    def last_synced(self) -> Snapshot:
+        return self.synced or Snapshot(tip=self.base, tree=self.base)
 
 
 @value
@@ -68,6 +95,12 @@ class SessionRecord:
     pending_setup: str | None = None
     """The set-up command, until it has succeeded."""
     worktree: Worktree | None = None
+    machine: str | None = None
+    there: Whereabouts | None = None
+    last_runtime: str | None = None
+    """The runtime on its machine that it last used, where something of it may be left."""
+    left_working: bool = False
+    """Its last agent was given up while it was out of reach."""
     archived: bool = False
     former_origin: str | None = None
     """The `origin` of the worktree that it had until it was archived."""
@@ -98,8 +131,13 @@ class SessionRecord:
 
     @property
     def agent_identity(self) -> tuple[str, ...]:
-        """Equal for sessions of one agent, which most likely share an account."""
-        return (self.agent, *(self.command or ()))
+        """Equal for sessions of one agent on one machine, which most likely share an account."""
+        return (self.machine or "", self.agent, *(self.command or ()))
+
+    @property
+    def works_in(self) -> str:
+        """The folder as its agent knows it."""
+        return self.there.cwd if self.there else self.cwd
 
 
 @value

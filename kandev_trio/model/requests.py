@@ -117,6 +117,8 @@ class Report:
     """What `next_command` does, as a code from which each face can make its own advice."""
     take_over_command: str | None = None
     """Opens the conversation in the agent's own tool."""
+    agent_may_work_until: str | None = None
+    """Its agent could not be told to stop. The machine's lease ends it by this time."""
 
 
 @value
@@ -129,6 +131,8 @@ class Losses:
 @value
 class Removed:
     losses: tuple[Loss, ...] = ()
+    left: str | None = None
+    """What could not be deleted on the session's machine, and why."""
 
 
 @value
@@ -152,6 +156,38 @@ class AgentReport:
     agent: AgentInfo
     abilities: Abilities | None
     error: Failure | None
+
+
+@value
+class MachineInfo:
+    name: str
+    kind: str
+    """`ssh`, `slurm` or `command`."""
+    target: tuple[str, ...]
+    """The destination, the options for sbatch, or the command."""
+    max_running_turns: int
+    keep_turns: float
+    connected: bool
+    running_sessions: int
+
+
+@value
+class Machines:
+    machines: tuple[MachineInfo, ...]
+
+
+@value
+class MachineReport:
+    """With an `error`, the fields after it are empty."""
+
+    machine: MachineInfo
+    error: Failure | None = None
+    host: str | None = None
+    version: str | None = None
+    folder: str | None = None
+    agents: tuple[AgentInfo, ...] = ()
+    outlives_logout: bool | None = None
+    """False if the host kills our processes as the connection ends. None under Slurm."""
 
 
 @value
@@ -224,6 +260,8 @@ class CreateSession(_WithSettings, Request[SessionInfo]):
     """A shell command to run in the new worktree, before the agent."""
     request_id: str | None = None
     """A repeat of a request with this id gets the first one's session, and makes no other."""
+    machine: str | None = None
+    """Where the agent is to run. Without `worktree`, `cwd` is then a folder there."""
 
     def __attrs_post_init__(self) -> None:
         Request.__attrs_post_init__(self)
@@ -404,6 +442,18 @@ class CheckAgent(Request[AgentReport]):
     action = "agent.check"
     agent: str
     cwd: str
+    env: Mapping[str, str] | None = attrs.field(default=None, repr=False)
+
+
+@value
+class ListMachines(Request[Machines]):
+    action = "machine.list"
+
+
+@value
+class CheckMachine(Request[MachineReport]):
+    action = "machine.check"
+    machine: str
     env: Mapping[str, str] | None = attrs.field(default=None, repr=False)
 
 

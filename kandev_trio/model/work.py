@@ -28,6 +28,8 @@ class SessionDiff:
     patch: str
     files: tuple[ChangedFile, ...]
     truncated: bool
+    warning: str | None = None
+    """Why newer work on the session's machine may be missing."""
 
 
 @value
@@ -40,3 +42,5 @@ class MergeResult:
     into: str
     checkout: str
     commit: str | None
+    warning: str | None = None
+    """Why newer work on the session's machine may be missing."""

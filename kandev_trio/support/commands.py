@@ -16,6 +16,8 @@ from kandev_trio.support.tasks import plain_nursery
 _DRAIN_SECONDS = 0.25
 _EXIT_SECONDS = 0.1
 
+Spawn = Callable[..., Awaitable[trio.Process]]
+
 
 @attrs.frozen
 class Finished:
@@ -37,7 +39,7 @@ async def run_command(
     patience: float = 0,
     kept_bytes: int | None = None,
     merge_stderr: bool = False,
-    spawn: Callable[..., Awaitable[trio.Process]] = trio.lowlevel.open_process,
+    spawn: Spawn = trio.lowlevel.open_process,
 ) -> Finished:
     """Run it for at most `seconds`, then sweep all that bears `tag`, also if we are cancelled.
 

@@ -1,5 +1,6 @@
 """WebSockets, with trio-websocket's sharp edges covered: limits, deadlines, reader failures."""
 
+import hashlib
 import hmac
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
@@ -22,7 +23,8 @@ from kandev_trio.support.tasks import background
 log = logging.getLogger(__name__)
 
 # Both ends have shown the token before a message is read, and each bounds what it sends.
-_SIZES: dict[str, Any] = {"max_message_size": 1 << 30, "receive_buffer_size": 256 * limits.KIB}
+_ANY_SIZE = 1 << 30
+_SIZES: dict[str, Any] = {"max_message_size": _ANY_SIZE, "receive_buffer_size": 256 * limits.KIB}
 
 Guard = Callable[[Iterable[tuple[bytes, bytes]]], bool]
 """Tells from a handshake's headers whether to let the peer in."""
@@ -58,12 +60,9 @@ class _Reader:
 
 
 @asynccontextmanager
-async def _reading(stream: trio.SocketStream) -> AsyncIterator[_Reader]:
-    try:
-        async with background() as nursery:
-            yield _Reader(nursery)
-    finally:
-        stream.socket.close()
+async def _reading() -> AsyncIterator[_Reader]:
+    async with background() as nursery:
+        yield _Reader(nursery)
 
 
 @asynccontextmanager
@@ -71,15 +70,25 @@ async def dial(url: str, path: str, token: str) -> AsyncIterator[WebSocketConnec
     """Connect, or raise OSError. Leaving the block drops the socket without waiting."""
     address = urlsplit(url)
     stream = await _connect(address.hostname or "", address.port or 80)
-    async with _reading(stream) as reader:
+    with stream.socket:
+        async with greet(stream, address.netloc, path, token) as socket:
+            yield socket
+
+
+@asynccontextmanager
+async def greet(
+    stream: trio.abc.Stream, host: str, path: str, token: str, largest_message: int = _ANY_SIZE
+) -> AsyncIterator[WebSocketConnection]:
+    """Be the client on a stream that the caller closes. Raises HandshakeFailed."""
+    async with _reading() as reader:
         with reader.handshake:
             socket = await wrap_client_stream(
                 cast(trio.Nursery, reader),
-                stream,
-                address.netloc,
+                cast(trio.SocketStream, stream),
+                host,
                 path,
                 extra_headers=[(b"authorization", f"Bearer {token}".encode())],
-                **_SIZES,
+                **_SIZES | {"max_message_size": largest_message},
             )
         if reader.handshake.cancelled_caught:
             raise HandshakeFailed(reader.problem)
@@ -100,15 +109,29 @@ async def _connect(host: str, port: int) -> trio.SocketStream:
 @asynccontextmanager
 async def answer(stream: trio.SocketStream) -> AsyncIterator[WebSocketRequest]:
     """Read a client's handshake, or raise HandshakeFailed."""
-    async with _reading(stream) as reader:
-        with reader.handshake:
-            request = await wrap_server_stream(cast(trio.Nursery, reader), stream, **_SIZES)
-        if reader.handshake.cancelled_caught:
-            raise HandshakeFailed(reader.problem)
-        yield request
+    with stream.socket:
+        async with _reading() as reader:
+            with reader.handshake:
+                request = await wrap_server_stream(cast(trio.Nursery, reader), stream, **_SIZES)
+            if reader.handshake.cancelled_caught:
+                raise HandshakeFailed(reader.problem)
+            yield request
 
 
 def bears_token(headers: Iterable[tuple[bytes, bytes]], token: str) -> bool:
     """Whether the `Authorization` header has this bearer token, compared in constant time."""
+    return hmac.compare_digest(_bearer(headers), token.encode())
+
+
+def bears_token_with_hash(headers: Iterable[tuple[bytes, bytes]], token_hash: str) -> bool:
+    """The same, for one who knows only `hash_of` the token."""
+    return hmac.compare_digest(hash_of(_bearer(headers)), token_hash)
+
+
+def hash_of(token: bytes) -> str:
+    return hashlib.sha256(token).hexdigest()
+
+
+def _bearer(headers: Iterable[tuple[bytes, bytes]]) -> bytes:
     scheme, _, offered = dict(headers).get(b"authorization", b"").partition(b" ")
-    return scheme.lower() == b"bearer" and hmac.compare_digest(offered.strip(), token.encode())
+    return offered.strip() if scheme.lower() == b"bearer" else b""

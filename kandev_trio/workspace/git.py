@@ -11,7 +11,7 @@ from typing import TypeVar, TypeVarTuple
 import trio
 
 from kandev_trio.model.errors import InvalidRequest
-from kandev_trio.support.commands import Finished, run_command
+from kandev_trio.support.commands import Finished, Spawn, run_command
 from kandev_trio.support.home import StrPath
 
 T = TypeVar("T")
@@ -35,8 +35,11 @@ class GitFailed(InvalidRequest):
 class Git:
     """Its commands get `env`, or else our own environment. They raise GitFailed."""
 
-    def __init__(self, tag: str, env: Mapping[str, str] | None) -> None:
+    def __init__(
+        self, tag: str, env: Mapping[str, str] | None, spawn: Spawn = trio.lowlevel.open_process
+    ) -> None:
         given = os.environ if env is None else env
+        self._spawn = spawn
         self._tag = tag
         self._program = ""
         dropped = (*_LOCATING_VARIABLES, *_OVERRIDING_VARIABLES)
@@ -75,12 +78,25 @@ class Git:
         finished = await self._git(folder, arguments, stdin, (0, 1))
         return finished.status == 0, _split(finished.stdout)
 
+    async def into_file(self, file: Path, folder: StrPath, *arguments: str, stdin: bytes) -> None:
+        """For output that may be too large for memory."""
+        words = ["/bin/sh", "-c", 'exec "$@" >"$0"', str(file)]
+        await self._run("git", words + await self._words(folder, arguments), stdin=stdin)
+
+    async def from_file(self, file: Path, folder: StrPath, *arguments: str) -> None:
+        """The same for input."""
+        words = ["/bin/sh", "-c", 'exec "$@" <"$0"', str(file)]
+        await self._run("git", words + await self._words(folder, arguments))
+
     async def _git(
         self, folder: StrPath, arguments: Sequence[str], stdin: bytes, statuses: Sequence[int]
     ) -> Finished:
-        self._program = self._program or await on_thread(self._find_program)
-        words = [self._program, "--no-optional-locks", "-C", str(folder), *arguments]
+        words = await self._words(folder, arguments)
         return await self._run("git", words, stdin=stdin, statuses=statuses)
+
+    async def _words(self, folder: StrPath, arguments: Sequence[str]) -> list[str]:
+        self._program = self._program or await on_thread(self._find_program)
+        return [self._program, "--no-optional-locks", "-C", str(folder), *arguments]
 
     async def hook(self, program: Path, folder: Path, *arguments: str) -> None:
         """Run a hook as git does: one with no `#!` line is a shell script."""
@@ -108,6 +124,7 @@ class Git:
                 cwd=cwd,
                 stdin=stdin,
                 patience=_TERMINATE_SECONDS,
+                spawn=self._spawn,
             )
         except OSError as error:
             raise GitFailed(f"cannot run {what}: {error.strerror}") from None

@@ -25,13 +25,20 @@ async def copy(git: Git, source: Path, folder: Path) -> list[str]:
     return said
 
 
+async def found_in(git: Git, source: Path, folder: Path) -> list[str]:
+    """The ignored files in `folder` that the list in `source` names."""
+    if not await on_thread((source / _LIST).is_file):
+        return []
+    matching = ("ls-files", "-z", "--others", "--ignored", f"--exclude-from={source / _LIST}")
+    return await _ignored(git, folder, await git.entries(folder, *matching))
+
+
 async def _copy(git: Git, source: Path, folder: Path) -> list[tuple[str, str]]:
     if not await on_thread((source / _LIST).is_file):
         return []
     if _UNREADABLE.search(await on_thread((source / _LIST).read_bytes)):
         raise GitFailed("git cannot read it, so save it as UTF-8 with LF or CRLF line ends")
-    matching = ("ls-files", "-z", "--others", "--ignored", f"--exclude-from={_LIST}")
-    names = await _ignored(git, source, await git.entries(source, *matching))
+    names = await found_in(git, source, source)
     obstacles = await on_thread(lambda: {name: _obstacle(source, folder, name) for name in names})
     clear = [name for name in names if not obstacles[name]]
     # Its `.gitignore` may be an older one, and a secret must not become part of the work.

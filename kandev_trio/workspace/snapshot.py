@@ -1,11 +1,12 @@
-"""Reads a worktree's files into a git tree, through an index that is not the worktree's own."""
+"""Turns a worktree's files into a git tree and back, through an index that is not its own."""
 
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from kandev_trio.model.records import Snapshot
 from kandev_trio.workspace.git import Git, GitFailed, on_thread
 
 NO_HOOKS = ("-c", "core.hooksPath=/dev/null")
@@ -24,12 +25,17 @@ def scratch_folder() -> Iterator[Path]:
         yield Path(path)
 
 
-async def stage_all(git: Git, folder: Path, scratch: Path) -> Git:
-    """A git whose index, in `scratch`, has all of the folder's files but the ignored ones."""
+async def stage_all(git: Git, folder: Path, scratch: Path, tracking: str | None = None) -> Git:
+    """A git whose index, in `scratch`, has all of the folder's files but the ignored ones.
+
+    The files of the tree `tracking` count as tracked, in place of those in the folder's own index.
+    """
     index = scratch / "index"
     # With its time, by which git knows which of the entries it cannot trust.
     await on_thread(shutil.copy2, await git.path(folder, "index"), index)
     staged = git.with_variables(GIT_INDEX_FILE=str(index))
+    if tracking:
+        await staged.raw(folder, *_QUIETLY, "read-tree", "--reset", "-i", tracking)
     await staged.raw(folder, *_QUIETLY, "add", "--all", "--sparse")
     return staged
 
@@ -37,3 +43,39 @@ async def stage_all(git: Git, folder: Path, scratch: Path) -> Git:
 async def write_tree(staged: Git, folder: Path) -> str:
     """The id of the tree that is staged."""
     return await staged.text(folder, *_QUIETLY, "write-tree")
+
+
+async def take(git: Git, folder: Path, tracking: str | None = None) -> Snapshot:
+    """Where the checkout stands now. `tracking` is as for `stage_all`."""
+    with scratch_folder() as scratch:
+        tree = await write_tree(await stage_all(git, folder, scratch, tracking), folder)
+    return Snapshot(tip=await git.text(folder, "rev-parse", "--verify", "HEAD"), tree=tree)
+
+
+async def pack(git: Git, folder: Path, wanted: Snapshot, known: Iterable[str], file: Path) -> None:
+    """Write all the objects that it takes to have `wanted`, for one who has `known`."""
+    revisions = "".join(f"{each}\n" for each in (wanted.tip, wanted.tree, "--not", *known))
+    packing = ("pack-objects", "--quiet", "--revs", "--thin", "--delta-base-offset", "--stdout")
+    await git.into_file(file, folder, *packing, stdin=revisions.encode())
+
+
+async def unpack(git: Git, folder: Path, file: Path, *options: str) -> None:
+    """Take in a pack's objects. Unlike a fetch, this can move no ref."""
+    await git.from_file(file, folder, "index-pack", "--stdin", "--fix-thin", *options)
+
+
+async def change_files(git: Git, folder: Path, old: str, new: str) -> None:
+    """Make the changes between two trees, and keep the folder's others. It can be repeated.
+
+    Raises GitFailed, having changed nothing, if they would overwrite one of those.
+    """
+    with scratch_folder() as scratch:
+        staged = await stage_all(git, folder, scratch, old)
+        merge = ("read-tree", "-m", "-u", "--no-recurse-submodules", old, new)
+        await staged.raw(folder, *_QUIETLY, *merge)
+
+
+async def move_branch(git: Git, folder: Path, ref: str, old: str, new: str) -> None:
+    """Move the ref that is checked out, and the index with it, but no file."""
+    await git.raw(folder, *NO_HOOKS, "update-ref", "-m", "commit: by kandev-trio", ref, new, old)
+    await git.raw(folder, *NO_HOOKS, "reset", "--quiet")

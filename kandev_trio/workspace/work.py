@@ -61,6 +61,24 @@ async def squashed(git: Git, folder: Path, worktree: Worktree, *branches: str) -
     return tips
 
 
+async def unmerged(git: Git, worktree: Worktree, tip: str, since: str) -> bool:
+    """Whether `tip` has commits after `since` that none of the person's branches stands for."""
+    folder = Path(worktree.path)
+    merged = await squashed(git, folder, worktree, *_USERS_BRANCHES)
+    return bool(await _commits(git, folder, tip, "--not", since, *merged, *_USERS_BRANCHES))
+
+
+async def off_the_branch(git: Git, folder: Path) -> list[Loss]:
+    """What a repository of its own has beside HEAD: other branches, a stash, inner repositories."""
+    commits = await _commits(git, folder, "--branches", "refs/stash", "--not", "HEAD")
+    lost = [Loss(kind="commit", name=name, detail=subject) for name, subject in commits]
+    untracked = await git.entries(folder, "ls-files", "--others", "--exclude-standard", "-z")
+    inner = [name for name in untracked if name.endswith("/")]
+    for name in await submodules(git, folder):
+        inner += [name] * await on_thread((folder / name / ".git").exists)
+    return lost + [_file(name, "a repository of its own") for name in inner]
+
+
 async def submodules(git: Git, folder: Path) -> list[str]:
     """The paths of a checkout's own submodules."""
     staged = await git.entries(folder, _HERE, "ls-files", "--stage", "-z")

@@ -22,6 +22,7 @@ from kandev_trio.workspace import checkout, links, patch, work
 from kandev_trio.workspace.git import Git, GitFailed, on_thread
 from kandev_trio.workspace.links import Links
 from kandev_trio.workspace.merging import Merge
+from kandev_trio.workspace.mirror import Mirror
 from kandev_trio.workspace.work import BRANCH_PREFIX, Summary
 
 Env = Mapping[str, str] | None
@@ -160,6 +161,10 @@ class Worktrees:
             into = Path(await self._checkout_to_merge_in(worktree, env))
             async with self._lock(into / "HEAD"):
                 yield Merge(git, worktree, squash=squash), into
+
+    def mirror(self, worktree: Worktree, env: Env) -> Mirror:
+        """For a worktree that has been prepared."""
+        return Mirror(Git(self._tag, env), worktree)
 
     async def _checkout_to_merge_in(self, worktree: Worktree, env: Env) -> str:
         """The checkout that it was made from, or the repository's main one if that is gone."""

@@ -35,6 +35,8 @@ def stop(step: Step, patience: float) -> None:
 
 def forget(step: Step, reason: str) -> None:
     """The agent is gone."""
+    if step.state.record.machine and step.state.agent:
+        step.update_record(left_working=step.state.agent.detached)
     step.state.agent, step.state.unconfirmed = None, ()
     if execution_id := step.state.record.execution_id:
         step.emit(e.AgentStopped(execution_id=execution_id, reason=reason), None)

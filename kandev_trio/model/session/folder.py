@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from kandev_trio.model.errors import InvalidRequest
 from kandev_trio.model.events import AgentNotice
-from kandev_trio.model.records import SessionRecord, Squash, Worktree
+from kandev_trio.model.records import SessionRecord, Snapshot, Squash, Worktree
 from kandev_trio.model.session.step import Step
 from kandev_trio.model.values import evolve
 
@@ -17,6 +17,11 @@ def worktree_prepared(step: Step, warnings: Sequence[str], *, restored: bool, fi
     assert worktree is not None
     waiting = (*worktree.warnings, *([_RESTORED] if restored else []), *warnings)
     step.update_record(worktree=evolve(worktree, warnings=waiting))
+    if worktree.synced:  # Only the mirror was gone. The next fetch brings all that it lacks.
+        if filled:
+            bare = Snapshot(tip=worktree.synced.tip, tree=worktree.synced.tip)
+            step.update_record(worktree=evolve(worktree, synced=bare, unfetched=True))
+        return
     if filled:
         step.update_record(pending_setup=worktree.setup)
     if restored and agent and agent.is_replaceable and not agent.stop_reason:

@@ -67,6 +67,8 @@ def _on_ready(step: Step, ready: link.Ready) -> None:
         pid=ready.pid,
         resumed=resumed,
         environment=agent.environment,
+        host=agent.host,
+        job_id=agent.job_id,
     )
     step.update_record(
         execution_id=agent.execution_id,

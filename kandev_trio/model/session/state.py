@@ -18,6 +18,8 @@ from kandev_trio.model.outcome import Outcome, SessionState
 from kandev_trio.model.records import PromptRecord, Retry, SessionRecord, TurnRecord
 from kandev_trio.model.values import Json, evolve
 
+# An idle agent holds CPUs that other jobs wait for.
+_IDLE_JOB_SECONDS = 5.0
 _OUTLINE = attrgetter("record", "queue", "retry_waits", "active", "agent", "requests", "stalled")
 
 
@@ -28,9 +30,11 @@ class AgentState:
     execution_id: str
     agent: Agent
     environment: str
-    """Whose environment it got: `client` or `daemon`."""
+    """Whose environment it got: `client`, `daemon`, or only the `machine`'s."""
     runtime: str = ""
     """The id of the runtime that it runs on."""
+    host: str | None = None
+    job_id: str | None = None
     ready: link.Ready | None = None
     detached: bool = False
     catching_up: bool = False
@@ -174,8 +178,10 @@ class State:
         agent = self.agent
         if self.active or self.requests or not agent or agent.stop_reason:
             return inf
-        may_stop = agent.ready and agent.is_replaceable
-        return self.quiet_since + ((may_stop and config.idle_agent_timeout) or inf)
+        if not (agent.ready and agent.is_replaceable):
+            return inf
+        seconds = config.idle_agent_timeout or inf
+        return self.quiet_since + (min(seconds, _IDLE_JOB_SECONDS) if agent.job_id else seconds)
 
     def retry_expiry(self, config: Config) -> float:
         """When, by the wall clock, it is too late for the retry that waits."""
@@ -207,7 +213,7 @@ class State:
             id=record.id,
             name=record.name,
             agent=record.agent,
-            cwd=record.cwd,
+            cwd=record.works_in if record.worktree else record.cwd,
             state=SessionState(str(first.outcome)) if first else state,
             last_agent_error=first.error if first else None,
             last_turn=self.last_turn.info if self.last_turn else None,
@@ -228,6 +234,7 @@ class State:
             branch=record.worktree.branch if record.worktree else None,
             origin=record.worktree.origin if record.worktree else record.former_origin,
             archived=record.archived,
+            machine=record.machine,
             conversation_id=record.conversation_id,
             agent_options=record.agent_options,
             retry_for=record.retry_for,

@@ -58,6 +58,8 @@ class Step:
         self.prompts: dict[int, PromptRecord] = {}
         """The prompts of the new turns."""
         self.effects: list[Effect] = []
+        self.is_durable = False
+        """It must outlast a power cut here, because the machine that acts on it will."""
 
     def append(self, events: Sequence[link.Encoded], turn: TurnRecord | None) -> None:
         """Add events to the journal."""

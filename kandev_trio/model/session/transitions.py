@@ -43,7 +43,7 @@ from kandev_trio.model.outcome import (
 )
 from kandev_trio.model.policy import Answer
 from kandev_trio.model.records import PromptRecord, TurnRecord
-from kandev_trio.model.session import execution, folder, permissions, reports, turns
+from kandev_trio.model.session import execution, folder, machine, permissions, reports, turns
 from kandev_trio.model.session.effects import Abort
 from kandev_trio.model.session.state import Active, AgentState
 from kandev_trio.model.session.step import Step
@@ -57,6 +57,11 @@ _ENVIRONMENT_LOST = e.AgentNotice(
     code="environment_lost",
     message="the environment that this session was given is never stored, and ended with the last "
     "supervisor; this agent gets the supervisor's whole environment",
+)
+_PASS_ENV_LOST = e.AgentNotice(
+    code="environment_lost",
+    message="the environment that this session was given is never stored, and ended with the last "
+    "supervisor; this agent gets the machine's pass_env from the supervisor's own",
 )
 _CONVERSATION_REPLACED = e.AgentNotice(
     code="new_conversation",
@@ -225,15 +230,28 @@ def begin_turn(step: Step, its_prompt: PromptRecord) -> None:
 
 
 def agent_starting(
-    step: Step, execution_id: str, agent: Agent, environment: str, runtime: str = ""
+    step: Step,
+    execution_id: str,
+    agent: Agent,
+    environment: str,
+    runtime: str = "",
+    host: str | None = None,
+    job_id: str | None = None,
 ) -> None:
     """An agent process is being started for the active turn."""
+    record = step.state.record
     step.state.agent = AgentState(
-        execution_id=execution_id, agent=agent, environment=environment, runtime=runtime
+        execution_id=execution_id,
+        agent=agent,
+        environment=environment,
+        runtime=runtime,
+        host=host,
+        job_id=job_id,
     )
     step.state.frames_stored, step.state.commands_sent = 0, START_NUMBER
-    if environment == "daemon" and step.state.record.has_own_environment:
-        step.emit(_ENVIRONMENT_LOST, step.state.active_turn)
+    machine.will_act(step)
+    if environment == "daemon" and record.has_own_environment:
+        step.emit(_PASS_ENV_LOST if record.machine else _ENVIRONMENT_LOST, step.state.active_turn)
 
 
 def send_prompt(step: Step) -> None:
@@ -247,6 +265,7 @@ def send_prompt(step: Step) -> None:
         fail_turn(step, Fault(phase=Phase.SETTINGS, message="the agent takes no images"))
         return
     turns.start(step)
+    machine.will_act(step)
     is_first = state.record.conversation_is_empty or not is_same
     clears = sent.text.split(maxsplit=1)[0] in recognise(ready.abilities.name).clearing_prompts
     step.update_active(first_in_conversation=is_first, clears_conversation=clears)
@@ -269,6 +288,7 @@ def command_starting(step: Step, execution_id: str = "", runtime: str = "") -> N
         command_execution=execution_id,
         command_runtime=runtime,
     )
+    machine.will_act(step)
     if active.command_told:
         return
     if turn.checking:
@@ -398,6 +418,7 @@ def settle(step: Step) -> None:
     if step.context.shutting_down:
         return  # Its own steps end the turns and stop the agent.
     turns.enforce_caps(step)
+    machine.give_up_if_cut_off(step)
     agent = step.state.agent
     if (
         agent

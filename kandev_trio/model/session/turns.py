@@ -167,6 +167,7 @@ def end(
         error=error,
         check=check,
         halted=reason == halted_by,
+        for_good=bool(fault and fault.for_good),
     )
     if state.active and state.queue[0].id == turn.id:
         ended = attrs.evolve(ended, prompt=state.active.prompt, made_progress=state.made_progress)
