@@ -26,7 +26,7 @@ async def serve_detached(start: Start) -> None:
     site = Site(Path.home() / folder.expanduser(), start.tag)
     leftovers = site.parcel(f"{start.runtime}/{LEFTOVERS}")
     private = Path(socket_folder(start.runtime))
-    private.mkdir(0o700)  # noqa: ASYNC240 (nothing else runs yet)
+    private.mkdir(0o700)
     try:
         fcntl.flock(os.open(private, os.O_RDONLY), fcntl.LOCK_EX)
         socket = trio.socket.socket(trio.socket.AF_UNIX)

@@ -15,6 +15,7 @@ from kandev_trio.agentctl.reaper import Reaper
 from kandev_trio.model import limits
 from kandev_trio.model.link import Start
 from kandev_trio.support import descriptors, sweep
+from kandev_trio.support.commands import close_pipes
 from kandev_trio.support.tasks import Outbox
 
 _STDERR_KEPT_BYTES = 16 * limits.KIB
@@ -59,7 +60,7 @@ class AgentProcess:
                 return cls(process, start.tag, reaper)
             except OSError:  # Reading its identity takes a descriptor too.
                 _signal_group(process, signal.SIGKILL)
-                _close_pipes(process)
+                close_pipes(process)
                 raise
 
     def drain_stderr(self) -> str:
@@ -145,7 +146,7 @@ class AgentProcess:
         """However the handler ends, nothing of the agent outlives it."""
         if not self._swept:
             await self._sweep(_LEFTOVER_PATIENCE_SECONDS)
-        _close_pipes(self._process)
+        close_pipes(self._process)
 
     async def _sweep(self, patience: float) -> None:
         scanner = self._reaper.scanner
@@ -160,9 +161,3 @@ def _signal_group(process: trio.Process, how: signal.Signals) -> None:
     if process.poll() is None:  # Not reaped, so the pid is still ours.
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, how)
-
-
-def _close_pipes(process: trio.Process) -> None:
-    for pipe in (process.stdin, process.stdout, process.stderr):
-        assert isinstance(pipe, trio.lowlevel.FdStream)
-        pipe.close()

@@ -125,7 +125,7 @@ def _start_detached(start: str) -> str:
             os._exit(0)
     os.waitpid(child, 0)
     os.close(theirs)
-    with open(ours, errors="replace") as stderr:
+    with os.fdopen(ours, errors="replace") as stderr:
         return stderr.read().strip().rpartition("\n")[2]
 
 

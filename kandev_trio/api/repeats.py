@@ -13,6 +13,7 @@ REPEATABLE = (
     # These change nothing.
     *(r.GetSession, r.ListSessions, r.ReportSession, r.WaitForSession, r.WaitForTurn),
     *(r.ListLosses, r.DiffSession, r.ListAgents, r.CheckAgent, r.GetStatus, r.OpenConsole),
+    *(r.ListMachines, r.CheckMachine),
     # The daemon knows these by their `request_id`.
     *(r.SendPrompt, r.CreateSession),
     # Twice is the same as once, a little later.

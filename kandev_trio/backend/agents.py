@@ -1,45 +1,35 @@
 """The agents that can be named: our presets, and the user's own from `config.toml`."""
 
-import logging
-import sys
-from pathlib import Path
-
+from kandev_trio.backend.settings import Settings
 from kandev_trio.model.agents import PRESETS, Agent
-from kandev_trio.model.config import Config
 from kandev_trio.model.errors import InvalidRequest
 from kandev_trio.model.records import SessionRecord
+from kandev_trio.model.requests import AgentInfo
 from kandev_trio.model.values import evolve
+from kandev_trio.support.demo import demo_agent
 from kandev_trio.support.home import Home
-
-log = logging.getLogger(__name__)
-
-_SCRIPTED_AGENT = Path(__file__).parent.parent / "testing" / "agent.py"
 
 
 class Agents:
-    """Reads `config.toml` again for each look-up, so that a new agent needs no restart."""
+    """Each look-up has the latest settings."""
 
-    def __init__(self, home: Home, config: Config) -> None:
+    def __init__(self, home: Home, settings: Settings) -> None:
         self._home = home
-        self._config = config
-        self._problem = ""
+        self._settings = settings
 
     @property
     def default(self) -> str:
-        return self._config.default_agent.strip()
+        return self._settings.last_read().default_agent.strip()
 
     def all(self) -> dict[str, Agent]:
-        self._refresh()
-        state = self._home.path / "demo"
-        demo = Agent(name="demo", command=(sys.executable, "-IS", str(_SCRIPTED_AGENT), str(state)))
-        agents = {agent.name: agent for agent in (*PRESETS, demo)}
-        for name, own in self._config.agents.items():
+        agents = {agent.name: agent for agent in (*PRESETS, demo_agent(self._home.path))}
+        for name, own in self._settings.latest().agents.items():
             preset = agents.get(name) or Agent(name=name, command=())
             agent = evolve(
                 preset, env=own.env, unset_env=own.unset_env, auth_method=own.auth_method
             )
             if own.command:
-                agent = evolve(agent, command=own.command, install=None)
+                agent = evolve(agent, command=own.command, install=None, is_builtin=False)
             if agent.command:
                 agents[name] = agent
         return agents
@@ -48,12 +38,13 @@ class Agents:
         """The agent with this name, or the default one. Raises InvalidRequest."""
         agents = self.all()
         wanted = self.default if name is None else name
-        if wanted not in agents and wanted in self._config.agents:
+        if wanted not in agents and wanted in self._settings.last_read().agents:
             raise InvalidRequest(f"{self._home.config_file}: agents.{wanted}.command is missing")
         if wanted not in agents:
             origin = f" (default_agent in {self._home.config_file})" if name is None else ""
             known = ", ".join(sorted(agents))
-            raise InvalidRequest(f"unknown agent {wanted!r}{origin}; known: {known}{self._problem}")
+            problem = self._settings.problem
+            raise InvalidRequest(f"unknown agent {wanted!r}{origin}; known: {known}{problem}")
         return agents[wanted]
 
     def of_session(self, session: SessionRecord) -> Agent:
@@ -62,11 +53,13 @@ class Agents:
             return Agent(name=session.agent, command=session.command)
         return self.named(session.agent)
 
-    def _refresh(self) -> None:
-        try:
-            self._config, self._problem = self._home.read_config(), ""
-        except InvalidRequest as error:
-            problem = f". The latest settings could not be read: {error}"
-            if problem != self._problem:
-                log.warning("keeping the earlier settings: %s", error)
-            self._problem = problem
+    def describe(self, agent: Agent, path: str | None) -> AgentInfo:
+        """`path` is where its program was found."""
+        return AgentInfo(
+            name=agent.name,
+            command=agent.command,
+            path=path,
+            default=agent.name == self.default,
+            install=agent.install,
+            login=agent.login,
+        )

@@ -4,6 +4,7 @@
     |- store                  retries commits while `state.db` is locked
     |- own runtime            agentctl: its log, its link, its exit
     |- kept runtime           the link to an earlier boot's agentctl, until its last agent ends
+    |- machine's runtime      the link to an agentctl on another machine, while it is needed
     |- notifier               `notify_command`; it outlives the sessions, to tell of their ends
     `- shutdown scope
        |- job                 a removal, a new worktree, a host's callback
@@ -16,7 +17,7 @@ The gateway, if there is one, runs beside it. The store is opened before both, a
 import logging
 import os
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, closing
 from functools import partial
 
@@ -26,28 +27,33 @@ from trio.lowlevel import enable_ki_protection
 from kandev_trio.backend.actions import probe, report, settings
 from kandev_trio.backend.actions.creation import Creation
 from kandev_trio.backend.actions.dispatch import Action, Actions
+from kandev_trio.backend.actions.machines import MachineActions
 from kandev_trio.backend.actions.removal import Removal
 from kandev_trio.backend.actions.turns import TurnActions
 from kandev_trio.backend.actions.work import Work
 from kandev_trio.backend.agents import Agents
 from kandev_trio.backend.environments import Environments
 from kandev_trio.backend.jobs import Jobs
+from kandev_trio.backend.machines.machines import Machines
 from kandev_trio.backend.notifier import Notifier
 from kandev_trio.backend.runtime.availability import Availability
-from kandev_trio.backend.runtime.executions import Executions
+from kandev_trio.backend.runtime.executions import Executions, Launch
 from kandev_trio.backend.runtime.kept import Keeping
+from kandev_trio.backend.runtime.runtime import Runtime
 from kandev_trio.backend.runtime.runtimes import Runtimes
 from kandev_trio.backend.sessions import folders, recovery
+from kandev_trio.backend.sessions.listeners import Listeners
 from kandev_trio.backend.sessions.pacer import Pacer
 from kandev_trio.backend.sessions.registry import Sessions
 from kandev_trio.backend.sessions.runner import Runner
 from kandev_trio.backend.sessions.session import Session
+from kandev_trio.backend.sessions.visits import Visits
+from kandev_trio.backend.settings import Settings
 from kandev_trio.backend.shutdown import AGENTS, AT_ONCE, Shutdown
 from kandev_trio.backend.storage.reclaim import Reclaimer
 from kandev_trio.backend.storage.store import Store
 from kandev_trio.backend.subscriptions import Subscriptions
 from kandev_trio.model import requests as r
-from kandev_trio.model.agents import Agent
 from kandev_trio.model.config import Config
 from kandev_trio.model.events import now
 from kandev_trio.model.info import DISK_FULL
@@ -79,14 +85,17 @@ class Boot:
         self._started_at = now()
         changes = Changes()
         self.availability = Availability(changes)
-        self._agents = Agents(home, config)
+        self._settings = Settings(home, config)
+        self._agents = Agents(home, self._settings)
+        self.machines = Machines(home, self._settings, shutdown, picks_up=keeping is not None)
         self.runtimes = Runtimes(self.id, home, shutdown, self.availability, envs, keeping)
         self._executions = Executions(self.runtimes.own, shutdown, config.start_timeout)
         self._notifier = Notifier(config.notify_command, home, shutdown)
         self._reclaimer = Reclaimer(store)
         self._worktrees = Worktrees(home)
+        self._visits = Visits(self.machines, self._worktrees, envs)
         self._sessions = Sessions(
-            store, config, shutdown, self.jobs, self._notifier, self._make_runner
+            store, config, self._settings, shutdown, self.jobs, self._notifier, self._make_runner
         )
         self.subscriptions = Subscriptions(self._sessions, self.availability, store, changes)
         self.actions = Actions(self._action_table(), store)
@@ -135,19 +144,28 @@ class Boot:
     async def _recover(self, nursery: trio.Nursery) -> None:
         """We hold the lock, so whatever bears this home's tag was kept for us, or is a leftover."""
         sessions, store = self._sessions, self._store
-        left_open = recovery.adopt_what_was_kept(sessions, store, self.runtimes, self._executions)
+        left_open = recovery.adopt_what_was_kept(sessions, store, self._earlier, self._executions)
         queues_stop = await self.runtimes.pick_up(nursery)
+        await nursery.start(self.machines.run)  # After the sweep, which would end its clients.
+        listeners = Listeners(store, self.shutdown, self._visits)
         for session in left_open:
-            await recovery.close_what_was_not_kept(session, store, self.shutdown, queues_stop)
+            reason = self.machines.why_queue_stops(session.state.record.machine, queues_stop)
+            await recovery.close_what_was_not_kept(session, listeners, reason)
         recovery.follow_the_home(self._sessions, self._store, self._home)
         with self.shutdown.until(AT_ONCE):
             await self._store.caught_up()
+
+    def _earlier(self, runtime_id: str) -> Runtime | None:
+        way = self.machines.way_to(runtime_id)
+        return way.runtime if way else self.runtimes.earlier(runtime_id)
 
     async def _run_jobs(self) -> None:
         try:
             await self.jobs.run(self._sessions.start)
         finally:
-            self.runtimes.release(keep=self.shutdown.keeping and not self._sessions.all_at_rest)
+            keep = self.shutdown.keeping and not self._sessions.all_at_rest
+            self.runtimes.release(keep=keep)
+            self.machines.release(keep=keep)
             with self.shutdown.until(AGENTS):
                 await self._store.caught_up()
             self._store.give_up_waiting()
@@ -155,6 +173,7 @@ class Boot:
 
     def _on_ready(self, resume_stopped: bool) -> None:
         """In one step with `opened`, so that no client sees a session as stopped in between."""
+        self.machines.open()
         if not self.shutdown.begun:
             self.jobs.start_vital(self._publish_outage)
             self.jobs.start_soon(self._reclaimer.run)
@@ -178,6 +197,7 @@ class Boot:
             self._executions,
             self.availability,
             self._launch,
+            self._visits,
             prepare,
             self._store,
             self.shutdown,
@@ -185,8 +205,8 @@ class Boot:
             pacer,
         )
 
-    def _launch(self, session: SessionRecord) -> tuple[Agent, Mapping[str, str] | None]:
-        return self._agents.of_session(session), self._environments.of(session.id)
+    def _launch(self, session: SessionRecord) -> Launch:
+        return Launch(self._agents.of_session(session), self._environments.of(session.id))
 
     def _status(self, _: r.GetStatus) -> r.Status:
         return r.Status(
@@ -205,12 +225,15 @@ class Boot:
     def _action_table(self) -> dict[type, Action]:
         """Each action is given the parts that it uses, and no others."""
         sessions, agents, envs, jobs = self._sessions, self._agents, self._environments, self.jobs
-        worktrees = self._worktrees
-        removal = Removal(sessions, worktrees, envs, self._reclaimer, jobs)
-        work = Work(sessions, worktrees, envs, jobs)
+        worktrees, visits = self._worktrees, self._visits
+        machines = MachineActions(self._settings, self.machines, agents, sessions, jobs)
+        removal = Removal(sessions, worktrees, visits, envs, self._reclaimer, jobs)
+        work = Work(sessions, worktrees, visits, envs, jobs)
         turns = TurnActions(sessions, self._store, self.availability, envs)
         return {
-            r.CreateSession: Creation(sessions, agents, worktrees, envs, jobs).create,
+            r.CreateSession: Creation(
+                sessions, agents, self._settings, worktrees, envs, jobs
+            ).create,
             r.RemoveSession: removal.remove,
             r.ArchiveSession: removal.remove,
             r.DiffSession: work.diff,
@@ -220,7 +243,7 @@ class Boot:
             r.GetSession: partial(settings.get_session, sessions),
             r.ListSessions: partial(settings.list_sessions, sessions),
             r.ReportSession: partial(
-                report.report_session, sessions, worktrees, envs, self.availability
+                report.report_session, sessions, worktrees, visits, envs, self.availability
             ),
             r.SendPrompt: turns.prompt,
             r.ResumeSession: turns.resume,
@@ -234,6 +257,8 @@ class Boot:
             r.CheckAgent: partial(
                 probe.check_agent, agents, self._executions, self.availability, jobs
             ),
+            r.ListMachines: machines.list,
+            r.CheckMachine: machines.check,
             r.GetStatus: self._status,
         }
 

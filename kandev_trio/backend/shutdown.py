@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 # Deadlines, as shares of the grace.
 AT_ONCE = 0.0
+FETCHES = 0.3
 TURNS = 0.4
 AGENTS = 0.9
 
@@ -69,6 +70,11 @@ class Shutdown:
         if self.begun:
             raise Unavailable("the supervisor is shutting down")
 
+    async def wait(self) -> None:
+        """Wait until it has begun. For tasks outside `scope`."""
+        with self.at_most_until(AT_ONCE):
+            await trio.sleep_forever()
+
     def fail(self, error: BaseException) -> None:
         """Shut down for an error that is not one session's or one request's."""
         if self.failure is None:
@@ -89,6 +95,13 @@ class Shutdown:
                 yield wait
             finally:
                 del self._waits[wait]
+
+    @contextmanager
+    def at_most_until(self, share: float) -> Iterator[None]:
+        """As `until`, with no shield."""
+        with self.until(share) as wait:
+            wait.shield = False
+            yield
 
     def start_soon(self, nursery: trio.Nursery, task: Callable[[], Awaitable[None]]) -> None:
         """Start a task of the tree. A bug in it begins an orderly shutdown, not a bare cancel."""

@@ -72,6 +72,11 @@ def hint_after_check(
     return _filled(error, spell("agents", "--check", agent_name), restart)
 
 
+def hint_after_machine_check(error: Failure, machine: str, spell: Spelling = command_line) -> str:
+    """What to do about a machine that failed `machines --check`."""
+    return _filled(error, spell("machines", "--check", machine), _RESTART)
+
+
 def _filled(error: Failure, again: str, restart: str) -> str:
     if error.retry_at:
         when = error.retry_at.replace("T", " ").replace("Z", " UTC")

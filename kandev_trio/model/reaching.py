@@ -60,6 +60,10 @@ class Job:
     def is_alive(self) -> bool:
         return self.state in _ALIVE
 
+    @property
+    def can_be_cancelled(self) -> bool:
+        return self.is_alive and self.state != "COMPLETING"
+
 
 def relay_command(machine: MachineConfig, job_id: str | None) -> list[str]:
     """The client program that gives a pipe to the machine, or into one of its jobs."""

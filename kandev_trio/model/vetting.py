@@ -47,9 +47,9 @@ def _vetted(item: link.Message | link.Encoded) -> link.Message | link.Encoded:
         if kind in _CHUNKS and _is_plain_chunk(fields):  # Floods are made of these.
             return kind, orjson.dumps(fields)
         return link.encoded(codec.structure(fields, _AGENTS_EVENTS[kind]))
-    if isinstance(item, link.Answered | link.Gone) and (fault := item.fault):
-        if fault.stopped_by not in (None, *HALTS) or fault.phase in _OUR_PHASES:
-            raise ValueError
+    fault = item.fault if isinstance(item, link.Answered | link.Gone) else None
+    if fault and (fault.stopped_by not in (None, *HALTS) or fault.phase in _OUR_PHASES):
+        raise ValueError
     return item
 
 

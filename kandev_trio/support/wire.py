@@ -5,7 +5,7 @@ import hmac
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
-from typing import Any, cast
+from typing import cast
 from urllib.parse import urlsplit
 
 import trio
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 # Both ends have shown the token before a message is read, and each bounds what it sends.
 _ANY_SIZE = 1 << 30
-_SIZES: dict[str, Any] = {"max_message_size": _ANY_SIZE, "receive_buffer_size": 256 * limits.KIB}
+_BUFFER_BYTES = 256 * limits.KIB
 
 Guard = Callable[[Iterable[tuple[bytes, bytes]]], bool]
 """Tells from a handshake's headers whether to let the peer in."""
@@ -88,7 +88,8 @@ async def greet(
                 host,
                 path,
                 extra_headers=[(b"authorization", f"Bearer {token}".encode())],
-                **_SIZES | {"max_message_size": largest_message},
+                max_message_size=largest_message,
+                receive_buffer_size=_BUFFER_BYTES,
             )
         if reader.handshake.cancelled_caught:
             raise HandshakeFailed(reader.problem)
@@ -112,7 +113,12 @@ async def answer(stream: trio.SocketStream) -> AsyncIterator[WebSocketRequest]:
     with stream.socket:
         async with _reading() as reader:
             with reader.handshake:
-                request = await wrap_server_stream(cast(trio.Nursery, reader), stream, **_SIZES)
+                request = await wrap_server_stream(
+                    cast(trio.Nursery, reader),
+                    stream,
+                    max_message_size=_ANY_SIZE,
+                    receive_buffer_size=_BUFFER_BYTES,
+                )
             if reader.handshake.cancelled_caught:
                 raise HandshakeFailed(reader.problem)
             yield request

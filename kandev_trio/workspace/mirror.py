@@ -82,7 +82,9 @@ class Mirror:
         await git.raw(folder, "rev-list", "--quiet", "--objects", *whole, "--")
         moves = theirs.tip not in (self._synced.tip, ours.tip)
         if moves and await work.unmerged(git, self._worktree, ours.tip, self._synced.tip):
-            raise GitFailed(f"there are new commits both there and in {folder}; drop or merge these")
+            raise GitFailed(
+                f"there are new commits both there and in {folder}; drop or merge these"
+            )
         await snapshot.change_files(git, folder, self._synced.tree, theirs.tree)
         if moves:
             await snapshot.move_branch(git, folder, branch, ours.tip, theirs.tip)

@@ -19,6 +19,7 @@ from kandev_trio.backend.jobs import Jobs
 from kandev_trio.backend.sessions.folders import prepare_worktree
 from kandev_trio.backend.sessions.registry import Sessions
 from kandev_trio.backend.sessions.session import Session
+from kandev_trio.backend.settings import Settings
 from kandev_trio.model import limits
 from kandev_trio.model.errors import InvalidRequest
 from kandev_trio.model.events import now
@@ -38,12 +39,14 @@ class Creation:
         self,
         sessions: Sessions,
         agents: Agents,
+        settings: Settings,
         worktrees: Worktrees,
         environments: Environments,
         jobs: Jobs,
     ) -> None:
         self._sessions = sessions
         self._agents = agents
+        self._settings = settings
         self._worktrees = worktrees
         self._environments = environments
         self._jobs = jobs
@@ -121,17 +124,28 @@ class Creation:
             raise InvalidRequest("the agent's command is empty")
         else:
             agent = Path(request.command[0]).name
-        cwd, created_at = await existing_folder(request.cwd), now()
+        cwd, created_at = await self._folder(request), now()
         return SessionRecord(
             id=session_id,
             name=self._new_name(request.name, agent),
             agent=agent,
             command=request.command,
             cwd=cwd,
+            machine=request.machine,
             created_at=created_at,
             updated_at=created_at,
             **request.settings(),
         )
+
+    async def _folder(self, request: CreateSession) -> str:
+        """One on a machine is looked for by each turn, so that the machine may be off now."""
+        if request.machine is not None:
+            self._settings.machine(request.machine)
+        if request.machine is None or request.worktree:
+            return await existing_folder(request.cwd)
+        if not request.cwd.startswith(("/", "~")):
+            raise InvalidRequest(f"cwd must be an absolute path, or begin with ~: {request.cwd!r}")
+        return request.cwd
 
     def _new_name(self, wanted: str | None, agent: str) -> str:
         if wanted is None:

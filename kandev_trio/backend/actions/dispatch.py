@@ -20,12 +20,13 @@ Action = Callable[[Any], Any]
 
 _WAITING = (
     *(r.WaitForSession, r.WaitForTurn, r.ReportSession),
-    *(r.ListLosses, r.RemoveSession, r.CheckAgent),
+    *(r.ListLosses, r.RemoveSession, r.CheckAgent, r.CheckMachine),
     *(r.ArchiveSession, r.DiffSession, r.MergeSession, r.Reload),
 )
 _READING = (
     *(r.GetSession, r.ListSessions, r.ReportSession, r.WaitForSession, r.WaitForTurn),
     *(r.ListLosses, r.DiffSession, r.ListAgents, r.CheckAgent, r.GetStatus),
+    *(r.ListMachines, r.CheckMachine),
 )
 
 

@@ -10,7 +10,7 @@ from kandev_trio.backend.agents import Agents
 from kandev_trio.backend.jobs import Jobs
 from kandev_trio.backend.runtime.availability import Availability
 from kandev_trio.backend.runtime.execution import Execution, Listener
-from kandev_trio.backend.runtime.executions import Executions
+from kandev_trio.backend.runtime.executions import Executions, Launch
 from kandev_trio.backend.sessions.session import log_failure
 from kandev_trio.model import advice, link
 from kandev_trio.model import requests as r
@@ -37,7 +37,8 @@ async def check_agent(
 ) -> r.AgentReport:
     agent = agents.named(request.agent)
     availability.check()
-    probe = _Probe(executions.prepare(agent, await existing_folder(request.cwd), request.env))
+    cwd = await existing_folder(request.cwd)
+    probe = _Probe(executions.prepare(Launch(agent, request.env), cwd))
     await jobs.run_to_completion(probe.run)
     jobs.admit()  # Or the shutdown may be why it did not come up.
     error = None
@@ -51,14 +52,7 @@ async def check_agent(
 
 def _describe(agents: Agents, agent: Agent, env: Mapping[str, str] | None) -> r.AgentInfo:
     search_path = agent.environment(os.environ if env is None else env).get("PATH", os.defpath)
-    return r.AgentInfo(
-        name=agent.name,
-        command=agent.command,
-        path=shutil.which(agent.command[0], path=search_path),
-        default=agent.name == agents.default,
-        install=agent.install,
-        login=agent.login,
-    )
+    return agents.describe(agent, shutil.which(agent.command[0], path=search_path))
 
 
 class _Probe(Listener):

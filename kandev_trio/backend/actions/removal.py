@@ -6,6 +6,7 @@ from kandev_trio.backend.environments import Environments
 from kandev_trio.backend.jobs import Jobs
 from kandev_trio.backend.sessions.registry import Sessions
 from kandev_trio.backend.sessions.session import Session
+from kandev_trio.backend.sessions.visits import Visits
 from kandev_trio.backend.storage.reclaim import Reclaimer
 from kandev_trio.model import losses
 from kandev_trio.model.errors import InvalidRequest
@@ -24,30 +25,34 @@ class Removal:
         self,
         sessions: Sessions,
         worktrees: Worktrees,
+        visits: Visits,
         environments: Environments,
         reclaimer: Reclaimer,
         jobs: Jobs,
     ) -> None:
         self._sessions = sessions
         self._worktrees = worktrees
+        self._visits = visits
         self._environments = environments
         self._reclaimer = reclaimer
         self._jobs = jobs
 
     async def list_losses(self, request: ListLosses) -> Losses:
-        return await self._losses(self._sessions.find(request.session_id))
+        session = self._sessions.find(request.session_id)
+        return await self._losses(session, (await self._visits.catch_up(session)).warning)
 
     async def remove(self, request: Removing) -> Removed:
-        lost = await self._jobs.run_to_completion(partial(self._remove, request))
+        removed = await self._jobs.run_to_completion(partial(self._remove, request))
         await self._reclaimer.finished()
-        return Removed(losses=lost)
+        return removed
 
-    async def _remove(self, request: Removing) -> tuple[Loss, ...]:
+    async def _remove(self, request: Removing) -> Removed:
         session = self._sessions.find(request.session_id)
         self._reclaimer.make_room()
         session.apply(transitions.begin_removal)
         try:
-            lost = await self._stop_and_delete_work(session, request)
+            with self._visits.staying(session):
+                removed = await self._stop_and_delete_work(session, request)
             if isinstance(request, ArchiveSession):
                 await session.change(folder.archive)
             else:
@@ -57,32 +62,42 @@ class Removal:
             raise
         self._environments.forget(session.id)
         self._reclaimer.wake()
-        return lost
+        return removed
 
-    async def _stop_and_delete_work(self, session: Session, request: Removing) -> tuple[Loss, ...]:
-        await self._given_up(session, request)
-        turns = losses.of_turns(session.state.queue)
+    async def _stop_and_delete_work(self, session: Session, request: Removing) -> Removed:
+        visit = await self._visits.catch_up(session, insist=True)
+        await self._given_up(session, request, visit.warning)
+        turns, was_at_rest = losses.of_turns(session.state.queue), session.is_at_rest
         await session.change(transitions.stop_for_removal)
         await session.changes.until(lambda: not (session.state.queue or session.state.agent))
         if not (worktree := session.state.record.worktree):
-            return turns
+            return Removed(losses=turns)
         await self._worktrees.interrupt(worktree)
-        work = await self._given_up(session, request)  # The agent may have written as it went.
+        if not (was_at_rest or visit.problem):  # The agent may have written as it went.
+            visit = await self._visits.catch_up(session, insist=True)
+        work = await self._given_up(session, request, visit.warning)
+        left = await self._visits.clear_out(session, visit)
         await self._worktrees.remove(worktree, self._environments.of(session.id))
-        return turns + work
+        return Removed(losses=turns + work, left=left)
 
-    async def _given_up(self, session: Session, request: Removing) -> tuple[Loss, ...]:
+    async def _given_up(
+        self, session: Session, request: Removing, unfetched: str | None
+    ) -> tuple[Loss, ...]:
         """What would be lost now. Raises InvalidRequest unless the request gives all of it up."""
-        found, name = await self._losses(session), session.state.record.name
+        found, name = await self._losses(session, unfetched), session.state.record.name
         if found.refusal:
             raise InvalidRequest(found.refusal)
         losses.check(name, found.losses, force=request.force, expect=request.expect)
         return found.losses
 
-    async def _losses(self, session: Session) -> Losses:
+    async def _losses(self, session: Session, unfetched: str | None) -> Losses:
+        """`unfetched` says why the session's machine may have work that we have not seen."""
         work: tuple[Loss, ...] = ()
-        refusal = None
-        if worktree := session.state.record.worktree:
+        record, refusal = session.state.record, None
+        if worktree := record.worktree:
             work = await self._worktrees.losses(worktree, self._environments.of(session.id))
+            work += worktree.only_there
+            if unfetched and record.machine:
+                work += (Loss(kind="unfetched", name=record.machine, detail=unfetched),)
             refusal = losses.occupied(worktree.path, self._sessions.guests_of(session))
         return Losses(losses=losses.of_turns(session.state.queue) + work, refusal=refusal)

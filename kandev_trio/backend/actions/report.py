@@ -9,10 +9,11 @@ import trio
 from kandev_trio.backend.environments import Environments
 from kandev_trio.backend.runtime.availability import Availability
 from kandev_trio.backend.sessions.registry import Sessions
+from kandev_trio.backend.sessions.visits import Visits
 from kandev_trio.backend.storage.journal import Journal
 from kandev_trio.model import advice
 from kandev_trio.model.answer import LastAnswer
-from kandev_trio.model.events import ToolUpdated
+from kandev_trio.model.events import ToolUpdated, timestamp
 from kandev_trio.model.payloads import EditPayload
 from kandev_trio.model.requests import Report, ReportSession
 from kandev_trio.model.values import Json, evolve
@@ -25,6 +26,7 @@ _TURNS_LISTED = 50
 async def report_session(
     sessions: Sessions,
     worktrees: Worktrees,
+    visits: Visits,
     environments: Environments,
     availability: Availability,
     request: ReportSession,
@@ -33,7 +35,7 @@ async def report_session(
     record, repository = session.committed.record, session.repository
     digest = _Digest()
     await digest.read(repository.journal)
-    cwd = Path(record.cwd)
+    cwd = Path(record.works_in)
     files = sorted(
         {str(path.relative_to(cwd) if path.is_relative_to(cwd) else path) for path in digest.edited}
     )
@@ -47,6 +49,7 @@ async def report_session(
     info = evolve(session.info, branch=branch) if branch else session.info
     if urgent := advice.urgent_step(info):
         step = urgent if availability.runtime.available or info.archived else "restart"
+    lease_ends = visits.agent_may_work_until(session)
     return Report(
         session=info,
         turns=tuple(turn.info for turn in repository.latest_turns(_TURNS_LISTED)),
@@ -56,6 +59,7 @@ async def report_session(
         next_step=step,
         take_over_command=advice.take_over_command(session.committed.record),
         next_command=advice.step_command(step, info) or "",
+        agent_may_work_until=timestamp(lease_ends) if lease_ends else None,
     )
 
 

@@ -11,7 +11,7 @@ from trio_websocket import WebSocketConnection
 
 from kandev_trio.backend.runtime.kept import Record
 from kandev_trio.backend.runtime.local import RUNTIME_STOPPED, SWEEP_PATIENCE_SECONDS
-from kandev_trio.backend.runtime.runtime import Fate, OtherVersion
+from kandev_trio.backend.runtime.runtime import MISSED_BEATS, Fate, OtherVersion
 from kandev_trio.model import link
 from kandev_trio.model.attaching import Leftovers
 from kandev_trio.model.outcome import BACKEND_CRASH, BACKEND_SHUTDOWN, MACHINE_SHUTDOWN
@@ -28,6 +28,7 @@ class EarlierAgentctl:
 
     is_own = False
     is_remote = False
+    patience = MISSED_BEATS
 
     def __init__(self, record: Record, token: str | None, leftovers: Path) -> None:
         self.record = record

@@ -11,7 +11,7 @@ from trio.lowlevel import enable_ki_protection
 from kandev_trio.backend.runtime.runtime import Fate, Runtime
 from kandev_trio.backend.shutdown import AGENTS, Shutdown
 from kandev_trio.model import attaching as a
-from kandev_trio.model import link
+from kandev_trio.model import link, vetting
 from kandev_trio.model.attaching import START_NUMBER, Command, Packet
 from kandev_trio.model.link import Fault
 from kandev_trio.model.outcome import BACKEND_CRASH
@@ -20,12 +20,18 @@ from kandev_trio.support.tasks import BulkLane, Changes
 
 log = logging.getLogger(__name__)
 
+_LAST_FRAMES = (link.Gone.type, link.Ran.type)
+_RESULTS = (link.Answered, link.Gone)
+
 
 class Listener:
     """Whoever an execution reports to. An exception here ends the execution, as our own bug."""
 
     async def stored(self) -> None:
         """Return when all that it was told is safe. Until then this agent waits, and no other."""
+
+    async def before_result(self) -> None:
+        """On a machine, the next frame says that something has ended."""
 
     def on_frame(self, items: Sequence[link.Message | link.Encoded], frame: Packet) -> None:
         """Each frame comes once, in order."""
@@ -65,6 +71,7 @@ class Execution:
         shutdown: Shutdown,
         lane: BulkLane,
         *,
+        session_id: str = "",
         frames: int = 0,
         commands: int = 0,
         unconfirmed: Sequence[Command] = (),
@@ -72,6 +79,9 @@ class Execution:
         self.id = execution_id
         self.runtime = runtime
         self.gone = trio.Event()
+        self.has_said_all = False
+        self._session_id = session_id
+        self._is_holding_result = False
         self._shutdown = shutdown
         self._lane = lane
         self._received = self._taken = self._backlog_ends = frames
@@ -91,13 +101,15 @@ class Execution:
     @property
     def tag(self) -> str:
         """The tag that marks its processes."""
+        if self.runtime.way.is_remote:  # So that a sweep there can end all that is one session's.
+            return f"{self.runtime.tag}/{self._session_id}/{self.id}"
         return f"{self.runtime.tag}/{self.id}"
 
     @property
     def is_behind(self) -> bool:
         """Whether things have happened to it that the listener has yet to hear of."""
         is_cut_off = self._is_known and not self._is_linked
-        return is_cut_off or self._taken < self._backlog_ends
+        return is_cut_off or self._is_holding_result or self._taken < self._backlog_ends
 
     def send(self, message: link.Message, number: int | None = None) -> None:
         """It takes effect once, however often the link breaks. A stored one has its own number."""
@@ -186,8 +198,11 @@ class Execution:
     def on_frame(self, frame: Packet) -> None:
         if frame.number > self._received + 1:
             self._put(link.halted(BACKEND_CRASH))  # A gap is never skipped.
+        elif self._is_linked and frame.number > self._taken + vetting.MOST_FRAMES_UNREAD:
+            self.abort(vetting.Refused("too many frames").fault)
         elif frame.number > self._received:
             self._received = frame.number
+            self.has_said_all = frame.lines.startswith(_LAST_FRAMES)
             self._put(frame)
         if self._unconfirmed and self._unconfirmed[0].number <= frame.obeyed:
             self._unconfirmed = [each for each in self._unconfirmed if each.number > frame.obeyed]
@@ -220,13 +235,16 @@ class Execution:
                     news = self._inbox.popleft()
                     await self._lane.take_turn(len(news.lines) if isinstance(news, Packet) else 0)
                     await self._unless_keeping()
-                    if ending := self._report(news, listener):
+                    items = await self._read(news, listener) if isinstance(news, Packet) else ()
+                    if ending := self._report(news, items, listener):
                         return ending
                     await listener.stored()
                     await self._unless_keeping()
                     self._acknowledge()
                     if self._inbox:
                         await trio.lowlevel.checkpoint()
+            except vetting.Refused as refusal:
+                self.abort(refusal.fault)
             except Exception as bug:
                 log.exception("internal error in execution %s", self.id)
                 self.abort(link.internal_fault(bug))
@@ -236,12 +254,27 @@ class Execution:
         if self._shutdown.keeping and not self._is_recovered:
             await trio.sleep_forever()  # All else is for the next boot. `abandon` is on its way.
 
+    async def _read(self, frame: Packet, listener: Listener) -> list[link.Message | link.Encoded]:
+        if not self.runtime.way.is_remote:
+            return list(link.read_frame(frame.lines))
+        items = vetting.read_frame(frame.lines)
+        if any(type(item) in _RESULTS for item in items):
+            self._is_holding_result = True
+            try:
+                await listener.before_result()
+            finally:
+                self._is_holding_result = False
+            await self._unless_keeping()
+        return items
+
     def _report(
-        self, news: Packet | _News | Fault, listener: Listener
+        self,
+        news: Packet | _News | Fault,
+        items: Sequence[link.Message | link.Encoded],
+        listener: Listener,
     ) -> link.Gone | Fault | _News | None:
         match news:
             case Packet():
-                items = list(link.read_frame(news.lines))
                 listener.on_frame(items, news)
                 if isinstance(last := items[-1], link.Gone):
                     return last
@@ -271,11 +304,13 @@ class Execution:
         """See to it that nothing is left, if agentctl has not, and return the cause of the end."""
         runtime = self.runtime
         if isinstance(ending, link.Gone):
-            if ending.fault and ending.fault.stopped_by and runtime.way.is_own and not in_shutdown:
-                await runtime.changes.until(lambda: runtime.fate)
-                ending = runtime.fate.fault if runtime.fate else ending.fault
-            else:
-                return self._abort_fault or ending.fault
+            fault, way = ending.fault, runtime.way
+            if fault and fault.stopped_by and (way.is_own or way.is_remote) and not in_shutdown:
+                # agentctl knows only that it was signalled. Its way finds out what that meant.
+                await runtime.changes.until(lambda: runtime.fate or runtime.is_dismissed)
+                if runtime.fate and (way.is_own or runtime.fate.fault.stopped_by):
+                    fault = runtime.fate.fault
+            return self._abort_fault or fault
         if not (runtime.fate or in_shutdown or ending is _News.NEVER_BEGAN):
             runtime.tell(a.Drop(execution=self.id))
             try:

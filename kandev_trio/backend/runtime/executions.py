@@ -3,6 +3,9 @@
 import os
 import secrets
 from collections.abc import Mapping, Sequence
+from typing import Any
+
+import attrs
 
 from kandev_trio.backend.runtime.execution import Execution
 from kandev_trio.backend.runtime.runtime import Runtime
@@ -16,6 +19,30 @@ from kandev_trio.model.values import evolve
 from kandev_trio.support.tasks import BulkLane
 
 
+@attrs.frozen
+class Launch:
+    """How an agent is started, and where. Without its client's `env`, it gets our own."""
+
+    agent: Agent
+    env: Mapping[str, str] | None = attrs.field(repr=False)
+    runtime: Runtime | None = None
+    """A machine's. There it gets only the variables in `pass_env`."""
+    pass_env: Sequence[str] = ()
+
+    @property
+    def whose_environment(self) -> str:
+        if self.runtime and not self.pass_env:
+            return "machine"
+        return "daemon" if self.env is None else "client"
+
+    def environment(self) -> dict[str, Any]:
+        """The fields of a `Start` or a `Run` that say so."""
+        if self.runtime:
+            return {"env": passed_on(self.pass_env, self.env), "agent": self.agent}
+        given = sendable_environment(os.environ) if self.env is None else self.env
+        return {"env": self.agent.environment(given)}
+
+
 class Executions:
     """A new one starts when it is run, and not before its session has stored that it will."""
 
@@ -25,19 +52,13 @@ class Executions:
         self._start_timeout = start_timeout
         self._lane = BulkLane()
 
-    def prepare(
-        self,
-        agent: Agent,
-        cwd: str,
-        env: Mapping[str, str] | None,
-        session: SessionRecord | None = None,
-    ) -> Execution:
-        """An execution of the agent. Without `env`, it gets our own."""
-        execution = self._new()
+    def prepare(self, launch: Launch, cwd: str, session: SessionRecord | None = None) -> Execution:
+        """An execution of the agent."""
+        execution, agent = self._new(launch, session), launch.agent
         start = link.Start(
             command=agent.command,
             cwd=cwd,
-            env=_environment(agent, env),
+            **launch.environment(),
             tag=execution.tag,
             timeout=self._start_timeout,
             auth_method=agent.auth_method,
@@ -56,19 +77,25 @@ class Executions:
         return execution
 
     def prepare_command(
-        self, command: str, seconds: float, agent: Agent, cwd: str, env: Mapping[str, str] | None
+        self, launch: Launch, command: str, seconds: float, session: SessionRecord
     ) -> Execution:
         """An execution that runs a shell command as the agent would, for at most so long."""
-        execution, env = self._new(), _environment(agent, env)
-        execution.send(
-            link.Run(command=command, cwd=cwd, env=env, tag=execution.tag, timeout=seconds)
+        execution = self._new(launch, session)
+        run = link.Run(
+            command=command,
+            cwd=session.works_in,
+            **launch.environment(),
+            tag=execution.tag,
+            timeout=seconds,
         )
+        execution.send(run)
         return execution
 
     def adopt(
         self,
         execution_id: str,
         runtime: Runtime,
+        session_id: str,
         frames: int = 0,
         commands: int = START_NUMBER,
         unconfirmed: Sequence[Command] = (),
@@ -76,6 +103,7 @@ class Executions:
         """One that an earlier boot started."""
         execution = Execution(
             *(execution_id, runtime, self._shutdown, self._lane),
+            session_id=session_id,
             frames=frames,
             commands=commands,
             unconfirmed=unconfirmed,
@@ -83,9 +111,15 @@ class Executions:
         runtime.add(execution_id, execution)
         return execution
 
-    def _new(self) -> Execution:
-        return Execution(f"x_{secrets.token_hex(6)}", self._local, self._shutdown, self._lane)
+    def _new(self, launch: Launch, session: SessionRecord | None) -> Execution:
+        return Execution(
+            *(f"x_{secrets.token_hex(6)}", launch.runtime or self._local),
+            *(self._shutdown, self._lane),
+            session_id=session.id if session else "",
+        )
 
 
-def _environment(agent: Agent, env: Mapping[str, str] | None) -> dict[str, str]:
-    return agent.environment(sendable_environment(os.environ) if env is None else env)
+def passed_on(names: Sequence[str], env: Mapping[str, str] | None) -> dict[str, str]:
+    """What a machine with this `pass_env` gets of a client's environment, or else of ours."""
+    given = sendable_environment(os.environ) if env is None else env
+    return {name: given[name] for name in names if name in given}

@@ -42,6 +42,7 @@ class OwnAgentctl:
 
     is_own = True
     is_remote = False
+    patience = MISSED_BEATS
     record: kept.Record
     """Set by `listening`."""
     _process: trio.Process

@@ -3,10 +3,11 @@
 There is one kind of runtime, and several `Way`s to reach one.
 """
 
+import itertools
 import logging
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager, suppress
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import attrs
 import trio
@@ -14,14 +15,20 @@ from trio.lowlevel import enable_ki_protection
 from trio_websocket import ConnectionClosed, WebSocketConnection
 
 from kandev_trio.model import attaching as a
-from kandev_trio.model import link
+from kandev_trio.model import codec, link
 from kandev_trio.model.attaching import BEAT_SECONDS, Packet
+from kandev_trio.model.errands import Errand
+from kandev_trio.model.errors import InvalidRequest
 from kandev_trio.model.link import Fault
+from kandev_trio.model.outcome import BACKEND_SHUTDOWN, MACHINE_SHUTDOWN
+from kandev_trio.model.vetting import HALTS
 from kandev_trio.support.tasks import Changes, Outbox, background
 from kandev_trio.version import VERSION
 
 log = logging.getLogger(__name__)
 agentctl_log = logging.getLogger("kandev_trio.agentctl")
+
+R = TypeVar("R")
 
 MISSED_BEATS = 15
 
@@ -38,12 +45,20 @@ class OtherVersion(OSError):
     """The two ends cannot understand one another."""
 
 
+class LinkDown(Exception):
+    """An errand was not answered. It may or may not have been run."""
+
+
 class Way(Protocol):
     """How one agentctl is reached, and how its end is found out."""
 
     is_own: bool
     """This boot's local child, whose end is an outage whatever its cause."""
     is_remote: bool
+
+    @property
+    def patience(self) -> int:
+        """How many beats it may miss."""
 
     def dial(self) -> AbstractAsyncContextManager[WebSocketConnection]:
         """Open a connection, or raise OSError."""
@@ -63,6 +78,10 @@ class Way(Protocol):
 
 class Member(Protocol):
     """An execution, as its runtime sees it."""
+
+    @property
+    def has_said_all(self) -> bool:
+        """Whether its last frame has arrived."""
 
     def on_attached(self, held: a.Held | None) -> None:
         """From now on packets get through. `held` is None if agentctl does not know it."""
@@ -87,6 +106,14 @@ class Runtime:
         """What agentctl had when the link came up. None while that is down."""
         self.fate: Fate | None = None
         self.changes = Changes()
+        self.was_attached = False
+        self.is_dismissed = False
+        """Nothing needs it any more, and it is told to exit at the next contact."""
+        self.packets_heard = 0
+        self.silent_beats = 0
+        """How many we have sent, or tried to, since it was last heard."""
+        self._asks = itertools.count(1)
+        self._replies: dict[int, a.Reply | None] = {}
         self._is_open = False
         self._packets: Outbox[Packet] | None = None
         self._leaving: str | None = None
@@ -140,16 +167,49 @@ class Runtime:
         with suppress(OSError, ConnectionClosed):
             async with self.way.dial() as socket:
                 await socket.get_message()
-                await socket.send_message(Packet.control(a.StopAll(reason=reason)).encode())
-                await socket.get_message()  # It hangs up.
+                await _say_stop_all(socket, reason)
+
+    async def ask(self, errand: Errand[R]) -> R:
+        """Have a machine run an errand. Raises InvalidRequest with its problem, or LinkDown."""
+        number, connection = next(self._asks), self.holding
+        self._replies[number] = None
+        try:
+            if connection:
+                name = type(errand).__name__
+                self.tell(a.Ask(number=number, errand=name, fields=codec.to_json(errand)))
+                await self.changes.until(
+                    lambda: self._replies[number] or self.holding is not connection
+                )
+        finally:
+            reply = self._replies.pop(number)
+        if reply is None:
+            raise LinkDown
+        if reply.problem is not None:
+            raise InvalidRequest(reply.problem)
+        return codec.validate(
+            reply.result, errand.result_type(), "its reply", allow_extra_keys=True
+        )
+
+    def dismiss(self) -> None:
+        self.is_dismissed = True
+        if self.holding:
+            self.tell(a.StopAll(reason=BACKEND_SHUTDOWN))
+
+    def hang_up(self) -> None:
+        """Drop this connection. Another is dialled."""
+        self._trying.cancel()
+
+    def disown(self, fate: Fate) -> None:
+        """Its executions wait for it no longer."""
+        for member in self.members.values():
+            member.on_fate(fate)
 
     def end(self, fate: Fate) -> None:
         """agentctl is gone, and nothing of it runs any more."""
         if self.fate is None:
             self.fate = fate
             self._trying.cancel()
-            for member in self.members.values():
-                member.on_fate(fate)
+            self.disown(fate)
             self.changes.notify()
 
     @enable_ki_protection
@@ -163,6 +223,8 @@ class Runtime:
                     self.end(fate)
 
     async def _try_once(self) -> Exception | None:
+        if self.way.is_remote:
+            self._missed_beats = 0
         with trio.CancelScope() as self._trying:
             try:
                 async with self.way.dial() as socket:
@@ -178,6 +240,8 @@ class Runtime:
         (greeting,) = Packet.decode(await socket.get_message()).messages()
         assert isinstance(greeting, a.Greeting)
         if greeting.version != link.VERSION:
+            if self.way.is_remote:  # No sweep of ours would reach it.
+                await _say_stop_all(socket, BACKEND_SHUTDOWN)
             raise OtherVersion(
                 f"kandev-trio {greeting.release} there speaks link version {greeting.version}, "
                 f"and {VERSION} here speaks version {link.VERSION}"
@@ -198,7 +262,8 @@ class Runtime:
                 self.changes.notify()
 
     def _on_packet(self, packet: Packet) -> None:
-        self._missed_beats = 0
+        self._missed_beats = self.silent_beats = 0
+        self.packets_heard += 1
         if not packet.is_control:
             if member := self.members.get(packet.execution):
                 member.on_frame(packet)
@@ -206,12 +271,16 @@ class Runtime:
         for message in packet.messages():
             match message:
                 case a.Holding():
-                    self.holding = message
+                    self.holding, self.was_attached = message, True
                     self._introduce()
+                    if self.is_dismissed:
+                        self.dismiss()
+                case a.Reply() if message.number in self._replies:
+                    self._replies[message.number] = message
                 case a.Beat():
                     self._beats_answered = message.number
                 case a.Leaving():
-                    self._leaving = message.reason
+                    self._leaving = message.reason if message.reason in HALTS else MACHINE_SHUTDOWN
                 case a.Logged():
                     agentctl_log.log(message.level, "%s", message.text)
         self.changes.notify()
@@ -231,10 +300,17 @@ class Runtime:
             await trio.sleep(BEAT_SECONDS)
             self.beat()
             self._missed_beats += 1
-            if self._missed_beats > MISSED_BEATS:
+            self.silent_beats += 1
+            if self._missed_beats > self.way.patience:
                 self._missed_beats = 0
                 await self.way.on_silence()
                 self._trying.cancel()
+
+
+async def _say_stop_all(socket: WebSocketConnection, reason: str) -> None:
+    with suppress(ConnectionClosed):
+        await socket.send_message(Packet.control(a.StopAll(reason=reason)).encode())
+        await socket.get_message()  # It hangs up.
 
 
 @enable_ki_protection

@@ -1,11 +1,15 @@
 """Turn what an execution reports into transitions of its session."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+
+import attrs
 
 from kandev_trio.backend.runtime.execution import Execution, Listener
 from kandev_trio.backend.sessions.session import Session
-from kandev_trio.backend.shutdown import AT_ONCE, Shutdown
+from kandev_trio.backend.sessions.visits import Visits
+from kandev_trio.backend.shutdown import AT_ONCE, FETCHES, Shutdown
 from kandev_trio.backend.storage.store import Store
 from kandev_trio.model import link
 from kandev_trio.model.attaching import Packet
@@ -15,19 +19,42 @@ from kandev_trio.model.session import keeping, transitions
 log = logging.getLogger(__name__)
 
 
-def listeners_of(
-    session: Session, store: Store, shutdown: Shutdown
-) -> list[tuple[Execution, Listener]]:
-    """Each of the session's executions, with a listener for it."""
-    kinds = ((session.execution, AgentListener), (session.command, CommandListener))
-    return [(each, kind(session, store, shutdown)) for each, kind in kinds if each]
+@attrs.frozen
+class Listeners:
+    """Makes them. `visits` is for sessions on other machines."""
+
+    store: Store
+    shutdown: Shutdown
+    visits: Visits
+
+    def of(self, session: Session) -> list[tuple[Execution, Listener]]:
+        """Each of the session's executions, with a listener for it."""
+        executions = filter(None, (session.execution, session.command))
+        return [(each, self.to(session, each)) for each in executions]
+
+    def to(self, session: Session, execution: Execution) -> Listener:
+        kind = AgentListener if execution is session.execution else CommandListener
+        fetch = partial(self.visits.fetch_result, session, execution.runtime)
+        return kind(session, self.store, self.shutdown, fetch)
 
 
 class _SessionListener(Listener):
-    def __init__(self, session: Session, store: Store, shutdown: Shutdown) -> None:
+    def __init__(
+        self,
+        session: Session,
+        store: Store,
+        shutdown: Shutdown,
+        fetch: Callable[[], Awaitable[None]],
+    ) -> None:
         self._session = session
         self._store = store
         self._shutdown = shutdown
+        self._fetch = fetch
+
+    async def before_result(self) -> None:
+        """Whoever hears that a turn has ended finds its work here."""
+        with self._shutdown.at_most_until(FETCHES):
+            await self._fetch()
 
     async def stored(self) -> None:
         if self._store.has_backlog:

@@ -1,13 +1,13 @@
 """What a boot does about the turns that earlier boots left open or interrupted."""
 
 import logging
+from collections.abc import Callable
 
 from kandev_trio.backend.runtime.executions import Executions
-from kandev_trio.backend.runtime.runtimes import Runtimes
-from kandev_trio.backend.sessions.listeners import listeners_of
+from kandev_trio.backend.runtime.runtime import Runtime
+from kandev_trio.backend.sessions.listeners import Listeners
 from kandev_trio.backend.sessions.registry import Sessions
 from kandev_trio.backend.sessions.session import Session
-from kandev_trio.backend.shutdown import Shutdown
 from kandev_trio.backend.storage import catalog
 from kandev_trio.backend.storage.store import Store
 from kandev_trio.model import resuming
@@ -21,28 +21,33 @@ log = logging.getLogger(__name__)
 
 
 def adopt_what_was_kept(
-    sessions: Sessions, store: Store, runtimes: Runtimes, executions: Executions
+    sessions: Sessions,
+    store: Store,
+    earlier: Callable[[str], Runtime | None],
+    executions: Executions,
 ) -> list[Session]:
     """Load the sessions that earlier boots left open, and give them their kept executions."""
     left_open = [sessions.load(entry) for entry in catalog.left_open(store)]
     for session in left_open:
         state, agent = session.state, session.state.agent
         check = state.active if state.active and state.active.command_runs else None
-        agents_runtime = runtimes.earlier(agent.runtime) if agent else None
-        checks_runtime = runtimes.earlier(check.command_runtime) if check else None
+        agents_runtime = earlier(agent.runtime) if agent else None
+        checks_runtime = earlier(check.command_runtime) if check else None
         if (agent and not agents_runtime) or (check and not checks_runtime):
             continue
         if agent and agents_runtime:
             counts = (state.frames_stored, state.commands_sent, state.unconfirmed)
-            session.execution = executions.adopt(agent.execution_id, agents_runtime, *counts)
+            session.execution = executions.adopt(
+                agent.execution_id, agents_runtime, session.id, *counts
+            )
         if check and checks_runtime:
-            session.command = executions.adopt(check.command_execution, checks_runtime)
+            session.command = executions.adopt(check.command_execution, checks_runtime, session.id)
         session.apply(keeping.inherit)
     return left_open
 
 
 async def close_what_was_not_kept(
-    session: Session, store: Store, shutdown: Shutdown, queues_stop: str | None
+    session: Session, listeners: Listeners, queues_stop: str | None
 ) -> None:
     """Record the ends that nobody was there for. `queues_stop` is the reason, if they do."""
     state = session.state
@@ -50,8 +55,8 @@ async def close_what_was_not_kept(
     if had_process and not (session.execution or session.command):
         session.apply(transitions.recover)
         return
-    for execution, listener in listeners_of(session, store, shutdown):
-        if execution.runtime.fate:
+    for execution, listener in listeners.of(session):
+        if execution.runtime.fate or execution.runtime.is_dismissed:
             await execution.recover(listener)
     if queues_stop:
         session.apply(transitions.recover, queues_stop)

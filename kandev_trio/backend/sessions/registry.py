@@ -5,8 +5,10 @@ import os
 import random
 import secrets
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
+from math import inf
 from pathlib import Path
 
 import trio
@@ -17,6 +19,7 @@ from kandev_trio.backend.sessions.pacer import Pacer
 from kandev_trio.backend.sessions.runner import Runner
 from kandev_trio.backend.sessions.session import Session
 from kandev_trio.backend.sessions.slots import Slots
+from kandev_trio.backend.settings import Settings
 from kandev_trio.backend.shutdown import AGENTS, Shutdown
 from kandev_trio.backend.storage import catalog
 from kandev_trio.backend.storage.repository import Repository
@@ -36,6 +39,7 @@ class Sessions:
         self,
         store: Store,
         config: Config,
+        settings: Settings,
         shutdown: Shutdown,
         jobs: Jobs,
         notifier: Notifier,
@@ -51,7 +55,9 @@ class Sessions:
         self._notifier = notifier
         self._make_runner = make_runner
         self._home = store.path.parent
-        self._slots = Slots(config.max_running_turns)
+        self._settings = settings
+        self._slots = defaultdict[str | None, Slots](Slots)
+        """Each machine has its own."""
         self._pacer = Pacer()
         self.last_ran = trio.current_time()
         """When a session last came to the end of its queue."""
@@ -68,6 +74,9 @@ class Sessions:
     def running_names(self) -> list[str]:
         """The names of those that have a turn queued or running."""
         return sorted(self._running.values())
+
+    def running_on(self, machine: str) -> int:
+        return sum(self.loaded[each].state.record.machine == machine for each in self._running)
 
     def find(self, id_or_name: str) -> Session:
         """Raises NoSuchSession."""
@@ -188,23 +197,31 @@ class Sessions:
             self._shutdown.fail(bug)
 
     def _schedule(self, session: Session) -> None:
-        queue = session.state.queue
+        queue, slots = session.state.queue, self._slots_of(session.state.record.machine)
         head = queue[0] if session.state.wants_slot else None
         rank = (head.place, head.number) if head else None
         if rank and session.state.active:
-            self._slots.occupy(session.id, rank)
-        self._slots.claim(session.id, rank, partial(self._on_slot, session))
+            slots.occupy(session.id, rank)
+        slots.claim(session.id, rank, partial(self._on_slot, session))
         is_unstarted_retry = queue and queue[0].retry and not queue[0].started
         self._pacer.update(session.id, queue[0].number if is_unstarted_retry else None)
         if queue:
             self._running[session.id] = session.state.record.name
         elif self._running.pop(session.id, None):
             self.last_ran = trio.current_time()
-        session.waiting = self._slots.is_waiting(session.id)
+        session.waiting = slots.is_waiting(session.id)
         if not session.is_at_rest and session.id not in self._with_task:
             self._with_task.add(session.id)
             on_idle = partial(self._with_task.discard, session.id)
             self._jobs.start_vital(partial(self._make_runner(session, self._pacer).run, on_idle))
+
+    def _slots_of(self, machine: str | None) -> Slots:
+        slots = self._slots[machine]
+        if machine is None:
+            slots.limit = self.config.max_running_turns
+        elif config := self._settings.last_read().machines.get(machine):
+            slots.limit = config.slots or inf
+        return slots
 
     def announce(self, session: Session) -> None:
         for watcher in self.watchers:
@@ -229,5 +246,6 @@ def _order_at_start(session: Session) -> tuple[bool, int]:
 
 def _depends_on(session: SessionRecord, folder: str) -> bool:
     """Whether it works there, or its worktree belongs to a repository that lies there."""
-    paths = (session.cwd, session.worktree and session.worktree.git_dir)
+    is_here = session.worktree or not session.machine
+    paths = (session.cwd if is_here else None, session.worktree and session.worktree.git_dir)
     return not session.archived and any(Path(path).is_relative_to(folder) for path in paths if path)

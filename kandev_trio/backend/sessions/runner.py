@@ -2,22 +2,24 @@
 
 import logging
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from functools import partial
 from math import inf
 
+import attrs
 import trio
 
+from kandev_trio.backend.machines.host import HostAgentctl, Unreached
 from kandev_trio.backend.runtime.availability import Availability
-from kandev_trio.backend.runtime.execution import Listener
-from kandev_trio.backend.runtime.executions import Executions
-from kandev_trio.backend.sessions.listeners import AgentListener, CommandListener, listeners_of
+from kandev_trio.backend.runtime.executions import Executions, Launch
+from kandev_trio.backend.sessions.listeners import Listeners
 from kandev_trio.backend.sessions.pacer import Pacer
 from kandev_trio.backend.sessions.session import Session
+from kandev_trio.backend.sessions.visits import Visits
 from kandev_trio.backend.shutdown import TURNS, Shutdown
 from kandev_trio.backend.storage.store import Store
 from kandev_trio.model import link
-from kandev_trio.model.agents import Agent
 from kandev_trio.model.config import Config
 from kandev_trio.model.errors import InvalidRequest
 from kandev_trio.model.link import Fault, Phase
@@ -28,9 +30,6 @@ from kandev_trio.support.tasks import background
 log = logging.getLogger(__name__)
 
 _LOOK_SECONDS = 1.0
-
-Launch = Callable[[SessionRecord], tuple[Agent, Mapping[str, str] | None]]
-"""A session's agent, and its client's environment. Raises InvalidRequest for an unknown agent."""
 
 
 class Runner:
@@ -47,7 +46,8 @@ class Runner:
         session: Session,
         executions: Executions,
         availability: Availability,
-        launch: Launch,
+        launch: Callable[[SessionRecord], Launch],
+        visits: Visits,
         prepare_worktree: Callable[[Session], Awaitable[None]],
         store: Store,
         shutdown: Shutdown,
@@ -58,6 +58,10 @@ class Runner:
         self._executions = executions
         self._availability = availability
         self._launch = launch
+        self._visits = visits
+        self._arrived: tuple[str, HostAgentctl] | None = None
+        """On a machine: the turn that has been got ready there, and where."""
+        self._listeners = Listeners(store, shutdown, visits)
         self._prepare_worktree = prepare_worktree
         self._prepared_for: str | None = None
         self._store = store
@@ -69,7 +73,7 @@ class Runner:
         """Run while the session has a turn or an agent. `on_idle` is called as that ends."""
         session = self._session
         async with trio.open_nursery() as self._nursery:
-            for inherited, listener in listeners_of(session, self._store, self._shutdown):
+            for inherited, listener in self._listeners.of(session):
                 self._shutdown.start_soon(self._nursery, partial(inherited.run, listener))
             try:
                 while not session.is_at_rest:
@@ -87,12 +91,13 @@ class Runner:
     async def _next(self) -> None:
         session = self._session
         if session.state.active:
-            return await self._run_turn()
+            with self._visits.staying(session):
+                return await self._run_turn()
         await self._admitted()
         state = session.state
         if session.is_at_rest:
             return None
-        if state.queue and not self._availability.runtime.available:
+        if state.queue and not (self._availability.runtime.available or state.record.machine):
             session.apply(transitions.runtime_lost)
         elif self._seconds_until_due() <= 0:
             session.apply(transitions.time_passed)
@@ -107,21 +112,48 @@ class Runner:
 
     async def _prepare_for(self, turn_id: str) -> None:
         """Check the worktree out again if it is not whole. A hook may hang, so a cancel ends it."""
+        try:
+            async with self._until_end_of(turn_id):
+                await self._prepare_worktree(self._session)
+                self._prepared_for = turn_id
+        except InvalidRequest as error:
+            message = f"the session's worktree cannot be checked out: {error}"
+            self._fail(turn_id, Fault(phase=Phase.START, message=message))
+
+    async def _arrive(self) -> None:
+        """Reach the session's machine. That is part of the turn, so a failure can be retried."""
+        session, turn_id = self._session, self._session.state.queue[0].id
+        try:
+            async with self._until_end_of(turn_id):
+                self._arrived = turn_id, await self._visits.arrive(session)
+        except Unreached as unreached:
+            self._fail(turn_id, unreached.fault)
+        except InvalidRequest as error:
+            message = f"on the machine {session.state.record.machine}: {error}"
+            self._fail(turn_id, Fault(phase=Phase.START, message=message))
+
+    @asynccontextmanager
+    async def _until_end_of(self, turn_id: str) -> AsyncIterator[None]:
         session = self._session
 
-        async def until_turn_ends(preparing: trio.CancelScope) -> None:
+        async def watch(scope: trio.CancelScope) -> None:
             await session.changes.until(lambda: not session.state.open_turn(turn_id))
-            preparing.cancel()
+            scope.cancel()
 
         async with background() as nursery:
-            nursery.start_soon(until_turn_ends, nursery.cancel_scope)
-            try:
-                await self._prepare_worktree(session)
-                self._prepared_for = turn_id
-            except InvalidRequest as error:
-                if session.state.open_turn(turn_id):
-                    message = f"the session's worktree cannot be checked out: {error}"
-                    session.apply(transitions.fail_turn, Fault(phase=Phase.START, message=message))
+            nursery.start_soon(watch, nursery.cancel_scope)
+            yield
+
+    def _fail(self, turn_id: str, fault: Fault) -> None:
+        if self._session.state.open_turn(turn_id):
+            self._session.apply(transitions.fail_turn, fault)
+
+    @property
+    def _way(self) -> HostAgentctl | None:
+        """To where the active turn is ready to run, if that is on a machine and still in reach."""
+        turn_id, way = self._arrived or (None, None)
+        is_ready = way and way.is_usable and turn_id == self._session.state.queue[0].id
+        return way if is_ready else None
 
     async def _wait_for_retry(self) -> None:
         session = self._session
@@ -141,9 +173,17 @@ class Runner:
         try:
             await self._admitted()
             while session.state.active:
-                if session.state.needs_agent or session.state.command_to_start:
+                state = session.state
+                needs_process = state.needs_agent or state.command_to_start
+                if (
+                    state.record.machine
+                    and (needs_process or state.can_send_prompt)
+                    and not self._way
+                ):
+                    await self._arrive()
+                elif needs_process:
                     self._launch_process()
-                elif session.state.can_send_prompt:
+                elif state.can_send_prompt:
                     session.apply(transitions.send_prompt)
                 elif self._seconds_until_due() <= 0:
                     session.apply(transitions.time_passed)
@@ -159,25 +199,28 @@ class Runner:
         """Start the agent, or the command that the turn is at, in the agent's environment."""
         session, record = self._session, self._session.state.record
         try:
-            agent, env = self._launch(record)
+            launch = self._launch(record)
         except InvalidRequest as unknown:
             session.apply(transitions.fail_turn, Fault(phase=Phase.SPAWN, message=str(unknown)))
             return
-        listener: Listener
+        host = job_id = None
+        if way := self._way:
+            host, job_id = way.record.host, way.record.job_id
+            launch = attrs.evolve(launch, runtime=way.runtime, pass_env=way.record.config.pass_env)
         if command := session.state.command_to_start:
             seconds = self._config.check_timeout
-            execution = self._executions.prepare_command(command, seconds, agent, record.cwd, env)
+            execution = self._executions.prepare_command(launch, command, seconds, record)
             session.apply(transitions.command_starting, execution.id, execution.runtime.id)
             session.command = execution
-            listener = CommandListener(session, self._store, self._shutdown)
         else:
-            execution = self._executions.prepare(agent, record.cwd, env, record)
-            whose = "daemon" if env is None else "client"
+            execution = self._executions.prepare(launch, record.works_in, record)
             session.apply(
-                transitions.agent_starting, execution.id, agent, whose, execution.runtime.id
+                transitions.agent_starting,
+                *(execution.id, launch.agent, launch.whose_environment),
+                *(execution.runtime.id, host, job_id),
             )
             session.execution = execution
-            listener = AgentListener(session, self._store, self._shutdown)
+        listener = self._listeners.to(session, execution)
         self._shutdown.start_soon(self._nursery, partial(execution.run, listener))
 
     async def _admitted(self) -> None:

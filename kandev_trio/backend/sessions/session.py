@@ -18,6 +18,7 @@ from kandev_trio.model.info import SessionInfo
 from kandev_trio.model.session import effects, transitions
 from kandev_trio.model.session.state import State
 from kandev_trio.model.session.step import Context, Step
+from kandev_trio.model.values import evolve
 from kandev_trio.support.ending import Ending
 from kandev_trio.support.tasks import Changes
 
@@ -64,6 +65,8 @@ class Session:
         """Its check or set-up command, while that runs."""
         self.waiting = False
         """Its next turn waits for a slot."""
+        self.waiting_reason: str | None = None
+        """Slurm's, while the active turn waits for its job."""
         self.changes = Changes()
         """Notified when more than its output has changed, and again when that is committed."""
         self._store = store
@@ -72,7 +75,9 @@ class Session:
 
     @property
     def info(self) -> SessionInfo:
-        return self.committed.describe(self._owner.config, waiting=self.waiting)
+        info = self.committed.describe(self._owner.config, waiting=self.waiting)
+        reason = self.waiting_reason
+        return evolve(info, waiting=True, waiting_reason=reason) if reason else info
 
     @property
     def is_at_rest(self) -> bool:
@@ -118,6 +123,12 @@ class Session:
         result = self.apply(transition, *args, **kwargs)
         await self._store.committed()
         return result
+
+    def wait_for(self, reason: str | None) -> None:
+        """Say why its job has not started, or that it no longer waits."""
+        if reason != self.waiting_reason:
+            self.waiting_reason = reason
+            self._owner.announce(self)
 
     def ending(self, turn_id: str, *, text: bool) -> Ending | None:
         """The end of a turn that is open. With `text`, it collects what is said from now on."""

@@ -1,6 +1,7 @@
 """`max_running_turns`: which sessions may run their next turn. The oldest prompt goes first."""
 
 from collections.abc import Callable
+from math import inf
 
 Rank = tuple[int, int]
 """A turn's place, which a follow-up takes from its prompt, and its own number."""
@@ -9,8 +10,8 @@ Rank = tuple[int, int]
 class Slots:
     """At most `limit` sessions hold one at a time."""
 
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
+    def __init__(self, limit: float = inf) -> None:
+        self.limit = limit
         self._running: dict[str, Rank] = {}
         self._waiting: dict[str, tuple[Rank, Callable[[], None]]] = {}
 
@@ -32,7 +33,7 @@ class Slots:
         self._waiting.pop(session_id, None)
         if turn is not None:
             self._waiting[session_id] = (turn, wake)
-        while self._waiting and len(self._running) < self._limit:
+        while self._waiting and len(self._running) < self.limit:
             oldest = min(self._waiting, key=lambda each: self._waiting[each][0])
             self._running[oldest], wake_oldest = self._waiting.pop(oldest)
             wake_oldest()

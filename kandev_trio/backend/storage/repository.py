@@ -73,6 +73,7 @@ class Repository:
             else:
                 sql = "UPDATE turns SET outcome = ?, record = ? WHERE number = ?"
                 transaction.write(sql, (outcome, encoded, number))
+        transaction.is_durable |= step.is_durable
         progress.save(transaction, self._key, step)
         if step.appended:
             self.journal.append(transaction, step.appended, step.context.at)

@@ -37,6 +37,8 @@ class Transaction:
     def __init__(self) -> None:
         self.writes: list[tuple[str, Sequence[Row]]] = []
         self.callbacks: list[Callable[[bool], None]] = []
+        self.is_durable = False
+        """Its commit waits for the disk, so that not even a power cut undoes it."""
 
     def write(self, sql: str, *rows: Row) -> None:
         """Run the statement once for each row."""
@@ -64,6 +66,7 @@ class Store:
         self._backlog_changed = Changes()
         self._locked_since: float | None = None
         self._seconds_locked = 0.0
+        self._is_durable = False
         with self.translating("open"):
             self.reserve = Reserve(home.path)
             self.reserve.adjust()
@@ -215,6 +218,10 @@ class Store:
         assert self._connection is not None
         try:
             with self.translating("write"), self._connection as connection:
+                if transaction.is_durable != self._is_durable:
+                    level = "FULL" if transaction.is_durable else "NORMAL"
+                    connection.execute(f"PRAGMA synchronous = {level}")
+                    self._is_durable = transaction.is_durable
                 for sql, rows in transaction.writes:
                     connection.executemany(sql, rows)
         except StoreError as error:

@@ -81,6 +81,7 @@ class Succession:
             if not self.decided:
                 self.refusal = self.refusal or Unavailable("the daemon is stopping or restarting")
                 self._boot.runtimes.restore_lease()
+                self._boot.machines.restore_lease()
         log.info("keeping the turns for a %s", self.kind)
         # The agents are heard until the last line, so a slow client adds nothing to their pause.
         self._departure.shut_door()
@@ -93,6 +94,7 @@ class Succession:
     async def _confirm_lease(self, keep_turns: float, *, store_tokens: bool) -> None:
         lease = max(LEASE_SECONDS, keep_turns)
         await self._boot.runtimes.confirm_lease(lease, store_tokens=store_tokens)
+        await self._boot.machines.confirm_lease(lease)
         await self._until_at_rest()
 
     async def _until_at_rest(self) -> None:

@@ -1,0 +1,37 @@
+"""Carries files to and from a machine. A piece at a time, so that beats get through."""
+
+import base64
+from pathlib import Path
+
+import trio
+
+from kandev_trio.backend.runtime.runtime import Runtime
+from kandev_trio.model.errands import PIECE_BYTES, GetPiece, PutPiece
+from kandev_trio.model.errors import InvalidRequest
+
+_MOST_BYTES = 4 * 2**30
+
+
+async def send(runtime: Runtime, file: Path, parcel: str) -> None:
+    """Raises LinkDown or InvalidRequest."""
+    async with await trio.open_file(file, "rb") as source:
+        offset = 0
+        while (piece := await source.read(PIECE_BYTES)) or not offset:
+            data = base64.b64encode(piece).decode()
+            await runtime.ask(PutPiece(parcel=parcel, offset=offset, data=data))
+            offset += PIECE_BYTES
+
+
+async def fetch(runtime: Runtime, parcel: str, file: Path) -> None:
+    """Raises LinkDown or InvalidRequest. A parcel that does not exist gives an empty file."""
+    async with await trio.open_file(file, "wb") as target:
+        for offset in range(0, _MOST_BYTES, PIECE_BYTES):
+            piece = await runtime.ask(GetPiece(parcel=parcel, offset=offset))
+            try:
+                data = base64.b64decode(piece.data)
+            except ValueError:
+                raise InvalidRequest("the machine has sent a damaged piece") from None
+            await target.write(data)
+            if len(data) != PIECE_BYTES:
+                return
+    raise InvalidRequest("the machine has sent more than 4 GiB")

@@ -1,0 +1,64 @@
+"""`machines/ID.json`: by these a boot finds what earlier boots have started on other machines."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import attrs
+import cattrs
+
+from kandev_trio.model import codec
+from kandev_trio.model.config import MachineConfig
+from kandev_trio.model.values import value
+from kandev_trio.support.files import replace_privately
+from kandev_trio.support.home import Home
+
+
+@value
+class Record:
+    """One agentctl. It is written before anything is started, and names its home."""
+
+    id: str
+    home: str
+    machine: str
+    config: MachineConfig
+    """As it was then. An edit of `config.toml` does not move what runs already."""
+    token: str = attrs.field(repr=False)
+    session: str | None = None
+    """The one session that it is for, if it is not shared."""
+    host: str | None = None
+    """Known once it has been reached."""
+    job_id: str | None = None
+    ends_by: float | None = None
+    """Set once we have given it up: when its lease will have ended it, if we cannot."""
+    has_ended: bool = False
+    """Only its leftovers remain, and any processes that it did not live to sweep."""
+
+    @property
+    def tag(self) -> str:
+        """Not below the home's: a machine may share our process table, and a boot sweeps that."""
+        return f"{self.home}-machine/{self.id}"
+
+
+def find(home: Home) -> list[Record]:
+    """Those that were written for this home, and not for one of which it is a copy."""
+    records = []
+    for path in _folder(home).glob("*.json"):
+        with suppress(OSError, ValueError, cattrs.BaseValidationError):
+            records.append(codec.decode(path.read_bytes(), Record))
+    return [each for each in records if each.home == home.tag]
+
+
+def write(home: Home, record: Record) -> None:
+    """Raises StoreError."""
+    with home.writing():
+        replace_privately(_folder(home) / f"{record.id}.json", [codec.encode(record)])
+
+
+def forget(home: Home, record: Record) -> None:
+    if home.is_still_held():
+        with suppress(OSError):
+            (_folder(home) / f"{record.id}.json").unlink()
+
+
+def _folder(home: Home) -> Path:
+    return home.path / "machines"
