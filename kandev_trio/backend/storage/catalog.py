@@ -1,6 +1,7 @@
 """Queries across all the sessions of a store."""
 
 import sqlite3
+from collections.abc import Collection
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -92,11 +93,14 @@ def session_names(path: Path) -> list[Row]:
     return []
 
 
-def open_turns(path: Path) -> int:
-    """How many turns have not ended, for a reader that holds no lock. 0 if it cannot tell."""
+def open_turns(path: Path, machines: Collection[str | None]) -> int:
+    """How many have not ended on these machines, for a reader with no lock. 0 if it cannot tell."""
+    sql = """
+        SELECT json_extract(CAST(sessions.record AS TEXT), '$.machine')
+        FROM turns JOIN sessions ON session = key WHERE outcome IS NULL
+    """
     with suppress(sqlite3.Error), closing(open_read_only(path)) as connection:
-        ((count,),) = connection.execute("SELECT count(*) FROM turns WHERE outcome IS NULL")
-        return int(count)
+        return sum(machine in machines for (machine,) in connection.execute(sql))
     return 0
 
 

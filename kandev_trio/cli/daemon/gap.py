@@ -1,5 +1,6 @@
 """The time between two daemons, in which kept agents work on with nobody attached."""
 
+from kandev_trio.backend.machines import records
 from kandev_trio.backend.runtime.kept import find
 from kandev_trio.backend.storage.catalog import open_turns
 from kandev_trio.support.home import Home
@@ -9,7 +10,14 @@ _GRACE_SECONDS = 5
 
 def kept_turns(home: Home) -> int:
     """How many turns are open, if an agentctl still keeps them."""
-    return open_turns(home.database) if any(each.is_alive() for each in find(home)) else 0
+    machines: list[str | None] = [*machines_with_agents(home)]
+    here = [None] * any(each.is_alive() for each in find(home))
+    return open_turns(home.database, machines + here) if machines or here else 0
+
+
+def machines_with_agents(home: Home) -> set[str]:
+    """As far as can be told without reaching them. Their leases may have run out."""
+    return {record.machine for record in records.find(home) if record.ends_by is None}
 
 
 def kept_lease(home: Home) -> float:
@@ -19,7 +27,7 @@ def kept_lease(home: Home) -> float:
 
 async def stop_kept_turns(home: Home) -> bool:
     """Say whether there was anything to stop. Raises HomeLocked if a supervisor has come."""
-    if not find(home):
+    if not (find(home) or any(not record.has_ended for record in records.find(home))):
         return False
     from kandev_trio.backend.boot import open_boot
     from kandev_trio.backend.shutdown import Shutdown

@@ -56,17 +56,18 @@ def explain(error: KandevError) -> str:
 
 
 def _no_daemon(error: NoDaemon) -> str:
-    from kandev_trio.cli.daemon.gap import kept_lease, kept_turns
+    from kandev_trio.cli.daemon.gap import kept_lease, kept_turns, machines_with_agents
 
     home = Home(_given_home())
     if not (count := kept_turns(home)):
         return f"{error}; `{command('serve')}` starts one"
     turns, them = ("1 turn is", "it") if count == 1 else (f"{count} turns are", "them")
     stop = f"`{command('shutdown')}` stops {them}"
-    if not (lease := kept_lease(home)):  # A reload has died, and the token with it.
+    if not ((lease := kept_lease(home)) or machines_with_agents(home)):
+        # A reload has died, and the token with it.
         return f"{error}, and {turns} kept, but no daemon can pick {them} up; {stop}"
     # A plain `serve` would pick them up too, and then stop them at its own exit.
-    serve = command("serve", "--keep-turns", spell_duration(lease))
+    serve = command("serve", *(("--keep-turns", spell_duration(lease)) if lease else ()))
     return f"{error}, and {turns} kept; `{serve}` picks {them} up, and {stop}"
 
 

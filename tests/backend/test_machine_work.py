@@ -1,0 +1,130 @@
+"""A worktree on another machine: the repository goes out, and the work comes back."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.backend.machines import DONE, Far
+from tests.harness import ends, git, make_repository, of_type
+
+
+@pytest.fixture
+async def far(world):
+    make_repository(world.work)
+    (world.work / "big").write_bytes(os.urandom(600_000))
+    for name, text in {".gitignore": ".env\n", ".worktreeinclude": ".env\n", "old": "1"}.items():
+        (world.work / name).write_text(text)
+    (world.work / ".env").write_text("secret")
+    git(world.work, "add", ".")
+    git(world.work, "commit", "-m", "Add files")
+    git(world.work, "config", "user.name", "Pat")
+    git(world.work, "config", "user.email", "pat@example.com")
+    far = Far(world)
+    await far.serve()
+    return far
+
+
+async def do(far, command, session="s"):
+    """The check stands in for an agent that edits files."""
+    ended = await far.run("/say ok", session, until=command, max_attempts=1)
+    assert ended["turn"]["check_passed"], far.world.stored(session)[-3:]
+    return Path(ended["session"]["cwd"])
+
+
+async def changed(far):
+    diff = await far.act("session.diff")
+    return {each["path"]: each["status"] for each in diff["files"]}, diff["warning"]
+
+
+async def refusal(far, action):
+    _, body = await far.daemon.http("POST", f"/api/v1/actions/{action}", {"session_id": "s"})
+    return str(body)
+
+
+async def test_work_is_done_there_and_is_merged_here_with_the_machine_off(world, far):
+    await far.create(worktree=True, setup="cp .env set-up")
+    there = await do(far, "git add set-up && git commit -qm Mine && rm old && echo new >'a b'")
+    assert there.is_relative_to(far.folder)
+    far.cut()
+    assert await changed(far) == ({"a b": "added", "old": "deleted", "set-up": "added"}, None)
+    await far.act("session.merge")
+    assert (world.work / "set-up").read_text() == "secret" and not (world.work / "old").exists()
+    assert git(world.work, "log", "--format=%an %s", "-1", "HEAD^") == "Pat Mine"
+
+    far.mend()
+    await do(far, 'test -z "$(git status --porcelain)" && echo more >>"a b"')
+    await far.act("session.merge")
+    assert (world.work / "a b").read_text() == "new\nmore\n"
+    assert await far.act("session.remove") == {"losses": [], "left": None}
+    assert not there.exists()
+    await far.finish(None)
+
+
+async def test_a_second_session_sends_only_what_is_new(world, far):
+    for name in ("s", "second"):
+        git(world.work, "commit", "--allow-empty", "-m", name)
+        await far.create(name, worktree=True)
+        await do(far, f"test -s big && git log -1 --format=%s | grep -qx {name}", name)
+    small, large = sorted(pack.stat().st_size for pack in far.folder.rglob("*.pack"))
+    assert small < 1000 < 600_000 < large
+    await far.finish()
+
+
+async def test_rm_knows_of_work_that_is_only_there_and_says_what_it_leaves(world, far):
+    await far.create(worktree=True)
+    there = await do(far, "echo 2 >old && git stash -q")
+    assert "WIP on kandev-trio/s" in await refusal(far, "session.remove")
+    far.cut()
+    assert f"{there} is left" in (await far.act("session.remove", force=True))["left"]
+    far.mend()
+    await far.finish(None)
+
+
+async def test_work_that_was_cut_off_is_missed_aloud_and_comes_back_later(world, far):
+    far.configure(keep_turns=1)
+    await far.create(worktree=True)
+    await far.act("session.prompt", prompt="/touch made\n/say a\n/hang")
+    await far.stores("message.chunk")
+    far.cut()
+    await far.act("session.wait")
+    files, warning = await changed(far)
+    assert not files and "may be missing" in warning
+    assert "has not come back" in await refusal(far, "session.remove")
+    far.mend()
+    assert await changed(far) == ({"made": "added"}, None)
+    assert ends(await far.finish()) == [("failed", "machine_lost")]
+
+
+async def test_either_side_is_made_again_from_the_other_and_edits_here_go_there(world, far):
+    await far.create(worktree=True, setup="echo ran >>$HOME/set-ups")
+    there, mirror = await do(far, "echo 2 >old"), world.home / "worktrees/s"
+    (mirror / "mine").write_text("by hand")
+    await do(far, "test -e mine")
+    git(world.work, "worktree", "remove", "--force", mirror)
+    assert await changed(far) == ({"mine": "added", "old": "modified"}, None)
+    there.rename(there.with_name("away"))
+    await do(far, "test -e mine && grep -q 2 old")
+    assert (far.user / "set-ups").read_text() == "ran\nran\n"
+    assert ends(await far.finish()) == [DONE] * 3
+
+
+async def test_a_machine_moves_no_other_ref_and_writes_nowhere_else(world, far):
+    await far.create(worktree=True)
+    before = git(world.work, "rev-parse", "main")
+    await do(far, "git commit -qm One --allow-empty && git branch main && git tag v1")
+    refs = git(world.work, "for-each-ref", "--format=%(refname:short)").split()
+    assert (refs, git(world.work, "rev-parse", "main")) == (["kandev-trio/s", "main"], before)
+    # A commit with a folder named `..`, which git itself would never make.
+    await do(
+        far,
+        """
+        inner=$(printf '100644 blob %s\\tescaped' $(git rev-parse HEAD:old) | git mktree)
+        tree=$(printf '040000 tree %s\\t..' $inner | git mktree)
+        git update-ref HEAD $(git commit-tree -p HEAD -m Two $tree)
+        """,
+    )
+    assert "could not be brought back" in of_type(world.stored(), "agent.notice")[-1]["message"]
+    assert git(world.work, "log", "-1", "--format=%s", "kandev-trio/s") == "One"
+    assert not list(world.home.rglob("escaped"))
+    await far.finish()
