@@ -35,14 +35,17 @@ class Connections:
         self._lease = lease
         self._numbers = itertools.count(1)
         self._newest = 0
+        self._has_said_goodbye = False
         self._attached: trio.CancelScope | None = None
         self._replies: deque[link.Message] = deque()
         self._log: deque[a.Logged] = deque(maxlen=_LOG_LINES_HELD)
         self._environments: dict[str, Mapping[str, str] | None] = {}
 
     @property
-    def is_attached(self) -> bool:
-        return self._attached is not None
+    def has_news_to_deliver(self) -> bool:
+        """While leaving: whether a backend listens that has yet to hear it all."""
+        is_all_said = self._has_said_goodbye and not self._executions.channels
+        return self._attached is not None and not is_all_said
 
     def tell(self, message: link.Message) -> None:
         """Send a control message. It is lost if the connection is."""
@@ -139,7 +142,10 @@ class Connections:
     async def _write(self, socket: WebSocketConnection, ours: trio.CancelScope) -> None:
         while self._attached is ours:
             if waiting := self._replies or self._log:
-                await socket.send_message(Packet.control(waiting.popleft()).encode())
+                await socket.send_message(Packet.control(message := waiting.popleft()).encode())
+                if isinstance(message, a.Leaving):
+                    self._has_said_goodbye = True
+                    self._executions.changes.notify()
             elif frame := self._executions.next_frame():
                 await socket.send_message(frame.encode())
             else:

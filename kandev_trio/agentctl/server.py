@@ -75,9 +75,7 @@ async def serve(
                 connections.tell(Leaving(reason=reason))
                 await executions.halted()
                 with trio.move_on_after(_DELIVERY_SECONDS):
-                    await executions.changes.until(
-                        lambda: not (executions.channels and connections.is_attached)
-                    )
+                    await executions.changes.until(lambda: not connections.has_news_to_deliver)
                 if executions.channels or not site:
                     _leave(Leftovers(reason, executions.undelivered()), leftovers)
     finally:

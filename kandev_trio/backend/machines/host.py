@@ -56,8 +56,6 @@ class HostAgentctl:
         self.record = record
         self.is_inherited = is_inherited
         self.runtime = Runtime(record.id, record.tag, self, record.config.keep_turns)
-        self.left_in_order = False
-        """It has exited because we told it to, so nothing of it remains."""
         self._is_gone = False
         """It has ended, though how may not be known yet."""
         self._last_problem: Exception | None = None
@@ -78,7 +76,8 @@ class HostAgentctl:
 
     @property
     def left_nothing(self) -> bool:
-        return self.left_in_order or not self.record.host
+        """It never began, or has begun to exit because we told it to."""
+        return self.runtime.leaving == BACKEND_SHUTDOWN or not self.record.host
 
     @property
     def problem(self) -> str:
@@ -118,7 +117,6 @@ class HostAgentctl:
         if not (runtime.was_attached or self.is_inherited):
             return self._cannot_use(self._explain(problem))
         if leaving and not self._awaits_news():
-            self.left_in_order = runtime.is_dismissed
             return Fate(link.halted(leaving))
         if isinstance(problem, _Gone):
             if fate := await self._after_inquest(leaving, "its agentctl has died"):

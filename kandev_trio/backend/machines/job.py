@@ -1,7 +1,5 @@
 """The way to an agentctl that is a Slurm job, for one session."""
 
-from contextlib import suppress
-
 import trio
 
 from kandev_trio.backend.machines.host import DIAL_BEATS, HostAgentctl, Inquest
@@ -10,6 +8,7 @@ from kandev_trio.backend.machines.relay import Order
 from kandev_trio.backend.machines.slurm import Slurm, SlurmFailed
 from kandev_trio.backend.runtime.runtime import Fate, OtherVersion
 from kandev_trio.model import link, reaching
+from kandev_trio.model.outcome import BACKEND_SHUTDOWN
 from kandev_trio.model.reaching import Job
 from kandev_trio.model.values import evolve
 from kandev_trio.support.home import Home
@@ -36,13 +35,12 @@ class JobAgentctl(HostAgentctl):
 
     @property
     def left_nothing(self) -> bool:
-        return self.left_in_order or not (self.record.host or self._may_exist)
+        return super().left_nothing and bool(self.record.host or not self._may_exist)
 
     async def fate(self, problem: Exception | None, leaving: str | None) -> Fate | None:
         if isinstance(problem, OtherVersion):
             return self._cannot_use(problem)
         if leaving and self.runtime.is_dismissed:
-            self.left_in_order = True
             return Fate(link.halted(leaving))
         try:
             await self._submit_once()
@@ -73,13 +71,14 @@ class JobAgentctl(HostAgentctl):
             with trio.move_on_after(_EXIT_SECONDS):
                 await runtime.changes.until(lambda: runtime.fate)
         async with self._submitting:
-            while self._may_exist and not self.left_in_order:
-                with suppress(SlurmFailed):
+            while self._may_exist and not runtime.leaving:
+                try:
                     await self._slurm.cancel(self.name)
-                    self.left_in_order = not self.record.host or bool(runtime.holding)
-                    break
-                self.give_up()
-                await trio.sleep(_RETRY_SECONDS)
+                    self._may_exist = False
+                except SlurmFailed:
+                    self.give_up()
+                    await trio.sleep(_RETRY_SECONDS)
+        runtime.end(Fate(link.halted(BACKEND_SHUTDOWN)))
 
     def _order(self) -> Order:
         if not self._is_running:

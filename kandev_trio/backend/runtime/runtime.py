@@ -109,6 +109,8 @@ class Runtime:
         self.was_attached = False
         self.is_dismissed = False
         """Nothing needs it any more, and it is told to exit at the next contact."""
+        self.leaving: str | None = None
+        """The reason that it gave, if it has said that it will exit."""
         self.packets_heard = 0
         self.silent_beats = 0
         """How many we have sent, or tried to, since it was last heard."""
@@ -116,7 +118,6 @@ class Runtime:
         self._replies: dict[int, a.Reply | None] = {}
         self._is_open = False
         self._packets: Outbox[Packet] | None = None
-        self._leaving: str | None = None
         self._beats_sent = self._beats_answered = self._missed_beats = 0
         self._trying = trio.CancelScope()
 
@@ -219,7 +220,7 @@ class Runtime:
             nursery.start_soon(self._count_beats)
             while not self.fate:
                 problem = await self._try_once()
-                if not self.fate and (fate := await self.way.fate(problem, self._leaving)):
+                if not self.fate and (fate := await self.way.fate(problem, self.leaving)):
                     self.end(fate)
 
     async def _try_once(self) -> Exception | None:
@@ -280,7 +281,7 @@ class Runtime:
                 case a.Beat():
                     self._beats_answered = message.number
                 case a.Leaving():
-                    self._leaving = message.reason if message.reason in HALTS else MACHINE_SHUTDOWN
+                    self.leaving = message.reason if message.reason in HALTS else MACHINE_SHUTDOWN
                 case a.Logged():
                     agentctl_log.log(message.level, "%s", message.text)
         self.changes.notify()
