@@ -80,6 +80,7 @@ class Far:
         """Shut down, see that nothing is left here or there, and return the journal."""
         if session:
             await self.act("session.wait", session)
+        await eventually(lambda: len(list(self.world.home.glob("machines/*"))) <= 1)
         await self.daemon.act("system.shutdown")
         assert "Traceback" not in (await self.daemon.finished()).err
         await eventually(lambda: not self.processes())

@@ -78,6 +78,8 @@ async def test_rm_knows_of_work_that_is_only_there_and_says_what_it_leaves(world
     far.cut()
     assert f"{there} is left" in (await far.act("session.remove", force=True))["left"]
     far.mend()
+    await far.create("second")
+    await far.run("/say back", "second")
     await far.finish(None)
 
 

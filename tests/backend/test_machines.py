@@ -174,4 +174,6 @@ async def test_a_check_names_the_agents_there_and_sees_what_survives_a_log_out(w
     far.configure(program="no-trio")
     report = await far.daemon.act("machine.check", machine="far")
     assert report["error"]["code"] == "machine_unreachable"
+    far.configure()
+    assert (await far.daemon.act("machine.check", machine="far"))["error"] is None
     await far.finish(None)

@@ -61,7 +61,9 @@ class HostAgentctl:
         self._last_problem: Exception | None = None
         self._home = home
         self._inquest = inquest
-        self._failed_tries = 0
+        self.failed_dials = 0
+        """Since the link was last up."""
+        self._pause = trio.CancelScope()
         self._was_up = False
 
     @property
@@ -132,11 +134,16 @@ class HostAgentctl:
         with suppress(LinkDown, InvalidRequest), trio.move_on_after(_SWEEP_SECONDS):
             await self.runtime.ask(errands.Sweep(tag=tag))
 
+    def hurry(self) -> None:
+        """Somebody waits for it. If the link is down, dial now."""
+        self._pause.cancel()
+
     async def stop(self) -> None:
         """Tell it to exit. The stop is owed until that is done, or its lease has run out."""
         self.runtime.dismiss()
         if not self.runtime.holding:
             self.give_up()
+            self.hurry()
         await self.runtime.changes.until(lambda: self.runtime.fate)
 
     def give_up(self) -> None:
@@ -199,9 +206,11 @@ class HostAgentctl:
     async def _try_again_within_lease(self, problem: Exception | None) -> Fate | None:
         """It is given up only after a failed dial: we may have been the one who was away."""
         runtime = self.runtime
-        self._failed_tries = 0 if self._was_up else self._failed_tries + 1
-        if self._failed_tries and runtime.silent_beats >= runtime.lease:
+        self.failed_dials = 0 if self._was_up else self.failed_dials + 1
+        if self.failed_dials and runtime.silent_beats >= runtime.lease:
             why = f"no answer for {runtime.silent_beats} s: {self._explain(problem)}"
             return Fate(reaching.lost(self.record.machine, why))
-        await trio.sleep(_PAUSES_SECONDS[min(self._failed_tries, len(_PAUSES_SECONDS) - 1)])
+        runtime.changes.notify()
+        with trio.CancelScope() as self._pause:
+            await trio.sleep(_PAUSES_SECONDS[min(self.failed_dials, len(_PAUSES_SECONDS) - 1)])
         return None

@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from math import inf
 
 import attrs
 import trio
@@ -108,14 +109,18 @@ class Machines:
         return next((way for way in ways if way.is_usable and way.runtime.holding), None)
 
     async def reach(
-        self, need: Need, on_waiting: Callable[[str | None], None] = lambda reason: None
+        self,
+        need: Need,
+        on_waiting: Callable[[str | None], None] = lambda reason: None,
+        *,
+        is_patient: bool = True,
     ) -> HostAgentctl:
         """Get its link up, starting it if need be. Call it while `needing`. Raises Unreached."""
         while True:
             way = next((way for way in self._ways if self._serves(way, need)), None)
             way = way or self._start(need)
             try:
-                await _attached(way, on_waiting)
+                await _attached(way, on_waiting, is_patient=is_patient)
             finally:
                 on_waiting(None)
             runtime = way.runtime
@@ -130,7 +135,7 @@ class Machines:
         """As `reach`, for a person who waits."""
         reasons: list[str | None] = []
         with trio.move_on_after(seconds):
-            return await self.reach(need, reasons.append)
+            return await self.reach(need, reasons.append, is_patient=False)
         reason = next(filter(None, reversed(reasons)), None)
         problem = f"its job still waits ({reason})" if reason else "no answer"
         raise Unreached(reaching.unreachable(need.machine, f"{problem} after {seconds:g} s"))
@@ -272,6 +277,8 @@ class Machines:
             await runtime.changes.until(
                 lambda: is_released() or not (self._is_needed(way) or self._shutdown.begun)
             )
+            if not way.is_usable and not runtime.members:
+                return
             lingers = runtime.holding and self._serves(way, Need(way.record.machine, None))
             with trio.move_on_after(_LINGER_SECONDS if lingers else _LEAST_LINGER_SECONDS):
                 await runtime.changes.until(lambda: is_released() or self._is_needed(way))
@@ -310,14 +317,18 @@ def _need_met_by(way: HostAgentctl) -> Need:
     return Need(way.record.machine, way.record.session)
 
 
-async def _attached(way: HostAgentctl, on_waiting: Callable[[str | None], None]) -> None:
-    """Return when its link is up, or it is of no more use. A broken one gets a little time."""
-    runtime = way.runtime
-    with trio.move_on_after(DIAL_BEATS if way.record.host else float("inf")):
-        while way.is_usable and not runtime.holding:
+async def _attached(
+    way: HostAgentctl, on_waiting: Callable[[str | None], None], *, is_patient: bool
+) -> None:
+    """Return when its link is up, or it is of no more use. A broken one gets a try or a while."""
+    runtime, failed_before = way.runtime, way.failed_dials
+    way.hurry()
+    with trio.move_on_after(DIAL_BEATS if way.record.host else inf):
+        while is_patient or way.failed_dials <= failed_before:
+            if runtime.holding or not way.is_usable:
+                return
             on_waiting(way.waiting_reason)
             await runtime.changes.wait()
-        return
     raise Unreached(reaching.unreachable(way.record.machine, way.problem))
 
 
