@@ -19,6 +19,9 @@ apt-get install -qq -y --download-only --no-install-recommends -o "Dir::Cache::a
 for package in "$draft"/debs/*.deb; do
     dpkg --extract "$package" "$draft"
 done
+for program in "$draft"/usr/sbin/*-wlm; do # Installing would have made these links.
+    [ ! -e "$program" ] || ln -s "$(basename "$program")" "${program%-wlm}"
+done
 [ ! -d "$draft/lib" ] || cp -a "$draft/lib" "$draft/usr/"
 rm -rf "$draft/debs"
 mv "$draft" "$target"
