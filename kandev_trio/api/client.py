@@ -83,6 +83,7 @@ class Client:
         max_tokens: int | None = None,
         allow: Sequence[str] | None = None,
         deny: Sequence[str] | None = None,
+        machine: str | None = None,
     ) -> Session:
         """Create and store a session. Its first turn starts the agent.
 
@@ -90,7 +91,9 @@ class Client:
             agent: The name of a preset such as `"claude"`, or of an agent in `config.toml`.
                 With neither this nor `command`, the default agent is used.
             command: In place of `agent`, any ACP program, such as `["my-agent", "--acp"]`.
-            cwd: The folder in which the agent works. It must exist.
+            cwd: The folder in which the agent works. It must exist. With `machine` and no
+                `worktree` it is a folder there, which may begin with `~`, and which each turn
+                looks for; a relative one means the same path as here.
             name: A name that no other session has. By default one is generated.
             permissions: The `Policy` for the agent's permission requests: `"ask"`, `"reads"`,
                 `"allow"` or `"deny"`.
@@ -115,6 +118,9 @@ class Client:
             max_tokens: The same for its input and output tokens together.
             allow: Rules such as `"shell(make test)"` for requests to allow, whatever the policy.
             deny: Rules for requests to deny. They outrank all else.
+            machine: The name of a machine in `config.toml`, where the agent then always runs. With
+                `worktree`, the repository is sent there. The agent gets that machine's environment,
+                and of `env` only what `pass_env` names. If it cannot be reached, the turn fails.
 
         Raises:
             InvalidRequest: An argument is bad, the name is taken, or the worktree cannot be made.
@@ -122,12 +128,13 @@ class Client:
         """
         if isinstance(command, (str, bytes)):
             raise InvalidRequest("command must be a list, such as ['my-agent', '--acp']")
+        is_in_a_home_there = machine is not None and not worktree and str(cwd).startswith("~")
         request = make_request(
             r.CreateSession,
             "create_session",
             agent=agent,
             command=None if command is None else [os.fspath(word) for word in command],
-            cwd=str(Path(cwd).absolute()),
+            cwd=str(cwd if is_in_a_home_there else Path(cwd).absolute()),
             name=name,
             permissions=permissions,
             env=env,
@@ -143,6 +150,7 @@ class Client:
             max_tokens=max_tokens,
             allow=allow,
             deny=deny,
+            machine=machine,
         )
         return self._session(await self._port.call(request), on_permission)
 
