@@ -12,6 +12,8 @@ async def test_a_session_runs_in_a_folder_of_its_machine(world):
     async with kandev_trio.open_supervisor(home=world.home) as supervisor:
         with pytest.raises(kandev_trio.InvalidRequest, match="near"):
             await supervisor.create_session(agent="demo", machine="near")
-        session = await supervisor.create_session(agent="demo", machine="far", cwd="~/project")
+        session = await supervisor.create_session(
+            command=far.agent.command, machine="far", cwd="~/project"
+        )
         result = await (await session.prompt("/env PWD")).wait()
         assert (result.text.strip(), session.info.machine) == (f"PWD={far.user}/project", "far")
