@@ -9,6 +9,7 @@ daemon that runs them. Both give the same sessions, turns and events:
         print((await turn.wait()).text)
 
 A turn that fails is a result, not an exception. Errors derive from `KandevError`.
+`kandev_trio.sync` and `kandev_trio.aio` are the same for plain and asyncio programs, and
 `kandev_trio.testing` has a scripted agent for your tests.
 """
 
@@ -31,6 +32,7 @@ if _TYPE_CHECKING:
         NoSuchSession,
         StoreError,
         Unavailable,
+        Unsupported,
     )
     from kandev_trio.model.events import (
         AgentAttached,
@@ -78,6 +80,15 @@ if _TYPE_CHECKING:
         ShellPayload,
         SubagentPayload,
     )
+    from kandev_trio.model.requests import (
+        AgentInfo,
+        AgentReport,
+        MachineInfo,
+        MachineReport,
+        Removed,
+        Report,
+        Status,
+    )
     from kandev_trio.model.settings import Policy
     from kandev_trio.model.work import ChangedFile, MergeResult, SessionDiff
 
@@ -86,7 +97,9 @@ __all__ = [
     "AgentAttached",
     "AgentDetached",
     "AgentFailed",
+    "AgentInfo",
     "AgentNotice",
+    "AgentReport",
     "AgentStarted",
     "AgentStopped",
     "AgentUpdate",
@@ -103,6 +116,8 @@ __all__ = [
     "HomeLocked",
     "InvalidRequest",
     "KandevError",
+    "MachineInfo",
+    "MachineReport",
     "MergeResult",
     "MessageChunk",
     "MiscPayload",
@@ -118,6 +133,8 @@ __all__ = [
     "Policy",
     "QuestionPayload",
     "ReadPayload",
+    "Removed",
+    "Report",
     "RetryScheduled",
     "Runtime",
     "SearchPayload",
@@ -127,6 +144,7 @@ __all__ = [
     "SessionState",
     "SessionUpdated",
     "ShellPayload",
+    "Status",
     "StoreError",
     "SubagentPayload",
     "Supervisor",
@@ -141,6 +159,7 @@ __all__ = [
     "TurnStalled",
     "TurnStarted",
     "Unavailable",
+    "Unsupported",
     "Usage",
     "UsageUpdated",
     "connect",
@@ -159,6 +178,7 @@ _MODULES = (
     "model.info",
     "model.work",
     "model.codec",
+    "model.requests",
     "api.turn",
     "api.session",
     "api.client",
@@ -169,6 +189,8 @@ _MODULES = (
 if not _TYPE_CHECKING:  # A type checker should still see a misspelt name.
 
     def __getattr__(name: str) -> object:
+        if name in ("sync", "aio"):
+            return _import_module(f"{__name__}.{name}")
         for module in _MODULES if name in __all__ else ():
             if found := getattr(_import_module(f"{__name__}.{module}"), name, None):
                 globals()[name] = found

@@ -19,7 +19,7 @@ MAY_IMPORT = {
     "agentctl": {"acp", *BELOW_BACKEND},
     "backend": BELOW_BACKEND,
     "gateway": {"backend", "support", "model"},
-    "api": {"gateway", "backend", "support", "model"},
+    "api": {"gateway", "backend", "acp", "support", "model"},
     "cli": {"api", "gateway", "backend", "support", "model"},
 }
 FILES = {

@@ -19,6 +19,7 @@ _CAPABILITIES = {
     "load": ("loadSession",),
     "resume": ("sessionCapabilities", "resume"),
     "close": ("sessionCapabilities", "close"),
+    "system-prompt": ("sessionCapabilities", "systemPrompt"),
     "images": ("promptCapabilities", "image"),
     "embedded-text": ("promptCapabilities", "embeddedContext"),
     "mcp-http": ("mcpCapabilities", "http"),
@@ -122,7 +123,10 @@ class Opening:
 
     async def _open_conversation(self) -> Json:
         servers = [self._mcp_server(*entry) for entry in self._start.mcp_servers.items()]
-        params = {"cwd": self._start.cwd, "mcpServers": servers}
+        params: Json = {"cwd": self._start.cwd, "mcpServers": servers}
+        if self._start.instructions and "system-prompt" in self.abilities.capabilities:
+            content = [{"type": "text", "text": self._start.instructions}]
+            params["systemPrompt"] = {"mode": "append", "content": content}
         if earlier := self._start.conversation_id:
             if not self.abilities.can_continue:
                 _fail(Phase.LOAD, "the agent offers no way to load an earlier conversation")

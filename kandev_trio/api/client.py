@@ -14,9 +14,13 @@ from kandev_trio.model import requests as r
 from kandev_trio.model.errors import InvalidRequest, Unavailable
 from kandev_trio.model.events import PermissionRequested
 from kandev_trio.model.info import Runtime, SessionInfo
+from kandev_trio.model.settings import Permissions
 from kandev_trio.support.home import StrPath
 
 OnPermission = Callable[[PermissionRequested], Awaitable[str | None]]
+Tools = Sequence[Callable[..., Any]]
+
+_POLL_SECONDS = 0.02
 
 
 class Client:
@@ -68,7 +72,7 @@ class Client:
         command: Sequence[StrPath] | None = None,
         cwd: StrPath = ".",
         name: str | None = None,
-        permissions: str = "ask",
+        permissions: Permissions = "ask",
         on_permission: OnPermission | None = None,
         env: Mapping[str, str] | None = None,
         model: str | None = None,
@@ -83,6 +87,8 @@ class Client:
         max_tokens: int | None = None,
         allow: Sequence[str] | None = None,
         deny: Sequence[str] | None = None,
+        instructions: str | None = None,
+        tools: Tools | None = None,
         machine: str | None = None,
     ) -> Session:
         """Create and store a session. Its first turn starts the agent.
@@ -118,6 +124,12 @@ class Client:
             max_tokens: The same for its input and output tokens together.
             allow: Rules such as `"shell(make test)"` for requests to allow, whatever the policy.
             deny: Rules for requests to deny. They outrank all else.
+            instructions: Text for the agent's system prompt. Where that cannot be added to, it
+                goes before each new conversation's first prompt.
+            tools: Your functions, sync or async, for this session's agent to call. Each needs
+                type annotations, and a docstring that tells the agent when to use it. A sync one
+                runs in a worker thread. An exception goes to the agent as an error. They are never
+                stored, and need a `Supervisor` and no `machine`.
             machine: The name of a machine in `config.toml`, where the agent then always runs. With
                 `worktree`, the repository is sent there. The agent gets that machine's environment,
                 and of `env` only what `pass_env` names. If it cannot be reached, the turn fails.
@@ -160,6 +172,7 @@ class Client:
         *,
         on_permission: OnPermission | None = None,
         env: Mapping[str, str] | None = None,
+        tools: Tools | None = None,
     ) -> Session:
         """Return an existing session.
 
@@ -170,6 +183,8 @@ class Client:
                 requests that it has been given. With None, the earlier callback stays.
             env: As for `create_session`. An environment is never stored, so give it again after
                 reopening; otherwise the agent gets the supervisor's, with an `AgentNotice`.
+            tools: As for `create_session`. Give them again after reopening, too. They replace the
+                earlier ones, from the next turn.
 
         Raises:
             NoSuchSession: No session has that id or name.
@@ -187,7 +202,85 @@ class Client:
         listed = await self._port.call(make_request(r.ListSessions, "sessions", all=all))
         return [Session(self._port, info) for info in listed.sessions]
 
-    def _session(self, info: SessionInfo, on_permission: OnPermission | None) -> Session:
+    async def agents(self) -> tuple[r.AgentInfo, ...]:
+        """Return the presets and the agents of `config.toml`, and where each is installed."""
+        return (await self._port.call(r.ListAgents())).agents
+
+    async def check_agent(self, name: str, *, cwd: StrPath = ".") -> r.AgentReport:
+        """Start an agent as far as a new conversation, and return what it offers or its error.
+
+        Raises:
+            InvalidRequest: There is no such agent or folder.
+        """
+        folder = str(Path(cwd).absolute())
+        return await self._port.call(
+            make_request(r.CheckAgent, "check_agent", agent=name, cwd=folder)
+        )
+
+    async def machines(self) -> tuple[r.MachineInfo, ...]:
+        """Return the machines of `config.toml`, without reaching any."""
+        return (await self._port.call(r.ListMachines())).machines
+
+    async def check_machine(self, name: str) -> r.MachineReport:
+        """Reach a machine, and return its version and its agents, or why it cannot be used.
+
+        Raises:
+            InvalidRequest: There is no such machine.
+        """
+        return await self._port.call(make_request(r.CheckMachine, "check_machine", machine=name))
+
+    async def status(self) -> r.Status:
+        """Return what `kandev-trio status` shows."""
+        return await self._port.call(r.GetStatus())
+
+    async def reload(self) -> r.Status:
+        """Have the daemon take up the installed code and `config.toml`, and stop no turn.
+
+        This client carries on. It returns the new boot's status.
+
+        Raises:
+            InvalidRequest: The installed code or the configuration is refused.
+            Unsupported: The supervisor is embedded, or runs with `--restart never`.
+        """
+        replaced = (await self._port.call(r.Reload())).replaces
+        while (status := await self.status()).boot_id == replaced:  # noqa: ASYNC110
+            await trio.sleep(_POLL_SECONDS)
+        return status
+
+    async def restart(self) -> None:
+        """Have the daemon stop every turn and boot again. That ends this connection.
+
+        Raises:
+            InvalidRequest: `config.toml` is bad.
+            Unsupported: The supervisor is embedded, or runs with `--restart never`.
+        """
+        await self._port.call(r.Restart())
+        await self._port.changes.until(lambda: self._port.is_closed)
+
+    async def shutdown(self) -> None:
+        """Stop the supervisor, and return when its turns have been recorded as `stopped`."""
+        await self._ask_to_shut_down()
+        await self._port.changes.until(lambda: self._port.is_closed)
+
+    async def _ask_to_shut_down(self) -> None:
+        await self._port.call(r.ShutDown())
+
+    def _prepare_tools(self, tools: Tools) -> Callable[[str], Awaitable[None]]:
+        """Check them before anything is stored. The result gives them to a session."""
+        raise InvalidRequest(
+            "tools need open_supervisor: a daemon's turns outlive this program and its functions"
+        )
+
+    async def _session(
+        self,
+        request: r.Request[SessionInfo],
+        on_permission: OnPermission | None,
+        tools: Tools | None,
+    ) -> Session:
+        give_tools = self._prepare_tools(tools) if tools else None
+        info = await self._port.call(request)
         if on_permission:
             self._callbacks.set(info.id, on_permission)
+        if give_tools:
+            await give_tools(info.id)
         return Session(self._port, info)

@@ -26,6 +26,7 @@ class LocalPort:
         self._actions = boot.actions
         self._subscriptions = boot.subscriptions
         self._jobs = boot.jobs
+        self.offer_tools = boot.offer_tools
 
     @property
     def runtime(self) -> Runtime:

@@ -181,6 +181,7 @@ class RemotePort:
                 ending.error = answer
             else:
                 ending.turn, ending.text = answer.turn, answer.text
+                ending.final_text = answer.final_text
             ending.done.set()
 
         self.send(r.WaitForTurn(session_id=turn.session_id, turn_id=turn.id, text=text), on_answer)

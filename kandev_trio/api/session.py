@@ -6,13 +6,15 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from kandev_trio.api.port import Port
+from kandev_trio.api.results import result_of, schema_for
 from kandev_trio.api.turn import EventStream, Turn
 from kandev_trio.model import codec
 from kandev_trio.model import requests as r
 from kandev_trio.model.errors import InvalidRequest
 from kandev_trio.model.events import Event, Failure, PermissionRequested, Usage
-from kandev_trio.model.info import SessionInfo, TurnInfo, TurnResult, result_of
+from kandev_trio.model.info import Output, SessionInfo, TurnInfo, TurnResult
 from kandev_trio.model.outcome import SessionState
+from kandev_trio.model.settings import Permissions
 from kandev_trio.model.values import Json
 from kandev_trio.model.work import MergeResult, SessionDiff
 from kandev_trio.support.files import read_attachment
@@ -109,7 +111,8 @@ class Session:
         attachments: Iterable[StrPath] = (),
         until: str | None = None,
         max_attempts: int | None = None,
-    ) -> Turn:
+        output: type[Output] | Mapping[str, Any] | None = None,
+    ) -> Turn[Output]:
         """Queue a prompt, and return its turn once it is stored.
 
         Prompts run one at a time, in order, and start the agent if need be. On a `stopped` or
@@ -126,13 +129,16 @@ class Session:
                 folder once the agent has answered. If it does not exit 0, the turn ends with the
                 reason `check_failed`, and a follow-up gives the agent its output.
             max_attempts: How many checks are made before giving up. The default is 3.
+            output: An attrs class, a dataclass, or a JSON Schema as a dict. The agent's last
+                message must be JSON that fits it, and is then the result's `output`. This is a
+                check like `until`, made first, with the reason `invalid_output`.
 
         Raises:
             InvalidRequest: An argument is bad, a file cannot be attached, or the queue is full.
             Unavailable: The supervisor is shutting down, or its agent runtime is down.
         """
-        queued = await self._send(text, timeout, attachments, until, max_attempts)
-        return Turn(self._port, queued.turn, queued.unsent)
+        queued = await self._send(text, timeout, attachments, until, max_attempts, output)
+        return Turn(self._port, queued.turn, queued.unsent, output)
 
     async def run(
         self,
@@ -142,17 +148,18 @@ class Session:
         attachments: Iterable[StrPath] = (),
         until: str | None = None,
         max_attempts: int | None = None,
-    ) -> TurnResult:
+        output: type[Output] | Mapping[str, Any] | None = None,
+    ) -> TurnResult[Output]:
         """Send a prompt, wait for it and for all its follow-ups, and return the last one's result.
 
         Follow-ups are the turns that retry a failure, answer a failed check or pass on a denial's
         message. The arguments and errors are those of `prompt` and `Turn.wait`. Cancelling this
         call leaves the work running; see `cancel`.
         """
-        queued = await self._send(text, timeout, attachments, until, max_attempts)
+        queued = await self._send(text, timeout, attachments, until, max_attempts, output)
         waiting = r.WaitForTurn(session_id=self.id, turn_id=queued.turn_id, chain=True)
         ended = await self._port.call(waiting)
-        return result_of(ended.turn, ended.text)
+        return result_of(ended.turn, ended.text, ended.final_text, output)
 
     async def _send(
         self,
@@ -161,6 +168,7 @@ class Session:
         attachments: Iterable[StrPath],
         until: str | None,
         max_attempts: int | None,
+        output: Any,
     ) -> r.Queued:
         if isinstance(attachments, (str, os.PathLike)):
             raise InvalidRequest("attachments must be a list of paths")
@@ -173,13 +181,14 @@ class Session:
             attachments=[codec.to_json(read_attachment(Path(path))) for path in attachments],
             until=until,
             max_attempts=max_attempts,
+            output_schema=schema_for(output),
         )
         return await self._port.call(request)
 
     async def update(
         self,
         *,
-        permissions: str | None = None,
+        permissions: Permissions | None = None,
         model: str | None = None,
         mode: str | None = None,
         mcp_servers: Mapping[str, Any] | None = None,
@@ -189,6 +198,7 @@ class Session:
         max_tokens: int | Literal[""] | None = None,
         allow: Sequence[str] | None = None,
         deny: Sequence[str] | None = None,
+        instructions: str | None = None,
     ) -> None:
         """Change the settings that are not None. `Client.create_session` says what each means.
 
@@ -215,16 +225,33 @@ class Session:
             max_tokens=max_tokens,
             allow=allow,
             deny=deny,
+            instructions=instructions,
         )
         await self._port.call(request)
 
-    async def cancel(self) -> None:
+    async def wait(self) -> SessionInfo:
+        """Wait until no turn is queued or running, and return how the session stands then."""
+        return await self._port.call(r.WaitForSession(session_id=self.id))
+
+    async def report(self) -> r.Report:
+        """Return what `kandev-trio show` shows: its turns, changed files and last answer."""
+        return await self._port.call(r.ReportSession(session_id=self.id))
+
+    async def cancel(self, *, stop_agent: bool = False) -> None:
         """Cancel the running turn and those queued behind it.
 
         It returns once the cancel is stored, which may be before the agent has stopped work: use
         `Turn.wait` for that. It is no error if nothing is running.
+
+        Args:
+            stop_agent: Also end the agent's process, and return when it is gone, so that the
+                agent's own tool can open the conversation.
+
+        Raises:
+            InvalidRequest: With `stop_agent`, the agent could not load its conversation again.
         """
-        await self._port.call(r.CancelTurns(session_id=self.id))
+        kind = r.StopAgent if stop_agent else r.CancelTurns
+        await self._port.call(kind(session_id=self.id))
 
     async def resume(self, *, fresh: bool = False) -> list[Turn]:
         """Continue the turns that were interrupted by a failure or a shutdown.
@@ -303,21 +330,24 @@ class Session:
         fields = {"session_id": self.id, "squash": squash, "message": message}
         return await self._port.call(make_request(r.MergeSession, "merge", **fields))
 
-    async def archive(self, *, force: bool = False) -> None:
+    async def archive(self, *, force: bool = False) -> r.Removed:
         """Stop the agent and delete the worktree, but keep the session's record and events.
 
         It then takes no prompts, a new session may have its name, and `Client.sessions` lists it
-        only with `all`. `force` and the errors are those of `remove`.
+        only with `all`. `force`, the result and the errors are those of `remove`.
         """
-        await self._port.call(
+        return await self._port.call(
             make_request(r.ArchiveSession, "archive", session_id=self.id, force=force)
         )
 
-    async def remove(self, *, force: bool = False) -> None:
+    async def remove(self, *, force: bool = False) -> r.Removed:
         """Stop the agent, and delete the session, its events and its worktree.
 
         Args:
             force: Cancel its open turns, and discard unsaved or unmerged work in its worktree.
+
+        Returns:
+            What was given up, and what had to be left on the session's machine.
 
         Raises:
             InvalidRequest: Without `force`, it is running or work would be lost; the message lists
@@ -325,7 +355,7 @@ class Session:
             Unavailable: The supervisor is shutting down.
         """
         self._info = self.info  # The port is about to forget it.
-        await self._port.call(r.RemoveSession(session_id=self.id, force=force))
+        return await self._port.call(r.RemoveSession(session_id=self.id, force=force))
 
     def events(self, after: int = 0) -> AsyncIterator[Event]:
         """Iterate over the session's events: first the stored ones, then each as it happens.

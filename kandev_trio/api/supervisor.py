@@ -1,18 +1,22 @@
 """The supervisor as a guest in another Trio program."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from math import inf
+from typing import TYPE_CHECKING
 
 from trio.lowlevel import enable_ki_protection
 
-from kandev_trio.api.client import Client
+from kandev_trio.api.client import Client, Tools
 from kandev_trio.api.local import LocalPort
 from kandev_trio.backend.boot import Boot, open_boot
 from kandev_trio.backend.shutdown import Shutdown
 from kandev_trio.gateway.endpoint import Endpoint, listen
 from kandev_trio.model.errors import InvalidRequest
 from kandev_trio.support.home import Home, StrPath
+
+if TYPE_CHECKING:
+    from kandev_trio.api.tool_server import ToolServer
 
 
 class Supervisor(Client):
@@ -26,6 +30,7 @@ class Supervisor(Client):
     def __init__(self, port: LocalPort, endpoint: Endpoint | None = None) -> None:
         super().__init__(port)
         self._endpoint = endpoint
+        self._tool_server: ToolServer | None = None
 
     @property
     def url(self) -> str | None:
@@ -49,6 +54,21 @@ class Supervisor(Client):
         a signal handler, and more than once. It does not cancel the `async with` block.
         """
         self._port.shutdown.begin()
+
+    async def _ask_to_shut_down(self) -> None:
+        self.begin_shutdown()
+
+    def _prepare_tools(self, tools: Tools) -> Callable[[str], Awaitable[None]]:
+        from kandev_trio.api.tool_server import ToolServer
+        from kandev_trio.api.tools import tools_of
+
+        checked = tools_of(tools)
+        server = self._tool_server = self._tool_server or ToolServer(self._port.start_soon)
+
+        async def give(session_id: str) -> None:
+            self._port.offer_tools(session_id, await server.offer(session_id, checked))
+
+        return give
 
 
 @asynccontextmanager

@@ -2,14 +2,17 @@
 
 from collections import deque
 from collections.abc import AsyncIterator
+from typing import Any, Generic
 
 import trio
 
 from kandev_trio.api.port import Feed, Port
+from kandev_trio.api.results import result_of
 from kandev_trio.model import codec
 from kandev_trio.model.errors import Unavailable
 from kandev_trio.model.events import Event, TurnEnded
-from kandev_trio.model.info import TurnInfo, TurnResult, result_of
+from kandev_trio.model.info import Output, TurnInfo, TurnResult
+from kandev_trio.model.requests import WithdrawTurn
 from kandev_trio.model.values import Json
 
 
@@ -44,14 +47,18 @@ class EventStream:
         return event
 
 
-class Turn:
+class Turn(Generic[Output]):
     """One prompt and the agent's work on it.
 
     `Session.prompt` and `Session.resume` give you turns; do not construct one. A turn runs
     whether or not you wait for it, and ends exactly once.
     """
 
-    def __init__(self, port: Port, info: TurnInfo, unsent: tuple[TurnInfo, ...] = ()) -> None:
+    def __init__(
+        self, port: Port, info: TurnInfo, unsent: tuple[TurnInfo, ...] = (), output: Any = None
+    ) -> None:
+        self._output = output
+        self._result: TurnResult[Output] | None = None
         self._port = port
         self._unsent = unsent
         self._info = info
@@ -85,14 +92,17 @@ class Turn:
         return self._ending.done
 
     @property
-    def result(self) -> TurnResult | None:
+    def result(self) -> TurnResult[Output] | None:
         """How the turn ended, without waiting.
 
         None until the turn has ended, and also if its end could not be stored or received.
         """
-        return result_of(self._ending.turn, self._ending.text) if self._ending.turn else None
+        ending = self._ending
+        if ending.turn and not self._result:
+            self._result = result_of(ending.turn, ending.text, ending.final_text, self._output)
+        return self._result
 
-    async def wait(self) -> TurnResult:
+    async def wait(self) -> TurnResult[Output]:
         """Wait for the turn to end, and return its outcome, text and usage.
 
         A turn that failed, was cancelled or was stopped is a result, not an exception. Any number
@@ -102,7 +112,17 @@ class Turn:
             Unavailable: The connection to the daemon ended first.
             StoreError: The turn's end could not be stored.
         """
-        return result_of(await self._ending.wait(), self._ending.text)
+        await self._ending.wait()
+        assert self.result is not None
+        return self.result
+
+    async def withdraw(self) -> None:
+        """Cancel this turn alone, if it has not started. The prompts behind it stay queued.
+
+        Raises:
+            InvalidRequest: It has started or ended. Nothing has changed.
+        """
+        await self._port.call(WithdrawTurn(session_id=self.session_id, turn_id=self.id))
 
     def events(self) -> AsyncIterator[Event]:
         """Iterate over this turn's events, from `TurnQueued` to `TurnEnded`.

@@ -17,7 +17,7 @@ The gateway, if there is one, runs beside it. The store is opened before both, a
 import logging
 import os
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, closing
 from functools import partial
 
@@ -58,6 +58,8 @@ from kandev_trio.model.config import Config
 from kandev_trio.model.events import now
 from kandev_trio.model.info import DISK_FULL
 from kandev_trio.model.records import SessionRecord
+from kandev_trio.model.session import transitions
+from kandev_trio.model.settings import McpServer
 from kandev_trio.support.home import Home
 from kandev_trio.support.tasks import Changes, background, plain_nursery
 from kandev_trio.version import VERSION
@@ -83,6 +85,7 @@ class Boot:
         self.jobs = Jobs(shutdown)
         self._home, self._config, self._store, self._environments = home, config, store, envs
         self._started_at = now()
+        self._tool_servers: dict[str, Mapping[str, McpServer]] = {}
         changes = Changes()
         self.availability = Availability(changes)
         self._settings = Settings(home, config)
@@ -111,6 +114,11 @@ class Boot:
     def running_names(self) -> list[str]:
         """The names of the sessions that have a turn queued or running."""
         return self._sessions.running_names
+
+    def offer_tools(self, session_id: str, servers: Mapping[str, McpServer]) -> None:
+        """For a host program: give the session's agents these too. Raises InvalidRequest."""
+        self._sessions.find(session_id).apply(transitions.tools_given)
+        self._tool_servers[session_id] = servers
 
     @enable_ki_protection
     async def run(self, resume_stopped: bool) -> None:
@@ -206,7 +214,8 @@ class Boot:
         )
 
     def _launch(self, session: SessionRecord) -> Launch:
-        return Launch(self._agents.of_session(session), self._environments.of(session.id))
+        agent, env = self._agents.of_session(session), self._environments.of(session.id)
+        return Launch(agent, env, self._tool_servers.get(session.id, {}))
 
     def _status(self, _: r.GetStatus) -> r.Status:
         return r.Status(

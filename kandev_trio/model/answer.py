@@ -2,6 +2,8 @@
 
 import io
 import re
+from collections.abc import Iterable
+from itertools import groupby
 
 from kandev_trio.model.events import (
     AgentNotice,
@@ -36,6 +38,38 @@ def repeats_error(words: str, message: str, *, explains_login: bool) -> bool:
 
 def _bare(message: str) -> str:
     return re.sub(r"^Internal error: | \(error -?\d+\)$", "", message).strip()
+
+
+class Said:
+    """What an agent has said in one turn, message by message."""
+
+    def __init__(self) -> None:
+        self._messages: list[tuple[str | None, list[str]]] = []
+
+    @property
+    def text(self) -> str:
+        """All of it, run together."""
+        return "".join([piece for _, pieces in self._messages for piece in pieces])
+
+    @property
+    def last_message(self) -> str:
+        """The last that is not blank."""
+        texts = ("".join(pieces).strip() for _, pieces in reversed(self._messages))
+        return next(filter(None, texts), "")
+
+    def hear(self, chunks: Iterable[Json]) -> None:
+        """Take the next `message.chunk` events."""
+        for message_id, run in groupby(chunks, lambda chunk: chunk.get("message_id")):
+            self._add(message_id, "".join([chunk["text"] for chunk in run]))
+
+    def extend(self, later: "Said") -> None:
+        for message_id, pieces in later._messages:
+            self._add(message_id, "".join(pieces))
+
+    def _add(self, message_id: str | None, text: str) -> None:
+        if not self._messages or self._messages[-1][0] != message_id:
+            self._messages.append((message_id, []))
+        self._messages[-1][1].append(text)
 
 
 class LastAnswer:

@@ -18,12 +18,13 @@ from kandev_trio.model.outcome import (
     CHECK_FAILED,
     EARLIER_TURN_FAILED,
     FEEDBACK,
+    INVALID_OUTPUT,
     LEASE_EXPIRED,
     MACHINE_SHUTDOWN,
     RETRY_EXPIRED,
     Outcome,
 )
-from kandev_trio.model.prompts import CHECK_AGAIN, CHECK_HAS_FAILED, CONTINUATION
+from kandev_trio.model.prompts import CHECK_AGAIN, CHECK_HAS_FAILED, CONTINUATION, OUTPUT_IS_INVALID
 from kandev_trio.model.records import PromptRecord, Retry, SessionRecord, TurnRecord
 from kandev_trio.model.values import evolve
 
@@ -87,8 +88,7 @@ def after_turn(
     turn, prompt = end.turn, end.prompt
     if prompt and end.reason == FEEDBACK and turn.feedback:
         return NextTurn(prompt=_going_on(prompt, turn.feedback), cause="feedback", follows=turn)
-    if prompt and prompt.until and end.check and end.reason == CHECK_FAILED:
-        complaint = _complaint(prompt.until, end.check)
+    if prompt and (complaint := _complaint_about(end, prompt)):
         prompt = evolve(prompt, checks_made=prompt.checks_made + 1)
         if prompt.checks_made >= prompt.max_attempts:
             return StopQueue(EARLIER_TURN_FAILED)
@@ -110,6 +110,8 @@ def again(turn: TurnRecord, prompt: PromptRecord) -> PromptRecord:
     """
     stored_with = (prompt.attachments_from or turn.number) if prompt.attachments else None
     prompt = evolve(prompt, crashes=0, attachments_from=stored_with)
+    if turn.output_problem:  # Nothing but another answer can change that.
+        return _going_on(prompt, _output_complaint(turn.output_problem))
     if turn.checking or turn.info.reason == CHECK_FAILED:
         return evolve(_going_on(prompt, f"{CHECK_AGAIN}{prompt.until}"), check_only=True)
     if not turn.started:
@@ -121,8 +123,10 @@ def again(turn: TurnRecord, prompt: PromptRecord) -> PromptRecord:
 
 def is_our_own(title: str) -> bool:
     """Some agents title a conversation with the start of its latest prompt, which may be ours."""
-    ours = (CONTINUATION, CHECK_HAS_FAILED)
-    return title.startswith(tuple(words[:_TITLE_CHARACTERS_COMPARED] for words in ours))
+    ours = (CONTINUATION, CHECK_HAS_FAILED, OUTPUT_IS_INVALID)
+    return title.startswith("<instructions>") or title.startswith(
+        tuple(words[:_TITLE_CHARACTERS_COMPARED] for words in ours)
+    )
 
 
 def how_it_failed(exit_status: int | None) -> str:
@@ -177,10 +181,23 @@ def _going_on(prompt: PromptRecord, text: str) -> PromptRecord:
         text=text,
         timeout=prompt.timeout,
         until=prompt.until,
+        output=prompt.output,
         max_attempts=prompt.max_attempts,
         checks_made=prompt.checks_made,
         request=prompt.request or prompt.continues or prompt.text,
     )
+
+
+def _complaint_about(end: End, prompt: PromptRecord) -> str | None:
+    if end.turn.output_problem and end.reason == INVALID_OUTPUT:
+        return _output_complaint(end.turn.output_problem)
+    if prompt.until and end.check and end.reason == CHECK_FAILED:
+        return _complaint(prompt.until, end.check)
+    return None
+
+
+def _output_complaint(problem: str) -> str:
+    return f"{OUTPUT_IS_INVALID}{problem}. Answer again, with only the JSON."
 
 
 def _complaint(command: str, check: CheckEnded) -> str:

@@ -109,3 +109,7 @@ def check_message(text: str, what: str) -> None:
     if not text.strip():
         raise InvalidRequest(f"{what} is empty")
     check_size(utf8_size(text, what), what, limits.PROMPT_BYTES)
+
+
+def check_instructions(text: str, what: str) -> None:
+    check_size(utf8_size(text, what), what, limits.MIB)

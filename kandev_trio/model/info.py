@@ -1,13 +1,17 @@
 """Sessions, turns and the runtime, as their readers see them."""
 
 from collections.abc import Mapping
+from typing import Any, Generic
 
 import attrs
+from typing_extensions import TypeVar
 
 from kandev_trio.model.events import Failure, PermissionRequested, Usage
 from kandev_trio.model.outcome import Outcome, SessionState
 from kandev_trio.model.settings import Policy
 from kandev_trio.model.values import value
+
+Output = TypeVar("Output", default=Any, covariant=True)
 
 RECOVERY = "Saved data is safe, but no agent can run until the supervisor restarts."
 DISK_FULL = "the disk is full, so no turn can start. Free some space, or remove a session."
@@ -53,10 +57,14 @@ class TurnInfo:
     """The id of its follow-up. A turn that has one is history, however it ended."""
     check_passed: bool = False
     """Its `until` command exited 0."""
+    output_fits: bool = False
+    """It had an output schema, and the last message fits that."""
+    only_checked: bool = False
+    """It ran just the check for the turn that it `follows`, and prompted no agent."""
 
 
 @value
-class TurnResult:
+class TurnResult(Generic[Output]):
     """How a turn ended.
 
     `reason` is the agent's stop reason if it completed, the code of `error` if it failed, and
@@ -69,6 +77,10 @@ class TurnResult:
     text: str
     """Everything that the agent said in this turn."""
     usage: Usage
+    final_text: str = ""
+    """Its last message alone, without what it said between tool calls."""
+    output: Output | None = attrs.field(default=None, hash=False, metadata={"as_given": True})
+    """That message as the class or the JSON that `output=` asked for. None unless it fits."""
 
 
 @value
@@ -131,6 +143,9 @@ class SessionInfo:
     """Where its agent runs: a name from `config.toml`, or None for here."""
     waiting_reason: str | None = None
     """Slurm's word for why its job has not started, such as `Resources`."""
+    instructions: str | None = None
+    created_by: str | None = None
+    """`acp` or `mcp` if it was made through that bridge."""
 
 
 @value
@@ -148,11 +163,3 @@ class Runtime:
     def available(self) -> bool:
         """Whether prompts are taken."""
         return self.status == "available"
-
-
-def result_of(turn: TurnInfo, text: str) -> TurnResult:
-    """The result of a turn that has ended."""
-    assert turn.outcome is not None and turn.reason is not None, "the turn is still open"
-    return TurnResult(
-        outcome=turn.outcome, reason=turn.reason, error=turn.error, text=text, usage=turn.usage
-    )

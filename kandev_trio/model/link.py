@@ -112,6 +112,7 @@ class Start(Message):
     """The mode in which the agent asks before it acts. An explicit `mode` outranks it."""
     mcp_servers: Mapping[str, McpServer] = attrs.field(factory=dict)
     agent_options: Mapping[str, str] = attrs.field(factory=dict)
+    instructions: str | None = None
     agent: Agent | None = attrs.field(default=None, repr=False)
     """On another machine. It adapts the environment there, to which `env` is only added."""
 

@@ -12,6 +12,8 @@ MACHINE_SHUTDOWN = "machine_shutdown"
 EARLIER_TURN_FAILED = "earlier_turn_failed"
 BUDGET = "budget"
 CHECK_FAILED = "check_failed"
+INVALID_OUTPUT = "invalid_output"
+FAILED_CHECKS = (CHECK_FAILED, INVALID_OUTPUT)
 FEEDBACK = "feedback"
 RETRY_EXPIRED = "retry_expired"
 

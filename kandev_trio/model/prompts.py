@@ -9,6 +9,7 @@ from kandev_trio.model.values import value
 
 CHECK_HAS_FAILED = "The work is not done yet: its check "
 """How the prompt begins that gives the agent a failed check."""
+OUTPUT_IS_INVALID = "Your last message is not the JSON that was asked for: "
 CHECK_AGAIN = "Run the check again: "
 """How the prompt of a turn begins that is only a check. No agent gets it."""
 DEFAULT_ATTEMPTS = 3
@@ -67,3 +68,8 @@ def _check_attachment(attachment: Attachment, what: str) -> None:
         base64.b64decode(attachment.data.replace("\n", "").replace("\r", ""), validate=True)
     except ValueError:
         raise InvalidRequest(f"{what}.data must be base64, since it is an image") from None
+
+
+def with_instructions(instructions: str, text: str) -> str:
+    """For an agent whose system prompt cannot be added to."""
+    return f"<instructions>\n{instructions}\n</instructions>\n\n{text}"

@@ -10,7 +10,7 @@ from kandev_trio.model.losses import Loss
 from kandev_trio.model.prompts import DEFAULT_ATTEMPTS, Attachment
 from kandev_trio.model.settings import McpServer, Policy
 from kandev_trio.model.usage import CostCounter
-from kandev_trio.model.values import value
+from kandev_trio.model.values import Json, value
 
 
 @value
@@ -95,6 +95,12 @@ class SessionRecord:
     pending_setup: str | None = None
     """The set-up command, until it has succeeded."""
     worktree: Worktree | None = None
+    instructions: str | None = None
+    instructions_given: str | None = None
+    """Those that the conversation has had in a prompt."""
+    has_tools: bool = False
+    """Its host program has given it tools. Only that fact is stored."""
+    created_by: str | None = None
     machine: str | None = None
     there: Whereabouts | None = None
     last_runtime: str | None = None
@@ -175,6 +181,8 @@ class TurnRecord:
     retry: Retry | None = None
     feedback: str | None = None
     """What the agent is to be told, once this turn has been cancelled for that."""
+    output_problem: str | None = None
+    """Why its last message did not fit."""
     checking: bool = False
     """The agent's part is done, and the check is not."""
 
@@ -207,6 +215,8 @@ class PromptRecord:
     may_be_unseen: bool = False
     """The turn that it continues ended in a crash of ours, perhaps before its prompt arrived."""
     until: str | None = None
+    output: Json = None
+    """The JSON Schema that the last message must fit."""
     max_attempts: int = DEFAULT_ATTEMPTS
     checks_made: int = 0
     """How many checks its chain has had."""

@@ -32,6 +32,7 @@ _CHECKS: dict[str, Callable[[Any, str], object]] = {
     "by": lambda text, what: checks.check_choice(text, what, ("user", "nobody")),
     "command": checks.check_command,
     "env": checks.check_environment,
+    "instructions": checks.check_instructions,
     "keep_turns": checks.check_amount,
     "max_attempts": checks.check_count,
     "max_cost": checks.check_amount,
@@ -102,10 +103,14 @@ class Ended:
     turn: TurnInfo
     session: SessionInfo
     text: str
+    final_text: str = ""
+    output: Json = None
 
 
 @value
 class Report:
+    """What a session has done, for whoever comes back to it."""
+
     session: SessionInfo
     turns: tuple[TurnInfo, ...]
     """The latest 50 of `turn_count`, oldest first."""
@@ -130,6 +135,8 @@ class Losses:
 
 @value
 class Removed:
+    """How a removal went. `losses` is the work that was given up."""
+
     losses: tuple[Loss, ...] = ()
     left: str | None = None
     """What could not be deleted on the session's machine, and why."""
@@ -137,6 +144,8 @@ class Removed:
 
 @value
 class AgentInfo:
+    """An agent that can be named, and whether it is installed."""
+
     name: str
     command: tuple[str, ...]
     path: str | None
@@ -153,6 +162,8 @@ class Agents:
 
 @value
 class AgentReport:
+    """What an agent said of itself as it came up, or the `error` that kept it from that."""
+
     agent: AgentInfo
     abilities: Abilities | None
     error: Failure | None
@@ -160,6 +171,8 @@ class AgentReport:
 
 @value
 class MachineInfo:
+    """A machine of `config.toml`. It is `connected` while a link to it is up."""
+
     name: str
     kind: str
     """`ssh`, `slurm` or `command`."""
@@ -178,7 +191,7 @@ class Machines:
 
 @value
 class MachineReport:
-    """With an `error`, the fields after it are empty."""
+    """What a machine has said of itself. With an `error`, the fields after it are empty."""
 
     machine: MachineInfo
     error: Failure | None = None
@@ -192,6 +205,8 @@ class MachineReport:
 
 @value
 class Status:
+    """How a supervisor stands. Each restart and reload gives it a new `boot_id`."""
+
     version: str
     boot_id: str
     started_at: str
@@ -234,6 +249,7 @@ class _WithSettings:
     max_tokens: int | Literal[""] | None = None
     allow: tuple[str, ...] | None = None
     deny: tuple[str, ...] | None = None
+    instructions: str | None = None
 
     def settings(self) -> dict[str, Any]:
         """Those that are given, as the session's record holds them."""
@@ -262,6 +278,7 @@ class CreateSession(_WithSettings, Request[SessionInfo]):
     """A repeat of a request with this id gets the first one's session, and makes no other."""
     machine: str | None = None
     """Where the agent is to run. Without `worktree`, `cwd` is then a folder there."""
+    created_by: str | None = None
 
     def __attrs_post_init__(self) -> None:
         Request.__attrs_post_init__(self)
@@ -359,12 +376,15 @@ class SendPrompt(Request[Queued]):
     """A repeat of a request with this id gets the first one's turn, and makes no other."""
     until: str | None = None
     max_attempts: int | None = None
+    output_schema: Json = attrs.field(default=None, repr=False)
 
     def __attrs_post_init__(self) -> None:
         Request.__attrs_post_init__(self)
         check_prompt(self.prompt, self.attachments)
-        if self.max_attempts is not None and self.until is None:
-            raise InvalidRequest("max_attempts counts the checks of until, which is not given")
+        if self.max_attempts is not None and self.until is None and self.output_schema is None:
+            raise InvalidRequest(
+                "max_attempts needs until or an output schema, to count its checks"
+            )
 
 
 @value

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from enum import StrEnum
+from typing import Literal
 
 import attrs
 
@@ -24,6 +25,9 @@ class Policy(StrEnum):
     READS = "reads"
     ALLOW = "allow"
     DENY = "deny"
+
+
+Permissions = Policy | Literal["ask", "reads", "allow", "deny"]
 
 
 @value

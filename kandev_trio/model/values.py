@@ -68,7 +68,10 @@ def _is_scalar(annotation: Any) -> bool:
 
 
 def _freeze_fields(_: type, found: list[Any]) -> list[Any]:
-    return [field if _is_scalar(field.type) else field.evolve(converter=freeze) for field in found]
+    def stays(field: Any) -> bool:
+        return _is_scalar(field.type) or "as_given" in field.metadata
+
+    return [field if stays(field) else field.evolve(converter=freeze) for field in found]
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(attrs.field,))

@@ -3,6 +3,7 @@
 import attrs
 import trio
 
+from kandev_trio.model.answer import Said
 from kandev_trio.model.errors import KandevError
 from kandev_trio.model.info import TurnInfo
 
@@ -15,16 +16,13 @@ class Ending:
     turn: TurnInfo | None = None
     error: KandevError | None = None
     text: str = ""
+    final_text: str = ""
+    said: Said = attrs.field(factory=Said)
     text_after: int | None = None
-    """If set, `text` is what the agent said after the event with this `seq`."""
-    _pieces: list[str] = attrs.field(factory=list)
-
-    def add_text(self, piece: str) -> None:
-        self._pieces.append(piece)
+    """If set, `said` collects what the agent says after the event with this `seq`."""
 
     def finish(self, turn: TurnInfo) -> None:
-        self.turn, self.text = turn, self.text + "".join(self._pieces)
-        self._pieces.clear()
+        self.turn, self.text, self.final_text = turn, self.said.text, self.said.last_message
         self.done.set()
 
     def fail(self, error: KandevError) -> None:

@@ -28,6 +28,7 @@ OPTIONS = [
     {"optionId": "allow", "name": "Allow", "kind": "allow_once"},
     {"optionId": "reject", "name": "Reject", "kind": "reject_once"},
 ]
+INFO = {"name": "scripted", "version": "1"}
 MODES = ("default", "plan")
 MODELS = ("small", "large")
 
@@ -51,6 +52,7 @@ class Agent:
         self.unanswered: Json = None
         self.prompt_request: Json = None
         self.earlier: list[str] = []
+        self.servers: list[Json] = []
         self.answers: dict[Json, Json] = {}
 
     def run(self) -> None:
@@ -86,6 +88,7 @@ class Agent:
     def serve(self, method: str, request: Json) -> None:
         params, self.unanswered = request.get("params") or {}, request
         self.session_id = params.get("sessionId", self.session_id)
+        self.servers = params.get("mcpServers", self.servers)
         if method == "session/new":
             self.session_id = f"scripted-{os.urandom(6).hex()}"
         elif method == "session/prompt":
@@ -113,7 +116,7 @@ class Agent:
         }
         if method == "initialize":
             offered = self.script.get("capabilities")
-            hello = {"protocolVersion": 1, "agentInfo": {"name": "scripted", "version": "1"}}
+            hello = {"protocolVersion": 1, "agentInfo": INFO}
             return {
                 "result": hello
                 | {"agentCapabilities": CAPABILITIES if offered is None else offered}
@@ -146,6 +149,8 @@ class Agent:
         for key, script in replies.items():
             if key in prompt:
                 return script
+        # What the supervisor puts around a prompt is no part of its script.
+        prompt = prompt.rpartition("</instructions>\n\n")[2].partition("\n\n<output-format>")[0]
         return prompt if prompt.startswith("/") else "/introduce"
 
     def play(self, script: str) -> None:
@@ -271,6 +276,37 @@ class Agent:
         )
         self.say(f"pid={int(child.communicate()[0]) if 'orphan' in how else child.pid}\n")
 
+    def call(self, argument: str) -> None:
+        """`/call TOOL [JSON]`: calls a tool of the session's last MCP server. Says its answer."""
+        import subprocess
+
+        name, _, arguments = argument.partition(" ")
+        tool = {"name": name, "arguments": json.loads(arguments or "{}")}
+        hello = {"protocolVersion": "2025-06-18", "capabilities": {}}
+        messages = (
+            {"id": 1, "method": "initialize", "params": hello | {"clientInfo": INFO}},
+            {"method": "notifications/initialized"},
+            {"id": 2, "method": "tools/call", "params": tool},
+        )
+        if not (self.servers and "command" in (server := self.servers[-1])):
+            raise ValueError("the session has no MCP server on stdio")
+        call: Json = {"toolCallId": f"call-{os.getpid()}-{next(self.numbers)}", "title": name}
+        self.update(sessionUpdate="tool_call", status="in_progress", rawInput=tool, **call)
+        env = os.environ | {each["name"]: each["value"] for each in server["env"]}
+        command, pipe = [server["command"], *server["args"]], subprocess.PIPE
+        with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=env, text=True) as process:
+            assert process.stdin and process.stdout
+            lines = (json.dumps({"jsonrpc": "2.0", **each}) for each in messages)
+            print(*lines, sep="\n", file=process.stdin, flush=True)
+            answers = (each for each in map(json.loads, process.stdout) if each.get("id") == 2)
+            answer = next(answers, {"error": {"message": "the server has exited"}})
+        result = answer.get("result") or {"content": [{"text": answer["error"]["message"]}]}
+        failed = "error" in answer or result.get("isError")
+        status = "failed" if failed else "completed"
+        self.update(sessionUpdate="tool_call_update", status=status, **call)
+        text = "".join(block.get("text", "") for block in result["content"])
+        self.say(f"{'error' if failed else name}: {text}\n")
+
     def repeat(self, argument: str) -> None:
         """`/repeat N STEP`, where `{n}` in the step is the round."""
         times, _, step = argument.partition(" ")
@@ -306,6 +342,7 @@ STEPS: dict[str, Step] = DEMO_STEPS | {
     "/stdout": lambda agent, text: agent.write(unescaped(text)),
     "/stderr": lambda agent, text: agent.write(unescaped(text), 2),
     "/spawn": Agent.spawn,
+    "/call": Agent.call,
     "/ignore-sigterm": lambda agent, _: signal.signal(signal.SIGTERM, signal.SIG_IGN),
     "/await": Agent.await_file,
     "/touch": lambda agent, path: Path(path).touch(),

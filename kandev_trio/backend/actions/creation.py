@@ -132,6 +132,7 @@ class Creation:
             command=request.command,
             cwd=cwd,
             machine=request.machine,
+            created_by=request.created_by,
             created_at=created_at,
             updated_at=created_at,
             **request.settings(),

@@ -1,12 +1,16 @@
 """The requests that start, cancel, answer and wait for turns."""
 
+import trio
+
 from kandev_trio.backend.environments import Environments
 from kandev_trio.backend.runtime.availability import Availability
 from kandev_trio.backend.sessions.recovery import turns_to_resume
 from kandev_trio.backend.sessions.registry import Sessions
 from kandev_trio.backend.sessions.session import Session
 from kandev_trio.backend.storage.store import Store
+from kandev_trio.model import outputs
 from kandev_trio.model import requests as r
+from kandev_trio.model.answer import Said
 from kandev_trio.model.errors import InvalidRequest
 from kandev_trio.model.info import SessionInfo, TurnInfo
 from kandev_trio.model.prompts import DEFAULT_ATTEMPTS
@@ -30,6 +34,9 @@ class TurnActions:
         self._environments = environments
 
     async def prompt(self, request: r.SendPrompt) -> r.Queued:
+        if request.output_schema is not None:
+            await trio.to_thread.run_sync(outputs.check_schema, request.output_schema)
+            await self._store.committed()  # A repeat must find the first.
         session = self._sessions.find(request.session_id)
         turn = (
             session.repository.turn_of_request(request.request_id) if request.request_id else None
@@ -37,6 +44,7 @@ class TurnActions:
         if turn is None:
             self._check_turns_can_run()
             prompt = PromptRecord(
+                output=request.output_schema,
                 text=request.prompt,
                 attachments=request.attachments,
                 timeout=request.timeout,
@@ -98,14 +106,24 @@ class TurnActions:
 
     async def wait_for_turn(self, request: r.WaitForTurn) -> r.Ended:
         session = self._sessions.find(request.session_id)
-        turn, text = await self._wait_for_one(session, request.turn_id, text=request.text)
+        turn, said = await self._wait_for_one(session, request.turn_id, text=request.text)
         while request.chain and turn.followed_by:
-            turn, text = await self._wait_for_one(session, turn.followed_by, text=request.text)
-        return r.Ended(turn=turn, session=session.info, text=text)
+            turn, said = await self._wait_for_one(session, turn.followed_by, text=request.text)
+        final_text, answered = said.last_message, turn
+        while request.text and answered.only_checked and answered.follows:
+            answered, earlier = await self._wait_for_one(session, answered.follows, text=True)
+            final_text = earlier.last_message
+        return r.Ended(
+            turn=turn,
+            session=session.info,
+            text=said.text,
+            final_text=final_text,
+            output=outputs.of(turn, final_text),
+        )
 
     async def _wait_for_one(
         self, session: Session, turn_id: str, *, text: bool
-    ) -> tuple[TurnInfo, str]:
+    ) -> tuple[TurnInfo, Said]:
         self._store.check()
         turn, journal = session.repository.find_turn(turn_id), session.repository.journal
         if turn is None:
@@ -114,10 +132,13 @@ class TurnActions:
         # closed, as soon as the turn has ended. What it has said is read meanwhile.
         ending = session.ending(turn.id, text=text)
         collected_after = (ending and ending.text_after) or journal.last_seq
-        said = await journal.text_of(turn, collected_after) if text else ""
+        said = await journal.said_in(turn, collected_after) if text else Said()
         if ending is None:
             return turn.info, said
-        return await ending.wait(), said + ending.text * text
+        ended = await ending.wait()
+        if text:
+            said.extend(ending.said)
+        return ended, said
 
     def _check_turns_can_run(self) -> None:
         self._availability.check()

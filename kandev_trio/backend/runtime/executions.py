@@ -15,6 +15,7 @@ from kandev_trio.model.agents import Agent
 from kandev_trio.model.attaching import START_NUMBER, Command
 from kandev_trio.model.records import SessionRecord
 from kandev_trio.model.requests import sendable_environment
+from kandev_trio.model.settings import McpServer
 from kandev_trio.model.values import evolve
 from kandev_trio.support.tasks import BulkLane
 
@@ -25,6 +26,8 @@ class Launch:
 
     agent: Agent
     env: Mapping[str, str] | None = attrs.field(repr=False)
+    servers: Mapping[str, McpServer] = attrs.field(factory=dict)
+    """Those that offer a host program's tools."""
     runtime: Runtime | None = None
     """A machine's. There it gets only the variables in `pass_env`."""
     pass_env: Sequence[str] = ()
@@ -71,7 +74,8 @@ class Executions:
                 agent_options=session.agent_options,
                 model=session.model,
                 mode=session.mode,
-                mcp_servers=session.mcp_servers,
+                mcp_servers={**session.mcp_servers, **launch.servers},
+                instructions=session.instructions,
             )
         execution.send(start)
         return execution

@@ -19,12 +19,13 @@ from kandev_trio.backend.sessions.session import Session
 from kandev_trio.backend.sessions.visits import Visits
 from kandev_trio.backend.shutdown import TURNS, Shutdown
 from kandev_trio.backend.storage.store import Store
-from kandev_trio.model import link
+from kandev_trio.model import link, outputs
 from kandev_trio.model.config import Config
 from kandev_trio.model.errors import InvalidRequest
 from kandev_trio.model.link import Fault, Phase
-from kandev_trio.model.records import SessionRecord
+from kandev_trio.model.records import SessionRecord, TurnRecord
 from kandev_trio.model.session import keeping, transitions
+from kandev_trio.model.values import Json
 from kandev_trio.support.tasks import background
 
 log = logging.getLogger(__name__)
@@ -120,6 +121,17 @@ class Runner:
             message = f"the session's worktree cannot be checked out: {error}"
             self._fail(turn_id, Fault(phase=Phase.START, message=message))
 
+    async def _judge_output(self, turn: TurnRecord, schema: Json) -> None:
+        session = self._session
+        journal = session.repository.journal
+        with trio.move_on_after(max(0, self._seconds_until_due())):
+            async with self._until_end_of(turn.id):
+                said = await journal.said_in(turn, journal.last_seq)
+                problem = await trio.to_thread.run_sync(
+                    outputs.problem_with, said.last_message, schema, abandon_on_cancel=True
+                )
+                session.apply(transitions.output_judged, turn.id, problem)
+
     async def _arrive(self) -> None:
         """Reach the session's machine. That is part of the turn, so a failure can be retried."""
         session, turn_id = self._session, self._session.state.queue[0].id
@@ -187,6 +199,8 @@ class Runner:
                     session.apply(transitions.send_prompt)
                 elif self._seconds_until_due() <= 0:
                     session.apply(transitions.time_passed)
+                elif state.active and state.active.judging:
+                    await self._judge_output(state.queue[0], state.active.prompt.output)
                 else:
                     await self._wait()
                 await self._admitted()
@@ -220,6 +234,8 @@ class Runner:
                 *(execution.runtime.id, host, job_id),
             )
             session.execution = execution
+            if record.has_tools and not launch.servers:
+                session.apply(transitions.tools_missing)
         listener = self._listeners.to(session, execution)
         self._shutdown.start_soon(self._nursery, partial(execution.run, listener))
 

@@ -174,7 +174,7 @@ class Session:
             ending = self._endings.get(batch.turn.id) if batch.turn else None
             if ending and ending.text_after is not None:
                 chunks = [fields for kind, fields in batch.events if kind == _CHUNK]
-                ending.add_text("".join([orjson.loads(chunk)["text"] for chunk in chunks]))
+                ending.said.hear(map(orjson.loads, chunks))
 
     def _carry_out(
         self, effect: effects.Effect, execution: Execution | None, committed: bool

@@ -9,6 +9,7 @@ import trio
 from kandev_trio.backend.storage.formats import SEQ_BITS
 from kandev_trio.backend.storage.store import Store, Transaction
 from kandev_trio.model import limits
+from kandev_trio.model.answer import Said
 from kandev_trio.model.errors import NoSuchSession
 from kandev_trio.model.events import Event, MessageChunk, TurnEnded
 from kandev_trio.model.records import TurnRecord
@@ -70,19 +71,18 @@ class Journal:
                 page.append(body)
         return page
 
-    async def text_of(self, turn: TurnRecord, until_seq: int) -> str:
+    async def said_in(self, turn: TurnRecord, until_seq: int) -> Said:
         """What the agent said in a turn, up to an event. It is read a page at a time."""
-        pieces: list[str] = []
-        after = turn.info.first_seq
+        said, after = Said(), turn.info.first_seq
         while after < until_seq:
             page = self.page(after)[: until_seq - after]
             after += len(page)
             events = [event for event in map(orjson.loads, page) if event["turn_id"] == turn.id]
-            pieces.append("".join([e["text"] for e in events if e["type"] == MessageChunk.type]))
+            said.hear(event for event in events if event["type"] == MessageChunk.type)
             if events and events[-1]["type"] == TurnEnded.type:
                 break
             await trio.lowlevel.checkpoint()
-        return "".join(pieces)
+        return said
 
     def find(self, event: type[Event], after: int) -> Iterator[Json]:
         """The events of one type since `after`. It reads all of them, so it is for a boot only."""

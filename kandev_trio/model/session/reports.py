@@ -1,5 +1,7 @@
 """What each thing that an agent reports does to its session."""
 
+from math import inf
+
 from kandev_trio.model import caps, chains, codec, link, usage
 from kandev_trio.model import events as e
 from kandev_trio.model.agents import recognise
@@ -90,7 +92,10 @@ def _on_answered(step: Step, turn: TurnRecord, answer: link.Answered) -> None:
         if active.clears_conversation:
             execution.leave_conversation(step)
     facts = turns.facts_now(step, answer=answer.stop_reason)
-    if active.prompt.until and decide(evolve(facts, cancel=turn.cancel))[1] == "end_turn":
+    is_done = decide(evolve(facts, cancel=turn.cancel))[1] == "end_turn"
+    if is_done and active.prompt.output is not None:
+        step.update_active(judging=True, cap_deadline=inf)
+    elif is_done and active.prompt.until:
         turns.begin_check(step)
     else:
         turns.end(step, turn, facts, answer.fault)

@@ -74,6 +74,8 @@ class Active:
     prompt: PromptRecord
     command: str | None = None
     """The set-up or check command that it is at. Meanwhile it needs no agent."""
+    judging: bool = False
+    """The agent has answered, and its last message is being compared with the output schema."""
     command_runs: bool = False
     command_told: bool = False
     """The journal says that it has started."""
@@ -149,8 +151,8 @@ class State:
 
     @property
     def is_with_agent(self) -> bool:
-        """Whether a turn runs and depends on the agent, which it does not during a command."""
-        return self.active is not None and self.active.command is None
+        """Whether a turn runs and depends on the agent, which it does not during any check."""
+        return self.active is not None and self.active.command is None and not self.active.judging
 
     @property
     def command_to_start(self) -> str | None:
@@ -235,6 +237,8 @@ class State:
             origin=record.worktree.origin if record.worktree else record.former_origin,
             archived=record.archived,
             machine=record.machine,
+            instructions=record.instructions,
+            created_by=record.created_by,
             conversation_id=record.conversation_id,
             agent_options=record.agent_options,
             retry_for=record.retry_for,

@@ -4,7 +4,7 @@ A session has a queue of turns and at most one agent process. Each turn takes th
 leave it for its end at any point. The steps in brackets are only for those that need them.
 
     queued -> [let_retry_go] -> begin_turn -> [set-up] -> [agent_starting] -> send_prompt
-           -> agent_reported, up to its answer -> [check] -> ended
+           -> agent_reported, up to its answer -> [output_judged] -> [check] -> ended
 
 A turn is *active* from `begin_turn`. It is *started* once its prompt may have reached the agent, so
 it is never sent again. Set-up and checks are *commands*, from `command_starting` to `command_gone`.
@@ -23,7 +23,7 @@ from math import inf
 from operator import attrgetter
 from typing import cast
 
-from kandev_trio.model import chains, limits, link, policy, resuming
+from kandev_trio.model import chains, limits, link, outputs, policy, resuming
 from kandev_trio.model import events as e
 from kandev_trio.model.agents import Agent, recognise
 from kandev_trio.model.attaching import START_NUMBER
@@ -42,6 +42,7 @@ from kandev_trio.model.outcome import (
     Facts,
 )
 from kandev_trio.model.policy import Answer
+from kandev_trio.model.prompts import with_instructions
 from kandev_trio.model.records import PromptRecord, TurnRecord
 from kandev_trio.model.session import execution, folder, machine, permissions, reports, turns
 from kandev_trio.model.session.effects import Abort
@@ -63,12 +64,17 @@ _PASS_ENV_LOST = e.AgentNotice(
     message="the environment that this session was given is never stored, and ended with the last "
     "supervisor; this agent gets the machine's pass_env from the supervisor's own",
 )
+_TOOLS_LOST = e.AgentNotice(
+    code="tools_lost",
+    message="the tools that a program gave this session are never stored, and ended with it; "
+    "give them again with session(name, tools=...)",
+)
 _CONVERSATION_REPLACED = e.AgentNotice(
     code="new_conversation",
     message="the agent cannot load its conversation, in which it had not answered anything yet; "
     "this turn starts a new one, with the prompt as it was first written",
 )
-_AGENTS_SETTINGS = attrgetter("model", "mode", "mcp_servers", "agent_options")
+_AGENTS_SETTINGS = attrgetter("model", "mode", "mcp_servers", "agent_options", "instructions")
 _SETUP_OUTPUT_CHARACTERS = 4000
 
 
@@ -194,6 +200,22 @@ def environment_given(step: Step) -> None:
         execution.retire(step, "settings_changed")
 
 
+def tools_given(step: Step) -> None:
+    """Its host program has given it tools. An agent learns of its tools only as it starts."""
+    _admit(step)
+    if step.state.record.machine:
+        raise InvalidRequest("tools are for agents on this machine")
+    if step.state.agent and not step.state.agent.is_replaceable:
+        raise InvalidRequest("new tools need a new agent, which could not load the conversation")
+    step.update_record(has_tools=True)
+    execution.retire(step, "settings_changed")
+
+
+def tools_missing(step: Step) -> None:
+    """An agent is starting without the tools that it has had."""
+    step.emit(_TOOLS_LOST, step.state.active_turn)
+
+
 def begin_removal(step: Step) -> None:
     """From here on it takes no turn, so that what is checked stays true until it is deleted."""
     folder.check_is_free(step)
@@ -275,7 +297,14 @@ def send_prompt(step: Step) -> None:
         known_as=ready.abilities.name,
     )
     notice = step.context.config.stall_notice
-    step.send(link.Prompt(text=sent.text, attachments=sent.attachments, stall_notice=notice))
+    text = _completed(step, sent, ready, is_first=is_first)
+    step.send(link.Prompt(text=text, attachments=sent.attachments, stall_notice=notice))
+
+
+def output_judged(step: Step, turn_id: str, problem: str | None) -> None:
+    """The turn's last message has been compared with its schema, unless it has ended meanwhile."""
+    if (turn := step.state.active_turn) and turn.id == turn_id:
+        turns.on_judged(step, problem)
 
 
 def command_starting(step: Step, execution_id: str = "", runtime: str = "") -> None:
@@ -478,6 +507,16 @@ def _admit_turns(step: Step) -> None:
         raise InvalidRequest(f"{step.state.record.name} is archived, and takes no prompts")
     folder.check_is_free(step)
     _admit(step)
+
+
+def _completed(step: Step, sent: PromptRecord, ready: link.Ready, *, is_first: bool) -> str:
+    """The prompt's text, with the instructions and the output schema where they are due."""
+    text, record = sent.text, step.state.record
+    is_due = is_first or record.instructions != record.instructions_given
+    if record.instructions and is_due and "system-prompt" not in ready.abilities.capabilities:
+        text = with_instructions(record.instructions, text)
+        step.update_record(instructions_given=record.instructions)
+    return text if sent.output is None else text + outputs.request_for(sent.output)
 
 
 def _give_feedback(step: Step, message: str) -> None:

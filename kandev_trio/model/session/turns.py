@@ -14,7 +14,9 @@ from kandev_trio.model.outcome import (
     BACKEND_SHUTDOWN,
     BUDGET,
     CHECK_FAILED,
+    FAILED_CHECKS,
     FEEDBACK,
+    INVALID_OUTPUT,
     Facts,
     Outcome,
     decide,
@@ -70,6 +72,8 @@ def begin_work(step: Step) -> None:
     if setup := step.state.record.pending_setup:
         step.update_active(command=setup)
     elif step.state.active.prompt.check_only:
+        fits = step.state.active.prompt.output is not None  # That was checked first.
+        step.update_turn(step.state.queue[0], only_checked=True, output_fits=fits)
         start(step)
         begin_check(step)
 
@@ -87,6 +91,23 @@ def begin_check(step: Step) -> None:
     assert step.state.active is not None
     step.save_turn(evolve(step.state.queue[0], checking=True))
     step.update_active(command=step.state.active.prompt.until, cap_deadline=inf)
+
+
+def on_judged(step: Step, problem: str | None) -> None:
+    """The output is the first check. `until` comes only if it fits."""
+    active, turn = step.state.active, step.state.queue[0]
+    assert active is not None
+    step.update_active(judging=False)
+    if problem:
+        step.emit(e.AgentNotice(code=INVALID_OUTPUT, message=f"the last message: {problem}"), turn)
+        step.save_turn(evolve(turn, output_problem=problem))
+        end(step, turn, Facts(answer=INVALID_OUTPUT))
+        return
+    step.update_turn(turn, output_fits=True)
+    if active.prompt.until:
+        begin_check(step)
+    else:
+        end(step, turn, Facts(answer="end_turn"))
 
 
 def on_checked(step: Step, turn: TurnRecord, check: e.CheckEnded) -> None:
@@ -217,7 +238,7 @@ def _record_end(step: Step, ended: End, followed_by: str | None) -> None:
     state.queue = tuple(each for each in state.queue if each.id != turn.id)
     if followed_by:
         return  # It is history: it does not count for the session's state, and rings no bell.
-    if ended.check and ended.reason == CHECK_FAILED:
+    if (ended.check or turn.output_problem) and ended.reason in FAILED_CHECKS:
         step.update_record(failed_check=turn.id)
     if ended.outcome in (Outcome.FAILED, Outcome.STOPPED) or state.record.failed_check == turn.id:
         state.interrupted += (turn,)

@@ -1,0 +1,128 @@
+"""Serves a host program's tools to its sessions' agents, over MCP.
+
+An agent starts `tool_pipe` as an MCP server on stdio, which every agent can do. The pipe shows its
+session's token on a UNIX socket of ours, and reaches that session's tools alone.
+"""
+
+import secrets
+import sys
+import tempfile
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import trio
+
+from kandev_trio.acp.lines import LineSplitter
+from kandev_trio.acp.rpc import INVALID_PARAMS, METHOD_NOT_FOUND, Rpc
+from kandev_trio.acp.untrusted import at, text_at
+from kandev_trio.api import tool_pipe
+from kandev_trio.api.tools import Tool
+from kandev_trio.model.settings import McpServer
+from kandev_trio.model.values import Json
+from kandev_trio.support.acceptor import Acceptor
+from kandev_trio.support.tasks import Outbox, background
+from kandev_trio.version import VERSION
+
+SERVER_NAME = "host"
+_VERSIONS = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")
+
+
+class ToolServer:
+    """`start_soon` gives it a task that a shutdown cancels, and with it every call."""
+
+    def __init__(self, start_soon: Callable[[Callable[[], Awaitable[None]]], None]) -> None:
+        self._tokens: dict[str, str] = {}
+        self._tools: dict[bytes, Mapping[str, Tool]] = {}
+        # Not in the home: a socket's path must be short.
+        self._folder = tempfile.TemporaryDirectory(prefix="kandev-trio-", dir="/tmp")
+        self._path = str(Path(self._folder.name, "tools"))
+        self._listening = trio.Event()
+        start_soon(self._run)
+
+    async def offer(self, session_id: str, tools: Mapping[str, Tool]) -> dict[str, McpServer]:
+        """Return the server by which that session's agent reaches them."""
+        await self._listening.wait()
+        token = self._tokens.setdefault(session_id, secrets.token_urlsafe(32))
+        self._tools[token.encode()] = tools
+        server = McpServer(
+            command=sys.executable,
+            args=("-IS", tool_pipe.__file__, self._path),
+            env={tool_pipe.TOKEN_VARIABLE: token},
+        )
+        return {SERVER_NAME: server}
+
+    async def _run(self) -> None:
+        try:
+            with self._folder, trio.socket.socket(trio.socket.AF_UNIX) as socket:
+                await socket.bind(self._path)
+                socket.listen()
+                self._listening.set()
+                async with trio.open_nursery() as nursery:
+                    await Acceptor(trio.SocketListener(socket), self._serve).accept_into(nursery)
+        finally:
+            self._listening.set()
+
+    async def _serve(self, stream: trio.SocketStream, admit: Callable[[], None]) -> None:
+        splitter, connection = LineSplitter(), None
+        async with background() as nursery:
+            async for data in stream:
+                for line in splitter.feed(bytes(data)):
+                    if connection:
+                        connection.rpc.receive(line)
+                    elif (token := line.strip()) in self._tools:
+                        admit()
+                        connection = _Connection(partial(self._tools.__getitem__, token), nursery)
+                        nursery.start_soon(connection.write, stream)
+                    else:
+                        nursery.cancel_scope.cancel()
+                        return
+
+
+class _Connection:
+    def __init__(self, tools: Callable[[], Mapping[str, Tool]], nursery: trio.Nursery) -> None:
+        self._lines = Outbox[bytes]()
+        self.rpc = Rpc(self._lines.put, self._on_notification, self._on_request)
+        self._tools = tools
+        self._nursery = nursery
+        self._calls: dict[str, trio.CancelScope] = {}
+
+    async def write(self, stream: trio.SocketStream) -> None:
+        with suppress(trio.BrokenResourceError):
+            async for lines in self._lines:
+                await stream.send_all(b"".join(lines))
+
+    def _on_notification(self, method: str, params: Json) -> None:
+        call = self._calls.get(repr(at(params, "requestId")))
+        if call and method == "notifications/cancelled":
+            call.cancel()
+
+    def _on_request(self, request_id: Json, method: str, params: Json) -> None:
+        match method:
+            case "initialize":
+                wanted = text_at(params, "protocolVersion")
+                hello = {
+                    "protocolVersion": wanted if wanted in _VERSIONS else _VERSIONS[0],
+                    "capabilities": {"tools": {}},
+                    "serverInfo": {"name": "kandev-trio", "version": VERSION},
+                }
+                self.rpc.respond(request_id, hello)
+            case "ping":
+                self.rpc.respond(request_id, {})
+            case "tools/list":
+                listed = [tool.listed() for tool in self._tools().values()]
+                self.rpc.respond(request_id, {"tools": listed})
+            case "tools/call" if tool := self._tools().get(text_at(params, "name") or ""):
+                self._calls[repr(request_id)] = trio.CancelScope()
+                arguments = at(params, "arguments") or {}
+                self._nursery.start_soon(self._call, request_id, tool, arguments)
+            case "tools/call":
+                self.rpc.refuse(request_id, INVALID_PARAMS, "there is no such tool")
+            case _:
+                self.rpc.refuse(request_id, METHOD_NOT_FOUND, "Method not found")
+
+    async def _call(self, request_id: Json, tool: Tool, arguments: Json) -> None:
+        with self._calls[repr(request_id)]:
+            self.rpc.respond(request_id, await tool.call(arguments))
+        self._calls.pop(repr(request_id), None)

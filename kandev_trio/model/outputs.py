@@ -1,0 +1,121 @@
+"""Answers that programs can use: the last message as JSON that fits a schema.
+
+`jsonschema` is slow to import, and a schema can be slow to apply, so use a worker thread.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from itertools import islice
+from typing import TYPE_CHECKING
+
+import orjson
+
+from kandev_trio.model import codec, limits
+from kandev_trio.model.checks import check_size
+from kandev_trio.model.errors import InvalidRequest
+from kandev_trio.model.info import TurnInfo
+from kandev_trio.model.values import Json
+
+if TYPE_CHECKING:
+    from jsonschema.protocols import Validator
+
+_FENCED = re.compile(r"^[ \t]*(```+|~~~+)[^\n]*\n(.*?)\s*\1[ \t\r]*$", re.DOTALL | re.MULTILINE)
+_MISTAKES_TOLD = 10
+_MISTAKE_CHARACTERS = 300
+_SCHEMA_BYTES = limits.MIB
+
+
+def request_for(schema: Json) -> str:
+    """What is added to each prompt. ACP has no field for it."""
+    return (
+        "\n\n<output-format>\nWhen you are done, your last message must be one JSON value and "
+        f"nothing else. It must fit this JSON Schema:\n{codec.encode(schema).decode()}\n"
+        "</output-format>"
+    )
+
+
+def read(message: str) -> Json:
+    """The JSON that a message is, or that its one fenced block holds. Raises ValueError."""
+    with suppress(ValueError):
+        return orjson.loads(message)
+    if len(blocks := _FENCED.findall(message)) > 1:
+        raise ValueError(f"it has {len(blocks)} fenced blocks, and must have just one")
+    try:
+        return orjson.loads(blocks[0][1] if blocks else message)
+    except ValueError as error:
+        raise ValueError(f"it is not JSON ({error})" if message else "there was none") from None
+
+
+def of(turn: TurnInfo, final_text: str) -> Json:
+    """The turn's output, or None unless it was asked for and fits."""
+    return read(final_text) if turn.output_fits and final_text else None
+
+
+def problem_with(message: str, schema: Json) -> str | None:
+    """Why a last message is no answer, in words for the agent. None if it is one."""
+    try:
+        return "; ".join(mistakes_in(read(message), schema)) or None
+    except ValueError as error:
+        return str(error)
+
+
+def mistakes_in(item: Json, schema: Json) -> list[str]:
+    """The first few, each with its place."""
+    try:
+        errors = list(islice(_validator(schema).iter_errors(item), _MISTAKES_TOLD))
+    except RecursionError:
+        return ["it is nested too deeply, or the schema refers to itself without end"]
+    return [f"at {each.json_path}, {each.message[-_MISTAKE_CHARACTERS:]}" for each in errors]
+
+
+def check_schema(schema: Json, what: str = "output_schema") -> None:
+    """Raise InvalidRequest unless it is a JSON Schema whose references are all its own."""
+    from jsonschema import SchemaError
+    from referencing import Registry, Resource
+    from referencing.exceptions import Unresolvable
+    from referencing.jsonschema import DRAFT202012
+
+    if not isinstance(schema, Mapping):
+        raise InvalidRequest(f"{what} must be a JSON Schema, which is an object")
+    check_size(len(codec.encode(schema)), what, _SCHEMA_BYTES)
+    plain = codec.to_json(schema)
+    try:
+        _validator_class(plain).check_schema(plain)
+    except SchemaError as error:
+        problem = f"at {error.json_path}, {error.message[:_MISTAKE_CHARACTERS]}"
+        raise InvalidRequest(f"{what} is no valid JSON Schema: {problem}") from None
+
+    root = Resource.from_contents(plain, default_specification=DRAFT202012)
+    todo = [(root, Registry().resolver_with_root(root))]
+    while todo:
+        resource, resolver = todo.pop()
+        todo += [(each, resolver.in_subresource(each)) for each in resource.subresources()]
+        for reference in _references(resource.contents):
+            try:
+                resolver.lookup(reference)
+            except (Unresolvable, ValueError):
+                raise InvalidRequest(
+                    f"{what} refers to {reference!r}, which is not in it. Nothing is fetched: "
+                    "put that schema under $defs"
+                ) from None
+
+
+def _references(schema: Json) -> Iterator[str]:
+    for key in ("$ref", "$dynamicRef") if isinstance(schema, dict) else ():
+        if isinstance(schema.get(key), str):
+            yield schema[key]
+
+
+def _validator_class(plain: Json) -> "type[Validator]":
+    from jsonschema import Draft202012Validator, validators
+
+    is_named = isinstance(plain.get("$schema"), str)
+    return validators.validator_for(plain if is_named else {}, default=Draft202012Validator)
+
+
+def _validator(schema: Json) -> "Validator":
+    from referencing import Registry
+
+    plain = codec.to_json(schema)
+    return _validator_class(plain)(plain, registry=Registry())  # The default one would fetch.

@@ -1,0 +1,147 @@
+"""`final_text`, `output=` and `instructions`."""
+
+import dataclasses
+import enum
+import json
+from typing import Annotated, Literal
+
+import attrs
+import pytest
+
+import kandev_trio
+from kandev_trio import InvalidRequest
+from kandev_trio.api import schemas
+from kandev_trio.api.results import schema_for
+from kandev_trio.model import outputs
+from tests.harness import ends, of_type
+
+CALL = '/update {"sessionUpdate": "tool_call", "toolCallId": "c", "status": "completed"}'
+WRONG = "is not the JSON that was asked for"
+
+
+class Team(enum.Enum):
+    WEB = "web"
+
+
+@attrs.define
+class Part:
+    name: str
+    parts: "list[Part]" = attrs.Factory(list)
+
+
+@dataclasses.dataclass
+class Triage:
+    """How bad a ticket is."""
+
+    severity: Literal["low", "high"]
+    team: Annotated[Team | None, "Who owns it"] = None
+    part: Part | None = None
+
+
+@pytest.fixture(params=["embedded", "daemon"])
+async def client(world, request):
+    if request.param == "daemon":
+        await world.serve()
+    opening = kandev_trio.connect if request.param == "daemon" else kandev_trio.open_supervisor
+    async with opening() as client:
+        yield client
+
+
+async def test_the_answer_is_the_last_message_and_a_wrong_one_is_asked_for_again(world, client):
+    good = '{"severity": "high", "team": "web", "part": {"name": "a", "parts": [{"name": "b"}]}}'
+    agent = world.agent(replies={WRONG: f"/say Here:\\n```json\\n{good}\\n```"})
+    session = await client.create_session(command=agent.command)
+    turn = await session.prompt(f'/say Looking.\n{CALL}\n/say {{"a": [1]}}', output={})
+    result = await turn.wait()
+    assert (result.text, result.final_text) == ('Looking.{"a": [1]}', '{"a": [1]}')
+    assert result.output == {"a": [1]} and kandev_trio.to_json(result)["output"] == {"a": [1]}
+
+    result = await session.run('/say {"severity": "dire"}', output=Triage)
+    assert result.output == Triage("high", Team.WEB, Part("a", [Part("b")]))
+    first, second = agent.prompts()[1:]
+    assert '"Who owns it"' in first and "at $.severity, 'dire' is not one of" in second
+    assert [reason for _, reason in ends(world.stored())][1:] == ["invalid_output", "end_turn"]
+    assert (await session.run("/say 1")).output is None
+
+
+async def test_the_output_is_checked_first_and_shares_its_attempts_with_until(world):
+    agent = world.agent(replies={WRONG: "/say 2", "its check": "/say no"})
+    async with kandev_trio.open_supervisor() as supervisor:
+        session = await supervisor.create_session(command=agent.command, cwd=world.work)
+        result = await session.run("/say x", output={"type": "integer"}, until="test -e done")
+        assert (result.reason, result.output) == ("invalid_output", None)
+        assert session.info.attention == "check_failed"
+        reasons = [reason for _, reason in ends(world.stored())]
+        assert reasons == ["invalid_output", "check_failed", "invalid_output"]
+        assert len(of_type(world.stored(), "check.started")) == 1
+        (world.work / "done").touch()
+        (resumed,) = await session.resume()
+        assert ((await resumed.wait()).output, session.info.attention) == (2, None)
+
+
+@pytest.mark.parametrize(
+    ("output", "words"),
+    [
+        ({"$ref": "http://127.0.0.1:1/other.json"}, "Nothing is fetched"),
+        ({"items": {"$ref": "#/$defs/missing"}}, "which is not in it"),
+        ({"type": "thing"}, "no valid JSON Schema"),
+        (attrs.make_class("Odd", {"when": attrs.field(type=bytes)}), "has no JSON form"),
+        ("a string", "has no JSON form"),
+    ],
+)
+def test_a_bad_schema_is_refused(output, words):
+    with pytest.raises(InvalidRequest, match=words):
+        outputs.check_schema(schema_for(output))
+
+
+@pytest.mark.parametrize(
+    ("message", "problem"),
+    [
+        ('{"severity": "low"}', None),
+        ('```\n{"severity": "low"}```', None),
+        ('Done.\r\n```json\r\n{"severity": "low"}\r\n```\r\nBye', None),
+        ("```\n1\n```\n```\n2\n```", "2 fenced blocks"),
+        ('It is {"severity": "low"}', "not JSON"),
+        ('{"severity": "low", "more": 1}', "'more' was unexpected"),
+        ("", "there was none"),
+    ],
+)
+def test_json_counts_bare_or_fenced(message, problem):
+    found = outputs.problem_with(message, schemas.schema_of(Triage, "output"))
+    assert problem in found if problem else found is None
+
+
+async def test_instructions_go_to_the_system_prompt_or_else_before_the_first_prompt(world):
+    plain = world.agent()
+    able = world.agent(capabilities={"sessionCapabilities": {"systemPrompt": {}}})
+    async with kandev_trio.open_supervisor() as supervisor:
+        for agent in (able, plain):
+            session = await supervisor.create_session(command=agent.command, instructions="Brief.")
+            assert [(await session.run(f"/say {n}")).text for n in (1, 2)] == ["1", "2"]
+        await session.update(instructions="Long.")
+        await session.run("/say 3")
+    assert able.prompts() == ["/say 1", "/say 2"]
+    assert "Brief." in json.dumps(able.received("session/new")[0]["params"]["systemPrompt"])
+    assert [each.split("\n")[:2] for each in plain.prompts()] == [
+        *(["<instructions>", "Brief."], ["/say 2"], ["<instructions>", "Long."])
+    ]
+
+
+async def test_what_a_verb_can_do_a_method_can(world, client):
+    session = await client.create_session(agent="demo")
+    running, queued = await session.prompt("/say a\n/hang"), await session.prompt("/say never")
+    await queued.withdraw()
+    assert (await queued.wait()).reason == "user" and not running.done.is_set()
+    await session.cancel(stop_agent=True)
+    assert ((await session.wait()).state, (await session.report()).turn_count) == ("idle", 2)
+    assert (await client.check_agent("demo")).abilities.name == "scripted"
+    assert "demo" in [each.name for each in await client.agents()]
+    assert await client.machines() == ()
+    before = await client.status()
+    if isinstance(client, kandev_trio.Supervisor):
+        with pytest.raises(kandev_trio.Unsupported):
+            await client.reload()
+    else:
+        assert (await client.reload()).boot_id != before.boot_id
+    await client.shutdown()
+    assert client.is_shutting_down

@@ -1,0 +1,117 @@
+"""`tools=`: the agent calls the host program's functions."""
+
+import dataclasses
+import subprocess
+
+import mcp
+import pytest
+import trio
+
+import kandev_trio
+from kandev_trio import InvalidRequest
+from tests.harness import ends, of_type
+
+
+@dataclasses.dataclass
+class Ticket:
+    number: int
+    title: str
+
+
+def lookup(number: int, loud: bool = False) -> Ticket:
+    """Find a ticket.
+
+    Args:
+        number: As the customer
+            gives it.
+    """
+    return Ticket(number, "LOGIN" if loud else "login")
+
+
+async def fail(ticket: Ticket) -> None:
+    raise LookupError(ticket.title)
+
+
+def server_of(agent):
+    (server,) = agent.received("session/new")[0]["params"]["mcpServers"]
+    env = {each["name"]: each["value"] for each in server["env"]}
+    return mcp.StdioServerParameters(command=server["command"], args=server["args"], env=env)
+
+
+async def test_an_agent_calls_its_own_sessions_tools_and_hears_of_their_errors(world):
+    agent, other = world.agent(), world.agent()
+    async with kandev_trio.open_supervisor() as supervisor:
+        session = await supervisor.create_session(command=agent.command, tools=[lookup, fail])
+        script = """/call lookup {"number": 12}
+            /call lookup {"number": "x"}
+            /call fail {"ticket": {"number": 1, "title": "gone"}}"""
+        assert (await session.run(script)).text.splitlines() == [
+            'lookup: {"number":12,"title":"login"}',
+            "error: Wrong arguments: at $.number, 'x' is not of type 'integer'",
+            "error: LookupError: gone",
+        ]
+        second = await supervisor.create_session(command=other.command, tools=[fail])
+        assert (await second.run('/call lookup {"number": 1}')).text.startswith(
+            "error: there is no"
+        )
+
+        server = server_of(agent)
+        async with mcp.Client(server) as official:
+            listed = (await official.list_tools()).tools[0]
+        assert listed.description.startswith("Find a ticket.")
+        assert listed.input_schema["required"] == ["number"]
+        assert listed.input_schema["properties"]["number"] == {
+            "type": "integer",
+            "description": "As the customer gives it.",
+        }
+        ping = b'{"jsonrpc": "2.0", "id": 1, "method": "ping"}\n'
+        without_token = await trio.run_process(
+            [server.command, *server.args],
+            stdin=ping,
+            capture_stdout=True,
+            stderr=subprocess.DEVNULL,
+        )
+        assert without_token.stdout == b""
+
+
+async def test_a_shutdown_cancels_a_call_and_tools_are_given_again_after_reopening(world):
+    agent, called, cancelled = world.agent(), trio.Event(), trio.Event()
+
+    async def slow() -> None:
+        called.set()
+        try:
+            await trio.sleep_forever()
+        finally:
+            cancelled.set()
+
+    async with kandev_trio.open_supervisor() as supervisor:
+        session = await supervisor.create_session(command=agent.command, name="s", tools=[slow])
+        await session.prompt("/call slow")
+        await called.wait()
+    assert cancelled.is_set() and ends(world.stored()) == [("stopped", "backend_shutdown")]
+    async with kandev_trio.open_supervisor() as supervisor:
+        await (await supervisor.session("s")).run("/say without")
+        assert [each["code"] for each in of_type(world.stored(), "agent.notice")] == ["tools_lost"]
+        session = await supervisor.session("s", tools=[lookup])
+        assert "login" in (await session.run('/call lookup {"number": 1}')).text
+
+
+async def test_what_cannot_be_a_tool_is_refused_before_anything_is_stored(world):
+    def untyped(number): ...
+
+    def starred(*numbers: int): ...
+
+    async with kandev_trio.open_supervisor(serve_port=0) as supervisor:
+        for tools, words in (
+            ([untyped], "number needs a type annotation"),
+            ([starred], "cannot be passed by name"),
+            ([lambda: 1], "plain name"),
+            ([lookup, lookup], "two are named lookup"),
+            (lookup, "must be a list"),
+        ):
+            with pytest.raises(InvalidRequest, match=words):
+                await supervisor.create_session(agent="demo", tools=tools)
+        async with kandev_trio.connect() as client:
+            with pytest.raises(InvalidRequest, match="tools need open_supervisor"):
+                await client.create_session(agent="demo", tools=[lookup])
+        assert await supervisor.sessions() == []
