@@ -140,6 +140,8 @@ class Client:
         """
         if isinstance(command, (str, bytes)):
             raise InvalidRequest("command must be a list, such as ['my-agent', '--acp']")
+        if tools and machine is not None:
+            raise InvalidRequest("tools need a local agent, so they do not go with machine")
         is_in_a_home_there = machine is not None and not worktree and str(cwd).startswith("~")
         request = make_request(
             r.CreateSession,
@@ -162,9 +164,10 @@ class Client:
             max_tokens=max_tokens,
             allow=allow,
             deny=deny,
+            instructions=instructions,
             machine=machine,
         )
-        return self._session(await self._port.call(request), on_permission)
+        return await self._session(request, on_permission, tools)
 
     async def session(
         self,
@@ -195,7 +198,7 @@ class Client:
         )
         if env is not None:
             request = make_request(r.UpdateSession, "session", session_id=id_or_name, env=env)
-        return self._session(await self._port.call(request), on_permission)
+        return await self._session(request, on_permission, tools)
 
     async def sessions(self, *, all: bool = False) -> list[Session]:
         """Return the home's sessions, most recently active first; with `all`, archived ones too."""

@@ -150,6 +150,6 @@ class _Schemas:
 
     def _refusal(self, kind: Any, path: str) -> InvalidRequest:
         return InvalidRequest(
-            f"{self._what}{path}: {kind!r} has no JSON form; use attrs classes, dataclasses, enums, "
-            "literals, lists, dicts and plain values"
+            f"{self._what}{path}: {kind!r} has no JSON form; use attrs classes, dataclasses, "
+            "enums, literals, lists, dicts and plain values"
         )

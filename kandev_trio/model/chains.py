@@ -123,10 +123,8 @@ def again(turn: TurnRecord, prompt: PromptRecord) -> PromptRecord:
 
 def is_our_own(title: str) -> bool:
     """Some agents title a conversation with the start of its latest prompt, which may be ours."""
-    ours = (CONTINUATION, CHECK_HAS_FAILED, OUTPUT_IS_INVALID)
-    return title.startswith("<instructions>") or title.startswith(
-        tuple(words[:_TITLE_CHARACTERS_COMPARED] for words in ours)
-    )
+    ours = (CONTINUATION, CHECK_HAS_FAILED, OUTPUT_IS_INVALID, "<instructions>")
+    return title.startswith(tuple(words[:_TITLE_CHARACTERS_COMPARED] for words in ours))
 
 
 def how_it_failed(exit_status: int | None) -> str:

@@ -299,7 +299,7 @@ class Agent:
             lines = (json.dumps({"jsonrpc": "2.0", **each}) for each in messages)
             print(*lines, sep="\n", file=process.stdin, flush=True)
             answers = (each for each in map(json.loads, process.stdout) if each.get("id") == 2)
-            answer = next(answers, {"error": {"message": "the server has exited"}})
+            answer: Any = next(answers, {"error": {"message": "the server has exited"}})
         result = answer.get("result") or {"content": [{"text": answer["error"]["message"]}]}
         failed = "error" in answer or result.get("isError")
         status = "failed" if failed else "completed"
