@@ -69,6 +69,16 @@ def mistakes_in(item: Json, schema: Json) -> list[str]:
     return [f"at {each.json_path}, {each.message[-_MISTAKE_CHARACTERS:]}" for each in errors]
 
 
+def check_shape(schema: Json, what: str) -> None:
+    """The part of `check_schema` that is quick enough for Trio's thread."""
+    if not isinstance(schema, Mapping):
+        raise InvalidRequest(f"{what} must be a JSON Schema, which is an object")
+    try:
+        check_size(len(codec.encode(schema)), what, _SCHEMA_BYTES)
+    except TypeError as error:
+        raise InvalidRequest(f"{what} is not JSON: {error}") from None
+
+
 def check_schema(schema: Json, what: str = "output_schema") -> None:
     """Raise InvalidRequest unless it is a JSON Schema whose references are all its own."""
     from jsonschema import SchemaError
@@ -76,9 +86,7 @@ def check_schema(schema: Json, what: str = "output_schema") -> None:
     from referencing.exceptions import Unresolvable
     from referencing.jsonschema import DRAFT202012
 
-    if not isinstance(schema, Mapping):
-        raise InvalidRequest(f"{what} must be a JSON Schema, which is an object")
-    check_size(len(codec.encode(schema)), what, _SCHEMA_BYTES)
+    check_shape(schema, what)
     plain = codec.to_json(schema)
     try:
         _validator_class(plain).check_schema(plain)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Generic, Literal, TypeVar, get_args
 
 import attrs
 
-from kandev_trio.model import checks
+from kandev_trio.model import checks, outputs
 from kandev_trio.model.abilities import Abilities
 from kandev_trio.model.errors import InvalidRequest
 from kandev_trio.model.events import Failure
@@ -45,6 +45,7 @@ _CHECKS: dict[str, Callable[[Any, str], object]] = {
     "until": checks.check_shell_command,
     "mcp_servers": lambda servers, what: parse_mcp_servers(servers or {}, what),
     "option_id": lambda text, what: None,  # Whatever the agent offered must be answerable.
+    "output_schema": outputs.check_shape,
     "prompt": lambda text, what: None,  # `SendPrompt` checks it together with its attachments.
     "timeout": checks.check_seconds,
 }

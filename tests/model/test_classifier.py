@@ -92,6 +92,8 @@ CASES = [
     (Fault(phase=Phase.EXIT, message="x", stderr="rate limit"), "agent_exited", "phase.exit"),
     (Fault(phase=Phase.PROTOCOL, message="x"), "protocol_error", "phase.protocol"),
     (Fault(phase=Phase.RUNTIME, message="x"), "agentctl_exited", "phase.runtime"),
+    (Fault(phase=Phase.UNREACHABLE, message="x"), "machine_unreachable", "phase.unreachable"),
+    (Fault(phase=Phase.LOST, message="rate limit"), "machine_lost", "phase.lost"),
     (error("peer disconnected before response"), *UNKNOWN),
     (error("cannot parse line 429"), *UNKNOWN),
     (error("401 tests failed", errorName="UnknownError"), *UNKNOWN),
@@ -119,9 +121,8 @@ CASES = [
 def test_a_fault_gets_its_code_and_a_hint(fault, code, rule):
     found = classify(fault, PRESETS[0])
     assert (found.code, found.rule) == (code, rule)
-    assert found.retryable == (
-        code.endswith("_exited") or code in ("rate_limited", "provider_unavailable", UNKNOWN[0])
-    )
+    passing = ("rate_limited", "provider_unavailable", "machine_unreachable", "machine_lost")
+    assert found.retryable == (code.endswith("_exited") or code in (*passing, UNKNOWN[0]))
     assert any(
         step in hint(found, "my session") for step in ("'my session'", "npm install", "update it")
     )

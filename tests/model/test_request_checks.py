@@ -11,7 +11,7 @@ from kandev_trio.model import requests as r
 
 HUGE = "x" * (9 * limits.MIB)
 USUAL = {"session_id": "s", "cwd": "/", "agent": "demo", "turn_id": "t", "prompt": "hi"}
-USUAL |= {"permission_id": "p", "option_id": "o"}
+USUAL |= {"permission_id": "p", "option_id": "o", "machine": "m"}
 
 
 def make(action, **given):
