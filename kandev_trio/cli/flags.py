@@ -6,7 +6,14 @@ from typing import Any, TypeVar
 
 import click
 
-from kandev_trio.cli.options import Duration, OrDefault, agent_option, choice, complete_session
+from kandev_trio.cli.options import (
+    Duration,
+    OrDefault,
+    agent_option,
+    choice,
+    complete_machine,
+    complete_session,
+)
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -68,7 +75,18 @@ run = _together(
     ),
     click.option("--agent", metavar="NAME", help="A preset, or an agent from config.toml."),
     click.option("--agent-command", metavar="'COMMAND ARGS'", help="Any other ACP agent."),
-    click.option("--cwd", metavar="DIR", help="Where the agent works. [default: here]"),
+    click.option(
+        "--machine",
+        metavar="NAME",
+        shell_complete=complete_machine,
+        help="Run a new session on this machine from config.toml.",
+    ),
+    click.option(
+        "--cwd",
+        metavar="DIR",
+        help="Where the agent works; with --machine and no --worktree, a folder there. "
+        "[default: here]",
+    ),
     click.option("--worktree", is_flag=True, help="Give a new session its own git worktree."),
     click.option("--base", metavar="REF", help="What the worktree starts from. [default: HEAD]"),
     click.option("--setup", metavar="COMMAND", help="Run this in the worktree, before the agent."),

@@ -12,6 +12,7 @@ import click
 from kandev_trio.cli import flags
 from kandev_trio.cli.options import (
     choice,
+    complete_machine,
     format_option,
     home_option,
     session_argument,
@@ -261,6 +262,24 @@ async def agents(home: "Home", name: str | None, output_format: str) -> int:
     if name is None:
         return await _with_daemon(home, listings.list_agents, output_format)
     return await _with_daemon(home, listings.check_agent, output_format, name, inputs.folder(None))
+
+
+@verb()
+@click.option(
+    "--check",
+    "name",
+    metavar="NAME",
+    shell_complete=complete_machine,
+    help="Reach this machine, and report its version and agents.",
+)
+@format_option
+async def machines(home: "Home", name: str | None, output_format: str) -> int:
+    """List the other machines that agents can run on."""
+    from kandev_trio.cli.commands.machines import check_machine, list_machines
+
+    if name is None:
+        return await _with_daemon(home, list_machines, output_format)
+    return await _with_daemon(home, check_machine, output_format, name)
 
 
 @verb("open")

@@ -3,9 +3,12 @@
 import functools
 import shlex
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
+
+if TYPE_CHECKING:
+    from kandev_trio.support.home import Home
 
 
 class Duration(click.FloatRange):
@@ -39,15 +42,30 @@ def choice(*words: str) -> click.Choice[str]:
 def complete_session(context: click.Context, _: click.Parameter, typed: str) -> list[str]:
     """Reads the store itself, so that Tab starts no daemon."""
     from kandev_trio.backend.storage.catalog import session_names
-    from kandev_trio.support.home import Home
 
-    home = Home(context.params.get("home") or context.find_root().params.get("home"))
     # bash inserts a candidate unquoted, so a name that needs quoting is offered as its id.
     offered = (
         name if shlex.quote(name) == name or name.isalnum() else session_id
-        for session_id, name in session_names(home.database)
+        for session_id, name in session_names(_home_typed(context).database)
     )
     return [word for word in offered if word.startswith(typed)]
+
+
+def complete_machine(context: click.Context, _: click.Parameter, typed: str) -> list[str]:
+    """Reads `config.toml` itself, and leaves out a name that would need quoting."""
+    from kandev_trio.model.errors import InvalidRequest
+
+    try:
+        names = _home_typed(context).read_config().machines
+    except InvalidRequest:
+        return []
+    return [name for name in names if name.startswith(typed) and shlex.quote(name) == name]
+
+
+def _home_typed(context: click.Context) -> "Home":
+    from kandev_trio.support.home import Home
+
+    return Home(context.params.get("home") or context.find_root().params.get("home"))
 
 
 def _read_agent_options(

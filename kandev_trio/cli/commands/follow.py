@@ -10,6 +10,7 @@ from kandev_trio.api.permission_watch import watch_permissions
 from kandev_trio.api.port import Port
 from kandev_trio.cli import exits
 from kandev_trio.cli.commands.asking import Asker
+from kandev_trio.cli.commands.delays import watch_job
 from kandev_trio.cli.render import advice, describe, text
 from kandev_trio.cli.render.screen import STDERR, Screen
 from kandev_trio.cli.render.transcript import Transcript
@@ -48,7 +49,7 @@ class Follower:
         self._asker = Asker(
             port, audience.screen, audience.keyboard, standalone=audience.standalone
         )
-        self._transcript = Transcript(audience.screen, audience.output_format)
+        self._transcript = Transcript(audience.screen, audience.output_format, session.machine)
         self._shown_seq = turns[0].first_seq - 1
         self._progress = Changes()
 
@@ -59,6 +60,8 @@ class Follower:
             self._tell_of_retry_ahead(session.retry_at)
         async with background() as nursery:
             nursery.start_soon(watch_permissions, self._port, session.id, self._ask)
+            if session.machine:
+                nursery.start_soon(watch_job, self._port, session.id, self._asker)
             for turn in self._first_turns:
                 nursery.start_soon(self._keep_up_with_chain, turn.id)
             if audience.output_format == "text" and text.is_terminal(STDERR):

@@ -32,6 +32,7 @@ def run_options(
     latest: bool,
     agent: str | None,
     agent_command: str | None,
+    machine: str | None,
     cwd: str | None,
     worktree: bool,
     base: str | None,
@@ -75,8 +76,9 @@ def run_options(
         name=name,
         latest=latest,
         agent=agent,
-        command=None if agent_command is None else _split_command(agent_command),
-        cwd=folder(cwd),
+        command=None if agent_command is None else _split_command(agent_command, machine),
+        machine=machine,
+        cwd=folder(cwd) if machine is None or worktree else _folder_there(cwd),
         cwd_was_named=cwd is not None,
         worktree=worktree,
         base=base,
@@ -134,14 +136,22 @@ def folder(named: str | None) -> str:
     return path
 
 
-def _split_command(typed: str) -> tuple[str, ...]:
+def _folder_there(named: str | None) -> str:
+    """A relative one means the same path as here. Only the machine knows its `~` and its links."""
+    if named and named.startswith(("~", "/")):
+        return str(Path(named))
+    return os.path.normpath(Path(folder(None), named or "."))
+
+
+def _split_command(typed: str, machine: str | None) -> tuple[str, ...]:
     try:
         program, *arguments = shlex.split(typed) or [""]
     except ValueError as error:
         raise InvalidRequest(f"--agent-command: {str(error).lower()}") from None
     if not program:
         raise InvalidRequest("--agent-command is empty")
-    if "/" in program:  # The agent starts in the session's folder, which may be another.
+    # The agent starts in the session's folder, which may be another.
+    if "/" in program and machine is None:
         program = os.path.abspath(os.path.expanduser(program))  # noqa: PTH100, PTH111
     return (program, *arguments)
 

@@ -49,7 +49,8 @@ def _total_cost(sessions: Sequence[SessionInfo]) -> str:
 
 
 def _sessions_table(sessions: tuple[SessionInfo, ...], paint: text.Palette) -> str:
-    header = ("NAME", "STATE", "AGENT", "AGE", "COST", "ATTENTION")
+    has_machines = any(session.machine for session in sessions)
+    header = ("NAME", "STATE", "AGENT", *["MACHINE"] * has_machines, "AGE", "COST", "ATTENTION")
     rows: list[list[describe.Line]] = [[(title, "dim") for title in header]]
     for session in sessions:
         note, style = describe.attention(session)
@@ -63,6 +64,7 @@ def _sessions_table(sessions: tuple[SessionInfo, ...], paint: text.Palette) -> s
                 (session.name if fits else short, None),
                 describe.state(session),
                 (text.one_line(session.agent, 8), None),
+                *[(text.one_line(session.machine or "-", 16), None)] * has_machines,
                 (text.age(session.updated_at), None),
                 (text.one_line(text.cost(session.usage) or "-", 8), None),
                 (text.one_line(note, 20), style),

@@ -30,6 +30,7 @@ class RunOptions:
     latest: bool
     agent: str | None
     command: tuple[str, ...] | None
+    machine: str | None
     cwd: str
     cwd_was_named: bool
     worktree: bool
@@ -62,11 +63,16 @@ async def _start(port: Port, options: RunOptions, audience: Audience) -> r.Queue
     elif not session.last_turn and audience.output_format == "text":
         screen.tell(f"new session {session.name} ({session.agent})", "dim")
     if session.branch and not session.last_turn:
-        screen.tell(f"branch {session.branch}, in {session.cwd}", "dim")
+        where = f"on the machine {session.machine}" if session.machine else f"in {session.cwd}"
+        screen.tell(f"branch {session.branch}, {where}", "dim")
     elif session.cwd != options.cwd:
-        screen.tell(f"Continuing {session.name} in its own folder, {session.cwd}", "yellow")
+        screen.tell(
+            f"Continuing {session.name} in its own folder, {describe.place(session)}", "yellow"
+        )
         if options.settings.permissions:
             screen.tell(f"Its permissions are now: {session.permissions}", "yellow")
+    elif session.machine and audience.output_format == "text":
+        screen.tell(f"in {describe.place(session)}", "dim")
     queued = await port.call(
         r.SendPrompt(
             session_id=session.id,
@@ -79,7 +85,8 @@ async def _start(port: Port, options: RunOptions, audience: Audience) -> r.Queue
         )
     )
     _name_dropped(screen, session.name, queued.unsent)
-    if queued.session.waiting and audience.output_format == "text":
+    lacks_a_slot = queued.session.waiting and not queued.session.waiting_reason
+    if lacks_a_slot and audience.output_format == "text":
         screen.tell("Waiting for other sessions' turns to end (max_running_turns).", "dim")
     return queued
 
@@ -112,10 +119,7 @@ async def _first_event(port: Port, turn: TurnInfo) -> Json:
 
 async def _find_session(port: Port, options: RunOptions) -> SessionInfo | None:
     if options.latest:
-        listed = await port.call(r.ListSessions(cwd=options.cwd))
-        if not listed.sessions:
-            raise NoSuchSession(f"no session to continue in {options.cwd}")
-        return await _continue(port, listed.sessions[0], options)
+        return await _continue(port, await _latest_session(port, options), options)
     if options.name is not None:
         with suppress(NoSuchSession):
             session = await port.call(r.GetSession(session_id=options.name))
@@ -124,14 +128,29 @@ async def _find_session(port: Port, options: RunOptions) -> SessionInfo | None:
     return None
 
 
+async def _latest_session(port: Port, options: RunOptions) -> SessionInfo:
+    """With no machine named, one on any machine will do."""
+    cwd, machine = options.cwd, options.machine
+    for session in (await port.call(r.ListSessions(cwd=cwd))).sessions:
+        if machine in (None, session.machine):
+            return session
+    there = "" if machine is None else f" on the machine {machine}"
+    raise NoSuchSession(f"no session to continue in {cwd}{there}")
+
+
 async def _continue(port: Port, session: SessionInfo, options: RunOptions) -> SessionInfo:
     another = f"use another name, or first run `{advice.command('rm', session.name)}`"
     other_agent = options.agent is not None and (options.agent != session.agent or session.command)
     if other_agent or options.command not in (None, session.command):
         agent = " ".join(session.command or [session.agent])
         raise InvalidRequest(f"session {session.name} uses the agent {agent!r}; {another}")
+    if options.machine not in (None, session.machine):
+        where = f"the machine {session.machine}" if session.machine else "this machine"
+        raise InvalidRequest(f"session {session.name} runs on {where}; {another}")
     if options.cwd_was_named and options.cwd not in (session.cwd, session.origin):
-        raise InvalidRequest(f"session {session.name} works in {session.cwd}; {another}")
+        raise InvalidRequest(
+            f"session {session.name} works in {describe.place(session)}; {another}"
+        )
     if options.base is not None or options.setup is not None:
         flag = "--setup" if options.base is None else "--base"
         raise InvalidRequest(f"{flag} is for a new session, and {session.name} exists; {another}")
@@ -145,7 +164,8 @@ async def _continue(port: Port, session: SessionInfo, options: RunOptions) -> Se
 
 
 async def _is_in_another_repository(folder: str, session: SessionInfo) -> bool:
-    own = [each for each in (session.cwd, session.origin) if each]  # Either may have been deleted.
+    worktree = None if session.machine else session.cwd
+    own = [each for each in (worktree, session.origin) if each]  # Either may have been deleted.
     if folder in own or (here := await repository_of(folder)) is None:
         return False
     return here not in [await repository_of(each) for each in own]
@@ -156,6 +176,7 @@ async def _create_session(port: Port, options: RunOptions) -> SessionInfo:
     settings["permissions"] = options.settings.permissions or Policy.ASK
     request = r.CreateSession(
         cwd=options.cwd,
+        machine=options.machine,
         agent=options.agent,
         command=options.command,
         name=options.name,

@@ -9,6 +9,7 @@ from kandev_trio.api.port import Port
 from kandev_trio.cli import exits
 from kandev_trio.cli.commands import several
 from kandev_trio.cli.commands.asking import Asker
+from kandev_trio.cli.commands.delays import watch_job
 from kandev_trio.cli.render import advice, describe
 from kandev_trio.cli.render.screen import Screen
 from kandev_trio.cli.render.transcript import Transcript
@@ -23,7 +24,7 @@ async def logs(
     port: Port, screen: Screen, output_format: str, name: str, after: int, *, follow: bool
 ) -> int:
     session = await port.call(r.GetSession(session_id=name))
-    transcript = Transcript(screen, output_format, history=True)
+    transcript = Transcript(screen, output_format, session.machine, history=True)
     feed = port.feed(session.id, after)
     while follow or after < session.last_seq:
         page = await feed.next_page()
@@ -51,6 +52,7 @@ async def wait_for(port: Port, name: str, asker: Asker | None) -> several.Result
         if asker:
             nursery.start_soon(watch_permissions, port, session.id, asker.answer)
             nursery.start_soon(_watch_retries, port, session.id, asker)
+            nursery.start_soon(watch_job, port, session.id, asker)
         session = await port.call(r.WaitForSession(session_id=session.id))
     return several.Result(session, describe.session_end(session), exits.for_session(session))
 
@@ -132,4 +134,7 @@ def _naming_force(verb: str, session: SessionInfo) -> Iterator[None]:
 
 def _gone(session: SessionInfo, removed: r.Removed, message: str) -> several.Result:
     went = f" With it went:\n{losses.describe(removed.losses)}" if removed.losses else ""
-    return several.Result(codec.to_json(session) | codec.to_json(removed), [(message + went, None)])
+    lines: list[describe.Line] = [(message + went, None)]
+    if removed.left:
+        lines.append((f"Warning: {removed.left}", "yellow"))
+    return several.Result(codec.to_json(session) | codec.to_json(removed), lines)

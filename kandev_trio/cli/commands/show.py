@@ -24,7 +24,7 @@ async def show(port: Port, screen: Screen, output_format: str, name: str) -> int
     elif output_format == "quiet":
         screen.line(text.safe(report.last_answer))
     else:
-        facts = [[(label, "dim"), line] for label, line in _facts(report.session)]
+        facts = [[(label, "dim"), line] for label, line in _facts(report)]
         screen.write(text.table(facts, screen.paint_out))
         _show_turns(report, screen)
         started = [turn for turn in report.turns if turn.started_at]
@@ -35,7 +35,8 @@ async def show(port: Port, screen: Screen, output_format: str, name: str) -> int
     return exits.DONE
 
 
-def _facts(session: SessionInfo) -> list[tuple[str, describe.Line]]:
+def _facts(report: Report) -> list[tuple[str, describe.Line]]:
+    session = report.session
     usage = " · ".join(filter(None, [text.tokens(session.usage), text.cost(session.usage)]))
     options = (f"{name}={chosen}" for name, chosen in session.agent_options.items())
     agent = " · ".join(filter(None, [session.agent, session.model, session.mode, *options]))
@@ -48,12 +49,21 @@ def _facts(session: SessionInfo) -> list[tuple[str, describe.Line]]:
         ("settings", _settings(session), None),
         *(("allow", rule, None) for rule in session.allow),
         *(("deny", rule, None) for rule in session.deny),
+        ("machine", session.machine, None),
+        ("warning", _left_working(report), "yellow"),
         ("folder", session.cwd, None),
         ("branch", session.branch, None),
         ("conversation", session.conversation_id, None),
         ("usage", usage or "not reported", None),
     ]
     return [(label, (text.safe(fact), style)) for label, fact, style in facts if fact]
+
+
+def _left_working(report: Report) -> str | None:
+    if not report.agent_may_work_until:
+        return None
+    until = text.clock_time(report.agent_may_work_until)
+    return f"its agent may work on until the lease ends, at {until}: the machine was out of reach"
 
 
 def _settings(session: SessionInfo) -> str:
@@ -125,8 +135,11 @@ def _sections(report: Report, failed_command: list[describe.Line]) -> list[descr
         (describe.prompt(turn, 200), None) for turn in session.unsent
     ]
     if report.take_over_command:
-        commands = advice.command("cancel", session.name, "--stop-agent"), report.take_over_command
-        sections["To take over in the agent's own tool"] = [(each, None) for each in commands]
+        sections["To take over in the agent's own tool"] = [
+            (advice.command("cancel", session.name, "--stop-agent"), None),
+            *[(f"# Then, on the machine {session.machine}:", "dim")] * bool(session.machine),
+            (report.take_over_command, None),
+        ]
     sections["Next"] = [(advice.next_command(report) or advice.runtime_unavailable(), None)]
     return [
         line

@@ -23,6 +23,8 @@ async def diff(port: Port, screen: Screen, output_format: str, name: str, *, sta
         screen.write(_stat(found.files, screen.paint_out))
     else:
         screen.write(_for_terminal(found.patch, screen) if os.isatty(STDOUT) else found.patch)
+    if found.warning:
+        screen.tell(f"Warning: {found.warning}", "yellow")
     if found.truncated:
         screen.tell("The patch leaves out files that are too large for it; --stat lists them all.")
     return exits.FAILED if found.truncated else exits.DONE
@@ -39,6 +41,8 @@ async def merge(
     if done.commit:
         said = f"Merged {name} into {where}, which is now at {done.commit[:_SHORT_ID]}."
     report(screen, output_format, done, said)
+    if done.warning:
+        screen.tell(f"Warning: {done.warning}", "yellow")
     if done.commit and session.attention:
         screen.tell(f"Its work may be unfinished: {describe.attention(session)[0]}.", "yellow")
     return exits.DONE

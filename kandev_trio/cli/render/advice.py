@@ -104,6 +104,11 @@ def hint_after_check(error: Failure, agent_name: str) -> str:
     return advice.hint_after_check(error, agent_name, command, _how_to_restart())
 
 
+def after_machine_check(error: Failure, machine: str) -> str:
+    """What to do about a machine that failed `machines --check`."""
+    return advice.hint_after_machine_check(error, machine, command)
+
+
 def at_cap(session: SessionInfo) -> str:
     """What to do about a session that has reached a cap."""
     step = advice.step_command("raise_cap", session, command)

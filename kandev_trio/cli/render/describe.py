@@ -46,7 +46,9 @@ _REASONS = {
     "backend_shutdown": "the supervisor was shut down",
     "backend_crash": "the supervisor died",
     "lease_expired": "no daemon came back in time",
-    "machine_shutdown": "its runtime was shut down",
+    "machine_shutdown": "its machine, job or runtime was shut down",
+    "machine_unreachable": "its machine could not be reached",
+    "machine_lost": "its machine was lost",
     "agentctl_exited": "the agent runtime stopped",
     "earlier_turn_failed": "an earlier turn failed",
     "check_failed": "the check failed",
@@ -86,7 +88,9 @@ def attention(session: SessionInfo) -> Line:
             return f"retry at {text.clock_time(session.retry_at)}", "dim"
         case None:
             queued = len(session.open_turns[1:])
-            notes = ["for a slot"] * session.waiting + [f"{queued} queued"] * bool(queued)
+            reason = session.waiting_reason
+            cause = f"job: {text.one_line(reason, 200)}" if reason else "for a slot"
+            notes = [cause] * session.waiting + [f"{queued} queued"] * bool(queued)
             return ", ".join(notes), "dim"
         case "failed" if error:
             return error.code, "red"
@@ -98,6 +102,16 @@ def attention(session: SessionInfo) -> Line:
             return f"ended: {session.last_turn.reason}", "yellow"
         case code:
             return _NEEDS.get(code, code.replace("_", " ")), "yellow"
+
+
+def place(session: SessionInfo) -> str:
+    """Its folder, and the machine that this is on."""
+    return session.cwd + f" on the machine {session.machine}" * bool(session.machine)
+
+
+def waiting_job(session: SessionInfo) -> str:
+    reason = text.one_line(session.waiting_reason or "", 200)
+    return f"Waiting for its job on {session.machine} to start ({reason})."
 
 
 def outcome(turn: TurnInfo) -> str:

@@ -18,10 +18,18 @@ _ABOUT_FLAGS = ("mcp_config", "cap_unenforced")
 
 
 class Transcript:
-    def __init__(self, screen: Screen, output_format: str, *, history: bool = False) -> None:
+    def __init__(
+        self,
+        screen: Screen,
+        output_format: str,
+        machine: str | None = None,
+        *,
+        history: bool = False,
+    ) -> None:
         """With `history`, prompts, questions and ends are part of the text, not side messages."""
         self._screen = screen
         self._format = output_format
+        self._machine = machine
         self._history = history
         self._calls: dict[str, Call] = {}
         self._denied: set[str] = set()
@@ -142,6 +150,13 @@ class Transcript:
                 self._aside(f"The agent has been silent for {text.duration(event.seconds)}{busy}.")
             case e.AgentNotice():
                 self._aside(f"Note: {event.message}")
+            case e.AgentStarted() if event.host:
+                job = f", as job {event.job_id}" if event.job_id else ""
+                self._aside(text.one_line(f"The agent runs on {event.host}{job}.", 200), "dim")
+            case e.AgentDetached() if self._machine:
+                self._aside(f"The link to {self._machine} is down. The agent works on meanwhile.")
+            case e.AgentAttached() if self._machine:
+                self._aside(f"The link to {self._machine} is back.", "dim")
             case e.AgentFailed() if event.turn_id is None:
                 self._aside(f"After its turn, {event.error.message}")
             case e.TurnEnded():

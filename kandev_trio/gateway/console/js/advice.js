@@ -20,6 +20,8 @@ const HINTS = {
   protocol_error: "Check that the agent speaks ACP v1, and update it if it is old.",
   resume_failed: "The agent cannot load this conversation.",
   agentctl_exited: "Your saved data is safe. Resume once agents can run again.",
+  machine_unreachable: "Fix that cause, then resume.",
+  machine_lost: "Resume when the machine is back.",
   setup_failed: "Fix the cause. Resume runs the set-up command again.",
   output_limit: "Raise `max_turn_bytes` in `config.toml` if this much output is wanted.",
   internal_error: "This is a bug in kandev-trio, and the daemon’s log has its traceback.",

@@ -32,7 +32,7 @@ export function openChanges(session, parent, pageSignal) {
     if (signature === shown) return false;
     shown = signature;
     offer.disabled = false;
-    fill(body, filesView(diff));
+    fill(body, warningView(diff.warning), filesView(diff));
     return true;
   }
 
@@ -57,10 +57,11 @@ export function openChanges(session, parent, pageSignal) {
   async function merge() {
     problem.clear();
     if (await load()) throw new Error("Nothing was merged, because the changes are different by now. Look again.");
-    const { into, commit } = await ask("session.merge", { squash: squash.checked, message: message.value.trim().toWellFormed() || undefined });
+    const { into, commit, warning } = await ask("session.merge", { squash: squash.checked, message: message.value.trim().toWellFormed() || undefined });
     rest();
     const branch = h("code", {}, visible(into));
-    fill(outcome, commit ? ["Merged into ", branch, " as ", h("code", {}, commit.slice(0, 7)), "."] : [branch, " has all of it already."]);
+    fill(outcome, commit ? ["Merged into ", branch, " as ", h("code", {}, commit.slice(0, 7)), "."] : [branch, " has all of it already."],
+      warning && " Newer work on its machine may be missing.");
     await load();
   }
 
@@ -70,6 +71,8 @@ export function openChanges(session, parent, pageSignal) {
     problem.tell(error);
   });
 }
+
+const warningView = (warning) => warning && h("p.request-cut", {}, `Warning: ${visible(warning)}`);
 
 function filesView({ patch, files, truncated }) {
   if (!files.length) return h("p.hint", {}, "Nothing has changed since the worktree’s base.");

@@ -79,7 +79,11 @@ function factsOf(session, report) {
   return {
     State: format.status(session).label,
     Agent: [session.command?.join(" ") ?? session.agent, session.model, session.mode].filter(Boolean).join(" · "),
-    Folder: session.cwd,
+    Machine: session.machine,
+    "Job waits for": session.waiting_reason && format.visible(session.waiting_reason),
+    Warning: report?.agent_may_work_until &&
+      `Its agent may work on until the lease ends, at ${format.clock(report.agent_may_work_until)}: the machine was out of reach.`,
+    Folder: format.visible(session.cwd),
     "Worktree of": session.origin,
     Branch: report?.session.branch,
     Created: format.clock(session.created_at),

@@ -4,7 +4,7 @@ const REASONS = {
   backend_shutdown: "The supervisor was shut down.",
   backend_crash: "The supervisor ended without warning.",
   lease_expired: "No daemon came back in time.",
-  machine_shutdown: "The agent runtime was told to shut down.",
+  machine_shutdown: "Its machine, job or agent runtime was shut down.",
   agentctl_exited: "The agent runtime stopped.",
   earlier_turn_failed: "An earlier turn failed.",
   budget: "A cap was reached.",
@@ -56,7 +56,7 @@ const NEEDS = {
   denied: { tone: "asking", label: "Permission denied", icon: "shield" },
 };
 
-export function status({ attention, state, waiting, archived, retry_at: retryAt, missed_permissions: missed }) {
+export function status({ attention, state, waiting, waiting_reason: why, archived, retry_at: retryAt, missed_permissions: missed }) {
   if (archived) return { tone: "idle", label: "Archived", icon: "archive" };
   if (attention === "missed_approval") return { tone: "asking", label: `${count(missed, "approval")} missed`, icon: "clock" };
   if (attention) {
@@ -65,7 +65,7 @@ export function status({ attention, state, waiting, archived, retry_at: retryAt,
   }
   if (state !== "running") return { tone: "idle", label: "Idle", icon: "circle" };
   if (retryAt) return { tone: "waiting", label: `Retry at ${clock(retryAt)}`, icon: "clock" };
-  if (waiting) return { tone: "waiting", label: "Waiting", icon: "clock" };
+  if (waiting) return { tone: "waiting", label: why ? "Waiting for its job" : "Waiting", icon: "clock" };
   return { tone: "running", label: "Running", icon: "spinner" };
 }
 
@@ -141,6 +141,7 @@ export function tokens({ input_tokens: read, output_tokens: written }) {
   return parts.filter(Boolean).join(", ");
 }
 
+export const onMachine = ({ machine }) => (machine ? ` on ${machine}` : "");
 export const count = (number, noun) => `${number.toLocaleString()} ${noun}${number === 1 ? "" : "s"}`;
 export const folderName = (path) => path.split("/").findLast(Boolean) ?? "/";
 export const relative = (path, cwd) => (path.startsWith(`${cwd}/`) ? path.slice(cwd.length + 1) : path);

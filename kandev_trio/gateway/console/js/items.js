@@ -84,6 +84,9 @@ const VIEWS = {
     if (event.code === "setup") {
       return [icon("branch"), h("span.verb", {}, "Set-up"), h("span.subject", {}, format.visible(event.message.replace(/^setting up: /, "")))];
     }
+    if (event.type === "agent.started") {
+      return [icon("circle"), h("span", {}, format.visible(`The agent runs on ${event.host}${event.job_id ? `, as job ${event.job_id}` : ""}.`))];
+    }
     if (event.type === "agent.notice") return [icon("error"), h("span", {}, withCode(event.message))];
     if (event.type === "agent.failed") return [icon("error"), h("span", {}, `The idle agent ended: ${event.error.message}`)];
     const during = event.title ? `, during “${event.title}”` : "";

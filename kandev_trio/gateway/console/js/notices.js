@@ -1,10 +1,20 @@
-// The two notices that stand above every route. They report different boundaries: the alert is
-// about the daemon and its agent runtime, the warning about this browser and the daemon.
+// The notices that stand above every route. They report different boundaries: the alert is about the
+// daemon and its agent runtime, the warning about this browser and the daemon, the leftovers about a machine.
 
 import { command } from "./advice.js";
 import { daemon } from "./daemon.js";
-import { h, icon, show, withCode } from "./dom.js";
+import { button, h, icon, show, withCode } from "./dom.js";
+import { visible } from "./format.js";
 import { guarded } from "./guard.js";
+
+const leftovers = h("div", { "aria-live": "polite" });
+
+/** What a removal could not delete. The session's own page is gone by now. */
+export function tellOfLeftovers(left) {
+  const notice = warn("warning", "Not all was deleted.", visible(left));
+  notice.append(button("", "Dismiss", () => notice.remove()));
+  leftovers.append(notice);
+}
 
 export function notices(focusPage) {
   const alertSlot = h("div");
@@ -36,7 +46,7 @@ export function notices(focusPage) {
     show(warning, link, () => WARNINGS[link]?.());
   }
 
-  return { element: h("div.notices", {}, alertSlot, warning), update };
+  return { element: h("div.notices", {}, alertSlot, warning, leftovers), update };
 }
 
 const warn = (symbol, heading, ...text) =>

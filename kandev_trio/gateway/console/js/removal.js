@@ -4,12 +4,14 @@ import { daemon } from "./daemon.js";
 import { button, fill, h } from "./dom.js";
 import { count, visible } from "./format.js";
 import { guarded } from "./guard.js";
+import { tellOfLeftovers } from "./notices.js";
 
 const HEADINGS = {
   turn: (size) => count(size, "open turn"),
   file: (size) => count(size, "unsaved file"),
   commit: (size) => count(size, "unmerged commit"),
   submodule: (size) => count(size, "unpushed submodule commit"),
+  unfetched: () => "Any work that has not come back from its machine",
 };
 
 const REMOVE = {
@@ -59,7 +61,8 @@ export function removal(session, problem) {
   async function remove(way, shown) {
     problem.clear();
     try {
-      await ask(way.action, { expect: shown });
+      const { left } = await ask(way.action, { expect: shown });
+      if (left) tellOfLeftovers(left);
       location.hash = "#/";
     } catch (error) {
       const now = error.code === "invalid_request" && (await review(way));

@@ -37,7 +37,8 @@ export function sessionPage(signal, session) {
   const box = composer(session.id, act, () => (session.unsent.length ? askToDrop(true) : send()));
   const foot = upcoming(act, box.focus);
   const feed = new Feed(session.id, signal, onEvents);
-  const scroller = new Scroller(feed, { cwd: session.cwd }, foot.element, signal);
+  // A worktree's folder on a machine is known only from its first turn on.
+  const scroller = new Scroller(feed, { get cwd() { return session.cwd; } }, foot.element, signal);
   const requests = permissionCards(act, box.focus, keepMessage);
   const [title, facts, banner] = [h("div.session-title"), h("div.session-facts"), h("div", { "aria-live": "polite", tabindex: -1 })];
   const [planSummary, planBody] = [h("summary"), h("div")];
@@ -114,7 +115,7 @@ export function sessionPage(signal, session) {
       session.title && h("span.topic.clip", {}, session.title),
     ]);
     show(facts, [session.usage, session.model, session.origin, session.cwd], () => [
-      h("span", {}, session.agent, session.model && ` · ${session.model}`),
+      h("span", {}, session.agent, format.onMachine(session), session.model && ` · ${session.model}`),
       h("span.shrinks", { title: session.cwd }, icon("folder"), h("span.clip.folder", {}, h("bdi", {}, session.origin ?? session.cwd))),
       // Not the branch's name: the agent may have switched, and only the details ask git.
       session.origin && h("span.in-worktree", {}, icon("branch"), "worktree"),

@@ -20,9 +20,9 @@ const asks = (session) => Math.sign(session.pending_permissions.length);
 const sortKey = (session) => (session.state === "running" ? session.created_at : session.updated_at);
 
 function searchText(session) {
-  const { name, title, agent, cwd, origin, branch, state, last_turn: turn, unsent } = session;
+  const { name, title, agent, machine, cwd, origin, branch, state, last_turn: turn, unsent } = session;
   const prompts = [turn, ...unsent].map((each) => each?.prompt);
-  return [name, title, agent, origin ?? cwd, branch, state, format.status(session).label, ...prompts].join("\n").toLowerCase();
+  return [name, title, agent, machine, origin ?? cwd, branch, state, format.status(session).label, ...prompts].join("\n").toLowerCase();
 }
 
 export const sessionHref = (session) => `#/sessions/${encodeURIComponent(session.id)}`;
@@ -95,13 +95,13 @@ function row(session, existing, current) {
   const cost = format.cost(session.usage);
   const queued = session.open_turns.length > 1 ? ` · ${session.open_turns.length - 1} queued` : "";
   item.firstChild.ariaCurrent = current ? "page" : null;
-  show(item.firstChild, [status, topic, age, cost, queued], () => [
+  show(item.firstChild, [status, topic, age, cost, queued, cwd], () => [
     h(`span.row-icon.tone-${status.tone}`, {}, icon(status.icon)),
     h("span.row-name.clip", {}, name),
     h("time.row-side", { datetime: at, title: `Last activity: ${format.clock(at)}` }, age),
     topic && h("span.row-topic.clip", {}, topic),
     h("span.row-facts.clip", { title: cwd },
-      h(`span.tone-${status.tone}`, {}, status.label), queued, ` · ${agent} · ${format.folderName(cwd)}`),
+      h(`span.tone-${status.tone}`, {}, status.label), queued, ` · ${agent}${format.onMachine(session)} · ${format.folderName(cwd)}`),
     h("span.row-side", {}, cost),
   ]);
   return item;

@@ -20,7 +20,9 @@ let launching = null;
 
 export function startPage(signal) {
   const latest = [...daemon.sessions.values()].sort((a, b) => (a.updated_at < b.updated_at ? 1 : -1));
-  const folders = [...new Set(latest.map((session) => session.origin ?? session.cwd))];
+  // A worktree is made from a folder here, wherever its agent runs.
+  const foldersOn = (place) => [...new Set(latest
+    .filter((session) => (session.origin ? "" : session.machine ?? "") === place).map((session) => session.origin ?? session.cwd))];
   let agents = [];
   let busy = false;
   const kept = JSON.parse(tabStore.get("form")) ?? {};
@@ -30,8 +32,12 @@ export function startPage(signal) {
   });
   prompt.value = draft.text;
   const cwd = h("input.mono", {
-    id: "cwd", required: true, list: "folders", value: kept.cwd ?? folders[0], placeholder: "/path/to/project", spellcheck: "false",
+    id: "cwd", required: true, list: "folders", value: kept.cwd ?? foldersOn("")[0], placeholder: "/path/to/project", spellcheck: "false",
+    "aria-describedby": "cwd-hint",
   });
+  const [folders, cwdHint] = [h("datalist", { id: "folders" }), h("p.hint", { id: "cwd-hint" })];
+  const machine = h("select", { id: "machine", onchange: offerAgents });
+  const machineField = h("div", { hidden: true }, field("Machine", machine));
   const agent = h("select", { id: "agent", "aria-describedby": "agent-hint", onchange: () => update() });
   const agentHint = h("p.hint", { id: "agent-hint" });
   const permissions = policySelect(kept.permissions ?? "ask");
@@ -50,7 +56,9 @@ export function startPage(signal) {
   const intro = h("p.intro");
   const fields = h("fieldset.card", {},
     field("Prompt", prompt),
-    field("Folder", cwd, h("datalist", { id: "folders" }, folders.slice(0, 20).map((value) => h("option", { value })))),
+    machineField,
+    field("Folder", cwd, folders),
+    cwdHint,
     h("div.fields", {}, field("Agent", agent), field("Permissions", permissions), field("Name", name)),
     agentHint,
     more,
@@ -62,14 +70,28 @@ export function startPage(signal) {
   function keep() {
     const settings = {
       agent: agent.value, cwd: cwd.value.trim(), name: name.value.trim(), permissions: permissions.value, worktree: worktree.checked,
+      machine: machine.value || undefined,
     };
     tabStore.set("form", JSON.stringify({ ...settings, options: options.texts }));
     return settings;
   }
 
-  async function loadAgents() {
-    ({ agents } = await daemon.ask("agent.list").catch(() => ({ agents })));
-    const installed = agents.filter((each) => each.path).map((each) => each.name);
+  async function loadChoices() {
+    const [listed, { machines }] = await Promise.all([
+      daemon.ask("agent.list").catch(() => ({ agents })), daemon.ask("machine.list").catch(() => ({})),
+    ]);
+    agents = listed.agents;
+    // A machine that was chosen stays chosen even if it is gone, so that nothing starts here in its place.
+    const chosen = machine.options.length ? machine.value : kept.machine;
+    const names = new Set([...(machines ?? []).map((each) => each.name), chosen].filter(Boolean));
+    fill(machine, h("option", { value: "" }, "The daemon’s own"), [...names].map((value) => h("option", { value, selected: value === chosen }, value)));
+    machineField.hidden = !names.size;
+    offerAgents();
+  }
+
+  /** What another machine has installed is known only once it is reached. */
+  function offerAgents() {
+    const installed = agents.filter((each) => each.path || machine.value).map((each) => each.name);
     const chosen = [agent.value, kept.agent, latest[0]?.agent, agents.find((each) => each.default)?.name]
       .find((each) => installed.includes(each));
     fill(agent, installed.map((value) => h("option", { value, selected: value === chosen }, value)));
@@ -114,15 +136,20 @@ export function startPage(signal) {
     show(intro, [daemon.sessions.size > 0, daemon.home], () =>
       !daemon.sessions.size && [WELCOME, command("run", "your prompt"), " in a terminal."]);
     const missing = agents.filter((each) => !each.path).map((each) => each.name).join(", ");
-    show(agentHint, [agent.value, missing], () => [
+    const place = worktree.checked ? "" : machine.value;
+    show(folders, place, () => foldersOn(place).slice(0, 20).map((value) => h("option", { value })));
+    show(cwdHint, [machine.value, place], () => machine.value &&
+      (place ? `A folder on ${place}. It may begin with ~.` : `A repository on the daemon’s machine, which is sent to ${machine.value}.`));
+    show(agentHint, [agent.value, missing, machine.value], () => [
       agent.value === "demo" && withCode(DEMO),
-      missing && [`Not installed: ${missing}. `, command("agents"), " says how to get them."],
+      machine.value && [command("machines", "--check", machine.value), " says which agents are installed there."],
+      !machine.value && missing && [`Not installed: ${missing}. `, command("agents"), " says how to get them."],
     ]);
   }
 
   if (launching) follow();
-  daemon.on("open", loadAgents, signal);
-  if (daemon.online) loadAgents();
+  daemon.on("open", loadChoices, signal);
+  if (daemon.online) loadChoices();
   const back = h("a.back", { href: "#/" }, icon("back"), "Sessions");
   const element = h("div.start", {}, h("div.column", {}, latest.length > 0 && back, h("h1", {}, "Start a session"), intro, form));
   return { element, update };

@@ -76,6 +76,8 @@ export class Timeline {
       case "agent.failed":
         // Inside a turn, the turn's end has the same error.
         return void (event.turn_id || this.#push({ kind: "note", event }));
+      case "agent.started":
+        return void (event.host && this.#push({ kind: "note", event }));
       case "turn.stalled":
       case "agent.notice":
         return void this.#push({ kind: "note", event });

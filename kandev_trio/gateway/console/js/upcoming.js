@@ -2,7 +2,7 @@
 
 import { daemon } from "./daemon.js";
 import { h, icon, show } from "./dom.js";
-import { clock } from "./format.js";
+import { clock, onMachine, visible } from "./format.js";
 import { guarded } from "./guard.js";
 import { promptBubble } from "./items.js";
 
@@ -43,9 +43,13 @@ export function upcoming(act, onFocusLost) {
 function activity(session, { check, lastEvent }, starting) {
   if (session.pending_permissions.length) return null;
   if (session.retry_at) return { icon: "clock", text: `The retry starts at ${clock(session.retry_at)}.` };
+  if (session.waiting_reason) return { icon: "clock", text: `Waiting for its job on ${session.machine} to start (${visible(session.waiting_reason)})…` };
   if (session.waiting) return { icon: "clock", text: "Waiting for another session’s turn to end…" };
+  if (session.machine && lastEvent?.type === "agent.detached") {
+    return { icon: "clock", text: `The link to ${session.machine} is down. The agent works on meanwhile…` };
+  }
   if (session.stalled) return { icon: "clock", text: "The agent has gone quiet…" };
   if (check) return { icon: "spinner", text: "Checking the work…" };
   if (lastEvent?.code === "setup") return { icon: "spinner", text: "Setting up the worktree…" };
-  return { icon: "spinner", text: starting ? `Starting ${session.agent}…` : "Working…" };
+  return { icon: "spinner", text: starting ? `Starting ${session.agent}${onMachine(session)}…` : "Working…" };
 }

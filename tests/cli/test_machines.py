@@ -1,0 +1,102 @@
+"""The command line, with a machine of the kind `command`."""
+
+import json
+
+from kandev_trio.cli.render import describe
+from kandev_trio.model import codec
+from kandev_trio.model.info import SessionInfo
+from tests.backend.machines import Far
+from tests.harness import COMMAND, make_repository
+
+
+async def serve(world, **table):
+    far = Far(world, **table)
+    with (world.home / "config.toml").open("a") as config:
+        config.write(f"[agents.mine]\ncommand = {json.dumps(far.agent.command)}\n")
+    await far.serve()
+    return far
+
+
+async def test_a_session_keeps_its_machine_and_its_folder_there(world):
+    far = await serve(world)
+    (far.user / "project").mkdir()
+    there = ("--machine", "far", "--cwd", "~/project/")
+    first = await world.cli("run", "-s", "s", "--agent", "mine", *there, "/env PWD")
+    assert (first.status, first.out.strip()) == (0, f"PWD={far.user}/project")
+    assert "in ~/project on the machine far" in first.err and "The agent runs on " in first.err
+    for flags in (("-s", "s", *there), ("-c", *there), ("-s", "s")):
+        again = await world.cli("run", *flags, "/say b")
+        assert again.status == 0 and "~/project on the machine far" in again.err
+
+    await world.cli("run", "-s", "here", "--agent", "demo", "/say c")
+    for flags, status, words in (
+        (("-s", "s", "--machine", "near"), 2, "runs on the machine far"),
+        (("-s", "here", "--machine", "far"), 2, "runs on this machine"),
+        (("-s", "s", "--machine", "far", "--cwd", "~/other"), 2, "works in "),
+        (("-c", "--machine", "far"), 4, f"continue in {world.work} on the machine far"),
+        (("--machine", "near"), 2, "unknown machine 'near'; known: far"),
+        (("--machine", "far", "--worktree", "--cwd", "/no/such"), 2, "no such folder"),
+        (("--machine", "far", "--agent", "demo", "--cwd", "/no/such"), 1, "no such folder"),
+    ):
+        refused = await world.cli("run", *flags, "hello")
+        assert (refused.status, words in refused.err) == (status, True), refused.err
+
+    rows = [line.split() for line in (await world.cli("ls")).out.splitlines()]
+    assert {"NAME": "MACHINE", "s": "far", "here": "-"}.items() <= {
+        r[0]: r[3] for r in rows
+    }.items()
+    assert ["machine", "far"] in map(str.split, (await world.cli("show", "s")).out.splitlines())
+    info = json.loads((await world.cli("show", "s", "--format", "json")).out)["session"]
+    pending = codec.structure(info | {"waiting": True, "waiting_reason": "a\x1b\nb"}, SessionInfo)
+    assert describe.attention(pending)[0] == "job: a\\x1b b"
+    await far.finish()
+
+
+async def test_machines_are_listed_checked_and_completed(world):
+    far = await serve(world)
+    assert (await world.cli("machines")).out.splitlines()[1].split()[:5] == [
+        *("far", "command", "-", "0", "8")
+    ]
+    checked = await world.cli("machines", "--check", "far")
+    assert checked.status == 0 and str(far.folder) in checked.out and "Warning" not in checked.err
+    assert ["agent", "mine", "installed:"] in [x.split()[:3] for x in checked.out.splitlines()]
+    assert "Next: kandev-trio run --machine far --agent mine --cwd '~' hello" in checked.err
+
+    completing = "_KANDEV_TRIO_COMPLETE=bash_complete", "COMP_CWORD=3"
+    typed = "COMP_WORDS=kandev-trio run --machine f"
+    assert (await world.spawn("env", *completing, typed, COMMAND).finished()).out == "plain,far\n"
+
+    far.configure(command=["unshare", "-rpf", "--kill-child", "--mount-proc"])
+    assert "far kills our processes" in (await world.cli("machines", "--check", "far")).err
+    far.configure(command=["sh", "-c", r"printf 'no \033[2J way' >&2; exit 255"])
+    failed = await world.cli("machines", "--check", "far")
+    assert failed.status == 1 and "\x1b" not in failed.err and "way" in failed.err
+    assert (await world.cli("machines", "--check", "near")).status == 2
+    world.configure()
+    assert "No machines yet" in (await world.cli("machines")).err
+
+
+async def test_a_broken_link_is_told_and_so_is_all_that_it_hides_or_leaves(world):
+    make_repository(world.work)
+    far = await serve(world)
+    flags = ("-s", "s", "--agent", "mine", "--machine", "far", "--worktree")
+    running = world.start("run", *flags, "/touch made\n/say a\n/hang")
+    await running.prints("The agent runs on")
+    await far.stores("message.chunk")
+    far.cut()
+    await running.prints("The link to far is down")
+    far.mend()
+    await running.prints("The link to far is back")
+    far.cut()
+    await far.stores("agent.detached", 2)
+    await world.cli("cancel", "s")
+    assert (await running.finished()).status == 130
+    assert "may work on until the lease ends" in (await world.cli("show", "s")).out
+    for verb in ("diff", "merge"):
+        assert "Warning: newer work on the machine far" in (await world.cli(verb, "s")).err
+    assert "has not come back" in (await world.cli("rm", "s")).err
+    removed = await world.cli("rm", "s", "--force")
+    assert removed.status == 0 and "is left on the machine far" in removed.err
+    far.mend()
+    await world.cli("run", "--machine", "far", "--agent", "demo", "/say back")
+    await far.finish(None)
