@@ -154,7 +154,7 @@ class Transcript:
                 job = f", as job {event.job_id}" if event.job_id else ""
                 self._aside(text.one_line(f"The agent runs on {event.host}{job}.", 200), "dim")
             case e.AgentDetached() if self._machine:
-                self._aside(f"The link to {self._machine} is down. The agent works on meanwhile.")
+                self._aside(f"The link to {self._machine} is down. The agent may still work.")
             case e.AgentAttached() if self._machine:
                 self._aside(f"The link to {self._machine} is back.", "dim")
             case e.AgentFailed() if event.turn_id is None:

@@ -46,7 +46,7 @@ function activity(session, { check, lastEvent }, starting) {
   if (session.waiting_reason) return { icon: "clock", text: `Waiting for its job on ${session.machine} to start (${visible(session.waiting_reason)})…` };
   if (session.waiting) return { icon: "clock", text: "Waiting for another session’s turn to end…" };
   if (session.machine && lastEvent?.type === "agent.detached") {
-    return { icon: "clock", text: `The link to ${session.machine} is down. The agent works on meanwhile…` };
+    return { icon: "clock", text: `The link to ${session.machine} is down. The agent may still work…` };
   }
   if (session.stalled) return { icon: "clock", text: "The agent has gone quiet…" };
   if (check) return { icon: "spinner", text: "Checking the work…" };
