@@ -100,3 +100,10 @@ async def test_a_broken_link_is_told_and_so_is_all_that_it_hides_or_leaves(world
     far.mend()
     await world.cli("run", "--machine", "far", "--agent", "demo", "/say back")
     await far.finish(None)
+
+
+async def test_a_daemon_on_demand_keeps_the_way_to_an_ssh_agent_but_no_key(world):
+    Far(world, command=["sh", "-c", 'echo "[$SSH_AUTH_SOCK|$SOME_KEY]" >&2; exit 255'])
+    typed = ("SSH_AUTH_SOCK=./none", "SOME_KEY=secret", COMMAND, "machines", "--check", "far")
+    assert "[./none|]" in (await world.spawn("env", *typed).finished()).err
+    await world.cli("shutdown")

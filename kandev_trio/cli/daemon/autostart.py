@@ -18,6 +18,11 @@ _KEPT = (
     *("DISPLAY", "WAYLAND_DISPLAY", "DBUS_SESSION_BUS_ADDRESS"),
     "KANDEV_TRIO_EXECUTION",  # A daemon that an agent starts is a descendant like any other.
 )
+# Where ssh, Slurm and the like find their own services. Only a home with machines needs them.
+_KEPT_FOR_MACHINES = (
+    *("SSH_AUTH_SOCK", "KRB5CCNAME", "SLURM_CONF"),
+    *("KUBECONFIG", "DOCKER_HOST", "DOCKER_CONTEXT", "CONTAINER_HOST"),
+)
 _KEPT_PREFIXES = ("LC_", "XDG_")
 _SERVE = (sys.executable, "-P", "-m", "kandev_trio", "serve")
 IDLE_SECONDS = 600
@@ -27,15 +32,16 @@ _ERROR_PREFIX = "kandev-trio: "
 
 async def start_daemon(home: Home) -> None:
     """Start a daemon, unless somebody else is quicker or `autostart` is off."""
-    if not home.read_config().autostart:
+    config = home.read_config()
+    if not config.autostart:
         return await wait_for_another(home)
     async with home.starting():
         if home.holder() is None:
             with home.writing():
-                await _spawn(home)
+                await _spawn(home, _KEPT + _KEPT_FOR_MACHINES * bool(config.machines))
 
 
-async def _spawn(home: Home) -> None:
+async def _spawn(home: Home, kept: tuple[str, ...]) -> None:
     with open_private(home.log_file, os.O_APPEND) as log:
         start_of_log = log.seek(0, os.SEEK_END)
         # Not Trio's: this process is meant to outlive us.
@@ -45,7 +51,7 @@ async def _spawn(home: Home) -> None:
             env={
                 name: text
                 for name, text in os.environ.items()
-                if name in _KEPT or name.startswith(_KEPT_PREFIXES)
+                if name in kept or name.startswith(_KEPT_PREFIXES)
             },
             stdin=subprocess.DEVNULL,
             stdout=log,
