@@ -20,7 +20,8 @@ MAY_IMPORT = {
     "backend": BELOW_BACKEND,
     "gateway": {"backend", "support", "model"},
     "api": {"gateway", "backend", "acp", "support", "model"},
-    "cli": {"api", "gateway", "backend", "support", "model"},
+    "bridges": {"api", "acp", "support", "model"},
+    "cli": {"bridges", "api", "gateway", "backend", "support", "model"},
 }
 FILES = {
     ".".join(file.relative_to(PACKAGE).with_suffix("").parts): file

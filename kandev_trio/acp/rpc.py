@@ -12,8 +12,11 @@ from kandev_trio.acp.untrusted import count_at
 from kandev_trio.model import codec
 from kandev_trio.model.values import Json
 
+PARSE_ERROR = -32700
 METHOD_NOT_FOUND = -32601
 INVALID_PARAMS = -32602
+INTERNAL_ERROR = -32603
+RESOURCE_NOT_FOUND = -32002
 REQUEST_CANCELLED = -32800
 
 Message = dict[str, Json]
@@ -66,11 +69,12 @@ class Rpc:
             self._on_notification(method, message.get("params"))
         return True
 
-    def request(self, method: str, params: Json, on_response: Callable[[Message], None]) -> None:
-        """Send a request. `on_response` gets the whole response, be it a result or an error."""
+    def request(self, method: str, params: Json, on_response: Callable[[Message], None]) -> int:
+        """Send a request, and return its id. `on_response` gets the whole result or error."""
         request_id = next(self._ids)
         self._awaited[request_id] = on_response
         self._send({"id": request_id, "method": method, "params": params})
+        return request_id
 
     async def call(self, method: str, params: Json) -> Json:
         """Send a request and return its result. Only one call may be open at a time.
@@ -93,9 +97,10 @@ class Rpc:
     def respond(self, request_id: Json, result: Json) -> None:
         self._answer(request_id, result=result)
 
-    def refuse(self, request_id: Json, code: int, message: str) -> None:
-        """Answer the agent's request with an error."""
-        self._answer(request_id, error={"code": code, "message": message})
+    def refuse(self, request_id: Json, code: int, message: str, data: Json = None) -> None:
+        """Answer the peer's request with an error."""
+        error = {"code": code, "message": message}
+        self._answer(request_id, error=error if data is None else error | {"data": data})
 
     def _answered_by(self, response: Message) -> Json:
         """The id of the request that a response ends.

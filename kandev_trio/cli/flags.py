@@ -1,4 +1,4 @@
-"""The flags of the verbs that have many: `run`, `resume` and `serve`."""
+"""The flags of the verbs that have many: `run`, `resume`, `serve` and the bridges."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -61,18 +61,7 @@ _standalone = click.option(
     "--standalone", is_flag=True, help="Use no daemon; nothing runs on afterwards."
 )
 
-run = _together(
-    click.option(
-        "-s",
-        "--session",
-        "name",
-        metavar="NAME",
-        shell_complete=complete_session,
-        help="Create or continue this session.",
-    ),
-    click.option(
-        "-c", "--continue", "latest", is_flag=True, help="Continue this folder's latest one."
-    ),
+session = _together(
     click.option("--agent", metavar="NAME", help="A preset, or an agent from config.toml."),
     click.option("--agent-command", metavar="'COMMAND ARGS'", help="Any other ACP agent."),
     click.option(
@@ -104,6 +93,21 @@ run = _together(
         metavar="FILE",
         help="JSON with mcpServers.",
     ),
+)
+
+run = _together(
+    click.option(
+        "-s",
+        "--session",
+        "name",
+        metavar="NAME",
+        shell_complete=complete_session,
+        help="Create or continue this session.",
+    ),
+    click.option(
+        "-c", "--continue", "latest", is_flag=True, help="Continue this folder's latest one."
+    ),
+    session,
     click.option(
         "--attach",
         type=click.Path(allow_dash=True),

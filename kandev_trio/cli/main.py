@@ -293,6 +293,16 @@ async def open_console(home: "Home", only_print: bool, output_format: str) -> in
 
 
 @verb()
+@flags.session
+async def acp(home: "Home", **typed: Any) -> None:
+    """Be an ACP agent on stdio, for an editor. Without --cwd, the editor names the folder."""
+    from kandev_trio.cli.commands import bridges, inputs
+
+    new_session = inputs.new_session(**typed)
+    await bridges.serve_acp(home, new_session, cwd_is_fixed=typed["cwd"] is not None)
+
+
+@verb()
 @format_option
 async def status(home: "Home", output_format: str) -> int:
     """Say whether the daemon and its agent runtime are up."""

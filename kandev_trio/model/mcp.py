@@ -47,6 +47,13 @@ def parse_mcp_servers(given: Json, source: str) -> dict[str, McpServer]:
     return servers
 
 
+def with_mcp_servers(given: Json, more: Mapping[str, Json]) -> Json:
+    """Add `{name: server}` to what `parse_mcp_servers` takes. Of two namesakes, `given`'s stays."""
+    given = given or {}
+    wrapper = _wrapper(given)
+    return {"mcpServers": {**more, **(given[wrapper] if wrapper else given)}}
+
+
 def _wrapper(given: Mapping[str, Json]) -> str | None:
     """The key that holds the servers, unless they stand at the top."""
     keys = {key.strip().lower(): key for key in reversed(list(given))}

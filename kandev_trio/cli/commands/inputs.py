@@ -1,4 +1,4 @@
-"""Checks what was typed for `run`, before anything is started or changed."""
+"""Checks what was typed for `run` or a bridge, before anything is started or changed."""
 
 import os
 import re
@@ -19,6 +19,7 @@ from kandev_trio.model.checks import check_count, check_shell_command, check_siz
 from kandev_trio.model.errors import InvalidRequest
 from kandev_trio.model.mcp import parse_mcp_servers
 from kandev_trio.model.prompts import Attachment, check_prompt
+from kandev_trio.model.requests import CreateSession, sendable_environment
 from kandev_trio.model.settings import Policy
 from kandev_trio.model.values import Json
 from kandev_trio.support.files import decode_text, read_attachment, read_stdin_attachment, read_text
@@ -97,6 +98,41 @@ def run_options(
     )
     check_prompt(options.prompt, options.attachments)
     return options
+
+
+def new_session(
+    *,
+    agent: str | None,
+    agent_command: str | None,
+    machine: str | None,
+    cwd: str | None,
+    worktree: bool,
+    base: str | None,
+    setup: str | None,
+    permissions: str | None,
+    mcp_config: Path | None,
+    **typed: Any,
+) -> CreateSession:
+    """The request that `flags.session` alone stands for."""
+    if agent is not None and agent_command is not None:
+        raise InvalidRequest("--agent and --agent-command cannot be used together")
+    settings = Settings(
+        permissions=Policy(permissions or Policy.ASK),
+        mcp_servers=_read_mcp_servers(mcp_config) if mcp_config else None,
+        **typed,
+    )
+    settings.warn_of_weak_denials()
+    return CreateSession(
+        agent=agent,
+        command=None if agent_command is None else _split_command(agent_command, machine),
+        machine=machine,
+        cwd=folder(cwd) if machine is None or worktree else _folder_there(cwd),
+        worktree=worktree,
+        base=base,
+        setup=setup,
+        env=sendable_environment(os.environ),
+        **settings.fields(),
+    )
 
 
 def warn_of_unread_stdin(*files_read: str | Path | None) -> None:

@@ -1,0 +1,232 @@
+"""One session, as it is open in an editor."""
+
+import os
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from itertools import zip_longest
+
+import attrs
+import trio
+
+from kandev_trio.acp.rpc import INTERNAL_ERROR, Rpc
+from kandev_trio.acp.untrusted import text_at
+from kandev_trio.api.permission_watch import watch_permissions
+from kandev_trio.api.port import Port
+from kandev_trio.bridges import acp_calls
+from kandev_trio.bridges.acp_updates import Updates, chunk, note
+from kandev_trio.bridges.daemon import Daemon
+from kandev_trio.model import codec
+from kandev_trio.model import requests as r
+from kandev_trio.model.errors import InvalidRequest, KandevError, Unavailable
+from kandev_trio.model.events import PermissionRequested, TurnEnded
+from kandev_trio.model.info import SessionInfo
+from kandev_trio.model.outcome import Outcome
+from kandev_trio.model.prompts import Attachment
+from kandev_trio.model.values import Json
+from kandev_trio.support.tasks import Changes, background
+
+Work = Callable[[], Awaitable[None]]
+Explain = Callable[[TurnEnded, SessionInfo], str]
+
+_STOP_REASONS = ("end_turn", "max_tokens", "max_turn_requests", "refusal")
+
+
+@attrs.frozen(kw_only=True)
+class Editor:
+    """The other end of stdio."""
+
+    rpc: Rpc
+    drained: Work
+    """Waits until what was sent is on its way, so that a slow editor costs no memory."""
+    obey: Callable[[Work], None]
+    """Starts what the editor has asked for, behind what it asked for before."""
+
+
+class View:
+    """Shows the editor all that a session's journal gets, whoever has prompted it.
+
+    A prompt is answered from the journal too, so the answer never overtakes the output.
+    `explain` words the end of a turn that has gone wrong.
+    """
+
+    def __init__(
+        self,
+        session: SessionInfo,
+        editor: Editor,
+        daemon: Daemon,
+        nursery: trio.Nursery,
+        explain: Explain,
+    ) -> None:
+        self._session = session
+        self._editor = editor
+        self._daemon = daemon
+        self._nursery = nursery
+        self._explain = explain
+        self._order = trio.StrictFIFOLock()
+        """Keeps prompts, cancels and answers in order, and a turn's events behind its id."""
+        self._port: Port | None = None
+        self._following = trio.CancelScope()
+        self._updates = Updates()
+        self._shown_seq = 0
+        self._progress = Changes()
+        self._lost: KandevError | None = None
+        self._loads = 0
+        self._prompts: dict[str, Json] = {}
+        """The id of each unanswered `session/prompt`, by the open turn of its chain."""
+        self._mcp_servers: Json = None
+
+    async def open(self, mcp_servers: Json = None) -> None:
+        """Replay the journal, and go on following it. `mcp_servers` hold from the next prompt."""
+        self._loads += 1
+        try:
+            async with self._order:
+                port = await self._daemon.port()
+                session = await port.call(r.GetSession(session_id=self._session.id))
+                self._mcp_servers, self._updates, self._shown_seq = mcp_servers, Updates(), 0
+                self._follow(port)
+            await self._progress.until(lambda: self._lost or self._shown_seq >= session.last_seq)
+            if self._lost:
+                raise self._lost
+        finally:
+            self._loads -= 1
+            self._progress.notify()
+
+    async def prompt(
+        self, request_id: Json, text: str, attachments: tuple[Attachment, ...]
+    ) -> None:
+        """Queue a prompt. The request is answered later, when its chain has ended."""
+        request = r.SendPrompt(
+            session_id=self._session.id,
+            prompt=text,
+            attachments=attachments,
+            env=r.sendable_environment(os.environ),
+        )
+        async with self._order:
+            port = await self._daemon.port()
+            await self._give_mcp_servers(port)
+            queued = await port.call(request)
+            self._prompts[queued.turn_id] = request_id
+            self._updates.typed_here.add(queued.turn_id)
+            if self._lost or port is not self._port:
+                self._follow(port)
+            for turn in queued.unsent:
+                self._show(note(f"this prompt drops one that was never sent: {turn.prompt}"))
+
+    async def cancel(self) -> None:
+        """Cancel the running turn and those queued."""
+        async with self._order:
+            port = await self._daemon.port()
+            await port.call(r.CancelTurns(session_id=self._session.id))
+
+    async def _give_mcp_servers(self, port: Port) -> None:
+        if self._mcp_servers is not None:
+            update = r.UpdateSession(session_id=self._session.id, mcp_servers=self._mcp_servers)
+            try:
+                await port.call(update)
+            except InvalidRequest as error:
+                self._show(note(f"the session keeps its earlier MCP servers: {error}"))
+            self._mcp_servers = None
+
+    def _follow(self, port: Port) -> None:
+        self._following.cancel()
+        self._port, self._lost, self._following = port, None, trio.CancelScope()
+        self._nursery.start_soon(self._keep_up, port, self._following)
+
+    async def _keep_up(self, port: Port, scope: trio.CancelScope) -> None:
+        with scope:
+            try:
+                async with background() as nursery:
+                    nursery.start_soon(watch_permissions, port, self._session.id, self._ask)
+                    await self._show_events(port)
+                lost: KandevError = Unavailable("the daemon has shut down or is restarting")
+            except KandevError as error:
+                lost = error
+            if not scope.cancel_called:
+                self._lose(lost)
+
+    def _lose(self, error: KandevError) -> None:
+        self._lost = error
+        self._progress.notify()
+        while self._prompts:
+            _, request_id = self._prompts.popitem()
+            self._editor.rpc.refuse(request_id, INTERNAL_ERROR, str(error), {"code": error.code})
+
+    async def _show_events(self, port: Port) -> None:
+        feed = port.feed(self._session.id, self._shown_seq)
+        while page := await feed.next_page():
+            events = list(map(codec.structure_event, page))
+            async with self._order:
+                await trio.lowlevel.checkpoint_if_cancelled()  # Another may have our place by now.
+                for event, following in zip_longest(events, events[1:]):
+                    for update in self._updates.of(event, following):
+                        self._show(update)
+                    if isinstance(event, TurnEnded):
+                        self._report(event, port.latest(self._session.id) or self._session)
+                self._shown_seq = events[-1].seq
+                self._progress.notify()
+            await self._editor.drained()
+
+    def _show(self, update: Json) -> None:
+        self._editor.rpc.notify("session/update", {"sessionId": self._session.id, "update": update})
+
+    def _report(self, end: TurnEnded, session: SessionInfo) -> None:
+        rpc, reason = self._editor.rpc, _stop_reason(end)
+        if end.followed_by and reason is None:
+            self._show(note(self._explain(end, session)))
+        if end.turn_id in self._prompts:
+            request_id = self._prompts.pop(end.turn_id)
+            if end.followed_by:
+                self._prompts[end.followed_by] = request_id
+            elif reason:
+                rpc.respond(request_id, {"stopReason": reason})
+            else:
+                data = {"outcome": end.outcome, "reason": end.reason, "error": end.error}
+                message = self._explain(end, session)
+                rpc.refuse(request_id, INTERNAL_ERROR, message, codec.to_json(data))
+        elif reason is None and not end.followed_by:  # There is no request to carry the error.
+            text = f"\n\nkandev-trio: {self._explain(end, session)}\n"
+            self._show(chunk("agent_message", text, f"{end.turn_id}-end"))
+
+    async def _ask(self, request: PermissionRequested) -> str | None:
+        """Keep the question open in the editor until it is settled, there or elsewhere."""
+        await self._progress.until(lambda: self._shown_seq >= request.seq and not self._loads)
+        rpc, is_open = self._editor.rpc, True
+
+        def on_response(response: Json) -> None:
+            nonlocal is_open
+            if is_open:
+                is_open = False
+                # Not returned from here: it must get through even if the editor now closes.
+                self._editor.obey(partial(self._answer, request, response))
+
+        asked = rpc.request("session/request_permission", acp_calls.question(request), on_response)
+        try:
+            await trio.sleep_forever()
+        finally:
+            if is_open:
+                is_open = False
+                rpc.notify("$/cancel_request", {"requestId": asked})
+
+    async def _answer(self, request: PermissionRequested, response: Json) -> None:
+        outcome = text_at(response, "result", "outcome", "outcome")
+        chosen = text_at(response, "result", "outcome", "optionId")
+        if outcome == "cancelled":
+            chosen = None
+        elif outcome != "selected" or all(chosen != it.option_id for it in request.options):
+            self._show(note("the editor chose no option, so the request waits for an answer."))
+            return
+        answer = r.Respond(
+            session_id=request.session_id, permission_id=request.permission_id, option_id=chosen
+        )
+        async with self._order:
+            assert self._port is not None
+            with suppress(InvalidRequest):  # Someone else was quicker.
+                await self._port.call(answer)
+
+
+def _stop_reason(end: TurnEnded) -> str | None:
+    """None if ACP has no true word for it."""
+    if end.outcome is Outcome.CANCELLED:
+        return None if end.reason == "timeout" else "cancelled"
+    return end.reason if end.outcome is Outcome.COMPLETED and end.reason in _STOP_REASONS else None

@@ -1,0 +1,45 @@
+"""A bridge's way to the daemon, which it may outlive many times."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+
+import trio
+
+from kandev_trio.api.connect import DaemonConnection
+from kandev_trio.api.port import Port
+from kandev_trio.support.tasks import background
+
+Reach = Callable[[], AbstractAsyncContextManager[DaemonConnection]]
+
+
+class Daemon:
+    """Connects when a request first needs it, and again after a shutdown or a restart.
+
+    So a daemon that cannot start is an error in an answer, where the user sees it.
+    """
+
+    def __init__(self, reach: Reach, nursery: trio.Nursery) -> None:
+        self._reach = reach
+        self._nursery = nursery
+        self._connecting = trio.Lock()
+        self._port: Port | None = None
+
+    async def port(self) -> Port:
+        """An open port. Raises KandevError if no daemon can be reached or started."""
+        async with self._connecting:
+            port = self._port
+            if port is None or port.is_closed:
+                port = self._port = await self._nursery.start(self._hold)
+            return port
+
+    async def _hold(self, task_status: trio.TaskStatus[Port]) -> None:
+        async with self._reach() as daemon:
+            task_status.started(daemon.port)
+            await daemon.port.changes.until(lambda: daemon.port.is_closed)
+
+
+@asynccontextmanager
+async def open_daemon(reach: Reach) -> AsyncIterator[Daemon]:
+    """Leaving the block closes the connection. Turns go on."""
+    async with background() as nursery:
+        yield Daemon(reach, nursery)

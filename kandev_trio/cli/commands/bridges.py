@@ -1,0 +1,41 @@
+"""`acp` and `mcp`."""
+
+from contextlib import AbstractAsyncContextManager
+from functools import partial
+
+from kandev_trio.api.connect import reach
+from kandev_trio.bridges.daemon import Daemon, open_daemon
+from kandev_trio.cli.daemon.autostart import start_daemon
+from kandev_trio.cli.render import advice
+from kandev_trio.model.events import TurnEnded
+from kandev_trio.model.info import SessionInfo
+from kandev_trio.model.outcome import BUDGET, Outcome
+from kandev_trio.model.requests import CreateSession
+from kandev_trio.support.home import Home
+
+
+async def serve_acp(home: Home, new_session: CreateSession, *, cwd_is_fixed: bool) -> None:
+    from kandev_trio.bridges import acp_server
+
+    async with _daemon_of(home) as daemon:
+        await acp_server.serve(daemon, new_session, _explain, cwd_is_fixed=cwd_is_fixed)
+
+
+def _daemon_of(home: Home) -> AbstractAsyncContextManager[Daemon]:
+    return open_daemon(partial(reach, home, start_daemon, lambda _: None))
+
+
+def _explain(end: TurnEnded, session: SessionInfo) -> str:
+    """Why a turn has not simply completed, and what to do next."""
+    verb = {Outcome.FAILED: "failed", Outcome.COMPLETED: "ended"}.get(end.outcome)
+    what = f"The turn {verb or f'was {end.outcome}'} ({end.reason})"
+    what += f": {end.error.message}" if end.error else "."
+    if end.followed_by:
+        return what
+    if end.error:
+        return f"{what}\n{advice.hint(end.error, session.name)}"
+    if end.reason == BUDGET:
+        return f"{what} {advice.at_cap(session)}"
+    if end.outcome is Outcome.STOPPED:
+        return f"{what} To continue: {advice.command('resume', session.name)}"
+    return what
