@@ -85,7 +85,10 @@ def test_a_command_does_not_pay_for_the_backends_values():
     verbs = ", ".join(
         f"kandev_trio.cli.commands.{it}" for it in ("listings", "prompting", "inputs")
     )
-    program = f"import sys, kandev_trio.cli.runner, {verbs}; print(*sys.modules)"
+    program = (
+        f"import sys, kandev_trio.cli.main, kandev_trio.cli.runner, {verbs}; print(*sys.modules)"
+    )
     loaded = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
     assert "kandev_trio.model.requests" in loaded
     assert not loaded & {f"kandev_trio.model.{it}" for it in ("link", "records", "chains")}
+    assert not loaded & {"kandev_trio.bridges", "mcp"}

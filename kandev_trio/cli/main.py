@@ -303,6 +303,23 @@ async def acp(home: "Home", **typed: Any) -> None:
 
 
 @verb()
+@flags.session
+@click.option(
+    "--max-sessions",
+    type=click.IntRange(0),
+    default=10,
+    show_default=True,
+    metavar="N",
+    help="How many sessions the caller may make.",
+)
+async def mcp(home: "Home", max_sessions: int, **typed: Any) -> None:
+    """Be an MCP server on stdio, by which an agent hands tasks to other agents."""
+    from kandev_trio.cli.commands import bridges, inputs
+
+    await bridges.serve_mcp(home, inputs.new_session(**typed), max_sessions)
+
+
+@verb()
 @format_option
 async def status(home: "Home", output_format: str) -> int:
     """Say whether the daemon and its agent runtime are up."""

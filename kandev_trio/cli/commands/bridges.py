@@ -7,6 +7,7 @@ from kandev_trio.api.connect import reach
 from kandev_trio.bridges.daemon import Daemon, open_daemon
 from kandev_trio.cli.daemon.autostart import start_daemon
 from kandev_trio.cli.render import advice
+from kandev_trio.model.errors import InvalidRequest
 from kandev_trio.model.events import TurnEnded
 from kandev_trio.model.info import SessionInfo
 from kandev_trio.model.outcome import BUDGET, Outcome
@@ -19,6 +20,19 @@ async def serve_acp(home: Home, new_session: CreateSession, *, cwd_is_fixed: boo
 
     async with _daemon_of(home) as daemon:
         await acp_server.serve(daemon, new_session, _explain, cwd_is_fixed=cwd_is_fixed)
+
+
+async def serve_mcp(home: Home, new_session: CreateSession, max_sessions: int) -> None:
+    try:
+        from kandev_trio.bridges import mcp_server, mcp_tools
+    except ImportError as error:
+        raise InvalidRequest(
+            f"this needs the package mcp ({error}). Install kandev-trio with its extra, "
+            "as in: pip install 'kandev-trio[mcp]'"
+        ) from None
+
+    async with _daemon_of(home) as daemon:
+        await mcp_server.serve(mcp_tools.Delegation(daemon, new_session, max_sessions))
 
 
 def _daemon_of(home: Home) -> AbstractAsyncContextManager[Daemon]:
