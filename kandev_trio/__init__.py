@@ -19,6 +19,8 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from kandev_trio.version import VERSION as _VERSION
 
 if _TYPE_CHECKING:
+    from kandev_trio import aio as aio
+    from kandev_trio import sync as sync
     from kandev_trio.api.client import Client
     from kandev_trio.api.connect import connect
     from kandev_trio.api.session import Session

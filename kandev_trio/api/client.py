@@ -7,17 +7,15 @@ from typing import Any
 
 import trio
 
-from kandev_trio.api.permission_watch import PermissionCallbacks
+from kandev_trio.api.permission_watch import OnPermission, PermissionCallbacks
 from kandev_trio.api.port import Port
 from kandev_trio.api.session import Session, make_request
 from kandev_trio.model import requests as r
 from kandev_trio.model.errors import InvalidRequest, Unavailable
-from kandev_trio.model.events import PermissionRequested
 from kandev_trio.model.info import Runtime, SessionInfo
 from kandev_trio.model.settings import Permissions
 from kandev_trio.support.home import StrPath
 
-OnPermission = Callable[[PermissionRequested], Awaitable[str | None]]
 Tools = Sequence[Callable[..., Any]]
 
 _POLL_SECONDS = 0.02
@@ -103,10 +101,11 @@ class Client:
             name: A name that no other session has. By default one is generated.
             permissions: The `Policy` for the agent's permission requests: `"ask"`, `"reads"`,
                 `"allow"` or `"deny"`.
-            on_permission: An async function that gets each `PermissionRequested` that the policy
-                leaves open, and returns an option's id, or None to cancel the request. If it
-                raises or returns anything else, that is logged and the request is denied. It is
-                cancelled if the request is settled in another way, or the supervisor stops.
+            on_permission: A function that gets each `PermissionRequested` that the policy leaves
+                open, and returns an option's id, or None to cancel the request. If it raises or
+                returns anything else, that is logged and the request is denied. It is cancelled
+                if the request is settled in another way, or the supervisor stops. In a Trio
+                program, one that waits must be async.
             env: The agent's whole environment, which is never stored. To add to yours, pass
                 `os.environ | {...}`. The default is the supervisor's.
             model: One of the models that the agent offers. A wrong one fails the first turn.

@@ -1,5 +1,6 @@
 """Puts a session's waiting permission requests to someone who can answer them."""
 
+import inspect
 import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -16,6 +17,7 @@ from kandev_trio.model.requests import Respond
 log = logging.getLogger(__name__)
 
 Answer = Callable[[PermissionRequested], Awaitable[str | None]]
+OnPermission = Callable[[PermissionRequested], Awaitable[str | None] | str | None]
 
 
 class NobodyToAsk(Exception):
@@ -27,9 +29,9 @@ class PermissionCallbacks:
 
     def __init__(self, port: Port) -> None:
         self._port = port
-        self._callbacks: dict[str, Answer] = {}
+        self._callbacks: dict[str, OnPermission] = {}
 
-    def set(self, session_id: str, callback: Answer) -> None:
+    def set(self, session_id: str, callback: OnPermission) -> None:
         """Put the session's requests to `callback`, except those that an earlier one has got."""
         if session_id not in self._callbacks:
             self._port.start_soon(partial(self._watch, session_id))
@@ -45,7 +47,8 @@ class PermissionCallbacks:
     async def _answer(self, request: PermissionRequested) -> str | None:
         """A callback that fails has not said yes. Nor may it take the supervisor down."""
         try:
-            option_id = await self._callbacks[request.session_id](request)
+            answer = self._callbacks[request.session_id](request)
+            option_id = await answer if inspect.isawaitable(answer) else answer
             if option_id is None or option_id in (option.option_id for option in request.options):
                 return option_id
             log.error("on_permission returned %r, which is not on offer; denying", option_id)

@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any
 
 import orjson
-import trio
 
 from kandev_trio.api import schemas
+from kandev_trio.api.callbacks import begin
 from kandev_trio.model import outputs
 from kandev_trio.model.errors import InvalidRequest
 from kandev_trio.model.values import Json
@@ -49,13 +49,11 @@ class Tool:
 
     async def call(self, arguments: Json) -> Json:
         """An MCP result. Whatever goes wrong is the agent's to hear of, and goes no further."""
-        in_thread = partial(trio.to_thread.run_sync, abandon_on_cancel=True)
         try:
-            if mistakes := await in_thread(outputs.mistakes_in, arguments, self._schema):
+            if mistakes := await begin(partial(outputs.mistakes_in, arguments, self._schema)):
                 return _result(f"Wrong arguments: {'; '.join(mistakes)}", failed=True)
             given = {key: schemas.structure(it, self._types[key]) for key, it in arguments.items()}
-            call = partial(self._function, **given)
-            answer = call() if inspect.iscoroutinefunction(call) else await in_thread(call)
+            answer = await begin(partial(self._function, **given))
             return _result(_as_text(await answer if inspect.isawaitable(answer) else answer))
         except (Exception, SystemExit) as error:
             log.warning("the tool %s has failed", self.name, exc_info=True)

@@ -46,6 +46,15 @@ class EventStream:
             self._finished = True
         return event
 
+    async def next_batch(self) -> list[Event]:
+        """The next event, with those that were read with it. Empty at the end."""
+        batch = []
+        async for event in self:
+            batch.append(event)
+            if not self._page:
+                break
+        return batch
+
 
 class Turn(Generic[Output]):
     """One prompt and the agent's work on it.

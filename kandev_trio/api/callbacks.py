@@ -1,0 +1,51 @@
+"""Calls a program's own functions, its tools and its `on_permission`, from Trio."""
+
+import contextvars
+import functools
+import inspect
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any
+
+import trio
+
+Awaiter = Callable[[Awaitable[Any], contextvars.Context], Awaitable[Any]]
+"""Awaits, where it belongs and in that context, what a function has returned."""
+
+
+async def begin(call: Callable[[], Any]) -> Any:
+    """What it returns, which may be an awaitable. A plain function gets a worker thread.
+
+    A thread cannot be cancelled, so a shutdown does not wait for it.
+    """
+    if inspect.iscoroutinefunction(call):
+        return call()
+    return await trio.to_thread.run_sync(call, abandon_on_cancel=True)
+
+
+def for_trio(arguments: dict[str, Any], awaiter: Awaiter) -> dict[str, Any]:
+    """The keyword arguments of a method, with the functions among them made Trio's.
+
+    What is no function stays, for the method to refuse.
+    """
+    adapted = dict(arguments)
+    if "on_permission" in adapted:
+        adapted["on_permission"] = _for_trio(adapted["on_permission"], awaiter)
+    if isinstance(adapted.get("tools"), Iterable):
+        adapted["tools"] = [_for_trio(each, awaiter) for each in adapted["tools"]]
+    return adapted
+
+
+def _for_trio(function: Any, awaiter: Awaiter) -> Any:
+    given_in = contextvars.copy_context()
+
+    async def call(*args: Any, **kwargs: Any) -> Any:
+        context = given_in.copy()
+        bound = functools.partial(function, *args, **kwargs)
+        is_async = inspect.iscoroutinefunction(function)
+        answer = await begin(bound if is_async else functools.partial(context.run, bound))
+        return await awaiter(answer, context) if inspect.isawaitable(answer) else answer
+
+    if not callable(function):
+        return function
+    call.__name__ = ""  # Unless the function has a name of its own.
+    return functools.wraps(function)(call)

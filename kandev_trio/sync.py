@@ -1,0 +1,185 @@
+"""kandev-trio for plain programs: the same sessions and turns, with methods that block.
+
+    with kandev_trio.sync.open_supervisor() as supervisor:
+        session = supervisor.create_session(agent="demo")
+        print(session.run("Hello").final_text)
+
+The supervisor runs in a thread of its own, so turns go on between your calls, and any thread may
+call. Your tools and `on_permission` run in worker threads.
+"""
+
+import contextvars
+import functools
+import threading
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import kandev_trio as core
+from kandev_trio.api import callbacks, views
+from kandev_trio.api.threaded import TrioThread
+from kandev_trio.model.info import Output
+from kandev_trio.support.home import StrPath
+
+__all__ = ["Client", "Session", "Supervisor", "Turn", "connect", "open_supervisor"]
+
+P = ParamSpec("P")
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+def _blocking_as(
+    method: Callable[Concatenate[Any, P], Awaitable[T]], wrap: Callable[[TrioThread[Any], T], U]
+) -> Callable[Concatenate[Any, P], U]:
+    def blocking(self: views.View, /, *args: P.args, **kwargs: P.kwargs) -> U:
+        named = callbacks.for_trio(kwargs, _await_in_a_thread)
+        call = self._thread.call(functools.partial(method, self._handle, *args, **named))
+        try:
+            return wrap(self._thread, call.future.result())
+        finally:
+            call.cancel()  # After Ctrl-C.
+
+    return functools.wraps(method)(blocking)
+
+
+def _blocking(
+    method: Callable[Concatenate[Any, P], Awaitable[T]],
+) -> Callable[Concatenate[Any, P], T]:
+    return _blocking_as(method, lambda _, result: result)
+
+
+async def _await_in_a_thread(answer: Awaitable[Any], context: contextvars.Context) -> Any:
+    """A plain program's `async def` is asyncio's, and gets a loop to itself."""
+    from kandev_trio.aio import run_on_a_new_loop
+
+    return await callbacks.begin(functools.partial(context.run, run_on_a_new_loop, answer))
+
+
+class _Events(views.EventsView):
+    def __iter__(self) -> "_Events":
+        return self
+
+    def __next__(self) -> core.Event:
+        if fetching := self._to_wait_for():
+            fetching.exception()
+        return self._take(StopIteration)
+
+
+class Turn(views.TurnView[Output]):
+    """A `kandev_trio.Turn` whose methods block."""
+
+    def __init__(self, thread: TrioThread[Any], turn: core.Turn[Output]) -> None:
+        super().__init__(thread, turn)
+        self._done = threading.Event()
+        self._when_done(self._done.set)
+
+    @property
+    def done(self) -> threading.Event:
+        """Set once `wait` would return or raise at once: at the latest, when the block is left."""
+        if self._handle.done.is_set():
+            self._done.set()
+        return self._done
+
+    def wait(self) -> core.TurnResult[Output]:
+        """Wait for the turn to end, and return its result. See `kandev_trio.Turn.wait`."""
+        self._done.wait()
+        result: core.TurnResult[Output] = self._thread.call(self._handle.wait).future.result()
+        return result
+
+    withdraw = _blocking(core.Turn.withdraw)
+
+    def events(self) -> Iterator[core.Event]:
+        """Iterate over this turn's events, from `TurnQueued` to `TurnEnded`."""
+        return _Events(self._thread, self._handle.events)
+
+
+def _turns(thread: TrioThread[Any], turns: list[core.Turn]) -> list[Turn]:
+    return [Turn(thread, each) for each in turns]
+
+
+class Session(views.SessionView):
+    """A `kandev_trio.Session` whose methods block."""
+
+    prompt = _blocking_as(core.Session.prompt, Turn)
+    resume = _blocking_as(core.Session.resume, _turns)
+    run = _blocking(core.Session.run)
+    update = _blocking(core.Session.update)
+    wait = _blocking(core.Session.wait)
+    report = _blocking(core.Session.report)
+    cancel = _blocking(core.Session.cancel)
+    respond = _blocking(core.Session.respond)
+    diff = _blocking(core.Session.diff)
+    merge = _blocking(core.Session.merge)
+    archive = _blocking(core.Session.archive)
+    remove = _blocking(core.Session.remove)
+
+    def events(self, after: int = 0) -> Iterator[core.Event]:
+        """Iterate over the events after that `seq`: the stored ones, then each as it happens."""
+        return _Events(self._thread, functools.partial(self._handle.events, after))
+
+
+def _sessions(thread: TrioThread[Any], sessions: list[core.Session]) -> list[Session]:
+    return [Session(thread, each) for each in sessions]
+
+
+class Client(views.ClientView):
+    """A `kandev_trio.Client` whose methods block. Get one from `connect`."""
+
+    create_session = _blocking_as(core.Client.create_session, Session)
+    session = _blocking_as(core.Client.session, Session)
+    sessions = _blocking_as(core.Client.sessions, _sessions)
+    agents = _blocking(core.Client.agents)
+    check_agent = _blocking(core.Client.check_agent)
+    machines = _blocking(core.Client.machines)
+    check_machine = _blocking(core.Client.check_machine)
+    status = _blocking(core.Client.status)
+    reload = _blocking(core.Client.reload)
+    restart = _blocking(core.Client.restart)
+    shutdown = _blocking(core.Client.shutdown)
+    wait_runtime_unavailable = _blocking(core.Client.wait_runtime_unavailable)
+
+
+class Supervisor(Client, views.SupervisorView):
+    """A `kandev_trio.Supervisor` whose methods block. Get one from `open_supervisor`."""
+
+
+@contextmanager
+def _inside(
+    block: AbstractAsyncContextManager[T], wrap: Callable[[TrioThread[Any], T], U]
+) -> Iterator[U]:
+    thread = TrioThread(block)
+    thread.start()
+    try:
+        yield wrap(thread, thread.entered.result())
+    finally:
+        _leave(thread)
+    thread.left.result()
+
+
+def _leave(thread: TrioThread[Any]) -> None:
+    """A shutdown has its own deadline, so another Ctrl-C waits for it."""
+    interrupt = None
+    while not thread.left.done():
+        try:
+            thread.leave()
+            thread.left.exception()
+        except KeyboardInterrupt as error:
+            interrupt = error
+    if interrupt:
+        raise interrupt
+
+
+def open_supervisor(
+    home: StrPath | None = None, *, grace: float = 5, serve_port: int | None = None
+) -> AbstractContextManager[Supervisor]:
+    """Run a supervisor for a `with` block. See `kandev_trio.open_supervisor`.
+
+    Leaving the block, by its end, an exception or Ctrl-C, is a shutdown: turns in flight are
+    recorded `stopped`, and no process that an agent started is left running.
+    """
+    return _inside(core.open_supervisor(home, grace=grace, serve_port=serve_port), Supervisor)
+
+
+def connect(home: StrPath | None = None) -> AbstractContextManager[Client]:
+    """Connect to a running daemon for a `with` block. See `kandev_trio.connect`."""
+    return _inside(core.connect(home), Client)
