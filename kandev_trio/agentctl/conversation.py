@@ -51,6 +51,7 @@ class Conversation:
         self._on_empty_answer = on_empty_answer
         self._zone = zone
         self._cwd = start.cwd
+        self._servers = frozenset(start.mcp_servers)
         self._secrets = secrets_in(start.env, start.mcp_servers.values())
         self._never_shown = [codec.encode(text)[1:-1] for text in mcp_secrets(start.mcp_servers)]
         self.rpc = Rpc(write, self._on_notification, self._on_request)
@@ -241,10 +242,15 @@ class Conversation:
             paths=tuple(dict.fromkeys((*call.state.paths, *works_in))),
         )
         self._questions[permission_id] = _Question(request_id, request, call)
-        runs = call.state.kind == "execute"
-        self._emit(
-            link.Asked(request=request, reads_only=reads, works_in=works_in, runs_command=runs)
+        server = quirks.mcp_server_asked_about(params, call.state.raw_input)
+        asked = link.Asked(
+            request=request,
+            reads_only=reads,
+            works_in=works_in,
+            runs_command=call.state.kind == "execute" and not server,
+            mcp_server=server if server in self._servers else None,
         )
+        self._emit(asked)
 
 
 def _block(attachment: Attachment, *, embed: bool) -> Json:

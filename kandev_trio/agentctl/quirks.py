@@ -144,6 +144,16 @@ def starts_subagent(kind: str, first_title: str, raw_input: Json) -> bool:
     )
 
 
+def mcp_server_asked_about(params: Json, raw_input: Json) -> str | None:
+    """From what the agent itself says of a permission request. A model can choose a title."""
+    if at(params, "_meta", "is_mcp_tool_approval") is True:  # Codex
+        return text_at(raw_input, "server")
+    meta = at(params, "toolCall", "_meta")
+    return text_at(meta, "claudeCode", "mcpServer", "name") or text_at(
+        meta, "gemini-cli", "mcp", "server_name"
+    )
+
+
 def query_in_title(title: str) -> str | None:
     """Codex and Gemini say what they search for nowhere else."""
     found = _QUERY_IN_TITLE.match(title)

@@ -19,7 +19,13 @@ async def begin(call: Callable[[], Any]) -> Any:
     """
     if inspect.iscoroutinefunction(call):
         return call()
-    return await trio.to_thread.run_sync(call, abandon_on_cancel=True)
+    limiter = trio.CapacityLimiter(1)  # Not the shared one: the supervisor needs threads too.
+    (answer,) = await trio.to_thread.run_sync(
+        lambda: (call(),),  # Trio refuses a bare coroutine.
+        abandon_on_cancel=True,
+        limiter=limiter,
+    )
+    return answer
 
 
 def for_trio(arguments: dict[str, Any], awaiter: Awaiter) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from kandev_trio.api.session import Session, make_request
 from kandev_trio.model import requests as r
 from kandev_trio.model.errors import InvalidRequest, Unavailable
 from kandev_trio.model.info import Runtime, SessionInfo
-from kandev_trio.model.settings import Permissions
+from kandev_trio.model.settings import HOST_SERVER, Permissions
 from kandev_trio.support.home import StrPath
 
 Tools = Sequence[Callable[..., Any]]
@@ -127,8 +127,8 @@ class Client:
                 goes before each new conversation's first prompt.
             tools: Your functions, sync or async, for this session's agent to call. Each needs
                 type annotations, and a docstring that tells the agent when to use it. A sync one
-                runs in a worker thread. An exception goes to the agent as an error. They are never
-                stored, and need a `Supervisor` and no `machine`.
+                runs in a worker thread. An exception goes to the agent as an error. Their calls
+                need no approval. They are never stored, and need a `Supervisor` and no `machine`.
             machine: The name of a machine in `config.toml`, where the agent then always runs. With
                 `worktree`, the repository is sent there. The agent gets that machine's environment,
                 and of `env` only what `pass_env` names. If it cannot be reached, the turn fails.
@@ -141,6 +141,8 @@ class Client:
             raise InvalidRequest("command must be a list, such as ['my-agent', '--acp']")
         if tools and machine is not None:
             raise InvalidRequest("tools need a local agent, so they do not go with machine")
+        if tools and HOST_SERVER in (mcp_servers or ()):
+            raise InvalidRequest(f"tools take the MCP server name {HOST_SERVER!r}: rename yours")
         is_in_a_home_there = machine is not None and not worktree and str(cwd).startswith("~")
         request = make_request(
             r.CreateSession,

@@ -19,13 +19,12 @@ from kandev_trio.acp.rpc import INVALID_PARAMS, METHOD_NOT_FOUND, Rpc
 from kandev_trio.acp.untrusted import at, text_at
 from kandev_trio.api import tool_pipe
 from kandev_trio.api.tools import Tool
-from kandev_trio.model.settings import McpServer
+from kandev_trio.model.settings import HOST_SERVER, McpServer
 from kandev_trio.model.values import Json
 from kandev_trio.support.acceptor import Acceptor
 from kandev_trio.support.tasks import Outbox, background
 from kandev_trio.version import VERSION
 
-SERVER_NAME = "host"
 _VERSIONS = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")
 
 
@@ -51,7 +50,7 @@ class ToolServer:
             args=("-IS", tool_pipe.__file__, self._path),
             env={tool_pipe.TOKEN_VARIABLE: token},
         )
-        return {SERVER_NAME: server}
+        return {HOST_SERVER: server}
 
     async def _run(self) -> None:
         try:

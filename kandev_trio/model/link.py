@@ -198,6 +198,8 @@ class Asked(Message):
     """What `~` means to the agent."""
     runs_command: bool = False
     """The tool runs a command, even if its payload does not show which."""
+    mcp_server: str | None = None
+    """The server that the tool belongs to, if it is one that the agent was started with."""
 
 
 @value

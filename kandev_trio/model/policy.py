@@ -8,7 +8,7 @@ from kandev_trio.model.events import AgentNotice, PermissionRequested
 from kandev_trio.model.payloads import QuestionPayload
 from kandev_trio.model.rules import matching
 from kandev_trio.model.rules.matching import Place
-from kandev_trio.model.settings import Policy
+from kandev_trio.model.settings import HOST_SERVER, Policy
 from kandev_trio.model.values import value
 
 if TYPE_CHECKING:  # Every command imports this module, and value classes are slow to make.
@@ -16,6 +16,7 @@ if TYPE_CHECKING:  # Every command imports this module, and value classes are sl
     from kandev_trio.model.records import SessionRecord
 
 _DECIDERS = ("user", "policy", "rule", "timeout", "nobody")
+_HOSTS_TOOLS = "tools"
 
 
 @value
@@ -45,6 +46,8 @@ def judge(
         reject_once = request.option("reject_once")
         return Answer(option_id=reject_once, by="rule", rule=denial.rule, notice=notice)
     if allow_once and not denial:
+        if _is_for_a_hosts_tool(asked, session):
+            return Answer(option_id=allow_once, by="rule", rule=_HOSTS_TOOLS)
         if rule := matching.allowance((*session.allow, *config.allow), asked, place):
             return Answer(option_id=allow_once, by="rule", rule=rule)
         if session.permissions is Policy.READS and reads_are_confined(asked.reads_only, place):
@@ -57,6 +60,12 @@ def judge(
 def suggest_rule(asked: "link.Asked", session: "SessionRecord", home: PurePath) -> str | None:
     """A rule that a person who approves this request may want to keep."""
     return matching.suggestion(asked, _place_of(session, home))
+
+
+def _is_for_a_hosts_tool(asked: "link.Asked", session: "SessionRecord") -> bool:
+    """To give a session a tool is to allow its calls."""
+    is_ours = session.has_tools and HOST_SERVER not in session.mcp_servers
+    return is_ours and asked.mcp_server == HOST_SERVER
 
 
 def _without_waiting(request: PermissionRequested, *, allow: bool) -> Answer:

@@ -29,6 +29,9 @@ class Policy(StrEnum):
 
 Permissions = Policy | Literal["ask", "reads", "allow", "deny"]
 
+HOST_SERVER = "host"
+"""The name of the MCP server through which an agent calls a host program's tools."""
+
 
 @value
 class McpServer:

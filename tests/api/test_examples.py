@@ -41,3 +41,19 @@ async def test_the_story_that_make_run_tells(world):
     assert "exited with 75, and the daemon with 0" in result.out
     assert "Of the 2 processes that the daemon had started, 0 are left" in result.out
     assert "you said '/count 1000'" in result.out
+
+
+async def test_the_triage_bot(world):
+    result = await example(world, "triage_bot.py").finished()
+    assert result.out.splitlines() == [
+        "The agent looks up ticket 12.",
+        "Triage(severity='high', summary='Logins fail for everyone.')",
+    ]
+
+
+async def test_an_asyncio_service_that_fans_out_over_worktrees(world):
+    result = await example(world, "fan_out.py").finished()
+    assert (result.status, result.err) == (0, "")
+    assert sorted(result.out.splitlines()) == [
+        f"{name}: merged {name}.txt into main" for name in ("docs", "lint", "tests")
+    ]

@@ -1,7 +1,9 @@
 """`tools=`: the agent calls the host program's functions."""
 
 import dataclasses
+import json
 import subprocess
+from functools import partial
 
 import mcp
 import pytest
@@ -115,3 +117,20 @@ async def test_what_cannot_be_a_tool_is_refused_before_anything_is_stored(world)
             with pytest.raises(InvalidRequest, match="tools need open_supervisor"):
                 await client.create_session(agent="demo", tools=[lookup])
         assert await supervisor.sessions() == []
+
+
+async def test_only_calls_that_the_agent_marks_as_the_hosts_need_no_approval(world):
+    def asking(server):
+        meta = {"claudeCode": {"mcpServer": {"name": server}}} if server else {}
+        return "/ask " + json.dumps({"title": "mcp__host__lookup", "kind": "other", "_meta": meta})
+
+    script = "\n".join(map(asking, ("host", "other", None)))
+    servers = {"other": {"command": "true"}}
+    async with kandev_trio.open_supervisor() as supervisor:
+        make = partial(supervisor.create_session, agent="demo", permissions="deny")
+        ours = await make(tools=[lookup], mcp_servers=servers)
+        assert (await ours.run(script)).text.split()[1::2] == ["allow", "reject", "reject"]
+        foreign = await make(mcp_servers={"host": {"command": "true"}})
+        assert (await foreign.run(asking("host"))).text == "permission: reject\n"
+        with pytest.raises(InvalidRequest, match="rename yours"):
+            await make(tools=[lookup], mcp_servers={"host": {"command": "true"}})
