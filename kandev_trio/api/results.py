@@ -41,6 +41,11 @@ async def summary_of(port: Port, session: SessionInfo, turn: TurnInfo | None) ->
     ended = None
     if turn and turn.outcome:
         ended = await port.call(r.WaitForTurn(session_id=session.id, turn_id=turn.id))
+    return summary(session, turn, ended)
+
+
+def summary(session: SessionInfo, turn: TurnInfo | None, ended: r.Ended | None) -> Json:
+    """The same, for whoever has waited for the turn already."""
     return codec.to_json(
         {
             "session": session.name,

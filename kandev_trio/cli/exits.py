@@ -9,7 +9,7 @@ from kandev_trio.model.errors import (
     Unavailable,
 )
 from kandev_trio.model.info import SessionInfo, TurnInfo
-from kandev_trio.model.outcome import AGENTCTL_EXITED, BUDGET, CHECK_FAILED, Outcome
+from kandev_trio.model.outcome import AGENTCTL_EXITED, BUDGET, CHECK_FAILED, FAILED_CHECKS, Outcome
 
 DONE = 0
 FAILED = 1
@@ -36,7 +36,7 @@ def for_turn(turn: TurnInfo | None) -> int:
     if turn is None:
         return DONE
     match turn.outcome:
-        case Outcome.COMPLETED if turn.reason == CHECK_FAILED:
+        case Outcome.COMPLETED if turn.reason in FAILED_CHECKS:
             return CHECK_STILL_FAILS
         case Outcome.COMPLETED:
             return DONE if turn.reason == "end_turn" and not all_denied(turn) else ENDED_EARLY

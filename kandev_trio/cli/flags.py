@@ -30,6 +30,11 @@ def _together(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
 _settings = _together(
     agent_option,
     click.option(
+        "--instructions",
+        metavar="TEXT",
+        help="What the agent is to heed in every turn. '' drops them.",
+    ),
+    click.option(
         "--retry-for",
         type=OrDefault(Duration(0)),
         metavar="DURATION",
@@ -119,6 +124,12 @@ run = _together(
         "--timeout", type=Duration(0, min_open=True), help="Cancel a turn after this long."
     ),
     click.option("--until", metavar="COMMAND", help="Go on until this shell command exits 0."),
+    click.option(
+        "--output-schema",
+        type=click.Path(path_type=Path),
+        metavar="FILE",
+        help="Go on until the last message is JSON that fits this JSON Schema.",
+    ),
     click.option(
         "--max-attempts", type=int, metavar="N", help="Give up after N checks. [default: 3]"
     ),

@@ -14,6 +14,7 @@ from kandev_trio.cli.options import (
     choice,
     complete_machine,
     format_option,
+    format_or_result_option,
     home_option,
     session_argument,
     sessions_argument,
@@ -72,7 +73,7 @@ async def serve(home: "Home", inherit: int | None, **options: Any) -> None:
 @click.argument("prompt", metavar="PROMPT|-")
 @click.argument("unquoted", nargs=-1, metavar="")
 @flags.run
-@format_option
+@format_or_result_option
 async def run(home: "Home", output_format: str, standalone: bool, **typed: Any) -> int:
     """Send a prompt (- reads it from stdin), and print the answer as it comes."""
     from kandev_trio.cli.commands import inputs, prompting
@@ -82,14 +83,14 @@ async def run(home: "Home", output_format: str, standalone: bool, **typed: Any) 
     work = functools.partial(prompting.run, options=options)
     stdin_was_read = "-" in (typed["prompt"], *typed["attach"])
     if not stdin_was_read:
-        inputs.warn_of_unread_stdin(*typed["attach"], typed["mcp_config"])
+        inputs.warn_of_unread_stdin(*typed["attach"], typed["mcp_config"], typed["output_schema"])
     return await _before_audience(home, work, output_format, standalone, stdin_was_read)
 
 
 @verb()
 @sessions_or_all("Those that are stopped or failed, unless cancelled or at a cap.")
 @flags.resume
-@format_option
+@format_or_result_option
 async def resume(
     home: "Home", names: Names, fresh: bool, standalone: bool, output_format: str, **typed: Any
 ) -> int:
@@ -146,7 +147,7 @@ async def logs(home: "Home", session: str, follow: bool, after: int, output_form
 
 @verb()
 @sessions_or_all("Every session.")
-@format_option
+@format_or_result_option
 async def wait(home: "Home", names: Names, output_format: str) -> int:
     """Wait until nothing is queued or running, and exit with the last turn's status."""
     from kandev_trio.cli.commands import sessions

@@ -100,6 +100,13 @@ format_option = click.option(
     default="text",
     help="For people, for programs, or as little as can be.",
 )
+format_or_result_option = click.option(
+    "--format",
+    "output_format",
+    type=choice("text", "json", "quiet", "result"),
+    default="text",
+    help="For people, for programs, as little as can be, or one line of JSON for each session.",
+)
 session_argument = click.argument("session", shell_complete=complete_session)
 sessions_argument = click.argument(
     "names", metavar="SESSION...", nargs=-1, required=True, shell_complete=complete_session

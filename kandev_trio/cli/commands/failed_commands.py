@@ -1,4 +1,4 @@
-"""Finds, for `show`, the command that failed last in a turn."""
+"""Finds, for `show`, the command that failed last in a turn, or why its output is invalid."""
 
 from kandev_trio.api.port import Port
 from kandev_trio.cli.render import describe, text
@@ -6,8 +6,11 @@ from kandev_trio.cli.render.calls import Call
 from kandev_trio.model import codec
 from kandev_trio.model import events as e
 from kandev_trio.model.info import TurnInfo
+from kandev_trio.model.outcome import INVALID_OUTPUT
 
-_TYPES = {each.type for each in (e.ToolUpdated, e.ToolOutput, e.CheckStarted, e.CheckEnded)}
+_TYPES = {
+    each.type for each in (e.ToolUpdated, e.ToolOutput, e.CheckStarted, e.CheckEnded, e.AgentNotice)
+}
 
 
 async def last_failed_command(port: Port, turn: TurnInfo, last_seq: int) -> list[describe.Line]:
@@ -36,6 +39,8 @@ class _Failures:
                 self._calls.setdefault(event.tool_call_id, Call()).update(event)
                 if event.status in e.FINAL_TOOL_STATUSES:
                     self._finished(self._calls.pop(event.tool_call_id))
+            case e.AgentNotice() if event.code == INVALID_OUTPUT:
+                self.by_command = {"": [(describe.notice(event), "yellow")]}
             case e.CheckStarted():
                 self._check = f"$ {event.command}"
             case e.CheckEnded():

@@ -11,6 +11,7 @@ from kandev_trio.api.port import Port
 from kandev_trio.cli import exits
 from kandev_trio.cli.commands.asking import Asker
 from kandev_trio.cli.commands.delays import watch_job
+from kandev_trio.cli.commands.summaries import Summary
 from kandev_trio.cli.render import advice, describe, text
 from kandev_trio.cli.render.screen import STDERR, Screen
 from kandev_trio.cli.render.transcript import Transcript
@@ -18,7 +19,7 @@ from kandev_trio.model import codec
 from kandev_trio.model.errors import KandevError, Unavailable
 from kandev_trio.model.events import PermissionRequested, RetryScheduled, TurnEnded
 from kandev_trio.model.info import SessionInfo, TurnInfo
-from kandev_trio.model.outcome import BUDGET, CHECK_FAILED, EARLIER_TURN_FAILED, Outcome
+from kandev_trio.model.outcome import BUDGET, EARLIER_TURN_FAILED, FAILED_CHECKS, Outcome
 from kandev_trio.model.requests import GetSession
 from kandev_trio.model.values import Json, evolve
 from kandev_trio.support.ending import Ending
@@ -52,13 +53,18 @@ class Follower:
         self._transcript = Transcript(audience.screen, audience.output_format, session.machine)
         self._shown_seq = turns[0].first_seq - 1
         self._progress = Changes()
+        self.result: Json = None
+        """For `--format result`: the line for the last turn, once `run` has returned."""
 
     async def run(self) -> int:
         """Return the exit status of the last turn."""
         audience, session = self._audience, self._session
         if session.retry_at:
             self._tell_of_retry_ahead(session.retry_at)
+        summary = Summary(self._port) if audience.output_format == "result" else None
         async with background() as nursery:
+            if summary:
+                nursery.start_soon(summary.keep_up, session.id)
             nursery.start_soon(watch_permissions, self._port, session.id, self._ask)
             if session.machine:
                 nursery.start_soon(watch_job, self._port, session.id, self._asker)
@@ -71,11 +77,14 @@ class Follower:
             except Unavailable:
                 # The daemon did not wait for our slow reader, but may have told us how it ended.
                 await self._report_unseen_ends()
+            if summary:
+                last = self._last_of_chain(self._first_turns[-1])
+                self.result = await summary.line(session, last)
         return self._status()
 
     def _status(self) -> int:
         *earlier, last = map(self._last_of_chain, self._first_turns)
-        if last.reason == EARLIER_TURN_FAILED and CHECK_FAILED in (it.reason for it in earlier):
+        if last.reason == EARLIER_TURN_FAILED and any(it.reason in FAILED_CHECKS for it in earlier):
             return exits.CHECK_STILL_FAILS
         return exits.for_turn(last)
 

@@ -14,7 +14,7 @@ import orjson
 
 from kandev_trio.cli.commands.prompting import RunOptions
 from kandev_trio.cli.commands.settings import Settings
-from kandev_trio.model import limits
+from kandev_trio.model import limits, outputs
 from kandev_trio.model.checks import check_count, check_shell_command, check_size
 from kandev_trio.model.errors import InvalidRequest
 from kandev_trio.model.mcp import parse_mcp_servers
@@ -43,6 +43,7 @@ def run_options(
     attach: tuple[str, ...],
     timeout: float | None,
     until: str | None,
+    output_schema: Path | None,
     max_attempts: int | None,
     detach: bool,
     standalone: bool,
@@ -61,10 +62,15 @@ def run_options(
     ):
         if clash:
             raise InvalidRequest(f"{flags} cannot be used together")
+    is_checked = until is not None or output_schema is not None
     for lacks, flag, needed in (
         (base is not None and not worktree, "--base", "--worktree"),
         (setup is not None and not worktree, "--setup", "--worktree"),
-        (max_attempts is not None and until is None, "--max-attempts", "--until"),
+        (
+            max_attempts is not None and not is_checked,
+            "--max-attempts",
+            "--until or --output-schema",
+        ),
     ):
         if lacks:
             raise InvalidRequest(f"{flag} needs {needed}, which is not given")
@@ -92,6 +98,7 @@ def run_options(
         attachments=tuple(map(_read_attachment, attach)),
         timeout=timeout,
         until=until,
+        output_schema=_read_schema(output_schema) if output_schema else None,
         max_attempts=max_attempts,
         detach=detach,
         prompt=_read_prompt(prompt),
@@ -193,13 +200,32 @@ def _split_command(typed: str, machine: str | None) -> tuple[str, ...]:
 
 
 def _read_mcp_servers(path: Path) -> Json:
-    text = read_text(path)
-    try:
-        servers = orjson.loads(text)
-    except orjson.JSONDecodeError:  # json5 is too slow for a large file that does not need it.
-        servers = _parse_commented_json(text, path)
+    servers = _read_json(path)
     parse_mcp_servers(servers, str(path))
     return servers
+
+
+def _read_schema(path: Path) -> Json:
+    from jsonschema import Draft202012Validator
+
+    schema = _read_json(path)
+    outputs.check_schema(schema, str(path))
+    # Unknown keywords mean nothing, so a sample answer or a wrapped schema is a valid schema too.
+    if schema and schema.keys().isdisjoint(Draft202012Validator.VALIDATORS):
+        click.echo(
+            f'Warning: {path} has no keyword such as "type" or "properties" at its top, '
+            "so any JSON may fit it.",
+            err=True,
+        )
+    return schema
+
+
+def _read_json(path: Path) -> Json:
+    text = read_text(path)
+    try:
+        return orjson.loads(text)
+    except orjson.JSONDecodeError:  # json5 is too slow for a large file that does not need it.
+        return _parse_commented_json(text, path)
 
 
 def _parse_commented_json(text: str, path: Path) -> Json:

@@ -12,6 +12,7 @@ from kandev_trio.cli.commands.follow import Audience, Follower
 from kandev_trio.cli.commands.interrupts import cancelling_on_interrupt
 from kandev_trio.cli.commands.repositories import repository_of
 from kandev_trio.cli.commands.settings import Settings
+from kandev_trio.cli.commands.summaries import Summary
 from kandev_trio.cli.render import advice, describe, text
 from kandev_trio.cli.render.screen import Screen
 from kandev_trio.model import requests as r
@@ -39,6 +40,7 @@ class RunOptions:
     settings: Settings
     timeout: float | None
     until: str | None
+    output_schema: Json
     max_attempts: int | None
     detach: bool
 
@@ -51,7 +53,11 @@ async def run(port: Port, options: RunOptions, audience: Audience) -> int:
     async with cancelling_on_interrupt(port, audience) as these_are_ours:
         queued = await _start(port, options, audience)
         these_are_ours([queued.turn])
-        return await Follower(port, queued.session, [queued.turn], audience).run()
+        follower = Follower(port, queued.session, [queued.turn], audience)
+        status = await follower.run()
+        if follower.result:
+            audience.screen.write(text.json_line(follower.result))
+        return status
     return exits.CANCELLED
 
 
@@ -79,6 +85,7 @@ async def _start(port: Port, options: RunOptions, audience: Audience) -> r.Queue
             prompt=options.prompt,
             timeout=options.timeout,
             until=options.until,
+            output_schema=options.output_schema,
             max_attempts=options.max_attempts,
             attachments=options.attachments,
             env=r.sendable_environment(os.environ),
@@ -95,6 +102,8 @@ async def _detach(port: Port, queued: r.Queued, audience: Audience) -> int:
     screen, session = audience.screen, queued.session
     if audience.output_format == "json":
         screen.write(text.json_line(await _first_event(port, queued.turn)))
+    elif audience.output_format == "result":
+        screen.write(text.json_line(await Summary(port).line(session, queued.turn)))
     if session.at_cap and not session.open_turns:  # It is stored, but it will not run.
         screen.tell(advice.at_cap(session), "yellow")
         return exits.AT_CAP

@@ -10,10 +10,13 @@ from kandev_trio.cli.commands.asking import Asker
 from kandev_trio.cli.commands.follow import Audience, Follower
 from kandev_trio.cli.commands.interrupts import cancelling_on_interrupt
 from kandev_trio.cli.commands.settings import Settings
+from kandev_trio.cli.commands.summaries import Summary
+from kandev_trio.cli.render import text
 from kandev_trio.model import requests as r
 from kandev_trio.model.errors import KandevError
 from kandev_trio.model.info import SessionInfo
 from kandev_trio.model.outcome import BUDGET, SessionState
+from kandev_trio.model.values import Json
 
 
 async def resume(
@@ -48,24 +51,33 @@ def _why_no_turns(session: SessionInfo, fresh: bool) -> str:
     return f"{session.name} has nothing to resume{busy}."
 
 
+async def _as_it_stands(port: Port, session: SessionInfo, audience: Audience) -> Json:
+    """For `--format result`, the line of a session that had nothing to resume."""
+    if audience.output_format != "result":
+        return None
+    return await Summary(port).line(session, session.last_turn)
+
+
 async def _resume_one(
     port: Port, name: str, audience: Audience, fresh: bool, settings: Settings
 ) -> int:
-    status = exits.CANCELLED
+    status, result = exits.CANCELLED, None
     async with cancelling_on_interrupt(port, audience) as these_are_ours:
         resumed = await _start(port, name, fresh, settings)
         these_are_ours(resumed.turns)
         if resumed.turns:
-            status = await Follower(port, resumed.session, resumed.turns, audience).run()
+            follower = Follower(port, resumed.session, resumed.turns, audience)
+            status, result = await follower.run(), follower.result
         else:
             audience.screen.tell(_why_no_turns(resumed.session, fresh))
-            status = exits.DONE
-    if status in (exits.CANCELLED, exits.STOPPED, exits.CHECK_STILL_FAILS, exits.AT_CAP):
-        return status
-    latest = port.latest(resumed.session.id)
-    if latest and latest.open_turns:
-        shown = "text" if audience.output_format == "text" else "quiet"
-        return await sessions.wait(port, audience.screen, shown, [latest.id])
+            status, result = exits.DONE, await _as_it_stands(port, resumed.session, audience)
+    if status not in (exits.CANCELLED, exits.STOPPED, exits.CHECK_STILL_FAILS, exits.AT_CAP):
+        latest = port.latest(resumed.session.id)
+        if latest and latest.open_turns:
+            shown = "quiet" if audience.output_format == "json" else audience.output_format
+            return await sessions.wait(port, audience.screen, shown, [latest.id])
+    if result:
+        audience.screen.write(text.json_line(result))
     return status
 
 
@@ -80,8 +92,9 @@ async def _resume_several(
         if isinstance(resumed := started[name], KandevError):
             raise resumed
         if resumed.session.open_turns or resumed.turns:
-            return await sessions.wait_for(port, resumed.session.id, asker)
-        return several.Result(resumed.session, [(_why_no_turns(resumed.session, fresh), None)])
+            return await sessions.wait_for(port, resumed.session.id, asker, audience.output_format)
+        data = await _as_it_stands(port, resumed.session, audience) or resumed.session
+        return several.Result(data, [(_why_no_turns(resumed.session, fresh), None)])
 
     async with cancelling_on_interrupt(port, audience) as these_are_ours:
         started = await several.attempt_each(names, lambda it: _start(port, it, fresh, settings))

@@ -10,6 +10,7 @@ from kandev_trio.cli import exits
 from kandev_trio.cli.commands import several
 from kandev_trio.cli.commands.asking import Asker
 from kandev_trio.cli.commands.delays import watch_job
+from kandev_trio.cli.commands.summaries import Summary
 from kandev_trio.cli.render import advice, describe
 from kandev_trio.cli.render.screen import Screen
 from kandev_trio.cli.render.transcript import Transcript
@@ -41,20 +42,26 @@ async def wait(port: Port, screen: Screen, output_format: str, names: Sequence[s
     """With no names, it waits for every session."""
     asker = Asker(port, screen, None, several=len(names) != 1) if output_format == "text" else None
     chosen = names or await several.names_of(port, lambda _: True)
-    action = partial(wait_for, port, asker=asker)
+    action = partial(wait_for, port, asker=asker, output_format=output_format)
     return await several.act(screen, output_format, chosen, action, every=not names)
 
 
-async def wait_for(port: Port, name: str, asker: Asker | None) -> several.Result:
+async def wait_for(
+    port: Port, name: str, asker: Asker | None, output_format: str
+) -> several.Result:
     """Wait until the session is at rest, and meanwhile tell `asker` what it waits for."""
     session = await port.call(r.GetSession(session_id=name))
+    summary = Summary(port) if output_format == "result" else None
     async with background() as nursery:
+        if summary:
+            nursery.start_soon(summary.keep_up, session.id)
         if asker:
             nursery.start_soon(watch_permissions, port, session.id, asker.answer)
             nursery.start_soon(_watch_retries, port, session.id, asker)
             nursery.start_soon(watch_job, port, session.id, asker)
         session = await port.call(r.WaitForSession(session_id=session.id))
-    return several.Result(session, describe.session_end(session), exits.for_session(session))
+        data = await summary.line(session, session.last_turn) if summary else session
+    return several.Result(data, describe.session_end(session), exits.for_session(session))
 
 
 async def _watch_retries(port: Port, session_id: str, asker: Asker) -> None:

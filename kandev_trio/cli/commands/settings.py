@@ -8,7 +8,7 @@ import attrs
 import click
 
 from kandev_trio.api.port import Port
-from kandev_trio.model.checks import check_amount
+from kandev_trio.model.checks import check_amount, check_instructions
 from kandev_trio.model.info import SessionInfo
 from kandev_trio.model.requests import UpdateSession
 from kandev_trio.model.rules.syntax import (
@@ -29,6 +29,7 @@ class Settings:
     model: str | None = None
     mode: str | None = None
     mcp_servers: Json = None
+    instructions: str | None = None
     agent_options: Mapping[str, str]
     retry_for: float | Literal[""] | None
     max_cost: float | Literal[""] | None
@@ -37,6 +38,7 @@ class Settings:
     deny: tuple[str, ...]
 
     def __attrs_post_init__(self) -> None:
+        check_instructions(self.instructions or "", "--instructions")
         check_amount(self.retry_for or 0, "--retry-for")
         check_amount(self.max_cost or 0, "--max-cost")
         check_amount(self.max_tokens or 0, "--max-tokens")

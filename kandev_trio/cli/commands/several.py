@@ -7,6 +7,7 @@ import attrs
 
 from kandev_trio.api.port import Port
 from kandev_trio.cli import exits
+from kandev_trio.cli.commands.summaries import refusal_line
 from kandev_trio.cli.render import advice, describe, text
 from kandev_trio.cli.render.screen import Screen
 from kandev_trio.model import codec
@@ -74,7 +75,7 @@ async def act(
     if every or len(names) > 1:
         return print_each(screen, output_format, await attempt_each(names, action, at_once=at_once))
     result = await action(names[0])
-    if output_format == "json":
+    if output_format in ("json", "result"):
         screen.write(text.json_line(result.data))
     elif output_format == "text":
         for line in result.lines:
@@ -86,8 +87,10 @@ def print_each(screen: Screen, output_format: str, results: dict[str, Result | K
     """Return the first status that is not 0."""
     listed = []
     for name, found in results.items():
-        result = _refusal(name, found) if isinstance(found, KandevError) else found
+        result = _refusal(name, found, output_format) if isinstance(found, KandevError) else found
         listed.append(codec.to_json(result.data) | {"exit_status": result.status})
+        if output_format == "result":
+            screen.write(text.json_line(result.data))
         if output_format == "text" or isinstance(found, KandevError):
             (first, style), *rest = result.lines or [("Nothing has run.", None)]
             for line in [(f"{name}: {first}", style), *describe.indented(rest)]:
@@ -99,9 +102,7 @@ def print_each(screen: Screen, output_format: str, results: dict[str, Result | K
     return next((each["exit_status"] for each in listed if each["exit_status"]), exits.DONE)
 
 
-def _refusal(name: str, error: KandevError) -> Result:
-    data = {
-        "name": text.safe(name),
-        "error": {"code": error.code, "message": text.safe(str(error))},
-    }
+def _refusal(name: str, error: KandevError, output_format: str) -> Result:
+    name, why = text.safe(name), {"code": error.code, "message": text.safe(str(error))}
+    data = refusal_line(name, why) if output_format == "result" else {"name": name, "error": why}
     return Result(data, [(advice.explain(error), "red")], exits.for_error(error))

@@ -7,7 +7,7 @@ from kandev_trio.cli.render import advice, describe, text
 from kandev_trio.cli.render.screen import STDOUT, Screen
 from kandev_trio.model.durations import spell_duration
 from kandev_trio.model.info import SessionInfo, TurnInfo
-from kandev_trio.model.outcome import Outcome
+from kandev_trio.model.outcome import INVALID_OUTPUT, Outcome
 from kandev_trio.model.policy import is_question
 from kandev_trio.model.requests import Report, ReportSession
 from kandev_trio.model.values import evolve
@@ -30,7 +30,8 @@ async def show(port: Port, screen: Screen, output_format: str, name: str) -> int
         started = [turn for turn in report.turns if turn.started_at]
         latest = max(started, key=lambda turn: turn.started_at or "", default=None)
         failed = await last_failed_command(port, latest, report.session.last_seq) if latest else []
-        for line, style in _sections(report, failed):
+        what = "check" if latest and latest.reason == INVALID_OUTPUT else "command"
+        for line, style in _sections(report, {f"Last failed {what}": failed}):
             screen.line(screen.paint_out(text.safe(line), style))
     return exits.DONE
 
@@ -47,12 +48,14 @@ def _facts(report: Report) -> list[tuple[str, describe.Line]]:
         ("attention", *describe.attention(session)),
         ("agent", f"{agent} · permissions: {session.permissions}", None),
         ("settings", _settings(session), None),
+        ("instructions", session.instructions and text.one_line(session.instructions, 200), None),
         *(("allow", rule, None) for rule in session.allow),
         *(("deny", rule, None) for rule in session.deny),
         ("machine", session.machine, None),
         ("warning", _left_working(report), "yellow"),
         ("folder", session.cwd, None),
         ("branch", session.branch, None),
+        ("created by", session.created_by, None),
         ("conversation", session.conversation_id, None),
         ("usage", usage or "not reported", None),
     ]
@@ -112,7 +115,7 @@ def _turn_row(number: int, turn: TurnInfo, session: SessionInfo) -> list[describ
     ]
 
 
-def _sections(report: Report, failed_command: list[describe.Line]) -> list[describe.Line]:
+def _sections(report: Report, failed: dict[str, list[describe.Line]]) -> list[describe.Line]:
     session, files = report.session, report.files_changed
     sections: dict[str, list[describe.Line]] = {
         "Files changed": [(path, None) for path in files[:_FILES_LISTED]]
@@ -124,7 +127,7 @@ def _sections(report: Report, failed_command: list[describe.Line]) -> list[descr
         sections["Last answer"] = [(tail if tail == answer else f"…\n{tail}", None)]
     elif session.last_turn and session.last_turn.empty_answer:
         sections["Last answer"] = [("(empty; the agent's stderr is in the log)", "yellow")]
-    sections["Last failed command"] = failed_command
+    sections |= failed
     if error := session.last_agent_error:
         sections["Error"] = [(error.message, None), (advice.hint(error, session.name), None)]
     for request in session.pending_permissions:

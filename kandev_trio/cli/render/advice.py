@@ -120,6 +120,11 @@ def after_last_check(session_name: str) -> str:
     return f"The check still fails. To check again and go on: {command('resume', session_name)}"
 
 
+def after_invalid_output(session_name: str) -> str:
+    """What to do about a last message that has fitted its schema at no attempt."""
+    return f"The output is still invalid. To ask for it again: {command('resume', session_name)}"
+
+
 def next_command(report: Report) -> str:
     """What to type next for the session. Empty if no command will do."""
     if report.next_step == "restart" and not _can_restart():

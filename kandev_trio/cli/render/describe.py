@@ -9,6 +9,7 @@ from kandev_trio.model import codec
 from kandev_trio.model.attention import all_denied
 from kandev_trio.model.attention import attention as judge_attention
 from kandev_trio.model.events import (
+    AgentNotice,
     CheckEnded,
     PermissionOption,
     PermissionRequested,
@@ -21,6 +22,8 @@ from kandev_trio.model.outcome import (
     BUDGET,
     CHECK_FAILED,
     EARLIER_TURN_FAILED,
+    FAILED_CHECKS,
+    INVALID_OUTPUT,
     Outcome,
 )
 from kandev_trio.model.payloads import (
@@ -36,7 +39,7 @@ from kandev_trio.model.payloads import (
     ShellPayload,
     SubagentPayload,
 )
-from kandev_trio.model.prompts import CHECK_AGAIN, CHECK_HAS_FAILED, CONTINUATION
+from kandev_trio.model.prompts import CHECK_AGAIN, CHECK_HAS_FAILED, CONTINUATION, OUTPUT_IS_INVALID
 
 Line = tuple[str, str | None]
 
@@ -52,6 +55,7 @@ _REASONS = {
     "agentctl_exited": "the agent runtime stopped",
     "earlier_turn_failed": "an earlier turn failed",
     "check_failed": "the check failed",
+    "invalid_output": "the output is invalid",
     "budget": "a cap was reached",
     "feedback": "denied with a message",
     "retry_expired": "too late to retry",
@@ -65,6 +69,7 @@ _NEEDS = {"approval": "needs approval", "denied": "permission denied", "budget":
 _ABOUT_A_CHECK = {
     CHECK_HAS_FAILED: "the agent is given the failed check",
     CHECK_AGAIN: "the check is run again",
+    OUTPUT_IS_INVALID: "the agent is told what is wrong with its output",
 }
 _OUTPUT_LINES = 10
 _PLAN_MARKS = {"completed": ("[x]", "dim"), "in_progress": ("[>]", "bold")}
@@ -94,6 +99,8 @@ def attention(session: SessionInfo) -> Line:
             return ", ".join(notes), "dim"
         case "failed" if error:
             return error.code, "red"
+        case "check_failed" if session.last_turn and session.last_turn.reason == INVALID_OUTPUT:
+            return "invalid output", "yellow"
         case "stopped":
             return "can be resumed", None
         case "missed_approval":
@@ -118,14 +125,16 @@ def outcome(turn: TurnInfo) -> str:
     reason = _REASONS.get(turn.reason or "", turn.reason)
     if turn.check_passed:
         reason = "the check passed"
-    elif turn.empty_answer and turn.reason != CHECK_FAILED:
+    elif turn.output_fits and turn.reason == "end_turn":
+        reason = "the output fits"
+    elif turn.empty_answer and turn.reason not in FAILED_CHECKS:
         reason = "empty answer"
     if exits.for_turn(turn) == exits.ENDED_EARLY and all_denied(turn):
         reason = "every permission was denied"
     if (
         turn.outcome is Outcome.COMPLETED
         and turn.permissions_timed_out
-        and turn.reason != CHECK_FAILED
+        and turn.reason not in FAILED_CHECKS
         and not turn.check_passed
     ):
         reason = "a permission request timed out"
@@ -186,6 +195,12 @@ def waiting_retry(retry_at: str) -> str:
     return f"A retry waits until {text.clock_time(retry_at)}."
 
 
+def notice(event: AgentNotice) -> str:
+    if event.code == INVALID_OUTPUT:
+        return f"The output is invalid: {event.message.removeprefix('the last message: ')}"
+    return f"Note: {event.message}"
+
+
 def check_end(check: CheckEnded) -> str:
     return "timed out or interrupted" if check.exit_status is None else f"exit {check.exit_status}"
 
@@ -221,7 +236,7 @@ def turn_end(
     """
     facts = [outcome(turn), took(turn), text.tokens(turn.usage), text.cost(turn.usage)]
     lines: list[Line] = [(" · ".join(filter(None, facts)), STYLES.get(turn.outcome or ""))]
-    if turn.reason == CHECK_FAILED:
+    if turn.reason in FAILED_CHECKS:
         lines[0] = lines[0][0], "yellow"
     if turn.error:
         lines.append((turn.error.message, None))
@@ -231,6 +246,8 @@ def turn_end(
         lines.append((advice.hint(turn.error, session.name), "bold"))
     elif turn.reason == CHECK_FAILED:
         lines.append((advice.after_last_check(session.name), "bold"))
+    elif turn.reason == INVALID_OUTPUT:
+        lines.append((advice.after_invalid_output(session.name), "bold"))
     elif turn.reason == BUDGET:
         lines.append((advice.at_cap(session), "bold"))
     elif turn.outcome is Outcome.STOPPED:

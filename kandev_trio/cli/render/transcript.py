@@ -8,13 +8,14 @@ from kandev_trio.cli.render.calls import Call
 from kandev_trio.cli.render.screen import STDERR, STDOUT, Screen
 from kandev_trio.model import codec, policy
 from kandev_trio.model import events as e
+from kandev_trio.model.outcome import INVALID_OUTPUT
 from kandev_trio.model.payloads import EditPayload, PlanPayload
 from kandev_trio.model.values import Json
 
 _TOOL_MARKS = {"completed": ("✓", "green"), "failed": ("✗", "yellow"), "cancelled": ("-", "dim")}
 _DIFF_LINES_SHOWN = 60
 _REASON_COLUMNS = 160
-_ABOUT_FLAGS = ("mcp_config", "cap_unenforced")
+_TOLD_IN_SPITE_OF_QUIET = ("mcp_config", "cap_unenforced", "tools_lost", INVALID_OUTPUT)
 
 
 class Transcript:
@@ -57,7 +58,7 @@ class Transcript:
     def show(self, page: Iterable[Json]) -> None:
         if self._format == "json":
             self._screen.write("".join(map(text.json_line, page)))
-        elif self._format == "quiet":
+        elif self._format in ("quiet", "result"):
             self._show_words(page)
         else:
             for event in page:
@@ -77,13 +78,13 @@ class Transcript:
 
     def _show_words(self, page: Iterable[Json]) -> None:
         for event in page:
-            if event["type"] == e.MessageChunk.type:
+            if event["type"] == e.MessageChunk.type and self._format == "quiet":
                 words = text.safe(event["text"])
                 self._screen.write(self._gap(words, event.get("message_id")) + words)
             elif event["type"] == e.ToolUpdated.type:
                 self._call_came_between = True
-            elif event["type"] == e.AgentNotice.type and event["code"] in _ABOUT_FLAGS:
-                self._screen.tell(f"Note: {event['message']}", "yellow")
+            elif event["type"] == e.AgentNotice.type and event["code"] in _TOLD_IN_SPITE_OF_QUIET:
+                self._screen.tell(describe.notice(codec.structure(event, e.AgentNotice)), "yellow")
             elif event["type"] == e.RetryScheduled.type:  # It may be hours of silence.
                 self._screen.tell(describe.retry(codec.structure(event, e.RetryScheduled)))
             elif event["type"] == e.TurnEnded.type:
@@ -148,8 +149,10 @@ class Transcript:
             case e.TurnStalled():
                 busy = f" (in: {text.one_line(event.title, 80)})" if event.title else ""
                 self._aside(f"The agent has been silent for {text.duration(event.seconds)}{busy}.")
+            case e.AgentNotice() if event.code == INVALID_OUTPUT:
+                self._lines([(f"✗ {describe.notice(event)}", "yellow")])
             case e.AgentNotice():
-                self._aside(f"Note: {event.message}")
+                self._aside(describe.notice(event))
             case e.AgentStarted() if event.host:
                 job = f", as job {event.job_id}" if event.job_id else ""
                 self._aside(text.one_line(f"The agent runs on {event.host}{job}.", 200), "dim")

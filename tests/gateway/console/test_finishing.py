@@ -8,7 +8,7 @@ from pathlib import Path
 from playwright.sync_api import expect
 
 import kandev_trio
-from kandev_trio.model.prompts import CHECK_AGAIN, CHECK_HAS_FAILED, CONTINUATION
+from kandev_trio.model.prompts import CHECK_AGAIN, CHECK_HAS_FAILED, CONTINUATION, OUTPUT_IS_INVALID
 from tests.gateway.console.driver import assert_accessible, git
 from tests.gateway.console.scenes import USED_UP, cost
 from tests.harness import ends
@@ -28,7 +28,7 @@ def press(place, name):
 
 def test_the_page_knows_our_own_prompts_by_the_words_that_the_model_writes():
     source = (Path(kandev_trio.__file__).parent / "gateway/console/js/format.js").read_text()
-    for words in (CONTINUATION, CHECK_HAS_FAILED, CHECK_AGAIN):
+    for words in (CONTINUATION, CHECK_HAS_FAILED, CHECK_AGAIN, OUTPUT_IS_INVALID):
         assert json.dumps(words) in source
 
 

@@ -12,6 +12,7 @@ import { policySelect } from "./start.js";
 
 // A report reads the whole history, so a busy session gets one only this often.
 const REPORT_MS = 1000;
+const OPENING = 200;
 
 export function openDetails(session, parent, pageSignal) {
   const { open, signal } = dialog("", session.name, parent, pageSignal);
@@ -75,10 +76,13 @@ export function openDetails(session, parent, pageSignal) {
   return { update };
 }
 
+const opening = (text) => (text.length > OPENING ? `${text.slice(0, OPENING)}…` : text);
+
 function factsOf(session, report) {
   return {
     State: format.status(session).label,
     Agent: [session.command?.join(" ") ?? session.agent, session.model, session.mode].filter(Boolean).join(" · "),
+    Instructions: session.instructions && format.visible(opening(session.instructions)),
     Machine: session.machine,
     "Job waits for": session.waiting_reason && format.visible(session.waiting_reason),
     Warning: report?.agent_may_work_until &&
@@ -87,6 +91,7 @@ function factsOf(session, report) {
     "Worktree of": session.origin,
     Branch: report?.session.branch,
     Created: format.clock(session.created_at),
+    "Created by": session.created_by,
     Tokens: format.tokens(session.usage),
     Cost: format.cost(session.usage),
     Id: session.id,

@@ -11,6 +11,7 @@ const REASONS = {
   retry_expired: "The time for retries ran out.",
   feedback: "You denied a request, and said why.",
   check_failed: "",
+  invalid_output: "",
   timeout: "It timed out.",
   agent: "The agent cancelled it.",
   refusal: "The agent refused.",
@@ -40,6 +41,7 @@ export const needsPerson = (session) => Boolean(session.attention) && !session.a
 /** Of a turn that has ended. */
 export function outcome({ outcome: name, reason: code }) {
   if (code === "check_failed") return { label: "Check failed", icon: "cross" };
+  if (code === "invalid_output") return { label: "Invalid output", icon: "cross" };
   return OUTCOMES[name] ?? { label: name, icon: "circle" };
 }
 
@@ -56,9 +58,10 @@ const NEEDS = {
   denied: { tone: "asking", label: "Permission denied", icon: "shield" },
 };
 
-export function status({ attention, state, waiting, waiting_reason: why, archived, retry_at: retryAt, missed_permissions: missed }) {
+export function status({ attention, state, waiting, waiting_reason: why, archived, retry_at: retryAt, missed_permissions: missed, last_turn: turn }) {
   if (archived) return { tone: "idle", label: "Archived", icon: "archive" };
   if (attention === "missed_approval") return { tone: "asking", label: `${count(missed, "approval")} missed`, icon: "clock" };
+  if (attention === "check_failed" && turn?.reason === "invalid_output") return { ...NEEDS.check_failed, label: "Invalid output" };
   if (attention) {
     const label = attention[0].toUpperCase() + attention.slice(1).replaceAll("_", " ");
     return NEEDS[attention] ?? { tone: "asking", label, icon: "warning" };
@@ -100,6 +103,7 @@ export function between(start, end) {
 const CONTINUATION =
   "Your work on the request below was interrupted. Check what has been done already, then continue from there.\n\nThe request was:\n\n";
 const COMPLAINT = "The work is not done yet: its check ";
+const OUTPUT_IS_INVALID = "Your last message is not the JSON that was asked for: ";
 const CHECK_AGAIN = "Run the check again: ";
 
 /** What a turn is for, if we wrote its prompt. Null if the words are the person's, as feedback is. */
@@ -112,6 +116,7 @@ export function ours({ prompt, cause, retry }) {
   // Whatever the cause, because an older journal has none.
   if (prompt.startsWith(CONTINUATION)) return "Resumed: the agent is asked to continue";
   if (cause === "prompt" || cause === "feedback") return null;
+  if (prompt.startsWith(OUTPUT_IS_INVALID)) return "Follow-up: the agent is told what is wrong with its output";
   if (cause === "check" || prompt.startsWith(COMPLAINT)) return "Follow-up: the agent is given the failed check";
   return prompt.startsWith(CHECK_AGAIN) ? "Resumed: the check runs again" : null;
 }

@@ -87,6 +87,9 @@ const VIEWS = {
     if (event.type === "agent.started") {
       return [icon("circle"), h("span", {}, format.visible(`The agent runs on ${event.host}${event.job_id ? `, as job ${event.job_id}` : ""}.`))];
     }
+    if (event.code === "invalid_output") {
+      return [icon("cross"), h("span", {}, `The output is invalid: ${format.visible(event.message.replace(/^the last message: /, ""))}`)];
+    }
     if (event.type === "agent.notice") return [icon("error"), h("span", {}, withCode(event.message))];
     if (event.type === "agent.failed") return [icon("error"), h("span", {}, `The idle agent ended: ${event.error.message}`)];
     const during = event.title ? `, during “${event.title}”` : "";

@@ -1,4 +1,4 @@
-// The fields for retries, caps, rules, checks and worktrees: typed text in, the API's values out.
+// The fields for instructions, retries, caps, rules, checks and worktrees: typed text in, the API's values out.
 
 import { h } from "./dom.js";
 
@@ -40,6 +40,7 @@ const rules = {
 const FIELDS = {
   until: { ...code, label: "Until this passes", placeholder: "Such as make test" },
   max_attempts: { ...whole(1), label: "Most checks", placeholder: "3" },
+  instructions: { lines: true, read: (text) => text, label: "Instructions", placeholder: "For every turn, such as: Be brief." },
   retry_for: { ...duration, label: "Retry for" },
   max_cost: { ...amount, label: "Cost cap" },
   max_tokens: { ...whole(0), label: "Token cap" },
@@ -50,6 +51,7 @@ const FIELDS = {
 };
 
 export const CHECK = ["until", "max_attempts"];
+export const INSTRUCTIONS = ["instructions"];
 export const LIMITS = ["retry_for", "max_cost", "max_tokens"];
 export const RULES = ["allow", "deny"];
 export const WORKTREE = ["base", "setup"];

@@ -1,19 +1,19 @@
-// A session's retries, caps and rules, folded away in its details.
+// A session's instructions, retries, caps and rules, folded away in its details.
 
 import { daemon } from "./daemon.js";
 import { h, icon } from "./dom.js";
 import { guarded } from "./guard.js";
-import { LIMITS, LIMITS_HINT, Options, RULES, textsOf } from "./options.js";
+import { INSTRUCTIONS, LIMITS, LIMITS_HINT, Options, RULES, textsOf } from "./options.js";
 
-const NAMES = [...LIMITS, ...RULES];
+const NAMES = [...INSTRUCTIONS, ...LIMITS, ...RULES];
 
 export function settings(session, problem) {
   let stored = textsOf(session, NAMES);
   const options = new Options(NAMES, stored);
   const save = guarded("", "Save", () => store().catch(problem.tell));
-  const summary = h("summary", {}, icon("chevron"), "Retries, caps and rules");
+  const summary = h("summary", {}, icon("chevron"), "Instructions, retries, caps and rules");
   const element = h("details.options", { oninput: draw }, summary,
-    h("div.option-rows", {}, options.row(".limits", LIMITS), h("p.hint", {}, LIMITS_HINT), options.row("", RULES), save));
+    h("div.option-rows", {}, options.row("", INSTRUCTIONS), options.row(".limits", LIMITS), h("p.hint", {}, LIMITS_HINT), options.row("", RULES), save));
   const edited = () => NAMES.filter((name) => options.texts[name] !== stored[name]);
 
   /** Only what was edited is sent, so what has been set elsewhere meanwhile stays. */

@@ -7,7 +7,7 @@ import { fill, h, icon, show, withCode } from "./dom.js";
 import { Draft } from "./draft.js";
 import { POLICIES } from "./format.js";
 import { launch } from "./launch.js";
-import { CHECK, field, LIMITS, LIMITS_HINT, Options, RULES, WORKTREE } from "./options.js";
+import { CHECK, field, INSTRUCTIONS, LIMITS, LIMITS_HINT, Options, RULES, WORKTREE } from "./options.js";
 import { sessionHref } from "./sidebar.js";
 import { tabStore } from "./storage.js";
 
@@ -43,14 +43,14 @@ export function startPage(signal) {
   const permissions = policySelect(kept.permissions ?? "ask");
   const name = h("input", { id: "name", maxlength: 64, value: kept.name, placeholder: "Optional", autocomplete: "off" });
   const worktree = h("input", { type: "checkbox", checked: kept.worktree, onchange: () => update() });
-  const options = new Options([...LIMITS, ...RULES, ...WORKTREE], kept.options);
+  const options = new Options([...INSTRUCTIONS, ...LIMITS, ...RULES, ...WORKTREE], kept.options);
   const check = new Options(CHECK, draft.check);
   const worktreeFields = options.row("", WORKTREE);
   const more = h("details.options", { open: !options.isEmpty || !check.isEmpty },
     h("summary", {}, icon("chevron"), "More options"),
     h("div.option-rows", {},
       h("div", { oninput: () => (draft.check = check.texts) }, check.row(".until", CHECK)),
-      options.row(".limits", LIMITS), h("p.hint", {}, LIMITS_HINT), options.row("", RULES), worktreeFields));
+      options.row("", INSTRUCTIONS), options.row(".limits", LIMITS), h("p.hint", {}, LIMITS_HINT), options.row("", RULES), worktreeFields));
   const problem = problemLine(signal);
   const submit = h("button.primary");
   const intro = h("p.intro");
@@ -104,7 +104,7 @@ export function startPage(signal) {
     try {
       const until = check.read();
       if (until.until && !draft.text.trim()) check.refuse("until", "needs a prompt, whose work it checks.");
-      launching = launch({ ...keep(), ...options.read([...LIMITS, ...RULES, ...(worktree.checked ? WORKTREE : [])]) }, draft, until);
+      launching = launch({ ...keep(), ...options.read([...INSTRUCTIONS, ...LIMITS, ...RULES, ...(worktree.checked ? WORKTREE : [])]) }, draft, until);
     } catch (error) {
       return problem.tell(error);
     }
