@@ -93,6 +93,8 @@ def check_schema(schema: Json, what: str = "output_schema") -> None:
     except SchemaError as error:
         problem = f"at {error.json_path}, {error.message[:_MISTAKE_CHARACTERS]}"
         raise InvalidRequest(f"{what} is no valid JSON Schema: {problem}") from None
+    except RecursionError:
+        raise InvalidRequest(f"{what} is nested too deeply") from None
 
     root = Resource.from_contents(plain, default_specification=DRAFT202012)
     todo = [(root, Registry().resolver_with_root(root))]

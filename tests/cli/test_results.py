@@ -1,6 +1,7 @@
 """`--output-schema`, `--format result` and `--instructions`."""
 
 import json
+import signal
 
 import pytest
 
@@ -89,6 +90,7 @@ async def test_a_detached_turn_has_no_outcome_yet_and_lost_tools_are_told(world)
         (b"null", "must be a JSON Schema"),
         (b'{"type": "text"}', r"no valid JSON Schema: at \$.type"),
         (b'{"$ref": "other.json"}', "Nothing is fetched"),
+        pytest.param(b'{"items":' * 200 + b"{}" + b"}" * 200, "nested too deeply", id="deep"),
         ("{}".encode("utf-16"), "save it as UTF-8"),
     ],
 )
@@ -104,3 +106,13 @@ def test_a_schema_is_read_as_editors_save_it_and_a_mere_sample_is_warned_of(tmp_
     assert _read_schema(path) == {"type": "object"} and not capsys.readouterr().err
     path.write_text('{"size": 2}')
     assert _read_schema(path) == {"size": 2} and "any JSON may fit" in capsys.readouterr().err
+
+
+async def test_ctrl_c_gives_the_cancelled_turn(world):
+    await world.serve()
+    running = world.start("run", "--agent", "demo", *RESULT, "/say a\n/ask make")
+    await running.prints("Waiting for an answer")
+    assert results(await running.stop(signal.SIGINT), "outcome", "text") == (
+        130,
+        [("cancelled", "a")],
+    )
