@@ -8,7 +8,7 @@ LOWEST_TESTS := tests/gateway/test_auth.py tests/backend/test_migrations.py \
 	tests/cli/test_cli.py::test_the_three_formats_and_continuing_a_session \
 	tests/model/test_rules.py tests/support/test_sweep.py
 
-.PHONY: run test lint format test-lowest test-agents chaos soak bench clean
+.PHONY: run test lint format test-lowest test-agents test-cluster chaos soak bench clean
 
 run: $(INSTALLED)
 	@$(BIN)/python examples/stop_and_continue.py
@@ -31,6 +31,13 @@ test-lowest: $(LOWEST)/installed
 test-agents: $(INSTALLED)
 	tests/real/install.sh
 	tests/real/offline.sh $(BIN)/pytest -m agents -n 2 tests/real $(ARGS)
+
+# Each of the four workers has a lab of its own, since the tests cut cables and kill hosts.
+test-cluster: $(INSTALLED)
+	tests/cluster/install.sh
+	tests/real/install.sh
+	$(BIN)/pytest -m cluster --dist worksteal \
+		--tx '4*popen//python=tests/cluster/lab.sh $(CURDIR)/$(BIN)/python' tests/cluster $(ARGS)
 
 chaos: $(INSTALLED)
 	tests/isolated.sh $(BIN)/python -m tests.chaos $(ARGS)

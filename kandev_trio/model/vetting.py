@@ -58,5 +58,5 @@ def _is_plain_chunk(fields: object) -> bool:
         type(fields) is dict
         and fields.keys() <= _CHUNK_FIELDS
         and type(fields["text"]) is str
-        and type(fields.get("message_id") or "") is str
+        and isinstance(fields.get("message_id"), str | None)
     )

@@ -20,7 +20,8 @@ fi
 if [ -z "${LAB:-}" ]; then
     lab=$(mktemp -d) status=0
     chmod 755 "$lab"
-    LAB=$lab unshare --net --pid --uts --fork --kill-child --mount-proc "$self" "$@" || status=$?
+    env -i "LAB=$lab" "HOME=$lab/shared/home" "PATH=$PATH" LANG=C.UTF-8 \
+        unshare --net --pid --uts --fork --kill-child --mount-proc "$self" "$@" || status=$?
     rm -rf "$lab"
     exit $status
 fi
@@ -35,6 +36,7 @@ mount -t tmpfs none /run
 mkdir -p /run/{netns,sshd,munge} "$LAB"/{shared/home,slurm,disk,etc,etc.work}
 mount -t overlay none -o "lowerdir=/etc,upperdir=$LAB/etc,workdir=$LAB/etc.work" /etc
 printf '127.0.0.1 localhost\n10.9.0.254 head\n10.9.0.1 box1\n10.9.0.2 box2\n' >/etc/hosts
+printf '%s: files\n' passwd group shadow hosts >/etc/nsswitch.conf # No name server is ever asked.
 # No log-in may reach root's real home.
 awk -F: -v OFS=: -v home="$LAB/shared/home" '$3 == 0 { $6 = home } $1 != "sshd"' /etc/passwd >"$LAB/passwd"
 echo 'sshd:x:990:65534::/run/sshd:/usr/sbin/nologin' | cat "$LAB/passwd" - >/etc/passwd

@@ -1,0 +1,205 @@
+"""Agents as jobs of a real Slurm, which has four CPUs."""
+
+import json
+import os
+import shutil
+import signal
+import time
+
+import psutil
+import pytest
+
+from tests.backend.machines import DONE
+from tests.cluster import lab
+from tests.cluster.lab import LAB, jobs, patiently
+from tests.harness import ends, git, make_repository, of_type, said
+
+pytestmark = pytest.mark.cluster
+
+HALTED = ("stopped", "machine_shutdown")
+CANCELLED = ("cancelled", "user")
+WHOLE_NODE = ["--nodelist=box1", "--cpus-per-task=2"]
+"""So that a second job has to wait."""
+
+
+def watch(world, program, then):
+    """An environment in which the real program runs, and then this line of shell."""
+    (folder := world.folder / "bin").mkdir()
+    (folder / program).write_text(f'#!/bin/sh\n{shutil.which(program)} "$@" || exit\n{then}\n')
+    (folder / program).chmod(0o755)
+    return {"PATH": f"{folder}:{os.environ['PATH']}"}
+
+
+async def one_running_and_one_pending(slurm, **options):
+    slurm.configure(slurm=WHOLE_NODE)
+    await slurm.begin(**options)
+    await slurm.start("second")
+    await patiently(lambda: jobs("PENDING"))
+    return jobs("RUNNING"), jobs("PENDING")
+
+
+async def test_more_sessions_than_cpus_queue_and_one_squeue_serves_all(world, slurm):
+    names, looks = [f"s{n}" for n in range(6)], world.folder / "looks"
+    slurm.configure("start_timeout = 6\n")
+    began = time.monotonic()
+    slurm.daemon = await world.serve(env=watch(world, "squeue", f"echo >>{looks}"))
+    for name in names:
+        await slurm.start(name)
+    await patiently(lambda: len(slurm.agents()) == 4)
+    outlasts_start_timeout = time.monotonic() + 7
+    await patiently(lambda: time.monotonic() > outlasts_start_timeout)
+    listed = (await slurm.daemon.act("session.list"))["sessions"]
+    reasons = [each["waiting_reason"] for each in listed if each["waiting"]]
+    assert len(reasons) == 2 and set(reasons) <= {"Resources", "Priority"}
+    slurm.gate.touch()
+    for name in names:
+        await slurm.act("session.wait", name)
+    assert [ends(world.stored(name)) for name in names] == [[DONE]] * 6
+    assert len(looks.read_text()) <= time.monotonic() - began + 1
+    starts = [of_type(world.stored(name), "agent.started")[0] for name in names]
+    assert len({each["job_id"] for each in starts}) == 6
+    assert {each["host"] for each in starts} == {"box1", "box2"}
+    await slurm.finish("s0")
+
+
+async def test_a_cancel_leaves_no_job_whether_it_is_pending_or_running(world, slurm):
+    running, _ = await one_running_and_one_pending(slurm)
+    await slurm.act("session.cancel", "second")
+    await patiently(lambda: jobs() == running)
+    await slurm.act("session.cancel")
+    await patiently(lambda: not jobs())
+    assert ends(await slurm.finish()) == ends(world.stored("second")) == [CANCELLED]
+
+
+async def test_rm_leaves_no_job(slurm):
+    running, _ = await one_running_and_one_pending(slurm)
+    await slurm.act("session.remove", "second", force=True)
+    await patiently(lambda: jobs() == running)
+    await slurm.act("session.remove", force=True)
+    await patiently(lambda: not jobs())
+    await slurm.finish(None)
+
+
+async def test_a_shutdown_leaves_no_job(world, slurm):
+    await one_running_and_one_pending(slurm)
+    assert (await slurm.daemon.stop()).status == 0
+    assert jobs("PENDING") == []
+    await patiently(lambda: not (jobs() or slurm.processes()), 10)
+    assert ends(world.stored("s")) == ends(world.stored("second"))
+    assert ends(world.stored("s")) == [("stopped", "backend_shutdown")]
+
+
+async def test_a_worktree_task_gives_its_job_back_when_idle_and_is_merged(world, slurm):
+    make_repository(world.work)
+    await slurm.serve()
+    await slurm.create(worktree=True)
+    ended = await slurm.run("/touch made", until='test -e made && echo "$SLURM_JOB_ID" >job')
+    assert ended["turn"]["check_passed"]
+    await patiently(lambda: not jobs(), 20)
+    assert [each["path"] for each in (await slurm.act("session.diff"))["files"]] == ["job", "made"]
+    await slurm.act("session.merge")
+    assert git(world.work, "show", "main:job") == (await slurm.stores("agent.started"))["job_id"]
+    assert "/touch made" in (await slurm.run("/recall"))["text"]
+    assert await slurm.act("session.remove") == {"losses": [], "left": None}
+    assert list(slurm.folder.glob("worktrees/*")) == []
+    await patiently(lambda: not jobs())
+    await slurm.finish(None)
+
+
+async def test_the_next_daemon_finds_the_job_of_one_killed_just_after_sbatch(world, slurm):
+    slurm.daemon = await world.serve(env=watch(world, "sbatch", "kill -9 $PPID"))
+    await slurm.start("s")
+    assert (await slurm.daemon.finished()).status == -signal.SIGKILL
+    (job,) = jobs()
+    await slurm.serve()
+    assert (await slurm.stores("agent.started"))["job_id"] == job and jobs() == [job]
+    slurm.gate.touch()
+    assert ends(await slurm.finish()) == [DONE]
+
+
+async def test_a_reload_keeps_running_and_pending_jobs(world, slurm):
+    running, pending = await one_running_and_one_pending(slurm)
+    assert (await world.cli("reload")).status == 0
+    await slurm.stores("agent.attached")
+    slurm.gate.touch()
+    await slurm.act("session.wait", "second")
+    await slurm.finish()
+    for name, ids in (("s", running), ("second", pending)):
+        events = world.stored(name)
+        assert [each["job_id"] for each in of_type(events, "agent.started")] == ids
+        assert (ends(events), said(events)) == ([DONE], "a")
+
+
+async def test_a_job_that_somebody_cancels_is_not_retried(world, slurm):
+    await one_running_and_one_pending(slurm, retry_for=60)
+    lab.run("scancel", "--me")
+    await slurm.act("session.wait", "second")
+    await slurm.act("session.wait")
+    assert ends(world.stored("s")) == ends(world.stored("second")) == [HALTED]
+    await slurm.run("/say again")
+    events = await slurm.finish()
+    assert ends(events) == [HALTED, DONE] and not of_type(events, "retry.scheduled")
+
+
+@pytest.mark.parametrize("cause", ["time limit", "SIGTERM"])
+async def test_a_job_that_is_ended_otherwise_is_retried_in_a_new_one(world, slurm, cause):
+    slurm.configure(slurm=["--time=10"])
+    await slurm.begin(retry_for=120)
+    (job,) = jobs()
+    if cause == "SIGTERM":
+        slurm.signal_agentctl(signal.SIGTERM)
+    else:
+        lab.run("scontrol", "update", f"JobId={job}", "EndTime=now+1")
+    await patiently(lambda: ends(world.stored()), 70)  # Slurm looks at its limits every 30 s.
+    assert (await slurm.stores("agent.started", 2))["job_id"] != job and job not in jobs()
+    assert ends(await slurm.finish()) == [HALTED, DONE]
+
+
+@pytest.mark.parametrize(("finishes", "end"), [(True, DONE), (False, ("stopped", "lease_expired"))])
+async def test_a_daemon_that_comes_after_the_lease_learns_how_it_went(slurm, finishes, end):
+    slurm.configure(keep_turns=4)
+    await slurm.begin("/say b")
+    await slurm.daemon.stop(signal.SIGKILL)
+    if finishes:
+        slurm.gate.touch()
+    await patiently(lambda: not jobs())
+    await slurm.serve()
+    events = await slurm.finish()
+    assert (ends(events), said(events)) == ([end], "a" + "b" * finishes)
+
+
+async def test_faults_of_the_set_up_are_told_plainly(slurm):
+    await slurm.serve()
+    cases = [
+        ({"slurm": ["--partition=nope"]}, "invalid partition specified: nope"),
+        ({"program": "no-trio"}, "no-trio was not found there"),
+    ]
+    for number, (table, words) in enumerate(cases):
+        slurm.configure(**table)
+        code, message = await slurm.failure(f"s{number}")
+        assert (code, words in message) == ("machine_unreachable", True), message
+    slurm.configure()
+    assert (await slurm.daemon.act("machine.check", machine="far"))["error"] is None
+    await slurm.finish("s0")
+
+
+async def test_no_key_is_shown_and_slurms_own_variables_do_no_harm(world, slurm):
+    key = "made-up-key-0123456789"
+    (slurm.user / ".bash_profile").write_text("echo Welcome")
+    slurm.configure(pass_env=["KEY"])
+    settings = {"KEY": key, "SLURM_LABELIO": "1", "SQUEUE_STATES": "PD", "SBATCH_PARTITION": "no"}
+    slurm.daemon = await world.serve(env=settings)
+    await slurm.start("s", "/env KEY", env={"KEY": key})
+    await slurm.stores("message.chunk")
+    (job,), (record,) = jobs(), world.home.glob("machines/*.json")
+    shown = [
+        lab.run("scontrol", "--details", "show", "job", job),
+        lab.run("scontrol", "write", "batch_script", job, "-"),
+        *(" ".join(each.info["cmdline"] or ()) for each in psutil.process_iter(["cmdline"])),
+        *(path.read_text("latin-1") for path in LAB.glob(f"slurm/hash.*/job.{job}/*")),
+    ]
+    assert "agentctl serve" in shown[1]
+    for secret in (key, json.loads(record.read_text())["token"], slurm.daemon.token):
+        assert not [text for text in shown if secret in text]
+    slurm.gate.touch()
+    assert said(await slurm.finish()) == f"aKEY={key}\n"
