@@ -76,11 +76,11 @@ class Far:
         (agentctl,) = self.processes("kandev_trio.agentctl")
         agentctl.send_signal(how)
 
-    async def finish(self, session="s"):
+    async def finish(self, session="s", hosts=1):
         """Shut down, see that nothing is left here or there, and return the journal."""
         if session:
             await self.act("session.wait", session)
-        await eventually(lambda: len(list(self.world.home.glob("machines/*"))) <= 1)
+        await eventually(lambda: len(list(self.world.home.glob("machines/*"))) <= hosts)
         await self.daemon.act("system.shutdown")
         assert "Traceback" not in (await self.daemon.finished()).err
         await eventually(lambda: not self.processes())

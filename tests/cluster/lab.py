@@ -127,6 +127,16 @@ class Remote(Far):
     def wait(self):
         return f"/await {self.gate}"
 
+    async def queued(self, count):
+        """Wait until so many sessions wait for their jobs, and return Slurm's reasons."""
+        with trio.fail_after(PATIENCE_SECONDS):
+            while True:
+                listed = (await self.daemon.act("session.list"))["sessions"]
+                reasons = [each["waiting_reason"] for each in listed if each["waiting"]]
+                if len(reasons) == count and all(reasons):
+                    return reasons
+                await trio.sleep(0.1)
+
     async def failure(self, name, **options):
         """The error of a new session's first turn."""
         await self.create(name, **options)
@@ -144,7 +154,7 @@ class Remote(Far):
     def agents(self):
         return self.processes(self.agent.command[-1])
 
-    async def finish(self, session="s"):
-        events = await super().finish(session)
+    async def finish(self, session="s", hosts=1):
+        events = await super().finish(session, hosts)
         await patiently(lambda: not jobs())
         return events

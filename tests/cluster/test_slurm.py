@@ -34,7 +34,7 @@ async def one_running_and_one_pending(slurm, **options):
     slurm.configure(slurm=WHOLE_NODE)
     await slurm.begin(**options)
     await slurm.start("second")
-    await patiently(lambda: jobs("PENDING"))
+    await slurm.queued(1)
     return jobs("RUNNING"), jobs("PENDING")
 
 
@@ -48,9 +48,7 @@ async def test_more_sessions_than_cpus_queue_and_one_squeue_serves_all(world, sl
     await patiently(lambda: len(slurm.agents()) == 4)
     outlasts_start_timeout = time.monotonic() + 7
     await patiently(lambda: time.monotonic() > outlasts_start_timeout)
-    listed = (await slurm.daemon.act("session.list"))["sessions"]
-    reasons = [each["waiting_reason"] for each in listed if each["waiting"]]
-    assert len(reasons) == 2 and set(reasons) <= {"Resources", "Priority"}
+    assert "Resources" in await slurm.queued(2)
     slurm.gate.touch()
     for name in names:
         await slurm.act("session.wait", name)
@@ -80,13 +78,22 @@ async def test_rm_leaves_no_job(slurm):
     await slurm.finish(None)
 
 
-async def test_a_shutdown_leaves_no_job(world, slurm):
-    await one_running_and_one_pending(slurm)
+@pytest.mark.parametrize("is_frozen", [False, True])
+async def test_a_shutdown_leaves_no_job_and_takes_few_scancels(world, slurm, is_frozen):
+    names, calls = ["s", *(f"s{n}" for n in range(8))], world.folder / "calls"
+    slurm.configure(slurm=WHOLE_NODE)
+    slurm.daemon = await world.serve(env=watch(world, "scancel", f"echo >>{calls}"))
+    await slurm.start("s")
+    await slurm.stores("message.chunk")
+    for name in names[1:]:
+        await slurm.start(name)
+    await slurm.queued(8)
+    if is_frozen:
+        slurm.signal_agentctl(signal.SIGSTOP)
     assert (await slurm.daemon.stop()).status == 0
-    assert jobs("PENDING") == []
-    await patiently(lambda: not (jobs() or slurm.processes()), 10)
-    assert ends(world.stored("s")) == ends(world.stored("second"))
-    assert ends(world.stored("s")) == [("stopped", "backend_shutdown")]
+    assert jobs("PENDING") == [] and len(calls.read_text()) <= 4
+    await patiently(lambda: not (jobs() or slurm.processes()))
+    assert [ends(world.stored(name)) for name in names] == [[("stopped", "backend_shutdown")]] * 9
 
 
 async def test_a_worktree_task_gives_its_job_back_when_idle_and_is_merged(world, slurm):

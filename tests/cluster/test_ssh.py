@@ -82,7 +82,7 @@ async def test_a_dead_host_fails_its_own_turns_only_and_they_are_retried(world, 
     await ssh.act("session.cancel", "spared")
     await ssh.act("session.wait", "spared")
     await ssh.act("session.remove", "spared")
-    assert ends(await ssh.finish())[-1] == DONE
+    assert ends(await ssh.finish(hosts=2))[-1] == DONE
 
 
 async def test_a_shutdown_does_not_wait_for_a_cut_cable_and_the_stop_is_owed(world, ssh):

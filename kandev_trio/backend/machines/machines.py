@@ -40,6 +40,8 @@ _CONFIRM_SECONDS = 2
 _SIGN_OF_LIFE_SECONDS = 1
 _STOP_WHAT_WE_FIND_SECONDS = 5
 _STOP_SECONDS = 0.7
+# Longer, since no lease ends a job that is still pending.
+_CANCEL_JOBS_SECONDS = 3
 _LEAST_LINGER_SECONDS = 0.25
 _GIVEN_UP = Fate(link.halted(BACKEND_SHUTDOWN))
 
@@ -55,7 +57,8 @@ class Need:
 class Machines:
     """`picks_up` is False for a boot that stops what it finds."""
 
-    _nursery: trio.Nursery
+    _hosts: trio.Nursery
+    _jobs: trio.Nursery
 
     def __init__(self, home: Home, settings: Settings, shutdown: Shutdown, picks_up: bool) -> None:
         self._home = home
@@ -189,12 +192,14 @@ class Machines:
             self._shutdown.start_soon(watching, self._slurm.run)
             if any(each.kind == "slurm" for each in self._settings.latest().machines.values()):
                 self._slurm.doubt()
-            async with plain_nursery() as self._nursery:
+            async with plain_nursery() as self._jobs, plain_nursery() as self._hosts:
                 for way in self._ways:
-                    self._shutdown.start_soon(self._nursery, partial(self._keep, way))
+                    self._start_keeping(way)
                 task_status.started()
                 await self._released.wait()
-                self._nursery.cancel_scope.relative_deadline = _STOP_SECONDS
+                self._hosts.cancel_scope.relative_deadline = _STOP_SECONDS
+                for_jobs = _STOP_SECONDS if self._keeps else _CANCEL_JOBS_SECONDS
+                self._jobs.cancel_scope.relative_deadline = for_jobs
 
     def open(self) -> None:
         """The sessions have their tasks, and have said what they need."""
@@ -223,8 +228,12 @@ class Machines:
         except (InvalidRequest, StoreError) as error:
             raise Unreached(reaching.unreachable(need.machine, error)) from None
         self._ways.append(way := self._way(record, is_inherited=False))
-        self._shutdown.start_soon(self._nursery, partial(self._keep, way))
+        self._start_keeping(way)
         return way
+
+    def _start_keeping(self, way: HostAgentctl) -> None:
+        nursery = self._jobs if isinstance(way, JobAgentctl) else self._hosts
+        self._shutdown.start_soon(nursery, partial(self._keep, way))
 
     def _way(self, record: Record, *, is_inherited: bool) -> HostAgentctl:
         if record.config.kind == "slurm":

@@ -33,7 +33,10 @@ class Slurm:
         self._prefix = f"kandev-trio-{home_tag[:10]}-"
         self._tag = f"{home_tag}/slurm"
         self._owned = owned
-        self._jobs: list[Job] | SlurmFailed = []
+        self._jobs: list[Job] = []
+        self._failure: SlurmFailed | None = None
+        self._doomed: set[str] = set()
+        self._cancelling = trio.Lock()
         self._looks_begun = self._looks_ended = self._look_wanted = 0
         self._changed_at = self._doubts_until = -inf
         self._changes = Changes()
@@ -56,8 +59,15 @@ class Slurm:
         return job_id
 
     async def cancel(self, name: str) -> None:
-        """Raises SlurmFailed."""
-        await self._run(["scancel", "--me", f"--name={name}"])
+        """Jobs that are given up together share one `scancel`. Raises SlurmFailed."""
+        if ids := {job.id for job in self._jobs if job.name == name}:
+            self._doomed |= ids
+            async with self._cancelling:
+                if self._doomed & ids:
+                    await self._run(["scancel", *(batch := sorted(self._doomed))])
+                    self._doomed.difference_update(batch)
+        else:
+            await self._run(["scancel", "--me", f"--name={name}"])
         self.hurry()
 
     async def look(self, name: str) -> list[Job]:
@@ -65,8 +75,8 @@ class Slurm:
         self._look_wanted = wanted = self._looks_begun + 1
         self._changes.notify()
         await self._changes.until(lambda: self._looks_ended >= wanted)
-        if isinstance(self._jobs, SlurmFailed):
-            raise SlurmFailed(*self._jobs.args)
+        if self._failure:
+            raise SlurmFailed(*self._failure.args)
         return [job for job in self._jobs if job.name.startswith(name)]
 
     def hurry(self) -> None:
@@ -82,6 +92,7 @@ class Slurm:
 
     async def run(self) -> None:
         """The longer nothing changes, the longer it pauses."""
+        self.hurry()  # What an earlier boot has left may be about to start or end.
         while True:
             await self._changes.until(
                 lambda: (
@@ -102,9 +113,10 @@ class Slurm:
     async def _look(self) -> None:
         self._looks_begun += 1
         try:
-            jobs = self._jobs = reaching.read_jobs(await self._run(reaching.SQUEUE), self._prefix)
+            listing, self._failure = await self._run(reaching.SQUEUE), None
         except SlurmFailed as failure:
-            jobs, self._jobs = [], failure
+            listing, self._failure = "", failure
+        jobs = self._jobs = reaching.read_jobs(listing, self._prefix)
         self._looks_ended += 1
         self._changes.notify()
         owned = self._owned()
