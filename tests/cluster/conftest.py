@@ -27,7 +27,7 @@ def tmp_path():
             with suppress(psutil.Error):
                 if process.name() != "slurmstepd":  # It has its job's end to report.
                     process.kill()
-    trio.run(lab.patiently, lambda: not lab.jobs())
+    trio.run(lab.patiently, lambda: not lab.jobs() and lab.idle_nodes() == len(BOXES))
     for home in (SHARED / "home", *(box.home for box in BOXES)):
         shutil.rmtree(home)
         home.mkdir()

@@ -43,6 +43,10 @@ def jobs(*states):
     return run("squeue", "-h", "-o", "%i", *(f"--states={each}" for each in states)).split()
 
 
+def idle_nodes():
+    return run("sinfo", "-h", "-N", "-o", "%t").split().count("idle")
+
+
 class Box:
     def __init__(self, name):
         self.name = name

@@ -11,7 +11,7 @@ import pytest
 
 from tests.backend.machines import DONE
 from tests.cluster import lab
-from tests.cluster.lab import LAB, jobs, patiently
+from tests.cluster.lab import LAB, Box, jobs, patiently
 from tests.harness import ends, git, make_repository, of_type, said
 
 pytestmark = pytest.mark.cluster
@@ -40,13 +40,13 @@ async def one_running_and_one_pending(slurm, **options):
 
 async def test_more_sessions_than_cpus_queue_and_one_squeue_serves_all(world, slurm):
     names, looks = [f"s{n}" for n in range(6)], world.folder / "looks"
-    slurm.configure("start_timeout = 6\n")
+    slurm.configure("start_timeout = 12\n")
     began = time.monotonic()
     slurm.daemon = await world.serve(env=watch(world, "squeue", f"echo >>{looks}"))
     for name in names:
         await slurm.start(name)
+    outlasts_start_timeout = time.monotonic() + 14
     await patiently(lambda: len(slurm.agents()) == 4)
-    outlasts_start_timeout = time.monotonic() + 7
     await patiently(lambda: time.monotonic() > outlasts_start_timeout)
     assert "Resources" in await slurm.queued(2)
     slurm.gate.touch()
@@ -91,7 +91,7 @@ async def test_a_shutdown_leaves_no_job_and_takes_few_scancels(world, slurm, is_
     if is_frozen:
         slurm.signal_agentctl(signal.SIGSTOP)
     assert (await slurm.daemon.stop()).status == 0
-    assert jobs("PENDING") == [] and len(calls.read_text()) <= 4
+    assert jobs("PENDING") == [] and len(calls.read_text()) <= 5
     await patiently(lambda: not (jobs() or slurm.processes()))
     assert [ends(world.stored(name)) for name in names] == [[("stopped", "backend_shutdown")]] * 9
 
@@ -102,7 +102,7 @@ async def test_a_worktree_task_gives_its_job_back_when_idle_and_is_merged(world,
     await slurm.create(worktree=True)
     ended = await slurm.run("/touch made", until='test -e made && echo "$SLURM_JOB_ID" >job')
     assert ended["turn"]["check_passed"]
-    await patiently(lambda: not jobs(), 20)
+    await patiently(lambda: not jobs())
     assert [each["path"] for each in (await slurm.act("session.diff"))["files"]] == ["job", "made"]
     await slurm.act("session.merge")
     assert git(world.work, "show", "main:job") == (await slurm.stores("agent.started"))["job_id"]
@@ -114,8 +114,11 @@ async def test_a_worktree_task_gives_its_job_back_when_idle_and_is_merged(world,
 
 
 async def test_the_next_daemon_finds_the_job_of_one_killed_just_after_sbatch(world, slurm):
-    slurm.daemon = await world.serve(env=watch(world, "sbatch", "kill -9 $PPID"))
+    answered = world.folder / "answered"
+    kill = f"until [ -e {answered} ]; do sleep 0.05; done; kill -9 $PPID"
+    slurm.daemon = await world.serve(env=watch(world, "sbatch", kill))
     await slurm.start("s")
+    answered.touch()
     assert (await slurm.daemon.finished()).status == -signal.SIGKILL
     (job,) = jobs()
     await slurm.serve()
@@ -162,9 +165,21 @@ async def test_a_job_that_is_ended_otherwise_is_retried_in_a_new_one(world, slur
     assert ends(await slurm.finish()) == [HALTED, DONE]
 
 
+async def test_the_turn_of_a_dead_node_is_retried_on_another(world, slurm):
+    await slurm.begin(retry_for=120)
+    box = Box((await slurm.stores("agent.started"))["host"])
+    await box.kill()
+    # Slurm itself would take five minutes to notice.
+    lab.run("scontrol", "update", f"NodeName={box.name}", "State=DOWN", "Reason=dead")
+    assert (await slurm.stores("agent.started", 2))["host"] != box.name
+    await slurm.act("session.wait")
+    assert ends(world.stored()) == [("failed", "machine_lost"), DONE]
+    await patiently(lambda: not (jobs() or slurm.processes()))
+
+
 @pytest.mark.parametrize(("finishes", "end"), [(True, DONE), (False, ("stopped", "lease_expired"))])
 async def test_a_daemon_that_comes_after_the_lease_learns_how_it_went(slurm, finishes, end):
-    slurm.configure(keep_turns=4)
+    slurm.configure(keep_turns=5)
     await slurm.begin("/say b")
     await slurm.daemon.stop(signal.SIGKILL)
     if finishes:

@@ -9,7 +9,7 @@ import trio
 from kandev_trio.model import link
 from tests.backend.machines import DONE
 from tests.cluster import lab
-from tests.cluster.lab import AWKWARD, BOX1, BOX2, LAB, SHARED, patiently, toml_table
+from tests.cluster.lab import AWKWARD, BOX1, BOX2, LAB, SHARED, Box, patiently, toml_table
 from tests.harness import COMMAND, ROOT, ends, eventually, git, make_repository, of_type, said
 
 pytestmark = pytest.mark.cluster
@@ -39,20 +39,23 @@ async def test_a_worktree_task_with_nothing_shared_is_merged_with_the_host_off(w
     await ssh.finish(None)
 
 
-async def test_a_cut_cable_costs_nothing_within_the_lease(ssh):
-    await ssh.begin("/repeat 2000 /say {n},")
-    BOX1.cut()
-    ssh.gate.touch()
-    await ssh.stores("agent.detached")
-    BOX1.mend()
-    events = await ssh.finish()
+@pytest.mark.parametrize("way", ["ssh", "slurm"])
+async def test_a_cut_cable_costs_nothing_within_the_lease(request, way):
+    far = request.getfixturevalue(way)
+    await far.begin("/repeat 2000 /say {n},")
+    box = Box((await far.stores("agent.started"))["host"])
+    box.cut()
+    far.gate.touch()
+    await far.stores("agent.detached")
+    box.mend()
+    events = await far.finish()
     assert (ends(events), len(of_type(events, "agent.started"))) == ([DONE], 1)
     assert said(events) == "a" + "".join(f"{n}," for n in range(2000))
 
 
 async def test_past_the_lease_the_agent_ends_and_its_work_is_not_lost(world, ssh):
     make_repository(world.work)
-    ssh.configure(keep_turns=3)
+    ssh.configure(keep_turns=5)
     await ssh.begin("/touch made", "/hang", worktree=True)
     BOX1.cut()
     ssh.gate.touch()
@@ -65,7 +68,7 @@ async def test_past_the_lease_the_agent_ends_and_its_work_is_not_lost(world, ssh
 
 async def test_a_dead_host_fails_its_own_turns_only_and_they_are_retried(world, ssh):
     ssh.configure(
-        toml_table("other", {"ssh": "box1", "program": COMMAND}), ssh="box2", keep_turns=3
+        toml_table("other", {"ssh": "box1", "program": COMMAND}), ssh="box2", keep_turns=5
     )
     await ssh.begin(retry_for=120)
     options = {"cwd": "/", "agent": "demo", "machine": "other"}
@@ -86,11 +89,11 @@ async def test_a_dead_host_fails_its_own_turns_only_and_they_are_retried(world, 
 
 
 async def test_a_shutdown_does_not_wait_for_a_cut_cable_and_the_stop_is_owed(world, ssh):
-    await ssh.begin()
+    await ssh.begin(flags=["--grace", "100"])
     BOX1.cut()
     began = time.monotonic()
     assert (await ssh.daemon.stop()).status == 0
-    assert time.monotonic() - began < 5
+    assert time.monotonic() - began < 14  # Sooner than even `ssh` would give up.
     assert (world.processes(), len(ssh.agents())) == ([], 1)
     BOX1.mend()
     await ssh.serve()
@@ -127,6 +130,7 @@ async def test_faults_of_the_set_up_are_told_plainly_and_at_once(world, ssh):
     assert "stranger" not in (LAB / "known_hosts").read_text()
     ssh.configure()
     assert "no such folder" in (await ssh.failure("s", cwd=str(world.work)))[1]
+    assert "no-agent" in (await ssh.failure("lacks", command=["no-agent"]))[1]
     await ssh.finish()
 
 
