@@ -67,8 +67,8 @@ def content(payload: p.Payload) -> list[Json]:
 def question(request: PermissionRequested) -> dict[str, Json]:
     """The params of `session/request_permission`."""
     call = details(request.payload)
-    if isinstance(request.payload, p.ShellPayload):  # The title may be only a part of it.
-        call["content"].insert(0, _verbatim(request.payload.command))
+    if isinstance(request.payload, p.ShellPayload) and request.payload.command:
+        call["content"].insert(0, _verbatim(request.payload.command))  # The title may be cut.
     if request.paths:
         call["locations"] = [{"path": path} for path in request.paths]
     call_id = request.tool_call_id or request.permission_id

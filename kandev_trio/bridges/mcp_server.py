@@ -1,5 +1,6 @@
 """`kandev-trio mcp`: an MCP server on stdio, on the official package."""
 
+import signal
 from collections.abc import Awaitable, Callable
 from functools import partial
 
@@ -37,6 +38,9 @@ async def serve(tools: Delegation) -> None:
         on_list_tools=list_tools,
         on_call_tool=partial(_call, functions, listed),
     )
+    # The package reads stdin in a thread that cannot be cancelled, and we hold nothing to clean up.
+    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
         async with stdio_server() as (reading, writing):
             await server.run(reading, writing, server.create_initialization_options())

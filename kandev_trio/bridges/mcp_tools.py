@@ -148,7 +148,7 @@ def _setting(holder: SessionInfo | r.CreateSession, name: str) -> object:
 
 
 def _deadline(wait_seconds: float) -> float:
-    return trio.current_time() + min(wait_seconds, LONGEST_WAIT_SECONDS)
+    return trio.current_time() + max(0, min(wait_seconds, LONGEST_WAIT_SECONDS))
 
 
 async def _result(port: Port, session: SessionInfo, turn: TurnInfo | None, deadline: float) -> Json:
