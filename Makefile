@@ -30,6 +30,7 @@ test-lowest: $(LOWEST)/installed
 
 test-agents: $(INSTALLED)
 	tests/real/install.sh
+	tests/real/install.sh tests/bench peers
 	tests/real/offline.sh $(BIN)/pytest -m agents -n 2 tests/real $(ARGS)
 
 # Each of the four workers has a lab of its own, since the tests cut cables and kill hosts.

@@ -1,5 +1,7 @@
 """How a model asks each agent for the same thing. The agent is known by its shell tool's name."""
 
+import json
+
 from tests.real.dialects import ToolCall
 
 SHELL_TOOLS = {
@@ -118,12 +120,14 @@ def profile(_):
 
 
 def mcp(words):
-    server, tool = words.split()
+    """`SERVER TOOL [ARGUMENTS]`, the last as JSON."""
+    server, tool, *rest = words.split(maxsplit=2)
+    arguments = json.loads(rest[0]) if rest else {}
     return {
-        "claude": [ToolCall(f"mcp__{server}__{tool}", {})],
-        "codex": [ToolCall(tool, {}, f"mcp__{server}")],
-        "gemini": [ToolCall(f"mcp_{server}_{tool}", {})],
-        "opencode": [ToolCall(f"{server}_{tool}", {})],
+        "claude": [ToolCall(f"mcp__{server}__{tool}", arguments)],
+        "codex": [ToolCall(tool, arguments, f"mcp__{server}")],
+        "gemini": [ToolCall(f"mcp_{server}_{tool}", arguments)],
+        "opencode": [ToolCall(f"{server}_{tool}", arguments)],
     }
 
 
