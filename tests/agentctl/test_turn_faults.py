@@ -177,3 +177,17 @@ async def test_ten_floods_lose_nothing_beside_a_reader_and_a_cancel(world):
         assert (await hanging.wait()).outcome == "cancelled"
         for turn in turns:
             assert (await turn.wait()).text == "".join(f"{number}," for number in range(3000))
+
+
+async def test_a_denials_message_outside_a_turn_drops_no_unsent_prompt(world, session_with):
+    script = "/await queued\n/say done\n/end\n/await checked\n/ask make"
+    async with session_with(world.agent()) as session:
+        await session.prompt(script, until="false", max_attempts=1)
+        unsent = await session.prompt("/say unsent")
+        (world.work / "queued").touch()
+        await unsent.wait()
+        (world.work / "checked").touch()
+        asked = await first(session.events(), "permission.requested")
+        with pytest.raises(kandev_trio.InvalidRequest, match="never sent"):
+            await session.respond(asked.permission_id, "reject", message="No")
+        assert session.pending_permissions == (asked,)

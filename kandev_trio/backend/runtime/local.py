@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 COMMAND = (sys.executable, "-P", "-m", "kandev_trio.agentctl")
 RUNTIME_STOPPED = Fault(phase=Phase.RUNTIME, message="the agent runtime stopped")
 SWEEP_PATIENCE_SECONDS = 0.25
-_EXIT_SECONDS = 0.35
+EXIT_SECONDS = 0.35
 _REDIAL_SECONDS = 0.05
 
 
@@ -99,12 +99,12 @@ class OwnAgentctl:
             finally:
                 lifeline.close()
                 if not self.is_kept:
-                    with trio.move_on_after(_EXIT_SECONDS, shield=True):
+                    with trio.move_on_after(EXIT_SECONDS, shield=True):
                         await process.wait()
                     # If it is frozen or slow, this ends agentctl too, and all that it has adopted.
                     await sweep(self.tag)
                     process.kill()  # In case the sweep could not read the process table.
-                    with trio.move_on_after(_EXIT_SECONDS, shield=True):
+                    with trio.move_on_after(EXIT_SECONDS, shield=True):
                         await process.wait()
 
     async def listening(self) -> None:

@@ -12,7 +12,7 @@ from kandev_trio.backend.runtime import kept
 from kandev_trio.backend.runtime.availability import Availability
 from kandev_trio.backend.runtime.earlier import EarlierAgentctl
 from kandev_trio.backend.runtime.kept import Keeping
-from kandev_trio.backend.runtime.local import OwnAgentctl
+from kandev_trio.backend.runtime.local import EXIT_SECONDS, OwnAgentctl
 from kandev_trio.backend.runtime.runtime import Runtime
 from kandev_trio.backend.shutdown import AT_ONCE, Shutdown
 from kandev_trio.model import attaching as a
@@ -28,7 +28,6 @@ log = logging.getLogger(__name__)
 _START_SECONDS = 30
 _CONFIRM_SECONDS = 20
 _HALT_SECONDS = 8
-_EXIT_SECONDS = 0.35
 
 
 class Runtimes:
@@ -50,7 +49,6 @@ class Runtimes:
         self._picks_up = keeping is not None
         self._child = OwnAgentctl(boot_id, home, shutdown, availability)
         self.own = Runtime(boot_id, self._child.tag, self._child, self.lease)
-        self._ways: dict[Runtime, OwnAgentctl | EarlierAgentctl] = {self.own: self._child}
         self._earlier: dict[Runtime, EarlierAgentctl] = {}
         self._is_ready = trio.Event()
         self._released = trio.Event()
@@ -62,7 +60,7 @@ class Runtimes:
             way = EarlierAgentctl(record, token, kept.leftovers_path(home, record.id))
             # Its lease stands until this boot is up: if we fail first, another boot may try.
             runtime = Runtime(record.id, record.tag, way, max(record.lease, self.lease))
-            self._ways[runtime] = self._earlier[runtime] = way
+            self._earlier[runtime] = way
         environments.on_change = self._share
 
     @property
@@ -102,7 +100,7 @@ class Runtimes:
                 await self._released.wait()
                 self._child.is_kept = self._keeps and self.own.holding is not None
                 if self.own.lease and self.own.holding and not self._keeps:
-                    with trio.move_on_after(_EXIT_SECONDS):
+                    with trio.move_on_after(EXIT_SECONDS):
                         await self.own.stop_all(BACKEND_SHUTDOWN)
         finally:
             self._is_ready.set()
@@ -120,7 +118,7 @@ class Runtimes:
         """Get ready to be kept for so long. Raises Unavailable or StoreError if that fails."""
         self._set_lease(seconds, store_tokens=store_tokens or self.lease > 0)
         with trio.move_on_after(_CONFIRM_SECONDS):
-            for runtime in list(self._ways):
+            for runtime in self._ways:
                 await runtime.confirm()
             return
         raise Unavailable(f"agentctl has not answered in {_CONFIRM_SECONDS} s")
@@ -129,6 +127,10 @@ class Runtimes:
         """Undo `confirm_lease`."""
         with suppress(StoreError):  # A record that stays only names a longer lease than there is.
             self._set_lease(self.lease, store_tokens=True)
+
+    @property
+    def _ways(self) -> Mapping[Runtime, OwnAgentctl | EarlierAgentctl]:
+        return {self.own: self._child, **self._earlier}
 
     async def _start(self, nursery: trio.Nursery) -> None:
         with trio.move_on_after(_START_SECONDS) as starting:
@@ -179,9 +181,9 @@ class Runtimes:
         if self._keeps:
             return
         if not runtime.fate:
-            with trio.move_on_after(_EXIT_SECONDS):
+            with trio.move_on_after(EXIT_SECONDS):
                 await runtime.stop_all(BACKEND_SHUTDOWN)
                 await way.exited()
             runtime.end(await way.clear_away(BACKEND_SHUTDOWN))
         kept.forget(self._home, runtime.id)
-        del self._ways[runtime], self._earlier[runtime]
+        del self._earlier[runtime]

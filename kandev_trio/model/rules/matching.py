@@ -127,9 +127,7 @@ def _denies(
         return _denies_path(rule.pattern, asked, place)
     # A program is the same wherever it is called from.
     spellings = [*commands, *((PurePath(name).name, *rest) for name, *rest in commands)]
-    patterns = [rule.pattern]
-    if re.search(r":\*\s*\)\s*$", rule.text):  # `deploy:*` may well mean `deploy:prod` too.
-        patterns.append(rule.pattern.removesuffix(" *") + ":*")
+    patterns = [each for each in (rule.pattern, rule.also_denies) if each]
     if any(_fits_command(pattern, command) for pattern in patterns for command in spellings):
         return True
     return None if any(_may_fit(rule.pattern, command) for command in spellings) else False

@@ -26,6 +26,8 @@ class Rule:
     text: str
     kind: str
     pattern: str | None = None
+    also_denies: str | None = None
+    """Another reading of the pattern: `deploy:*` may well mean `deploy:prod` too."""
 
 
 def check_allow_rules(texts: Iterable[str], what: str = "allow") -> None:
@@ -60,7 +62,9 @@ def parse_rule(text: str) -> Rule:
     if not (pattern := found[2].strip()):
         raise ValueError(f"the pattern is empty; for all of a kind, write just {found[1]}")
     if kind == "shell":
-        return Rule(text, kind, _command_pattern(pattern))
+        command = _command_pattern(pattern)
+        as_written = command.removesuffix(" *") + ":*" if pattern.endswith(":*") else None
+        return Rule(text, kind, command, as_written)
     if kind == "fetch":
         return Rule(text, kind, _host_pattern(pattern))
     if kind in PATH_KINDS:

@@ -525,4 +525,9 @@ def _give_feedback(step: Step, message: str) -> None:
         turns.interrupt(step, step.save_turn(evolve(turn, feedback=message)), FEEDBACK)
     else:  # It asked outside a turn, so there is none to interrupt.
         _admit_turns(step)
+        if step.state.unsent:
+            raise InvalidRequest(
+                "the message would be a new prompt, and drop those that were never sent; "
+                "deny without one, or resume the session first"
+            )
         turns.enqueue(step, NextTurn(prompt=PromptRecord(text=message), cause="feedback"))
