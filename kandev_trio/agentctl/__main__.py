@@ -10,11 +10,14 @@ from pathlib import Path
 
 
 def main() -> None:
-    gc.set_threshold(50_000)  # As in the command, and likewise before the imports.
+    gc.disable()  # As in the command: what the imports make is never garbage.
     import trio
 
     from kandev_trio.agentctl.server import serve_parent
 
+    gc.freeze()
+    gc.set_threshold(50_000)
+    gc.enable()
     if sys.argv[1:]:
         from kandev_trio.agentctl.detached import serve_detached
         from kandev_trio.model import codec, reaching

@@ -51,6 +51,9 @@ def verb(name: str | None = None) -> Callable[[Verb], click.Command]:
             from kandev_trio.cli.runner import finish
             from kandev_trio.support.home import Home
 
+            # All that was made so far lives as long as we do, so no collection need look at it.
+            gc.freeze()
+            gc.enable()
             chosen = home or click.get_current_context().obj
             finish(lambda: function(Home(chosen), **options))
 
@@ -403,8 +406,8 @@ def main() -> None:
         from kandev_trio.cli.daemon.init import continue_below_an_init
 
         continue_below_an_init()
-    # Imports and batches of events make many objects and no cycles, so collect less often.
-    gc.set_threshold(50_000)
+    gc.disable()  # Until a verb begins.
+    gc.set_threshold(50_000)  # Batches of events make many objects and no cycles.
     try:
         cli(prog_name="kandev-trio")
     finally:

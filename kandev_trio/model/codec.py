@@ -9,14 +9,14 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 import attrs
 import cattrs
 import orjson
-from cattrs.gen import make_dict_structure_fn, make_dict_unstructure_fn, override
+from cattrs.gen import make_dict_unstructure_fn, override
 
 from kandev_trio.model import limits
 from kandev_trio.model.checks import shorten
 from kandev_trio.model.errors import InvalidRequest
 from kandev_trio.model.events import ENVELOPE, EVENT_TYPES, AgentUpdate, Event
 from kandev_trio.model.payloads import PAYLOAD_KINDS, MiscPayload, Payload
-from kandev_trio.model.values import FrozenMap, Json
+from kandev_trio.model.values import FrozenMap, Json, scalar_types
 
 T = TypeVar("T")
 
@@ -61,15 +61,43 @@ def _expecting(
     return structure
 
 
+def _class_hook(
+    cls: type, converter: cattrs.Converter, forbid_extra_keys: bool
+) -> Callable[[Any, Any], Any]:
+    """cattrs would compile one, and one for each class within: a fifth of a command's time."""
+    wanted = [(field.name, field, scalar_types(field.type)) for field in attrs.fields(cls)]
+    names = {name for name, _, _ in wanted}
+
+    def structure(item: Mapping[str, Any], _: type) -> Any:
+        given: dict[str, Any] = {}
+        errors: list[Exception] = []
+        for name, field, as_they_are in wanted:
+            try:
+                if name in item or field.default is attrs.NOTHING:
+                    given[name] = part = item[name]
+                    if type(part) not in as_they_are:
+                        given[name] = converter.structure(part, field.type)
+            except Exception as error:
+                error.add_note(cattrs.AttributeValidationNote(name, name, field.type))
+                errors.append(error)
+        if forbid_extra_keys and (unknown := item.keys() - names):
+            errors.append(cattrs.ForbiddenExtraKeysError("", cls, unknown))
+        if not errors:
+            try:
+                return cls(**given)
+            except Exception as error:
+                errors.append(error)
+        raise cattrs.ClassValidationError(f"not a {cls.__name__}", errors, cls)
+
+    return structure
+
+
 def _make_converter(*, forbid_extra_keys: bool) -> cattrs.Converter:
     converter = cattrs.Converter()
     objects = (dict, Mapping)
 
     def structure_class(cls: type) -> Callable[[Any, Any], Any]:
-        hook: Any = make_dict_structure_fn(
-            cls, converter, _cattrs_forbid_extra_keys=forbid_extra_keys
-        )
-        return _expecting(objects, "an object", hook)
+        return _expecting(objects, "an object", _class_hook(cls, converter, forbid_extra_keys))
 
     def check_count(items: Any) -> None:
         # Before the items are read, because each wrong one costs an exception.

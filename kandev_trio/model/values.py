@@ -6,7 +6,7 @@ from typing import Any, TypeAlias, TypeVar, cast, dataclass_transform, get_args
 
 import attrs
 
-from kandev_trio.model import limits
+from kandev_trio.model import deferred, limits
 
 Json: TypeAlias = Any
 """Arbitrary JSON. Inside a value, objects are read-only mappings and arrays are tuples."""
@@ -62,14 +62,18 @@ def freeze(item: Json, depth: int = 0) -> Json:
     return item
 
 
-def _is_scalar(annotation: Any) -> bool:
-    parts = get_args(annotation) if isinstance(annotation, UnionType) else (annotation,)
-    return _SCALARS.issuperset(parts)
+def _alternatives(annotation: Any) -> tuple[Any, ...]:
+    return get_args(annotation) if isinstance(annotation, UnionType) else (annotation,)
+
+
+def scalar_types(annotation: Any) -> frozenset[type]:
+    """Which of JSON's scalars a field may hold."""
+    return _SCALARS if annotation is Any else _SCALARS.intersection(_alternatives(annotation))
 
 
 def _freeze_fields(_: type, found: list[Any]) -> list[Any]:
     def stays(field: Any) -> bool:
-        return _is_scalar(field.type) or "as_given" in field.metadata
+        return _SCALARS.issuperset(_alternatives(field.type)) or "as_given" in field.metadata
 
     return [field if stays(field) else field.evolve(converter=freeze) for field in found]
 
@@ -77,7 +81,7 @@ def _freeze_fields(_: type, found: list[Any]) -> list[Any]:
 @dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(attrs.field,))
 def value(cls: type[T]) -> type[T]:
     """Make `cls` a frozen attrs class whose containers, at any depth, are frozen too."""
-    return attrs.frozen(kw_only=True, field_transformer=_freeze_fields)(cls)
+    return deferred.frozen(cls, kw_only=True, field_transformer=_freeze_fields)
 
 
 # Type checkers know `value` classes as dataclasses, so they refuse them to attrs' own functions.
