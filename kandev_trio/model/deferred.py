@@ -24,8 +24,11 @@ _models: dict[type, Callable[[], type]] = {}
 def frozen(draft: type[T], **options: Any) -> type[T]:
     """As `attrs.frozen(draft, **options)`, except that its methods cannot use a bare `super()`."""
     body = {**vars(draft), "__qualname__": draft.__qualname__}
-    hints = inspect.get_annotations(draft)
-    hints = {name: hint for name, hint in hints.items() if get_origin(hint) is not ClassVar}
+    hints = {
+        name: hint
+        for name, hint in inspect.get_annotations(draft).items()
+        if cast(object, get_origin(hint)) is not ClassVar
+    }
     defaults = {name: body.pop(name) for name in hints if name in body}
     for name in ("__dict__", "__weakref__"):
         body.pop(name, None)
@@ -43,7 +46,7 @@ def frozen(draft: type[T], **options: Any) -> type[T]:
         made = attrs.frozen(type(cls.__name__, bases, model), **options)
         for name in missing:
             setattr(cls, name, vars(made)[name])
-        return cast(type, made)
+        return made
 
     _models[cls] = finish
     return cast(type[T], cls)

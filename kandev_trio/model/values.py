@@ -14,7 +14,7 @@ Json: TypeAlias = Any
 T = TypeVar("T")
 
 TOO_DEEP = "[cut: nested too deeply]"
-_SCALARS = frozenset({str, int, float, bool, type(None)})
+_SCALARS: frozenset[type] = frozenset({str, int, float, bool, type(None)})
 
 
 class FrozenMap(Mapping[str, Json]):
