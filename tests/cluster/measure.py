@@ -1,6 +1,8 @@
 """The figures for other machines in docs/performance.md. It fails if anything is lost or left.
 
-tests/cluster/lab.sh .venv/bin/python -m tests.cluster.measure [crowd] [jobs] [flood] [start]
+tests/cluster/lab.sh .venv/bin/python -m tests.cluster.measure [MEASURE...]
+
+The measures are crowd, jobs, queue, flood and start.
 """
 
 import os
@@ -127,6 +129,16 @@ async def crowd(bench):
 async def crowd_of_jobs(bench):
     lab.run("scontrol", "update", "PartitionName=agents", "OverSubscribe=FORCE:10")
     await many(bench, ["cluster"], 40)
+    lab.run("scontrol", "update", "PartitionName=agents", "OverSubscribe=NO")
+
+
+async def queue(bench):
+    """Far more sessions than CPUs, for the shutdown that follows."""
+    for number in range(200):
+        await bench.create(f"s{number}", "cluster")
+        await bench.prompt(f"s{number}", "hang")
+    await patiently(lambda: len(jobs()) == 200, 180)
+    report(f"{len(jobs('PENDING'))} of 200 jobs pending", await bench.sample())
 
 
 async def flood(bench):
@@ -153,7 +165,7 @@ async def start(bench):
     report("  the first, which connects", {"s": times["box1"][0]})
 
 
-MEASURES = {"crowd": crowd, "jobs": crowd_of_jobs, "flood": flood, "start": start}
+MEASURES = {"crowd": crowd, "jobs": crowd_of_jobs, "queue": queue, "flood": flood, "start": start}
 
 
 async def take(measure, world):
@@ -161,10 +173,11 @@ async def take(measure, world):
     world.configure("".join(toml_table(name, way | common) for name, way in MACHINES.items()))
     daemon = await world.serve()
     await measure(Bench(world, daemon))
-    assert "Traceback" not in (await daemon.stop()).err, daemon.log
     began = time.monotonic()
+    assert "Traceback" not in (await daemon.stop()).err, daemon.log
     await patiently(lambda: not (jobs() or any(box.processes() for box in BOXES)))
-    print(f"no process or job is left, {time.monotonic() - began:.1f} s after the daemon's exit")
+    print(f"no process or job is left, {time.monotonic() - began:.1f} s after SIGTERM")
+    print(f"load average: {os.getloadavg()[0]:.1f}")
 
 
 def main():
