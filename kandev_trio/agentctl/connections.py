@@ -33,6 +33,7 @@ class Connections:
         self._errands = errands
         self._executions = executions
         self._lease = lease
+        self._running_errands: dict[int, trio.CancelScope] = {}
         self._numbers = itertools.count(1)
         self._newest = 0
         self._has_said_goodbye = False
@@ -130,14 +131,21 @@ class Connections:
             case a.StopAll():
                 self._lease.end(message.reason)
             case a.Ask() if self._errands:
-                nursery.start_soon(self._run_errand, self._errands, message)
+                scope = self._running_errands[message.number] = trio.CancelScope()
+                nursery.start_soon(self._run_errand, self._errands, message, scope)
+            case a.Abandon() if message.number in self._running_errands:
+                self._running_errands[message.number].cancel()
 
-    async def _run_errand(self, errands: Errands, ask: a.Ask) -> None:
+    async def _run_errand(self, errands: Errands, ask: a.Ask, scope: trio.CancelScope) -> None:
         try:
-            self.tell(await errands(ask))
+            with scope:
+                self.tell(await errands(ask))
         except Exception as bug:
             log.exception("internal error in the errand %s", ask.errand)
             self.tell(a.Reply(number=ask.number, problem=link.internal_fault(bug).message))
+        finally:
+            if self._running_errands.get(ask.number) is scope:  # A new boot counts from 1 again.
+                del self._running_errands[ask.number]
 
     async def _write(self, socket: WebSocketConnection, ours: trio.CancelScope) -> None:
         while self._attached is ours:

@@ -96,7 +96,7 @@ class Boot:
         self._notifier = Notifier(config.notify_command, home, shutdown)
         self._reclaimer = Reclaimer(store)
         self._worktrees = Worktrees(home)
-        self._visits = Visits(self.machines, self._worktrees, envs)
+        self._visits = Visits(self.machines, self._worktrees, envs, shutdown)
         self._sessions = Sessions(
             store, config, self._settings, shutdown, self.jobs, self._notifier, self._make_runner
         )

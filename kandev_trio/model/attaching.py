@@ -163,6 +163,13 @@ class Ask(Message):
 
 
 @value
+class Abandon(Message):
+    """Nobody waits for the `Ask` with this number any more, so end its errand."""
+
+    number: int
+
+
+@value
 class Beat(Message):
     """agentctl sends it back, once it has taken up this lease."""
 

@@ -46,7 +46,8 @@ async def fill(git: Git, worktree: Worktree, admin: Path) -> list[str]:
     else:
         missing = await git.raw(folder, "ls-files", "--deleted", "-z")
         await git.raw(folder, "checkout-index", "--index", "-z", "--stdin", stdin=missing)
-    warnings = await _fill_submodules(git, folder)
+    # A mirror's `.gitmodules` comes from its machine, and could name any place.
+    warnings = [] if worktree.synced else await _fill_submodules(git, folder)
     warnings += await included.copy(git, Path(worktree.repository), folder)
     try:
         await _run_hook(git, worktree)

@@ -15,7 +15,7 @@ import trio
 
 from kandev_trio.model import errands as e
 from kandev_trio.workspace import links, snapshot, work
-from kandev_trio.workspace.git import Git, GitFailed, on_thread
+from kandev_trio.workspace.git import NO_HOOKS, Git, GitFailed, on_thread
 
 _MOST_LOSSES = 100
 _MOST_COMMITS_OFFERED = 100
@@ -56,7 +56,7 @@ class Copies:
             await on_thread(_furnish, draft / ".git", store, plan)
             for key, text in plan.identity.items():
                 await git.raw(draft, "config", key, text)
-            await git.raw(draft, *snapshot.NO_HOOKS, "reset", "--hard", "--quiet", wanted.tip)
+            await git.raw(draft, *NO_HOOKS, "reset", "--hard", "--quiet", wanted.tip)
             await snapshot.change_files(git, draft, wanted.tip, wanted.tree)
             await on_thread(_extract, self._parcel(errand.included), draft)
             await on_thread(draft.rename, folder)

@@ -24,6 +24,7 @@ _OVERRIDING_VARIABLES = (
     "GIT_DIFF_OPTS",
     *(f"GIT_{kind}_PATHSPECS" for kind in ("LITERAL", "GLOB", "NOGLOB", "ICASE")),
 )
+NO_HOOKS = ("-c", "core.hooksPath=/dev/null")
 _SECONDS = 600
 _TERMINATE_SECONDS = 0.25
 
@@ -42,6 +43,7 @@ class Git:
         self._spawn = spawn
         self._tag = tag
         self._program = ""
+        self._options: tuple[str, ...] = ("--no-optional-locks",)
         dropped = (*_LOCATING_VARIABLES, *_OVERRIDING_VARIABLES)
         self._env = {name: text for name, text in given.items() if name not in dropped}
         self._env["GIT_TERMINAL_PROMPT"] = "0"
@@ -50,6 +52,12 @@ class Git:
         """Another, whose commands get these as well."""
         other = copy.copy(self)
         other._env = self._env | variables
+        return other
+
+    def without_hooks(self) -> "Git":
+        """Another, which runs none and finds none."""
+        other = copy.copy(self)
+        other._options += NO_HOOKS
         return other
 
     async def path(self, folder: Path, name: str) -> Path:
@@ -96,7 +104,7 @@ class Git:
 
     async def _words(self, folder: StrPath, arguments: Sequence[str]) -> list[str]:
         self._program = self._program or await on_thread(self._find_program)
-        return [self._program, "--no-optional-locks", "-C", str(folder), *arguments]
+        return [self._program, *self._options, "-C", str(folder), *arguments]
 
     async def hook(self, program: Path, folder: Path, *arguments: str) -> None:
         """Run a hook as git does: one with no `#!` line is a shell script."""

@@ -9,8 +9,7 @@ import trio
 from kandev_trio.model.errors import InvalidRequest
 from kandev_trio.support.tasks import background
 from kandev_trio.workspace import patch, snapshot
-from kandev_trio.workspace.git import Git, GitFailed, on_thread, shown
-from kandev_trio.workspace.snapshot import NO_HOOKS
+from kandev_trio.workspace.git import NO_HOOKS, Git, GitFailed, on_thread, shown
 
 _UNDER_WAY = {
     "MERGE_HEAD": "a merge",

@@ -14,7 +14,7 @@ import attrs
 from kandev_trio.model.errors import InvalidRequest
 from kandev_trio.model.records import Squash, Worktree
 from kandev_trio.workspace import checkout, landing, snapshot, work
-from kandev_trio.workspace.git import Git, GitFailed, on_thread
+from kandev_trio.workspace.git import NO_HOOKS, Git, GitFailed, on_thread
 from kandev_trio.workspace.landing import Head
 
 _FALLBACK_IDENTITY = {"name": "kandev-trio", "email": "kandev-trio@localhost"}
@@ -108,8 +108,8 @@ class Merge:
             move = ("update-ref", "-m", "commit: for a merge", "HEAD", plan.saved)
             # The work is merged. At worst it stays uncommitted here as well, which loses nothing.
             with suppress(GitFailed):
-                await self._git.raw(self._folder, *snapshot.NO_HOOKS, *move, plan.source.commit)
-                await self._git.raw(self._folder, *snapshot.NO_HOOKS, "reset", "--quiet")
+                await self._git.raw(self._folder, *NO_HOOKS, *move, plan.source.commit)
+                await self._git.raw(self._folder, *NO_HOOKS, "reset", "--quiet")
 
     async def _combine(self, target: Head, ours: str, theirs: str) -> str:
         """The merged tree."""

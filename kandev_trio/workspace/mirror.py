@@ -16,7 +16,6 @@ from kandev_trio.model.records import Snapshot, Worktree
 from kandev_trio.workspace import included, snapshot, work
 from kandev_trio.workspace.git import Git, GitFailed, on_thread
 
-_OBJECT_ID = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 _NO_SUBMODULES = "submodules are not sent to a machine, so their folders are empty there"
 
 
@@ -36,12 +35,12 @@ class Mirror:
 
     async def look(self) -> Snapshot:
         """Where it stands, with whatever the person has done in it."""
-        if not await self._existing([self._synced.tree]):  # No ref keeps git from pruning it.
+        if not await snapshot.existing(self._git, self._folder, [self._synced.tree]):
             await snapshot.take(self._git, self._folder)
         return await snapshot.take(self._git, self._folder, self._synced.tree)
 
     async def pack(self, wanted: Snapshot, known: Iterable[str], file: Path) -> None:
-        await snapshot.pack(self._git, self._folder, wanted, await self._existing(known), file)
+        await snapshot.pack(self._git, self._folder, wanted, known, file)
 
     async def pack_included(self, file: Path) -> list[str]:
         """Write a tar file of what `.worktreeinclude` names, and return the names."""
@@ -72,7 +71,7 @@ class Mirror:
     async def take_up(self, theirs: Snapshot, pack: Path) -> None:
         """Bring the copy's work in. What the person has changed here stays, or it is refused."""
         git, folder, branch = self._git, self._folder, f"refs/heads/{self._worktree.branch}"
-        if not (_OBJECT_ID.fullmatch(theirs.tip) and _OBJECT_ID.fullmatch(theirs.tree)):
+        if not all(map(snapshot.OBJECT_ID.fullmatch, (theirs.tip, theirs.tree))):
             raise GitFailed("the machine has named no commit")
         if await git.text(folder, "rev-parse", "--symbolic-full-name", "HEAD") != branch:
             raise GitFailed(f"{folder} must have {self._worktree.branch} checked out")
@@ -88,12 +87,6 @@ class Mirror:
         await snapshot.change_files(git, folder, self._synced.tree, theirs.tree)
         if moves:
             await snapshot.move_branch(git, folder, branch, ours.tip, theirs.tip)
-
-    async def _existing(self, ids: Iterable[str]) -> list[str]:
-        asked = "".join(f"{each}\n" for each in ids if _OBJECT_ID.fullmatch(each)).encode()
-        check = ("cat-file", "--batch-check=%(objectname)")
-        said = await self._git.raw(self._folder, *check, stdin=asked)
-        return list(filter(_OBJECT_ID.fullmatch, said.decode().splitlines()))
 
     async def _read(self, name: str) -> str:
         file = await self._git.path(self._folder, name)

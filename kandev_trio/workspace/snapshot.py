@@ -1,5 +1,6 @@
 """Turns a worktree's files into a git tree and back, through an index that is not its own."""
 
+import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -7,9 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from kandev_trio.model.records import Snapshot
-from kandev_trio.workspace.git import Git, GitFailed, on_thread
+from kandev_trio.workspace.git import NO_HOOKS, Git, GitFailed, on_thread
 
-NO_HOOKS = ("-c", "core.hooksPath=/dev/null")
+OBJECT_ID = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 # A split index would write into the repository, and `safecrlf` would refuse the agent's files.
 _QUIETLY = (*NO_HOOKS, "-c", "core.splitIndex=false", "-c", "core.safecrlf=false")
 
@@ -52,8 +53,16 @@ async def take(git: Git, folder: Path, tracking: str | None = None) -> Snapshot:
     return Snapshot(tip=await git.text(folder, "rev-parse", "--verify", "HEAD"), tree=tree)
 
 
+async def existing(git: Git, folder: Path, ids: Iterable[str]) -> list[str]:
+    """Those that the repository has. No ref keeps git from pruning a snapshot."""
+    asked = "".join(f"{each}\n" for each in ids if OBJECT_ID.fullmatch(each)).encode()
+    said = await git.raw(folder, "cat-file", "--batch-check=%(objectname)", stdin=asked)
+    return list(filter(OBJECT_ID.fullmatch, said.decode().splitlines()))
+
+
 async def pack(git: Git, folder: Path, wanted: Snapshot, known: Iterable[str], file: Path) -> None:
     """Write all the objects that it takes to have `wanted`, for one who has `known`."""
+    known = await existing(git, folder, known)
     revisions = "".join(f"{each}\n" for each in (wanted.tip, wanted.tree, "--not", *known))
     packing = ("pack-objects", "--quiet", "--revs", "--thin", "--delta-base-offset", "--stdout")
     await git.into_file(file, folder, *packing, stdin=revisions.encode())

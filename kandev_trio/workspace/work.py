@@ -8,7 +8,7 @@ import attrs
 from kandev_trio.model.losses import Loss
 from kandev_trio.model.records import Worktree
 from kandev_trio.workspace import links, snapshot
-from kandev_trio.workspace.git import Git, on_thread, shown
+from kandev_trio.workspace.git import NO_HOOKS, Git, on_thread, shown
 from kandev_trio.workspace.links import Links
 
 BRANCH_PREFIX = "kandev-trio/"
@@ -178,7 +178,7 @@ async def _hidden_edits(git: Git, folder: Path) -> list[str]:
         return []
     with snapshot.scratch_folder() as scratch:
         unmarked = git.with_variables(GIT_INDEX_FILE=str(scratch / "index"))
-        await unmarked.raw(folder, _HERE, *snapshot.NO_HOOKS, "read-tree", "HEAD")
+        await unmarked.raw(folder, _HERE, *NO_HOOKS, "read-tree", "HEAD")
         changed = ("diff", "--name-only", "--diff-filter=MT", "-z")
         return sorted(marked.intersection(await unmarked.entries(folder, _HERE, *changed)))
 

@@ -110,7 +110,7 @@ class Worktrees:
         async with self._lock(Path(worktree.path)):
             with trio.CancelScope() as self._preparing[worktree.path]:
                 try:
-                    return await self._prepare(Git(self._tag, env), worktree, Path(cwd))
+                    return await self._prepare(self._git(worktree, env), worktree, Path(cwd))
                 finally:
                     del self._preparing[worktree.path]
         raise InvalidRequest("the session was removed while its worktree was being made")
@@ -124,7 +124,7 @@ class Worktrees:
 
     async def losses(self, worktree: Worktree, env: Env) -> tuple[Loss, ...]:
         """The work that exists only in this worktree or on its branch."""
-        git, lost = Git(self._tag, env), list[Loss]()
+        git, lost = self._git(worktree, env), list[Loss]()
         try:
             await work.losses(git, worktree, await self._look(git, worktree), lost)
         except GitFailed as error:
@@ -133,7 +133,7 @@ class Worktrees:
 
     async def summarize(self, worktree: Worktree, env: Env) -> Summary:
         """Raises GitFailed, for one if the folder is gone."""
-        git = Git(self._tag, env)
+        git = self._git(worktree, env)
         found = await self._look(git, worktree)
         if not found.has_folder or found.is_unfinished:
             raise GitFailed(f"{worktree.path} is not checked out")
@@ -141,7 +141,7 @@ class Worktrees:
 
     async def diff(self, worktree: Worktree, env: Env, *, with_patch: bool) -> SessionDiff:
         """All that differs from its base. If the folder is gone, that is what its branch has."""
-        git = Git(self._tag, env)
+        git = self._git(worktree, env)
         found = await self._look(git, worktree)
         if found.has_folder and not found.is_unfinished:
             return await patch.of_folder(
@@ -164,7 +164,7 @@ class Worktrees:
 
     def mirror(self, worktree: Worktree, env: Env) -> Mirror:
         """For a worktree that has been prepared."""
-        return Mirror(Git(self._tag, env), worktree)
+        return Mirror(self._git(worktree, env), worktree)
 
     async def _checkout_to_merge_in(self, worktree: Worktree, env: Env) -> str:
         """The checkout that it was made from, or the repository's main one if that is gone."""
@@ -220,6 +220,11 @@ class Worktrees:
             if is_due(found):
                 await checkout.attach(git, worktree, found)
             return await on_thread(links.read, worktree)
+
+    def _git(self, worktree: Worktree, env: Env) -> Git:
+        """A mirror's files come from its machine, and a hook may be one of them, or run one."""
+        git = Git(self._tag, env)
+        return git.without_hooks() if worktree.synced else git
 
     def _lock(self, path: Path) -> trio.Lock:
         return self._locks.setdefault(path, trio.Lock())

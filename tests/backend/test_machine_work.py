@@ -1,12 +1,13 @@
 """A worktree on another machine: the repository goes out, and the work comes back."""
 
 import os
+import signal
 from pathlib import Path
 
 import pytest
 
 from tests.backend.machines import DONE, Far
-from tests.harness import ends, git, make_repository, of_type
+from tests.harness import ends, eventually, git, make_repository, of_type
 
 
 @pytest.fixture
@@ -129,4 +130,78 @@ async def test_a_machine_moves_no_other_ref_and_writes_nowhere_else(world, far):
     assert "could not be brought back" in of_type(world.stored(), "agent.notice")[-1]["message"]
     assert git(world.work, "log", "-1", "--format=%s", "kandev-trio/s") == "One"
     assert not list(world.home.rglob("escaped"))
+    await far.finish()
+
+
+async def test_nothing_that_a_machine_sends_is_run_here_or_leads_out_of_the_mirror(world, far):
+    (outside := world.folder / "outside").mkdir()
+    (inner := world.work / "a/b").mkdir(parents=True)
+    git(world.work, "config", "core.hooksPath", "hooks")  # As husky has it.
+    await far.create(worktree=True, cwd=str(inner))
+    (hook := world.work / "hooks/post-checkout").parent.mkdir()
+    hook.write_text("#!/bin/sh\n./hooks/post-index-change\n")
+    hook.chmod(0o755)
+    mirror = world.home / "worktrees/s"
+    await do(
+        far,
+        f"""
+        cd ../.. && rm -r a && ln -s {outside} a && mkdir hooks && cd hooks
+        for name in post-index-change reference-transaction; do
+            printf '#!/bin/sh\\ntouch {outside}/%s\\n' $name >$name && chmod +x $name
+        done
+        git add .. && git commit -qm Hooks
+        """,
+    )
+    for action in ("session.report", "session.diff", "session.losses"):
+        os.utime(mirror / "old", (1, 1))  # So that git would refresh its index.
+        await far.act(action)
+    git(world.work, "worktree", "remove", "--force", mirror)
+    await changed(far)
+    await far.act("session.remove", force=True)
+    assert list(outside.iterdir()) == []
+    await far.finish(None)
+
+
+async def test_work_comes_back_after_git_has_pruned_what_came_back_before(world, far):
+    await far.create(worktree=True)
+    await do(far, "git commit -qm One --allow-empty && echo 2 >old")
+    prune = "git reflog expire --expire=now --all && git gc -q --prune=now"
+    await do(far, f"echo 3 >old && git commit -qam Two --amend && {prune}")
+    assert git(world.work, "show", "kandev-trio/s:old") == "3"
+    await far.finish()
+
+
+async def test_a_cancel_and_a_forced_rm_do_not_wait_for_work_that_will_not_come(world, far):
+    await far.create(worktree=True)
+    there, stuck = await do(far, "true"), world.folder / "stuck"
+    git(there, "config", "filter.slow.clean", f"touch {stuck}; sleep 1000")
+    (there / ".gitattributes").write_text("made filter=slow\n")
+    await far.act("session.prompt", prompt="/touch made\n/say a")
+    await eventually(stuck.exists)
+    await far.act("session.cancel")
+    await far.act("session.wait")
+    assert "could not be brought back" in of_type(world.stored(), "agent.notice")[-1]["message"]
+    assert (await far.act("session.remove", force=True))["left"] is None and not there.exists()
+    await far.finish(None)
+
+
+async def test_a_diff_that_is_given_up_does_not_leave_the_mirror_half_changed(world, far):
+    reached, go, mirror = world.folder / "reached", world.folder / "go", world.home / "worktrees/s"
+    await far.create(worktree=True)
+    there = await do(far, "echo 'z filter=slow' >.gitattributes")
+    wait = f"touch {reached}; until [ -e {go} ]; do sleep 0.02; done; cat"
+    git(world.work, "config", "filter.slow.smudge", wait)
+    await far.act("session.prompt", prompt=f"/say a\n/await {far.gate}")
+    await far.stores("message.chunk", 2)
+    for name in ("old", "z"):
+        (there / name).write_text("2")
+    asking = world.start("diff", "s")
+    await eventually(reached.exists)
+    await asking.stop(signal.SIGINT)
+    await far.act("session.report")  # By its end, the hang-up has had its effect.
+    go.touch()
+    (there / "old").write_text("3")
+    far.gate.touch()
+    await far.act("session.wait")
+    assert (mirror / "old").read_text() == "3"
     await far.finish()

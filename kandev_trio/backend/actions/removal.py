@@ -65,7 +65,8 @@ class Removal:
         return removed
 
     async def _stop_and_delete_work(self, session: Session, request: Removing) -> Removed:
-        visit = await self._visits.catch_up(session, insist=True)
+        gives_up_all = request.force and request.expect is None
+        visit = await self._visits.catch_up(session, insist=True, hurry=gives_up_all)
         await self._given_up(session, request, visit.warning)
         turns, was_at_rest = losses.of_turns(session.state.queue), session.is_at_rest
         await session.change(transitions.stop_for_removal)
@@ -73,8 +74,9 @@ class Removal:
         if not (worktree := session.state.record.worktree):
             return Removed(losses=turns)
         await self._worktrees.interrupt(worktree)
-        if not (was_at_rest or visit.problem):  # The agent may have written as it went.
-            visit = await self._visits.catch_up(session, insist=True)
+        # The agent may have written as it went.
+        if not (was_at_rest or visit.problem or visit.warning):
+            visit = await self._visits.catch_up(session, insist=True, hurry=gives_up_all)
         work = await self._given_up(session, request, visit.warning)
         left = await self._visits.clear_out(session, visit)
         await self._worktrees.remove(worktree, self._environments.of(session.id))

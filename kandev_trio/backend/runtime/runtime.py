@@ -31,6 +31,8 @@ agentctl_log = logging.getLogger("kandev_trio.agentctl")
 R = TypeVar("R")
 
 MISSED_BEATS = 15
+# Beyond what git is given, for a machine that still beats while its disk hangs.
+_ERRAND_MINUTES = 30
 
 
 @attrs.frozen
@@ -178,11 +180,16 @@ class Runtime:
             if connection:
                 name = type(errand).__name__
                 self.tell(a.Ask(number=number, errand=name, fields=codec.to_json(errand)))
-                await self.changes.until(
-                    lambda: self._replies[number] or self.holding is not connection
-                )
+                with trio.move_on_after(60 * _ERRAND_MINUTES):
+                    await self.changes.until(
+                        lambda: self._replies[number] or self.holding is not connection
+                    )
         finally:
             reply = self._replies.pop(number)
+            if is_unanswered := not reply and connection and self.holding is connection:
+                self.tell(a.Abandon(number=number))
+        if is_unanswered:
+            raise InvalidRequest(f"it has not answered in {_ERRAND_MINUTES} minutes")
         if reply is None:
             raise LinkDown
         if reply.problem is not None:

@@ -9,6 +9,7 @@ from contextlib import suppress
 from kandev_trio.backend.machines import parcels
 from kandev_trio.backend.runtime.runtime import Runtime
 from kandev_trio.backend.sessions.session import Session
+from kandev_trio.backend.shutdown import FETCHES, Shutdown
 from kandev_trio.model import errands as e
 from kandev_trio.model.errors import InvalidRequest
 from kandev_trio.model.records import SessionRecord
@@ -70,17 +71,22 @@ async def send(session: Session, runtime: Runtime, mirror: Mirror) -> None:
         await _discard(runtime, pack)
 
 
-async def fetch(session: Session, runtime: Runtime, mirror: Mirror, *, is_all: bool) -> None:
+async def fetch(
+    session: Session, runtime: Runtime, mirror: Mirror, shutdown: Shutdown, *, is_all: bool
+) -> None:
     """Bring the copy's commit and files back. `is_all` says that nothing is changing them."""
     record, pack = session.state.record, _parcel(session, runtime, "pack")
     since = folder.worktree_of(record).last_synced
     packed = await runtime.ask(e.PackCopy(copy=copy_name(record), since=since, pack=pack))
-    if packed.snapshot != since:
-        with scratch_folder() as scratch:
+    with scratch_folder() as scratch:
+        if has_changed := packed.snapshot != since:
             await parcels.fetch(runtime, pack, scratch / "pack")
             await _discard(runtime, pack)
-            await mirror.take_up(packed.snapshot, scratch / "pack")
-    session.apply(machine.fetched, packed.snapshot, packed.only_there, is_all=is_all)
+        # Half of the changes would pass for the person's own, and be in the way of later ones.
+        with shutdown.until(FETCHES):
+            if has_changed:
+                await mirror.take_up(packed.snapshot, scratch / "pack")
+            session.apply(machine.fetched, packed.snapshot, packed.only_there, is_all=is_all)
 
 
 def _parcel(session: Session, runtime: Runtime, kind: str) -> str:

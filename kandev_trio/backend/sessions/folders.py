@@ -12,7 +12,9 @@ async def prepare_worktree(
     """Make a session's worktree ready, and keep its warnings. Raises InvalidRequest."""
     record = session.state.record
     assert record.worktree is not None
-    prepared = await worktrees.prepare(record.worktree, record.cwd, environments.of(session.id))
+    # No agent works in a mirror, and its machine may have made any folder in it a link.
+    cwd = record.worktree.path if record.worktree.synced else record.cwd
+    prepared = await worktrees.prepare(record.worktree, cwd, environments.of(session.id))
     restored = prepared.was_missing and not is_new
     if restored or prepared.warnings or prepared.was_filled:
         session.apply(

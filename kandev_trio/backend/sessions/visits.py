@@ -1,6 +1,6 @@
 """What sessions do on their machines, apart from running there: arrive, fetch work, clear out."""
 
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from weakref import WeakValueDictionary
 
@@ -14,14 +14,18 @@ from kandev_trio.backend.runtime.runtime import LinkDown, Runtime
 from kandev_trio.backend.sessions import carrying
 from kandev_trio.backend.sessions.folders import prepare_worktree
 from kandev_trio.backend.sessions.session import Session
+from kandev_trio.backend.shutdown import Shutdown
 from kandev_trio.model import errands, reaching
 from kandev_trio.model.errors import InvalidRequest
 from kandev_trio.model.session import folder, machine
+from kandev_trio.model.session.state import State
+from kandev_trio.support.tasks import background
 from kandev_trio.workspace.mirror import Mirror
 from kandev_trio.workspace.worktrees import Worktrees
 
 _REQUEST_SECONDS = 12
 _LOOK_SECONDS = 1
+_HURRIED_SECONDS = 5
 
 
 @attrs.frozen
@@ -38,8 +42,13 @@ class Visits:
     """One session's work is carried by one task at a time."""
 
     def __init__(
-        self, machines: Machines, worktrees: Worktrees, environments: Environments
+        self,
+        machines: Machines,
+        worktrees: Worktrees,
+        environments: Environments,
+        shutdown: Shutdown,
     ) -> None:
+        self._shutdown = shutdown
         self._machines = machines
         self._worktrees = worktrees
         self._environments = environments
@@ -71,16 +80,20 @@ class Visits:
         if worktree and worktree.unfetched and via.holding:
             try:
                 with self.staying(session):
-                    await self._fetch(session, via, is_all=True)
+                    async with _hurried(session, lambda: _is_being_stopped(session.state)):
+                        await self._fetch(session, via, is_all=True)
             except LinkDown:
                 pass  # The journal tells of that.
             except InvalidRequest as problem:
                 session.apply(machine.fetch_failed, str(problem))
 
-    async def catch_up(self, session: Session, *, insist: bool = False) -> Visit:
+    async def catch_up(
+        self, session: Session, *, insist: bool = False, hurry: bool = False
+    ) -> Visit:
         """Bring the mirror up to date, for a request that reads it.
 
         Unless it is to `insist`, it starts no runtime if nothing has run since the last fetch.
+        With `hurry`, the work is being given up anyway.
         """
         record = session.state.record
         if not (record.worktree and record.last_runtime):
@@ -88,7 +101,7 @@ class Visits:
         may_lack = f"newer work on the machine {record.machine} may be missing"
         if insist or record.worktree.unfetched or self._at_hand(session):
             try:
-                async with self._visiting(session) as runtime:
+                async with self._visiting(session) as runtime, _hurried(session, lambda: hurry):
                     await self._fetch(session, runtime, is_all=not session.state.active)
             except Unreached as problem:
                 warning = f"{may_lack}: {problem}" if record.worktree.unfetched else None
@@ -156,13 +169,17 @@ class Visits:
 
     async def _send(self, session: Session, runtime: Runtime) -> None:
         if folder.worktree_of(session.state.record).unfetched:
-            await carrying.fetch(session, runtime, self._mirror(session), is_all=True)
+            await carrying.fetch(
+                session, runtime, self._mirror(session), self._shutdown, is_all=True
+            )
         await carrying.send(session, runtime, self._mirror(session))
 
     async def _fetch(self, session: Session, runtime: Runtime, *, is_all: bool) -> None:
         async with self._lock(session):
             await prepare_worktree(self._worktrees, self._environments, session)  # It may be gone.
-            await carrying.fetch(session, runtime, self._mirror(session), is_all=is_all)
+            await carrying.fetch(
+                session, runtime, self._mirror(session), self._shutdown, is_all=is_all
+            )
 
     @asynccontextmanager
     async def _visiting(self, session: Session) -> AsyncIterator[Runtime]:
@@ -192,3 +209,23 @@ class Visits:
 
     def _lock(self, session: Session) -> trio.Lock:
         return self._locks.setdefault(session.id, trio.Lock())
+
+
+def _is_being_stopped(state: State) -> bool:
+    return state.removing or bool(state.active_turn and state.active_turn.cancel)
+
+
+@asynccontextmanager
+async def _hurried(session: Session, is_in_a_hurry: Callable[[], bool]) -> AsyncIterator[None]:
+    """Once that is true, the block has only a moment more. Then it raises InvalidRequest."""
+
+    async def watch() -> None:
+        await session.changes.until(is_in_a_hurry)
+        scope.relative_deadline = _HURRIED_SECONDS
+
+    async with background() as nursery:
+        with trio.CancelScope() as scope:
+            nursery.start_soon(watch)
+            yield
+    if scope.cancelled_caught:
+        raise InvalidRequest(f"it has not come in {_HURRIED_SECONDS} s")
