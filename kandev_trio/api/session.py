@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar
 
 from kandev_trio.api.port import Port
 from kandev_trio.api.results import result_of, schema_for
-from kandev_trio.api.turn import EventStream, Turn
+from kandev_trio.api.turn import EventStream, Turn, resumed_turns
 from kandev_trio.model import codec
 from kandev_trio.model import requests as r
 from kandev_trio.model.errors import InvalidRequest
@@ -270,7 +270,7 @@ class Session:
             Unavailable: The supervisor is shutting down, or its agent runtime is down.
         """
         resumed = await self._port.call(r.ResumeSession(session_id=self.id, fresh=fresh))
-        return [Turn(self._port, turn) for turn in resumed.turns]
+        return await resumed_turns(self._port, resumed.turns)
 
     async def respond(
         self,

@@ -12,7 +12,7 @@ from kandev_trio.model import codec
 from kandev_trio.model.errors import Unavailable
 from kandev_trio.model.events import Event, TurnEnded
 from kandev_trio.model.info import Output, TurnInfo, TurnResult
-from kandev_trio.model.requests import WithdrawTurn
+from kandev_trio.model.requests import WaitForTurn, WithdrawTurn
 from kandev_trio.model.values import Json
 
 
@@ -67,6 +67,7 @@ class Turn(Generic[Output]):
         self, port: Port, info: TurnInfo, unsent: tuple[TurnInfo, ...] = (), output: Any = None
     ) -> None:
         self._output = output
+        self._earlier_answer = ""
         self._result: TurnResult[Output] | None = None
         self._port = port
         self._unsent = unsent
@@ -108,7 +109,8 @@ class Turn(Generic[Output]):
         """
         ending = self._ending
         if ending.turn and not self._result:
-            self._result = result_of(ending.turn, ending.text, ending.final_text, self._output)
+            answer = self._earlier_answer if ending.turn.only_checked else ending.final_text
+            self._result = result_of(ending.turn, ending.text, answer, self._output)
         return self._result
 
     async def wait(self) -> TurnResult[Output]:
@@ -148,3 +150,12 @@ class Turn(Generic[Output]):
 
     def __repr__(self) -> str:
         return f"<Turn {self.id}>"
+
+
+async def resumed_turns(port: Port, infos: tuple[TurnInfo, ...]) -> list[Turn]:
+    """The first may only run a check. Its answer is then that of the turn that it follows."""
+    turns = [Turn(port, info) for info in infos]
+    if infos and infos[0].follows:
+        earlier = WaitForTurn(session_id=infos[0].session_id, turn_id=infos[0].follows)
+        turns[0]._earlier_answer = (await port.call(earlier)).final_text
+    return turns

@@ -1,6 +1,6 @@
 """Answers that programs can use: the last message as JSON that fits a schema.
 
-`jsonschema` is slow to import, and a schema can be slow to apply, so use a worker thread.
+`jsonschema` is slow to import, and a schema can be slow to apply, so keep both off Trio's thread.
 """
 
 import re
@@ -20,7 +20,7 @@ from kandev_trio.model.values import Json
 if TYPE_CHECKING:
     from jsonschema.protocols import Validator
 
-_FENCED = re.compile(r"^[ \t]*(```+|~~~+)[^\n]*\n(.*?)\s*\1[ \t\r]*$", re.DOTALL | re.MULTILINE)
+_FENCE = re.compile(r"[ \t]*(```+|~~~+)")
 _MISTAKES_TOLD = 10
 _MISTAKE_CHARACTERS = 300
 _SCHEMA_BYTES = limits.MIB
@@ -39,10 +39,10 @@ def read(message: str) -> Json:
     """The JSON that a message is, or that its one fenced block holds. Raises ValueError."""
     with suppress(ValueError):
         return orjson.loads(message)
-    if len(blocks := _FENCED.findall(message)) > 1:
+    if len(blocks := list(_fenced_blocks(message))) > 1:
         raise ValueError(f"it has {len(blocks)} fenced blocks, and must have just one")
     try:
-        return orjson.loads(blocks[0][1] if blocks else message)
+        return orjson.loads(blocks[0] if blocks else message)
     except ValueError as error:
         raise ValueError(f"it is not JSON ({error})" if message else "there was none") from None
 
@@ -109,6 +109,19 @@ def check_schema(schema: Json, what: str = "output_schema") -> None:
                     f"{what} refers to {reference!r}, which is not in it. Nothing is fetched: "
                     "put that schema under $defs"
                 ) from None
+
+
+def _fenced_blocks(message: str) -> Iterator[str]:
+    """The closing fence may stand at the end of the block's last line."""
+    fence, block = "", list[str]()
+    for line in map(str.rstrip, message.split("\n")):
+        if not fence:
+            fence, block = opening[1] if (opening := _FENCE.match(line)) else "", []
+        elif line.endswith(fence):
+            yield "\n".join([*block, line.rstrip(fence[0])])
+            fence = ""
+        else:
+            block.append(line)
 
 
 def _references(schema: Json) -> Iterator[str]:

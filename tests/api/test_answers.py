@@ -3,17 +3,20 @@
 import dataclasses
 import enum
 import json
+from contextlib import suppress
 from typing import Annotated, Literal
 
 import attrs
+import psutil
 import pytest
 
 import kandev_trio
 from kandev_trio import InvalidRequest
 from kandev_trio.api import schemas
 from kandev_trio.api.results import schema_for
+from kandev_trio.backend.sessions import judge
 from kandev_trio.model import outputs
-from tests.harness import ends, of_type
+from tests.harness import ends, eventually, of_type
 
 CALL = '/update {"sessionUpdate": "tool_call", "toolCallId": "c", "status": "completed"}'
 WRONG = "is not the JSON that was asked for"
@@ -79,6 +82,40 @@ async def test_the_output_is_checked_first_and_shares_its_attempts_with_until(wo
         assert ((await resumed.wait()).output, session.info.attention) == (2, None)
 
 
+async def test_the_judged_message_stays_the_answer_whatever_comes_after_it(world):
+    async with kandev_trio.open_supervisor() as supervisor:
+        session = await supervisor.create_session(command=world.agent().command, cwd=world.work)
+        script = f"/say 1\n/end\n/await {world.work}/checking\n/say Anything else?"
+        until = "touch checking; until [ -e heard ]; do sleep 0.02; done; test -e done"
+        turn = await session.prompt(script, output={}, until=until, max_attempts=1)
+        async for event in session.events():
+            if getattr(event, "text", "") == "Anything else?":
+                break
+        (world.work / "heard").touch()
+        assert ((await turn.wait()).reason, turn.result.output) == ("check_failed", 1)
+        (world.work / "done").touch()
+        (checked,) = await session.resume()
+        assert ((await checked.wait()).reason, checked.result.output) == ("end_turn", 1)
+
+
+async def test_an_endless_pattern_holds_up_neither_a_reload_nor_a_cancel(world):
+    def judges():
+        below = psutil.Process().children(recursive=True)
+        with suppress(psutil.Error):
+            return [each.pid for each in below if judge.__name__ in each.cmdline()]
+
+    await world.serve()
+    async with kandev_trio.connect() as client:
+        session = await client.create_session(agent="demo")
+        turn = await session.prompt(f'/say "{"a" * 60}!"', output={"pattern": r"^(\w+\s?)*$"})
+        first = await eventually(judges)
+        await client.reload()
+        await eventually(lambda: (now := judges()) and now != first and len(now) == 1)
+        await session.cancel()
+        assert (await turn.wait()).outcome == "cancelled"
+        await eventually(lambda: judges() == [])
+
+
 @pytest.mark.parametrize(
     ("output", "words"),
     [
@@ -104,6 +141,7 @@ def test_a_bad_schema_is_refused(output, words):
         ('It is {"severity": "low"}', "not JSON"),
         ('{"severity": "low", "more": 1}', "'more' was unexpected"),
         ("", "there was none"),
+        pytest.param("```\n" + " " * 10**6 + "x", "not JSON", id="long and never closed"),
     ],
 )
 def test_json_counts_bare_or_fenced(message, problem):

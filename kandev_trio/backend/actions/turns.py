@@ -35,7 +35,9 @@ class TurnActions:
 
     async def prompt(self, request: r.SendPrompt) -> r.Queued:
         if request.output_schema is not None:
-            await trio.to_thread.run_sync(outputs.check_schema, request.output_schema)
+            await trio.to_thread.run_sync(
+                outputs.check_schema, request.output_schema, abandon_on_cancel=True
+            )
             await self._store.committed()  # A repeat must find the first.
         session = self._sessions.find(request.session_id)
         turn = (

@@ -13,13 +13,14 @@ import trio
 from kandev_trio.backend.machines.host import HostAgentctl, Unreached
 from kandev_trio.backend.runtime.availability import Availability
 from kandev_trio.backend.runtime.executions import Executions, Launch
+from kandev_trio.backend.sessions import judge
 from kandev_trio.backend.sessions.listeners import Listeners
 from kandev_trio.backend.sessions.pacer import Pacer
 from kandev_trio.backend.sessions.session import Session
 from kandev_trio.backend.sessions.visits import Visits
 from kandev_trio.backend.shutdown import TURNS, Shutdown
 from kandev_trio.backend.storage.store import Store
-from kandev_trio.model import link, outputs
+from kandev_trio.model import link
 from kandev_trio.model.config import Config
 from kandev_trio.model.errors import InvalidRequest
 from kandev_trio.model.link import Fault, Phase
@@ -127,9 +128,7 @@ class Runner:
         with trio.move_on_after(max(0, self._seconds_until_due())):
             async with self._until_end_of(turn.id):
                 said = await journal.said_in(turn, journal.last_seq)
-                problem = await trio.to_thread.run_sync(
-                    outputs.problem_with, said.last_message, schema, abandon_on_cancel=True
-                )
+                problem = await judge.problem_with(said.last_message, schema)
                 session.apply(transitions.output_judged, turn.id, problem)
 
     async def _arrive(self) -> None:

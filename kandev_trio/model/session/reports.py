@@ -21,11 +21,14 @@ _SIGNS_OF_WORK = {each.type.encode() for each in (e.MessageChunk, e.ToolUpdated,
 def on_output(step: Step, events: list[link.Encoded]) -> None:
     """Store events as they came, and note what they show of the turn's progress."""
     state = step.state
-    step.append(events, state.active_turn)
+    # The message that is judged must stay the turn's last, whatever the agent adds meanwhile.
+    is_late = state.active and state.active.prompt.output is not None and not state.is_with_agent
+    turn = None if is_late else state.active_turn
+    step.append(events, turn)
     if state.record.conversation_is_empty and any(kind in _SIGNS_OF_WORK for kind, _ in events):
         step.update_record(conversation_is_empty=False)
     updates = [link.without_payload(fields) for kind, fields in events if kind == _TOOL_UPDATED]
-    if updates and state.active:
+    if updates and turn:
         state.open_calls = still_open(state.open_calls, updates)
         state.made_progress |= any(update["status"] == "completed" for update in updates)
 
