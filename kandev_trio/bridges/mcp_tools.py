@@ -18,7 +18,16 @@ from kandev_trio.model.values import Json, evolve
 CREATOR = "mcp"
 LONGEST_WAIT_SECONDS = 45
 _CANCEL_SECONDS = 10
-_FIXED = ("command", "permissions", "mode", "allow", "deny", "max_cost", "max_tokens")
+_FIXED = (
+    "command",
+    "permissions",
+    "mode",
+    "agent_options",
+    "allow",
+    "deny",
+    "max_cost",
+    "max_tokens",
+)
 
 
 class Delegation:
@@ -57,7 +66,7 @@ class Delegation:
         if not port.runtime.available:
             raise Unavailable(RUNTIME_UNAVAILABLE)
         found = await self._find(port, session) if session else await self._create(port)
-        self._check_settings(found)
+        await self._check_settings(port, found)
         queued = await port.call(r.SendPrompt(session_id=found.id, prompt=prompt, env=self._env))
         return await _result(port, queued.session, queued.turn, deadline)
 
@@ -127,14 +136,16 @@ class Delegation:
         self._made.add(session.id)
         return session
 
-    def _check_settings(self, session: SessionInfo) -> None:
+    async def _check_settings(self, port: Port, session: SessionInfo) -> None:
         """Another server in this folder may have laxer flags. Its sessions are no way round."""
         if session.id in self._made:
             return
         new = self._new_session
         other = [name for name in _FIXED if _setting(session, name) != _setting(new, name)]
-        if new.agent not in (None, session.agent):
+        if not new.command and session.agent != (new.agent or await _default_agent(port)):
             other.insert(0, "agent")
+        if new.worktree != bool(session.branch):
+            other.append("worktree")
         if other:
             raise InvalidRequest(
                 f"session {session.name} has other settings than this server's flags "
@@ -144,7 +155,12 @@ class Delegation:
 
 def _setting(holder: SessionInfo | r.CreateSession, name: str) -> object:
     found = getattr(holder, name)
-    return None if found in ("", ()) else found
+    return None if found in ("", (), {}) else found
+
+
+async def _default_agent(port: Port) -> str | None:
+    agents = (await port.call(r.ListAgents())).agents
+    return next((each.name for each in agents if each.default), None)
 
 
 def _deadline(wait_seconds: float) -> float:

@@ -93,9 +93,10 @@ async def test_a_caller_reaches_no_other_sessions_and_no_laxer_settings(world):
         assert [row["session"] for row in (await call("list_sessions"))["sessions"]] == [name]
     async with open_caller(world, *lax) as call:
         assert "allow" in (await call("run_agent", prompt="/ask make", session=name))["text"]
-    async with open_caller(world, "--agent", "demo") as call:
+    async with open_caller(world) as call:
         assert (await call("get_session", session=name))["outcome"] == "completed"
-        assert "(permissions, max_tokens)" in await call("run_agent", prompt="x", session=name)
+        refusal = await call("run_agent", prompt="x", session=name)
+        assert "(agent, permissions, max_tokens, worktree)" in refusal
     async with open_caller(world, *lax, cwd=world.user) as call:
         assert await call("list_sessions") == {"sessions": []}
         assert "no such session" in await call("get_session", session=name)
