@@ -21,11 +21,18 @@ async def begin(call: Callable[[], Any]) -> Any:
         return call()
     limiter = trio.CapacityLimiter(1)  # Not the shared one: the supervisor needs threads too.
     (answer,) = await trio.to_thread.run_sync(
-        lambda: (call(),),  # Trio refuses a bare coroutine.
-        abandon_on_cancel=True,
-        limiter=limiter,
+        _in_a_thread, call, abandon_on_cancel=True, limiter=limiter
     )
     return answer
+
+
+def _in_a_thread(call: Callable[[], Any]) -> tuple[Any]:
+    try:
+        return (call(),)  # Trio refuses a bare coroutine.
+    except Exception:
+        raise
+    except BaseException as error:  # Such as SystemExit. In Trio it would end the supervisor.
+        raise RuntimeError(f"it raised {error!r}") from error
 
 
 def for_trio(arguments: dict[str, Any], awaiter: Awaiter) -> dict[str, Any]:

@@ -65,6 +65,12 @@ def test_callbacks_run_in_worker_threads_and_may_use_the_library(world):
             pass
 
 
+def test_a_callback_that_exits_has_only_denied(world):
+    with sync.open_supervisor() as supervisor:
+        session = supervisor.create_session(agent="demo", on_permission=lambda _: sys.exit(3))
+        assert session.run("/ask make").text == "permission: reject\n"
+
+
 def test_an_exception_is_a_shutdown_which_other_threads_see(world):
     stuck, threads = threading.Event(), set(threading.enumerate())
 
