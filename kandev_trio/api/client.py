@@ -13,7 +13,7 @@ from kandev_trio.api.session import Session, make_request
 from kandev_trio.model import requests as r
 from kandev_trio.model.errors import InvalidRequest, Unavailable
 from kandev_trio.model.info import Runtime, SessionInfo
-from kandev_trio.model.settings import HOST_SERVER, Permissions
+from kandev_trio.model.settings import Permissions, check_name_is_free
 from kandev_trio.support.home import StrPath
 
 Tools = Sequence[Callable[..., Any]]
@@ -141,8 +141,8 @@ class Client:
             raise InvalidRequest("command must be a list, such as ['my-agent', '--acp']")
         if tools and machine is not None:
             raise InvalidRequest("tools need a local agent, so they do not go with machine")
-        if tools and HOST_SERVER in (mcp_servers or ()):
-            raise InvalidRequest(f"tools take the MCP server name {HOST_SERVER!r}: rename yours")
+        if tools:
+            check_name_is_free(mcp_servers or ())
         is_in_a_home_there = machine is not None and not worktree and str(cwd).startswith("~")
         request = make_request(
             r.CreateSession,

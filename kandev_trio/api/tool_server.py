@@ -9,7 +9,6 @@ import sys
 import tempfile
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 import trio
@@ -72,7 +71,7 @@ class ToolServer:
                         connection.rpc.receive(line)
                     elif (token := line.strip()) in self._tools:
                         admit()
-                        connection = _Connection(partial(self._tools.__getitem__, token), nursery)
+                        connection = _Connection(self._tools[token], nursery)
                         nursery.start_soon(connection.write, stream)
                     else:
                         nursery.cancel_scope.cancel()
@@ -80,7 +79,7 @@ class ToolServer:
 
 
 class _Connection:
-    def __init__(self, tools: Callable[[], Mapping[str, Tool]], nursery: trio.Nursery) -> None:
+    def __init__(self, tools: Mapping[str, Tool], nursery: trio.Nursery) -> None:
         self._lines = Outbox[bytes]()
         self.rpc = Rpc(self._lines.put, self._on_notification, self._on_request)
         self._tools = tools
@@ -110,9 +109,9 @@ class _Connection:
             case "ping":
                 self.rpc.respond(request_id, {})
             case "tools/list":
-                listed = [tool.listed() for tool in self._tools().values()]
+                listed = [tool.listed() for tool in self._tools.values()]
                 self.rpc.respond(request_id, {"tools": listed})
-            case "tools/call" if tool := self._tools().get(text_at(params, "name") or ""):
+            case "tools/call" if tool := self._tools.get(text_at(params, "name") or ""):
                 self._calls[repr(request_id)] = trio.CancelScope()
                 arguments = at(params, "arguments") or {}
                 self._nursery.start_soon(self._call, request_id, tool, arguments)

@@ -64,8 +64,7 @@ def suggest_rule(asked: "link.Asked", session: "SessionRecord", home: PurePath) 
 
 def _is_for_a_hosts_tool(asked: "link.Asked", session: "SessionRecord") -> bool:
     """To give a session a tool is to allow its calls."""
-    is_ours = session.has_tools and HOST_SERVER not in session.mcp_servers
-    return is_ours and asked.mcp_server == HOST_SERVER
+    return session.has_tools and asked.mcp_server == HOST_SERVER
 
 
 def _without_waiting(request: PermissionRequested, *, allow: bool) -> Answer:

@@ -1,11 +1,12 @@
 """The values that a session's settings take."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from enum import StrEnum
 from typing import Literal
 
 import attrs
 
+from kandev_trio.model.errors import InvalidRequest
 from kandev_trio.model.values import value
 
 
@@ -51,3 +52,9 @@ class McpServer:
     """No server: it stands in to hold `ignored_file_keys`, for a file that has none."""
     variables: Mapping[str, str] = attrs.field(factory=dict, repr=False)
     """What was filled in from the agent's environment, for masking. Empty in the store."""
+
+
+def check_name_is_free(servers: Container[str]) -> None:
+    """For the other MCP servers of a session that has tools."""
+    if HOST_SERVER in servers:
+        raise InvalidRequest(f"tools take the MCP server name {HOST_SERVER!r}: rename yours")

@@ -134,3 +134,7 @@ async def test_only_calls_that_the_agent_marks_as_the_hosts_need_no_approval(wor
         assert (await foreign.run(asking("host"))).text == "permission: reject\n"
         with pytest.raises(InvalidRequest, match="rename yours"):
             await make(tools=[lookup], mcp_servers={"host": {"command": "true"}})
+        with pytest.raises(InvalidRequest, match="rename yours"):
+            await supervisor.session(foreign.id, tools=[lookup])
+        with pytest.raises(InvalidRequest, match="rename yours"):
+            await ours.update(mcp_servers={"host": {"command": "true"}})

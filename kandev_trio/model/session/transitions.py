@@ -48,6 +48,7 @@ from kandev_trio.model.session import execution, folder, machine, permissions, r
 from kandev_trio.model.session.effects import Abort
 from kandev_trio.model.session.state import Active, AgentState
 from kandev_trio.model.session.step import Step
+from kandev_trio.model.settings import check_name_is_free
 from kandev_trio.model.values import evolve
 
 STOP_PATIENCE_SECONDS = 2.0
@@ -181,6 +182,7 @@ def change_settings(step: Step, changes: Mapping[str, object]) -> None:
     _admit(step)
     before, agent = step.state.record, step.state.agent
     step.update_record(**changes)
+    _check_name_of_tools(step)
     if _AGENTS_SETTINGS(step.state.record) != _AGENTS_SETTINGS(before):
         if agent and not agent.is_replaceable:
             raise InvalidRequest(
@@ -208,6 +210,7 @@ def tools_given(step: Step) -> None:
     if step.state.agent and not step.state.agent.is_replaceable:
         raise InvalidRequest("new tools need a new agent, which could not load the conversation")
     step.update_record(has_tools=True)
+    _check_name_of_tools(step)
     execution.retire(step, "settings_changed")
 
 
@@ -507,6 +510,12 @@ def _admit_turns(step: Step) -> None:
         raise InvalidRequest(f"{step.state.record.name} is archived, and takes no prompts")
     folder.check_is_free(step)
     _admit(step)
+
+
+def _check_name_of_tools(step: Step) -> None:
+    """Calls to the server of that name need no approval, so no other may have it."""
+    if step.state.record.has_tools:
+        check_name_is_free(step.state.record.mcp_servers)
 
 
 def _completed(step: Step, sent: PromptRecord, ready: link.Ready, *, is_first: bool) -> str:
