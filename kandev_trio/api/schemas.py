@@ -15,6 +15,7 @@ import cattrs
 from cattrs.preconf.json import make_converter
 from typing_extensions import is_typeddict
 
+from kandev_trio.model import outputs
 from kandev_trio.model.errors import InvalidRequest
 from kandev_trio.model.values import Json
 
@@ -26,8 +27,9 @@ _SIMPLE: dict[Any, Json] = {
     bool: {"type": "boolean"},
     int: {"type": "integer"},
     float: {"type": "number"},
-    date: {"type": "string", "format": "date"},
-    datetime: {"type": "string", "format": "date-time"},
+    # `format` is not checked, so it takes a pattern to have "tomorrow" sent back.
+    date: {"type": "string", "format": "date", "pattern": r"^\d{4}-\d\d-\d\d$"},
+    datetime: {"type": "string", "format": "date-time", "pattern": r"^\d{4}-\d\d-\d\d"},
 }
 _ARRAYS = (list, tuple, set, frozenset, abc.Sequence)
 _MAPPINGS = (dict, abc.Mapping)
@@ -66,7 +68,28 @@ def hints_of(owner: Any, what: str) -> dict[str, Any]:
 def _converter() -> cattrs.Converter:
     converter = make_converter(use_alias=False)
     converter.register_structure_hook_func(lambda kind: kind is object, lambda item, _: item)
+    converter.register_structure_hook_factory(_is_a_choice, _first_that_fits)
     return converter
+
+
+def _is_a_choice(kind: Any) -> bool:
+    return (
+        get_origin(kind) in (Union, UnionType)
+        and sum(it is not NoneType for it in get_args(kind)) > 1
+    )
+
+
+def _first_that_fits(union: Any) -> abc.Callable[[Json, Any], Any]:
+    """cattrs can tell only some members of a union apart. Their schemas tell them all."""
+    members = [(each, schema_of(each, "a union")) for each in get_args(union)]
+
+    def choose(item: Json, _: Any) -> Any:
+        if type(item) in get_args(union):
+            return item
+        fitting = [kind for kind, schema in members if not outputs.mistakes_in(item, schema)]
+        return structure(item, fitting[0])
+
+    return choose
 
 
 class _Schemas:

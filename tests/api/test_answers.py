@@ -1,6 +1,7 @@
 """`final_text`, `output=` and `instructions`."""
 
 import dataclasses
+import datetime
 import enum
 import json
 from contextlib import suppress
@@ -147,6 +148,16 @@ def test_a_bad_schema_is_refused(output, words):
 def test_json_counts_bare_or_fenced(message, problem):
     found = outputs.problem_with(message, schemas.schema_of(Triage, "output"))
     assert problem in found if problem else found is None
+
+
+def test_what_fits_a_types_schema_becomes_that_type():
+    Numbered = attrs.make_class("Numbered", {"name": attrs.field(type=int)})
+    kind = list[list[int] | list[str] | Numbered | Part | datetime.date | None]
+    items = [["a"], {"name": "b"}, {"name": 1}, "2026-01-02", None]
+    expected = [["a"], Part("b"), Numbered(1), datetime.date(2026, 1, 2), None]
+    assert outputs.mistakes_in(items, schema_for(kind)) == []
+    assert schemas.structure(items, kind) == expected
+    assert outputs.mistakes_in(["tomorrow"], schema_for(kind))
 
 
 async def test_instructions_go_to_the_system_prompt_or_else_before_the_first_prompt(world):
