@@ -4,12 +4,17 @@ from kandev_trio.model.info import SessionInfo, TurnInfo
 from kandev_trio.model.outcome import BUDGET, CHECK_FAILED, Outcome, SessionState
 
 
+def passed_its_checks(turn: TurnInfo) -> bool:
+    """Whether it had an `until` or an output schema, and met all that it had."""
+    return turn.check_passed or (turn.output_fits and turn.reason == "end_turn")
+
+
 def all_denied(turn: TurnInfo) -> bool:
     """Whether it asked for something and was allowed nothing, unless its check passed anyway."""
-    return turn.permissions_denied > 0 and not (turn.permissions_allowed or turn.check_passed)
+    return turn.permissions_denied > 0 and not (turn.permissions_allowed or passed_its_checks(turn))
 
 
-def attention(session: SessionInfo, *, check_failed: bool = False) -> str | None:
+def attention(session: SessionInfo) -> str | None:
     """The code of what it needs most, or None. The first that holds wins."""
     last = session.last_turn if session.state is SessionState.IDLE else None
     if last and last.outcome is Outcome.CANCELLED and last.reason == "user":
@@ -19,12 +24,12 @@ def attention(session: SessionInfo, *, check_failed: bool = False) -> str | None
         "approval": session.pending_permissions,
         "failed": session.state is SessionState.FAILED,
         BUDGET: is_stopped and session.at_cap,
-        CHECK_FAILED: check_failed,
+        CHECK_FAILED: session.failed_check,
         "stopped": is_stopped,
         "missed_approval": session.missed_permissions,
         "stalled": session.stalled,
         "denied": last and all_denied(last),
         "ended_early": last and last.reason != "end_turn",
-        "empty_answer": last and last.empty_answer and not last.check_passed,
+        "empty_answer": last and last.empty_answer and not passed_its_checks(last),
     }
     return next((code for code, holds in needs.items() if holds), None)

@@ -146,6 +146,8 @@ class SessionInfo:
     instructions: str | None = None
     created_by: str | None = None
     """`acp` or `mcp` if it was made through that bridge."""
+    failed_check: str | None = None
+    """`check_failed` or `invalid_output`, if its last run of turns ended at such a check."""
 
 
 @value

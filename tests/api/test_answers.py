@@ -16,6 +16,8 @@ from kandev_trio import InvalidRequest
 from kandev_trio.api import schemas
 from kandev_trio.api.results import schema_for
 from kandev_trio.backend.sessions import judge
+from kandev_trio.cli import exits
+from kandev_trio.cli.render import describe
 from kandev_trio.model import outputs
 from tests.harness import ends, eventually, of_type
 
@@ -81,6 +83,21 @@ async def test_the_output_is_checked_first_and_shares_its_attempts_with_until(wo
         (world.work / "done").touch()
         (resumed,) = await session.resume()
         assert ((await resumed.wait()).output, session.info.attention) == (2, None)
+
+
+async def test_an_output_counts_as_a_check_despite_denials_and_prompts_behind_it(world):
+    async with kandev_trio.open_supervisor() as supervisor:
+        session = await supervisor.create_session(command=world.agent().command, permissions="deny")
+        assert (await session.run(f"/ask make\n{CALL}\n/say 1", output={})).output == 1
+        assert (session.info.attention, exits.for_session(session.info)) == (None, 0)
+        await session.prompt(f"/await {world.work}/queued\n/say no", output={}, max_attempts=1)
+        await session.prompt("/say behind")
+        (world.work / "queued").touch()
+        await session.wait()
+    async with kandev_trio.open_supervisor() as supervisor:
+        info = (await supervisor.session(session.id)).info
+    assert (info.attention, info.failed_check) == ("check_failed", "invalid_output")
+    assert "still invalid" in describe.session_end(info)[-1][0]
 
 
 async def test_the_judged_message_stays_the_answer_whatever_comes_after_it(world):

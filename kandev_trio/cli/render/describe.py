@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from kandev_trio.cli import exits
 from kandev_trio.cli.render import advice, text
 from kandev_trio.model import codec
-from kandev_trio.model.attention import all_denied
+from kandev_trio.model.attention import all_denied, passed_its_checks
 from kandev_trio.model.attention import attention as judge_attention
 from kandev_trio.model.events import (
     AgentNotice,
@@ -99,7 +99,7 @@ def attention(session: SessionInfo) -> Line:
             return ", ".join(notes), "dim"
         case "failed" if error:
             return error.code, "red"
-        case "check_failed" if session.last_turn and session.last_turn.reason == INVALID_OUTPUT:
+        case "check_failed" if session.failed_check == INVALID_OUTPUT:
             return "invalid output", "yellow"
         case "stopped":
             return "can be resumed", None
@@ -125,7 +125,7 @@ def outcome(turn: TurnInfo) -> str:
     reason = _REASONS.get(turn.reason or "", turn.reason)
     if turn.check_passed:
         reason = "the check passed"
-    elif turn.output_fits and turn.reason == "end_turn":
+    elif passed_its_checks(turn):
         reason = "the output fits"
     elif turn.empty_answer and turn.reason not in FAILED_CHECKS:
         reason = "empty answer"
@@ -135,7 +135,7 @@ def outcome(turn: TurnInfo) -> str:
         turn.outcome is Outcome.COMPLETED
         and turn.permissions_timed_out
         and turn.reason not in FAILED_CHECKS
-        and not turn.check_passed
+        and not passed_its_checks(turn)
     ):
         reason = "a permission request timed out"
     return f"{turn.outcome} ({reason})" if reason else str(turn.outcome)
@@ -218,8 +218,12 @@ def session_end(session: SessionInfo) -> list[Line]:
     if turn is None:
         return []
     if turn.reason == EARLIER_TURN_FAILED and session.attention in (CHECK_FAILED, BUDGET):
-        at_cap = session.attention == BUDGET
-        step = advice.at_cap(session) if at_cap else advice.after_last_check(session.name)
+        if session.attention == BUDGET:
+            step = advice.at_cap(session)
+        elif session.failed_check == INVALID_OUTPUT:
+            step = advice.after_invalid_output(session.name)
+        else:
+            step = advice.after_last_check(session.name)
         return [*turn_end(turn, session, advise=False), (step, "bold")]
     lines = turn_end(turn, session, unsent=bool(session.unsent))
     if error and not turn.error:

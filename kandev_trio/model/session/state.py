@@ -250,8 +250,11 @@ class State:
             at_cap=caps.is_reached(record, config),
             cancelled=bool(unfinished) and unfinished[0].run == record.cancelled_run,
             unsent=self.unsent,
+            failed_check=next(
+                (t.info.reason for t in self.interrupted if t.id == record.failed_check), None
+            ),
         )
-        need = attention(info, check_failed=record.failed_check is not None)
+        need = attention(info)
         return evolve(info, attention=need) if need and not record.archived else info
 
 

@@ -107,6 +107,7 @@ def on_judged(step: Step, problem: str | None) -> None:
     if active.prompt.until:
         begin_check(step)
     else:
+        step.update_record(missed_permissions=0)  # As after a command that passes.
         end(step, turn, Facts(answer="end_turn"))
 
 

@@ -7,11 +7,9 @@ import { button, h, icon } from "./dom.js";
 import * as format from "./format.js";
 import { guarded } from "./guard.js";
 
-// By the last turn's reason. One that was stopped behind the check does not say which kind that was.
 const STILL_FAILING = {
   check_failed: ["The check still fails. ", "Resume runs it again, and prompts the agent only if it fails."],
   invalid_output: ["The output is still invalid. ", "Resume tells the agent what is wrong, and asks for it again."],
-  earlier_turn_failed: ["The check still fails. ", "Resume takes that turn up first."],
 };
 
 const action = (selector, label, perform) => guarded(selector, label, perform, { disabled: !daemon.canRunAgents });
@@ -36,7 +34,7 @@ export function interruption(session, { attempt, resume }) {
     promptList(unsent),
   ];
   if (session.attention === "check_failed") {
-    const [what, next] = STILL_FAILING[turn.reason] ?? STILL_FAILING.earlier_turn_failed;
+    const [what, next] = STILL_FAILING[session.failed_check];
     return h("div.banner.needs", {}, icon("warning"),
       h("div.banner-text", {},
         h("p", {}, h("strong", {}, what), next),

@@ -58,10 +58,10 @@ const NEEDS = {
   denied: { tone: "asking", label: "Permission denied", icon: "shield" },
 };
 
-export function status({ attention, state, waiting, waiting_reason: why, archived, retry_at: retryAt, missed_permissions: missed, last_turn: turn }) {
+export function status({ attention, state, waiting, waiting_reason: why, archived, retry_at: retryAt, missed_permissions: missed, failed_check: failedCheck }) {
   if (archived) return { tone: "idle", label: "Archived", icon: "archive" };
   if (attention === "missed_approval") return { tone: "asking", label: `${count(missed, "approval")} missed`, icon: "clock" };
-  if (attention === "check_failed" && turn?.reason === "invalid_output") return { ...NEEDS.check_failed, label: "Invalid output" };
+  if (attention === "check_failed" && failedCheck === "invalid_output") return { ...NEEDS.check_failed, label: "Invalid output" };
   if (attention) {
     const label = attention[0].toUpperCase() + attention.slice(1).replaceAll("_", " ");
     return NEEDS[attention] ?? { tone: "asking", label, icon: "warning" };
