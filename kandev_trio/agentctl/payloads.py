@@ -264,6 +264,8 @@ def snapshot(tool: ToolState) -> Payload:
         tool.kind, tool.first_title, tool.raw_input
     ):
         build = _subagent
+    elif build is _shell and not tool.command and quirks.is_mcp_call(tool.raw_input):
+        build = _generic
     return _built(build, tool)
 
 

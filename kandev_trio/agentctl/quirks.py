@@ -144,6 +144,11 @@ def starts_subagent(kind: str, first_title: str, raw_input: Json) -> bool:
     )
 
 
+def is_mcp_call(raw_input: Json) -> bool:
+    """Codex gives such a call the kind of a command."""
+    return bool(text_at(raw_input, "server") and text_at(raw_input, "tool"))
+
+
 def mcp_server_asked_about(params: Json, raw_input: Json) -> str | None:
     """From what the agent itself says of a permission request. A model can choose a title."""
     if at(params, "_meta", "is_mcp_tool_approval") is True:  # Codex

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kandev_trio
-from kandev_trio.agentctl.payloads import _BUILDERS
+from kandev_trio.agentctl.payloads import _BUILDERS, ToolState, snapshot
 from kandev_trio.agentctl.tools import ToolCalls
 from kandev_trio.model import codec, limits
 from kandev_trio.model.payloads import PAYLOAD_KINDS
@@ -168,3 +168,9 @@ def test_a_question_about_one_side_of_a_call_still_shows_the_call():
     wire.tool(kind="read", rawInput={"filePath": "a"})
     asked = wire.ask(kind="other", title="/outside", rawInput={"parentDir": "/outside"})
     assert (asked.request.payload, asked.reads_only) == (kandev_trio.ReadPayload(path="a"), None)
+
+
+def test_codexs_call_of_an_mcp_tool_is_no_command():
+    given = {"server": "host", "tool": "lookup", "arguments": {"number": 12}}
+    payload = snapshot(ToolState(kind="execute", raw_input=given))
+    assert (payload.kind, codec.to_json(payload.input)) == ("generic", given)

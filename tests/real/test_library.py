@@ -37,6 +37,8 @@ async def test_an_agent_gets_instructions_calls_a_tool_unasked_and_gives_a_typed
         if real.name == "claude":
             assert "Always rhyme." in json.dumps(real.requests[-1]["system"])
         assert (await session.run('SAY:{"severity": 2}', output=Triage)).output == Triage(2)
+    payloads = [each.get("payload") for each in of_type(world.stored(), "tool.updated")]
+    assert "shell" not in {each["kind"] for each in payloads if each}
     answers = [
         (each["by"], each["rule"]) for each in of_type(world.stored(), "permission.resolved")
     ]
