@@ -129,7 +129,7 @@ class Normaliser:
 
     def _restart_message(self) -> None:
         self._own_message_id = None
-        message = "the provider's stream broke off, so the agent begins its message again"
+        message = "the provider's stream was interrupted, so the agent starts its message again"
         self._emit(AgentNotice(code="provider_retry", message=message))
 
     def _thought(self, update: Update) -> None:

@@ -122,7 +122,7 @@ class Client:
             max_cost: Once the session has cost this much, in the agent's currency, no turn starts.
             max_tokens: The same for its input and output tokens together.
             allow: Rules such as `"shell(make test)"` for requests to allow, whatever the policy.
-            deny: Rules for requests to deny. They outrank all else.
+            deny: Rules for requests to deny. They override allow rules and the policy.
             instructions: Text for the agent's system prompt. Where that cannot be added to, it
                 goes before each new conversation's first prompt.
             tools: Your functions, sync or async, for this session's agent to call. Each needs
@@ -238,9 +238,9 @@ class Client:
         return await self._port.call(r.GetStatus())
 
     async def reload(self) -> r.Status:
-        """Have the daemon take up the installed code and `config.toml`, and stop no turn.
+        """Have the daemon load the installed code and `config.toml`, without stopping a turn.
 
-        This client carries on. It returns the new boot's status.
+        This client stays usable. It returns the new boot's status.
 
         Raises:
             InvalidRequest: The installed code or the configuration is refused.

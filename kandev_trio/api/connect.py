@@ -157,7 +157,7 @@ async def connect(home: StrPath | None = None) -> AsyncIterator[Client]:
     It starts no daemon, but waits up to 30 seconds for one that is starting or restarting.
     Leaving the block closes the connection and cancels `on_permission` callbacks; turns go on.
 
-    While a daemon reloads, or is away and keeps its turns, calls and waits pause and then carry on
+    While a daemon reloads, or is away and keeps its turns, calls and waits pause and then continue
     with the next one. If it stops its turns, or none comes in time, they raise `Unavailable`.
 
     Args:

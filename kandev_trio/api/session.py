@@ -34,7 +34,7 @@ class Session:
     `Client.create_session`, `Client.session` and `Client.sessions` give you sessions; do not
     construct one. A session is stored, so it outlives its agent's process and the supervisor.
 
-    The properties keep up by themselves, and never wait or raise. Once the session has been
+    The properties are kept up to date, and never wait or raise. Once the session has been
     removed they keep the values that this object saw last, and the methods raise `NoSuchSession`.
     The methods also raise `StoreError` if the store fails, and `Unavailable` if the connection to
     the daemon is lost.
@@ -130,7 +130,7 @@ class Session:
                 reason `check_failed`, and a follow-up gives the agent its output.
             max_attempts: How many checks are made before giving up. The default is 3.
             output: An attrs class, a dataclass, or a JSON Schema as a dict. The agent's last
-                message must be JSON that fits it, and is then the result's `output`. This is a
+                message must be JSON that matches it, and is then the result's `output`. This is a
                 check like `until`, made first, with the reason `invalid_output`.
 
         Raises:

@@ -32,7 +32,7 @@ _settings = _together(
     click.option(
         "--instructions",
         metavar="TEXT",
-        help="What the agent is to heed in every turn. '' drops them.",
+        help="Instructions for the agent to follow in every turn. '' removes them.",
     ),
     click.option(
         "--retry-for",
@@ -50,20 +50,20 @@ _settings = _together(
         "--max-tokens",
         type=OrDefault(click.INT),
         metavar="N",
-        help="The same for its input and output tokens.",
+        help="Start no turn once it has used this many input and output tokens. 0 is off.",
     ),
     click.option(
         "--allow",
         metavar="RULE",
         multiple=True,
-        help="Allow what fits, such as 'shell(make test)' or 'edit(src/**)'.",
+        help="Allow matching requests, such as 'shell(make test)' or 'edit(src/**)'.",
     ),
     click.option(
-        "--deny", metavar="RULE", multiple=True, help="Deny what fits. It outranks --allow."
+        "--deny", metavar="RULE", multiple=True, help="Deny matching requests. Overrides --allow."
     ),
 )
 _standalone = click.option(
-    "--standalone", is_flag=True, help="Use no daemon; nothing runs on afterwards."
+    "--standalone", is_flag=True, help="Use no daemon; nothing keeps running afterwards."
 )
 
 session = _together(
@@ -96,7 +96,7 @@ session = _together(
         "--mcp-config",
         type=click.Path(path_type=Path),
         metavar="FILE",
-        help="JSON with mcpServers.",
+        help="MCP servers for the agent, as JSON with mcpServers.",
     ),
 )
 
@@ -110,7 +110,7 @@ run = _together(
         help="Create or continue this session.",
     ),
     click.option(
-        "-c", "--continue", "latest", is_flag=True, help="Continue this folder's latest one."
+        "-c", "--continue", "latest", is_flag=True, help="Continue this folder's latest session."
     ),
     session,
     click.option(
@@ -123,12 +123,14 @@ run = _together(
     click.option(
         "--timeout", type=Duration(0, min_open=True), help="Cancel a turn after this long."
     ),
-    click.option("--until", metavar="COMMAND", help="Go on until this shell command exits 0."),
+    click.option(
+        "--until", metavar="COMMAND", help="Prompt again until this shell command exits 0."
+    ),
     click.option(
         "--output-schema",
         type=click.Path(path_type=Path),
         metavar="FILE",
-        help="Go on until the last message is JSON that fits this JSON Schema.",
+        help="Prompt again until the last message matches this JSON Schema.",
     ),
     click.option(
         "--max-attempts", type=int, metavar="N", help="Give up after N checks. [default: 3]"
@@ -138,7 +140,7 @@ run = _together(
 )
 
 resume = _together(
-    click.option("--fresh", is_flag=True, help="Go on in a new conversation."),
+    click.option("--fresh", is_flag=True, help="Continue in a new conversation."),
     _settings,
     _standalone,
 )
@@ -167,18 +169,21 @@ serve = _together(
         type=choice("manual", "auto", "never"),
         default="manual",
         show_default=True,
-        help="Restart on request; also when agentctl dies; or never.",
+        help="manual: on request. auto: also when the agent runtime dies.",
     ),
-    click.option(
-        "--resume-stopped", is_flag=True, help="At each boot, resume what a stop interrupted."
-    ),
+    click.option("--resume-stopped", is_flag=True, help="At startup, resume interrupted turns."),
     click.option(
         "--keep-turns",
         type=Duration(0),
         default=0,
-        help="After SIGTERM, SIGHUP or a crash, agents work on this long for the next daemon.",
+        help="After SIGTERM, SIGHUP or a crash, agents keep working this long for the next daemon.",
     ),
-    click.option("--log-format", type=choice("text", "json"), default="text", help="For stderr."),
+    click.option(
+        "--log-format",
+        type=choice("text", "json"),
+        default="text",
+        help="The format of the log on stderr.",
+    ),
     click.option("--on-demand", type=Duration(0, min_open=True), hidden=True),
     click.option("--inherit", type=click.IntRange(3, 2**31 - 1), hidden=True),
 )

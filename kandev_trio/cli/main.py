@@ -35,7 +35,7 @@ _RELAY = "kandev_trio.agentctl.relay"
 @click.version_option(VERSION, prog_name="kandev-trio")
 @click.pass_context
 def cli(context: click.Context, home: str | None) -> None:
-    """Run coding agents so that a stop loses nothing and leaves nothing running.
+    """Leave coding agents working unattended, through rate limits, deploys and crashes.
 
     Try it without an account: kandev-trio run --agent demo hello
     """
@@ -78,7 +78,7 @@ async def serve(home: "Home", inherit: int | None, **options: Any) -> None:
 @flags.run
 @format_or_result_option
 async def run(home: "Home", output_format: str, standalone: bool, **typed: Any) -> int:
-    """Send a prompt (- reads it from stdin), and print the answer as it comes."""
+    """Send a prompt and stream the answer. A PROMPT of - is read from stdin."""
     from kandev_trio.cli.commands import inputs, prompting
 
     options = inputs.run_options(standalone=standalone, **typed)
@@ -91,13 +91,13 @@ async def run(home: "Home", output_format: str, standalone: bool, **typed: Any) 
 
 
 @verb()
-@sessions_or_all("Those that are stopped or failed, unless cancelled or at a cap.")
+@sessions_or_all("Every stopped or failed session, unless cancelled or at a cap.")
 @flags.resume
 @format_or_result_option
 async def resume(
     home: "Home", names: Names, fresh: bool, standalone: bool, output_format: str, **typed: Any
 ) -> int:
-    """Take up the turns that were stopped or failed."""
+    """Continue the turns that were stopped or failed."""
     from kandev_trio.cli.commands import resuming
     from kandev_trio.cli.commands.settings import Settings
 
@@ -113,9 +113,9 @@ async def resume(
     "states",
     type=choice("idle", "running", "waiting", "stopped", "failed"),
     multiple=True,
-    help="Only those in this state; repeat it for more.",
+    help="Only sessions in this state. Repeatable.",
 )
-@click.option("--all", "archived_too", is_flag=True, help="The archived ones too.")
+@click.option("--all", "archived_too", is_flag=True, help="Include archived sessions.")
 @format_option
 async def list_sessions(home: "Home", output_format: str, **which: Any) -> int:
     """List the sessions, most recently active first."""
@@ -138,7 +138,11 @@ async def show(home: "Home", session: str, output_format: str) -> int:
 @session_argument
 @click.option("-f", "--follow", is_flag=True, help="Keep printing new events.")
 @click.option(
-    "--after", type=click.IntRange(0, 2**62), default=0, metavar="SEQ", help="Skip to here."
+    "--after",
+    type=click.IntRange(0, 2**62),
+    default=0,
+    metavar="SEQ",
+    help="Start after this event.",
 )
 @format_option
 async def logs(home: "Home", session: str, follow: bool, after: int, output_format: str) -> int:
@@ -152,7 +156,7 @@ async def logs(home: "Home", session: str, follow: bool, after: int, output_form
 @sessions_or_all("Every session.")
 @format_or_result_option
 async def wait(home: "Home", names: Names, output_format: str) -> int:
-    """Wait until nothing is queued or running, and exit with the last turn's status."""
+    """Wait until nothing is queued or running. Exits with the last turn's status."""
     from kandev_trio.cli.commands import sessions
 
     return await _with_daemon(home, sessions.wait, output_format, names)
@@ -165,14 +169,14 @@ async def wait(home: "Home", names: Names, output_format: str) -> int:
 )
 @format_option
 async def cancel(home: "Home", names: Names, stop_agent: bool, output_format: str) -> int:
-    """Cancel the running turn and those queued."""
+    """Cancel the running turn and the queued ones."""
     from kandev_trio.cli.commands import sessions
 
     return await _with_daemon(home, sessions.cancel, output_format, names, stop_agent=stop_agent)
 
 
 _force = click.option(
-    "--force", is_flag=True, help="Even if it is running, or its work would be lost."
+    "--force", is_flag=True, help="Do it even if the session is running, or work would be lost."
 )
 
 
@@ -192,7 +196,10 @@ async def remove(home: "Home", names: Names, force: bool, output_format: str) ->
 @_force
 @format_option
 async def archive(home: "Home", names: Names, force: bool, output_format: str) -> int:
-    """Remove a session's worktree, and keep its record for `ls --all`, `show` and `logs`."""
+    """Remove a session's worktree, and keep its history.
+
+    `ls --all`, `show` and `logs` still show it.
+    """
     from kandev_trio.cli.commands import sessions
 
     return await _with_daemon(home, sessions.archive, output_format, names, force=force)
@@ -200,10 +207,10 @@ async def archive(home: "Home", names: Names, force: bool, output_format: str) -
 
 @verb()
 @session_argument
-@click.option("--stat", is_flag=True, help="Only the files, with their counts of lines.")
+@click.option("--stat", is_flag=True, help="List only the files, with their line counts.")
 @format_option
 async def diff(home: "Home", session: str, stat: bool, output_format: str) -> int:
-    """Print all that a worktree session has changed, as a patch."""
+    """Print a worktree session's changes, as a patch."""
     from kandev_trio.cli.commands import work
 
     return await _with_daemon(home, work.diff, output_format, session, stat=stat)
@@ -251,7 +258,7 @@ _answer_verb(
 )
 _answer_verb(
     "deny",
-    "Refuse what a session's agent asks to do.",
+    "Deny what a session's agent asks to do.",
     click.option("-m", "--message", metavar="TEXT", help="Interrupt the agent, and tell it this."),
 )
 
@@ -274,7 +281,7 @@ async def agents(home: "Home", name: str | None, output_format: str) -> int:
     "name",
     metavar="NAME",
     shell_complete=complete_machine,
-    help="Reach this machine, and report its version and agents.",
+    help="Connect to this machine, and report its version and agents.",
 )
 @format_option
 async def machines(home: "Home", name: str | None, output_format: str) -> int:
@@ -299,7 +306,7 @@ async def open_console(home: "Home", only_print: bool, output_format: str) -> in
 @verb()
 @flags.session
 async def acp(home: "Home", **typed: Any) -> None:
-    """Be an ACP agent on stdio, for an editor. Without --cwd, the editor names the folder."""
+    """Serve ACP on stdio, for an editor. Without --cwd, the editor chooses the folder."""
     from kandev_trio.cli.commands import bridges, inputs
 
     new_session = inputs.new_session(**typed)
@@ -314,10 +321,10 @@ async def acp(home: "Home", **typed: Any) -> None:
     default=10,
     show_default=True,
     metavar="N",
-    help="How many sessions the caller may make.",
+    help="How many sessions the calling agent may create.",
 )
 async def mcp(home: "Home", max_sessions: int, **typed: Any) -> None:
-    """Be an MCP server on stdio, by which an agent hands tasks to other agents."""
+    """Serve MCP on stdio, so that an agent can start other agents."""
     from kandev_trio.cli.commands import bridges, inputs
 
     await bridges.serve_mcp(home, inputs.new_session(**typed), max_sessions)
@@ -335,7 +342,7 @@ async def status(home: "Home", output_format: str) -> int:
 @verb()
 @format_option
 async def restart(home: "Home", output_format: str) -> int:
-    """Shut down gracefully and boot again, in the same process."""
+    """Stop every turn and restart the daemon. It keeps its old code; see `reload`."""
     from kandev_trio.cli.commands import control
 
     return await _on_screen(home, control.restart, output_format)
@@ -344,7 +351,7 @@ async def restart(home: "Home", output_format: str) -> int:
 @verb()
 @format_option
 async def reload(home: "Home", output_format: str) -> int:
-    """Take up the installed code and config.toml, and stop no turn."""
+    """Load new code and config.toml without stopping a turn."""
     from kandev_trio.cli.commands import control
 
     return await _on_screen(home, control.reload, output_format)
@@ -353,7 +360,7 @@ async def reload(home: "Home", output_format: str) -> int:
 @verb()
 @format_option
 async def shutdown(home: "Home", output_format: str) -> int:
-    """Stop the daemon. Turns in flight are recorded as stopped, and can be resumed."""
+    """Stop the daemon. Running turns are recorded as stopped, and can be resumed."""
     from kandev_trio.cli.commands import control
 
     return await _on_screen(home, control.shut_down, output_format)

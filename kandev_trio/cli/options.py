@@ -86,7 +86,7 @@ agent_option = click.option(
     metavar="ID=VALUE",
     multiple=True,
     callback=_read_agent_options,
-    help="One of the agent's own options, such as its effort; ID= drops it.",
+    help="One of the agent's own options, such as its effort; ID= removes it.",
 )
 home_option = click.option(
     "--home",
@@ -98,14 +98,14 @@ format_option = click.option(
     "output_format",
     type=choice("text", "json", "quiet"),
     default="text",
-    help="For people, for programs, or as little as can be.",
+    help="The output format; quiet prints the least.",
 )
 format_or_result_option = click.option(
     "--format",
     "output_format",
     type=choice("text", "json", "quiet", "result"),
     default="text",
-    help="For people, for programs, as little as can be, or one line of JSON for each session.",
+    help="The output format; quiet prints the least, and result one JSON line for each session.",
 )
 session_argument = click.argument("session", shell_complete=complete_session)
 sessions_argument = click.argument(

@@ -18,7 +18,7 @@ class AskAgain(Unavailable):
     """The answer is the next boot's to give."""
 
     def __init__(self) -> None:
-        super().__init__("the daemon is being replaced, and its turns go on; ask again")
+        super().__init__("the daemon is being replaced, and its turns keep running; ask again")
 
 
 class Departure:

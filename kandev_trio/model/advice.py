@@ -26,24 +26,24 @@ _HINTS = {
     "rate_limited": "Wait a little, then: {again}",
     "quota_exceeded": "Add credit, or wait for the quota to reset. Then: {again}",
     "provider_unavailable": "Check the network and the provider's status. Then: {again}",
-    "context_overflow": "The conversation is too long for the model. Start it afresh: "
+    "context_overflow": "The conversation is too long for the model. Start a new one: "
     "{again} --fresh",
     "agent_not_found": "{remedy}",
     "start_failed": "Fix the cause that the message names. Then: {again}",
     "agent_exited": "Start the agent again and continue: {again}",
     "protocol_error": "Check that the agent speaks ACP v1, and update it if it is old.",
-    "resume_failed": "The agent cannot load this conversation. Go on in a new one: {again} --fresh",
+    "resume_failed": "The agent cannot load this conversation. Start a new one: {again} --fresh",
     "agentctl_exited": "Saved data is safe. If the runtime is still down, {restart}. Then: {again}",
     "agent_runtime_error": "Start the agent again and continue: {again}",
     "machine_unreachable": "Fix the cause that the message names. Then: {again}",
     "machine_lost": "When the machine is back, continue: {again}",
-    "setup_failed": "Fix the cause. This runs the set-up command again: {again}",
+    "setup_failed": "Fix the cause. This runs the setup command again: {again}",
     "output_limit": "Raise max_turn_bytes in config.toml if this much output is wanted. "
     "To continue: {again}",
     "internal_error": "This is a bug in kandev-trio, and the daemon's log has its traceback. "
     "To continue: {again}",
 }
-_UNTIL_IT_LIFTS = "The limit lifts at {when}. Then: {again}"
+_UNTIL_IT_LIFTS = "The limit resets at {when}. Then: {again}"
 _RESTART = "restart the supervisor"
 _REFUSED_SETTINGS = "phase.settings"
 _NEED_A_FRESH_START = ("resume_failed", "context_overflow")

@@ -29,7 +29,7 @@ def unenforced(session: "SessionRecord", config: Config) -> AgentNotice | None:
     blind = " or ".join(name for name, _, used in _caps(session, config) if used is None)
     if not blind:
         return None
-    message = f"the agent reports nothing that {blind} could count, so that cap does not hold"
+    message = f"the agent reports nothing that {blind} could count, so that cap has no effect"
     return AgentNotice(code="cap_unenforced", message=message)
 
 

@@ -204,7 +204,7 @@ def classify(fault: Fault, agent: Agent | None) -> Failure:
 
 def _remedy(code: str, fault: Fault, agent: Agent | None) -> str | None:
     if _kind("access")(fault):  # Logging in again would not help.
-        return "Put right the account or the credentials that the message names."
+        return "Fix the account or the credentials that the message names."
     if code == "auth_required":
         login = (agent and agent.login) or "Log in with the agent's own command."
         offers = f" It offers: {'; '.join(fault.auth_methods)}." if fault.auth_methods else ""

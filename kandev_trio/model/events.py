@@ -40,7 +40,7 @@ class Failure:
         rule: The name of the classifier's rule that gave the code.
         retryable: Whether trying again, with nothing changed, can succeed.
         hint: What to do next, for a person.
-        retry_at: When the provider says that its limit lifts (RFC 3339, UTC), if it says so.
+        retry_at: When the provider says that its limit resets (RFC 3339, UTC), if it says so.
         remedy: The part of the hint that is particular to this agent: how to log in or install.
     """
 
@@ -106,7 +106,7 @@ class Event:
     """The base of everything that `Session.events` and `Turn.events` give.
 
     Events are frozen, nested JSON included; `to_json` gives plain dicts and lists. Tell them apart
-    with `isinstance` or by `type`, and pass over those that you do not know. The library only
+    with `isinstance` or by `type`, and ignore those that you do not know. The library only
     ever gives its own classes, never your subclasses of them.
 
     Attributes:
@@ -133,7 +133,7 @@ class TurnQueued(Event):
         attachments: The URI of each attached file.
         cause: Why there is this turn: a person's `prompt`, a `resume`, or a follow-up that we
             made for a `retry`, a failed `check` or a denial's `feedback`.
-        follows: The id of the turn that it takes up, unless its cause is `prompt`.
+        follows: The id of the turn that it continues, unless its cause is `prompt`.
     """
 
     type = "turn.queued"
@@ -175,7 +175,7 @@ class TurnEnded(Event):
         reason: Why: the agent's stop reason such as `end_turn`, who cancelled it such as `user`
             or `timeout`, what stopped it such as `backend_shutdown`, or the error's code.
         error: What went wrong, if the outcome is `failed`.
-        followed_by: The id of the follow-up that goes on from it, if there is one.
+        followed_by: The id of the follow-up that continues it, if there is one.
     """
 
     type = "turn.ended"
@@ -269,7 +269,7 @@ class AgentStopped(Event):
 
 @value
 class AgentDetached(Event):
-    """The supervisor has lost touch with an agent, which works on. Its output is held meanwhile.
+    """The supervisor has lost touch with an agent, which keeps working. Its output is buffered.
 
     Attributes:
         execution_id: As in its `AgentStarted` event.
@@ -281,7 +281,7 @@ class AgentDetached(Event):
 
 @value
 class AgentAttached(Event):
-    """The supervisor hears an agent again. What the agent did in the gap follows this event.
+    """The supervisor has reconnected to an agent. What it did meanwhile follows this event.
 
     Attributes:
         execution_id: As in its `AgentStarted` event.

@@ -52,13 +52,13 @@ class TurnInfo:
     cause: str = "prompt"
     """`prompt`, `resume`, or for a follow-up `retry`, `check` or `feedback`."""
     follows: str | None = None
-    """The id of the turn that it takes up."""
+    """The id of the turn that it continues."""
     followed_by: str | None = None
-    """The id of its follow-up. A turn that has one is history, however it ended."""
+    """The id of its follow-up. A turn that has one no longer decides the session's state."""
     check_passed: bool = False
     """Its `until` command exited 0."""
     output_fits: bool = False
-    """It had an output schema, and the last message fits that."""
+    """It had an output schema, and the last message matches it."""
     only_checked: bool = False
     """It ran just the check for the turn that it `follows`, and prompted no agent."""
 
@@ -80,7 +80,7 @@ class TurnResult(Generic[Output]):
     final_text: str = ""
     """Its last message alone, without what it said between tool calls."""
     output: Output | None = attrs.field(default=None, hash=False, metadata={"as_given": True})
-    """That message as the class or the JSON that `output=` asked for. None unless it fits."""
+    """That message as the class or the JSON that `output=` asked for. None unless it matches."""
 
 
 @value
@@ -132,7 +132,7 @@ class SessionInfo:
     at_cap: bool = False
     """It has reached `max_cost` or `max_tokens`, so no turn starts."""
     cancelled: bool = False
-    """A person cancelled it after its turns were interrupted, so they are not resumed unasked."""
+    """A person cancelled it after its turns were interrupted, so only `resume` continues them."""
     attention: str | None = None
     """What it needs from a person, such as `approval` or `failed`. None if it needs nothing."""
     unsent: tuple[TurnInfo, ...] = ()

@@ -18,7 +18,7 @@ _HEADINGS = {
     "commit": "{count} unmerged commit{s}",
     "submodule": "{count} unpushed submodule commit{s}",
     "unfetched": "any work that has not come back from its machine",
-    "unknown": "any work that git cannot tell of",
+    "unknown": "any work that git could not list",
 }
 
 

@@ -23,7 +23,7 @@ class Outcome(StrEnum):
 
     Attributes:
         COMPLETED: The agent answered. The reason is its stop reason, such as `end_turn`.
-        CANCELLED: A person, the turn's timeout or the agent itself called it off.
+        CANCELLED: A person, the turn's timeout or the agent itself cancelled it.
         STOPPED: It was interrupted by something that is not its fault, and can be resumed.
         FAILED: The agent, its provider or the supervisor had an error.
     """
@@ -40,8 +40,8 @@ class SessionState(StrEnum):
     Attributes:
         IDLE: Nothing is queued, and nothing waits to be resumed.
         RUNNING: A turn is queued or running.
-        STOPPED: Its last run of turns was interrupted, and `resume` takes it up.
-        FAILED: Its last run of turns ended at a failure, and `resume` takes it up.
+        STOPPED: Its last run of turns was interrupted, and `resume` continues it.
+        FAILED: Its last run of turns ended at a failure, and `resume` continues it.
     """
 
     IDLE = "idle"

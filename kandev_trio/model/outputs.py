@@ -92,7 +92,7 @@ def check_schema(schema: Json, what: str = "output_schema") -> None:
         _validator_class(plain).check_schema(plain)
     except SchemaError as error:
         problem = f"at {error.json_path}, {error.message[:_MISTAKE_CHARACTERS]}"
-        raise InvalidRequest(f"{what} is no valid JSON Schema: {problem}") from None
+        raise InvalidRequest(f"{what} is not a valid JSON Schema: {problem}") from None
     except RecursionError:
         raise InvalidRequest(f"{what} is nested too deeply") from None
 

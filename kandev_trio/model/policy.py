@@ -91,7 +91,7 @@ def _declined(request: PermissionRequested, what: str) -> AgentNotice:
 
 
 def _unreadable(rule: str) -> AgentNotice:
-    message = f"the request cannot be read for certain, so {rule} might fit it, and it was denied"
+    message = f"the request cannot be parsed, so {rule} might match it, and it was denied"
     return AgentNotice(code="request_unreadable", message=message)
 
 

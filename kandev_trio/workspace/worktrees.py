@@ -76,7 +76,7 @@ class Worktrees:
         except GitFailed:
             if base is not None:
                 raise InvalidRequest(
-                    f"base {shorten(base)!r} is no commit in {repository}"
+                    f"base {shorten(base)!r} is not a commit in {repository}"
                 ) from None
             raise InvalidRequest(f"{repository} has no commit yet; a worktree needs one") from None
         if commit.startswith("^"):
@@ -201,7 +201,7 @@ class Worktrees:
         try:
             await on_thread(partial(cwd.mkdir, parents=True, exist_ok=True))  # It may be untracked.
         except GitFailed as error:
-            raise InvalidRequest(f"{worktree.origin} is no folder at HEAD: {error}") from None
+            raise InvalidRequest(f"{worktree.origin} is not a folder at HEAD: {error}") from None
         return Prepared(was_missing, found.is_unfinished, tuple(warnings))
 
     async def _look(self, git: Git, worktree: Worktree) -> Links:

@@ -84,7 +84,7 @@ async def test_the_last_answer_leaves_out_broken_attempts_and_earlier_turns(worl
     ):
         result = await world.cli("run", "-s", "s", "--agent", "a", "\n".join(steps))
         retries = steps.count(RETRY) or steps.count(again)
-        assert result.err.count("begins its message again") == retries
+        assert result.err.count("starts its message again") == retries
         assert (await daemon.act("session.report", session_id="s"))["last_answer"] == answer
     for verb in (("wait", "s"), ("ls",), ("show", "s")):
         result = await world.cli(*verb)

@@ -139,7 +139,7 @@ async def test_an_endless_pattern_holds_up_neither_a_reload_nor_a_cancel(world):
     [
         ({"$ref": "http://127.0.0.1:1/other.json"}, "Nothing is fetched"),
         ({"items": {"$ref": "#/$defs/missing"}}, "which is not in it"),
-        ({"type": "thing"}, "no valid JSON Schema"),
+        ({"type": "thing"}, "not a valid JSON Schema"),
         (attrs.make_class("Odd", {"when": attrs.field(type=bytes)}), "has no JSON form"),
         ("a string", "has no JSON form"),
     ],

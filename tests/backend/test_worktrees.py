@@ -143,7 +143,7 @@ async def test_a_folder_that_is_a_file_at_head_fails_that_request_alone(world):
     build.unlink()
     build.mkdir()
     async with kandev_trio.open_supervisor(world.home) as supervisor:
-        with pytest.raises(InvalidRequest, match="no folder at HEAD"):
+        with pytest.raises(InvalidRequest, match="not a folder at HEAD"):
             await supervisor.create_session(agent="demo", cwd=build, worktree=True)
         assert not supervisor.is_shutting_down
 

@@ -55,7 +55,7 @@ async def test_a_check_that_never_passes_is_status_6_also_behind_a_queue(world):
         await world.cli("resume", "a"),
     ):
         assert result.status == 6
-        assert "To check again and go on: kandev-trio resume a" in result.err
+        assert "To check again and continue: kandev-trio resume a" in result.err
     assert "| still broken" in (await world.cli("show", "a")).out
     logs = (await world.cli("logs", "a")).out
     assert {line for line in logs.splitlines() if line.startswith(">")} == {
@@ -111,7 +111,7 @@ async def test_a_person_sees_a_rule_and_keeps_it(world):
     arguments = ("--standalone", "-s", "a", "--agent", "demo", "/ask make test\n/ask make test")
     async with terminal(world, "run", *arguments) as screen:
         await screen.shows("[k]eep: ")
-        assert b"for this session: shell(make test)" in screen.shown
+        assert b"to the session: shell(make test)" in screen.shown
         await screen.type(b"k\n")
         await screen.shows("Allowed (rule shell(make test))")
         assert (await screen.running.finished()).status == 0
@@ -145,7 +145,7 @@ async def test_bad_input_is_named_and_changes_nothing(world):
     before = await daemon.act("session.create", agent="demo", cwd=str(world.work), name="a")
     new, old = ("run", "x", "--agent", "demo"), ("run", "x", "-s", "a", "--max-tokens", "5")
     causes = {
-        (*new, "--allow", "shel(ls)"): "--allow: 'shel(ls)' is no rule",
+        (*new, "--allow", "shel(ls)"): "--allow: 'shel(ls)' is not a valid rule",
         (*new, "--until", " "): "--until is empty",
         (*new, "--worktree", "--base", "nowhere"): "nowhere",
         (*new, "--setup", "true"): "--setup needs --worktree",

@@ -88,7 +88,7 @@ async def test_a_detached_turn_has_no_outcome_yet_and_lost_tools_are_told(world)
         (b"", "not valid JSON"),
         (b'{\n"type": object}', "line 2"),
         (b"null", "must be a JSON Schema"),
-        (b'{"type": "text"}', r"no valid JSON Schema: at \$.type"),
+        (b'{"type": "text"}', r"not a valid JSON Schema: at \$.type"),
         (b'{"$ref": "other.json"}', "Nothing is fetched"),
         pytest.param(b'{"items":' * 200 + b"{}" + b"}" * 200, "nested too deeply", id="deep"),
         ("{}".encode("utf-16"), "save it as UTF-8"),

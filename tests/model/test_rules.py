@@ -226,7 +226,7 @@ def test_a_denial_on_suspicion_says_so():
 
 
 def test_a_bad_rule_in_the_settings_is_named():
-    with pytest.raises(InvalidRequest, match=r"config.toml: deny: 'rm \*' is no rule"):
+    with pytest.raises(InvalidRequest, match=r"config.toml: deny: 'rm \*' is not a valid rule"):
         parse_config('deny = ["rm *"]', "config.toml")
 
 
@@ -248,7 +248,7 @@ def test_a_kept_rule_answers_those_that_wait_and_a_bad_one_changes_nothing():
     session = at("started")
     first = shell("make")
     session.report(first, evolve(first, request=evolve(first.request, permission_id="p_2")))
-    with pytest.raises(InvalidRequest, match="no rule"):
+    with pytest.raises(InvalidRequest, match="not a valid rule"):
         session.apply(transitions.respond, "p_1", "allow_once", rule="make")
     rule = session.info.pending_permissions[0].suggested_rule
     session.apply(transitions.respond, "p_1", "allow_once", rule=rule)

@@ -67,7 +67,7 @@ class OwnAgentctl:
 
     async def fate(self, problem: Exception | None, leaving: str | None) -> Fate | None:
         if isinstance(problem, OtherVersion):  # It was upgraded after this process had started.
-            raise Unavailable(f"agentctl could not start: {problem}; start the supervisor anew")
+            raise Unavailable(f"agentctl could not start: {problem}; start the supervisor again")
         with trio.move_on_after(_REDIAL_SECONDS):
             await self._process.wait()
         if (status := self._process.returncode) is None:

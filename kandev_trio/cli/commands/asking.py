@@ -95,7 +95,9 @@ class Asker:
         choices = {word: option for word, option in choices.items() if option or word == "no"}
         if request.suggested_rule and "yes" in choices:
             choices["keep"] = choices["yes"]
-            self._screen.tell(f"Keep means yes, and for this session: {request.suggested_rule}")
+            self._screen.tell(
+                f"Keep approves, and adds this rule to the session: {request.suggested_rule}"
+            )
         menu = " / ".join(f"[{word[0]}]{word[1:]}" for word in choices)
         for option in request.options:
             if option.option_id == choices.get("always"):

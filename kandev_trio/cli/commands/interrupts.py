@@ -49,7 +49,7 @@ class _Interrupts:
             if self._port.is_away:
                 self._screen.tell(
                     "The daemon is away, so nothing is cancelled until it is back. "
-                    "Ctrl-C again leaves at once, and the turn goes on.",
+                    "Ctrl-C again leaves at once, and the turn keeps running.",
                     "yellow",
                 )
             else:

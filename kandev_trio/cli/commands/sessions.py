@@ -136,11 +136,11 @@ def _naming_force(verb: str, session: SessionInfo) -> Iterator[None]:
         if losses.WOULD_LOSE not in str(refusal):
             raise
         forced = advice.command(verb, session.name, "--force")
-        raise InvalidRequest(f"{refusal}\nTo give all of that up: {forced}") from None
+        raise InvalidRequest(f"{refusal}\nTo discard all of that: {forced}") from None
 
 
 def _gone(session: SessionInfo, removed: r.Removed, message: str) -> several.Result:
-    went = f" With it went:\n{losses.describe(removed.losses)}" if removed.losses else ""
+    went = f" This was lost:\n{losses.describe(removed.losses)}" if removed.losses else ""
     lines: list[describe.Line] = [(message + went, None)]
     if removed.left:
         lines.append((f"Warning: {removed.left}", "yellow"))

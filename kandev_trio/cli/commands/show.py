@@ -66,7 +66,7 @@ def _left_working(report: Report) -> str | None:
     if not report.agent_may_work_until:
         return None
     until = text.clock_time(report.agent_may_work_until)
-    return f"its agent may work on until the lease ends, at {until}: the machine was out of reach"
+    return f"its agent may work on until the lease ends, at {until}: the machine was unreachable"
 
 
 def _settings(session: SessionInfo) -> str:

@@ -98,7 +98,7 @@ class Daemon:
             try:
                 self._exec(endpoint, self._decided.config)
             except OSError as error:
-                log.error("going on with the old code, since the new cannot be run: %s", error)
+                log.error("continuing with the old code, since the new cannot be run: %s", error)
                 return True
         # The order to stop came too late for that boot, so one more has to carry it out.
         return self._told_to_stop or self._signals.stops_turns

@@ -73,7 +73,7 @@ def _no_daemon(error: NoDaemon) -> str:
 
 def runtime_unavailable() -> str:
     """That the runtime is down, and how to get it back."""
-    return f"{RUNTIME_UNAVAILABLE} To go on, {_how_to_restart()}."
+    return f"{RUNTIME_UNAVAILABLE} To continue, {_how_to_restart()}."
 
 
 def other_version(daemon_version: str) -> str:
@@ -90,7 +90,7 @@ def other_installation() -> str:
     """Why a reload has left the daemon at another version than the client's."""
     return (
         f"This client is version {VERSION}, so it is installed elsewhere: "
-        "a reload takes up the code in the daemon's own environment."
+        "a reload loads the code in the daemon's own environment."
     )
 
 
@@ -112,12 +112,12 @@ def after_machine_check(error: Failure, machine: str) -> str:
 def at_cap(session: SessionInfo) -> str:
     """What to do about a session that has reached a cap."""
     step = advice.step_command("raise_cap", session, command)
-    return f"The session has reached its cap. To go on with a higher one: {step}"
+    return f"The session has reached its cap. To continue with a higher one: {step}"
 
 
 def after_last_check(session_name: str) -> str:
     """What to do about a check that has failed at every attempt."""
-    return f"The check still fails. To check again and go on: {command('resume', session_name)}"
+    return f"The check still fails. To check again and continue: {command('resume', session_name)}"
 
 
 def after_invalid_output(session_name: str) -> str:

@@ -148,4 +148,4 @@ def tell_of_gap(screen: Screen, seconds: float | None) -> None:
         screen.tell(f"The daemon is back.{reminder}", "dim")
     else:
         longest = spell_duration(seconds)
-        screen.tell(f"Waiting for the daemon, up to {longest}. Its turns go on meanwhile.", "dim")
+        screen.tell(f"Waiting for the daemon, up to {longest}. Its turns keep running.", "dim")

@@ -77,7 +77,7 @@ def _parse_naming(text: str, what: str) -> Rule:
     try:
         return parse_rule(text)
     except ValueError as error:
-        raise InvalidRequest(f"{what}: {shorten(text)!r} is no rule: {error}") from None
+        raise InvalidRequest(f"{what}: {shorten(text)!r} is not a valid rule: {error}") from None
 
 
 def _command_pattern(pattern: str) -> str:

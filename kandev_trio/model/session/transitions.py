@@ -351,7 +351,7 @@ def command_gone(
     else:
         how = chains.how_it_failed(ran.exit_status)
         output = mask(ran.output[-_SETUP_OUTPUT_CHARACTERS:]).strip()
-        message = f"the set-up command {how}" + f". Its output ends:\n{output}" * bool(output)
+        message = f"the setup command {how}" + f". Its output ends:\n{output}" * bool(output)
         turns.end(step, turn, facts, Fault(phase=Phase.SETUP, message=message))
 
 

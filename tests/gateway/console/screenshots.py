@@ -47,7 +47,7 @@ def photograph(console, folder):
     shoot("empty", "No sessions yet. A")
     page.get_by_label("new git worktree").check()
     page.get_by_text("More options").click()
-    shoot("options", "Set-up command")
+    shoot("options", "Setup command")
     wait(console.daemon.stop())
 
     working_day(console)

@@ -193,14 +193,14 @@ def test_a_worktree_is_set_up_read_merged_and_archived(console):
     page.get_by_text("More options").click()
     setup = r"printf '\0\1' > a.bin; printf '++ <b>\ndiff --git x\n' > 'b é.txt'"
     setup += r"; test -e '`late`' || { printf '9%%\r\033[31mbroke'; exit 3; }"
-    typed = {"Prompt": "/say hi", "Folder": str(work), "Name": "work", "Set-up": setup}
+    typed = {"Prompt": "/say hi", "Folder": str(work), "Name": "work", "Setup": setup}
     for label, text in (typed | {"Base": "nowhere"}).items():
         page.get_by_label(label).fill(text)
     press(page, "Start session")
     expect(page.locator(".problem")).to_contain_text("nowhere")
     page.get_by_label("Base").fill("HEAD")
     press(page, "Start session")
-    expect(page.locator(".line", has_text="Set-up")).to_contain_text(setup)
+    expect(page.locator(".line", has_text="Setup")).to_contain_text(setup)
     tree = Path(console.act("session.wait", session_id="work")["cwd"])
     expect(page.locator(".banner-cause")).to_have_text(re.compile(r"status 3\.$"))
     assert page.locator(".end-error").text_content().endswith("ends:\nbroke")

@@ -22,7 +22,7 @@ const HINTS = {
   agentctl_exited: "Your saved data is safe. Resume once agents can run again.",
   machine_unreachable: "Fix that cause, then resume.",
   machine_lost: "Resume when the machine is back.",
-  setup_failed: "Fix the cause. Resume runs the set-up command again.",
+  setup_failed: "Fix the cause. Resume runs the setup command again.",
   output_limit: "Raise `max_turn_bytes` in `config.toml` if this much output is wanted.",
   internal_error: "This is a bug in kandev-trio, and the daemon’s log has its traceback.",
 };
@@ -45,7 +45,7 @@ export function afterFailure({ name, last_agent_error: error }) {
   if (!wayToResume(error)) {
     return ["Prompt again with a --model, --mode, --agent-option or --mcp-config that the agent takes: ", command("run", "-s", name, "...")];
   }
-  if (error.retry_at) return [`The limit lifts at ${new Date(error.retry_at).toLocaleString()}. Then resume.`];
+  if (error.retry_at) return [`The limit resets at ${new Date(error.retry_at).toLocaleString()}. Then resume.`];
   return [error.remedy && h("span.remedy", {}, withCode(error.remedy)), withCode(HINTS[error.code] ?? "")];
 }
 

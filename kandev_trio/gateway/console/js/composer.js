@@ -25,7 +25,7 @@ export function composer(sessionId, act, onSubmit) {
   const cancel = guarded("", "Cancel", () => act("session.cancel"), { title: "Cancel the running turn and those queued" });
   const check = new Options(CHECK, draft.check);
   const checkFields = h("fieldset.composer-check", { oninput: checkEdited }, check.row(".until", CHECK));
-  const until = compactButton(".text", "Until…", "done", toggleCheck, { title: "Go on until a command passes" });
+  const until = compactButton(".text", "Until…", "done", toggleCheck, { title: "Prompt again until a command passes" });
   const form = h("form.composer", { onsubmit: submit, tabindex: -1 }, checkFields, box, h("div.composer-actions", {}, until, cancel, sendButton));
   const doubt = h("p.hint", { hidden: !draft.unanswered }, "This prompt may have arrived. Sending it again will not run it twice.");
   box.value = draft.text;

@@ -86,7 +86,7 @@ function factsOf(session, report) {
     Machine: session.machine,
     "Job waits for": session.waiting_reason && format.visible(session.waiting_reason),
     Warning: report?.agent_may_work_until &&
-      `Its agent may work on until the lease ends, at ${format.clock(report.agent_may_work_until)}: the machine was out of reach.`,
+      `Its agent may work on until the lease ends, at ${format.clock(report.agent_may_work_until)}: the machine was unreachable.`,
     Folder: format.visible(session.cwd),
     "Worktree of": session.origin,
     Branch: report?.session.branch,

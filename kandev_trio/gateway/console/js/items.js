@@ -82,7 +82,7 @@ const VIEWS = {
 
   note: simple("div.line", ({ event }) => {
     if (event.code === "setup") {
-      return [icon("branch"), h("span.verb", {}, "Set-up"), h("span.subject", {}, format.visible(event.message.replace(/^setting up: /, "")))];
+      return [icon("branch"), h("span.verb", {}, "Setup"), h("span.subject", {}, format.visible(event.message.replace(/^setting up: /, "")))];
     }
     if (event.type === "agent.started") {
       return [icon("circle"), h("span", {}, format.visible(`The agent runs on ${event.host}${event.job_id ? `, as job ${event.job_id}` : ""}.`))];

@@ -47,7 +47,7 @@ const FIELDS = {
   allow: { ...rules, label: "Allow rules", placeholder: "One a line: edit(src/**)" },
   deny: { ...rules, label: "Deny rules", placeholder: "One a line: shell(rm *)" },
   base: { ...code, label: "Base", placeholder: "HEAD" },
-  setup: { ...code, label: "Set-up command", placeholder: "Such as npm ci" },
+  setup: { ...code, label: "Setup command", placeholder: "Such as npm ci" },
 };
 
 export const CHECK = ["until", "max_attempts"];

@@ -76,7 +76,7 @@ export function removal(session, problem) {
 
 function lossList([kind, losses]) {
   return [
-    h("h3", {}, HEADINGS[kind]?.(losses.length) ?? "Any work that git cannot tell of"),
+    h("h3", {}, HEADINGS[kind]?.(losses.length) ?? "Any work that git could not list"),
     h("ul", {}, losses.map(({ name, detail }) => h("li", {}, visible(name), " ", h("span", {}, visible(detail ?? ""))))),
   ];
 }
