@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 import attrs
 import cattrs
 import orjson
+from cattrs.fns import identity
 from cattrs.gen import make_dict_unstructure_fn, override
 
 from kandev_trio.model import limits
@@ -154,41 +155,35 @@ _converter = _make_converter(forbid_extra_keys=False)
 _strict_converter = _make_converter(forbid_extra_keys=True)
 
 
-def _make_unstructure_fields(cls: type, without: tuple[str, ...] = ()) -> Callable[[Any], Json]:
+@cache
+def _fields_hook(cls: type, without: tuple[str, ...] = ()) -> Callable[[Any], dict[str, Any]]:
+    """It goes one level deep. orjson walks the rest, and comes to `_plain` for what is not JSON."""
     overrides: dict[str, Any] = {
-        field.name: override(omit_if_default=True)
+        field.name: override(
+            omit=field.name in without,
+            omit_if_default="omit_if_default" in field.metadata,
+            unstruct_hook=None if "as_given" in field.metadata else identity,
+        )
         for field in attrs.fields(cls)
-        if field.metadata.get("omit_if_default")
     }
-    overrides |= {name: override(omit=True) for name in without}
     return make_dict_unstructure_fn(cls, _converter, **overrides)
 
 
-_unstructure_fields: Callable[..., Callable[[Any], Json]] = cache(_make_unstructure_fields)
-_own_fields: Callable[..., Callable[[Any], Json]] = cache(
-    partial(_make_unstructure_fields, without=ENVELOPE)
-)
-
-
-def _unstructure_class(cls: type) -> Callable[[Any], Json]:
+@cache
+def _plain_hook(cls: type) -> Callable[[Any], Json]:
+    if not attrs.has(cls):
+        raise TypeError(f"{cls.__name__} is not JSON")
+    its_fields = _fields_hook(cls)
     if issubclass(cls, Payload):
-        return lambda item: {"kind": item.kind, **_unstructure_fields(type(item))(item)}
+        return lambda item: {"kind": item.kind, **its_fields(item)}
     if issubclass(cls, Event):
-        return lambda item: {"type": item.type, **_unstructure_fields(type(item))(item)}
-    return _unstructure_fields(cls)
-
-
-_converter.register_unstructure_hook_factory(attrs.has, _unstructure_class)
-# Arbitrary JSON is not walked twice: orjson meets each FrozenMap itself, in `_plain`.
-_converter.register_unstructure_hook_func(_is(Any), lambda item: item)
+        return lambda item: {"type": item.type, **its_fields(item)}
+    return its_fields
 
 
 def _plain(item: Any) -> Json:
-    if type(item) is FrozenMap:
-        return item.copy()
-    if attrs.has(type(item)):
-        return _converter.unstructure(item)
-    raise TypeError(f"{type(item).__name__} is not JSON")
+    cls: type = type(item)
+    return item.copy() if cls is FrozenMap else _plain_hook(cls)(item)
 
 
 def encode(item: Any) -> bytes:
@@ -203,7 +198,8 @@ def encode(item: Any) -> bytes:
 
 def encode_fields(event: Event) -> bytes:
     """Encode what an event has besides its type and envelope, which the journal adds as bytes."""
-    return encode(_own_fields(type(event))(event))
+    cls: type = type(event)
+    return encode(_fields_hook(cls, ENVELOPE)(event))
 
 
 def to_json(item: Any) -> Json:

@@ -47,9 +47,13 @@ class FrozenMap(Mapping[str, Json]):
         return self._items.copy()
 
 
+_frozen_types = {*_SCALARS, FrozenMap}
+"""These need no copy. `value` adds its classes."""
+
+
 def freeze(item: Json, depth: int = 0) -> Json:
     """Copy JSON into tuples and `FrozenMap`s. What is nested too deeply becomes `TOO_DEEP`."""
-    if type(item) in _SCALARS or type(item) is FrozenMap:
+    if type(item) in _frozen_types:
         return item
     if depth >= limits.JSON_DEPTH:
         return TOO_DEEP
@@ -81,7 +85,9 @@ def _freeze_fields(_: type, found: list[Any]) -> list[Any]:
 @dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(attrs.field,))
 def value(cls: type[T]) -> type[T]:
     """Make `cls` a frozen attrs class whose containers, at any depth, are frozen too."""
-    return deferred.frozen(cls, kw_only=True, field_transformer=_freeze_fields)
+    cls = deferred.frozen(cls, kw_only=True, field_transformer=_freeze_fields)
+    _frozen_types.add(cls)
+    return cls
 
 
 # Type checkers know `value` classes as dataclasses, so they refuse them to attrs' own functions.
