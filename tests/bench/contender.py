@@ -50,11 +50,7 @@ class Contender:
         return self
 
     def __exit__(self, kind, error, _):
-        while left := self.processes():
-            for process in left:
-                with suppress(psutil.Error):
-                    process.kill()
-            time.sleep(0.01)
+        self.kill()
         for child in self._children:
             with suppress(BrokenPipeError), child:
                 pass
@@ -63,6 +59,13 @@ class Contender:
             log = (self.folder / "log").read_text(errors="replace")
             error.add_note(f"The log of {self.name} ends:\n{log[-2000:]}")
         shutil.rmtree(self.folder)
+
+    def kill(self):
+        while left := self.processes():
+            for process in left:
+                with suppress(psutil.Error):
+                    process.kill()
+            time.sleep(0.01)
 
     def spawn(self, *argv, piped=False):
         child = subprocess.Popen(

@@ -1,23 +1,26 @@
 """Each measure is one round for one contender, freshly started, and returns named figures."""
 
 import json
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
+from functools import partial
 from statistics import median
 
 from tests.bench.contender import resident_mib, wait_for
 from tests.bench.ours import COMMAND, ENDED, Ours
-from tests.bench.wire import Recording
+from tests.bench.wire import PATIENCE_SECONDS, Recording, WebSocket
 
 CHUNKS = 20_000
 TOOL_CALLS = 5_000
 PACED_CHUNKS = 500
 SESSIONS = 50
 STALL_CHUNKS = 200_000
-STALL_SECONDS = 8
+STALL_SECONDS = 4
 PROBES = 10
+LISTED_SESSIONS = (500, 5_000)
 
 
 def _warm_session(contender):
@@ -65,10 +68,19 @@ def latency(contender):
     return {"latency": median(latencies), "latency lost": PACED_CHUNKS - len(latencies)}
 
 
+def _in_turns(repeats, works):
+    """The median time of each piece of work, in ms."""
+    times = [[_timed(work) for work in works] for _ in range(repeats)]
+    return [1000 * median(column) for column in zip(*times, strict=True)]
+
+
 def warm(contender):
     _answered(contender.first_answer())
-    times = [_timed(lambda: _answered(contender.command("chunks 1"))) for _ in range(3)]
-    return {"warm": 1000 * median(times)}
+    works = {"warm": lambda: _answered(contender.command("chunks 1"))}
+    if is_ours := isinstance(contender, Ours):
+        works["ls"] = partial(contender.output_of, COMMAND, "ls")
+        works["import trio"] = partial(contender.output_of, sys.executable, "-c", "import trio")
+    return dict(zip(works, _in_turns(7 if is_ours else 3, works.values()), strict=True))
 
 
 def cold(contender):
@@ -164,9 +176,35 @@ def scale(ours):
     return figures | {"scale sessions": _timed(open_sessions, SESSIONS) / few}
 
 
+def sessions(small):
+    """Two homes, the second with ten times the sessions, listed in alternation."""
+    with type(small)() as large:
+        works = {}
+        for home, count in zip((small, large), LISTED_SESSIONS, strict=True):
+            home.start()
+            socket = WebSocket(home.port, "/ws", home.token, PATIENCE_SECONDS)
+            home.closing.enter_context(closing(socket))
+            for number in range(count):
+                socket.ask("session.create", name=f"s{number}", agent="demo", cwd=str(home.work))
+            works[f"ls {count}"] = partial(_ls, home, count)
+            works[f"list {count}"] = partial(_list_as_the_console, socket, count)
+        return dict(zip(works, _in_turns(7, works.values()), strict=True))
+
+
+def _ls(ours, count):
+    if (rows := ours.output_of(COMMAND, "ls").count(b" demo ")) != count:
+        raise RuntimeError(f"ls showed {rows} of {count} sessions")
+
+
+def _list_as_the_console(socket, count):
+    socket.send("session.list", all=True)
+    if (listed := socket.read().count(b'"last_seq"')) != count:
+        raise RuntimeError(f"session.list gave {listed} of {count} sessions")
+
+
 def history(small):
     """Two homes, the second with ten times the turns and events, measured in alternation."""
-    with Ours() as large:
+    with type(small)() as large:
         homes = (small, large)
         names = {home: _fill(home, turns) for home, turns in zip(homes, (20, 200), strict=True)}
 

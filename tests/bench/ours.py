@@ -74,10 +74,11 @@ class Ours(Contender):
         return self.command("chunks 1")
 
     def stored(self, kind):
+        """One at a time: a flood leaves millions."""
         uri = f"{(self.home / 'state.db').as_uri()}?mode=ro"
         with closing(sqlite3.connect(uri, uri=True)) as database:
-            rows = database.execute("SELECT body FROM events WHERE type = ?", (kind,))
-            return [body for (body,) in rows]
+            for (body,) in database.execute("SELECT body FROM events WHERE type = ?", (kind,)):
+                yield body
 
 
 def at_commit(commit):
@@ -85,5 +86,4 @@ def at_commit(commit):
     tree = tempfile.mkdtemp(prefix="commit-")
     files = subprocess.check_output(["git", "-C", Ours.tree, "archive", commit, "kandev_trio"])
     subprocess.run(["tar", "-x", "-C", tree], input=files, check=True)
-    subprocess.run([sys.executable, "-m", "compileall", "-q", tree], check=True)
     return type("Earlier", (Ours,), {"name": f"{Ours.name} at {commit}", "tree": tree})

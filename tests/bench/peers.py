@@ -131,6 +131,8 @@ class Acpx(Contender):
         recording.fill(lambda: os.read(child.stdout.fileno(), 1 << 18), b'"stopReason"', stall)
         child.stdout.read()
         child.wait()
+        if b"session/prompt" not in recording.data:
+            raise RuntimeError(f"acpx did not send the prompt: {recording.data[-500:]!r}")
         # It echoes the prompt as it sends it. Node's start-up is no part of a turn.
         recording.began = next(at for at, data in recording.pieces if b"session/prompt" in data)
         return recording

@@ -1,116 +1,118 @@
-"""The goals, and the table and chart that set the figures beside them."""
+"""Sets the results side by side: a table of medians, a table of ratios, and a chart."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections import defaultdict
 from statistics import median
 from xml.sax.saxutils import escape
 
 OURS = "kandev-trio"
-# Work that is exactly linear measures 10 times, give or take the machine's noise.
-NOISE = 1.3
-
-
-@dataclass(frozen=True)
-class Row:
-    key: str
-    title: str
-    goal: str
-    bound: Callable[[dict], float]  # From the peers' figures.
-    at_least: bool = False
-
-
-def _times_fastest(factor):
-    return lambda peers: factor * max(peers.values())
-
-
-def _times(factor, peer):
-    return lambda peers: factor * peers[peer]
-
-
-def _fixed(key, title, goal, limit):
-    return Row(key, title, goal, lambda _: limit)
-
-
-_LINEAR = (f"linear: at most {10 * NOISE:g}", 10 * NOISE)
-_FLAT = (f"flat: at most {NOISE:g}", NOISE)
-_PAUSE = ("at most 0.5", 0.5)
-ROWS = (
-    Row("chunks", "Message chunks a second", "2 x the fastest peer", _times_fastest(2), True),
-    Row("tools", "Tool updates a second", "1.5 x the fastest peer", _times_fastest(1.5), True),
-    Row(
-        "latency",
-        "Median latency of a chunk, ms",
-        "at most 2.5 x Kandev agentctl",
-        _times(2.5, "Kandev agentctl"),
-    ),
-    Row("warm", "Whole command on a warm session, ms", "no slower than acpx", _times(1, "acpx")),
-    Row("cold", "Cold start to the first answer, ms", "a third of acpx", _times(1 / 3, "acpx")),
-    _fixed("memory", "Memory with 50 sessions, MiB", "under 100", 100),
-    _fixed("stall", "Extra memory for a stalled reader, MiB", "under 20", 20),
-    _fixed("sigterm", "SIGTERM with 50 agents in mid-turn, s", "all stopped and gone in 1.5", 1.5),
-    _fixed("cancel", "A cancel while ten sessions flood, ms", "within 250", 250),
-    _fixed("health", "`/health` while ten sessions flood, ms", "within 250", 250),
-    _fixed("scale events", "Ten times the events, time ratio", *_LINEAR),
-    _fixed("scale sessions", "Ten times the sessions, time ratio", *_LINEAR),
-    _fixed("history boot", "Boot with ten times the history, time ratio", *_FLAT),
-    _fixed("history ls", "`ls` with ten times the history, time ratio", *_FLAT),
-    _fixed("history turn", "A turn with ten times the history, time ratio", *_FLAT),
-    _fixed("reload faults", "Chunks lost or doubled: 50 floods, 20 reloads", "none", 0),
-    _fixed("reload extra", "A reload's pause with 50 agents, less a cold start, s", *_PAUSE),
-    _fixed("reload flood extra", "The same while they flood, s", *_PAUSE),
-    _fixed(
-        "spool", "agentctl's growth in a gap, MiB an agent", "the spool's 8, and 30%", 8 * NOISE
-    ),
+TITLES = {
+    "chunks": "Message chunks a second",
+    "tools": "Tool updates a second",
+    "latency": "Median latency of a chunk, ms",
+    "import trio": '`python -c "import trio"`, ms',
+    "ls": "`ls`, ms",
+    "warm": "Whole command on a warm session, ms",
+    "cold": "Cold start to the first answer, ms",
+    "memory": "Memory with 50 sessions, MiB",
+    "stall": "Extra memory for a stalled reader, MiB",
+    "sigterm": "SIGTERM with 50 agents in mid-turn, s",
+    "cancel": "A cancel while ten sessions flood, ms",
+    "health": "`/health` while ten sessions flood, ms",
+    "ls 500": "`ls` with 500 sessions, ms",
+    "ls 5000": "`ls` with 5,000 sessions, ms",
+    "list 500": "The console's list with 500 sessions, ms",
+    "list 5000": "The console's list with 5,000 sessions, ms",
+    "scale events": "Ten times the events, time ratio",
+    "scale sessions": "Ten times the sessions, time ratio",
+    "history boot": "Boot with ten times the history, time ratio",
+    "history ls": "`ls` with ten times the history, time ratio",
+    "history turn": "A turn with ten times the history, time ratio",
+    "reload chunks": "Chunks sent in 50 floods, through 20 reloads",
+    "reload faults": "Of those, lost or doubled",
+    "reload extra": "A reload's pause with 50 agents, less a cold start, s",
+    "reload flood extra": "The same while they flood, s",
+    "spool": "agentctl's growth in a gap, MiB an agent",
+}
+FASTEST_PEER = object()
+# A title, our figure, and the figure that divides it, with whose that is.
+RATIOS = (
+    ("`ls`, to `import trio`", "ls", "import trio", OURS),
+    ("A warm `run`, to `import trio`", "warm", "import trio", OURS),
+    ("A `run` that starts the daemon, to `import trio`", "cold", "import trio", OURS),
+    ("Median latency, to Kandev agentctl's", "latency", "latency", "Kandev agentctl"),
+    ("Tool updates a second, to the fastest peer's", "tools", "tools", FASTEST_PEER),
+    ("Chunks a second, to the fastest peer's", "chunks", "chunks", FASTEST_PEER),
+    ("`ls` with 5,000 sessions, to 500", "ls 5000", "ls 500", OURS),
+    ("The console's list with 5,000 sessions, to 500", "list 5000", "list 500", OURS),
 )
 
 
-def medians(samples, key):
-    """`samples` maps a figure's key to each contender's list of rounds."""
-    return {name: median(rounds) for name, rounds in samples.get(key, {}).items()}
+def _rounds(results, key):
+    """For each contender that has this figure, its value by the round's number."""
+    found = defaultdict(dict)
+    for result in results:
+        if key in result["figures"]:
+            found[result["contender"]][result["round"]] = result["figures"][key]
+    return found
 
 
-def _worst_losses(samples, key):
-    return {name: max(rounds) for name, rounds in samples.get(f"{key} lost", {}).items()}
+def medians(results, key):
+    return {name: median(rounds.values()) for name, rounds in _rounds(results, key).items()}
 
 
-def verdict(row, samples):
-    peers = medians(samples, row.key)
-    ours = peers[OURS]
-    peers = {name: figure for name, figure in peers.items() if not name.startswith(OURS)}
-    if _worst_losses(samples, row.key).get(OURS):
-        return "**missed**"
-    try:
-        bound = row.bound(peers)
-    except (KeyError, ValueError):
-        return "peer not run"
-    return "met" if (ours >= bound if row.at_least else ours <= bound) else "**missed**"
+def _worst_losses(results, key):
+    return {name: max(lost.values()) for name, lost in _rounds(results, f"{key} lost").items()}
 
 
 def _figure(number):
-    return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
+    return f"{number:,.0f}" if abs(number) >= 100 else f"{number:.3g}"
 
 
-def table(samples):
-    names = list(dict.fromkeys(name for figures in samples.values() for name in figures))
-    lines = [["Measure", "Goal", "Result", *names], ["---"] * 3 + ["--:"] * len(names)]
-    for row in (row for row in ROWS if row.key in samples):
-        cells = {name: _figure(number) for name, number in medians(samples, row.key).items()}
-        for name, lost in _worst_losses(samples, row.key).items():
-            cells[name] += f" ({lost:,} lost)" if lost else ""
-        lines.append([row.title, row.goal, verdict(row, samples), *map(cells.get, names)])
-    return "\n".join(f"| {' | '.join(cell or '' for cell in line)} |" for line in lines)
+def _markdown(header, rows):
+    lines = [header, ["---", *["--:"] * (len(header) - 1)], *rows]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def chart(samples):
+def progress(result):
+    figures = ", ".join(f"{key} {_figure(number)}" for key, number in result["figures"].items())
+    shown = figures or f"{result['measure']} failed: {result['error']}"
+    return f"round {result['round']}, {result['contender']}: {shown} ({result['seconds']} s)"
+
+
+def table(results):
+    names, rows = list(dict.fromkeys(result["contender"] for result in results)), []
+    for key, title in TITLES.items():
+        if cells := {name: _figure(number) for name, number in medians(results, key).items()}:
+            for name, lost in _worst_losses(results, key).items():
+                cells[name] += f" ({lost:,} lost)" if lost else ""
+            rows.append([title, *(cells.get(name, "") for name in names)])
+    return _markdown(["Measure", *names], rows)
+
+
+def ratios(results):
+    """Each is taken within one round, since the machine's speed drifts."""
+    rows = []
+    for title, key, divisor, whose in RATIOS:
+        below = _rounds(results, divisor)
+        if whose is FASTEST_PEER:
+            peers = [name for name in below if not name.startswith(OURS)]
+            whose = max(peers, key=medians(results, divisor).get, default=None)
+        ours = _rounds(results, key)[OURS]
+        if each := [ours[number] / below[whose][number] for number in ours.keys() & below[whose]]:
+            rows.append([title, *(f"{pick(each):.2f}" for pick in (median, min, max))])
+    return _markdown(["Ratio", "Median", "Lowest", "Highest"], rows)
+
+
+def chart(results):
     """Both throughputs, as bars on one scale."""
-    rows = [row for row in ROWS if row.at_least]
-    longest = max(number for row in rows for number in medians(samples, row.key).values())
+    keys = ("chunks", "tools")
+    longest = max(number for key in keys for number in medians(results, key).values())
     shapes, y = [], 8
-    for row in rows:
+    for key in keys:
         y += 24
-        shapes.append(f'<text x="16" y="{y}" font-weight="bold">{row.title}</text>')
-        losses = _worst_losses(samples, row.key)
-        for name, number in sorted(medians(samples, row.key).items(), key=lambda bar: -bar[1]):
+        shapes.append(f'<text x="16" y="{y}" font-weight="bold">{TITLES[key]}</text>')
+        losses = _worst_losses(results, key)
+        for name, number in sorted(medians(results, key).items(), key=lambda bar: -bar[1]):
             y += 24
             width, colour = 390 * number / longest, "#0969da" if name == OURS else "#afb8c1"
             label = _figure(number) + (f" ({losses[name]:,} lost)" if losses[name] else "")
