@@ -68,6 +68,7 @@ class Stock:
 class Packed:
     snapshot: Snapshot
     only_there: tuple[Loss, ...]
+    has_copy: bool = True
 
 
 @value

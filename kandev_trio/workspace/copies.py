@@ -76,7 +76,7 @@ class Copies:
         folder, since, file = self.path(errand.copy), errand.since, self._parcel(errand.pack)
         async with self._lock(folder):
             if not await on_thread(folder.exists):
-                return e.Packed(snapshot=since, only_there=())
+                return e.Packed(snapshot=since, only_there=(), has_copy=False)
             git = _confined(git, folder)
             now = await snapshot.take(git, folder)
             if now != since:

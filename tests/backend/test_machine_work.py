@@ -6,8 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from kandev_trio.backend.machines import parcels
+from kandev_trio.model import errands
+from kandev_trio.model.errors import InvalidRequest
 from tests.backend.machines import DONE, Far
-from tests.harness import ends, eventually, git, make_repository, of_type
+from tests.harness import COMMAND, ends, eventually, git, make_repository, of_type
 
 
 @pytest.fixture
@@ -95,8 +98,13 @@ async def test_work_that_was_cut_off_is_missed_aloud_and_comes_back_later(world,
     assert not files and "may be missing" in warning
     assert "has not come back" in await refusal(far, "session.remove")
     far.mend()
+    far.configure(folder="elsewhere")
+    assert "is not there" in (await changed(far))[1]
+    far.configure()
     assert await changed(far) == ({"made": "added"}, None)
-    assert ends(await far.finish()) == [("failed", "machine_lost")]
+    await far.daemon.stop()
+    await eventually(lambda: not far.processes())
+    assert ends(world.stored()) == [("failed", "machine_lost")]
 
 
 async def test_either_side_is_made_again_from_the_other_and_edits_here_go_there(world, far):
@@ -205,3 +213,22 @@ async def test_a_diff_that_is_given_up_does_not_leave_the_mirror_half_changed(wo
     await far.act("session.wait")
     assert (mirror / "old").read_text() == "3"
     await far.finish()
+
+
+async def test_a_link_that_breaks_whenever_the_repository_is_sent_fails_the_turn(far):
+    far.configure(program=["sh", "-c", 'dd bs=1 count=50000 | "$0" "$@"', COMMAND])
+    await far.create(worktree=True)
+    error = (await far.run("/say a"))["turn"]["error"]
+    assert error["code"] == "machine_unreachable" and "keeps breaking" in error["message"]
+    await far.create("second")
+    await far.run("/say little", "second")
+    await far.finish()
+
+
+async def test_a_full_disk_here_is_no_internal_error():
+    class Runtime:
+        async def ask(self, errand):
+            return errands.Piece(data="AAAA")
+
+    with pytest.raises(InvalidRequest, match="No space left"):
+        await parcels.fetch(Runtime(), "pack", Path("/dev/full"))

@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from tests.backend.machines import DONE, Far
-from tests.harness import ends, eventually, is_alive, of_type, said
+from tests.harness import COMMAND, ends, eventually, is_alive, of_type, said
 
 GAP = ["agent.detached", "agent.attached"]
 
@@ -177,3 +177,31 @@ async def test_a_check_names_the_agents_there_and_sees_what_survives_a_log_out(w
     far.configure()
     assert (await far.daemon.act("machine.check", machine="far"))["error"] is None
     await far.finish(None)
+
+
+async def test_a_cancel_just_after_a_silent_cut_warns_of_the_agent_too(world):
+    far = Far(world)
+    await far.begin()
+    (far.user / "shut").touch()
+    for relay in far.processes("kandev_trio.agentctl.relay"):
+        relay.suspend()
+    await far.act("session.cancel")
+    await far.stores("agent.stopped")
+    assert (await far.act("session.report"))["agent_may_work_until"]
+    far.mend()
+    await far.run("/say back")
+    assert ends(await far.finish()) == [("cancelled", "user"), DONE]
+
+
+async def test_a_machine_whose_sweeps_fail_does_not_end_the_daemon(world):
+    far = Far(world)
+    (far.user / "sitecustomize.py").write_text(
+        "from kandev_trio.agentctl import site\nsite.sweep = None"
+    )
+    far.configure(program=["env", f"PYTHONPATH={far.user}", COMMAND], keep_turns=1)
+    await far.begin()
+    far.signal_agentctl()
+    assert (await far.stores("turn.ended"))["reason"] == "machine_lost"
+    assert (await far.run("/say b"))["turn"]["reason"] == "start_failed"
+    assert (await far.daemon.stop()).status == 0
+    await eventually(lambda: not far.processes())

@@ -225,3 +225,25 @@ async def test_no_key_is_shown_and_slurms_own_variables_do_no_harm(world, slurm)
         assert not [text for text in shown if secret in text]
     slurm.gate.touch()
     assert said(await slurm.finish()) == f"aKEY={key}\n"
+
+
+async def test_a_job_that_is_cancelled_out_of_reach_is_warned_of_and_gets_no_twin(world, slurm):
+    make_repository(world.work)
+    await slurm.begin(worktree=True)
+    (first,), box = jobs(), Box((await slurm.stores("agent.started"))["host"])
+    other = "box2" if box.name == "box1" else "box1"
+    slurm.configure(slurm=[f"--nodelist={other}"])
+    box.cut()
+    await slurm.stores("agent.detached")
+    await slurm.act("session.cancel")
+    await patiently(lambda: jobs("COMPLETING") == [first])
+    assert (await slurm.act("session.report"))["agent_may_work_until"]
+    looking = world.start("diff", "s")  # It takes a job, which the next turn may use too.
+    await patiently(lambda: len(jobs()) == 2)
+    await slurm.act("session.prompt", prompt="/say b")
+    await looking.finished()
+    assert f"earlier job, {first}," in (await slurm.queued(1))[0]
+    await box.kill()
+    lab.run("scontrol", "update", f"NodeName={box.name}", "State=DOWN", "Reason=dead")
+    await slurm.act("session.wait")
+    assert ends(world.stored()) == [CANCELLED, DONE]

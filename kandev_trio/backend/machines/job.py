@@ -1,5 +1,7 @@
 """The way to an agentctl that is a Slurm job, for one session."""
 
+import time
+
 import trio
 
 from kandev_trio.backend.machines.host import DIAL_BEATS, HostAgentctl, Inquest
@@ -32,6 +34,11 @@ class JobAgentctl(HostAgentctl):
         self._submitting = trio.Lock()
         self._may_exist = is_inherited
         self._is_running = record.host is not None
+        self._ended_at: float | None = None
+
+    @property
+    def ends_by(self) -> float:
+        return self._ended_at or super().ends_by
 
     @property
     def left_nothing(self) -> bool:
@@ -118,7 +125,7 @@ class JobAgentctl(HostAgentctl):
         self.runtime.changes.notify()
 
     async def _after_its_end(self, job: Job | None, leaving: str | None) -> Fate:
-        self._may_exist, runtime = False, self.runtime
+        self._may_exist, self._ended_at, runtime = False, time.time(), self.runtime
         halt, how = reaching.halt_by(job), reaching.describe_end(job, self.record.config)
         if not self.record.host:
             return Fate(halt) if halt else self._cannot_use(how)

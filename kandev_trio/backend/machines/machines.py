@@ -91,7 +91,7 @@ class Machines:
         return any(way.record.machine == machine and way.runtime.holding for way in self._ways)
 
     def need_of(self, machine: str, session_id: str) -> Need:
-        config = self._settings.last_read().machines.get(machine)
+        config = self._settings.latest().machines.get(machine)
         return Need(machine, session_id if config and config.kind == "slurm" else None)
 
     @contextmanager
@@ -108,8 +108,8 @@ class Machines:
 
     def at_hand(self, need: Need) -> HostAgentctl | None:
         """One for it whose link is up now."""
-        ways = (way for way in self._ways if _need_met_by(way) == need)
-        return next((way for way in ways if way.is_usable and way.runtime.holding), None)
+        ways = (way for way in self._ways if self._serves(way, need))
+        return next((way for way in ways if way.runtime.holding), None)
 
     async def reach(
         self,
@@ -143,18 +143,23 @@ class Machines:
         problem = f"its job still waits ({reason})" if reason else "no answer"
         raise Unreached(reaching.unreachable(need.machine, f"{problem} after {seconds:g} s"))
 
-    async def outlive_jobs(self, need: Need, last_runtime: str) -> None:
+    async def outlive_jobs(
+        self, need: Need, last_runtime: str, on_waiting: Callable[[str | None], None]
+    ) -> None:
         """Under Slurm, wait until the session's earlier jobs have ended, or must have."""
         config = self._settings.latest().machines.get(need.machine)
-        if not (need.session and config) or any(self._serves(way, need) for way in self._ways):
+        last = self.way_to(last_runtime)
+        if not (need.session and config) or (last and self._serves(last, need)):
             return
         seconds = self.certainly_ended_in(last_runtime)
         with trio.move_on_after(seconds or config.keep_turns + MARGIN_SECONDS):
-            with suppress(SlurmFailed):  # Then `sbatch` will say what is wrong.
-                self._slurm.hurry()
-                name = self._slurm.job_name(need.session)
-                while any(job.is_alive for job in await self._slurm.look(name)):
-                    pass
+            self._slurm.hurry()
+            try:
+                with suppress(SlurmFailed):  # Then `sbatch` will say what is wrong.
+                    while earlier := await self._earlier_job(need.session):
+                        on_waiting(f"its earlier job, {earlier.id}, has not ended")
+            finally:
+                on_waiting(None)
 
     def record_of(self, runtime_id: str | None) -> Record | None:
         """None if nothing of it can be left."""
@@ -165,6 +170,10 @@ class Machines:
         """When the lease ends a runtime's agents, if it is out of reach."""
         if way := self.way_to(runtime_id):
             return None if way.runtime.holding else way.ends_by
+        record = self._remains.find(runtime_id)
+        # `scancel` succeeds even if the job's node is out of reach.
+        if record and record.job_id and (record.ends_by or 0) > time.time():
+            return record.ends_by
         return None
 
     def certainly_ended_in(self, runtime_id: str) -> float:
@@ -246,6 +255,12 @@ class Machines:
         with self.needing(need := Need(record.machine, record.session)):
             return await self._remains.examine(await self.reach(need), record)
 
+    async def _earlier_job(self, session: str) -> reaching.Job | None:
+        """One that has not ended. A job that a `diff` has started meanwhile is no earlier one."""
+        jobs = await self._slurm.look(self._slurm.job_name(session))
+        in_use = {way.name for way in self._ways if isinstance(way, JobAgentctl) and way.is_usable}
+        return next((job for job in jobs if job.is_alive and job.name not in in_use), None)
+
     def _serves(self, way: HostAgentctl, need: Need) -> bool:
         """A job is worth its place in the queue, whichever boot has submitted it."""
         config = self._settings.last_read().machines.get(need.machine)
@@ -273,7 +288,7 @@ class Machines:
                 self._ways.remove(way)
                 self._remains.add(way)
         if other := self.at_hand(_need_met_by(way)):
-            with suppress(LinkDown):
+            with suppress(LinkDown, InvalidRequest):  # The next contact tries again.
                 await self._remains.clear(other)
 
     async def _until_idle(self, way: HostAgentctl) -> None:

@@ -78,6 +78,8 @@ async def fetch(
     record, pack = session.state.record, _parcel(session, runtime, "pack")
     since = folder.worktree_of(record).last_synced
     packed = await runtime.ask(e.PackCopy(copy=copy_name(record), since=since, pack=pack))
+    if folder.worktree_of(record).unfetched and not packed.has_copy:
+        raise InvalidRequest("its copy is not there; it was deleted, or the machine has changed")
     with scratch_folder() as scratch:
         if has_changed := packed.snapshot != since:
             await parcels.fetch(runtime, pack, scratch / "pack")

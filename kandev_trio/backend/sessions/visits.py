@@ -26,6 +26,8 @@ from kandev_trio.workspace.worktrees import Worktrees
 _REQUEST_SECONDS = 12
 _LOOK_SECONDS = 1
 _HURRIED_SECONDS = 5
+# Each begins anew, so a link that cannot carry the repository would never let one end.
+_MOST_ARRIVALS = 4
 
 
 @attrs.frozen
@@ -65,12 +67,15 @@ class Visits:
 
     async def arrive(self, session: Session) -> HostAgentctl:
         """Get ready for the active turn, while `staying`. Raises Unreached or InvalidRequest."""
-        while True:
+        for _ in range(_MOST_ARRIVALS):
             with suppress(LinkDown):
                 way = await self._reach_for_turn(session)
                 if not (session.execution and session.state.queue[0].started):
                     await self._prepare_folder(session, way.runtime)
                 return way
+        raise Unreached(
+            reaching.unreachable(self._need(session).machine, "the link keeps breaking")
+        )
 
     async def fetch_result(self, session: Session, runtime: Runtime) -> None:
         """Something has ended on that runtime. Bring its work back, if a link is up for it."""
@@ -139,7 +144,7 @@ class Visits:
                 return way
             await session.changes.wait()
         if last := session.state.record.last_runtime:
-            await machines.outlive_jobs(need, last)
+            await machines.outlive_jobs(need, last, session.wait_for)
         way = await machines.reach(need, session.wait_for)
         if last and not need.session:
             await self._outwait_other_host(last, way)

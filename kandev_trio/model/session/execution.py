@@ -1,5 +1,7 @@
 """The session's one agent process: interrupting, retiring and stopping it."""
 
+from math import inf
+
 from kandev_trio.model import advice, link
 from kandev_trio.model import events as e
 from kandev_trio.model.classifier import CODES, classify
@@ -35,8 +37,10 @@ def stop(step: Step, patience: float) -> None:
 
 def forget(step: Step, reason: str) -> None:
     """The agent is gone."""
-    if step.state.record.machine and step.state.agent:
-        step.update_record(left_working=step.state.agent.detached)
+    if step.state.record.machine and (agent := step.state.agent):
+        # Its time to stop may be up before a silent cut has been noticed.
+        never_answered = agent.stop_sent and agent.abort_at == inf
+        step.update_record(left_working=agent.detached or never_answered)
     step.state.agent, step.state.unconfirmed = None, ()
     if execution_id := step.state.record.execution_id:
         step.emit(e.AgentStopped(execution_id=execution_id, reason=reason), None)
