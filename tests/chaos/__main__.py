@@ -1,105 +1,103 @@
-"""`python -m tests.chaos`: seeded rounds of random stops, each judged against the four promises."""
+"""`python -m tests.chaos`: seeded rounds of random stops, each judged against the five promises."""
 
 import argparse
+import itertools
+import json
+import math
 import os
-import shutil
+import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
-from functools import partial
+from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
 from pathlib import Path
 
-from tests.chaos.checker import violations
-from tests.chaos.checker.evidence import SHUTDOWNS, Evidence
-from tests.chaos.driver import play
-from tests.chaos.plan import STEPS, make_plan
+from tests.chaos.plan import FEATURES, STEPS, make_plan
+from tests.chaos.round import run_round
+
+ROOT = Path(__file__).parents[2]
 
 
-def run_round(seed, each_step):
-    """Return the report of a failure, if any; what the round covered; and its slowest shutdown."""
-    folder = Path(tempfile.mkdtemp(prefix=f"chaos-{seed}-")).resolve()
+def attempt(plan):
+    """A round that cannot be played counts as failed, and the others go on."""
+    folder = Path(tempfile.mkdtemp(prefix=f"chaos-{plan.seed}-")).resolve()
     try:
-        play(make_plan(seed, each_step), folder)
-        evidence = Evidence(folder)
-        found = violations(evidence)
-    except Exception as error:
-        error.add_note(f"in the round with seed {seed}, kept in {folder}")
-        raise
-    lines = [f"  {promise}: {text}" for promise, text in found]
-    if not found:
-        shutil.rmtree(folder)
-    report = "\n".join([f"seed {seed} FAILED, kept in {folder}", *lines]) if found else None
-    return report, _coverage(evidence), _past_grace(evidence)
+        found, covered, late = (_in_a_lab if plan.machines else run_round)(plan, folder)
+    except Exception:
+        found, covered, late = [f"not played: {traceback.format_exc()}"], {}, 0
+    report = "\n  ".join([f"seed {plan.seed} FAILED, kept in {folder}", *found]) if found else None
+    return report, Counter(covered), late
 
 
-def _coverage(evidence):
-    covered = Counter(f"turns {turn.outcome} ({turn.reason})" for turn in evidence.turns)
-    for blow in evidence.noted("blow"):
-        kind = evidence.noted("spawn", run=blow["run"])[0]["kind"]
-        target = kind if blow["target"] == "backend" else blow["target"]
-        covered[f"blows to {target}: {blow['how']}"] += 1
-    for gap in evidence.noted("gap"):
-        covered[f"gaps: {gap['how']}, then {gap['then']}"] += 1
-        if gap["cut"]:
-            covered[f"kills in a handover: {gap['cut'][0]}, {gap.get('killed')}"] += 1
-    for turn in evidence.turns:
-        covered[f"turns across a gap: {turn.outcome}"] += bool(
-            turn.number and evidence.gaps_in(turn)
-        )
-    children = {
-        process["pid"]
-        for census in evidence.noted("census")
-        for process in census["processes"]
-        if process["role"] == "child"
-    }
-    covered["agents' children seen alive"] = len(children)
-    covered["events stored"] = sum(map(len, evidence.journals.values()))
-    return covered
+def _in_a_lab(plan, folder):
+    """Each round has a lab of its own, so it may leave a host dead."""
+    command = [sys.executable, "-m", "tests.chaos.round", str(plan.seed), folder]
+    return json.loads(subprocess.check_output([ROOT / "tests/cluster/lab.sh", *command], cwd=ROOT))
 
 
-def _past_grace(evidence):
-    """Reported and not judged: on a busy machine, time says little about the product."""
-    longest = 0
-    for note in evidence.noted("exit", status=0):
-        blows = evidence.noted("blow", run=note["run"], target="backend")
-        stops = [blow["at"] for blow in blows if blow["how"] in (*SHUTDOWNS, "SIGCONT")]
-        longest = max(longest, note["at"] - max(stops) - evidence.plan["grace"])
-    return longest
+def results(plans, jobs):
+    """As they come. A plan is taken only when its round can start."""
+    with ProcessPoolExecutor(jobs) as pool:
+        running = set()
+        while True:
+            running |= {
+                pool.submit(attempt, p) for p in itertools.islice(plans, jobs - len(running))
+            }
+            if not running:
+                return
+            done, running = wait(running, return_when=FIRST_COMPLETED)
+            yield from (each.result() for each in done)
 
 
-def main():
+def parse_options():
     parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=100, help="default: 100")
-    parser.add_argument("--seed", type=int, default=1, help="the first round's; default: 1")
-    parser.add_argument("--jobs", type=int, default=1, help="rounds at a time; default: 1")
-    parser.add_argument(
+    add = parser.add_argument
+    add("--rounds", type=int, default=100, help="default: 100")
+    add("--seed", type=int, default=1, help="the first round's; default: 1")
+    add("--jobs", type=int, default=1, help="rounds at a time; default: 1")
+    add("--minutes", type=float, default=math.inf, help="start no round after so long")
+    add("--drawing", choices=FEATURES, help="skip the seeds whose plans do not draw this")
+    add("--first-failure", action="store_true", help="start no round after one has failed")
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("--lab", action="store_true", help="over ssh and Slurm; it needs root")
+    where.add_argument(
         "--each-step",
         action="store_true",
         help=f"any {len(STEPS)} seeds in a row kill a daemon at successive steps of a handover",
     )
     options = parser.parse_args()
-    if min(options.rounds, options.jobs) < 1:
-        parser.error("--rounds and --jobs must be 1 or more")
-    seeds = range(options.seed, options.seed + options.rounds)
-    began, failed, covered, slowest = time.monotonic(), 0, Counter(), 0
-    with ProcessPoolExecutor(options.jobs) as pool:
-        results = pool.map(partial(run_round, each_step=options.each_step), seeds)
-        for done, (report, coverage, late) in enumerate(results, 1):
-            failed += report is not None
-            covered += coverage
-            slowest = max(slowest, late)
-            if report:
-                print(report, flush=True)
-            if done % 25 == 0:
-                print(f"{done} rounds, {failed} failed", flush=True)
+    if min(options.rounds, options.jobs) < 1 or not options.minutes > 0:
+        parser.error("--rounds, --jobs and --minutes must be above 0")
+    return options
+
+
+def main():
+    options, began = parse_options(), time.monotonic()
+    played, failed, covered, slowest = 0, 0, Counter(), 0
+
+    def goes_on(_):
+        is_late = time.monotonic() - began > 60 * options.minutes
+        return not (is_late or (failed and options.first_failure))
+
+    plans = (make_plan(n, options.each_step, options.lab) for n in itertools.count(options.seed))
+    plans = (plan for plan in plans if options.drawing in (None, *plan.features))
+    plans = itertools.takewhile(goes_on, itertools.islice(plans, options.rounds))
+    for report, coverage, late in results(plans, options.jobs):
+        played, failed = played + 1, failed + bool(report)
+        covered += coverage
+        slowest = max(slowest, late)
+        if report:
+            print(report, flush=True)
+        if played % 25 == 0:
+            print(f"{played} rounds, {failed} failed, {time.monotonic() - began:.0f} s", flush=True)
     for what, count in sorted(covered.items()):
         print(f"{count:9,}  {what}")
-    cpu = sum(os.times()[:4]) / len(seeds)
+    cpu = sum(os.times()[:4]) / max(played, 1)
     print(f"The slowest shutdown ended {slowest:.2f} s after its grace.")
     print(f"{time.monotonic() - began:.0f} s in all; {cpu:.1f} s of CPU a round.")
-    print(f"{len(seeds)} rounds from seed {seeds[0]}: {failed} with a violation.")
+    print(f"{played} rounds from seed {options.seed}: {failed} with a violation.")
     return 1 if failed else 0
 
 

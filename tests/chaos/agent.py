@@ -3,6 +3,8 @@
 It acts out the steps in each prompt, and notes in `agents.jsonl` all that it hears and does. A
 deed is noted before it is done, so whatever the supervisor has observed is in the notes; only
 `said`, `sent` and `answered` are noted afterwards, so whatever they count is in the pipe.
+
+`agent.py FOLDER SESSION check TOKEN ACT ATTEMPT...` is a prompt's `until` command.
 """
 
 # Importing pathlib would add much to what each start costs.
@@ -23,6 +25,7 @@ OPTIONS = [
     {"optionId": "yes", "name": "Yes", "kind": "allow_once"},
     {"optionId": "no", "name": "No", "kind": "reject_once"},
 ]
+ERRORS = {"error": "peer disconnected before response", "limit": "Rate limit reached"}
 
 
 class Interrupted(Exception):
@@ -33,6 +36,26 @@ def note(what, **fields):
     fields |= {"what": what, "at": time.time(), "pid": PID, "session": SESSION}
     # The newline goes first, to end any line that a SIGKILL has cut short.
     os.write(NOTES, b"\n" + json.dumps(fields).encode())
+
+
+def count(name, more=1):
+    """Add to a total that outlives this process, and return it."""
+    with open(f"{FOLDER}/counts/{name}", "ab", buffering=0) as file:
+        file.write(b"." * more)
+        return file.tell()
+
+
+def is_current(act):
+    with open(f"{FOLDER}/act") as current:
+        return act == current.read()
+
+
+def nap(hundredths, wait):
+    """Until the daemon has gone or a cable is cut, or for so long."""
+    gaps = os.stat(f"{FOLDER}/gaps").st_size
+    for _ in range(hundredths // 3):
+        if os.stat(f"{FOLDER}/gaps").st_size == gaps:
+            wait(0.03)
 
 
 def leave(status, *, provoked):
@@ -80,7 +103,7 @@ class Agent:
         self.unread = b""
         self.conversation = None
         self.number = 0  # of the prompt, within this process
-        self.chunks = 0
+        self.chunks = self.tokens = 0
         self.in_turn = False
         self.answers = set()
 
@@ -131,7 +154,7 @@ class Agent:
 
     def turn(self, params):
         text = params["prompt"][0]["text"]
-        self.number, self.chunks = self.number + 1, 0
+        self.number, self.chunks, self.tokens = self.number + 1, 0, 0
         note("prompt", number=self.number, text=text, conversation=params["sessionId"])
         if self.in_turn:
             note("overlap")
@@ -148,9 +171,13 @@ class Agent:
             leave(3, provoked=provoked)
         self.last_answer = {"number": self.number, "ending": ending, "provoked": provoked}
         note("answer", **self.last_answer)
-        if ending == "error":
-            return {"error": {"code": -32603, "message": "peer disconnected before response"}}
-        return {"result": {"stopReason": ending}}
+        if ending in ERRORS:
+            return {"error": {"code": -32603, "message": ERRORS[ending]}}
+        if not self.tokens:
+            return {"result": {"stopReason": ending}}
+        note("spend", number=self.number, cap="max_tokens", amount=self.tokens)
+        usage = {"inputTokens": self.tokens - 1, "outputTokens": 1, "totalTokens": self.tokens}
+        return {"result": {"stopReason": ending, "usage": usage}}
 
     def perform(self, steps):
         for index, (verb, argument) in enumerate(steps):
@@ -163,18 +190,20 @@ class Agent:
                     for _ in range(argument):
                         self.say(1)
                         self.hear(0.01)
-                case "nap":  # Until the daemon has gone, or for so many hundredths of a second.
-                    gaps = os.stat(f"{FOLDER}/gaps").st_size
-                    for _ in range(argument):
-                        if os.stat(f"{FOLDER}/gaps").st_size == gaps:
-                            self.hear(0.01)
+                case "nap":
+                    nap(argument, self.hear)
+                case "spend":
+                    self.spend(argument)
                 case "spawn":
                     spawn(argument)
                 case "tool":
                     write(self.update(sessionUpdate="tool_call", status=argument, **call))
                     self.sent("tool.updated", tool_call_id=name, status=argument)
-                case "ask":
-                    call["title"] = name = f"{argument} {name}"
+                case "ask":  # The answer that the driver is to give, and perhaps a command.
+                    answer, _, command = argument.partition(" ")
+                    call["title"] = name = f"{answer} {name} {command}".strip()
+                    if command:
+                        call |= {"kind": "execute", "rawInput": {"command": command}}
                     params = {"sessionId": self.conversation, "toolCall": call, "options": OPTIONS}
                     write({"id": name, "method": "session/request_permission", "params": params})
                     self.sent("permission.requested", title=name)
@@ -187,8 +216,15 @@ class Agent:
                     return argument
         return "end_turn"
 
-    def say(self, count):
-        first, self.chunks = self.chunks, self.chunks + count
+    def spend(self, amount):
+        """The cost is the conversation's running total, and is reported at once."""
+        self.tokens += amount
+        note("spend", number=self.number, cap="max_cost", amount=amount)
+        cost = {"amount": count(self.conversation, amount), "currency": "USD"}
+        write(self.update(sessionUpdate="usage_update", used=1, size=100, cost=cost))
+
+    def say(self, chunks):
+        first, self.chunks = self.chunks, self.chunks + chunks
         write(*(self.chunk(f"{PID}.{self.number}:{n}") for n in range(first, self.chunks)))
         note("said", number=self.number, chunks=self.chunks)
 
@@ -205,19 +241,47 @@ class Agent:
 
 
 def steps_in(text):
-    """A prompt is `TOKEN ACT STEPS`. One that is quoted, or left from an earlier act, is easy."""
-    _, act, steps = text.split(" ", 2)
-    with open(f"{FOLDER}/act") as current:
-        return json.loads(steps) if act == current.read() else [("say", 3)]
+    """A prompt is `TOKEN ACT STEPS`. Any other text is easy, and so is an old or a known one."""
+    quoted = text.rpartition("The request was:\n\n")[2]
+    token, act, steps = quoted.split(" ", 2)
+    if is_current(act):
+        times = count(token) if token.startswith("<") else 1
+        if times == 1 and quoted == text:
+            return json.loads(steps)
+        if times == 2 and "slow-limits" in TRAITS and '"limit"' in steps:
+            return [("end", "limit")]
+    return [("say", 3)]
 
 
-def main():
-    signal.signal(signal.SIGTERM, signal.SIG_IGN if "deaf" in TRAITS else signal.SIG_DFL)
-    lock = os.open(f"{FOLDER}/{SESSION}.lock", os.O_WRONLY | os.O_CREAT)
+def be_the_only(name):
+    lock = os.open(f"{FOLDER}/{name}.lock", os.O_WRONLY | os.O_CREAT)
     try:
         fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # Unlike flock, no fork inherits it.
     except OSError:
         note("overlap")
+
+
+def check(token, act, *attempts):
+    """An attempt is like `setsid+nap+fail`. Those beyond the last, or in a later act, pass."""
+    be_the_only(f"{SESSION}.check")
+    note("check", token=token)
+    made = count(f"{token}.check")
+    attempt = attempts[made - 1] if is_current(act) and made <= len(attempts) else "pass"
+    *steps, verdict = attempt.split("+")
+    for step in steps:
+        nap(100, time.sleep) if step == "nap" else spawn(step)
+    while verdict == "hang":
+        signal.pause()
+    note("verdict", token=token, status=int(verdict == "fail"))
+    os.write(1, f"check {PID}".encode())
+    os._exit(verdict == "fail")
+
+
+def main():
+    if TRAITS[:1] == ["check"]:
+        check(*TRAITS[1:])
+    signal.signal(signal.SIGTERM, signal.SIG_IGN if "deaf" in TRAITS else signal.SIG_DFL)
+    be_the_only(SESSION)
     if "fails-first-start" in TRAITS and not os.path.exists(f"{FOLDER}/{SESSION}.tried"):
         os.close(os.open(f"{FOLDER}/{SESSION}.tried", os.O_CREAT))
         leave(1, provoked=False)

@@ -10,12 +10,13 @@ import trio
 
 from tests.chaos.handover import Handover
 from tests.chaos.links import Closed, PipeLink, SocketLink
+from tests.chaos.plan import KEPT_RULE
 from tests.chaos.stage import HERE, Stage, Stuck
 
 _GOING_AWAY = 1001
 _LULL_SECONDS = 0.25
 _PROGRESS = ("turn.started", "turn.ended", "tool.updated", "permission.requested")
-_SAFE_TO_REPEAT = ("session.get", "session.cancel", "permission.respond")
+_SAFE_TO_REPEAT = ("session.get", "session.cancel", "session.update", "permission.respond")
 
 
 def play(plan, folder):
@@ -88,7 +89,7 @@ class Performance:
                 await self.cross(gap)
             except Closed:
                 stage.give_up("resumable", "the daemon hung up outside a gap")
-        for delay, target, how in self.act.blows:
+        for delay, target, how in self.act.signals:
             if delay:
                 await trio.sleep(delay)
             with suppress(Closed):
@@ -166,7 +167,7 @@ class Performance:
                     name=name,
                     cwd=str(stage.folder / "work"),
                     command=stage.agent_command(name, session["traits"]),
-                    permissions=session["permissions"],
+                    **session["settings"],
                 )
             await self.subscribe(self.link, name)
         for reader in self.cursors:
@@ -218,11 +219,19 @@ class Performance:
                 self.nursery.start_soon(self.respond, reader, event)
             elif event["type"] == "agent.stopped":
                 self.stage.look("agent.stopped", execution=event["execution_id"])
+            elif event["type"] == "check.ended":
+                self.stage.look("check.ended", turn=event["turn_id"])
 
     async def respond(self, session, event):
-        if (option := event["title"].split()[0]) != "ignore":
+        answers = {
+            "yes": {"option_id": "yes"},
+            "no": {"option_id": "no"},
+            "keep": {"option_id": "yes", "rule": KEPT_RULE},
+            "tell": {"option_id": "no", "message": f"Do not do {event['title']}"},
+        }
+        if answer := answers.get(event["title"].split()[0]):
             await trio.sleep(self.random.choice((0, 0.03)))
-            fields = {"permission_id": event["permission_id"], "option_id": option}
+            fields = {"permission_id": event["permission_id"], **answer}
             with suppress(Closed):
                 await self.request("permission.respond", session, **fields)
 
@@ -241,7 +250,7 @@ class Performance:
                 return note.get("response")
             await link.replaced.wait()
             note.setdefault("answered", time.time())  # It can have no effect from now on.
-            if action not in _SAFE_TO_REPEAT:
+            if action not in _SAFE_TO_REPEAT and "request_id" not in fields:
                 return None
 
     async def run_scripts(self):
@@ -254,8 +263,23 @@ class Performance:
         with suppress(Closed):
             for step in script:
                 match step:
-                    case ("prompt", text, timeout):
-                        await self.request("session.prompt", session, prompt=text, timeout=timeout)
+                    case ("prompt", fields):
+                        await self.prompt(session, fields)
+                    case ("twice", fields):
+                        async with trio.open_nursery() as both:
+                            both.start_soon(self.prompt, session, fields)
+                            both.start_soon(self.prompt, session, fields)
+                    case ("withdraw", index):
+                        info = await self.request("session.get", session)
+                        if turns := info and info["open_turns"]:
+                            await self.request("turn.withdraw", session, turn_id=turns[index])
+                    case ("uncap",):
+                        settings = self.plan.sessions[session]["settings"]
+                        for cap in {"max_cost", "max_tokens"} & set(settings):
+                            await self.request("session.update", session, **{cap: 1000})
+                    case ("remove", force):
+                        if await self.request("session.remove", session, force=force) is not None:
+                            self.stage.look("removed", session=session)
                     case ("sleep", seconds):
                         await trio.sleep(seconds)
                     case ("cancel",):
@@ -267,6 +291,13 @@ class Performance:
                     case ("last", text):
                         await self.last_prompt(session, text)
 
+    async def prompt(self, session, fields):
+        if attempts := fields.get("until"):
+            until = self.stage.check_command(session, fields["prompt"], attempts)
+            fields = fields | {"until": until}
+        with suppress(Closed):
+            await self.request("session.prompt", session, **fields)
+
     async def idle(self, session):
         while (info := await self.request("session.get", session)) and info["state"] == "running":
             await self.until(lambda: self.cursors[session] > info["last_seq"])
@@ -275,8 +306,9 @@ class Performance:
 
     async def last_prompt(self, session, text):
         await self.request("session.prompt", session, prompt=text, timeout=None)
-        error = (await self.idle(session))["last_agent_error"]
-        if error:  # Do as a user would: try again, afresh if the conversation is lost.
+        info = await self.idle(session)
+        # Do as a user would: try again, afresh if the conversation is lost.
+        if error := info and info["last_agent_error"]:
             await self.request("session.resume", session, fresh=error["code"] == "resume_failed")
             await self.idle(session)
 
@@ -309,8 +341,8 @@ class Performance:
                     await trio.sleep(self.random.uniform(0, 0.6))
                     stage.strike(target, victim, "SIGCONT")
         elif target == "backend":
-            blow = stage.note("blow", target=target, how=how)
+            signal = stage.note("signal", target=target, how=how)
             with stage.expecting("true", f"an answer to {how}"):
                 await self.link.ask("system.restart" if how == "restart" else f"host.{how}")
             if how == "restart":
-                blow["landed"] = time.time()
+                signal["landed"] = time.time()

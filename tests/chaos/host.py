@@ -105,7 +105,7 @@ class Host:
             case "session.get":
                 return to_json(session.info)
             case "session.prompt":
-                self.turns.append(await session.prompt(fields["prompt"], timeout=fields["timeout"]))
+                self.turns.append(await session.prompt(fields.pop("prompt"), **fields))
                 return {"turn_id": self.turns[-1].id}
             case "session.resume":
                 turns = await session.resume(**fields)
@@ -113,6 +113,15 @@ class Host:
                 return {"turns": [{"id": turn.id} for turn in turns]}
             case "session.cancel":
                 await session.cancel()
+            case "session.update":
+                await session.update(**fields)
+            case "session.remove":
+                await session.remove(**fields)
+            case "turn.withdraw":
+                handles = [turn for turn in self.turns if turn.id == fields["turn_id"]]
+                if not handles:
+                    raise kandev_trio.InvalidRequest("this host has no handle for that turn")
+                await handles[0].withdraw()
             case "permission.respond":
                 await session.respond(**fields)
             case "session.subscribe":
@@ -126,12 +135,13 @@ class Host:
                 self.leave(action.removeprefix("host."))
 
     async def read(self, events, name, pause):
-        async for event in events:
-            tell("session.events", subscription_id=name, events=[to_json(event)])
-            if pause and not self.left.is_set():
-                with trio.move_on_after(pause):
-                    await self.left.wait()
-        tell("host.read_all", subscription_id=name)
+        with suppress(kandev_trio.NoSuchSession):
+            async for event in events:
+                tell("session.events", subscription_id=name, events=[to_json(event)])
+                if pause and not self.left.is_set():
+                    with trio.move_on_after(pause):
+                        await self.left.wait()
+            tell("host.read_all", subscription_id=name)
 
 
 async def main(home, grace):

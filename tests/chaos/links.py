@@ -40,10 +40,10 @@ class Link:
     async def pump(self):
         async for text in self._receive():
             frame = json.loads(text)
-            if frame["id"] is None:
-                self._on_notification(frame["action"], frame["payload"])
-            else:
+            if frame["id"] is not None:
                 self._answers[frame["id"]] = frame
+            elif frame["type"] == "notification":  # An error ends a removed session's readers.
+                self._on_notification(frame["action"], frame["payload"])
             self._wake()
         self.closed.set()
         self._wake()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -36,10 +37,10 @@ class Stage:
         self.process = None
         self.run = 0  # Counts the supervisor's processes, but for those that follow a gap.
         self.lease = 0
-        for name in ("home", "work"):
+        for name in ("home", "work", "counts"):
             (folder / name).mkdir(parents=True)
         (folder / "gaps").touch()
-        lines = (f"{key} = {value}\n" for key, value in config.items())
+        lines = (f"{key} = {json.dumps(value)}\n" for key, value in config.items())
         (self.home / "config.toml").write_text("".join(lines))
         # The product beside these tests is the one that runs, also in a copy of the tree.
         self.env = {"PATH": os.defpath, "HOME": str(folder), "PYTHONPATH": str(HERE.parent.parent)}
@@ -69,6 +70,10 @@ class Stage:
             session,
             *traits,
         ]
+
+    def check_command(self, session, prompt, attempts):
+        token, act, _ = prompt.split(" ", 2)
+        return "exec " + shlex.join(self.agent_command(session, ["check", token, act, *attempts]))
 
     def begin_act(self, number):
         (self.folder / "act.new").write_text(str(number))
@@ -140,8 +145,8 @@ class Stage:
 
     async def until_empty(self, what):
         with self.expecting("clean", what):
-            while any(each["role"] == "agentctl" for each in census(self.folder)):  # noqa: ASYNC110
-                await trio.sleep(0.02)
+            while self.victims("agentctl"):  # noqa: ASYNC110
+                await trio.sleep(0.1)
 
     def victims(self, target):
         if target == "backend":
@@ -149,10 +154,10 @@ class Stage:
         return [each for each in census(self.folder) if each["role"] == target.removesuffix("s")]
 
     def strike(self, target, victim, how):
-        blow = self.note("blow", target=target, how=how, pid=victim["pid"])
-        blow["session"] = victim.get("session")
-        self.send(victim["pid"], how)
-        blow["landed"] = time.time()
+        note = self.note("signal", target=target, how=how, pid=victim["pid"])
+        note["session"] = victim.get("session")
+        self.send(victim.get("pid_here", victim["pid"]), how)
+        note["landed"] = time.time()
 
     def send(self, pid, how):
         # Ctrl-C reaches the terminal's whole group.
@@ -176,5 +181,5 @@ class Stage:
         while left := census(self.folder):
             for each in left:
                 with suppress(psutil.Error):
-                    psutil.Process(each["pid"]).kill()
+                    psutil.Process(each.get("pid_here", each["pid"])).kill()
             time.sleep(0.01)

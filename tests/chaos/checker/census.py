@@ -26,7 +26,7 @@ def _describe(place, words):
     if place[:1] == ("children",):
         return {"role": "child", "kind": place[1], "agent": int(place[2])}
     if len(words) > 5 and words[3].endswith("agent.py"):
-        return {"role": "agent", "session": words[5]}
+        return {"role": "check" if words[6:7] == ["check"] else "agent", "session": words[5]}
     if place or not words:
         return {"role": "fork"}
     return {"role": "agentctl" if "agentctl" in words[-1] else "backend"}

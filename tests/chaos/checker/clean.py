@@ -13,7 +13,7 @@ def check(evidence):
         if left:
             yield f"at {note['when']} of run {note['run']}, these still ran: {left}"
     for overlap in evidence.done("overlap"):
-        yield f"{overlap['session']} had two agents, or two prompts, at once"
+        yield f"{overlap['session']} had two agents, two checks or two prompts at once"
     if evidence.noted("bystander", alive=False):
         yield "a process of another home was ended"
 
@@ -21,12 +21,12 @@ def check(evidence):
 def _due_to_be_gone(evidence, note):
     processes, run = note["processes"], note["run"]
     # A shutdown at its deadline records an agent's end first, and sweeps afterwards.
-    stopping = evidence.blows("backend", (*SHUTDOWNS, "SIGKILL"), note["at"], note["at"])
+    stopping = evidence.signals("backend", (*SHUTDOWNS, "SIGKILL"), note["at"], note["at"])
     match note["when"]:
         case "exit":
             return [] if evidence.was_killed(run) else processes
         case "swept":
-            return [] if evidence.noted("blow", run=run, target="agentctl") else processes
+            return [] if evidence.noted("signal", run=run, target="agentctl") else processes
         case "ready":
             earlier = {
                 process["pid"]
@@ -42,21 +42,32 @@ def _due_to_be_gone(evidence, note):
             return [
                 process
                 for process in processes
-                if process["role"] in ("agent", "child", "agentctl")
+                if process["role"] in ("agent", "check", "child", "agentctl")
                 and process.get("agent", process["pid"]) not in kept
             ]
         case "agent.stopped" if not stopping:
-            events = [event for events in evidence.journals.values() for event in events]
+            journals = evidence.journals | evidence.removed
+            events = [event for events in journals.values() for event in events]
             started = having(events, type="agent.started", execution_id=note["execution"])
-            pids = [event["pid"] for event in started]
-            # What scrubbed its tag and lost its parent is swept only when agentctl exits.
-            return [
-                process
-                for process in processes
-                if process.get("agent", process["pid"]) in pids
-                and "scrubbed-setsid" not in process.get("kind", "")
-            ]
+            return _families(processes, started)
+        case "check.ended" if not stopping:
+            turns = [turn for turn in evidence.turns if turn.id == note["turn"]]
+            return _families(processes, turns and evidence.checks_in(turns[0], "check"))
+        case "removed" if not stopping:
+            deeds = evidence.done("prompt") + evidence.done("check")
+            return _families(processes, having(deeds, session=note["session"]))
     return []
+
+
+def _families(processes, heads):
+    """What scrubbed its tag and lost its parent is swept only when agentctl exits."""
+    pids = {head["pid"] for head in heads}
+    return [
+        process
+        for process in processes
+        if process.get("agent", process["pid"]) in pids
+        and "scrubbed-setsid" not in process.get("kind", "")
+    ]
 
 
 def is_beyond_reach(evidence, process):
@@ -64,9 +75,8 @@ def is_beyond_reach(evidence, process):
     if "scrubbed" not in process.get("kind", ""):
         return False
     agent = process["agent"]
-    born = evidence.done("prompt", pid=agent)[0]["at"]
-    lost_parent = evidence.done("exit", pid=agent) or evidence.noted(
-        "blow", pid=agent, how="SIGKILL"
-    )
+    born = (evidence.done("prompt", pid=agent) or evidence.done("check", pid=agent))[0]["at"]
+    lost_parent = evidence.done("exit", pid=agent) or evidence.done("verdict", pid=agent)
+    lost_parent = lost_parent or evidence.noted("signal", pid=agent, how="SIGKILL")
     left_tree = "orphan" in process["kind"] or lost_parent
-    return left_tree and evidence.blows("agentctl", ("SIGKILL",), born, float("inf"))
+    return left_tree and evidence.signals("agentctl", ("SIGKILL",), born, float("inf"))

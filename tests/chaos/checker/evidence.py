@@ -14,6 +14,9 @@ from datetime import datetime
 from math import inf
 
 SHUTDOWNS = ("SIGTERM", "SIGINT", "SIGHUP", "restart", "cancel", "raise", "leave")
+FOLLOW_UPS = ("retry", "check", "feedback")
+_QUOTE = "The request was:\n\n"
+_REMINDER = "\n\nThe work began with this request:\n\n"
 
 
 def when(event):
@@ -28,13 +31,15 @@ def having(notes, **fields):
     return [note for note in notes if all(note.get(key) == fields[key] for key in fields)]
 
 
-@dataclass
+@dataclass(eq=False)
 class Turn:
     session: str
     id: str
     events: list = field(default_factory=list)
     pid: int | None = None  # Of the agent that the session had when the turn started or ended.
     number: int | None = None  # Which of that agent's prompts it is, if it started.
+    opens_conversation: bool = False
+    follows: "Turn | None" = None
 
     def __str__(self):
         return f"{self.session} turn {self.token} ({self.id}, {self.outcome}/{self.reason})"
@@ -44,8 +49,35 @@ class Turn:
         return self.events[0].get("prompt", "")
 
     @property
+    def words(self):
+        """Its prompt, without a request to continue."""
+        return self.prompt.rpartition(_QUOTE)[2]
+
+    @property
+    def cause(self):
+        return self.events[0].get("cause")
+
+    @property
+    def chain(self):
+        """From the prompt or resume that began its chain, up to itself."""
+        return [*self.follows.chain, self] if self.follows and self.cause in FOLLOW_UPS else [self]
+
+    @property
+    def origin(self):
+        """The turn of the prompt that it goes back to, also through resumes."""
+        return self.follows.origin if self.follows else self
+
+    @property
     def token(self):
-        return "".join(re.findall(r"<\d+>", self.prompt))
+        return "".join(re.findall(r"<\d+>", self.origin.prompt))
+
+    @property
+    def only_checks(self):
+        return self.prompt.startswith("Run the check again: ")
+
+    @property
+    def check_started_at(self):
+        return next(map(when, of_type(self.events, "check.started")), None)
 
     @property
     def end(self):
@@ -64,6 +96,12 @@ class Turn:
         return when(self.events[0])
 
     @property
+    def due_since(self):
+        """A follow-up that never starts may share the fate of the turn before it."""
+        is_heir = len(self.chain) > 1 and not self.started_at
+        return self.follows.queued_at if is_heir else self.queued_at
+
+    @property
     def started_at(self):
         return next(map(when, of_type(self.events, "turn.started")), None)
 
@@ -75,51 +113,76 @@ class Turn:
     def replaced_conversation(self):
         return bool(having(of_type(self.events, "agent.notice"), code="new_conversation"))
 
-    @property
-    def prompt_sent(self):
-        """A new conversation has nothing to continue, so it gets the prompt that is quoted."""
-        quoted = self.prompt.rpartition("The request was:\n\n")[2]
-        return quoted if self.replaced_conversation else self.prompt
+    def may_be_sent_as(self, text):
+        """A new conversation has nothing to continue, and knows nothing of the work."""
+        others = (self.words, self.prompt + _REMINDER + self.origin.prompt)
+        return text == self.prompt or (self.opens_conversation and text in others)
 
     @property
-    def broke_off(self):
-        return self.outcome in ("failed", "stopped")
+    def was_heard_out(self):
+        """Whether the agent itself ended its part, by answering or dying."""
+        by_agent = self.outcome in ("completed", "failed") or self.reason == "agent"
+        is_lost = self.reason in ("agentctl_exited", "machine_lost")
+        return bool(self.check_started_at) or (by_agent and not is_lost)
+
+    @property
+    def is_unfinished(self):
+        """Whether `resume` has to take it up."""
+        went_wrong = self.outcome in ("failed", "stopped") or self.reason == "check_failed"
+        return went_wrong and not self.end["followed_by"]
 
 
 class Evidence:
     def __init__(self, folder):
-        self.notes = _read_lines(folder / "notes.jsonl")
-        self.deeds = _read_lines(folder / "agents.jsonl")
+        self._notes = _by_what(folder / "notes.jsonl")
+        self._deeds = _by_what(folder / "agents.jsonl")
         self.logs = {
             note["run"]: (folder / f"run{note['run']}.log").read_text()
             for note in self.noted("spawn")
         }
         (self.plan,) = self.noted("plan")
-        self.journals = {name: [] for name in self.plan["sessions"]}
-        sql = "SELECT name, body FROM events JOIN sessions ON session = key ORDER BY seq"
+        self.journals, self.stray_events = {}, 0
         if self.noted("ready"):
-            with closing(sqlite3.connect(folder / "home" / "state.db")) as database:
-                for name, body in database.execute(sql):
-                    if name in self.journals:
-                        self.journals[name].append(json.loads(body))
+            self._read_store(folder / "home" / "state.db")
+        self.removed = {
+            name: [event for note in self.noted("saw", reader=name) for event in note["events"]]
+            for name in self.plan["sessions"]
+            if name not in self.journals
+        }
+        """Of a session that is gone, there is only what its reader saw."""
         self.turns = [turn for item in self.journals.items() for turn in _turns(*item)]
+        self.removed_turns = [turn for item in self.removed.items() for turn in _turns(*item)]
         self._skip_voided_prompts()
+
+    def _read_store(self, path):
+        with closing(sqlite3.connect(path)) as database:
+            names = dict(database.execute("SELECT key, name FROM sessions"))
+            going = {key for (key,) in database.execute("SELECT key FROM removed_sessions")}
+            self.journals = {name: [] for name in self.plan["sessions"] if name in names.values()}
+            for key, body in database.execute("SELECT session, body FROM events ORDER BY seq"):
+                if names.get(key) in self.journals:
+                    self.journals[names[key]].append(json.loads(body))
+                self.stray_events += key not in names and key not in going
 
     def _skip_voided_prompts(self):
         """A cancel voids a prompt that a gap has held up, so the agent does not count that one."""
         for turn in self.turns:
-            may_be_void = turn.number and turn.outcome == "cancelled" and self.gaps_in(turn)
-            if may_be_void and not self.done("prompt", pid=turn.pid, text=turn.prompt_sent):
-                for later in self.turns:
-                    if later.pid == turn.pid and (later.number or 0) > turn.number:
-                        later.number -= 1
-                turn.number = -1
+            was_called_off = turn.outcome == "cancelled" or turn.reason == "budget"
+            if turn.number and was_called_off and (self.gaps_in(turn) or self.machine_of(turn)):
+                later = [
+                    t for t in self.turns if t.pid == turn.pid and (t.number or 0) > turn.number
+                ]
+                until = later[0].started_at if later else inf
+                if not any(heard["at"] < until for heard in self.done_in(turn, "prompt")):
+                    for each in later:
+                        each.number -= 1
+                    turn.number = -1
 
     def noted(self, what, **fields):
-        return having(self.notes, what=what, **fields)
+        return having(self._notes.get(what, ()), **fields)
 
     def done(self, what, **fields):
-        return having(self.deeds, what=what, **fields)
+        return having(self._deeds.get(what, ()), **fields)
 
     def done_in(self, turn, what):
         return self.done(what, pid=turn.pid, number=turn.number) if turn.number else []
@@ -127,13 +190,31 @@ class Evidence:
     def requests(self, action, session):
         return self.noted("request", action=action, session=session)
 
+    def heeded(self, action, session, **fields):
+        """The requests that may have had an effect: all but those that were refused."""
+        return [r for r in having(self.requests(action, session), **fields) if "error" not in r]
+
+    def settings(self, session):
+        return self.plan["sessions"][session]["settings"]
+
+    def machine_of(self, turn):
+        return self.settings(turn.session).get("machine")
+
+    def asked_for(self, turn, option):
+        """What its prompt was sent with."""
+        prompts = having(self.requests("session.prompt", turn.session), prompt=turn.origin.prompt)
+        return prompts[0].get(option) if prompts else None
+
     def timeout_of(self, turn):
-        prompts = self.requests("session.prompt", turn.session)
-        return next((p["timeout"] for p in prompts if turn.token in p["prompt"]), None) or inf
+        return self.asked_for(turn, "timeout") or inf
+
+    def checks_in(self, turn, what):
+        since = turn.check_started_at or inf
+        return [d for d in self.done(what, token=turn.token) if since <= d["at"] <= turn.ended_at]
 
     def gaps_in(self, turn, **fields):
         gaps = self.noted("gap", **fields)
-        return [g for g in gaps if turn.queued_at < g.get("back", inf) and g["at"] < turn.ended_at]
+        return [g for g in gaps if turn.due_since < g.get("back", inf) and g["at"] < turn.ended_at]
 
     def safe_until(self, gap):
         """Until when the agents were surely left alone. Half the lease is for a slow machine."""
@@ -148,15 +229,15 @@ class Evidence:
     def was_killed(self, run):
         return bool(self.noted("exit", run=run, status=-9))
 
-    def blows(self, target, hows, since, until):
-        """The blows, dealt before `until`, that can bear on the boot that ran at `since`."""
+    def signals(self, target, hows, since, until):
+        """The signals, dealt before `until`, that can bear on the boot that ran at `since`."""
         boots = [note["at"] for note in self.noted("ready")]
         return [
-            blow
-            for blow in self.noted("blow", target=target, run=self.run_at(since))
-            if blow["how"] in hows
-            and blow["at"] <= until
-            and not any(blow["at"] < boot < since for boot in boots)
+            signal
+            for signal in self.noted("signal", target=target, run=self.run_at(since))
+            if signal["how"] in hows
+            and signal["at"] <= until
+            and not any(signal["at"] < boot < since for boot in boots)
         ]
 
     def shutdown_certain(self, since):
@@ -166,42 +247,56 @@ class Evidence:
         # A host's other stops set the flag only when its body is left.
         at_once = ("SIGTERM",) if is_host else SHUTDOWNS
         notes = self.noted("leaving", run=run) + [
-            blow
-            for blow in self.blows("backend", at_once, since, inf)
-            if blow["how"] != "restart" or blow["at"] > since
+            signal
+            for signal in self.signals("backend", at_once, since, inf)
+            if signal["how"] != "restart" or signal["at"] > since
         ]
         return min((note.get("landed", inf) for note in notes), default=inf)
 
     def runs_of_turns(self, session):
-        """A turn that is queued while none is open begins a new run."""
+        """A turn that is queued while none is open begins a new run, unless it is a follow-up."""
         runs = []
         for turn in (turn for turn in self.turns if turn.session == session):
-            if not runs or all(each.end["seq"] < turn.events[0]["seq"] for each in runs[-1]):
+            at_rest = not runs or all(each.end["seq"] < turn.events[0]["seq"] for each in runs[-1])
+            if at_rest and len(turn.chain) == 1:
                 runs.append([])
             runs[-1].append(turn)
         return runs
 
 
+def unfinished(run):
+    """In the order of the queue, where a follow-up takes its prompt's place."""
+    return sorted((turn for turn in run if turn.is_unfinished), key=place)
+
+
+def place(turn):
+    return turn.chain[0].events[0]["seq"]
+
+
 def _turns(session, events):
-    turns, pid, prompts = {}, None, 0
+    turns, pid, prompts, is_new = {}, None, 0, False
     for event in events:
         kind = event["type"]
         if kind in ("agent.started", "agent.stopped"):
-            pid, prompts = event.get("pid"), 0
+            pid, prompts, is_new = event.get("pid"), 0, not event.get("resumed")
         if event["turn_id"]:
             turn = turns.setdefault(event["turn_id"], Turn(session, event["turn_id"]))
             turn.events.append(event)
-            if kind == "turn.started":
+            if kind == "turn.queued":
+                turn.follows = turns.get(event["follows"])
+            elif kind == "turn.started" and not turn.only_checks:
                 prompts += 1
                 turn.pid, turn.number = pid, prompts
+                turn.opens_conversation = is_new and prompts == 1
             elif kind == "turn.ended" and not turn.number:
                 turn.pid = pid
     return turns.values()
 
 
-def _read_lines(path):
-    notes = []
+def _by_what(path):
+    notes = {}
     for line in path.read_text().split("\n") if path.exists() else ():
         with suppress(ValueError):  # An agent was killed as it wrote.
-            notes.append(json.loads(line))
+            note = json.loads(line)
+            notes.setdefault(note["what"], []).append(note)
     return notes

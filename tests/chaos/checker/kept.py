@@ -40,12 +40,12 @@ def _handover(evidence, gap):
 
 def _remains(evidence, gap):
     """Nothing outlives the lease or `shutdown`. Nobody can see to that for a killed agentctl."""
-    orphans = evidence.blows("agentctl", ("SIGKILL",), gap["at"], gap["back"])
+    orphans = evidence.signals("agentctl", ("SIGKILL",), gap["at"], gap["back"])
     if gap["then"] == "shutdown" or (gap["then"] == "lease" and not orphans):
         left = [
             process
             for process in gap["remains"]
-            if process["role"] in ("agentctl", "agent", "child")
+            if process["role"] in ("agentctl", "agent", "check", "child")
             and not is_beyond_reach(evidence, process)
         ]
         if left and (gap["lease"] or not gap["cut"]):
@@ -63,7 +63,7 @@ def _open_across(evidence, gap):
 
 
 def _same_agents(evidence, gap):
-    """Only a cancel, a blow or its own exit parts a running turn from its process."""
+    """Only a cancel, a signal or its own exit parts a running turn from its process."""
     alive = {process["pid"] for process in gap["processes"]}
     for turn in _open_across(evidence, gap):
         if turn.reason == "lease_expired" and turn.ended_at < gap["back"]:
@@ -77,7 +77,7 @@ def _same_agents(evidence, gap):
 
 def _real_outcomes(evidence, gap):
     """What an agent did while it was kept is stored, and a turn that it ended is not cut short."""
-    if "left" not in gap or evidence.blows("agentctl", ("SIGKILL", "SIGTERM"), gap["at"], inf):
+    if "left" not in gap or evidence.signals("agentctl", ("SIGKILL", "SIGTERM"), gap["at"], inf):
         return
     safe = evidence.safe_until(gap)
     for turn in _open_across(evidence, gap):
@@ -90,7 +90,8 @@ def _real_outcomes(evidence, gap):
         elif turn.reason not in ("lease_expired", "backend_shutdown"):
             continue
         for answer in having(evidence.done_in(turn, "answered"), provoked=False):
-            if answer["at"] < until and turn.ended_at < gap["back"]:
+            needs_check = answer["ending"] == "end_turn" and evidence.asked_for(turn, "until")
+            if answer["at"] < until and turn.ended_at < gap["back"] and not needs_check:
                 yield f"{turn} had ended with {answer['ending']}"
         said = [note["chunks"] for note in evidence.done_in(turn, "said") if note["at"] < until]
         stored = len(of_type(turn.events, "message.chunk"))

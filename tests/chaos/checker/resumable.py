@@ -3,7 +3,7 @@
 from itertools import pairwise
 from math import inf
 
-from tests.chaos.checker.evidence import having, of_type
+from tests.chaos.checker.evidence import having, of_type, unfinished
 
 _RESUMED_AT_BOOT = (
     "backend_shutdown",
@@ -48,32 +48,35 @@ def _one_conversation(evidence, session):
 
 
 def _resumed_turns(evidence, session, runs):
-    """A turn is a prompt that was sent, or takes up one that broke off in the run before it."""
-    sent = {request["prompt"] for request in evidence.requests("session.prompt", session)}
-    originals = {}
+    """`resume` takes up all that the run before it left unfinished, and nothing else."""
     for before, run in pairwise([[], *runs]):
-        broken = [turn for turn in before if turn.broke_off]
-        again = [turn for turn in run if turn.token in originals]
-        if again and [turn.token for turn in again] != [turn.token for turn in broken]:
-            yield f"{session} resumed {[*map(str, again)]}, but {[*map(str, broken)]} broke off"
-            return
-        for old, new in zip(broken, again, strict=False):
-            original = originals[old.token]
-            if old.started_at and (original not in new.prompt or original == new.prompt):
-                yield f"{new} does not quote the prompt that the agent may have acted on"
-            elif not old.started_at and new.prompt != old.prompt:
-                yield f"{new} is not word for word what never reached the agent"
+        again = [turn for turn in run if turn.cause == "resume"]
+        if again and [turn.follows for turn in again] != unfinished(before):
+            left = [*map(str, unfinished(before))]
+            yield f"{session} resumed {[*map(str, again)]}, but {left} were unfinished"
         for turn in run:
-            if turn not in again:
-                if turn.prompt not in sent or turn.token in originals:
-                    yield f"{turn} has a prompt that nobody sent"
-                originals[turn.token] = turn.prompt
+            goes_on = turn.follows and turn.cause in ("resume", "retry")
+            if problem := goes_on and _takes_up_wrongly(evidence, turn.follows, turn):
+                yield f"{turn} {problem}"
+
+
+def _takes_up_wrongly(evidence, old, new):
+    if new.only_checks:
+        answers = having(evidence.done_in(old, "answer"), ending="end_turn")
+        if not (old.only_checks or answers):
+            return "only checks what the agent had not finished"
+    elif old.check_started_at or old.only_checks:
+        return "prompts the agent, though only the check was left"
+    elif old.started_at and (new.words != old.words or new.prompt == old.words):
+        return "does not quote the prompt that the agent may have acted on"
+    elif not old.started_at and new.prompt != old.prompt:
+        return "is not word for word what never reached the agent"
 
 
 def _nothing_forgotten(evidence, session, runs):
     requests = evidence.requests("session.resume", session)
     for run, following in pairwise([*runs, []]):
-        broken = [turn for turn in run if turn.broke_off]
+        broken = unfinished(run)
         if not broken:
             continue
         since = max(turn.ended_at for turn in run)
@@ -85,12 +88,13 @@ def _nothing_forgotten(evidence, session, runs):
 
 
 def _resumed_unasked(evidence, session, run, following):
-    """`--resume-stopped` takes up what a stop broke off, unless the user has cancelled it since."""
-    first = next(turn for turn in run if turn.broke_off)
+    """`--resume-stopped` takes up what a stop interrupted, unless the user has cancelled it since."""
+    first = unfinished(run)[0]
     until = following[0].queued_at if following else inf
     cancels = [
         cancel
-        for cancel in evidence.requests("session.cancel", session)
+        for action in ("session.cancel", "session.remove")
+        for cancel in evidence.heeded(action, session)
         if cancel["at"] < until and cancel.get("answered", inf) > run[0].queued_at
     ]
     wanted = first.reason in _RESUMED_AT_BOOT
@@ -100,16 +104,16 @@ def _resumed_unasked(evidence, session, run, following):
     for number, ready in boots:
         flags = evidence.noted("spawn", run=number)[0]["flags"]
         due = wanted and "--resume-stopped" in flags and not cancels
-        if due and run[-1].ended_at < ready < until:
+        if due and max(turn.ended_at for turn in run) < ready < until:
             yield f"--resume-stopped did not take up {first}"
     asked = any(
         request["at"] <= until <= request.get("answered", inf)
         for request in evidence.requests("session.resume", session)
     )
-    if following and following[0].token == first.token and not asked:
+    if following and following[0].follows is first and not asked:
         called_off = any(
             "response" in cancel and run[-1].queued_at < cancel["at"] < cancel["answered"] < until
-            for cancel in cancels
+            for cancel in having(cancels, action="session.cancel")
         )
         flags = evidence.noted("spawn", run=evidence.run_at(until))[0]["flags"]
         if called_off or not (wanted and "--resume-stopped" in flags):

@@ -1,8 +1,7 @@
 """True: every turn ends once, with its real cause. Shutdown is no failure; no failure is hidden."""
 
-from math import inf
-
-from tests.chaos.checker.evidence import SHUTDOWNS, having, of_type, when
+from tests.chaos.checker import chains
+from tests.chaos.checker.evidence import SHUTDOWNS, having, of_type, unfinished, when
 
 _CLASSIFIED = "agent failure classified for provider routing"
 # agentctl is given up after 15 s of silence.
@@ -29,28 +28,30 @@ def check(evidence):
 
 def _lacks_its_cause(evidence, turn):
     """Every outcome needs a witness other than the journal."""
-    since, until = turn.queued_at, turn.ended_at
+    since, until = turn.due_since, turn.ended_at
     # What an agent did after the flag was set, or because we stopped it, decides nothing.
-    in_time = min(until, evidence.shutdown_certain(since))
+    in_time = min(until, evidence.shutdown_certain(turn.queued_at))
     answers = [
         answer["ending"]
         for answer in evidence.done_in(turn, "answer")
         if not answer["provoked"] and answer["at"] <= in_time
     ]
     match turn.outcome, turn.reason:
+        case "completed", "end_turn" | "check_failed" if evidence.asked_for(turn, "until"):
+            is_done = turn.only_checks or "end_turn" in answers
+            caused = is_done and _was_so_checked(evidence, turn, in_time)
         case "completed", reason:
             caused = reason in answers and reason not in ("cancelled", "error")
         case "cancelled", "agent":
             caused = "cancelled" in answers
-        case "cancelled", "user":
-            caused = any(
-                cancel["at"] <= in_time and cancel.get("answered", inf) >= since
-                for cancel in evidence.requests("session.cancel", turn.session)
-            )
-        case "cancelled", "timeout":
-            caused = turn.started_at and turn.started_at + evidence.timeout_of(turn) <= in_time
+        case "cancelled", _:
+            caused = True  # That is for the promise Meant to judge.
+        case "stopped", "budget":
+            caused = chains.may_be_at_cap(evidence, turn)
+        case "stopped", "retry_expired":
+            caused = chains.may_have_expired(evidence, turn)
         case "stopped", "backend_shutdown":
-            caused = evidence.blows("backend", SHUTDOWNS, since, until)
+            caused = evidence.signals("backend", SHUTDOWNS, since, until)
             caused = caused or evidence.gaps_in(turn, then="shutdown")
         case "stopped", "backend_crash":
             caused = evidence.run_at(since) < evidence.run_at(until) or _fell_in_a_gap(
@@ -60,12 +61,13 @@ def _lacks_its_cause(evidence, turn):
             caused = evidence.gaps_in(turn, then="lease")
         case "stopped", "machine_shutdown":
             caused = any(
-                evidence.noted("gap", run=blow["run"])
-                for blow in evidence.blows("agentctl", ("SIGTERM",), since, until)
+                evidence.noted("gap", run=signal["run"])
+                for signal in evidence.signals("agentctl", ("SIGTERM",), since, until)
             )
         case "stopped", "earlier_turn_failed":
             caused = not turn.started_at and any(
-                other.outcome == "failed"
+                other.is_unfinished
+                and (other.outcome != "stopped" or other.reason == "retry_expired")
                 and turn.events[0]["seq"] < other.end["seq"] < turn.end["seq"]
                 for other in evidence.turns
                 if other.session == turn.session
@@ -77,12 +79,29 @@ def _lacks_its_cause(evidence, turn):
         case "failed", "resume_failed":
             refusals = evidence.done("load", session=turn.session, refused=True)
             caused = any(since <= refusal["at"] <= in_time for refusal in refusals)
+        case "failed", "rate_limited":
+            caused = "limit" in answers
         case "failed", _:
             died = _agent_died(evidence, turn.session, turn.pid, since, in_time)
             caused = died or "error" in answers
         case _:
             caused = False
     return None if caused else "has no such cause"
+
+
+def _was_so_checked(evidence, turn, in_time):
+    ends = of_type(turn.events, "check.ended")
+    if len(ends) != 1 or not turn.check_started_at:
+        return False
+    status = ends[0]["exit_status"]
+    if (status == 0) != (turn.reason == "end_turn"):
+        return False
+    if status is None:
+        return turn.check_started_at + evidence.plan["config"]["check_timeout"] <= in_time
+    return any(
+        verdict["at"] <= in_time and ends[0]["output"] == f"check {verdict['pid']}"
+        for verdict in having(evidence.checks_in(turn, "verdict"), status=status)
+    )
 
 
 def _fell_in_a_gap(evidence, turn):
@@ -95,14 +114,14 @@ def _fell_in_a_gap(evidence, turn):
 
 
 def _agentctl_died(evidence, since, until):
-    killed = evidence.blows("agentctl", ("SIGKILL", "SIGTERM"), since, until)
-    return killed or evidence.blows("agentctl", ("SIGSTOP",), since, until - _FROZEN_SECONDS)
+    killed = evidence.signals("agentctl", ("SIGKILL", "SIGTERM"), since, until)
+    return killed or evidence.signals("agentctl", ("SIGSTOP",), since, until - _FROZEN_SECONDS)
 
 
 def _agent_died(evidence, session, pid, since, until):
     """By its own doing or by ours. With no pid, it is one that never came up."""
     deaths = evidence.done("exit", session=session, provoked=False)
-    deaths += evidence.noted("blow", target="agent", session=session, how="SIGKILL")
+    deaths += evidence.noted("signal", target="agent", session=session, how="SIGKILL")
     if pid:
         return any(death["pid"] == pid and death["at"] <= until for death in deaths)
     return any(since <= death["at"] <= until for death in deaths)
@@ -115,10 +134,18 @@ def _ignores_a_cancel(evidence, turn):
             "response" in cancel
             and turn.queued_at < cancel["at"] < cancel["answered"] < turn.ended_at
             and cancel["run"] == evidence.run_at(turn.queued_at)
-            and not evidence.blows("backend", SHUTDOWNS, turn.queued_at, cancel["answered"])
-            and turn.outcome != "cancelled"
+            and not evidence.signals("backend", SHUTDOWNS, turn.queued_at, cancel["answered"])
         ):
-            return "outlived an acknowledged cancel"
+            if not _was_called_off(turn) or turn.end["followed_by"]:
+                return "outlived an acknowledged cancel"
+    for withdrawal in having(evidence.requests("turn.withdraw", turn.session), turn_id=turn.id):
+        if "response" in withdrawal and (turn.started_at or turn.reason != "user"):
+            return "outlived an acknowledged withdrawal"
+
+
+def _was_called_off(turn):
+    """The first reason stands, and a cap is one."""
+    return turn.outcome == "cancelled" or turn.reason == "budget"
 
 
 def _was_left_open(evidence, turn):
@@ -126,15 +153,20 @@ def _was_left_open(evidence, turn):
     if run != evidence.run_at(turn.ended_at):
         if not evidence.was_killed(run):
             return "was left open by a supervisor that was not killed"
-        if turn.outcome != "cancelled" and turn.reason != "backend_crash":
+        if not _was_called_off(turn) and turn.reason != "backend_crash":
             return "was open at a crash"
 
 
 def _is_untidy(evidence, turn):
     if (turn.end["error"] is not None) != (turn.outcome == "failed"):
         return f"has the error {turn.end['error']}"
-    if len(of_type(turn.events, "agent.failed")) != (turn.outcome == "failed"):
-        return f"has {len(of_type(turn.events, 'agent.failed'))} agent.failed"
+    failures = len(of_type(turn.events, "agent.failed"))
+    is_the_agents = turn.outcome == "failed" and not turn.check_started_at
+    if failures != is_the_agents:
+        return f"has {failures} agent.failed"
+    checks = [event["type"] for event in turn.events if event["type"].startswith("check.")]
+    if checks not in ([], ["check.started", "check.ended"]):
+        return f"has {checks}"
     calls = {e["tool_call_id"]: e["status"] for e in of_type(turn.events, "tool.updated")}
     if set(calls.values()) - {"completed", "failed", "cancelled"}:
         return f"leaves a tool call open: {calls}"
@@ -171,8 +203,9 @@ def _agent_failures(evidence, session, events):
             ):
                 yield f"{session}: agent.failed (seq {failure['seq']}) has no cause"
         for stopped in having(of_type(own, "agent.stopped"), reason="agent_exited"):
-            turn = having(events, seq=stopped["seq"] - 1)[0]
-            if not failures and turn.get("outcome") != "cancelled":
+            ends = [e for e in of_type(events, "turn.ended") if e["at"] == stopped["at"]]
+            excused = having(ends, outcome="cancelled") or having(ends, reason="budget")
+            if not (failures or excused):
                 yield f"{session}: the death of agent {pid} is not reported as a failure"
         for stopped in of_type(own, "agent.stopped"):
             run = evidence.run_at(since)
@@ -188,7 +221,7 @@ def _states(evidence, session):
         seq = info["last_seq"]
         begun = [[turn for turn in run if turn.events[0]["seq"] <= seq] for run in runs]
         last = next((run for run in reversed(begun) if run), [])
-        state = next((turn.outcome for turn in last if turn.broke_off), "idle")
+        state = next((t.outcome for t in unfinished(last) if t.outcome != "completed"), "idle")
         if any(turn.end["seq"] > seq for turn in last):
             state = "running"
         if (info["state"], info["last_agent_error"] is not None) != (state, state == "failed"):
@@ -206,8 +239,13 @@ def _results(evidence):
 
 def _logs(evidence):
     failures = [e for events in evidence.journals.values() for e in of_type(events, "agent.failed")]
+    failures += [
+        turn.end
+        for turn in evidence.turns
+        if turn.outcome == "failed" and not of_type(turn.events, "agent.failed")
+    ]
     for run, log in evidence.logs.items():
-        lost_agentctl = evidence.noted("blow", run=run, target="agentctl")
+        lost_agentctl = evidence.noted("signal", run=run, target="agentctl")
         for line in log.splitlines():
             if "Traceback" in line or (" ERROR " in line and not lost_agentctl):
                 yield f"run{run}.log has: {line}"
@@ -217,10 +255,11 @@ def _logs(evidence):
             gap["how"] == "SIGKILL" or gap["cut"] or gap["then"] in ("on demand", "shutdown")
             for gap in evidence.noted("gap", run=run)
         )
-        if log.count(_CLASSIFIED) != published and not has_holes:
-            yield f"run{run}.log classifies {log.count(_CLASSIFIED)} failures, of {published}"
+        logged = log.count(_CLASSIFIED)
+        if not has_holes and (logged < published or (logged > published and not evidence.removed)):
+            yield f"run{run}.log classifies {logged} failures, of {published}"
     for note in evidence.noted("exit"):
-        signals = [b["how"] for b in evidence.noted("blow", run=note["run"], target="backend")]
+        signals = [b["how"] for b in evidence.noted("signal", run=note["run"], target="backend")]
         # Before its handlers are in place, and while Python exits, a signal has its usual effect.
         unhandled = not evidence.noted("ready", run=note["run"]) or len(signals) > 1
         if note["status"] and not (note["status"] < 0 and (unhandled or "SIGKILL" in signals)):

@@ -23,7 +23,12 @@ def _readers(evidence):
     for note in evidence.noted("saw"):
         seen.setdefault(note["reader"], []).extend(note["events"])
     for reader, events in seen.items():
-        journal = evidence.journals[reader.split("/")[0]]
+        session = reader.split("/")[0]
+        if session in evidence.removed:
+            if [event["seq"] for event in events] != list(range(1, len(events) + 1)):
+                yield f"reader {reader} missed an event, or saw one twice"
+            continue
+        journal = evidence.journals[session]
         for index, event in enumerate(events):
             stored = journal[index] if index < len(journal) else None
             if event != stored:
@@ -32,7 +37,7 @@ def _readers(evidence):
     # A reader that is too slow for a shutdown is cut off, and goes on after the next boot. One
     # that was told that it has read everything must have.
     for note in evidence.noted("read_all"):
-        journal = evidence.journals[note["reader"].split("/")[0]]
+        journal = evidence.journals.get(note["reader"].split("/")[0], [])
         for event in journal[note["seq"] : note["seq"] + 1]:
             if _is_of_the_boot_that_ended(evidence, event, note):
                 yield f"reader {note['reader']} was dismissed before seq {event['seq']}"
@@ -55,7 +60,8 @@ def _acknowledgements(evidence, session, events):
             and queued.get(request["response"]["turn_id"]) != request["prompt"]
         ):
             yield f"{session}: the acknowledged prompt {request['prompt']!r} is not stored"
-        if "error" in request and request["prompt"] in queued.values():
+        is_refused = not evidence.heeded("session.prompt", session, prompt=request["prompt"])
+        if is_refused and request["prompt"] in queued.values():
             yield f"{session}: the refused prompt {request['prompt']!r} is stored"
     for request in evidence.requests("session.resume", session):
         for turn in request.get("response", {}).get("turns", ()):
@@ -85,9 +91,11 @@ def _permissions(evidence, session, events):
 
 
 def _deliveries(evidence):
-    started = {(turn.pid, turn.number): turn.prompt_sent for turn in evidence.turns if turn.number}
+    started = {(turn.pid, turn.number): turn for turn in evidence.turns if turn.number}
     for prompt in evidence.done("prompt"):
-        if started.get((prompt["pid"], prompt["number"])) != prompt["text"]:
+        turn = started.get((prompt["pid"], prompt["number"]))
+        is_stored = turn and turn.may_be_sent_as(prompt["text"])
+        if not is_stored and prompt["session"] not in evidence.removed:
             yield f"an agent got {prompt['text']!r}, and no turn.started says so"
 
 
@@ -108,8 +116,7 @@ def _chunks(evidence, session, events):
 
 def _last_output(evidence, turn):
     """When the agent itself ended the turn, by answering or dying, all that it wrote is kept."""
-    by_agent = turn.outcome in ("completed", "failed") or turn.reason == "agent"
-    is_whole = by_agent and turn.reason != "agentctl_exited"
+    is_whole = turn.was_heard_out
     for sent in evidence.done_in(turn, "sent"):
         stored = len(having(of_type(turn.events, sent["type"]), **sent["fields"]))
         if stored > 1 or (is_whole and not stored):

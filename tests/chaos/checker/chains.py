@@ -1,0 +1,119 @@
+"""Chains: a follow-up comes if it was asked for, and only then. No turn starts at a cap."""
+
+from datetime import datetime
+from math import inf
+
+from tests.chaos.checker.evidence import FOLLOW_UPS, having, of_type, place, when
+
+_CAPS = ("max_cost", "max_tokens")
+_FIRST_DELAY_SECONDS = 2
+_CLOCKS_DIFFER_SECONDS = 0.01
+_RETRIED = (
+    *("rate_limited", "agent_exited", "agent_runtime_error"),
+    *("machine_unreachable", "machine_lost", "machine_shutdown", "lease_expired"),
+)
+
+
+def check(evidence):
+    for turn in evidence.turns:
+        if turn.outcome:
+            for rule in (_has_the_wrong_sequel, _is_untimely, _starts_at_a_cap):
+                if problem := rule(evidence, turn):
+                    yield f"{turn} {problem}"
+    for session in evidence.journals:
+        started = [turn for turn in evidence.turns if turn.session == session and turn.started_at]
+        places = [place(turn) for turn in sorted(started, key=lambda turn: turn.started_at)]
+        if places != sorted(places):
+            yield f"{session}: a turn has jumped the queue"
+
+
+def _has_the_wrong_sequel(evidence, turn):
+    sequels = [each for each in evidence.turns if each.follows is turn and each.cause in FOLLOW_UPS]
+    if [each.id for each in sequels] != [*filter(None, [turn.end["followed_by"]])]:
+        return f"names {turn.end['followed_by']}, and is followed by {[*map(str, sequels)]}"
+    cause = sequels[0].cause if sequels else None
+    if cause not in _possible_sequels(evidence, turn):
+        return f"is followed by {cause}"
+    if cause == "check":
+        output = of_type(turn.events, "check.ended")[0]["output"]
+        if not sequels[0].prompt.endswith(output):
+            return "is followed by a prompt without its check's output"
+
+
+def _possible_sequels(evidence, turn):
+    is_resumed = turn.chain[0].cause == "resume"
+    if turn.reason == "feedback":
+        return ["feedback"]
+    if turn.reason == "check_failed":
+        failures = sum(each.reason == "check_failed" for each in turn.chain)
+        most = evidence.asked_for(turn, "max_attempts") or 0
+        if is_resumed:  # A person's resume starts the count again, and a boot's does not.
+            return ["check", None] if failures < max(2, most) else [None]
+        return ["check" if failures < most else None]
+    retry_for = evidence.settings(turn.session).get("retry_for", 0)
+    if turn.reason not in _RETRIED or retry_for < _FIRST_DELAY_SECONDS:
+        return [None]
+    is_first = turn.outcome == "failed" and not of_type(turn.events, "retry.scheduled")
+    return ["retry"] if is_first else ["retry", None]
+
+
+def _is_untimely(evidence, turn):
+    if turn.cause != "retry" or not turn.follows:
+        return None
+    (scheduled,) = of_type(turn.events, "retry.scheduled")
+    due = datetime.fromisoformat(scheduled["retry_at"]).timestamp()
+    delay = due - turn.follows.ended_at + _CLOCKS_DIFFER_SECONDS
+    least = _FIRST_DELAY_SECONDS * 2 ** (scheduled["attempt"] - 1)
+    most = min(1.25 * least, evidence.settings(turn.session).get("retry_for", 0))
+    if not least <= delay <= most + 2 * _CLOCKS_DIFFER_SECONDS:
+        return f"is attempt {scheduled['attempt']}, and was to wait {delay:.2f} s"
+    if turn.started_at and turn.started_at < due:
+        for resume in evidence.heeded("session.resume", turn.session):
+            if resume["at"] < turn.started_at and turn.queued_at < resume.get("answered", inf):
+                return None
+        return f"started {due - turn.started_at:.2f} s early"
+
+
+def may_have_expired(evidence, turn):
+    failure = turn
+    while failure.follows and of_type(failure.events, "retry.scheduled"):
+        failure = failure.follows
+    retry_for = evidence.settings(turn.session).get("retry_for", inf)
+    return not turn.started_at and failure.ended_at + retry_for < turn.ended_at
+
+
+def _cap(evidence, session):
+    """Its name and its size. The plans change a cap only to lift it."""
+    settings = evidence.settings(session)
+    return next(((cap, settings[cap]) for cap in _CAPS if cap in settings), (None, inf))
+
+
+def may_be_at_cap(evidence, turn):
+    cap, size = _cap(evidence, turn.session)
+    for update in evidence.requests("session.update", turn.session):
+        if "response" in update and update["answered"] < turn.queued_at:
+            return False
+    spending = evidence.done("spend", session=turn.session, cap=cap)
+    return sum(each["amount"] for each in spending if each["at"] < turn.ended_at) >= size
+
+
+def _starts_at_a_cap(evidence, turn):
+    """By the journal's count, or by the agent's own in the turns that were heard out."""
+    cap, size = _cap(evidence, turn.session)
+    updates = evidence.heeded("session.update", turn.session)
+    if not (cap and turn.started_at) or any(each["at"] < turn.started_at for each in updates):
+        return None
+    spent = sum(
+        spend["amount"]
+        for other in evidence.turns
+        if other.session == turn.session
+        and other.was_heard_out
+        and other.ended_at < turn.started_at
+        for spend in having(evidence.done_in(other, "spend"), cap=cap)
+    )
+    for usage in of_type(evidence.journals[turn.session], "usage.updated"):
+        if when(usage) < turn.started_at:
+            fields = ("cost",) if cap == "max_cost" else ("input_tokens", "output_tokens")
+            spent = max(spent, sum(usage[field] or 0 for field in fields))
+    if spent >= size:
+        return f"started when {spent} was spent, and {cap} was {size}"
