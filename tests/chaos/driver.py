@@ -10,8 +10,9 @@ import trio
 
 from tests.chaos.handover import Handover
 from tests.chaos.links import Closed, PipeLink, SocketLink
-from tests.chaos.plan import KEPT_RULE
+from tests.chaos.plan import KEPT_RULE, Trouble
 from tests.chaos.stage import HERE, Stage, Stuck
+from tests.chaos.troubles import Hosts
 
 _GOING_AWAY = 1001
 _LULL_SECONDS = 0.25
@@ -22,7 +23,7 @@ _SAFE_TO_REPEAT = ("session.get", "session.cancel", "session.update", "permissio
 def play(plan, folder):
     stage = Stage(folder, plan.config)
     stage.note("plan", **dataclasses.asdict(plan))
-    if any(gap.cut for act in plan.acts for gap in act.gaps):
+    if any(getattr(gap, "cut", None) for act in plan.acts for gap in act.gaps):
         stage.env["PYTHONPATH"] += f"{os.pathsep}{HERE / 'fuse'}"
     try:
         with stage.bystander():
@@ -34,7 +35,7 @@ def play(plan, folder):
 
 
 async def _play(plan, stage):
-    cursors = {}
+    cursors, hosts = {}, Hosts(stage, plan.machines) if plan.machines else None
     for number, act in enumerate(plan.acts):
         stage.begin_act(number)
         if act.false_start:
@@ -44,7 +45,7 @@ async def _play(plan, stage):
             stage.strike("backend", {"pid": stage.process.pid}, how)
             await stage.exited()
         async with trio.open_nursery() as nursery:
-            performance = Performance(plan, number, stage, cursors, nursery)
+            performance = Performance(plan, number, stage, cursors, hosts, nursery)
             await performance.run()
             nursery.cancel_scope.cancel()
         following = plan.acts[number + 1 :]
@@ -53,20 +54,25 @@ async def _play(plan, stage):
             if performance.orphaned_agentctl and following and not following[0].hasty:
                 await stage.until_empty("agentctl to sweep and exit after the backend's death")
                 stage.look("swept")
+        if hosts:
+            hosts.mend()
+    if hosts:
+        await hosts.until_left()
 
 
 class Performance:
     """One act. `cursors` outlives it, so each reader goes on where the last boot left it."""
 
-    def __init__(self, plan, number, stage, cursors, nursery):
+    def __init__(self, plan, number, stage, cursors, hosts, nursery):
         self.plan, self.act, self.number = plan, plan.acts[number], number
-        self.stage, self.cursors, self.nursery = stage, cursors, nursery
+        self.stage, self.cursors, self.hosts, self.nursery = stage, cursors, hosts, nursery
         self.random = random.Random(f"{plan.seed}/{number}")
         self.over = trio.Event()
         self.scripts_done = trio.Event()
         self.host_ready = False
         self.runtime_lost = False
         self.progress = 0
+        self.hosts_seen = set()
         self.struck = set()
         self.sockets = []
 
@@ -83,10 +89,13 @@ class Performance:
         except Closed:
             stage.give_up("resumable", "the supervisor hung up after its boot")
         self.nursery.start_soon(self.run_scripts)
+        if self.hosts and self.act.gaps:  # A machine takes a while to start its first agent.
+            with trio.move_on_after(self.random.choice((0, 10, 10, 10))):
+                await self.link.until(lambda: len(self.hosts_seen) == len(self.plan.machines))
         for gap in self.act.gaps:
             try:
                 await self.await_progress(self.progress + gap.progress)
-                await self.cross(gap)
+                await (self.hosts.play(gap) if isinstance(gap, Trouble) else self.cross(gap))
             except Closed:
                 stage.give_up("resumable", "the daemon hung up outside a gap")
         for delay, target, how in self.act.signals:
@@ -217,6 +226,8 @@ class Performance:
             self.progress += event["type"] in _PROGRESS
             if event["type"] == "permission.requested":
                 self.nursery.start_soon(self.respond, reader, event)
+            elif event["type"] == "agent.started" and "host" in event:
+                self.hosts_seen.add(event["host"])
             elif event["type"] == "agent.stopped":
                 self.stage.look("agent.stopped", execution=event["execution_id"])
             elif event["type"] == "check.ended":
@@ -324,6 +335,8 @@ class Performance:
         stage = self.stage
         self.struck.add((target, how))
         if how == "settle":
+            if self.hosts:
+                self.hosts.mend()
             with stage.expecting("true", "turns that had to end"):
                 await self.scripts_done.wait()
         elif target == "progress":

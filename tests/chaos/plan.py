@@ -73,7 +73,9 @@ KEPT_RULE = "shell(ls *)"
 COMMANDS = ("make test", "git push origin", "make test; git push", "make test; rm x", "make >x")
 # The lab's machines, and the host that each is on. A host has room for two jobs.
 BOXES = {"ssh": "box1", "slurm": "box2"}
+LONG_MACHINE_LEASE = 900
 SHORT_MACHINE_LEASE = 6
+LAB_LEASE = 60  # The daemon's. A reload gives it to the machines too, so it must be waited out.
 TROUBLES = {"cut": 5, "dead host": 3, "SIGTERM": 1, "SIGKILL": 1, "scancel": 1}
 
 
@@ -83,7 +85,7 @@ class Trouble:
     machine: str
     how: str  # A signal is for the machine's agentctl.
     seconds: float  # Until the host is back.
-    until: str = "time"  # Or a cut lasts until the "lease" is over, or through the "next" thing.
+    until: str = "time"  # Or a cut lasts until the "lease" is over, or until the "end" of the act.
 
 
 @dataclass
@@ -135,7 +137,7 @@ class _Planner(random.Random):
         self.flags = []
         self.has_gaps = False
         self.features = [feature for feature in FEATURES if self.chance(0.4)]
-        leases = (LONG_LEASE, LONG_LEASE, SHORT_MACHINE_LEASE)
+        leases = (LONG_MACHINE_LEASE, LONG_MACHINE_LEASE, SHORT_MACHINE_LEASE)
         self.machines = {name: self.choice(leases) for name in BOXES if lab}
         self.sessions = {}
         self.repeatable = {}
@@ -175,7 +177,7 @@ class _Planner(random.Random):
         for make in [*storms, self.calm]:
             act = make(len(acts), "daemon" if still_runs else None)
             act.hasty = self.chance(0.4)
-            if acts and not still_runs and self.chance(0.08):
+            if acts and not (still_runs or self.machines) and self.chance(0.08):
                 act.false_start = (self.uniform(0.1, 0.8), self.choice(("SIGTERM", "SIGKILL")))
             acts.append(act)
             still_runs = _restarts(act)
@@ -208,18 +210,20 @@ class _Planner(random.Random):
     def lab_storm(self, act, _):
         """A daemon that is killed keeps the agents on machines, so here that is always a gap."""
         self.has_gaps = True
-        storm = Act("daemon", self.scripts(act, "daemon"), self.readers(), lease=LONG_LEASE)
+        storm = Act("daemon", self.scripts(act, "daemon"), self.readers(), lease=LAB_LEASE)
         storm.gaps = [self.trouble() for _ in range(self.randint(1, 2))]
+        if storm.gaps[0].how == "SIGKILL" and storm.gaps[-1].until == "lease":
+            storm.gaps.reverse()  # No lease ends what a killed agentctl has left.
         if self.chance(0.5):
             how = self.choice(("reload", "SIGTERM", "SIGKILL"))
             cut = self.cut(how) if self.chance(0.3) else None
             then = "exec" if how == "reload" and not cut else "attach"
-            gap = Gap(self.randint(1, 8), how, then, cut, None, self.moment(), LONG_LEASE)
+            gap = Gap(self.randint(1, 8), how, then, cut, None, self.moment(), LAB_LEASE)
             storm.gaps.insert(self.randint(0, len(storm.gaps)), gap)
         storm.signals = [(0, "progress", self.randint(1, 10))]
         if self.chance(0.3):
             storm.signals.append((0, "agent", "SIGKILL"))
-        if self.chance(0.6) and getattr(storm.gaps[-1], "until", None) != "next":
+        if self.chance(0.6):
             storm.signals.append(SETTLE)
         storm.signals.append((self.moment(), "backend", self.pick({"SIGINT": 3, "restart": 1})))
         return storm
@@ -228,7 +232,7 @@ class _Planner(random.Random):
         machine, how = self.choice(list(BOXES)), self.pick(TROUBLES)
         if how == "scancel":
             machine = "slurm"
-        until = self.pick({"time": 3, "next": 1}) if how == "cut" else "time"
+        until = self.pick({"time": 3, "end": 1}) if how == "cut" else "time"
         if how == "cut" and self.machines[machine] == SHORT_MACHINE_LEASE and self.chance(0.7):
             until = "lease"
         # A broken link is noticed after 8 s at most.
@@ -373,7 +377,8 @@ class _Planner(random.Random):
         if self.draws("messages", 0.2):
             return "ask", "tell"
         if self.has_gaps and self.chance(0.35):
-            return self.choice((("nap", 150), ("nap", 150), ("drip", self.randint(50, 120))))
+            nap = ("nap", 600 if self.machines else 150)
+            return self.choice((nap, nap, ("drip", self.randint(50, 120))))
         return self.choice(
             (
                 ("say", self.pick({1: 4, 20: 4, 300: 2, 2000: 0.5})),

@@ -37,6 +37,7 @@ class Stage:
         self.process = None
         self.run = 0  # Counts the supervisor's processes, but for those that follow a gap.
         self.lease = 0
+        self.patience = PATIENCE_SECONDS
         for name in ("home", "work", "counts"):
             (folder / name).mkdir(parents=True)
         (folder / "gaps").touch()
@@ -51,10 +52,10 @@ class Stage:
 
     @contextmanager
     def expecting(self, promise, what):
-        with trio.move_on_after(PATIENCE_SECONDS) as patience:
+        with trio.move_on_after(self.patience) as patience:
             yield
         if patience.cancelled_caught:
-            self.give_up(promise, f"waited {PATIENCE_SECONDS} s for {what}")
+            self.give_up(promise, f"waited {self.patience} s for {what}")
 
     def give_up(self, promise, why):
         self.note("stuck", promise=promise, why=why, processes=census(self.folder))

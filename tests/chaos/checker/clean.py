@@ -1,5 +1,6 @@
 """Clean: no process that an agent started is left running, and no stranger is harmed."""
 
+from tests.chaos.checker import machines
 from tests.chaos.checker.evidence import SHUTDOWNS, having
 
 
@@ -8,7 +9,7 @@ def check(evidence):
         left = [
             process
             for process in _due_to_be_gone(evidence, note)
-            if not is_beyond_reach(evidence, process)
+            if not (is_beyond_reach(evidence, process) or _is_cut_off(evidence, process, note))
         ]
         if left:
             yield f"at {note['when']} of run {note['run']}, these still ran: {left}"
@@ -22,9 +23,13 @@ def _due_to_be_gone(evidence, note):
     processes, run = note["processes"], note["run"]
     # A shutdown at its deadline records an agent's end first, and sweeps afterwards.
     stopping = evidence.signals("backend", (*SHUTDOWNS, "SIGKILL"), note["at"], note["at"])
+    # No shutdown waits for a machine, and a stop cannot reach one that is in trouble.
+    here = [process for process in processes if "box" not in process]
     match note["when"]:
+        case "machines left":
+            return processes
         case "exit":
-            return [] if evidence.was_killed(run) else processes
+            return [] if evidence.was_killed(run) else here
         case "swept":
             return [] if evidence.noted("signal", run=run, target="agentctl") else processes
         case "ready":
@@ -35,7 +40,7 @@ def _due_to_be_gone(evidence, note):
                 for process in census["processes"]
                 if process["role"] != "backend"
             }
-            return [process for process in processes if process["pid"] in earlier]
+            return [process for process in here if process["pid"] in earlier]
         case "outage" if not stopping:
             # The outage is that of this boot's own agentctl. A kept one is swept in its own time.
             kept = {p["pid"] for gap in evidence.noted("gap", run=run) for p in gap["processes"]}
@@ -70,13 +75,29 @@ def _families(processes, heads):
     ]
 
 
+def _is_cut_off(evidence, process, note):
+    if "box" not in process or note["when"] == "machines left":
+        return False
+    session = process.get("session") or _birth(evidence, process["agent"])["session"]
+    # After a gap, too, the link is down for a while.
+    return machines.troubles(evidence, session, note["at"]) or any(
+        gap["at"] < note["at"] for gap in evidence.noted("gap", run=note["run"])
+    )
+
+
+def _birth(evidence, pid):
+    return (evidence.done("prompt", pid=pid) or evidence.done("check", pid=pid))[0]
+
+
 def is_beyond_reach(evidence, process):
     """One that scrubs its environment and leaves its tree is found only while agentctl lives."""
     if "scrubbed" not in process.get("kind", ""):
         return False
     agent = process["agent"]
-    born = (evidence.done("prompt", pid=agent) or evidence.done("check", pid=agent))[0]["at"]
+    born = _birth(evidence, agent)["at"]
     lost_parent = evidence.done("exit", pid=agent) or evidence.done("verdict", pid=agent)
     lost_parent = lost_parent or evidence.noted("signal", pid=agent, how="SIGKILL")
     left_tree = "orphan" in process["kind"] or lost_parent
+    if "box" in process:  # An agent that has lost its agentctl there exits by itself, or is killed.
+        return evidence.noted("trouble", box=process["box"], how="SIGKILL")
     return left_tree and evidence.signals("agentctl", ("SIGKILL",), born, float("inf"))

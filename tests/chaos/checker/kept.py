@@ -2,6 +2,7 @@
 
 from math import inf
 
+from tests.chaos.checker import machines
 from tests.chaos.checker.clean import is_beyond_reach
 from tests.chaos.checker.evidence import having, of_type, when
 
@@ -17,7 +18,7 @@ def check(evidence):
     for session, events in evidence.journals.items():
         for started in of_type(events, "agent.started"):
             own = having(events, execution_id=started["execution_id"])
-            if problem := _marks(evidence, own):
+            if problem := _marks(evidence, session, own):
                 yield f"{session}: agent {started['pid']} {problem}"
 
 
@@ -57,6 +58,7 @@ def _open_across(evidence, gap):
         turn
         for turn in evidence.turns
         if turn.number
+        and not machines.troubles(evidence, turn.session, turn.ended_at)
         and turn.started_at < gap["at"]
         and gap.get("left", gap["at"]) < turn.ended_at
     ]
@@ -66,6 +68,8 @@ def _same_agents(evidence, gap):
     """Only a cancel, a signal or its own exit parts a running turn from its process."""
     alive = {process["pid"] for process in gap["processes"]}
     for turn in _open_across(evidence, gap):
+        if turn.reason == "lease_expired" and evidence.machine_of(turn):
+            continue  # That is the machine's own lease.
         if turn.reason == "lease_expired" and turn.ended_at < gap["back"]:
             if gap["ended"] < evidence.safe_until(gap):
                 yield f"{turn} was stopped after {gap['ended'] - gap['at']:.2f} s of its lease"
@@ -99,7 +103,7 @@ def _real_outcomes(evidence, gap):
             yield f"{turn} has {stored} of the {max(said)} chunks that it had written"
 
 
-def _marks(evidence, own):
+def _marks(evidence, session, own):
     """Once each for a break, in turn, and within the agent's life."""
     kinds = [event["type"] for event in own if event["type"] != "agent.failed"]
     marks = [kind for kind in kinds if kind in _MARKS]
@@ -110,6 +114,8 @@ def _marks(evidence, own):
     # A daemon that is killed or replaced as it comes may have attached, or not yet.
     most = sum(1 + bool(gap["cut"]) + (gap["then"] == "on demand") for gap in gaps)
     least = sum(born < gap["at"] and gap["back"] < gone for gap in gaps)
+    if evidence.settings(session).get("machine"):  # A link can break at any time, and stay so.
+        least, most = min(least, 1), inf
     if not least <= marks.count("agent.detached") <= most:
         return f"has {marks} for {len(gaps)} gaps"
     # One that was still starting in a gap has its `agent.started` afterwards.

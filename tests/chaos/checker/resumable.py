@@ -88,7 +88,7 @@ def _nothing_forgotten(evidence, session, runs):
 
 
 def _resumed_unasked(evidence, session, run, following):
-    """`--resume-stopped` takes up what a stop interrupted, unless the user has cancelled it since."""
+    """`--resume-stopped` takes up what a stop interrupted, unless it has been cancelled since."""
     first = unfinished(run)[0]
     until = following[0].queued_at if following else inf
     cancels = [

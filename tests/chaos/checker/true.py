@@ -1,6 +1,6 @@
 """True: every turn ends once, with its real cause. Shutdown is no failure; no failure is hidden."""
 
-from tests.chaos.checker import chains
+from tests.chaos.checker import chains, machines
 from tests.chaos.checker.evidence import SHUTDOWNS, having, of_type, unfinished, when
 
 _CLASSIFIED = "agent failure classified for provider routing"
@@ -37,6 +37,10 @@ def _lacks_its_cause(evidence, turn):
         if not answer["provoked"] and answer["at"] <= in_time
     ]
     match turn.outcome, turn.reason:
+        case _, reason if reason in machines.REASONS and evidence.machine_of(turn):
+            is_failure = reason in ("machine_unreachable", "machine_lost")
+            caused = machines.explain(evidence, turn.session, reason, until)
+            caused = caused and turn.outcome == ("failed" if is_failure else "stopped")
         case "completed", "end_turn" | "check_failed" if evidence.asked_for(turn, "until"):
             is_done = turn.only_checks or "end_turn" in answers
             caused = is_done and _was_so_checked(evidence, turn, in_time)
@@ -135,9 +139,9 @@ def _ignores_a_cancel(evidence, turn):
             and turn.queued_at < cancel["at"] < cancel["answered"] < turn.ended_at
             and cancel["run"] == evidence.run_at(turn.queued_at)
             and not evidence.signals("backend", SHUTDOWNS, turn.queued_at, cancel["answered"])
+            and (not _was_called_off(turn) or turn.end["followed_by"])
         ):
-            if not _was_called_off(turn) or turn.end["followed_by"]:
-                return "outlived an acknowledged cancel"
+            return "outlived an acknowledged cancel"
     for withdrawal in having(evidence.requests("turn.withdraw", turn.session), turn_id=turn.id):
         if "response" in withdrawal and (turn.started_at or turn.reason != "user"):
             return "outlived an acknowledged withdrawal"
@@ -162,7 +166,8 @@ def _is_untidy(evidence, turn):
         return f"has the error {turn.end['error']}"
     failures = len(of_type(turn.events, "agent.failed"))
     is_the_agents = turn.outcome == "failed" and not turn.check_started_at
-    if failures != is_the_agents:
+    may_have_no_agent = turn.reason == "machine_unreachable" and not failures
+    if failures != is_the_agents and not may_have_no_agent:
         return f"has {failures} agent.failed"
     checks = [event["type"] for event in turn.events if event["type"].startswith("check.")]
     if checks not in ([], ["check.started", "check.ended"]):
@@ -200,6 +205,7 @@ def _agent_failures(evidence, session, events):
             if not (
                 _agent_died(evidence, session, pid, since, until)
                 or _agentctl_died(evidence, since, until)
+                or machines.explain_failure(evidence, session, failure)
             ):
                 yield f"{session}: agent.failed (seq {failure['seq']}) has no cause"
         for stopped in having(of_type(own, "agent.stopped"), reason="agent_exited"):
