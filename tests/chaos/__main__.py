@@ -59,7 +59,6 @@ def parse_options():
     add("--jobs", type=int, default=1, help="rounds at a time; default: 1")
     add("--minutes", type=float, default=math.inf, help="start no round after so long")
     add("--drawing", choices=FEATURES, help="skip the seeds whose plans do not draw this")
-    add("--first-failure", action="store_true", help="start no round after one has failed")
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--lab", action="store_true", help="over ssh and Slurm; it needs root")
     where.add_argument(
@@ -78,8 +77,7 @@ def main():
     played, failed, covered, slowest = 0, 0, Counter(), 0
 
     def goes_on(_):
-        is_late = time.monotonic() - began > 60 * options.minutes
-        return not (is_late or (failed and options.first_failure))
+        return time.monotonic() - began < 60 * options.minutes
 
     plans = (make_plan(n, options.each_step, options.lab) for n in itertools.count(options.seed))
     plans = (plan for plan in plans if options.drawing in (None, *plan.features))

@@ -122,6 +122,12 @@ class Plan:
     features: list
     machines: dict  # The lease of each.
 
+    @property
+    def drawn(self):
+        """Its features, its troubles, and `gaps` if it has any."""
+        between = [each for act in self.acts for each in act.gaps]
+        return {*self.features, *("gaps" if type(each) is Gap else each.how for each in between)}
+
 
 def make_plan(seed, each_step=False, lab=False):
     return _Planner(seed, STEPS[seed % len(STEPS)] if each_step else None, lab).plan()

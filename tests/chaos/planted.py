@@ -1,52 +1,150 @@
-"""`python -m tests.chaos.planted`: the checker must find faults planted in a copy of the tree.
+"""`python -m tests.chaos.planted`: the checker must find faults planted in a copy of the tree."""
 
-Both are in what agentctl sends after a gap. They keep the frames' numbers in order, so the product
-itself notices nothing.
-"""
-
+import argparse
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 
+from tests.chaos.plan import make_plan
+
 ROOT = Path(__file__).parents[2]
-SPOOL = "kandev_trio/model/spool.py"
-PLACE = "\n    def unacknowledged("
-_FAULTY_RESUME = """
-    def resume(self, after, plain=resume):
+MOST_ROUNDS = 30
+
+
+@dataclass
+class Fault:
+    feature: str  # Only the plans that draw it are played.
+    seed: int  # The first to try.
+    caught_by: str  # The part of the checker that must object.
+    file: str
+    right: str
+    wrong: str
+
+    @property
+    def needs_lab(self):
+        return self.feature in ("cut", "dead host")
+
+
+def _spool_fault(seed, deed):
+    """After a gap. The frames' numbers stay in order, so the product itself notices nothing."""
+    place = "    def unacknowledged("
+    resume = f"""    def resume(self, after, plain=resume):
         plain(self, after)
         if self._unsent and all(b"message.chunk" in each for each in self._unsent[0].split(b"\\n")):
-            self._unsent.%s
+            self._unsent.{deed}
 """
+    return Fault("gaps", seed, "whole", "model/spool.py", place, resume + place)
+
+
 FAULTS = {
-    "a lost frame": _FAULTY_RESUME % "popleft()",
-    "a doubled frame": _FAULTY_RESUME % "appendleft(self._unsent[0])",
+    "lost-frame": _spool_fault(1, "popleft()"),
+    "doubled-frame": _spool_fault(1, "appendleft(self._unsent[0])"),
+    "early-retry": Fault(
+        *("retries", 1, "chains", "backend/sessions/runner.py"),
+        right="seconds = turn.retry.at - time.time()",
+        wrong="seconds = 0",
+    ),
+    "failed-check-passes": Fault(
+        *("checks", 1, "true", "model/session/turns.py"),
+        right="passed = check.exit_status == 0",
+        wrong="passed = check.exit_status is not None",
+    ),
+    "check-leaves-children": Fault(
+        *("checks", 1, "clean", "support/commands.py"),
+        right="await sweep(tag, leader=leader, patience=patience)",
+        wrong="pass",
+    ),
+    "turn-starts-at-cap": Fault(
+        *("caps", 1, "chains", "model/caps.py"),
+        right="(used or 0) >= cap",
+        wrong="(used or 0) > cap",
+    ),
+    "rule-allows-anything": Fault(
+        *("rules", 1, "meant", "model/policy.py"),
+        right="matching.allowance((*session.allow, *config.allow), asked, place)",
+        wrong="next(iter(session.allow), None)",
+    ),
+    "message-is-dropped": Fault(
+        *("messages", 1, "chains", "model/chains.py"),
+        right="end.reason == FEEDBACK and turn.feedback",
+        wrong="False",
+    ),
+    "withdrawal-cancels-all": Fault(
+        *("withdrawals", 1, "meant", "model/session/transitions.py"),
+        right='withdrawn")\n    turns.interrupt(step, turn, "user")',
+        wrong='withdrawn")\n    cancel(step)',
+    ),
+    "request-id-is-forgotten": Fault(
+        *("repeats", 1, "meant", "backend/actions/turns.py"),
+        right="prompt, request.request_id or None)",
+        wrong="prompt, None)",
+    ),
+    "retry-sends-prompt-again": Fault(
+        *("retries", 1, "meant", "model/chains.py"),
+        right="if not turn.started:\n        return prompt",
+        wrong="if True:\n        return prompt",
+    ),
+    "removal-needs-no-force": Fault(
+        *("removals", 1, "meant", "backend/actions/removal.py"),
+        right="force=request.force",
+        wrong="force=True",
+    ),
+    "broken-link-is-given-up": Fault(
+        *("cut", 1, "true", "backend/machines/host.py"),
+        right="self.failed_dials and runtime.silent_beats >= runtime.lease",
+        wrong="runtime.was_attached",
+    ),
+    "dead-host-is-a-shutdown": Fault(
+        *("dead host", 1, "true", "model/reaching.py"),
+        right='Fault(phase=Phase.LOST, message=f"the machine {name} was lost: {problem}")',
+        wrong="link.halted(MACHINE_SHUTDOWN)",
+    ),
 }
-SEEDS = range(1, 41)
 
 
-def hunt(fault, folder):
-    """Return the first seed whose round breaks the promise Whole, and the checker's words."""
+def planted(fault):
+    """The text of its file."""
+    before, after = (ROOT / "kandev_trio" / fault.file).read_text().split(fault.right)
+    return before + fault.wrong + after
+
+
+def hunt(fault, folder, first_seed):
+    """Return the first seed whose round is objected to, and the checker's words."""
     for name in ("kandev_trio", "tests"):
         shutil.copytree(ROOT / name, folder / name)
-    before, after = (folder / SPOOL).read_text().split(PLACE)
-    (folder / SPOOL).write_text(before + fault + PLACE + after)
-    for seed in SEEDS:
-        command = [sys.executable, "-m", "tests.chaos", f"--seed={seed}", "--rounds=1"]
+    (folder / ".tools").symlink_to(ROOT / ".tools")
+    (folder / "kandev_trio" / fault.file).write_text(planted(fault))
+    command = ["tests/isolated.sh", sys.executable, "-m", "tests.chaos", "--rounds=1"]
+    command += ["--lab"] * fault.needs_lab
+    seeds = range(first_seed, first_seed + 100 * MOST_ROUNDS)
+    seeds = [seed for seed in seeds if fault.feature in make_plan(seed, lab=fault.needs_lab).drawn]
+    for seed in seeds[:MOST_ROUNDS]:
         env = os.environ | {"TMPDIR": str(folder)}
-        out = subprocess.run(command, cwd=folder, env=env, stdout=subprocess.PIPE, text=True).stdout
-        if found := [line.strip() for line in out.splitlines() if line.startswith("  whole: ")]:
-            return f"seed {seed}, {found[0]}"
+        done = subprocess.run(
+            [*command, f"--seed={seed}"], cwd=folder, env=env, stdout=subprocess.PIPE, text=True
+        )
+        for line in done.stdout.splitlines():
+            if line.startswith(f"  {fault.caught_by}: "):
+                return f"seed {seed}, {line.strip()}"
 
 
 def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.chaos.planted", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="FAULT", help=", ".join(FAULTS))
+    parser.add_argument("--lab", action="store_true", help="with no FAULT: those of machines")
+    parser.add_argument("--seed", type=int, help="the first to try; default: each fault's own")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(FAULTS):
+        parser.error(f"no such fault: {', '.join(sorted(unknown))}")
     missed = 0
-    for name, fault in FAULTS.items():
+    for name in options.names or [n for n, f in FAULTS.items() if f.needs_lab == options.lab]:
         with tempfile.TemporaryDirectory(prefix="planted-") as folder:
-            caught = hunt(fault, Path(folder))
-        print(f"{name}: {caught or f'MISSED in {len(SEEDS)} rounds'}", flush=True)
+            caught = hunt(FAULTS[name], Path(folder), options.seed or FAULTS[name].seed)
+        print(f"{name}: {caught or f'MISSED in {MOST_ROUNDS} rounds'}", flush=True)
         missed += not caught
     return missed
 
