@@ -3,7 +3,9 @@
 import signal
 
 import pytest
+import trio.testing
 
+from kandev_trio import open_supervisor
 from tests.backend.machines import DONE, Far
 from tests.harness import COMMAND, ends, eventually, is_alive, of_type, said
 
@@ -130,6 +132,22 @@ async def test_shutdown_in_the_gap_stops_a_machines_agents(world):
     await eventually(lambda: not far.processes())
     assert ends(world.stored()) == [("stopped", "backend_shutdown")]
     assert list(world.home.glob("machines/*")) == []
+
+
+async def test_a_prompt_just_after_a_cancel_gets_the_runtime_that_is_still_starting(world):
+    far = Far(world, program=["sh", "-c", 'sleep 0.5; exec "$@"', "slow", COMMAND])
+    async with open_supervisor(world.home) as supervisor:
+        session = await supervisor.create_session(
+            command=far.agent.command, cwd=world.work, machine="far"
+        )
+        await session.prompt("/say never")
+        await eventually(lambda: list(world.home.glob("machines/*")))
+        runtimes = list(world.home.glob("machines/*"))
+        await session.cancel()
+        await trio.testing.wait_all_tasks_blocked()
+        result = await session.run("/say a")
+        assert (result.outcome, result.reason) == DONE
+        assert list(world.home.glob("machines/*")) == runtimes
 
 
 async def test_a_machine_has_slots_of_its_own(world):

@@ -306,8 +306,8 @@ class Machines:
             lingers = runtime.holding and self._serves(way, Need(way.record.machine, None))
             with trio.move_on_after(_LINGER_SECONDS if lingers else _LEAST_LINGER_SECONDS):
                 await runtime.changes.until(lambda: is_released() or self._is_needed(way))
-                continue
-            return
+            if not self._is_needed(way):  # A new need wakes nobody.
+                return
 
     async def _give_up_if_it_delays(self, way: HostAgentctl) -> None:
         """Neither a shutdown nor a boot that stops what it finds waits for a silent machine."""
