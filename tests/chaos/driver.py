@@ -228,6 +228,7 @@ class Performance:
                 self.nursery.start_soon(self.respond, reader, event)
             elif event["type"] == "agent.started" and "host" in event:
                 self.hosts_seen.add(event["host"])
+                self.stage.look("agent.started")
             elif event["type"] == "agent.stopped":
                 self.stage.look("agent.stopped", execution=event["execution_id"])
             elif event["type"] == "check.ended":

@@ -10,15 +10,29 @@ import trio
 from tests.chaos.checker import violations
 from tests.chaos.checker.evidence import Evidence
 from tests.chaos.driver import play
-from tests.chaos.plan import make_plan
+from tests.chaos.plan import FEATURES, make_plan
+from tests.chaos.planted import FAULTS, ROOT
 from tests.chaos.soak import growth_past_limits, soak
 from tests.chaos.stage import Stage
 
 
-@pytest.mark.parametrize("seed", [1, 2, 3])
-def test_the_four_promises_hold_through_random_stops(seed, tmp_path):
+# Short plans: a daemon, a host app, and a gap with an outage.
+SEEDS = (39, 79, 279)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_five_promises_hold_through_random_stops(seed, tmp_path):
     play(make_plan(seed), tmp_path.resolve())
     assert violations(Evidence(tmp_path)) == []
+
+
+def test_those_rounds_draw_every_feature():
+    assert {each for seed in SEEDS for each in make_plan(seed).drawn} == {*FEATURES, "gaps"}
+
+
+def test_each_planted_fault_still_has_its_place_in_the_source():
+    for name, fault in FAULTS.items():
+        assert (ROOT / "kandev_trio" / fault.file).read_text().count(fault.right) == 1, name
 
 
 def test_the_checker_shares_no_code_with_the_product():

@@ -10,11 +10,12 @@ import psutil
 import trio
 
 from tests.chaos.checker.census import census
+from tests.chaos.checker.evidence import having
 from tests.chaos.plan import BOXES
 from tests.chaos.stage import HERE
 from tests.cluster import lab
 
-# Slurm tries again only after a minute, and an agentctl that nobody has reached waits as long.
+# After a cut, Slurm may take a minute to try again.
 _PATIENCE_SECONDS = 120
 _PIDS_FOR_EACH_BOOT = 4000
 
@@ -92,14 +93,23 @@ class Hosts:
         """After the last shutdown. It need not wait for a machine to do as it was told."""
 
         def is_left():
-            there = [each for each in census(self.stage.folder) if "box" in each]
-            return all("scrubbed" in each.get("kind", "") for each in there) and not lab.jobs()
+            return not (any(map(self.must_go, census(self.stage.folder))) or lab.jobs())
 
         with self.stage.expecting("clean", "the machines to be left, and the jobs to end"):
             await self.until(is_left)
-        self.stage.look("machines left")
         for runtime in self.killed_runtimes:  # The hosts share this computer's /tmp.
             shutil.rmtree(f"/tmp/kandev-trio-{runtime}", ignore_errors=True)
+
+    def must_go(self, process):
+        """An agentctl whose start was cut off has no agents, and waits for its lease to end."""
+        notes = self.stage.notes
+        if process["role"] == "agentctl":
+            seen = (each for note in notes for each in note.get("processes", ()))
+            return any(
+                e["role"] == "agent" and e["parent"] == process.get("pid_here") for e in seen
+            )
+        lost_its_reaper = having(notes, what="trouble", box=process.get("box"), how="SIGKILL")
+        return not (lost_its_reaper and "scrubbed" in process.get("kind", ""))
 
     async def until(self, holds):
         while not holds():  # noqa: ASYNC110

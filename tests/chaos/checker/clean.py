@@ -26,8 +26,6 @@ def _due_to_be_gone(evidence, note):
     # No shutdown waits for a machine, and a stop cannot reach one that is in trouble.
     here = [process for process in processes if "box" not in process]
     match note["when"]:
-        case "machines left":
-            return processes
         case "exit":
             return [] if evidence.was_killed(run) else here
         case "swept":
@@ -76,7 +74,7 @@ def _families(processes, heads):
 
 
 def _is_cut_off(evidence, process, note):
-    if "box" not in process or note["when"] == "machines left":
+    if "box" not in process:
         return False
     session = process.get("session") or _birth(evidence, process["agent"])["session"]
     # After a gap, too, the link is down for a while.
