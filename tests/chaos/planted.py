@@ -108,8 +108,10 @@ FAULTS = {
 
 def planted(fault):
     """The text of its file."""
-    before, after = (ROOT / "kandev_trio" / fault.file).read_text().split(fault.right)
-    return before + fault.wrong + after
+    text = (ROOT / "kandev_trio" / fault.file).read_text()
+    if text.count(fault.right) != 1:
+        sys.exit(f"{fault.file} has changed: it must have {fault.right!r} exactly once")
+    return text.replace(fault.right, fault.wrong)
 
 
 def hunt(fault, folder, first_seed):

@@ -11,10 +11,8 @@ from tests.chaos.checker import violations
 from tests.chaos.checker.evidence import Evidence
 from tests.chaos.driver import play
 from tests.chaos.plan import FEATURES, make_plan
-from tests.chaos.planted import FAULTS, ROOT
 from tests.chaos.soak import growth_past_limits, soak
 from tests.chaos.stage import Stage
-
 
 # Short plans: a daemon, a host app, and a gap with an outage.
 SEEDS = (39, 79, 279)
@@ -28,11 +26,6 @@ def test_the_five_promises_hold_through_random_stops(seed, tmp_path):
 
 def test_those_rounds_draw_every_feature():
     assert {each for seed in SEEDS for each in make_plan(seed).drawn} == {*FEATURES, "gaps"}
-
-
-def test_each_planted_fault_still_has_its_place_in_the_source():
-    for name, fault in FAULTS.items():
-        assert (ROOT / "kandev_trio" / fault.file).read_text().count(fault.right) == 1, name
 
 
 def test_the_checker_shares_no_code_with_the_product():
