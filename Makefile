@@ -6,7 +6,7 @@ LOWEST := .venv-lowest
 LOWEST_TESTS := tests/gateway/test_auth.py tests/backend/test_migrations.py \
 	tests/model/test_link.py tests/model/test_request_checks.py tests/model/test_mcp.py \
 	tests/cli/test_cli.py::test_the_three_formats_and_continuing_a_session \
-	tests/model/test_rules.py tests/support/test_sweep.py
+	tests/model/test_rules.py tests/model/test_values.py tests/support/test_sweep.py
 
 .PHONY: run test lint format test-lowest test-agents test-cluster chaos soak bench clean
 

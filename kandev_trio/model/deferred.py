@@ -15,8 +15,11 @@ import attrs
 
 T = TypeVar("T")
 
-_BARE = type("Bare", (), {"__slots__": ("__weakref__",)})
-_MADE_BY_ATTRS = vars(attrs.frozen(type("Empty", (), {}))).keys() - vars(_BARE).keys()
+_MADE_BY_ATTRS = {
+    name
+    for name in vars(attrs.frozen(type("Empty", (), {})))
+    if not name.startswith("__annot")  # Python 3.14 adds these as attrs reads the annotations.
+} - vars(type("Bare", (), {"__slots__": ("__weakref__",)})).keys()
 
 _models: dict[type, Callable[[], type]] = {}
 
