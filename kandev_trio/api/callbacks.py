@@ -38,13 +38,16 @@ def _in_a_thread(call: Callable[[], Any]) -> tuple[Any]:
 def for_trio(arguments: dict[str, Any], awaiter: Awaiter) -> dict[str, Any]:
     """The keyword arguments of a method, with the functions among them made Trio's.
 
-    What is no function stays, for the method to refuse.
+    What could not be called, or named as a tool, stays, for the method to refuse.
     """
     adapted = dict(arguments)
     if "on_permission" in adapted:
         adapted["on_permission"] = _for_trio(adapted["on_permission"], awaiter)
     if isinstance(adapted.get("tools"), Iterable):
-        adapted["tools"] = [_for_trio(each, awaiter) for each in adapted["tools"]]
+        adapted["tools"] = [
+            _for_trio(each, awaiter) if hasattr(each, "__name__") else each
+            for each in adapted["tools"]
+        ]
     return adapted
 
 
@@ -58,7 +61,4 @@ def _for_trio(function: Any, awaiter: Awaiter) -> Any:
         answer = await begin(bound if is_async else functools.partial(context.run, bound))
         return await awaiter(answer, context) if inspect.isawaitable(answer) else answer
 
-    if not callable(function):
-        return function
-    call.__name__ = ""  # Unless the function has a name of its own.
-    return functools.wraps(function)(call)
+    return functools.wraps(function)(call) if callable(function) else function

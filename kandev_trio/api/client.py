@@ -21,6 +21,15 @@ Tools = Sequence[Callable[..., Any]]
 _POLL_SECONDS = 0.02
 
 
+def require_trio(name: str) -> None:
+    """For a block's opener, which a program on asyncio may call by mistake."""
+    if not trio.lowlevel.in_trio_run():
+        raise RuntimeError(
+            f"kandev_trio.{name} is for Trio programs; use kandev_trio.aio.{name} on asyncio, "
+            f"or kandev_trio.sync.{name} in a plain one"
+        )
+
+
 class Client:
     """Creates and finds the sessions of one home.
 
@@ -281,6 +290,8 @@ class Client:
         on_permission: OnPermission | None,
         tools: Tools | None,
     ) -> Session:
+        if on_permission is not None and not callable(on_permission):
+            raise InvalidRequest("on_permission must be a function; for a policy, use permissions")
         give_tools = self._prepare_tools(tools) if tools else None
         info = await self._port.call(request)
         if on_permission:

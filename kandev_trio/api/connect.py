@@ -8,7 +8,7 @@ import orjson
 import trio
 from trio_websocket import ConnectionClosed, WebSocketConnection
 
-from kandev_trio.api.client import Client
+from kandev_trio.api.client import Client, require_trio
 from kandev_trio.api.remote import LOST, RemotePort, encode_frame
 from kandev_trio.model import codec
 from kandev_trio.model import requests as r
@@ -168,5 +168,6 @@ async def connect(home: StrPath | None = None) -> AsyncIterator[Client]:
         Unavailable: No daemon runs there, it does not answer, or the supervisor that holds the
             home serves no API.
     """
+    require_trio("connect")
     async with reach(Home(home), on_gap=lambda _: None) as daemon:
         yield Client(daemon.port)

@@ -15,6 +15,8 @@ log = logging.getLogger(__name__)
 
 def schema_for(output: Any) -> Json:
     """What `output=` stands for. Raises InvalidRequest."""
+    if isinstance(output, Mapping) and (warning := outputs.warning_about(output, "output")):
+        log.warning("%s", warning)
     if output is None or isinstance(output, Mapping):
         return output
     from kandev_trio.api import schemas

@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 from collections import abc
 from datetime import date, datetime
+from decimal import Decimal
 from enum import Enum
 from functools import cache
 from pathlib import PurePath
@@ -27,9 +28,8 @@ _SIMPLE: dict[Any, Json] = {
     bool: {"type": "boolean"},
     int: {"type": "integer"},
     float: {"type": "number"},
-    # `format` is not checked, so it takes a pattern to have "tomorrow" sent back.
-    date: {"type": "string", "format": "date", "pattern": r"^\d{4}-\d\d-\d\d$"},
-    datetime: {"type": "string", "format": "date-time", "pattern": r"^\d{4}-\d\d-\d\d"},
+    date: {"type": "string", "format": "date"},
+    datetime: {"type": "string", "format": "date-time"},
 }
 _ARRAYS = (list, tuple, set, frozenset, abc.Sequence)
 _MAPPINGS = (dict, abc.Mapping)
@@ -69,7 +69,21 @@ def _converter() -> cattrs.Converter:
     converter = make_converter(use_alias=False)
     converter.register_structure_hook_func(lambda kind: kind is object, lambda item, _: item)
     converter.register_structure_hook_factory(_is_a_choice, _first_that_fits)
+    converter.register_structure_hook_func(_has_fields, _instance)
+    converter.register_unstructure_hook(bytes, lambda item: item)  # To be refused, not encoded.
+    converter.register_unstructure_hook(Decimal, str)
     return converter
+
+
+def _has_fields(kind: Any) -> bool:
+    return inspect.isclass(kind) and (attrs.has(kind) or dataclasses.is_dataclass(kind))
+
+
+def _instance(item: Json, cls: Any) -> Any:
+    """With the schema's own hints: cattrs leaves the name in `list["Node"]` unresolved."""
+    hints = hints_of(cls, cls.__name__)
+    aliases = {each.name: each.alias for each in attrs.fields(cls)} if attrs.has(cls) else {}
+    return cls(**{aliases.get(k, k): structure(it, hints.get(k, Any)) for k, it in item.items()})
 
 
 def _is_a_choice(kind: Any) -> bool:

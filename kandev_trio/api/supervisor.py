@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from trio.lowlevel import enable_ki_protection
 
-from kandev_trio.api.client import Client, Tools
+from kandev_trio.api.client import Client, Tools, require_trio
 from kandev_trio.api.local import LocalPort
 from kandev_trio.backend.boot import Boot, open_boot
 from kandev_trio.backend.shutdown import Shutdown
@@ -94,6 +94,7 @@ async def open_supervisor(
         Unavailable: If agentctl, the process that runs the agents, cannot start.
         StoreError: If the store cannot be opened, or later cannot be written. That ends the block.
     """
+    require_trio("open_supervisor")
     if not 0 <= grace < inf:
         raise InvalidRequest(f"grace must be 0 or more seconds, not {grace}")
     folder = Home(home)

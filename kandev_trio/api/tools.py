@@ -74,7 +74,7 @@ def tools_of(functions: Iterable[Callable[..., Any]]) -> dict[str, Tool]:
 def _as_text(answer: object) -> str:
     if isinstance(answer, str):
         return answer
-    return orjson.dumps(schemas.unstructure(answer), str, orjson.OPT_NON_STR_KEYS).decode()
+    return orjson.dumps(schemas.unstructure(answer), option=orjson.OPT_NON_STR_KEYS).decode()
 
 
 def _result(text: str, *, failed: bool = False) -> Json:

@@ -6,6 +6,8 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from datetime import date, datetime
+from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING
 
@@ -111,6 +113,16 @@ def check_schema(schema: Json, what: str = "output_schema") -> None:
                 ) from None
 
 
+def warning_about(schema: Json, what: str) -> str | None:
+    """Unknown keywords mean nothing, so a sample answer or a wrapped schema is a valid schema."""
+    from jsonschema import Draft202012Validator
+
+    if schema and schema.keys().isdisjoint(Draft202012Validator.VALIDATORS):
+        keywords = 'no keyword such as "type" or "properties"'
+        return f"{what} has {keywords} at its top, so any JSON may fit it."
+    return None
+
+
 def _fenced_blocks(message: str) -> Iterator[str]:
     """The closing fence may stand at the end of the block's last line."""
     fence, block = "", list[str]()
@@ -138,7 +150,17 @@ def _validator_class(plain: Json) -> "type[Validator]":
 
 
 def _validator(schema: Json) -> "Validator":
+    from jsonschema import FormatChecker
     from referencing import Registry
 
+    formats = FormatChecker(())
+    formats.checks("date", ValueError)(partial(_reads_as, date))
+    formats.checks("date-time", ValueError)(partial(_reads_as, datetime))
     plain = codec.to_json(schema)
-    return _validator_class(plain)(plain, registry=Registry())  # The default one would fetch.
+    registry = Registry[Json]()  # The default one would fetch.
+    return _validator_class(plain)(plain, registry=registry, format_checker=formats)
+
+
+def _reads_as(kind: type[date], item: object) -> bool:
+    """Raises ValueError. These formats are checked, since a program gets them as values."""
+    return not isinstance(item, str) or bool(kind.fromisoformat(item))

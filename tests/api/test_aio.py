@@ -142,3 +142,11 @@ async def test_ctrl_c_is_a_shutdown(world):
     await running.prints("text='pid=")
     assert (await running.stop(signal.SIGINT)).err.endswith("KeyboardInterrupt\n")
     assert (ends(world.stored()), world.processes()) == (STOPPED, [])
+
+
+@pytest.mark.parametrize("name", ["open_supervisor", "connect"])
+@on_asyncio
+async def test_trios_block_names_the_one_for_asyncio(world, name):
+    with pytest.raises(RuntimeError, match=f"kandev_trio.aio.{name}"):
+        async with getattr(kandev_trio, name)():
+            pass

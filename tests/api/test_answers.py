@@ -211,3 +211,22 @@ async def test_what_a_verb_can_do_a_method_can(world, client):
         assert (await client.reload()).boot_id != before.boot_id
     await client.shutdown()
     assert client.is_shutting_down
+
+
+@dataclasses.dataclass
+class Node:
+    since: datetime.date
+    nodes: list["Node"]
+
+
+def test_a_class_may_name_itself_and_a_date_must_be_one(caplog):
+    def node(since, *nodes):
+        return {"since": since, "nodes": list(nodes)}
+
+    day = datetime.date(2026, 1, 2)
+    assert schemas.structure(node(str(day), node(str(day))), Node) == Node(day, [Node(day, [])])
+    assert outputs.mistakes_in(node(str(day), node("2026-13-45")), schema_for(Node)) == [
+        "at $.nodes[0].since, '2026-13-45' is not a 'date'"
+    ]
+    schema_for({"severity": "string"})
+    assert "any JSON may fit it" in caplog.text

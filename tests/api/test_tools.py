@@ -11,6 +11,7 @@ import trio
 
 import kandev_trio
 from kandev_trio import InvalidRequest
+from kandev_trio.api.tools import Tool
 from tests.harness import ends, of_type
 
 
@@ -138,3 +139,11 @@ async def test_only_calls_that_the_agent_marks_as_the_hosts_need_no_approval(wor
             await supervisor.session(foreign.id, tools=[lookup])
         with pytest.raises(InvalidRequest, match="rename yours"):
             await ours.update(mcp_servers={"host": {"command": "true"}})
+
+
+@pytest.mark.parametrize("answer", [b"\xff", iter(()), object()])
+async def test_a_result_that_json_cannot_hold_is_an_error(answer):
+    def give() -> object:
+        return answer
+
+    assert (await Tool(give).call({}))["isError"]

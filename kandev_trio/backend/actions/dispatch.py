@@ -54,7 +54,7 @@ class Actions:
         self.last_used = trio.current_time()
         action = self._table.get(type(request))
         if action is None:
-            raise Unsupported(f"{request.action} is not available here")
+            raise Unsupported(f"{request.action} is not available here: it needs a daemon")
         try:
             if not isinstance(request, _READING):
                 # A change begins from all that is stored, and a lock piles up no more of them.

@@ -206,17 +206,10 @@ def _read_mcp_servers(path: Path) -> Json:
 
 
 def _read_schema(path: Path) -> Json:
-    from jsonschema import Draft202012Validator
-
     schema = _read_json(path)
     outputs.check_schema(schema, str(path))
-    # Unknown keywords mean nothing, so a sample answer or a wrapped schema is a valid schema too.
-    if schema and schema.keys().isdisjoint(Draft202012Validator.VALIDATORS):
-        click.echo(
-            f'Warning: {path} has no keyword such as "type" or "properties" at its top, '
-            "so any JSON may fit it.",
-            err=True,
-        )
+    if warning := outputs.warning_about(schema, str(path)):
+        click.echo(f"Warning: {warning}", err=True)
     return schema
 
 
