@@ -276,3 +276,13 @@ async def test_what_the_next_daemon_makes_of_a_record(world, change, end):
     await night.go_on()
     night.gate.touch()
     assert ends(await night.finish()) == [end]
+
+
+async def test_a_boot_that_leaves_with_nothing_to_keep_takes_no_more_prompts(world):
+    """Its agentctl goes with it, so the next boot would take such a turn for a crash's."""
+    async with kandev_trio.open_supervisor(world.home) as supervisor:
+        session = await supervisor.create_session(command=world.agent().command, cwd=world.work)
+        supervisor._port.shutdown.keep()  # As SIGTERM does under --keep-turns.
+        with pytest.raises(kandev_trio.Unavailable):
+            await session.prompt("too late")
+    assert world.stored(session.name) == []

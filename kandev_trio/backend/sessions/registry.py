@@ -183,7 +183,8 @@ class Sessions:
             wall=wall,
             random=random.random,
             clock=self._store.clock(),
-            shutting_down=self._shutdown.stopping,
+            # With nothing to keep, agentctl is not kept either, so no turn may be added.
+            shutting_down=self._shutdown.stopping or (self._shutdown.begun and self.all_at_rest),
             config=self.config,
             home=self._home,
             name_turn=self._name_turn,
