@@ -132,5 +132,5 @@ def _facts(agent: r.AgentInfo, abilities: Abilities) -> list[tuple[str, str]]:
         ("modes", ", ".join(abilities.modes) or "no choice"),
         ("models", ", ".join(abilities.models) or "no choice"),
         *((f"option {name}", ", ".join(each)) for name, each in abilities.agent_options.items()),
-        ("log-in", login[abilities.logged_in]),
+        ("login", login[abilities.logged_in]),
     ]
