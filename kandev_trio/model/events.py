@@ -273,10 +273,12 @@ class AgentDetached(Event):
 
     Attributes:
         execution_id: As in its `AgentStarted` event.
+        link_down: The link to its machine broke. Otherwise it is the supervisor that went away.
     """
 
     type = "agent.detached"
     execution_id: str
+    link_down: bool = attrs.field(default=False, metadata={"omit_if_default": True})
 
 
 @value

@@ -148,6 +148,8 @@ class SessionInfo:
     """`acp` or `mcp` if it was made through that bridge."""
     failed_check: str | None = None
     """`check_failed` or `invalid_output`, if its last run of turns ended at such a check."""
+    link_down: bool = False
+    """It is running, and its agent's machine does not answer. The agent may still work."""
 
 
 @value

@@ -183,6 +183,9 @@ class MachineInfo:
     keep_turns: float
     connected: bool
     running_sessions: int
+    """Not those that wait for a slot, a job or a retry."""
+    link_down: bool = False
+    """A link to some of its agents is broken."""
 
 
 @value

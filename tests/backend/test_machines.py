@@ -157,6 +157,7 @@ async def test_a_machine_has_slots_of_its_own(world):
     queued = await far.act("session.prompt", "second", prompt="/say b")
     await far.daemon.act("session.create", name="here", agent="demo", cwd=str(world.work))
     assert queued["session"]["waiting"] and (await far.run("/say c", "here"))["text"] == "c"
+    assert (await far.daemon.act("machine.list"))["machines"][0]["running_sessions"] == 1
     far.gate.touch()
     assert ends(await far.finish("second")) == [DONE]
 

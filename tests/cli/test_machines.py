@@ -85,12 +85,19 @@ async def test_a_broken_link_is_told_and_so_is_all_that_it_hides_or_leaves(world
     await far.stores("message.chunk")
     far.cut()
     await running.prints("The link to far is down")
+    assert "machine unreachable" in (await world.cli("ls")).out
+    assert "the machine is not answering" in (await world.cli("show", "s")).out
+    assert (await world.cli("machines")).out.splitlines()[1].split()[2:4] == ["down", "1"]
     far.mend()
     await running.prints("The link to far is back")
+    assert "machine unreachable" not in (await world.cli("ls")).out
+    await world.cli("reload")
+    await far.stores("agent.attached", 2)
     far.cut()
-    await far.stores("agent.detached", 2)
+    await far.stores("agent.detached", 3)
     await world.cli("cancel", "s")
-    assert (await running.finished()).status == 130
+    ended = await running.finished()
+    assert (ended.status, ended.err.count("is down"), ended.err.count("far is back")) == (130, 2, 1)
     assert "may work on until the lease ends" in (await world.cli("show", "s")).out
     for verb in ("diff", "merge"):
         assert "Warning: newer work on the machine far" in (await world.cli(verb, "s")).err

@@ -87,6 +87,7 @@ class MachineActions:
             keep_turns=config.keep_turns,
             connected=self._machines.is_connected(name),
             running_sessions=self._sessions.running_on(name),
+            link_down=self._machines.has_broken_link(name),
         )
 
 

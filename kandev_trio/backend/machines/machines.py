@@ -90,6 +90,10 @@ class Machines:
     def is_connected(self, machine: str) -> bool:
         return any(way.record.machine == machine and way.runtime.holding for way in self._ways)
 
+    def has_broken_link(self, machine: str) -> bool:
+        runtimes = (way.runtime for way in self._ways if way.record.machine == machine)
+        return any(each.members and not (each.holding or each.fate) for each in runtimes)
+
     def need_of(self, machine: str, session_id: str) -> Need:
         config = self._settings.latest().machines.get(machine)
         return Need(machine, session_id if config and config.kind == "slurm" else None)

@@ -74,7 +74,7 @@ class AgentListener(_SessionListener):
         self._session.apply(transitions.agent_reported, items, size, frame.number, frame.obeyed)
 
     def on_detached(self) -> None:
-        self._session.apply(keeping.detach)
+        self._session.apply(keeping.detach, link_down=bool(self._session.state.record.machine))
 
     def on_attached(self) -> None:
         self._session.apply(keeping.attach)

@@ -76,7 +76,10 @@ class Sessions:
         return sorted(self._running.values())
 
     def running_on(self, machine: str) -> int:
-        return sum(self.loaded[each].state.record.machine == machine for each in self._running)
+        """How many have a turn under way there, and wait for no slot, job or retry."""
+        sessions = (self.loaded[each] for each in self._running)
+        under_way = (each for each in sessions if each.state.active and not each.waiting_reason)
+        return sum(each.state.record.machine == machine for each in under_way)
 
     def find(self, id_or_name: str) -> Session:
         """Raises NoSuchSession."""

@@ -37,11 +37,17 @@ def _row(machine: r.MachineInfo) -> list[describe.Line]:
     return [
         (text.safe(machine.name), None),
         (machine.kind, None),
-        ("up", "green") if machine.connected else ("-", "dim"),
+        _link(machine),
         (str(machine.running_sessions), None),
         (str(machine.max_running_turns or "any"), None),
         (text.one_line(shlex.join(machine.target), 60), "dim"),
     ]
+
+
+def _link(machine: r.MachineInfo) -> describe.Line:
+    if machine.link_down:  # Under Slurm, each job has a link of its own.
+        return "partly down" if machine.connected else "down", "yellow"
+    return ("up", "green") if machine.connected else ("-", "dim")
 
 
 async def check_machine(port: Port, screen: Screen, output_format: str, name: str) -> int:

@@ -15,6 +15,7 @@ from kandev_trio.model.values import evolve
 _FILES_LISTED = 30
 _ANSWER_LINES = 20
 _ANSWER_CHARACTERS = 2000
+_NOT_ANSWERING = "the machine is not answering; its agent may work on until the lease ends"
 
 
 async def show(port: Port, screen: Screen, output_format: str, name: str) -> int:
@@ -52,6 +53,7 @@ def _facts(report: Report) -> list[tuple[str, describe.Line]]:
         *(("allow", rule, None) for rule in session.allow),
         *(("deny", rule, None) for rule in session.deny),
         ("machine", session.machine, None),
+        ("warning", _NOT_ANSWERING * session.link_down, "yellow"),
         ("warning", _left_working(report), "yellow"),
         ("folder", session.cwd, None),
         ("branch", session.branch, None),

@@ -89,6 +89,8 @@ def attention(session: SessionInfo) -> Line:
     error, missed = session.last_agent_error, session.missed_permissions
     # A daemon of an earlier release does not send the field.
     match session.attention or judge_attention(session):
+        case None | "stalled" | "missed_approval" if session.link_down:
+            return "machine unreachable", "yellow"
         case None if session.retry_at:
             return f"retry at {text.clock_time(session.retry_at)}", "dim"
         case None:

@@ -31,6 +31,7 @@ class Transcript:
         self._screen = screen
         self._format = output_format
         self._machine = machine
+        self._link_is_down = False
         self._history = history
         self._calls: dict[str, Call] = {}
         self._denied: set[str] = set()
@@ -156,9 +157,11 @@ class Transcript:
             case e.AgentStarted() if event.host:
                 job = f", as job {event.job_id}" if event.job_id else ""
                 self._aside(text.one_line(f"The agent runs on {event.host}{job}.", 200), "dim")
-            case e.AgentDetached() if self._machine:
+            case e.AgentDetached(link_down=True):
+                self._link_is_down = True
                 self._aside(f"The link to {self._machine} is down. The agent may still work.")
-            case e.AgentAttached() if self._machine:
+            case e.AgentAttached() if self._link_is_down:
+                self._link_is_down = False
                 self._aside(f"The link to {self._machine} is back.", "dim")
             case e.AgentFailed() if event.turn_id is None:
                 self._aside(f"After its turn, {event.error.message}")

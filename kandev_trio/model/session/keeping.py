@@ -6,13 +6,14 @@ from kandev_trio.model.session.effects import KillCommand
 from kandev_trio.model.session.step import Step
 
 
-def detach(step: Step) -> None:
+def detach(step: Step, *, link_down: bool = False) -> None:
     """The agent is out of reach, and works on. One break is told once, however often it is seen."""
     agent = step.state.agent
     if agent and not agent.detached:
         step.update_agent(detached=True)
         if agent.ready:
-            step.emit(e.AgentDetached(execution_id=agent.execution_id), step.state.active_turn)
+            event = e.AgentDetached(execution_id=agent.execution_id, link_down=link_down)
+            step.emit(event, step.state.active_turn)
 
 
 def attach(step: Step) -> None:

@@ -237,6 +237,7 @@ class State:
             origin=record.worktree.origin if record.worktree else record.former_origin,
             archived=record.archived,
             machine=record.machine,
+            link_down=bool(record.machine and self.queue and self.agent and self.agent.detached),
             instructions=record.instructions,
             created_by=record.created_by,
             conversation_id=record.conversation_id,

@@ -22,7 +22,11 @@ def test_the_form_offers_machines_and_the_page_says_what_a_broken_link_hides(con
     page.get_by_label("Agent").select_option("demo")
     page.get_by_label("Work in a new git worktree").check()
     expect(page.locator("#cwd-hint")).to_contain_text("sent to far")
-    typed = {"Prompt": "/say working\n/ask make", "Folder": str(console.world.work), "Name": "s"}
+    typed = {
+        "Prompt": "/say working\n/ask make\n/hang",
+        "Folder": str(console.world.work),
+        "Name": "s",
+    }
     for label, text in typed.items():
         page.get_by_label(label).fill(text)
     page.reload()
@@ -32,8 +36,10 @@ def test_the_form_offers_machines_and_the_page_says_what_a_broken_link_hides(con
     expect(page.locator(".row-facts")).to_contain_text("Needs approval · demo on far")
     expect(page.locator(".session")).to_contain_text("The agent runs on")
 
+    press(page, "Allow")
+    expect(page.locator(".row-facts")).to_contain_text("Running")
     far.cut()
-    wait(far.stores("agent.detached"))
+    expect(page.locator(".row-facts")).to_contain_text("Machine not answering")
     console.act("session.cancel", session_id="s")
     press(page, "Changes")
     expect(page.get_by_role("dialog")).to_contain_text("newer work on the machine far")

@@ -58,8 +58,9 @@ const NEEDS = {
   denied: { tone: "asking", label: "Permission denied", icon: "shield" },
 };
 
-export function status({ attention, state, waiting, waiting_reason: why, archived, retry_at: retryAt, missed_permissions: missed, failed_check: failedCheck }) {
+export function status({ attention, state, waiting, waiting_reason: why, link_down: linkDown, archived, retry_at: retryAt, missed_permissions: missed, failed_check: failedCheck }) {
   if (archived) return { tone: "idle", label: "Archived", icon: "archive" };
+  if (linkDown && attention !== "approval") return { tone: "waiting", label: "Machine not answering", icon: "warning" };
   if (attention === "missed_approval") return { tone: "asking", label: `${count(missed, "approval")} missed`, icon: "clock" };
   if (attention === "check_failed" && failedCheck === "invalid_output") return { ...NEEDS.check_failed, label: "Invalid output" };
   if (attention) {

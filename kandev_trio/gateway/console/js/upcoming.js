@@ -45,7 +45,7 @@ function activity(session, { check, lastEvent }, starting) {
   if (session.retry_at) return { icon: "clock", text: `The retry starts at ${clock(session.retry_at)}.` };
   if (session.waiting_reason) return { icon: "clock", text: `Waiting for its job on ${session.machine} to start (${visible(session.waiting_reason)})…` };
   if (session.waiting) return { icon: "clock", text: "Waiting for another session’s turn to end…" };
-  if (session.machine && lastEvent?.type === "agent.detached") {
+  if (session.link_down) {
     return { icon: "clock", text: `The link to ${session.machine} is down. The agent may still work…` };
   }
   if (session.stalled) return { icon: "clock", text: "The agent has gone quiet…" };
