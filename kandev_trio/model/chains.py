@@ -151,10 +151,12 @@ def _retry(end: End, retry_for: float, now: float, jitter: float) -> Retry | Non
     if end.reason == AGENTCTL_EXITED or not (error or may_come_back):
         return None
     lifts_at = error.retry_at if error else None
+    if error and not (error.retryable or lifts_at):
+        return None
     unexplained = before.unexplained if before else 0
     if not (lifts_at or end.reason in _TRANSIENT):
         unexplained += 1
-        if (error and not error.retryable) or unexplained > _MOST_UNEXPLAINED:
+        if unexplained > _MOST_UNEXPLAINED:
             return None
     since, attempt = (before.since, before.attempt + 1) if before else (now, 1)
     if end.made_progress:

@@ -45,6 +45,8 @@ class Phase(StrEnum):
     INTERNAL = "internal"
     HALTED = "halted"
     UNREACHABLE = "unreachable"
+    MISCONFIGURED = "misconfigured"
+    """As UNREACHABLE, for a cause that does not pass by itself."""
     LOST = "lost"
 
 

@@ -4,6 +4,7 @@ All three kinds come down to running `kandev-trio agentctl relay` there, and spe
 stdin and stdout. A shell there parses our words again, except behind a `command`.
 """
 
+import re
 import shlex
 from collections.abc import Sequence
 
@@ -29,6 +30,17 @@ _SSH_OPTIONS = (
 _WAITING = ("PENDING", "CONFIGURING", "SUSPENDED", "STOPPED", "RESV_DEL_HOLD")
 _ALIVE = (*_WAITING, "RUNNING", "COMPLETING", "SIGNALING", "RESIZING", "STAGE_OUT")
 _ENDED_BY_SLURM = ("TIMEOUT", "PREEMPTED", "DEADLINE")
+# ssh has one exit status for all its failures, so only its words tell these from a host that is off.
+_SSH_SET_UP_FAULT = re.compile(
+    r"Host key verification failed|Permission denied \(|Too many authentication failures"
+    r"|[Bb]ad configuration option|Bad owner or permissions"
+)
+# A site may refuse a job in any words, so it is the passing troubles that are listed.
+_SBATCH_MAY_YET_ACCEPT = re.compile(
+    r"Unable to contact|Communication \w+ failure|Socket timed out|Zero Bytes|standby mode"
+    r"|try again|temporarily|Required (node|partition) not available|Submit\w*Limit"
+    r"|Connection (refused|reset|timed out)"
+)
 
 
 @value
@@ -59,6 +71,10 @@ class Job:
     @property
     def is_alive(self) -> bool:
         return self.state in _ALIVE
+
+    @property
+    def lacked_its_program(self) -> bool:
+        return self.wait_status >> 8 == NOT_FOUND_STATUS
 
     @property
     def can_be_cancelled(self) -> bool:
@@ -118,9 +134,9 @@ def describe_end(job: Job | None, machine: MachineConfig) -> str:
     """For a job that has ended without a word from its agentctl."""
     if job is None:
         return "its job has ended, and Slurm no longer knows how"
-    status = job.wait_status >> 8
-    if status == NOT_FOUND_STATUS:
+    if job.lacked_its_program:
         return f"job {job.id} could not start. {not_installed(machine)}"
+    status = job.wait_status >> 8
     return f"job {job.id} has ended as {job.state}" + f", with status {status}" * bool(status)
 
 
@@ -132,9 +148,25 @@ def not_installed(machine: MachineConfig) -> str:
     )
 
 
-def unreachable(name: str, problem: object) -> Fault:
-    """For a turn that could not begin on the machine."""
-    return Fault(phase=Phase.UNREACHABLE, message=f"cannot reach the machine {name}: {problem}")
+def is_too_old(said: str) -> bool:
+    """Whether this is what a kandev-trio without `agentctl` says."""
+    return "No such command" in said
+
+
+def is_set_up_fault(status: int | None, said: str) -> bool:
+    """Whether a `relay_command` that has ended so would fail again, until a person acts."""
+    return status == NOT_FOUND_STATUS or is_too_old(said) or bool(_SSH_SET_UP_FAULT.search(said))
+
+
+def is_refusal(said: str) -> bool:
+    """Whether an `sbatch` that has failed with these words would do so again."""
+    return not _SBATCH_MAY_YET_ACCEPT.search(said)
+
+
+def unreachable(name: str, problem: object, *, lasts: bool = False) -> Fault:
+    """For a turn that could not begin on the machine. If the cause `lasts`, it is not retried."""
+    phase = Phase.MISCONFIGURED if lasts else Phase.UNREACHABLE
+    return Fault(phase=phase, message=f"cannot reach the machine {name}: {problem}")
 
 
 def lost(name: str, problem: object) -> Fault:

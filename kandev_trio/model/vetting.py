@@ -21,7 +21,7 @@ _AGENTS_EVENTS: dict[bytes, type[e.Event]] = {
 }
 _CHUNKS = (e.MessageChunk.type.encode(), e.ThoughtChunk.type.encode())
 _CHUNK_FIELDS = {"text", "message_id"}
-_OUR_PHASES = (Phase.RUNTIME, Phase.UNREACHABLE, Phase.LOST)
+_OUR_PHASES = (Phase.RUNTIME, Phase.UNREACHABLE, Phase.MISCONFIGURED, Phase.LOST)
 
 
 def read_frame(lines: bytes) -> list[link.Message | link.Encoded]:

@@ -174,7 +174,7 @@ async def test_faults_of_the_set_up_are_told_plainly(world):
     ]
     for number, (table, options, code, words) in enumerate(cases):
         far.configure(**table)
-        await far.create(f"s{number}", **options)
+        await far.create(f"s{number}", retry_for=600, **options)
         error = (await far.run("hello", f"s{number}"))["turn"]["error"]
         assert (error["code"], words in error["message"]) == (code, True), error
     await far.finish("s0")

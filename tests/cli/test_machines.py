@@ -114,3 +114,17 @@ async def test_a_daemon_on_demand_keeps_the_way_to_an_ssh_agent_but_no_key(world
     typed = ("SSH_AUTH_SOCK=./none", "SOME_KEY=secret", COMMAND, "machines", "--check", "far")
     assert "[./none|]" in (await world.spawn("env", *typed).finished()).err
     await world.cli("shutdown")
+
+
+async def test_show_gives_the_cause_of_a_retry_that_waits(world):
+    far = await serve(world)
+    far.cut()
+    await far.create(retry_for=600)
+    await far.act("session.prompt", prompt="/say a")
+    await far.stores("retry.scheduled")
+    shown = ""
+    while "retry at" not in shown:  # For a moment, each retry runs.
+        shown = (await world.cli("show", "s")).out
+    assert "cannot reach the machine far: no route to far" in shown
+    await far.act("session.cancel")
+    await far.finish()

@@ -198,7 +198,7 @@ async def test_faults_of_the_set_up_are_told_plainly(slurm):
     ]
     for number, (table, words) in enumerate(cases):
         slurm.configure(**table)
-        code, message = await slurm.failure(f"s{number}")
+        code, message = await slurm.failure(f"s{number}", retry_for=600)
         assert (code, words in message) == ("machine_unreachable", True), message
     slurm.configure()
     assert (await slurm.daemon.act("machine.check", machine="far"))["error"] is None

@@ -125,7 +125,9 @@ async def test_faults_of_the_set_up_are_told_plainly_and_at_once(world, ssh):
     for number, (table, words) in enumerate(cases):
         ssh.configure(**table)
         with trio.fail_after(15):
-            code, message = await ssh.failure(f"s{number}")
+            # Only a name that does not resolve may pass by itself.
+            retry_for = 0 if "resolve" in words else 600
+            code, message = await ssh.failure(f"s{number}", retry_for=retry_for)
         assert (code, words in message) == ("machine_unreachable", True), message
     assert "stranger" not in (LAB / "known_hosts").read_text()
     ssh.configure()

@@ -93,6 +93,7 @@ CASES = [
     (Fault(phase=Phase.PROTOCOL, message="x"), "protocol_error", "phase.protocol"),
     (Fault(phase=Phase.RUNTIME, message="x"), "agentctl_exited", "phase.runtime"),
     (Fault(phase=Phase.UNREACHABLE, message="x"), "machine_unreachable", "phase.unreachable"),
+    (Fault(phase=Phase.MISCONFIGURED, message="x"), "machine_unreachable", "phase.misconfigured"),
     (Fault(phase=Phase.LOST, message="rate limit"), "machine_lost", "phase.lost"),
     (error("peer disconnected before response"), *UNKNOWN),
     (error("cannot parse line 429"), *UNKNOWN),
@@ -122,7 +123,8 @@ def test_a_fault_gets_its_code_and_a_hint(fault, code, rule):
     found = classify(fault, PRESETS[0])
     assert (found.code, found.rule) == (code, rule)
     passing = ("rate_limited", "provider_unavailable", "machine_unreachable", "machine_lost")
-    assert found.retryable == (code.endswith("_exited") or code in (*passing, UNKNOWN[0]))
+    may_pass = code.endswith("_exited") or code in (*passing, UNKNOWN[0])
+    assert found.retryable == (may_pass and rule != "phase.misconfigured")
     assert any(
         step in hint(found, "my session") for step in ("'my session'", "npm install", "update it")
     )

@@ -70,3 +70,12 @@ def test_only_a_cancelled_job_is_halted_for_good():
     assert [each.for_good for each in halts] == [True, False, False]
     assert reaching.halt_by(job("NODE_FAIL")) is reaching.halt_by(None) is None
     assert "not found there" in reaching.describe_end(job("FAILED", 127 << 8), MachineConfig())
+
+
+def test_a_fault_of_the_set_up_is_told_from_one_that_may_pass():
+    assert reaching.is_set_up_fault(255, "me@box: Permission denied (publickey).")
+    assert not reaching.is_set_up_fault(255, "ssh: connect to host box port 22: No route to host")
+    failed = "sbatch: error: Batch job submission failed: "
+    assert reaching.is_refusal(failed + "Invalid partition name specified")
+    assert not reaching.is_refusal(failed + "Unable to contact slurm controller (connect failure)")
+    assert not reaching.is_refusal(f"sbatch: error: QOSMaxSubmitJobPerUserLimit {failed}")

@@ -10,7 +10,7 @@ from trio_websocket import ConnectionClosed, WebSocketConnection
 
 from kandev_trio.backend.machines import records
 from kandev_trio.backend.machines.records import Record
-from kandev_trio.backend.machines.relay import ClientFailed, Order, open_relay
+from kandev_trio.backend.machines.relay import BadCommand, ClientFailed, Order, open_relay
 from kandev_trio.backend.runtime.runtime import Fate, LinkDown, OtherVersion, Runtime
 from kandev_trio.model import errands, link, reaching
 from kandev_trio.model.attaching import Leftovers
@@ -115,9 +115,9 @@ class HostAgentctl:
     async def fate(self, problem: Exception | None, leaving: str | None) -> Fate | None:
         runtime, self._last_problem = self.runtime, problem
         if isinstance(problem, OtherVersion):
-            return self._cannot_use(problem)
+            return self._cannot_use(problem, lasts=True)
         if not (runtime.was_attached or self.is_inherited):
-            return self._cannot_use(self._explain(problem))
+            return self._cannot_use(self._explain(problem), lasts=_is_set_up_fault(problem))
         if leaving and not self._awaits_news():
             return Fate(link.halted(leaving))
         if isinstance(problem, _Gone):
@@ -174,16 +174,16 @@ class HostAgentctl:
     def _awaits_news(self) -> bool:
         return not all(member.has_said_all for member in self.runtime.members.values())
 
-    def _cannot_use(self, problem: object) -> Fate:
+    def _cannot_use(self, problem: object, *, lasts: bool = False) -> Fate:
         if self.runtime.members:  # It has been told to stop them.
             return Fate(link.halted(BACKEND_SHUTDOWN))
-        return Fate(reaching.unreachable(self.record.machine, problem))
+        return Fate(reaching.unreachable(self.record.machine, problem, lasts=lasts))
 
     def _explain(self, problem: Exception | None) -> str:
         if isinstance(problem, ClientFailed):
             if problem.status == reaching.NOT_FOUND_STATUS:
                 return f"{problem}. {reaching.not_installed(self.record.config)}"
-            if "No such command" in str(problem):
+            if reaching.is_too_old(str(problem)):
                 return "the kandev-trio there is too old to run agents for us; upgrade it"
         if problem is None or isinstance(problem, ConnectionClosed):
             return "it does not answer"
@@ -214,3 +214,9 @@ class HostAgentctl:
         with trio.CancelScope() as self._pause:
             await trio.sleep(_PAUSES_SECONDS[min(self.failed_dials, len(_PAUSES_SECONDS) - 1)])
         return None
+
+
+def _is_set_up_fault(problem: Exception | None) -> bool:
+    if isinstance(problem, ClientFailed):
+        return reaching.is_set_up_fault(problem.status, str(problem))
+    return isinstance(problem, BadCommand)

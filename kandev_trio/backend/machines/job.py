@@ -46,13 +46,13 @@ class JobAgentctl(HostAgentctl):
 
     async def fate(self, problem: Exception | None, leaving: str | None) -> Fate | None:
         if isinstance(problem, OtherVersion):
-            return self._cannot_use(problem)
+            return self._cannot_use(problem, lasts=True)
         if leaving and self.runtime.is_dismissed:
             return Fate(link.halted(leaving))
         try:
             await self._submit_once()
         except SlurmFailed as failure:
-            return self._cannot_use(failure)
+            return self._cannot_use(failure, lasts=failure.lasts)
         if self._is_running:
             self._last_problem = problem
         if self._was_up:
@@ -128,7 +128,8 @@ class JobAgentctl(HostAgentctl):
         self._may_exist, self._ended_at, runtime = False, time.time(), self.runtime
         halt, how = reaching.halt_by(job), reaching.describe_end(job, self.record.config)
         if not self.record.host:
-            return Fate(halt) if halt else self._cannot_use(how)
+            lasts = job is not None and job.lacked_its_program
+            return Fate(halt) if halt else self._cannot_use(how, lasts=lasts)
         fate = Fate(link.halted(leaving) if leaving else reaching.lost(self.record.machine, how))
         # Its leftovers cost another job, so only if they may hold the end of a turn.
         was_away = not runtime.was_attached or runtime.silent_beats > _JUST_HEARD_BEATS

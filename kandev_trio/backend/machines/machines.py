@@ -239,7 +239,8 @@ class Machines:
             )
             records.write(self._home, record)
         except (InvalidRequest, StoreError) as error:
-            raise Unreached(reaching.unreachable(need.machine, error)) from None
+            lasts = isinstance(error, InvalidRequest)
+            raise Unreached(reaching.unreachable(need.machine, error, lasts=lasts)) from None
         self._ways.append(way := self._way(record, is_inherited=False))
         self._start_keeping(way)
         return way

@@ -41,6 +41,10 @@ class Answer:
     problem: str
 
 
+class BadCommand(OSError):
+    """The client program cannot work as it is configured."""
+
+
 class ClientFailed(OSError):
     """The client program has exited before the relay answered."""
 
@@ -75,7 +79,8 @@ async def open_relay(
             start_new_session=True,  # With no terminal, it cannot ask for a password.
         )
     except OSError as error:
-        raise OSError(f"cannot run {command[0]}: {error.strerror}") from None
+        kind = BadCommand if isinstance(error, FileNotFoundError | PermissionError) else OSError
+        raise kind(f"cannot run {command[0]}: {error.strerror}") from None
     assert process.stdio is not None and process.stderr is not None
     leader, said = None, _LastWords(process.stderr)
     try:
@@ -117,7 +122,7 @@ async def _read_until(stream: trio.abc.Stream, end: bytes) -> bytes:
     data = b""
     while not data.endswith(end):
         if end.replace(b"\n", b"\r\n") in data:
-            raise OSError("the command gives a terminal, which changes bytes; leave out its -t")
+            raise BadCommand("the command gives a terminal, which changes bytes; leave out its -t")
         if len(data) > _LONGEST_BANNER_BYTES:
             raise OSError(f"it prints without end, beginning with {data[:200]!r}")
         if not (more := await stream.receive_some()):

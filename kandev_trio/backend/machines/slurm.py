@@ -25,6 +25,11 @@ _DOUBT_SECONDS = 600
 class SlurmFailed(OSError):
     """One of its programs has failed. The message is its own."""
 
+    def __init__(self, message: str, *, lasts: bool = False) -> None:
+        super().__init__(message)
+        self.lasts = lasts
+        """It would fail again, until a person acts."""
+
 
 class Slurm:
     """Each look also cancels this home's jobs that nothing owns. `owned` names those that stay."""
@@ -137,10 +142,14 @@ class Slurm:
                 stdin=stdin.encode(),
             )
         except OSError as error:
-            raise SlurmFailed(f"cannot run {words[0]}: {error.strerror}") from None
+            lasts = isinstance(error, FileNotFoundError | PermissionError)
+            raise SlurmFailed(f"cannot run {words[0]}: {error.strerror}", lasts=lasts) from None
         if finished.status is None:
             raise SlurmFailed(f"{words[0]} has not answered in {_PROGRAM_SECONDS} s")
         if finished.status:
             said = " ".join(finished.stderr.decode(errors="replace").split())[-1000:]
-            raise SlurmFailed(said or f"{words[0]} exited with status {finished.status}")
+            lasts = bool(said) and reaching.is_refusal(said)
+            raise SlurmFailed(
+                said or f"{words[0]} exited with status {finished.status}", lasts=lasts
+            )
         return finished.stdout.decode(errors="replace")

@@ -47,6 +47,7 @@ def _facts(report: Report) -> list[tuple[str, describe.Line]]:
         ("title", session.title and text.one_line(session.title, 68), None),
         ("state", *describe.state(session)),
         ("attention", *describe.attention(session)),
+        ("retry after", _cause_of_retry(report), None),
         ("agent", f"{agent} · permissions: {session.permissions}", None),
         ("settings", _settings(session), None),
         ("instructions", session.instructions and text.one_line(session.instructions, 200), None),
@@ -62,6 +63,12 @@ def _facts(report: Report) -> list[tuple[str, describe.Line]]:
         ("usage", usage or "not reported", None),
     ]
     return [(label, (text.safe(fact), style)) for label, fact, style in facts if fact]
+
+
+def _cause_of_retry(report: Report) -> str | None:
+    waiting = report.session.open_turns[:1] if report.session.retry_at else ()
+    turn = next((each for each in report.turns if each.followed_by in waiting), None)
+    return turn and text.one_line(turn.error.message if turn.error else describe.outcome(turn), 300)
 
 
 def _left_working(report: Report) -> str | None:
