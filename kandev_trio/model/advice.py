@@ -46,6 +46,7 @@ _HINTS = {
 _UNTIL_IT_LIFTS = "The limit resets at {when}. Then: {again}"
 _RESTART = "restart the supervisor"
 _REFUSED_SETTINGS = "phase.settings"
+_NO_FOLDER_THERE = "machine.no_folder"
 _NEED_A_FRESH_START = ("resume_failed", "context_overflow")
 
 
@@ -62,6 +63,11 @@ def hint(
         run = spell("run", "-s", session_name)
         flags = "--model, --mode, --agent-option or --mcp-config"
         return f"Prompt again with a {flags} that the agent takes: {run} ..."
+    if error.rule == _NO_FOLDER_THERE:
+        return (
+            "Start a new session, with --cwd for a folder on that machine, or with --worktree to "
+            f"send your repository. Or create the folder there, then: {spell('resume', session_name)}"
+        )
     return _filled(error, spell("resume", session_name), restart)
 
 

@@ -56,6 +56,7 @@ _SERVER_ERRORS = range(500, 600)
 _BRIEF_WAIT = 300
 _BARE_STATUS = re.compile(r"(?<![\w./-])(?<!\w:)[45]\d\d(?![\w/-]|\.\d)")
 _NAMES_A_FILE = re.compile(r"^\W*[\w.~-]*/|\w\.[a-z]{1,4}\W*$")
+_NO_FOLDER_THERE = re.compile(r"on the machine [^:]+: no such folder: ")
 _OUR_SUFFIX = re.compile(r" \(error -?\d+\)$")
 
 
@@ -140,6 +141,10 @@ def _refused_settings(fault: Fault) -> bool:
     return fault.phase is Phase.SETTINGS or _kind("model")(fault)
 
 
+def _lacks_folder(fault: Fault) -> object:
+    return fault.phase is Phase.START and _NO_FOLDER_THERE.match(fault.message)
+
+
 def _limited_and(holds: Callable[[Fault], object]) -> Callable[[Fault], object]:
     """Providers answer 429 both to a passing limit and to a used-up plan."""
     return lambda fault: (_kind("rate_limit")(fault) or _status(429)(fault)) and holds(fault)
@@ -154,6 +159,7 @@ RULES = (
     Rule("phase.misconfigured", "machine_unreachable", "high", _phase(Phase.MISCONFIGURED)),
     Rule("phase.lost", "machine_lost", "high", _phase(Phase.LOST)),
     Rule("phase.spawn", "agent_not_found", "high", _phase(Phase.SPAWN)),
+    Rule("machine.no_folder", "start_failed", "high", _lacks_folder),
     Rule("acp.auth_required", "auth_required", "high", lambda fault: fault.auth_required),
     Rule("kind.auth", "auth_required", "high", _kind("auth", "access")),
     Rule("kind.billing", "quota_exceeded", "high", _kind("billing")),
@@ -187,23 +193,24 @@ RULES = (
 )
 
 
-def classify(fault: Fault, agent: Agent | None) -> Failure:
+def classify(fault: Fault, agent: Agent | None, machine: str | None = None) -> Failure:
     """Name the fault. Its `hint` is left to `advice`, which needs to know whose failure it is."""
     rule = next(rule for rule in RULES if rule.holds(fault))
     stderr = f". Its stderr ends:\n{fault.stderr}" if fault.stderr else ""
+    place = f"on the machine {machine}: " if machine and fault.phase is Phase.SPAWN else ""
     return Failure(
         code=rule.code,
-        message=fault.message + stderr,
+        message=place + fault.message + stderr,
         confidence=rule.confidence,
         rule=rule.name,
         retryable=CODES[rule.code].retryable and fault.phase is not Phase.MISCONFIGURED,
         hint="",
         retry_at=fault.retry_at if CODES[rule.code].lifts else None,
-        remedy=_remedy(rule.code, fault, agent),
+        remedy=_remedy(rule.code, fault, agent, machine),
     )
 
 
-def _remedy(code: str, fault: Fault, agent: Agent | None) -> str | None:
+def _remedy(code: str, fault: Fault, agent: Agent | None, machine: str | None) -> str | None:
     if _kind("access")(fault):  # Logging in again would not help.
         return "Fix the account or the credentials that the message names."
     if code == "auth_required":
@@ -212,6 +219,8 @@ def _remedy(code: str, fault: Fault, agent: Agent | None) -> str | None:
         return login + offers
     if code == "agent_not_found":
         if agent and agent.install:
-            return f"Install it: {agent.install}"
+            return f"Install it{f' on {machine}' if machine else ''}: {agent.install}"
+        if machine:
+            return f"Give its full path on {machine}, or put it on the PATH that agents get there."
         return "Check the command, and that its program is on your PATH."
     return None

@@ -167,7 +167,7 @@ async def test_faults_of_the_set_up_are_told_plainly(world):
     await far.serve()
     cases = [
         ({}, {"cwd": "/no/such"}, "start_failed", "no such folder: /no/such"),
-        ({}, {"command": ["no-agent"]}, "agent_not_found", "command not found: no-agent"),
+        ({}, {"command": ["no-agent"]}, "agent_not_found", "far: command not found: no-agent"),
         ({"program": "no-trio"}, {}, "machine_unreachable", "no-trio was not found there"),
         ({"command": ["no-door"]}, {}, "machine_unreachable", "cannot run no-door"),
         ({"folder": "/proc/x"}, {}, "start_failed", "cannot use /proc/x as `folder`"),

@@ -36,7 +36,7 @@ async def test_a_session_keeps_its_machine_and_its_folder_there(world):
         (("-c", "--machine", "far"), 4, f"continue in {world.work} on the machine far"),
         (("--machine", "near"), 2, "unknown machine 'near'; known: far"),
         (("--machine", "far", "--worktree", "--cwd", "/no/such"), 2, "no such folder"),
-        (("--machine", "far", "--agent", "demo", "--cwd", "/no/such"), 1, "no such folder"),
+        (("--machine", "far", "--agent", "demo", "--cwd", "/no/such"), 1, "with --worktree"),
     ):
         refused = await world.cli("run", *flags, "hello")
         assert (refused.status, words in refused.err) == (status, True), refused.err

@@ -94,6 +94,11 @@ CASES = [
     (Fault(phase=Phase.RUNTIME, message="x"), "agentctl_exited", "phase.runtime"),
     (Fault(phase=Phase.UNREACHABLE, message="x"), "machine_unreachable", "phase.unreachable"),
     (Fault(phase=Phase.MISCONFIGURED, message="x"), "machine_unreachable", "phase.misconfigured"),
+    (
+        Fault(phase=Phase.START, message="on the machine b: no such folder: /a"),
+        "start_failed",
+        "machine.no_folder",
+    ),
     (Fault(phase=Phase.LOST, message="rate limit"), "machine_lost", "phase.lost"),
     (error("peer disconnected before response"), *UNKNOWN),
     (error("cannot parse line 429"), *UNKNOWN),

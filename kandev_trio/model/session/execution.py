@@ -56,7 +56,9 @@ def leave_conversation(step: Step) -> None:
 def report_failure(step: Step, fault: Fault, turn: TurnRecord | None) -> e.Failure:
     """Only a real failure comes here: it runs the classifier and publishes `agent.failed`."""
     agent, active = step.state.agent, step.state.active
-    error = classify(fault, agent.agent if agent else None)
+    error = (
+        classify(fault, agent.agent, step.state.record.machine) if agent else classify(fault, None)
+    )
     error = evolve(error, hint=advice.hint(error, step.state.record.name))
     step.do(Classified(error, turn.id if turn else None))
     if agent:

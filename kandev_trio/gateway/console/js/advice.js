@@ -5,6 +5,7 @@ import { fill, h, withCode } from "./dom.js";
 import { visible } from "./format.js";
 
 const REFUSED_SETTINGS = "phase.settings";
+const NO_FOLDER_THERE = "machine.no_folder";
 const NEED_A_FRESH_START = ["resume_failed", "context_overflow"];
 const RESTART_AGENT = "Resume starts the agent again.";
 const HINTS = {
@@ -44,6 +45,9 @@ export function wayToResume(error) {
 export function afterFailure({ name, last_agent_error: error }) {
   if (!wayToResume(error)) {
     return ["Prompt again with a --model, --mode, --agent-option or --mcp-config that the agent takes: ", command("run", "-s", name, "...")];
+  }
+  if (error.rule === NO_FOLDER_THERE) {
+    return ["Start a new session, in a folder on that machine or in a git worktree. Or create the folder there, then resume."];
   }
   if (error.retry_at) return [`The limit resets at ${new Date(error.retry_at).toLocaleString()}. Then resume.`];
   return [error.remedy && h("span.remedy", {}, withCode(error.remedy)), withCode(HINTS[error.code] ?? "")];
