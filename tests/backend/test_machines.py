@@ -87,7 +87,8 @@ async def test_a_cancel_does_not_wait_for_the_link_and_the_stop_is_owed(world):
     await far.act("session.cancel")
     await far.stores("agent.stopped")
     assert (await far.act("session.report"))["agent_may_work_until"] and is_alive(agent)
-    await far.daemon.stop()
+    assert "Any agents there may work on" in (await world.cli("shutdown")).err
+    await far.daemon.finished()
     far.mend()
     await far.serve()
     await eventually(lambda: not (far.processes() or list(world.home.glob("machines/*"))))
@@ -128,7 +129,8 @@ async def test_shutdown_in_the_gap_stops_a_machines_agents(world):
     far = Far(world)
     await far.begin()
     await far.daemon.stop(signal.SIGKILL)
-    assert "have been stopped" in (await world.cli("shutdown")).err
+    told = (await world.cli("shutdown")).err
+    assert "have been stopped" in told and "Warning" not in told
     await eventually(lambda: not far.processes())
     assert ends(world.stored()) == [("stopped", "backend_shutdown")]
     assert list(world.home.glob("machines/*")) == []

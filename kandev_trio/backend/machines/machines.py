@@ -175,10 +175,7 @@ class Machines:
         if way := self.way_to(runtime_id):
             return None if way.runtime.holding else way.ends_by
         record = self._remains.find(runtime_id)
-        # `scancel` succeeds even if the job's node is out of reach.
-        if record and record.job_id and (record.ends_by or 0) > time.time():
-            return record.ends_by
-        return None
+        return record.may_work_until if record else None
 
     def certainly_ended_in(self, runtime_id: str) -> float:
         """The seconds to wait for a runtime that nobody can ask: its lease, and a minute."""

@@ -1,5 +1,6 @@
 """`machines/ID.json`: by these a boot finds what earlier boots have started on other machines."""
 
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -32,6 +33,13 @@ class Record:
     """Set once we have given it up: when its lease will have ended it, if we cannot."""
     has_ended: bool = False
     """Only its leftovers remain, and any processes that it did not live to sweep."""
+
+    @property
+    def may_work_until(self) -> float | None:
+        """When its lease ends, if we have given it up and it may not have heard of that."""
+        # `scancel` succeeds even if the job's node is out of reach.
+        may_live = self.job_id or not self.has_ended
+        return self.ends_by if may_live and (self.ends_by or 0) > time.time() else None
 
     @property
     def tag(self) -> str:

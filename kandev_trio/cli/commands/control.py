@@ -13,7 +13,7 @@ from kandev_trio.model import codec
 from kandev_trio.model import requests as r
 from kandev_trio.model.durations import spell_duration
 from kandev_trio.model.errors import HomeLocked, InvalidRequest, Unavailable
-from kandev_trio.model.events import now
+from kandev_trio.model.events import now, timestamp
 from kandev_trio.model.info import RUNTIME_UNAVAILABLE
 from kandev_trio.support.home import Home, NoDaemon
 from kandev_trio.version import VERSION
@@ -21,6 +21,10 @@ from kandev_trio.version import VERSION
 _POLL_SECONDS = 0.01
 _RELEASE_SECONDS = 10
 _EXIT_SECONDS = 2
+_LEFT_WORKING = (
+    "Warning: the machine {} did not answer. Any agents there may work on until the lease ends, "
+    "at {}."
+)
 
 
 async def open_console(port: Port, screen: Screen, output_format: str, *, launch: bool) -> int:
@@ -107,7 +111,7 @@ async def _next_boot(home: Home, screen: Screen, occasion: str) -> r.Status:
 
 
 async def shut_down(home: Home, screen: Screen, output_format: str) -> int:
-    from kandev_trio.cli.daemon.gap import kept_turns, stop_kept_turns
+    from kandev_trio.cli.daemon.gap import kept_turns, machines_left_working, stop_kept_turns
 
     was_running = await _stop_daemon(home)
     said = "The daemon has shut down." if was_running else "No daemon is running."
@@ -121,6 +125,8 @@ async def shut_down(home: Home, screen: Screen, output_format: str) -> int:
         if not was_running:  # One has just come, and has picked them up.
             return await shut_down(home, screen, output_format)
     report(screen, output_format, {"was_running": was_running}, said)
+    for machine, until in machines_left_working(home).items():
+        screen.tell(_LEFT_WORKING.format(machine, text.clock_time(timestamp(until))), "yellow")
     return exits.DONE
 
 

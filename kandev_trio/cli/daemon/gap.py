@@ -20,6 +20,13 @@ def machines_with_agents(home: Home) -> set[str]:
     return {record.machine for record in records.find(home) if record.ends_by is None}
 
 
+def machines_left_working(home: Home) -> dict[str, float]:
+    """Those that could not be told to stop their agents, and when the last lease on each ends."""
+    reached = (record for record in records.find(home) if record.host)
+    ends = ((end, record.machine) for record in reached if (end := record.may_work_until))
+    return {machine: end for end, machine in sorted(ends)}
+
+
 def kept_lease(home: Home) -> float:
     """The lease under which agents are being kept, or 0."""
     return max((each.lease for each in find(home) if each.token and each.is_alive()), default=0)
