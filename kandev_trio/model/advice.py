@@ -44,6 +44,10 @@ _HINTS = {
     "To continue: {again}",
 }
 _UNTIL_IT_LIFTS = "The limit resets at {when}. Then: {again}"
+_ELSEWHERE = (
+    "Start a new session, with --cwd for a folder on that machine, or with --worktree to send "
+    "your repository. Or create the folder there, then: {again}"
+)
 _RESTART = "restart the supervisor"
 _REFUSED_SETTINGS = "phase.settings"
 _NO_FOLDER_THERE = "machine.no_folder"
@@ -64,10 +68,7 @@ def hint(
         flags = "--model, --mode, --agent-option or --mcp-config"
         return f"Prompt again with a {flags} that the agent takes: {run} ..."
     if error.rule == _NO_FOLDER_THERE:
-        return (
-            "Start a new session, with --cwd for a folder on that machine, or with --worktree to "
-            f"send your repository. Or create the folder there, then: {spell('resume', session_name)}"
-        )
+        return _ELSEWHERE.format(again=spell("resume", session_name))
     return _filled(error, spell("resume", session_name), restart)
 
 

@@ -30,7 +30,7 @@ _SSH_OPTIONS = (
 _WAITING = ("PENDING", "CONFIGURING", "SUSPENDED", "STOPPED", "RESV_DEL_HOLD")
 _ALIVE = (*_WAITING, "RUNNING", "COMPLETING", "SIGNALING", "RESIZING", "STAGE_OUT")
 _ENDED_BY_SLURM = ("TIMEOUT", "PREEMPTED", "DEADLINE")
-# ssh has one exit status for all its failures, so only its words tell these from a host that is off.
+# ssh has one exit status for all failures, so only its words tell these from a host that is off.
 _SSH_SET_UP_FAULT = re.compile(
     r"Host key verification failed|Permission denied \(|Too many authentication failures"
     r"|[Bb]ad configuration option|Bad owner or permissions"

@@ -68,7 +68,9 @@ def _facts(report: Report) -> list[tuple[str, describe.Line]]:
 def _cause_of_retry(report: Report) -> str | None:
     waiting = report.session.open_turns[:1] if report.session.retry_at else ()
     turn = next((each for each in report.turns if each.followed_by in waiting), None)
-    return turn and text.one_line(turn.error.message if turn.error else describe.outcome(turn), 300)
+    if turn is None:
+        return None
+    return text.one_line(turn.error.message if turn.error else describe.outcome(turn), 300)
 
 
 def _left_working(report: Report) -> str | None:
