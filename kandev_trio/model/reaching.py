@@ -169,6 +169,12 @@ def unreachable(name: str, problem: object, *, lasts: bool = False) -> Fault:
     return Fault(phase=phase, message=f"cannot reach the machine {name}: {problem}")
 
 
+def still_pending(name: str, reason: str, seconds: float) -> Fault:
+    """For a request that has given up waiting for its job."""
+    message = f"the job to reach {name} was still in Slurm's queue after {seconds:g} s ({reason})"
+    return Fault(phase=Phase.UNREACHABLE, message=message)
+
+
 def lost(name: str, problem: object) -> Fault:
     """For all that ran on a machine whose agentctl is gone, or is given up."""
     return Fault(phase=Phase.LOST, message=f"the machine {name} was lost: {problem}")

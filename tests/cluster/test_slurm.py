@@ -69,6 +69,23 @@ async def test_a_cancel_leaves_no_job_whether_it_is_pending_or_running(world, sl
     assert ends(await slurm.finish()) == ends(world.stored("second")) == [CANCELLED]
 
 
+async def test_rm_on_a_full_cluster_says_what_it_leaves_and_why(world, slurm):
+    make_repository(world.work)
+    slurm.configure(slurm=WHOLE_NODE)
+    await slurm.serve()
+    await slurm.create("done", worktree=True)
+    await slurm.run("/say a", "done")
+    await slurm.start("s")
+    await slurm.stores("message.chunk")
+    (copy,), left = (
+        slurm.folder.glob("worktrees/*"),
+        (await slurm.act("session.remove", "done"))["left"],
+    )
+    assert str(copy) in left and "still in Slurm's queue" in left and "cannot reach" not in left
+    slurm.gate.touch()
+    await slurm.finish()
+
+
 async def test_rm_leaves_no_job(slurm):
     running, _ = await one_running_and_one_pending(slurm)
     await slurm.act("session.remove", "second", force=True)
@@ -201,7 +218,8 @@ async def test_faults_of_the_set_up_are_told_plainly(slurm):
         code, message = await slurm.failure(f"s{number}", retry_for=600)
         assert (code, words in message) == ("machine_unreachable", True), message
     slurm.configure()
-    assert (await slurm.daemon.act("machine.check", machine="far"))["error"] is None
+    checked = await slurm.world.cli("machines", "--check", "far")
+    assert checked.status == 0 and "Waiting for a job on far" in checked.err
     await slurm.finish("s0")
 
 

@@ -143,9 +143,9 @@ class Machines:
         reasons: list[str | None] = []
         with trio.move_on_after(seconds):
             return await self.reach(need, reasons.append, is_patient=False)
-        reason = next(filter(None, reversed(reasons)), None)
-        problem = f"its job still waits ({reason})" if reason else "no answer"
-        raise Unreached(reaching.unreachable(need.machine, f"{problem} after {seconds:g} s"))
+        if reason := next(filter(None, reversed(reasons)), None):
+            raise Unreached(reaching.still_pending(need.machine, reason, seconds))
+        raise Unreached(reaching.unreachable(need.machine, f"no answer after {seconds:g} s"))
 
     async def outlive_jobs(
         self, need: Need, last_runtime: str, on_waiting: Callable[[str | None], None]

@@ -1,5 +1,6 @@
 """What sessions do on their machines, apart from running there: arrive, fetch work, clear out."""
 
+import shlex
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from weakref import WeakValueDictionary
@@ -130,7 +131,8 @@ class Visits:
             except (Unreached, InvalidRequest) as error:
                 problem = error
         home = record.there.home if record.there else "FOLDER"
-        return f"{home}/worktrees/{name} is left on the machine {record.machine}: {problem}"
+        path = shlex.quote(f"{home}/worktrees/{name}")
+        return f"{path} is left on the machine {record.machine}, so delete it there: {problem}"
 
     def agent_may_work_until(self, session: Session) -> float | None:
         record = session.state.record

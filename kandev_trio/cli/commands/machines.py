@@ -51,6 +51,9 @@ def _link(machine: r.MachineInfo) -> describe.Line:
 
 
 async def check_machine(port: Port, screen: Screen, output_format: str, name: str) -> int:
+    machines = (await port.call(r.ListMachines())).machines
+    if any(machine.name == name and machine.kind == "slurm" for machine in machines):
+        screen.tell(f"Waiting for a job on {name} to start. On a full cluster that takes a while.")
     report = await port.call(r.CheckMachine(machine=name, env=r.sendable_environment(os.environ)))
     if output_format == "json":
         screen.write(text.json_line(report))
