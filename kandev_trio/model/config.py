@@ -17,9 +17,8 @@ from kandev_trio.model.values import fields, value
 
 _MACHINE_KINDS = ("ssh", "slurm", "command")
 # With one of these, sbatch would not give us one job on this cluster, at once.
-_REFUSED_SBATCH_OPTION = re.compile(
-    r"(--(array|wrap|wait|clusters?|test-only)(=.*)?|-[aWM].*|:)", re.DOTALL
-)
+_REFUSED_LONG_OPTIONS = ("--array", "--wrap", "--wait", "--clusters", "--test-only")
+_REFUSED_SHORT_OPTION = re.compile(r"-[HOQsv]*[aWM]")
 
 
 def _not_negative(_: object, field: "attrs.Attribute[Any]", number: float) -> None:
@@ -126,6 +125,13 @@ def _to_seconds(table: dict[str, Any], cls: type, where: str) -> None:
                 raise InvalidRequest(f"{where}{field.name}: {error}") from None
 
 
+def _is_refused_for_sbatch(word: str) -> bool:
+    """sbatch also takes the start of a long option, and short ones that are run together."""
+    if word.startswith("--"):
+        return any(each.startswith(word.partition("=")[0]) for each in _REFUSED_LONG_OPTIONS)
+    return word == ":" or bool(_REFUSED_SHORT_OPTION.match(word))
+
+
 def _problem_with(name: str, machine: MachineConfig) -> str | None:
     words = (*(machine.slurm or ()), *(machine.command or ()), *machine.program)
     if not (name and name.isprintable()):
@@ -139,6 +145,6 @@ def _problem_with(name: str, machine: MachineConfig) -> str | None:
     for key in ("command", "program"):
         if (command := getattr(machine, key)) is not None and not (command and command[0]):
             return f".{key} is empty"
-    if refused := next(filter(_REFUSED_SBATCH_OPTION.fullmatch, machine.slurm or ()), None):
+    if refused := next(filter(_is_refused_for_sbatch, machine.slurm or ()), None):
         return f".slurm cannot have {refused}: each agent is one job, on this cluster"
     return None

@@ -163,6 +163,10 @@ async def test_a_job_that_somebody_cancels_is_not_retried(world, slurm):
     await slurm.act("session.wait", "second")
     await slurm.act("session.wait")
     assert ends(world.stored("s")) == ends(world.stored("second")) == [HALTED]
+    for name in ("s", "second"):
+        assert "somebody cancelled its Slurm job" in "".join(
+            each["message"] for each in of_type(world.stored(name), "agent.notice")
+        )
     await slurm.run("/say again")
     events = await slurm.finish()
     assert ends(events) == [HALTED, DONE] and not of_type(events, "retry.scheduled")

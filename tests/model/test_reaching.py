@@ -26,6 +26,8 @@ def job(state, wait_status=0):
         ('ssh = "a"\nprogram = ""', "program is empty"),
         ('ssh = "a"\nfolder = "\\u0000"', "NUL"),
         ('slurm = ["--array=1-3"]', "cannot have --array"),
+        ('slurm = ["--wait-all-nodes=1", "--arr=1-3"]', "cannot have --arr="),
+        ('slurm = ["-pagents", "-vW"]', "cannot have -vW"),
         ('slurm = "--mem=1G"', "slurm"),
         ('ssh = "a"\nkeep_turns = "soon"', "keep_turns"),
         ('ssh = "a"\nmax_running_turns = -1', "max_running_turns"),

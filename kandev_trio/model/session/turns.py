@@ -30,6 +30,7 @@ from kandev_trio.model.session.step import Step
 from kandev_trio.model.values import evolve
 
 CANCEL_SECONDS = 3.0
+_JOB_CANCELLED = e.AgentNotice(code="job_cancelled", message="somebody cancelled its Slurm job")
 
 
 def enqueue(step: Step, new: NextTurn, follow_up: tuple[int, str] | None = None) -> TurnRecord:
@@ -191,6 +192,8 @@ def end(
         halted=reason == halted_by,
         for_good=bool(fault and fault.for_good),
     )
+    if ended.halted and ended.for_good:
+        step.emit(_JOB_CANCELLED, turn)
     if state.active and state.queue[0].id == turn.id:
         ended = attrs.evolve(ended, prompt=state.active.prompt, made_progress=state.made_progress)
         _deactivate(step, turn, reason)
