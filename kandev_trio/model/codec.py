@@ -1,8 +1,10 @@
 """Values to and from JSON, for every wire, store and configuration boundary."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from enum import StrEnum
 from functools import cache, partial
+from pathlib import PurePath
 from types import GenericAlias
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
@@ -155,6 +157,19 @@ _converter = _make_converter(forbid_extra_keys=False)
 _strict_converter = _make_converter(forbid_extra_keys=True)
 
 
+def _by_content(item: Any) -> Json:
+    """A program's own output. cattrs would keep its sets, and stop at a `list["Node"]`."""
+    if attrs.has(type(item)):
+        item = attrs.asdict(item, recurse=False)
+    elif dataclasses.is_dataclass(item):
+        item = {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
+    if isinstance(item, Mapping):
+        return {key: _by_content(child) for key, child in item.items()}
+    if isinstance(item, (list, tuple, set, frozenset)):
+        return [_by_content(child) for child in item]
+    return str(item) if isinstance(item, PurePath) else item
+
+
 @cache
 def _fields_hook(cls: type, without: tuple[str, ...] = ()) -> Callable[[Any], dict[str, Any]]:
     """It goes one level deep. orjson walks the rest, and comes to `_plain` for what is not JSON."""
@@ -162,7 +177,7 @@ def _fields_hook(cls: type, without: tuple[str, ...] = ()) -> Callable[[Any], di
         field.name: override(
             omit=field.name in without,
             omit_if_default="omit_if_default" in field.metadata,
-            unstruct_hook=None if "as_given" in field.metadata else identity,
+            unstruct_hook=_by_content if "as_given" in field.metadata else identity,
         )
         for field in attrs.fields(cls)
     }

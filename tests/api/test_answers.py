@@ -5,6 +5,7 @@ import datetime
 import enum
 import json
 from contextlib import suppress
+from pathlib import Path
 from typing import Annotated, Literal
 
 import attrs
@@ -217,6 +218,23 @@ async def test_what_a_verb_can_do_a_method_can(world, client):
 class Node:
     since: datetime.date
     nodes: list["Node"]
+
+
+@dataclasses.dataclass
+class Folder:
+    path: Path
+    tags: set[str]
+    part: Part
+    folders: list["Folder"]
+
+
+def test_to_json_gives_back_the_json_that_an_output_was_made_from():
+    inner = {"path": "/a/b", "tags": ["x"], "part": {"name": "p", "parts": []}, "folders": []}
+    given = inner | {"path": "/a", "folders": [inner]}
+    ended = {"outcome": "completed", "reason": "end_turn", "error": None, "text": ""}
+    output = schemas.structure(given, Folder)
+    result = kandev_trio.TurnResult(**ended, usage=kandev_trio.Usage(), output=output)
+    assert kandev_trio.to_json(result)["output"] == given
 
 
 def test_a_class_may_name_itself_and_a_date_must_be_one(caplog):
