@@ -20,13 +20,15 @@ MAY_IMPORT = {
     "backend": BELOW_BACKEND,
     "gateway": {"backend", "support", "model"},
     "api": {"gateway", "backend", "acp", "support", "model"},
+    "aio": {"api", "support", "model"},
+    "sync": {"aio", "api", "support", "model"},
     "bridges": {"api", "acp", "support", "model"},
     "cli": {"bridges", "api", "gateway", "backend", "support", "model"},
 }
 FILES = {
     ".".join(file.relative_to(PACKAGE).with_suffix("").parts): file
     for file in PACKAGE.rglob("*.py")
-    if file.parent != PACKAGE and file.name != "__init__.py"
+    if (file.parent != PACKAGE or file.stem in MAY_IMPORT) and file.name != "__init__.py"
 }
 
 
