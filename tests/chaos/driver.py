@@ -90,7 +90,7 @@ class Performance:
             stage.give_up("resumable", "the supervisor hung up after its boot")
         self.nursery.start_soon(self.run_scripts)
         if self.hosts and self.act.gaps:  # A machine takes a while to start its first agent.
-            with trio.move_on_after(self.random.choice((0, 10, 10, 10))):
+            with trio.move_on_after(self.random.choice((0, 15, 15, 15, 15))):
                 await self.link.until(lambda: len(self.hosts_seen) == len(self.plan.machines))
         for gap in self.act.gaps:
             try:

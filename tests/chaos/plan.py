@@ -217,6 +217,11 @@ class _Planner(random.Random):
         """A daemon that is killed keeps the agents on machines, so here that is always a gap."""
         self.has_gaps = True
         storm = Act("daemon", self.scripts(act, "daemon"), self.readers(), lease=LAB_LEASE)
+        for name in list(self.sessions)[: len(self.machines)]:
+            if self.chance(0.8):  # A turn that is still at work when the first trouble comes.
+                after = [("drip", self.randint(20, 200)), ("ask", "yes"), ("say", 20)]
+                long = self.prompt(act, [("spawn", self.choice(CHILDREN)), ("nap", 3000), *after])
+                storm.scripts[name][:0] = [("prompt", {"prompt": long}), ("idle",)]
         storm.gaps = [self.trouble() for _ in range(self.randint(1, 2))]
         if storm.gaps[0].how == "SIGKILL" and storm.gaps[-1].until == "lease":
             storm.gaps.reverse()  # No lease ends what a killed agentctl has left.
@@ -354,7 +359,7 @@ class _Planner(random.Random):
         steps = [self.step() for _ in range(self.randint(0, 4))]
         if {"max_cost", "max_tokens"} & set(settings) and self.chance(0.7):
             steps.insert(self.randint(0, len(steps)), ("spend", self.randint(1, 2)))
-        ending = "limit" if self.draws("retries", 0.25) else self.pick(ENDINGS)
+        ending = "limit" if self.draws("retries", 0.35) else self.pick(ENDINGS)
         timeout = self.uniform(0.01, 0.2) if self.chance(0.1) else None
         more = {}
         if self.draws("checks", 0.5):
@@ -401,6 +406,8 @@ class _Planner(random.Random):
         progress = (0, "progress", self.randint(1, 20))
         clock = (self.uniform(0, 0.4), "progress", 0)
         signals = [self.pick({SETTLE: 2, progress: 6, clock: 2})]
+        if self.draws("retries", 0.6):  # About when the first retries are due.
+            signals.insert(0, (self.uniform(1.5, 3.5), "progress", 0))
         hit = {}
         for _ in range(self.pick({0: 4, 1: 4, 2: 2})):
             target, how = self.pick(MISHAPS)
