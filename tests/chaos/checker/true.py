@@ -36,6 +36,7 @@ def _lacks_its_cause(evidence, turn):
         for answer in evidence.done_in(turn, "answer")
         if not answer["provoked"] and answer["at"] <= in_time
     ]
+    was_with_agent = turn.started_at and not turn.check_started_at
     match turn.outcome, turn.reason:
         case _, reason if reason in machines.REASONS and evidence.machine_of(turn):
             is_failure = reason in ("machine_unreachable", "machine_lost")
@@ -77,9 +78,9 @@ def _lacks_its_cause(evidence, turn):
                 if other.session == turn.session
             )
         case "stopped", "agentctl_exited":
-            caused = not turn.started_at and _agentctl_died(evidence, since, in_time)
+            caused = not was_with_agent and _agentctl_died(evidence, since, in_time)
         case "failed", "agentctl_exited":
-            caused = turn.started_at and _agentctl_died(evidence, since, in_time)
+            caused = was_with_agent and _agentctl_died(evidence, since, in_time)
         case "failed", "resume_failed":
             refusals = evidence.done("load", session=turn.session, refused=True)
             caused = any(since <= refusal["at"] <= in_time for refusal in refusals)
