@@ -18,7 +18,7 @@ MOST_ROUNDS = 30
 @dataclass
 class Fault:
     feature: str  # Only the plans that draw it are played.
-    seed: int  # The first to try.
+    seed: int  # The first to try. Its plan is likely to show the fault.
     caught_by: str  # The part of the checker that must object.
     file: str
     right: str
@@ -41,65 +41,65 @@ def _spool_fault(seed, deed):
 
 
 FAULTS = {
-    "lost-frame": _spool_fault(1, "popleft()"),
-    "doubled-frame": _spool_fault(1, "appendleft(self._unsent[0])"),
+    "lost-frame": _spool_fault(16, "popleft()"),
+    "doubled-frame": _spool_fault(16, "appendleft(self._unsent[0])"),
     "early-retry": Fault(
-        *("retries", 1, "chains", "backend/sessions/runner.py"),
+        *("retries", 427, "chains", "backend/sessions/runner.py"),
         right="seconds = turn.retry.at - time.time()",
         wrong="seconds = 0",
     ),
     "failed-check-passes": Fault(
-        *("checks", 1, "true", "model/session/turns.py"),
+        *("checks", 63, "true", "model/session/turns.py"),
         right="passed = check.exit_status == 0",
         wrong="passed = check.exit_status is not None",
     ),
     "check-leaves-children": Fault(
-        *("checks", 1, "clean", "support/commands.py"),
+        *("checks", 63, "clean", "support/commands.py"),
         right="await sweep(tag, leader=leader, patience=patience)",
         wrong="pass",
     ),
     "turn-starts-at-cap": Fault(
-        *("caps", 1, "chains", "model/caps.py"),
+        *("caps", 341, "chains", "model/caps.py"),
         right="(used or 0) >= cap",
         wrong="(used or 0) > cap",
     ),
     "rule-allows-anything": Fault(
-        *("rules", 1, "meant", "model/policy.py"),
+        *("rules", 312, "meant", "model/policy.py"),
         right="matching.allowance((*session.allow, *config.allow), asked, place)",
         wrong="next(iter(session.allow), None)",
     ),
     "message-is-dropped": Fault(
-        *("messages", 1, "chains", "model/chains.py"),
+        *("messages", 427, "chains", "model/chains.py"),
         right="end.reason == FEEDBACK and turn.feedback",
         wrong="False",
     ),
     "withdrawal-cancels-all": Fault(
-        *("withdrawals", 1, "meant", "model/session/transitions.py"),
+        *("withdrawals", 225, "meant", "model/session/transitions.py"),
         right='withdrawn")\n    turns.interrupt(step, turn, "user")',
         wrong='withdrawn")\n    cancel(step)',
     ),
     "request-id-is-forgotten": Fault(
-        *("repeats", 1, "meant", "backend/actions/turns.py"),
+        *("repeats", 39, "meant", "backend/actions/turns.py"),
         right="prompt, request.request_id or None)",
         wrong="prompt, None)",
     ),
     "retry-sends-prompt-again": Fault(
-        *("retries", 1, "meant", "model/chains.py"),
+        *("retries", 427, "meant", "model/chains.py"),
         right="if not turn.started:\n        return prompt",
         wrong="if True:\n        return prompt",
     ),
     "removal-needs-no-force": Fault(
-        *("removals", 1, "meant", "backend/actions/removal.py"),
+        *("removals", 292, "meant", "backend/actions/removal.py"),
         right="force=request.force",
         wrong="force=True",
     ),
     "broken-link-is-given-up": Fault(
-        *("cut", 1, "true", "backend/machines/host.py"),
+        *("cut", 7, "true", "backend/machines/host.py"),
         right="self.failed_dials and runtime.silent_beats >= runtime.lease",
         wrong="runtime.was_attached",
     ),
     "dead-host-is-a-shutdown": Fault(
-        *("dead host", 1, "true", "model/reaching.py"),
+        *("dead host", 65, "true", "model/reaching.py"),
         right='Fault(phase=Phase.LOST, message=f"the machine {name} was lost: {problem}")',
         wrong="link.halted(MACHINE_SHUTDOWN)",
     ),
