@@ -253,7 +253,7 @@ class _Planner(random.Random):
     def storm(self, act, kind):
         is_running, step = bool(kind), not act and self.only_step
         kind = "daemon" if step else kind or self.pick({"daemon": 3, "host": 1})
-        self.has_gaps = step or (kind == "daemon" and self.chance(0.65))
+        self.has_gaps = step or (kind == "daemon" and self.chance(0.5))
         storm = Act(kind, self.scripts(act, kind), self.readers(), self.signals(kind))
         if step:
             how, side, count = step

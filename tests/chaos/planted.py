@@ -44,7 +44,7 @@ FAULTS = {
     "lost-frame": _spool_fault(16, "popleft()"),
     "doubled-frame": _spool_fault(16, "appendleft(self._unsent[0])"),
     "early-retry": Fault(
-        *("retries", 427, "chains", "backend/sessions/runner.py"),
+        *("retries", 915, "chains", "backend/sessions/runner.py"),
         right="seconds = turn.retry.at - time.time()",
         wrong="seconds = 0",
     ),

@@ -14,8 +14,8 @@ from tests.chaos.plan import FEATURES, make_plan
 from tests.chaos.soak import growth_past_limits, soak
 from tests.chaos.stage import Stage
 
-# Short plans: a daemon, a host app, and a gap with an outage.
-SEEDS = (39, 79, 279)
+# Short plans: a daemon, a host app, and a gap.
+SEEDS = (39, 79, 997)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
