@@ -172,3 +172,9 @@ async def test_a_standalone_run_that_is_stopped_in_a_retrys_wait_can_be_resumed(
     assert stopped.status == 75 and stopped.err.count("kandev-trio resume a") == 1
     resumed = await world.cli("resume", "--all", "--standalone")
     assert resumed.status == 0 and "a: completed" in resumed.err
+
+
+async def test_a_limit_that_outlasts_retry_for_is_said_to(world):
+    prompt = "/error -32603 You've hit your usage limit. Try again in 3 days."
+    result = await world.cli("run", "--standalone", "--agent", "demo", "--retry-for", "8h", prompt)
+    assert result.status == 1 and "--retry-for 8h is too short to wait. The limit" in result.err

@@ -47,7 +47,7 @@ def _explain(end: TurnEnded, session: SessionInfo) -> str:
     if end.followed_by:
         return what
     if end.error:
-        return f"{what}\n{advice.hint(end.error, session.name)}"
+        return f"{what}\n{advice.hint(end.error, session)}"
     if end.reason == BUDGET:
         return f"{what} {advice.at_cap(session)}"
     if end.outcome is Outcome.STOPPED:

@@ -140,7 +140,7 @@ def _sections(report: Report, failed: dict[str, list[describe.Line]]) -> list[de
         sections["Last answer"] = [("(empty; the agent's stderr is in the log)", "yellow")]
     sections |= failed
     if error := session.last_agent_error:
-        sections["Error"] = [(error.message, None), (advice.hint(error, session.name), None)]
+        sections["Error"] = [(error.message, None), (advice.hint(error, session), None)]
     for request in session.pending_permissions:
         wanted = "an answer" if is_question(request) else "approval"
         heading = f"Waiting for {wanted}: {request.permission_id}"

@@ -3,6 +3,9 @@
 Errors from below name no command. The advice for each is added here.
 """
 
+import time
+from datetime import datetime
+
 import click
 
 from kandev_trio.model import advice
@@ -94,9 +97,13 @@ def other_installation() -> str:
     )
 
 
-def hint(error: Failure, session_name: str) -> str:
-    """What to do about a session's failure."""
-    return advice.hint(error, session_name, command, _how_to_restart())
+def hint(error: Failure, session: SessionInfo) -> str:
+    """What to do about a session's failure, which no retry follows."""
+    step = advice.hint(error, session.name, command, _how_to_restart())
+    lifts_at = datetime.fromisoformat(error.retry_at).timestamp() if error.retry_at else 0
+    if session.retry_for and lifts_at > time.time() + session.retry_for:
+        return f"--retry-for {spell_duration(session.retry_for)} is too short to wait. {step}"
+    return step
 
 
 def hint_after_check(error: Failure, agent_name: str) -> str:

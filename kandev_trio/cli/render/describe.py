@@ -229,7 +229,7 @@ def session_end(session: SessionInfo) -> list[Line]:
         return [*turn_end(turn, session, advise=False), (step, "bold")]
     lines = turn_end(turn, session, unsent=bool(session.unsent))
     if error and not turn.error:
-        lines.append((f"{error.message}\n{advice.hint(error, session.name)}", None))
+        lines.append((f"{error.message}\n{advice.hint(error, session)}", None))
     return lines
 
 
@@ -249,7 +249,7 @@ def turn_end(
     if turn.followed_by or not advise:
         return lines
     if turn.error:
-        lines.append((advice.hint(turn.error, session.name), "bold"))
+        lines.append((advice.hint(turn.error, session), "bold"))
     elif turn.reason == CHECK_FAILED:
         lines.append((advice.after_last_check(session.name), "bold"))
     elif turn.reason == INVALID_OUTPUT:
