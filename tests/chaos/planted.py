@@ -41,7 +41,7 @@ def _spool_fault(seed, deed):
 
 
 FAULTS = {
-    "lost-frame": _spool_fault(16, "popleft()"),
+    "lost-frame": _spool_fault(5969, "popleft()"),
     "doubled-frame": _spool_fault(5969, "appendleft(self._unsent[0])"),
     "early-retry": Fault(
         *("retries", 915, "chains", "backend/sessions/runner.py"),
