@@ -77,10 +77,8 @@ def _is_cut_off(evidence, process, note):
     if "box" not in process:
         return False
     session = process.get("session") or _birth(evidence, process["agent"])["session"]
-    # After a gap, too, the link is down for a while.
-    return machines.troubles(evidence, session, note["at"]) or any(
-        gap["at"] < note["at"] for gap in evidence.noted("gap", run=note["run"])
-    )
+    gaps = having(machines.gaps(evidence, session, note["at"]), run=note["run"])
+    return machines.troubles(evidence, session, note["at"]) or gaps
 
 
 def _birth(evidence, pid):

@@ -15,16 +15,24 @@ _CAUSES = {
 def troubles(evidence, session, until):
     """Those that may still bear on it: none of its turns has got through to an agent since."""
     machine = evidence.settings(session).get("machine")
+    return _still_bearing(
+        evidence, session, until, evidence.noted("trouble", machine=machine), "over"
+    )
+
+
+def gaps(evidence, session, until):
+    """The same for gaps between daemons, after which the link is down for a while."""
+    return _still_bearing(evidence, session, until, evidence.noted("gap"), "back")
+
+
+def _still_bearing(evidence, session, until, notes, end):
     through = [
         turn.started_at
         for turn in evidence.turns
         if turn.session == session and turn.outcome == "completed" and turn.ended_at < until
     ]
-    return [
-        trouble
-        for trouble in evidence.noted("trouble", machine=machine)
-        if trouble["at"] <= until and max(through, default=0) < trouble.get("over", inf)
-    ]
+    latest = max(through, default=0)
+    return [note for note in notes if note["at"] <= until and latest < note.get(end, inf)]
 
 
 def explain(evidence, session, reason, until):
@@ -36,7 +44,7 @@ def explain(evidence, session, reason, until):
         return True
     # The lease runs from the last byte heard. Half of it is for a slow machine.
     silences = [trouble["at"] for trouble in known if trouble["how"] == "cut"]
-    silences += [gap["at"] for gap in evidence.noted("gap")]
+    silences += [gap["at"] for gap in gaps(evidence, session, until)]
     lease = evidence.plan["machines"][machine]
     has_run_out = any(since + lease / 2 < until for since in silences)
     return has_run_out and reason in ("lease_expired", "machine_lost")
