@@ -3,7 +3,9 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-pytest.register_assert_rewrite("tests.harness", "tests.cli.keeping")
+pytest.register_assert_rewrite(
+    "tests.harness", "tests.cli.keeping", "tests.backend.machines", "tests.cluster.lab"
+)
 
 from tests.harness import World  # noqa: E402
 

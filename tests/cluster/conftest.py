@@ -7,10 +7,8 @@ import psutil
 import pytest
 import trio
 
-pytest.register_assert_rewrite("tests.backend.machines", "tests.cluster.lab")
-
-from tests.cluster import lab  # noqa: E402
-from tests.cluster.lab import BOX1, BOXES, LAB, SHARED, Remote  # noqa: E402
+from tests.cluster import lab
+from tests.cluster.lab import BOX1, BOXES, LAB, SHARED, Remote
 
 
 @pytest.fixture
