@@ -1,6 +1,7 @@
 """A worktree on another machine: the repository goes out, and the work comes back."""
 
 import os
+import shlex
 import signal
 from pathlib import Path
 
@@ -80,7 +81,8 @@ async def test_rm_knows_of_work_that_is_only_there_and_says_what_it_leaves(world
     there = await do(far, "echo 2 >old && git stash -q")
     assert "WIP on kandev-trio/s" in await refusal(far, "session.remove")
     far.cut()
-    assert f"{there} is left" in (await far.act("session.remove", force=True))["left"]
+    removed = await far.act("session.remove", force=True)
+    assert f"{shlex.quote(str(there))} is left" in removed["left"]
     far.mend()
     await far.create("second")
     await far.run("/say back", "second")
