@@ -12,10 +12,12 @@ from pathlib import Path
 import psutil
 import trio
 
+from kandev_trio.model.attaching import BEAT_SECONDS
 from tests.chaos.links import SocketLink
 from tests.chaos.stage import HERE, PATIENCE_SECONDS, Stage
 
 SESSIONS = 4
+SETTLING_SECONDS = 15
 # The turns of one agent's life. The last is its death, so the next batch starts a new one.
 BATCH = [
     [("say", 20)],
@@ -29,8 +31,9 @@ BATCH = [
     [("say", 1)],
     [("say", 1), ("end", "exit")],
 ]
+COUNTED = ("files", "tasks", "objects")
 # By how much each may grow once it is warm.
-LIMITS = {"MiB": 2, "files": 0, "tasks": 0, "objects": 0}
+LIMITS = {"MiB": 2} | dict.fromkeys(COUNTED, 0)
 
 
 async def live_one_life(address, session):
@@ -64,19 +67,32 @@ async def live_one_life(address, session):
     return counts + Counter(["agent starts"])
 
 
-async def sample(stage, process):
-    """The least of a few looks, since a connection that has just closed takes a moment to go."""
-    looks, file = [], stage.folder / f"{process.pid}.probe"
-    for _ in range(3):
+async def look_at(stage, process):
+    file = stage.folder / f"{process.pid}.probe"
+    process.send_signal(signal.SIGUSR1)
+    with trio.fail_after(PATIENCE_SECONDS):
+        while not file.exists():  # noqa: ASYNC110
+            await trio.sleep(0.01)
+    inside = json.loads(file.read_text())
+    file.unlink()
+    return {"MiB": process.memory_info().rss / 2**20, "files": process.num_fds(), **inside}
+
+
+async def sample(stage, process, earlier):
+    """Its figures at rest, which it may take a moment to reach.
+
+    A connection takes time to close, and each loop of the link holds its last message until the
+    next beat. Only a leak stays.
+    """
+    if not earlier:  # What lingered in the first sample would hide a leak of the same size.
+        await trio.sleep(1.5 * BEAT_SECONDS)
+        return await look_at(stage, process)
+    deadline = trio.current_time() + SETTLING_SECONDS
+    while True:
+        look = await look_at(stage, process)
+        if all(look[key] <= earlier[0][key] for key in COUNTED) or trio.current_time() > deadline:
+            return look
         await trio.sleep(0.1)
-        process.send_signal(signal.SIGUSR1)
-        with trio.fail_after(PATIENCE_SECONDS):
-            while not file.exists():  # noqa: ASYNC110
-                await trio.sleep(0.01)
-        outside = {"MiB": process.memory_info().rss / 2**20, "files": process.num_fds()}
-        looks.append(outside | json.loads(file.read_text()))
-        file.unlink()
-    return {key: min(look[key] for look in looks) for key in LIMITS}
 
 
 async def soak(stage, starts):
@@ -107,7 +123,7 @@ async def soak(stage, starts):
             for name in names:
                 nursery.start_soon(work, name, lives)
         for name, process in processes.items():
-            figures[name].append(await sample(stage, process))
+            figures[name].append(await sample(stage, process, figures[name]))
     stage.process.terminate()
     await stage.exited()
     return counts, figures
