@@ -73,6 +73,10 @@ class Conversation:
         return self._in_turn and not self._questions and not self._cancel
 
     @property
+    def login_report_is_due(self) -> bool:
+        return self.opening.will_report_login and self._login[0] is None
+
+    @property
     def _agent(self) -> Agent:
         return recognise(self.opening.abilities.name)
 

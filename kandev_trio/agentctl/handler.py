@@ -23,7 +23,7 @@ from kandev_trio.model import link
 from kandev_trio.model.events import Event, TurnStalled
 from kandev_trio.model.link import Fault, Phase
 from kandev_trio.model.values import evolve
-from kandev_trio.support.tasks import BulkLane, background
+from kandev_trio.support.tasks import BulkLane, Changes, background
 from kandev_trio.workspace.paths import resolve_paths
 
 log = logging.getLogger(__name__)
@@ -37,6 +37,7 @@ _HALT_PATIENCE_SECONDS = 1.25
 _AFTER_REPLAY_SECONDS = 0.02
 _AFTER_LATE_REPLAY_SECONDS = 0.2
 _LONGEST_REPLAY_SECONDS = 5
+_LOGIN_REPORT_SECONDS = 6  # Claude gives up after 5.
 _STDERR_SHOWN_CHARACTERS = 2000
 _SKIPPED_LINES_LOGGED = 20
 
@@ -59,6 +60,7 @@ class Handler:
         self._doubted: link.Answered | None = None
         self._wound_down = trio.Event()
         self._must_end = trio.Event()
+        self._changes = Changes()
         self._ending: link.Stop | Fault | None = None
         self._refusal: Fault | None = None
         self._unresolved: link.Asked | None = None
@@ -123,6 +125,7 @@ class Handler:
     def _end(self, ending: link.Stop | Fault) -> None:
         self._ending = self._ending or ending
         self._must_end.set()
+        self._changes.notify()
 
     def _emit(self, item: Event | link.Message) -> None:
         if type(item) is link.Answered:
@@ -209,6 +212,8 @@ class Handler:
             continued = opening.conversation_id == start.conversation_id
             if continued and "resume" not in opening.abilities.capabilities:
                 await self._outwait_replay()
+            if start.awaits_login:
+                await self._await_login_report()
             self._ready = True
             self._emit(self._conversation.ready(self._agent.pid))
         opened.set()
@@ -224,6 +229,12 @@ class Handler:
                 with trio.move_on_after(silence):
                     await self._must_end.wait()
                 silence = _AFTER_LATE_REPLAY_SECONDS
+
+    async def _await_login_report(self) -> None:
+        with trio.move_on_after(_LOGIN_REPORT_SECONDS):
+            await self._changes.until(
+                lambda: self._must_end.is_set() or not self._conversation.login_report_is_due
+            )
 
     def _name_jobs(self, start: link.Start, seen: list[jobs.Seen]) -> None:
         if not self._ready or self._conversation.in_turn or self._wound_down.is_set():
@@ -275,6 +286,7 @@ class Handler:
 
     def _heard(self) -> None:
         self._silent_since = trio.current_time()
+        self._changes.notify()
         if self._alarm.deadline == inf:
             self._alarm.cancel()
 

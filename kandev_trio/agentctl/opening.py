@@ -40,6 +40,7 @@ class Opening:
         self.step = "initialize"
         self.abilities = Abilities()
         self.conversation_id = ""
+        self.will_report_login = False
         self.warning: str | None = None
         """Why the agent may act without asking, if it may."""
 
@@ -111,6 +112,7 @@ class Opening:
             ),
             auth_methods=tuple(map(_describe_login, objects_at(answer, "authMethods"))),
         )
+        self.will_report_login = quirks.will_report_login(at(answer, "agentCapabilities"))
         if method := self._start.auth_method:
             await self._authenticate(method, texts_of(objects_at(answer, "authMethods"), "id"))
 

@@ -39,6 +39,11 @@ def why_it_may_not_ask(name: str | None, env: Mapping[str, str]) -> str | None:
     )
 
 
+def will_report_login(capabilities: Json) -> bool:
+    """Claude and Codex promise it so. It may come after any answer, or never if they can't tell."""
+    return at(capabilities, "_meta", "authStatus") is not None
+
+
 def login(params: Json) -> tuple[bool, str | None]:
     """Whether the agent is logged in, and how it describes that."""
     return text_at(params, "authStatus", "kind") != "none", text_at(params, "authStatus", "label")

@@ -115,6 +115,8 @@ class Start(Message):
     mcp_servers: Mapping[str, McpServer] = attrs.field(factory=dict)
     agent_options: Mapping[str, str] = attrs.field(factory=dict)
     instructions: str | None = None
+    awaits_login: bool = False
+    """`Ready` waits for the agent's report of its log-in, which a turn can do without."""
     agent: Agent | None = attrs.field(default=None, repr=False)
     """On another machine. It adapts the environment there, to which `env` is only added."""
 

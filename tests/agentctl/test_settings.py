@@ -12,6 +12,7 @@ from tests.agentctl.helpers import finish, text_content, update
 from tests.harness import of_type
 
 SECRET = "opensesame-8f3a91c2"
+REPORTS_LOGIN = {"_meta": {"authStatus": {}}}
 SERVERS = {
     "local": {"command": "vault", "args": ["-v"], "env": {"VAULT_TOKEN": SECRET}},
     "remote": {"url": "http://localhost/mcp", "headers": {"Authorization": f"Bearer x{SECRET}"}},
@@ -151,6 +152,20 @@ async def test_check_reports_an_agent_or_says_what_to_do(world):
     result = await world.cli("agents", "--check", "codex")
     assert (result.status, "codex login" in result.err) == (1, True)
     assert (good.prompts(), (await world.cli("ls", "--format", "json")).json) == ([], [])
+
+
+async def test_check_waits_for_a_log_in_report_that_comes_after_the_conversation(world):
+    report = {"method": "_auth/status_update", "params": {"authStatus": {"kind": "none"}}}
+    late = f'/result {{"sessionId": "s"}}\n/sleep 0.5\n/stdout {json.dumps(report)}\\n'
+    world.configure(
+        late=world.agent(capabilities=REPORTS_LOGIN, on={"session/new": late}),
+        silent=world.agent(capabilities=REPORTS_LOGIN),
+    )
+    await world.serve()
+    result = await world.cli("agents", "--check", "late")
+    assert (result.status, "not logged in" in result.out) == (1, True)
+    result = await world.cli("agents", "--check", "silent")
+    assert (result.status, "only a prompt can prove it" in result.out) == (0, True)
 
 
 async def test_agents_lists_what_is_installed_and_how_to_install_the_rest(world):

@@ -56,7 +56,7 @@ class Executions:
         self._lane = BulkLane()
 
     def prepare(self, launch: Launch, cwd: str, session: SessionRecord | None = None) -> Execution:
-        """An execution of the agent."""
+        """An execution of the agent. Without a session, it is for a check of the agent."""
         execution, agent = self._new(launch, session), launch.agent
         start = link.Start(
             command=agent.command,
@@ -66,6 +66,7 @@ class Executions:
             timeout=self._start_timeout,
             auth_method=agent.auth_method,
             asking_mode=agent.asking_mode,
+            awaits_login=session is None,
         )
         if session:
             start = evolve(
