@@ -100,6 +100,12 @@ def take(measure, kind):
     return outcome | {"seconds": round(time.monotonic() - began, 1)}
 
 
+def has_failed(result):
+    """A peer's loss is a figure, but one of ours is a broken promise."""
+    losses = (count for key, count in result["figures"].items() if key.endswith(" lost"))
+    return "error" in result or (result["contender"] == Ours.name and any(losses))
+
+
 def main():
     options = parse_options()
     if socket.if_nameindex() != [(1, "lo")]:
@@ -125,8 +131,8 @@ def main():
     )
     if options.chart:
         options.chart.write_text(report.chart(results))
-    if failed := [report.progress(result) for result in results if "error" in result]:
-        sys.exit("\n".join(["These gave no figures:", *failed]))
+    if failed := [report.progress(result) for result in results if has_failed(result)]:
+        sys.exit("\n".join(["These gave no figures, or kandev-trio lost something:", *failed]))
 
 
 if __name__ == "__main__":

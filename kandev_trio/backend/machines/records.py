@@ -1,16 +1,13 @@
 """`machines/ID.json`: by these a boot finds what earlier boots have started on other machines."""
 
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import attrs
-import cattrs
 
-from kandev_trio.model import codec
+from kandev_trio.backend import record_files
 from kandev_trio.model.config import MachineConfig
 from kandev_trio.model.values import value
-from kandev_trio.support.files import replace_privately
 from kandev_trio.support.home import Home
 
 
@@ -49,23 +46,18 @@ class Record:
 
 def find(home: Home) -> list[Record]:
     """Those that were written for this home, and not for one of which it is a copy."""
-    records = []
-    for path in _folder(home).glob("*.json"):
-        with suppress(OSError, ValueError, cattrs.BaseValidationError):
-            records.append(codec.decode(path.read_bytes(), Record))
+    records = record_files.read_all(_folder(home), Record)
     return [each for each in records if each.home == home.tag]
 
 
 def write(home: Home, record: Record) -> None:
     """Raises StoreError."""
-    with home.writing():
-        replace_privately(_folder(home) / f"{record.id}.json", [codec.encode(record)])
+    record_files.write(home, _folder(home) / f"{record.id}.json", record)
 
 
 def forget(home: Home, record: Record) -> None:
     if home.is_still_held():
-        with suppress(OSError):
-            (_folder(home) / f"{record.id}.json").unlink()
+        record_files.delete([_folder(home) / f"{record.id}.json"])
 
 
 def _folder(home: Home) -> Path:

@@ -6,12 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 
 import attrs
-import cattrs
 import psutil
 
-from kandev_trio.model import codec
+from kandev_trio.backend import record_files
 from kandev_trio.model.values import value
-from kandev_trio.support.files import replace_privately
 from kandev_trio.support.home import Home
 from kandev_trio.support.sweep import TAG_VARIABLE
 
@@ -56,10 +54,7 @@ def this_host() -> str:
 
 def find(home: Home) -> list[Record]:
     """The records that were written for this home, on this host; the newest first."""
-    records = []
-    for path in _folder(home).glob("*.json"):
-        with suppress(OSError, ValueError, cattrs.BaseValidationError):
-            records.append(codec.decode(path.read_bytes(), Record))
+    records = record_files.read_all(_folder(home), Record)
     records.sort(key=lambda each: -each.started)
     ours = (each for each in records if each.home == home.tag)
     # A laptop's name can change with its network.
@@ -68,8 +63,7 @@ def find(home: Home) -> list[Record]:
 
 def write(home: Home, record: Record) -> None:
     """Raises StoreError."""
-    with home.writing():
-        replace_privately(_folder(home) / f"{record.id}.json", [codec.encode(record)])
+    record_files.write(home, _folder(home) / f"{record.id}.json", record)
 
 
 def leftovers_path(home: Home, runtime_id: str) -> Path:
@@ -79,19 +73,14 @@ def leftovers_path(home: Home, runtime_id: str) -> Path:
 def forget(home: Home, runtime_id: str) -> None:
     """Delete its record, and all that it has left."""
     if home.is_still_held():
-        _delete(list(_folder(home).glob(f"{runtime_id}.*")))
+        record_files.delete(_folder(home).glob(f"{runtime_id}.*"))
 
 
 def forget_others(home: Home, records: list[Record]) -> None:
     """Delete every file that belongs to none of these."""
     ours = {record.id for record in records}
-    _delete([path for path in _folder(home).glob("*") if path.name.split(".")[0] not in ours])
-
-
-def _delete(paths: list[Path]) -> None:
-    for path in paths:
-        with suppress(OSError):
-            path.unlink()
+    paths = _folder(home).glob("*")
+    record_files.delete(path for path in paths if path.name.split(".")[0] not in ours)
 
 
 def _folder(home: Home) -> Path:

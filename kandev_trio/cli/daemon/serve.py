@@ -35,7 +35,9 @@ _POLL_SECONDS = 0.01
 async def run_daemon(home: Home, options: ServeOptions, inherited_fd: int | None) -> None:
     left = None if inherited_fd is None else inherit(inherited_fd)
     options = left.options if left else options
-    start_logging(logging.INFO, options.log_format, home.log_file if options.on_demand else None)
+    log_file = home.log_file if options.on_demand else None
+    with home.writing():
+        start_logging(logging.INFO, options.log_format, log_file)
     await Daemon(home, options, StopSignals(), left).run()
 
 
