@@ -136,3 +136,10 @@ async def test_a_daemon_of_another_version_works_or_says_what_to_do(world):
     assert "`kandev-trio reload`, which stops no turn" in refused.err
     reloaded = await world.cli("reload")
     assert reloaded.status == 0 and "installed elsewhere" not in reloaded.err
+
+
+async def test_a_daemon_on_demand_says_why_it_cannot_open_its_log(world):
+    (world.home / "daemon.log").mkdir(parents=True)
+    result = await world.cli("serve", "--on-demand", "5")
+    assert result.status == 1
+    assert result.err == f"kandev-trio: cannot write in {world.home}: Is a directory\n"
