@@ -56,7 +56,7 @@ def decide(path, body):
         return Refusal(int(status), error_body(path, int(status), code, text))
     if verb == "RECALL":
         return [f"recall={json.dumps(markers[:-1])}"]
-    calls = calls_for(verb, argument, tools)
+    calls = calls_for(verb, argument, tools, body)
     if len(results) < len(calls):
         return calls[len(results)]
     return [f"tool said: {results[-1][-300:]}"]

@@ -1,6 +1,7 @@
 """How a model asks each agent for the same thing. The agent is known by its shell tool's name."""
 
 import json
+import re
 
 from tests.real.dialects import ToolCall
 
@@ -101,10 +102,17 @@ def plan(step):
     }
 
 
-def propose(text):
-    """Put a plan up for approval. Codex's model does that in its answer, with no tool."""
+def propose(text, request):
+    """Put a plan up for approval. Codex's model does that in its answer, with no tool.
+
+    Claude Code tells its model which file to write, and asks about what is in that file.
+    """
+    named = re.search(r"[^\s\"]+/\.claude/plans/[\w-]+\.md", json.dumps(request))
     return {
-        "claude": [ToolCall("ExitPlanMode", {"plan": text})],
+        "claude": [
+            ToolCall("Write", {"file_path": named and named[0], "content": text}),
+            ToolCall("ExitPlanMode", {}),
+        ],
         "codex": [[f"<proposed_plan>\n{text}\n</proposed_plan>\n"]],
         "gemini": [
             ToolCall("write_file", {"file_path": "plan.md", "content": text}),
@@ -137,7 +145,8 @@ VERBS = {
 }
 
 
-def calls_for(verb, argument, tools):
+def calls_for(verb, argument, tools, request):
     # A subagent of OpenCode's is offered no shell.
     agent = next((agent for name, agent in SHELL_TOOLS.items() if name in tools), "opencode")
-    return VERBS[verb](argument)[agent]
+    calls = propose(argument, request) if verb == "PROPOSE" else VERBS[verb](argument)
+    return calls[agent]
