@@ -15,8 +15,8 @@ from tests.chaos.plan import BOXES
 from tests.chaos.stage import HERE
 from tests.cluster import lab
 
-# After a cut, Slurm may take a minute to try again.
-_PATIENCE_SECONDS = 120
+# If a cut hits a job's launch, Slurm keeps the node for two minutes: it pings every 100 s.
+_PATIENCE_SECONDS = 240
 _PIDS_FOR_EACH_BOOT = 4000
 
 
