@@ -93,6 +93,11 @@ FAULTS = {
         right="force=request.force",
         wrong="force=True",
     ),
+    "answers-are-left-behind": Fault(
+        *("retries", 741, "resumable", "model/session/transitions.py"),
+        right="state.is_with_agent and state.record.conversation_is_empty:",
+        wrong="state.is_with_agent:",
+    ),
     "broken-link-is-given-up": Fault(
         *("cut", 7, "true", "backend/machines/host.py"),
         right="self.failed_dials and runtime.silent_beats >= runtime.lease",

@@ -33,8 +33,10 @@ def _one_conversation(evidence, session):
         if turn.replaced_conversation:
             afresh.append(turn.started_at or inf)
             since = max([0, *(at for at in afresh if at < turn.queued_at)])
-            for before in turns[: turns.index(turn)]:
-                if (before.started_at or 0) > since and of_type(before.events, "message.chunk"):
+            until = turn.started_at or turn.ended_at
+            for before in turns:  # Not in the order of the queue, since a follow-up goes first.
+                was_in_it = since <= (before.started_at or inf) < until
+                if was_in_it and of_type(before.events, "message.chunk"):
                     yield f"{turn} left a conversation in which {before} had an answer"
     for earlier, later in pairwise(evidence.done("prompt", session=session)):
         asked_for = any(earlier["at"] < at < later["at"] for at in afresh)
