@@ -4,9 +4,9 @@ INSTALLED := .venv/installed
 LOWEST := .venv-lowest
 # The gateway, the store, the codec, rules, the command line with a real turn, and the sweep.
 LOWEST_TESTS := tests/gateway/test_auth.py tests/backend/test_migrations.py \
-	tests/model/test_link.py tests/model/test_request_checks.py tests/model/test_mcp.py \
+	tests/protocol/test_link.py tests/protocol/test_request_checks.py tests/protocol/test_mcp.py \
 	tests/cli/test_cli.py::test_the_three_formats_and_continuing_a_session \
-	tests/model/test_rules.py tests/model/test_values.py tests/support/test_sweep.py
+	tests/permissions/test_rules.py tests/protocol/test_values.py tests/support/test_sweep.py
 
 .PHONY: run test lint format test-lowest test-agents test-cluster chaos soak bench clean
 

@@ -26,8 +26,8 @@ if _TYPE_CHECKING:
     from kandev_trio.api.session import Session
     from kandev_trio.api.supervisor import Supervisor, open_supervisor
     from kandev_trio.api.turn import Turn
-    from kandev_trio.model.codec import to_json
-    from kandev_trio.model.errors import (
+    from kandev_trio.protocol.codec import to_json
+    from kandev_trio.protocol.errors import (
         HomeLocked,
         InvalidRequest,
         KandevError,
@@ -36,7 +36,7 @@ if _TYPE_CHECKING:
         Unavailable,
         Unsupported,
     )
-    from kandev_trio.model.events import (
+    from kandev_trio.protocol.events import (
         AgentAttached,
         AgentDetached,
         AgentFailed,
@@ -66,9 +66,9 @@ if _TYPE_CHECKING:
         Usage,
         UsageUpdated,
     )
-    from kandev_trio.model.info import Runtime, SessionInfo, TurnInfo, TurnResult
-    from kandev_trio.model.outcome import Outcome, SessionState
-    from kandev_trio.model.payloads import (
+    from kandev_trio.protocol.info import Runtime, SessionInfo, TurnInfo, TurnResult
+    from kandev_trio.protocol.outcome import Outcome, SessionState
+    from kandev_trio.protocol.payloads import (
         Diff,
         EditPayload,
         FetchPayload,
@@ -82,7 +82,7 @@ if _TYPE_CHECKING:
         ShellPayload,
         SubagentPayload,
     )
-    from kandev_trio.model.requests import (
+    from kandev_trio.protocol.requests import (
         AgentInfo,
         AgentReport,
         MachineInfo,
@@ -91,8 +91,8 @@ if _TYPE_CHECKING:
         Report,
         Status,
     )
-    from kandev_trio.model.settings import Policy
-    from kandev_trio.model.work import ChangedFile, MergeResult, SessionDiff
+    from kandev_trio.protocol.settings import Policy
+    from kandev_trio.protocol.work import ChangedFile, MergeResult, SessionDiff
 
 __version__ = _VERSION
 __all__ = [
@@ -172,15 +172,15 @@ __all__ = [
 # Searched in order, on first use: agentctl and the commands import this package too, and
 # start-up time is felt.
 _MODULES = (
-    "model.errors",
-    "model.outcome",
-    "model.payloads",
-    "model.events",
-    "model.settings",
-    "model.info",
-    "model.work",
-    "model.codec",
-    "model.requests",
+    "protocol.errors",
+    "protocol.outcome",
+    "protocol.payloads",
+    "protocol.events",
+    "protocol.settings",
+    "protocol.info",
+    "protocol.work",
+    "protocol.codec",
+    "protocol.requests",
     "api.turn",
     "api.session",
     "api.client",

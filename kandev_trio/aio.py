@@ -21,7 +21,7 @@ import trio
 import kandev_trio as core
 from kandev_trio.api import callbacks, views
 from kandev_trio.api.threaded import TrioThread
-from kandev_trio.model.info import Output
+from kandev_trio.protocol.info import Output
 from kandev_trio.support.home import StrPath
 
 __all__ = ["Client", "Session", "Supervisor", "Turn", "connect", "open_supervisor"]

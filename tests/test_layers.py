@@ -91,6 +91,6 @@ def test_a_command_does_not_pay_for_the_backends_values():
         f"import sys, kandev_trio.cli.main, kandev_trio.cli.runner, {verbs}; print(*sys.modules)"
     )
     loaded = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
-    assert "kandev_trio.model.requests" in loaded
+    assert "kandev_trio.protocol.requests" in loaded
     assert not loaded & {f"kandev_trio.model.{it}" for it in ("link", "records", "chains")}
     assert not loaded & {"kandev_trio.bridges", "mcp"}

@@ -5,8 +5,8 @@ from contextlib import suppress
 
 import orjson
 
-from kandev_trio.model import limits
-from kandev_trio.model.values import TOO_DEEP, Json
+from kandev_trio.protocol import limits
+from kandev_trio.protocol.values import TOO_DEEP, Json
 
 _OBJECT_START = re.compile(r'\{\s*"')
 _ESCAPE = re.compile(

@@ -9,8 +9,8 @@ import trio
 
 from kandev_trio.acp import lines
 from kandev_trio.acp.untrusted import count_at
-from kandev_trio.model import codec
-from kandev_trio.model.values import Json
+from kandev_trio.protocol import codec
+from kandev_trio.protocol.values import Json
 
 PARSE_ERROR = -32700
 METHOD_NOT_FOUND = -32601

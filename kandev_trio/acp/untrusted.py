@@ -1,6 +1,6 @@
 """Reads from an agent's JSON, which may have any shape at any place."""
 
-from kandev_trio.model.values import Json
+from kandev_trio.protocol.values import Json
 
 
 def at(item: Json, *path: str) -> Json:

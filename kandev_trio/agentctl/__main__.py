@@ -20,9 +20,10 @@ def main() -> None:
     gc.enable()
     if sys.argv[1:]:
         from kandev_trio.agentctl.detached import serve_detached
-        from kandev_trio.model import codec, reaching
+        from kandev_trio.protocol import codec
+        from kandev_trio.protocol.packets import DetachedStart
 
-        trio.run(serve_detached, codec.decode(os.fsencode(sys.argv[1]), reaching.Start))
+        trio.run(serve_detached, codec.decode(os.fsencode(sys.argv[1]), DetachedStart))
     elif words := sys.stdin.buffer.readline().decode().split():
         token, leftovers = words
         trio.run(serve_parent, token, Path(os.fsdecode(bytes.fromhex(leftovers))))

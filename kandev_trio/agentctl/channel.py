@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import trio
 
-from kandev_trio.model import link
-from kandev_trio.model.attaching import START_NUMBER, Held, Packet
-from kandev_trio.model.spool import Spool
+from kandev_trio.agentctl.spool import Spool
+from kandev_trio.protocol import link
+from kandev_trio.protocol.packets import START_NUMBER, Held, Packet
 from kandev_trio.support.tasks import Changes, Outbox
 
 

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from kandev_trio.agentctl.lease import Lease
 from kandev_trio.agentctl.reaper import Reaper
-from kandev_trio.model import limits, link
-from kandev_trio.model.link import Fault, Phase
-from kandev_trio.support.commands import run_command
+from kandev_trio.protocol import limits, link
+from kandev_trio.protocol.link import Fault, Stage
+from kandev_trio.support.processes import run_command
 from kandev_trio.support.tasks import background
 
 _PATIENCE_SECONDS = 0.25
@@ -24,7 +24,7 @@ async def run_shell(run: link.Run, reaper: Reaper, lease: Lease) -> list[link.Me
         try:
             ran = await _run(run, reaper)
         except (OSError, ValueError) as error:
-            return [link.Gone(fault=Fault(phase=Phase.START, message=f"cannot run sh: {error}"))]
+            return [link.Gone(fault=Fault(stage=Stage.START, message=f"cannot run sh: {error}"))]
         if ran.exit_status:
             await lease.doubt()
         return [ran, link.Gone()]

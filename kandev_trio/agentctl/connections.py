@@ -11,9 +11,9 @@ from trio_websocket import ConnectionClosed, WebSocketConnection
 
 from kandev_trio.agentctl.executions import Executions
 from kandev_trio.agentctl.lease import Lease
-from kandev_trio.model import attaching as a
-from kandev_trio.model import link
-from kandev_trio.model.attaching import Packet
+from kandev_trio.protocol import link
+from kandev_trio.protocol import packets as a
+from kandev_trio.protocol.packets import Packet
 from kandev_trio.support.tasks import background
 from kandev_trio.version import VERSION
 
@@ -23,17 +23,17 @@ _LOG_LINES_HELD = 200
 # After this long, the agents no longer keep step with a backend that may be out of reach.
 _SILENT_SECONDS = 15
 
-Errands = Callable[[a.Ask], Awaitable[a.Reply]]
+Operations = Callable[[a.Perform], Awaitable[a.Reply]]
 
 
 class Connections:
     """Only the attached connection commands the executions, and gets their frames."""
 
-    def __init__(self, executions: Executions, lease: Lease, errands: Errands | None) -> None:
-        self._errands = errands
+    def __init__(self, executions: Executions, lease: Lease, operations: Operations | None) -> None:
+        self._operations = operations
         self._executions = executions
         self._lease = lease
-        self._running_errands: dict[int, trio.CancelScope] = {}
+        self._running_operations: dict[int, trio.CancelScope] = {}
         self._numbers = itertools.count(1)
         self._newest = 0
         self._has_said_goodbye = False
@@ -130,22 +130,24 @@ class Connections:
                 self._environments = {key: env for key, env in merged.items() if env is not None}
             case a.StopAll():
                 self._lease.end(message.reason)
-            case a.Ask() if self._errands:
-                scope = self._running_errands[message.number] = trio.CancelScope()
-                nursery.start_soon(self._run_errand, self._errands, message, scope)
-            case a.Abandon() if message.number in self._running_errands:
-                self._running_errands[message.number].cancel()
+            case a.Perform() if self._operations:
+                scope = self._running_operations[message.number] = trio.CancelScope()
+                nursery.start_soon(self._run_operation, self._operations, message, scope)
+            case a.CancelOperation() if message.number in self._running_operations:
+                self._running_operations[message.number].cancel()
 
-    async def _run_errand(self, errands: Errands, ask: a.Ask, scope: trio.CancelScope) -> None:
+    async def _run_operation(
+        self, operations: Operations, ask: a.Perform, scope: trio.CancelScope
+    ) -> None:
         try:
             with scope:
-                self.tell(await errands(ask))
+                self.tell(await operations(ask))
         except Exception as bug:
-            log.exception("internal error in the errand %s", ask.errand)
+            log.exception("internal error in the operation %s", ask.operation)
             self.tell(a.Reply(number=ask.number, problem=link.internal_fault(bug).message))
         finally:
-            if self._running_errands.get(ask.number) is scope:  # A new boot counts from 1 again.
-                del self._running_errands[ask.number]
+            if self._running_operations.get(ask.number) is scope:  # A new boot counts from 1 again.
+                del self._running_operations[ask.number]
 
     async def _write(self, socket: WebSocketConnection, ours: trio.CancelScope) -> None:
         while self._attached is ours:

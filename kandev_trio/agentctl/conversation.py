@@ -14,14 +14,16 @@ from kandev_trio.agentctl.opening import Opening
 from kandev_trio.agentctl.payloads import request_payload
 from kandev_trio.agentctl.tools import ToolCall
 from kandev_trio.agentctl.updates import Normaliser
-from kandev_trio.model import codec, link, policy
-from kandev_trio.model.agents import Agent, recognise
-from kandev_trio.model.answer import repeats_error
-from kandev_trio.model.events import AgentNotice, Event, PermissionOption, PermissionRequested
-from kandev_trio.model.link import Fault, Phase
-from kandev_trio.model.masking import MASK, mask, mcp_secrets, secrets_in
-from kandev_trio.model.prompts import Attachment
-from kandev_trio.model.values import Json, evolve
+from kandev_trio.agents.presets import recognise
+from kandev_trio.permissions import policy
+from kandev_trio.protocol import codec, link
+from kandev_trio.protocol.agent import Agent
+from kandev_trio.protocol.answer import repeats_error
+from kandev_trio.protocol.events import AgentNotice, Event, PermissionOption, PermissionRequested
+from kandev_trio.protocol.link import Fault, Stage
+from kandev_trio.protocol.masking import MASK, mask, mcp_secrets, secrets_in
+from kandev_trio.protocol.prompts import Attachment
+from kandev_trio.protocol.values import Json, evolve
 
 _MESSAGE_CHARACTERS = 4000
 
@@ -180,17 +182,17 @@ class Conversation:
         if (error := response.get("error")) is not None:
             abilities = self.opening.abilities
             # With a null id, the agent could not read what we sent.
-            phase = Phase.PROTOCOL if response["id"] is None else Phase.PROMPT
+            phase = Stage.PROTOCOL if response["id"] is None else Stage.PROMPT
             fault = fault_from_error(error, phase, abilities.auth_methods)
             if self._explains_login(fault) and (why := self.updates.last_words.strip()):
                 fault = evolve(fault, message=f"{fault.message}: {why}")
             return with_reset_time(fault, self._zone, error, self.updates.rejected_limit)
         if not stop_reason:
-            return Fault(phase=Phase.PROTOCOL, message="the agent's answer has no stopReason")
+            return Fault(stage=Stage.PROTOCOL, message="the agent's answer has no stopReason")
         if (text := self.updates.disguised_error) is not None and stop_reason == "end_turn":
             message = (text or self.updates.last_words).strip()
             message = message or "the agent reported an error, and no details"
-            fault = Fault(phase=Phase.PROMPT, message=message, from_provider=True)
+            fault = Fault(stage=Stage.PROMPT, message=message, from_provider=True)
             return with_reset_time(fault, self._zone)
         return None
 

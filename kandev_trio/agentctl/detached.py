@@ -14,17 +14,17 @@ from kandev_trio.agentctl.lease import Lease
 from kandev_trio.agentctl.relay import socket_folder
 from kandev_trio.agentctl.server import serve
 from kandev_trio.agentctl.site import Site
-from kandev_trio.model.errands import LEFTOVERS
-from kandev_trio.model.reaching import Start
-from kandev_trio.support import wire
+from kandev_trio.protocol.operations import LEFTOVERS
+from kandev_trio.protocol.packets import DetachedStart
+from kandev_trio.support import websocket
 
 
-async def serve_detached(start: Start) -> None:
+async def serve_detached(start: DetachedStart) -> None:
     """Run until the lease ends. Nothing of it stays but its leftovers, if there are any."""
     # Not a home: this machine's own daemon must not take its worktrees for strays.
     folder = Path(start.folder or platformdirs.user_data_dir("kandev-trio-machine"))
     site = Site(Path.home() / folder.expanduser(), start.tag)
-    leftovers = site.parcel(f"{start.runtime}/{LEFTOVERS}")
+    leftovers = site.transfer_path(f"{start.runtime}/{LEFTOVERS}")
     private = Path(socket_folder(start.runtime))
     private.mkdir(0o700)
     try:
@@ -34,7 +34,7 @@ async def serve_detached(start: Start) -> None:
         socket.listen()
         os.chdir("/")
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-        may_enter = partial(wire.bears_token_with_hash, token_hash=start.token_hash)
+        may_enter = partial(websocket.bears_token_with_hash, token_hash=start.token_hash)
         lease = Lease(start.lease, has_lifeline=False)
         await serve(trio.SocketListener(socket), may_enter, lease, leftovers, site)
     finally:

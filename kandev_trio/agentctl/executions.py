@@ -10,8 +10,8 @@ from kandev_trio.agentctl.command import run_shell
 from kandev_trio.agentctl.handler import Handler
 from kandev_trio.agentctl.lease import Lease
 from kandev_trio.agentctl.reaper import Reaper
-from kandev_trio.model import link
-from kandev_trio.model.attaching import START_NUMBER, Held, Packet
+from kandev_trio.protocol import link
+from kandev_trio.protocol.packets import START_NUMBER, Held, Packet
 from kandev_trio.support.tasks import BulkLane, Changes
 
 log = logging.getLogger(__name__)

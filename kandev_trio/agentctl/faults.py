@@ -5,10 +5,11 @@ from datetime import UTC, datetime, tzinfo
 
 from kandev_trio.acp.untrusted import at, count_at, first_text, text_at
 from kandev_trio.agentctl import quirks
-from kandev_trio.model import codec, reset_times
-from kandev_trio.model.agents import ERROR_KINDS
-from kandev_trio.model.link import Fault, Phase
-from kandev_trio.model.values import Json, evolve, freeze
+from kandev_trio.agents import reset_times
+from kandev_trio.agents.presets import ERROR_KINDS
+from kandev_trio.protocol import codec
+from kandev_trio.protocol.link import Fault, Stage
+from kandev_trio.protocol.values import Json, evolve, freeze
 
 _AUTH_REQUIRED = -32000
 _CHARACTERS_SEARCHED = 4000
@@ -21,7 +22,7 @@ class StartFailed(Exception):
         self.fault = fault
 
 
-def fault_from_error(error: Json, phase: Phase, auth_methods: tuple[str, ...]) -> Fault:
+def fault_from_error(error: Json, phase: Stage, auth_methods: tuple[str, ...]) -> Fault:
     """Collect the message, and what is known of the provider's error, from an error object."""
     message = text_at(error, "message") or codec.encode(freeze(error)).decode()
     details = text_at(error, "data") or first_text(at(error, "data"), "details", "message")
@@ -31,7 +32,7 @@ def fault_from_error(error: Json, phase: Phase, auth_methods: tuple[str, ...]) -
     status = quirks.provider_status(error)
     kind = quirks.provider_kind(error) or quirks.provider_error_name(error)
     return Fault(
-        phase=phase,
+        stage=phase,
         message=message if code is None else f"{message} (error {code})",
         auth_required=code == _AUTH_REQUIRED,
         auth_methods=auth_methods,

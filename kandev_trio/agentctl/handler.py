@@ -19,10 +19,10 @@ from kandev_trio.agentctl.mcp_filling import fill_mcp_servers
 from kandev_trio.agentctl.process import AgentProcess
 from kandev_trio.agentctl.reaper import Reaper
 from kandev_trio.agentctl.zones import local_zone
-from kandev_trio.model import link
-from kandev_trio.model.events import Event, TurnStalled
-from kandev_trio.model.link import Fault, Phase
-from kandev_trio.model.values import evolve
+from kandev_trio.protocol import link
+from kandev_trio.protocol.events import Event, TurnStalled
+from kandev_trio.protocol.link import Fault, Stage
+from kandev_trio.protocol.values import evolve
 from kandev_trio.support.tasks import BulkLane, Changes, background
 from kandev_trio.workspace.paths import resolve_paths
 
@@ -84,7 +84,7 @@ class Handler:
             zone = await in_thread(local_zone, start.env)
         if looking.cancelled_caught:
             late = f"could not look up MCP commands and the time zone within {start.timeout:g} s"
-            return Fault(phase=Phase.START, message=f"{late} (start_timeout)")
+            return Fault(stage=Stage.START, message=f"{late} (start_timeout)")
         try:
             self._agent = await AgentProcess.spawn(start, self._reaper)
         except (OSError, ValueError) as error:
@@ -207,7 +207,7 @@ class Handler:
             pass  # The agent is gone, for a reason that is known already.
         except trio.TooSlowError:
             late = f"the agent did not answer {opening.step} within {timeout:g} s (start_timeout)"
-            self._end(Fault(phase=Phase.START, message=late))
+            self._end(Fault(stage=Stage.START, message=late))
         else:
             continued = opening.conversation_id == start.conversation_id
             if continued and "resume" not in opening.abilities.capabilities:
@@ -257,7 +257,7 @@ class Handler:
                 await self._await_backend()
             await self._handle(splitter.feed(b"\n"))
         except LineTooLong:
-            self._end(Fault(phase=Phase.PROTOCOL, message="a line exceeds the limit of 32 MiB"))
+            self._end(Fault(stage=Stage.PROTOCOL, message="a line exceeds the limit of 32 MiB"))
         except Exception as bug:
             log.exception("internal error while handling an agent's message")
             self._end(link.internal_fault(bug))
@@ -292,11 +292,11 @@ class Handler:
 
     async def _end_if_it_lives_on(self) -> None:
         await trio.sleep(_EXIT_AFTER_EOF_SECONDS)
-        self._end(Fault(phase=Phase.PROTOCOL, message="the agent closed its stdout"))
+        self._end(Fault(stage=Stage.PROTOCOL, message="the agent closed its stdout"))
 
     async def _watch_exit(self) -> None:
         await self._agent.wait()
-        self._end(Fault(phase=Phase.EXIT, message=f"the agent {self._agent.exit_description}"))
+        self._end(Fault(stage=Stage.EXIT, message=f"the agent {self._agent.exit_description}"))
 
     async def _watch_silence(self) -> None:
         conversation = self._conversation
@@ -318,15 +318,15 @@ class Handler:
             self._silent_since = inf
 
     def _explain(self, fault: Fault) -> Fault:
-        if fault.phase is Phase.EXIT and not self._ready:
+        if fault.stage is Stage.EXIT and not self._ready:
             opening = self._conversation.opening
             message = f"{fault.message} before it answered {opening.step}"
             # A kill from outside says nothing against the conversation that it was loading.
             fault = Fault(
-                phase=Phase.START if self._agent.was_killed else opening.phase, message=message
+                stage=Stage.START if self._agent.was_killed else opening.phase, message=message
             )
         fault = self._conversation.masked(fault)
-        if fault.phase is Phase.SETTINGS or not (tail := self._stderr()):
+        if fault.stage is Stage.SETTINGS or not (tail := self._stderr()):
             return fault
         return evolve(fault, stderr=tail)
 
@@ -339,8 +339,8 @@ class Handler:
 
 def _spawn_fault(start: link.Start, error: OSError | ValueError) -> Fault:
     if not Path(start.cwd).is_dir():
-        return Fault(phase=Phase.START, message=f"the session's folder is gone: {start.cwd}")
+        return Fault(stage=Stage.START, message=f"the session's folder is gone: {start.cwd}")
     if isinstance(error, FileNotFoundError):
-        return Fault(phase=Phase.SPAWN, message=f"command not found: {start.command[0]}")
+        return Fault(stage=Stage.SPAWN, message=f"command not found: {start.command[0]}")
     reason = error.strerror if isinstance(error, OSError) else error
-    return Fault(phase=Phase.START, message=f"cannot run {start.command[0]}: {reason}")
+    return Fault(stage=Stage.START, message=f"cannot run {start.command[0]}: {reason}")

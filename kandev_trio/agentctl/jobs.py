@@ -8,9 +8,9 @@ from pathlib import PurePath
 import attrs
 import psutil
 
-from kandev_trio.model.events import AgentNotice
-from kandev_trio.model.settings import McpServer
-from kandev_trio.model.shells import SHELLS
+from kandev_trio.protocol.events import AgentNotice
+from kandev_trio.protocol.mcp import McpServer
+from kandev_trio.protocol.shell import SHELLS
 
 _JOBS_NAMED = 5
 _COMMAND_CHARACTERS = 200

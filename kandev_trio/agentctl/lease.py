@@ -6,8 +6,8 @@ from math import inf
 
 import trio
 
-from kandev_trio.model.attaching import BEAT_SECONDS, Attach
-from kandev_trio.model.outcome import LEASE_EXPIRED
+from kandev_trio.protocol.outcome import Reason
+from kandev_trio.protocol.packets import BEAT_SECONDS, Attach
 from kandev_trio.support.tasks import Changes
 
 # Trio's own clock stands still while the machine sleeps. On macOS, CLOCK_MONOTONIC does not.
@@ -70,7 +70,7 @@ class Lease:
         """Watch the clock until agentctl has to leave, and return why."""
         while not self.reason:
             if (left := self._seconds_left()) <= 0:
-                self.end(LEASE_EXPIRED)
+                self.end(Reason.LEASE_EXPIRED)
             with trio.move_on_after(max(0, min(left, _LOOK_SECONDS))):
                 await self._changes.wait()
         return self.reason

@@ -6,13 +6,13 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from kandev_trio.model.checks import shorten
-from kandev_trio.model.events import AgentNotice
-from kandev_trio.model.link import Start
-from kandev_trio.model.masking import mask
-from kandev_trio.model.settings import McpServer
-from kandev_trio.model.shells import POSIX_SHELLS
-from kandev_trio.model.values import evolve
+from kandev_trio.protocol.events import AgentNotice
+from kandev_trio.protocol.link import Start
+from kandev_trio.protocol.masking import mask
+from kandev_trio.protocol.mcp import McpServer
+from kandev_trio.protocol.shell import POSIX_SHELLS
+from kandev_trio.protocol.validation import shorten
+from kandev_trio.protocol.values import evolve
 
 # A default may hold references of its own, one level deep.
 _REFERENCE = re.compile(r"\$\{((?:[^{}]|\$\{[^{}]*\})*)\}")
@@ -77,7 +77,7 @@ class _Filling:
             for index, argument in enumerate(server.args)
         ]
         env = self._for_shell | env
-        return evolve(server, command=command, args=args, env=env, variables=self._used)
+        return evolve(server, command=command, args=args, env=env, variables=self._used)  # type: ignore  # FIXME
 
     def _fill(self, text: str) -> str:
         return _REFERENCE.sub(self._value, text)

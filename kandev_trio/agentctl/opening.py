@@ -7,10 +7,10 @@ from kandev_trio.acp.untrusted import at, count_at, first_text, objects_at, text
 from kandev_trio.agentctl import quirks, settings
 from kandev_trio.agentctl.faults import StartFailed, fault_from_error, with_reset_time
 from kandev_trio.agentctl.updates import Normaliser
-from kandev_trio.model.agents import recognise
-from kandev_trio.model.link import Abilities, Fault, Phase, Start
-from kandev_trio.model.settings import McpServer
-from kandev_trio.model.values import Json, evolve
+from kandev_trio.agents.presets import recognise
+from kandev_trio.protocol.link import Abilities, Fault, Stage, Start
+from kandev_trio.protocol.mcp import McpServer
+from kandev_trio.protocol.values import Json, evolve
 from kandev_trio.version import VERSION
 
 PROTOCOL_VERSION = 1
@@ -45,9 +45,9 @@ class Opening:
         """Why the agent may act without asking, if it may."""
 
     @property
-    def phase(self) -> Phase:
+    def phase(self) -> Stage:
         """The phase to blame if the agent dies or times out in the current step."""
-        return Phase.LOAD if self.step in ("session/load", "session/resume") else Phase.START
+        return Stage.LOAD if self.step in ("session/load", "session/resume") else Stage.START
 
     async def run(self) -> None:
         """Make the agent ready for its first prompt, or raise StartFailed."""
@@ -87,7 +87,7 @@ class Opening:
         as_option = options.pop(name, None)
         if chosen and as_option:  # Even if they agree: only one might follow the agent's changes.
             _fail(
-                Phase.SETTINGS,
+                Stage.SETTINGS,
                 f"the {what} is set twice, by --{what} {chosen} and by --agent-option "
                 f"{name}={as_option}; drop the option with --agent-option {name}=",
             )
@@ -99,9 +99,9 @@ class Opening:
             "clientCapabilities": {"session": {"notices": {}}},  # Or warnings are answer text.
             "clientInfo": {"name": "kandev-trio", "version": VERSION},
         }
-        answer = await self._call(Phase.START, "initialize", hello)
+        answer = await self._call(Stage.START, "initialize", hello)
         if (version := count_at(answer, "protocolVersion")) != PROTOCOL_VERSION:
-            _fail(Phase.PROTOCOL, f"the agent offers ACP protocol version {version}; we speak 1")
+            _fail(Stage.PROTOCOL, f"the agent offers ACP protocol version {version}; we speak 1")
         self.abilities = Abilities(
             name=text_at(answer, "agentInfo", "name"),
             version=text_at(answer, "agentInfo", "version"),
@@ -120,8 +120,8 @@ class Opening:
         if method not in offered:
             known = ", ".join(offered) or "none"
             message = f"the agent has no auth_method {method!r}; it offers {known}"
-            raise StartFailed(Fault(phase=Phase.START, message=message, auth_required=True))
-        await self._call(Phase.START, "authenticate", {"methodId": method})
+            raise StartFailed(Fault(stage=Stage.START, message=message, auth_required=True))
+        await self._call(Stage.START, "authenticate", {"methodId": method})
 
     async def _open_conversation(self) -> Json:
         servers = [self._mcp_server(*entry) for entry in self._start.mcp_servers.items()]
@@ -131,16 +131,16 @@ class Opening:
             params["systemPrompt"] = {"mode": "append", "content": content}
         if earlier := self._start.conversation_id:
             if not self.abilities.can_continue:
-                _fail(Phase.LOAD, "the agent offers no way to load an earlier conversation")
+                _fail(Stage.LOAD, "the agent offers no way to load an earlier conversation")
             self._updates.replaying = True
             method = "session/resume" if "resume" in self.abilities.capabilities else "session/load"
-            conversation = await self._call(Phase.LOAD, method, {**params, "sessionId": earlier})
+            conversation = await self._call(Stage.LOAD, method, {**params, "sessionId": earlier})
             self.conversation_id = earlier
             return conversation
-        conversation = await self._call(Phase.START, "session/new", params)
+        conversation = await self._call(Stage.START, "session/new", params)
         self.conversation_id = text_at(conversation, "sessionId") or ""
         if not self.conversation_id:
-            _fail(Phase.PROTOCOL, "the agent's answer to session/new has no sessionId")
+            _fail(Stage.PROTOCOL, "the agent's answer to session/new has no sessionId")
         return conversation
 
     def _mcp_server(self, name: str, server: McpServer) -> Json:
@@ -148,7 +148,7 @@ class Opening:
             env = [{"name": key, "value": text} for key, text in server.env.items()]
             return {"name": name, "command": server.command, "args": server.args, "env": env}
         if f"mcp-{server.type}" not in self.abilities.capabilities:
-            _fail(Phase.SETTINGS, f"the agent cannot use {name!r}, an {server.type} MCP server")
+            _fail(Stage.SETTINGS, f"the agent cannot use {name!r}, an {server.type} MCP server")
         headers = [{"name": key, "value": text} for key, text in server.headers.items()]
         return {"name": name, "type": server.type, "url": server.url, "headers": headers}
 
@@ -157,7 +157,7 @@ class Opening:
         unlisted = self._start.conversation_id and at(self._offer, "configOptions") is None
         if name not in offered and not unlisted:
             _fail(
-                Phase.SETTINGS,
+                Stage.SETTINGS,
                 f"the agent has no option {name!r} (an empty value drops it); "
                 f"it offers {', '.join(offered) or 'none'}",
             )
@@ -168,17 +168,17 @@ class Opening:
         unlisted = self._start.conversation_id and not setting.values
         if wanted not in setting.values and not unlisted:
             offered = ", ".join(setting.values) or "no choice"
-            _fail(Phase.SETTINGS, f"the agent has no {what} {wanted!r}; it offers {offered}")
+            _fail(Stage.SETTINGS, f"the agent has no {what} {wanted!r}; it offers {offered}")
         await self._set(setting, wanted)
 
     async def _set(self, setting: settings.Setting, wanted: str) -> None:
         self._updates.acknowledging = True
         params = {"sessionId": self.conversation_id, **setting.params, setting.value_key: wanted}
-        answer = await self._call(Phase.SETTINGS, setting.method, params)
+        answer = await self._call(Stage.SETTINGS, setting.method, params)
         if objects_at(answer, "configOptions"):
             self._offer = answer
 
-    async def _call(self, phase: Phase, method: str, params: Json) -> Json:
+    async def _call(self, phase: Stage, method: str, params: Json) -> Json:
         self.step = method
         try:
             return await self._rpc.call(method, params)
@@ -188,8 +188,8 @@ class Opening:
             raise StartFailed(evolve(fault, message=f"{method}: {fault.message}")) from None
 
 
-def _fail(phase: Phase, message: str) -> None:
-    raise StartFailed(Fault(phase=phase, message=message))
+def _fail(phase: Stage, message: str) -> None:
+    raise StartFailed(Fault(stage=phase, message=message))
 
 
 def _describe_login(method: Json) -> str:

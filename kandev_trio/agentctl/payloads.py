@@ -8,10 +8,10 @@ import attrs
 
 from kandev_trio.acp.untrusted import at, first_text, text_at, texts_of
 from kandev_trio.agentctl import quirks
-from kandev_trio.model import codec, limits
-from kandev_trio.model.events import FINAL_TOOL_STATUSES, PermissionOption
-from kandev_trio.model.masking import MASK
-from kandev_trio.model.payloads import (
+from kandev_trio.protocol import codec, limits
+from kandev_trio.protocol.events import FINAL_TOOL_STATUSES, PermissionOption
+from kandev_trio.protocol.masking import MASK
+from kandev_trio.protocol.payloads import (
     Diff,
     EditPayload,
     FetchPayload,
@@ -25,7 +25,7 @@ from kandev_trio.model.payloads import (
     ShellPayload,
     SubagentPayload,
 )
-from kandev_trio.model.values import FrozenMap, Json, evolve, freeze
+from kandev_trio.protocol.values import FrozenMap, Json, evolve, freeze
 
 CUT_NOTE = "\n[cut at 256 KiB]"
 _GLOB_KEYS = ("pattern", "glob", "include")

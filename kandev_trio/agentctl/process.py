@@ -12,10 +12,10 @@ import trio
 
 from kandev_trio.agentctl import jobs
 from kandev_trio.agentctl.reaper import Reaper
-from kandev_trio.model import limits
-from kandev_trio.model.link import Start
+from kandev_trio.protocol import limits
+from kandev_trio.protocol.link import Start
 from kandev_trio.support import descriptors, sweep
-from kandev_trio.support.commands import close_pipes
+from kandev_trio.support.processes import close_pipes
 from kandev_trio.support.tasks import Outbox
 
 _STDERR_KEPT_BYTES = 16 * limits.KIB

@@ -5,8 +5,8 @@ import shlex
 from collections.abc import Mapping
 
 from kandev_trio.acp.untrusted import at, count_at, first_text, objects_at, text_at
-from kandev_trio.model.agents import ERROR_KINDS, recognise
-from kandev_trio.model.values import Json
+from kandev_trio.agents.presets import ERROR_KINDS, recognise
+from kandev_trio.protocol.values import Json
 
 # Claude and Codex say how they are logged in.
 AUTH_STATUS_METHOD = "_auth/status_update"

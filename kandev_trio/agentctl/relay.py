@@ -4,7 +4,7 @@ It is what `ssh`, `srun` or a machine's `command` runs, once for each connection
 standard library alone. After `MARK` it reads one line of JSON, the order, and writes one, the
 answer. Every release must agree on all of that.
 
-    order    {"runtime": ID, "start": a `reaching.Start` or null, "wait": SECONDS}
+    order    {"runtime": ID, "start": a `DetachedStart` or null, "wait": SECONDS}
     answer   {"host": NAME, "state": "up" | "gone" | "failed", "problem": TEXT}
 
 `kandev-trio agentctl serve START` becomes that agentctl.

@@ -18,10 +18,10 @@ from kandev_trio.agentctl.connections import Connections
 from kandev_trio.agentctl.executions import Executions
 from kandev_trio.agentctl.lease import Lease
 from kandev_trio.agentctl.reaper import Reaper
-from kandev_trio.model import link
-from kandev_trio.model.attaching import Leaving, Leftovers
-from kandev_trio.model.outcome import MACHINE_SHUTDOWN
-from kandev_trio.support import wire
+from kandev_trio.protocol import link
+from kandev_trio.protocol.outcome import Reason
+from kandev_trio.protocol.packets import Leaving, Leftovers
+from kandev_trio.support import websocket
 from kandev_trio.support.acceptor import Acceptor
 from kandev_trio.support.files import replace_privately
 from kandev_trio.support.sweep import sweep
@@ -43,26 +43,26 @@ async def serve_parent(token: str, leftovers: Path) -> None:
         nursery.start_soon(_watch_lifeline, lease)
         with suppress(BrokenPipeError):  # The backend may be shutting down already.
             os.write(sys.stdout.fileno(), b"%d\n" % listener.socket.getsockname()[1])
-        await serve(listener, partial(wire.bears_token, token=token), lease, leftovers)
+        await serve(listener, partial(websocket.bears_token, token=token), lease, leftovers)
 
 
 async def serve(
     listener: trio.SocketListener,
-    may_enter: wire.Guard,
+    may_enter: websocket.Guard,
     lease: Lease,
     leftovers: Path,
     site: "Site | None" = None,
 ) -> None:
     """Run until the lease ends. What could not be delivered by then goes to `leftovers`."""
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, lambda *_: lease.end(MACHINE_SHUTDOWN))
+        signal.signal(number, lambda *_: lease.end(Reason.MACHINE_SHUTDOWN))
     reaper = Reaper()
     try:
         async with background() as nursery:
             await nursery.start(reaper.run)
             executions = Executions(nursery, reaper, lease, site.adapt if site else None)
-            errands = partial(site.answer, reaper=reaper) if site else None
-            connections = Connections(executions, lease, errands)
+            operations = partial(site.answer, reaper=reaper) if site else None
+            connections = Connections(executions, lease, operations)
             logging.basicConfig(
                 level=logging.INFO, format="%(message)s", handlers=[_ToBackend(connections, lease)]
             )
@@ -98,12 +98,12 @@ async def _watch_lifeline(lease: Lease) -> None:
 
 
 async def _serve_connection(
-    may_enter: wire.Guard,
+    may_enter: websocket.Guard,
     connections: Connections,
     stream: trio.SocketStream,
     admit: Callable[[], None],
 ) -> None:
-    async with wire.answer(stream) as request:
+    async with websocket.answer(stream) as request:
         if not may_enter(request.headers):
             await request.reject(401)
         elif b"origin" in dict(request.headers):

@@ -3,8 +3,8 @@
 import attrs
 
 from kandev_trio.acp.untrusted import at, objects_at, text_at, texts_of
-from kandev_trio.model.link import Configured
-from kandev_trio.model.values import Json
+from kandev_trio.protocol.link import Configured
+from kandev_trio.protocol.values import Json
 
 
 @attrs.frozen

@@ -1,4 +1,4 @@
-"""What only a machine's agentctl does: it runs errands, and gives agents its own environment."""
+"""What only a machine's agentctl does: it runs operations, and gives agents its own environment."""
 
 import base64
 import os
@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from kandev_trio.agentctl.reaper import Reaper
-from kandev_trio.model import codec, link
-from kandev_trio.model import errands as e
-from kandev_trio.model.agents import Agent
-from kandev_trio.model.attaching import Ask, Reply
-from kandev_trio.model.errors import InvalidRequest
-from kandev_trio.model.records import Whereabouts
-from kandev_trio.model.requests import sendable_environment
-from kandev_trio.model.values import evolve
+from kandev_trio.protocol import codec, link
+from kandev_trio.protocol import operations as e
+from kandev_trio.protocol.agent import Agent
+from kandev_trio.protocol.errors import InvalidRequest
+from kandev_trio.protocol.packets import Perform, Reply
+from kandev_trio.protocol.records import RemotePaths
+from kandev_trio.protocol.requests import sendable_environment
+from kandev_trio.protocol.values import evolve
 from kandev_trio.support.demo import demo_agent
 from kandev_trio.support.sweep import covers, sweep
 from kandev_trio.version import VERSION
@@ -33,9 +33,9 @@ class Site:
     def __init__(self, folder: Path, tag: str) -> None:
         self._folder = folder
         self._tag = tag
-        self._copies = Copies(folder, self.parcel)
+        self._copies = Copies(folder, self.transfer_path)
 
-    def parcel(self, name: str) -> Path:
+    def transfer_path(self, name: str) -> Path:
         return self._folder / "runtimes" / name
 
     def adapt(self, order: link.Message) -> link.Message:
@@ -47,60 +47,60 @@ class Site:
             return evolve(order, command=self._command(agent))
         return order
 
-    async def answer(self, ask: Ask, reaper: Reaper) -> Reply:
-        """Run an errand. What keeps it from succeeding is the reply's `problem`."""
+    async def answer(self, ask: Perform, reaper: Reaper) -> Reply:
+        """Run an operation. What keeps it from succeeding is the reply's `problem`."""
         try:
-            if ask.errand not in e.ERRANDS:
+            if ask.operation not in e.OPERATIONS:
                 raise InvalidRequest(f"kandev-trio {VERSION} there is too old; upgrade it")
             with reaper.owning() as spawn:
-                errand = codec.structure(ask.fields, e.ERRANDS[ask.errand])
-                result = await self._run(errand, Git(f"{self._tag}/git", None, spawn), reaper)
+                operation = codec.structure(ask.fields, e.OPERATIONS[ask.operation])
+                result = await self._run(operation, Git(f"{self._tag}/git", None, spawn), reaper)
         except InvalidRequest as error:
             return Reply(number=ask.number, problem=str(error).encode(errors="replace").decode())
         return Reply(number=ask.number, result=codec.to_json(result))
 
-    async def _run(self, errand: e.Errand[Any], git: Git, reaper: Reaper) -> object:
-        match errand:
+    async def _run(self, operation: e.Operation[Any], git: Git, reaper: Reaper) -> object:
+        match operation:
             case e.Describe():
-                return await on_thread(self._describe, errand)
+                return await on_thread(self._describe, operation)
             case e.FindFolder():
-                return await self._find_folder(errand)
-            case e.Sweep() if covers(self._tag.partition("/")[0], errand.tag):
-                await sweep(errand.tag, patience=_SWEEP_PATIENCE_SECONDS, scanner=reaper.scanner)
-            case e.PutPiece():
-                await on_thread(self._put_piece, errand)
-            case e.GetPiece():
-                return await on_thread(self._get_piece, errand)
-            case e.Discard():
-                await on_thread(links.delete, self.parcel(errand.parcel))
-            case e.TakeStock():
-                return await self._copies.take_stock(git, errand)
+                return await self._find_folder(operation)
+            case e.Sweep() if covers(self._tag.partition("/")[0], operation.tag):
+                await sweep(operation.tag, patience=_SWEEP_PATIENCE_SECONDS, scanner=reaper.scanner)
+            case e.WritePiece():
+                await on_thread(self._write_piece, operation)
+            case e.ReadPiece():
+                return await on_thread(self._read_piece, operation)
+            case e.DeleteFile():
+                await on_thread(links.delete, self.transfer_path(operation.file))
+            case e.InspectCopy():
+                return await self._copies.inspect(git, operation)
             case e.MakeCopy():
-                return await self._copies.make(git, errand)
+                return await self._copies.make(git, operation)
             case e.UpdateCopy():
-                return await self._copies.update(git, errand)
+                return await self._copies.update(git, operation)
             case e.PackCopy():
-                return await self._copies.pack(git, errand)
+                return await self._copies.pack(git, operation)
             case e.RemoveCopy():
-                return await self._copies.remove(errand)
+                return await self._copies.remove(operation)
         return e.Done()
 
-    def _describe(self, errand: e.Describe) -> e.Description:
+    def _describe(self, operation: e.Describe) -> e.Description:
         self._make_folder()
         paths = {}
-        for agent in errand.agents:
-            search_path = _environment(agent, errand.env).get("PATH", os.defpath)
+        for agent in operation.agents:
+            search_path = _environment(agent, operation.env).get("PATH", os.defpath)
             if path := shutil.which(self._command(agent)[0], path=search_path):
                 paths[agent.name] = path
         return e.Description(release=VERSION, folder=str(self._folder), paths=paths)
 
-    async def _find_folder(self, errand: e.FindFolder) -> Whereabouts:
-        home, path = await on_thread(self._make_folder), errand.path
-        if errand.copy:
-            inside = self._copies.path(errand.copy) / path
+    async def _find_folder(self, operation: e.FindFolder) -> RemotePaths:
+        home, path = await on_thread(self._make_folder), operation.path
+        if operation.copy:
+            inside = self._copies.path(operation.copy) / path
             await on_thread(lambda: inside.mkdir(parents=True, exist_ok=True))  # If untracked.
             path = str(inside)
-        return Whereabouts(cwd=await existing_folder(path), home=home)
+        return RemotePaths(cwd=await existing_folder(path), home=home)
 
     def _make_folder(self) -> str:
         try:
@@ -109,18 +109,20 @@ class Site:
             raise InvalidRequest(f"cannot use {self._folder} as `folder`: {error}") from None
         return os.path.realpath(self._folder)
 
-    def _put_piece(self, errand: e.PutPiece) -> None:
+    def _write_piece(self, operation: e.WritePiece) -> None:
         self._make_folder()
-        (file := self.parcel(errand.parcel)).parent.mkdir(0o700, parents=True, exist_ok=True)
+        (file := self.transfer_path(operation.file)).parent.mkdir(
+            0o700, parents=True, exist_ok=True
+        )
         with file.open("ab") as parcel:
-            parcel.truncate(errand.offset)
-            parcel.write(base64.b64decode(errand.data))
+            parcel.truncate(operation.offset)
+            parcel.write(base64.b64decode(operation.data))
 
-    def _get_piece(self, errand: e.GetPiece) -> e.Piece:
-        if not (file := self.parcel(errand.parcel)).exists():
+    def _read_piece(self, operation: e.ReadPiece) -> e.Piece:
+        if not (file := self.transfer_path(operation.file)).exists():
             return e.Piece(data="")
         with file.open("rb") as parcel:
-            parcel.seek(errand.offset)
+            parcel.seek(operation.offset)
             return e.Piece(data=base64.b64encode(parcel.read(e.PIECE_BYTES)).decode())
 
     def _command(self, agent: Agent) -> tuple[str, ...]:

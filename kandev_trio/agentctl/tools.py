@@ -10,10 +10,10 @@ import attrs
 from kandev_trio.acp.untrusted import objects_at, text_at, texts_of
 from kandev_trio.agentctl import quirks
 from kandev_trio.agentctl.payloads import ToolState, snapshot
-from kandev_trio.model import codec, limits
-from kandev_trio.model.events import FINAL_TOOL_STATUSES, Event, ToolOutput, ToolUpdated
-from kandev_trio.model.payloads import PAYLOAD_KINDS, MiscPayload, Payload
-from kandev_trio.model.values import Json, fields
+from kandev_trio.protocol import codec, limits
+from kandev_trio.protocol.events import FINAL_TOOL_STATUSES, Event, ToolOutput, ToolUpdated
+from kandev_trio.protocol.payloads import PAYLOAD_KINDS, MiscPayload, Payload
+from kandev_trio.protocol.values import Json, fields
 
 _PAYLOAD_KEYS = frozenset({"kind", "rawInput", "rawOutput", "content", "locations"})
 # Every tool.updated repeats the title, and agents use whole commands as titles.

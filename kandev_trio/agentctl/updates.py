@@ -7,7 +7,7 @@ from typing import ClassVar
 from kandev_trio.acp.untrusted import at, count_at, objects_at, text_at
 from kandev_trio.agentctl import quirks, settings
 from kandev_trio.agentctl.tools import ToolCalls
-from kandev_trio.model.events import (
+from kandev_trio.protocol.events import (
     AgentNotice,
     AgentUpdate,
     Event,
@@ -17,8 +17,8 @@ from kandev_trio.model.events import (
     SessionUpdated,
     ThoughtChunk,
 )
-from kandev_trio.model.link import Configured, Message, Metered, Titled
-from kandev_trio.model.values import Json
+from kandev_trio.protocol.link import Configured, Message, Metered, Titled
+from kandev_trio.protocol.values import Json
 
 Update = dict[str, Json]
 

@@ -10,10 +10,11 @@ import trio
 from kandev_trio.api.permission_watch import OnPermission, PermissionCallbacks
 from kandev_trio.api.port import Port
 from kandev_trio.api.session import Session, make_request
-from kandev_trio.model import requests as r
-from kandev_trio.model.errors import InvalidRequest, Unavailable
-from kandev_trio.model.info import Runtime, SessionInfo
-from kandev_trio.model.settings import Permissions, check_name_is_free
+from kandev_trio.protocol import requests as r
+from kandev_trio.protocol.errors import InvalidRequest, Unavailable
+from kandev_trio.protocol.info import Runtime, SessionInfo
+from kandev_trio.protocol.mcp import check_name_is_free
+from kandev_trio.protocol.settings import Permissions
 from kandev_trio.support.home import StrPath
 
 Tools = Sequence[Callable[..., Any]]

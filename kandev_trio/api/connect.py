@@ -10,12 +10,12 @@ from trio_websocket import ConnectionClosed, WebSocketConnection
 
 from kandev_trio.api.client import Client, require_trio
 from kandev_trio.api.remote import LOST, RemotePort, encode_frame
-from kandev_trio.model import codec
-from kandev_trio.model import requests as r
-from kandev_trio.model.durations import spell_duration
-from kandev_trio.model.errors import KandevError, Unavailable, error_from_wire
-from kandev_trio.model.values import Json
-from kandev_trio.support import wire
+from kandev_trio.protocol import codec
+from kandev_trio.protocol import requests as r
+from kandev_trio.protocol.errors import KandevError, Unavailable, error_from_wire
+from kandev_trio.protocol.validation import spell_duration
+from kandev_trio.protocol.values import Json
+from kandev_trio.support import websocket
 from kandev_trio.support.home import Address, Holder, Home, NoDaemon, StrPath
 from kandev_trio.support.tasks import background
 
@@ -96,7 +96,7 @@ class _Connector:
         self, address: Address, task_status: trio.TaskStatus[DaemonConnection]
     ) -> None:
         port = self._port
-        async with wire.dial(address.url, "/ws", address.token) as socket:
+        async with websocket.dial(address.url, "/ws", address.token) as socket:
             told = await _ask_status(socket)
             status = codec.structure(told, r.Status)
             if status.coming_back:
@@ -146,7 +146,7 @@ async def _ask_status(socket: WebSocketConnection) -> Json:
     while (frame := orjson.loads(await socket.get_message()))["id"] != "0":
         pass
     if frame["type"] == "error":
-        raise error_from_wire(frame["payload"]["code"], frame["payload"]["message"])
+        raise error_from_wire(frame["payload"])
     return frame["payload"]
 
 

@@ -7,9 +7,9 @@ import trio
 
 from kandev_trio.backend.boot import Boot
 from kandev_trio.backend.subscriptions import Cursor
-from kandev_trio.model import codec
-from kandev_trio.model.info import Runtime, SessionInfo, TurnInfo
-from kandev_trio.model.requests import Request
+from kandev_trio.protocol import codec
+from kandev_trio.protocol.info import Runtime, SessionInfo, TurnInfo
+from kandev_trio.protocol.requests import Request
 from kandev_trio.support.ending import Ending
 
 R = TypeVar("R")
@@ -44,6 +44,9 @@ class LocalPort:
         await trio.lowlevel.checkpoint()
         codec.encode_request(request)  # The same checks as a request that travels.
         return await self._actions.perform(request)
+
+    async def session_changed(self, session_id: str) -> None:
+        await self.changes.wait()
 
     def latest(self, session_id: str) -> SessionInfo | None:
         return self._subscriptions.latest(session_id)

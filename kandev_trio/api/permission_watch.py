@@ -10,9 +10,9 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from kandev_trio.api.port import Port
-from kandev_trio.model.errors import KandevError
-from kandev_trio.model.events import PermissionRequested
-from kandev_trio.model.requests import Respond
+from kandev_trio.protocol.errors import KandevError
+from kandev_trio.protocol.events import PermissionRequested
+from kandev_trio.protocol.requests import Respond
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +80,7 @@ async def watch_permissions(
                 if permission_id not in asking:
                     asking[permission_id] = trio.CancelScope()
                     nursery.start_soon(_ask, port, request, answer, asking[permission_id])
-            await port.changes.wait()
+            await port.session_changed(session_id)
         nursery.cancel_scope.cancel()
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Awaitable, Callable
 from typing import Protocol, TypeVar
 
-from kandev_trio.model.info import Runtime, SessionInfo, TurnInfo
-from kandev_trio.model.requests import Request
-from kandev_trio.model.values import Json
+from kandev_trio.protocol.info import Runtime, SessionInfo, TurnInfo
+from kandev_trio.protocol.requests import Request
+from kandev_trio.protocol.values import Json
 from kandev_trio.support.ending import Ending
 from kandev_trio.support.tasks import Changes
 
@@ -22,7 +22,10 @@ class Feed(Protocol):
 class Port(Protocol):
     @property
     def changes(self) -> Changes:
-        """Notified when a session's state or the runtime changes, and when the port closes."""
+        """Notified when the runtime or the connection changes, and when the port closes."""
+
+    async def session_changed(self, session_id: str) -> None:
+        """Wait until `latest` may have changed for this session, or the port has closed."""
 
     @property
     def runtime(self) -> Runtime: ...

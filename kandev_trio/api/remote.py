@@ -13,18 +13,18 @@ import trio
 from trio.lowlevel import enable_ki_protection
 from trio_websocket import ConnectionClosed, WebSocketConnection
 
-from kandev_trio.api.repeats import REPEATABLE, Unanswered, settle
-from kandev_trio.model import codec, limits
-from kandev_trio.model import requests as r
-from kandev_trio.model.errors import (
+from kandev_trio.api.repeats import Unanswered, settle
+from kandev_trio.protocol import codec, limits
+from kandev_trio.protocol import requests as r
+from kandev_trio.protocol.errors import (
     InvalidRequest,
     KandevError,
     NoSuchSession,
     Unavailable,
     error_from_wire,
 )
-from kandev_trio.model.info import Runtime, SessionInfo, TurnInfo
-from kandev_trio.model.values import Json, evolve, fields
+from kandev_trio.protocol.info import Runtime, SessionInfo, TurnInfo
+from kandev_trio.protocol.values import Json, evolve, fields
 from kandev_trio.support.ending import Ending
 from kandev_trio.support.tasks import Changes, Outbox, background
 
@@ -114,7 +114,7 @@ class RemotePort:
         for key, awaited in list(self._awaited.items()):
             if isinstance(awaited.request, (r.SubscribeUser, r.Subscribe, r.Unsubscribe)):
                 del self._awaited[key]
-            elif not isinstance(awaited.request, REPEATABLE):
+            elif r.Nature.REPEATABLE not in awaited.request.nature:
                 self._awaited.pop(key).on_answer(Unanswered(in_order=in_order))
         for feed in self._feeds.values():
             feed.on_unsubscribed()
@@ -170,6 +170,9 @@ class RemotePort:
             raise answer
         return answer
 
+    async def session_changed(self, session_id: str) -> None:
+        await self.changes.wait()
+
     def latest(self, session_id: str) -> SessionInfo | None:
         return self._sessions.get(session_id)
 
@@ -216,7 +219,7 @@ class RemotePort:
     def _on_frame(self, frame: Json, size: int) -> None:
         payload = frame["payload"]
         if frame["type"] == "error":
-            error = error_from_wire(payload["code"], payload["message"])
+            error = error_from_wire(payload)
             if awaited := self._awaited.pop(frame["id"], None):
                 awaited.on_answer(error)
             elif feed := self._feeds.get(payload.get("subscription_id")):
@@ -275,7 +278,7 @@ async def _write(socket: WebSocketConnection, outbox: Outbox[str]) -> None:
 
 
 def _sessions_in(answer: object) -> tuple[SessionInfo, ...]:
-    if isinstance(answer, r.Sessions):
+    if isinstance(answer, r.SessionList):
         return answer.sessions
     session = getattr(answer, "session", answer)
     return (session,) if isinstance(session, SessionInfo) else ()

@@ -4,21 +4,10 @@ from contextlib import suppress
 from typing import Any
 
 from kandev_trio.api.port import Port
-from kandev_trio.model import requests as r
-from kandev_trio.model.errors import InvalidRequest, NoSuchSession, Unavailable
-from kandev_trio.model.events import PermissionResolved
-from kandev_trio.model.info import SessionInfo
-
-REPEATABLE = (
-    # These change nothing.
-    *(r.GetSession, r.ListSessions, r.ReportSession, r.WaitForSession, r.WaitForTurn),
-    *(r.ListLosses, r.DiffSession, r.ListAgents, r.CheckAgent, r.GetStatus, r.OpenConsole),
-    *(r.ListMachines, r.CheckMachine),
-    # The daemon knows these by their `request_id`.
-    *(r.SendPrompt, r.CreateSession),
-    # Twice is the same as once, a little later.
-    *(r.UpdateSession, r.CancelTurns, r.StopAgent),
-)
+from kandev_trio.protocol import requests as r
+from kandev_trio.protocol.errors import InvalidRequest, NoSuchSession, Unavailable
+from kandev_trio.protocol.events import PermissionResolved
+from kandev_trio.protocol.info import SessionInfo
 
 
 class Unanswered(Unavailable):

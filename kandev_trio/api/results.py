@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from kandev_trio.api.port import Port
-from kandev_trio.model import codec, outputs
-from kandev_trio.model import requests as r
-from kandev_trio.model.info import SessionInfo, TurnInfo, TurnResult
-from kandev_trio.model.values import Json
+from kandev_trio.protocol import codec, outputs
+from kandev_trio.protocol import requests as r
+from kandev_trio.protocol.info import SessionInfo, TurnInfo, TurnResult
+from kandev_trio.protocol.values import Json
 
 log = logging.getLogger(__name__)
 

@@ -16,9 +16,9 @@ import cattrs
 from cattrs.preconf.json import make_converter
 from typing_extensions import is_typeddict
 
-from kandev_trio.model import outputs
-from kandev_trio.model.errors import InvalidRequest
-from kandev_trio.model.values import Json
+from kandev_trio.protocol import outputs
+from kandev_trio.protocol.errors import InvalidRequest
+from kandev_trio.protocol.values import Json
 
 _SIMPLE: dict[Any, Json] = {
     Any: {},

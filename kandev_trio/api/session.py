@@ -8,15 +8,15 @@ from typing import Any, Literal, TypeVar
 from kandev_trio.api.port import Port
 from kandev_trio.api.results import result_of, schema_for
 from kandev_trio.api.turn import EventStream, Turn, resumed_turns
-from kandev_trio.model import codec
-from kandev_trio.model import requests as r
-from kandev_trio.model.errors import InvalidRequest
-from kandev_trio.model.events import Event, Failure, PermissionRequested, Usage
-from kandev_trio.model.info import Output, SessionInfo, TurnInfo, TurnResult
-from kandev_trio.model.outcome import SessionState
-from kandev_trio.model.settings import Permissions
-from kandev_trio.model.values import Json
-from kandev_trio.model.work import MergeResult, SessionDiff
+from kandev_trio.protocol import codec
+from kandev_trio.protocol import requests as r
+from kandev_trio.protocol.errors import InvalidRequest
+from kandev_trio.protocol.events import Event, Failure, PermissionRequested, Usage
+from kandev_trio.protocol.info import Output, SessionInfo, TurnInfo, TurnResult
+from kandev_trio.protocol.outcome import SessionState
+from kandev_trio.protocol.settings import Permissions
+from kandev_trio.protocol.values import Json
+from kandev_trio.protocol.work import MergeResult, SessionDiff
 from kandev_trio.support.files import read_attachment
 from kandev_trio.support.home import StrPath
 

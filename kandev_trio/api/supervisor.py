@@ -10,10 +10,10 @@ from trio.lowlevel import enable_ki_protection
 from kandev_trio.api.client import Client, Tools, require_trio
 from kandev_trio.api.local import LocalPort
 from kandev_trio.backend.boot import Boot, open_boot
-from kandev_trio.backend.shutdown import Shutdown
 from kandev_trio.gateway.endpoint import Endpoint, listen
-from kandev_trio.model.errors import InvalidRequest
+from kandev_trio.protocol.errors import InvalidRequest
 from kandev_trio.support.home import Home, StrPath
+from kandev_trio.support.shutdown import Shutdown
 
 if TYPE_CHECKING:
     from kandev_trio.api.tool_server import ToolServer

@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 
 import trio
 
-from kandev_trio.model.errors import Unavailable
+from kandev_trio.protocol.errors import Unavailable
 
 T = TypeVar("T")
 

@@ -18,8 +18,8 @@ from kandev_trio.acp.rpc import INVALID_PARAMS, METHOD_NOT_FOUND, Rpc
 from kandev_trio.acp.untrusted import at, text_at
 from kandev_trio.api import tool_pipe
 from kandev_trio.api.tools import Tool
-from kandev_trio.model.settings import HOST_SERVER, McpServer
-from kandev_trio.model.values import Json
+from kandev_trio.protocol.mcp import HOST_SERVER, McpServer
+from kandev_trio.protocol.values import Json
 from kandev_trio.support.acceptor import Acceptor
 from kandev_trio.support.tasks import Outbox, background
 from kandev_trio.version import VERSION

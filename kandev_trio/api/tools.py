@@ -11,9 +11,9 @@ import orjson
 
 from kandev_trio.api import schemas
 from kandev_trio.api.callbacks import begin
-from kandev_trio.model import outputs
-from kandev_trio.model.errors import InvalidRequest
-from kandev_trio.model.values import Json
+from kandev_trio.protocol import outputs
+from kandev_trio.protocol.errors import InvalidRequest
+from kandev_trio.protocol.values import Json
 
 log = logging.getLogger(__name__)
 

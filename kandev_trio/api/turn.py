@@ -8,12 +8,12 @@ import trio
 
 from kandev_trio.api.port import Feed, Port
 from kandev_trio.api.results import result_of
-from kandev_trio.model import codec
-from kandev_trio.model.errors import Unavailable
-from kandev_trio.model.events import Event, TurnEnded
-from kandev_trio.model.info import Output, TurnInfo, TurnResult
-from kandev_trio.model.requests import WaitForTurn, WithdrawTurn
-from kandev_trio.model.values import Json
+from kandev_trio.protocol import codec
+from kandev_trio.protocol.errors import Unavailable
+from kandev_trio.protocol.events import Event, TurnEnded
+from kandev_trio.protocol.info import Output, TurnInfo, TurnResult
+from kandev_trio.protocol.requests import WaitForTurn, WithdrawTurn
+from kandev_trio.protocol.values import Json
 
 
 class EventStream:

@@ -12,9 +12,9 @@ from kandev_trio.api.client import Client
 from kandev_trio.api.session import Session
 from kandev_trio.api.threaded import TrioThread
 from kandev_trio.api.turn import EventStream, Turn
-from kandev_trio.model.events import Event, Failure, PermissionRequested, Usage
-from kandev_trio.model.info import Output, Runtime, SessionInfo, TurnInfo, TurnResult
-from kandev_trio.model.outcome import SessionState
+from kandev_trio.protocol.events import Event, Failure, PermissionRequested, Usage
+from kandev_trio.protocol.info import Output, Runtime, SessionInfo, TurnInfo, TurnResult
+from kandev_trio.protocol.outcome import SessionState
 
 T = TypeVar("T")
 

@@ -1,11 +1,12 @@
 """The agents that can be named: our presets, and the user's own from `config.toml`."""
 
+from kandev_trio.agents.presets import PRESETS
 from kandev_trio.backend.settings import Settings
-from kandev_trio.model.agents import PRESETS, Agent
-from kandev_trio.model.errors import InvalidRequest
-from kandev_trio.model.records import SessionRecord
-from kandev_trio.model.requests import AgentInfo
-from kandev_trio.model.values import evolve
+from kandev_trio.protocol.agent import Agent
+from kandev_trio.protocol.errors import InvalidRequest
+from kandev_trio.protocol.records import SessionRecord
+from kandev_trio.protocol.requests import AgentInfo
+from kandev_trio.protocol.values import evolve
 from kandev_trio.support.demo import demo_agent
 from kandev_trio.support.home import Home
 

@@ -34,13 +34,7 @@ from kandev_trio.backend.actions.work import Work
 from kandev_trio.backend.agents import Agents
 from kandev_trio.backend.environments import Environments
 from kandev_trio.backend.jobs import Jobs
-from kandev_trio.backend.machines.machines import Machines
 from kandev_trio.backend.notifier import Notifier
-from kandev_trio.backend.runtime.availability import Availability
-from kandev_trio.backend.runtime.executions import Executions, Launch
-from kandev_trio.backend.runtime.kept import Keeping
-from kandev_trio.backend.runtime.runtime import Runtime
-from kandev_trio.backend.runtime.runtimes import Runtimes
 from kandev_trio.backend.sessions import folders, recovery
 from kandev_trio.backend.sessions.listeners import Listeners
 from kandev_trio.backend.sessions.pacer import Pacer
@@ -49,18 +43,24 @@ from kandev_trio.backend.sessions.runner import Runner
 from kandev_trio.backend.sessions.session import Session
 from kandev_trio.backend.sessions.visits import Visits
 from kandev_trio.backend.settings import Settings
-from kandev_trio.backend.shutdown import AGENTS, AT_ONCE, Shutdown
-from kandev_trio.backend.storage.reclaim import Reclaimer
-from kandev_trio.backend.storage.store import Store
 from kandev_trio.backend.subscriptions import Subscriptions
-from kandev_trio.model import requests as r
-from kandev_trio.model.config import Config
-from kandev_trio.model.events import now
-from kandev_trio.model.info import DISK_FULL
-from kandev_trio.model.records import SessionRecord
-from kandev_trio.model.session import transitions
-from kandev_trio.model.settings import McpServer
+from kandev_trio.protocol import requests as r
+from kandev_trio.protocol.config import Config
+from kandev_trio.protocol.events import now
+from kandev_trio.protocol.info import DISK_FULL
+from kandev_trio.protocol.mcp import McpServer
+from kandev_trio.protocol.records import SessionRecord
+from kandev_trio.remote.machines import Machines
+from kandev_trio.runtime.availability import Availability
+from kandev_trio.runtime.executions import Executions, Launch
+from kandev_trio.runtime.kept import Keeping
+from kandev_trio.runtime.runtime import Runtime
+from kandev_trio.runtime.runtimes import Runtimes
+from kandev_trio.session import transitions
+from kandev_trio.storage.reclaim import Reclaimer
+from kandev_trio.storage.store import Store
 from kandev_trio.support.home import Home
+from kandev_trio.support.shutdown import AGENTS, AT_ONCE, Shutdown
 from kandev_trio.support.tasks import Changes, background, plain_nursery
 from kandev_trio.version import VERSION
 from kandev_trio.workspace.worktrees import Worktrees

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 
 from kandev_trio.backend.sessions.session import Session
-from kandev_trio.model import attaching
-from kandev_trio.model.session import transitions
+from kandev_trio.protocol import packets
+from kandev_trio.session import transitions
 
 
 class Environments:
@@ -13,7 +13,7 @@ class Environments:
     def __init__(self, initial: Mapping[str, Mapping[str, str]] | None = None) -> None:
         self.all = dict(initial or {})
         """By the session's id."""
-        self.on_change: Callable[[attaching.Environments], None] = lambda changed: None
+        self.on_change: Callable[[packets.Environments], None] = lambda changed: None
 
     def of(self, session_id: str) -> Mapping[str, str] | None:
         """The one that its last client gave, if any did."""
@@ -26,7 +26,7 @@ class Environments:
             self.on_change({session.id: env})
             session.apply(transitions.environment_given)
 
-    def take_over(self, held: attaching.Environments) -> None:
+    def take_over(self, held: packets.Environments) -> None:
         """Add those that a kept agentctl has held for us, where we have none."""
         self.all = {key: env for key, env in held.items() if env is not None} | self.all
 

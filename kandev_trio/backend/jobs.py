@@ -8,8 +8,8 @@ from typing import TypeVar
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from kandev_trio.backend.shutdown import AGENTS, Shutdown
-from kandev_trio.model.errors import Unavailable
+from kandev_trio.protocol.errors import Unavailable
+from kandev_trio.support.shutdown import AGENTS, Shutdown
 from kandev_trio.support.tasks import Changes
 
 log = logging.getLogger(__name__)

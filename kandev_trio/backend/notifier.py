@@ -6,12 +6,12 @@ import os
 
 import trio
 
-from kandev_trio.backend.shutdown import AGENTS, Shutdown
-from kandev_trio.model import codec
-from kandev_trio.model.masking import mask
-from kandev_trio.model.values import Json
-from kandev_trio.support.commands import run_command
+from kandev_trio.protocol import codec
+from kandev_trio.protocol.masking import mask
+from kandev_trio.protocol.values import Json
 from kandev_trio.support.home import Home
+from kandev_trio.support.processes import run_command
+from kandev_trio.support.shutdown import AGENTS, Shutdown
 
 log = logging.getLogger(__name__)
 

@@ -2,8 +2,8 @@
 
 import logging
 
-from kandev_trio.model.config import Config, MachineConfig
-from kandev_trio.model.errors import InvalidRequest
+from kandev_trio.protocol.config import Config, MachineConfig
+from kandev_trio.protocol.errors import InvalidRequest
 from kandev_trio.support.home import Home
 
 log = logging.getLogger(__name__)

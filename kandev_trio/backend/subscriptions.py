@@ -6,12 +6,12 @@ from contextlib import contextmanager
 import orjson
 import trio
 
-from kandev_trio.backend.runtime.availability import Availability
 from kandev_trio.backend.sessions.registry import Sessions
-from kandev_trio.backend.storage.journal import Body, Journal
-from kandev_trio.backend.storage.store import Store
-from kandev_trio.model.info import Runtime, SessionInfo, TurnInfo
-from kandev_trio.model.values import Json
+from kandev_trio.protocol.info import Runtime, SessionInfo, TurnInfo
+from kandev_trio.protocol.values import Json
+from kandev_trio.runtime.availability import Availability
+from kandev_trio.storage.journal import Body, Journal
+from kandev_trio.storage.store import Store
 from kandev_trio.support.ending import Ending
 from kandev_trio.support.tasks import Changes
 

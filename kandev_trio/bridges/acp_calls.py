@@ -2,10 +2,10 @@
 
 import re
 
-from kandev_trio.model import codec
-from kandev_trio.model import payloads as p
-from kandev_trio.model.events import PermissionRequested
-from kandev_trio.model.values import Json
+from kandev_trio.protocol import codec
+from kandev_trio.protocol import payloads as p
+from kandev_trio.protocol.events import PermissionRequested
+from kandev_trio.protocol.values import Json
 
 _KINDS = {
     "read": "read",

@@ -1,10 +1,10 @@
 """Reads what an editor sends. Anything of the wrong shape raises InvalidRequest."""
 
 from kandev_trio.acp.untrusted import at, objects_at, text_at
-from kandev_trio.model.checks import shorten
-from kandev_trio.model.errors import InvalidRequest
-from kandev_trio.model.prompts import Attachment
-from kandev_trio.model.values import Json
+from kandev_trio.protocol.errors import InvalidRequest
+from kandev_trio.protocol.prompts import Attachment
+from kandev_trio.protocol.validation import shorten
+from kandev_trio.protocol.values import Json
 
 _ONLY_ATTACHMENTS = "See what is attached."
 

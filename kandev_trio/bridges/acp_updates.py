@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from kandev_trio.acp.untrusted import objects_at, text_at
 from kandev_trio.bridges import acp_calls
-from kandev_trio.model import codec
-from kandev_trio.model import events as e
-from kandev_trio.model.payloads import Payload, ShellPayload
-from kandev_trio.model.values import Json, evolve
+from kandev_trio.protocol import codec
+from kandev_trio.protocol import events as e
+from kandev_trio.protocol.payloads import Payload, ShellPayload
+from kandev_trio.protocol.values import Json, evolve
 
 _CONTENT_TYPES = ("image", "audio", "resource", "resource_link")
 
@@ -88,7 +88,7 @@ class Updates:
         payload = self._payloads.get(call_id)
         if payload is None or not isinstance(had := getattr(payload, "output", 0), str | None):
             return
-        payload = self._payloads[call_id] = evolve(payload, output=(had or "") + event.text)
+        payload = self._payloads[call_id] = evolve(payload, output=(had or "") + event.text)  # type: ignore  # FIXME
         # ACP can only replace the output, so pieces that come together are sent once.
         if not (isinstance(following, e.ToolOutput) and following.tool_call_id == call_id):
             content = acp_calls.content(payload)

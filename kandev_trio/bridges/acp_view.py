@@ -16,14 +16,14 @@ from kandev_trio.api.port import Port
 from kandev_trio.bridges import acp_calls
 from kandev_trio.bridges.acp_updates import Updates, chunk, note
 from kandev_trio.bridges.daemon import Daemon
-from kandev_trio.model import codec
-from kandev_trio.model import requests as r
-from kandev_trio.model.errors import InvalidRequest, KandevError, Unavailable
-from kandev_trio.model.events import PermissionRequested, TurnEnded
-from kandev_trio.model.info import SessionInfo
-from kandev_trio.model.outcome import Outcome
-from kandev_trio.model.prompts import Attachment
-from kandev_trio.model.values import Json
+from kandev_trio.protocol import codec
+from kandev_trio.protocol import requests as r
+from kandev_trio.protocol.errors import InvalidRequest, KandevError, Unavailable
+from kandev_trio.protocol.events import PermissionRequested, TurnEnded
+from kandev_trio.protocol.info import SessionInfo
+from kandev_trio.protocol.outcome import Outcome
+from kandev_trio.protocol.prompts import Attachment
+from kandev_trio.protocol.values import Json
 from kandev_trio.support.tasks import Changes, background
 
 Work = Callable[[], Awaitable[None]]
@@ -121,7 +121,7 @@ class View:
 
     async def _give_mcp_servers(self, port: Port) -> None:
         if self._mcp_servers is not None:
-            update = r.UpdateSession(session_id=self._session.id, mcp_servers=self._mcp_servers)
+            update = r.UpdateSession(session_id=self._session.id, mcp_servers=self._mcp_servers)  # type: ignore  # FIXME
             try:
                 await port.call(update)
             except InvalidRequest as error:

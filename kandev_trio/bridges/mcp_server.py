@@ -11,10 +11,10 @@ from mcp.server.stdio import stdio_server
 
 from kandev_trio.api.tools import Tool
 from kandev_trio.bridges.mcp_tools import LONGEST_WAIT_SECONDS, Delegation
-from kandev_trio.model import codec, outputs
-from kandev_trio.model.checks import shorten
-from kandev_trio.model.errors import InvalidRequest, KandevError, Unavailable
-from kandev_trio.model.values import Json
+from kandev_trio.protocol import codec, outputs
+from kandev_trio.protocol.errors import InvalidRequest, KandevError, Unavailable
+from kandev_trio.protocol.validation import shorten
+from kandev_trio.protocol.values import Json
 from kandev_trio.version import VERSION
 
 Functions = dict[str, Callable[..., Awaitable[Json]]]

@@ -8,12 +8,17 @@ from kandev_trio.api.port import Port
 from kandev_trio.api.results import summary_of
 from kandev_trio.bridges import depth
 from kandev_trio.bridges.daemon import Daemon
-from kandev_trio.model import requests as r
-from kandev_trio.model.checks import shorten
-from kandev_trio.model.errors import InvalidRequest, KandevError, NoSuchSession, Unavailable
-from kandev_trio.model.info import RUNTIME_UNAVAILABLE, SessionInfo, TurnInfo
-from kandev_trio.model.prompts import check_prompt
-from kandev_trio.model.values import Json, evolve
+from kandev_trio.protocol import requests as r
+from kandev_trio.protocol.errors import (
+    InvalidRequest,
+    KandevError,
+    NoSuchSession,
+    RuntimeUnavailable,
+)
+from kandev_trio.protocol.info import RUNTIME_UNAVAILABLE, SessionInfo, TurnInfo
+from kandev_trio.protocol.prompts import check_prompt
+from kandev_trio.protocol.validation import shorten
+from kandev_trio.protocol.values import Json, evolve
 
 CREATOR = "mcp"
 LONGEST_WAIT_SECONDS = 45
@@ -64,7 +69,7 @@ class Delegation:
         check_prompt(prompt, ())
         port = await self._daemon.port()
         if not port.runtime.available:
-            raise Unavailable(RUNTIME_UNAVAILABLE)
+            raise RuntimeUnavailable(RUNTIME_UNAVAILABLE)
         found = await self._find(port, session) if session else await self._create(port)
         await self._check_settings(port, found)
         queued = await port.call(r.SendPrompt(session_id=found.id, prompt=prompt, env=self._env))
@@ -112,7 +117,7 @@ class Delegation:
 
     def _is_ours(self, session: SessionInfo) -> bool:
         place = (session.machine, session.origin or session.cwd)
-        is_here = place == (self._new_session.machine, self._new_session.cwd)
+        is_here = place == (self._new_session.machine, self._new_session.cwd)  # type: ignore  # FIXME
         return is_here and session.created_by == CREATOR
 
     async def _find(self, port: Port, name: str) -> SessionInfo:

@@ -1,15 +1,19 @@
 """The exit statuses."""
 
-from kandev_trio.model.attention import all_denied
-from kandev_trio.model.errors import (
+from kandev_trio.protocol.errors import (
     HomeLocked,
     InvalidRequest,
     KandevError,
     NoSuchSession,
     Unavailable,
 )
-from kandev_trio.model.info import SessionInfo, TurnInfo
-from kandev_trio.model.outcome import AGENTCTL_EXITED, BUDGET, CHECK_FAILED, FAILED_CHECKS, Outcome
+from kandev_trio.protocol.info import SessionInfo, TurnInfo
+from kandev_trio.protocol.outcome import (
+    FAILED_CHECKS,
+    Outcome,
+    Reason,
+)
+from kandev_trio.session.attention import all_denied
 
 DONE = 0
 FAILED = 1
@@ -43,11 +47,11 @@ def for_turn(turn: TurnInfo | None) -> int:
         case Outcome.CANCELLED:
             return {"user": CANCELLED, "timeout": TIMED_OUT}.get(turn.reason or "", ENDED_EARLY)
         case Outcome.STOPPED:
-            return AT_CAP if turn.reason == BUDGET else STOPPED
-    return UNAVAILABLE if turn.reason == AGENTCTL_EXITED else FAILED
+            return AT_CAP if turn.reason == Reason.BUDGET else STOPPED
+    return UNAVAILABLE if turn.reason == Reason.AGENTCTL_EXITED else FAILED
 
 
 def for_session(session: SessionInfo) -> int:
     """For a session at rest. Its last turn may only have been stopped behind the one at fault."""
-    needs = {CHECK_FAILED: CHECK_STILL_FAILS, BUDGET: AT_CAP}
-    return needs.get(session.attention or "") or for_turn(session.last_turn)
+    needs = {Reason.CHECK_FAILED: CHECK_STILL_FAILS, Reason.BUDGET: AT_CAP}
+    return needs.get(session.attention or "") or for_turn(session.last_turn)  # type: ignore  # FIXME

@@ -17,7 +17,7 @@ class Duration(click.FloatRange):
     name = "duration"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        from kandev_trio.model.durations import parse_duration
+        from kandev_trio.protocol.validation import parse_duration
 
         try:
             return super().convert(parse_duration(str(value)), param, ctx)
@@ -41,7 +41,7 @@ def choice(*words: str) -> click.Choice[str]:
 
 def complete_session(context: click.Context, _: click.Parameter, typed: str) -> list[str]:
     """Reads the store itself, so that Tab starts no daemon."""
-    from kandev_trio.backend.storage.catalog import session_names
+    from kandev_trio.storage.catalog import session_names
 
     # bash inserts a candidate unquoted, so a name that needs quoting is offered as its id.
     offered = (
@@ -53,7 +53,7 @@ def complete_session(context: click.Context, _: click.Parameter, typed: str) -> 
 
 def complete_machine(context: click.Context, _: click.Parameter, typed: str) -> list[str]:
     """Reads `config.toml` itself, and leaves out a name that would need quoting."""
-    from kandev_trio.model.errors import InvalidRequest
+    from kandev_trio.protocol.errors import InvalidRequest
 
     try:
         names = _home_typed(context).read_config().machines

@@ -20,7 +20,7 @@ from kandev_trio.cli.render.screen import (
     tell_of_gap,
     warn_of_full_disk,
 )
-from kandev_trio.model.errors import InvalidRequest, KandevError
+from kandev_trio.protocol.errors import InvalidRequest, KandevError
 from kandev_trio.support.home import Home
 from kandev_trio.version import VERSION
 

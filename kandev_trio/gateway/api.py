@@ -10,10 +10,10 @@ from kandev_trio.backend.actions.dispatch import Actions
 from kandev_trio.backend.subscriptions import Subscriptions
 from kandev_trio.gateway.departure import AskAgain, Departure
 from kandev_trio.gateway.endpoint import Endpoint
-from kandev_trio.model import codec
-from kandev_trio.model import requests as r
-from kandev_trio.model.errors import InvalidRequest, KandevError, Unavailable
-from kandev_trio.model.values import Json, evolve
+from kandev_trio.protocol import codec
+from kandev_trio.protocol import requests as r
+from kandev_trio.protocol.errors import InvalidRequest, Unavailable
+from kandev_trio.protocol.values import Json, evolve
 
 
 @attrs.frozen
@@ -73,7 +73,3 @@ def parse_request(action: Json, payload: Json) -> r.Request[Any]:
         named = f"{action!r:.80}" if isinstance(action, str) else "(it must be text)"
         raise InvalidRequest(f"unknown action {named}; known: {', '.join(sorted(r.ACTIONS))}")
     return codec.validate({} if payload is None else payload, cls, action)
-
-
-def error_payload(error: KandevError) -> Json:
-    return {"code": error.code, "message": str(error)}

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kandev_trio.gateway.api import Caller
 from kandev_trio.gateway.endpoint import is_loopback
-from kandev_trio.support.wire import bears_token
+from kandev_trio.support.websocket import bears_token
 
 TICKET_PATH = "/api/v1/console/credential"
 # A browser cannot set a WebSocket's headers. It offers both of these, and we answer the first.

@@ -7,14 +7,13 @@ import trio
 from starlette.websockets import WebSocket, WebSocketDisconnect
 from trio.lowlevel import enable_ki_protection
 
-from kandev_trio.backend.actions.dispatch import may_wait
 from kandev_trio.backend.subscriptions import Cursor
-from kandev_trio.gateway.api import Caller, error_payload, parse_request
+from kandev_trio.gateway.api import Caller, parse_request
 from kandev_trio.gateway.departure import AskAgain
-from kandev_trio.model import codec, limits
-from kandev_trio.model import requests as r
-from kandev_trio.model.errors import InvalidRequest, KandevError
-from kandev_trio.model.values import Json
+from kandev_trio.protocol import codec, limits
+from kandev_trio.protocol import requests as r
+from kandev_trio.protocol.errors import InvalidRequest, KandevError, error_to_wire
+from kandev_trio.protocol.values import Json
 from kandev_trio.support.tasks import Outbox, background
 
 GOING_AWAY = 1001
@@ -101,12 +100,12 @@ class Connection:
                 if frame.get("type", "request") != "request":
                     raise InvalidRequest('a client sends only frames of type "request"')
                 request = parse_request(frame.get("action"), frame.get("payload"))
-                if may_wait(request):
+                if request.may_wait:
                     replies.start_soon(self._answer, frame, request)
                 elif not self._subscribe(frame, request, replies):
                     await self._answer(frame, request)  # In turn, so that prompts keep their order.
             except KandevError as error:
-                self._reply(frame, "error", error_payload(error))
+                self._reply(frame, "error", error_to_wire(error))
 
     def _reply(self, frame: dict[str, Json], kind: str, payload: Any) -> None:
         frame_id, action = (_scalar(frame.get(key)) for key in ("id", "action"))
@@ -119,7 +118,7 @@ class Connection:
         except AskAgain:
             pass  # The close code says so.
         except KandevError as error:
-            self._reply(frame, "error", error_payload(error))
+            self._reply(frame, "error", error_to_wire(error))
 
     def _subscribe(
         self, frame: dict[str, Json], request: r.Request[Any], replies: trio.Nursery
@@ -157,7 +156,7 @@ class Connection:
                     self._put(None, "notification", r.EVENTS, {**about, "events": events})
                     await self._frames.taken()
             except KandevError as error:
-                self._put(None, "error", r.EVENTS, {**about, **error_payload(error)})
+                self._put(None, "error", r.EVENTS, {**about, **error_to_wire(error)})
 
     def _on_session_changed(self, session_id: str) -> None:
         if self._wants_sessions:

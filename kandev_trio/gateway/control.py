@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from kandev_trio.model.errors import Unsupported
+from kandev_trio.protocol.errors import Unsupported
 
 
 class Control(Protocol):

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import trio
 
-from kandev_trio.model.errors import Unavailable
+from kandev_trio.protocol.errors import Unavailable
 from kandev_trio.support.tasks import Changes
 
 # Time for a request to arrive on a new connection, and for a short command to finish.

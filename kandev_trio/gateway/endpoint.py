@@ -13,7 +13,7 @@ from kandev_trio.backend.subscriptions import Subscriptions
 from kandev_trio.gateway.control import Control, EmbeddedControl
 from kandev_trio.gateway.departure import Departure
 from kandev_trio.gateway.tickets import Tickets
-from kandev_trio.model.errors import InvalidRequest
+from kandev_trio.protocol.errors import InvalidRequest
 from kandev_trio.support.home import closed_in_forks
 
 

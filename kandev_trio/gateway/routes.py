@@ -12,20 +12,21 @@ from starlette.routing import Route, WebSocketRoute
 from starlette.types import ASGIApp
 from starlette.websockets import WebSocket
 
-from kandev_trio.gateway.api import Caller, error_payload, parse_request
+from kandev_trio.gateway.api import Caller, parse_request
 from kandev_trio.gateway.assets import asset_routes
 from kandev_trio.gateway.auth import SUBPROTOCOL, TICKET_PATH, Auth
 from kandev_trio.gateway.connection import Connection
 from kandev_trio.gateway.departure import AskAgain
 from kandev_trio.gateway.disconnect import while_connected
-from kandev_trio.model import codec, limits
-from kandev_trio.model import requests as r
-from kandev_trio.model.errors import (
+from kandev_trio.protocol import codec, limits
+from kandev_trio.protocol import requests as r
+from kandev_trio.protocol.errors import (
     InvalidRequest,
     KandevError,
     NoSuchSession,
     Unavailable,
     Unsupported,
+    error_to_wire,
 )
 from kandev_trio.version import VERSION
 
@@ -86,7 +87,7 @@ async def action(request: Request) -> Response:
         if len(body) <= limits.FRAME_BYTES:
             body += data
     if len(body) > limits.FRAME_BYTES:
-        return _json(error_payload(InvalidRequest("the body exceeds the limit of 32 MiB")), 413)
+        return _json(error_to_wire(InvalidRequest("the body exceeds the limit of 32 MiB")), 413)
     try:
         payload = orjson.loads(body.strip() or b"{}")
     except orjson.JSONDecodeError as error:
@@ -112,13 +113,13 @@ async def serve_websocket(socket: WebSocket) -> None:
 
 async def _on_error(request: Request, error: Exception) -> Response:
     assert isinstance(error, KandevError)
-    return _json(error_payload(error), _STATUSES.get(type(error), 500))
+    return _json(error_to_wire(error), _STATUSES.get(type(error), 500))
 
 
 async def _on_bad_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     problem = InvalidRequest(f"{request.method} {request.scope['path']}: {error.detail.lower()}")
-    response = _json(error_payload(problem), error.status_code)
+    response = _json(error_to_wire(problem), error.status_code)
     response.headers.update(error.headers or {})
     return response
 

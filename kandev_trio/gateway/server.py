@@ -21,7 +21,7 @@ from kandev_trio.gateway.api import Caller
 from kandev_trio.gateway.departure import Departure
 from kandev_trio.gateway.endpoint import Endpoint
 from kandev_trio.gateway.routes import make_app
-from kandev_trio.model import limits
+from kandev_trio.protocol import limits
 from kandev_trio.support.acceptor import Acceptor
 from kandev_trio.support.tasks import background
 

@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from kandev_trio.model.agents import Agent
+from kandev_trio.protocol.agent import Agent
 
 _PROGRAM = Path(__file__).parent.parent / "testing" / "agent.py"
 

@@ -3,9 +3,9 @@
 import attrs
 import trio
 
-from kandev_trio.model.answer import Said
-from kandev_trio.model.errors import KandevError
-from kandev_trio.model.info import TurnInfo
+from kandev_trio.protocol.answer import Said
+from kandev_trio.protocol.errors import KandevError
+from kandev_trio.protocol.info import TurnInfo
 
 
 @attrs.define(eq=False)

@@ -6,9 +6,9 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from kandev_trio.model import limits
-from kandev_trio.model.errors import InvalidRequest
-from kandev_trio.model.prompts import Attachment
+from kandev_trio.protocol import limits
+from kandev_trio.protocol.errors import InvalidRequest
+from kandev_trio.protocol.prompts import Attachment
 
 _IMAGE_TYPES = {
     ".png": "image/png",

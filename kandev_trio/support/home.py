@@ -16,10 +16,10 @@ import attrs
 import cattrs
 import trio
 
-from kandev_trio.model import codec
-from kandev_trio.model.config import Config, parse_config
-from kandev_trio.model.errors import HomeLocked, InvalidRequest, StoreError, Unavailable
-from kandev_trio.model.values import value
+from kandev_trio.protocol import codec
+from kandev_trio.protocol.config import Config, parse_config
+from kandev_trio.protocol.errors import HomeLocked, InvalidRequest, StoreError, Unavailable
+from kandev_trio.protocol.values import value
 from kandev_trio.support.files import read_text
 
 HOME_VARIABLE = "KANDEV_TRIO_HOME"

@@ -96,18 +96,25 @@ class Outbox(Generic[T]):
 
 @asynccontextmanager
 async def plain_nursery() -> AsyncIterator[trio.Nursery]:
-    """A nursery from which the first exception comes out as itself, not inside a group."""
+    """A nursery from which one exception comes out as itself. Others become notes on it."""
     try:
         async with trio.open_nursery() as nursery:
             yield nursery
     except BaseExceptionGroup as group:
-        first, *later = sorted(group.exceptions, key=_is_cancellation)
+        first, *later = sorted(group.exceptions, key=_precedence)
     else:
         return
     for other in later:
         if not _is_cancellation(other) and other is not first:
             first.add_note(f"Also raised: {other!r}")
     raise first
+
+
+def _precedence(error: BaseException) -> int:
+    """A Ctrl-C or an exit must reach the top, so it outranks an error, which outranks a cancel."""
+    if _is_cancellation(error):
+        return 2
+    return 1 if isinstance(error, Exception) else 0
 
 
 def _is_cancellation(error: BaseException) -> bool:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from kandev_trio.model.records import Worktree
+from kandev_trio.protocol.records import Worktree
 from kandev_trio.workspace import included, links, work
 from kandev_trio.workspace.git import Git, GitFailed, on_thread, shown
 from kandev_trio.workspace.links import UNFINISHED, Links

@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 
 import trio
 
-from kandev_trio.model import errands as e
+from kandev_trio.protocol import operations as e
 from kandev_trio.workspace import links, snapshot, work
 from kandev_trio.workspace.git import NO_HOOKS, Git, GitFailed, on_thread
 
@@ -22,7 +22,7 @@ _MOST_COMMITS_OFFERED = 100
 
 
 class Copies:
-    """One method for each errand. They raise GitFailed."""
+    """One method for each operation. They raise GitFailed."""
 
     def __init__(self, folder: Path, parcel: Callable[[str], Path]) -> None:
         self._folder = folder
@@ -32,25 +32,29 @@ class Copies:
     def path(self, copy: str) -> Path:
         return self._folder / "worktrees" / copy
 
-    async def take_stock(self, git: Git, errand: e.TakeStock) -> e.Stock:
-        store, folder = self._store(errand.store), self.path(errand.copy)
+    async def inspect(self, git: Git, operation: e.InspectCopy) -> e.CopyStatus:
+        store, folder = self._store(operation.store), self.path(operation.copy)
         async with self._lock(folder):
             if await on_thread(folder.exists):
-                return e.Stock(has_copy=True, commits=())
+                return e.CopyStatus(has_copy=True, commits=())
         if not await on_thread(store.exists):
-            return e.Stock(has_copy=False, commits=())
+            return e.CopyStatus(has_copy=False, commits=())
         newest = ("--sort=-committerdate", f"--count={_MOST_COMMITS_OFFERED}")
         commits = await git.lines(store, "for-each-ref", *newest, "--format=%(objectname)")
-        return e.Stock(has_copy=False, commits=tuple(commits))
+        return e.CopyStatus(has_copy=False, commits=tuple(commits))
 
-    async def make(self, git: Git, errand: e.MakeCopy) -> e.Done:
+    async def make(self, git: Git, operation: e.MakeCopy) -> e.Done:
         """It appears whole, or not at all."""
-        folder, plan, wanted = self.path(errand.copy), errand.blueprint, errand.snapshot
-        store, draft = self._store(errand.store), folder.with_name(f"{folder.name}.new")
+        folder, plan, wanted = (
+            self.path(operation.copy),
+            operation.repository_config,
+            operation.snapshot,
+        )
+        store, draft = self._store(operation.store), folder.with_name(f"{folder.name}.new")
         async with self._lock(folder):
             if await on_thread(folder.exists):
                 return e.Done()
-            await self._stock_up(git, store, errand)
+            await self._stock_up(git, store, operation)
             await on_thread(links.delete, draft)
             await _init(git, draft, plan, f"--initial-branch={plan.branch}")
             await on_thread(_furnish, draft / ".git", store, plan)
@@ -58,22 +62,26 @@ class Copies:
                 await git.raw(draft, "config", key, text)
             await git.raw(draft, *NO_HOOKS, "reset", "--hard", "--quiet", wanted.tip)
             await snapshot.change_files(git, draft, wanted.tip, wanted.tree)
-            await on_thread(_extract, self._parcel(errand.included), draft)
+            await on_thread(_extract, self._parcel(operation.included), draft)
             await on_thread(draft.rename, folder)
         return e.Done()
 
-    async def update(self, git: Git, errand: e.UpdateCopy) -> e.Done:
-        folder, old, new = self.path(errand.copy), errand.old, errand.new
+    async def update(self, git: Git, operation: e.UpdateCopy) -> e.Done:
+        folder, old, new = self.path(operation.copy), operation.old, operation.new
         async with self._lock(folder):
             git = _confined(git, folder)
-            await snapshot.unpack(git, folder, self._parcel(errand.pack))
+            await snapshot.unpack(git, folder, self._parcel(operation.pack))
             await snapshot.change_files(git, folder, old.tree, new.tree)
             if new.tip not in (old.tip, await git.text(folder, "rev-parse", "HEAD")):
                 await snapshot.move_branch(git, folder, "HEAD", old.tip, new.tip)
         return e.Done()
 
-    async def pack(self, git: Git, errand: e.PackCopy) -> e.Packed:
-        folder, since, file = self.path(errand.copy), errand.since, self._parcel(errand.pack)
+    async def pack(self, git: Git, operation: e.PackCopy) -> e.Packed:
+        folder, since, file = (
+            self.path(operation.copy),
+            operation.since,
+            self._parcel(operation.pack),
+        )
         async with self._lock(folder):
             if not await on_thread(folder.exists):
                 return e.Packed(snapshot=since, only_there=(), has_copy=False)
@@ -85,23 +93,23 @@ class Copies:
             lost = await work.off_the_branch(git, folder)
             return e.Packed(snapshot=now, only_there=tuple(lost[:_MOST_LOSSES]))
 
-    async def remove(self, errand: e.RemoveCopy) -> e.Done:
-        folder = self.path(errand.copy)
+    async def remove(self, operation: e.RemoveCopy) -> e.Done:
+        folder = self.path(operation.copy)
         async with self._lock(folder):
             await on_thread(links.delete, folder.with_name(f"{folder.name}.new"))
             await on_thread(links.delete, folder)
         return e.Done()
 
-    async def _stock_up(self, git: Git, store: Path, errand: e.MakeCopy) -> None:
+    async def _stock_up(self, git: Git, store: Path, operation: e.MakeCopy) -> None:
         """Under Slurm, other jobs may be doing the same at this moment."""
         async with self._lock(store):
             if not await on_thread(store.exists):
-                draft = store.with_name(f"{errand.copy}.new")
-                await _init(git, draft, errand.blueprint, "--bare")
-                await on_thread(_finish_store, draft, store, errand.blueprint.shallow)
-            await snapshot.unpack(git, store, self._parcel(errand.pack))
-            tip = errand.snapshot.tip
-            await git.raw(store, "update-ref", f"refs/sent/{errand.copy}", tip)
+                draft = store.with_name(f"{operation.copy}.new")
+                await _init(git, draft, operation.repository_config, "--bare")
+                await on_thread(_finish_store, draft, store, operation.repository_config.shallow)
+            await snapshot.unpack(git, store, self._parcel(operation.pack))
+            tip = operation.snapshot.tip
+            await git.raw(store, "update-ref", f"refs/sent/{operation.copy}", tip)
 
     def _store(self, name: str) -> Path:
         return self._folder / "repositories" / f"{name}.git"
@@ -115,7 +123,7 @@ def _confined(git: Git, folder: Path) -> Git:
     return git.with_variables(GIT_CEILING_DIRECTORIES=str(folder.parent))
 
 
-async def _init(git: Git, folder: Path, plan: e.Blueprint, *options: str) -> None:
+async def _init(git: Git, folder: Path, plan: e.RepositoryConfig, *options: str) -> None:
     object_format = f"--object-format={plan.object_format}"
     await git.raw("/", "init", "--quiet", "--template=", object_format, *options, str(folder))
 
@@ -131,7 +139,7 @@ def _finish_store(draft: Path, store: Path, shallow: str) -> None:
             raise
 
 
-def _furnish(git_dir: Path, store: Path, plan: e.Blueprint) -> None:
+def _furnish(git_dir: Path, store: Path, plan: e.RepositoryConfig) -> None:
     # Relative, so that no character of the machine's folder needs quoting.
     borrowed = os.path.relpath(store / "objects", git_dir / "objects")
     (git_dir / "objects/info/alternates").write_text(f"{borrowed}\n")

@@ -10,9 +10,9 @@ from typing import TypeVar, TypeVarTuple
 
 import trio
 
-from kandev_trio.model.errors import InvalidRequest
-from kandev_trio.support.commands import Finished, Spawn, run_command
+from kandev_trio.protocol.errors import InvalidRequest
 from kandev_trio.support.home import StrPath
+from kandev_trio.support.processes import Finished, Spawn, run_command
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")

@@ -6,7 +6,7 @@ from pathlib import Path
 import attrs
 import trio
 
-from kandev_trio.model.errors import InvalidRequest
+from kandev_trio.protocol.errors import InvalidRequest
 from kandev_trio.support.tasks import background
 from kandev_trio.workspace import patch, snapshot
 from kandev_trio.workspace.git import NO_HOOKS, Git, GitFailed, on_thread, shown

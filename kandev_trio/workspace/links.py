@@ -15,7 +15,7 @@ from pathlib import Path
 
 import attrs
 
-from kandev_trio.model.records import Worktree
+from kandev_trio.protocol.records import Worktree
 
 UNFINISHED = "kandev-trio-unfinished"
 """This file is in the admin folder until the checkout, its submodules and its hook are done."""

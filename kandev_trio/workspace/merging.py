@@ -11,8 +11,8 @@ from pathlib import Path
 
 import attrs
 
-from kandev_trio.model.errors import InvalidRequest
-from kandev_trio.model.records import Squash, Worktree
+from kandev_trio.protocol.errors import InvalidRequest
+from kandev_trio.protocol.records import Squash, Worktree
 from kandev_trio.workspace import checkout, landing, snapshot, work
 from kandev_trio.workspace.git import NO_HOOKS, Git, GitFailed, on_thread
 from kandev_trio.workspace.landing import Head

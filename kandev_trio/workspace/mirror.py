@@ -11,8 +11,8 @@ import tarfile
 from collections.abc import Iterable
 from pathlib import Path
 
-from kandev_trio.model.errands import Blueprint
-from kandev_trio.model.records import Snapshot, Worktree
+from kandev_trio.protocol.operations import RepositoryConfig
+from kandev_trio.protocol.records import Snapshot, Worktree
 from kandev_trio.workspace import included, snapshot, work
 from kandev_trio.workspace.git import Git, GitFailed, on_thread
 
@@ -48,7 +48,7 @@ class Mirror:
         await on_thread(_write_tar, file, self._folder, names)
         return names
 
-    async def blueprint(self, ignored: Iterable[str]) -> Blueprint:
+    async def repository_config(self, ignored: Iterable[str]) -> RepositoryConfig:
         """`ignored` must stay so there, where the person's own list of such files is missing."""
         git, folder = self._git, self._folder
         patterns = ("/" + re.sub(r"([^\w./-])", r"\\\1", _as_text(name)) for name in ignored)
@@ -56,7 +56,7 @@ class Mirror:
             key: await git.text(folder, "config", "--default=", key)
             for key in ("user.name", "user.email")
         }
-        return Blueprint(
+        return RepositoryConfig(
             branch=self._worktree.branch,
             object_format="sha1" if len(self._worktree.base) == 40 else "sha256",
             shallow=await self._read("shallow"),

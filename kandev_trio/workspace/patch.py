@@ -13,8 +13,8 @@ from pathlib import Path
 
 import orjson
 
-from kandev_trio.model import limits
-from kandev_trio.model.work import ChangedFile, SessionDiff
+from kandev_trio.protocol import limits
+from kandev_trio.protocol.work import ChangedFile, SessionDiff
 from kandev_trio.workspace import snapshot
 from kandev_trio.workspace.git import Git, on_thread, shown
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import trio
 
-from kandev_trio.model.errors import InvalidRequest
+from kandev_trio.protocol.errors import InvalidRequest
 
 _PATIENCE_SECONDS = 5
 

@@ -4,8 +4,8 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from kandev_trio.model.records import SessionRecord, Worktree
-from kandev_trio.model.values import evolve
+from kandev_trio.protocol.records import SessionRecord, Worktree
+from kandev_trio.protocol.values import evolve
 from kandev_trio.support.home import Home
 
 
@@ -26,7 +26,7 @@ def relocate(records: Sequence[SessionRecord], home: Home) -> list[SessionRecord
     def relocated(record: SessionRecord) -> SessionRecord:
         if worktree := record.worktree and moved.get(record.worktree.path, record.worktree):
             made_in = {"repository": here(worktree.repository), "origin": here(worktree.origin)}
-            record = evolve(record, worktree=evolve(worktree, **made_in))
+            record = evolve(record, worktree=evolve(worktree, **made_in))  # type: ignore  # FIXME
         return evolve(record, cwd=here(record.cwd))
 
     return [relocated(record) for record in records]

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from kandev_trio.model.records import Snapshot
+from kandev_trio.protocol.records import Snapshot
 from kandev_trio.workspace.git import NO_HOOKS, Git, GitFailed, on_thread
 
 OBJECT_ID = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import attrs
 
-from kandev_trio.model.losses import Loss
-from kandev_trio.model.records import Worktree
+from kandev_trio.protocol.records import Worktree
+from kandev_trio.protocol.work import Loss
 from kandev_trio.workspace import links, snapshot
 from kandev_trio.workspace.git import NO_HOOKS, Git, on_thread, shown
 from kandev_trio.workspace.links import Links

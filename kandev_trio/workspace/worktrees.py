@@ -12,11 +12,10 @@ from weakref import WeakValueDictionary
 import attrs
 import trio
 
-from kandev_trio.model.checks import shorten
-from kandev_trio.model.errors import InvalidRequest
-from kandev_trio.model.losses import Loss
-from kandev_trio.model.records import Worktree
-from kandev_trio.model.work import SessionDiff
+from kandev_trio.protocol.errors import InvalidRequest
+from kandev_trio.protocol.records import Worktree
+from kandev_trio.protocol.validation import shorten
+from kandev_trio.protocol.work import Loss, SessionDiff
 from kandev_trio.support.home import Home
 from kandev_trio.workspace import checkout, links, patch, work
 from kandev_trio.workspace.git import Git, GitFailed, on_thread

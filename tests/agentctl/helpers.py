@@ -5,7 +5,7 @@ from datetime import UTC
 
 import kandev_trio
 from kandev_trio.agentctl.conversation import Conversation
-from kandev_trio.model import link
+from kandev_trio.protocol import link
 
 
 async def finish(session, prompt, **options):

@@ -6,9 +6,9 @@ import sys
 import pytest
 
 from kandev_trio.agentctl.jobs import Seen, background_jobs, killed_notice
-from kandev_trio.model.answer import LastAnswer
-from kandev_trio.model.masking import mask
-from kandev_trio.model.settings import McpServer
+from kandev_trio.protocol.answer import LastAnswer
+from kandev_trio.protocol.masking import mask
+from kandev_trio.protocol.mcp import McpServer
 from tests.agentctl.helpers import Wire, events_of, notification, stdout, update
 from tests.harness import eventually, of_type, said
 

@@ -2,7 +2,7 @@
 
 import json
 
-from kandev_trio.model.limits import MIB
+from kandev_trio.protocol.limits import MIB
 from tests.agentctl.helpers import events_of, finish, notification, stdout, update
 from tests.harness import ends, of_type, said
 

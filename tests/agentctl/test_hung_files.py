@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from kandev_trio.agentctl import handler
-from kandev_trio.model import link
+from kandev_trio.protocol import link
 
 
 @pytest.mark.parametrize("lookup", ["fill_mcp_servers", "local_zone"])
@@ -17,4 +17,4 @@ async def test_a_lookup_that_hangs_fails_the_start_in_time(monkeypatch, lookup):
         fault = await handler.Handler(start, None, None, None, None)._run_agent(start)
     finally:
         released.set()
-    assert fault.phase is link.Phase.START and "start_timeout" in fault.message
+    assert fault.stage is link.Stage.START and "start_timeout" in fault.message

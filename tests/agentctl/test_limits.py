@@ -7,7 +7,7 @@ import pytest
 
 import kandev_trio
 from kandev_trio.agentctl.zones import local_zone
-from kandev_trio.model import link
+from kandev_trio.protocol import link
 from tests.agentctl.helpers import Wire, finish, notification, stdout, update
 
 CLAUDE = {

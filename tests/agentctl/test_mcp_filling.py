@@ -5,9 +5,9 @@ import subprocess
 import pytest
 
 from kandev_trio.agentctl.mcp_filling import fill_mcp_servers
-from kandev_trio.model.link import Start
-from kandev_trio.model.masking import mcp_secrets
-from kandev_trio.model.mcp import parse_mcp_servers
+from kandev_trio.protocol.link import Start
+from kandev_trio.protocol.masking import mcp_secrets
+from kandev_trio.protocol.mcp import parse_mcp_servers
 
 SECRET = "opensesame-8f3a91c2"
 ENV = {"A": "north", "EMPTY": "", "ODD": "${A}; echo \\1", "HOME": "/h", "MY_TOKEN": SECRET}

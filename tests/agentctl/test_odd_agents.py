@@ -6,7 +6,7 @@ import pytest
 
 import kandev_trio
 from kandev_trio.cli.render.describe import permission_details
-from kandev_trio.model import link
+from kandev_trio.protocol import link
 from tests.agentctl.helpers import Wire, finish, notification, text_content
 from tests.harness import eventually
 

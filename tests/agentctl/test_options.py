@@ -5,7 +5,7 @@ import json
 import pytest
 
 import kandev_trio
-from kandev_trio.model import link
+from kandev_trio.protocol import link
 from tests.agentctl.helpers import Wire, finish, notification, update
 
 

@@ -2,11 +2,11 @@
 
 import pytest
 
-from kandev_trio.model.settings import Policy
-from kandev_trio.model.values import evolve
+from kandev_trio.protocol.settings import Policy
+from kandev_trio.protocol.values import evolve
 from kandev_trio.workspace.paths import resolve_paths
 from tests.agentctl.helpers import Wire
-from tests.model.test_rules import shell, verdict
+from tests.permissions.test_rules import shell, verdict
 
 
 def judged(asked, *arguments, **rules):

@@ -7,7 +7,7 @@ import pytest
 
 import kandev_trio
 from kandev_trio import InvalidRequest, Usage
-from kandev_trio.model.mcp import parse_mcp_servers
+from kandev_trio.protocol.mcp import parse_mcp_servers
 from tests.agentctl.helpers import finish, text_content, update
 from tests.harness import of_type
 

@@ -19,7 +19,7 @@ from kandev_trio.api.results import schema_for
 from kandev_trio.backend.sessions import judge
 from kandev_trio.cli import exits
 from kandev_trio.cli.render import describe
-from kandev_trio.model import outputs
+from kandev_trio.protocol import outputs
 from tests.harness import ends, eventually, of_type
 
 CALL = '/update {"sessionUpdate": "tool_call", "toolCallId": "c", "status": "completed"}'

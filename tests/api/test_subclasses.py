@@ -3,9 +3,9 @@
 import pytest
 
 import kandev_trio
-from kandev_trio.model import errors
-from kandev_trio.model.events import EVENT_TYPES
-from kandev_trio.model.payloads import PAYLOAD_KINDS
+from kandev_trio.protocol import errors
+from kandev_trio.protocol.events import EVENT_TYPES
+from kandev_trio.protocol.payloads import PAYLOAD_KINDS
 
 
 def children(base, module=kandev_trio):

@@ -10,14 +10,15 @@ import trio
 import kandev_trio
 from kandev_trio.backend.agents import Agents
 from kandev_trio.backend.notifier import Notifier
-from kandev_trio.backend.runtime.execution import Execution
-from kandev_trio.backend.runtime.executions import Executions
-from kandev_trio.backend.runtime.local import OwnAgentctl
 from kandev_trio.backend.sessions.registry import Sessions
-from kandev_trio.backend.storage.journal import Journal
-from kandev_trio.backend.storage.repository import Repository
-from kandev_trio.model import chains, link, policy
-from kandev_trio.model.session import execution, transitions, turns
+from kandev_trio.permissions import policy
+from kandev_trio.protocol import link
+from kandev_trio.runtime.execution import Execution
+from kandev_trio.runtime.executions import Executions
+from kandev_trio.runtime.local import OwnAgentctl
+from kandev_trio.session import chains, execution, transitions, turns
+from kandev_trio.storage.journal import Journal
+from kandev_trio.storage.repository import Repository
 from tests.harness import (
     PATIENCE_SECONDS,
     assert_well_formed,

@@ -14,7 +14,7 @@ import trio.testing
 from trio_websocket import ConnectionClosed
 
 import kandev_trio
-from kandev_trio.backend.runtime import local, runtime
+from kandev_trio.runtime import local, runtime
 from tests.harness import (
     assert_well_formed,
     ends,

@@ -9,7 +9,7 @@ import trio
 
 import kandev_trio
 from kandev_trio.backend.sessions import pacer
-from kandev_trio.model import chains
+from kandev_trio.session import chains
 from tests.harness import assert_well_formed, ends, eventually, first, is_alive, of_type
 
 RECOVERS = {"was interrupted": "/say done", "its check": "/say fixed"}

@@ -5,7 +5,7 @@ import sqlite3
 from contextlib import closing
 
 import kandev_trio
-from kandev_trio.backend.storage.formats import FORMAT_VERSION
+from kandev_trio.storage.formats import FORMAT_VERSION
 from tests.backend.disks import SmallDisk, kill_a_host_at, write_format_1
 
 

@@ -6,8 +6,8 @@ import pytest
 import trio
 
 import kandev_trio
-from kandev_trio.model.policy import reads_are_confined
-from kandev_trio.model.rules.matching import Place
+from kandev_trio.permissions.matching import Place
+from kandev_trio.permissions.policy import reads_are_confined
 from kandev_trio.workspace.paths import resolve_paths
 from tests.harness import assert_well_formed, first, of_type
 

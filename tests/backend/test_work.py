@@ -11,7 +11,7 @@ import trio
 
 import kandev_trio
 from kandev_trio import InvalidRequest, Unavailable
-from kandev_trio.model import limits
+from kandev_trio.protocol import limits
 from tests.harness import COMMAND, eventually, first, git, make_repository, of_type
 
 

@@ -10,7 +10,7 @@ import trio
 
 import kandev_trio
 from kandev_trio import InvalidRequest
-from kandev_trio.model import requests as r
+from kandev_trio.protocol import requests as r
 from kandev_trio.workspace import links
 from tests.harness import eventually, first, git, make_repository, of_type
 

@@ -105,7 +105,7 @@ FAULTS = {
     ),
     "dead-host-is-a-shutdown": Fault(
         *("dead host", 65, "true", "model/reaching.py"),
-        right='Fault(phase=Phase.LOST, message=f"the machine {name} was lost: {problem}")',
+        right='Fault(stage=Stage.LOST, message=f"the machine {name} was lost: {problem}")',
         wrong="link.halted(MACHINE_SHUTDOWN)",
     ),
 }

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import trio
 
-from kandev_trio.model.attaching import BEAT_SECONDS
+from kandev_trio.protocol.packets import BEAT_SECONDS
 from tests.chaos.links import SocketLink
 from tests.chaos.stage import HERE, PATIENCE_SECONDS, Stage
 

@@ -3,8 +3,8 @@
 import json
 
 from kandev_trio.cli.render import describe
-from kandev_trio.model import codec
-from kandev_trio.model.info import SessionInfo
+from kandev_trio.protocol import codec
+from kandev_trio.protocol.info import SessionInfo
 from tests.backend.machines import Far
 from tests.harness import COMMAND, make_repository
 

@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 import kandev_trio
-from kandev_trio.model.prompts import CONTINUATION
+from kandev_trio.protocol.prompts import CONTINUATION
 from tests.harness import COMMAND, first, git, make_repository, of_type
 
 

@@ -11,11 +11,11 @@ import trio
 import trio.testing
 
 import kandev_trio
-from kandev_trio.backend.shutdown import Shutdown
 from kandev_trio.cli.daemon import log
 from kandev_trio.cli.daemon.options import ServeOptions
 from kandev_trio.cli.daemon.serve import Daemon
 from kandev_trio.support.home import Home
+from kandev_trio.support.shutdown import Shutdown
 from tests.harness import COMMAND, Api, ends, eventually, first
 
 
@@ -126,7 +126,7 @@ async def test_as_pid_1_it_reaps_orphans_and_handles_signals(world):
 async def test_a_daemon_of_another_version_works_or_says_what_to_do(world):
     older = (
         "from kandev_trio import version; version.VERSION = '0.0.1'\n"
-        "from kandev_trio.model import requests; del requests.ACTIONS['session.report']\n"
+        "from kandev_trio.protocol import requests; del requests.ACTIONS['session.report']\n"
         "from kandev_trio.cli.main import main; main()"
     )
     await world.spawn(sys.executable, "-c", older, "serve").prints("serving")

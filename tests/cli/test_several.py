@@ -5,7 +5,7 @@ import signal
 from kandev_trio.cli.commands.follow import Audience
 from kandev_trio.cli.commands.resuming import resume
 from kandev_trio.cli.render.screen import Screen
-from kandev_trio.model.requests import ListSessions, Sessions
+from kandev_trio.protocol.requests import ListSessions, SessionList
 from tests.cli.test_chains import LIMITED, costing
 from tests.harness import eventually, git, make_repository
 
@@ -82,7 +82,7 @@ async def test_resume_all_asks_for_the_list_once():
     class EmptyHome:
         async def call(self, request):
             asked.append(request)
-            return Sessions(sessions=())
+            return SessionList(sessions=())
 
     audience = Audience(screen=Screen(), output_format="text", keyboard=None, standalone=True)
     assert await resume(EmptyHome(), [], audience, fresh=False, settings=None) == 0

@@ -6,7 +6,7 @@ import time
 import pytest
 import trio
 
-from kandev_trio.model import link
+from kandev_trio.protocol import link
 from tests.backend.machines import DONE
 from tests.cluster import lab
 from tests.cluster.lab import AWKWARD, BOX1, BOX2, LAB, SHARED, Box, patiently, toml_table

@@ -11,7 +11,7 @@ import pytest
 from trio_websocket import ConnectionClosed
 
 import kandev_trio
-from kandev_trio.model import requests
+from kandev_trio.protocol import requests
 from tests.harness import ROOT, Api, ends, said
 
 DEEP = "[" * 1020 + "]" * 1020  # Within the JSON parser's limit, and beyond Python's stack.

@@ -13,10 +13,10 @@ import trio.testing
 from trio_websocket import open_websocket_url
 
 import kandev_trio
-from kandev_trio.backend.runtime.local import OwnAgentctl
 from kandev_trio.gateway import tickets
 from kandev_trio.gateway.endpoint import listen
-from kandev_trio.model import limits
+from kandev_trio.protocol import limits
+from kandev_trio.runtime.local import OwnAgentctl
 from kandev_trio.support import acceptor
 from tests.harness import PATIENCE_SECONDS, Api
 

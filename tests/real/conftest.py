@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from kandev_trio.model.agents import PRESETS
+from kandev_trio.agents.presets import PRESETS
 from tests.harness import ROOT
 from tests.real.model_stub import open_model_stub
 from tests.real.setups import SETUPS

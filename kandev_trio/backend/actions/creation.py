@@ -20,14 +20,14 @@ from kandev_trio.backend.sessions.folders import prepare_worktree
 from kandev_trio.backend.sessions.registry import Sessions
 from kandev_trio.backend.sessions.session import Session
 from kandev_trio.backend.settings import Settings
-from kandev_trio.model import limits
-from kandev_trio.model.errors import InvalidRequest
-from kandev_trio.model.events import now
-from kandev_trio.model.info import SessionInfo
-from kandev_trio.model.records import SessionRecord
-from kandev_trio.model.requests import CreateSession
-from kandev_trio.model.session import folder, transitions
-from kandev_trio.model.values import evolve
+from kandev_trio.protocol import limits
+from kandev_trio.protocol.errors import InvalidRequest
+from kandev_trio.protocol.events import now
+from kandev_trio.protocol.info import SessionInfo
+from kandev_trio.protocol.records import SessionRecord
+from kandev_trio.protocol.requests import CreateSession
+from kandev_trio.protocol.values import evolve
+from kandev_trio.session import folder, transitions
 from kandev_trio.workspace.paths import existing_folder
 from kandev_trio.workspace.worktrees import Worktrees
 
@@ -125,24 +125,23 @@ class Creation:
         else:
             agent = Path(request.command[0]).name
         cwd, created_at = await self._folder(request), now()
-        return SessionRecord(
+        record = SessionRecord(
             id=session_id,
             name=self._new_name(request.name, agent),
             agent=agent,
             command=request.command,
             cwd=cwd,
-            machine=request.machine,
             created_by=request.created_by,
             created_at=created_at,
             updated_at=created_at,
-            **request.settings(),
         )
+        return record.changed_by(request)  # type: ignore[return-value]
 
     async def _folder(self, request: CreateSession) -> str:
         """One on a machine is looked for by each turn, so that the machine may be off now."""
-        if request.machine is not None:
-            self._settings.machine(request.machine)
-        if request.machine is None or request.worktree:
+        if (machine := getattr(request, "machine", None)) is not None:
+            self._settings.machine(machine)
+        if machine is None or request.worktree:
             return await existing_folder(request.cwd)
         if not request.cwd.startswith(("/", "~")):
             raise InvalidRequest(f"cwd must be an absolute path, or begin with ~: {request.cwd!r}")

@@ -8,32 +8,15 @@ from typing import Any, TypeVar
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from kandev_trio.backend.storage.store import Store
-from kandev_trio.model import requests as r
-from kandev_trio.model.errors import KandevError, Unsupported
+from kandev_trio.protocol import requests as r
+from kandev_trio.protocol.errors import KandevError, Unsupported
+from kandev_trio.storage.store import Store
 
 log = logging.getLogger(__name__)
 
 R = TypeVar("R")
 Action = Callable[[Any], Any]
 """Takes a request, and returns its answer or something to await for it."""
-
-_WAITING = (
-    *(r.WaitForSession, r.WaitForTurn, r.ReportSession),
-    *(r.ListLosses, r.RemoveSession, r.CheckAgent, r.CheckMachine),
-    *(r.ArchiveSession, r.DiffSession, r.MergeSession, r.Reload),
-)
-_READING = (
-    *(r.GetSession, r.ListSessions, r.ReportSession, r.WaitForSession, r.WaitForTurn),
-    *(r.ListLosses, r.DiffSession, r.ListAgents, r.CheckAgent, r.GetStatus),
-    *(r.ListMachines, r.CheckMachine),
-)
-
-
-def may_wait(request: r.Request[Any]) -> bool:
-    """Whether it waits for more than the store, so that later requests should not wait for it."""
-    with_worktree = isinstance(request, r.CreateSession) and request.worktree
-    return with_worktree or isinstance(request, _WAITING)
 
 
 class Actions:
@@ -56,7 +39,7 @@ class Actions:
         if action is None:
             raise Unsupported(f"{request.action} is not available here: it needs a daemon")
         try:
-            if not isinstance(request, _READING):
+            if r.Nature.WRITES_NOTHING not in request.nature:
                 # A change begins from all that is stored, and a lock piles up no more of them.
                 await self._store.committed()
             outcome = action(request)

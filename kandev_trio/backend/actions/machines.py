@@ -4,20 +4,22 @@ import secrets
 
 import trio
 
+from kandev_trio.agents.classifier import classify
 from kandev_trio.backend.agents import Agents
 from kandev_trio.backend.jobs import Jobs
-from kandev_trio.backend.machines.host import HostAgentctl, Unreached
-from kandev_trio.backend.machines.machines import Machines, Need
-from kandev_trio.backend.runtime.executions import passed_on
-from kandev_trio.backend.runtime.runtime import LinkDown
 from kandev_trio.backend.sessions.registry import Sessions
 from kandev_trio.backend.settings import Settings
-from kandev_trio.model import advice, errands, reaching
-from kandev_trio.model import requests as r
-from kandev_trio.model.classifier import classify
-from kandev_trio.model.config import MachineConfig
-from kandev_trio.model.errors import InvalidRequest
-from kandev_trio.model.values import evolve
+from kandev_trio.protocol import operations
+from kandev_trio.protocol import requests as r
+from kandev_trio.protocol.config import MachineConfig
+from kandev_trio.protocol.errors import InvalidRequest
+from kandev_trio.protocol.values import evolve
+from kandev_trio.remote import commands
+from kandev_trio.remote.host import HostAgentctl, Unreached
+from kandev_trio.remote.machines import Machines, Need
+from kandev_trio.runtime.executions import passed_on
+from kandev_trio.runtime.runtime import LinkDown
+from kandev_trio.session import advice
 
 _REACH_SECONDS = 120
 _RETURN_SECONDS = 20
@@ -35,11 +37,11 @@ class MachineActions:
         self._sessions = sessions
         self._jobs = jobs
 
-    def list(self, _: r.ListMachines) -> r.Machines:
+    def list(self, _: r.ListMachines) -> r.MachineList:
         machines = self._settings.latest().machines
         if self._settings.problem:
             raise InvalidRequest(self._settings.problem.removeprefix(". "))
-        return r.Machines(machines=tuple(self._describe(*each) for each in machines.items()))
+        return r.MachineList(machines=tuple(self._describe(*each) for each in machines.items()))
 
     async def check(self, request: r.CheckMachine) -> r.MachineReport:
         """On a runtime of its own, because it hangs up to see what survives."""
@@ -53,10 +55,10 @@ class MachineActions:
         except Unreached as unreached:
             fault = unreached.fault
         except (LinkDown, InvalidRequest) as problem:
-            fault = reaching.unreachable(name, str(problem) or "the link broke")
+            fault = commands.unreachable(name, str(problem) or "the link broke")
         self._jobs.admit()  # Or the shutdown may be why.
         if fault.stopped_by:
-            fault = reaching.unreachable(name, "its job was ended from outside")
+            fault = commands.unreachable(name, "its job was ended from outside")
         error = classify(fault, None)
         hint = advice.hint_after_machine_check(error, name)
         return r.MachineReport(machine=described, error=evolve(error, hint=hint))
@@ -66,7 +68,7 @@ class MachineActions:
     ) -> r.MachineReport:
         agents, config = tuple(self._agents.all().values()), way.record.config
         env = passed_on(config.pass_env, request.env)
-        found = await way.runtime.ask(errands.Describe(agents=agents, env=env))
+        found = await way.runtime.ask(operations.Describe(agents=agents, env=env))
         return r.MachineReport(
             machine=described,
             host=way.record.host,

@@ -6,26 +6,27 @@ from collections.abc import Mapping, Sequence
 
 import trio
 
+from kandev_trio.agents.classifier import classify
 from kandev_trio.backend.agents import Agents
 from kandev_trio.backend.jobs import Jobs
-from kandev_trio.backend.runtime.availability import Availability
-from kandev_trio.backend.runtime.execution import Execution, Listener
-from kandev_trio.backend.runtime.executions import Executions, Launch
 from kandev_trio.backend.sessions.session import log_failure
-from kandev_trio.model import advice, link
-from kandev_trio.model import requests as r
-from kandev_trio.model.agents import Agent
-from kandev_trio.model.attaching import Packet
-from kandev_trio.model.classifier import classify
-from kandev_trio.model.session.transitions import STOP_PATIENCE_SECONDS
-from kandev_trio.model.values import evolve
+from kandev_trio.protocol import link
+from kandev_trio.protocol import requests as r
+from kandev_trio.protocol.agent import Agent
+from kandev_trio.protocol.packets import Packet
+from kandev_trio.protocol.values import evolve
+from kandev_trio.runtime.availability import Availability
+from kandev_trio.runtime.execution import Execution, Listener
+from kandev_trio.runtime.executions import Executions, Launch
+from kandev_trio.session import advice
+from kandev_trio.session.transitions import STOP_PATIENCE_SECONDS
 from kandev_trio.support.tasks import plain_nursery
 from kandev_trio.workspace.paths import existing_folder
 
 
-def list_agents(agents: Agents, request: r.ListAgents) -> r.Agents:
+def list_agents(agents: Agents, request: r.ListAgents) -> r.AgentList:
     listed = (_describe(agents, agent, request.env) for agent in agents.all().values())
-    return r.Agents(agents=tuple(listed))
+    return r.AgentList(agents=tuple(listed))
 
 
 async def check_agent(

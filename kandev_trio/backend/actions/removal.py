@@ -7,12 +7,12 @@ from kandev_trio.backend.jobs import Jobs
 from kandev_trio.backend.sessions.registry import Sessions
 from kandev_trio.backend.sessions.session import Session
 from kandev_trio.backend.sessions.visits import Visits
-from kandev_trio.backend.storage.reclaim import Reclaimer
-from kandev_trio.model import losses
-from kandev_trio.model.errors import InvalidRequest
-from kandev_trio.model.losses import Loss
-from kandev_trio.model.requests import ArchiveSession, ListLosses, Losses, Removed, RemoveSession
-from kandev_trio.model.session import folder, transitions
+from kandev_trio.protocol import work
+from kandev_trio.protocol.errors import InvalidRequest
+from kandev_trio.protocol.requests import ArchiveSession, ListLosses, Losses, Removed, RemoveSession
+from kandev_trio.protocol.work import Loss
+from kandev_trio.session import folder, transitions
+from kandev_trio.storage.reclaim import Reclaimer
 from kandev_trio.workspace.worktrees import Worktrees
 
 Removing = RemoveSession | ArchiveSession
@@ -68,7 +68,7 @@ class Removal:
         gives_up_all = request.force and request.expect is None
         visit = await self._visits.catch_up(session, insist=True, hurry=gives_up_all)
         await self._given_up(session, request, visit.warning)
-        turns, was_at_rest = losses.of_turns(session.state.queue), session.is_at_rest
+        turns, was_at_rest = work.of_turns(session.state.queue), session.is_at_rest
         await session.change(transitions.stop_for_removal)
         await session.changes.until(lambda: not (session.state.queue or session.state.agent))
         if not (worktree := session.state.record.worktree):
@@ -77,10 +77,10 @@ class Removal:
         # The agent may have written as it went.
         if not (was_at_rest or visit.problem or visit.warning):
             visit = await self._visits.catch_up(session, insist=True, hurry=gives_up_all)
-        work = await self._given_up(session, request, visit.warning)
+        lost = await self._given_up(session, request, visit.warning)
         left = await self._visits.clear_out(session, visit)
         await self._worktrees.remove(worktree, self._environments.of(session.id))
-        return Removed(losses=turns + work, left=left)
+        return Removed(losses=turns + lost, left=left)
 
     async def _given_up(
         self, session: Session, request: Removing, unfetched: str | None
@@ -89,17 +89,17 @@ class Removal:
         found, name = await self._losses(session, unfetched), session.state.record.name
         if found.refusal:
             raise InvalidRequest(found.refusal)
-        losses.check(name, found.losses, force=request.force, expect=request.expect)
+        work.check(name, found.losses, force=request.force, expect=request.expect)
         return found.losses
 
     async def _losses(self, session: Session, unfetched: str | None) -> Losses:
         """`unfetched` says why the session's machine may have work that we have not seen."""
-        work: tuple[Loss, ...] = ()
+        lost: tuple[Loss, ...] = ()
         record, refusal = session.state.record, None
         if worktree := record.worktree:
-            work = await self._worktrees.losses(worktree, self._environments.of(session.id))
-            work += worktree.only_there
+            lost = await self._worktrees.losses(worktree, self._environments.of(session.id))
+            lost += worktree.only_there
             if unfetched and record.machine:
-                work += (Loss(kind="unfetched", name=record.machine, detail=unfetched),)
-            refusal = losses.occupied(worktree.path, self._sessions.guests_of(session))
-        return Losses(losses=losses.of_turns(session.state.queue) + work, refusal=refusal)
+                lost += (Loss(kind="unfetched", name=record.machine, detail=unfetched),)
+            refusal = work.occupied(worktree.path, self._sessions.guests_of(session))
+        return Losses(losses=work.of_turns(session.state.queue) + lost, refusal=refusal)

@@ -7,16 +7,16 @@ import orjson
 import trio
 
 from kandev_trio.backend.environments import Environments
-from kandev_trio.backend.runtime.availability import Availability
 from kandev_trio.backend.sessions.registry import Sessions
 from kandev_trio.backend.sessions.visits import Visits
-from kandev_trio.backend.storage.journal import Journal
-from kandev_trio.model import advice
-from kandev_trio.model.answer import LastAnswer
-from kandev_trio.model.events import ToolUpdated, timestamp
-from kandev_trio.model.payloads import EditPayload
-from kandev_trio.model.requests import Report, ReportSession
-from kandev_trio.model.values import Json, evolve
+from kandev_trio.protocol.answer import LastAnswer
+from kandev_trio.protocol.events import ToolUpdated, timestamp
+from kandev_trio.protocol.payloads import EditPayload
+from kandev_trio.protocol.requests import Report, ReportSession
+from kandev_trio.protocol.values import Json, evolve
+from kandev_trio.runtime.availability import Availability
+from kandev_trio.session import advice
+from kandev_trio.storage.journal import Journal
 from kandev_trio.workspace.git import GitFailed
 from kandev_trio.workspace.worktrees import Worktrees
 

@@ -3,19 +3,19 @@
 import trio
 
 from kandev_trio.backend.environments import Environments
-from kandev_trio.backend.runtime.availability import Availability
 from kandev_trio.backend.sessions.recovery import turns_to_resume
 from kandev_trio.backend.sessions.registry import Sessions
 from kandev_trio.backend.sessions.session import Session
-from kandev_trio.backend.storage.store import Store
-from kandev_trio.model import outputs
-from kandev_trio.model import requests as r
-from kandev_trio.model.answer import Said
-from kandev_trio.model.errors import InvalidRequest
-from kandev_trio.model.info import SessionInfo, TurnInfo
-from kandev_trio.model.prompts import DEFAULT_ATTEMPTS
-from kandev_trio.model.records import PromptRecord
-from kandev_trio.model.session import transitions
+from kandev_trio.protocol import outputs
+from kandev_trio.protocol import requests as r
+from kandev_trio.protocol.answer import Said
+from kandev_trio.protocol.errors import InvalidRequest
+from kandev_trio.protocol.info import SessionInfo, TurnInfo
+from kandev_trio.protocol.prompts import DEFAULT_ATTEMPTS
+from kandev_trio.protocol.records import PromptRecord
+from kandev_trio.runtime.availability import Availability
+from kandev_trio.session import transitions
+from kandev_trio.storage.store import Store
 
 
 class TurnActions:

@@ -7,10 +7,10 @@ from kandev_trio.backend.jobs import Jobs
 from kandev_trio.backend.sessions.folders import prepare_worktree
 from kandev_trio.backend.sessions.registry import Sessions
 from kandev_trio.backend.sessions.visits import Visits
-from kandev_trio.model.requests import DiffSession, MergeSession
-from kandev_trio.model.session import folder
-from kandev_trio.model.values import evolve
-from kandev_trio.model.work import MergeResult, SessionDiff
+from kandev_trio.protocol.requests import DiffSession, MergeSession
+from kandev_trio.protocol.values import evolve
+from kandev_trio.protocol.work import MergeResult, SessionDiff
+from kandev_trio.session import folder
 from kandev_trio.workspace.worktrees import Worktrees
 
 

@@ -6,14 +6,14 @@ Each function raises LinkDown or InvalidRequest, and can simply be called again.
 import os
 from contextlib import suppress
 
-from kandev_trio.backend.machines import parcels
-from kandev_trio.backend.runtime.runtime import Runtime
 from kandev_trio.backend.sessions.session import Session
-from kandev_trio.backend.shutdown import FETCHES, Shutdown
-from kandev_trio.model import errands as e
-from kandev_trio.model.errors import InvalidRequest
-from kandev_trio.model.records import SessionRecord
-from kandev_trio.model.session import folder, machine
+from kandev_trio.protocol import operations as e
+from kandev_trio.protocol.errors import InvalidRequest
+from kandev_trio.protocol.records import SessionRecord
+from kandev_trio.remote import parcels
+from kandev_trio.runtime.runtime import Runtime
+from kandev_trio.session import folder, machine
+from kandev_trio.support.shutdown import FETCHES, Shutdown
 from kandev_trio.workspace.mirror import Mirror
 from kandev_trio.workspace.snapshot import scratch_folder
 
@@ -24,7 +24,7 @@ def copy_name(record: SessionRecord) -> str:
     return f"{leaf}-{record.id.removeprefix('s_')}"
 
 
-def folder_errand(record: SessionRecord) -> e.FindFolder:
+def folder_operation(record: SessionRecord) -> e.FindFolder:
     if record.worktree is None:
         return e.FindFolder(path=record.cwd)
     inside = os.path.relpath(record.cwd, record.worktree.path)
@@ -34,20 +34,22 @@ def folder_errand(record: SessionRecord) -> e.FindFolder:
 async def make_copy(session: Session, runtime: Runtime, mirror: Mirror) -> bool:
     """Send the repository, as far as the machine lacks it. False if it has the copy already."""
     name, store = copy_name(session.state.record), await mirror.store_name()
-    stock = await runtime.ask(e.TakeStock(copy=name, store=store))
+    stock = await runtime.ask(e.InspectCopy(copy=name, store=store))
     if stock.has_copy:
         return False
     pack, included = _parcel(session, runtime, "pack"), _parcel(session, runtime, "tar")
     with scratch_folder() as scratch:
         await mirror.pack(wanted := await mirror.look(), stock.commits, scratch / "pack")
-        blueprint = await mirror.blueprint(await mirror.pack_included(scratch / "tar"))
+        repository_config = await mirror.repository_config(
+            await mirror.pack_included(scratch / "tar")
+        )
         await parcels.send(runtime, scratch / "pack", pack)
         await parcels.send(runtime, scratch / "tar", included)
     await runtime.ask(
         e.MakeCopy(
             copy=name,
             store=store,
-            blueprint=blueprint,
+            repository_config=repository_config,
             snapshot=wanted,
             pack=pack,
             included=included,
@@ -98,4 +100,4 @@ def _parcel(session: Session, runtime: Runtime, kind: str) -> str:
 async def _discard(runtime: Runtime, *names: str) -> None:
     for name in names:
         with suppress(InvalidRequest):  # agentctl deletes them all as it exits.
-            await runtime.ask(e.Discard(parcel=name))
+            await runtime.ask(e.DeleteFile(file=name))

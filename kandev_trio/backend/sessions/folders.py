@@ -2,7 +2,7 @@
 
 from kandev_trio.backend.environments import Environments
 from kandev_trio.backend.sessions.session import Session
-from kandev_trio.model.session import folder
+from kandev_trio.session import folder
 from kandev_trio.workspace.worktrees import Worktrees
 
 

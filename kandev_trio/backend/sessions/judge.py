@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 import orjson
 
-from kandev_trio.model import codec, outputs
-from kandev_trio.model.values import Json
+from kandev_trio.protocol import codec, outputs
+from kandev_trio.protocol.values import Json
 
 if TYPE_CHECKING:
     import trio

@@ -6,15 +6,15 @@ from functools import partial
 
 import attrs
 
-from kandev_trio.backend.runtime.execution import Execution, Listener
 from kandev_trio.backend.sessions.session import Session
 from kandev_trio.backend.sessions.visits import Visits
-from kandev_trio.backend.shutdown import AT_ONCE, FETCHES, Shutdown
-from kandev_trio.backend.storage.store import Store
-from kandev_trio.model import link
-from kandev_trio.model.attaching import Packet
-from kandev_trio.model.link import Fault
-from kandev_trio.model.session import keeping, transitions
+from kandev_trio.protocol import link
+from kandev_trio.protocol.link import Fault
+from kandev_trio.protocol.packets import Packet
+from kandev_trio.runtime.execution import Execution, Listener
+from kandev_trio.session import keeping, transitions
+from kandev_trio.storage.store import Store
+from kandev_trio.support.shutdown import AT_ONCE, FETCHES, Shutdown
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from math import inf
 
 import trio
 
-from kandev_trio.model.chains import RETRY_SPACING_SECONDS
+from kandev_trio.session.chains import RETRY_SPACING_SECONDS
 
 
 class Pacer:

@@ -3,17 +3,16 @@
 import logging
 from collections.abc import Callable
 
-from kandev_trio.backend.runtime.executions import Executions
-from kandev_trio.backend.runtime.runtime import Runtime
 from kandev_trio.backend.sessions.listeners import Listeners
 from kandev_trio.backend.sessions.registry import Sessions
 from kandev_trio.backend.sessions.session import Session
-from kandev_trio.backend.storage import catalog
-from kandev_trio.backend.storage.store import Store
-from kandev_trio.model import resuming
-from kandev_trio.model.chains import NextTurn
-from kandev_trio.model.errors import Unavailable
-from kandev_trio.model.session import folder, keeping, transitions
+from kandev_trio.protocol.errors import Unavailable
+from kandev_trio.runtime.executions import Executions
+from kandev_trio.runtime.runtime import Runtime
+from kandev_trio.session import folder, keeping, resuming, transitions
+from kandev_trio.session.chains import NextTurn
+from kandev_trio.storage import catalog
+from kandev_trio.storage.store import Store
 from kandev_trio.support.home import Home
 from kandev_trio.workspace import relocation
 

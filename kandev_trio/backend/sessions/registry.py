@@ -20,16 +20,16 @@ from kandev_trio.backend.sessions.runner import Runner
 from kandev_trio.backend.sessions.session import Session
 from kandev_trio.backend.sessions.slots import Slots
 from kandev_trio.backend.settings import Settings
-from kandev_trio.backend.shutdown import AGENTS, Shutdown
-from kandev_trio.backend.storage import catalog
-from kandev_trio.backend.storage.repository import Repository
-from kandev_trio.backend.storage.store import Store
-from kandev_trio.model.config import Config
-from kandev_trio.model.errors import InvalidRequest, NoSuchSession, Unavailable
-from kandev_trio.model.events import Event, timestamp
-from kandev_trio.model.records import SessionRecord
-from kandev_trio.model.session.state import State
-from kandev_trio.model.session.step import Context
+from kandev_trio.protocol.config import Config
+from kandev_trio.protocol.errors import InvalidRequest, NoSuchSession, Unavailable
+from kandev_trio.protocol.events import Event, timestamp
+from kandev_trio.protocol.records import SessionRecord
+from kandev_trio.session.state import State
+from kandev_trio.session.step import Context
+from kandev_trio.storage import catalog
+from kandev_trio.storage.repository import Repository
+from kandev_trio.storage.store import Store
+from kandev_trio.support.shutdown import AGENTS, Shutdown
 
 
 class Sessions:

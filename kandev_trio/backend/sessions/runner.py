@@ -10,23 +10,23 @@ from math import inf
 import attrs
 import trio
 
-from kandev_trio.backend.machines.host import HostAgentctl, Unreached
-from kandev_trio.backend.runtime.availability import Availability
-from kandev_trio.backend.runtime.executions import Executions, Launch
 from kandev_trio.backend.sessions import judge
 from kandev_trio.backend.sessions.listeners import Listeners
 from kandev_trio.backend.sessions.pacer import Pacer
 from kandev_trio.backend.sessions.session import Session
 from kandev_trio.backend.sessions.visits import Visits
-from kandev_trio.backend.shutdown import TURNS, Shutdown
-from kandev_trio.backend.storage.store import Store
-from kandev_trio.model import link
-from kandev_trio.model.config import Config
-from kandev_trio.model.errors import InvalidRequest
-from kandev_trio.model.link import Fault, Phase
-from kandev_trio.model.records import SessionRecord, TurnRecord
-from kandev_trio.model.session import keeping, transitions
-from kandev_trio.model.values import Json
+from kandev_trio.protocol import link
+from kandev_trio.protocol.config import Config
+from kandev_trio.protocol.errors import InvalidRequest
+from kandev_trio.protocol.link import Fault, Stage
+from kandev_trio.protocol.records import SessionRecord, TurnRecord
+from kandev_trio.protocol.values import Json
+from kandev_trio.remote.host import HostAgentctl, Unreached
+from kandev_trio.runtime.availability import Availability
+from kandev_trio.runtime.executions import Executions, Launch
+from kandev_trio.session import keeping, transitions
+from kandev_trio.storage.store import Store
+from kandev_trio.support.shutdown import TURNS, Shutdown
 from kandev_trio.support.tasks import background
 
 log = logging.getLogger(__name__)
@@ -120,7 +120,7 @@ class Runner:
                 self._prepared_for = turn_id
         except InvalidRequest as error:
             message = f"the session's worktree cannot be checked out: {error}"
-            self._fail(turn_id, Fault(phase=Phase.START, message=message))
+            self._fail(turn_id, Fault(stage=Stage.START, message=message))
 
     async def _judge_output(self, turn: TurnRecord, schema: Json) -> None:
         session = self._session
@@ -141,7 +141,7 @@ class Runner:
             self._fail(turn_id, unreached.fault)
         except InvalidRequest as error:
             message = f"on the machine {session.state.record.machine}: {error}"
-            self._fail(turn_id, Fault(phase=Phase.START, message=message))
+            self._fail(turn_id, Fault(stage=Stage.START, message=message))
 
     @asynccontextmanager
     async def _until_end_of(self, turn_id: str) -> AsyncIterator[None]:
@@ -214,7 +214,7 @@ class Runner:
         try:
             launch = self._launch(record)
         except InvalidRequest as unknown:
-            session.apply(transitions.fail_turn, Fault(phase=Phase.SPAWN, message=str(unknown)))
+            session.apply(transitions.fail_turn, Fault(stage=Stage.SPAWN, message=str(unknown)))
             return
         host = job_id = None
         if way := self._way:

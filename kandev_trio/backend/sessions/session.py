@@ -7,18 +7,18 @@ from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
 import orjson
 
-from kandev_trio.backend.runtime.execution import Execution
-from kandev_trio.backend.storage.repository import Repository
-from kandev_trio.backend.storage.store import Store
-from kandev_trio.model import link
-from kandev_trio.model.config import Config
-from kandev_trio.model.errors import KandevError
-from kandev_trio.model.events import Event, Failure, MessageChunk
-from kandev_trio.model.info import SessionInfo
-from kandev_trio.model.session import effects, transitions
-from kandev_trio.model.session.state import State
-from kandev_trio.model.session.step import Context, Step
-from kandev_trio.model.values import evolve
+from kandev_trio.protocol import link
+from kandev_trio.protocol.config import Config
+from kandev_trio.protocol.errors import KandevError
+from kandev_trio.protocol.events import Event, Failure, MessageChunk
+from kandev_trio.protocol.info import SessionInfo
+from kandev_trio.protocol.values import evolve
+from kandev_trio.runtime.execution import Execution
+from kandev_trio.session import effects, transitions
+from kandev_trio.session.state import State
+from kandev_trio.session.step import Context, Step
+from kandev_trio.storage.repository import Repository
+from kandev_trio.storage.store import Store
 from kandev_trio.support.ending import Ending
 from kandev_trio.support.tasks import Changes
 

@@ -9,17 +9,18 @@ import attrs
 import trio
 
 from kandev_trio.backend.environments import Environments
-from kandev_trio.backend.machines.host import HostAgentctl, Unreached
-from kandev_trio.backend.machines.machines import Machines, Need
-from kandev_trio.backend.runtime.runtime import LinkDown, Runtime
 from kandev_trio.backend.sessions import carrying
 from kandev_trio.backend.sessions.folders import prepare_worktree
 from kandev_trio.backend.sessions.session import Session
-from kandev_trio.backend.shutdown import Shutdown
-from kandev_trio.model import errands, reaching
-from kandev_trio.model.errors import InvalidRequest
-from kandev_trio.model.session import folder, machine
-from kandev_trio.model.session.state import State
+from kandev_trio.protocol import operations
+from kandev_trio.protocol.errors import InvalidRequest
+from kandev_trio.remote import commands
+from kandev_trio.remote.host import HostAgentctl, Unreached
+from kandev_trio.remote.machines import Machines, Need
+from kandev_trio.runtime.runtime import LinkDown, Runtime
+from kandev_trio.session import folder, machine
+from kandev_trio.session.state import State
+from kandev_trio.support.shutdown import Shutdown
 from kandev_trio.support.tasks import background
 from kandev_trio.workspace.mirror import Mirror
 from kandev_trio.workspace.worktrees import Worktrees
@@ -75,7 +76,7 @@ class Visits:
                     await self._prepare_folder(session, way.runtime)
                 return way
         raise Unreached(
-            reaching.unreachable(self._need(session).machine, "the link keeps breaking")
+            commands.unreachable(self._need(session).machine, "the link keeps breaking")
         )
 
     async def fetch_result(self, session: Session, runtime: Runtime) -> None:
@@ -126,7 +127,7 @@ class Visits:
             try:
                 async with self._visiting(session) as runtime:
                     await self._sweep_earlier(session, runtime)
-                    await runtime.ask(errands.RemoveCopy(copy=name))
+                    await runtime.ask(operations.RemoveCopy(copy=name))
                 return None
             except (Unreached, InvalidRequest) as error:
                 problem = error
@@ -163,7 +164,7 @@ class Visits:
 
     async def _sweep_earlier(self, session: Session, runtime: Runtime) -> None:
         if earlier := self._machines.record_of(session.state.record.last_runtime):
-            await runtime.ask(errands.Sweep(tag=f"{earlier.tag}/{session.id}"))
+            await runtime.ask(operations.Sweep(tag=f"{earlier.tag}/{session.id}"))
 
     async def _prepare_folder(self, session: Session, runtime: Runtime) -> None:
         if session.state.record.worktree:
@@ -171,7 +172,7 @@ class Visits:
                 if not await carrying.make_copy(session, runtime, self._mirror(session)):
                     await self._send(session, runtime)
         record = session.state.record
-        if (there := await runtime.ask(carrying.folder_errand(record))) != record.there:
+        if (there := await runtime.ask(carrying.folder_operation(record))) != record.there:
             session.apply(machine.found, there)
 
     async def _send(self, session: Session, runtime: Runtime) -> None:
@@ -198,7 +199,7 @@ class Visits:
             try:
                 yield runtime
             except LinkDown:
-                raise Unreached(reaching.unreachable(need.machine, "the link broke")) from None
+                raise Unreached(commands.unreachable(need.machine, "the link broke")) from None
 
     def _at_hand(self, session: Session) -> Runtime | None:
         if session.execution and session.execution.runtime.holding:

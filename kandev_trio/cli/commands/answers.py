@@ -4,12 +4,12 @@ from kandev_trio.api.port import Port
 from kandev_trio.cli import exits
 from kandev_trio.cli.render import describe, text
 from kandev_trio.cli.render.screen import Screen, report
-from kandev_trio.model import policy
-from kandev_trio.model import requests as r
-from kandev_trio.model.errors import InvalidRequest
-from kandev_trio.model.events import PermissionOption, PermissionRequested
-from kandev_trio.model.info import SessionInfo
-from kandev_trio.model.payloads import PlanPayload
+from kandev_trio.permissions import policy
+from kandev_trio.protocol import requests as r
+from kandev_trio.protocol.errors import InvalidRequest
+from kandev_trio.protocol.events import PermissionOption, PermissionRequested
+from kandev_trio.protocol.info import SessionInfo
+from kandev_trio.protocol.payloads import PlanPayload
 
 
 async def answer(

@@ -11,11 +11,11 @@ from kandev_trio.api.permission_watch import NobodyToAsk
 from kandev_trio.api.port import Port
 from kandev_trio.cli.render import advice, describe
 from kandev_trio.cli.render.screen import STDERR, Screen
-from kandev_trio.model import policy
-from kandev_trio.model.errors import KandevError
-from kandev_trio.model.events import PermissionRequested
-from kandev_trio.model.payloads import PlanPayload
-from kandev_trio.model.requests import Respond
+from kandev_trio.permissions import policy
+from kandev_trio.protocol.errors import KandevError
+from kandev_trio.protocol.events import PermissionRequested
+from kandev_trio.protocol.payloads import PlanPayload
+from kandev_trio.protocol.requests import Respond
 
 STDIN = 0
 _ANSWERS = (("yes", "allow_once"), ("no", "reject_once"), ("always", "allow_always"))

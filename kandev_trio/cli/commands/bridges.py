@@ -7,11 +7,11 @@ from kandev_trio.api.connect import reach
 from kandev_trio.bridges.daemon import Daemon, open_daemon
 from kandev_trio.cli.daemon.autostart import start_daemon
 from kandev_trio.cli.render import advice
-from kandev_trio.model.errors import InvalidRequest
-from kandev_trio.model.events import TurnEnded
-from kandev_trio.model.info import SessionInfo
-from kandev_trio.model.outcome import BUDGET, Outcome
-from kandev_trio.model.requests import CreateSession
+from kandev_trio.protocol.errors import InvalidRequest
+from kandev_trio.protocol.events import TurnEnded
+from kandev_trio.protocol.info import SessionInfo
+from kandev_trio.protocol.outcome import Outcome, Reason
+from kandev_trio.protocol.requests import CreateSession
 from kandev_trio.support.home import Home
 
 
@@ -48,7 +48,7 @@ def _explain(end: TurnEnded, session: SessionInfo) -> str:
         return what
     if end.error:
         return f"{what}\n{advice.hint(end.error, session)}"
-    if end.reason == BUDGET:
+    if end.reason == Reason.BUDGET:
         return f"{what} {advice.at_cap(session)}"
     if end.outcome is Outcome.STOPPED:
         return f"{what} To continue: {advice.command('resume', session.name)}"

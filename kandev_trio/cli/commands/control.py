@@ -9,12 +9,12 @@ from kandev_trio.api.port import Port
 from kandev_trio.cli import exits
 from kandev_trio.cli.render import advice, text
 from kandev_trio.cli.render.screen import Screen, report, warn_of_full_disk
-from kandev_trio.model import codec
-from kandev_trio.model import requests as r
-from kandev_trio.model.durations import spell_duration
-from kandev_trio.model.errors import HomeLocked, InvalidRequest, Unavailable
-from kandev_trio.model.events import now, timestamp
-from kandev_trio.model.info import RUNTIME_UNAVAILABLE
+from kandev_trio.protocol import codec
+from kandev_trio.protocol import requests as r
+from kandev_trio.protocol.errors import HomeLocked, InvalidRequest, RuntimeUnavailable, Unavailable
+from kandev_trio.protocol.events import now, timestamp
+from kandev_trio.protocol.info import RUNTIME_UNAVAILABLE
+from kandev_trio.protocol.validation import spell_duration
 from kandev_trio.support.home import Home, NoDaemon
 from kandev_trio.version import VERSION
 
@@ -63,7 +63,7 @@ async def status(home: Home, screen: Screen, output_format: str) -> int:
             screen.tell(advice.other_version(seen.version))
     warn_of_full_disk(screen, seen)
     if not runtime.available:
-        raise Unavailable(RUNTIME_UNAVAILABLE)
+        raise RuntimeUnavailable(RUNTIME_UNAVAILABLE)
     return exits.DONE
 
 

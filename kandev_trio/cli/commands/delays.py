@@ -12,4 +12,4 @@ async def watch_job(port: Port, session_id: str, asker: Asker) -> None:
         if session.waiting_reason and session.waiting_reason != told:
             asker.tell(session.name, describe.waiting_job(session))
         told = session.waiting_reason
-        await port.changes.wait()
+        await port.session_changed(session_id)

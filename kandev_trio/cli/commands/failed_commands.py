@@ -3,10 +3,10 @@
 from kandev_trio.api.port import Port
 from kandev_trio.cli.render import describe, text
 from kandev_trio.cli.render.calls import Call
-from kandev_trio.model import codec
-from kandev_trio.model import events as e
-from kandev_trio.model.info import TurnInfo
-from kandev_trio.model.outcome import INVALID_OUTPUT
+from kandev_trio.protocol import codec
+from kandev_trio.protocol import events as e
+from kandev_trio.protocol.info import TurnInfo
+from kandev_trio.protocol.outcome import Reason
 
 _TYPES = {
     each.type for each in (e.ToolUpdated, e.ToolOutput, e.CheckStarted, e.CheckEnded, e.AgentNotice)
@@ -39,7 +39,7 @@ class _Failures:
                 self._calls.setdefault(event.tool_call_id, Call()).update(event)
                 if event.status in e.FINAL_TOOL_STATUSES:
                     self._finished(self._calls.pop(event.tool_call_id))
-            case e.AgentNotice() if event.code == INVALID_OUTPUT:
+            case e.AgentNotice() if event.code == Reason.INVALID_OUTPUT:
                 self.by_command = {"": [(describe.notice(event), "yellow")]}
             case e.CheckStarted():
                 self._check = f"$ {event.command}"

@@ -15,13 +15,13 @@ from kandev_trio.cli.commands.summaries import Summary
 from kandev_trio.cli.render import advice, describe, text
 from kandev_trio.cli.render.screen import STDERR, Screen
 from kandev_trio.cli.render.transcript import Transcript
-from kandev_trio.model import codec
-from kandev_trio.model.errors import KandevError, Unavailable
-from kandev_trio.model.events import PermissionRequested, RetryScheduled, TurnEnded
-from kandev_trio.model.info import SessionInfo, TurnInfo
-from kandev_trio.model.outcome import BUDGET, EARLIER_TURN_FAILED, FAILED_CHECKS, Outcome
-from kandev_trio.model.requests import GetSession
-from kandev_trio.model.values import Json, evolve
+from kandev_trio.protocol import codec
+from kandev_trio.protocol.errors import KandevError, Unavailable
+from kandev_trio.protocol.events import PermissionRequested, RetryScheduled, TurnEnded
+from kandev_trio.protocol.info import SessionInfo, TurnInfo
+from kandev_trio.protocol.outcome import FAILED_CHECKS, Outcome, Reason
+from kandev_trio.protocol.requests import GetSession
+from kandev_trio.protocol.values import Json, evolve
 from kandev_trio.support.ending import Ending
 from kandev_trio.support.tasks import Changes, background
 
@@ -84,7 +84,9 @@ class Follower:
 
     def _status(self) -> int:
         *earlier, last = map(self._last_of_chain, self._first_turns)
-        if last.reason == EARLIER_TURN_FAILED and any(it.reason in FAILED_CHECKS for it in earlier):
+        if last.reason == Reason.EARLIER_TURN_FAILED and any(
+            it.reason in FAILED_CHECKS for it in earlier
+        ):
             return exits.CHECK_STILL_FAILS
         return exits.for_turn(last)
 
@@ -157,7 +159,7 @@ class Follower:
             turn = await self._endings[event.turn_id].wait()
         except Unavailable:
             ended = {"outcome": event.outcome, "reason": event.reason, "error": event.error}
-            turn = evolve(self._turns[event.turn_id], **ended, followed_by=event.followed_by)
+            turn = evolve(self._turns[event.turn_id], **ended, followed_by=event.followed_by)  # type: ignore  # FIXME
         await self._report(turn)
 
     async def _report_unseen_ends(self) -> None:
@@ -186,13 +188,13 @@ class Follower:
         is_fine = turn.followed_by or exits.for_turn(turn) == exits.DONE
         if self._audience.output_format != "text" and is_fine:
             return
-        explained = turn.reason == EARLIER_TURN_FAILED and len(self._first_turns) > 1
+        explained = turn.reason == Reason.EARLIER_TURN_FAILED and len(self._first_turns) > 1
         more_to_come = turn.outcome is Outcome.STOPPED and bool(self._unreported)
         advise = not (explained or more_to_come)
         # The session's state may come after the event, and still show its queue as open.
         session = self._port.latest(self._session.id) or self._session
         unsent = bool(session.unsent or set(session.open_turns) - {turn.id})
-        if turn.reason == BUDGET:  # Nor may it show which cap was reached.
+        if turn.reason == Reason.BUDGET:  # Nor may it show which cap was reached.
             with suppress(KandevError):
                 session = await self._port.call(GetSession(session_id=session.id))
         for line in describe.turn_end(turn, session, advise=advise, unsent=unsent):

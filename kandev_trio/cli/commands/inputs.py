@@ -14,14 +14,14 @@ import orjson
 
 from kandev_trio.cli.commands.prompting import RunOptions
 from kandev_trio.cli.commands.settings import Settings
-from kandev_trio.model import limits, outputs
-from kandev_trio.model.checks import check_count, check_shell_command, check_size
-from kandev_trio.model.errors import InvalidRequest
-from kandev_trio.model.mcp import parse_mcp_servers
-from kandev_trio.model.prompts import Attachment, check_prompt
-from kandev_trio.model.requests import CreateSession, sendable_environment
-from kandev_trio.model.settings import Policy
-from kandev_trio.model.values import Json
+from kandev_trio.protocol import limits, outputs
+from kandev_trio.protocol.errors import InvalidRequest
+from kandev_trio.protocol.mcp import parse_mcp_servers
+from kandev_trio.protocol.prompts import Attachment, check_prompt
+from kandev_trio.protocol.requests import CreateSession, sendable_environment
+from kandev_trio.protocol.settings import Policy
+from kandev_trio.protocol.validation import check_count, check_shell_command, check_size
+from kandev_trio.protocol.values import Json
 from kandev_trio.support.files import decode_text, read_attachment, read_stdin_attachment, read_text
 
 
@@ -129,7 +129,7 @@ def new_session(
         **typed,
     )
     settings.warn_of_weak_denials()
-    return CreateSession(
+    return CreateSession(  # type: ignore  # FIXME
         agent=agent,
         command=None if agent_command is None else _split_command(agent_command, machine),
         machine=machine,

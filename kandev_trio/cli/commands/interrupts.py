@@ -10,9 +10,9 @@ from kandev_trio.api.port import Port
 from kandev_trio.cli.commands.follow import Audience
 from kandev_trio.cli.render import advice
 from kandev_trio.cli.render.screen import Screen
-from kandev_trio.model.errors import KandevError
-from kandev_trio.model.info import TurnInfo
-from kandev_trio.model.requests import CancelTurns
+from kandev_trio.protocol.errors import KandevError
+from kandev_trio.protocol.info import TurnInfo
+from kandev_trio.protocol.requests import CancelTurns
 from kandev_trio.support.tasks import background
 
 

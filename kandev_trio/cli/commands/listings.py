@@ -8,10 +8,10 @@ from kandev_trio.api.port import Port
 from kandev_trio.cli import exits
 from kandev_trio.cli.render import advice, describe, text
 from kandev_trio.cli.render.screen import Screen
-from kandev_trio.model import requests as r
-from kandev_trio.model.abilities import Abilities
-from kandev_trio.model.events import Usage
-from kandev_trio.model.info import SessionInfo
+from kandev_trio.protocol import requests as r
+from kandev_trio.protocol.agent import Abilities
+from kandev_trio.protocol.events import Usage
+from kandev_trio.protocol.info import SessionInfo
 
 _NAME_COLUMNS = 24
 

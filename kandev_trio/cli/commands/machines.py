@@ -7,7 +7,7 @@ from kandev_trio.api.port import Port
 from kandev_trio.cli import exits
 from kandev_trio.cli.render import advice, describe, text
 from kandev_trio.cli.render.screen import Screen
-from kandev_trio.model import requests as r
+from kandev_trio.protocol import requests as r
 
 _NONE_YET = (
     'No machines yet. To add one, put this in config.toml:\n[machines.NAME]\nssh = "me@host"'

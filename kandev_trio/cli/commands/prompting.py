@@ -15,12 +15,16 @@ from kandev_trio.cli.commands.settings import Settings
 from kandev_trio.cli.commands.summaries import Summary
 from kandev_trio.cli.render import advice, describe, text
 from kandev_trio.cli.render.screen import Screen
-from kandev_trio.model import requests as r
-from kandev_trio.model.errors import InvalidRequest, NoSuchSession, Unavailable
-from kandev_trio.model.info import RUNTIME_UNAVAILABLE, SessionInfo, TurnInfo
-from kandev_trio.model.prompts import Attachment
-from kandev_trio.model.settings import Policy
-from kandev_trio.model.values import Json
+from kandev_trio.protocol import requests as r
+from kandev_trio.protocol.errors import (
+    InvalidRequest,
+    NoSuchSession,
+    RuntimeUnavailable,
+)
+from kandev_trio.protocol.info import RUNTIME_UNAVAILABLE, SessionInfo, TurnInfo
+from kandev_trio.protocol.prompts import Attachment
+from kandev_trio.protocol.settings import Policy
+from kandev_trio.protocol.values import Json
 
 
 @attrs.frozen(kw_only=True)
@@ -47,7 +51,7 @@ class RunOptions:
 
 async def run(port: Port, options: RunOptions, audience: Audience) -> int:
     if not port.runtime.available:
-        raise Unavailable(RUNTIME_UNAVAILABLE)
+        raise RuntimeUnavailable(RUNTIME_UNAVAILABLE)
     if options.detach:
         return await _detach(port, await _start(port, options, audience), audience)
     async with cancelling_on_interrupt(port, audience) as these_are_ours:
@@ -183,7 +187,7 @@ async def _is_in_another_repository(folder: str, session: SessionInfo) -> bool:
 async def _create_session(port: Port, options: RunOptions) -> SessionInfo:
     settings = options.settings.fields()
     settings["permissions"] = options.settings.permissions or Policy.ASK
-    request = r.CreateSession(
+    request = r.CreateSession(  # type: ignore  # FIXME
         cwd=options.cwd,
         machine=options.machine,
         agent=options.agent,

@@ -6,7 +6,7 @@ from subprocess import DEVNULL, CalledProcessError
 
 import trio
 
-from kandev_trio.model.errors import InvalidRequest
+from kandev_trio.protocol.errors import InvalidRequest
 
 _PATIENCE_SECONDS = 10
 # Git sets these for its hooks, and they would give every folder the same answer.

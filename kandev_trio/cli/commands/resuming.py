@@ -12,11 +12,11 @@ from kandev_trio.cli.commands.interrupts import cancelling_on_interrupt
 from kandev_trio.cli.commands.settings import Settings
 from kandev_trio.cli.commands.summaries import Summary
 from kandev_trio.cli.render import text
-from kandev_trio.model import requests as r
-from kandev_trio.model.errors import KandevError
-from kandev_trio.model.info import SessionInfo
-from kandev_trio.model.outcome import BUDGET, SessionState
-from kandev_trio.model.values import Json
+from kandev_trio.protocol import requests as r
+from kandev_trio.protocol.errors import KandevError
+from kandev_trio.protocol.info import SessionInfo
+from kandev_trio.protocol.outcome import Reason, SessionState
+from kandev_trio.protocol.values import Json
 
 
 async def resume(
@@ -28,7 +28,7 @@ async def resume(
     if not names:
         every = await several.every_session(port)
         names = [each.name for each in every if _is_due(each)]
-        if capped := [each.name for each in every if each.attention == BUDGET]:
+        if capped := [each.name for each in every if each.attention == Reason.BUDGET]:
             audience.screen.tell(f"At a cap, so resumed only by name: {', '.join(capped)}.", "dim")
     return await _resume_several(port, names, audience, fresh, settings)
 

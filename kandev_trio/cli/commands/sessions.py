@@ -14,10 +14,10 @@ from kandev_trio.cli.commands.summaries import Summary
 from kandev_trio.cli.render import advice, describe
 from kandev_trio.cli.render.screen import Screen
 from kandev_trio.cli.render.transcript import Transcript
-from kandev_trio.model import codec, losses
-from kandev_trio.model import requests as r
-from kandev_trio.model.errors import InvalidRequest
-from kandev_trio.model.info import SessionInfo
+from kandev_trio.protocol import codec, work
+from kandev_trio.protocol import requests as r
+from kandev_trio.protocol.errors import InvalidRequest, WouldLoseWork
+from kandev_trio.protocol.info import SessionInfo
 from kandev_trio.support.tasks import background
 
 
@@ -70,7 +70,7 @@ async def _watch_retries(port: Port, session_id: str, asker: Asker) -> None:
         if session.retry_at and session.retry_at != told:
             told = session.retry_at
             asker.tell(session.name, describe.waiting_retry(told))
-        await port.changes.wait()
+        await port.session_changed(session_id)
 
 
 async def cancel(
@@ -132,15 +132,13 @@ def _has_worktree(session: SessionInfo) -> bool:
 def _naming_force(verb: str, session: SessionInfo) -> Iterator[None]:
     try:
         yield
-    except InvalidRequest as refusal:
-        if losses.WOULD_LOSE not in str(refusal):
-            raise
+    except WouldLoseWork as refusal:
         forced = advice.command(verb, session.name, "--force")
         raise InvalidRequest(f"{refusal}\nTo discard all of that: {forced}") from None
 
 
 def _gone(session: SessionInfo, removed: r.Removed, message: str) -> several.Result:
-    went = f" This was lost:\n{losses.describe(removed.losses)}" if removed.losses else ""
+    went = f" This was lost:\n{work.describe(removed.losses)}" if removed.losses else ""
     lines: list[describe.Line] = [(message + went, None)]
     if removed.left:
         lines.append((f"Warning: {removed.left}", "yellow"))

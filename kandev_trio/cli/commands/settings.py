@@ -8,17 +8,12 @@ import attrs
 import click
 
 from kandev_trio.api.port import Port
-from kandev_trio.model.checks import check_amount, check_instructions
-from kandev_trio.model.info import SessionInfo
-from kandev_trio.model.requests import UpdateSession
-from kandev_trio.model.rules.syntax import (
-    PATH_KINDS,
-    check_allow_rules,
-    check_deny_rules,
-    parse_rule,
-)
-from kandev_trio.model.settings import Policy
-from kandev_trio.model.values import Json
+from kandev_trio.protocol.info import SessionInfo
+from kandev_trio.protocol.requests import UpdateSession
+from kandev_trio.protocol.rules import PATH_KINDS, check_allow_rules, check_deny_rules, parse_rule
+from kandev_trio.protocol.settings import Policy
+from kandev_trio.protocol.validation import check_amount, check_instructions
+from kandev_trio.protocol.values import Json
 
 
 @attrs.frozen(kw_only=True)

@@ -10,10 +10,10 @@ from kandev_trio.cli import exits
 from kandev_trio.cli.commands.summaries import refusal_line
 from kandev_trio.cli.render import advice, describe, text
 from kandev_trio.cli.render.screen import Screen
-from kandev_trio.model import codec
-from kandev_trio.model.errors import KandevError
-from kandev_trio.model.info import SessionInfo
-from kandev_trio.model.requests import ListSessions
+from kandev_trio.protocol import codec
+from kandev_trio.protocol.errors import KandevError
+from kandev_trio.protocol.info import SessionInfo
+from kandev_trio.protocol.requests import ListSessions
 from kandev_trio.support.tasks import plain_nursery
 
 T = TypeVar("T")

@@ -5,12 +5,12 @@ from kandev_trio.cli import exits
 from kandev_trio.cli.commands.failed_commands import last_failed_command
 from kandev_trio.cli.render import advice, describe, text
 from kandev_trio.cli.render.screen import STDOUT, Screen
-from kandev_trio.model.durations import spell_duration
-from kandev_trio.model.info import SessionInfo, TurnInfo
-from kandev_trio.model.outcome import INVALID_OUTPUT, Outcome
-from kandev_trio.model.policy import is_question
-from kandev_trio.model.requests import Report, ReportSession
-from kandev_trio.model.values import evolve
+from kandev_trio.permissions.policy import is_question
+from kandev_trio.protocol.info import SessionInfo, TurnInfo
+from kandev_trio.protocol.outcome import Outcome, Reason
+from kandev_trio.protocol.requests import Report, ReportSession
+from kandev_trio.protocol.validation import spell_duration
+from kandev_trio.protocol.values import evolve
 
 _FILES_LISTED = 30
 _ANSWER_LINES = 20
@@ -31,7 +31,7 @@ async def show(port: Port, screen: Screen, output_format: str, name: str) -> int
         started = [turn for turn in report.turns if turn.started_at]
         latest = max(started, key=lambda turn: turn.started_at or "", default=None)
         failed = await last_failed_command(port, latest, report.session.last_seq) if latest else []
-        what = "check" if latest and latest.reason == INVALID_OUTPUT else "command"
+        what = "check" if latest and latest.reason == Reason.INVALID_OUTPUT else "command"
         for line, style in _sections(report, {f"Last failed {what}": failed}):
             screen.line(screen.paint_out(text.safe(line), style))
     return exits.DONE

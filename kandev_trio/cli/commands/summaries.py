@@ -3,10 +3,10 @@
 from contextlib import suppress
 
 from kandev_trio.api.port import Port
-from kandev_trio.model.errors import KandevError, Unavailable
-from kandev_trio.model.info import SessionInfo, TurnInfo
-from kandev_trio.model.requests import Ended, WaitForTurn
-from kandev_trio.model.values import Json
+from kandev_trio.protocol.errors import KandevError, Unavailable
+from kandev_trio.protocol.info import SessionInfo, TurnInfo
+from kandev_trio.protocol.requests import Ended, WaitForTurn
+from kandev_trio.protocol.values import Json
 from kandev_trio.support.tasks import Changes
 
 _FIELDS = ("turn_id", "outcome", "reason", "error", "text", "final_text", "output", "usage")
@@ -26,7 +26,7 @@ class Summary:
             while not port.is_closed and (session := port.latest(session_id)):
                 heard = self._ended and self._ended.turn.id
                 if not (turn_id := next((it for it in session.open_turns if it != heard), None)):
-                    await port.changes.wait()
+                    await port.session_changed(session_id)
                     continue
                 self._asked = turn_id
                 try:

@@ -6,8 +6,8 @@ from kandev_trio.api.port import Port
 from kandev_trio.cli import exits
 from kandev_trio.cli.render import describe, text
 from kandev_trio.cli.render.screen import STDOUT, Screen, report
-from kandev_trio.model import requests as r
-from kandev_trio.model.work import ChangedFile
+from kandev_trio.protocol import requests as r
+from kandev_trio.protocol.work import ChangedFile
 
 _STYLES = {"+": "green", "-": "red", "@": "cyan", "d": "bold"}
 _SHORT_ID = 12

@@ -8,7 +8,7 @@ import sys
 import trio
 
 from kandev_trio.api.connect import wait_for_another
-from kandev_trio.model.errors import InvalidRequest, KandevError, StoreError, Unavailable
+from kandev_trio.protocol.errors import InvalidRequest, KandevError, StoreError, Unavailable
 from kandev_trio.support.home import Home, open_private
 
 # The daemon outlives this shell and serves others, so it must not keep this one's keys.

@@ -1,8 +1,8 @@
 """The time between two daemons, in which kept agents work on with nobody attached."""
 
-from kandev_trio.backend.machines import records
-from kandev_trio.backend.runtime.kept import find
-from kandev_trio.backend.storage.catalog import open_turns
+from kandev_trio.remote import records
+from kandev_trio.runtime.kept import find
+from kandev_trio.storage.catalog import open_turns
 from kandev_trio.support.home import Home
 
 _GRACE_SECONDS = 5
@@ -37,9 +37,9 @@ async def stop_kept_turns(home: Home) -> bool:
     if not (find(home) or any(not record.has_ended for record in records.find(home))):
         return False
     from kandev_trio.backend.boot import open_boot
-    from kandev_trio.backend.shutdown import Shutdown
-    from kandev_trio.model.config import Config
-    from kandev_trio.model.errors import InvalidRequest
+    from kandev_trio.protocol.config import Config
+    from kandev_trio.protocol.errors import InvalidRequest
+    from kandev_trio.support.shutdown import Shutdown
 
     try:
         config = home.read_config()

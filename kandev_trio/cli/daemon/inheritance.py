@@ -14,9 +14,9 @@ import attrs
 import cattrs
 
 from kandev_trio.cli.daemon.options import ServeOptions
-from kandev_trio.model import codec
-from kandev_trio.model.errors import InvalidRequest
-from kandev_trio.model.values import value
+from kandev_trio.protocol import codec
+from kandev_trio.protocol.errors import InvalidRequest
+from kandev_trio.protocol.values import value
 from kandev_trio.support.home import Home
 
 # -P: a `trio.py` in the current folder must not be imported in place of Trio.

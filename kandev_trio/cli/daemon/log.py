@@ -6,7 +6,7 @@ from logging.handlers import RotatingFileHandler
 from pathlib import Path
 
 from kandev_trio.cli.render import text
-from kandev_trio.model import limits
+from kandev_trio.protocol import limits
 
 FILE_BYTES = 2 * limits.MIB
 _IDS = ("session_id", "turn_id")

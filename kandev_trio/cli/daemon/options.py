@@ -1,6 +1,6 @@
 """How `serve` was asked to run."""
 
-from kandev_trio.model.values import value
+from kandev_trio.protocol.values import value
 
 
 @value

@@ -11,7 +11,7 @@ from kandev_trio.cli.daemon.takeover import take_over
 from kandev_trio.gateway.control import Control
 from kandev_trio.gateway.endpoint import Endpoint, listen
 from kandev_trio.gateway.tickets import Tickets
-from kandev_trio.model.errors import InvalidRequest
+from kandev_trio.protocol.errors import InvalidRequest
 from kandev_trio.support.home import Home
 
 

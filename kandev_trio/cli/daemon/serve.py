@@ -8,7 +8,6 @@ import trio
 
 from kandev_trio.backend.boot import Boot, open_boot
 from kandev_trio.backend.environments import Environments
-from kandev_trio.backend.runtime.kept import Keeping
 from kandev_trio.cli.daemon import premises
 from kandev_trio.cli.daemon.gap import kept_lease
 from kandev_trio.cli.daemon.inheritance import Inheritance, bequeath, inherit
@@ -20,9 +19,10 @@ from kandev_trio.cli.daemon.succession import Succession
 from kandev_trio.cli.render import advice
 from kandev_trio.gateway.departure import Departure
 from kandev_trio.gateway.endpoint import Endpoint
-from kandev_trio.model import link
-from kandev_trio.model.errors import InvalidRequest, KandevError, Unavailable, Unsupported
-from kandev_trio.model.values import evolve
+from kandev_trio.protocol import link
+from kandev_trio.protocol.errors import InvalidRequest, KandevError, Unavailable, Unsupported
+from kandev_trio.protocol.values import evolve
+from kandev_trio.runtime.kept import Keeping
 from kandev_trio.support.home import Home
 from kandev_trio.support.tasks import background
 

@@ -5,7 +5,7 @@ import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from kandev_trio.backend.shutdown import Shutdown
+from kandev_trio.support.shutdown import Shutdown
 
 _STOPS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
 

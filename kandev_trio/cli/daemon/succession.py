@@ -11,8 +11,8 @@ from kandev_trio.cli.daemon import trial
 from kandev_trio.cli.daemon.inheritance import PYTHON
 from kandev_trio.cli.daemon.options import ServeOptions
 from kandev_trio.gateway.departure import Departure
-from kandev_trio.model import codec, link
-from kandev_trio.model.errors import InvalidRequest, KandevError, Unavailable
+from kandev_trio.protocol import codec, link
+from kandev_trio.protocol.errors import InvalidRequest, KandevError, Unavailable
 from kandev_trio.support.home import Home
 from kandev_trio.support.tasks import Changes
 

@@ -6,9 +6,9 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 import trio
 
 from kandev_trio.api.connect import reach
-from kandev_trio.model import link
-from kandev_trio.model.errors import InvalidRequest, Unavailable
-from kandev_trio.model.requests import ShutDown
+from kandev_trio.protocol import link
+from kandev_trio.protocol.errors import InvalidRequest, Unavailable
+from kandev_trio.protocol.requests import ShutDown
 from kandev_trio.support.home import HeldByDaemon, Home, NoDaemon
 
 _RELEASE_SECONDS = 15

@@ -10,11 +10,11 @@ from pkgutil import get_data
 
 import attrs
 
-from kandev_trio.backend.storage.store import check_format
 from kandev_trio.cli.daemon.options import ServeOptions
-from kandev_trio.model import codec, link
-from kandev_trio.model.errors import InvalidRequest, KandevError
-from kandev_trio.model.values import value
+from kandev_trio.protocol import codec, link
+from kandev_trio.protocol.errors import InvalidRequest, KandevError
+from kandev_trio.protocol.values import value
+from kandev_trio.storage.store import check_format
 from kandev_trio.support.home import Home
 
 REFUSED = 3

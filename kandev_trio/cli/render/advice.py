@@ -8,12 +8,12 @@ from datetime import datetime
 
 import click
 
-from kandev_trio.model import advice
-from kandev_trio.model.durations import spell_duration
-from kandev_trio.model.errors import KandevError, NoSuchSession
-from kandev_trio.model.events import Failure
-from kandev_trio.model.info import RUNTIME_UNAVAILABLE, SessionInfo
-from kandev_trio.model.requests import Report
+from kandev_trio.protocol.errors import KandevError, NoSuchSession, RuntimeUnavailable
+from kandev_trio.protocol.events import Failure
+from kandev_trio.protocol.info import RUNTIME_UNAVAILABLE, SessionInfo
+from kandev_trio.protocol.requests import Report
+from kandev_trio.protocol.validation import spell_duration
+from kandev_trio.session import advice
 from kandev_trio.support.home import HeldByDaemon, Home, NoDaemon
 from kandev_trio.version import VERSION
 
@@ -55,7 +55,9 @@ def explain(error: KandevError) -> str:
             return _no_daemon(error)
         case HeldByDaemon():
             return f"{error}; `{command('shutdown')}` stops that daemon"
-    return runtime_unavailable() if str(error) == RUNTIME_UNAVAILABLE else str(error)
+        case RuntimeUnavailable():
+            return runtime_unavailable()
+    return str(error)
 
 
 def _no_daemon(error: NoDaemon) -> str:

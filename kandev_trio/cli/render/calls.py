@@ -2,8 +2,8 @@
 
 import attrs
 
-from kandev_trio.model.events import ToolUpdated
-from kandev_trio.model.payloads import Payload, ShellPayload
+from kandev_trio.protocol.events import ToolUpdated
+from kandev_trio.protocol.payloads import Payload, ShellPayload
 
 _KEPT_CHARACTERS = 4000
 

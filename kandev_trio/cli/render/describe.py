@@ -5,10 +5,8 @@ from collections.abc import Iterable
 
 from kandev_trio.cli import exits
 from kandev_trio.cli.render import advice, text
-from kandev_trio.model import codec
-from kandev_trio.model.attention import all_denied, passed_its_checks
-from kandev_trio.model.attention import attention as judge_attention
-from kandev_trio.model.events import (
+from kandev_trio.protocol import codec
+from kandev_trio.protocol.events import (
     AgentNotice,
     CheckEnded,
     PermissionOption,
@@ -16,17 +14,13 @@ from kandev_trio.model.events import (
     PlanEntry,
     RetryScheduled,
 )
-from kandev_trio.model.info import SessionInfo, TurnInfo
-from kandev_trio.model.outcome import (
-    BACKEND_CRASH,
-    BUDGET,
-    CHECK_FAILED,
-    EARLIER_TURN_FAILED,
+from kandev_trio.protocol.info import SessionInfo, TurnInfo
+from kandev_trio.protocol.outcome import (
     FAILED_CHECKS,
-    INVALID_OUTPUT,
     Outcome,
+    Reason,
 )
-from kandev_trio.model.payloads import (
+from kandev_trio.protocol.payloads import (
     Diff,
     EditPayload,
     FetchPayload,
@@ -39,7 +33,14 @@ from kandev_trio.model.payloads import (
     ShellPayload,
     SubagentPayload,
 )
-from kandev_trio.model.prompts import CHECK_AGAIN, CHECK_HAS_FAILED, CONTINUATION, OUTPUT_IS_INVALID
+from kandev_trio.protocol.prompts import (
+    CHECK_AGAIN,
+    CHECK_HAS_FAILED,
+    CONTINUATION,
+    OUTPUT_IS_INVALID,
+)
+from kandev_trio.session.attention import all_denied, passed_its_checks
+from kandev_trio.session.attention import attention as judge_attention
 
 Line = tuple[str, str | None]
 
@@ -101,7 +102,7 @@ def attention(session: SessionInfo) -> Line:
             return ", ".join(notes), "dim"
         case "failed" if error:
             return error.code, "red"
-        case "check_failed" if session.failed_check == INVALID_OUTPUT:
+        case "check_failed" if session.failed_check == Reason.INVALID_OUTPUT:
             return "invalid output", "yellow"
         case "stopped":
             return "can be resumed", None
@@ -198,7 +199,7 @@ def waiting_retry(retry_at: str) -> str:
 
 
 def notice(event: AgentNotice) -> str:
-    if event.code == INVALID_OUTPUT:
+    if event.code == Reason.INVALID_OUTPUT:
         return f"The output is invalid: {event.message.removeprefix('the last message: ')}"
     return f"Note: {event.message}"
 
@@ -219,10 +220,13 @@ def session_end(session: SessionInfo) -> list[Line]:
     turn, error = session.last_turn, session.last_agent_error
     if turn is None:
         return []
-    if turn.reason == EARLIER_TURN_FAILED and session.attention in (CHECK_FAILED, BUDGET):
-        if session.attention == BUDGET:
+    if turn.reason == Reason.EARLIER_TURN_FAILED and session.attention in (
+        Reason.CHECK_FAILED,
+        Reason.BUDGET,
+    ):
+        if session.attention == Reason.BUDGET:
             step = advice.at_cap(session)
-        elif session.failed_check == INVALID_OUTPUT:
+        elif session.failed_check == Reason.INVALID_OUTPUT:
             step = advice.after_invalid_output(session.name)
         else:
             step = advice.after_last_check(session.name)
@@ -250,17 +254,17 @@ def turn_end(
         return lines
     if turn.error:
         lines.append((advice.hint(turn.error, session), "bold"))
-    elif turn.reason == CHECK_FAILED:
+    elif turn.reason == Reason.CHECK_FAILED:
         lines.append((advice.after_last_check(session.name), "bold"))
-    elif turn.reason == INVALID_OUTPUT:
+    elif turn.reason == Reason.INVALID_OUTPUT:
         lines.append((advice.after_invalid_output(session.name), "bold"))
-    elif turn.reason == BUDGET:
+    elif turn.reason == Reason.BUDGET:
         lines.append((advice.at_cap(session), "bold"))
     elif turn.outcome is Outcome.STOPPED:
         resume = advice.command("resume", session.name)
         if unsent or turn.started_at is None:
             kept = "Unsent prompts are kept, but a new prompt would drop them."
-        elif turn.reason == BACKEND_CRASH:
+        elif turn.reason == Reason.BACKEND_CRASH:
             kept = "The agent's last output may be missing."
         else:
             kept = "Nothing is lost."

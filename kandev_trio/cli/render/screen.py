@@ -10,8 +10,8 @@ from contextlib import asynccontextmanager
 import trio
 
 from kandev_trio.cli.render import advice, text
-from kandev_trio.model.durations import spell_duration
-from kandev_trio.model.requests import Status
+from kandev_trio.protocol.requests import Status
+from kandev_trio.protocol.validation import spell_duration
 from kandev_trio.support.tasks import Outbox, plain_nursery
 
 STDOUT, STDERR = 1, 2

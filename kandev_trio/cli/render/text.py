@@ -8,8 +8,8 @@ from datetime import UTC, datetime
 
 import click
 
-from kandev_trio.model import codec
-from kandev_trio.model.events import Usage
+from kandev_trio.protocol import codec
+from kandev_trio.protocol.events import Usage
 
 # Control characters but newline and tab, and those that reorder text to disguise a command.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")

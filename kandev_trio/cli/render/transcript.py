@@ -6,16 +6,17 @@ from collections.abc import Iterable
 from kandev_trio.cli.render import describe, text
 from kandev_trio.cli.render.calls import Call
 from kandev_trio.cli.render.screen import STDERR, STDOUT, Screen
-from kandev_trio.model import codec, policy
-from kandev_trio.model import events as e
-from kandev_trio.model.outcome import INVALID_OUTPUT
-from kandev_trio.model.payloads import EditPayload, PlanPayload
-from kandev_trio.model.values import Json
+from kandev_trio.permissions import policy
+from kandev_trio.protocol import codec
+from kandev_trio.protocol import events as e
+from kandev_trio.protocol.outcome import Reason
+from kandev_trio.protocol.payloads import EditPayload, PlanPayload
+from kandev_trio.protocol.values import Json
 
 _TOOL_MARKS = {"completed": ("✓", "green"), "failed": ("✗", "yellow"), "cancelled": ("-", "dim")}
 _DIFF_LINES_SHOWN = 60
 _REASON_COLUMNS = 160
-_TOLD_IN_SPITE_OF_QUIET = ("mcp_config", "cap_unenforced", "tools_lost", INVALID_OUTPUT)
+_TOLD_IN_SPITE_OF_QUIET = ("mcp_config", "cap_unenforced", "tools_lost", Reason.INVALID_OUTPUT)
 
 
 class Transcript:
@@ -150,7 +151,7 @@ class Transcript:
             case e.TurnStalled():
                 busy = f" (in: {text.one_line(event.title, 80)})" if event.title else ""
                 self._aside(f"The agent has been silent for {text.duration(event.seconds)}{busy}.")
-            case e.AgentNotice() if event.code == INVALID_OUTPUT:
+            case e.AgentNotice() if event.code == Reason.INVALID_OUTPUT:
                 self._lines([(f"✗ {describe.notice(event)}", "yellow")])
             case e.AgentNotice():
                 self._aside(describe.notice(event))

@@ -8,7 +8,12 @@ from pathlib import Path
 from playwright.sync_api import expect
 
 import kandev_trio
-from kandev_trio.model.prompts import CHECK_AGAIN, CHECK_HAS_FAILED, CONTINUATION, OUTPUT_IS_INVALID
+from kandev_trio.protocol.prompts import (
+    CHECK_AGAIN,
+    CHECK_HAS_FAILED,
+    CONTINUATION,
+    OUTPUT_IS_INVALID,
+)
 from tests.gateway.console.driver import assert_accessible, git
 from tests.gateway.console.scenes import USED_UP, cost
 from tests.harness import ends

@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 from playwright.sync_api import expect
 
-from kandev_trio.model.prompts import CONTINUATION
+from kandev_trio.protocol.prompts import CONTINUATION
 from tests.gateway.console.driver import assert_accessible, output, say, update, wait
 from tests.gateway.console.scenes import tool
 from tests.gateway.console.test_transcript import CUT_EVERYWHERE, paragraphs

@@ -1,0 +1,119 @@
+"""Which permission requests are answered without a person, and what an answer amounts to."""
+
+from pathlib import PurePath
+from typing import TYPE_CHECKING
+
+from kandev_trio.permissions import matching
+from kandev_trio.permissions.matching import Place
+from kandev_trio.protocol.config import Config
+from kandev_trio.protocol.events import AgentNotice, PermissionRequested
+from kandev_trio.protocol.mcp import HOST_SERVER
+from kandev_trio.protocol.payloads import QuestionPayload
+from kandev_trio.protocol.settings import Policy
+from kandev_trio.protocol.values import value
+
+if TYPE_CHECKING:  # Every command imports this module, and value classes are slow to make.
+    from kandev_trio.protocol import link
+    from kandev_trio.protocol.records import SessionRecord
+
+_DECIDERS = ("user", "policy", "rule", "timeout", "nobody")
+_HOSTS_TOOLS = "tools"
+
+
+@value
+class Answer:
+    """The option that was chosen, or None for a cancel, and who or what chose it."""
+
+    option_id: str | None
+    by: str
+    rule: str | None = None
+    notice: AgentNotice | None = None
+    """Why it is not what the person may expect."""
+
+
+def judge(
+    asked: "link.Asked", session: "SessionRecord", config: Config, home: PurePath
+) -> Answer | None:
+    """The answer of the rules or the policy, or None if a person must give one.
+
+    A deny rule outranks an allow rule, which outranks the policy. Each picks by kind, and never an
+    `_always` option, which would outlive it, nor one of a question's choices.
+    """
+    request, place = asked.request, _place_of(session, home)
+    allow_once = None if is_question(request) else request.option("allow_once")
+    denial = matching.denial((*session.deny, *config.deny), asked, place)
+    if denial and (denial.certain or session.permissions is Policy.ALLOW):
+        notice = None if denial.certain else _unreadable(denial.rule)
+        reject_once = request.option("reject_once")
+        return Answer(option_id=reject_once, by="rule", rule=denial.rule, notice=notice)
+    if allow_once and not denial:
+        if _is_for_a_hosts_tool(asked, session):
+            return Answer(option_id=allow_once, by="rule", rule=_HOSTS_TOOLS)
+        if rule := matching.allowance((*session.allow, *config.allow), asked, place):
+            return Answer(option_id=allow_once, by="rule", rule=rule)
+        if session.permissions is Policy.READS and reads_are_confined(asked.reads_only, place):
+            return Answer(option_id=allow_once, by="policy")
+    if session.permissions in (Policy.ASK, Policy.READS):
+        return None
+    return _without_waiting(request, allow=session.permissions is Policy.ALLOW)
+
+
+def suggest_rule(asked: "link.Asked", session: "SessionRecord", home: PurePath) -> str | None:
+    """A rule that a person who approves this request may want to keep."""
+    return matching.suggestion(asked, _place_of(session, home))
+
+
+def _is_for_a_hosts_tool(asked: "link.Asked", session: "SessionRecord") -> bool:
+    """To give a session a tool is to allow its calls."""
+    return session.has_tools and asked.mcp_server == HOST_SERVER
+
+
+def _without_waiting(request: PermissionRequested, *, allow: bool) -> Answer:
+    """`allow` and `deny` never wait, so they decline what they cannot answer."""
+    allow_once, reject_once = request.option("allow_once"), request.option("reject_once")
+    if is_question(request):
+        return Answer(option_id=reject_once, by="policy", notice=_declined(request, "a question"))
+    chosen = allow_once if allow else reject_once
+    if chosen is None and allow_once is None:
+        notice = _declined(request, 'a request that can only be answered with "always"')
+        return Answer(option_id=reject_once, by="policy", notice=notice)
+    return Answer(option_id=chosen, by="policy")
+
+
+def is_question(request: PermissionRequested) -> bool:
+    """Whether its options are choices, of which only a person may pick one."""
+    return isinstance(request.payload, QuestionPayload)
+
+
+def _declined(request: PermissionRequested, what: str) -> AgentNotice:
+    choices = ", ".join(option.name for option in request.options)
+    message = f"only a person can answer {what}, so it was declined: {request.title} ({choices})"
+    return AgentNotice(code="request_declined", message=message)
+
+
+def _unreadable(rule: str) -> AgentNotice:
+    message = f"the request cannot be parsed, so {rule} might match it, and it was denied"
+    return AgentNotice(code="request_unreadable", message=message)
+
+
+def reads_are_confined(paths: tuple[str, ...] | None, place: Place) -> bool:
+    """Whether there are resolved paths, and each is the session's own to read."""
+    return bool(paths) and all(place.is_within(PurePath(path)) for path in paths or ())
+
+
+def _place_of(session: "SessionRecord", home: PurePath) -> Place:
+    there = session.there
+    return Place(PurePath(session.works_in), PurePath(there.home) if there else home)
+
+
+def allows(request: PermissionRequested, option_id: str | None) -> bool:
+    """Whether this option lets the agent go ahead."""
+    return any(
+        option.option_id == option_id and option.kind.startswith("allow")
+        for option in request.options
+    )
+
+
+def denies(request: PermissionRequested, option_id: str | None, by: str) -> bool:
+    """Whether this answer is a refusal. A request that ends with its turn was never refused."""
+    return not allows(request, option_id) and (option_id is not None or by in _DECIDERS)

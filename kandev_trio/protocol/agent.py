@@ -1,0 +1,78 @@
+"""What an agent offers. Clients show it too, and need nothing else of the link."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+import attrs
+
+from kandev_trio.protocol.values import value
+
+
+@value
+class Abilities:
+    """What an agent said of itself as it came up."""
+
+    name: str | None = None
+    version: str | None = None
+    capabilities: tuple[str, ...] = ()
+    modes: tuple[str, ...] = ()
+    models: tuple[str, ...] = ()
+    agent_options: Mapping[str, tuple[str, ...]] = attrs.field(factory=dict)
+    """The values of each of its other options, with its default model."""
+    auth_methods: tuple[str, ...] = ()
+    account: str | None = None
+    logged_in: bool | None = None
+
+    @property
+    def can_continue(self) -> bool:
+        return "load" in self.capabilities or "resume" in self.capabilities
+
+
+# Claude Code refuses to start if it inherits this from another Claude Code.
+_NEVER_INHERITED = ("CLAUDECODE",)
+
+
+@value
+class Agent:
+    """How to start an agent, and what is known about it."""
+
+    name: str
+    command: tuple[str, ...]
+    env: Mapping[str, str] = attrs.field(factory=dict)
+    default_env: Mapping[str, str] = attrs.field(factory=dict)
+    """Used where the user's own environment does not say otherwise."""
+    unset_env: tuple[str, ...] = ()
+    auth_method: str | None = None
+    """The id to `authenticate` with at each start, if it needs that call."""
+    known_as: str | None = None
+    """The name that it gives in `initialize`, by which it is known under any command."""
+    asking_mode: str | None = None
+    """Set after every new or load, or the agent would approve its own commands."""
+    asking_variables: tuple[str, ...] = ()
+    """It has no such mode, and asks only if one of these holds an "ask" rule."""
+    names_mode_in_text: bool = False
+    """Once a plan is approved, it reports its new mode as a chunk of its answer."""
+    drops_images_beside_resources: bool = False
+    """It drops a prompt's images, without a word, if that also has an embedded resource."""
+    clearing_prompts: tuple[str, ...] = ()
+    """After one of these it has a new conversation under the old id, which loads the old one."""
+    take_over: tuple[str, ...] = ()
+    """With a conversation's id appended, this opens it in the agent's own tool."""
+    error_kinds: Mapping[str, str] = attrs.field(factory=dict)
+    """Its own names for errors, each with the classifier's name for that kind."""
+    used_up_phrases: tuple[str, ...] = ()
+    """Patterns for how it says that a plan is used up, where other agents do not say the same."""
+    explains_auth_in_text: bool = False
+    """Why a log-in was refused is in its last message, and not in its error."""
+    saves_cost: Literal["always", "at_exit"] | None = None
+    """When it stores the running total of cost that a load carries on from, if we know."""
+    is_builtin: bool = False
+    """It comes with kandev-trio, so each machine has its own command for it."""
+    install: str | None = None
+    login: str | None = None
+
+    def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
+        """The environment to start it with, given the client's or our own."""
+        dropped = (*_NEVER_INHERITED, *self.unset_env)
+        merged = {**self.default_env, **inherited}
+        return {name: text for name, text in merged.items() if name not in dropped} | dict(self.env)

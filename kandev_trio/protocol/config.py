@@ -1,0 +1,150 @@
+"""The settings of `config.toml`."""
+
+import math
+import re
+import tomllib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import attrs
+from attrs.validators import optional
+
+from kandev_trio.protocol import codec
+from kandev_trio.protocol.errors import InvalidRequest
+from kandev_trio.protocol.rules import check_allow_rules, check_deny_rules
+from kandev_trio.protocol.validation import parse_duration
+from kandev_trio.protocol.values import fields, value
+
+_MACHINE_KINDS = ("ssh", "slurm", "command")
+# With one of these, sbatch would not give us one job on this cluster, at once.
+_REFUSED_LONG_OPTIONS = ("--array", "--wrap", "--wait", "--clusters", "--test-only")
+_REFUSED_SHORT_OPTION = re.compile(r"-[HOQsv]*[aWM]")
+
+
+def _not_negative(_: object, field: "attrs.Attribute[Any]", number: float) -> None:
+    if not 0 <= number < math.inf:
+        raise ValueError(f"{field.name} must be 0 or more, not {number:g}")
+
+
+def _positive(_: object, field: "attrs.Attribute[Any]", number: float) -> None:
+    if not 0 < number < math.inf:
+        raise ValueError(f"{field.name} must be above 0, not {number:g}")
+
+
+def _duration(default: float, validator: Callable[..., None]) -> Any:
+    """Seconds. In the file they may also be a string with units."""
+    return attrs.field(default=default, validator=validator, metadata={"duration": True})
+
+
+@value
+class AgentConfig:
+    """One `[agents.NAME]` table."""
+
+    command: tuple[str, ...] | None = None
+    env: Mapping[str, str] = attrs.field(factory=dict, repr=False)
+    unset_env: tuple[str, ...] = ()
+    auth_method: str | None = None
+
+
+@value
+class MachineConfig:
+    """One `[machines.NAME]` table. Exactly one of its first three keys is set."""
+
+    ssh: str | None = None
+    slurm: tuple[str, ...] | None = None
+    command: tuple[str, ...] | None = None
+    program: tuple[str, ...] = ("kandev-trio",)
+    folder: str | None = None
+    pass_env: tuple[str, ...] = ()
+    max_running_turns: int | None = attrs.field(default=None, validator=optional(_not_negative))
+    keep_turns: float = _duration(600.0, _not_negative)
+
+    @property
+    def kind(self) -> str:
+        """`ssh`, `slurm` or `command`."""
+        return next(kind for kind in _MACHINE_KINDS if getattr(self, kind) is not None)
+
+    @property
+    def slots(self) -> int:
+        """How many turns run there at once. 0 is no cap."""
+        if self.max_running_turns is None:
+            return 0 if self.kind == "slurm" else 8
+        return self.max_running_turns
+
+
+@value
+class Config:
+    """The whole file. docs/configuration.md explains each key."""
+
+    default_agent: str = "claude"
+    autostart: bool = True
+    max_running_turns: int = attrs.field(default=8, validator=_positive)
+    start_timeout: float = _duration(60.0, _positive)
+    stall_notice: float = _duration(300.0, _not_negative)
+    idle_agent_timeout: float = _duration(600.0, _not_negative)
+    permission_timeout: float = _duration(0.0, _not_negative)
+    max_turn_bytes: int = attrs.field(default=2**30, validator=_not_negative)
+    retry_for: float = _duration(0.0, _not_negative)
+    max_cost: float = attrs.field(default=0.0, validator=_not_negative)
+    max_tokens: int = attrs.field(default=0, validator=_not_negative)
+    check_timeout: float = _duration(1800.0, _positive)
+    allow: tuple[str, ...] = ()
+    deny: tuple[str, ...] = ()
+    notify_command: tuple[str, ...] = ()
+    agents: Mapping[str, AgentConfig] = attrs.field(factory=dict)
+    machines: Mapping[str, MachineConfig] = attrs.field(factory=dict)
+
+
+def parse_config(text: str, source: str) -> Config:
+    try:
+        table = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise InvalidRequest(f"{source} is not valid TOML: {error}") from None
+    _to_seconds(table, Config, f"{source}: ")
+    machines = table.get("machines")
+    for name, machine in machines.items() if isinstance(machines, dict) else ():
+        if isinstance(machine, dict):
+            _to_seconds(machine, MachineConfig, f"{source}: machines.{name}.")
+            if isinstance(machine.get("program"), str):
+                machine["program"] = [machine["program"]]
+    config = codec.validate(table, Config, source)
+    check_allow_rules(config.allow, f"{source}: allow")
+    check_deny_rules(config.deny, f"{source}: deny")
+    for name, machine in config.machines.items():
+        if problem := _problem_with(name, machine):
+            raise InvalidRequest(f"{source}: machines.{name}{problem}")
+    return config
+
+
+def _to_seconds(table: dict[str, Any], cls: type, where: str) -> None:
+    for field in fields(cls):
+        if field.metadata.get("duration") and isinstance(table.get(field.name), str):
+            try:
+                table[field.name] = parse_duration(table[field.name])
+            except ValueError as error:
+                raise InvalidRequest(f"{where}{field.name}: {error}") from None
+
+
+def _is_refused_for_sbatch(word: str) -> bool:
+    """sbatch also takes the start of a long option, and short ones that are run together."""
+    if word.startswith("--"):
+        return any(each.startswith(word.partition("=")[0]) for each in _REFUSED_LONG_OPTIONS)
+    return word == ":" or bool(_REFUSED_SHORT_OPTION.match(word))
+
+
+def _problem_with(name: str, machine: MachineConfig) -> str | None:
+    words = (*(machine.slurm or ()), *(machine.command or ()), *machine.program)
+    if not (name and name.isprintable()):
+        return " needs a name of printable characters"
+    if sum(getattr(machine, kind) is not None for kind in _MACHINE_KINDS) != 1:
+        return " needs exactly one of ssh, slurm and command"
+    if machine.ssh is not None and not re.fullmatch(r"[^\s-]\S*", machine.ssh):
+        return '.ssh must be one destination, such as "me@host"; options go in ~/.ssh/config'
+    if any("\0" in word for word in (*words, machine.ssh or "", machine.folder or "")):
+        return " has a NUL character in it"
+    for key in ("command", "program"):
+        if (command := getattr(machine, key)) is not None and not (command and command[0]):
+            return f".{key} is empty"
+    if refused := next(filter(_is_refused_for_sbatch, machine.slurm or ()), None):
+        return f".slurm cannot have {refused}: each agent is one job, on this cluster"
+    return None

@@ -1,0 +1,155 @@
+"""Sessions, turns and the runtime, as their readers see them."""
+
+from typing import Any, Generic
+
+import attrs
+from typing_extensions import TypeVar
+
+from kandev_trio.protocol.events import Failure, PermissionRequested, Usage
+from kandev_trio.protocol.outcome import Outcome, SessionState
+from kandev_trio.protocol.settings import VisibleSettings
+from kandev_trio.protocol.values import value
+
+Output = TypeVar("Output", default=Any, covariant=True)
+
+RECOVERY = "Saved data is safe, but no agent can run until the supervisor restarts."
+DISK_FULL = "the disk is full, so no turn can start. Free some space, or remove a session."
+RUNTIME_UNAVAILABLE = f"the agent runtime is unavailable (agentctl_exited). {RECOVERY}"
+
+
+@value
+class TurnInfo:
+    """One prompt and what has come of it so far, as a frozen snapshot.
+
+    The times are RFC 3339, in UTC. `started_at` is None until the prompt goes to the agent.
+    `ended_at`, `outcome` and `reason` are None while the turn is open, and `error` unless it
+    has failed.
+    """
+
+    id: str
+    session_id: str
+    prompt: str
+    """The start of the prompt. Its `turn.queued` event, at `first_seq`, has all of it."""
+    first_seq: int
+    queued_at: str
+    continuation: bool = False
+    """Its prompt asks the agent to continue a turn that was interrupted."""
+    started_at: str | None = None
+    ended_at: str | None = None
+    outcome: Outcome | None = None
+    reason: str | None = None
+    error: Failure | None = None
+    usage: Usage = Usage()
+    permissions_allowed: int = 0
+    permissions_denied: int = 0
+    permissions_timed_out: int = 0
+    """Of those denied."""
+    prompt_truncated: bool = False
+    """`prompt` is not all of it."""
+    empty_answer: bool = False
+    """The agent ended it without a word or a tool call."""
+    cause: str = "prompt"
+    """`prompt`, `resume`, or for a follow-up `retry`, `check` or `feedback`."""
+    follows: str | None = None
+    """The id of the turn that it continues."""
+    followed_by: str | None = None
+    """The id of its follow-up. A turn that has one no longer decides the session's state."""
+    check_passed: bool = False
+    """Its `until` command exited 0."""
+    output_fits: bool = False
+    """It had an output schema, and the last message matches it."""
+    only_checked: bool = False
+    """It ran just the check for the turn that it `follows`, and prompted no agent."""
+
+
+@value
+class TurnResult(Generic[Output]):
+    """How a turn ended.
+
+    `reason` is the agent's stop reason if it completed, the code of `error` if it failed, and
+    otherwise what cancelled or stopped it, such as `timeout` or `backend_shutdown`.
+    """
+
+    outcome: Outcome
+    reason: str
+    error: Failure | None
+    text: str
+    """Everything that the agent said in this turn."""
+    usage: Usage
+    final_text: str = ""
+    """Its last message alone, without what it said between tool calls."""
+    output: Output | None = attrs.field(default=None, hash=False, metadata={"as_given": True})
+    """That message as the class or the JSON that `output=` asked for. None unless it matches."""
+
+
+@value
+class SessionInfo(VisibleSettings):
+    """All that is known of a session at one moment, as a frozen snapshot.
+
+    `last_agent_error` is None unless `state` is `failed`. `pending_permissions` are the requests
+    that wait for an answer, `last_seq` numbers its latest event, and `usage` is its total.
+    """
+
+    id: str
+    name: str
+    agent: str
+    cwd: str
+    state: SessionState
+    last_agent_error: Failure | None
+    last_turn: TurnInfo | None
+    pending_permissions: tuple[PermissionRequested, ...]
+    last_seq: int
+    usage: Usage
+    created_at: str
+    updated_at: str
+    command: tuple[str, ...] | None = None
+    title: str | None = None
+    open_turns: tuple[str, ...] = ()
+    """The ids of the running turn and of those queued behind it."""
+    stalled: bool = False
+    missed_permissions: int = 0
+    """How many requests have timed out since a person last prompted it at rest."""
+    waiting: bool = False
+    """Its next turn waits for one of the `max_running_turns` slots, or for its Slurm job."""
+    branch: str | None = None
+    origin: str | None = None
+    """With a worktree: the folder that `cwd` is the counterpart of."""
+    conversation_id: str | None = None
+    """The agent's own id for the conversation, once it has been prompted."""
+    retry_at: str | None = None
+    """Its next turn is a retry that waits until then."""
+    at_cap: bool = False
+    """It has reached `max_cost` or `max_tokens`, so no turn starts."""
+    cancelled: bool = False
+    """A person cancelled it after its turns were interrupted, so only `resume` continues them."""
+    attention: str | None = None
+    """What it needs from a person, such as `approval` or `failed`. None if it needs nothing."""
+    unsent: tuple[TurnInfo, ...] = ()
+    """The interrupted turns that never reached the agent. A new prompt drops them."""
+    archived: bool = False
+    """Only its record is kept: it has no worktree, and takes no prompts."""
+    waiting_reason: str | None = None
+    """Slurm's word for why its job has not started, such as `Resources`."""
+    created_by: str | None = None
+    """`acp` or `mcp` if it was made through that bridge."""
+    failed_check: str | None = None
+    """`check_failed` or `invalid_output`, if its last run of turns ended at such a check."""
+    link_down: bool = False
+    """It is running, and its agent's machine does not answer. The agent may still work."""
+
+
+@value
+class Runtime:
+    """Whether agents can run. Within one boot it only goes from available to unavailable.
+
+    `status` is `available` or `unavailable`. Only the second has a `reason` and an `occurred_at`.
+    """
+
+    status: str
+    reason: str | None = attrs.field(default=None, metadata={"omit_if_default": True})
+    occurred_at: str | None = attrs.field(default=None, metadata={"omit_if_default": True})
+
+    @property
+    def available(self) -> bool:
+        """Whether prompts are taken."""
+        return self.status == "available"

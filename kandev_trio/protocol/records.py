@@ -1,0 +1,233 @@
+"""What the `record` columns hold, as JSON. These classes are part of the store's format."""
+
+import attrs
+
+from kandev_trio.protocol.events import Usage
+from kandev_trio.protocol.info import TurnInfo
+from kandev_trio.protocol.prompts import DEFAULT_ATTEMPTS, Attachment
+from kandev_trio.protocol.settings import Settings
+from kandev_trio.protocol.values import Json, value
+from kandev_trio.protocol.work import Loss
+
+
+@value
+class Squash:
+    """The work up to the session's commit `tip` is in every branch that has `commit`."""
+
+    tip: str
+    commit: str
+
+
+@value
+class Snapshot:
+    """A checkout's commit, and the tree of its files, committed or not."""
+
+    tip: str
+    tree: str
+
+
+@value
+class RemotePaths:
+    """A session's folder on its machine, and our own folder there, with symlinks resolved."""
+
+    cwd: str
+    home: str
+
+
+@value
+class Worktree:
+    """A session's own git worktree. On a machine the agent has a copy, and this mirrors it."""
+
+    path: str
+    branch: str
+    repository: str
+    origin: str
+    """The folder, somewhere in `repository`, that the session was asked for in."""
+    base: str
+    """The commit that the branch began at."""
+    git_dir: str | None = None
+    """The git folder that all the repository's checkouts share. It outlives `repository`."""
+    former_paths: tuple[str, ...] = ()
+    """Where it was before its home was moved. Git may still know it by one of these."""
+    copied_from: str | None = None
+    """In a copy of a home: the original's branch, from which `branch` starts."""
+    warnings: tuple[str, ...] = ()
+    """What went wrong in checking it out, until a turn has told the person."""
+    setup: str | None = None
+    """The command to run whenever it has been checked out anew."""
+    squashes: tuple[Squash, ...] = ()
+    synced: Snapshot | None = None
+    """What the mirror and the copy last had in common."""
+    unfetched: bool = False
+    """Something has run in the copy since then."""
+    only_there: tuple[Loss, ...] = ()
+    """The copy's work that no snapshot holds, such as its stash."""
+
+    @property
+    def last_synced(self) -> Snapshot:
+        return self.synced or Snapshot(tip=self.base, tree=self.base)
+
+
+@value
+class CostCounter:
+    """Follows an agent's running total of cost, which a new process may or may not carry on."""
+
+    reading: float = 0
+    """What the next report is counted from."""
+    unsaved: float = 0
+    """How much of the reading has come since the agent last exited cleanly."""
+    in_doubt: bool = False
+    """The reading is an earlier process's, and the next report shows whether it was carried on."""
+    trusted: float = 0
+    """The readings that have been taken, without proof, as carried on."""
+    starts_again: bool = False
+    """A load has shown that this agent's total does not survive one."""
+
+
+@value
+class SessionRecord(Settings):
+    """A session's settings, and what it remembers from one agent process to the next."""
+
+    id: str
+    name: str
+    agent: str
+    cwd: str
+    created_at: str
+    updated_at: str
+    command: tuple[str, ...] | None = None
+    pending_setup: str | None = None
+    """The set-up command, until it has succeeded."""
+    worktree: Worktree | None = None
+    instructions_given: str | None = None
+    """Those that the conversation has had in a prompt."""
+    has_tools: bool = False
+    """Its host program has given it tools. Only that fact is stored."""
+    created_by: str | None = None
+    there: RemotePaths | None = None
+    last_runtime: str | None = None
+    """The runtime on its machine that it last used, where something of it may be left."""
+    left_working: bool = False
+    """Its last agent was given up while it was out of reach."""
+    archived: bool = False
+    former_origin: str | None = None
+    """The `origin` of the worktree that it had until it was archived."""
+    title: str | None = None
+    has_own_environment: bool = False
+    """A client has given one for its agents. Only that fact is stored."""
+    missed_permissions: int = 0
+    cancelled_run: int = 0
+    """A run that the user cancelled after it was interrupted. It never resumes by itself."""
+    failed_check: str | None = None
+    """The id of the turn whose last check failed, if that ended the last run."""
+    told_cap_unenforced: bool = False
+    conversation_id: str | None = None
+    """The agent's own id, once it has been prompted: most agents cannot load one before that."""
+    conversation_is_empty: bool = False
+    """The agent has been prompted in it, but has not answered anything."""
+    known_as: str | None = None
+    """The name that the conversation's agent gave for itself."""
+    execution_id: str | None = None
+    execution_seq: int = 0
+    """Where in the journal that execution started."""
+    usage: Usage = attrs.field(factory=Usage)
+    cost_counter: float = 0
+    """Only read: all that format 1 kept of `cost`."""
+    cost: CostCounter = attrs.Factory(
+        lambda self: CostCounter(reading=self.cost_counter), takes_self=True
+    )
+
+    @property
+    def agent_identity(self) -> tuple[str, ...]:
+        """Equal for sessions of one agent on one machine, which most likely share an account."""
+        return (self.machine or "", self.agent, *(self.command or ()))
+
+    @property
+    def works_in(self) -> str:
+        """The folder as its agent knows it."""
+        return self.there.cwd if self.there else self.cwd
+
+
+@value
+class Retry:
+    """When a retry may start, in seconds since the epoch, and why it is one."""
+
+    at: float
+    since: float
+    """When the first of these failures came. `retry_for` counts from then."""
+    latest: float
+    """The end of `retry_for`, as that was set when this was queued."""
+    attempt: int
+    unexplained: int
+    """How many of its chain's failures since a completed turn were not the provider's."""
+    code: str
+
+
+@value
+class TurnRecord:
+    """A turn, without its prompt, which may be large."""
+
+    number: int
+    """Counts the turns of the whole home, in the order in which they were queued."""
+    run: int
+    """Turns queued back to back share a run. A prompt to a session at rest begins a new one."""
+    info: TurnInfo
+    cancel: str | None = None
+    """Why it was cancelled. It is stored at once, so that no crash revives the turn."""
+    request_id: str | None = None
+    """The client's name for the request that queued it, by which a repeat is known."""
+    superseded: tuple[str, ...] = ()
+    """The ids of the unsent turns that were dropped for it."""
+    chain: int | None = None
+    """For a follow-up: the number of its chain's first turn."""
+    retry: Retry | None = None
+    feedback: str | None = None
+    """What the agent is to be told, once this turn has been cancelled for that."""
+    output_problem: str | None = None
+    """Why its last message did not fit."""
+    checking: bool = False
+    """The agent's part is done, and the check is not."""
+
+    @property
+    def place(self) -> int:
+        """Where it stands among all turns. A follow-up takes its prompt's place."""
+        return self.chain or self.number
+
+    @property
+    def id(self) -> str:
+        return self.info.id
+
+    @property
+    def started(self) -> bool:
+        """Whether its prompt may have reached the agent."""
+        return self.info.started_at is not None
+
+
+@value
+class PromptRecord:
+    """All that is needed to send a turn's prompt, or to send it again."""
+
+    text: str
+    attachments: tuple[Attachment, ...] = ()
+    timeout: float | None = None
+    continues: str | None = None
+    """If this asks the agent to continue an interrupted turn: that turn's own prompt."""
+    crashes: int = 0
+    """How often it has been resumed unasked after a crash, which it may have caused."""
+    may_be_unseen: bool = False
+    """The turn that it continues ended in a crash of ours, perhaps before its prompt arrived."""
+    until: str | None = None
+    output: Json = None
+    """The JSON Schema that the last message must fit."""
+    max_attempts: int = DEFAULT_ATTEMPTS
+    checks_made: int = 0
+    """How many checks its chain has had."""
+    check_only: bool = False
+    """The turn is just the check. If that fails, a follow-up prompts the agent."""
+    request: str | None = None
+    """If the text is our own or a person's feedback: the prompt that began the work."""
+    attachments_from: int | None = None
+    """The turn with which the attachments are stored, so that a retry does not store them again."""
+
+    @property
+    def has_images(self) -> bool:
+        return any(attachment.is_image for attachment in self.attachments)

@@ -1,0 +1,563 @@
+"""Everything that can be asked of a supervisor, in process or over the API, and the answers."""
+
+import re
+from collections.abc import Mapping
+from enum import Flag, auto
+from functools import partial
+from typing import Any, ClassVar, Generic, TypeVar, get_args
+
+import attrs
+
+from kandev_trio.protocol import outputs, validation
+from kandev_trio.protocol.agent import Abilities
+from kandev_trio.protocol.errors import InvalidRequest
+from kandev_trio.protocol.events import Failure
+from kandev_trio.protocol.info import Runtime, SessionInfo, TurnInfo
+from kandev_trio.protocol.prompts import Attachment, check_prompt
+from kandev_trio.protocol.settings import SETTINGS, Check, check_setting, with_settings
+from kandev_trio.protocol.values import Json, fields, value
+from kandev_trio.protocol.work import Loss, MergeResult, SessionDiff
+
+R = TypeVar("R")
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+ACTIONS: dict[str, type["Request[Any]"]] = {}
+
+# A field means the same in every request that has it. Any other text gets `check_text`.
+_CHECKS: dict[str, Check] = {
+    **{name: partial(check_setting, name) for name in SETTINGS},
+    "after": validation.check_seq,
+    "by": lambda text, what: validation.check_choice(text, what, ("user", "nobody")),
+    "command": validation.check_command,
+    "env": validation.check_environment,
+    "keep_turns": validation.check_amount,
+    "max_attempts": validation.check_count,
+    "message": validation.check_message,
+    "setup": validation.check_shell_command,
+    "until": validation.check_shell_command,
+    "option_id": lambda text, what: None,  # Whatever the agent offered must be answerable.
+    "output_schema": outputs.check_shape,
+    "prompt": lambda text, what: None,  # `SendPrompt` checks it together with its attachments.
+    "timeout": validation.check_seconds,
+}
+
+
+class Nature(Flag):
+    """What those who carry or perform a request must know about it."""
+
+    NONE = 0
+    WAITS = auto()
+    """It may wait for more than the store, so later requests on its connection go ahead."""
+    REPEATABLE = auto()
+    """Twice does no more than once, so a client sends it again if its answer was lost."""
+    WRITES_NOTHING = auto()
+    """It is answered even while the store is locked."""
+    READS = WRITES_NOTHING | REPEATABLE
+
+
+class Request(Generic[R]):
+    """A request whose answer is an `R`. Making one with a bad field raises InvalidRequest."""
+
+    __slots__ = ()
+    action: ClassVar[str]
+    nature: ClassVar[Nature] = Nature.NONE
+
+    def __init_subclass__(cls) -> None:
+        ACTIONS[cls.action] = cls
+
+    def __attrs_post_init__(self) -> None:
+        for field in fields(type(self)):
+            given = getattr(self, field.name)
+            if given is not None and field.name in _CHECKS:
+                _CHECKS[field.name](given, field.name)
+            elif isinstance(given, str):
+                validation.check_text(given, field.name)
+
+    @property
+    def may_wait(self) -> bool:
+        return Nature.WAITS in self.nature
+
+    @classmethod
+    def response_type(cls) -> type[R]:
+        response: type[R] = get_args(cls.__orig_bases__[-1])[0]  # type: ignore[attr-defined]
+        return response
+
+
+@value
+class Done:
+    pass
+
+
+@value
+class SessionList:
+    sessions: tuple[SessionInfo, ...]
+
+
+@value
+class Queued:
+    turn_id: str
+    turn: TurnInfo
+    session: SessionInfo
+    unsent: tuple[TurnInfo, ...]
+    """The turns that were interrupted before they reached the agent, which this one supersedes."""
+
+
+@value
+class Resumed:
+    turns: tuple[TurnInfo, ...]
+    session: SessionInfo
+
+
+@value
+class Ended:
+    turn: TurnInfo
+    session: SessionInfo
+    text: str
+    final_text: str = ""
+    output: Json = None
+
+
+@value
+class Report:
+    """What a session has done, for whoever comes back to it."""
+
+    session: SessionInfo
+    turns: tuple[TurnInfo, ...]
+    """The latest 50 of `turn_count`, oldest first."""
+    turn_count: int
+    files_changed: tuple[str, ...]
+    last_answer: str
+    next_command: str
+    next_step: str = ""
+    """What `next_command` does, as a code from which each face can make its own advice."""
+    take_over_command: str | None = None
+    """Opens the conversation in the agent's own tool."""
+    agent_may_work_until: str | None = None
+    """Its agent could not be told to stop. The machine's lease ends it by this time."""
+
+
+@value
+class Losses:
+    losses: tuple[Loss, ...]
+    refusal: str | None
+    """Why the session cannot be removed, even by force."""
+
+
+@value
+class Removed:
+    """How a removal went. `losses` is the work that was given up."""
+
+    losses: tuple[Loss, ...] = ()
+    left: str | None = None
+    """What could not be deleted on the session's machine, and why."""
+
+
+@value
+class AgentInfo:
+    """An agent that can be named, and whether it is installed."""
+
+    name: str
+    command: tuple[str, ...]
+    path: str | None
+    """Where the program is, or None if it is not installed."""
+    default: bool
+    install: str | None = None
+    login: str | None = None
+
+
+@value
+class AgentList:
+    agents: tuple[AgentInfo, ...]
+
+
+@value
+class AgentReport:
+    """What an agent said of itself as it came up, or the `error` that kept it from that."""
+
+    agent: AgentInfo
+    abilities: Abilities | None
+    error: Failure | None
+
+
+@value
+class MachineInfo:
+    """A machine of `config.toml`. It is `connected` while a link to it is up."""
+
+    name: str
+    kind: str
+    """`ssh`, `slurm` or `command`."""
+    target: tuple[str, ...]
+    """The destination, the options for sbatch, or the command."""
+    max_running_turns: int
+    keep_turns: float
+    connected: bool
+    running_sessions: int
+    """Not those that wait for a slot, a job or a retry."""
+    link_down: bool = False
+    """A link to some of its agents is broken."""
+
+
+@value
+class MachineList:
+    machines: tuple[MachineInfo, ...]
+
+
+@value
+class MachineReport:
+    """What a machine has said of itself. With an `error`, the fields after it are empty."""
+
+    machine: MachineInfo
+    error: Failure | None = None
+    host: str | None = None
+    version: str | None = None
+    folder: str | None = None
+    agents: tuple[AgentInfo, ...] = ()
+    outlives_logout: bool | None = None
+    """False if the host kills our processes as the connection ends. None under Slurm."""
+
+
+@value
+class Status:
+    """How a supervisor stands. Each restart and reload gives it a new `boot_id`."""
+
+    version: str
+    boot_id: str
+    started_at: str
+    pid: int
+    runtime: Runtime
+    running_sessions: int
+    shutting_down: bool
+    home: str | None = None
+    """What a command needs as `--home` to reach this supervisor. None for the default home."""
+    disk_full: bool = False
+    coming_back: bool = False
+    """It is leaving to restart, to hand over, or because it was idle: a client should try again."""
+    can_restart: bool = True
+    keep_turns: float = 0
+    """For how many seconds agents work on after this daemon's crash or SIGTERM."""
+
+
+@value
+class Restarting:
+    replaces: str
+    """The restart or reload is done when `boot_id` is no longer this one."""
+
+
+@value
+class ConsoleLink:
+    url: str
+    """Carries a ticket, which works once and not for long."""
+
+
+@value
+@with_settings(fixed_too=True)
+class CreateSession(Request[SessionInfo]):
+    action = "session.create"
+    nature = Nature.REPEATABLE  # The daemon knows a repeat by its `request_id`.
+    cwd: str
+    """With a `machine` and no `worktree`, it is a folder there."""
+    agent: str | None = None
+    command: tuple[str, ...] | None = None
+    name: str | None = None
+    env: Mapping[str, str] | None = attrs.field(default=None, repr=False)
+    worktree: bool = False
+    base: str | None = None
+    """The branch, tag or commit that the worktree starts from, in place of `HEAD`."""
+    setup: str | None = None
+    """A shell command to run in the new worktree, before the agent."""
+    request_id: str | None = None
+    """A repeat of a request with this id gets the first one's session, and makes no other."""
+    created_by: str | None = None
+
+    def __attrs_post_init__(self) -> None:
+        Request.__attrs_post_init__(self)
+        for name in ("base", "setup"):
+            if getattr(self, name) is not None and not self.worktree:
+                raise InvalidRequest(f"{name} needs worktree, which is not given")
+
+    @property
+    def may_wait(self) -> bool:
+        return self.worktree  # For git, and the person's hooks.
+
+
+@value
+@with_settings(fixed_too=False)
+class UpdateSession(Request[SessionInfo]):
+    """Change settings: the agent's own from the next turn, and the others at once."""
+
+    action = "session.update"
+    nature = Nature.REPEATABLE
+    session_id: str
+    env: Mapping[str, str] | None = attrs.field(default=None, repr=False)
+
+
+@value
+class GetSession(Request[SessionInfo]):
+    action = "session.get"
+    nature = Nature.READS
+    session_id: str
+
+
+@value
+class ReportSession(Request[Report]):
+    action = "session.report"
+    nature = Nature.READS | Nature.WAITS
+    session_id: str
+
+
+@value
+class ListLosses(Request[Losses]):
+    """All that removing the session would lose."""
+
+    action = "session.losses"
+    nature = Nature.READS | Nature.WAITS
+    session_id: str
+
+
+@value
+class RemoveSession(Request[Removed]):
+    action = "session.remove"
+    nature = Nature.WAITS
+    session_id: str
+    force: bool = False
+    expect: tuple[Loss, ...] | None = None
+    """What the person was shown. It is given up, and nothing more is, even with `force`."""
+
+
+@value
+class ArchiveSession(Request[Removed]):
+    """As `RemoveSession`, but the record and the events are kept."""
+
+    action = "session.archive"
+    nature = Nature.WAITS
+    session_id: str
+    force: bool = False
+    expect: tuple[Loss, ...] | None = None
+
+
+@value
+class DiffSession(Request[SessionDiff]):
+    action = "session.diff"
+    nature = Nature.READS | Nature.WAITS
+    session_id: str
+    patch: bool = True
+    """False if only the list of files is wanted."""
+
+
+@value
+class MergeSession(Request[MergeResult]):
+    action = "session.merge"
+    nature = Nature.WAITS
+    session_id: str
+    squash: bool = False
+    message: str | None = None
+    env: Mapping[str, str] | None = attrs.field(default=None, repr=False)
+    """For git and its hooks, this once. The default is the session's."""
+
+
+@value
+class ListSessions(Request[SessionList]):
+    """Most recently active first."""
+
+    action = "session.list"
+    nature = Nature.READS
+    cwd: str | None = None
+    all: bool = False
+    """The archived ones too."""
+
+
+@value
+class SendPrompt(Request[Queued]):
+    action = "session.prompt"
+    nature = Nature.REPEATABLE  # The daemon knows a repeat by its `request_id`.
+    session_id: str
+    prompt: str
+    timeout: float | None = None
+    attachments: tuple[Attachment, ...] = ()
+    env: Mapping[str, str] | None = attrs.field(default=None, repr=False)
+    request_id: str | None = None
+    """A repeat of a request with this id gets the first one's turn, and makes no other."""
+    until: str | None = None
+    max_attempts: int | None = None
+    output_schema: Json = attrs.field(default=None, repr=False)
+
+    def __attrs_post_init__(self) -> None:
+        Request.__attrs_post_init__(self)
+        check_prompt(self.prompt, self.attachments)
+        if self.max_attempts is not None and self.until is None and self.output_schema is None:
+            raise InvalidRequest(
+                "max_attempts needs until or an output schema, to count its checks"
+            )
+
+
+@value
+class ResumeSession(Request[Resumed]):
+    action = "session.resume"
+    session_id: str
+    fresh: bool = False
+    env: Mapping[str, str] | None = attrs.field(default=None, repr=False)
+
+
+@value
+class CancelTurns(Request[Done]):
+    """`turn_id` names a chain. If its open turn has not started, that is cancelled alone."""
+
+    action = "session.cancel"
+    nature = Nature.REPEATABLE
+    session_id: str
+    turn_id: str | None = None
+
+
+@value
+class StopAgent(Request[Done]):
+    """Cancel every open turn, and answer when the agent's process is gone."""
+
+    action = "session.stop_agent"
+    nature = Nature.REPEATABLE | Nature.WAITS
+    session_id: str
+
+
+@value
+class WithdrawTurn(Request[Done]):
+    """Cancel one turn, but only if it has not started."""
+
+    action = "turn.withdraw"
+    session_id: str
+    turn_id: str
+
+
+@value
+class WaitForSession(Request[SessionInfo]):
+    action = "session.wait"
+    nature = Nature.READS | Nature.WAITS
+    session_id: str
+
+
+@value
+class WaitForTurn(Request[Ended]):
+    action = "turn.wait"
+    nature = Nature.READS | Nature.WAITS
+    session_id: str
+    turn_id: str
+    text: bool = True
+    chain: bool = False
+    """Wait for its follow-ups too, and answer for the last of them."""
+
+
+@value
+class Respond(Request[Done]):
+    action = "permission.respond"
+    session_id: str
+    permission_id: str
+    option_id: str | None
+    by: str = "user"
+    """`nobody` for a denial that a client makes because it has no person to ask."""
+    message: str | None = None
+    """With a denial: interrupt the turn, and tell the agent this."""
+    rule: str | None = None
+    """A rule to keep for the session: to allow if this approves, and otherwise to deny."""
+
+
+@value
+class ListAgents(Request[AgentList]):
+    action = "agent.list"
+    nature = Nature.READS
+    env: Mapping[str, str] | None = attrs.field(default=None, repr=False)
+
+
+@value
+class CheckAgent(Request[AgentReport]):
+    action = "agent.check"
+    nature = Nature.READS | Nature.WAITS
+    agent: str
+    cwd: str
+    env: Mapping[str, str] | None = attrs.field(default=None, repr=False)
+
+
+@value
+class ListMachines(Request[MachineList]):
+    action = "machine.list"
+    nature = Nature.READS
+
+
+@value
+class CheckMachine(Request[MachineReport]):
+    action = "machine.check"
+    nature = Nature.READS | Nature.WAITS
+    machine: str
+    env: Mapping[str, str] | None = attrs.field(default=None, repr=False)
+
+
+@value
+class GetStatus(Request[Status]):
+    action = "system.status"
+    nature = Nature.READS
+
+
+@value
+class Restart(Request[Restarting]):
+    action = "system.restart"
+
+
+@value
+class Reload(Request[Restarting]):
+    """Answered when nothing can refuse it any more. Any later connection reaches the new boot."""
+
+    action = "system.reload"
+    nature = Nature.WAITS
+
+
+@value
+class ShutDown(Request[Done]):
+    """With `hand_over`, only a daemon that was started on demand does it, and stops no turn."""
+
+    action = "system.shutdown"
+    hand_over: bool = False
+    keep_turns: float = 0
+    link_version: int | None = None
+    """The successor's lease and link. Unless they let it pick turns up, there must be none."""
+
+    def __attrs_post_init__(self) -> None:
+        Request.__attrs_post_init__(self)
+        if self.keep_turns and not self.hand_over:
+            raise InvalidRequest("keep_turns needs hand_over, which is not given")
+
+
+@value
+class OpenConsole(Request[ConsoleLink]):
+    action = "console.open"
+    nature = Nature.READS
+
+
+@value
+class SubscribeUser(Request[Done]):
+    action = "user.subscribe"
+
+
+@value
+class Subscribe(Request[Done]):
+    """`subscription_id` tells apart several readers of one session on one connection."""
+
+    action = "session.subscribe"
+    session_id: str
+    after: int = 0
+    subscription_id: str | None = None
+
+
+@value
+class Unsubscribe(Request[Done]):
+    action = "session.unsubscribe"
+    session_id: str
+    subscription_id: str | None = None
+
+
+EVENTS = "session.events"
+STATE_CHANGED = "session.state_changed"
+REMOVED = "session.removed"
+RUNTIME_CHANGED = "system.agent_runtime.status_changed"
+
+
+def sendable_environment(env: Mapping[str, str]) -> dict[str, str]:
+    """JSON cannot carry a variable that is not valid UTF-8, and one with no name is refused."""
+    return {name: text for name, text in env.items() if name and not _SURROGATE.search(name + text)}

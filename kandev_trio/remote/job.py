@@ -1,0 +1,139 @@
+"""The way to an agentctl that is a Slurm job, for one session."""
+
+import time
+
+import trio
+
+from kandev_trio.protocol import link
+from kandev_trio.protocol.outcome import Reason
+from kandev_trio.protocol.values import evolve
+from kandev_trio.remote import commands
+from kandev_trio.remote.commands import Job
+from kandev_trio.remote.host import DIAL_BEATS, HostAgentctl, Inquest
+from kandev_trio.remote.records import Record
+from kandev_trio.remote.relay import Order
+from kandev_trio.remote.slurm import Slurm, SlurmFailed
+from kandev_trio.runtime.runtime import Fate, OtherVersion
+from kandev_trio.support.home import Home
+
+_EXIT_SECONDS = 1
+_JOB_START_SECONDS = 10
+_RETRY_SECONDS = 5
+# If it was heard so lately, it has finished nothing that we have missed.
+_JUST_HEARD_BEATS = 15
+
+
+class JobAgentctl(HostAgentctl):
+    """When the link is down, the job's state decides, and never `srun`'s exit status."""
+
+    def __init__(
+        self, record: Record, home: Home, inquest: Inquest, slurm: Slurm, *, is_inherited: bool
+    ) -> None:
+        super().__init__(record, home, inquest, is_inherited=is_inherited)
+        self.name = slurm.job_name(record.session, record.id)
+        self._slurm = slurm
+        self._submitting = trio.Lock()
+        self._may_exist = is_inherited
+        self._is_running = record.host is not None
+        self._ended_at: float | None = None
+
+    @property
+    def ends_by(self) -> float:
+        return self._ended_at or super().ends_by
+
+    @property
+    def left_nothing(self) -> bool:
+        return super().left_nothing and bool(self.record.host or not self._may_exist)
+
+    async def fate(self, problem: Exception | None, leaving: str | None) -> Fate | None:
+        if isinstance(problem, OtherVersion):
+            return self._cannot_use(problem, lasts=True)
+        if leaving and self.runtime.is_dismissed:
+            return Fate(link.halted(leaving))
+        try:
+            await self._submit_once()
+        except SlurmFailed as failure:
+            return self._cannot_use(failure, lasts=failure.lasts)
+        if self._is_running:
+            self._last_problem = problem
+        if self._was_up:
+            self._slurm.hurry()
+        try:
+            job = await self._until_it_waits_no_more()
+        except SlurmFailed as failure:
+            return await self._try_again_within_lease(failure)
+        if job is None or not job.is_alive:
+            return await self._after_its_end(job, leaving)
+        was_running, self._is_running = self._is_running, job.state == "RUNNING" and not leaving
+        if self.runtime.silent_beats < DIAL_BEATS and not (was_running and self.record.host):
+            return None  # It is starting or ending, which says nothing of the lease.
+        if not self.record.host:
+            return self._cannot_use(self.problem)
+        return await self._try_again_within_lease(problem)
+
+    async def stop(self) -> None:
+        """The job ends whether or not its agentctl can be told."""
+        runtime = self.runtime
+        runtime.dismiss()
+        if runtime.holding:
+            with trio.move_on_after(_EXIT_SECONDS):
+                await runtime.changes.until(lambda: runtime.fate)
+        async with self._submitting:
+            while self._may_exist and not runtime.leaving:
+                try:
+                    await self._slurm.cancel(self.name)
+                    self._may_exist = False
+                except SlurmFailed:
+                    self.give_up()
+                    await trio.sleep(_RETRY_SECONDS)
+        runtime.end(Fate(link.halted(Reason.BACKEND_SHUTDOWN)))
+
+    def _order(self) -> Order:
+        if not self._is_running:
+            raise ConnectionRefusedError("its job is not running")
+        return Order(runtime=self.record.id, wait=0 if self.record.host else _JOB_START_SECONDS)
+
+    async def _submit_once(self) -> None:
+        async with self._submitting:
+            if not (self._may_exist or self.runtime.is_dismissed):
+                self._may_exist, config = True, self.record.config
+                script = commands.job_script(config, self._start())
+                command = commands.sbatch_command(config, self.name)
+                self.remember(job_id=await self._slurm.submit(command, script))
+
+    async def _until_it_waits_no_more(self) -> Job | None:
+        """A job that is pending outwaits a controller that is down."""
+        while True:
+            try:
+                job = next(iter(await self._slurm.look(self.name)), None)
+            except SlurmFailed:
+                if self.record.host:
+                    raise
+                self._wait_for("the controller does not answer")
+                continue
+            if job:
+                self.remember(job_id=job.id)  # An earlier boot may have died before it could.
+            if job and job.is_waiting:
+                self._wait_for(job.reason if job.reason != "None" else job.state.capitalize())
+            else:
+                self._wait_for(None)
+                return job
+
+    def _wait_for(self, reason: str | None) -> None:
+        if self.waiting_reason:
+            self.runtime.silent_beats = 0
+        self.waiting_reason = reason
+        self.runtime.changes.notify()
+
+    async def _after_its_end(self, job: Job | None, leaving: str | None) -> Fate:
+        self._may_exist, self._ended_at, runtime = False, time.time(), self.runtime
+        halt, how = commands.halt_by(job), commands.describe_end(job, self.record.config)
+        if not self.record.host:
+            lasts = job is not None and job.lacked_its_program
+            return Fate(halt) if halt else self._cannot_use(how, lasts=lasts)
+        fate = Fate(link.halted(leaving) if leaving else commands.lost(self.record.machine, how))
+        # Its leftovers cost another job, so only if they may hold the end of a turn.
+        was_away = not runtime.was_attached or runtime.silent_beats > _JUST_HEARD_BEATS
+        if was_away or (job and job.state == "COMPLETED"):
+            fate = await self._after_inquest(leaving, how) or fate
+        return evolve(fate, fault=halt or fate.fault)  # type: ignore  # FIXME

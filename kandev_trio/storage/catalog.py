@@ -1,0 +1,109 @@
+"""Queries across all the sessions of a store."""
+
+import sqlite3
+from collections.abc import Collection
+from contextlib import closing, suppress
+from pathlib import Path
+
+import attrs
+
+from kandev_trio.protocol import codec
+from kandev_trio.protocol.records import SessionRecord
+from kandev_trio.storage.store import Row, Store, open_read_only
+
+
+@attrs.frozen
+class Entry:
+    """One row of `sessions`. Its record is decoded only if somebody wants it."""
+
+    id: str
+    key: int
+    _encoded: bytes
+
+    def record(self) -> SessionRecord:
+        return codec.decode(self._encoded, SessionRecord)
+
+
+def find(store: Store, id_or_name: str) -> Entry | None:
+    """The session with this id or name; or else the newest archived one that had the name."""
+    archived = """
+        WHERE name = id AND json_extract(CAST(record AS TEXT), '$.name') = ? ORDER BY key DESC
+    """
+    return holder(store, id_or_name) or next(iter(_entries(store, archived, id_or_name)), None)
+
+
+def holder(store: Store, id_or_name: str) -> Entry | None:
+    """The session that keeps a new one from having this name. An archived one holds only its id."""
+    return next(iter(_entries(store, "WHERE id = ?1 OR name = ?1", id_or_name)), None)
+
+
+def every(store: Store) -> list[Entry]:
+    """All the sessions."""
+    return _entries(store, "")
+
+
+def left_open(store: Store) -> list[Entry]:
+    """The sessions that have an open turn or an agent."""
+    clause = """
+        WHERE key IN (
+            SELECT session FROM turns WHERE outcome IS NULL
+            UNION ALL SELECT key FROM sessions WHERE execution_id IS NOT NULL
+            UNION ALL SELECT session FROM progress
+        )
+    """
+    return _entries(store, clause)
+
+
+def interrupted(store: Store) -> list[Entry]:
+    """The sessions whose last run has turns that failed or were stopped, the oldest first."""
+    clause = """
+        JOIN (
+            SELECT session, min(number) AS oldest FROM turns AS ended
+            WHERE outcome IN ('failed', 'stopped') AND run = (
+                SELECT run FROM turns WHERE session = ended.session ORDER BY number DESC LIMIT 1
+            )
+            GROUP BY session
+        ) ON key = session ORDER BY oldest
+    """
+    return _entries(store, clause)
+
+
+def worktree_paths(store: Store) -> set[str]:
+    """Where the sessions' worktrees are, or will be."""
+    rows = store.query("SELECT json_extract(CAST(record AS TEXT), '$.worktree.path') FROM sessions")
+    return {path for (path,) in rows if path}
+
+
+def next_key(store: Store) -> int:
+    """A key that no session has, and that no rows of a removed one still bear."""
+    sql = "SELECT max(key) FROM sessions UNION ALL SELECT max(key) FROM removed_sessions"
+    return 1 + max(int(key or 0) for (key,) in store.query(sql))
+
+
+def next_turn_number(store: Store) -> int:
+    """The number after that of the store's latest turn."""
+    ((last,),) = store.query("SELECT max(number) FROM turns")
+    return 1 + int(last or 0)
+
+
+def session_names(path: Path) -> list[Row]:
+    """Each session's id and name, for a reader that holds no lock. Nothing if it cannot tell."""
+    with suppress(sqlite3.Error), closing(open_read_only(path)) as connection:
+        return connection.execute("SELECT id, name FROM sessions ORDER BY name").fetchall()
+    return []
+
+
+def open_turns(path: Path, machines: Collection[str | None]) -> int:
+    """How many have not ended on these machines, for a reader with no lock. 0 if it cannot tell."""
+    sql = """
+        SELECT json_extract(CAST(sessions.record AS TEXT), '$.machine')
+        FROM turns JOIN sessions ON session = key WHERE outcome IS NULL
+    """
+    with suppress(sqlite3.Error), closing(open_read_only(path)) as connection:
+        return sum(machine in machines for (machine,) in connection.execute(sql))
+    return 0
+
+
+def _entries(store: Store, clause: str, *params: object) -> list[Entry]:
+    rows = store.query(f"SELECT id, key, record FROM sessions {clause}", *params)
+    return [Entry(*row) for row in rows]

@@ -1,0 +1,152 @@
+"""One session's rows: it turns them into a `State`, and a `Step` into writes."""
+
+from collections.abc import Iterable
+
+import attrs
+
+from kandev_trio.protocol import codec, link
+from kandev_trio.protocol.events import PermissionRequested, PermissionResolved, ToolUpdated
+from kandev_trio.protocol.records import PromptRecord, SessionRecord, TurnRecord
+from kandev_trio.protocol.values import evolve
+from kandev_trio.session.state import Active, Pending, State, still_open
+from kandev_trio.session.step import Context, Step
+from kandev_trio.storage import progress
+from kandev_trio.storage.journal import Journal
+from kandev_trio.storage.store import Row, Store, Transaction
+
+
+class Repository:
+    """Its queries see what is committed. Await `Store.caught_up` first if that matters."""
+
+    def __init__(self, store: Store, key: int, session_id: str) -> None:
+        self.journal = Journal(store, key, session_id)
+        self._store = store
+        self._key = key
+
+    def load(self, record: SessionRecord, now: Context) -> State:
+        """The session as it is stored. Anything that is open was left so by an earlier boot."""
+        last_turn = self._last_turn()
+        state = State(
+            record=record,
+            last_seq=self.journal.last_seq,
+            last_turn=last_turn,
+            queue=_in_place_order(self._turns("AND outcome IS NULL")),
+            interrupted=self._interrupted(last_turn.run, record.failed_check) if last_turn else (),
+        )
+        head = state.queue[0] if state.queue else None
+        if rows := self._progress():
+            return progress.restore(state, rows, self.prompt_of(head) if head else None, now)
+        return self._left_by_format_1(state)
+
+    def insert(self, transaction: Transaction, record: SessionRecord) -> None:
+        row = (self._key, record.id, record.name, codec.encode(record))
+        transaction.write("INSERT INTO sessions VALUES (?, ?, ?, NULL, ?)", row)
+
+    def save(self, transaction: Transaction, step: Step) -> None:
+        """Write all that the step has changed."""
+        if (record := step.state.record) is not step.before.record:
+            sql = "UPDATE sessions SET name = ?, execution_id = ?, record = ? WHERE key = ?"
+            name = record.id if record.archived else record.name
+            transaction.write(sql, (name, record.execution_id, codec.encode(record), self._key))
+        for number, turn in step.turns.items():
+            outcome, encoded = turn.info.outcome, codec.encode(turn)
+            if prompt := step.prompts.get(number):
+                row = (
+                    number,
+                    turn.id,
+                    self._key,
+                    turn.run,
+                    outcome,
+                    encoded,
+                    turn.request_id,
+                    turn.chain,
+                )
+                transaction.write("INSERT INTO turns VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
+                if prompt.attachments_from:
+                    prompt = evolve(prompt, attachments=())
+                sql = "INSERT INTO prompts VALUES (?, ?)"
+                transaction.write(sql, (number, codec.encode(prompt)))
+            else:
+                sql = "UPDATE turns SET outcome = ?, record = ? WHERE number = ?"
+                transaction.write(sql, (outcome, encoded, number))
+        transaction.is_durable |= step.is_durable
+        progress.save(transaction, self._key, step)
+        if step.appended:
+            self.journal.append(transaction, step.appended, step.context.at)
+
+    def delete(self, transaction: Transaction) -> None:
+        """Make the session gone, in a write of constant size. The rest is left to `Reclaimer`."""
+        transaction.write("INSERT INTO removed_sessions VALUES (?)", (self._key,))
+        transaction.write("DELETE FROM sessions WHERE key = ?", (self._key,))
+
+    def prompt_of(self, turn: TurnRecord) -> PromptRecord:
+        """The turn's whole prompt, with its attachments."""
+        prompt = self._prompt(turn.number)
+        if prompt.attachments_from is None:
+            return prompt
+        return evolve(prompt, attachments=self._prompt(prompt.attachments_from).attachments)
+
+    def find_turn(self, turn_id: str) -> TurnRecord | None:
+        return next(iter(self._turns("AND id = ?", turn_id)), None)
+
+    def turn_of_request(self, request_id: str) -> TurnRecord | None:
+        return next(iter(self._turns("AND request_id = ?", request_id)), None)
+
+    def latest_turns(self, count: int) -> tuple[TurnRecord, ...]:
+        """The latest turns, oldest first."""
+        return self._turns("ORDER BY number DESC LIMIT ?", count)[::-1]
+
+    def count_turns(self) -> int:
+        ((count,),) = self._store.query("SELECT count(*) FROM turns WHERE session = ?", self._key)
+        return int(count)
+
+    def _progress(self) -> list[Row]:
+        sql = "SELECT part, record FROM progress WHERE session = ? ORDER BY rowid"
+        return self._store.query(sql, self._key)
+
+    def _left_by_format_1(self, state: State) -> State:
+        """It stored no progress. The journal tells enough to close what is open."""
+        record, head = state.record, state.queue[0] if state.queue else None
+        if record.execution_id:
+            state.requests = self._unanswered(record.execution_seq)
+        elif head:  # An agent may ask before it is up.
+            state.requests = self._unanswered(head.info.first_seq)
+        if head is None:
+            return state
+        updates = self.journal.find(ToolUpdated, head.info.first_seq)
+        calls = still_open({}, (update for update in updates if update["turn_id"] == head.id))
+        return attrs.evolve(state, active=Active(prompt=self.prompt_of(head)), open_calls=calls)
+
+    def _prompt(self, number: int) -> PromptRecord:
+        ((record,),) = self._store.query("SELECT record FROM prompts WHERE turn = ?", number)
+        return codec.decode(record, PromptRecord)
+
+    def _last_turn(self) -> TurnRecord | None:
+        """The last turn of the last chain, which need not be the one that was queued last."""
+        first = next(iter(self._turns("AND chain IS NULL ORDER BY number DESC LIMIT 1")), None)
+        if first is None or not first.info.followed_by:
+            return first
+        return self._turns("AND chain = ? ORDER BY number DESC LIMIT 1", first.number)[0]
+
+    def _interrupted(self, run: int, failed_check: str | None) -> tuple[TurnRecord, ...]:
+        turns = self._turns("AND run = ? AND outcome IN ('failed', 'stopped')", run)
+        turns += self._turns("AND id = ?", failed_check) if failed_check else ()
+        return _in_place_order(turn for turn in turns if not turn.info.followed_by)
+
+    def _turns(self, clause: str, *params: object) -> tuple[TurnRecord, ...]:
+        sql = f"SELECT record FROM turns WHERE session = ? {clause}"
+        rows = self._store.query(sql, self._key, *params)
+        return tuple(codec.decode(record, TurnRecord) for (record,) in rows)
+
+    def _unanswered(self, since: int) -> dict[str, Pending]:
+        answered = {each["permission_id"] for each in self.journal.find(PermissionResolved, since)}
+        return {
+            asked["permission_id"]: Pending(asked=codec.structure({"request": asked}, link.Asked))
+            for asked in self.journal.find(PermissionRequested, since)
+            if asked["permission_id"] not in answered
+        }
+
+
+def _in_place_order(turns: Iterable[TurnRecord]) -> tuple[TurnRecord, ...]:
+    # Not in SQL, where an order would draw SQLite off its small partial indexes.
+    return tuple(sorted(turns, key=lambda turn: turn.place))

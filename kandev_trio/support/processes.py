@@ -1,0 +1,167 @@
+"""The one way to own a child process: a block that ends it, and all that it has started."""
+
+import os
+import signal
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from subprocess import PIPE, STDOUT
+
+import attrs
+import psutil
+import trio
+from trio.lowlevel import enable_ki_protection
+
+from kandev_trio.support.sweep import TAG_VARIABLE, Scanner, sweep
+from kandev_trio.support.tasks import plain_nursery
+
+_DRAIN_SECONDS = 0.25
+_EXIT_SECONDS = 0.1
+
+Spawn = Callable[..., Awaitable[trio.Process]]
+
+
+class Child:
+    """A process that leads a process session of its own, and bears a tag. See `open_child`."""
+
+    def __init__(self, process: trio.Process, tag: str, scanner: Scanner | None) -> None:
+        self.process = process
+        self.identity: psutil.Process | None = None
+        """By it the sweep finds descendants that drop the tag. None if it could not be read."""
+        self._tag = tag
+        self._scanner = scanner
+        self._is_owned = True
+        with suppress(psutil.Error, OSError):
+            self.identity = psutil.Process(process.pid)
+
+    def release(self) -> None:
+        """Let it outlive the block. Whoever finds it later must end it by its tag."""
+        self._is_owned = False
+
+    def signal_group(self, how: signal.Signals) -> None:
+        if self.process.poll() is None:  # Not reaped, so the pid is still ours.
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.process.pid, how)
+
+    async def end(self, patience: float = 0, known: Iterable[psutil.Process] = ()) -> None:
+        """End it and all that it has started, once. This is shielded, and bounded.
+
+        With `patience`, they first get SIGTERM and that many seconds. `known` are descendants that
+        were seen earlier, and may no longer be traceable to it.
+        """
+        if self._is_owned:
+            await sweep(self._tag, known, self.identity, patience, self._scanner)
+            self.signal_group(signal.SIGKILL)  # In case the sweep could not read the process table.
+            self._is_owned = False
+            with trio.move_on_after(_EXIT_SECONDS, shield=True):
+                await self.process.wait()
+
+    def close_pipes(self) -> None:
+        for pipe in (self.process.stdin, self.process.stdout, self.process.stderr):
+            if isinstance(pipe, trio.lowlevel.FdStream):
+                pipe.close()
+
+
+@asynccontextmanager
+async def open_child(
+    words: Sequence[str],
+    *,
+    tag: str,
+    env: Mapping[str, str],
+    cwd: Path | str | None = None,
+    stdin: int = PIPE,
+    stderr: int = PIPE,
+    patience: float = 0,
+    spawn: Spawn = trio.lowlevel.open_process,
+    scanner: Scanner | None = None,
+) -> AsyncIterator[Child]:
+    """Start a program. However the block is left, `Child.end` is called, with this `patience`.
+
+    Raises OSError or ValueError if it cannot be started.
+    """
+    process = await spawn(
+        words,
+        stdin=stdin,
+        stdout=PIPE,
+        stderr=stderr,
+        cwd=cwd,
+        env={**env, TAG_VARIABLE: tag},
+        # So it has no terminal: it cannot ask for a password, and a Ctrl-C reaches us alone.
+        start_new_session=True,
+    )
+    child = Child(process, tag, scanner)
+    try:
+        yield child
+    finally:
+        await child.end(patience)
+        child.close_pipes()
+
+
+@attrs.frozen
+class Finished:
+    """What `run_command` gives. `status` is None if the command ran out of time."""
+
+    status: int | None
+    stdout: bytes
+    stderr: bytes
+
+
+async def run_command(
+    words: Sequence[str],
+    *,
+    tag: str,
+    env: Mapping[str, str],
+    seconds: float,
+    cwd: Path | None = None,
+    stdin: bytes = b"",
+    patience: float = 0,
+    kept_bytes: int | None = None,
+    merge_stderr: bool = False,
+    spawn: Spawn = trio.lowlevel.open_process,
+) -> Finished:
+    """Run a child for at most `seconds`, and collect its output. It raises as `open_child` does.
+
+    With `kept_bytes`, only so much of the end of each output is kept.
+    """
+    stdout, stderr, status = bytearray(), bytearray(), None
+    errors_to = STDOUT if merge_stderr else PIPE
+    opening = open_child(words, tag=tag, env=env, cwd=cwd, stderr=errors_to, spawn=spawn)
+    async with opening as child, plain_nursery() as pipes:
+        process = child.process
+        pipes.start_soon(_feed, process.stdin, stdin)
+        pipes.start_soon(_collect, process.stdout, stdout, kept_bytes)
+        if not merge_stderr:
+            pipes.start_soon(_collect, process.stderr, stderr, kept_bytes)
+        try:
+            with trio.move_on_after(seconds):
+                status = await process.wait()
+        finally:
+            await child.end(patience)  # While the pipes are read, so that last words are kept.
+        # Whatever escaped the sweep may hold a pipe open for ever.
+        pipes.cancel_scope.relative_deadline = _DRAIN_SECONDS
+    return Finished(status, bytes(stdout), bytes(stderr))
+
+
+def close_pipes(process: trio.Process) -> None:
+    """Close all three, without a checkpoint."""
+    for pipe in (process.stdin, process.stdout, process.stderr):
+        assert isinstance(pipe, trio.lowlevel.FdStream)
+        pipe.close()
+
+
+@enable_ki_protection
+async def _feed(pipe: trio.abc.SendStream | None, data: bytes) -> None:
+    assert pipe is not None
+    async with pipe:
+        with suppress(trio.BrokenResourceError):  # It need not read its input.
+            await pipe.send_all(data)
+
+
+@enable_ki_protection
+async def _collect(pipe: trio.abc.ReceiveStream | None, into: bytearray, most: int | None) -> None:
+    assert pipe is not None
+    async with pipe:
+        async for data in pipe:
+            into += data
+            if most is not None:
+                del into[:-most]

@@ -1,0 +1,136 @@
+"""Which conversation a prompt goes to, and what of the agent's own changes outlives its process."""
+
+import pytest
+
+from kandev_trio.protocol import events as e
+from kandev_trio.protocol import link
+from kandev_trio.protocol.payloads import QuestionPayload
+from kandev_trio.protocol.settings import Policy
+from kandev_trio.protocol.values import evolve
+from kandev_trio.session import advice
+from kandev_trio.session import transitions as t
+from kandev_trio.session.effects import Send
+from tests.session import machine as m
+from tests.session.test_transitions import END_TURN, IMAGE, answers, at
+
+CLAUDE = "@agentclientprotocol/claude-agent-acp"
+WORDS = e.MessageChunk(text="words")
+REFUSED = link.Answered(fault=m.LOGGED_OUT, empty=True)
+
+
+def start_as(session, name=None):
+    session.begin_turn()
+    abilities = link.Abilities(name=name, capabilities=("load",))
+    session.report(link.Ready(pid=7, conversation_id="c_1", abilities=abilities))
+    session.send_prompt()
+
+
+def last_prompt(session):
+    sent = [each.command for each in session.effects if isinstance(each, Send)]
+    return [each.text for each in sent if isinstance(each, link.Prompt)][-1]
+
+
+@pytest.mark.parametrize(
+    ("reports", "is_empty"),
+    [
+        ([], True),
+        ([WORDS, REFUSED], True),
+        ([WORDS], False),
+        ([m.tool("a", "pending")], False),
+        ([WORDS, link.Answered(fault=m.LOGGED_OUT)], False),
+        ([link.Answered(stop_reason="end_turn", empty=True)], False),
+    ],
+)
+def test_a_conversation_is_empty_until_the_agent_answers_something(reports, is_empty):
+    session = at("started")
+    for each in reports:
+        session.report(each)
+    session.reboot()
+    assert session.state.record.conversation_is_empty is is_empty
+
+
+def test_a_later_refusal_does_not_make_a_conversation_empty():
+    session = at("answered", turns=2)
+    session.start_turn()
+    session.report(REFUSED)
+    assert not session.state.record.conversation_is_empty
+
+
+def test_a_conversation_that_replaces_an_empty_one_gets_the_whole_prompt():
+    session = at("started")
+    session.reboot()
+    session.resume()
+    session.begin_turn()
+    session.agent_gone(link.Fault(stage=link.Stage.LOAD, message="not found"))
+    session.apply(t.agent_starting, "x9", m.AGENT, "client")
+    session.report(evolve(m.ready("load"), conversation_id="c_2"))
+    session.send_prompt()
+    assert (last_prompt(session), session.info.conversation_id) == ("go", "c_2")
+    assert [each.code for each in session.events(e.AgentNotice)] == ["new_conversation"]
+    assert not session.events(e.AgentStarted)[-1].resumed
+
+
+@pytest.mark.parametrize(
+    ("name", "prompt", "kept"),
+    [(CLAUDE, " /clear", None), (CLAUDE, "/clearly", "c_1"), ("another", "/clear", "c_1")],
+)
+def test_a_cleared_conversation_is_never_loaded_again(name, prompt, kept):
+    session = m.Machine()
+    session.prompt(prompt)
+    start_as(session, name)
+    session.report(END_TURN)
+    assert session.info.conversation_id == kept
+    assert session.state.agent.stop_sent == (kept is None)
+
+
+def test_a_fresh_start_needs_no_interrupted_turn_but_leaves_a_running_one_alone():
+    session = at("started")
+    session.resume(fresh=True)
+    assert session.info.conversation_id == "c_1"
+    session.report(link.Answered(stop_reason="refusal"))
+    assert session.resume(fresh=True) == []
+    assert (session.info.conversation_id, session.state.agent.stop_sent) == (None, True)
+
+
+def test_what_the_agent_changes_stays_current_among_the_settings_that_were_chosen():
+    session = at("queued")
+    session.change_settings(mode="plan", agent_options={"effort": "low"})
+    session.start_turn()
+    options = {"effort": "high", "other": "on"}
+    session.report(link.Configured(mode="default", model="large", agent_options=options))
+    info = session.info
+    assert (info.mode, info.model, info.agent_options) == ("default", None, {"effort": "high"})
+    session.change_settings(mode="plan")
+    session.report(link.Configured(mode="other"))
+    assert session.info.mode == "plan"
+
+
+QUESTION = evolve(m.request(kinds=("allow_once",)), payload=QuestionPayload(question="Which?"))
+
+
+@pytest.mark.parametrize("permissions", [Policy.ALLOW, Policy.DENY])
+@pytest.mark.parametrize("asked", [QUESTION, m.request(kinds=("allow_always", "reject_always"))])
+def test_a_policy_declines_at_once_what_only_a_person_can_answer(permissions, asked):
+    session = at("started")
+    session.change_settings(permissions=permissions)
+    session.report(link.Asked(request=asked))
+    assert answers(session) == [(None, "policy")]
+    assert [each.code for each in session.events(e.AgentNotice)] == ["request_declined"]
+
+
+def test_the_command_to_take_over_is_known_by_the_agents_own_name():
+    record = evolve(m.RECORD, cwd="/my project", conversation_id="c 1", known_as="gemini-cli")
+    assert advice.take_over_command(record) == "cd '/my project' && gemini --resume 'c 1'"
+    assert advice.take_over_command(evolve(record, known_as="another")) is None
+    assert advice.take_over_command(evolve(record, conversation_id=None)) is None
+    assert advice.take_over_command(evolve(record, conversation_is_empty=True)) is None
+
+
+def test_attachments_go_again_if_a_crash_may_have_kept_them_from_the_agent():
+    session = m.Machine()
+    session.prompt(attachments=(IMAGE,))
+    for _ in range(2):
+        session.start_turn(("load", "images"))
+        session.reboot()
+        session.resume()
+    assert [each.attachments for each in session.sent(link.Prompt)] == [(IMAGE,)] * 2

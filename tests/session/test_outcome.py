@@ -1,0 +1,60 @@
+"""The table "How a turn ends", row by row."""
+
+import itertools
+
+import pytest
+
+from kandev_trio.protocol.outcome import Facts, Outcome, decide
+from kandev_trio.session.chains import End, StopQueue, after_turn
+from tests.session.test_resuming import turn
+
+
+@pytest.mark.parametrize(
+    ("facts", "outcome", "reason"),
+    [
+        ({"answer": "end_turn"}, "completed", "end_turn"),
+        ({"answer": "refusal"}, "completed", "refusal"),
+        ({"answer": "end_turn", "cancel": "user"}, "cancelled", "user"),
+        ({"cancel": "timeout", "shutting_down": True}, "cancelled", "timeout"),
+        ({"cancel": "user", "found_open_at_boot": True}, "cancelled", "user"),
+        ({"answer": "end_turn", "shutting_down": True}, "stopped", "backend_shutdown"),
+        ({"answer": "cancelled", "shutting_down": True}, "stopped", "backend_shutdown"),
+        ({"shutting_down": True}, "stopped", "backend_shutdown"),
+        ({"found_open_at_boot": True}, "stopped", "backend_crash"),
+        ({"left_unsent_by": "earlier_turn_failed"}, "stopped", "earlier_turn_failed"),
+        ({"left_unsent_by": "agentctl_exited"}, "stopped", "agentctl_exited"),
+        ({"answer": "cancelled"}, "cancelled", "agent"),
+        ({}, "failed", None),
+    ],
+)
+def test_how_a_turn_ends(facts, outcome, reason):
+    assert decide(Facts(**facts)) == (outcome, reason)
+
+
+def test_a_turn_fails_only_when_nothing_else_explains_its_end():
+    choices = {
+        "answer": (None, "end_turn", "cancelled"),
+        "cancel": (None, "user", "timeout"),
+        "shutting_down": (False, True),
+        "found_open_at_boot": (False, True),
+        "left_unsent_by": (None, "agentctl_exited"),
+    }
+    every = [
+        Facts(**dict(zip(choices, row, strict=True)))
+        for row in itertools.product(*choices.values())
+    ]
+    assert [facts for facts in every if decide(facts)[0] == "failed"] == [Facts()]
+
+
+@pytest.mark.parametrize(
+    ("outcome", "reason", "follows"),
+    [
+        (Outcome.COMPLETED, "end_turn", None),
+        (Outcome.CANCELLED, "timeout", None),
+        (Outcome.STOPPED, "backend_shutdown", None),
+        (Outcome.FAILED, "rate_limited", StopQueue("earlier_turn_failed")),
+        (Outcome.FAILED, "agentctl_exited", StopQueue("agentctl_exited")),
+    ],
+)
+def test_only_a_failure_stops_the_queue(outcome, reason, follows):
+    assert after_turn(End(turn=turn(), outcome=outcome, reason=reason)) == follows
