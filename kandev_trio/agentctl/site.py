@@ -22,7 +22,7 @@ from kandev_trio.version import VERSION
 from kandev_trio.workspace import links
 from kandev_trio.workspace.copies import Copies
 from kandev_trio.workspace.git import Git, on_thread
-from kandev_trio.workspace.paths import existing_folder
+from kandev_trio.workspace.paths import MissingFolder, find_folder
 
 _SWEEP_PATIENCE_SECONDS = 0.25
 
@@ -64,7 +64,12 @@ class Site:
             case e.Describe():
                 return await on_thread(self._describe, operation)
             case e.FindFolder():
-                return await self._find_folder(operation)
+                located = await self._locate_folder(operation)
+                if located.problem:
+                    raise InvalidRequest(located.problem)
+                return located.paths
+            case e.LocateFolder():
+                return await self._locate_folder(operation)
             case e.Sweep() if covers(self._tag.partition("/")[0], operation.tag):
                 await sweep(operation.tag, patience=_SWEEP_PATIENCE_SECONDS, scanner=reaper.scanner)
             case e.WritePiece():
@@ -94,13 +99,16 @@ class Site:
                 paths[agent.name] = path
         return e.Description(release=VERSION, folder=str(self._folder), paths=paths)
 
-    async def _find_folder(self, operation: e.FindFolder) -> RemotePaths:
+    async def _locate_folder(self, operation: e.FindFolder | e.LocateFolder) -> e.Located:
         home, path = await on_thread(self._make_folder), operation.path
         if operation.copy:
             inside = self._copies.path(operation.copy) / path
             await on_thread(lambda: inside.mkdir(parents=True, exist_ok=True))  # If untracked.
             path = str(inside)
-        return RemotePaths(cwd=await existing_folder(path), home=home)
+        found = await find_folder(path)
+        if isinstance(found, MissingFolder):
+            return e.Located(problem=found.message.encode(errors="replace").decode())
+        return e.Located(paths=RemotePaths(cwd=found, home=home))
 
     def _make_folder(self) -> str:
         try:

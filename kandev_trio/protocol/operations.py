@@ -85,6 +85,24 @@ class FindFolder(Operation[RemotePaths]):
 
 
 @value
+class Located:
+    """The answer to `LocateFolder`. Exactly one field is set."""
+
+    paths: RemotePaths | None = None
+    problem: str | None = None
+    """Set if the folder does not exist, and worded for the user: "no such folder: ..."."""
+
+
+@value
+class LocateFolder(Operation[Located]):
+    """Resolve a session's folder. A missing one is an answer; any other trouble is an error."""
+
+    path: str
+    copy: str | None = None
+    """If given, `path` is inside this copy."""
+
+
+@value
 class Sweep(Operation[Done]):
     tag: str
 

@@ -3,12 +3,19 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import trio
 
 from kandev_trio.protocol.errors import InvalidRequest
 
 _PATIENCE_SECONDS = 5
+
+
+class MissingFolder(NamedTuple):
+    """A well-formed path at which there is no folder. `message` says so to the user."""
+
+    message: str
 
 
 async def resolve_paths(named: Sequence[str], cwd: str) -> tuple[str, ...] | None:
@@ -32,14 +39,22 @@ def _resolve(named: Sequence[str], cwd: str) -> tuple[str, ...] | None:
 
 
 async def existing_folder(path: str) -> str:
-    """The real path of a folder that a client has named. Raises InvalidRequest."""
-    return await trio.to_thread.run_sync(_existing_folder, path, abandon_on_cancel=True)
+    """Return the real path of a folder that a client has named. Raises InvalidRequest."""
+    found = await find_folder(path)
+    if isinstance(found, MissingFolder):
+        raise InvalidRequest(found.message)
+    return found
 
 
-def _existing_folder(path: str) -> str:
+async def find_folder(path: str) -> str | MissingFolder:
+    """Like `existing_folder`, for a caller that treats a missing folder apart from a bad path."""
+    return await trio.to_thread.run_sync(_find_folder, path, abandon_on_cancel=True)
+
+
+def _find_folder(path: str) -> str | MissingFolder:
     path = os.path.expanduser(path)  # noqa: PTH111 (unlike Path's, it never raises)
     if not Path(path).is_absolute():
         raise InvalidRequest(f"cwd must be an absolute path, not {path!r}")
     if not os.path.isdir(path):  # noqa: PTH112 (unlike Path's, it never raises)
-        raise InvalidRequest(f"no such folder: {path}")
+        return MissingFolder(f"no such folder: {path}")
     return os.path.realpath(path)
