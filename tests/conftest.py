@@ -1,4 +1,7 @@
+import compileall
 import os
+import signal
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -7,7 +10,11 @@ pytest.register_assert_rewrite(
     "tests.harness", "tests.cli.keeping", "tests.backend.machines", "tests.cluster.lab"
 )
 
-from tests.harness import World  # noqa: E402
+from tests.fork_server import ForkServer  # noqa: E402
+from tests.harness import ROOT, World  # noqa: E402
+
+# The variables through which the developer's own settings would reach a test.
+PERSONAL = ("XDG_", "KANDEV_TRIO_", "GIT_")
 
 settings.register_profile(
     "seeded",
@@ -19,12 +26,43 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    """Keep bytecode, or each of some thousands of processes would compile all that it imports."""
+    sys.dont_write_bytecode = False
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    if not hasattr(config, "workerinput"):  # xdist starts its workers after this.
+        compileall.compile_dir(ROOT / "kandev_trio", quiet=2)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def default_signals():
+    """Give every child the default signals, however the suite was started.
+
+    `nohup` and a script's `&` start us with signals ignored, and children would inherit that.
+    They inherit no handler, so one that does nothing still protects us, and only us.
+    """
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for number in signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ}:  # Python's own two.
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+
+
+@pytest.fixture(scope="session")
+def fork_server(tmp_path_factory):
+    env = {name: value for name, value in os.environ.items() if not name.startswith(PERSONAL)}
+    server = ForkServer(tmp_path_factory.mktemp("fork_server"), env)
+    yield server
+    server.close()
+
+
 @pytest.fixture
-def world(tmp_path, monkeypatch):
+def world(request, tmp_path, monkeypatch, fork_server):
     """A scratch user with a home and a work folder. The test fails if it leaves a process."""
-    world = World(tmp_path)
+    is_scenario = request.path.is_relative_to(ROOT / "tests" / "specs")
+    world = World(tmp_path, None if is_scenario else fork_server)
     for name in list(os.environ):
-        if name.startswith(("XDG_", "KANDEV_TRIO_", "GIT_")):
+        if name.startswith(PERSONAL):
             monkeypatch.delenv(name)
     monkeypatch.setenv("HOME", str(world.user))
     monkeypatch.setenv("KANDEV_TRIO_HOME", str(world.home))
