@@ -195,7 +195,6 @@ if not _TYPE_CHECKING:  # A type checker should still see a misspelt name.
             return _import_module(f"{__name__}.{name}")
         for module in _MODULES if name in __all__ else ():
             if found := getattr(_import_module(f"{__name__}.{module}"), name, None):
-                getattr(found, "__attrs_attrs__", None)  # Finishes it: see model/deferred.py.
                 globals()[name] = found
                 return found
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

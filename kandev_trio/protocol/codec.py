@@ -1,164 +1,195 @@
-"""Values to and from JSON, for every wire, store and configuration boundary."""
+"""Values to and from JSON, for every wire, store and configuration boundary.
+
+cattrs compiles a function for each class, when it is first needed. The hooks here only make it
+stricter: by default it would coerce, and read `["a"]` as the text "['a']", or "no" as True.
+"""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from enum import StrEnum
-from functools import cache, partial
+from functools import cache
 from pathlib import PurePath
-from types import GenericAlias
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from types import GenericAlias, NoneType, UnionType
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin
 
 import attrs
 import cattrs
 import orjson
 from cattrs.fns import identity
-from cattrs.gen import make_dict_unstructure_fn, override
+from cattrs.gen import make_dict_structure_fn, make_dict_unstructure_fn, override
 
 from kandev_trio.protocol import limits
 from kandev_trio.protocol.errors import InvalidRequest
 from kandev_trio.protocol.events import ENVELOPE, EVENT_TYPES, AgentUpdate, Event
 from kandev_trio.protocol.payloads import PAYLOAD_KINDS, MiscPayload, Payload
 from kandev_trio.protocol.validation import shorten
-from kandev_trio.protocol.values import FrozenMap, Json, scalar_types
+from kandev_trio.protocol.values import FrozenMap, Json
 
 T = TypeVar("T")
+_Hook = Callable[[Json, Any], Any]
 
-_EXPECTED = {str: "text", int: "a whole number", float: "a number", bool: "true or false"}
+_SCALARS = {str: "text", int: "a whole number", float: "a number", bool: "true or false"}
+_EMPTY_TEXT = Literal[""]
+"""In a request, this sets a numeric setting back to its default."""
+_OBJECTS = (dict, Mapping)  # `isinstance` is much quicker with the first.
 _MISTAKES_SHOWN = 10
 
 
 class _Mismatch(ValueError):
-    """Its message completes a sentence that begins with the field's name."""
+    """JSON of the wrong shape. The message completes a sentence that begins with its path."""
 
 
-def _structure_scalar(item: Any, expected: type) -> Any:
-    # cattrs would coerce, and turn a list into "['a']" or "no" into True.
-    if type(item) is expected:
-        return item
-    if expected is float and type(item) is int:
-        return float(item)
-    if expected is str and isinstance(item, str):
-        return str(item)
-    raise _Mismatch(f"must be {_EXPECTED[expected]}")
+def _members(kind: Any) -> tuple[Any, ...]:
+    return get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
 
 
-def _structure_setting(number: type, item: Any, _: object) -> Any:
-    return item if item is None or item == "" else _structure_scalar(item, number)
+def _is_scalar(kind: Any) -> bool:
+    """Whether it is one of JSON's scalars, perhaps with None or "" as alternatives."""
+    others = set(_members(kind)) - {NoneType, _EMPTY_TEXT}
+    return len(others) == 1 and others.pop() in _SCALARS
 
 
-def _structure_enum(item: Any, expected: type[StrEnum]) -> StrEnum:
+def _is_generic(origin: object) -> Callable[[Any], bool]:
+    return lambda kind: get_origin(kind) is origin
+
+
+def _scalar_hook(kind: Any) -> _Hook:
+    members = frozenset(_members(kind))
+    (expected,) = members & _SCALARS.keys()
+
+    def structure_scalar(item: Json, _: Any) -> Any:
+        if type(item) in members:
+            return item
+        if expected is float and type(item) is int:
+            return float(item)
+        if isinstance(item, str) and (expected is str or (not item and _EMPTY_TEXT in members)):
+            return str(item)
+        raise _Mismatch(f"must be {_SCALARS[expected]}")
+
+    return structure_scalar
+
+
+def _structure_enum(item: Json, expected: type[StrEnum]) -> StrEnum:
     try:
         return expected(item)
     except ValueError:
         raise _Mismatch(f"must be one of {', '.join(each.value for each in expected)}") from None
 
 
-def _expecting(
-    shapes: tuple[type, ...], name: str, hook: Callable[[Any, Any], Any]
-) -> Callable[[Any, Any], Any]:
-    def structure(item: Any, expected: Any) -> Any:
+def _only_for(shapes: Any, name: str, hook: _Hook, *, counted: bool = False) -> _Hook:
+    """Guard one of cattrs' hooks, which would take any iterable for a list, text included."""
+
+    def structure_guarded(item: Json, kind: Any) -> Any:
         if not isinstance(item, shapes):
             raise _Mismatch(f"must be {name}")
-        return hook(item, expected)
+        # Counted before they are read, because each wrong item costs an exception.
+        if counted and len(item) > limits.ITEMS:
+            raise _Mismatch(f"has {len(item):,} items; the limit is {limits.ITEMS:,}")
+        return hook(item, kind)
 
-    return structure
-
-
-def _class_hook(
-    cls: type, converter: cattrs.Converter, forbid_extra_keys: bool
-) -> Callable[[Any, Any], Any]:
-    """cattrs would compile one, and one for each class within: a fifth of a command's time."""
-    wanted = [(field.name, field, scalar_types(field.type)) for field in attrs.fields(cls)]
-    names = {name for name, _, _ in wanted}
-
-    def structure(item: Mapping[str, Any], _: type) -> Any:
-        given: dict[str, Any] = {}
-        errors: list[Exception] = []
-        for name, field, as_they_are in wanted:
-            try:
-                if name in item or field.default is attrs.NOTHING:
-                    given[name] = part = item[name]
-                    if type(part) not in as_they_are:
-                        given[name] = converter.structure(part, field.type)
-            except Exception as error:
-                error.add_note(cattrs.AttributeValidationNote(name, name, field.type))
-                errors.append(error)
-        if forbid_extra_keys and (unknown := item.keys() - names):
-            errors.append(cattrs.ForbiddenExtraKeysError("", cls, unknown))
-        if not errors:
-            try:
-                return cls(**given)
-            except Exception as error:
-                errors.append(error)
-        raise cattrs.ClassValidationError(f"not a {cls.__name__}", errors, cls)
-
-    return structure
+    return structure_guarded
 
 
-def _make_converter(*, forbid_extra_keys: bool) -> cattrs.Converter:
-    converter = cattrs.Converter()
-    objects = (dict, Mapping)
+@cache
+def _converter(*, strict: bool = False, detailed: bool = False) -> cattrs.Converter:
+    """`strict` refuses unknown keys and long lists. `detailed` finds every mistake, with its path.
 
-    def structure_class(cls: type) -> Callable[[Any, Any], Any]:
-        return _expecting(objects, "an object", _class_hook(cls, converter, forbid_extra_keys))
+    A detailed converter's functions take three times as long to compile.
+    """
+    converter = cattrs.Converter(forbid_extra_keys=strict, detailed_validation=detailed)
 
-    def check_count(items: Any) -> None:
-        # Before the items are read, because each wrong one costs an exception.
-        if forbid_extra_keys and len(items) > limits.ITEMS:
-            raise _Mismatch(f"has {len(items):,} items; the limit is {limits.ITEMS:,}")
+    def class_hook(cls: type) -> _Hook:
+        return _only_for(_OBJECTS, "an object", make_dict_structure_fn(cls, converter))
 
-    def structure_tuple(items: Any, expected: Any) -> Any:
-        check_count(items)
-        return converter.structure(items, _generic(list, get_args(expected)[0]))
+    # These two give a list and a dict, which the value that gets them freezes.
+    def tuple_hook(kind: Any) -> _Hook:
+        hook = converter.get_structure_hook(GenericAlias(list, get_args(kind)[0]))
+        return _only_for((list, tuple), "a list", hook, counted=strict)
 
-    def structure_mapping(items: Any, expected: Any) -> Any:
-        check_count(items)
-        return converter.structure(items, _generic(dict, *get_args(expected)))
+    def mapping_hook(kind: Any) -> _Hook:
+        hook = converter.get_structure_hook(GenericAlias(dict, get_args(kind)))
+        return _only_for(_OBJECTS, "an object", hook, counted=strict)
 
     def structure_payload(item: Json, _: type) -> Payload:
         cls = PAYLOAD_KINDS.get(item["kind"])
         return converter.structure(item, cls) if cls else MiscPayload(details=item)
 
-    for scalar in _EXPECTED:
-        converter.register_structure_hook(scalar, _structure_scalar)
-    for number in (int, float):
-        converter.register_structure_hook_func(
-            _equals(number | Literal[""] | None), partial(_structure_setting, number)
-        )
+    for scalar in _SCALARS:  # By class as well, because cattrs' own outrank any predicate.
+        converter.register_structure_hook(scalar, _scalar_hook(scalar))
     converter.register_structure_hook(StrEnum, _structure_enum)
-    converter.register_structure_hook_func(
-        _originates_in(tuple), _expecting((list, tuple), "a list", structure_tuple)
-    )
-    converter.register_structure_hook_func(
-        _originates_in(Mapping), _expecting(objects, "an object", structure_mapping)
-    )
-    converter.register_structure_hook_factory(attrs.has, structure_class)
-    converter.register_structure_hook_func(_is(Payload), structure_payload)
+    converter.register_structure_hook_factory(_is_scalar, _scalar_hook)
+    converter.register_structure_hook_factory(_is_generic(tuple), tuple_hook)
+    converter.register_structure_hook_factory(_is_generic(Mapping), mapping_hook)
+    converter.register_structure_hook_factory(attrs.has, class_hook)
+    converter.register_structure_hook_func(lambda it: it is Payload, structure_payload)
     return converter
 
 
-def _generic(origin: type, *arguments: Any) -> Any:
-    return GenericAlias(origin, arguments)
+def structure(item: Json, cls: type[T]) -> T:
+    """Build a value from JSON that we wrote. Fields of a later version are passed over.
+
+    Raises:
+        cattrs.BaseValidationError: A field is missing or wrong.
+        ValueError: `item` itself has the wrong shape.
+    """
+    try:
+        return _converter().structure(item, cls)
+    except Exception:  # It may be of any kind, and does not say where. Do it again, slowly.
+        return _converter(detailed=True).structure(item, cls)
 
 
-def _originates_in(wanted: Any) -> Callable[[Any], bool]:
-    return lambda cls: get_origin(cls) is wanted
+def decode(data: bytes, cls: type[T]) -> T:
+    """As `structure`, from encoded JSON."""
+    return structure(orjson.loads(data), cls)
 
 
-def _equals(wanted: Any) -> Callable[[Any], bool]:
-    return lambda cls: bool(cls == wanted)
+def structure_event(item: Json) -> Event:
+    """Build the event that `type` names. One of an unknown type is kept, as an `AgentUpdate`."""
+    if cls := EVENT_TYPES.get(item["type"]):
+        return structure(item, cls)
+    return AgentUpdate(raw=item, **{name: item[name] for name in ENVELOPE})
 
 
-def _is(wanted: Any) -> Callable[[Any], bool]:
-    return lambda cls: cls is wanted
+def validate(item: Json, cls: type[T], where: str, *, allow_extra_keys: bool = False) -> T:
+    """Build a value from what a user wrote, or raise InvalidRequest naming each mistake."""
+    try:
+        return _converter(strict=not allow_extra_keys, detailed=True).structure(item, cls)
+    except (cattrs.BaseValidationError, _Mismatch) as error:
+        mistakes = list(_mistakes(error, ()))
+        raise InvalidRequest(f"{where}: {_first_few(mistakes, '; ')}") from None
 
 
-_converter = _make_converter(forbid_extra_keys=False)
-_strict_converter = _make_converter(forbid_extra_keys=True)
+def _mistakes(error: Exception, path: tuple[str, ...]) -> Iterator[str]:
+    """As `cattrs.transform_error`, but the path comes first, and a huge key is not repeated."""
+    if isinstance(error, (cattrs.ClassValidationError, cattrs.IterableValidationError)):
+        in_parts, in_the_whole = error.group_exceptions()
+        for inner, note in in_parts:
+            key = note.name if isinstance(note, cattrs.AttributeValidationNote) else note.index
+            yield from _mistakes(inner, (*path, shorten(str(key))))
+        for inner in in_the_whole:
+            yield from _mistakes(inner, path)
+    elif isinstance(error, cattrs.ForbiddenExtraKeysError):
+        known = ", ".join(field.name for field in attrs.fields(error.cl)) or "none"
+        keys = sorted(shorten(str(key)) for key in error.extra_fields)
+        unknown = _first_few([repr(".".join((*path, key))) for key in keys], ", ")
+        yield f"unknown key {unknown} (known: {known})"
+    else:
+        problem = "is missing" if isinstance(error, KeyError) else str(error)
+        yield f"{'.'.join(path)} {problem}".strip()
+
+
+def _first_few(items: list[str], separator: str) -> str:
+    shown = items[:_MISTAKES_SHOWN]
+    if len(items) > len(shown):
+        shown.append(f"and {len(items) - len(shown):,} more")
+    return separator.join(shown)
 
 
 def _by_content(item: Any) -> Json:
-    """A program's own output. cattrs would keep its sets, and stop at a `list["Node"]`."""
+    """Turn a user's own object, a typed answer, into JSON by what it holds, not by its hints.
+
+    cattrs would keep its sets, and stop at a `list["Node"]`.
+    """
     if attrs.has(type(item)):
         item = attrs.asdict(item, recurse=False)
     elif dataclasses.is_dataclass(item):
@@ -172,7 +203,10 @@ def _by_content(item: Any) -> Json:
 
 @cache
 def _fields_hook(cls: type, without: tuple[str, ...] = ()) -> Callable[[Any], dict[str, Any]]:
-    """It goes one level deep. orjson walks the rest, and comes to `_plain` for what is not JSON."""
+    """Make a function that gives a value's fields as a dict, only one level deep.
+
+    orjson walks the rest much faster than we could, and calls `_plain` for what is not JSON.
+    """
     overrides: dict[str, Any] = {
         field.name: override(
             omit=field.name in without,
@@ -181,7 +215,7 @@ def _fields_hook(cls: type, without: tuple[str, ...] = ()) -> Callable[[Any], di
         )
         for field in attrs.fields(cls)
     }
-    return make_dict_unstructure_fn(cls, _converter, **overrides)
+    return make_dict_unstructure_fn(cls, _converter(), **overrides)
 
 
 @cache
@@ -226,60 +260,6 @@ def to_json(item: Any) -> Json:
         TypeError: If `item` holds something that is neither one of our values nor JSON.
     """
     return orjson.loads(encode(item))
-
-
-def structure(item: Json, cls: type[T]) -> T:
-    """Build a value from JSON that we wrote. Fields of a later version are passed over."""
-    return _converter.structure(item, cls)
-
-
-def decode(data: bytes, cls: type[T]) -> T:
-    return structure(orjson.loads(data), cls)
-
-
-def structure_event(item: Json) -> Event:
-    if cls := EVENT_TYPES.get(item["type"]):
-        return _converter.structure(item, cls)
-    return AgentUpdate(raw=item, **{name: item[name] for name in ENVELOPE})
-
-
-def validate(item: Json, cls: type[T], where: str, *, allow_extra_keys: bool = False) -> T:
-    """Build a value from what a user wrote, or raise InvalidRequest naming each mistake."""
-    try:
-        return (_converter if allow_extra_keys else _strict_converter).structure(item, cls)
-    except (cattrs.BaseValidationError, _Mismatch) as error:
-        raise InvalidRequest(f"{where}: {_first_few(_mistakes(error, ()), '; ')}") from None
-
-
-def _first_few(items: list[str], separator: str) -> str:
-    more = len(items) - _MISTAKES_SHOWN
-    return separator.join(items[:_MISTAKES_SHOWN] + [f"and {more:,} more"] * (more > 0))
-
-
-def _mistakes(error: BaseException, path: tuple[str, ...]) -> list[str]:
-    if isinstance(error, BaseExceptionGroup):
-        return [
-            mistake
-            for inner in error.exceptions
-            for mistake in _mistakes(inner, (*path, *_step(inner)))
-        ]
-    if isinstance(error, cattrs.ForbiddenExtraKeysError):
-        known = ", ".join(field.name for field in attrs.fields(error.cl)) or "none"
-        keys = sorted(shorten(str(key)) for key in error.extra_fields)
-        unknown = _first_few([repr(".".join((*path, key))) for key in keys], ", ")
-        return [f"unknown key {unknown} (known: {known})"]
-    problem = "is missing" if isinstance(error, KeyError) else str(error)
-    return [f"{'.'.join(path)} {problem}".strip()]
-
-
-def _step(error: BaseException) -> tuple[str, ...]:
-    """The key or index at which cattrs met this error."""
-    for note in getattr(error, "__notes__", ()):
-        if isinstance(note, cattrs.AttributeValidationNote):
-            return (note.name,)
-        if isinstance(note, cattrs.IterableValidationNote):
-            return (shorten(str(note.index)),)
-    return ()
 
 
 def encode_request(request: Any) -> bytes:

@@ -2,7 +2,6 @@
 
 import math
 import re
-import tomllib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -96,6 +95,9 @@ class Config:
 
 
 def parse_config(text: str, source: str) -> Config:
+    """Read the text of a `config.toml`, or raise InvalidRequest naming `source` and the mistake."""
+    import tomllib  # Every command imports this module, and few read the file.
+
     try:
         table = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:

@@ -1,17 +1,23 @@
-"""The one ownership rule: a value takes a deep, immutable snapshot of whatever it is given."""
+"""Values: frozen classes that take a deep, immutable copy of whatever they are given.
 
-from collections.abc import Iterator, Mapping
+So a value can be handed to any task, or to a user, and nobody needs to ask who owns it.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from enum import EnumType
+from functools import cache
+from operator import attrgetter
 from types import UnionType
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast, dataclass_transform, get_args
 
 import attrs
 
-from kandev_trio.protocol import deferred, limits
+from kandev_trio.protocol import limits
 
 Json: TypeAlias = Any
 """Arbitrary JSON. Inside a value, objects are read-only mappings and arrays are tuples."""
 
-__all__ = ["TOO_DEEP", "FrozenMap", "Json", "evolve", "fields", "freeze", "scalar_types", "value"]
+__all__ = ["TOO_DEEP", "FrozenMap", "Json", "evolve", "fields", "freeze", "value"]
 
 T = TypeVar("T")
 
@@ -68,28 +74,58 @@ def freeze(item: Json, depth: int = 0) -> Json:
     return item
 
 
-def _alternatives(annotation: Any) -> tuple[Any, ...]:
-    return get_args(annotation) if isinstance(annotation, UnionType) else (annotation,)
+_FREEZE = attrs.Converter(freeze)  # Given a bare function, attrs inspects it anew for each field.
 
 
-def scalar_types(annotation: Any) -> frozenset[type]:
-    """Which of JSON's scalars a field may hold."""
-    return _SCALARS if annotation is Any else _SCALARS.intersection(_alternatives(annotation))
+def _may_hold_containers(field: "attrs.Attribute[Any]") -> bool:
+    kinds = get_args(field.type) if isinstance(field.type, UnionType) else (field.type,)
+    return not all(kind in _frozen_types or isinstance(kind, EnumType) for kind in kinds)
 
 
 def _freeze_fields(_: type, found: list[Any]) -> list[Any]:
-    def stays(field: Any) -> bool:
-        return _SCALARS.issuperset(_alternatives(field.type)) or "as_given" in field.metadata
-
+    """Give `freeze` to each field that needs it, except one that holds a user's own object."""
     # A session's JSON begins with its id and name, not with the settings that it inherits.
     found = sorted(found, key=lambda field: "setting" in field.metadata)
-    return [field if stays(field) else field.evolve(converter=freeze) for field in found]
+    return [
+        field.evolve(converter=_FREEZE)
+        if _may_hold_containers(field) and "as_given" not in field.metadata
+        else field
+        for field in found
+    ]
+
+
+@cache
+def _contents_getter(cls: type) -> Callable[[object], object]:
+    return attrgetter("__class__", *[field.name for field in fields(cls) if field.eq])
+
+
+def _equals(self: Any, other: object) -> Any:
+    cls: type = type(self)
+    if type(other) is not cls:
+        return NotImplemented
+    contents = _contents_getter(cls)
+    return contents(self) == contents(other)
+
+
+def _hash(self: object) -> int:
+    hashed = [field for field in fields(type(self)) if field.eq and field.hash is not False]
+    return hash(tuple([getattr(self, field.name) for field in hashed]))
+
+
+def _repr(self: object) -> str:
+    shown = [f"{it.name}={getattr(self, it.name)!r}" for it in fields(type(self)) if it.repr]
+    return f"{type(self).__name__}({', '.join(shown)})"
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(attrs.field,))
 def value(cls: type[T]) -> type[T]:
     """Make `cls` a frozen attrs class whose containers, at any depth, are frozen too."""
-    cls = deferred.frozen(cls, kw_only=True, field_transformer=_freeze_fields)
+    # attrs would compile these three for each class. A command defines a hundred classes, and
+    # that would be an eighth of its time.
+    for name, method in (("__eq__", _equals), ("__hash__", _hash), ("__repr__", _repr)):
+        if name not in vars(cls):
+            setattr(cls, name, method)
+    cls = attrs.frozen(cls, kw_only=True, eq=False, repr=False, field_transformer=_freeze_fields)
     _frozen_types.add(cls)
     return cls
 

@@ -32,8 +32,9 @@ def test_an_error_from_a_daemon_is_never_a_users_class(ours):
     class Mine(kandev_trio.KandevError):
         code = ours.code
 
-    error = errors.error_from_wire(Mine.code, "why")
-    assert (type(error), str(error)) == (ours, "why")
+    error = errors.error_from_wire({"code": Mine.code, "message": "why"})
+    assert type(error) is ours
+    assert str(error) == "why"
 
 
 async def test_a_program_with_subclasses_reads_the_librarys_own_events(world):

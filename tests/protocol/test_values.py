@@ -1,68 +1,110 @@
-"""A value class is finished at its first use, whichever that is, and is then what attrs makes."""
+"""A value is frozen at every depth, and comes back from JSON as it went, or not at all."""
 
 import copy
-import inspect
 import pickle
-import weakref
-from typing import ClassVar
+from collections.abc import Mapping
+from typing import Literal
 
 import attrs
+import cattrs
 import pytest
 
-from kandev_trio.protocol.values import value
+from kandev_trio import InvalidRequest, Outcome
+from kandev_trio.protocol import codec
+from kandev_trio.protocol.values import Json, value
 
 
-def unused_classes():
-    @value
-    class Base:
-        kind: ClassVar[str] = "base"
-        name: str = ""
-        size: int = 0
-
-    @value
-    class Child(Base):
-        size: int = 1
-        items: tuple = attrs.field(factory=list, repr=False)
-
-    return Base, Child
+@value
+class Part:
+    name: str = ""
+    size: int = 0
 
 
-def test_a_class_that_was_never_used_describes_itself():
-    assert attrs.has(unused_classes()[1])
-    assert [field.name for field in attrs.fields(unused_classes()[1])] == ["name", "size", "items"]
-    assert list(inspect.signature(unused_classes()[0]).parameters) == ["name", "size"]
+@value
+class Whole(Part):
+    parts: tuple[Part, ...] = ()
+    by_name: Mapping[str, Part] = attrs.field(factory=dict)
+    best: Part | None = None
+    outcome: Outcome | None = None
+    ready: bool = False
+    cost: float | Literal[""] | None = None
+    raw: Json = attrs.field(default=None, repr=False)
 
 
-def test_values_are_frozen_slotted_and_compared_by_their_fields():
-    base, child = unused_classes()
-    item = child(items=[[1]])
-    assert (repr(item), item.items, item.kind) == ("Child(name='', size=1)", ((1,),), "base")
-    assert {item, child(items=[[1]]), copy.deepcopy(item)} == {item}
-    assert item != child() != base(size=1)
-    assert weakref.ref(item)() is item
-    assert not hasattr(item, "__dict__")
+FULL = Whole(
+    parts=[Part(name="a")],
+    by_name={"b": Part(size=1)},
+    best=Part(),
+    outcome=Outcome.STOPPED,
+    cost="",
+    raw={"deep": [[1]]},
+)
+
+
+def test_a_value_cannot_be_changed():
     with pytest.raises(attrs.exceptions.FrozenInstanceError):
-        item.size = 2
+        FULL.size = 2
+    with pytest.raises(TypeError):
+        FULL.raw["deep"] = 2
+    assert FULL.raw["deep"] == ((1,),)
+    assert not hasattr(FULL, "__dict__")
 
 
-def test_a_program_can_subclass_one_that_was_never_used():
-    class Plain(unused_classes()[1]):
+def test_values_are_compared_by_their_class_and_fields():
+    assert {FULL, copy.deepcopy(FULL), pickle.loads(pickle.dumps(FULL))} == {FULL}
+    assert Part(size=1) != Part()
+    assert Part() != Whole()
+
+
+def test_a_value_shows_all_but_its_hidden_fields():
+    assert repr(Part(name="a")) == "Part(name='a', size=0)"
+    assert "deep" not in repr(FULL)
+
+
+def test_a_program_can_subclass_a_value():
+    class Plain(Part):
         def __init__(self):
             super().__init__(name="plain")
 
     @attrs.frozen
-    class Wider(unused_classes()[1]):
+    class Wider(Part):
         more: int = 2
 
     assert Plain().name == "plain"
-    assert attrs.asdict(Wider()) == {"name": "", "size": 1, "items": (), "more": 2}
+    assert attrs.asdict(Wider()) == {"name": "", "size": 0, "more": 2}
 
 
-@value
-class NeverMadeHere:
-    name: str
+def test_a_value_comes_back_from_json():
+    assert codec.decode(codec.encode(FULL), Whole) == FULL
 
 
-def test_unpickling_can_be_the_first_use():
-    pickled = b"c%s\nNeverMadeHere\n)\x81}Vname\nVa\nsb." % __name__.encode()
-    assert pickle.loads(pickled).name == "a"
+def test_a_field_of_a_later_version_is_passed_over():
+    assert codec.structure({"later": 1}, Part) == Part()
+
+
+@pytest.mark.parametrize(
+    ("given", "mistake"),
+    [
+        ({"name": ["a"]}, "name must be text"),
+        ({"name": None}, "name must be text"),
+        ({"size": True}, "size must be a whole number"),
+        ({"ready": "no"}, "ready must be true or false"),
+        ({"cost": "1"}, "cost must be a number"),
+        ({"parts": "ab"}, "parts must be a list"),
+        ({"parts": [{}, {"size": 1.5}]}, "parts.1.size must be a whole number"),
+        ({"by_name": {"b": []}}, "by_name.b must be an object"),
+        ({"outcome": "x"}, "outcome must be one of completed, cancelled, stopped, failed"),
+    ],
+)
+def test_nothing_is_coerced(given, mistake):
+    with pytest.raises(cattrs.BaseValidationError):
+        codec.structure(given, Whole)
+    with pytest.raises(InvalidRequest) as refusal:
+        codec.validate(given, Whole, "here")
+    assert str(refusal.value) == f"here: {mistake}"
+
+
+def test_an_unknown_key_is_named_with_its_path():
+    with pytest.raises(InvalidRequest) as refusal:
+        codec.validate({"best": {"nme": ""}}, Whole, "here")
+    assert str(refusal.value) == "here: unknown key 'best.nme' (known: name, size)"
