@@ -99,11 +99,10 @@ def _contents_getter(cls: type) -> Callable[[object], object]:
     return attrgetter("__class__", *[field.name for field in fields(cls) if field.eq])
 
 
-def _equals(self: Any, other: object) -> Any:
-    cls: type = type(self)
-    if type(other) is not cls:
+def _equals(self: Any, other: Any) -> Any:
+    if other.__class__ is not self.__class__:
         return NotImplemented
-    contents = _contents_getter(cls)
+    contents = _contents_getter(self.__class__)
     return contents(self) == contents(other)
 
 
