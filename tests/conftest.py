@@ -27,7 +27,8 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
-    """Keep bytecode, or each of some thousands of processes would compile all that it imports."""
+    config.pluginmanager.import_plugin("tests.timeouts")
+    # Keep bytecode, or each of some thousands of processes would compile all that it imports.
     sys.dont_write_bytecode = False
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     if not hasattr(config, "workerinput"):  # xdist starts its workers after this.

@@ -90,7 +90,9 @@ def assert_well_formed(events):
     assert [event["seq"] for event in events] == list(range(1, len(events) + 1))
     for turn_id in {event["turn_id"] for event in events} - {None}:
         kinds = [event["type"] for event in events if event["turn_id"] == turn_id]
-        assert (kinds[0], kinds[-1], kinds.count("turn.ended")) == ("turn.queued", "turn.ended", 1)
+        assert kinds[0] == "turn.queued"
+        assert kinds[-1] == "turn.ended"
+        assert kinds.count("turn.ended") == 1
     for opens, closes, key in (
         ("agent.started", "agent.stopped", "execution_id"),
         ("permission.requested", "permission.resolved", "permission_id"),
@@ -316,12 +318,22 @@ class World:
 
     def close(self):
         """Stop the test's daemons politely. Whatever outlives them is the product's fault."""
+        try:
+            self._stop_daemons()
+        finally:  # Even if the test's time runs out meanwhile.
+            left = self._kill_all()
+        assert not left
+
+    def _stop_daemons(self):
         daemons = [each for each in self.processes() if "serve" in _words(each)]
         for daemon in daemons:
             with suppress(psutil.Error):
                 daemon.terminate()
         with suppress(trio.TooSlowError):
             trio.run(eventually, lambda: not any(is_alive(each.pid) for each in daemons))
+
+    def _kill_all(self):
+        """Return those that the test did not start itself, each with its command line."""
         for running in self._started:
             running.process.kill()
             running.process.wait()
@@ -329,7 +341,7 @@ class World:
         for process in left:
             with suppress(psutil.Error):
                 process.kill()
-        assert not left
+        return left
 
 
 def _words(process):
