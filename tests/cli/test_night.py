@@ -57,15 +57,18 @@ async def test_all_twelve_finish_and_one_merge_each_lands_them(world):
     sessions = (await world.cli("ls", "--format", "json")).json
     flagged = {each["name"]: each["attention"] for each in sessions if each["attention"]}
     assert flagged == {"hopeless": "check_failed", "costly": "budget"}
-    assert [(await world.cli("wait", name)).status for name in flagged] in ([6, 7], [7, 6])
+    assert (await world.cli("wait", "hopeless")).status == 6
+    assert (await world.cli("wait", "costly")).status == 7
     reasons = {reason for _, reason in ends(world.stored())}
     assert reasons >= {"rate_limited", "quota_exceeded", "agent_exited", "backend_shutdown"}
     sent = Counter(file.read_text() for file in provider.glob("*.prompt"))
     assert {count for prompt, count in sent.items() if prompt.startswith("Write")} == {1}
-    assert "Write costlyb.txt" not in sent and not (provider / "pushed").exists()
+    assert "Write costlyb.txt" not in sent
+    assert not (provider / "pushed").exists()
     for name in JOBS:
         merged = await world.cli("merge", name)
-        assert merged.status == 0 and "unfinished" not in merged.err
+        assert merged.status == 0
+        assert "unfinished" not in merged.err
     landed = {file.name: file.read_text() for file in world.work.glob("*.txt")}
     assert landed == {f"{name}{part}.txt": "right\n" for name in JOBS for part in "ab"}
     assert git(world.work, "status", "--porcelain") == ""

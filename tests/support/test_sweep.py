@@ -36,7 +36,8 @@ async def test_it_finds_by_tag_and_by_descent_and_passes_over_the_rest(world):
     (scrubbed,) = psutil.Process(ours.pid).children()
     found, nothing = Table().find(tag), Table().find("")
     scrubbed.kill()
-    assert ({process.pid for process in found}, nothing) == ({ours.pid, scrubbed.pid}, set())
+    assert {process.pid for process in found} == {ours.pid, scrubbed.pid}
+    assert nothing == set()
 
 
 def test_it_never_finds_this_process_or_its_ancestors():

@@ -58,7 +58,8 @@ async def test_a_passing_shortage_hides_no_process(tagged, monkeypatch, caplog, 
         psutil.Process, step, lambda p, *rest: (short if p.pid == running.pid else real)(p, *rest)
     )
     await sweep(tag)
-    assert (running.process.poll(), caplog.text) == (-signal.SIGKILL, "")
+    assert running.process.poll() == -signal.SIGKILL
+    assert caplog.text == ""
 
 
 @pytest.mark.parametrize("step", ["status", "environ"])
@@ -99,7 +100,8 @@ async def test_those_who_ask_during_a_look_share_the_next_one(monkeypatch):
             await wait_all_tasks_blocked()
         assert not tables  # Trio runs while the look is held up.
         release.set()
-    assert tables["early"] is not tables["late"] is tables["later"]
+    assert tables["early"] is not tables["late"]
+    assert tables["late"] is tables["later"]
 
 
 async def test_a_look_that_hangs_is_given_up(monkeypatch, caplog, autojump_clock):

@@ -234,7 +234,8 @@ def test_a_worktree_is_set_up_read_merged_and_archived(console):
     press(dialog, "Merge")
     expect(dialog.locator(".merged")).to_contain_text("Merged into")
     log = subprocess.check_output(["git", "-C", work, "log", "--format=%s"], text=True)
-    assert (log, (work / "`late`").read_text()) == ("Add it all\nBegin\n", "work\n")
+    assert log == "Add it all\nBegin\n"
+    assert (work / "`late`").read_text() == "work\n"
 
     press(dialog, "Close")
     press(page, "Details")
