@@ -1,6 +1,7 @@
-"""Started by the backend, which sends the token and the path for leftovers on stdin.
+"""agentctl's entry point.
 
-On another machine it is started by `relay`, with one argument.
+The backend starts it with no argument, and sends the token and the path for leftovers on stdin. On
+another machine `relay` starts it with one argument, a `DetachedStart`.
 """
 
 import gc
@@ -10,7 +11,7 @@ from pathlib import Path
 
 
 def main() -> None:
-    gc.disable()  # As in the command: what the imports make is never garbage.
+    gc.disable()  # What the imports make is never garbage, so collecting only slows the start.
     import trio
 
     from kandev_trio.agentctl.server import serve_parent
@@ -19,7 +20,7 @@ def main() -> None:
     gc.set_threshold(50_000)
     gc.enable()
     if sys.argv[1:]:
-        from kandev_trio.agentctl.detached import serve_detached
+        from kandev_trio.agentctl.site import serve_detached
         from kandev_trio.protocol import codec
         from kandev_trio.protocol.packets import DetachedStart
 
@@ -27,7 +28,7 @@ def main() -> None:
     elif words := sys.stdin.buffer.readline().decode().split():
         token, leftovers = words
         trio.run(serve_parent, token, Path(os.fsdecode(bytes.fromhex(leftovers))))
-    gc.freeze()
+    gc.freeze()  # Or the exit, which the backend waits for, would begin with a full collection.
 
 
 main()

@@ -10,9 +10,9 @@ from kandev_trio.acp.rpc import INVALID_PARAMS, METHOD_NOT_FOUND, REQUEST_CANCEL
 from kandev_trio.acp.untrusted import at, count_at, objects_at, text_at
 from kandev_trio.agentctl import quirks
 from kandev_trio.agentctl.faults import fault_from_error, with_reset_time
-from kandev_trio.agentctl.opening import Opening
-from kandev_trio.agentctl.payloads import request_payload
-from kandev_trio.agentctl.tools import ToolCall
+from kandev_trio.agentctl.handshake import Handshake
+from kandev_trio.agentctl.tool_calls import ToolCall
+from kandev_trio.agentctl.tool_payloads import request_payload
 from kandev_trio.agentctl.updates import Normaliser
 from kandev_trio.agents.presets import recognise
 from kandev_trio.permissions import policy
@@ -22,6 +22,7 @@ from kandev_trio.protocol.answer import repeats_error
 from kandev_trio.protocol.events import AgentNotice, Event, PermissionOption, PermissionRequested
 from kandev_trio.protocol.link import Fault, Stage
 from kandev_trio.protocol.masking import MASK, mask, mcp_secrets, secrets_in
+from kandev_trio.protocol.outcome import Reason
 from kandev_trio.protocol.prompts import Attachment
 from kandev_trio.protocol.values import Json, evolve
 
@@ -29,7 +30,9 @@ _MESSAGE_CHARACTERS = 4000
 
 
 @attrs.frozen
-class _Question:
+class _OpenRequest:
+    """A permission request that the agent is waiting on."""
+
     request_id: Json
     request: PermissionRequested
     call: ToolCall
@@ -41,6 +44,12 @@ class _Question:
 
 
 class Conversation:
+    """Speaks ACP with one agent. Its lines come in by `receive`, and ours go out by `write`.
+
+    Every method is synchronous, so `emit` gets reports in the order in which the agent wrote. Each
+    prompt gets at most one `Answered`, and its tool calls have all ended by then.
+    """
+
     def __init__(
         self,
         start: link.Start,
@@ -58,33 +67,29 @@ class Conversation:
         self._never_shown = [codec.encode(text)[1:-1] for text in mcp_secrets(start.mcp_servers)]
         self.rpc = Rpc(write, self._on_notification, self._on_request)
         self.updates = Normaliser(emit, self.mask)
-        self.opening = Opening(self.rpc, start, zone, self.updates)
+        self.handshake = Handshake(self.rpc, start, zone, self.updates)
         self._login: tuple[bool | None, str | None] = (None, None)
-        self._questions: dict[str, _Question] = {}
+        self._open_requests: dict[str, _OpenRequest] = {}
         self._cancel: link.Cancel | None = None
         self._held_answer: link.Answered | None = None
-        self._in_turn = False
-
-    @property
-    def in_turn(self) -> bool:
-        return self._in_turn
+        self.in_turn = False
 
     @property
     def should_be_working(self) -> bool:
-        """Silence is no stall while a person is asked, or once the turn is cancelled."""
-        return self._in_turn and not self._questions and not self._cancel
+        """Whether silence would be a stall: not while a person is asked, nor after a cancel."""
+        return self.in_turn and not self._open_requests and not self._cancel
 
     @property
     def login_report_is_due(self) -> bool:
-        return self.opening.will_report_login and self._login[0] is None
+        return self.handshake.will_report_login and self._login[0] is None
 
     @property
     def _agent(self) -> Agent:
-        return recognise(self.opening.abilities.name)
+        return recognise(self.handshake.abilities.name)
 
     @property
-    def _id(self) -> Json:
-        return {"sessionId": self.opening.conversation_id}
+    def _session_params(self) -> Json:
+        return {"sessionId": self.handshake.conversation_id}
 
     def receive(self, line: bytes) -> bool:
         """Handle one line of the agent's stdout. Return whether it was a message."""
@@ -100,46 +105,54 @@ class Conversation:
 
     def ready(self, pid: int) -> link.Ready:
         logged_in, account = self._login
-        abilities = evolve(self.opening.abilities, logged_in=logged_in, account=account)
-        return link.Ready(pid=pid, conversation_id=self._id["sessionId"], abilities=abilities)
+        abilities = evolve(self.handshake.abilities, logged_in=logged_in, account=account)
+        return link.Ready(
+            pid=pid, conversation_id=self.handshake.conversation_id, abilities=abilities
+        )
 
     def prompt(self, prompt: link.Prompt) -> None:
-        self._in_turn, self._cancel = True, None
+        self.in_turn = True
+        self._cancel = None
         self.updates.begin_turn()
-        if warning := self.opening.warning:
+        if warning := self.handshake.warning:
             self._emit(AgentNotice(code="may_not_ask", message=self.mask(warning)))
-        abilities = self.opening.abilities
+        abilities = self.handshake.abilities
         embed = "embedded-text" in abilities.capabilities and not (
             self._agent.drops_images_beside_resources
             and any(each.is_image for each in prompt.attachments)
         )
         blocks = [{"type": "text", "text": prompt.text}]
         blocks += [_block(each, embed=embed) for each in prompt.attachments]
-        self.rpc.request("session/prompt", {**self._id, "prompt": blocks}, self._on_answer)
+        self.rpc.request(
+            "session/prompt", {**self._session_params, "prompt": blocks}, self._on_answer
+        )
 
     def cancel(self, cancel: link.Cancel) -> None:
-        if self._in_turn:
+        """Ask the agent to end its turn. A second cancel may only change what is waited for."""
+        if self.in_turn:
             if self._cancel is None:
-                self.rpc.notify("session/cancel", self._id)
+                self.rpc.notify("session/cancel", self._session_params)
                 self.updates.tools.interrupt_commands()
             self._cancel = cancel
             self._release_answer()
 
     def permit(self, permit: link.Permit) -> None:
-        if question := self._questions.pop(permit.permission_id, None):
-            question.call.refused = not policy.allows(question.request, permit.option_id)
-            plan_approved = question.is_about_plan and not question.call.refused
+        """Answer a permission request, unless it has been answered already."""
+        if asked := self._open_requests.pop(permit.permission_id, None):
+            asked.call.refused = not policy.allows(asked.request, permit.option_id)
+            plan_approved = asked.is_about_plan and not asked.call.refused
             if plan_approved and self._agent.names_mode_in_text:
-                self.updates.modes_expected = self.opening.abilities.modes
+                self.updates.modes_expected = self.handshake.abilities.modes
             outcome = {"outcome": "cancelled"}
             if permit.option_id is not None:
                 outcome = {"outcome": "selected", "optionId": permit.option_id}
-            self.rpc.respond(question.request_id, {"outcome": outcome})
+            self.rpc.respond(asked.request_id, {"outcome": outcome})
             self._release_answer()
 
     def close(self, on_closed: Callable[[], None]) -> None:
-        if self.opening.conversation_id and "close" in self.opening.abilities.capabilities:
-            self.rpc.request("session/close", self._id, lambda _: on_closed())
+        """Send `session/close` if the agent knows it, and call back when nothing more is due."""
+        if self.handshake.conversation_id and "close" in self.handshake.abilities.capabilities:
+            self.rpc.request("session/close", self._session_params, lambda _: on_closed())
         else:
             on_closed()
 
@@ -159,7 +172,9 @@ class Conversation:
                 fault=self.masked(fault), empty=self._only_said(fault)
             )
         else:
-            empty = stop_reason == "end_turn" and not (self.updates.did_something or self._cancel)
+            empty = stop_reason == Reason.END_TURN and not (
+                self.updates.did_something or self._cancel
+            )
             if empty:
                 self._emit(AgentNotice(code="empty_answer", message="the agent's answer was empty"))
                 self._on_empty_answer()
@@ -168,9 +183,11 @@ class Conversation:
 
     def _only_said(self, fault: Fault) -> bool:
         """Whether the turn held nothing but this error, which some agents also send as text."""
+        if self.updates.did_work:
+            return False
         words, last = self.updates.first_words.strip(), self.updates.last_words.strip()
-        if self.updates.did_work or not words:
-            return not self.updates.did_work
+        if not words:
+            return True
         if words != last:  # Several chunks: nothing but the very same text will do.
             return words == fault.message
         return repeats_error(words, fault.message, explains_login=self._explains_login(fault))
@@ -179,17 +196,18 @@ class Conversation:
         return fault.auth_required and self._agent.explains_auth_in_text
 
     def _fault_in(self, response: Json, stop_reason: str | None) -> Fault | None:
+        """Find the failure in a prompt's response, even one that is disguised as `end_turn`."""
         if (error := response.get("error")) is not None:
-            abilities = self.opening.abilities
+            abilities = self.handshake.abilities
             # With a null id, the agent could not read what we sent.
-            phase = Stage.PROTOCOL if response["id"] is None else Stage.PROMPT
-            fault = fault_from_error(error, phase, abilities.auth_methods)
+            stage = Stage.PROTOCOL if response["id"] is None else Stage.PROMPT
+            fault = fault_from_error(error, stage, abilities.auth_methods)
             if self._explains_login(fault) and (why := self.updates.last_words.strip()):
                 fault = evolve(fault, message=f"{fault.message}: {why}")
             return with_reset_time(fault, self._zone, error, self.updates.rejected_limit)
         if not stop_reason:
             return Fault(stage=Stage.PROTOCOL, message="the agent's answer has no stopReason")
-        if (text := self.updates.disguised_error) is not None and stop_reason == "end_turn":
+        if (text := self.updates.disguised_error) is not None and stop_reason == Reason.END_TURN:
             message = (text or self.updates.last_words).strip()
             message = message or "the agent reported an error, and no details"
             fault = Fault(stage=Stage.PROMPT, message=message, from_provider=True)
@@ -197,25 +215,30 @@ class Conversation:
         return None
 
     def _release_answer(self) -> None:
-        """Codex answers a cancel at once and lets the command run on. That is no answer yet."""
+        """Report the agent's answer, which ends the turn, unless it has to be held back.
+
+        Codex answers a cancel at once and lets its command run on. The turn is not over until that
+        command is.
+        """
         if self._held_answer is None:
             return
         if self._cancel and self._cancel.await_commands and self.updates.tools.command_running:
             return
         self.updates.tools.close_all()
         self._emit(self._held_answer)
-        self._held_answer, self._in_turn = None, False
+        self._held_answer = None
+        self.in_turn = False
 
     def _on_notification(self, method: str, params: Json) -> None:
         if method == "session/update":
-            self.updates.receive(params, self.opening.conversation_id)
+            self.updates.receive(params, self.handshake.conversation_id)
             if self._held_answer:
                 self._release_answer()
         elif method == quirks.AUTH_STATUS_METHOD:
             self._login = quirks.login(params)
         elif method == "$/cancel_request":
-            for permission_id, question in self._questions.items():
-                if question.request_id == at(params, "requestId"):
+            for permission_id, asked in self._open_requests.items():
+                if asked.request_id == at(params, "requestId"):
                     self._emit(link.Withdrawn(permission_id=permission_id))
 
     def _on_request(self, request_id: Json, method: str, params: Json) -> None:
@@ -247,7 +270,7 @@ class Conversation:
             payload=request_payload(call.state, options),
             paths=tuple(dict.fromkeys((*call.state.paths, *works_in))),
         )
-        self._questions[permission_id] = _Question(request_id, request, call)
+        self._open_requests[permission_id] = _OpenRequest(request_id, request, call)
         server = quirks.mcp_server_asked_about(params, call.state.raw_input)
         asked = link.Asked(
             request=request,
@@ -260,6 +283,7 @@ class Conversation:
 
 
 def _block(attachment: Attachment, *, embed: bool) -> Json:
+    """Make the ACP content block for an attachment."""
     if attachment.is_image:
         return {"type": "image", "mimeType": attachment.media_type, "data": attachment.data}
     if not embed:

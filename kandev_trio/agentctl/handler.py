@@ -1,29 +1,39 @@
-"""The life of one agent process, from its start to the end of all that it started."""
+"""The life of one agent process, from its start to the end of all that it started.
+
+`run_agent` is that life as nested blocks. They are left from the inside out:
+
+    the process           nothing that it started survives this block
+      held failures       a failed answer waits a moment, in case the machine is shutting down
+        services          stdin, the backend's commands, the lease, the exit, the stall notice
+          the handshake   it ends when the agent has answered, or can no longer
+            the readers   stdout and stderr, which are read until the agent has been stopped
+
+Any task may find a reason to end the agent, and tells `_end`. Only `_converse` acts on it, so the
+agent is stopped once, in one place, and the first reason stands.
+"""
 
 import logging
+import signal
 import time
-from contextlib import aclosing
+from datetime import tzinfo
 from functools import partial
 from math import inf
-from pathlib import Path
 
 import trio
 
 from kandev_trio.acp.lines import LineSplitter, LineTooLong
-from kandev_trio.agentctl import jobs
-from kandev_trio.agentctl.channel import Channel
+from kandev_trio.agentctl import children
 from kandev_trio.agentctl.conversation import Conversation
-from kandev_trio.agentctl.faults import StartFailed
+from kandev_trio.agentctl.faults import StartFailed, local_zone
 from kandev_trio.agentctl.lease import Lease
-from kandev_trio.agentctl.mcp_filling import fill_mcp_servers
-from kandev_trio.agentctl.process import AgentProcess
-from kandev_trio.agentctl.reaper import Reaper
-from kandev_trio.agentctl.zones import local_zone
+from kandev_trio.agentctl.mcp_servers import fill_mcp_servers
+from kandev_trio.agentctl.spool import Channel
 from kandev_trio.protocol import link
 from kandev_trio.protocol.events import Event, TurnStalled
 from kandev_trio.protocol.link import Fault, Stage
 from kandev_trio.protocol.values import evolve
-from kandev_trio.support.tasks import BulkLane, Changes, background
+from kandev_trio.support.processes import Spawn
+from kandev_trio.support.tasks import BulkLane, Changes, Outbox, background, plain_nursery
 from kandev_trio.workspace.paths import resolve_paths
 
 log = logging.getLogger(__name__)
@@ -42,119 +52,112 @@ _STDERR_SHOWN_CHARACTERS = 2000
 _SKIPPED_LINES_LOGGED = 20
 
 
-class Handler:
-    """Starts the agent, passes commands to it and reports from it, and stops it."""
+async def run_agent(
+    start: link.Start, channel: Channel, spawn: Spawn, lane: BulkLane, lease: Lease
+) -> link.Gone:
+    """Run an agent until it is gone. If this is cancelled or raises, the agent is killed.
 
-    _agent: AgentProcess
-    _conversation: Conversation
-    _nursery: trio.Nursery
+    Raises StartFailed if there never was a process.
+    """
+    in_thread = partial(trio.to_thread.run_sync, abandon_on_cancel=True)  # A mount can hang.
+    with trio.move_on_after(start.timeout) as looking:
+        start, notices = await in_thread(fill_mcp_servers, start)
+        zone = await in_thread(local_zone, start.env)
+    if looking.cancelled_caught:
+        late = f"could not look up MCP commands and the time zone within {start.timeout:g} s"
+        raise StartFailed.at(Stage.START, f"{late} (start_timeout)")
+    async with children.open_agent(start, spawn) as agent:
+        for notice in notices:
+            channel.put(link.to_line(notice))
+        fault = await _AgentHandler(start, zone, agent, channel, lane, lease).run()
+    return link.Gone(fault=fault, exited_cleanly=not fault and agent.process.returncode == 0)
+
+
+class _AgentHandler:
+    """Passes the backend's commands to one agent, and reports what the agent does."""
 
     def __init__(
-        self, start: link.Start, channel: Channel, reaper: Reaper, lane: BulkLane, lease: Lease
+        self,
+        start: link.Start,
+        zone: tzinfo,
+        agent: children.AgentProcess,
+        channel: Channel,
+        lane: BulkLane,
+        lease: Lease,
     ) -> None:
         self._start = start
+        self._agent = agent
+        self._pid = agent.process.pid
         self._channel = channel
-        self._reaper = reaper
         self._lane = lane
         self._lease = lease
-        self._doubted: link.Answered | None = None
-        self._wound_down = trio.Event()
-        self._must_end = trio.Event()
-        self._changes = Changes()
+        self._conversation = Conversation(
+            start, zone, agent.stdin.put, self._emit, self._log_empty_answer
+        )
         self._ending: link.Stop | Fault | None = None
+        self._must_end = trio.Event()
         self._refusal: Fault | None = None
+        self._is_ready = False
+        self._held_failures: Outbox[link.Answered] = Outbox()
+        self._wound_down = trio.Event()
         self._unresolved: link.Asked | None = None
-        self._ready = False
+        self._activity = Changes()
         self._stall_notice = 0.0
         self._silent_since = inf
-        self._alarm = trio.CancelScope()
         self._skipped_lines = 0
 
-    async def run(self) -> link.Gone:
-        """Return when the agent is gone. If this is cancelled or raises, the agent is killed."""
-        if fault := await self._run_agent(self._start):
-            await self._lease.doubt()
-        self._pass_on_doubted()
-        return link.Gone(fault=fault, exited_cleanly=not fault and self._agent.exited_cleanly)
-
-    async def _run_agent(self, start: link.Start) -> Fault | None:
-        in_thread = partial(trio.to_thread.run_sync, abandon_on_cancel=True)  # A mount can hang.
-        with trio.move_on_after(start.timeout) as looking:
-            start, notices = await in_thread(fill_mcp_servers, start)
-            zone = await in_thread(local_zone, start.env)
-        if looking.cancelled_caught:
-            late = f"could not look up MCP commands and the time zone within {start.timeout:g} s"
-            return Fault(stage=Stage.START, message=f"{late} (start_timeout)")
-        try:
-            self._agent = await AgentProcess.spawn(start, self._reaper)
-        except (OSError, ValueError) as error:
-            return _spawn_fault(start, error)
-        async with aclosing(self._agent), background() as nursery:
-            self._nursery = nursery
-            for notice in notices:
-                self._emit(notice)
-            self._conversation = Conversation(
-                start, zone, self._agent.stdin.put, self._emit, self._log_empty_answer
-            )
-            nursery.start_soon(self._agent.write_stdin)
-            nursery.start_soon(self._obey)
-            nursery.start_soon(self._halt_when_lease_ends)
-            opened = trio.Event()
-            nursery.start_soon(self._open, start, opened)
-            nursery.start_soon(self._watch_exit)
-            nursery.start_soon(self._watch_silence)
-            async with trio.open_nursery() as readers:
-                readers.start_soon(self._read_stdout, nursery)
-                readers.start_soon(self._agent.read_stderr)
-                await self._must_end.wait()
-                ending = self._ending
-                patience = ending.patience if isinstance(ending, link.Stop) else 0
-                name_jobs = partial(self._name_jobs, start)
-                await self._agent.stop(patience, self._close_conversation, name_jobs)
-                # What the agent wrote last is still in its pipes, and bounded by them.
-                self._channel.lift_back_pressure()
-                readers.cancel_scope.relative_deadline = _DRAIN_SECONDS
-            self._conversation.rpc.hang_up()
-            await opened.wait()
-        self._conversation.updates.tools.close_all()
-        if not isinstance(ending, Fault):
-            return None
+    async def run(self) -> Fault | None:
+        """Return once the agent is stopped: with what went wrong, or None if we were asked to."""
+        async with plain_nursery() as nursery:
+            nursery.start_soon(self._report_held_failures)
+            await self._converse()
+            self._held_failures.close()
+            self._conversation.updates.tools.close_all()
+            if not isinstance(self._ending, Fault):
+                return None
+            await self._lease.wait_for_pending_signal()
         # An agent may refuse and exit at once. Whichever we saw first, the refusal says more.
-        return self._explain(self._refusal or ending)
+        return self._explain(self._refusal or self._ending)
+
+    async def _converse(self) -> None:
+        async with background() as services:
+            services.start_soon(self._agent.write_stdin)
+            services.start_soon(self._obey_commands)
+            services.start_soon(self._watch_lease)
+            services.start_soon(self._watch_exit)
+            services.start_soon(self._watch_silence)
+            async with trio.open_nursery() as handshake:
+                handshake.start_soon(self._shake_hands)
+                async with trio.open_nursery() as readers:
+                    readers.start_soon(self._read_stdout)
+                    readers.start_soon(self._agent.read_stderr)
+                    await self._must_end.wait()
+                    patience = self._ending.patience if isinstance(self._ending, link.Stop) else 0
+                    await self._agent.stop(patience, self._close_conversation, self._report_killed)
+                    # What the agent wrote last is still in its pipes, and bounded by them. The
+                    # deadline is for a process that escaped the sweep and holds one open.
+                    self._channel.lift_back_pressure()
+                    readers.cancel_scope.relative_deadline = _DRAIN_SECONDS
+                # The handshake is not cancelled, because those last lines may hold a refusal.
+                self._conversation.rpc.hang_up()
+
+    # Reasons to end.
 
     def _end(self, ending: link.Stop | Fault) -> None:
         self._ending = self._ending or ending
         self._must_end.set()
-        self._changes.notify()
+        self._activity.notify()
 
-    def _emit(self, item: Event | link.Message) -> None:
-        if type(item) is link.Answered:
-            self._on_answered(item)
-        elif type(item) is link.Asked and (item.reads_only or item.request.paths):
-            self._unresolved = item  # `_handle` sends it on, before it takes the next line.
+    async def _watch_exit(self) -> None:
+        status = await self._agent.process.wait()
+        if status >= 0:
+            message = f"the agent exited with status {status}"
         else:
-            self._channel.put(link.to_line(item))
+            message = f"the agent was killed by signal {-status} ({signal.strsignal(-status)})"
+        self._end(Fault(stage=Stage.EXIT, message=message))
 
-    def _on_answered(self, answer: link.Answered) -> None:
-        if self._lease.reason:  # It says only that the agent is being stopped.
-            self._wound_down.set()
-        elif answer.fault and self._lease.is_awaited:
-            self._doubted = answer
-            self._nursery.start_soon(self._doubt)
-        else:
-            self._channel.put(link.to_line(answer))
-
-    async def _doubt(self) -> None:
-        await self._lease.doubt()
-        self._pass_on_doubted()
-
-    def _pass_on_doubted(self) -> None:
-        answer, self._doubted = self._doubted, None
-        if answer and not self._lease.reason:
-            self._channel.put(link.to_line(answer))
-
-    async def _halt_when_lease_ends(self) -> None:
-        """As in a shutdown: the agent may wind its turn down, and is then stopped."""
+    async def _watch_lease(self) -> None:
+        """When the lease ends, do as a shutdown does: cancel the turn, and then stop the agent."""
         await self._lease.ended()
         self._channel.lift_back_pressure()
         if self._conversation.in_turn:
@@ -163,20 +166,48 @@ class Handler:
                 await self._wound_down.wait()
         self._end(link.Stop(patience=_HALT_PATIENCE_SECONDS))
 
-    async def _resolve_and_ask(self, asked: link.Asked) -> None:
-        self._unresolved = None
-        cwd, home = self._start.cwd, self._start.env.get("HOME")
-        homes = await resolve_paths([home], cwd) if home else None
-        resolved = evolve(
-            asked,
-            reads_only=asked.reads_only and await resolve_paths(asked.reads_only, cwd),
-            real_paths=await resolve_paths(asked.request.paths, cwd),
-            works_in=asked.works_in and await resolve_paths(asked.works_in, cwd),
-            user_home=homes[0] if homes else None,
-        )
-        self._channel.put(link.to_line(resolved))
+    # Starting.
 
-    async def _obey(self) -> None:
+    async def _shake_hands(self) -> None:
+        handshake, timeout = self._conversation.handshake, self._start.timeout
+        try:
+            with trio.fail_after(timeout):
+                await handshake.run()
+        except StartFailed as failure:
+            self._refusal = failure.fault
+            self._end(failure.fault)
+        except trio.EndOfChannel:
+            pass  # The agent is gone, for a reason that is known already.
+        except trio.TooSlowError:
+            late = f"the agent did not answer {handshake.step} within {timeout:g} s (start_timeout)"
+            self._end(Fault(stage=Stage.START, message=late))
+        else:
+            continued = handshake.conversation_id == self._start.conversation_id
+            if continued and "resume" not in handshake.abilities.capabilities:
+                await self._wait_for_replay()
+            if self._start.awaits_login:
+                with trio.move_on_after(_LOGIN_REPORT_SECONDS):
+                    await self._activity.until(
+                        lambda: self._ending or not self._conversation.login_report_is_due
+                    )
+            self._is_ready = True
+            self._emit(self._conversation.ready(self._pid))
+
+    async def _wait_for_replay(self) -> None:
+        """Some agents replay after they answer a load, which would pass for the next answer."""
+        updates = self._conversation.updates
+        silence = _AFTER_REPLAY_SECONDS if updates.replayed else _AFTER_LATE_REPLAY_SECONDS
+        with trio.move_on_after(_LONGEST_REPLAY_SECONDS):
+            before = None
+            while updates.replayed != before and not self._ending:
+                before = updates.replayed
+                with trio.move_on_after(silence):
+                    await self._must_end.wait()
+                silence = _AFTER_LATE_REPLAY_SECONDS
+
+    # From the backend to the agent.
+
+    async def _obey_commands(self) -> None:
         async for commands in self._channel.commands:
             for command in commands:
                 match command:
@@ -193,68 +224,21 @@ class Handler:
                         self._conversation.permit(command)
                     case link.Stop():
                         self._end(command)
-            self._heard()
+            self._note_activity()
 
-    async def _open(self, start: link.Start, opened: trio.Event) -> None:
-        opening, timeout = self._conversation.opening, start.timeout
-        try:
-            with trio.fail_after(timeout):
-                await opening.run()
-        except StartFailed as failure:
-            self._refusal = failure.fault
-            self._end(failure.fault)
-        except trio.EndOfChannel:
-            pass  # The agent is gone, for a reason that is known already.
-        except trio.TooSlowError:
-            late = f"the agent did not answer {opening.step} within {timeout:g} s (start_timeout)"
-            self._end(Fault(stage=Stage.START, message=late))
-        else:
-            continued = opening.conversation_id == start.conversation_id
-            if continued and "resume" not in opening.abilities.capabilities:
-                await self._outwait_replay()
-            if start.awaits_login:
-                await self._await_login_report()
-            self._ready = True
-            self._emit(self._conversation.ready(self._agent.pid))
-        opened.set()
+    # From the agent to the backend. This is the hot path.
 
-    async def _outwait_replay(self) -> None:
-        """Some agents replay after they answer a load, which would pass for the next answer."""
-        updates = self._conversation.updates
-        silence = _AFTER_REPLAY_SECONDS if updates.replayed else _AFTER_LATE_REPLAY_SECONDS
-        with trio.move_on_after(_LONGEST_REPLAY_SECONDS):
-            before = None
-            while updates.replayed != before and not self._must_end.is_set():
-                before = updates.replayed
-                with trio.move_on_after(silence):
-                    await self._must_end.wait()
-                silence = _AFTER_LATE_REPLAY_SECONDS
-
-    async def _await_login_report(self) -> None:
-        with trio.move_on_after(_LOGIN_REPORT_SECONDS):
-            await self._changes.until(
-                lambda: self._must_end.is_set() or not self._conversation.login_report_is_due
-            )
-
-    def _name_jobs(self, start: link.Start, seen: list[jobs.Seen]) -> None:
-        if not self._ready or self._conversation.in_turn or self._wound_down.is_set():
-            return  # The turn's end says that work was cut short.
-        if found := jobs.background_jobs(self._agent.pid, seen, start.mcp_servers.values()):
-            self._emit(jobs.killed_notice(found, self._conversation.mask))
-
-    async def _close_conversation(self) -> None:
-        closed = trio.Event()
-        self._conversation.close(closed.set)
-        await closed.wait()
-
-    async def _read_stdout(self, nursery: trio.Nursery) -> None:
+    async def _read_stdout(self) -> None:
         splitter = LineSplitter()
         try:
             async for data in self._agent.stdout:
-                if not self._must_end.is_set():  # Its last output has a deadline to meet.
+                if not self._ending:  # Its last output has a deadline to meet.
                     await self._lane.take_turn(len(data))
                 await self._handle(splitter.feed(bytes(data)))
-                await self._await_backend()
+                # Back-pressure reaches this agent alone, through its pipe. That is not a stall.
+                self._silent_since = inf
+                await self._channel.wait_for_room()
+                self._note_activity()
             await self._handle(splitter.feed(b"\n"))
         except LineTooLong:
             self._end(Fault(stage=Stage.PROTOCOL, message="a line exceeds the limit of 32 MiB"))
@@ -262,85 +246,119 @@ class Handler:
             log.exception("internal error while handling an agent's message")
             self._end(link.internal_fault(bug))
         else:
-            nursery.start_soon(self._end_if_it_lives_on)
+            # The pipe of an agent that exits closes first, but its exit status says more.
+            with trio.move_on_after(_EXIT_AFTER_EOF_SECONDS):
+                await self._must_end.wait()
+            self._end(Fault(stage=Stage.PROTOCOL, message="the agent closed its stdout"))
 
     async def _handle(self, lines: list[bytes]) -> None:
         receive, began = self._conversation.receive, time.monotonic()
         for line in lines:
-            if time.monotonic() - began > _SLICE_SECONDS:  # Other agents, and the health check.
+            if time.monotonic() - began > _SLICE_SECONDS:
+                # Let other agents and the beats run. A cancel here would lose lines already read.
                 await trio.lowlevel.cancel_shielded_checkpoint()
                 began = time.monotonic()
             if not receive(line) and line.strip():
                 self._skipped_lines += 1
                 if self._skipped_lines <= _SKIPPED_LINES_LOGGED:
                     shown = self._conversation.mask(line[:4000].decode(errors="replace"))[:200]
-                    log.warning("agent %d: skipped a line on stdout: %r", self._agent.pid, shown)
+                    log.warning("agent %d: skipped a line on stdout: %r", self._pid, shown)
             elif self._unresolved:
                 await self._resolve_and_ask(self._unresolved)
 
-    async def _await_backend(self) -> None:
-        """Back-pressure reaches this agent alone, through its pipe. That wait is not silence."""
-        self._silent_since = inf
-        await self._channel.room()
-        self._heard()
+    def _emit(self, item: Event | link.Message) -> None:
+        if type(item) is link.Answered:
+            self._on_answered(item)
+        elif type(item) is link.Asked and (item.reads_only or item.request.paths):
+            # Resolving paths takes a thread. `_handle` waits for that before it takes the next
+            # line, so the request keeps its place among the agent's messages.
+            self._unresolved = item
+        else:
+            self._channel.put(link.to_line(item))
 
-    def _heard(self) -> None:
+    def _on_answered(self, answer: link.Answered) -> None:
+        if self._lease.reason:  # The answer says only that the agent is being stopped.
+            self._wound_down.set()
+        elif answer.fault and self._lease.must_report:
+            self._held_failures.put(answer)
+        else:
+            self._channel.put(link.to_line(answer))
+
+    async def _report_held_failures(self) -> None:
+        """Pass each failed answer on, unless it proves to come from the machine's shutdown."""
+        async for answers in self._held_failures:
+            await self._lease.wait_for_pending_signal()
+            if not self._lease.reason:
+                for answer in answers:
+                    self._channel.put(link.to_line(answer))
+
+    async def _resolve_and_ask(self, asked: link.Asked) -> None:
+        self._unresolved = None
+        cwd, home = self._start.cwd, self._start.env.get("HOME")
+        homes = await resolve_paths([home], cwd) if home else None
+        resolved = evolve(
+            asked,
+            reads_only=asked.reads_only and await resolve_paths(asked.reads_only, cwd),
+            real_paths=await resolve_paths(asked.request.paths, cwd),
+            works_in=asked.works_in and await resolve_paths(asked.works_in, cwd),
+            user_home=homes[0] if homes else None,
+        )
+        self._channel.put(link.to_line(resolved))
+
+    # Stalls.
+
+    def _note_activity(self) -> None:
         self._silent_since = trio.current_time()
-        self._changes.notify()
-        if self._alarm.deadline == inf:
-            self._alarm.cancel()
-
-    async def _end_if_it_lives_on(self) -> None:
-        await trio.sleep(_EXIT_AFTER_EOF_SECONDS)
-        self._end(Fault(stage=Stage.PROTOCOL, message="the agent closed its stdout"))
-
-    async def _watch_exit(self) -> None:
-        await self._agent.wait()
-        self._end(Fault(stage=Stage.EXIT, message=f"the agent {self._agent.exit_description}"))
+        self._activity.notify()
 
     async def _watch_silence(self) -> None:
-        conversation = self._conversation
+        """Report a stall once for each silence of `stall_notice` seconds in a turn."""
         while True:
             due = self._silent_since + self._stall_notice
-            if not (conversation.should_be_working and self._stall_notice):
-                due = inf
-            if due > trio.current_time():
-                with trio.move_on_at(due) as self._alarm:
-                    await trio.sleep_forever()
-                continue
-            call = conversation.updates.tools.newest_open
-            stall = TurnStalled(
-                seconds=self._stall_notice,
-                tool_call_id=call.id if call else None,
-                title=call.state.title if call else None,
-            )
-            self._emit(link.Stalled(event=stall))
-            self._silent_since = inf
+            if due == inf or not (self._stall_notice and self._conversation.should_be_working):
+                await self._activity.wait()
+            elif due > trio.current_time():
+                # Output does not move this deadline, which would cost a little at every read.
+                await trio.sleep_until(due)
+            else:
+                call = self._conversation.updates.tools.newest_open
+                stall = TurnStalled(
+                    seconds=self._stall_notice,
+                    tool_call_id=call.id if call else None,
+                    title=call.state.title if call else None,
+                )
+                self._emit(link.Stalled(event=stall))
+                self._silent_since = inf
+
+    # Stopping.
+
+    async def _close_conversation(self) -> None:
+        closed = trio.Event()
+        self._conversation.close(closed.set)
+        await closed.wait()
+
+    def _report_killed(self, processes: list[children.ProcessInfo]) -> None:
+        if not self._is_ready or self._conversation.in_turn or self._wound_down.is_set():
+            return  # The turn's end says that work was cut short.
+        servers = self._start.mcp_servers.values()
+        if commands := children.background_commands(self._pid, processes, servers):
+            self._emit(children.killed_notice(commands, self._conversation.mask))
 
     def _explain(self, fault: Fault) -> Fault:
-        if fault.stage is Stage.EXIT and not self._ready:
-            opening = self._conversation.opening
-            message = f"{fault.message} before it answered {opening.step}"
+        """Add the step that the agent died in and the end of its stderr, and mask secrets."""
+        if fault.stage is Stage.EXIT and not self._is_ready:
+            handshake = self._conversation.handshake
             # A kill from outside says nothing against the conversation that it was loading.
+            was_killed = (self._agent.process.returncode or 0) < 0
             fault = Fault(
-                stage=Stage.START if self._agent.was_killed else opening.phase, message=message
+                stage=Stage.START if was_killed else handshake.stage,
+                message=f"{fault.message} before it answered {handshake.step}",
             )
         fault = self._conversation.masked(fault)
-        if fault.stage is Stage.SETTINGS or not (tail := self._stderr()):
-            return fault
-        return evolve(fault, stderr=tail)
+        return fault if fault.stage is Stage.SETTINGS else evolve(fault, stderr=self._stderr())
 
     def _stderr(self) -> str:
-        return self._conversation.mask(self._agent.drain_stderr())[-_STDERR_SHOWN_CHARACTERS:]
+        return self._conversation.mask(self._agent.stderr_tail())[-_STDERR_SHOWN_CHARACTERS:]
 
     def _log_empty_answer(self) -> None:
-        log.warning("agent %d: empty answer; its stderr ends: %r", self._agent.pid, self._stderr())
-
-
-def _spawn_fault(start: link.Start, error: OSError | ValueError) -> Fault:
-    if not Path(start.cwd).is_dir():
-        return Fault(stage=Stage.START, message=f"the session's folder is gone: {start.cwd}")
-    if isinstance(error, FileNotFoundError):
-        return Fault(stage=Stage.SPAWN, message=f"command not found: {start.command[0]}")
-    reason = error.strerror if isinstance(error, OSError) else error
-    return Fault(stage=Stage.START, message=f"cannot run {start.command[0]}: {reason}")
+        log.warning("agent %d: empty answer; its stderr ends: %r", self._pid, self._stderr())

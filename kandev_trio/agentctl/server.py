@@ -1,38 +1,51 @@
-"""agentctl's task tree. It lives until its lease ends, it is told to stop, or it is signalled."""
+"""agentctl's task tree, and its end of the link.
 
+`serve` is the tree. It lasts as long as the lease, and is left from the inside out: agentctl
+stops listening, closes its connections, kills its executions, and sweeps its orphans.
+"""
+
+import itertools
 import logging
 import os
 import signal
 import sys
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import attrs
 import orjson
-import psutil
 import trio
+from trio_websocket import ConnectionClosed, WebSocketConnection
 
-from kandev_trio.agentctl.connections import Connections
-from kandev_trio.agentctl.executions import Executions
+from kandev_trio.agentctl.children import open_reaper
+from kandev_trio.agentctl.executions import ExecutionTable, open_executions
 from kandev_trio.agentctl.lease import Lease
-from kandev_trio.agentctl.reaper import Reaper
-from kandev_trio.protocol import link
+from kandev_trio.protocol import link, packets
 from kandev_trio.protocol.outcome import Reason
-from kandev_trio.protocol.packets import Leaving, Leftovers
+from kandev_trio.protocol.packets import Packet
 from kandev_trio.support import websocket
 from kandev_trio.support.acceptor import Acceptor
 from kandev_trio.support.files import replace_privately
-from kandev_trio.support.sweep import sweep
 from kandev_trio.support.tasks import background
+from kandev_trio.version import VERSION
 
 if TYPE_CHECKING:  # A local agentctl never needs it, and every boot waits for its imports.
-    from kandev_trio.agentctl.site import Site
+    from kandev_trio.agentctl.site import ThisMachine
+
+log = logging.getLogger(__name__)
 
 # For the sweep. A spawn needs more than this, so a link is still taken, and told why it fails.
 _RESERVED_DESCRIPTORS = 8
 _DELIVERY_SECONDS = 1.0
+_LOG_LINES_HELD = 200
+# After this long, the agents no longer keep step with a backend that may be out of reach.
+_SILENT_SECONDS = 15
+
+_Perform = Callable[[packets.Perform], Awaitable[packets.Reply]]
 
 
 async def serve_parent(token: str, leftovers: Path) -> None:
@@ -46,81 +59,233 @@ async def serve_parent(token: str, leftovers: Path) -> None:
         await serve(listener, partial(websocket.bears_token, token=token), lease, leftovers)
 
 
-async def serve(
-    listener: trio.SocketListener,
-    may_enter: websocket.Guard,
-    lease: Lease,
-    leftovers: Path,
-    site: "Site | None" = None,
-) -> None:
-    """Run until the lease ends. What could not be delivered by then goes to `leftovers`."""
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, lambda *_: lease.end(Reason.MACHINE_SHUTDOWN))
-    reaper = Reaper()
-    try:
-        async with background() as nursery:
-            await nursery.start(reaper.run)
-            executions = Executions(nursery, reaper, lease, site.adapt if site else None)
-            operations = partial(site.answer, reaper=reaper) if site else None
-            connections = Connections(executions, lease, operations)
-            logging.basicConfig(
-                level=logging.INFO, format="%(message)s", handlers=[_ToBackend(connections, lease)]
-            )
-            handler = partial(_serve_connection, may_enter, connections)
-            acceptor = Acceptor(listener, handler, reserve=_RESERVED_DESCRIPTORS)
-            async with listener, background() as accepting:
-                accepting.start_soon(acceptor.accept_into, nursery)
-                reason = await lease.run()
-            if lease.is_awaited:
-                connections.tell(Leaving(reason=reason))
-                await executions.halted()
-                with trio.move_on_after(_DELIVERY_SECONDS):
-                    await executions.changes.until(lambda: not connections.has_news_to_deliver)
-                if executions.channels or not site:
-                    _leave(Leftovers(reason, executions.undelivered()), leftovers)
-    finally:
-        # Each handler has swept its own. What is left scrubbed its tag and lost its parent.
-        await sweep("", psutil.Process().children())
-        reaper.reap()
-
-
-def _leave(leftovers: Leftovers, path: Path) -> None:
-    with suppress(OSError):  # The next boot then knows only that we are gone.
-        path.parent.parent.mkdir(exist_ok=True)
-        replace_privately(path, leftovers.encode())
-
-
 async def _watch_lifeline(lease: Lease) -> None:
+    """The kernel closes our stdin when the backend dies, even by SIGKILL."""
     async with trio.lowlevel.FdStream(os.dup(sys.stdin.fileno())) as lifeline:
         while await lifeline.receive_some():
             pass
     lease.lose_lifeline()
 
 
-async def _serve_connection(
+async def serve(
+    listener: trio.SocketListener,
     may_enter: websocket.Guard,
-    connections: Connections,
-    stream: trio.SocketStream,
-    admit: Callable[[], None],
+    lease: Lease,
+    leftovers: Path,
+    machine: "ThisMachine | None" = None,
 ) -> None:
-    async with websocket.answer(stream) as request:
-        if not may_enter(request.headers):
-            await request.reject(401)
-        elif b"origin" in dict(request.headers):
-            await request.reject(403)  # No browser has any business here.
-        elif request.path != link.PATH:
-            await request.reject(404)
-        else:
-            admit()
-            await connections.serve(await request.accept())
+    """Run until the lease ends. What could not be delivered by then is written to `leftovers`."""
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        # Not a signal receiver: the reason must be set before any task sees an agent die of it.
+        signal.signal(number, lambda *_: lease.end(Reason.MACHINE_SHUTDOWN))
+    async with (
+        open_reaper() as spawn,
+        open_executions(spawn, lease, machine.adapt if machine else None) as executions,
+        background() as connections,
+    ):
+        perform = partial(machine.perform, spawn=spawn) if machine else None
+        server = _LinkServer(may_enter, executions, lease, perform)
+        logging.basicConfig(
+            level=logging.INFO, format="%(message)s", handlers=[_LogToBackend(server, lease)]
+        )
+        acceptor = Acceptor(listener, server.serve, reserve=_RESERVED_DESCRIPTORS)
+        async with listener, background() as accepting:
+            accepting.start_soon(acceptor.accept_into, connections)
+            reason = await lease.run()
+        if lease.must_report:
+            server.send(packets.Leaving(reason=reason))
+            await executions.halt()
+            with trio.move_on_after(_DELIVERY_SECONDS):
+                await executions.changes.until(lambda: not server.is_delivering)
+            if executions.channels or not machine:
+                _write_leftovers(packets.Leftovers(reason, executions.undelivered()), leftovers)
 
 
-class _ToBackend(logging.Handler):
+def _write_leftovers(leftovers: packets.Leftovers, path: Path) -> None:
+    """This blocks, which delays nobody now, and works even where no thread can start."""
+    with suppress(OSError):  # The next boot then knows only that we are gone.
+        path.parent.parent.mkdir(exist_ok=True)
+        replace_privately(path, leftovers.encode())
+
+
+@attrs.define
+class _AttachedBackend:
+    """What belongs to one attached connection, and is lost with it."""
+
+    socket: WebSocketConnection
+    scope: trio.CancelScope = attrs.field(factory=trio.CancelScope)
+    outgoing: deque[link.Message] = attrs.field(factory=deque)
+    """Control messages. Each stays here until it has been sent."""
+    operations: dict[int, trio.CancelScope] = attrs.field(factory=dict)
+
+
+class _LinkServer:
+    """Serves the backends' connections. At most one is attached, and only it moves executions.
+
+    A broken connection can look alive for minutes, so a newer one that attaches cancels it.
+    """
+
+    def __init__(
+        self,
+        may_enter: websocket.Guard,
+        executions: ExecutionTable,
+        lease: Lease,
+        perform: _Perform | None,
+    ) -> None:
+        self._may_enter = may_enter
+        self._executions = executions
+        self._lease = lease
+        self._perform = perform
+        self._numbers = itertools.count(1)
+        self._newest = 0
+        self._attached: _AttachedBackend | None = None
+        self._log: deque[packets.Logged] = deque(maxlen=_LOG_LINES_HELD)
+        self._environments: dict[str, Mapping[str, str] | None] = {}
+
+    @property
+    def is_delivering(self) -> bool:
+        """Whether a backend is attached that has yet to get a message or to drop an execution."""
+        if self._attached is None:
+            return False
+        return bool(self._attached.outgoing or self._executions.channels)
+
+    def send(self, message: link.Message) -> None:
+        """Queue a control message for the attached backend. It is lost if the connection is."""
+        if self._attached:
+            self._attached.outgoing.append(message)
+            self._executions.changes.notify()
+
+    def log(self, level: int, text: str) -> None:
+        """Queue a line for the log of the backend that is attached, or else of the next."""
+        self._log.append(packets.Logged(level=level, text=text))
+        self._executions.changes.notify()
+
+    async def serve(self, stream: trio.SocketStream, admit: Callable[[], None]) -> None:
+        """Serve one connection, if it bears the token."""
+        async with websocket.answer(stream) as request:
+            if not self._may_enter(request.headers):
+                await request.reject(401)
+            elif b"origin" in dict(request.headers):
+                await request.reject(403)  # No browser has any business here.
+            elif request.path != link.PATH:
+                await request.reject(404)
+            else:
+                admit()
+                with suppress(ConnectionClosed):
+                    await self._greet(await request.accept())
+
+    async def _greet(self, socket: WebSocketConnection) -> None:
+        number = next(self._numbers)
+        greeting = packets.Greeting(version=link.VERSION, release=VERSION)
+        await socket.send_message(Packet.control(greeting).encode())
+        match Packet.decode(await socket.get_message()).messages():
+            case [packets.StopAll(reason=reason)]:
+                self._lease.end(reason)
+            # An older connection's `Attach` may arrive late, after the backend has given it up.
+            case [packets.Attach() as attach] if number > self._newest:
+                self._newest = number
+                await self._serve_attached(_AttachedBackend(socket), attach)
+
+    async def _serve_attached(self, backend: _AttachedBackend, attach: packets.Attach) -> None:
+        # There is no checkpoint until the tasks start, so the old connection never runs between.
+        if self._attached:
+            self._attached.scope.cancel()
+        self._attached = backend
+        self._lease.attach(attach)
+        held = self._executions.pause()
+        self.send(packets.Holding(executions=held, environments=self._environments))
+        try:
+            with backend.scope:
+                async with background() as nursery:
+                    nursery.start_soon(self._write, backend)
+                    await self._read(backend, attach, nursery)
+        finally:
+            if self._attached is backend:
+                self._attached = None
+                self._executions.pause()
+                self._lease.detach()
+                self._executions.changes.notify()
+
+    async def _write(self, backend: _AttachedBackend) -> None:
+        """Be the only task that sends on the socket. Control messages go before frames."""
+        socket, changes = backend.socket, self._executions.changes
+        # A task that was woken just before its cancel runs once more, and must take no frame.
+        while self._attached is backend:
+            if backend.outgoing:
+                await socket.send_message(Packet.control(backend.outgoing[0]).encode())
+                backend.outgoing.popleft()
+                changes.notify()
+            elif self._log:
+                await socket.send_message(Packet.control(self._log.popleft()).encode())
+            elif frame := self._executions.next_frame():
+                await socket.send_message(frame.encode())
+            else:
+                await changes.wait()
+
+    async def _read(
+        self, backend: _AttachedBackend, attach: packets.Attach, nursery: trio.Nursery
+    ) -> None:
+        while True:
+            if not (attach.proves_life or self._lease.has_lifeline):
+                backend.scope.relative_deadline = _SILENT_SECONDS
+            packet = Packet.decode(await backend.socket.get_message())
+            if self._attached is not backend:  # It was read just before the cancel.
+                return
+            self._lease.renew()
+            if packet.is_control:
+                for message in packet.messages():
+                    self._on_control(backend, message, nursery)
+            else:
+                self._executions.obey(packet)
+
+    def _on_control(
+        self, backend: _AttachedBackend, message: link.Message, nursery: trio.Nursery
+    ) -> None:
+        channels = self._executions.channels
+        match message:
+            case packets.Acknowledge() if message.execution in channels:
+                channels[message.execution].acknowledge(message.number)
+            case packets.Resume() if message.execution in channels:
+                channels[message.execution].resume(message.after)
+            case packets.Drop():
+                self._executions.drop(message.execution)
+            case packets.Beat():
+                self._lease.renew(message.lease)
+                self.send(message)
+            case packets.Remember():
+                merged = {**self._environments, **message.environments}
+                self._environments = {key: env for key, env in merged.items() if env is not None}
+            case packets.StopAll():
+                self._lease.end(message.reason)
+            case packets.Perform() if self._perform:
+                # Made here, since its `CancelOperation` may be read before the task has started.
+                backend.operations[message.number] = trio.CancelScope()
+                nursery.start_soon(self._run_operation, backend, self._perform, message)
+            case packets.CancelOperation() if message.number in backend.operations:
+                backend.operations[message.number].cancel()
+
+    async def _run_operation(
+        self, backend: _AttachedBackend, perform: _Perform, request: packets.Perform
+    ) -> None:
+        """Reply on the connection that asked: a later backend numbers its requests anew."""
+        try:
+            with backend.operations[request.number]:
+                backend.outgoing.append(await perform(request))
+        except Exception as bug:
+            log.exception("internal error in the operation %s", request.operation)
+            problem = link.internal_fault(bug).message
+            backend.outgoing.append(packets.Reply(number=request.number, problem=problem))
+        finally:
+            del backend.operations[request.number]
+            self._executions.changes.notify()
+
+
+class _LogToBackend(logging.Handler):
     """A parent reads our stderr, a line for each record. Any other backend has only the link."""
 
-    def __init__(self, connections: Connections, lease: Lease) -> None:
+    def __init__(self, server: _LinkServer, lease: Lease) -> None:
         super().__init__()
-        self._connections = connections
+        self._server = server
         self._lease = lease
         self._token = trio.lowlevel.current_trio_token()
 
@@ -130,5 +295,5 @@ class _ToBackend(logging.Handler):
             if self._lease.has_lifeline:
                 sys.stderr.buffer.write(orjson.dumps([record.levelno, text]) + b"\n")
                 sys.stderr.buffer.flush()
-            else:  # The sweep logs from its thread.
-                self._token.run_sync_soon(self._connections.log, record.levelno, text)
+            else:  # Through the token, because the sweep logs from its thread.
+                self._token.run_sync_soon(self._server.log, record.levelno, text)

@@ -1,22 +1,38 @@
-"""What only a machine's agentctl does: it runs operations, and gives agents its own environment."""
+"""agentctl on another machine than its backend's.
+
+There it has no parent, and listens on a UNIX socket that `relay` connects to. It also does what a
+backend would do for itself at home: it performs the operations on folders, files and copies, and
+gives agents the environment of this machine.
+"""
 
 import base64
+import fcntl
 import os
 import shutil
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from kandev_trio.agentctl.reaper import Reaper
+import platformdirs
+import trio
+
+from kandev_trio.agentctl.executions import Order
+from kandev_trio.agentctl.lease import Lease
+from kandev_trio.agentctl.relay import socket_folder
+from kandev_trio.agentctl.server import serve
 from kandev_trio.protocol import codec, link
-from kandev_trio.protocol import operations as e
+from kandev_trio.protocol import operations as ops
 from kandev_trio.protocol.agent import Agent
 from kandev_trio.protocol.errors import InvalidRequest
-from kandev_trio.protocol.packets import Perform, Reply
+from kandev_trio.protocol.packets import DetachedStart, Perform, Reply
 from kandev_trio.protocol.records import RemotePaths
 from kandev_trio.protocol.requests import sendable_environment
 from kandev_trio.protocol.values import evolve
+from kandev_trio.support import websocket
 from kandev_trio.support.demo import demo_agent
+from kandev_trio.support.processes import Spawn
 from kandev_trio.support.sweep import covers, sweep
 from kandev_trio.version import VERSION
 from kandev_trio.workspace import links
@@ -27,8 +43,35 @@ from kandev_trio.workspace.paths import MissingFolder, find_folder
 _SWEEP_PATIENCE_SECONDS = 0.25
 
 
-class Site:
-    """`folder` is ours on this machine. It is made when it is first needed."""
+async def serve_detached(start: DetachedStart) -> None:
+    """Run until the lease ends. Nothing of it stays but its leftovers, if there are any."""
+    # Not a home: this machine's own daemon must not take its worktrees for strays.
+    folder = Path(start.folder or platformdirs.user_data_dir("kandev-trio-machine"))
+    machine = ThisMachine(Path.home() / folder.expanduser(), start.tag)
+    leftovers = machine.transfer_path(f"{start.runtime}/{ops.LEFTOVERS}")
+    private = Path(socket_folder(start.runtime))
+    private.mkdir(0o700)
+    try:
+        # Held until we exit. By it a relay tells an agentctl that is leaving from one that is gone.
+        fcntl.flock(os.open(private, os.O_RDONLY), fcntl.LOCK_EX)
+        socket = trio.socket.socket(trio.socket.AF_UNIX)
+        await socket.bind(str(private / "link"))
+        socket.listen()
+        os.chdir("/")
+        # The relay that started us reads our stderr, and takes its end to mean that we listen.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+        may_enter = partial(websocket.bears_token_with_hash, token_hash=start.token_hash)
+        lease = Lease(start.lease, has_lifeline=False)
+        await serve(trio.SocketListener(socket), may_enter, lease, leftovers, machine)
+    finally:
+        with suppress(OSError):
+            if not leftovers.exists():
+                shutil.rmtree(leftovers.parent)
+        shutil.rmtree(private, ignore_errors=True)
+
+
+class ThisMachine:
+    """Acts on this machine for a distant backend. Our `folder` is made when it is first needed."""
 
     def __init__(self, folder: Path, tag: str) -> None:
         self._folder = folder
@@ -36,70 +79,69 @@ class Site:
         self._copies = Copies(folder, self.transfer_path)
 
     def transfer_path(self, name: str) -> Path:
+        """Return where the transfer file `RUNTIME/NAME` is kept."""
         return self._folder / "runtimes" / name
 
-    def adapt(self, order: link.Message) -> link.Message:
-        """Complete an order to start an agent or a command."""
-        if not (isinstance(order, link.Start | link.Run) and order.agent):
+    def adapt(self, order: Order) -> Order:
+        """Complete an order with what only this machine knows: its environment and its paths."""
+        if order.agent is None:
             return order
-        order = evolve(order, env=_environment(agent := order.agent, order.env))
+        env = _environment(order.agent, order.env)
         if isinstance(order, link.Start):
-            return evolve(order, command=self._command(agent))
-        return order
+            return evolve(order, env=env, command=self._command(order.agent))
+        return evolve(order, env=env)
 
-    async def answer(self, ask: Perform, reaper: Reaper) -> Reply:
+    async def perform(self, request: Perform, spawn: Spawn) -> Reply:
         """Run an operation. What keeps it from succeeding is the reply's `problem`."""
+        operation = codec.structure(request.fields, ops.OPERATIONS[request.operation])
         try:
-            if ask.operation not in e.OPERATIONS:
-                raise InvalidRequest(f"kandev-trio {VERSION} there is too old; upgrade it")
-            with reaper.owning() as spawn:
-                operation = codec.structure(ask.fields, e.OPERATIONS[ask.operation])
-                result = await self._run(operation, Git(f"{self._tag}/git", None, spawn), reaper)
+            result = await self._run(operation, Git(f"{self._tag}/git", None, spawn))
         except InvalidRequest as error:
-            return Reply(number=ask.number, problem=str(error).encode(errors="replace").decode())
-        return Reply(number=ask.number, result=codec.to_json(result))
+            return Reply(number=request.number, problem=_as_utf8(str(error)))
+        return Reply(number=request.number, result=codec.to_json(result))
 
-    async def _run(self, operation: e.Operation[Any], git: Git, reaper: Reaper) -> object:
+    async def _run(self, operation: ops.Operation[Any], git: Git) -> object:
         match operation:
-            case e.Describe():
+            case ops.Describe():
                 return await on_thread(self._describe, operation)
-            case e.FindFolder():
+            case ops.FindFolder():
                 located = await self._locate_folder(operation)
                 if located.problem:
                     raise InvalidRequest(located.problem)
                 return located.paths
-            case e.LocateFolder():
+            case ops.LocateFolder():
                 return await self._locate_folder(operation)
-            case e.Sweep() if covers(self._tag.partition("/")[0], operation.tag):
-                await sweep(operation.tag, patience=_SWEEP_PATIENCE_SECONDS, scanner=reaper.scanner)
-            case e.WritePiece():
+            # A backend may sweep the processes of its own home, and no others.
+            case ops.Sweep() if covers(self._tag.partition("/")[0], operation.tag):
+                await sweep(operation.tag, patience=_SWEEP_PATIENCE_SECONDS)
+            case ops.WritePiece():
                 await on_thread(self._write_piece, operation)
-            case e.ReadPiece():
+            case ops.ReadPiece():
                 return await on_thread(self._read_piece, operation)
-            case e.DeleteFile():
+            case ops.DeleteFile():
                 await on_thread(links.delete, self.transfer_path(operation.file))
-            case e.InspectCopy():
+            case ops.InspectCopy():
                 return await self._copies.inspect(git, operation)
-            case e.MakeCopy():
-                return await self._copies.make(git, operation)
-            case e.UpdateCopy():
-                return await self._copies.update(git, operation)
-            case e.PackCopy():
+            case ops.MakeCopy():
+                await self._copies.make(git, operation)
+            case ops.UpdateCopy():
+                await self._copies.update(git, operation)
+            case ops.PackCopy():
                 return await self._copies.pack(git, operation)
-            case e.RemoveCopy():
-                return await self._copies.remove(operation)
-        return e.Done()
+            case ops.RemoveCopy():
+                await self._copies.remove(operation)
+        return ops.NoResult()
 
-    def _describe(self, operation: e.Describe) -> e.Description:
+    def _describe(self, operation: ops.Describe) -> ops.Description:
         self._make_folder()
         paths = {}
         for agent in operation.agents:
             search_path = _environment(agent, operation.env).get("PATH", os.defpath)
             if path := shutil.which(self._command(agent)[0], path=search_path):
                 paths[agent.name] = path
-        return e.Description(release=VERSION, folder=str(self._folder), paths=paths)
+        return ops.Description(release=VERSION, folder=str(self._folder), paths=paths)
 
-    async def _locate_folder(self, operation: e.FindFolder | e.LocateFolder) -> e.Located:
+    async def _locate_folder(self, operation: ops.FindFolder | ops.LocateFolder) -> ops.Located:
         home, path = await on_thread(self._make_folder), operation.path
         if operation.copy:
             inside = self._copies.path(operation.copy) / path
@@ -107,8 +149,8 @@ class Site:
             path = str(inside)
         found = await find_folder(path)
         if isinstance(found, MissingFolder):
-            return e.Located(problem=found.message.encode(errors="replace").decode())
-        return e.Located(paths=RemotePaths(cwd=found, home=home))
+            return ops.Located(problem=_as_utf8(found.message))
+        return ops.Located(paths=RemotePaths(cwd=found, home=home))
 
     def _make_folder(self) -> str:
         try:
@@ -117,21 +159,20 @@ class Site:
             raise InvalidRequest(f"cannot use {self._folder} as `folder`: {error}") from None
         return os.path.realpath(self._folder)
 
-    def _write_piece(self, operation: e.WritePiece) -> None:
+    def _write_piece(self, operation: ops.WritePiece) -> None:
         self._make_folder()
-        (file := self.transfer_path(operation.file)).parent.mkdir(
-            0o700, parents=True, exist_ok=True
-        )
-        with file.open("ab") as parcel:
-            parcel.truncate(operation.offset)
-            parcel.write(base64.b64decode(operation.data))
+        file = self.transfer_path(operation.file)
+        file.parent.mkdir(0o700, parents=True, exist_ok=True)
+        with file.open("ab") as stream:
+            stream.truncate(operation.offset)  # The piece may be a repeat.
+            stream.write(base64.b64decode(operation.data))
 
-    def _read_piece(self, operation: e.ReadPiece) -> e.Piece:
+    def _read_piece(self, operation: ops.ReadPiece) -> ops.Piece:
         if not (file := self.transfer_path(operation.file)).exists():
-            return e.Piece(data="")
-        with file.open("rb") as parcel:
-            parcel.seek(operation.offset)
-            return e.Piece(data=base64.b64encode(parcel.read(e.PIECE_BYTES)).decode())
+            return ops.Piece(data="")
+        with file.open("rb") as stream:
+            stream.seek(operation.offset)
+            return ops.Piece(data=base64.b64encode(stream.read(ops.PIECE_BYTES)).decode())
 
     def _command(self, agent: Agent) -> tuple[str, ...]:
         return demo_agent(self._folder).command if agent.is_builtin else agent.command
@@ -139,3 +180,8 @@ class Site:
 
 def _environment(agent: Agent, passed: Mapping[str, str]) -> dict[str, str]:
     return agent.environment(sendable_environment(os.environ) | dict(passed))
+
+
+def _as_utf8(message: str) -> str:
+    """A message may quote a file's name, which need not be the UTF-8 that JSON requires."""
+    return message.encode(errors="replace").decode()

@@ -1,12 +1,15 @@
-"""Turns an agent's `session/update` notifications into events."""
+"""Turns an agent's `session/update` notifications into events.
+
+Every chunk of every answer passes through here, so the common cases do as little as they can.
+"""
 
 import secrets
 from collections.abc import Callable
 from typing import ClassVar
 
 from kandev_trio.acp.untrusted import at, count_at, objects_at, text_at
-from kandev_trio.agentctl import quirks, settings
-from kandev_trio.agentctl.tools import ToolCalls
+from kandev_trio.agentctl import quirks
+from kandev_trio.agentctl.tool_calls import ToolCalls
 from kandev_trio.protocol.events import (
     AgentNotice,
     AgentUpdate,
@@ -22,7 +25,7 @@ from kandev_trio.protocol.values import Json
 
 Update = dict[str, Json]
 
-# These say how things stand now, so they are no replay.
+# These describe the present, so they are passed on even while history is being replayed.
 _NEVER_MUTED = (
     "notice",
     "available_commands_update",
@@ -35,7 +38,7 @@ _TEXT_CHARACTERS = 4000
 
 
 class _Malformed(Exception):
-    pass
+    """An update lacks a field that its kind needs."""
 
 
 class Normaliser:
@@ -58,19 +61,22 @@ class Normaliser:
         self.modes_expected: tuple[str, ...] = ()
         """The modes that the very next chunk may name. Any later one could be the model's text."""
         self.last_words = ""
+        """The latest chunk of the turn's text."""
         self.first_words = ""
         """The start of the turn's text."""
         self.did_something = False
+        """Whether the turn has held anything but white space."""
         self.did_work = False
         """Whether the turn has held more than text and thoughts."""
         self._own_message_id: str | None = None
-        """Names the message under way, for an agent that does not."""
+        """Our id for the message under way, if the agent gives its messages none."""
         self.rejected_limit: Json = None
+        """The turn's latest `quirks.rejected_limit`."""
         self.disguised_error: str | None = None
         """The text of an error that the agent is about to pass off as `end_turn`."""
 
     def begin_call(self) -> None:
-        """A tool call begins, which ends a message that has no id from the agent."""
+        """Note that a tool call begins. That ends a message which has no id from the agent."""
         self.did_something = self.did_work = True
         self._own_message_id = None
         self.modes_expected = ()
@@ -85,7 +91,8 @@ class Normaliser:
         if self.replaying and kind not in _NEVER_MUTED:
             self.replayed += 1
             return
-        if (named := text_at(params, "sessionId")) != conversation_id and named and conversation_id:
+        named = text_at(params, "sessionId")
+        if named != conversation_id and named and conversation_id:
             self._unknown(update)
             return
         try:
@@ -116,7 +123,7 @@ class Normaliser:
             self.did_something = bool(text.strip())
         if self.disguised_error is not None:
             text = self._mask(text)
-            self.disguised_error = (self.disguised_error + text)[:4000]
+            self.disguised_error = (self.disguised_error + text)[:_TEXT_CHARACTERS]
         self._emit(MessageChunk(text=text, content=content, message_id=self._message_id(update)))
 
     def _message_id(self, chunk: Update) -> str:
@@ -197,10 +204,11 @@ class Normaliser:
 
     def _options(self, update: Update) -> None:
         self._emit(SessionUpdated(options=_required(update, "configOptions", list)))
-        self._configured(settings.in_use(update))
+        self._configured(_settings_in_use(update))
 
     def _configured(self, now: Configured) -> None:
-        if not (self.acknowledging or self.replaying):  # Or it is our doing, and not done yet.
+        # During the handshake a change is our own doing, and more of ours may follow it.
+        if not (self.acknowledging or self.replaying):
             self._emit(now)
 
     def _commands(self, update: Update) -> None:
@@ -233,3 +241,25 @@ def _read_chunk(update: Update) -> tuple[str, Json]:
     if content.get("type") == "text":
         return _required(content, "text", str), None
     return "", content
+
+
+def option_id_of(offer: Json, category: str) -> str:
+    """Return the id of the config option for `model` or `mode`. By default it is that word."""
+    for each in objects_at(offer, "configOptions"):
+        if category in (each.get("category"), each.get("id")):
+            return text_at(each, "id") or category
+    return category
+
+
+def _settings_in_use(offer: Json) -> Configured:
+    """Read the current value of each config option."""
+    current = {
+        option_id: text
+        for each in objects_at(offer, "configOptions")
+        if (option_id := text_at(each, "id")) and (text := text_at(each, "currentValue"))
+    }
+    return Configured(
+        model=current.get(option_id_of(offer, "model")),
+        mode=current.get(option_id_of(offer, "mode")),
+        agent_options=current,
+    )

@@ -39,8 +39,8 @@ class Operation(Generic[R]):
 
 
 @value
-class Done:
-    pass
+class NoResult:
+    """The result of an operation that only has to succeed."""
 
 
 @value
@@ -103,12 +103,12 @@ class LocateFolder(Operation[Located]):
 
 
 @value
-class Sweep(Operation[Done]):
+class Sweep(Operation[NoResult]):
     tag: str
 
 
 @value
-class WritePiece(Operation[Done]):
+class WritePiece(Operation[NoResult]):
     file: str
     offset: int
     data: str = attrs.field(repr=False)
@@ -121,7 +121,7 @@ class ReadPiece(Operation[Piece]):
 
 
 @value
-class DeleteFile(Operation[Done]):
+class DeleteFile(Operation[NoResult]):
     """Delete a parcel or, given only `RUNTIME`, all of that runtime's."""
 
     file: str
@@ -146,7 +146,7 @@ class RepositoryConfig:
 
 
 @value
-class MakeCopy(Operation[Done]):
+class MakeCopy(Operation[NoResult]):
     copy: str
     store: str
     repository_config: RepositoryConfig
@@ -157,7 +157,7 @@ class MakeCopy(Operation[Done]):
 
 
 @value
-class UpdateCopy(Operation[Done]):
+class UpdateCopy(Operation[NoResult]):
     copy: str
     old: Snapshot
     new: Snapshot
@@ -174,5 +174,5 @@ class PackCopy(Operation[Packed]):
 
 
 @value
-class RemoveCopy(Operation[Done]):
+class RemoveCopy(Operation[NoResult]):
     copy: str

@@ -183,6 +183,11 @@ def _scanner_of_this_run() -> Scanner:
         return scanner
 
 
+async def read_process_table() -> Table:
+    """Take one look, which may be shared with the sweeps that run at the same time."""
+    return await _scanner_of_this_run().look()
+
+
 async def _read_in_thread() -> Table:
     async with background() as nursery:
         nursery.start_soon(_share_the_interpreter)

@@ -37,7 +37,7 @@ class Interrupted(Exception):
     """`session/cancel` has arrived."""
 
 
-class Agent:
+class ScriptPlayer:
     """Answers ACP on stdin and stdout by running scripts. With no `script.json` it is the demo."""
 
     def __init__(self, folder: Path) -> None:
@@ -116,19 +116,19 @@ class Agent:
         }
         if method == "initialize":
             offered = self.script.get("capabilities")
-            hello = {"protocolVersion": 1, "agentInfo": INFO}
-            return {
-                "result": hello
-                | {"agentCapabilities": CAPABILITIES if offered is None else offered}
-            }
+            if offered is None:
+                offered = CAPABILITIES
+            hello = {"protocolVersion": 1, "agentInfo": INFO, "agentCapabilities": offered}
+            return {"result": hello}
         if method == "session/new":
             return {"result": {"sessionId": self.session_id, **settings}}
         if method in ("session/load", "session/resume"):
             if not self.history_file.exists():
                 return {"error": {"code": -32002, "message": "Resource not found"}}
-            for prompt in self.history() if method == "session/load" and self.unanswered else ():
-                self.chunk("user_message_chunk", prompt)
-                self.chunk("agent_message_chunk", "(replayed)")
+            if method == "session/load" and self.unanswered:
+                for prompt in self.history():
+                    self.chunk("user_message_chunk", prompt)
+                    self.chunk("agent_message_chunk", "(replayed)")
             return {"result": settings}
         if method == "session/prompt":
             return {"result": {"stopReason": "end_turn"}}
@@ -319,21 +319,21 @@ def unescaped(text: str) -> bytes:
     return text.encode().decode("unicode_escape").encode("latin-1")
 
 
-Step = Callable[[Agent, str], object]
+Step = Callable[[ScriptPlayer, str], object]
 DEMO_STEPS: dict[str, Step] = {
-    "/introduce": Agent.introduce,
+    "/introduce": ScriptPlayer.introduce,
     "/say": lambda agent, text: agent.say(text.replace("\\n", "\n")),
     "/think": lambda agent, text: agent.chunk("agent_thought_chunk", text),
     "/recall": lambda agent, _: agent.say(json.dumps(agent.earlier)),
-    "/count": Agent.count,
-    "/ask": Agent.ask,
+    "/count": ScriptPlayer.count,
+    "/ask": ScriptPlayer.ask,
     "/sleep": lambda agent, seconds: agent.wait(float(seconds)),
     "/hang": lambda agent, _: agent.wait(None),
     "/update": lambda agent, update: agent.update(**json.loads(update)),
     "/end": lambda agent, reason: agent.answer(result={"stopReason": reason or "end_turn"}),
-    "/error": Agent.error,
+    "/error": ScriptPlayer.error,
     "/exit": lambda agent, status: os._exit(int(status or 0)),
-    "/repeat": Agent.repeat,
+    "/repeat": ScriptPlayer.repeat,
 }
 STEPS: dict[str, Step] = DEMO_STEPS | {
     "/result": lambda agent, result: agent.answer(result=json.loads(result)),
@@ -341,16 +341,16 @@ STEPS: dict[str, Step] = DEMO_STEPS | {
     "/env": lambda agent, name: agent.say(f"{name}={os.environ.get(name)}\n"),
     "/stdout": lambda agent, text: agent.write(unescaped(text)),
     "/stderr": lambda agent, text: agent.write(unescaped(text), 2),
-    "/spawn": Agent.spawn,
-    "/call": Agent.call,
+    "/spawn": ScriptPlayer.spawn,
+    "/call": ScriptPlayer.call,
     "/ignore-sigterm": lambda agent, _: signal.signal(signal.SIGTERM, signal.SIG_IGN),
-    "/await": Agent.await_file,
+    "/await": ScriptPlayer.await_file,
     "/touch": lambda agent, path: Path(path).touch(),
     "/freeze": lambda agent, _: time.sleep(600),
 }
 
 if __name__ == "__main__":
     try:
-        Agent(Path(sys.argv[1])).run()
+        ScriptPlayer(Path(sys.argv[1])).run()
     except BrokenPipeError:
         os._exit(0)

@@ -43,7 +43,7 @@ class Copies:
         commits = await git.lines(store, "for-each-ref", *newest, "--format=%(objectname)")
         return e.CopyStatus(has_copy=False, commits=tuple(commits))
 
-    async def make(self, git: Git, operation: e.MakeCopy) -> e.Done:
+    async def make(self, git: Git, operation: e.MakeCopy) -> None:
         """It appears whole, or not at all."""
         folder, plan, wanted = (
             self.path(operation.copy),
@@ -53,7 +53,7 @@ class Copies:
         store, draft = self._store(operation.store), folder.with_name(f"{folder.name}.new")
         async with self._lock(folder):
             if await on_thread(folder.exists):
-                return e.Done()
+                return
             await self._stock_up(git, store, operation)
             await on_thread(links.delete, draft)
             await _init(git, draft, plan, f"--initial-branch={plan.branch}")
@@ -64,9 +64,8 @@ class Copies:
             await snapshot.change_files(git, draft, wanted.tip, wanted.tree)
             await on_thread(_extract, self._parcel(operation.included), draft)
             await on_thread(draft.rename, folder)
-        return e.Done()
 
-    async def update(self, git: Git, operation: e.UpdateCopy) -> e.Done:
+    async def update(self, git: Git, operation: e.UpdateCopy) -> None:
         folder, old, new = self.path(operation.copy), operation.old, operation.new
         async with self._lock(folder):
             git = _confined(git, folder)
@@ -74,7 +73,6 @@ class Copies:
             await snapshot.change_files(git, folder, old.tree, new.tree)
             if new.tip not in (old.tip, await git.text(folder, "rev-parse", "HEAD")):
                 await snapshot.move_branch(git, folder, "HEAD", old.tip, new.tip)
-        return e.Done()
 
     async def pack(self, git: Git, operation: e.PackCopy) -> e.Packed:
         folder, since, file = (
@@ -93,12 +91,11 @@ class Copies:
             lost = await work.off_the_branch(git, folder)
             return e.Packed(snapshot=now, only_there=tuple(lost[:_MOST_LOSSES]))
 
-    async def remove(self, operation: e.RemoveCopy) -> e.Done:
+    async def remove(self, operation: e.RemoveCopy) -> None:
         folder = self.path(operation.copy)
         async with self._lock(folder):
             await on_thread(links.delete, folder.with_name(f"{folder.name}.new"))
             await on_thread(links.delete, folder)
-        return e.Done()
 
     async def _stock_up(self, git: Git, store: Path, operation: e.MakeCopy) -> None:
         """Under Slurm, other jobs may be doing the same at this moment."""

@@ -41,7 +41,7 @@ class Wire:
         self.emitted, self.lines, self.written = [], [], []
         start = link.Start(command=("agent",), cwd="/", env={}, tag="", timeout=1)
         self.conversation = Conversation(start, UTC, self.written.append, self._emit, lambda: None)
-        self.conversation.opening.abilities = link.Abilities(**abilities)
+        self.conversation.handshake.abilities = link.Abilities(**abilities)
         self.conversation.prompt(link.Prompt(text="go", attachments=(), stall_notice=0))
 
     def _emit(self, item):

@@ -2,7 +2,7 @@
 
 from hypothesis import strategies as st
 
-from kandev_trio.agentctl.payloads import _BUILDERS
+from kandev_trio.agentctl.tool_payloads import _BUILDERS
 from kandev_trio.agentctl.updates import Normaliser
 
 WORDS = st.sampled_from(

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from kandev_trio.agentctl.jobs import Seen, background_jobs, killed_notice
+from kandev_trio.agentctl.children import ProcessInfo, background_commands, killed_notice
 from kandev_trio.protocol.answer import LastAnswer
 from kandev_trio.protocol.masking import mask
 from kandev_trio.protocol.mcp import McpServer
@@ -17,7 +17,7 @@ DONE = update("tool_call_update", toolCallId="t", status="completed")
 RETRY = update("agent_thought_chunk", content={"type": "text", "text": "…"}, _meta={"retry": True})
 LATE_REPLAY = """
 import sys, kandev_trio.testing.agent as scripted
-class Late(scripted.Agent):
+class Late(scripted.ScriptPlayer):
     def serve(self, method, request):
         if method != "session/load":
             return super().serve(method, request)
@@ -159,14 +159,14 @@ async def test_the_idle_stop_says_what_it_killed(world):
 
 def test_jobs_are_named_without_secrets_and_the_agents_own_parts_are_not():
     seen = [
-        Seen(10, 1, 10, ("agent",)),
-        Seen(11, 10, 10, ("engine",)),
-        Seen(12, 11, 10, ("node", "/bin/browse", "--fast")),
-        Seen(13, 12, 13, ("chromium",)),
-        Seen(14, 11, 14, ("/bin/bash", "-c", "preamble; deploy")),
-        Seen(15, 14, 14, ("deploy", "--token=0123456789", "\udcff")),
-        Seen(16, 1, 10, ("orphan",)),
+        ProcessInfo(10, 1, 10, ("agent",)),
+        ProcessInfo(11, 10, 10, ("engine",)),
+        ProcessInfo(12, 11, 10, ("node", "/bin/browse", "--fast")),
+        ProcessInfo(13, 12, 13, ("chromium",)),
+        ProcessInfo(14, 11, 14, ("/bin/bash", "-c", "preamble; deploy")),
+        ProcessInfo(15, 14, 14, ("deploy", "--token=0123456789", "\udcff")),
+        ProcessInfo(16, 1, 10, ("orphan",)),
     ]
-    jobs = background_jobs(10, seen, [McpServer(command="browse", args=("--fast",))])
+    jobs = background_commands(10, seen, [McpServer(command="browse", args=("--fast",))])
     named = "running: deploy --token=*** \ufffd (pid 15); orphan (pid 16)"
     assert killed_notice(jobs, mask).message.endswith(named)

@@ -5,6 +5,7 @@ import threading
 import pytest
 
 from kandev_trio.agentctl import handler
+from kandev_trio.agentctl.faults import StartFailed
 from kandev_trio.protocol import link
 
 
@@ -14,7 +15,9 @@ async def test_a_lookup_that_hangs_fails_the_start_in_time(monkeypatch, lookup):
     monkeypatch.setattr(handler, lookup, lambda _: released.wait(10))
     start = link.Start(command=("agent",), cwd="/", env={}, tag="", timeout=0.05)
     try:
-        fault = await handler.Handler(start, None, None, None, None)._run_agent(start)
+        with pytest.raises(StartFailed) as failure:
+            await handler.run_agent(start, None, None, None, None)
     finally:
         released.set()
-    assert fault.stage is link.Stage.START and "start_timeout" in fault.message
+    assert failure.value.fault.stage is link.Stage.START
+    assert "start_timeout" in failure.value.fault.message

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 import kandev_trio
-from kandev_trio.agentctl.zones import local_zone
+from kandev_trio.agentctl.faults import local_zone
 from kandev_trio.protocol import link
 from tests.agentctl.helpers import Wire, finish, notification, stdout, update
 

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kandev_trio
-from kandev_trio.agentctl.payloads import _BUILDERS, ToolState, snapshot
-from kandev_trio.agentctl.tools import ToolCalls
+from kandev_trio.agentctl.tool_calls import ToolCalls
+from kandev_trio.agentctl.tool_payloads import _BUILDERS, ToolState, snapshot
 from kandev_trio.protocol import codec, limits
 from kandev_trio.protocol.payloads import PAYLOAD_KINDS
 from tests.agentctl.helpers import Wire, text_content, update

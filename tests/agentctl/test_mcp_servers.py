@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from kandev_trio.agentctl.mcp_filling import fill_mcp_servers
+from kandev_trio.agentctl.mcp_servers import fill_mcp_servers
 from kandev_trio.protocol.link import Start
 from kandev_trio.protocol.masking import mcp_secrets
 from kandev_trio.protocol.mcp import parse_mcp_servers

@@ -1,19 +1,21 @@
-"""Brings an agent up: initialize and log in, then a new or loaded conversation, then settings."""
+"""Makes an agent ready: initialize, log in, open or load a conversation, and apply settings."""
 
 from datetime import tzinfo
 
+import attrs
+
 from kandev_trio.acp.rpc import Rpc, RpcError
 from kandev_trio.acp.untrusted import at, count_at, first_text, objects_at, text_at, texts_of
-from kandev_trio.agentctl import quirks, settings
+from kandev_trio.agentctl import quirks
 from kandev_trio.agentctl.faults import StartFailed, fault_from_error, with_reset_time
-from kandev_trio.agentctl.updates import Normaliser
+from kandev_trio.agentctl.updates import Normaliser, option_id_of
 from kandev_trio.agents.presets import recognise
 from kandev_trio.protocol.link import Abilities, Fault, Stage, Start
 from kandev_trio.protocol.mcp import McpServer
 from kandev_trio.protocol.values import Json, evolve
 from kandev_trio.version import VERSION
 
-PROTOCOL_VERSION = 1
+_PROTOCOL_VERSION = 1
 
 _CAPABILITIES = {
     "load": ("loadSession",),
@@ -27,7 +29,66 @@ _CAPABILITIES = {
 }
 
 
-class Opening:
+# What an agent offers. An `offer` is any answer of its that lists models, modes or options.
+
+
+@attrs.frozen
+class _Choice:
+    """A setting that the agent offers: its possible values, and the request that picks one."""
+
+    values: tuple[str, ...]
+    method: str
+    value_key: str
+    params: dict[str, Json]
+
+
+def _config_option(option_id: str, values: tuple[str, ...] = ()) -> _Choice:
+    """Describe one of ACP's config options."""
+    return _Choice(_distinct(values), "session/set_config_option", "value", {"configId": option_id})
+
+
+def _config_options(offer: Json) -> dict[str, _Choice]:
+    """Return the config options by id."""
+    found = {}
+    for each in objects_at(offer, "configOptions"):
+        choices = objects_at(each, "options")
+        choices += [choice for group in choices for choice in objects_at(group, "options")]
+        values = texts_of(choices, "value") + texts_of([each], "currentValue")
+        if option_id := text_at(each, "id"):
+            found[option_id] = _config_option(option_id, values)
+    return found
+
+
+def _other_options(offer: Json) -> dict[str, _Choice]:
+    """Return the config options that are neither the model nor the mode."""
+    apart = (option_id_of(offer, "model"), option_id_of(offer, "mode"))
+    return {name: choice for name, choice in _config_options(offer).items() if name not in apart}
+
+
+def _models(offer: Json) -> _Choice:
+    """Gemini has only `session/set_model`, which config options replaced before it was stable."""
+    values = texts_of(objects_at(offer, "models", "availableModels"), "modelId")
+    values += texts_of([at(offer, "models")], "currentModelId")
+    older = _Choice(_distinct(values), "session/set_model", "modelId", {})
+    usual = _config_options(offer).get(option_id_of(offer, "model"))
+    return usual or (older if values else _config_option("model"))
+
+
+def _modes(offer: Json) -> _Choice:
+    """Return the agent's list of modes, or else its config option for them."""
+    values = texts_of(objects_at(offer, "modes", "availableModes"), "id")
+    listed = _Choice(values, "session/set_mode", "modeId", {})
+    return listed if values else _config_options(offer).get(option_id_of(offer, "mode"), listed)
+
+
+def _distinct(values: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(values))
+
+
+# The handshake itself.
+
+
+class Handshake:
     """The ACP handshake with one agent. Its attributes hold what has been learned so far."""
 
     def __init__(self, rpc: Rpc, start: Start, zone: tzinfo, updates: Normaliser) -> None:
@@ -38,6 +99,7 @@ class Opening:
         self._offer: Json = None
         """The agent's latest answer that lists its settings."""
         self.step = "initialize"
+        """The request that was sent last."""
         self.abilities = Abilities()
         self.conversation_id = ""
         self.will_report_login = False
@@ -45,8 +107,8 @@ class Opening:
         """Why the agent may act without asking, if it may."""
 
     @property
-    def phase(self) -> Stage:
-        """The phase to blame if the agent dies or times out in the current step."""
+    def stage(self) -> Stage:
+        """The stage to blame if the agent dies or times out in the current step."""
         return Stage.LOAD if self.step in ("session/load", "session/resume") else Stage.START
 
     async def run(self) -> None:
@@ -57,14 +119,14 @@ class Opening:
         await self._apply_settings()
 
     async def _apply_settings(self) -> None:
-        models, modes = settings.models(self._offer), settings.modes(self._offer)
-        others = {name: each.values for name, each in settings.other_options(self._offer).items()}
+        models, modes = _models(self._offer), _modes(self._offer)
+        others = {name: each.values for name, each in _other_options(self._offer).items()}
         self.abilities = evolve(
             self.abilities, models=models.values, modes=modes.values, agent_options=others
         )
         options = {name: text for name, text in self._start.agent_options.items() if text}
-        model = self._take("model", self._start.model, options)
-        mode = self._take("mode", self._start.mode, options)
+        model = self._pop_setting("model", self._start.model, options)
+        mode = self._pop_setting("mode", self._start.mode, options)
         # In this order, because a change of model can reset the mode and change the options.
         if model:
             await self._choose("model", models, model)
@@ -81,12 +143,16 @@ class Opening:
                     f"{refusal.fault.message}"
                 )
 
-    def _take(self, what: str, chosen: str | None, options: dict[str, str]) -> str | None:
-        """To most agents the model and the mode are options too, so they may be given as such."""
-        name = settings.option_id_of(self._offer, what)
+    def _pop_setting(self, what: str, chosen: str | None, options: dict[str, str]) -> str | None:
+        """Return the model or the mode that is wanted, and take it out of `options`.
+
+        To most agents those two are config options as well, so the user may have given them as
+        such.
+        """
+        name = option_id_of(self._offer, what)
         as_option = options.pop(name, None)
         if chosen and as_option:  # Even if they agree: only one might follow the agent's changes.
-            _fail(
+            raise StartFailed.at(
                 Stage.SETTINGS,
                 f"the {what} is set twice, by --{what} {chosen} and by --agent-option "
                 f"{name}={as_option}; drop the option with --agent-option {name}=",
@@ -95,13 +161,16 @@ class Opening:
 
     async def _initialize(self) -> None:
         hello = {
-            "protocolVersion": PROTOCOL_VERSION,
-            "clientCapabilities": {"session": {"notices": {}}},  # Or warnings are answer text.
+            "protocolVersion": _PROTOCOL_VERSION,
+            # Without this, agents send their warnings as the text of an answer.
+            "clientCapabilities": {"session": {"notices": {}}},
             "clientInfo": {"name": "kandev-trio", "version": VERSION},
         }
         answer = await self._call(Stage.START, "initialize", hello)
-        if (version := count_at(answer, "protocolVersion")) != PROTOCOL_VERSION:
-            _fail(Stage.PROTOCOL, f"the agent offers ACP protocol version {version}; we speak 1")
+        if (version := count_at(answer, "protocolVersion")) != _PROTOCOL_VERSION:
+            raise StartFailed.at(
+                Stage.PROTOCOL, f"the agent offers ACP protocol version {version}; we speak 1"
+            )
         self.abilities = Abilities(
             name=text_at(answer, "agentInfo", "name"),
             version=text_at(answer, "agentInfo", "version"),
@@ -131,7 +200,9 @@ class Opening:
             params["systemPrompt"] = {"mode": "append", "content": content}
         if earlier := self._start.conversation_id:
             if not self.abilities.can_continue:
-                _fail(Stage.LOAD, "the agent offers no way to load an earlier conversation")
+                raise StartFailed.at(
+                    Stage.LOAD, "the agent offers no way to load an earlier conversation"
+                )
             self._updates.replaying = True
             method = "session/resume" if "resume" in self.abilities.capabilities else "session/load"
             conversation = await self._call(Stage.LOAD, method, {**params, "sessionId": earlier})
@@ -140,7 +211,9 @@ class Opening:
         conversation = await self._call(Stage.START, "session/new", params)
         self.conversation_id = text_at(conversation, "sessionId") or ""
         if not self.conversation_id:
-            _fail(Stage.PROTOCOL, "the agent's answer to session/new has no sessionId")
+            raise StartFailed.at(
+                Stage.PROTOCOL, "the agent's answer to session/new has no sessionId"
+            )
         return conversation
 
     def _mcp_server(self, name: str, server: McpServer) -> Json:
@@ -148,48 +221,48 @@ class Opening:
             env = [{"name": key, "value": text} for key, text in server.env.items()]
             return {"name": name, "command": server.command, "args": server.args, "env": env}
         if f"mcp-{server.type}" not in self.abilities.capabilities:
-            _fail(Stage.SETTINGS, f"the agent cannot use {name!r}, an {server.type} MCP server")
+            raise StartFailed.at(
+                Stage.SETTINGS, f"the agent cannot use {name!r}, an {server.type} MCP server"
+            )
         headers = [{"name": key, "value": text} for key, text in server.headers.items()]
         return {"name": name, "type": server.type, "url": server.url, "headers": headers}
 
-    def _option(self, name: str) -> settings.Setting:
-        offered = settings.other_options(self._offer)
+    def _option(self, name: str) -> _Choice:
+        offered = _other_options(self._offer)
         unlisted = self._start.conversation_id and at(self._offer, "configOptions") is None
         if name not in offered and not unlisted:
-            _fail(
+            raise StartFailed.at(
                 Stage.SETTINGS,
                 f"the agent has no option {name!r} (an empty value drops it); "
                 f"it offers {', '.join(offered) or 'none'}",
             )
-        return offered.get(name) or settings.option(name)
+        return offered.get(name) or _config_option(name)
 
-    async def _choose(self, what: str, setting: settings.Setting, wanted: str) -> None:
+    async def _choose(self, what: str, choice: _Choice, wanted: str) -> None:
         # The answer to a load need not list the choices again. Then the agent must judge.
-        unlisted = self._start.conversation_id and not setting.values
-        if wanted not in setting.values and not unlisted:
-            offered = ", ".join(setting.values) or "no choice"
-            _fail(Stage.SETTINGS, f"the agent has no {what} {wanted!r}; it offers {offered}")
-        await self._set(setting, wanted)
+        unlisted = self._start.conversation_id and not choice.values
+        if wanted not in choice.values and not unlisted:
+            offered = ", ".join(choice.values) or "no choice"
+            raise StartFailed.at(
+                Stage.SETTINGS, f"the agent has no {what} {wanted!r}; it offers {offered}"
+            )
+        await self._set(choice, wanted)
 
-    async def _set(self, setting: settings.Setting, wanted: str) -> None:
+    async def _set(self, choice: _Choice, wanted: str) -> None:
         self._updates.acknowledging = True
-        params = {"sessionId": self.conversation_id, **setting.params, setting.value_key: wanted}
-        answer = await self._call(Stage.SETTINGS, setting.method, params)
+        params = {"sessionId": self.conversation_id, **choice.params, choice.value_key: wanted}
+        answer = await self._call(Stage.SETTINGS, choice.method, params)
         if objects_at(answer, "configOptions"):
             self._offer = answer
 
-    async def _call(self, phase: Stage, method: str, params: Json) -> Json:
+    async def _call(self, stage: Stage, method: str, params: Json) -> Json:
         self.step = method
         try:
             return await self._rpc.call(method, params)
         except RpcError as refusal:
-            fault = fault_from_error(refusal.error, phase, self.abilities.auth_methods)
+            fault = fault_from_error(refusal.error, stage, self.abilities.auth_methods)
             fault = with_reset_time(fault, self._zone, refusal.error)
             raise StartFailed(evolve(fault, message=f"{method}: {fault.message}")) from None
-
-
-def _fail(phase: Stage, message: str) -> None:
-    raise StartFailed(Fault(stage=phase, message=message))
 
 
 def _describe_login(method: Json) -> str:

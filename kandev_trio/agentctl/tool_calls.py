@@ -9,7 +9,7 @@ import attrs
 
 from kandev_trio.acp.untrusted import objects_at, text_at, texts_of
 from kandev_trio.agentctl import quirks
-from kandev_trio.agentctl.payloads import ToolState, snapshot
+from kandev_trio.agentctl.tool_payloads import ToolState, snapshot
 from kandev_trio.protocol import codec, limits
 from kandev_trio.protocol.events import FINAL_TOOL_STATUSES, Event, ToolOutput, ToolUpdated
 from kandev_trio.protocol.payloads import PAYLOAD_KINDS, MiscPayload, Payload

@@ -1,4 +1,8 @@
-"""Fills in MCP servers at each start, because only here is the agent's machine at hand."""
+"""Fills in the `${...}` references and the commands' paths in a session's MCP servers.
+
+It is done here, at each start, because the values are those of the agent's own machine and
+environment, and so that no secret is ever stored.
+"""
 
 import os
 import re
@@ -25,7 +29,7 @@ def fill_mcp_servers(start: Start) -> tuple[Start, list[AgentNotice]]:
     """Return `start` with its servers as the agent needs them, and what could not be honoured.
 
     What cannot be filled goes on as it was written: the agent or the server may know it.
-    A notice holds names, never a variable's value. It blocks.
+    A notice holds names, never a variable's value. This blocks.
     """
     servers, warnings = {}, []
     for name, server in start.mcp_servers.items():
@@ -33,9 +37,9 @@ def fill_mcp_servers(start: Start) -> tuple[Start, list[AgentNotice]]:
             warnings.append(f"MCP config: {_ignoring(server.ignored_file_keys)}")
         if server.disabled:
             continue
-        filling = _Filling(server, start)
-        servers[name] = filling.run()
-        if problems := "; ".join(dict.fromkeys(filling.problems)):
+        filler = _Filler(server, start)
+        servers[name] = filler.run()
+        if problems := "; ".join(dict.fromkeys(filler.problems)):
             warnings.append(f"MCP server {shorten(name)!r}: {problems}")
     notices = [AgentNotice(code="mcp_config", message=warning) for warning in warnings]
     return evolve(start, mcp_servers=servers), notices
@@ -45,8 +49,8 @@ def _ignoring(keys: Iterable[str]) -> str:
     return f"ignoring {', '.join(repr(shorten(key)) for key in keys)}, which ACP cannot pass on"
 
 
-class _Filling:
-    """One server being filled."""
+class _Filler:
+    """Fills in one server. `problems` collects what had to be left as it was written."""
 
     def __init__(self, server: McpServer, start: Start) -> None:
         self._server = server
@@ -72,17 +76,18 @@ class _Filling:
         env = {name: self._fill(text) for name, text in server.env.items()}
         command = self._locate(self._fill(server.command or ""), env.get("PATH"))
         script = _script_index(command, server.args)
-        args = [
+        args = tuple(
             _REFERENCE.sub(self._in_script if index == script else self._in_argument, argument)
             for index, argument in enumerate(server.args)
-        ]
+        )
         env = self._for_shell | env
-        return evolve(server, command=command, args=args, env=env, variables=self._used)  # type: ignore  # FIXME
+        return evolve(server, command=command, args=args, env=env, variables=self._used)
 
     def _fill(self, text: str) -> str:
         return _REFERENCE.sub(self._value, text)
 
     def _value(self, reference: re.Match[str]) -> str:
+        """Return what a reference stands for, or the reference itself if that is unknown."""
         if known := self._editor_variables.get(reference[1]):
             return known
         variable = _VARIABLE.fullmatch(reference[1])
@@ -138,7 +143,7 @@ class _Filling:
 
 
 def _script_index(command: str, args: tuple[str, ...]) -> int | None:
-    """Which argument is the script of `sh -c`, if any is."""
+    """Return the index of the argument that is the script of `sh -c`, if one is."""
     if Path(command).name not in POSIX_SHELLS:
         return None
     has_script = False
