@@ -1,10 +1,13 @@
-"""All that touches a session's folder: git and path checks.
+"""All that touches a session's folder: git worktrees, their copies on machines, and paths.
 
-`worktrees` is the way in. Below it, `checkout` makes a worktree whole, `work` reads what is in it,
-`links` knows the files that tie it to its repository, and `git` runs the commands. `included`
-copies ignored files in. `patch` and `merging` take the work out, both from a `snapshot`, and only
-`landing` changes the person's checkout. `relocation` is for a home that has been moved or copied.
-A session on another machine has one of the `copies` there, and a `mirror` here.
+`worktrees` is the way in, and holds the locks. Below it:
 
-It may import `support` and `model`.
+- `checkout` makes a worktree whole, and `links` reads the files that tie it to its repository.
+- `work` reads what a session has done: its diff, its summary, and what a removal would lose.
+- `merging` takes that work into the user's branch. Nothing else changes the user's checkout.
+- `copies` keeps a session's repository on a machine, and `mirror` the worktree that follows it.
+- `snapshot` turns files into git trees and back, and `git` runs the commands.
+
+`relocation` is for a home that has been moved or copied, and `paths` resolves paths that clients
+and agents name.
 """

@@ -6,15 +6,21 @@ needs the repository to itself, and `fill` runs filters and hooks, which may han
 """
 
 import os
+import re
 import shutil
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from kandev_trio.protocol.records import Worktree
-from kandev_trio.workspace import included, links, work
+from kandev_trio.workspace import links, work
 from kandev_trio.workspace.git import Git, GitFailed, on_thread, shown
 from kandev_trio.workspace.links import UNFINISHED, Links
+
+_INCLUDE_FILE = ".worktreeinclude"
+_MOST_WARNINGS = 10
+# In UTF-16, or with CR alone between its lines, that file would silently match nothing.
+_UNREADABLE = re.compile(rb"\0|\r[^\r\n]")
 
 
 async def attach(git: Git, worktree: Worktree, found: Links) -> None:
@@ -37,7 +43,7 @@ async def attach(git: Git, worktree: Worktree, found: Links) -> None:
 
 
 async def fill(git: Git, worktree: Worktree, admin: Path) -> list[str]:
-    """Check out the files that are missing, and run the hook. Returns warnings for the person."""
+    """Check out the files that are missing, and run the hook. Returns warnings for the user."""
     folder = Path(worktree.path)
     await on_thread(links.delete, admin / "index.lock")  # Left by a git that was killed here.
     is_empty = await on_thread(os.listdir, folder) == [".git"]
@@ -48,7 +54,7 @@ async def fill(git: Git, worktree: Worktree, admin: Path) -> list[str]:
         await git.raw(folder, "checkout-index", "--index", "-z", "--stdin", stdin=missing)
     # A mirror's `.gitmodules` comes from its machine, and could name any place.
     warnings = [] if worktree.synced else await _fill_submodules(git, folder)
-    warnings += await included.copy(git, Path(worktree.repository), folder)
+    warnings += await _copy_included(git, Path(worktree.repository), folder)
     try:
         await _run_hook(git, worktree)
     except GitFailed as error:
@@ -84,7 +90,7 @@ async def _attach_submodules(git: Git, admin: Path, former: Path, folder: Path) 
 
 
 async def _fill_submodules(git: Git, folder: Path) -> list[str]:
-    """Without `--init`, git takes those that the person has checked out themselves."""
+    """Check out the submodules that the user has initialized, and warn of the others."""
     submodules = await work.submodules(git, folder)
     if not submodules:
         return []
@@ -102,16 +108,101 @@ async def _fill_submodules(git: Git, folder: Path) -> list[str]:
 
 
 async def find_hook(git: Git, worktree: Worktree, name: str) -> Path | None:
-    """The person's hook of this name, if they have one."""
+    """Return the user's hook of this name, if they have one."""
     hook = await git.path(Path(worktree.path), f"hooks/{name}")
-    # A relative `core.hooksPath` may name an ignored folder, which only the person's checkout has.
+    # A relative `core.hooksPath` may name an ignored folder, which only the user's checkout has.
     with suppress(GitFailed):
         hook = await git.path(Path(worktree.repository), f"hooks/{name}")
     return hook if await on_thread(os.access, hook, os.X_OK) else None
 
 
 async def _run_hook(git: Git, worktree: Worktree) -> None:
-    """With the arguments that `git worktree add` gives it."""
+    """Run `post-checkout`, with the arguments that `git worktree add` would give it."""
     if hook := await find_hook(git, worktree, "post-checkout"):
         head = await git.text(worktree.path, "rev-parse", "HEAD")
         await git.hook(hook, Path(worktree.path), "0" * len(head), head, "1")
+
+
+# The ignored files, such as `.env`, that the user's `.worktreeinclude` names.
+
+
+async def _copy_included(git: Git, source: Path, folder: Path) -> list[str]:
+    """Copy the included files that `folder` lacks, and return warnings for the user."""
+    try:
+        left_out = await _try_to_copy(git, source, folder)
+    except GitFailed as error:
+        return [f"the files that {_INCLUDE_FILE} names were not copied; {error}"]
+    said = [
+        f"{shown(name)}, which {_INCLUDE_FILE} names, was not copied: {why}"
+        for name, why in left_out
+    ]
+    if len(said) > _MOST_WARNINGS:
+        said[_MOST_WARNINGS:] = [
+            f"{len(said) - _MOST_WARNINGS} more of those files were not copied"
+        ]
+    return said
+
+
+async def included_files(git: Git, source: Path, folder: Path) -> list[str]:
+    """List the ignored files in `folder` that the `.worktreeinclude` in `source` names."""
+    patterns = source / _INCLUDE_FILE
+    if not await on_thread(patterns.is_file):
+        return []
+    matching = ("ls-files", "-z", "--others", "--ignored", f"--exclude-from={patterns}")
+    return await _ignored(git, folder, await git.entries(folder, *matching))
+
+
+async def _try_to_copy(git: Git, source: Path, folder: Path) -> list[tuple[str, str]]:
+    """Copy what can be copied, and return the name of each other file with the reason."""
+    if not await on_thread((source / _INCLUDE_FILE).is_file):
+        return []
+    if _UNREADABLE.search(await on_thread((source / _INCLUDE_FILE).read_bytes)):
+        raise GitFailed("git cannot read it, so save it as UTF-8 with LF or CRLF line ends")
+    names = await included_files(git, source, source)
+    obstacles = await on_thread(lambda: {name: _obstacle(source, folder, name) for name in names})
+    clear = [name for name in names if not obstacles[name]]
+    # The worktree's `.gitignore` may be older, and a secret must not become part of the work.
+    ignored = set(await _ignored(git, folder, clear))
+    obstacles |= {name: "the worktree does not ignore it" for name in clear if name not in ignored}
+    obstacles |= await on_thread(_copy_files, source, folder, sorted(ignored))
+    return [(name, why) for name, why in obstacles.items() if why]
+
+
+async def _ignored(git: Git, folder: Path, names: list[str]) -> list[str]:
+    asked = b"".join(b"./" + os.fsencode(name) + b"\0" for name in names)  # ":" would be magic.
+    check = ("check-ignore", "--no-index", "-z", "--stdin")
+    _, found = await git.ask(folder, *check, stdin=asked)
+    return [entry.removeprefix("./") for entry in found]
+
+
+def _obstacle(source: Path, folder: Path, name: str) -> str | None:
+    """Say why a file must not be copied, or return None. No link may lead out of the worktree."""
+    original = source / name
+    if any((folder / parent).is_symlink() for parent in Path(name).parents[:-1]):
+        return "its folder is a link in the worktree"
+    if original.is_symlink():
+        target = original.readlink()
+        leaves = Path(os.path.normpath(Path(name).parent / target)).parts[:1] == (os.pardir,)
+        is_inside = Path(os.path.realpath(original)).is_relative_to(source.resolve())
+        if target.is_absolute() or leaves or not is_inside:
+            return "it is a link that would lead out of the worktree"
+    elif not original.is_file():
+        return "it is a repository of its own"
+    return None
+
+
+def _copy_files(source: Path, folder: Path, names: list[str]) -> dict[str, str]:
+    """Copy files, each whole or not at all. Return the reason for each one that failed."""
+    failed = {}
+    draft = folder.with_name(folder.name + ".copying")
+    for name in names:
+        if not os.path.lexists(folder / name):
+            try:
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                draft.unlink(missing_ok=True)
+                shutil.copy2(source / name, draft, follow_symlinks=False)
+                draft.rename(folder / name)
+            except OSError as error:
+                failed[name] = error.strerror or str(error)
+    draft.unlink(missing_ok=True)
+    return failed

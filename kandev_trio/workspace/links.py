@@ -23,7 +23,7 @@ UNFINISHED = "kandev-trio-unfinished"
 
 @attrs.frozen
 class Links:
-    """How a worktree's files stand now."""
+    """How a worktree's folder and its admin folder stand now."""
 
     repository: Path
     """Where to run the git commands that are about the whole repository."""
@@ -38,6 +38,7 @@ class Links:
 
 
 def read(worktree: Worktree) -> Links:
+    """Find out how a worktree stands, without running git."""
     folder = Path(worktree.path)
     named = follow(folder / ".git")
     if named and not (named / "commondir").is_file():
@@ -57,7 +58,7 @@ def read(worktree: Worktree) -> Links:
 
 
 def follow(link: Path) -> Path | None:
-    """Where a `.git` or `gitdir` file points."""
+    """Return where a `.git` or `gitdir` file points, or None if there is no such file."""
     if not link.is_file():
         return None
     target = os.fsdecode(link.read_bytes()).removeprefix("gitdir: ").rstrip("\n")
@@ -65,7 +66,7 @@ def follow(link: Path) -> Path | None:
 
 
 def folder_of(admin: Path) -> Path | None:
-    """The worktree that an admin folder belongs to."""
+    """Return the worktree that an admin folder points back at."""
     dot_git = follow(admin / "gitdir")
     return dot_git.parent if dot_git else None
 
@@ -82,17 +83,17 @@ def point(folder: Path, git_dir: Path) -> None:
 
 
 def staging(worktree: Worktree) -> Path:
-    """Git registers only an empty folder, so one that has files is registered here first."""
+    """Return where to register a worktree that has files: git takes only an empty folder."""
     return Path(worktree.path + ".new")
 
 
 def submodule_repositories(admin: Path) -> list[Path]:
-    """The git folders of a worktree's submodules, at any depth, checked out or not."""
+    """List the git folders of a worktree's submodules, at any depth, checked out or not."""
     return list(_repositories_in(admin / "modules"))
 
 
 def files_in(folder: Path) -> list[str]:
-    """All but the folders below it, relative to it."""
+    """List the files and links below `folder`, relative to it."""
     found = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
     return sorted(str(path.relative_to(folder)) for path in found)
 
@@ -115,6 +116,7 @@ def _make_writable(top: Path) -> None:
 
 
 def _find_admin(worktree: Worktree, repository: Path) -> Path | None:
+    """Search the repository for the admin folder of a worktree whose `.git` does not name it."""
     vacated = [path for path in worktree.former_paths if not os.path.lexists(path)]
     ours = {Path(path).resolve() for path in (worktree.path, str(staging(worktree)), *vacated)}
     git_dir = follow(repository / ".git") or repository / ".git"

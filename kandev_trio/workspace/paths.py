@@ -19,7 +19,11 @@ class MissingFolder(NamedTuple):
 
 
 async def resolve_paths(named: Sequence[str], cwd: str) -> tuple[str, ...] | None:
-    """Each path made absolute, with its symlinks followed. None if any of them cannot be."""
+    """Make each path absolute, and follow its symlinks.
+
+    Permission rules judge the result, so this returns None unless every path has one certain
+    meaning.
+    """
     with trio.move_on_after(_PATIENCE_SECONDS):
         return await trio.to_thread.run_sync(_resolve, named, cwd, abandon_on_cancel=True)
     return None

@@ -1,4 +1,4 @@
-"""Where the sessions of a home that has been moved or copied work: in its own worktrees."""
+"""Points the sessions of a home that has been moved or copied at its own worktrees."""
 
 import os
 from collections.abc import Sequence
@@ -10,14 +10,14 @@ from kandev_trio.support.home import Home
 
 
 def relocate(records: Sequence[SessionRecord], home: Home) -> list[SessionRecord]:
-    """The records, with no path left in the worktrees of the home's former place.
+    """Return the records with no path left in the worktrees of the home's former place.
 
     Only records change here. `checkout.attach` sees to git when a worktree is next used.
     """
     strays = [r.worktree for r in records if r.worktree and is_stray(r.worktree.path, home)]
-    moved = {worktree.path: _bring_home(worktree, home) for worktree in strays}
+    moved = {worktree.path: _move_into(worktree, home) for worktree in strays}
 
-    def here(path: str) -> str:
+    def new_path(path: str) -> str:
         for folder in (Path(path), *Path(path).parents):
             if worktree := moved.get(str(folder)):
                 return str(worktree.path / Path(path).relative_to(folder))
@@ -25,9 +25,9 @@ def relocate(records: Sequence[SessionRecord], home: Home) -> list[SessionRecord
 
     def relocated(record: SessionRecord) -> SessionRecord:
         if worktree := record.worktree and moved.get(record.worktree.path, record.worktree):
-            made_in = {"repository": here(worktree.repository), "origin": here(worktree.origin)}
-            record = evolve(record, worktree=evolve(worktree, **made_in))  # type: ignore  # FIXME
-        return evolve(record, cwd=here(record.cwd))
+            repository, origin = new_path(worktree.repository), new_path(worktree.origin)
+            record = evolve(record, worktree=evolve(worktree, repository=repository, origin=origin))
+        return evolve(record, cwd=new_path(record.cwd))
 
     return [relocated(record) for record in records]
 
@@ -37,7 +37,8 @@ def is_stray(path: str, home: Home) -> bool:
     return Path(path).parent != home.worktrees
 
 
-def _bring_home(worktree: Worktree, home: Home) -> Worktree:
+def _move_into(worktree: Worktree, home: Home) -> Worktree:
+    """Return the worktree as `home` has it. In a copied home it needs a branch of its own."""
     former = Path(worktree.path)
     path, database = home.worktrees / former.name, former.parent.parent / home.database.name
     if not (_is_another(database, home.database) or _is_another(former, path)):

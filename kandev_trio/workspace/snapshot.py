@@ -17,7 +17,7 @@ _QUIETLY = (*NO_HOOKS, "-c", "core.splitIndex=false", "-c", "core.safecrlf=false
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """A private folder, which goes with the block."""
+    """Make a private folder, and delete it when the block ends."""
     try:
         folder = tempfile.TemporaryDirectory(prefix="kandev-trio-", ignore_cleanup_errors=True)
     except OSError as error:
@@ -27,12 +27,12 @@ def scratch_folder() -> Iterator[Path]:
 
 
 async def stage_all(git: Git, folder: Path, scratch: Path, tracking: str | None = None) -> Git:
-    """A git whose index, in `scratch`, has all of the folder's files but the ignored ones.
+    """Stage all but the ignored files in an index in `scratch`, and return a git that uses it.
 
     The files of the tree `tracking` count as tracked, in place of those in the folder's own index.
     """
     index = scratch / "index"
-    # With its time, by which git knows which of the entries it cannot trust.
+    # `copy2` keeps the file's time, by which git knows which of its entries it cannot trust.
     await on_thread(shutil.copy2, await git.path(folder, "index"), index)
     staged = git.with_variables(GIT_INDEX_FILE=str(index))
     if tracking:
@@ -42,26 +42,26 @@ async def stage_all(git: Git, folder: Path, scratch: Path, tracking: str | None 
 
 
 async def write_tree(staged: Git, folder: Path) -> str:
-    """The id of the tree that is staged."""
+    """Write the tree that is staged, and return its id."""
     return await staged.text(folder, *_QUIETLY, "write-tree")
 
 
 async def take(git: Git, folder: Path, tracking: str | None = None) -> Snapshot:
-    """Where the checkout stands now. `tracking` is as for `stage_all`."""
+    """Record the checkout's commit and its present files. See `stage_all` for `tracking`."""
     with scratch_folder() as scratch:
         tree = await write_tree(await stage_all(git, folder, scratch, tracking), folder)
     return Snapshot(tip=await git.text(folder, "rev-parse", "--verify", "HEAD"), tree=tree)
 
 
 async def existing(git: Git, folder: Path, ids: Iterable[str]) -> list[str]:
-    """Those that the repository has. No ref keeps git from pruning a snapshot."""
+    """Return those of `ids` that the repository has. No ref keeps a snapshot from being pruned."""
     asked = "".join(f"{each}\n" for each in ids if OBJECT_ID.fullmatch(each)).encode()
     said = await git.raw(folder, "cat-file", "--batch-check=%(objectname)", stdin=asked)
     return list(filter(OBJECT_ID.fullmatch, said.decode().splitlines()))
 
 
 async def pack(git: Git, folder: Path, wanted: Snapshot, known: Iterable[str], file: Path) -> None:
-    """Write all the objects that it takes to have `wanted`, for one who has `known`."""
+    """Write a pack of the objects that a repository with `known` needs to have `wanted`."""
     known = await existing(git, folder, known)
     revisions = "".join(f"{each}\n" for each in (wanted.tip, wanted.tree, "--not", *known))
     packing = ("pack-objects", "--quiet", "--revs", "--thin", "--delta-base-offset", "--stdout")

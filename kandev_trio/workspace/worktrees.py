@@ -7,7 +7,6 @@ from collections.abc import AsyncIterator, Collection, Mapping
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
-from weakref import WeakValueDictionary
 
 import attrs
 import trio
@@ -17,19 +16,19 @@ from kandev_trio.protocol.records import Worktree
 from kandev_trio.protocol.validation import shorten
 from kandev_trio.protocol.work import Loss, SessionDiff
 from kandev_trio.support.home import Home
-from kandev_trio.workspace import checkout, links, patch, work
-from kandev_trio.workspace.git import Git, GitFailed, on_thread
+from kandev_trio.workspace import checkout, links, work
+from kandev_trio.workspace.git import Git, GitFailed, PathLocks, on_thread
 from kandev_trio.workspace.links import Links
 from kandev_trio.workspace.merging import Merge
 from kandev_trio.workspace.mirror import Mirror
-from kandev_trio.workspace.work import BRANCH_PREFIX, Summary
+from kandev_trio.workspace.work import BRANCH_PREFIX, WorkSummary
 
 Env = Mapping[str, str] | None
 
 
 @attrs.frozen
 class Source:
-    """The checkout that a worktree is asked for in."""
+    """The user's checkout, from which a worktree is to be made."""
 
     folder: str
     repository: str
@@ -48,20 +47,21 @@ class Prepared:
 
 
 class Worktrees:
-    """Git gets the `env` that a method is given, or our own if that is None.
+    """Makes, reads, merges and removes worktrees. Git gets a method's `env`, or else our own.
 
-    There is no lock for the whole home. A worktree is locked while it is filled or removed, and a
-    repository only while one is added to it or removed: git trips over another that is half made.
+    There is no lock for the whole home. A worktree is locked while it is filled, merged or removed.
+    A repository is locked only while a worktree is added to it or removed, because git trips over
+    one that is half made. The worktree's lock is always taken first.
     """
 
     def __init__(self, home: Home) -> None:
         self._folder = home.worktrees
         self._tag = f"{home.tag}/git"
-        self._locks: WeakValueDictionary[Path, trio.Lock] = WeakValueDictionary()
+        self._locks = PathLocks()
         self._preparing: dict[str, trio.CancelScope] = {}
 
     async def survey(self, cwd: str, base: str | None, env: Env) -> Source:
-        """Raises InvalidRequest if no worktree can be made from `cwd`."""
+        """Read the checkout at `cwd`. Raises InvalidRequest if no worktree can be made from it."""
         git = Git(self._tag, env)
         try:
             repository = await git.text(cwd, "rev-parse", "--show-toplevel")
@@ -83,10 +83,14 @@ class Worktrees:
         git_dir = Path(repository, await git.text(repository, "rev-parse", "--git-common-dir"))
         listing = ("for-each-ref", "--format=%(refname:lstrip=2)", f"refs/heads/{BRANCH_PREFIX}")
         branches = frozenset(await git.lines(cwd, *listing))
-        return Source(cwd, repository, os.path.realpath(git_dir), commit, branches)
+        real_git_dir = await on_thread(lambda: os.path.realpath(git_dir))
+        return Source(cwd, repository, real_git_dir, commit, branches)
 
     def plan(self, source: Source, name: str, taken: Collection[str]) -> tuple[Worktree, str]:
-        """A worktree at none of the paths `taken`, and the source folder's counterpart in it."""
+        """Name a new worktree and its branch, avoiding the paths in `taken`. Nothing is made yet.
+
+        Also return the folder in it that corresponds to the one that the user was in.
+        """
         leaf = re.sub(r"[^\w-]+", "-", name).strip("-")[:48] or "session"
         path = str(self._folder / leaf)
         if BRANCH_PREFIX + leaf in source.branches or path in taken or os.path.lexists(path):
@@ -105,8 +109,8 @@ class Worktrees:
         return worktree, str(self._folder / leaf / inside)
 
     async def prepare(self, worktree: Worktree, cwd: str, env: Env) -> Prepared:
-        """Make it ready for an agent in `cwd`, whatever is left of it. Raises InvalidRequest."""
-        async with self._lock(Path(worktree.path)):
+        """Make a worktree ready for an agent, from whatever is left. Raises InvalidRequest."""
+        async with self._locks[Path(worktree.path)]:
             with trio.CancelScope() as self._preparing[worktree.path]:
                 try:
                     return await self._prepare(self._git(worktree, env), worktree, Path(cwd))
@@ -118,65 +122,58 @@ class Worktrees:
         """End a `prepare` that is under way, and return when its hook has gone."""
         if scope := self._preparing.get(worktree.path):
             scope.cancel()
-            async with self._lock(Path(worktree.path)):
+            async with self._locks[Path(worktree.path)]:
                 pass
 
     async def losses(self, worktree: Worktree, env: Env) -> tuple[Loss, ...]:
-        """The work that exists only in this worktree or on its branch."""
-        git, lost = self._git(worktree, env), list[Loss]()
+        """List the work that exists only in this worktree or on its branch."""
+        git = self._git(worktree, env)
+        lost: list[Loss] = []
         try:
-            await work.losses(git, worktree, await self._look(git, worktree), lost)
+            await work.losses(git, worktree, await self._read_links(git, worktree), lost)
         except GitFailed as error:
             lost.append(Loss(kind="unknown", name=worktree.path, detail=str(error)))
         return tuple(lost)
 
-    async def summarize(self, worktree: Worktree, env: Env) -> Summary:
-        """Raises GitFailed, for one if the folder is gone."""
+    async def summarize(self, worktree: Worktree, env: Env) -> WorkSummary:
+        """Sum up the session's work. Raises GitFailed, as when the folder is gone."""
         git = self._git(worktree, env)
-        found = await self._look(git, worktree)
+        found = await self._read_links(git, worktree)
         if not found.has_folder or found.is_unfinished:
             raise GitFailed(f"{worktree.path} is not checked out")
         return await work.summarize(git, worktree)
 
     async def diff(self, worktree: Worktree, env: Env, *, with_patch: bool) -> SessionDiff:
-        """All that differs from its base. If the folder is gone, that is what its branch has."""
+        """Compare a worktree with its base. If its folder is gone, compare its branch."""
         git = self._git(worktree, env)
-        found = await self._look(git, worktree)
+        found = await self._read_links(git, worktree)
+        base = worktree.base
         if found.has_folder and not found.is_unfinished:
-            return await patch.of_folder(
-                git, Path(worktree.path), worktree.base, with_patch=with_patch
-            )
+            return await work.diff_folder(git, Path(worktree.path), base, with_patch=with_patch)
         if not (tip := await work.tip_of(git, found.repository, worktree.branch)):
             raise InvalidRequest(f"{worktree.path} and the branch {worktree.branch} are both gone")
-        return await patch.between(git, found.repository, worktree.base, tip, with_patch=with_patch)
+        return await work.diff_trees(git, found.repository, base, tip, with_patch=with_patch)
 
     @asynccontextmanager
     async def merging(
         self, worktree: Worktree, env: Env, *, squash: bool
     ) -> AsyncIterator[tuple[Merge, Path]]:
-        """A merge of it, and the checkout to merge in. Other merges there wait for the block."""
+        """Yield a merge and the checkout to merge into. Other merges there wait for the block."""
         git = Git(self._tag, env)
-        async with self._lock(Path(worktree.path)):
-            into = Path(await self._checkout_to_merge_in(worktree, env))
-            async with self._lock(into / "HEAD"):
+        async with self._locks[Path(worktree.path)]:
+            into = await _target_checkout(git, worktree)
+            async with self._locks[into / "HEAD"]:
                 yield Merge(git, worktree, squash=squash), into
 
     def mirror(self, worktree: Worktree, env: Env) -> Mirror:
-        """For a worktree that has been prepared."""
+        """Return the mirror for a session on a machine. Its worktree must have been prepared."""
         return Mirror(self._git(worktree, env), worktree)
 
-    async def _checkout_to_merge_in(self, worktree: Worktree, env: Env) -> str:
-        """The checkout that it was made from, or the repository's main one if that is gone."""
-        if await on_thread(Path(worktree.repository, ".git").exists):
-            return worktree.repository
-        listed = await Git(self._tag, env).lines(worktree.path, "worktree", "list", "--porcelain")
-        return listed[0].removeprefix("worktree ")
-
     async def remove(self, worktree: Worktree, env: Env) -> None:
-        """Remove whatever is left of it, saved or not."""
-        async with self._lock(Path(worktree.path)):
+        """Remove whatever is left of a worktree and its branch, saved or not."""
+        async with self._locks[Path(worktree.path)]:
             found = await on_thread(links.read, worktree)
-            async with self._lock(found.repository):
+            async with self._locks[found.repository]:
                 await on_thread(links.delete, Path(worktree.path))
                 if found.admin:
                     await on_thread(links.delete, found.admin)
@@ -203,7 +200,7 @@ class Worktrees:
             raise InvalidRequest(f"{worktree.origin} is not a folder at HEAD: {error}") from None
         return Prepared(was_missing, found.is_unfinished, tuple(warnings))
 
-    async def _look(self, git: Git, worktree: Worktree) -> Links:
+    async def _read_links(self, git: Git, worktree: Worktree) -> Links:
         """Make git safe to run in the folder, but never bring back one that has been removed."""
         found = await on_thread(links.read, worktree)
         return await self._attach(git, worktree, found, restore=False)
@@ -214,16 +211,21 @@ class Worktrees:
 
         if not is_due(found):
             return found
-        async with self._lock(found.repository):
+        async with self._locks[found.repository]:
             found = await on_thread(links.read, worktree)  # Another task may have been first.
             if is_due(found):
                 await checkout.attach(git, worktree, found)
             return await on_thread(links.read, worktree)
 
     def _git(self, worktree: Worktree, env: Env) -> Git:
-        """A mirror's files come from its machine, and a hook may be one of them, or run one."""
+        """Make the git for a worktree. A mirror's runs no hooks: a machine wrote its files."""
         git = Git(self._tag, env)
         return git.without_hooks() if worktree.synced else git
 
-    def _lock(self, path: Path) -> trio.Lock:
-        return self._locks.setdefault(path, trio.Lock())
+
+async def _target_checkout(git: Git, worktree: Worktree) -> Path:
+    """Return the checkout that a worktree was made from, or the main one if that is gone."""
+    if await on_thread(Path(worktree.repository, ".git").exists):
+        return Path(worktree.repository)
+    listed = await git.lines(worktree.path, "worktree", "list", "--porcelain")
+    return Path(listed[0].removeprefix("worktree "))

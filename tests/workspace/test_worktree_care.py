@@ -88,7 +88,8 @@ async def test_a_removal_goes_ahead_only_with_what_was_shown(world):
         shown = (await call(session, r.ListLosses)).losses
         assert [loss.kind for loss in shown] == ["turn", "commit", "file"]
         assert (await call(session, r.RemoveSession, expect=shown)).losses == shown
-    assert (branches(world), git(world.work, "worktree", "list").count("\n")) == (["main"], 0)
+    assert branches(world) == ["main"]
+    assert git(world.work, "worktree", "list").count("\n") == 0
 
 
 async def test_what_an_agent_writes_as_it_stops_is_not_deleted(world):
@@ -108,7 +109,8 @@ async def test_rm_lists_it_all_and_says_what_went(world):
     commit(folder := world.home / "worktrees/s", "b.txt")
     (folder / "c.txt").touch()
     refused, forced = await world.cli("rm", "s"), await world.cli("rm", "s", "--force")
-    assert (refused.status, forced.status) == (2, 0)
+    assert refused.status == 2
+    assert forced.status == 0
     assert "rm s --force" in refused.err
     assert all(part in run.err for run in (refused, forced) for part in ("Add b.txt", "c.txt"))
 
@@ -203,7 +205,8 @@ async def test_a_checkout_cut_short_by_a_crash_is_finished_and_overwrites_nothin
         assert (await turn.wait()).outcome == "cancelled"
         script(world.work / ".git/hooks/post-checkout", "touch hooked")
         assert await works(session)
-    assert (edited.read_text(), edited.with_name("hooked").exists()) == ("work", True)
+    assert edited.read_text() == "work"
+    assert edited.with_name("hooked").exists()
 
 
 @pytest.mark.parametrize("pruned", [False, True])
@@ -216,7 +219,8 @@ async def test_a_deleted_worktree_is_checked_out_again_for_a_new_agent(world, pr
         if pruned:
             git(world.work, "worktree", "prune")
         assert await works(session)
-    assert (Path(session.cwd, "b.txt").exists(), git(session.cwd, "status", "-s")) == (True, "")
+    assert Path(session.cwd, "b.txt").exists()
+    assert git(session.cwd, "status", "-s") == ""
     assert len(of_type(world.stored(), "agent.started")) == 2
     assert "checked out again" in notices(world)[0]
 
@@ -232,7 +236,8 @@ async def test_a_home_works_wherever_it_is_put_and_touches_only_its_own(world, p
     put(world.home, elsewhere := world.folder / "else/where")
     async with kandev_trio.open_supervisor(elsewhere) as supervisor:
         session = await supervisor.session("s")
-        assert (session.cwd, await works(session)) == (str(elsewhere / "worktrees/s"), True)
+        assert session.cwd == str(elsewhere / "worktrees/s")
+        assert await works(session) is True
         assert git(session.cwd, "status", "-s") == "?? unsaved"
         assert git(session.cwd, "branch", "--show-current") == session.info.branch
         commit(f"{session.cwd}/library", "c.txt")
@@ -255,11 +260,13 @@ async def test_the_report_has_the_real_branch_and_only_the_sessions_files(world,
         commit(world.work, "theirs.txt")
         git(session.cwd, catch_up, "main")
         report = await call(session, r.ReportSession)
-        assert (report.session.branch, report.files_changed) == ("feature", ("ours.txt",))
+        assert report.session.branch == "feature"
+        assert report.files_changed == ("ours.txt",)
         assert report.next_step == "merge"
         await session.merge()
         report = await call(session, r.ReportSession)
-        assert (report.files_changed, report.next_step) == (("ours.txt",), "prompt")
+        assert report.files_changed == ("ours.txt",)
+        assert report.next_step == "prompt"
 
 
 async def test_commits_in_a_repository_made_in_place_of_the_worktree_are_work(world):
@@ -319,4 +326,5 @@ async def test_a_look_at_a_worktree_that_is_being_removed_does_not_bring_it_back
             await half_gone.wait()
             with suppress(kandev_trio.NoSuchSession):
                 await call(session, look)
-    assert (branches(world), folder.exists()) == (["main"], False)
+    assert branches(world) == ["main"]
+    assert not folder.exists()

@@ -57,7 +57,8 @@ async def test_a_worktree_that_cannot_be_made_is_explained_and_leaves_nothing(wo
         git(world.work, "config", "filter.big.required", "true")
         await refused("not today")
         assert await supervisor.sessions() == []
-    assert (branches(world.work), list((world.home / "worktrees").iterdir())) == (["main"], [])
+    assert branches(world.work) == ["main"]
+    assert list((world.home / "worktrees").iterdir()) == []
 
 
 async def test_a_shutdown_while_git_works_leaves_nothing(world):
@@ -77,7 +78,8 @@ async def test_a_shutdown_while_git_works_leaves_nothing(world):
         nursery.start_soon(create)
         await eventually((world.folder / "busy").exists)
         supervisor.begin_shutdown()
-    assert (branches(world.work), world.processes()) == (["main"], [])
+    assert branches(world.work) == ["main"]
+    assert world.processes() == []
 
 
 async def test_removal_waits_until_the_work_is_saved_and_merged(world):
@@ -99,7 +101,8 @@ async def test_removal_waits_until_the_work_is_saved_and_merged(world):
         git(world.work, "merge", session.info.branch)
         await session.remove()
         assert await supervisor.sessions() == []
-    assert (branches(world.work), Path(session.cwd).exists()) == (["main"], False)
+    assert branches(world.work) == ["main"]
+    assert not Path(session.cwd).exists()
 
 
 async def test_commits_on_a_detached_head_or_of_a_deleted_folder_count_as_unmerged(world):
@@ -156,7 +159,9 @@ async def test_a_running_session_goes_only_by_force_with_its_agent_events_and_re
         with pytest.raises(InvalidRequest, match="is running"):
             await session.remove()
         await session.remove(force=True)
-        assert (turn.result.outcome, world.stored(), len(world.processes())) == ("cancelled", [], 1)
+        assert turn.result.outcome == "cancelled"
+        assert world.stored() == []
+        assert len(world.processes()) == 1
 
         successor = await supervisor.create_session(agent="demo", name="a")
         assert (await (await successor.prompt("/say b")).wait()).text == "b"
@@ -186,10 +191,8 @@ async def test_the_morning_from_the_command_line(world):
 
     assert max(map(len, (await world.cli("ls")).out.splitlines())) <= 80
     failed = (await world.cli("show", long_name, "--format", "json")).json
-    assert (failed["files_changed"], failed["last_answer"]) == (
-        ["a.py"],
-        "Looking.\n\npermission: allow",
-    )
+    assert failed["files_changed"] == ["a.py"]
+    assert failed["last_answer"] == "Looking.\n\npermission: allow"
     assert failed["next_command"] == f"kandev-trio resume '{long_name}'"
     shown = (await world.cli("show", "tree")).out
     for part in ("kandev-trio/tree", "2  completed", "new.txt", "All done.", "merge tree"):

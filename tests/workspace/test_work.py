@@ -95,7 +95,8 @@ async def test_included_files_and_the_set_up_come_with_every_checkout(world, lin
             await session.run("/say b")
             found = files_of(session.cwd)
             assert set(found) == {".gitignore", "a.txt", "z.txt", "a.env", ":deep/b.env", "in.env"}
-            assert (found["in.env"], (world.folder / "ran").read_text()) == (Path("a.env"), ran)
+            assert found["in.env"] == Path("a.env")
+            assert (world.folder / "ran").read_text() == ran
             shutil.rmtree(session.cwd)
     said = " ".join(each["message"] for each in of_type(world.stored(), "agent.notice"))
     assert all(f"{name}, which" in said for name in ("out.env", "folder.env", "my.key"))
@@ -133,18 +134,22 @@ async def test_the_piped_patch_remakes_the_worktree_and_diff_changes_nothing(wor
     (folder / "kind").symlink_to("a.txt")
     (folder / "run").chmod(0o755)
 
-    before = files_of(world.work, with_git=True), files_of(folder)
+    checkout_before = files_of(world.work, with_git=True)
+    worktree_before = files_of(folder)
     patch = (await world.cli("diff", "s")).out.encode()
-    assert (files_of(world.work, with_git=True), files_of(folder)) == before
+    assert files_of(world.work, with_git=True) == checkout_before
+    assert files_of(folder) == worktree_before
     subprocess.run(["git", "apply"], input=patch, cwd=copy, check=True, capture_output=True)
     assert files_of(copy) == files_of(folder)
     stat = [line.split() for line in (await world.cli("diff", "s", "--stat")).out.splitlines()]
-    assert ["modified", "binary", "blob"] in stat and ["deleted", "+0", "-1", "gone"] in stat
+    assert ["modified", "binary", "blob"] in stat
+    assert ["deleted", "+0", "-1", "gone"] in stat
     assert ["added", "+1", "-0", "new\\nline"] in stat
 
     on_terminal = f"import pty; pty.spawn([{str(COMMAND)!r}, 'diff', 's'])"
     seen = (await world.spawn(sys.executable, "-c", on_terminal).finished()).out
-    assert "+\\x1b[2J\\r" in seen and "\x1b[2J" not in seen
+    assert "+\\x1b[2J\\r" in seen
+    assert "\x1b[2J" not in seen
 
     assert (await world.cli("merge", "s")).err.startswith("Merged s into main")
     assert files_of(world.work) == files_of(copy)
@@ -159,8 +164,10 @@ async def test_a_patch_that_is_too_large_leaves_out_whole_files(world, monkeypat
         session = await create(supervisor, world)
         write(session.cwd, {"big": "line\n" * 1000, "small": "fits\n"})
         found = await session.diff()
-    assert (found.truncated, [file.path for file in found.files]) == (True, ["big", "small"])
-    assert "+fits" in found.patch and "big" not in found.patch
+    assert found.truncated is True
+    assert [file.path for file in found.files] == ["big", "small"]
+    assert "+fits" in found.patch
+    assert "big" not in found.patch
 
 
 def begin_a_merge(world):
@@ -240,7 +247,8 @@ async def test_a_link_can_become_a_folder_and_a_refusal_by_git_puts_nothing_back
         lock.unlink()
         await session.merge()
     assert not (world.work / "link").is_symlink()
-    assert (world.work / "link/x").read_text() == (world.work / "near/x").read_text() == "same"
+    assert (world.work / "link/x").read_text() == "same"
+    assert (world.work / "near/x").read_text() == "same"
 
 
 async def test_a_turn_and_a_merge_never_overlap(world):
@@ -277,7 +285,9 @@ async def test_twelve_merges_at_once_all_land_with_no_identity_and_keep_local_ch
                 write(session.cwd, {session.name: ""})
                 nursery.start_soon(session.merge)
         again = await sessions[0].merge()
-        assert (again.into, again.checkout, again.commit) == ("main", str(world.work), None)
+        assert again.into == "main"
+        assert again.checkout == str(world.work)
+        assert again.commit is None
         for session in sessions:
             await session.remove()
     assert len(files_of(world.work)) == 14
@@ -342,20 +352,20 @@ async def test_an_archived_session_keeps_its_record_and_nothing_else(world):
         with pytest.raises(InvalidRequest, match="unsaved changes"):
             await old.archive()
         await old.archive(force=True)
-        assert (old.info.archived, old.info.attention, Path(old.cwd).exists()) == (
-            True,
-            None,
-            False,
-        )
+        assert old.info.archived is True
+        assert old.info.attention is None
+        assert not Path(old.cwd).exists()
     await world.serve("--resume-stopped")
     async with kandev_trio.connect(world.home) as client:
         old = await client.session("s")
-        assert (old.state, await client.sessions()) == ("stopped", [])
+        assert old.state == "stopped"
+        assert await client.sessions() == []
         for refused in (old.resume, old.diff, old.merge, lambda: old.prompt("a")):
             with pytest.raises(InvalidRequest, match="is archived"):
                 await refused()
         new = await create(client, world)
-        assert ((await client.session("s")).id, new.cwd) == (new.id, old.cwd)
+        assert (await client.session("s")).id == new.id
+        assert new.cwd == old.cwd
         assert [each.name for each in await client.sessions(all=True)] == ["s", "s"]
         assert (await first(old.events(), "message.chunk")).text == "kept"
         await old.remove()
