@@ -157,7 +157,7 @@ async def test_the_idle_stop_says_what_it_killed(world):
     assert notice["message"].endswith(f"sleep 600 (pid {result.out.strip().removeprefix('pid=')})")
 
 
-def test_jobs_are_named_without_secrets_and_the_agents_own_parts_are_not():
+def test_commands_are_named_without_secrets_and_the_agents_own_parts_are_not():
     seen = [
         ProcessInfo(10, 1, 10, ("agent",)),
         ProcessInfo(11, 10, 10, ("engine",)),
@@ -167,6 +167,6 @@ def test_jobs_are_named_without_secrets_and_the_agents_own_parts_are_not():
         ProcessInfo(15, 14, 14, ("deploy", "--token=0123456789", "\udcff")),
         ProcessInfo(16, 1, 10, ("orphan",)),
     ]
-    jobs = background_commands(10, seen, [McpServer(command="browse", args=("--fast",))])
+    commands = background_commands(10, seen, [McpServer(command="browse", args=("--fast",))])
     named = "running: deploy --token=*** \ufffd (pid 15); orphan (pid 16)"
-    assert killed_notice(jobs, mask).message.endswith(named)
+    assert killed_notice(commands, mask).message.endswith(named)

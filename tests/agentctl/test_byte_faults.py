@@ -24,7 +24,8 @@ async def test_a_line_that_never_ends_fails_that_turn_only(world, session_with):
     agent = world.agent(replies={"endless": f"/say kept\n/repeat 99999 /stdout {'x' * MIB}"})
     async with session_with(agent) as session:
         result = await finish(session, "endless")
-        assert (result.reason, result.text) == ("protocol_error", "kept")
+        assert result.reason == "protocol_error"
+        assert result.text == "kept"
         assert "32 MiB" in result.error.message
         assert (await finish(session, "/say next")).text == "next"
 
@@ -34,7 +35,8 @@ async def test_noise_on_stdout_is_logged_and_skipped(world):
     world.configure(noisy=world.agent())
     script = f"{stdout(noise)}\n/say heard"
     result = await world.cli("run", "--standalone", "--agent", "noisy", "--format", "quiet", script)
-    assert (result.status, result.out.strip()) == (0, "heard")
+    assert result.status == 0
+    assert result.out.strip() == "heard"
     assert result.err.count("skipped a line") == 5
     assert "Welcome! api_key=***" in result.err
 
@@ -64,7 +66,8 @@ async def test_a_flood_on_stderr_blocks_nothing_and_only_its_tail_is_kept(world,
     async with session_with(agent) as session:
         assert (await finish(session, "flood")).text == "done"
         message = (await finish(session, "/stderr the end\n/exit 1")).error.message
-    assert message.endswith("eeethe end") and len(message) < 5000
+    assert message.endswith("eeethe end")
+    assert len(message) < 5000
 
 
 async def test_an_agent_that_closes_its_stdout_fails(session_with):
@@ -87,7 +90,8 @@ async def test_unknown_and_malformed_updates_are_kept_and_the_turn_goes_on(world
         events = await events_of(session, "\n".join(steps))
     assert [event["raw"] for event in of_type(events, "agent.update")] == odd
     assert [event["status"] for event in of_type(events, "tool.updated")] == ["completed"]
-    assert (said(events), ends(events)) == ("on", [("completed", "end_turn")])
+    assert said(events) == "on"
+    assert ends(events) == [("completed", "end_turn")]
 
 
 async def test_request_ids_are_echoed_unchanged_and_never_made_public(world, session_with):

@@ -51,13 +51,16 @@ async def test_a_time_without_a_zone_is_the_agents_and_a_field_outranks_it(world
     told = update("usage_update", used=1, size=9, _meta={"_claude/rateLimit": limit})
     async with session_with(world.agent(), env={"TZ": "Asia/Tokyo"}) as session:
         error = (await finish(session, f"{told}\n{refusal}")).error
-        assert (error.code, error.retry_at) == ("quota_exceeded", f"{lifts:%FT%R}:42Z")
+        assert error.code == "quota_exceeded"
+        assert error.retry_at == f"{lifts:%FT%R}:42Z"
         error = (await finish(session, refusal)).error
-        assert (error.code, error.retry_at) == ("quota_exceeded", f"{lifts:%FT%T}Z")
+        assert error.code == "quota_exceeded"
+        assert error.retry_at == f"{lifts:%FT%T}Z"
         assert f"{lifts:%F %T} UTC" in error.hint
         outage = refusal.replace("rate_limit", "overloaded").replace("again", "later")
         error = (await finish(session, f"{told}\n{outage}")).error
-        assert (error.code, error.retry_at) == ("provider_unavailable", None)
+        assert error.code == "provider_unavailable"
+        assert error.retry_at is None
         error = (await finish(session, "/error -32603 Build broke, retry in 5s")).error
         assert kandev_trio.to_json(error)["retry_at"] is None
 
@@ -65,7 +68,8 @@ async def test_a_time_without_a_zone_is_the_agents_and_a_field_outranks_it(world
 async def test_claudes_reason_for_a_refused_login_is_in_the_error(world, session_with):
     async with session_with(claude(world)) as session:
         error = (await finish(session, "/say It has expired.\n/error -32000 No")).error
-        assert error.code == "auth_required" and "It has expired." in error.message
+        assert error.code == "auth_required"
+        assert "It has expired." in error.message
 
 
 async def test_only_claudes_last_words_are_taken_for_a_refused_login(world):
@@ -98,14 +102,17 @@ async def test_claudes_total_carries_on_from_its_last_clean_exit(world, session_
 async def test_a_prompt_that_the_agent_calls_cancelled_is_no_failure(world, session_with):
     async with session_with(world.agent()) as session:
         result = await finish(session, "/error -32800 Request cancelled")
-        assert (result.outcome, result.reason, result.error) == ("cancelled", "agent", None)
+        assert result.outcome == "cancelled"
+        assert result.reason == "agent"
+        assert result.error is None
 
 
 async def test_an_error_with_a_null_id_ends_the_open_request(world, session_with):
     async with session_with(world.agent()) as session:
         line = json.dumps(UNREAD).encode() + b"\n"
         error = (await finish(session, f"{stdout(line)}\n/hang")).error
-        assert error.code == "protocol_error" and "Parse error" in error.message
+        assert error.code == "protocol_error"
+        assert "Parse error" in error.message
 
 
 def test_an_error_with_a_null_id_after_a_notification_answers_nothing():

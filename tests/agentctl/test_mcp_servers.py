@@ -46,13 +46,15 @@ def values(servers):
 )
 def test_variables_are_filled(written, filled):
     servers, warnings = fill(everywhere(written))
-    assert (values(servers), warnings) == ({filled}, "")
+    assert values(servers) == {filled}
+    assert warnings == ""
 
 
 @pytest.mark.parametrize("written", ["${UNSET}", "${env:UNSET}", "${input:key}", "${config:a.b}"])
 def test_what_cannot_be_filled_is_named_and_passed_on(written):
     servers, warnings = fill(everywhere(written))
-    assert (values(servers), warnings.count(written)) == ({written}, 2)
+    assert values(servers) == {written}
+    assert warnings.count(written) == 2
 
 
 def test_no_key_is_dropped_in_silence():
@@ -68,7 +70,8 @@ def test_no_key_is_dropped_in_silence():
 def test_a_variable_that_the_servers_env_sets_is_left_to_the_server():
     env = {"A": "Bearer ${MY_TOKEN}", "HOME": "${HOME}"}
     servers, warnings = fill({"s": {"command": "true", "args": ["${A}", "${HOME}"], "env": env}})
-    assert (servers["s"].args, servers["s"].env["A"]) == (("${A}", "/h"), f"Bearer {SECRET}")
+    assert servers["s"].args == ("${A}", "/h")
+    assert servers["s"].env["A"] == f"Bearer {SECRET}"
     assert "${A}" in warnings
 
 
@@ -77,7 +80,8 @@ def test_a_shell_fills_its_own_script():
     servers, warnings = fill({"s": {"command": "sh", "args": ["-ec", script]}})
     shell = servers["s"]
     said = subprocess.check_output([shell.command, *shell.args], env=shell.env, text=True)
-    assert (said, warnings) == (f"{ENV['ODD']}|north|own|one|/w/project|", "")
+    assert said == f"{ENV['ODD']}|north|own|one|/w/project|"
+    assert warnings == ""
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,8 @@ async def test_each_start_fills_anew_and_no_value_is_stored_or_shown(world):
     run = ("run", "--standalone", "-s", "s", "--agent", "leaky")
     for secret, words in ((first, ("--mcp-config", "mcp.json", "one")), (second, ("two",))):
         result = await world.cli(*run, *words, env={"MINE": secret})
-        assert "***" in result.out and "${input:key}" in result.err
+        assert "***" in result.out
+        assert "${input:key}" in result.err
     opened = agent.received("session/new") + agent.received("session/load")
     sent = [each["params"]["mcpServers"][0] for each in opened]
     assert [server["env"][0]["value"] for server in sent] == [first, second]

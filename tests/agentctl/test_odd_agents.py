@@ -32,7 +32,9 @@ def test_a_question_shows_what_is_really_asked(earlier, asked, must_show):
     wire.tool(**earlier)
     question = wire.ask(**asked)
     shown = "\n".join(line for line, _ in permission_details(question.request))
-    assert must_show in shown and "$ ls" not in shown and "Terminal" not in shown
+    assert must_show in shown
+    assert "$ ls" not in shown
+    assert "Terminal" not in shown
     assert question.reads_only is None
 
 
@@ -50,7 +52,8 @@ def test_a_large_output_is_fitted_to_its_limit_once():
     wire.tool(status="completed", rawOutput={"rows": list(range(1000))})
     for number in range(3):
         wire.tool(rawInput={"number": number})
-    assert len({id(payload.output) for payload in wire.payloads}) == 1 < len(wire.payloads)
+    assert len(wire.payloads) > 1
+    assert len({id(payload.output) for payload in wire.payloads}) == 1
 
 
 def test_updates_to_a_finished_call_do_not_repeat_its_payload_and_the_last_is_kept():
@@ -59,7 +62,8 @@ def test_updates_to_a_finished_call_do_not_repeat_its_payload_and_the_last_is_ke
     for percent in range(101):
         wire.tool(content=text_content(f"{percent}%"))
     wire.send({"id": 1, "result": {"stopReason": "end_turn"}})
-    assert sum(map(len, wire.lines)) < 300_000 and wire.payloads[-1].output == "100%"
+    assert sum(map(len, wire.lines)) < 300_000
+    assert wire.payloads[-1].output == "100%"
 
 
 def test_a_very_late_update_does_not_reopen_a_call():

@@ -34,10 +34,12 @@ async def test_options_add_up_and_a_wrong_one_lists_the_right_ones_and_can_be_me
     run = ("run", "-s", "s", "--agent", "mine", "/say hi", "--agent-option")
     assert "is not ID=VALUE" in (await world.cli(*run, "effort")).err
     wrong = await world.cli(*run, "efort=high", "--agent-option", "fast=on")
-    assert "no option 'efort'" in wrong.err and "it offers effort, fast" in wrong.err
+    assert "no option 'efort'" in wrong.err
+    assert "it offers effort, fast" in wrong.err
     resume = ("resume", "s", "--agent-option")
     wrong = await world.cli(*resume, "efort=", "--agent-option", "effort=huge")
-    assert "no effort 'huge'; it offers low, high" in wrong.err and not agent.prompts()
+    assert "no effort 'huge'; it offers low, high" in wrong.err
+    assert not agent.prompts()
     assert (await world.cli(*resume, "effort=high")).status == 0
     assert options_set(agent)[-2:] == ["fast=on", "effort=high"]
 
@@ -121,7 +123,8 @@ async def test_a_setting_that_is_also_given_as_an_option_fails_the_turn(world, s
     agent = world.agent()
     async with session_with(agent, agent_options={what: "b"}, **{what: "a"}) as session:
         error = (await finish(session, "/say hi")).error
-    assert f"--{what} a and by --agent-option {what}=b" in error.message and not agent.prompts()
+    assert f"--{what} a and by --agent-option {what}=b" in error.message
+    assert not agent.prompts()
 
 
 @pytest.mark.parametrize(

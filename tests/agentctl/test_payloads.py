@@ -79,7 +79,8 @@ def test_later_updates_never_change_an_earlier_event(kind, nested, later):
         vandalise(plain)
         for each in (event, received):
             assert_deeply_immutable(each)
-            assert (each, codec.encode(each)) == (value, encoded)
+            assert each == value
+            assert codec.encode(each) == encoded
 
 
 async def test_what_library_users_receive_is_deeply_immutable(world, session_with):
@@ -140,7 +141,8 @@ def test_a_long_field_is_cut_and_says_so():
     wire = Wire()
     wire.tool(kind="execute", rawInput={"command": "cat"}, rawOutput="€" * limits.MIB)
     (payload,) = wire.payloads
-    assert (payload.command, payload.truncated) == ("cat", True)
+    assert payload.command == "cat"
+    assert payload.truncated is True
     assert payload.output.endswith("€\n[cut at 256 KiB]")
     assert limits.TOOL_FIELD_BYTES - 3 <= len(payload.output.encode()) <= limits.TOOL_FIELD_BYTES
 
@@ -167,10 +169,12 @@ def test_a_question_about_one_side_of_a_call_still_shows_the_call():
     wire = Wire()
     wire.tool(kind="read", rawInput={"filePath": "a"})
     asked = wire.ask(kind="other", title="/outside", rawInput={"parentDir": "/outside"})
-    assert (asked.request.payload, asked.reads_only) == (kandev_trio.ReadPayload(path="a"), None)
+    assert asked.request.payload == kandev_trio.ReadPayload(path="a")
+    assert asked.reads_only is None
 
 
 def test_codexs_call_of_an_mcp_tool_is_no_command():
     given = {"server": "host", "tool": "lookup", "arguments": {"number": 12}}
     payload = snapshot(ToolState(kind="execute", raw_input=given))
-    assert (payload.kind, codec.to_json(payload.input)) == ("generic", given)
+    assert payload.kind == "generic"
+    assert codec.to_json(payload.input) == given

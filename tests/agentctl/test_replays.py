@@ -37,19 +37,22 @@ async def test_a_recorded_agent_gives_the_common_events(world, session_with, nam
         found = [event.get("payload") for event in of_type(events, event_type)]
         return [payload for payload in found if payload and payload["kind"] == kind]
 
-    assert (said(hello), of_type(hello, "usage.updated")[-1]["input_tokens"]) == ("hello there", 10)
+    assert said(hello) == "hello there"
+    assert of_type(hello, "usage.updated")[-1]["input_tokens"] == 10
     assert bool(session.info.title) == (name in ("claude", "codex"))
     assert (session.usage.cost is not None) == (name in ("claude", "opencode"))
 
     (asked,), ran = payloads(shell, "shell", "permission.requested"), payloads(shell, "shell")[-1]
-    assert (asked["command"], asked["output"]) == ("touch x; echo out; exit 3", "")
+    assert asked["command"] == "touch x; echo out; exit 3"
+    assert asked["output"] == ""
     assert "".join(event["text"] for event in of_type(shell, "tool.output")) == ran["output"]
     assert ran["output"].strip().endswith("out")
     assert ran["exit_status"] == (None if name == "gemini" else 3)
 
     assert payloads(edit, "read")[-1]["path"] == "/project/notes.txt"
     ((diff,),) = (each["diffs"] for each in payloads(edit, "edit", "permission.requested"))
-    assert diff["new_text"] == diff["old_text"].replace("three", "four") != diff["old_text"]
+    assert "three" in diff["old_text"]
+    assert diff["new_text"] == diff["old_text"].replace("three", "four")
     new_file = {"path": "/project/new", "old_text": None, "new_text": "hello\n"}
     assert payloads(write, "edit", "permission.requested")[0]["diffs"] == [new_file]
 

@@ -117,10 +117,13 @@ async def test_attachments_go_in_the_form_that_the_agent_takes(world, session_wi
         async with session_with(agent) as session:
             await finish(session, "/say seen", attachments=files)
     _, resource, picture = able.received("session/prompt")[0]["params"]["prompt"]
-    assert (resource["resource"]["uri"], resource["resource"]["text"]) == (text.as_uri(), "héron")
-    assert (picture["mimeType"], base64.b64decode(picture["data"])) == ("image/png", b"\x89PNG\0")
+    assert resource["resource"]["uri"] == text.as_uri()
+    assert resource["resource"]["text"] == "héron"
+    assert picture["mimeType"] == "image/png"
+    assert base64.b64decode(picture["data"]) == b"\x89PNG\0"
     _, quoted = plain.received("session/prompt")[0]["params"]["prompt"]
-    assert (quoted["type"], quoted["text"].endswith("héron")) == ("text", True)
+    assert quoted["type"] == "text"
+    assert quoted["text"].endswith("héron") is True
 
 
 def spending(total):
@@ -150,8 +153,10 @@ async def test_check_reports_an_agent_or_says_what_to_do(world):
     assert result.status == 0
     assert all(fact in result.out for fact in ("scripted", "default, plan", "small, large", "load"))
     result = await world.cli("agents", "--check", "codex")
-    assert (result.status, "codex login" in result.err) == (1, True)
-    assert (good.prompts(), (await world.cli("ls", "--format", "json")).json) == ([], [])
+    assert result.status == 1
+    assert "codex login" in result.err
+    assert good.prompts() == []
+    assert (await world.cli("ls", "--format", "json")).json == []
 
 
 async def test_check_waits_for_a_log_in_report_that_comes_after_the_conversation(world):
@@ -163,9 +168,11 @@ async def test_check_waits_for_a_log_in_report_that_comes_after_the_conversation
     )
     await world.serve()
     result = await world.cli("agents", "--check", "late")
-    assert (result.status, "not logged in" in result.out) == (1, True)
+    assert result.status == 1
+    assert "not logged in" in result.out
     result = await world.cli("agents", "--check", "silent")
-    assert (result.status, "only a prompt can prove it" in result.out) == (0, True)
+    assert result.status == 0
+    assert "only a prompt can prove it" in result.out
 
 
 async def test_agents_lists_what_is_installed_and_how_to_install_the_rest(world):
@@ -173,8 +180,10 @@ async def test_agents_lists_what_is_installed_and_how_to_install_the_rest(world)
     await world.serve()
     result = await world.cli("agents", env={"PATH": str(world.work)})
     rows = {line.split()[0]: line for line in result.out.splitlines()}
-    assert "installed" in rows["gemini"] and "installed" in rows["demo"]
-    assert "missing" in rows["opencode"] and "npm install -g opencode-ai" in rows["opencode"]
+    assert "installed" in rows["gemini"]
+    assert "installed" in rows["demo"]
+    assert "missing" in rows["opencode"]
+    assert "npm install -g opencode-ai" in rows["opencode"]
 
 
 async def test_attachments_past_the_limit_are_refused_by_name(world, session_with):

@@ -22,8 +22,10 @@ async def test_a_failed_start_names_its_cause_and_stderr(world, session_with, sc
     agent = world.agent(on={"initialize": f"/stderr last words\n{script}"})
     async with session_with(agent) as session:
         result = await finish(session, "hello")
-        assert (result.outcome, result.reason) == ("failed", code)
-        assert cause in result.error.message and "last words" in result.error.message
+        assert result.outcome == "failed"
+        assert result.reason == code
+        assert cause in result.error.message
+        assert "last words" in result.error.message
 
 
 async def test_an_agent_that_never_answers_fails_at_start_timeout_and_is_gone(world, session_with):
@@ -47,7 +49,8 @@ async def test_a_missing_preset_gets_the_command_that_installs_it(world):
             env = {"PATH": str(world.work)}
             session = await supervisor.create_session(agent=name, cwd=world.work, env=env)
             error = (await finish(session, "hello")).error
-            assert (error.code, error.retryable) == ("agent_not_found", False)
+            assert error.code == "agent_not_found"
+            assert error.retryable is False
             assert error.hint.endswith(f"npm install -g {package}")
 
 
@@ -67,7 +70,8 @@ async def test_an_auth_error_counts_even_if_the_agent_exits_at_once(world, sessi
     for agent in (["sh", "-c", script, json.dumps(refusal)], racing):
         async with session_with(agent) as session:
             error = (await finish(session, "hello")).error
-            assert (error.code, "Company SSO" in error.hint) == ("auth_required", True)
+            assert error.code == "auth_required"
+            assert "Company SSO" in error.hint
 
 
 async def test_an_auth_error_in_a_turn_is_reported_once_if_the_agent_then_exits(
@@ -94,12 +98,11 @@ async def test_an_exit_in_mid_turn_keeps_the_output_and_ends_the_children(world,
             turn = await session.prompt(f"/spawn setsid\n/stderr oh no\n/say bye\n/exit {status}")
             child = await spawned_pid(turn.events())
             result = await turn.wait()
-            assert (result.reason, result.text[-3:], is_alive(child)) == (
-                "agent_exited",
-                "bye",
-                False,
-            )
-            assert f"status {status}" in result.error.message and "oh no" in result.error.message
+            assert result.reason == "agent_exited"
+            assert result.text[-3:] == "bye"
+            assert is_alive(child) is False
+            assert f"status {status}" in result.error.message
+            assert "oh no" in result.error.message
         assert len(json.loads((await finish(session, "/recall")).text)) == 2
 
 
@@ -107,7 +110,8 @@ async def test_an_agent_whose_engine_died_is_replaced_with_no_replay(world, sess
     async with session_with(world.agent()) as session:
         error = (await finish(session, PEER_DISCONNECTED)).error
         events = await events_of(session, "/recall")
-    assert (error.code, error.confidence) == ("agent_runtime_error", "low")
+    assert error.code == "agent_runtime_error"
+    assert error.confidence == "low"
     assert f"{CLASSIFIER_LINE} routing_code=agent_runtime_error" in caplog.text
     assert of_type(events, "agent.started")[0]["resumed"]
     assert json.loads(said(world.stored())) == [PEER_DISCONNECTED]
@@ -123,11 +127,13 @@ async def test_a_conversation_that_cannot_load_is_left_only_on_request(world, se
         await finish(session, "/say something\n/exit 1")
         for _ in range(2):
             error = (await finish(session, "/say unsent")).error
-            assert (error.code, error.hint.endswith("--fresh")) == ("resume_failed", True)
+            assert error.code == "resume_failed"
+            assert error.hint.endswith("--fresh") is True
         assert len(agent.received("session/new")) == 1
         assert len({each["params"]["sessionId"] for each in agent.received("session/load")}) <= 1
         results = [await turn.wait() for turn in await session.resume(fresh=True)]
-    assert (results[-1].text, len(agent.received("session/new"))) == ("unsent", 2)
+    assert results[-1].text == "unsent"
+    assert len(agent.received("session/new")) == 2
 
 
 async def test_claudecode_is_not_passed_on(world, session_with, monkeypatch):

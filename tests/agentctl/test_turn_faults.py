@@ -20,7 +20,9 @@ async def test_updates_after_the_end_are_kept_outside_any_turn(world, session_wi
     async with session_with(world.agent()) as session:
         turn = await session.prompt("/say in\n/end\n/say out")
         late = await first(session.events(), "message.chunk", text="out")
-        assert (late.turn_id, session.state, (await turn.wait()).text) == (None, "idle", "in")
+        assert late.turn_id is None
+        assert session.state == "idle"
+        assert (await turn.wait()).text == "in"
 
 
 @pytest.mark.parametrize("answer", ["/end end_turn", "/error -32603 aborted"])
@@ -44,7 +46,8 @@ async def test_a_cancel_that_stops_nothing_costs_the_execution(world, session_wi
         turn = await session.prompt(script)
         child = await spawned_pid(turn.events())
         await session.cancel()
-        assert ((await turn.wait()).outcome, is_alive(child)) == ("cancelled", False)
+        assert (await turn.wait()).outcome == "cancelled"
+        assert is_alive(child) is False
         assert json.loads((await finish(session, "/recall")).text) == [script]
     assert of_type(world.stored(), "agent.stopped")[0]["reason"] == "cancel_ignored"
 
@@ -73,11 +76,13 @@ async def test_an_open_tool_call_is_closed_when_its_turn_ends(world, session_wit
 async def test_an_empty_answer_completes_and_people_are_told(world):
     world.configure(mute=world.agent(on={"initialize": "/stderr no model is set"}))
     result = await world.cli("run", "--standalone", "--agent", "mute", "/end")
-    assert (result.status, ends(world.stored())) == (0, [("completed", "end_turn")])
+    assert result.status == 0
+    assert ends(world.stored()) == [("completed", "end_turn")]
     assert [notice["code"] for notice in of_type(world.stored(), "agent.notice")] == [
         "empty_answer"
     ]
-    assert "answer was empty" in result.err and "no model is set" in result.err
+    assert "answer was empty" in result.err
+    assert "no model is set" in result.err
 
 
 async def test_only_a_marked_error_text_fails_a_turn(world, session_with):
@@ -109,7 +114,9 @@ async def test_a_request_that_the_agent_withdraws_stops_waiting(world, session_w
     async with session_with(world.agent()) as session:
         turn = await session.prompt(script + "/hang")
         resolved = await first(turn.events(), "permission.resolved")
-        assert (resolved.by, resolved.option_id, session.pending_permissions) == ("agent", None, ())
+        assert resolved.by == "agent"
+        assert resolved.option_id is None
+        assert session.pending_permissions == ()
 
 
 async def test_the_asking_mode_is_set_after_every_new_and_load(world):
@@ -155,7 +162,8 @@ async def test_a_waiting_request_is_answered_cancelled_before_the_cancel(world, 
         turn = await session.prompt("/ask make")
         await first(turn.events(), "permission.requested")
         await session.cancel()
-        assert ((await turn.wait()).outcome, session.pending_permissions) == ("cancelled", ())
+        assert (await turn.wait()).outcome == "cancelled"
+        assert session.pending_permissions == ()
         await first((await session.prompt("/ask again")).events(), "permission.requested")
     sent = [each.get("method") or each["result"]["outcome"]["outcome"] for each in agent.received()]
     assert sent[2:8] == ["session/prompt", "cancelled", "session/cancel"] * 2
