@@ -40,7 +40,7 @@ class LineSplitter:
 
 
 def parse(line: bytes) -> dict[str, Json] | None:
-    """The JSON object in this line, or None if it holds none."""
+    """Return the JSON object in this line, or None if it holds none."""
     try:
         message = orjson.loads(line)
     except orjson.JSONDecodeError:
@@ -65,7 +65,10 @@ def repair(line: bytes) -> str:
 
 
 def _first_object(text: str) -> str:
-    """Without what is nested too deeply, Python's NaN, or a terminal escape that follows it."""
+    """Return the object that `text` begins with, or "" if it never ends.
+
+    What is nested too deeply is cut, NaN becomes null, and a terminal escape after it is dropped.
+    """
     kept, depth, keep_from = [], 0, 0
     for token in _TOKEN.finditer(text):
         if token[0] in ("[", "{"):

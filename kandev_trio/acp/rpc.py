@@ -1,4 +1,4 @@
-"""JSON-RPC 2.0 with one agent. Messages are handled synchronously, in the order of arrival."""
+"""JSON-RPC 2.0 with one peer. Messages are handled synchronously, in the order of arrival."""
 
 import itertools
 import json
@@ -23,7 +23,7 @@ Message = dict[str, Json]
 
 
 class RpcError(Exception):
-    """The agent answered with this error object."""
+    """The peer answered with this error object."""
 
     def __init__(self, error: Json) -> None:
         self.error = error
@@ -88,7 +88,7 @@ class Rpc:
         return response.get("result")
 
     def hang_up(self) -> None:
-        """No more lines will come."""
+        """Note that no more lines will come, which ends a `call` that has had no response."""
         self._answer_call.close()
 
     def notify(self, method: str, params: Json) -> None:
@@ -123,6 +123,7 @@ class Rpc:
 
 
 def _exact_id(parsed: Json, line: bytes) -> Json:
+    """Return a request's id as the peer wrote it, so that it will recognise the response."""
     if type(parsed) is float:  # orjson reads an integer beyond 64 bits as a float.
         with suppress(ValueError, RecursionError):
             return json.loads(lines.repair(line)).get("id", parsed)

@@ -1,4 +1,4 @@
-"""Reads from an agent's JSON, which may have any shape at any place."""
+"""Reads fields of a peer's JSON, which may have any shape at any place. Nothing here raises."""
 
 from kandev_trio.protocol.values import Json
 

@@ -1,4 +1,8 @@
-"""What particular agents do beyond ACP. Each is known by its shape, whatever command ran it."""
+"""What particular agents do beyond ACP.
+
+Each quirk is known by the shape of a message, not by the command that ran the agent, so it also
+holds for agents that are built on these.
+"""
 
 import re
 import shlex
@@ -28,7 +32,7 @@ _LONGEST_UNQUOTED = 65_536  # shlex is slow, and a script that stays quoted is a
 
 
 def why_it_may_not_ask(name: str | None, env: Mapping[str, str]) -> str | None:
-    """The warning for an agent that only its preset's environment makes ask, if that is missing."""
+    """Return a warning if this agent asks only with its preset's variables, and lacks them."""
     agent = recognise(name)
     variables = agent.asking_variables
     if not variables or any('"ask"' in env.get(each, "") for each in variables):
@@ -40,7 +44,10 @@ def why_it_may_not_ask(name: str | None, env: Mapping[str, str]) -> str | None:
 
 
 def will_report_login(capabilities: Json) -> bool:
-    """Claude and Codex promise it so. It may come after any answer, or never if they can't tell."""
+    """Whether the agent promises a report of its log-in, as Claude and Codex do.
+
+    The report may come after any answer, or never if the agent cannot tell.
+    """
     return at(capabilities, "_meta", "authStatus") is not None
 
 
@@ -50,17 +57,17 @@ def login(params: Json) -> tuple[bool, str | None]:
 
 
 def reports_failure(update: Json) -> bool:
-    """Codex says so here, then sends the provider's error as text and answers `end_turn`."""
+    """Whether Codex has failed. It then sends the error as text, and answers `end_turn`."""
     return text_at(update, "_meta", "codex", "threadStatus", "type") == "systemError"
 
 
 def retry_notice(update: Json) -> str | None:
-    """Codex reports each retry of a provider's error."""
+    """Return the text with which Codex reports that it retries after a provider's error."""
     return first_text(at(update, "_meta", "codex", "error"), "additionalDetails", "message")
 
 
 def restarts_stream(chunk: Json) -> bool:
-    """Gemini marks the first chunk of the text that it begins again. A thought may be marked."""
+    """Whether Gemini begins its message again with this chunk, which may be a thought."""
     return at(chunk, "_meta", "retry") is True
 
 
@@ -141,7 +148,10 @@ def describes_call(text: str, kind: str, status: str, raw_input: Json) -> bool:
 
 
 def starts_subagent(kind: str, first_title: str, raw_input: Json) -> bool:
-    """ACP has no kind for this. Codex names the receiving threads; the others call it thinking."""
+    """Whether a tool call starts a subagent, for which ACP has no kind.
+
+    Codex names the receiving threads, and the others call it thinking.
+    """
     if type(raw_input) is dict and not {"subagent_type", "receiverThreadIds"}.isdisjoint(raw_input):
         return True
     return kind == "think" and (
@@ -150,12 +160,15 @@ def starts_subagent(kind: str, first_title: str, raw_input: Json) -> bool:
 
 
 def is_mcp_call(raw_input: Json) -> bool:
-    """Codex gives such a call the kind of a command."""
+    """Whether this is a call of an MCP tool, to which Codex gives the kind of a command."""
     return bool(text_at(raw_input, "server") and text_at(raw_input, "tool"))
 
 
 def mcp_server_asked_about(params: Json, raw_input: Json) -> str | None:
-    """From what the agent itself says of a permission request. A model can choose a title."""
+    """Return the MCP server whose tool a permission request is about, if the agent names one.
+
+    The title is never read for this, because the model can choose it.
+    """
     if at(params, "_meta", "is_mcp_tool_approval") is True:  # Codex
         return text_at(raw_input, "server")
     meta = at(params, "toolCall", "_meta")
@@ -165,13 +178,16 @@ def mcp_server_asked_about(params: Json, raw_input: Json) -> str | None:
 
 
 def query_in_title(title: str) -> str | None:
-    """Codex and Gemini say what they search for nowhere else."""
+    """Read a search's query from its title, the only place where Codex and Gemini give it."""
     found = _QUERY_IN_TITLE.match(title)
     return found[1] if found else None
 
 
 def url_in_title(title: str) -> str | None:
-    """Gemini shows what it fetches nowhere else. It may fetch several, and cuts a long prompt."""
+    """Read a fetch's URL from its title, the only place where Gemini gives it.
+
+    Return None unless it is surely the only one: Gemini may fetch several, and cuts a long prompt.
+    """
     found = _FETCH_IN_TITLE.fullmatch(title)
     text = (found[1] or found[2]) if found else ""
     urls = [word for word in text.split() if "://" in word]

@@ -32,9 +32,9 @@ _FLUSH_SECONDS = 5
 
 
 def socket_folder(runtime: str) -> str:
-    """On local disk, short enough for a socket's path, and not cleared at log-out.
+    """Return the folder of an agentctl's socket. agentctl holds a lock on it while it lives.
 
-    agentctl holds a lock on it for as long as it lives.
+    It must be on local disk, short enough for a socket's path, and not cleared at log-out.
     """
     return f"/tmp/kandev-trio-{runtime}"
 
@@ -49,7 +49,7 @@ def main(arguments: list[str]) -> None:
 
 
 def _become_agentctl(start: str) -> NoReturn:
-    """By an exec, since a sweep reads the environment that a process began with."""
+    """Exec agentctl with its tag. A sweep sees only the environment that a process began with."""
     env = {**os.environ, _TAG_VARIABLE: f"{json.loads(start)['tag']}/agentctl"}
     os.execve(sys.executable, [sys.executable, "-P", "-m", "kandev_trio.agentctl", start], env)
 
@@ -59,10 +59,13 @@ def _relay() -> NoReturn:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     os.write(1, b"\n" + MARK)
     with open(0, "rb", buffering=0, closefd=False) as stdin:
-        order = json.loads(stdin.readline() or sys.exit(1))
+        line = stdin.readline()  # Unbuffered, because what follows it is agentctl's.
+    if not line:
+        sys.exit(1)
+    order = json.loads(line)
     link, state, problem = None, "failed", ""
     try:
-        link = _find(order)
+        link = _find_agentctl(order)
         state = "up" if link else "gone"
     except OSError as error:
         problem = str(error)
@@ -73,18 +76,19 @@ def _relay() -> NoReturn:
     os._exit(0)  # A thread may be stuck on a pipe whose other end is out of reach.
 
 
-def _find(order: dict[str, Any]) -> socket.socket | None:
+def _find_agentctl(order: dict[str, Any]) -> socket.socket | None:
+    """Connect to the agentctl that the order names, starting it if asked. None if it is gone."""
     folder = socket_folder(order["runtime"])
     if order["start"] and not os.path.lexists(folder):
-        last_words = _start_detached(json.dumps(order["start"]))
+        last_line = _start_detached(json.dumps(order["start"]))
         if link := _connect(folder):
             return link
-        raise OSError(f"agentctl could not start: {last_words or 'no message'}")
+        raise OSError(f"agentctl could not start: {last_line or 'no message'}")
     deadline = time.monotonic() + order["wait"]
     while not (link := _connect(folder)) and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
     if not (link or order["wait"]):
-        _outwait(folder)
+        _wait_for_exit(folder)
     return link
 
 
@@ -97,8 +101,11 @@ def _connect(folder: str) -> socket.socket | None:
     return None
 
 
-def _outwait(folder: str) -> None:
-    """It no longer listens. It is gone only once it has written its leftovers, and exited."""
+def _wait_for_exit(folder: str) -> None:
+    """Wait until an agentctl that no longer listens has exited, and remove its folder.
+
+    If we said "gone" sooner, the backend could look for its leftovers before they were written.
+    """
     with suppress(FileNotFoundError):
         lock, deadline = os.open(folder, os.O_RDONLY), time.monotonic() + _LEAVING_SECONDS
         while time.monotonic() < deadline:
@@ -110,7 +117,10 @@ def _outwait(folder: str) -> None:
 
 
 def _start_detached(start: str) -> str:
-    """Start it as nobody's child, in no session of ours. It closes its stderr once it listens."""
+    """Start agentctl as nobody's child and in no session of ours, so that it outlives this link.
+
+    It closes its stderr once it listens. Wait for that, and return the last line that it wrote.
+    """
     ours, theirs = os.pipe()
     if not (child := os.fork()):
         try:

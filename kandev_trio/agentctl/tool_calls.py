@@ -1,4 +1,8 @@
-"""Merges an agent's partial tool updates, and emits only what they changed."""
+"""Merges an agent's partial updates of tool calls, and emits only what they changed.
+
+Many agents repeat a command's whole output in each update. Emitting that would make the journal
+grow with the square of the output, so text that was only appended goes out by itself.
+"""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -37,7 +41,7 @@ class ToolCall:
     overhead_bytes: int | None = None
     """The size of `emitted` without its output, once that has been needed."""
     interrupted: bool = False
-    """It was running when its turn was cancelled."""
+    """The call was a running command when its turn was cancelled."""
     refused: bool = False
     """Its permission was denied or cancelled, so it is not running, whatever its status."""
 
@@ -64,7 +68,7 @@ class ToolCalls:
         )
 
     def has_forgotten(self, call_id: str) -> bool:
-        """It finished so long ago that there is nothing left to merge an update into."""
+        """Whether a call finished so long ago that nothing is left to merge an update into."""
         return call_id in self._forgotten
 
     def update(self, call_id: str, update: dict[str, Json]) -> ToolCall:
@@ -144,7 +148,7 @@ class ToolCalls:
             call.interrupted = call.state.kind == "execute"
 
     def close_all(self) -> None:
-        """The turn is over. A call that never got a final status gets one from us."""
+        """End the turn. A call that never got a final status is given `cancelled`."""
         for call_id in list(self._open):
             self.update(call_id, {"status": "cancelled"})
         for call in self._finished.values():
@@ -181,9 +185,10 @@ class ToolCalls:
 
 
 def _withholds(call: ToolCall, output: Json) -> bool:
-    """Output that is replaced, such as a progress bar, can only go out with the whole payload.
+    """Whether to hold back an update whose output replaces the last, as a progress bar's does.
 
-    A large payload waits until the agent has sent as much as repeating it would cost.
+    Such output can only go out with the whole payload. So a large payload waits until the agent has
+    sent as much as repeating it would cost.
     """
     if call.overhead_bytes is None:
         call.overhead_bytes = len(codec.encode(call.emitted)) - len(codec.encode(output))
@@ -209,7 +214,7 @@ def _split_output(payload: Payload) -> tuple[object, Json]:
 
 
 def _merge(state: ToolState, update: dict[str, Json]) -> None:
-    """A field that is absent or null is unchanged."""
+    """Merge an update into the state. A field that is absent or null is unchanged."""
     if type(title := update.get("title")) is str:
         state.first_title = state.first_title or title
         state.title = title if len(title) <= _TITLE_CHARACTERS else title[:_TITLE_CHARACTERS] + "…"
@@ -231,7 +236,7 @@ def _merge(state: ToolState, update: dict[str, Json]) -> None:
 
 
 def _merge_meta(state: ToolState, meta: Json) -> bool:
-    """Return whether it changed the payload."""
+    """Merge in the output and exit status from `_meta`. Return whether either has changed."""
     before = (len(state.streamed), state.exit_status)
     piece = meta and quirks.streamed_output(meta)
     if piece and len(state.streamed) <= limits.TOOL_FIELD_BYTES:

@@ -1,4 +1,8 @@
-"""Gives every agent's tool calls the same typed payloads."""
+"""Gives every agent's tool calls the same typed payloads.
+
+`ToolState` holds what an agent has said of a call, in its own terms. `snapshot` picks a builder by
+the call's kind, and the builder makes an immutable payload with each field cut to its limit.
+"""
 
 import re
 import shlex
@@ -50,9 +54,9 @@ class ToolState:
     locations: tuple[str, ...] = ()
     exit_status: int | None = None
     plan: str | None = None
-    """The plan that it puts up for approval, if that is what it does."""
+    """The plan that the call puts up for approval, if it does."""
     fitted: dict[str, tuple[Json, Json, bool]] = attrs.field(factory=dict)
-    """For the input and the output: the JSON as it came, as it fits, and whether that cut it."""
+    """The cache of `_Cutter.once`: JSON as it came, as it fits its limit, and if it was cut."""
 
     @property
     def command(self) -> str | None:
@@ -67,7 +71,7 @@ class ToolState:
 
     @property
     def command_folders(self) -> tuple[str, ...]:
-        """Where its input says that its command is to run."""
+        """The folders in which the call's input says that its command is to run."""
         named = (text_at(self.raw_input, key) for key in quirks.FOLDER_KEYS)
         return tuple(filter(None, named)) if self.command else ()
 
@@ -79,7 +83,10 @@ class ToolState:
 
     @property
     def paths_read(self) -> tuple[str, ...] | None:
-        """Every path that it names, if all it does is read or search files."""
+        """Every path that the call names, if all it does is read or search files. Otherwise None.
+
+        A policy may allow the call on the strength of this, so any doubt gives None.
+        """
         if self.kind not in ("read", "search") or self.diffs:
             return None
         if at(self.raw_input, "command") is not None or self.command:
@@ -138,17 +145,19 @@ class _Cutter:
         return text and self.text(text)
 
     def once(self, tool: ToolState, name: str, item: Json) -> Json:
-        """`json`, done only once however many updates leave this item as it is."""
+        """Like `json`, but done only once however many updates leave this item as it is."""
         if item is None:
             return None
         known = tool.fitted.get(name)
         if known is None or known[0] is not item:
             cut = _Cutter()
             known = tool.fitted[name] = (item, cut.json(item), cut.did_cut)
-        self.did_cut |= known[2]
-        return known[1]
+        _, fitted, was_cut = known
+        self.did_cut |= was_cut
+        return fitted
 
     def json(self, item: Json) -> Json:
+        """Freeze JSON. If it is too large, cut its members, or else give it as cut text."""
         if item is None or type(item) is str:
             return item and self.text(item)
         item = freeze(item)
@@ -256,7 +265,7 @@ _BUILDERS: dict[str, Callable[[ToolState, _Cutter], Payload]] = {
 
 
 def snapshot(tool: ToolState) -> Payload:
-    """The tool's payload as it stands. Being a value, it shares nothing with `tool`."""
+    """Return the call's payload as it stands. Being a value, it shares nothing with `tool`."""
     if tool.plan:
         return _built(_plan, tool)
     build = _BUILDERS.get(tool.kind, _edit if tool.diffs else _generic)
@@ -270,7 +279,7 @@ def snapshot(tool: ToolState) -> Payload:
 
 
 def request_payload(tool: ToolState, options: tuple[PermissionOption, ...]) -> Payload:
-    """The payload of a permission request. It shows any command, and an unknown input as it is."""
+    """Return the payload for a permission request, which must show all that would be allowed."""
     if _is_question(tool, options):
         return _built(_question, tool)
     if tool.command and tool.kind in ("read", "search"):

@@ -7,7 +7,7 @@ from kandev_trio.protocol.agent import Agent
 # OpenCode obeys the last rule that matches, and puts the keys of `tools` first. So, named there
 # and by patterns that no user writes, our rules come before the user's own, which still win.
 _OPENCODE_ASKS = {"bash*": "ask", "edit*": "ask"}
-# It never passes a subagent's request on, and would wait for the answer for ever.
+# OpenCode never passes a subagent's request on, and would wait for the answer for ever.
 _OPENCODE_SUBAGENT = {
     "permission": dict.fromkeys((*_OPENCODE_ASKS, "external_directory", "doom_loop"), "deny")
     | {"read*": {"*.env": "deny", "*.env.*": "deny", "*.env.example": "allow"}}
@@ -100,11 +100,11 @@ PRESETS = (
 
 
 ERROR_KINDS = {own: kind for each in PRESETS for own, kind in each.error_kinds.items()}
-"""Of all agents together, because one may be built on another and pass its errors on."""
+"""The error kinds of all agents together: one may be built on another, and pass its errors on."""
 
 _UNKNOWN = Agent(name="", command=())
 
 
 def recognise(known_as: str | None) -> Agent:
-    """What is known of the agent that gave this name in `initialize`. Perhaps nothing."""
+    """Return the preset of the agent that gave this name in `initialize`, or else a blank one."""
     return next((each for each in PRESETS if each.known_as == known_as), _UNKNOWN)

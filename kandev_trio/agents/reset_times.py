@@ -53,7 +53,7 @@ _BEFORE_LATE_DAY = re.compile(r"\)?,? (?:on |(?=tomorrow))")
 
 
 class _UnknownZone(Exception):
-    pass
+    """The text names a time zone that we cannot look up."""
 
 
 def in_text(text: str, now: datetime, zone: tzinfo) -> datetime | None:
@@ -85,7 +85,7 @@ def _after_cue(cue: str, rest: str, now: datetime, zone: tzinfo) -> datetime | N
 
 
 def from_epoch(seconds: int, now: datetime) -> datetime | None:
-    """As `in_text`, for a field that counts seconds since 1970."""
+    """Like `in_text`, for a field that counts seconds since 1970."""
     return _plausible(datetime.fromtimestamp(seconds, UTC), now) if 0 < seconds < 1e10 else None
 
 
@@ -96,6 +96,7 @@ def _plausible(moment: datetime | None, now: datetime) -> datetime | None:
 
 
 def _after_wait(text: str, now: datetime) -> datetime | None:
+    """Read a wait such as "2 hours and 5 minutes" at the start of `text`."""
     seconds, position = 0.0, 0
     while span := _SPAN.match(text, position):
         unit = span["unit"].lower()
@@ -106,6 +107,7 @@ def _after_wait(text: str, now: datetime) -> datetime | None:
 
 
 def _at_moment(text: str, now: datetime, zone: tzinfo) -> datetime | None:
+    """Read a date or a time of day at the start of `text`, and return its next occurrence."""
     said = _MOMENT.match(text)
     if not said or not (said["hour"] or said["iso"] or said["month"]):
         return None

@@ -1,4 +1,8 @@
-"""Says which rule, if any, fits a permission request."""
+"""Says which rule, if any, fits a permission request.
+
+Doubt never allows: an allow rule must fit every part of a request for certain, while a deny rule
+that only might fit is reported too.
+"""
 
 import fnmatch
 import posixpath
@@ -52,10 +56,13 @@ class Denial:
 
 
 def denial(texts: Iterable[str], asked: "link.Asked", place: Place) -> Denial | None:
-    """The first deny rule that fits for certain, or else the first that might."""
+    """Return the first deny rule that fits for certain, or else the first that might."""
     payload = asked.request.payload
-    kinds = {payload.kind, "read" if payload.kind == "search" else None}
-    kinds.add("shell" if asked.runs_command else None)
+    kinds = {payload.kind}
+    if payload.kind == "search":
+        kinds.add("read")
+    if asked.runs_command:
+        kinds.add("shell")
     rules = [rule for rule in map(parse_rule, texts) if rule.kind in kinds]
     if not rules:
         return None
@@ -72,7 +79,7 @@ def denial(texts: Iterable[str], asked: "link.Asked", place: Place) -> Denial | 
 
 
 def allowance(texts: Iterable[str], asked: "link.Asked", place: Place) -> str | None:
-    """If each part of the request is allowed by one of these rules: the first part's rule."""
+    """If these rules allow every part of the request, return the first part's rule."""
     payload = asked.request.payload
     rules = [rule for rule in map(parse_rule, texts) if rule.kind == payload.kind]
     if not rules or payload.truncated or not _works_in_folder(asked, place):
@@ -96,7 +103,7 @@ def allowance(texts: Iterable[str], asked: "link.Asked", place: Place) -> str | 
 
 
 def suggestion(asked: "link.Asked", place: Place) -> str | None:
-    """The narrowest rule that would allow this request, if there is a short one."""
+    """Return the narrowest rule that would allow this request, if there is a short one."""
     payload, pattern = asked.request.payload, None
     if isinstance(payload, ShellPayload) and len(payload.command) <= _LONGEST_SUGGESTION:
         commands = _commands_to_allow(payload, place)
@@ -118,7 +125,7 @@ def suggestion(asked: "link.Asked", place: Place) -> str | None:
 def _denies(
     rule: Rule, asked: "link.Asked", place: Place, commands: Sequence[Command]
 ) -> bool | None:
-    """None if it cannot be told."""
+    """Whether a deny rule fits the request, or None if that cannot be told."""
     if rule.pattern is None:
         return True
     if rule.kind == "fetch":
@@ -147,7 +154,7 @@ def _fits_command(pattern: str | None, command: Command) -> bool:
 
 
 def _may_fit(pattern: str, command: Command) -> bool:
-    """Whether some value of its unknown words would make it fit."""
+    """Whether some value of the command's unknown words would make the pattern fit."""
     if UNKNOWN not in command:
         return False
     known = _SEPARATOR.join(command[: command.index(UNKNOWN)])
@@ -157,7 +164,7 @@ def _may_fit(pattern: str, command: Command) -> bool:
 
 @lru_cache(maxsize=1024)
 def _command_regex(pattern: str) -> re.Pattern[str]:
-    """Only `*` is special. It fits any text, of any number of words."""
+    """Compile a command pattern. Only `*` is special: it fits any text, of any number of words."""
     glob = re.sub(r"[?\[]", r"[\g<0>]", _SEPARATOR.join(shlex.split(pattern)))
     globs = {glob, glob.removesuffix(f"{_SEPARATOR}*")}
     return re.compile("|".join(map(fnmatch.translate, sorted(globs))))
@@ -167,12 +174,12 @@ def _command_regex(pattern: str) -> re.Pattern[str]:
 
 
 def _paths_to_allow(asked: "link.Asked", place: Place) -> list[str | None]:
-    """Each path from the session's folder, or None for one that no rule may allow."""
+    """List each path relative to the session's folder, with None for one that no rule may allow."""
     return [_from_folder(PurePath(path), place) for path in _touched(asked) or ()]
 
 
 def _touched(asked: "link.Asked") -> tuple[str, ...] | None:
-    """All that a file tool touches, resolved. None if that cannot be told."""
+    """Return the resolved paths that a file tool touches, or None if they cannot be told."""
     return asked.real_paths if asked.request.payload.kind == "edit" else asked.reads_only
 
 
@@ -199,7 +206,7 @@ def _fits_file_or_folder(pattern: str | None, path: str) -> bool:
 
 
 def _denies_path(pattern: str, asked: "link.Asked", place: Place) -> bool | None:
-    """Both as it is named and as it resolves: the pattern may name either end of a symlink."""
+    """Try each path as it is named and as it resolves: a pattern may name either end of a link."""
     named = [posixpath.normpath(place.cwd / path) for path in asked.request.paths]
     resolved = _touched(asked)
     base, is_anywhere = place.cwd, "/" not in pattern.rstrip("/") or pattern.startswith("**/")

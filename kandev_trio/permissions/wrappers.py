@@ -1,4 +1,8 @@
-"""Looks behind the commands that run other commands, such as `sh -c`, `env` and `sudo`."""
+"""Finds the commands behind those that run others, such as `sh -c`, `env` and `sudo`.
+
+The two readings err in opposite directions. An allow rule must cover all that a line is sure to
+run, and gets nothing if that is in doubt. A deny rule is tried on all that it might run.
+"""
 
 import re
 from collections.abc import Iterator
@@ -7,10 +11,26 @@ from pathlib import PurePath
 
 from kandev_trio.protocol.shell import SHELLS, UNKNOWN, Command, read_line
 
-# After their options and assignments comes the command.
+# These run the command that follows their own options and assignments.
 _PREFIXES = {
-    *("env", "sudo", "doas", "command", "builtin", "exec", "nohup", "time", "nice", "ionice"),
-    *("timeout", "setsid", "stdbuf", "xargs", "busybox", "watch", "strace", "unshare"),
+    "env",
+    "sudo",
+    "doas",
+    "command",
+    "builtin",
+    "exec",
+    "nohup",
+    "time",
+    "nice",
+    "ionice",
+    "timeout",
+    "setsid",
+    "stdbuf",
+    "xargs",
+    "busybox",
+    "watch",
+    "strace",
+    "unshare",
 }
 # Any of their arguments may begin a command, or be a line of them.
 _ANYWHERE = {"flock", "chroot", "su", "runuser", "script", "taskset", "trap", "alias", "parallel"}
@@ -22,8 +42,17 @@ _NOT_THE_COMMAND = re.compile(r"[-+]|\.?\d|.*=", re.DOTALL)
 _MAY_BE_A_LINE = re.compile(r"[\s;&|]")
 # These take a variable's name. They assign to it, and run any `$(...)` in its subscript.
 _TAKE_A_VARIABLE = {
-    *("read", "readarray", "mapfile", "getopts", "let"),
-    *("declare", "typeset", "local", "export", "readonly", "unset"),
+    "read",
+    "readarray",
+    "mapfile",
+    "getopts",
+    "let",
+    "declare",
+    "typeset",
+    "local",
+    "export",
+    "readonly",
+    "unset",
 }
 # Only the system's own shell is seen through: `./bash` may be anything.
 _USUAL_WRAPPER = re.compile(r"(?:(?:/usr)?/bin/)?(?:sh|bash|dash|zsh)(?: -l)? -l?c")
@@ -53,7 +82,7 @@ def plain_commands(text: str) -> list[Command] | None:
 
 
 def possible_commands(text: str) -> list[Command]:
-    """All that the line may run, for deny rules. One that cannot be told is `(UNKNOWN,)`."""
+    """List all that the line may run, for deny rules. `(UNKNOWN,)` stands for any command."""
     found: list[Command] = []
     todo = list(_commands_in(text))
     looks = 0
@@ -91,7 +120,10 @@ def _commands_in(text: str) -> Iterator[Command]:
 
 
 def _behind(command: Command) -> Iterator[Command]:
-    """It errs towards too many, which spares it knowing each program's options."""
+    """Yield the commands that this one may run in its turn.
+
+    It errs towards too many, which spares it knowing each program's options.
+    """
     name, arguments = PurePath(command[0]).name, command[1:]
     if not arguments and _MAY_BE_A_LINE.search(command[0]):  # Codex may leave a script quoted.
         yield from _commands_in(command[0])

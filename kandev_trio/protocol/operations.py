@@ -1,8 +1,10 @@
-"""What the backend asks of a machine's agentctl, beside running agents.
+"""The operations that the backend asks of a machine's agentctl, beside running agents.
 
-Each operation can be repeated, so one that a broken link has cut short is simply asked again. Files
-cross as *parcels*, piece by piece and outside the spools. A parcel's name is `RUNTIME/NAME`. A
-*copy* is a session's repository on the machine.
+Each can be repeated, so one that a broken link has cut short is simply asked again.
+
+A *transfer file* is named `RUNTIME/NAME`, and crosses the link in pieces, outside the spools. A
+*copy* is a session's repository on the machine. Its `store` is the object store that all copies of
+one repository share.
 """
 
 from collections.abc import Mapping
@@ -21,11 +23,11 @@ R = TypeVar("R")
 OPERATIONS: dict[str, type["Operation[Any]"]] = {}
 PIECE_BYTES = 256 * KIB
 LEFTOVERS = "leftovers"
-"""The parcel in which an agentctl leaves what it could not deliver."""
+"""The transfer file in which an agentctl leaves what it could not deliver."""
 
 
 class Operation(Generic[R]):
-    """One whose result is an `R`."""
+    """A request whose result is an `R`. On the link it goes by the name of its class."""
 
     __slots__ = ()
 
@@ -48,20 +50,20 @@ class Description:
     release: str
     folder: str
     paths: Mapping[str, str]
-    """Where each agent's program is, of those that are installed."""
+    """The path of each installed agent's program, by the agent's name."""
 
 
 @value
 class Piece:
     data: str = attrs.field(repr=False)
-    """Base64. It is the last if it is short, and a parcel that does not exist is empty."""
+    """Base64. A piece under `PIECE_BYTES` is the last. A missing file reads as empty."""
 
 
 @value
 class CopyStatus:
     has_copy: bool
     commits: tuple[str, ...]
-    """Those that the store has, with all their history."""
+    """Commits that the object store has, with all their history. They need not be sent."""
 
 
 @value
@@ -73,6 +75,8 @@ class Packed:
 
 @value
 class Describe(Operation[Description]):
+    """Ask for the machine's release and folder, and which of these agents it has."""
+
     agents: tuple[Agent, ...] = attrs.field(repr=False)
     env: Mapping[str, str] = attrs.field(repr=False)
 
@@ -104,11 +108,15 @@ class LocateFolder(Operation[Located]):
 
 @value
 class Sweep(Operation[NoResult]):
+    """End the processes with this tag."""
+
     tag: str
 
 
 @value
 class WritePiece(Operation[NoResult]):
+    """Cut a transfer file at `offset`, and append this base64."""
+
     file: str
     offset: int
     data: str = attrs.field(repr=False)
@@ -122,21 +130,22 @@ class ReadPiece(Operation[Piece]):
 
 @value
 class DeleteFile(Operation[NoResult]):
-    """Delete a parcel or, given only `RUNTIME`, all of that runtime's."""
+    """Delete a transfer file or, given only `RUNTIME`, all of that runtime's."""
 
     file: str
 
 
 @value
 class InspectCopy(Operation[CopyStatus]):
+    """Ask whether a copy exists and, if not, which commits the machine has already."""
+
     copy: str
     store: str
-    """Names the objects that all copies of one repository share."""
 
 
 @value
 class RepositoryConfig:
-    """What a copy needs of the person's repository, beside its objects."""
+    """What a copy needs of the user's repository, beside its objects."""
 
     branch: str
     object_format: str
@@ -147,17 +156,21 @@ class RepositoryConfig:
 
 @value
 class MakeCopy(Operation[NoResult]):
+    """Make a copy at `snapshot` from the transfer file `pack`, unless it exists."""
+
     copy: str
     store: str
     repository_config: RepositoryConfig
     snapshot: Snapshot
     pack: str
     included: str
-    """A parcel with a tar file."""
+    """The transfer file with a tar archive of what `.worktreeinclude` names."""
 
 
 @value
 class UpdateCopy(Operation[NoResult]):
+    """Make in a copy the changes from `old` to `new`, whose objects are in `pack`."""
+
     copy: str
     old: Snapshot
     new: Snapshot
@@ -166,7 +179,7 @@ class UpdateCopy(Operation[NoResult]):
 
 @value
 class PackCopy(Operation[Packed]):
-    """Put what it has beyond `since` into the parcel `pack`, unless that is nothing."""
+    """Take a snapshot of a copy. If it differs from `since`, write the new objects to `pack`."""
 
     copy: str
     since: Snapshot

@@ -1,4 +1,8 @@
-"""The accept loop of both servers. Whatever a connection does, it ends that connection only."""
+"""The accept loop of the gateway and of agentctl.
+
+`trio.serve_listeners` lets one handler's exception end the server, and accepts without limit. Here,
+whatever a connection does ends that connection only.
+"""
 
 import logging
 from collections.abc import Awaitable, Callable
@@ -53,10 +57,10 @@ class Acceptor:
             if len(self._unauthenticated) >= MOST_UNAUTHENTICATED:
                 # The oldest goes, so that idlers cannot lock out a client that has the token.
                 self._drop(next(iter(self._unauthenticated)))
-            life = trio.move_on_after(SECONDS_TO_AUTHENTICATE)
-            self._unauthenticated[life] = trio.current_time()
+            scope = trio.move_on_after(SECONDS_TO_AUTHENTICATE)
+            self._unauthenticated[scope] = trio.current_time()
             self._connections += 1
-            nursery.start_soon(self._serve, stream, life)
+            nursery.start_soon(self._serve, stream, scope)
 
     async def _accept(self) -> trio.SocketStream:
         while True:
@@ -76,9 +80,9 @@ class Acceptor:
 
     def _make_room(self) -> None:
         now = trio.current_time()
-        for life, came_at in list(self._unauthenticated.items()):
+        for scope, came_at in list(self._unauthenticated.items()):
             if now - came_at >= _IDLE_SECONDS:
-                self._drop(life)
+                self._drop(scope)
         if now - self._warned_at >= _WARNING_INTERVAL_SECONDS:
             self._warned_at = now
             log.warning(
@@ -87,33 +91,33 @@ class Acceptor:
                 descriptors.limit(),
             )
 
-    def _drop(self, life: trio.CancelScope) -> None:
-        del self._unauthenticated[life]
-        life.cancel()
+    def _drop(self, scope: trio.CancelScope) -> None:
+        del self._unauthenticated[scope]
+        scope.cancel()
 
-    def _admit(self, life: trio.CancelScope) -> None:
-        self._unauthenticated.pop(life, None)
-        life.deadline = inf
+    def _admit(self, scope: trio.CancelScope) -> None:
+        self._unauthenticated.pop(scope, None)
+        scope.deadline = inf
 
     @enable_ki_protection
-    async def _serve(self, stream: trio.SocketStream, life: trio.CancelScope) -> None:
+    async def _serve(self, stream: trio.SocketStream, scope: trio.CancelScope) -> None:
         try:
-            with life:
+            with scope:
                 async with trio.open_nursery() as nursery:
                     nursery.start_soon(_close_when_cancelled, stream)
-                    await self._handler(stream, partial(self._admit, life))
+                    await self._handler(stream, partial(self._admit, scope))
                     nursery.cancel_scope.cancel()
         # except*: the error may come in one group with the server's own cancellation.
         except* Exception as errors:
             _, unexpected = errors.split(_HANG_UPS)
-            was_admitted = life.deadline == inf  # Otherwise anybody could fill the log.
+            was_admitted = scope.deadline == inf  # Otherwise anybody could fill the log.
             if unexpected and was_admitted:
                 log.error("a connection failed", exc_info=unexpected)
             else:
                 log.info("dropped a connection: %r", errors.exceptions[0])
         finally:
             self._connections -= 1
-            self._unauthenticated.pop(life, None)
+            self._unauthenticated.pop(scope, None)
 
 
 @enable_ki_protection

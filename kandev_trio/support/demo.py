@@ -9,6 +9,6 @@ _PROGRAM = Path(__file__).parent.parent / "testing" / "agent.py"
 
 
 def demo_agent(folder: Path) -> Agent:
-    """It keeps its conversations below `folder`."""
+    """Describe the demo agent, which keeps its conversations below `folder`."""
     command = (sys.executable, "-IS", str(_PROGRAM), str(folder / "demo"))
     return Agent(name="demo", command=command, is_builtin=True)

@@ -1,4 +1,4 @@
-"""Reads the files that users hand us, and writes our own small ones."""
+"""Reads the files that users hand us, and writes our own small ones. All of it blocks."""
 
 import base64
 import io
@@ -69,7 +69,7 @@ def replace_privately(path: Path, pieces: Iterable[bytes]) -> None:
 
 
 def _read(path: Path | None) -> bytes:
-    """None is stdin."""
+    """Read a file, or stdin if `path` is None, and refuse one that is over the limit."""
     try:
         with path.open("rb") if path else open(0, "rb", closefd=False) as file:
             data = file.read(limits.PROMPT_WITH_ATTACHMENTS_BYTES + 1)

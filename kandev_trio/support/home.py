@@ -43,7 +43,7 @@ class Holder:
 
 @value
 class Address:
-    """`daemon.json`."""
+    """What `daemon.json` says: where the daemon serves, and the token that it asks for."""
 
     pid: int
     url: str
@@ -83,7 +83,7 @@ class Home:
         self._port_file = self.path / "last-port"
         self._held: os.stat_result | None = None
         self.lock_fd = -1
-        """While we hold the home, the descriptor by which we do."""
+        """The lock's descriptor, while we hold the home. A reload passes it across its exec."""
 
     @cached_property
     def tag(self) -> str:
@@ -93,7 +93,7 @@ class Home:
 
     @cached_property
     def is_default(self) -> bool:
-        """Whether a command finds it with no flag and no variable."""
+        """Whether this is the home that a command finds with no flag and no variable."""
         return self.path == Path(os.path.realpath(_default_path()))
 
     def read_config(self) -> Config:
@@ -147,9 +147,10 @@ class Home:
     async def hold(
         self, *, serves_api: bool, on_demand: bool = False, inherited: int | None = None
     ) -> AsyncIterator[Callable[[], None]]:
-        """Hold the home for the block, or raise HomeLocked. Gives a way to withdraw the API.
+        """Hold the home for the block, or raise HomeLocked.
 
-        `inherited` is the `lock_fd` that this process had before an exec.
+        This yields a function that tells others that we no longer serve the API. `inherited` is the
+        `lock_fd` that this process had before an exec.
         """
         if inherited is None:
             self.create()
@@ -168,13 +169,15 @@ class Home:
             with self.writing():
                 if inherited is None:
                     self._address_file.unlink(missing_ok=True)
-                _sign(lock, Holder(pid=os.getpid(), serves_api=serves_api, on_demand=on_demand))
+                _write_holder(
+                    lock, Holder(pid=os.getpid(), serves_api=serves_api, on_demand=on_demand)
+                )
             self._held, self.lock_fd = os.fstat(lock.fileno()), lock.fileno()
             try:
-                yield partial(_sign, lock, Holder(pid=os.getpid(), serves_api=False))
+                yield partial(_write_holder, lock, Holder(pid=os.getpid(), serves_api=False))
             finally:
                 with suppress(OSError):
-                    _sign(lock, Holder())
+                    _write_holder(lock, Holder())
 
     def is_still_held(self) -> bool:
         """False if the lock that `hold` took has been deleted, so that another can take its own."""
@@ -212,7 +215,7 @@ class Home:
         return None
 
     def remember_port(self, port: int) -> None:
-        """A full disk costs only the memory."""
+        """Note the port for the next daemon. If the disk is full, it is just not remembered."""
         if port != self.last_port():
             with suppress(OSError), open_private(self._port_file, os.O_TRUNC) as file:
                 file.write(b"%d\n" % port)
@@ -231,7 +234,7 @@ class Home:
 
     @contextmanager
     def published(self) -> Iterator[None]:
-        """`daemon.json` is in place, and ours. Remove it after the block."""
+        """Take over a `daemon.json` that is already ours, and remove it after the block."""
         try:
             yield
         finally:
@@ -240,6 +243,7 @@ class Home:
 
     @contextmanager
     def writing(self) -> Iterator[None]:
+        """Turn an OSError in the block into a StoreError that names the home."""
         try:
             yield
         except OSError as error:
@@ -252,8 +256,9 @@ def _default_path() -> str:
     return platformdirs.user_data_dir("kandev-trio")
 
 
-def _sign(lock: io.FileIO, holder: Holder) -> None:
-    os.pwrite(lock.fileno(), codec.encode(holder).ljust(64), 0)  # In place: the disk may be full.
+def _write_holder(lock: io.FileIO, holder: Holder) -> None:
+    # In place and padded, never truncated: the disk may be full, and others read it at any time.
+    os.pwrite(lock.fileno(), codec.encode(holder).ljust(64), 0)
 
 
 def open_private(path: Path, flags: int = 0) -> io.FileIO:
@@ -262,7 +267,7 @@ def open_private(path: Path, flags: int = 0) -> io.FileIO:
 
 
 def closed_in_forks(file: Closable) -> Closable:
-    """A forked copy of a lock, lifeline or port would keep it alive after we have died."""
+    """Close `file` in every fork: a copy of a lock, lifeline or port would outlive us."""
     os.register_at_fork(after_in_child=file.close)
     return file
 

@@ -27,7 +27,7 @@ class Child:
     def __init__(self, process: trio.Process, tag: str, scanner: Scanner | None) -> None:
         self.process = process
         self.identity: psutil.Process | None = None
-        """By it the sweep finds descendants that drop the tag. None if it could not be read."""
+        """Lets the sweep find descendants that drop the tag. None if it could not be read."""
         self._tag = tag
         self._scanner = scanner
         self._is_owned = True
@@ -35,7 +35,7 @@ class Child:
             self.identity = psutil.Process(process.pid)
 
     def release(self) -> None:
-        """Let it outlive the block. Whoever finds it later must end it by its tag."""
+        """Let the child outlive the block. Whoever finds it later must end it by its tag."""
         self._is_owned = False
 
     def signal_group(self, how: signal.Signals) -> None:
@@ -44,7 +44,7 @@ class Child:
                 os.killpg(self.process.pid, how)
 
     async def end(self, patience: float = 0, known: Iterable[psutil.Process] = ()) -> None:
-        """End it and all that it has started, once. This is shielded, and bounded.
+        """End the child and all that it has started, once. This is shielded, and bounded.
 
         With `patience`, they first get SIGTERM and that many seconds. `known` are descendants that
         were seen earlier, and may no longer be traceable to it.

@@ -34,13 +34,19 @@ EXEC_SECONDS = 0.1
 
 
 def covers(tag: str, found: str) -> bool:
-    """A home's tag covers its boots, and a boot's its executions. An empty tag covers nothing."""
+    """Whether `found` is `tag`, or lies under it.
+
+    A home's tag covers its boots, and a boot's its executions. An empty tag covers nothing.
+    """
     return bool(tag) and (found == tag or found.startswith(tag + "/"))
 
 
 @contextmanager
 def _passing_over(pid: int) -> Iterator[None]:
-    """Trouble with one process is no reason to miss the rest. A shortage would hide them all."""
+    """Ignore trouble with one process, which is no reason to miss the rest.
+
+    A shortage of descriptors or memory is raised, because it would hide them all.
+    """
     try:
         yield
     except psutil.Error:
@@ -98,7 +104,7 @@ class Table:
             self._in_exec.append(process)
 
     def _read_tag(self, process: psutil.Process) -> bool:
-        """False if it is too early to tell: for a moment in `exec`, a process shows nothing."""
+        """Note a process's tag. False if it is too early: during an `exec` it shows nothing."""
         with _passing_over(process.pid):
             if not (environment := process.environ()):
                 words, environment = process.cmdline(), process.environ()
@@ -161,7 +167,7 @@ class Scanner:
 
     @enable_ki_protection
     async def look(self) -> Table:
-        """A table that was read wholly after this call was made. It is shielded, and bounded."""
+        """Return a table that was read wholly after this call. It is shielded, and bounded."""
         too_old = self._looks_begun
         with trio.move_on_after(_LOOK_SECONDS, shield=True):
             async with self._lock:
@@ -265,6 +271,7 @@ async def sweep(
 
 
 async def _end(processes: set[psutil.Process], how: signal.Signals) -> None:
+    """Signal the processes and wait for their end. The caller's cancel scope is the deadline."""
     signalled = [process for process in processes if _send(process, how)]
     await trio.sleep(0 if len(signalled) == len(processes) else _RETRY_SECONDS)
     for process in signalled:
@@ -273,7 +280,7 @@ async def _end(processes: set[psutil.Process], how: signal.Signals) -> None:
 
 
 def _send(process: psutil.Process, how: signal.Signals) -> bool:
-    """False if it is worth trying again."""
+    """Signal a process. Return False if that failed in a way that is worth another try."""
     with suppress(OSError), _passing_over(process.pid):
         with suppress(psutil.Error):
             process.send_signal(how)  # psutil checks first that the pid is still this process
@@ -282,7 +289,7 @@ def _send(process: psutil.Process, how: signal.Signals) -> bool:
 
 
 def _is_alive(process: psutil.Process) -> bool:
-    """One that cannot be read just now counts as alive."""
+    """Whether a process still runs. One that cannot be read just now counts as alive."""
     with suppress(OSError), _passing_over(process.pid):
         with suppress(psutil.Error):
             return process.is_running() and process.status() != psutil.STATUS_ZOMBIE

@@ -130,7 +130,7 @@ def bears_token(headers: Iterable[tuple[bytes, bytes]], token: str) -> bool:
 
 
 def bears_token_with_hash(headers: Iterable[tuple[bytes, bytes]], token_hash: str) -> bool:
-    """The same, for one who knows only `hash_of` the token."""
+    """Like `bears_token`, for a server that knows only the `hash_of` the token."""
     return hmac.compare_digest(hash_of(_bearer(headers)), token_hash)
 
 
