@@ -61,10 +61,10 @@ export function problemLine(signal) {
   return { element, clear, tell: (error) => fill(element, explain(error)) };
 }
 
-function explain({ code, message }) {
+function explain({ code, reason, message }) {
   if (code === "lost") return h("span.unanswered", {}, "The connection was lost before an answer came.");
   if (code === "no_such_session") return "This session has been removed.";
-  if (code === "unavailable" && daemon.runtime.status !== "available") return "The agent runtime has stopped.";
+  if (reason === "runtime_unavailable") return "The agent runtime has stopped.";
   // What follows the first line is not our own words: the names of files, or a hook's output.
   const [first, ...rest] = message.split("\n");
   return [withCode(visible(first)), rest.length > 0 && h("span.quoted.mono", { tabindex: 0 }, visible(rest.join("\n")))];

@@ -100,7 +100,7 @@ export function between(start, end) {
   return seconds >= 0.1 && duration(seconds);
 }
 
-// As in model/prompts.py and model/chains.py, which a test checks. In a resumed turn, only its words say that they are ours.
+// As in protocol/prompts.py, which a test checks. In a resumed turn, only its words say that they are ours.
 const CONTINUATION =
   "Your work on the request below was interrupted. Check what has been done already, then continue from there.\n\nThe request was:\n\n";
 const COMPLAINT = "The work is not done yet: its check ";
@@ -114,7 +114,7 @@ export function ours({ prompt, cause, retry }) {
     const what = prompt.startsWith(CONTINUATION) ? "the agent is asked to continue" : "the same prompt";
     return `Retry${retry ? ` ${retry.attempt}` : ""}: ${prompt.startsWith(CHECK_AGAIN) ? "the check runs again" : what}`;
   }
-  // Whatever the cause, because an older journal has none.
+  // Whatever the cause, because a journal of format 1 has none.
   if (prompt.startsWith(CONTINUATION)) return "Resumed: the agent is asked to continue";
   if (cause === "prompt" || cause === "feedback") return null;
   if (prompt.startsWith(OUTPUT_IS_INVALID)) return "Follow-up: the agent is told what is wrong with its output";

@@ -5,9 +5,10 @@ import { browserStore, keyOf, tabStore } from "./storage.js";
 const PATIENCE_MS = 40_000;
 
 export class ApiError extends Error {
-  constructor({ code, message }) {
+  constructor({ code, reason, message }) {
     super(message.charAt(0).toUpperCase() + message.slice(1));
     this.code = code;
+    this.reason = reason;
   }
 }
 

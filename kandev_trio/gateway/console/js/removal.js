@@ -66,8 +66,9 @@ export function removal(session, problem) {
       location.hash = "#/";
     } catch (error) {
       const now = error.code === "invalid_request" && (await review(way));
-      if (!now) problem.tell(error);
-      else if (!now.refusal) problem.tell({ message: `Nothing was ${way.done}, because more would be lost by now. Look again.` });
+      if (now?.refusal) return; // `review` has told it.
+      const losesMore = now && error.reason === "would_lose_work";
+      problem.tell(losesMore ? { message: `Nothing was ${way.done}, because more would be lost by now. Look again.` } : error);
     }
   }
 
