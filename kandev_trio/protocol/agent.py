@@ -1,4 +1,4 @@
-"""What an agent offers. Clients show it too, and need nothing else of the link."""
+"""How an agent is started, and what it says that it can do."""
 
 from collections.abc import Mapping
 from typing import Literal
@@ -49,13 +49,13 @@ class Agent:
     asking_mode: str | None = None
     """Set after every new or load, or the agent would approve its own commands."""
     asking_variables: tuple[str, ...] = ()
-    """It has no such mode, and asks only if one of these holds an "ask" rule."""
+    """For an agent with no `asking_mode`: it asks only if one of these holds an "ask" rule."""
     names_mode_in_text: bool = False
     """Once a plan is approved, it reports its new mode as a chunk of its answer."""
     drops_images_beside_resources: bool = False
     """It drops a prompt's images, without a word, if that also has an embedded resource."""
     clearing_prompts: tuple[str, ...] = ()
-    """After one of these it has a new conversation under the old id, which loads the old one."""
+    """Prompts that begin a new conversation under the same id, though a load gives the old one."""
     take_over: tuple[str, ...] = ()
     """With a conversation's id appended, this opens it in the agent's own tool."""
     error_kinds: Mapping[str, str] = attrs.field(factory=dict)

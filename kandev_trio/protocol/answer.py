@@ -37,6 +37,7 @@ def repeats_error(words: str, message: str, *, explains_login: bool) -> bool:
 
 
 def _bare(message: str) -> str:
+    """An error's message without what JSON-RPC has put around it."""
     return re.sub(r"^Internal error: | \(error -?\d+\)$", "", message).strip()
 
 
@@ -48,12 +49,12 @@ class Said:
 
     @property
     def text(self) -> str:
-        """All of it, run together."""
+        """All the messages, with nothing between them."""
         return "".join([piece for _, pieces in self._messages for piece in pieces])
 
     @property
     def last_message(self) -> str:
-        """The last that is not blank."""
+        """The last message that is not blank, or ""."""
         texts = ("".join(pieces).strip() for _, pieces in reversed(self._messages))
         return next(filter(None, texts), "")
 
@@ -63,6 +64,7 @@ class Said:
             self._add(message_id, "".join([chunk["text"] for chunk in run]))
 
     def extend(self, later: "Said") -> None:
+        """Append what was said later. A message that spans the two stays one."""
         for message_id, pieces in later._messages:
             self._add(message_id, "".join(pieces))
 
@@ -106,9 +108,10 @@ class LastAnswer:
                     self._end_message()
                 self._id, self._last_chunk, self._retried = message_id, event["text"], False
                 self._open.write(event["text"])
-            case ToolUpdated.type if event["status"] != "cancelled":  # As at a turn's end.
+            # A turn's end cancels its open calls, which is no sign that the agent went on.
+            case ToolUpdated.type if event["status"] != "cancelled":
                 self._last_chunk = ""
-                if self._id is None or self._retried:  # Old journals have no ids.
+                if self._id is None or self._retried:  # Format 1 gave chunks no message id.
                     self._end_message()
             case ThoughtChunk.type if _RETRY_AHEAD.match(event["text"]):
                 pass
@@ -127,11 +130,13 @@ class LastAnswer:
                     self._drop_error(event["error"])
 
     def _end_message(self) -> None:
+        """Keep the open message, unless it was an attempt that the provider broke off."""
         if self._open.tell() and not self._retried:
             self._messages.append(self._open.getvalue())
         self._open, self._retried = io.StringIO(), False
 
     def _drop_error(self, error: Json) -> None:
+        """Cut the turn's error from the end of the open message, if the agent also said it."""
         said, message = self._open.getvalue().rstrip(), _bare(error["message"])
         explains_login = _LOGIN_EXPLAINED in message
         if message and said.endswith(message):

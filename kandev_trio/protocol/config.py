@@ -31,7 +31,7 @@ def _positive(_: object, field: "attrs.Attribute[Any]", number: float) -> None:
 
 
 def _duration(default: float, validator: Callable[..., None]) -> Any:
-    """Seconds. In the file they may also be a string with units."""
+    """Declare a field of seconds, which the file may also give with units, as in "15m"."""
     return attrs.field(default=default, validator=validator, metadata={"duration": True})
 
 
@@ -119,6 +119,7 @@ def parse_config(text: str, source: str) -> Config:
 
 
 def _to_seconds(table: dict[str, Any], cls: type, where: str) -> None:
+    """Replace, in place, each of the table's durations that is written with units."""
     for field in fields(cls):
         if field.metadata.get("duration") and isinstance(table.get(field.name), str):
             try:
@@ -135,14 +136,17 @@ def _is_refused_for_sbatch(word: str) -> bool:
 
 
 def _problem_with(name: str, machine: MachineConfig) -> str | None:
-    words = (*(machine.slurm or ()), *(machine.command or ()), *machine.program)
+    """What is wrong with a machine's table, worded to follow `machines.NAME`, or None."""
+    words = [machine.ssh or "", machine.folder or ""]
+    for arguments in (machine.slurm, machine.command, machine.program):
+        words += arguments or ()
     if not (name and name.isprintable()):
         return " needs a name of printable characters"
     if sum(getattr(machine, kind) is not None for kind in _MACHINE_KINDS) != 1:
         return " needs exactly one of ssh, slurm and command"
     if machine.ssh is not None and not re.fullmatch(r"[^\s-]\S*", machine.ssh):
         return '.ssh must be one destination, such as "me@host"; options go in ~/.ssh/config'
-    if any("\0" in word for word in (*words, machine.ssh or "", machine.folder or "")):
+    if any("\0" in word for word in words):
         return " has a NUL character in it"
     for key in ("command", "program"):
         if (command := getattr(machine, key)) is not None and not (command and command[0]):

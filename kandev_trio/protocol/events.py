@@ -3,15 +3,14 @@
 import time
 from collections.abc import Mapping
 from datetime import UTC, datetime
-from typing import Any, ClassVar
+from typing import ClassVar
 
-import attrs
-
-from kandev_trio.protocol.outcome import Outcome
+from kandev_trio.protocol.outcome import Cause, Outcome
 from kandev_trio.protocol.payloads import Payload
-from kandev_trio.protocol.values import Json, value
+from kandev_trio.protocol.values import Json, left_out_if, value
 
 ENVELOPE = ("seq", "session_id", "turn_id", "at")
+"""The fields that every event has. The journal fills them in as it stores one."""
 
 
 def now() -> str:
@@ -23,10 +22,6 @@ def timestamp(seconds: float) -> str:
     """A time in seconds since the epoch, as events state it."""
     stated = datetime.fromtimestamp(seconds, UTC).isoformat(timespec="microseconds")
     return stated.replace("+00:00", "Z")
-
-
-def _left_out_if_none() -> Any:
-    return attrs.field(default=None, metadata={"omit_if_default": True})
 
 
 @value
@@ -51,7 +46,7 @@ class Failure:
     retryable: bool
     hint: str
     retry_at: str | None = None
-    remedy: str | None = _left_out_if_none()
+    remedy: str | None = left_out_if(None)
 
 
 @value
@@ -139,7 +134,7 @@ class TurnQueued(Event):
     type = "turn.queued"
     prompt: str
     attachments: tuple[str, ...] = ()
-    cause: str = "prompt"
+    cause: str = Cause.PROMPT.value
     follows: str | None = None
 
 
@@ -249,8 +244,8 @@ class AgentStarted(Event):
     pid: int
     resumed: bool
     environment: str
-    host: str | None = _left_out_if_none()
-    job_id: str | None = _left_out_if_none()
+    host: str | None = left_out_if(None)
+    job_id: str | None = left_out_if(None)
 
 
 @value
@@ -278,7 +273,7 @@ class AgentDetached(Event):
 
     type = "agent.detached"
     execution_id: str
-    link_down: bool = attrs.field(default=False, metadata={"omit_if_default": True})
+    link_down: bool = left_out_if(False)
 
 
 @value
@@ -341,13 +336,13 @@ class MessageChunk(Event):
         text: The piece, or an empty string if it is not text.
         content: The ACP content block of anything but text, such as an image; else None.
         message_id: Equal for the pieces of one message; a turn may have several messages. It is
-            the agent's own id, if it gives one. None in what an earlier release recorded.
+            the agent's own id, if it gives one. None in a journal of format 1.
     """
 
     type = "message.chunk"
     text: str
-    message_id: str | None = _left_out_if_none()
-    content: Json = _left_out_if_none()
+    message_id: str | None = left_out_if(None)
+    content: Json = left_out_if(None)
 
 
 @value
@@ -361,7 +356,7 @@ class ThoughtChunk(Event):
 
     type = "thought.chunk"
     text: str
-    content: Json = _left_out_if_none()
+    content: Json = left_out_if(None)
 
 
 @value
@@ -381,7 +376,7 @@ class ToolUpdated(Event):
     tool_call_id: str
     title: str
     status: str
-    payload: Payload | None = _left_out_if_none()
+    payload: Payload | None = left_out_if(None)
 
 
 @value
@@ -422,7 +417,7 @@ class PermissionRequested(Event):
     payload: Payload
     tool_call_id: str | None = None
     paths: tuple[str, ...] = ()
-    suggested_rule: str | None = _left_out_if_none()
+    suggested_rule: str | None = left_out_if(None)
 
     def option(self, kind: str) -> str | None:
         """Return the id of the first option of this kind, or None if the agent offers none.
@@ -450,7 +445,7 @@ class PermissionResolved(Event):
     permission_id: str
     option_id: str | None
     by: str
-    rule: str | None = _left_out_if_none()
+    rule: str | None = left_out_if(None)
 
 
 @value
@@ -501,40 +496,15 @@ class SessionUpdated(Event):
     """
 
     type = "session.updated"
-    title: str | None = _left_out_if_none()
-    mode: str | None = _left_out_if_none()
-    options: Json = _left_out_if_none()
-    commands: Json = _left_out_if_none()
+    title: str | None = left_out_if(None)
+    mode: str | None = left_out_if(None)
+    options: Json = left_out_if(None)
+    commands: Json = left_out_if(None)
 
 
 FINAL_TOOL_STATUSES = frozenset({"completed", "failed", "cancelled"})
 
-# Listed, not collected from subclasses: a user's subclass must not change what is decoded.
+# From this module, not from `__subclasses__`: a user's subclass must not change what is decoded.
 EVENT_TYPES: Mapping[str, type[Event]] = {
-    cls.type: cls
-    for cls in (
-        TurnQueued,
-        TurnStarted,
-        TurnStalled,
-        TurnEnded,
-        RetryScheduled,
-        CheckStarted,
-        CheckEnded,
-        AgentStarted,
-        AgentStopped,
-        AgentDetached,
-        AgentAttached,
-        AgentFailed,
-        AgentNotice,
-        AgentUpdate,
-        MessageChunk,
-        ThoughtChunk,
-        ToolUpdated,
-        ToolOutput,
-        PermissionRequested,
-        PermissionResolved,
-        PlanUpdated,
-        UsageUpdated,
-        SessionUpdated,
-    )
+    cls.type: cls for cls in globals().values() if getattr(cls, "__base__", None) is Event
 }

@@ -6,9 +6,9 @@ import attrs
 from typing_extensions import TypeVar
 
 from kandev_trio.protocol.events import Failure, PermissionRequested, Usage
-from kandev_trio.protocol.outcome import Outcome, SessionState
+from kandev_trio.protocol.outcome import Cause, Outcome, SessionState
 from kandev_trio.protocol.settings import VisibleSettings
-from kandev_trio.protocol.values import value
+from kandev_trio.protocol.values import left_out_if, value
 
 Output = TypeVar("Output", default=Any, covariant=True)
 
@@ -43,12 +43,12 @@ class TurnInfo:
     permissions_allowed: int = 0
     permissions_denied: int = 0
     permissions_timed_out: int = 0
-    """Of those denied."""
+    """How many of `permissions_denied` were denied because nobody answered in time."""
     prompt_truncated: bool = False
-    """`prompt` is not all of it."""
+    """The prompt was longer than what `prompt` holds."""
     empty_answer: bool = False
     """The agent ended it without a word or a tool call."""
-    cause: str = "prompt"
+    cause: str = Cause.PROMPT.value
     """`prompt`, `resume`, or for a follow-up `retry`, `check` or `feedback`."""
     follows: str | None = None
     """The id of the turn that it continues."""
@@ -108,12 +108,12 @@ class SessionInfo(VisibleSettings):
     """The ids of the running turn and of those queued behind it."""
     stalled: bool = False
     missed_permissions: int = 0
-    """How many requests have timed out since a person last prompted it at rest."""
+    """How many requests have timed out since a person last prompted it while nothing ran."""
     waiting: bool = False
     """Its next turn waits for one of the `max_running_turns` slots, or for its Slurm job."""
     branch: str | None = None
     origin: str | None = None
-    """With a worktree: the folder that `cwd` is the counterpart of."""
+    """With a worktree: the person's own folder, from which it was made."""
     conversation_id: str | None = None
     """The agent's own id for the conversation, once it has been prompted."""
     retry_at: str | None = None
@@ -146,8 +146,8 @@ class Runtime:
     """
 
     status: str
-    reason: str | None = attrs.field(default=None, metadata={"omit_if_default": True})
-    occurred_at: str | None = attrs.field(default=None, metadata={"omit_if_default": True})
+    reason: str | None = left_out_if(None)
+    occurred_at: str | None = left_out_if(None)
 
     @property
     def available(self) -> bool:

@@ -29,7 +29,7 @@ _SCHEMA_BYTES = limits.MIB
 
 
 def request_for(schema: Json) -> str:
-    """What is added to each prompt. ACP has no field for it."""
+    """The text that asks for such an answer. It is added to the prompt: ACP has no field for it."""
     return (
         "\n\n<output-format>\nWhen you are done, your last message must be one JSON value and "
         f"nothing else. It must fit this JSON Schema:\n{codec.encode(schema).decode()}\n"
@@ -63,7 +63,7 @@ def problem_with(message: str, schema: Json) -> str | None:
 
 
 def mistakes_in(item: Json, schema: Json) -> list[str]:
-    """The first few, each with its place."""
+    """The first few ways in which `item` breaks the schema, each with its JSON path."""
     try:
         errors = list(islice(_validator(schema).iter_errors(item), _MISTAKES_TOLD))
     except RecursionError:
@@ -114,7 +114,10 @@ def check_schema(schema: Json, what: str = "output_schema") -> None:
 
 
 def warning_about(schema: Json, what: str) -> str | None:
-    """Unknown keywords mean nothing, so a sample answer or a wrapped schema is a valid schema."""
+    """A warning if the schema demands nothing, as when it is really a sample answer or a wrapper.
+
+    JSON Schema ignores unknown keywords, so those are valid schemas, which any answer fits.
+    """
     from jsonschema import Draft202012Validator
 
     if schema and schema.keys().isdisjoint(Draft202012Validator.VALIDATORS):
@@ -124,11 +127,12 @@ def warning_about(schema: Json, what: str) -> str | None:
 
 
 def _fenced_blocks(message: str) -> Iterator[str]:
-    """The closing fence may stand at the end of the block's last line."""
+    """The text of each Markdown code block. A closing fence may also end the block's last line."""
     fence, block = "", list[str]()
     for line in map(str.rstrip, message.split("\n")):
         if not fence:
-            fence, block = opening[1] if (opening := _FENCE.match(line)) else "", []
+            if opening := _FENCE.match(line):
+                fence, block = opening[1], []
         elif line.endswith(fence):
             yield "\n".join([*block, line.rstrip(fence[0])])
             fence = ""
@@ -162,5 +166,5 @@ def _validator(schema: Json) -> "Validator":
 
 
 def _reads_as(kind: type[date], item: object) -> bool:
-    """Raises ValueError. These formats are checked, since a program gets them as values."""
+    """Raise ValueError unless text is a `kind`. A program gets these formats as objects."""
     return not isinstance(item, str) or bool(kind.fromisoformat(item))

@@ -183,19 +183,7 @@ class MiscPayload(Payload):
     details: Json = None
 
 
-# Listed, not collected from subclasses: a user's subclass must not change what is decoded.
+# From this module, not from `__subclasses__`: a user's subclass must not change what is decoded.
 PAYLOAD_KINDS: Mapping[str, type[Payload]] = {
-    cls.kind: cls
-    for cls in (
-        ReadPayload,
-        EditPayload,
-        ShellPayload,
-        SearchPayload,
-        FetchPayload,
-        SubagentPayload,
-        QuestionPayload,
-        PlanPayload,
-        GenericPayload,
-        MiscPayload,
-    )
+    cls.kind: cls for cls in globals().values() if getattr(cls, "__base__", None) is Payload
 }

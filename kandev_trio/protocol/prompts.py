@@ -10,6 +10,7 @@ from kandev_trio.protocol.values import value
 CHECK_HAS_FAILED = "The work is not done yet: its check "
 """How the prompt begins that gives the agent a failed check."""
 OUTPUT_IS_INVALID = "Your last message is not the JSON that was asked for: "
+"""How the prompt begins that tells the agent why its typed answer was refused."""
 CHECK_AGAIN = "Run the check again: "
 """How the prompt of a turn begins that is only a check. No agent gets it."""
 DEFAULT_ATTEMPTS = 3
@@ -71,5 +72,5 @@ def _check_attachment(attachment: Attachment, what: str) -> None:
 
 
 def with_instructions(instructions: str, text: str) -> str:
-    """For an agent whose system prompt cannot be added to."""
+    """Put the instructions before a prompt, for an agent whose system prompt is closed to us."""
     return f"<instructions>\n{instructions}\n</instructions>\n\n{text}"

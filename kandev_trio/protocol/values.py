@@ -17,7 +17,7 @@ from kandev_trio.protocol import limits
 Json: TypeAlias = Any
 """Arbitrary JSON. Inside a value, objects are read-only mappings and arrays are tuples."""
 
-__all__ = ["TOO_DEEP", "FrozenMap", "Json", "evolve", "fields", "freeze", "value"]
+__all__ = ["TOO_DEEP", "FrozenMap", "Json", "evolve", "fields", "freeze", "left_out_if", "value"]
 
 T = TypeVar("T")
 
@@ -127,6 +127,11 @@ def value(cls: type[T]) -> type[T]:
     cls = attrs.frozen(cls, kw_only=True, eq=False, repr=False, field_transformer=_freeze_fields)
     _frozen_types.add(cls)
     return cls
+
+
+def left_out_if(default: Any) -> Any:
+    """Declare a field with this default, which JSON leaves out while it has that value."""
+    return attrs.field(default=default, metadata={"omit_if_default": True})
 
 
 # Type checkers know `value` classes as dataclasses, so they refuse them to attrs' own functions.

@@ -82,7 +82,7 @@ class _OpenTurn(Protocol):
 
 
 def of_turns(queue: Iterable[_OpenTurn]) -> tuple[Loss, ...]:
-    """The open turns, but for those that have been cancelled already."""
+    """A loss for each open turn that has not been cancelled already."""
     return tuple(
         Loss(kind="turn", name=turn.info.id, detail=turn.info.prompt[:_DETAIL_CHARACTERS])
         for turn in queue
@@ -118,7 +118,8 @@ def describe(losses: Sequence[Loss]) -> str:
     lines = []
     for kind, heading in _HEADINGS.items():
         if found := [loss for loss in losses if loss.kind == kind]:
-            lines.append("  " + heading.format(count=len(found), s="s" * (len(found) > 1)))
+            plural = "s" if len(found) > 1 else ""
+            lines.append("  " + heading.format(count=len(found), s=plural))
             for loss in found[:_LISTED_OF_A_KIND]:
                 lines.append("    " + " ".join(f"{loss.name}: {loss.detail}".split()))
             if len(found) > _LISTED_OF_A_KIND:

@@ -22,7 +22,10 @@ class Ending:
     """If set, `said` collects what the agent says after the event with this `seq`."""
 
     def finish(self, turn: TurnInfo) -> None:
-        self.turn, self.text, self.final_text = turn, self.said.text, self.said.last_message
+        """End it with the turn as it was stored, and with what `said` has collected."""
+        self.turn = turn
+        self.text = self.said.text
+        self.final_text = self.said.last_message
         self.done.set()
 
     def fail(self, error: KandevError) -> None:
@@ -33,6 +36,7 @@ class Ending:
         """Return the ended turn, or raise the error."""
         await self.done.wait()
         if self.error:
+            # A copy, or the tracebacks of all the waiters would pile up on one exception.
             raise type(self.error)(*self.error.args)
         assert self.turn is not None
         return self.turn
