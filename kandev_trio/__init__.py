@@ -21,8 +21,7 @@ from kandev_trio.version import VERSION as _VERSION
 if _TYPE_CHECKING:
     from kandev_trio import aio as aio
     from kandev_trio import sync as sync
-    from kandev_trio.api.client import Client
-    from kandev_trio.api.connect import connect
+    from kandev_trio.api.client import Client, connect
     from kandev_trio.api.session import Session
     from kandev_trio.api.supervisor import Supervisor, open_supervisor
     from kandev_trio.api.turn import Turn
@@ -184,7 +183,6 @@ _MODULES = (
     "api.turn",
     "api.session",
     "api.client",
-    "api.connect",
     "api.supervisor",
 )
 

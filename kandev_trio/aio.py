@@ -19,8 +19,9 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import trio
 
 import kandev_trio as core
-from kandev_trio.api import callbacks, views
-from kandev_trio.api.threaded import TrioThread
+from kandev_trio.api import threaded
+from kandev_trio.api.callbacks import as_exception
+from kandev_trio.api.threaded import TrioThread, Wrap, each
 from kandev_trio.protocol.info import Output
 from kandev_trio.support.home import StrPath
 
@@ -34,11 +35,14 @@ _CALLBACK_CLEAN_UP_SECONDS = 1
 
 
 def _awaiting_as(
-    method: Callable[Concatenate[Any, P], Awaitable[T]], wrap: Callable[[TrioThread[Any], T], U]
+    method: Callable[Concatenate[Any, P], Awaitable[T]], wrap: Wrap[T, U]
 ) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, U]]:
-    async def awaiting(self: views.View, /, *args: P.args, **kwargs: P.kwargs) -> U:
-        named = callbacks.for_trio(kwargs, functools.partial(_await_on, asyncio.get_running_loop()))
-        call = self._thread.call(functools.partial(method, self._handle, *args, **named))
+    """Make an asyncio method from a Trio handle's, with `wrap` applied to what it returns."""
+
+    async def awaiting(self: threaded.View, /, *args: P.args, **kwargs: P.kwargs) -> U:
+        self._thread.refuse_if_forked()  # First, because asyncio has no running loop in a fork.
+        awaiter = functools.partial(_await_on, asyncio.get_running_loop())
+        call = self._call(method, awaiter, args, kwargs)
         try:
             await _settled(call.future)
         finally:
@@ -69,16 +73,19 @@ def _soon(loop: asyncio.AbstractEventLoop, function: Callable[[], object]) -> No
 async def _await_on(
     loop: asyncio.AbstractEventLoop, answer: Awaitable[T], context: contextvars.Context
 ) -> T:
-    """In Trio: await it as a task on `loop`, which a cancel here cancels and waits for."""
+    """From Trio, run `answer` as a task on `loop`. A cancel here cancels that, and waits for it.
+
+    The loop runs its callbacks in order, so the task exists by the time it is cancelled.
+    """
     token, ended = trio.lowlevel.current_trio_token(), trio.Event()
     tasks: list[asyncio.Task[T]] = []
 
-    def on_end(task: asyncio.Task[T]) -> None:
+    def on_end(_: object) -> None:
         with suppress(trio.RunFinishedError):
             token.run_sync_soon(ended.set)
 
     def start() -> None:
-        tasks.append(loop.create_task(_contained(answer), context=context))
+        tasks.append(loop.create_task(_without_exit(answer), context=context))
         tasks[0].add_done_callback(on_end)
 
     loop.call_soon_threadsafe(start)
@@ -90,10 +97,13 @@ async def _await_on(
             await ended.wait()
     if tasks[0].cancelled():
         raise RuntimeError("its asyncio task was cancelled")
+    error = tasks[0].exception()
+    if error and not isinstance(error, Exception):  # A Ctrl-C too: the loop has raised that itself.
+        raise as_exception(error) from error
     return tasks[0].result()
 
 
-async def _contained(answer: Awaitable[T]) -> T:
+async def _without_exit(answer: Awaitable[T]) -> T:
     try:
         return await answer
     except SystemExit as error:  # asyncio would end the whole loop.
@@ -101,11 +111,11 @@ async def _contained(answer: Awaitable[T]) -> T:
 
 
 def run_on_a_new_loop(answer: Awaitable[T]) -> T:
-    """For `kandev_trio.sync`, whose caller has no loop."""
-    return asyncio.run(_contained(answer))
+    """Await `answer` for `kandev_trio.sync`, whose caller has no loop."""
+    return asyncio.run(_without_exit(answer))
 
 
-class _Events(views.EventsView):
+class _Events(threaded.EventsView):
     def __aiter__(self) -> "_Events":
         return self
 
@@ -115,10 +125,10 @@ class _Events(views.EventsView):
         return self._take(StopAsyncIteration)
 
 
-class Turn(views.TurnView[Output]):
+class Turn(threaded.TurnView[Output]):
     """A `kandev_trio.Turn` for asyncio."""
 
-    def __init__(self, thread: TrioThread[Any], turn: core.Turn[Output]) -> None:
+    def __init__(self, thread: TrioThread, turn: core.Turn[Output]) -> None:
         super().__init__(thread, turn)
         self._done = asyncio.Event()
         self._when_done(functools.partial(_soon, asyncio.get_running_loop(), self._done.set))
@@ -126,7 +136,7 @@ class Turn(views.TurnView[Output]):
     @property
     def done(self) -> asyncio.Event:
         """Set once `wait` would return or raise at once: at the latest, when the block is left."""
-        if self._handle.done.is_set():
+        if self._is_done():
             self._done.set()
         return self._done
 
@@ -144,15 +154,11 @@ class Turn(views.TurnView[Output]):
         return _Events(self._thread, self._handle.events)
 
 
-def _turns(thread: TrioThread[Any], turns: list[core.Turn]) -> list[Turn]:
-    return [Turn(thread, each) for each in turns]
-
-
-class Session(views.SessionView):
+class Session(threaded.SessionView):
     """A `kandev_trio.Session` for asyncio."""
 
     prompt = _awaiting_as(core.Session.prompt, Turn)
-    resume = _awaiting_as(core.Session.resume, _turns)
+    resume = _awaiting_as(core.Session.resume, each(Turn))
     run = _awaiting(core.Session.run)
     update = _awaiting(core.Session.update)
     wait = _awaiting(core.Session.wait)
@@ -169,16 +175,12 @@ class Session(views.SessionView):
         return _Events(self._thread, functools.partial(self._handle.events, after))
 
 
-def _sessions(thread: TrioThread[Any], sessions: list[core.Session]) -> list[Session]:
-    return [Session(thread, each) for each in sessions]
-
-
-class Client(views.ClientView):
+class Client(threaded.ClientView):
     """A `kandev_trio.Client` for asyncio. Get one from `connect`."""
 
     create_session = _awaiting_as(core.Client.create_session, Session)
     session = _awaiting_as(core.Client.session, Session)
-    sessions = _awaiting_as(core.Client.sessions, _sessions)
+    sessions = _awaiting_as(core.Client.sessions, each(Session))
     agents = _awaiting(core.Client.agents)
     check_agent = _awaiting(core.Client.check_agent)
     machines = _awaiting(core.Client.machines)
@@ -190,36 +192,36 @@ class Client(views.ClientView):
     wait_runtime_unavailable = _awaiting(core.Client.wait_runtime_unavailable)
 
 
-class Supervisor(Client, views.SupervisorView):
+class Supervisor(Client, threaded.SupervisorView):
     """A `kandev_trio.Supervisor` for asyncio. Get one from `open_supervisor`."""
 
 
 @asynccontextmanager
-async def _inside(
-    block: AbstractAsyncContextManager[T], wrap: Callable[[TrioThread[Any], T], U]
-) -> AsyncIterator[U]:
+async def _inside(block: AbstractAsyncContextManager[T], wrap: Wrap[T, U]) -> AsyncIterator[U]:
     thread = TrioThread(block)
     thread.start()
     try:
         await _settled(thread.entered)
         yield wrap(thread, thread.entered.result())
     finally:
-        await _leave(thread)
-    thread.left.result()
+        left = await _leave(thread)
+    left.result()
 
 
-async def _leave(thread: TrioThread[Any]) -> None:
-    """A shutdown has its own deadline, so another cancel waits for it."""
-    thread.leave()
-    cancelled, has_left = None, False
-    while not has_left:
+async def _leave(thread: TrioThread) -> Future[None]:
+    """Wait until the block has been left. A shutdown has a deadline, so a second cancel waits."""
+    left = thread.leave()
+    cancelled = None
+    # Wait even if it has been left already, so that the loop first sets each turn's `done`.
+    while not thread.is_forked:
         try:
-            await _settled(thread.left)
-            has_left = True
+            await _settled(left)
+            break
         except asyncio.CancelledError as error:
             cancelled = error
     if cancelled:
         raise cancelled
+    return left
 
 
 def open_supervisor(

@@ -12,12 +12,14 @@ import contextvars
 import functools
 import threading
 from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import kandev_trio as core
-from kandev_trio.api import callbacks, views
-from kandev_trio.api.threaded import TrioThread
+from kandev_trio.api import threaded
+from kandev_trio.api.callbacks import in_worker_thread
+from kandev_trio.api.threaded import TrioThread, Wrap, each
 from kandev_trio.protocol.info import Output
 from kandev_trio.support.home import StrPath
 
@@ -29,11 +31,12 @@ U = TypeVar("U")
 
 
 def _blocking_as(
-    method: Callable[Concatenate[Any, P], Awaitable[T]], wrap: Callable[[TrioThread[Any], T], U]
+    method: Callable[Concatenate[Any, P], Awaitable[T]], wrap: Wrap[T, U]
 ) -> Callable[Concatenate[Any, P], U]:
-    def blocking(self: views.View, /, *args: P.args, **kwargs: P.kwargs) -> U:
-        named = callbacks.for_trio(kwargs, _await_in_a_thread)
-        call = self._thread.call(functools.partial(method, self._handle, *args, **named))
+    """Make a blocking method from a Trio handle's, with `wrap` applied to what it returns."""
+
+    def blocking(self: threaded.View, /, *args: P.args, **kwargs: P.kwargs) -> U:
+        call = self._call(method, _await_in_a_thread, args, kwargs)
         try:
             return wrap(self._thread, call.future.result())
         finally:
@@ -49,13 +52,13 @@ def _blocking(
 
 
 async def _await_in_a_thread(answer: Awaitable[Any], context: contextvars.Context) -> Any:
-    """A plain program's `async def` is asyncio's, and gets a loop to itself."""
+    """Await what a plain program's `async def` returned, on an asyncio loop of its own."""
     from kandev_trio.aio import run_on_a_new_loop
 
-    return await callbacks.begin(functools.partial(context.run, run_on_a_new_loop, answer))
+    return await in_worker_thread(functools.partial(context.run, run_on_a_new_loop, answer))
 
 
-class _Events(views.EventsView):
+class _Events(threaded.EventsView):
     def __iter__(self) -> "_Events":
         return self
 
@@ -65,10 +68,10 @@ class _Events(views.EventsView):
         return self._take(StopIteration)
 
 
-class Turn(views.TurnView[Output]):
+class Turn(threaded.TurnView[Output]):
     """A `kandev_trio.Turn` whose methods block."""
 
-    def __init__(self, thread: TrioThread[Any], turn: core.Turn[Output]) -> None:
+    def __init__(self, thread: TrioThread, turn: core.Turn[Output]) -> None:
         super().__init__(thread, turn)
         self._done = threading.Event()
         self._when_done(self._done.set)
@@ -76,13 +79,13 @@ class Turn(views.TurnView[Output]):
     @property
     def done(self) -> threading.Event:
         """Set once `wait` would return or raise at once: at the latest, when the block is left."""
-        if self._handle.done.is_set():
+        if self._is_done():
             self._done.set()
         return self._done
 
     def wait(self) -> core.TurnResult[Output]:
         """Wait for the turn to end, and return its result. See `kandev_trio.Turn.wait`."""
-        self._done.wait()
+        self.done.wait()
         result: core.TurnResult[Output] = self._thread.call(self._handle.wait).future.result()
         return result
 
@@ -93,15 +96,11 @@ class Turn(views.TurnView[Output]):
         return _Events(self._thread, self._handle.events)
 
 
-def _turns(thread: TrioThread[Any], turns: list[core.Turn]) -> list[Turn]:
-    return [Turn(thread, each) for each in turns]
-
-
-class Session(views.SessionView):
+class Session(threaded.SessionView):
     """A `kandev_trio.Session` whose methods block."""
 
     prompt = _blocking_as(core.Session.prompt, Turn)
-    resume = _blocking_as(core.Session.resume, _turns)
+    resume = _blocking_as(core.Session.resume, each(Turn))
     run = _blocking(core.Session.run)
     update = _blocking(core.Session.update)
     wait = _blocking(core.Session.wait)
@@ -118,16 +117,12 @@ class Session(views.SessionView):
         return _Events(self._thread, functools.partial(self._handle.events, after))
 
 
-def _sessions(thread: TrioThread[Any], sessions: list[core.Session]) -> list[Session]:
-    return [Session(thread, each) for each in sessions]
-
-
-class Client(views.ClientView):
+class Client(threaded.ClientView):
     """A `kandev_trio.Client` whose methods block. Get one from `connect`."""
 
     create_session = _blocking_as(core.Client.create_session, Session)
     session = _blocking_as(core.Client.session, Session)
-    sessions = _blocking_as(core.Client.sessions, _sessions)
+    sessions = _blocking_as(core.Client.sessions, each(Session))
     agents = _blocking(core.Client.agents)
     check_agent = _blocking(core.Client.check_agent)
     machines = _blocking(core.Client.machines)
@@ -139,34 +134,34 @@ class Client(views.ClientView):
     wait_runtime_unavailable = _blocking(core.Client.wait_runtime_unavailable)
 
 
-class Supervisor(Client, views.SupervisorView):
+class Supervisor(Client, threaded.SupervisorView):
     """A `kandev_trio.Supervisor` whose methods block. Get one from `open_supervisor`."""
 
 
 @contextmanager
-def _inside(
-    block: AbstractAsyncContextManager[T], wrap: Callable[[TrioThread[Any], T], U]
-) -> Iterator[U]:
+def _inside(block: AbstractAsyncContextManager[T], wrap: Wrap[T, U]) -> Iterator[U]:
     thread = TrioThread(block)
     thread.start()
     try:
         yield wrap(thread, thread.entered.result())
     finally:
-        _leave(thread)
-    thread.left.result()
+        left = _leave(thread)
+    left.result()
 
 
-def _leave(thread: TrioThread[Any]) -> None:
-    """A shutdown has its own deadline, so another Ctrl-C waits for it."""
+def _leave(thread: TrioThread) -> Future[None]:
+    """Wait until the block has been left. A shutdown has a deadline, so a second Ctrl-C waits."""
     interrupt = None
-    while not thread.left.done():
+    while True:
         try:
-            thread.leave()
-            thread.left.exception()
+            left = thread.leave()
+            left.exception()
+            break
         except KeyboardInterrupt as error:
             interrupt = error
     if interrupt:
         raise interrupt
+    return left
 
 
 def open_supervisor(

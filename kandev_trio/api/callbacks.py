@@ -1,64 +1,64 @@
-"""Calls a program's own functions, its tools and its `on_permission`, from Trio."""
+"""Calls a program's own functions, its tools and its `on_permission`, from Trio.
 
-import contextvars
-import functools
+They run in the supervisor's task tree, so one that blocked would stop every task, and one whose
+exception escaped would end every session.
+"""
+
 import inspect
-from collections.abc import Awaitable, Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
 import trio
 
-Awaiter = Callable[[Awaitable[Any], contextvars.Context], Awaitable[Any]]
-"""Awaits, where it belongs and in that context, what a function has returned."""
+T = TypeVar("T")
+
+_INTERRUPTIONS = (trio.Cancelled, KeyboardInterrupt)
 
 
-async def begin(call: Callable[[], Any]) -> Any:
-    """What it returns, which may be an awaitable. A plain function gets a worker thread.
+@contextmanager
+def only_exceptions() -> Iterator[None]:
+    """Turn a `BaseException`, such as `pytest.fail` raises, into one that `except Exception` takes.
 
-    A thread cannot be cancelled, so a shutdown does not wait for it.
+    A cancel and a Ctrl-C pass, alone or in a group: they are not the function's failures.
     """
-    if inspect.iscoroutinefunction(call):
-        return call()
-    limiter = trio.CapacityLimiter(1)  # Not the shared one: the supervisor needs threads too.
-    (answer,) = await trio.to_thread.run_sync(
-        _in_a_thread, call, abandon_on_cancel=True, limiter=limiter
-    )
+    try:
+        yield
+    except (Exception, *_INTERRUPTIONS):
+        raise
+    except BaseException as error:
+        if isinstance(error, BaseExceptionGroup) and (passing := error.subgroup(_INTERRUPTIONS)):
+            raise passing from None
+        raise as_exception(error) from error
+
+
+def as_exception(error: BaseException) -> Exception:
+    """What stands for a function's `BaseException`, so that only its own call fails."""
+    return RuntimeError(f"it raised {error!r}")
+
+
+async def in_worker_thread(function: Callable[[], T]) -> T:
+    """Call a function that may block for any length of time, and raise only an `Exception`.
+
+    A thread cannot be cancelled, so a cancel or a shutdown leaves it to finish alone. It does not
+    count against Trio's shared limit, or stuck calls would starve the supervisor of threads.
+    """
+
+    def call() -> tuple[T]:
+        try:
+            return (function(),)  # Trio refuses a bare coroutine as a thread's result.
+        except Exception:
+            raise
+        except BaseException as error:  # No real cancel or Ctrl-C reaches a worker thread.
+            raise as_exception(error) from error
+
+    limiter = trio.CapacityLimiter(1)
+    (answer,) = await trio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=limiter)
     return answer
 
 
-def _in_a_thread(call: Callable[[], Any]) -> tuple[Any]:
-    try:
-        return (call(),)  # Trio refuses a bare coroutine.
-    except Exception:
-        raise
-    except BaseException as error:  # Such as SystemExit. In Trio it would end the supervisor.
-        raise RuntimeError(f"it raised {error!r}") from error
-
-
-def for_trio(arguments: dict[str, Any], awaiter: Awaiter) -> dict[str, Any]:
-    """The keyword arguments of a method, with the functions among them made Trio's.
-
-    What could not be called, or named as a tool, stays, for the method to refuse.
-    """
-    adapted = dict(arguments)
-    if "on_permission" in adapted:
-        adapted["on_permission"] = _for_trio(adapted["on_permission"], awaiter)
-    if isinstance(adapted.get("tools"), Iterable):
-        adapted["tools"] = [
-            _for_trio(each, awaiter) if hasattr(each, "__name__") else each
-            for each in adapted["tools"]
-        ]
-    return adapted
-
-
-def _for_trio(function: Any, awaiter: Awaiter) -> Any:
-    given_in = contextvars.copy_context()
-
-    async def call(*args: Any, **kwargs: Any) -> Any:
-        context = given_in.copy()
-        bound = functools.partial(function, *args, **kwargs)
-        is_async = inspect.iscoroutinefunction(function)
-        answer = await begin(bound if is_async else functools.partial(context.run, bound))
-        return await awaiter(answer, context) if inspect.isawaitable(answer) else answer
-
-    return functools.wraps(function)(call) if callable(function) else function
+async def call_without_blocking(function: Callable[[], Any]) -> Any:
+    """Call a plain function in a worker thread, or an async one here. Await nothing it returns."""
+    if inspect.iscoroutinefunction(function):
+        return function()
+    return await in_worker_thread(function)

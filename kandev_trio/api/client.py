@@ -1,21 +1,25 @@
 """The client from which a Python program gets its sessions, in process or over a connection."""
 
 import os
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import trio
 
+from kandev_trio.api.connect import reach
 from kandev_trio.api.permission_watch import OnPermission, PermissionCallbacks
 from kandev_trio.api.port import Port
-from kandev_trio.api.session import Session, make_request
+from kandev_trio.api.session import Session, SettingKeywords, check_keywords, make_request
 from kandev_trio.protocol import requests as r
 from kandev_trio.protocol.errors import InvalidRequest, Unavailable
 from kandev_trio.protocol.info import Runtime, SessionInfo
 from kandev_trio.protocol.mcp import check_name_is_free
-from kandev_trio.protocol.settings import Permissions
-from kandev_trio.support.home import StrPath
+from kandev_trio.support.home import Home, StrPath
+
+if TYPE_CHECKING:
+    from kandev_trio.api.tool_server import ToolServer
 
 Tools = Sequence[Callable[..., Any]]
 
@@ -23,7 +27,7 @@ _POLL_SECONDS = 0.02
 
 
 def require_trio(name: str) -> None:
-    """For a block's opener, which a program on asyncio may call by mistake."""
+    """Raise RuntimeError outside Trio, naming what to use in place of `kandev_trio.<name>`."""
     if not trio.lowlevel.in_trio_run():
         raise RuntimeError(
             f"kandev_trio.{name} is for Trio programs; use kandev_trio.aio.{name} on asyncio, "
@@ -44,6 +48,8 @@ class Client:
     def __init__(self, port: Port) -> None:
         self._port = port
         self._callbacks = PermissionCallbacks(port)
+        self._tool_server: ToolServer | None = None
+        """A `Supervisor` starts one when it is first given tools."""
 
     @property
     def runtime(self) -> Runtime:
@@ -80,24 +86,14 @@ class Client:
         command: Sequence[StrPath] | None = None,
         cwd: StrPath = ".",
         name: str | None = None,
-        permissions: Permissions = "ask",
         on_permission: OnPermission | None = None,
         env: Mapping[str, str] | None = None,
-        model: str | None = None,
-        mode: str | None = None,
-        agent_options: Mapping[str, str] | None = None,
-        mcp_servers: Mapping[str, Any] | None = None,
         worktree: bool = False,
         base: str | None = None,
         setup: str | None = None,
-        retry_for: float | None = None,
-        max_cost: float | None = None,
-        max_tokens: int | None = None,
-        allow: Sequence[str] | None = None,
-        deny: Sequence[str] | None = None,
-        instructions: str | None = None,
         tools: Tools | None = None,
         machine: str | None = None,
+        **settings: Unpack[SettingKeywords],
     ) -> Session:
         """Create and store a session. Its first turn starts the agent.
 
@@ -109,8 +105,6 @@ class Client:
                 `worktree` it is a folder there, which may begin with `~`, and which each turn
                 looks for; a relative one means the same path as here.
             name: A name that no other session has. By default one is generated.
-            permissions: The `Policy` for the agent's permission requests: `"ask"`, `"reads"`,
-                `"allow"` or `"deny"`.
             on_permission: A function that gets each `PermissionRequested` that the policy leaves
                 open, and returns an option's id, or None to cancel the request. If it raises or
                 returns anything else, that is logged and the request is denied. It is cancelled
@@ -118,23 +112,10 @@ class Client:
                 program, one that waits must be async.
             env: The agent's whole environment, which is never stored. To add to yours, pass
                 `os.environ | {...}`. The default is the supervisor's.
-            model: One of the models that the agent offers. A wrong one fails the first turn.
-            mode: One of the modes that the agent offers. A wrong one fails the first turn.
-            agent_options: The agent's other options by id, such as `{"effort": "high"}`. A wrong
-                id or value fails the first turn.
-            mcp_servers: MCP servers for the agent, as the usual `mcpServers` mapping.
             worktree: Work in a new Git worktree and branch of the repository that holds `cwd`.
             base: The branch, tag or commit that the worktree starts from. The default is `HEAD`.
             setup: A shell command to run in the new worktree before the agent starts. If it fails,
                 so does the first turn, and `Session.resume` runs it again.
-            retry_for: For how many seconds to wait out rate limits, outages and used-up plans.
-                For this and the caps, 0 means off, and None leaves it to `config.toml`.
-            max_cost: Once the session has cost this much, in the agent's currency, no turn starts.
-            max_tokens: The same for its input and output tokens together.
-            allow: Rules such as `"shell(make test)"` for requests to allow, whatever the policy.
-            deny: Rules for requests to deny. They override allow rules and the policy.
-            instructions: Text for the agent's system prompt. Where that cannot be added to, it
-                goes before each new conversation's first prompt.
             tools: Your functions, sync or async, for this session's agent to call. Each needs
                 type annotations, and a docstring that tells the agent when to use it. A sync one
                 runs in a worker thread. An exception goes to the agent as an error. Their calls
@@ -142,41 +123,34 @@ class Client:
             machine: The name of a machine in `config.toml`, where the agent then always runs. With
                 `worktree`, the repository is sent there. The agent gets that machine's environment,
                 and of `env` only what `pass_env` names. If it cannot be reached, the turn fails.
+            **settings: `permissions`, `model`, the caps, the rules and all else that can be
+                changed later. `Session.update` lists and explains them.
 
         Raises:
             InvalidRequest: An argument is bad, the name is taken, or the worktree cannot be made.
             Unavailable: The supervisor is shutting down.
         """
+        check_keywords(settings, "create_session")
         if isinstance(command, (str, bytes)):
             raise InvalidRequest("command must be a list, such as ['my-agent', '--acp']")
         if tools and machine is not None:
             raise InvalidRequest("tools need a local agent, so they do not go with machine")
         if tools:
-            check_name_is_free(mcp_servers or ())
-        is_in_a_home_there = machine is not None and not worktree and str(cwd).startswith("~")
+            check_name_is_free(settings.get("mcp_servers") or ())
+        is_in_remote_home = machine is not None and not worktree and str(cwd).startswith("~")
         request = make_request(
             r.CreateSession,
             "create_session",
             agent=agent,
             command=None if command is None else [os.fspath(word) for word in command],
-            cwd=str(cwd if is_in_a_home_there else Path(cwd).absolute()),
+            cwd=str(cwd if is_in_remote_home else Path(cwd).absolute()),
             name=name,
-            permissions=permissions,
             env=env,
-            model=model,
-            mode=mode,
-            agent_options=agent_options,
-            mcp_servers=mcp_servers,
             worktree=worktree,
             base=base,
             setup=setup,
-            retry_for=retry_for,
-            max_cost=max_cost,
-            max_tokens=max_tokens,
-            allow=allow,
-            deny=deny,
-            instructions=instructions,
             machine=machine,
+            **settings,
         )
         return await self._session(request, on_permission, tools)
 
@@ -280,7 +254,7 @@ class Client:
         await self._port.call(r.ShutDown())
 
     def _prepare_tools(self, tools: Tools) -> Callable[[str], Awaitable[None]]:
-        """Check them before anything is stored. The result gives them to a session."""
+        """Check tools before anything is stored. Return a function that gives them to a session."""
         raise InvalidRequest(
             "tools need open_supervisor: a daemon's turns outlive this program and its functions"
         )
@@ -291,6 +265,7 @@ class Client:
         on_permission: OnPermission | None,
         tools: Tools | None,
     ) -> Session:
+        """Get a session by `request`, and give it the program's functions, checking those first."""
         if on_permission is not None and not callable(on_permission):
             raise InvalidRequest("on_permission must be a function; for a policy, use permissions")
         give_tools = self._prepare_tools(tools) if tools else None
@@ -298,5 +273,32 @@ class Client:
         if on_permission:
             self._callbacks.set(info.id, on_permission)
         if give_tools:
-            await give_tools(info.id)
+            try:
+                await give_tools(info.id)
+            finally:  # The server has them even if the session has refused them.
+                if self._tool_server:
+                    self._tool_server.forget_when_gone(self._port, info.id)
         return Session(self._port, info)
+
+
+@asynccontextmanager
+async def connect(home: StrPath | None = None) -> AsyncIterator[Client]:
+    """Connect to a running daemon, and give a `Client` for an `async with` block.
+
+    It starts no daemon, but waits up to 30 seconds for one that is starting or restarting.
+    Leaving the block closes the connection and cancels `on_permission` callbacks; turns go on.
+
+    While a daemon reloads, or is away and keeps its turns, calls and waits pause and then continue
+    with the next one. If it stops its turns, or none comes in time, they raise `Unavailable`.
+
+    Args:
+        home: The daemon's home folder. The default is `$KANDEV_TRIO_HOME`, or else
+            `kandev-trio` in the user's data folder.
+
+    Raises:
+        Unavailable: No daemon runs there, it does not answer, or the supervisor that holds the
+            home serves no API.
+    """
+    require_trio("connect")
+    async with reach(Home(home), on_gap=lambda _: None) as daemon:
+        yield Client(daemon.port)

@@ -1,4 +1,4 @@
-"""Finds the daemon of a home, connects to it, and carries on with its successor."""
+"""Finds the daemon of a home, connects to it, and reconnects to the next one."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
@@ -8,20 +8,21 @@ import orjson
 import trio
 from trio_websocket import ConnectionClosed, WebSocketConnection
 
-from kandev_trio.api.client import Client, require_trio
 from kandev_trio.api.remote import LOST, RemotePort, encode_frame
 from kandev_trio.protocol import codec
 from kandev_trio.protocol import requests as r
 from kandev_trio.protocol.errors import KandevError, Unavailable, error_from_wire
 from kandev_trio.protocol.validation import spell_duration
-from kandev_trio.protocol.values import Json
 from kandev_trio.support import websocket
-from kandev_trio.support.home import Address, Holder, Home, NoDaemon, StrPath
+from kandev_trio.support.home import Address, Holder, Home, NoDaemon
 from kandev_trio.support.tasks import background
 
 OnGap = Callable[[float | None], None]
 
-_GOING_AWAY, _KEEPING_TURNS = 1001, 1012
+# WebSocket close codes.
+_GOING_AWAY = 1001
+_KEEPING_TURNS = 1012
+
 _PATIENCE_SECONDS = 30
 _RELOAD_SECONDS = 60
 _POLL_SECONDS = 0.01
@@ -51,8 +52,8 @@ async def reach(
 ) -> AsyncIterator[DaemonConnection]:
     """Connect, waiting for a daemon that is starting or restarting. `start` starts one.
 
-    With `on_gap`, the port carries on with the next daemon if this one leaves and keeps its turns.
-    It is told for how many seconds that is waited for, and None when the wait has succeeded.
+    With `on_gap`, the port reconnects to the next daemon if this one leaves and keeps its turns.
+    `on_gap` is called with the longest wait in seconds, and with None once the next has answered.
     """
     async with background() as nursery:
         yield await _Connector(home, nursery, on_gap).find_first(start)
@@ -65,7 +66,7 @@ class _Connector:
         self._home = home
         self._nursery = nursery
         self._on_gap = on_gap
-        self._port = RemotePort(nursery, carries_on=on_gap is not None)
+        self._port = RemotePort(nursery, reconnects=on_gap is not None)
 
     async def find_first(self, start: Callable[[Home], Awaitable[None]]) -> DaemonConnection:
         home, give_up_at = self._home, trio.current_time() + _PATIENCE_SECONDS
@@ -97,29 +98,28 @@ class _Connector:
     ) -> None:
         port = self._port
         async with websocket.dial(address.url, "/ws", address.token) as socket:
-            told = await _ask_status(socket)
-            status = codec.structure(told, r.Status)
+            status = await _ask_status(socket)
             if status.coming_back:
                 raise Unavailable("the daemon is leaving")
-            port.carries_on &= "keep_turns" in told  # An earlier release keeps none.
             port.attach(status)
             task_status.started(DaemonConnection(port, address, status))
             code = await port.converse(socket)
         if code == _GOING_AWAY:
             port.close("the daemon has shut down or is restarting", said_goodbye=True)
-        elif not port.carries_on:
+        elif self._on_gap is None:
             port.close()
         else:
             in_order = code == _KEEPING_TURNS
-            lease = status.keep_turns or _RELOAD_SECONDS * in_order
+            lease = status.keep_turns or (_RELOAD_SECONDS if in_order else 0)
             if not await self._find_next(status, lease, in_order=in_order):
                 waited = f", and none came back in {spell_duration(lease)}" if lease else ""
                 port.close(LOST + waited)
 
     async def _find_next(self, last: r.Status, lease: float, *, in_order: bool) -> bool:
-        """Look for a daemon during the lease, and for as long as the last one may be reloading.
+        """Look for the next daemon during the lease, and return whether the port has reached it.
 
-        A reader that lags misses the close code, so the second holds even with no lease.
+        While the last one's process holds the home, look for as long as a reload may take, even
+        with no lease: a client that reads slowly misses the close code that announces a reload.
         """
         assert self._on_gap is not None
         began, longest = trio.current_time(), max(lease, _RELOAD_SECONDS)
@@ -141,33 +141,11 @@ class _Connector:
             await trio.sleep(_GAP_POLL_SECONDS)
 
 
-async def _ask_status(socket: WebSocketConnection) -> Json:
+async def _ask_status(socket: WebSocketConnection) -> r.Status:
+    """Ask before the port gets the socket, so that no request goes to a daemon that is leaving."""
     await socket.send_message(encode_frame("0", r.GetStatus.action, {}).decode())
     while (frame := orjson.loads(await socket.get_message()))["id"] != "0":
         pass
     if frame["type"] == "error":
         raise error_from_wire(frame["payload"])
-    return frame["payload"]
-
-
-@asynccontextmanager
-async def connect(home: StrPath | None = None) -> AsyncIterator[Client]:
-    """Connect to a running daemon, and give a `Client` for an `async with` block.
-
-    It starts no daemon, but waits up to 30 seconds for one that is starting or restarting.
-    Leaving the block closes the connection and cancels `on_permission` callbacks; turns go on.
-
-    While a daemon reloads, or is away and keeps its turns, calls and waits pause and then continue
-    with the next one. If it stops its turns, or none comes in time, they raise `Unavailable`.
-
-    Args:
-        home: The daemon's home folder. The default is `$KANDEV_TRIO_HOME`, or else
-            `kandev-trio` in the user's data folder.
-
-    Raises:
-        Unavailable: No daemon runs there, it does not answer, or the supervisor that holds the
-            home serves no API.
-    """
-    require_trio("connect")
-    async with reach(Home(home), on_gap=lambda _: None) as daemon:
-        yield Client(daemon.port)
+    return codec.structure(frame["payload"], r.Status)

@@ -9,9 +9,11 @@ from functools import partial
 import trio
 from trio.lowlevel import enable_ki_protection
 
+from kandev_trio.api.callbacks import only_exceptions
 from kandev_trio.api.port import Port
 from kandev_trio.protocol.errors import KandevError
 from kandev_trio.protocol.events import PermissionRequested
+from kandev_trio.protocol.outcome import By
 from kandev_trio.protocol.requests import Respond
 
 log = logging.getLogger(__name__)
@@ -45,10 +47,11 @@ class PermissionCallbacks:
             del self._callbacks[session_id]
 
     async def _answer(self, request: PermissionRequested) -> str | None:
-        """A callback that fails has not said yes. Nor may it take the supervisor down."""
+        """Ask the session's current callback. If it fails in any way, the request is denied."""
         try:
-            answer = self._callbacks[request.session_id](request)
-            option_id = await answer if inspect.isawaitable(answer) else answer
+            with only_exceptions():
+                answer = self._callbacks[request.session_id](request)
+                option_id = await answer if inspect.isawaitable(answer) else answer
             if option_id is None or option_id in (option.option_id for option in request.options):
                 return option_id
             log.error("on_permission returned %r, which is not on offer; denying", option_id)
@@ -65,6 +68,9 @@ async def watch_permissions(
 
     Each call has a task of its own, which is cancelled if its request is settled in another way.
     With `turn_ids`, the requests of other turns are left alone.
+
+    Nothing is awaited between reading the session and waiting for its next change, so no change is
+    missed. A request stays in `asking` until it is settled, so it is never put twice.
     """
     asking: dict[str, trio.CancelScope] = {}
     async with trio.open_nursery() as nursery:
@@ -90,9 +96,9 @@ async def _ask(
 ) -> None:
     with scope:
         try:
-            option_id, by = await answer(request), "user"
+            option_id, by = await answer(request), By.USER
         except NobodyToAsk:
-            option_id, by = request.option("reject_once"), "nobody"
+            option_id, by = request.option("reject_once"), By.NOBODY
         response = Respond(
             session_id=request.session_id,
             permission_id=request.permission_id,

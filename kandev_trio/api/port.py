@@ -20,6 +20,8 @@ class Feed(Protocol):
 
 
 class Port(Protocol):
+    """A supervisor as its clients use it: `LocalPort` calls one, and `RemotePort` dials one."""
+
     @property
     def changes(self) -> Changes:
         """Notified when the runtime or the connection changes, and when the port closes."""
@@ -28,26 +30,35 @@ class Port(Protocol):
         """Wait until `latest` may have changed for this session, or the port has closed."""
 
     @property
-    def runtime(self) -> Runtime: ...
+    def runtime(self) -> Runtime:
+        """Whether agents can run, as last heard."""
 
     @property
-    def is_shutting_down(self) -> bool: ...
+    def is_shutting_down(self) -> bool:
+        """New prompts are refused."""
 
     @property
     def is_away(self) -> bool:
         """The daemon has left and kept its turns. Requests wait for the next one."""
 
     @property
-    def is_closed(self) -> bool: ...
+    def is_closed(self) -> bool:
+        """The supervisor has stopped or is out of reach for good, so nothing more will change."""
 
-    async def call(self, request: Request[R]) -> R: ...
+    async def call(self, request: Request[R]) -> R:
+        """Have a request performed, and return its answer or raise its `KandevError`."""
 
-    def latest(self, session_id: str) -> SessionInfo | None: ...
+    def latest(self, session_id: str) -> SessionInfo | None:
+        """A session that an answer has described, as it stands now. None once it is removed."""
 
     def follow(self, turn: TurnInfo, *, text: bool) -> Ending:
-        """Call this straight after the request that queued the turn."""
+        """Watch for a turn's end, and with `text` collect what the agent says in it.
 
-    def feed(self, session_id: str, after: int) -> Feed: ...
+        Call it straight after the request that queued the turn, before any of that can be missed.
+        """
+
+    def feed(self, session_id: str, after: int) -> Feed:
+        """Read the session's events whose `seq` is above `after`: stored ones, then live."""
 
     def start_soon(self, task: Callable[[], Awaitable[None]]) -> None:
         """Run a task until the port closes."""

@@ -13,7 +13,6 @@ import trio
 from trio.lowlevel import enable_ki_protection
 from trio_websocket import ConnectionClosed, WebSocketConnection
 
-from kandev_trio.api.repeats import Unanswered, settle
 from kandev_trio.protocol import codec, limits
 from kandev_trio.protocol import requests as r
 from kandev_trio.protocol.errors import (
@@ -23,8 +22,10 @@ from kandev_trio.protocol.errors import (
     Unavailable,
     error_from_wire,
 )
+from kandev_trio.protocol.events import PermissionResolved
 from kandev_trio.protocol.info import Runtime, SessionInfo, TurnInfo
-from kandev_trio.protocol.values import Json, evolve, fields
+from kandev_trio.protocol.outcome import Cause
+from kandev_trio.protocol.values import Json, evolve
 from kandev_trio.support.ending import Ending
 from kandev_trio.support.tasks import Changes, Outbox, background
 
@@ -42,26 +43,37 @@ class _Awaited(NamedTuple):
     on_answer: Callable[[Any], None]
 
 
+class _CutOff(Unavailable):
+    """Stands for the answer to a request that is not `REPEATABLE`, whose connection has ended."""
+
+    def __init__(self, *, in_order: bool) -> None:
+        super().__init__()
+        self.in_order = in_order
+        """As for `RemotePort.detach`."""
+
+
 class RemotePort:
     """A `Port` that sends requests to a daemon, and keeps a copy of the sessions that it hears of.
 
     Its owner gives it each connection with `attach` and `converse`, and after each calls `detach`
-    or `close`. Only with `carries_on` may it detach. Its users then see nothing but a pause.
+    or `close`. Only if it `reconnects` may it detach. Its users then see nothing but a pause.
     """
 
-    def __init__(self, nursery: trio.Nursery, *, carries_on: bool) -> None:
+    def __init__(self, nursery: trio.Nursery, *, reconnects: bool) -> None:
         self.changes = Changes()
         self.runtime = Runtime(status="available")
         self.is_closed = False
         self.said_goodbye = False
         """The daemon closed the connection itself, after everything that it had to say."""
-        self.carries_on = carries_on
+        self._reconnects = reconnects
         self._why_closed = LOST
         self._nursery = nursery
         self._frames: Outbox[str] | None = None
         self._ids = itertools.count(1)
         self._awaited: dict[str, _Awaited] = {}
         self._sessions: dict[str, SessionInfo] = {}
+        self._session_changes: WeakValueDictionary[str, Changes] = WeakValueDictionary()
+        """Only for the sessions that a task waits for: the waiters keep each entry alive."""
         self._removed: set[str] = set()
         """Sessions that are gone, but that an answer which is still awaited may describe."""
         self._feeds: WeakValueDictionary[str, RemoteFeed] = WeakValueDictionary()
@@ -81,7 +93,7 @@ class RemotePort:
         return Unavailable(self._why_closed)
 
     def attach(self, status: r.Status) -> None:
-        """Queue for a new connection what brings the copy up to date, then all that waits."""
+        """Begin a new connection: refresh our copies of sessions, then resend what waits."""
         waiting = list(self._awaited.values())
         self._frames, self.runtime = Outbox(), status.runtime
         self.send(r.SubscribeUser(), lambda _: None)
@@ -106,7 +118,7 @@ class RemotePort:
         return code
 
     def detach(self, *, in_order: bool) -> None:
-        """Keep for the next connection all that is safe to send again, and hold new requests.
+        """End a connection. Keep what is safe to send again, and hold new requests for the next.
 
         `in_order` says that the daemon closed this one itself, having answered all that it did.
         """
@@ -115,7 +127,7 @@ class RemotePort:
             if isinstance(awaited.request, (r.SubscribeUser, r.Subscribe, r.Unsubscribe)):
                 del self._awaited[key]
             elif r.Nature.REPEATABLE not in awaited.request.nature:
-                self._awaited.pop(key).on_answer(Unanswered(in_order=in_order))
+                self._awaited.pop(key).on_answer(_CutOff(in_order=in_order))
         for feed in self._feeds.values():
             feed.on_unsubscribed()
         self._feeds.clear()
@@ -131,6 +143,8 @@ class RemotePort:
             awaited.on_answer(self.lost)
         for feed in self._feeds.values():
             feed.grew.notify()
+        for changes in self._session_changes.values():
+            changes.notify()
         self.changes.notify()
 
     def send(self, request: r.Request[R], on_answer: Callable[[R | KandevError], None]) -> str:
@@ -139,13 +153,9 @@ class RemotePort:
         if self.is_closed:
             on_answer(self.lost)
             return key
-        # Defaults are left out, so that an older daemon refuses only what it really cannot do.
         payload = orjson.loads(codec.encode_request(request))
-        for field in fields(type(request)):
-            if getattr(request, field.name) == field.default:
-                del payload[field.name]
-        if self.carries_on and isinstance(request, (r.SendPrompt, r.CreateSession)):
-            payload["request_id"] = request.request_id or os.urandom(16).hex()
+        if self._reconnects and payload.get("request_id", "") is None:
+            payload["request_id"] = os.urandom(16).hex()  # By this the daemon knows a repeat.
         data = encode_frame(key, request.action, payload)
         if len(data) > limits.FRAME_BYTES:
             raise InvalidRequest("the request exceeds the limit of 32 MiB for one frame")
@@ -162,16 +172,16 @@ class RemotePort:
         try:
             answer = await receiver.receive()
         finally:
-            self._awaited.pop(key, None)  # What its caller has given up goes to no later daemon.
-        if isinstance(answer, Unanswered):
-            settled: R = await settle(self, request, before, in_order=answer.in_order)
-            return settled
+            self._awaited.pop(key, None)  # A cancelled call is not sent to the next daemon.
+        if isinstance(answer, _CutOff):
+            recovered: R = await _recover_answer(self, request, before, in_order=answer.in_order)
+            return recovered
         if isinstance(answer, KandevError):
             raise answer
         return answer
 
     async def session_changed(self, session_id: str) -> None:
-        await self.changes.wait()
+        await self._session_changes.setdefault(session_id, Changes()).wait()
 
     def latest(self, session_id: str) -> SessionInfo | None:
         return self._sessions.get(session_id)
@@ -181,11 +191,12 @@ class RemotePort:
 
         def on_answer(answer: r.Ended | KandevError) -> None:
             if isinstance(answer, KandevError):
-                ending.error = answer
+                ending.fail(answer)
             else:
-                ending.turn, ending.text = answer.turn, answer.text
+                ending.turn = answer.turn
+                ending.text = answer.text
                 ending.final_text = answer.final_text
-            ending.done.set()
+                ending.done.set()
 
         self.send(r.WaitForTurn(session_id=turn.session_id, turn_id=turn.id, text=text), on_answer)
         return ending
@@ -210,6 +221,8 @@ class RemotePort:
             self.close()
 
     def _refresh(self, session_id: str) -> None:
+        """Ask again for a session, which may have changed or gone between two connections."""
+
         def on_answer(answer: object) -> None:
             if isinstance(answer, NoSuchSession):
                 self._forget(session_id)
@@ -254,23 +267,28 @@ class RemotePort:
     def _remember(self, session: SessionInfo) -> None:
         if session.id not in self._removed:
             self._sessions[session.id] = session
-            self.changes.notify()
+            self._wake_waiters_of(session.id)
 
     def _forget(self, session_id: str) -> None:
         if not self._awaited:
             self._removed.clear()
         self._removed.add(session_id)
         self._sessions.pop(session_id, None)
-        self.changes.notify()
+        self._wake_waiters_of(session_id)
+
+    def _wake_waiters_of(self, session_id: str) -> None:
+        if changes := self._session_changes.get(session_id):
+            changes.notify()
 
 
 def encode_frame(key: str, action: str, payload: Json) -> bytes:
-    """A request, as it travels."""
+    """Encode a request as a frame of the WebSocket API."""
     return orjson.dumps({"id": key, "type": "request", "action": action, "payload": payload})
 
 
 @enable_ki_protection
 async def _write(socket: WebSocketConnection, outbox: Outbox[str]) -> None:
+    """Only this task sends, because a caller's cancel in mid-send would leave half a frame."""
     with suppress(ConnectionClosed):
         async for frames in outbox:
             for frame in frames:
@@ -336,3 +354,60 @@ class RemoteFeed:
         page, size = self._pages.popleft()
         self._buffered -= size
         return page
+
+
+async def _recover_answer(
+    port: RemotePort, request: r.Request[Any], before: SessionInfo | None, *, in_order: bool
+) -> Any:
+    """Get the answer to a request that was cut off. No request may take effect twice.
+
+    So find out whether it took effect, and send it again only if it did not. `before` is its
+    session as it was known when the request was first sent.
+    """
+    match request:
+        case r.Respond() if before:
+            try:
+                return await port.call(request)  # Only one answer to a question is ever taken.
+            except InvalidRequest:
+                if await _was_answered(port, request, before):
+                    return r.Done()
+                raise
+        case r.ResumeSession() if before:
+            return await _resumed_since(port, before) or await port.call(request)
+        case r.RemoveSession() if before:
+            with suppress(NoSuchSession):
+                return await port.call(request)
+            return r.Removed()
+        case r.ArchiveSession():
+            session = await port.call(r.GetSession(session_id=request.session_id))
+            return r.Removed() if session.archived else await port.call(request)
+    if in_order:
+        return await port.call(request)
+    raise Unavailable(
+        f"the daemon went away before it answered {request.action}, which may or may not have been "
+        "carried out. It was not sent again: look, and repeat it if need be"
+    )
+
+
+async def _was_answered(port: RemotePort, answer: r.Respond, before: SessionInfo) -> bool:
+    """Whether the journal has recorded this very answer since `before`."""
+    session = await port.call(r.GetSession(session_id=before.id))
+    feed, seq = port.feed(before.id, before.last_seq), before.last_seq
+    wanted = (PermissionResolved.type, answer.permission_id, answer.option_id, answer.by)
+    while seq < session.last_seq and (page := await feed.next_page()):
+        for event in page:
+            if tuple(map(event.get, ("type", "permission_id", "option_id", "by"))) == wanted:
+                return True
+        seq = page[-1]["seq"]
+    return False
+
+
+async def _resumed_since(port: RemotePort, before: SessionInfo) -> r.Resumed | None:
+    """The answer of a `resume` that has taken effect since `before`, if one has."""
+    report = await port.call(r.ReportSession(session_id=before.id))
+    if before.retry_at and report.session.retry_at != before.retry_at:  # Its wait is over.
+        turns = [turn for turn in report.turns if turn.id in before.open_turns]
+    else:
+        new = [turn for turn in report.turns if turn.first_seq > before.last_seq]
+        turns = [turn for turn in new if turn.cause == Cause.RESUME]
+    return r.Resumed(turns=tuple(turns), session=report.session) if turns else None

@@ -39,25 +39,29 @@ Fields = abc.Mapping[str, tuple[Any, bool]]
 
 
 def schema_of(kind: Any, what: str) -> Json:
-    """Raises InvalidRequest, naming `what` and the field, for a type that JSON cannot hold."""
-    return _Schemas(what).whole(lambda schemas: schemas.of(kind, ""))
+    """The schema of a type. Raises InvalidRequest, naming `what`, if JSON cannot hold it."""
+    schemas = _Schemas(what)
+    return schemas.with_definitions(schemas.of(kind, ""))
 
 
 def schema_of_fields(fields: Fields, what: str) -> Json:
-    """The same for an object with just these."""
-    return _Schemas(what).whole(lambda schemas: schemas.object(fields, ""))
+    """As `schema_of`, for an object with exactly these fields, such as a tool's arguments."""
+    schemas = _Schemas(what)
+    return schemas.with_definitions(schemas.object(fields, ""))
 
 
 def structure(item: Json, kind: Any) -> Any:
-    """Raises whatever the class itself raises, wrapped by cattrs."""
+    """Build a `kind` from JSON that fits its schema. Its own validators may raise anything."""
     return _converter().structure(item, kind)
 
 
 def unstructure(item: object) -> Json:
+    """Turn a program's object, such as a tool's result, into plain dicts and lists."""
     return _converter().unstructure(item)
 
 
 def hints_of(owner: Any, what: str) -> dict[str, Any]:
+    """The resolved annotations of a class or function. Raises InvalidRequest, naming `what`."""
     try:
         return get_type_hints(owner, include_extras=True)
     except (NameError, TypeError) as error:
@@ -80,7 +84,7 @@ def _has_fields(kind: Any) -> bool:
 
 
 def _instance(item: Json, cls: Any) -> Any:
-    """With the schema's own hints: cattrs leaves the name in `list["Node"]` unresolved."""
+    """Build a class by the hints of its schema. cattrs cannot resolve a `list["Node"]`."""
     hints = hints_of(cls, cls.__name__)
     aliases = {each.name: each.alias for each in attrs.fields(cls)} if attrs.has(cls) else {}
     return cls(**{aliases.get(k, k): structure(it, hints.get(k, Any)) for k, it in item.items()})
@@ -94,7 +98,7 @@ def _is_a_choice(kind: Any) -> bool:
 
 
 def _first_that_fits(union: Any) -> abc.Callable[[Json, Any], Any]:
-    """cattrs can tell only some members of a union apart. Their schemas tell them all."""
+    """Make a hook that picks a union's member by its schema. cattrs can tell only some apart."""
     members = [(each, schema_of(each, "a union")) for each in get_args(union)]
 
     def choose(item: Json, _: Any) -> Any:
@@ -107,15 +111,14 @@ def _first_that_fits(union: Any) -> abc.Callable[[Json, Any], Any]:
 
 
 class _Schemas:
-    """A class is written out where it is used, unless it holds itself."""
+    """Builds one schema. A class is written out in place; one that holds itself is in `$defs`."""
 
     def __init__(self, what: str) -> None:
         self._what = what
         self._open: list[type] = []
         self._recursive: dict[type, Json] = {}
 
-    def whole(self, make: abc.Callable[["_Schemas"], Json]) -> Json:
-        schema = make(self)
+    def with_definitions(self, schema: Json) -> Json:
         definitions = {cls.__name__: each for cls, each in self._recursive.items()}
         return schema | {"$defs": definitions} if definitions else schema
 

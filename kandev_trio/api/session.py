@@ -3,11 +3,11 @@
 import os
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypedDict, TypeVar, Unpack
 
+from kandev_trio.api.callbacks import in_worker_thread
 from kandev_trio.api.port import Port
-from kandev_trio.api.results import result_of, schema_for
-from kandev_trio.api.turn import EventStream, Turn, resumed_turns
+from kandev_trio.api.turn import EventStream, Turn, result_of, resumed_turns, schema_for
 from kandev_trio.protocol import codec
 from kandev_trio.protocol import requests as r
 from kandev_trio.protocol.errors import InvalidRequest
@@ -21,6 +21,33 @@ from kandev_trio.support.files import read_attachment
 from kandev_trio.support.home import StrPath
 
 R = TypeVar("R")
+
+
+class SettingKeywords(TypedDict, total=False):
+    """The settings as `Client.create_session` and `Session.update` take them.
+
+    This is the library's only list of them, for users' type checkers. A test compares it, and the
+    docstring of `update`, with `protocol.settings.SETTINGS`.
+    """
+
+    permissions: Permissions | None
+    model: str | None
+    mode: str | None
+    agent_options: Mapping[str, str] | None
+    mcp_servers: Mapping[str, Any] | None
+    instructions: str | None
+    retry_for: float | Literal[""] | None
+    max_cost: float | Literal[""] | None
+    max_tokens: int | Literal[""] | None
+    allow: Sequence[str] | None
+    deny: Sequence[str] | None
+
+
+def check_keywords(settings: SettingKeywords, method: str) -> None:
+    """Raise TypeError for a keyword that is no setting, as Python would without `**`."""
+    for name in settings:
+        if name not in SettingKeywords.__annotations__:
+            raise TypeError(f"{method}() got an unexpected keyword argument {name!r}")
 
 
 def make_request(cls: type[R], what: str, **fields: Json) -> R:
@@ -172,61 +199,56 @@ class Session:
     ) -> r.Queued:
         if isinstance(attachments, (str, os.PathLike)):
             raise InvalidRequest("attachments must be a list of paths")
-        request = make_request(
-            r.SendPrompt,
-            "prompt",
-            session_id=self.id,
-            prompt=text,
-            timeout=timeout,
-            attachments=[codec.to_json(read_attachment(Path(path))) for path in attachments],
-            until=until,
-            max_attempts=max_attempts,
-            output_schema=schema_for(output),
-        )
-        return await self._port.call(request)
+        paths = [Path(path) for path in attachments]
 
-    async def update(
-        self,
-        *,
-        permissions: Permissions | None = None,
-        model: str | None = None,
-        mode: str | None = None,
-        mcp_servers: Mapping[str, Any] | None = None,
-        agent_options: Mapping[str, str] | None = None,
-        retry_for: float | Literal[""] | None = None,
-        max_cost: float | Literal[""] | None = None,
-        max_tokens: int | Literal[""] | None = None,
-        allow: Sequence[str] | None = None,
-        deny: Sequence[str] | None = None,
-        instructions: str | None = None,
-    ) -> None:
-        """Change the settings that are not None. `Client.create_session` says what each means.
+        def build() -> r.SendPrompt:
+            return make_request(
+                r.SendPrompt,
+                "prompt",
+                session_id=self.id,
+                prompt=text,
+                timeout=timeout,
+                attachments=[codec.to_json(read_attachment(path)) for path in paths],
+                until=until,
+                max_attempts=max_attempts,
+                output_schema=schema_for(output),
+            )
+
+        # A file may be slow to read, and the first schema imports a large library.
+        may_block = bool(paths) or output is not None
+        return await self._port.call(await in_worker_thread(build) if may_block else build())
+
+    async def update(self, **settings: Unpack[SettingKeywords]) -> None:
+        """Change the settings that are given, and not None. `Client.create_session` takes them too.
 
         An empty string goes back to the default, and a list or mapping replaces the old one. The
         policy, the rules, `retry_for` and the caps hold at once. The others need a new agent
         process, and hold from the next turn.
+
+        Args:
+            permissions: The `Policy` for the agent's permission requests: `"ask"` (the default),
+                `"reads"`, `"allow"` or `"deny"`.
+            model: One of the models that the agent offers. A wrong one fails the next turn.
+            mode: One of the modes that the agent offers. A wrong one fails the next turn.
+            agent_options: The agent's other options by id, such as `{"effort": "high"}`. A wrong
+                id or value fails the next turn.
+            mcp_servers: MCP servers for the agent, as the usual `mcpServers` mapping.
+            instructions: Text for the agent's system prompt. Where that cannot be added to, it
+                goes before each new conversation's first prompt.
+            retry_for: For how many seconds to wait out rate limits, outages and used-up plans.
+                For this and the caps, 0 means off, and the default is that of `config.toml`.
+            max_cost: Once the session has cost this much, in the agent's currency, no turn starts.
+            max_tokens: The same for its input and output tokens together.
+            allow: Rules such as `"shell(make test)"` for requests to allow, whatever the policy.
+            deny: Rules for requests to deny. They override allow rules and the policy.
 
         Raises:
             InvalidRequest: A value is bad, or the agent cannot take its conversation to a new
                 process.
             Unavailable: The supervisor is shutting down.
         """
-        request = make_request(
-            r.UpdateSession,
-            "update",
-            session_id=self.id,
-            permissions=permissions,
-            model=model,
-            mode=mode,
-            mcp_servers=mcp_servers,
-            agent_options=agent_options,
-            retry_for=retry_for,
-            max_cost=max_cost,
-            max_tokens=max_tokens,
-            allow=allow,
-            deny=deny,
-            instructions=instructions,
-        )
+        check_keywords(settings, "update")
+        request = make_request(r.UpdateSession, "update", session_id=self.id, **settings)
         await self._port.call(request)
 
     async def wait(self) -> SessionInfo:
@@ -294,13 +316,16 @@ class Session:
             InvalidRequest: The request is not waiting, or does not offer that option.
             Unavailable: The supervisor is shutting down.
         """
-        fields = {
-            "permission_id": permission_id,
-            "option_id": option_id,
-            "message": message,
-            "rule": rule,
-        }
-        await self._port.call(make_request(r.Respond, "respond", session_id=self.id, **fields))
+        request = make_request(
+            r.Respond,
+            "respond",
+            session_id=self.id,
+            permission_id=permission_id,
+            option_id=option_id,
+            message=message,
+            rule=rule,
+        )
+        await self._port.call(request)
 
     async def diff(self) -> SessionDiff:
         """Return all that has changed in its worktree since its base, and change nothing.
@@ -327,8 +352,10 @@ class Session:
                 are in the way, there would be a conflict, or a hook refuses. Nothing has changed.
             Unavailable: The supervisor is shutting down.
         """
-        fields = {"session_id": self.id, "squash": squash, "message": message}
-        return await self._port.call(make_request(r.MergeSession, "merge", **fields))
+        request = make_request(
+            r.MergeSession, "merge", session_id=self.id, squash=squash, message=message
+        )
+        return await self._port.call(request)
 
     async def archive(self, *, force: bool = False) -> r.Removed:
         """Stop the agent and delete the worktree, but keep the session's record and events.

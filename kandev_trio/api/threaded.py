@@ -1,40 +1,61 @@
-"""Runs a supervisor's block, or a connection's, in a thread, for programs that are not Trio's."""
+"""What `kandev_trio.sync` and `kandev_trio.aio` share: a Trio run in a thread, and views of it.
+
+The thread holds the block of `open_supervisor` or `connect` open, and it alone touches the Trio
+handles. A view stands for one handle in the program's threads. It has the members that never wait;
+`sync` and `aio` add the others, each waiting for a `Future` in its own way.
+"""
 
 import atexit
+import contextvars
+import functools
+import inspect
+import os
 import threading
-from collections.abc import Awaitable, Callable
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from concurrent.futures import Future
-from contextlib import AbstractAsyncContextManager, suppress
-from functools import partial
-from typing import Any, Generic, TypeVar
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Generic, Self, TypeVar, cast, overload
 
 import trio
 
+from kandev_trio.api.callbacks import call_without_blocking
+from kandev_trio.api.client import Client
+from kandev_trio.api.session import Session
+from kandev_trio.api.turn import EventStream, Turn
 from kandev_trio.protocol.errors import Unavailable
+from kandev_trio.protocol.events import Event, Failure, PermissionRequested, Usage
+from kandev_trio.protocol.info import Output, Runtime, SessionInfo, TurnInfo, TurnResult
+from kandev_trio.protocol.outcome import SessionState
 
 T = TypeVar("T")
+U = TypeVar("U")
+Wrap = Callable[["TrioThread", T], U]
+"""Makes what the program gets from what Trio gave: usually a view of a handle."""
+Awaiter = Callable[[Awaitable[Any], contextvars.Context], Awaitable[Any]]
+"""From Trio, has what a program's function returned awaited on asyncio, in that context."""
 
 _LAST_CALLS_SECONDS = 1
 
 
-def new_future() -> Future[Any]:
-    """One that only its task can settle: a waiter that gives up does not cancel it."""
+def _new_future() -> Future[Any]:
+    """A future that only its task can settle: a waiter that gives up does not cancel it."""
     future = Future[Any]()
     future.set_running_or_notify_cancel()
     return future
 
 
-class Call(Generic[T]):
-    """One Trio task, as another thread sees it."""
+class Call:
+    """One Trio task, as another thread sees it. However the task ends, it settles `future`."""
 
-    def __init__(self, function: Callable[[], Awaitable[T]]) -> None:
-        self.future: Future[T] = new_future()
-        self.token: Future[trio.lowlevel.TrioToken] = new_future()
+    def __init__(self, function: Callable[[], Awaitable[Any]]) -> None:
+        self.future = _new_future()
+        self._token: Future[trio.lowlevel.TrioToken] = _new_future()
         self._function = function
         self._scope = trio.CancelScope()
 
     async def run(self) -> None:
-        self.token.set_result(trio.lowlevel.current_trio_token())
+        self._token.set_result(trio.lowlevel.current_trio_token())
         try:
             with self._scope:
                 self.future.set_result(await self._function())
@@ -44,49 +65,84 @@ class Call(Generic[T]):
             if not self.future.done():
                 self.future.set_exception(Unavailable("the block has been left"))
 
+    def run_alone(self) -> None:
+        """Give it a Trio run of its own. After the block, handles still answer, or raise."""
+        threading.Thread(target=trio.run, args=(self.run,), daemon=True).start()
+
     def cancel(self) -> None:
         """Cancel it now, or as soon as it has started. It is no error if it has ended."""
         if not self.future.done():
-            self.token.add_done_callback(self._cancel)
-
-    def _cancel(self, token: Future[trio.lowlevel.TrioToken]) -> None:
-        with suppress(trio.RunFinishedError):
-            token.result().run_sync_soon(self._scope.cancel)
+            self._token.add_done_callback(lambda token: _soon(token.result(), self._scope.cancel))
 
 
-class TrioThread(Generic[T]):
-    """Enters `block` in a Trio run of its own, and stays inside until `leave`."""
+def _soon(token: trio.lowlevel.TrioToken, function: Callable[[], object]) -> bool:
+    """Have a run call `function`, and return whether the run was still there to do so."""
+    try:
+        token.run_sync_soon(function)
+    except trio.RunFinishedError:
+        return False
+    return True
 
-    def __init__(self, block: AbstractAsyncContextManager[T]) -> None:
-        self.entered: Future[T] = new_future()
+
+class TrioThread:
+    """Enters `block` in a Trio run of its own, and stays inside until `leave`.
+
+    A forked child has a copy of this object, but not the thread, and the run's locks may be held
+    for ever. So there nothing is passed to the run: calls raise, and there is no block to leave.
+    """
+
+    def __init__(self, block: AbstractAsyncContextManager[object]) -> None:
+        self.entered = _new_future()
         """What the block gave, or why it could not be entered."""
-        self.left: Future[None] = new_future()
-        """Settled when the run is over, with the error that ended the block if one did."""
-        self._block = block
-        self._token: Future[trio.lowlevel.TrioToken] = new_future()
+        self._left: Future[None] = _new_future()
+        self._token: Future[trio.lowlevel.TrioToken] = _new_future()
         self._entering = trio.CancelScope()
         self._leaving = trio.Event()
-        self._calls: trio.Nursery | None = None
-        self._thread = threading.Thread(target=self._run, name="kandev-trio", daemon=True)
+        self._new_calls, self._calls_to_start = trio.open_memory_channel[Call](float("inf"))
+        self._pid = os.getpid()
+        self._thread = threading.Thread(
+            target=self._run, args=(block,), name="kandev-trio", daemon=True
+        )
+
+    @property
+    def is_forked(self) -> bool:
+        """Whether this process is a fork of the one that has the thread."""
+        return os.getpid() != self._pid
+
+    def refuse_if_forked(self) -> None:
+        if self.is_forked:
+            raise Unavailable(
+                f"this process is a fork of pid {self._pid}, where the block was opened; "
+                "use connect() here, or open a supervisor with another home"
+            )
 
     def start(self) -> None:
         atexit.register(self._leave_and_wait)  # A notebook may never leave its block.
         self._thread.start()
 
-    def leave(self) -> None:
-        """Begin to leave the block, or give up entering it. Wait for `left`."""
-        self._token.add_done_callback(lambda _: self._soon(self._leave))
+    def leave(self) -> Future[None]:
+        """Begin to leave the block, or give up entering it. It is safe to repeat.
 
-    def call(self, function: Callable[[], Awaitable[Any]]) -> Call[Any]:
+        The future is settled when the run is over, with the error that ended the block if one did.
+        """
+        if self.is_forked:
+            nothing_to_leave = _new_future()
+            nothing_to_leave.set_result(None)
+            return nothing_to_leave
+        self._token.add_done_callback(lambda token: _soon(token.result(), self._leave))
+        return self._left
+
+    def call(self, function: Callable[[], Awaitable[Any]]) -> Call:
         """Start `function` as a task beside the block."""
+        self.refuse_if_forked()
         call = Call(function)
-        if not self._soon(partial(self._start, call)):
-            _run_alone(call)
+        if not _soon(self._token.result(), functools.partial(self._submit, call)):
+            call.run_alone()
         return call
 
-    def read(self, function: Callable[[], Any]) -> Any:
-        """Return what `function` returns between two steps of the run, which takes a moment."""
-        answer = new_future()
+    def read(self, function: Callable[[], T]) -> T:
+        """Call `function` between two steps of the run, so that it sees nothing half changed."""
+        answer: Future[T] = _new_future()
 
         def read() -> None:
             try:
@@ -94,52 +150,49 @@ class TrioThread(Generic[T]):
             except Exception as error:
                 answer.set_exception(error)
 
-        is_elsewhere = threading.current_thread() is not self._thread
-        return answer.result() if is_elsewhere and self._soon(read) else function()
+        if self.is_forked or threading.current_thread() is self._thread:
+            return function()
+        return answer.result() if _soon(self._token.result(), read) else function()
 
-    def _soon(self, function: Callable[[], None]) -> bool:
-        """Whether the run was still there, to call it."""
+    def _run(self, block: AbstractAsyncContextManager[object]) -> None:
         try:
-            self._token.result().run_sync_soon(function)
-        except trio.RunFinishedError:
-            return False
-        return True
-
-    def _run(self) -> None:
-        try:
-            trio.run(self._main)
-        except BaseException as error:  # Its owner is another thread, which raises it.
-            if self.entered.done():
-                self.left.set_exception(error)
-            else:
-                self.entered.set_exception(error)
+            trio.run(self._main, block)
+        except BaseException as error:  # The thread that opened the block raises it.
+            (self._left if self.entered.done() else self.entered).set_exception(error)
         finally:
             atexit.unregister(self._leave_and_wait)
-            if not self.left.done():
-                self.left.set_result(None)
+            if not self._left.done():
+                self._left.set_result(None)
 
-    async def _main(self) -> None:
+    async def _main(self, block: AbstractAsyncContextManager[object]) -> None:
+        """The calls' nursery is outside the block, so those that wait for a turn see it stopped."""
         self._token.set_result(trio.lowlevel.current_trio_token())
         failure = None
-        # The calls are outside the block, so that those which wait for a turn see it stopped.
-        async with trio.open_nursery() as self._calls:
+        async with trio.open_nursery() as calls:
+            calls.start_soon(self._start_calls, calls)
             try:
-                with self._entering:
-                    async with self._block as given:
+                with self._new_calls, self._entering:
+                    async with block as given:
                         self.entered.set_result(given)
                         await self._leaving.wait()
-            except Exception as error:
+            except Exception as error:  # Raised here, it would cancel the calls at once.
                 failure = error
-            self._calls.cancel_scope.relative_deadline = _LAST_CALLS_SECONDS
-        self._calls = None
+            calls.cancel_scope.relative_deadline = _LAST_CALLS_SECONDS
         if failure:
             raise failure
 
-    def _start(self, call: Call[Any]) -> None:
-        with suppress(RuntimeError):  # The nursery has just closed.
-            if self._calls:
-                return self._calls.start_soon(call.run)
-        return _run_alone(call)
+    async def _start_calls(self, calls: trio.Nursery) -> None:
+        # Shielded, because a call that was never started would leave its caller waiting. The
+        # channel is closed before the nursery can be cancelled, so this ends at once then.
+        with trio.CancelScope(shield=True):
+            async for call in self._calls_to_start:
+                calls.start_soon(call.run)
+
+    def _submit(self, call: Call) -> None:
+        try:
+            self._new_calls.send_nowait(call)
+        except trio.ClosedResourceError:
+            call.run_alone()
 
     def _leave(self) -> None:
         self._leaving.set()
@@ -147,10 +200,152 @@ class TrioThread(Generic[T]):
             self._entering.cancel()
 
     def _leave_and_wait(self) -> None:
-        self.leave()
-        self._thread.join()
+        self.leave().exception()
 
 
-def _run_alone(call: Call[Any]) -> None:
-    """After the block, sessions and turns still answer: with a result, or with `Unavailable`."""
-    threading.Thread(target=trio.run, args=(call.run,), daemon=True).start()
+def _for_trio(function: Any, awaiter: Awaiter) -> Any:
+    """Wrap a tool or an `on_permission` as a Trio function, run in the context that gave it."""
+    given_in = contextvars.copy_context()
+
+    async def call(*args: Any, **kwargs: Any) -> Any:
+        context = given_in.copy()
+        bound = functools.partial(function, *args, **kwargs)
+        if not inspect.iscoroutinefunction(function):
+            bound = functools.partial(context.run, bound)
+        answer = await call_without_blocking(bound)
+        return await awaiter(answer, context) if inspect.isawaitable(answer) else answer
+
+    return functools.wraps(function)(call) if callable(function) else function
+
+
+def each(wrap: Wrap[T, U]) -> Wrap[list[T], list[U]]:
+    """As `wrap`, for a method that returns a list."""
+    return lambda thread, handles: [wrap(thread, handle) for handle in handles]
+
+
+class View:
+    """Stands for a Trio handle in the program's own threads."""
+
+    def __init__(self, thread: TrioThread, handle: Any) -> None:
+        self._thread = thread
+        self._handle = handle
+
+    def _call(self, method: Callable[..., Any], awaiter: Awaiter, args: Any, kwargs: Any) -> Call:
+        """Start a method of the handle, with the program's functions wrapped for Trio.
+
+        What cannot be called, or named as a tool, is passed as it is, for the method to refuse.
+        """
+        if "on_permission" in kwargs:
+            kwargs["on_permission"] = _for_trio(kwargs["on_permission"], awaiter)
+        if isinstance(kwargs.get("tools"), Iterable):
+            kwargs["tools"] = [
+                _for_trio(tool, awaiter) if hasattr(tool, "__name__") else tool
+                for tool in kwargs["tools"]
+            ]
+        return self._thread.call(functools.partial(method, self._handle, *args, **kwargs))
+
+    def __repr__(self) -> str:
+        return self._thread.read(lambda: repr(self._handle))
+
+
+class Forwarded(Generic[T]):
+    """A view's property, which reads the one of the same name in `handle_class`."""
+
+    def __init__(self, handle_class: type) -> None:
+        self._handle_class = handle_class
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+        self.__doc__ = getattr(self._handle_class, name).__doc__
+
+    @overload
+    def __get__(self, view: None, owner: type) -> Self: ...
+    @overload
+    def __get__(self, view: View, owner: type) -> T: ...
+    def __get__(self, view: View | None, owner: type) -> Self | T:
+        if view is None:
+            return self
+        return cast(T, view._thread.read(lambda: getattr(view._handle, self._name)))
+
+
+class ClientView(View):
+    runtime = Forwarded[Runtime](Client)
+    is_shutting_down = Forwarded[bool](Client)
+
+
+class SupervisorView(View):
+    @property
+    def url(self) -> str | None:
+        """Where the API is served, if `serve_port` was given."""
+        return cast("str | None", self._handle.url)
+
+    def console_url(self) -> str:
+        """A link to the web console. It works once, and needs `serve_port`."""
+        return str(self._thread.read(self._handle.console_url))
+
+    def begin_shutdown(self) -> None:
+        """Start the whole shutdown, and return at once. Safe in a signal handler or any thread."""
+        if not self._thread.is_forked:
+            self._handle.begin_shutdown()
+
+
+class SessionView(View):
+    info = Forwarded[SessionInfo](Session)
+    id = Forwarded[str](Session)
+    name = Forwarded[str](Session)
+    agent = Forwarded[str](Session)
+    cwd = Forwarded[str](Session)
+    state = Forwarded[SessionState](Session)
+    last_agent_error = Forwarded[Failure | None](Session)
+    last_turn = Forwarded[TurnInfo | None](Session)
+    pending_permissions = Forwarded[tuple[PermissionRequested, ...]](Session)
+    last_seq = Forwarded[int](Session)
+    usage = Forwarded[Usage](Session)
+
+
+class TurnView(View, Generic[Output]):
+    id = Forwarded[str](Turn)
+    session_id = Forwarded[str](Turn)
+    unsent = Forwarded[tuple[TurnInfo, ...]](Turn)
+
+    @property
+    def result(self) -> TurnResult[Output] | None:
+        """How the turn ended, without waiting. None until then."""
+        turn: Turn[Output] = self._handle
+        return self._thread.read(lambda: turn.result)
+
+    def _is_done(self) -> bool:
+        """Whether `wait` would return or raise at once. `_when_done` tells it a moment later."""
+        return bool(self._handle.done.is_set()) or self._thread.is_forked
+
+    def _when_done(self, function: Callable[[], object]) -> None:
+        """Have `function` called, in any thread, once the turn is done and before the run ends."""
+        self._thread.call(self._handle.done.wait).future.add_done_callback(lambda _: function())
+
+
+class EventsView:
+    """Fetches a stream's events in batches, since each hop between threads is slow.
+
+    A fetch is never cancelled, which could lose its batch. If its waiter gives up, the next has it.
+    """
+
+    def __init__(self, thread: TrioThread, make: Callable[[], AsyncIterator[Event]]) -> None:
+        self._thread = thread
+        self._stream = cast("EventStream", thread.read(make))
+        self._fetched: deque[Event] = deque()
+        self._fetching: Future[list[Event]] | None = None
+
+    def _to_wait_for(self) -> Future[list[Event]] | None:
+        """The fetch that must end before `_take`, or None if an event is at hand."""
+        self._thread.refuse_if_forked()
+        if not (self._fetched or self._fetching):
+            self._fetching = self._thread.call(self._stream.next_batch).future
+        return self._fetching
+
+    def _take(self, at_the_end: type[Exception]) -> Event:
+        fetching, self._fetching = self._fetching, None
+        if fetching:
+            self._fetched.extend(fetching.result())
+        if not self._fetched:
+            raise at_the_end
+        return self._fetched.popleft()

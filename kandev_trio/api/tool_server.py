@@ -5,6 +5,7 @@ session's token on a UNIX socket of ours, and reaches that session's tools alone
 """
 
 import secrets
+import shutil
 import sys
 import tempfile
 from collections.abc import Awaitable, Callable, Mapping
@@ -17,7 +18,9 @@ from kandev_trio.acp.lines import LineSplitter
 from kandev_trio.acp.rpc import INVALID_PARAMS, METHOD_NOT_FOUND, Rpc
 from kandev_trio.acp.untrusted import at, text_at
 from kandev_trio.api import tool_pipe
+from kandev_trio.api.port import Port
 from kandev_trio.api.tools import Tool
+from kandev_trio.protocol.errors import Unavailable
 from kandev_trio.protocol.mcp import HOST_SERVER, McpServer
 from kandev_trio.protocol.values import Json
 from kandev_trio.support.acceptor import Acceptor
@@ -28,41 +31,70 @@ _VERSIONS = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")
 
 
 class ToolServer:
-    """`start_soon` gives it a task that a shutdown cancels, and with it every call."""
+    """One socket for all the sessions of a supervisor.
+
+    It runs as a task from `start_soon`. A shutdown cancels that, and with it every call.
+    """
 
     def __init__(self, start_soon: Callable[[Callable[[], Awaitable[None]]], None]) -> None:
         self._tokens: dict[str, str] = {}
         self._tools: dict[bytes, Mapping[str, Tool]] = {}
-        # Not in the home: a socket's path must be short.
-        self._folder = tempfile.TemporaryDirectory(prefix="kandev-trio-", dir="/tmp")
-        self._path = str(Path(self._folder.name, "tools"))
+        self._watched: set[str] = set()
         self._listening = trio.Event()
-        start_soon(self._run)
+        # Not in the home, because a socket's path must be short. Not a `TemporaryDirectory`,
+        # because a forked child would delete that as it exits.
+        self._path = Path(tempfile.mkdtemp(prefix="kandev-trio-", dir="/tmp"), "tools")
+        try:
+            start_soon(self._run)
+        except Unavailable:
+            self._path.parent.rmdir()
+            raise
 
     async def offer(self, session_id: str, tools: Mapping[str, Tool]) -> dict[str, McpServer]:
-        """Return the server by which that session's agent reaches them."""
+        """Register a session's tools, and return the MCP server by which its agent reaches them.
+
+        A session keeps its token, so new tools serve from its agent's next connection.
+        """
         await self._listening.wait()
         token = self._tokens.setdefault(session_id, secrets.token_urlsafe(32))
         self._tools[token.encode()] = tools
         server = McpServer(
             command=sys.executable,
-            args=("-IS", tool_pipe.__file__, self._path),
+            args=("-IS", tool_pipe.__file__, str(self._path)),
             env={tool_pipe.TOKEN_VARIABLE: token},
         )
         return {HOST_SERVER: server}
 
+    def forget_when_gone(self, port: Port, session_id: str) -> None:
+        """Drop the session's tools and token once it is removed or archived. Call it after `offer`.
+
+        Were it called before, a removal during `offer` would end the watch with nothing to drop.
+        """
+
+        async def watch() -> None:
+            while (session := port.latest(session_id)) and not session.archived:
+                await port.session_changed(session_id)
+            self._watched.remove(session_id)
+            del self._tools[self._tokens.pop(session_id).encode()]
+
+        if session_id in self._tokens and session_id not in self._watched:
+            port.start_soon(watch)
+            self._watched.add(session_id)
+
     async def _run(self) -> None:
         try:
-            with self._folder, trio.socket.socket(trio.socket.AF_UNIX) as socket:
-                await socket.bind(self._path)
+            with trio.socket.socket(trio.socket.AF_UNIX) as socket:
+                await socket.bind(str(self._path))
                 socket.listen()
                 self._listening.set()
                 async with trio.open_nursery() as nursery:
                     await Acceptor(trio.SocketListener(socket), self._serve).accept_into(nursery)
         finally:
-            self._listening.set()
+            self._listening.set()  # Or an `offer` that races a shutdown would wait for ever.
+            shutil.rmtree(self._path.parent, ignore_errors=True)
 
     async def _serve(self, stream: trio.SocketStream, admit: Callable[[], None]) -> None:
+        """Serve one pipe. Its first line must be a session's token, and the rest is MCP."""
         splitter, connection = LineSplitter(), None
         async with background() as nursery:
             async for data in stream:
@@ -79,6 +111,8 @@ class ToolServer:
 
 
 class _Connection:
+    """The MCP conversation with one agent. Each call is a task, which the agent may cancel."""
+
     def __init__(self, tools: Mapping[str, Tool], nursery: trio.Nursery) -> None:
         self._lines = Outbox[bytes]()
         self.rpc = Rpc(self._lines.put, self._on_notification, self._on_request)

@@ -10,7 +10,7 @@ from typing import Any
 import orjson
 
 from kandev_trio.api import schemas
-from kandev_trio.api.callbacks import begin
+from kandev_trio.api.callbacks import call_without_blocking, in_worker_thread, only_exceptions
 from kandev_trio.protocol import outputs
 from kandev_trio.protocol.errors import InvalidRequest
 from kandev_trio.protocol.values import Json
@@ -23,14 +23,15 @@ _ARGUMENT = re.compile(r"^([ \t]+)(\w+)(?: \(.*\))?:(.*(?:\n\1[ \t].*)*)", re.MU
 
 
 class Tool:
-    """Raises InvalidRequest for a function that an agent could not call."""
+    """One function as an MCP tool. Raises InvalidRequest if an agent could not call it."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.name = getattr(function, "__name__", "")
         if not (callable(function) and _NAME.fullmatch(self.name)):
             raise InvalidRequest(f"tools: {function!r} must be a function with a plain name")
         self._function = function
-        self._types = schemas.hints_of(function, what := f"the tool {self.name}")
+        what = f"the tool {self.name}"
+        self._types = schemas.hints_of(function, what)
         fields = {}
         for name, each in inspect.signature(function).parameters.items():
             if each.kind not in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY):
@@ -45,23 +46,30 @@ class Tool:
                 self._schema["properties"].get(name, {})["description"] = " ".join(said.split())
 
     def listed(self) -> Json:
+        """The tool's entry in the answer to `tools/list`."""
         return {"name": self.name, "description": self._description, "inputSchema": self._schema}
 
     async def call(self, arguments: Json) -> Json:
-        """An MCP result. Whatever goes wrong is the agent's to hear of, and goes no further."""
+        """Answer a `tools/call`. Whatever goes wrong is told to the agent, and goes no further."""
         try:
-            if mistakes := await begin(partial(outputs.mistakes_in, arguments, self._schema)):
+            check = partial(outputs.mistakes_in, arguments, self._schema)
+            if mistakes := await in_worker_thread(check):
                 return _result(f"Wrong arguments: {'; '.join(mistakes)}", failed=True)
-            given = {key: schemas.structure(it, self._types[key]) for key, it in arguments.items()}
-            answer = await begin(partial(self._function, **given))
-            return _result(_as_text(await answer if inspect.isawaitable(answer) else answer))
-        except (Exception, SystemExit) as error:
+            given = await in_worker_thread(partial(self._typed, arguments))
+            with only_exceptions():
+                answer = await call_without_blocking(partial(self._function, **given))
+                return _result(_as_text(await answer if inspect.isawaitable(answer) else answer))
+        except Exception as error:
             log.warning("the tool %s has failed", self.name, exc_info=True)
             return _result(f"{type(error).__name__}: {error}", failed=True)
 
+    def _typed(self, arguments: Json) -> dict[str, Any]:
+        """Build the annotated types. That runs their validators, which may be slow."""
+        return {name: schemas.structure(it, self._types[name]) for name, it in arguments.items()}
+
 
 def tools_of(functions: Iterable[Callable[..., Any]]) -> dict[str, Tool]:
-    """By name. Raises InvalidRequest."""
+    """Make a tool of each function, keyed by its name. Raises InvalidRequest."""
     if not isinstance(functions, Iterable):
         raise InvalidRequest("tools must be a list of functions")
     tools: dict[str, Tool] = {}

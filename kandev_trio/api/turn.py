@@ -1,19 +1,21 @@
-"""A turn as a Python program holds it, and the iterator over stored and live events."""
+"""A turn as a Python program holds it: its events, and its result with a typed answer."""
 
+import logging
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from typing import Any, Generic
 
 import trio
 
 from kandev_trio.api.port import Feed, Port
-from kandev_trio.api.results import result_of
-from kandev_trio.protocol import codec
+from kandev_trio.protocol import codec, outputs
 from kandev_trio.protocol.errors import Unavailable
 from kandev_trio.protocol.events import Event, TurnEnded
 from kandev_trio.protocol.info import Output, TurnInfo, TurnResult
 from kandev_trio.protocol.requests import WaitForTurn, WithdrawTurn
 from kandev_trio.protocol.values import Json
+
+log = logging.getLogger(__name__)
 
 
 class EventStream:
@@ -153,9 +155,51 @@ class Turn(Generic[Output]):
 
 
 async def resumed_turns(port: Port, infos: tuple[TurnInfo, ...]) -> list[Turn]:
-    """The first may only run a check. Its answer is then that of the turn that it follows."""
+    """Make handles for the turns that a `resume` has queued.
+
+    The first may only run a check, and prompt no agent. Its answer is then that of the turn that it
+    follows, which is fetched now because `Turn.result` cannot wait.
+    """
     turns = [Turn(port, info) for info in infos]
     if infos and infos[0].follows:
         earlier = WaitForTurn(session_id=infos[0].session_id, turn_id=infos[0].follows)
         turns[0]._earlier_answer = (await port.call(earlier)).final_text
     return turns
+
+
+def schema_for(output: Any) -> Json:
+    """The JSON Schema for a prompt's `output=`, or None. Raises InvalidRequest."""
+    if isinstance(output, Mapping) and (warning := outputs.warning_about(output, "output")):
+        log.warning("%s", warning)
+    if output is None or isinstance(output, Mapping):
+        return output
+    from kandev_trio.api import schemas
+
+    return schemas.schema_of(output, "output")
+
+
+def result_of(turn: TurnInfo, text: str, final_text: str, output: Any = None) -> TurnResult:
+    """The result of a turn that has ended. `output` is as the prompt was given it."""
+    assert turn.outcome is not None and turn.reason is not None, "the turn is still open"
+    return TurnResult(
+        outcome=turn.outcome,
+        reason=turn.reason,
+        error=turn.error,
+        text=text,
+        usage=turn.usage,
+        final_text=final_text,
+        output=_as_asked(outputs.of(turn, final_text), output) if turn.output_fits else None,
+    )
+
+
+def _as_asked(item: Json, output: Any) -> Any:
+    """Build the class that `output=` named from the agent's JSON. None if the class refuses it."""
+    if output is None or isinstance(output, Mapping):
+        return item
+    from kandev_trio.api import schemas
+
+    try:
+        return schemas.structure(item, output)
+    except Exception:  # A validator of the class knows more than its schema says.
+        log.exception("the output fits its schema, but %r refuses it", output)
+        return None

@@ -72,7 +72,8 @@ async def test_a_cancelled_call_leaves_its_turn_running_and_its_events_whole(wor
                 break
         running.cancel()
         await asyncio.wait([waiting, running])
-        assert running.cancelled() and session.state == "running"
+        assert running.cancelled()
+        assert session.state == "running"
         assert (await anext(session_events)).type == "turn.queued"
         assert [event.seq for event in seen] == list(range(1, len(seen) + 1))
 
@@ -101,9 +102,12 @@ async def test_a_cancel_is_a_shutdown_that_cancels_callbacks_and_outlasts_anothe
     await cleaning_up.wait()
     task.cancel()
     await asyncio.wait([task])
-    assert task.cancelled() and asyncio.all_tasks() == {asyncio.current_task()}
-    assert seen["done"].is_set() and (await seen["turn"].wait()).outcome == "stopped"
-    assert (ends(world.stored()), world.processes()) == (STOPPED, [])
+    assert task.cancelled()
+    assert asyncio.all_tasks() == {asyncio.current_task()}
+    assert seen["done"].is_set()
+    assert (await seen["turn"].wait()).outcome == "stopped"
+    assert ends(world.stored()) == STOPPED
+    assert world.processes() == []
 
 
 @on_asyncio
@@ -116,7 +120,8 @@ async def test_a_cancel_while_it_opens_leaves_the_home_free_even_for_a_notebook(
     await asyncio.sleep(0)
     task.cancel()
     await asyncio.wait([task])
-    assert task.cancelled() and world.processes() == []
+    assert task.cancelled()
+    assert world.processes() == []
     with sync.open_supervisor() as supervisor:  # As in a notebook, a loop is running here.
         assert (
             supervisor.create_session(command=world.agent().command).run("/say hi").final_text
@@ -141,7 +146,8 @@ async def test_ctrl_c_is_a_shutdown(world):
     running = world.spawn(sys.executable, "-c", PROGRAM, *world.agent().command)
     await running.prints("text='pid=")
     assert (await running.stop(signal.SIGINT)).err.endswith("KeyboardInterrupt\n")
-    assert (ends(world.stored()), world.processes()) == (STOPPED, [])
+    assert ends(world.stored()) == STOPPED
+    assert world.processes() == []
 
 
 @pytest.mark.parametrize("name", ["open_supervisor", "connect"])
@@ -150,3 +156,54 @@ async def test_trios_block_names_the_one_for_asyncio(world, name):
     with pytest.raises(RuntimeError, match=f"kandev_trio.aio.{name}"):
         async with getattr(kandev_trio, name)():
             pass
+
+
+class Failed(BaseException):
+    """As `pytest.fail` raises."""
+
+
+@pytest.mark.parametrize(
+    "error", [Failed(), BaseExceptionGroup("", [Failed()]), asyncio.CancelledError()], ids=repr
+)
+@on_asyncio
+async def test_a_function_that_raises_a_base_exception_fails_only_its_own_call(world, error):
+    async def tool() -> None:
+        raise error
+
+    async def decide(request):
+        raise error
+
+    async with aio.open_supervisor() as supervisor:
+        session = await supervisor.create_session(
+            command=world.agent().command, tools=[tool], on_permission=decide
+        )
+        called, asked = (await session.run("/call tool\n/ask make")).text.splitlines()
+        assert called.startswith("error: RuntimeError")
+        assert asked == "permission: reject"
+        assert not supervisor.is_shutting_down
+
+
+FORKING = """
+import asyncio, os, kandev_trio
+
+async def main():
+    async with kandev_trio.aio.open_supervisor() as supervisor:
+        if is_child := os.fork() == 0:
+            try:
+                await supervisor.sessions()
+            except kandev_trio.Unavailable:
+                print("refused", flush=True)
+        else:
+            os.wait()
+            print("parent", await supervisor.sessions())
+    if is_child:
+        print("left", flush=True)
+        os._exit(0)
+
+asyncio.run(main())
+"""
+
+
+async def test_a_forked_child_is_refused_and_leaves_the_block_to_its_parent(world):
+    result = await world.spawn(sys.executable, "-c", FORKING).finished()
+    assert result.out.splitlines() == ["refused", "left", "parent []"]

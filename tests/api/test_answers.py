@@ -15,7 +15,7 @@ import pytest
 import kandev_trio
 from kandev_trio import InvalidRequest
 from kandev_trio.api import schemas
-from kandev_trio.api.results import schema_for
+from kandev_trio.api.turn import schema_for
 from kandev_trio.backend.sessions import judge
 from kandev_trio.cli import exits
 from kandev_trio.cli.render import describe
@@ -60,13 +60,16 @@ async def test_the_answer_is_the_last_message_and_a_wrong_one_is_asked_for_again
     session = await client.create_session(command=agent.command)
     turn = await session.prompt(f'/say Looking.\n{CALL}\n/say {{"a": [1]}}', output={})
     result = await turn.wait()
-    assert (result.text, result.final_text) == ('Looking.{"a": [1]}', '{"a": [1]}')
-    assert result.output == {"a": [1]} and kandev_trio.to_json(result)["output"] == {"a": [1]}
+    assert result.text == 'Looking.{"a": [1]}'
+    assert result.final_text == '{"a": [1]}'
+    assert result.output == {"a": [1]}
+    assert kandev_trio.to_json(result)["output"] == {"a": [1]}
 
     result = await session.run('/say {"severity": "dire"}', output=Triage)
     assert result.output == Triage("high", Team.WEB, Part("a", [Part("b")]))
     first, second = agent.prompts()[1:]
-    assert '"Who owns it"' in first and "at $.severity, 'dire' is not one of" in second
+    assert '"Who owns it"' in first
+    assert "at $.severity, 'dire' is not one of" in second
     assert [reason for _, reason in ends(world.stored())][1:] == ["invalid_output", "end_turn"]
     assert (await session.run("/say 1")).output is None
 
@@ -76,28 +79,32 @@ async def test_the_output_is_checked_first_and_shares_its_attempts_with_until(wo
     async with kandev_trio.open_supervisor() as supervisor:
         session = await supervisor.create_session(command=agent.command, cwd=world.work)
         result = await session.run("/say x", output={"type": "integer"}, until="test -e done")
-        assert (result.reason, result.output) == ("invalid_output", None)
+        assert result.reason == "invalid_output"
+        assert result.output is None
         assert session.info.attention == "check_failed"
         reasons = [reason for _, reason in ends(world.stored())]
         assert reasons == ["invalid_output", "check_failed", "invalid_output"]
         assert len(of_type(world.stored(), "check.started")) == 1
         (world.work / "done").touch()
         (resumed,) = await session.resume()
-        assert ((await resumed.wait()).output, session.info.attention) == (2, None)
+        assert (await resumed.wait()).output == 2
+        assert session.info.attention is None
 
 
 async def test_an_output_counts_as_a_check_despite_denials_and_prompts_behind_it(world):
     async with kandev_trio.open_supervisor() as supervisor:
         session = await supervisor.create_session(command=world.agent().command, permissions="deny")
         assert (await session.run(f"/ask make\n{CALL}\n/say 1", output={})).output == 1
-        assert (session.info.attention, exits.for_session(session.info)) == (None, 0)
+        assert session.info.attention is None
+        assert exits.for_session(session.info) == 0
         await session.prompt(f"/await {world.work}/queued\n/say no", output={}, max_attempts=1)
         await session.prompt("/say behind")
         (world.work / "queued").touch()
         await session.wait()
     async with kandev_trio.open_supervisor() as supervisor:
         info = (await supervisor.session(session.id)).info
-    assert (info.attention, info.failed_check) == ("check_failed", "invalid_output")
+    assert info.attention == "check_failed"
+    assert info.failed_check == "invalid_output"
     assert "still invalid" in describe.session_end(info)[-1][0]
 
 
@@ -111,10 +118,12 @@ async def test_the_judged_message_stays_the_answer_whatever_comes_after_it(world
             if getattr(event, "text", "") == "Anything else?":
                 break
         (world.work / "heard").touch()
-        assert ((await turn.wait()).reason, turn.result.output) == ("check_failed", 1)
+        assert (await turn.wait()).reason == "check_failed"
+        assert turn.result.output == 1
         (world.work / "done").touch()
         (checked,) = await session.resume()
-        assert ((await checked.wait()).reason, checked.result.output) == ("end_turn", 1)
+        assert (await checked.wait()).reason == "end_turn"
+        assert checked.result.output == 1
 
 
 async def test_an_endless_pattern_holds_up_neither_a_reload_nor_a_cancel(world):
@@ -198,9 +207,11 @@ async def test_what_a_verb_can_do_a_method_can(world, client):
     session = await client.create_session(agent="demo")
     running, queued = await session.prompt("/say a\n/hang"), await session.prompt("/say never")
     await queued.withdraw()
-    assert (await queued.wait()).reason == "user" and not running.done.is_set()
+    assert (await queued.wait()).reason == "user"
+    assert not running.done.is_set()
     await session.cancel(stop_agent=True)
-    assert ((await session.wait()).state, (await session.report()).turn_count) == ("idle", 2)
+    assert (await session.wait()).state == "idle"
+    assert (await session.report()).turn_count == 2
     assert (await client.check_agent("demo")).abilities.name == "scripted"
     assert "demo" in [each.name for each in await client.agents()]
     assert await client.machines() == ()

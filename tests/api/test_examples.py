@@ -12,7 +12,8 @@ def example(world, name):
 
 async def test_one_turn(world):
     result = await example(world, "one_turn.py").finished()
-    assert "scripted" in result.out and result.out.endswith("completed: end_turn\n")
+    assert "scripted" in result.out
+    assert result.out.endswith("completed: end_turn\n")
 
 
 async def test_a_host_that_is_cancelled(world):
@@ -25,7 +26,9 @@ async def test_parallel_agents_and_ctrl_c(world):
     for name in ("docs", "lint", "tests"):
         await running.prints(f"{name}: 1")
     result = await running.stop(signal.SIGINT)
-    assert (result.status, result.err, result.out.count("is stopped after 1")) == (0, "", 3)
+    assert result.status == 0
+    assert result.err == ""
+    assert result.out.count("is stopped after 1") == 3
 
 
 async def test_a_client_of_a_running_daemon(world):
@@ -53,7 +56,8 @@ async def test_the_triage_bot(world):
 
 async def test_an_asyncio_service_that_fans_out_over_worktrees(world):
     result = await example(world, "fan_out.py").finished()
-    assert (result.status, result.err) == (0, "")
+    assert result.status == 0
+    assert result.err == ""
     assert sorted(result.out.splitlines()) == [
         f"{name}: merged {name}.txt into main" for name in ("docs", "lint", "tests")
     ]

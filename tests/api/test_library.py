@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import sys
+from functools import partial
 
 import attrs
 import pytest
@@ -36,7 +37,8 @@ async def test_two_homes_share_a_process_and_one_home_has_one_holder(world):
         child = await spawned_pid(turn.events())
         async with kandev_trio.open_supervisor(world.folder / "other") as other:
             assert await other.sessions() == []
-        assert is_alive(child) and not turn.done.is_set()
+        assert is_alive(child)
+        assert not turn.done.is_set()
 
         with pytest.raises(kandev_trio.HomeLocked, match=f"pid {os.getpid()}"):
             async with kandev_trio.open_supervisor(world.home):
@@ -113,7 +115,8 @@ async def test_client_verbs_and_agentctl_import_only_what_they_use(world, module
     loaded = await world.spawn(
         sys.executable, "-c", f"import sys, {imports}; print(*sys.modules)"
     ).finished()
-    assert "trio" in loaded.out.split() and not unwanted & set(loaded.out.split())
+    assert "trio" in loaded.out.split()
+    assert not unwanted & set(loaded.out.split())
 
 
 def test_a_ctrl_c_that_lands_inside_to_json_stays_a_keyboard_interrupt():
@@ -135,3 +138,17 @@ async def test_after_begin_shutdown_clients_are_told_that_no_api_is_served(world
         with pytest.raises(kandev_trio.Unavailable, match="serves no API"):
             async with kandev_trio.connect(world.home):
                 pytest.fail("the block must not run")
+
+
+async def test_a_file_that_is_slow_to_attach_holds_up_no_other_task(world):
+    os.mkfifo(slow := world.folder / "slow.txt")
+    agent = world.agent()
+    async with kandev_trio.open_supervisor(world.home) as supervisor:
+        session = await supervisor.create_session(command=agent.command)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(partial(session.run, "/say read", attachments=[slow]))
+            # Opening a pipe returns only once its reader has opened it too.
+            async with await trio.open_file(slow, "w") as writer:
+                assert (await session.run("/say meanwhile")).text == "meanwhile"
+                await writer.write("at last")
+    assert "at last" in str(agent.received("session/prompt")[-1])

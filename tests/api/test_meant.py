@@ -31,7 +31,8 @@ async def test_a_new_prompt_names_those_that_it_drops(world):
         await (await session.prompt("x" * 501)).wait()
         (named,) = session.info.unsent
         turn = await session.prompt("/say a")
-        assert turn.unsent == (named,) and named.prompt_truncated
+        assert turn.unsent == (named,)
+        assert named.prompt_truncated
         assert session.info.unsent == (await session.prompt("/say b")).unsent == ()
 
 
@@ -57,4 +58,5 @@ async def test_remove_works_straight_after_cancel(world):
         await first(turn.events(), "turn.started")
         await session.cancel()
         await session.remove()
-        assert (turn.result.outcome, await supervisor.sessions()) == ("cancelled", [])
+        assert turn.result.outcome == "cancelled"
+        assert await supervisor.sessions() == []

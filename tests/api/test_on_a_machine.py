@@ -16,4 +16,5 @@ async def test_a_session_runs_in_a_folder_of_its_machine(world):
             command=far.agent.command, machine="far", cwd="~/project"
         )
         result = await (await session.prompt("/env PWD")).wait()
-        assert (result.text.strip(), session.info.machine) == (f"PWD={far.user}/project", "far")
+        assert result.text.strip() == f"PWD={far.user}/project"
+        assert session.info.machine == "far"

@@ -8,6 +8,7 @@ from trio.testing import wait_all_tasks_blocked
 
 import kandev_trio
 from kandev_trio.api.permission_watch import watch_permissions
+from kandev_trio.support.tasks import background
 from tests.harness import PATIENCE_SECONDS, eventually
 
 both_ways = pytest.mark.parametrize("connected", [False, True], ids=["in_process", "connected"])
@@ -70,7 +71,8 @@ async def test_a_later_callback_replaces_the_earlier_and_no_request_goes_to_both
 
         earlier.release.set()
         assert (await turn.wait()).text == "permission: reject\npermission: allow\n"
-    assert (earlier.titles, later.titles) == (["one"], ["two"])
+    assert earlier.titles == ["one"]
+    assert later.titles == ["two"]
 
 
 @both_ways
@@ -105,3 +107,27 @@ async def test_the_watcher_ends_with_the_supervisor_while_the_block_goes_on(worl
         supervisor.begin_shutdown()
         await eventually(lambda: watchers() == 0)
         assert held.left.is_set()
+
+
+async def test_over_a_connection_a_change_wakes_only_those_who_wait_for_that_session(world):
+    woken = set()
+
+    async def note(name, wait, *args):
+        await wait(*args)
+        woken.add(name)
+
+    async with open_client(world, connected=True) as (client, supervisor), background() as nursery:
+        busy = await client.create_session(agent="demo")
+        quiet = await client.create_session(agent="demo")
+        await busy.run("/say hi")  # By now, all news of their creation has come.
+        port = client._port
+        nursery.start_soon(note, "busy", port.session_changed, busy.id)
+        nursery.start_soon(note, "quiet", port.session_changed, quiet.id)
+        nursery.start_soon(note, "connection", port.changes.wait)
+        await wait_all_tasks_blocked()
+
+        await busy.run("/say hi")
+        assert woken == {"busy"}
+
+        supervisor.begin_shutdown()
+        await eventually(lambda: woken == {"busy", "quiet", "connection"})

@@ -145,11 +145,9 @@ async def test_handles_and_a_callback_carry_on_across_a_reload(world):
         with trio.fail_after(PATIENCE_SECONDS):
             seen += [event async for event in events]
             result = await turn.wait()
-    assert (result.outcome, result.text, len(asked)) == (
-        "completed",
-        "beforepermission: allow\nafter",
-        1,
-    )
+    assert result.outcome == "completed"
+    assert result.text == "beforepermission: allow\nafter"
+    assert len(asked) == 1
     stored = [each for each in world.stored() if each["turn_id"] == turn.id]
     assert [it.seq for it in seen] == [it["seq"] for it in stored if it["seq"] >= seen[0].seq]
 
@@ -186,7 +184,8 @@ async def test_requests_wait_in_the_gap_unless_they_are_given_up(world, how):
         await daemon.stop(how)
         with trio.move_on_after(0.05) as impatience:
             await session.prompt("/say given up")
-        assert impatience.cancelled_caught and not client.is_shutting_down
+        assert impatience.cancelled_caught
+        assert not client.is_shutting_down
         async with trio.open_nursery() as nursery:
             nursery.start_soon(session.respond, asked.permission_id, asked.option("allow_once"))
             await world.serve()

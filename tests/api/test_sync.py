@@ -57,7 +57,8 @@ def test_callbacks_run_in_worker_threads_and_may_use_the_library(world):
         turn = session.prompt("/call name_of_the_session\n/call awaited\n/ask make")
         said = [it.text for it in turn.events() if isinstance(it, kandev_trio.MessageChunk)]
         assert said == ["name_of_the_session: me s\n", "awaited: me\n", "permission: allow\n"]
-        assert turn.wait() == turn.result and turn.done.is_set()
+        assert turn.wait() == turn.result
+        assert turn.done.is_set()
         assert [repr(each) for each in supervisor.sessions()] == ["<Session 's' idle>"]
         with pytest.raises(kandev_trio.NoSuchSession):
             supervisor.session("other")
@@ -93,9 +94,12 @@ def test_an_exception_is_a_shutdown_which_other_threads_see(world):
         done = (turn := session.prompt("/say never")).done
         raise LookupError("mine")
     may_answer.set()
-    assert done.is_set() and turn.wait().outcome == running.result().outcome == "stopped"
+    assert done.is_set()
+    assert turn.wait().outcome == running.result().outcome == "stopped"
     assert "turn.started" in {event.type for event in reading.result()}
-    assert (session.state, ends(world.stored()), world.processes()) == ("stopped", STOPPED * 2, [])
+    assert session.state == "stopped"
+    assert ends(world.stored()) == STOPPED * 2
+    assert world.processes() == []
     assert "kandev-trio" not in {each.name for each in set(threading.enumerate()) - threads}
     with pytest.raises(kandev_trio.Unavailable):
         session.prompt("/say late")
@@ -121,8 +125,10 @@ async def test_ctrl_c_is_a_shutdown(world, how):
     running = world.spawn(sys.executable, "-c", PROGRAM + BLOCKS[how], *world.agent().command)
     await running.prints("pid=")
     result = await running.stop(signal.SIGINT)
-    assert result.err.count("Traceback") == 1 and result.err.endswith("KeyboardInterrupt\n")
-    assert (ends(world.stored()), world.processes()) == (STOPPED, [])
+    assert result.err.count("Traceback") == 1
+    assert result.err.endswith("KeyboardInterrupt\n")
+    assert ends(world.stored()) == STOPPED
+    assert world.processes() == []
 
 
 async def test_a_client_leaves_its_turns_running(world):
@@ -140,3 +146,37 @@ async def test_a_client_leaves_its_turns_running(world):
         pass
     await world.serve()
     assert await trio.to_thread.run_sync(program) == "running"
+
+
+FORKING = """
+import os, sys
+from kandev_trio import Unavailable, sync
+
+def ping() -> str:
+    return "pong"
+
+with sync.open_supervisor() as supervisor:
+    session = supervisor.create_session(command=sys.argv[1:], tools=[ping])
+    busy = supervisor.create_session(agent="demo", name="busy")
+    turn = busy.prompt("/hang")
+    events = turn.events()
+    if os.fork() == 0:
+        for call in (supervisor.sessions, turn.wait, events.__next__):
+            try:
+                call()
+            except Unavailable:
+                print("refused")
+        supervisor.begin_shutdown()
+        print(busy.name, busy.state)
+        sys.exit()
+    os.wait()
+    print(session.run("/call ping").final_text, busy.state)
+"""
+
+
+async def test_a_forked_child_is_refused_and_exits_without_harm_to_its_parent(world):
+    result = await world.spawn(sys.executable, "-c", FORKING, *world.agent().command).finished()
+    *calls, seen_by_child, seen_by_parent = result.out.splitlines()
+    assert calls == ["refused", "refused", "refused"]
+    assert seen_by_child == "busy running"
+    assert seen_by_parent == "ping: pong running"

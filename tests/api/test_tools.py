@@ -1,8 +1,10 @@
 """`tools=`: the agent calls the host program's functions."""
 
 import dataclasses
+import gc
 import json
 import subprocess
+import weakref
 from functools import partial
 
 import mcp
@@ -12,7 +14,7 @@ import trio
 import kandev_trio
 from kandev_trio import InvalidRequest
 from kandev_trio.api.tools import Tool
-from tests.harness import ends, of_type
+from tests.harness import ends, eventually, of_type
 
 
 @dataclasses.dataclass
@@ -41,6 +43,22 @@ def server_of(agent):
     return mcp.StdioServerParameters(command=server["command"], args=server["args"], env=env)
 
 
+async def answer_to_ping(server):
+    """What the pipe prints for a ping: its first piece, or nothing if the host hangs up."""
+    pipe = await trio.lowlevel.open_process(
+        [server.command, *server.args],
+        env=server.env,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+    )
+    async with pipe.stdio:
+        await pipe.stdin.send_all(b'{"jsonrpc": "2.0", "id": 1, "method": "ping"}\n')
+        answer = await pipe.stdout.receive_some()
+    await pipe.wait()
+    return answer
+
+
 async def test_an_agent_calls_its_own_sessions_tools_and_hears_of_their_errors(world):
     agent, other = world.agent(), world.agent()
     async with kandev_trio.open_supervisor() as supervisor:
@@ -67,14 +85,7 @@ async def test_an_agent_calls_its_own_sessions_tools_and_hears_of_their_errors(w
             "type": "integer",
             "description": "As the customer gives it.",
         }
-        ping = b'{"jsonrpc": "2.0", "id": 1, "method": "ping"}\n'
-        without_token = await trio.run_process(
-            [server.command, *server.args],
-            stdin=ping,
-            capture_stdout=True,
-            stderr=subprocess.DEVNULL,
-        )
-        assert without_token.stdout == b""
+        assert not await answer_to_ping(server.model_copy(update={"env": {}}))
 
 
 async def test_a_shutdown_cancels_a_call_and_tools_are_given_again_after_reopening(world):
@@ -91,7 +102,8 @@ async def test_a_shutdown_cancels_a_call_and_tools_are_given_again_after_reopeni
         session = await supervisor.create_session(command=agent.command, name="s", tools=[slow])
         await session.prompt("/call slow")
         await called.wait()
-    assert cancelled.is_set() and ends(world.stored()) == [("stopped", "backend_shutdown")]
+    assert cancelled.is_set()
+    assert ends(world.stored()) == [("stopped", "backend_shutdown")]
     async with kandev_trio.open_supervisor() as supervisor:
         await (await supervisor.session("s")).run("/say without")
         assert [each["code"] for each in of_type(world.stored(), "agent.notice")] == ["tools_lost"]
@@ -147,3 +159,41 @@ async def test_a_result_that_json_cannot_hold_is_an_error(answer):
         return answer
 
     assert (await Tool(give).call({}))["isError"]
+
+
+@pytest.mark.parametrize("error", [SystemExit(3), pytest.fail.Exception("no")], ids=repr)
+async def test_a_trio_function_that_raises_a_base_exception_fails_only_its_own_call(world, error):
+    async def tool() -> None:
+        raise error
+
+    def decide(request):
+        raise error
+
+    async with kandev_trio.open_supervisor() as supervisor:
+        session = await supervisor.create_session(
+            command=world.agent().command, tools=[tool], on_permission=decide
+        )
+        called, asked = (await session.run("/call tool\n/ask make")).text.splitlines()
+        assert called.startswith("error: RuntimeError: it raised")
+        assert asked == "permission: reject"
+        assert not supervisor.is_shutting_down
+
+
+@pytest.mark.parametrize("how", ["remove", "archive"])
+async def test_the_tools_and_token_of_a_session_go_with_it(world, how):
+    def tool() -> None: ...
+
+    def is_forgotten():
+        gc.collect()
+        return reference() is None
+
+    agent, reference = world.agent(), weakref.ref(tool)
+    async with kandev_trio.open_supervisor() as supervisor:
+        session = await supervisor.create_session(command=agent.command, tools=[tool])
+        del tool
+        await session.run("/say hi")
+        assert await answer_to_ping(server_of(agent))
+
+        await getattr(session, how)()
+        await eventually(is_forgotten)
+        assert not await answer_to_ping(server_of(agent))

@@ -30,6 +30,10 @@ def plain() -> None:
         assert_type(turn.done.wait(1), bool)
         assert_type(next(turn.events()), kandev_trio.Event)
         supervisor.create_session(permissions="always")  # type: ignore[arg-type]
+        supervisor.create_session(max_cots=1)  # type: ignore[call-arg]
+        session.update(max_cost="", allow=["read"])
+        session.update(max_tokens="many")  # type: ignore[arg-type]
+        session.update(machine="far")  # type: ignore[call-arg]
         session.merge(sqash=True)  # type: ignore[call-arg]
 
 
@@ -39,6 +43,7 @@ async def on_asyncio() -> None:
         assert_type((await session.run("Go", output=Triage)).output, Triage | None)
         assert_type(await session.prompt("Go", output=Triage), aio.Turn[Triage])
         assert_type(await session.diff(), kandev_trio.SessionDiff)
+        await client.create_session(model=1)  # type: ignore[arg-type]
 
 
 async def on_trio() -> None:
