@@ -1,19 +1,19 @@
-"""What to do next, as commands that are ready to paste.
+"""What to do next about a session, in words and as commands that are ready to paste.
 
-The backend deals in codes. It uses this module only to fill the `hint` and `next_command` fields,
-and the command line makes its own from the same codes, with the `--home` that it was given.
+The backend fills the `hint` and `next_command` fields from here, for the default home. The command
+line calls the same functions with a `Spelling` of its own, which repeats the `--home` it was given.
 """
 
 import shlex
 from collections.abc import Callable
+from enum import StrEnum, auto
 from typing import TYPE_CHECKING
 
-from kandev_trio.agents.presets import PRESETS, recognise
-from kandev_trio.permissions.policy import is_question
 from kandev_trio.protocol.events import Failure
 from kandev_trio.protocol.info import SessionInfo
-from kandev_trio.protocol.outcome import Reason, SessionState
-from kandev_trio.session.caps import tokens
+from kandev_trio.protocol.outcome import Code, SessionState
+from kandev_trio.protocol.payloads import QuestionPayload
+from kandev_trio.session.attention import Attention
 
 if TYPE_CHECKING:  # Every command imports this module, and value classes are slow to make.
     from kandev_trio.protocol.records import SessionRecord
@@ -21,26 +21,27 @@ if TYPE_CHECKING:  # Every command imports this module, and value classes are sl
 Spelling = Callable[..., str]
 """Turns the arguments of a `kandev-trio` command into a line for a shell."""
 
-_HINTS = {
-    "auth_required": "{remedy} Then: {again}",
-    "rate_limited": "Wait a little, then: {again}",
-    "quota_exceeded": "Add credit, or wait for the quota to reset. Then: {again}",
-    "provider_unavailable": "Check the network and the provider's status. Then: {again}",
-    "context_overflow": "The conversation is too long for the model. Start a new one: "
+_HINTS: dict[str, str] = {
+    Code.AUTH_REQUIRED: "{remedy} Then: {again}",
+    Code.RATE_LIMITED: "Wait a little, then: {again}",
+    Code.QUOTA_EXCEEDED: "Add credit, or wait for the quota to reset. Then: {again}",
+    Code.PROVIDER_UNAVAILABLE: "Check the network and the provider's status. Then: {again}",
+    Code.CONTEXT_OVERFLOW: "The conversation is too long for the model. Start a new one: "
     "{again} --fresh",
-    "agent_not_found": "{remedy}",
-    "start_failed": "Fix the cause that the message names. Then: {again}",
-    "agent_exited": "Start the agent again and continue: {again}",
-    "protocol_error": "Check that the agent speaks ACP v1, and update it if it is old.",
-    "resume_failed": "The agent cannot load this conversation. Start a new one: {again} --fresh",
-    "agentctl_exited": "Saved data is safe. If the runtime is still down, {restart}. Then: {again}",
-    "agent_runtime_error": "Start the agent again and continue: {again}",
-    "machine_unreachable": "Fix the cause that the message names. Then: {again}",
-    "machine_lost": "When the machine is back, continue: {again}",
-    "setup_failed": "Fix the cause. This runs the setup command again: {again}",
-    "output_limit": "Raise max_turn_bytes in config.toml if this much output is wanted. "
+    Code.AGENT_NOT_FOUND: "{remedy}",
+    Code.START_FAILED: "Fix the cause that the message names. Then: {again}",
+    Code.AGENT_EXITED: "Start the agent again and continue: {again}",
+    Code.PROTOCOL_ERROR: "Check that the agent speaks ACP v1, and update it if it is old.",
+    Code.RESUME_FAILED: "The agent cannot load this conversation. Start a new one: {again} --fresh",
+    Code.AGENTCTL_EXITED: "Saved data is safe. If the runtime is still down, {restart}. "
+    "Then: {again}",
+    Code.AGENT_RUNTIME_ERROR: "Start the agent again and continue: {again}",
+    Code.MACHINE_UNREACHABLE: "Fix the cause that the message names. Then: {again}",
+    Code.MACHINE_LOST: "When the machine is back, continue: {again}",
+    Code.SETUP_FAILED: "Fix the cause. This runs the setup command again: {again}",
+    Code.OUTPUT_LIMIT: "Raise max_turn_bytes in config.toml if this much output is wanted. "
     "To continue: {again}",
-    "internal_error": "This is a bug in kandev-trio, and the daemon's log has its traceback. "
+    Code.INTERNAL_ERROR: "This is a bug in kandev-trio, and the daemon's log has its traceback. "
     "To continue: {again}",
 }
 _UNTIL_IT_LIFTS = "The limit resets at {when}. Then: {again}"
@@ -49,9 +50,24 @@ _ELSEWHERE = (
     "your repository. Or create the folder there, then: {again}"
 )
 _RESTART = "restart the supervisor"
+# Two of the classifier's rules, which need other advice than the rest of their code.
 _REFUSED_SETTINGS = "phase.settings"
 _NO_FOLDER_THERE = "machine.no_folder"
-_NEED_A_FRESH_START = ("resume_failed", "context_overflow")
+
+
+class NextStep(StrEnum):
+    """The values of a report's `next_step`."""
+
+    APPROVE = auto()
+    FOLLOW = auto()
+    CHANGE_SETTINGS = auto()
+    RAISE_CAP = auto()
+    RESUME_FRESH = auto()
+    RESUME = auto()
+    RESTART = auto()
+    MERGE = auto()
+    READ = auto()
+    PROMPT = auto()
 
 
 def command_line(*arguments: str) -> str:
@@ -69,68 +85,78 @@ def hint(
         return f"Prompt again with a {flags} that the agent takes: {run} ..."
     if error.rule == _NO_FOLDER_THERE:
         return _ELSEWHERE.format(again=spell("resume", session_name))
-    return _filled(error, spell("resume", session_name), restart)
+    return _hint_for_code(error, spell("resume", session_name), restart)
 
 
 def hint_after_check(
     error: Failure, agent_name: str, spell: Spelling = command_line, restart: str = _RESTART
 ) -> str:
     """What to do about an agent that failed `agents --check`."""
-    return _filled(error, spell("agents", "--check", agent_name), restart)
+    return _hint_for_code(error, spell("agents", "--check", agent_name), restart)
 
 
 def hint_after_machine_check(error: Failure, machine: str, spell: Spelling = command_line) -> str:
     """What to do about a machine that failed `machines --check`."""
-    return _filled(error, spell("machines", "--check", machine), _RESTART)
+    return _hint_for_code(error, spell("machines", "--check", machine), _RESTART)
 
 
-def _filled(error: Failure, again: str, restart: str) -> str:
+def _hint_for_code(error: Failure, again: str, restart: str) -> str:
+    """`again` is the command that tries the same thing once more."""
     if error.retry_at:
         when = error.retry_at.replace("T", " ").replace("Z", " UTC")
         return _UNTIL_IT_LIFTS.format(when=when, again=again)
     template = _HINTS.get(error.code)
     if template is None or ("{remedy}" in template and error.remedy is None):
-        return error.hint  # Another release made this error.
+        return error.hint  # A command that carried on through a reload may meet a newer code.
     return template.format(remedy=error.remedy, again=again, restart=restart)
 
 
 def urgent_step(session: SessionInfo) -> str | None:
-    """The code of what a session that is not simply at rest needs next."""
+    """The `NextStep` of a session, or None if it is simply at rest."""
     error = session.last_agent_error
     if session.archived:
-        return "read"
+        return NextStep.READ
     if session.pending_permissions:
-        return "approve"
+        return NextStep.APPROVE
     if session.state is SessionState.RUNNING:
-        return "follow"
-    if session.attention == Reason.BUDGET:
-        return "raise_cap"
-    if session.attention == Reason.CHECK_FAILED:
-        return "resume"
+        return NextStep.FOLLOW
+    if session.attention == Attention.BUDGET:
+        return NextStep.RAISE_CAP
+    if session.attention == Attention.CHECK_FAILED:
+        return NextStep.RESUME
     if error and error.rule == _REFUSED_SETTINGS:  # `resume` would only be refused again.
-        return "change_settings"
-    if error and error.code in _NEED_A_FRESH_START:
-        return "resume_fresh"
-    return None if session.state is SessionState.IDLE else "resume"
+        return NextStep.CHANGE_SETTINGS
+    if error and error.code in (Code.RESUME_FAILED, Code.CONTEXT_OVERFLOW):
+        return NextStep.RESUME_FRESH
+    return None if session.state is SessionState.IDLE else NextStep.RESUME
 
 
-def step_command(step: str, session: SessionInfo, spell: Spelling = command_line) -> str | None:
-    """The command for a report's `next_step`, if it is one of ours."""
-    name, waiting = session.name, [each.permission_id for each in session.pending_permissions]
-    choice = ("--option", "...") * any(map(is_question, session.pending_permissions[:1]))
+def step_command(step: str, session: SessionInfo, spell: Spelling = command_line) -> str:
+    """The command that takes a `NextStep`."""
+    name = session.name
     arguments = {
-        "approve": ("approve", name, *waiting[:1], *choice),
-        "follow": ("logs", name, "--follow"),
-        "change_settings": ("run", "-s", name, *_settings_to_change(session), "..."),
-        "raise_cap": ("resume", name, *_caps_to_raise(session)),
-        "resume_fresh": ("resume", name, "--fresh"),
-        "resume": ("resume", name),
-        "restart": ("restart",),
-        "merge": ("merge", name),
-        "read": ("logs", session.id),  # Another session may have its name by now.
-        "prompt": ("run", "-s", name, "..."),
-    }.get(step)
-    return spell(*arguments) if arguments else None
+        NextStep.APPROVE: ("approve", name, *_first_request(session)),
+        NextStep.FOLLOW: ("logs", name, "--follow"),
+        NextStep.CHANGE_SETTINGS: ("run", "-s", name, *_settings_to_change(session), "..."),
+        NextStep.RAISE_CAP: ("resume", name, *_caps_to_raise(session)),
+        NextStep.RESUME_FRESH: ("resume", name, "--fresh"),
+        NextStep.RESUME: ("resume", name),
+        NextStep.RESTART: ("restart",),
+        NextStep.MERGE: ("merge", name),
+        NextStep.READ: ("logs", session.id),  # It is archived, so another may have its name.
+        NextStep.PROMPT: ("run", "-s", name, "..."),
+    }
+    return spell(*arguments[NextStep(step)])
+
+
+def _first_request(session: SessionInfo) -> list[str]:
+    """The arguments with which `approve` answers the permission request that has waited longest."""
+    if not session.pending_permissions:
+        return []
+    request = session.pending_permissions[0]
+    if isinstance(request.payload, QuestionPayload):
+        return [request.permission_id, "--option", "..."]
+    return [request.permission_id]
 
 
 def _settings_to_change(session: SessionInfo) -> list[str]:
@@ -140,6 +166,8 @@ def _settings_to_change(session: SessionInfo) -> list[str]:
 
 def _caps_to_raise(session: SessionInfo) -> list[str]:
     """The flags of the caps that may have been reached. One that is None is `config.toml`'s."""
+    from kandev_trio.session.caps import tokens
+
     caps = (
         ("--max-cost", session.max_cost, session.usage.cost),
         ("--max-tokens", session.max_tokens, tokens(session.usage)),
@@ -151,10 +179,10 @@ def _caps_to_raise(session: SessionInfo) -> list[str]:
 
 def take_over_command(session: "SessionRecord") -> str | None:
     """The command that opens the conversation in the agent's own tool, if we know one."""
-    # A conversation of format 1 has no `known_as`.
-    presets = (each for each in PRESETS if each.name == session.agent and not session.command)
-    agent = recognise(session.known_as) if session.known_as else next(presets, None)
-    if not (agent and agent.take_over and session.conversation_id) or session.conversation_is_empty:
+    from kandev_trio.agents.presets import recognise  # Only the backend needs the presets.
+
+    agent = recognise(session.known_as)
+    if not (agent.take_over and session.conversation_id) or session.conversation_is_empty:
         return None
     opening = shlex.join([*agent.take_over, session.conversation_id])
     return f"cd {shlex.quote(session.works_in)} && {opening}"

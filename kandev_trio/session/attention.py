@@ -1,35 +1,52 @@
 """What a session needs from a person. `ls`, `show` and the console all show this one judgement."""
 
+from enum import StrEnum, auto
+
 from kandev_trio.protocol.info import SessionInfo, TurnInfo
 from kandev_trio.protocol.outcome import Outcome, Reason, SessionState
 
 
+class Attention(StrEnum):
+    """The values of a session's `attention`, the most urgent first."""
+
+    APPROVAL = auto()
+    FAILED = auto()
+    BUDGET = auto()
+    CHECK_FAILED = auto()
+    STOPPED = auto()
+    MISSED_APPROVAL = auto()
+    STALLED = auto()
+    DENIED = auto()
+    ENDED_EARLY = auto()
+    EMPTY_ANSWER = auto()
+
+
 def passed_its_checks(turn: TurnInfo) -> bool:
-    """Whether it had an `until` or an output schema, and met all that it had."""
-    return turn.check_passed or (turn.output_fits and turn.reason == "end_turn")
+    """Whether the turn had an `until` or an output schema, and met all that it had."""
+    return turn.check_passed or (turn.output_fits and turn.reason == Reason.END_TURN)
 
 
 def all_denied(turn: TurnInfo) -> bool:
-    """Whether it asked for something and was allowed nothing, unless its check passed anyway."""
+    """Whether the turn asked for something and was allowed nothing, and no check vouches for it."""
     return turn.permissions_denied > 0 and not (turn.permissions_allowed or passed_its_checks(turn))
 
 
 def attention(session: SessionInfo) -> str | None:
-    """The code of what it needs most, or None. The first that holds wins."""
+    """The most urgent `Attention` that applies, as the plain text that `SessionInfo` holds."""
     last = session.last_turn if session.state is SessionState.IDLE else None
-    if last and last.outcome is Outcome.CANCELLED and last.reason == "user":
-        last = None  # The person knows.
+    if last and last.outcome is Outcome.CANCELLED and last.reason == Reason.USER:
+        last = None  # Whoever cancelled the turn knows that it ended early.
     is_stopped = session.state is SessionState.STOPPED
-    needs = {
-        "approval": session.pending_permissions,
-        "failed": session.state is SessionState.FAILED,
-        Reason.BUDGET: is_stopped and session.at_cap,
-        Reason.CHECK_FAILED: session.failed_check,
-        "stopped": is_stopped,
-        "missed_approval": session.missed_permissions,
-        "stalled": session.stalled,
-        "denied": last and all_denied(last),
-        "ended_early": last and last.reason != "end_turn",
-        "empty_answer": last and last.empty_answer and not passed_its_checks(last),
+    applies = {
+        Attention.APPROVAL: session.pending_permissions,
+        Attention.FAILED: session.state is SessionState.FAILED,
+        Attention.BUDGET: is_stopped and session.at_cap,
+        Attention.CHECK_FAILED: session.failed_check,
+        Attention.STOPPED: is_stopped,
+        Attention.MISSED_APPROVAL: session.missed_permissions,
+        Attention.STALLED: session.stalled,
+        Attention.DENIED: last and all_denied(last),
+        Attention.ENDED_EARLY: last and last.reason != Reason.END_TURN,
+        Attention.EMPTY_ANSWER: last and last.empty_answer and not passed_its_checks(last),
     }
-    return next((code for code, holds in needs.items() if holds), None)
+    return next((each.value for each, holds in applies.items() if holds), None)
