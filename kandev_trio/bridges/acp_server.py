@@ -146,7 +146,7 @@ class _Server:
         return self._views[session_id]
 
     async def _create(self, params: Json) -> Json:
-        request = evolve(  # type: ignore  # FIXME
+        request = evolve(
             self._new_session,
             cwd=await self._folder(params),
             mcp_servers=self._mcp_servers(params),
@@ -189,12 +189,12 @@ class _Server:
             raise InvalidRequest(f"cwd must be an absolute path, not {shorten(cwd)!r}")
         if self._cwd_is_fixed:
             return new.cwd
-        if new.machine and not new.worktree:  # type: ignore  # FIXME
+        if new.machine and not new.worktree:
             return str(Path(cwd))
         return await trio.to_thread.run_sync(os.path.realpath, cwd, abandon_on_cancel=True)
 
     def _mcp_servers(self, params: Json) -> Json:
-        return with_mcp_servers(self._new_session.mcp_servers, acp_inputs.mcp_servers(params))  # type: ignore  # FIXME
+        return with_mcp_servers(self._new_session.mcp_servers, acp_inputs.mcp_servers(params))
 
 
 async def _obey(work: Work, task_status: trio.TaskStatus[None]) -> None:

@@ -121,7 +121,7 @@ class View:
 
     async def _give_mcp_servers(self, port: Port) -> None:
         if self._mcp_servers is not None:
-            update = r.UpdateSession(session_id=self._session.id, mcp_servers=self._mcp_servers)  # type: ignore  # FIXME
+            update = r.UpdateSession(session_id=self._session.id, mcp_servers=self._mcp_servers)
             try:
                 await port.call(update)
             except InvalidRequest as error:

@@ -117,7 +117,7 @@ class Delegation:
 
     def _is_ours(self, session: SessionInfo) -> bool:
         place = (session.machine, session.origin or session.cwd)
-        is_here = place == (self._new_session.machine, self._new_session.cwd)  # type: ignore  # FIXME
+        is_here = place == (self._new_session.machine, self._new_session.cwd)
         return is_here and session.created_by == CREATOR
 
     async def _find(self, port: Port, name: str) -> SessionInfo:

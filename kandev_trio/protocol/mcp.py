@@ -19,7 +19,7 @@ _TRANSPORTS = {
 _STDIO_KEYS = frozenset({"type", "command", "args", "env"})
 _REMOTE_KEYS = frozenset({"type", "url", "headers"})
 _KEYS = _STDIO_KEYS | _REMOTE_KEYS
-# They set nothing by themselves. Each `${input:...}` gets its warning where it is used.
+# Top-level keys that need no warning. Each `${input:...}` gets its own where it is used.
 _DECLARATIONS = frozenset({"$schema", "inputs"})
 
 
@@ -36,9 +36,9 @@ class McpServer:
     ignored_keys: tuple[str, ...] = ()
     """The entry's keys that we cannot honour. Each start of the agent warns of them."""
     ignored_file_keys: tuple[str, ...] = ()
-    """The same for keys beside `mcpServers`."""
+    """The file's keys beside `mcpServers` that we cannot honour, which are warned of too."""
     disabled: bool = False
-    """No server: it stands in to hold `ignored_file_keys`, for a file that has none."""
+    """This entry is never started. It only holds `ignored_file_keys` for a file with no servers."""
     variables: Mapping[str, str] = attrs.field(factory=dict, repr=False)
     """What was filled in from the agent's environment, for masking. Empty in the store."""
 
@@ -64,12 +64,12 @@ def parse_mcp_servers(given: Json, source: str) -> dict[str, McpServer]:
     if wrapper and (beside := given.keys() - {wrapper, *_DECLARATIONS}):
         # Only servers are stored, so one of them carries what is said of the whole file.
         name, first = next(iter(servers.items()), (wrapper, McpServer(disabled=True)))
-        servers[name] = evolve(first, ignored_file_keys=sorted(beside))  # type: ignore  # FIXME
+        servers[name] = evolve(first, ignored_file_keys=tuple(sorted(beside)))
     return servers
 
 
 def with_mcp_servers(given: Json, more: Mapping[str, Json]) -> Json:
-    """Add `{name: server}` to what `parse_mcp_servers` takes. Of two namesakes, `given`'s stays."""
+    """Add `{name: server}` to what `parse_mcp_servers` takes. Where names clash, `given` wins."""
     given = given or {}
     wrapper = _wrapper(given)
     return {"mcpServers": {**more, **(given[wrapper] if wrapper else given)}}
@@ -125,7 +125,7 @@ def _parse_server(entry: Json, where: str) -> McpServer:
         type=transport,
         command=command or None,
         url=url or None,
-        ignored_keys=ignored,  # type: ignore  # FIXME
+        ignored_keys=tuple(ignored),
     )
 
 
@@ -150,6 +150,6 @@ HOST_SERVER = "host"
 
 
 def check_name_is_free(servers: Container[str]) -> None:
-    """For the other MCP servers of a session that has tools."""
+    """Raise InvalidRequest if one of a session's servers has the name that its tools need."""
     if HOST_SERVER in servers:
         raise InvalidRequest(f"tools take the MCP server name {HOST_SERVER!r}: rename yours")

@@ -1,4 +1,9 @@
-"""Everything that can be asked of a supervisor, in process or over the API, and the answers."""
+"""Everything that can be asked of a supervisor, in process or over the API, and the answers.
+
+The answers come first. Each request then declares its `action`, which names it on the wire, its
+`Nature`, and the type of its answer. A request checks its fields as it is made, so that the
+backend, the API and the command line all refuse the same things in the same words.
+"""
 
 import re
 from collections.abc import Mapping
@@ -13,8 +18,9 @@ from kandev_trio.protocol.agent import Abilities
 from kandev_trio.protocol.errors import InvalidRequest
 from kandev_trio.protocol.events import Failure
 from kandev_trio.protocol.info import Runtime, SessionInfo, TurnInfo
+from kandev_trio.protocol.outcome import By
 from kandev_trio.protocol.prompts import Attachment, check_prompt
-from kandev_trio.protocol.settings import SETTINGS, Check, check_setting, with_settings
+from kandev_trio.protocol.settings import SETTINGS, Check, SettingChanges, check_setting
 from kandev_trio.protocol.values import Json, fields, value
 from kandev_trio.protocol.work import Loss, MergeResult, SessionDiff
 
@@ -28,7 +34,7 @@ ACTIONS: dict[str, type["Request[Any]"]] = {}
 _CHECKS: dict[str, Check] = {
     **{name: partial(check_setting, name) for name in SETTINGS},
     "after": validation.check_seq,
-    "by": lambda text, what: validation.check_choice(text, what, ("user", "nobody")),
+    "by": partial(validation.check_choice, choices=(By.USER, By.NOBODY)),
     "command": validation.check_command,
     "env": validation.check_environment,
     "keep_turns": validation.check_amount,
@@ -76,10 +82,12 @@ class Request(Generic[R]):
 
     @property
     def may_wait(self) -> bool:
+        """Whether to perform it in a task of its own, so that it holds up no other request."""
         return Nature.WAITS in self.nature
 
     @classmethod
     def response_type(cls) -> type[R]:
+        """The `R` in the class's `Request[R]`, which must be its last base."""
         response: type[R] = get_args(cls.__orig_bases__[-1])[0]  # type: ignore[attr-defined]
         return response
 
@@ -251,12 +259,12 @@ class ConsoleLink:
 
 
 @value
-@with_settings(fixed_too=True)
-class CreateSession(Request[SessionInfo]):
+class CreateSession(SettingChanges, Request[SessionInfo]):
     action = "session.create"
     nature = Nature.REPEATABLE  # The daemon knows a repeat by its `request_id`.
     cwd: str
     """With a `machine` and no `worktree`, it is a folder there."""
+    machine: str | None = None
     agent: str | None = None
     command: tuple[str, ...] | None = None
     name: str | None = None
@@ -282,8 +290,7 @@ class CreateSession(Request[SessionInfo]):
 
 
 @value
-@with_settings(fixed_too=False)
-class UpdateSession(Request[SessionInfo]):
+class UpdateSession(SettingChanges, Request[SessionInfo]):
     """Change settings: the agent's own from the next turn, and the others at once."""
 
     action = "session.update"
@@ -322,12 +329,12 @@ class RemoveSession(Request[Removed]):
     session_id: str
     force: bool = False
     expect: tuple[Loss, ...] | None = None
-    """What the person was shown. It is given up, and nothing more is, even with `force`."""
+    """The losses that the person has accepted. Any other refuses the request, even with `force`."""
 
 
 @value
 class ArchiveSession(Request[Removed]):
-    """As `RemoveSession`, but the record and the events are kept."""
+    """Remove a session's worktree as `RemoveSession` does, but keep its record and events."""
 
     action = "session.archive"
     nature = Nature.WAITS
@@ -353,18 +360,18 @@ class MergeSession(Request[MergeResult]):
     squash: bool = False
     message: str | None = None
     env: Mapping[str, str] | None = attrs.field(default=None, repr=False)
-    """For git and its hooks, this once. The default is the session's."""
+    """The environment of git and its hooks, for this merge only. The default is the session's."""
 
 
 @value
 class ListSessions(Request[SessionList]):
-    """Most recently active first."""
+    """List the sessions, most recently active first. With `cwd`, only those of that folder."""
 
     action = "session.list"
     nature = Nature.READS
     cwd: str | None = None
     all: bool = False
-    """The archived ones too."""
+    """Whether to list archived sessions too."""
 
 
 @value
@@ -401,7 +408,10 @@ class ResumeSession(Request[Resumed]):
 
 @value
 class CancelTurns(Request[Done]):
-    """`turn_id` names a chain. If its open turn has not started, that is cancelled alone."""
+    """Cancel the running turn and the queued ones.
+
+    `turn_id` names a chain. If that chain's open turn has not started, it is cancelled alone.
+    """
 
     action = "session.cancel"
     nature = Nature.REPEATABLE
@@ -451,7 +461,7 @@ class Respond(Request[Done]):
     session_id: str
     permission_id: str
     option_id: str | None
-    by: str = "user"
+    by: str = By.USER
     """`nobody` for a denial that a client makes because it has no person to ask."""
     message: str | None = None
     """With a denial: interrupt the turn, and tell the agent this."""
@@ -516,7 +526,8 @@ class ShutDown(Request[Done]):
     hand_over: bool = False
     keep_turns: float = 0
     link_version: int | None = None
-    """The successor's lease and link. Unless they let it pick turns up, there must be none."""
+    """This and `keep_turns` describe the next daemon. If it could not take over the running turns,
+    the request is refused while there are any."""
 
     def __attrs_post_init__(self) -> None:
         Request.__attrs_post_init__(self)

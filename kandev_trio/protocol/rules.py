@@ -1,4 +1,4 @@
-"""Reads a rule: `KIND` or `KIND(PATTERN)`."""
+"""The syntax of a permission rule: `KIND` or `KIND(PATTERN)`. `permissions` does the matching."""
 
 import re
 import shlex
@@ -33,7 +33,7 @@ class Rule:
 def check_allow_rules(texts: Iterable[str], what: str = "allow") -> None:
     """Raise InvalidRequest, naming the rule, if one does not parse or could never allow."""
     for text in texts:
-        rule = _parse_naming(text, what)
+        rule = _parse_or_refuse(text, what)
         if rule.kind == "question":
             raise InvalidRequest(f"{what}: {text!r}: only a person answers a question")
         if rule.kind in PATH_KINDS and (rule.pattern or "").startswith(("~/", "//")):
@@ -45,12 +45,12 @@ def check_allow_rules(texts: Iterable[str], what: str = "allow") -> None:
 def check_deny_rules(texts: Iterable[str], what: str = "deny") -> None:
     """Raise InvalidRequest, naming the rule, if one does not parse."""
     for text in texts:
-        _parse_naming(text, what)
+        _parse_or_refuse(text, what)
 
 
 @lru_cache(maxsize=1024)
 def parse_rule(text: str) -> Rule:
-    """Raises ValueError, which says what is wrong."""
+    """Read a rule, or raise a ValueError that says what is wrong with it."""
     found = _RULE.fullmatch(text.strip())
     if not found:
         raise ValueError("write KIND or KIND(PATTERN), such as shell(git commit *)")
@@ -72,7 +72,7 @@ def parse_rule(text: str) -> Rule:
     raise ValueError(f"{kind} takes no pattern")
 
 
-def _parse_naming(text: str, what: str) -> Rule:
+def _parse_or_refuse(text: str, what: str) -> Rule:
     check_text(text, what)
     try:
         return parse_rule(text)

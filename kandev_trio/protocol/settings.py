@@ -1,12 +1,16 @@
-"""A session's settings, declared once.
+"""A session's settings: what is stored, what a request may change, and the flag for each.
 
-The stored record holds one `Settings`. The requests that create and update a session get their flat
-fields from it (`with_settings`), and `SessionInfo` inherits those that clients may see.
+The stored record holds one `Settings`, and `SessionInfo` inherits the part that clients may see.
+The requests that create and update a session inherit `SettingChanges`, so their JSON is flat.
+The flags of `run`, `resume` and the bridges, and the guard of `mcp`, are made from `SETTINGS`.
+
+To add a setting, declare it in `VisibleSettings` (or in `Settings`, if it may hold a key), and give
+its type in a request in `SettingChanges`. A test fails if the two disagree.
 """
 
 from collections.abc import Callable, Mapping
 from enum import StrEnum
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple
 
 import attrs
 
@@ -15,7 +19,6 @@ from kandev_trio.protocol.mcp import McpServer, parse_mcp_servers
 from kandev_trio.protocol.rules import check_allow_rules, check_deny_rules
 from kandev_trio.protocol.values import FrozenMap, Json, evolve, fields, value
 
-T = TypeVar("T")
 Check = Callable[[Any, str], object]
 """Takes a value and its name for messages. Raises InvalidRequest if the value is bad."""
 
@@ -41,26 +44,27 @@ class Policy(StrEnum):
 Permissions = Policy | Literal["ask", "reads", "allow", "deny"]
 
 
-@attrs.frozen(kw_only=True)
-class Setting:
+class Setting(NamedTuple):
     """All that is declared of one setting, beside its name, type and default."""
 
+    flag: str | None = None
+    """As `--flag PLACEHOLDER`. The placeholder also selects how the command line reads it."""
+    help: str = ""
+    on_resume: bool = True
+    """Whether `resume` takes the flag, as `run` and the bridges do."""
     check: Check | None = None
+    parse: Callable[[Json, str], object] | None = None
+    """Requests carry it as JSON that people write, from which this makes the stored value."""
     restarts_agent: bool = False
     """An agent gets it only as it starts, so a change takes a new process."""
     fixed: bool = False
-    """It is given when the session is created, and never changes."""
-    parse: Callable[[Json, str], object] | None = None
-    """Requests carry it as JSON that people write, from which this makes the stored value."""
+    """It never changes, so it is a field of `CreateSession` and not of `SettingChanges`."""
+    limits_agent: bool = True
+    """It bears on what an agent may do or spend, so `mcp` prompts no session where it differs."""
 
 
-def _setting(default: Any, declared: Setting) -> Any:
-    return attrs.field(default=default, metadata={"setting": declared})
-
-
-_FOR_AGENT = Setting(restarts_agent=True)
-_AMOUNT = Setting(check=validation.check_amount)
-_EMPTY = FrozenMap({})
+def _declare(default: Any, setting: Setting) -> Any:
+    return attrs.field(default=default, metadata={"setting": setting})
 
 
 @value
@@ -70,29 +74,108 @@ class VisibleSettings:
     `retry_for` and the caps are None where the session leaves them to `config.toml`, and 0 if off.
     """
 
-    permissions: Policy = _setting(Policy.ASK, Setting())
-    model: str | None = _setting(None, _FOR_AGENT)
-    mode: str | None = _setting(None, _FOR_AGENT)
-    agent_options: Mapping[str, str] = _setting(
-        _EMPTY, Setting(check=validation.check_options, restarts_agent=True)
+    permissions: Policy = _declare(
+        Policy.ASK,
+        Setting(
+            "--permissions POLICY",
+            "How the agent's requests are answered. [default: ask]",
+            on_resume=False,
+        ),
     )
-    instructions: str | None = _setting(
-        None, Setting(check=validation.check_instructions, restarts_agent=True)
+    model: str | None = _declare(
+        None,
+        Setting(
+            "--model MODEL",
+            "One of the agent's models.",
+            on_resume=False,
+            restarts_agent=True,
+            limits_agent=False,
+        ),
     )
-    retry_for: float | None = _setting(None, _AMOUNT)
-    max_cost: float | None = _setting(None, _AMOUNT)
-    max_tokens: int | None = _setting(None, _AMOUNT)
-    allow: tuple[str, ...] = _setting((), Setting(check=check_allow_rules))
-    deny: tuple[str, ...] = _setting((), Setting(check=check_deny_rules))
-    machine: str | None = _setting(None, Setting(fixed=True))
+    mode: str | None = _declare(
+        None,
+        Setting(
+            "--mode MODE",
+            "One of the agent's modes; some never ask.",
+            on_resume=False,
+            restarts_agent=True,
+        ),
+    )
+    agent_options: Mapping[str, str] = _declare(
+        FrozenMap({}),
+        Setting(
+            "--agent-option ID=VALUE",
+            "One of the agent's own options, such as its effort; ID= removes it.",
+            check=validation.check_options,
+            restarts_agent=True,
+        ),
+    )
+    instructions: str | None = _declare(
+        None,
+        Setting(
+            "--instructions TEXT",
+            "Instructions for the agent to follow in every turn. '' removes them.",
+            check=validation.check_instructions,
+            restarts_agent=True,
+            limits_agent=False,
+        ),
+    )
+    retry_for: float | None = _declare(
+        None,
+        Setting(
+            "--retry-for DURATION",
+            "Wait out rate limits and outages for this long, such as 8h. 0 is off.",
+            check=validation.check_amount,
+            limits_agent=False,
+        ),
+    )
+    max_cost: float | None = _declare(
+        None,
+        Setting(
+            "--max-cost AMOUNT",
+            "Start no turn once the session has cost this much. 0 is off.",
+            check=validation.check_amount,
+        ),
+    )
+    max_tokens: int | None = _declare(
+        None,
+        Setting(
+            "--max-tokens N",
+            "Start no turn once it has used this many input and output tokens. 0 is off.",
+            check=validation.check_amount,
+        ),
+    )
+    allow: tuple[str, ...] = _declare(
+        (),
+        Setting(
+            "--allow RULE",
+            "Allow matching requests, such as 'shell(make test)' or 'edit(src/**)'.",
+            check=check_allow_rules,
+        ),
+    )
+    deny: tuple[str, ...] = _declare(
+        (),
+        Setting(
+            "--deny RULE", "Deny matching requests. Overrides --allow.", check=check_deny_rules
+        ),
+    )
+    machine: str | None = _declare(None, Setting(fixed=True))
 
 
 @value
 class Settings(VisibleSettings):
     """All of a session's settings. Those declared here may hold keys, so no client gets them."""
 
-    mcp_servers: Mapping[str, McpServer] = _setting(
-        _EMPTY, Setting(parse=parse_mcp_servers, restarts_agent=True)
+    mcp_servers: Mapping[str, McpServer] = _declare(
+        FrozenMap({}),
+        Setting(
+            "--mcp-config FILE",
+            "MCP servers for the agent, as JSON with mcpServers.",
+            on_resume=False,
+            parse=parse_mcp_servers,
+            restarts_agent=True,
+            limits_agent=False,
+        ),
     )
 
     def visible(self) -> dict[str, Any]:
@@ -104,11 +187,11 @@ class Settings(VisibleSettings):
         restarting = (name for name, setting in SETTINGS.items() if setting.restarts_agent)
         return any(getattr(self, name) != getattr(other, name) for name in restarting)
 
-    def changed_by(self, request: object) -> "Settings":
-        """Apply a `with_settings` request. None leaves a setting, and "" gives it its default."""
+    def changed_by(self, request: "SettingChanges") -> "Settings":
+        """Apply a request that creates or updates a session."""
         changes: dict[str, Any] = {}
         for name, setting in SETTINGS.items():
-            given = getattr(request, name, None)
+            given = getattr(request, name, None)  # An update has no field for a fixed setting.
             if given is not None and setting.parse:
                 changes[name] = setting.parse(given or {}, name)
             elif given is not None:
@@ -116,28 +199,24 @@ class Settings(VisibleSettings):
         return evolve(self, **changes)
 
 
+@value
+class SettingChanges:
+    """The settings as a request gives them. None leaves one alone, and "" gives it its default."""
+
+    permissions: Policy | None = None
+    model: str | None = None
+    mode: str | None = None
+    agent_options: Mapping[str, str] | None = None
+    instructions: str | None = None
+    retry_for: float | Literal[""] | None = None
+    max_cost: float | Literal[""] | None = None
+    max_tokens: int | Literal[""] | None = None
+    allow: tuple[str, ...] | None = None
+    deny: tuple[str, ...] | None = None
+    mcp_servers: Json = attrs.field(default=None, repr=False)
+
+
 SETTINGS: Mapping[str, Setting] = {each.name: each.metadata["setting"] for each in fields(Settings)}
-
-
-def with_settings(*, fixed_too: bool) -> Callable[[type[T]], type[T]]:
-    """Give a request a field for each setting, None by default. It goes below `@value`."""
-
-    def add_fields(request: type[T]) -> type[T]:
-        for field in fields(Settings):
-            setting = SETTINGS[field.name]
-            if fixed_too or not setting.fixed:
-                request.__annotations__[field.name] = _type_in_request(field.type, setting)
-                setattr(request, field.name, attrs.field(default=None, repr=not setting.parse))
-        return request
-
-    return add_fields
-
-
-def _type_in_request(stored: Any, setting: Setting) -> Any:
-    if setting.parse:
-        return Json
-    is_number = stored in (int | None, float | None)
-    return stored | Literal[""] if is_number else stored | None
 
 
 def check_setting(name: str, given: Any, what: str) -> None:

@@ -143,10 +143,11 @@ def _is_as_bash_reads_it(node: "Node", source: bytes) -> bool:
         )
     if node.type == "command_substitution" and _text(node).startswith("`"):
         return "\\" not in _text(node)  # Between backticks, bash reads the text twice.
-    if node.type in ("file_redirect", "heredoc_redirect"):  # Arguments after one are taken for its.
+    if node.type in ("file_redirect", "heredoc_redirect"):
+        # tree-sitter puts the arguments that follow a redirection inside it, where we miss them.
         destinations = node.children_by_field_name("destination")
         is_closing = any(child.type.endswith("&-") for child in node.children)
-        if len(destinations) > (not is_closing) or node.children_by_field_name("argument"):
+        if len(destinations) > (0 if is_closing else 1) or node.children_by_field_name("argument"):
             return False
     if node.type in ("redirected_statement", *_REDIRECTS) and any(
         b"\n" in gap.replace(b"\\\n", b"") for gap in gaps
@@ -173,6 +174,6 @@ def _heredoc_hides_nothing(body: "Node") -> bool:
 
 
 POSIX_SHELLS = frozenset({"sh", "ash", "bash", "dash", "ksh", "zsh"})
-"""Those that know `${NAME}`."""
+"""The shells that expand `${NAME}`."""
 
 SHELLS = POSIX_SHELLS | {"fish"}

@@ -34,7 +34,7 @@ def check_length(text: str, what: str, most: int = limits.FIELD_CHARACTERS) -> N
 
 
 def check_no_nul(text: str, what: str) -> None:
-    """No path, argument or environment variable can hold a NUL."""
+    """Refuse a NUL, which no path, argument or environment variable can hold."""
     if "\0" in text:
         raise InvalidRequest(f"{what} must not contain a NUL character")
 
@@ -87,7 +87,7 @@ def check_options(options: Mapping[str, str], what: str) -> None:
 
 
 def check_amount(amount: float | str, what: str) -> None:
-    """A duration or a cap. The only text that gets here is empty, and means the default."""
+    """Check a duration or a cap. The only text that gets here is "", which means the default."""
     if not isinstance(amount, str) and not 0 <= amount <= limits.LARGEST_AMOUNT:
         raise InvalidRequest(
             f"{what} must be a number from 0 to 10**15, not {shorten(str(amount))}"

@@ -8,6 +8,7 @@ import pytest
 from kandev_trio import InvalidRequest
 from kandev_trio.protocol import codec, limits
 from kandev_trio.protocol import requests as r
+from kandev_trio.protocol.settings import SETTINGS, SettingChanges
 
 HUGE = "x" * (9 * limits.MIB)
 USUAL = {"session_id": "s", "cwd": "/", "agent": "demo", "turn_id": "t", "prompt": "hi"}
@@ -85,3 +86,13 @@ def test_what_is_odd_but_works_is_taken():
 def test_a_request_made_in_python_is_checked_too():
     with pytest.raises(InvalidRequest, match="model has 5,000 characters"):
         r.CreateSession(cwd="/", model="m" * 5000)
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_every_setting_can_be_given_at_creation_and_changed_unless_it_is_fixed(name):
+    assert name in attrs.fields_dict(r.CreateSession)
+    assert (name in attrs.fields_dict(r.UpdateSession)) is not SETTINGS[name].fixed
+
+
+def test_a_request_changes_only_settings_that_are_declared():
+    assert attrs.fields_dict(SettingChanges).keys() <= SETTINGS.keys()

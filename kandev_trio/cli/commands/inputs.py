@@ -129,7 +129,7 @@ def new_session(
         **typed,
     )
     settings.warn_of_weak_denials()
-    return CreateSession(  # type: ignore  # FIXME
+    return CreateSession(
         agent=agent,
         command=None if agent_command is None else _split_command(agent_command, machine),
         machine=machine,

@@ -187,7 +187,7 @@ async def _is_in_another_repository(folder: str, session: SessionInfo) -> bool:
 async def _create_session(port: Port, options: RunOptions) -> SessionInfo:
     settings = options.settings.fields()
     settings["permissions"] = options.settings.permissions or Policy.ASK
-    request = r.CreateSession(  # type: ignore  # FIXME
+    request = r.CreateSession(
         cwd=options.cwd,
         machine=options.machine,
         agent=options.agent,
