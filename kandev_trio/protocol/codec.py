@@ -76,7 +76,7 @@ def _structure_enum(item: Json, expected: type[StrEnum]) -> StrEnum:
         raise _Mismatch(f"must be one of {', '.join(each.value for each in expected)}") from None
 
 
-def _only_for(shapes: Any, name: str, hook: _Hook, *, counted: bool = False) -> _Hook:
+def _only_for(shapes: Any, name: str, hook: _Hook, *, counted: bool) -> _Hook:
     """Guard one of cattrs' hooks, which would take any iterable for a list, text included."""
 
     def structure_guarded(item: Json, kind: Any) -> Any:
@@ -91,6 +91,11 @@ def _only_for(shapes: Any, name: str, hook: _Hook, *, counted: bool = False) -> 
 
 
 @cache
+def _compiled(cls: Any, converter: cattrs.Converter) -> _Hook:
+    return make_dict_structure_fn(cls, converter)
+
+
+@cache
 def _converter(*, strict: bool = False, detailed: bool = False) -> cattrs.Converter:
     """`strict` refuses unknown keys and long lists. `detailed` finds every mistake, with its path.
 
@@ -98,8 +103,11 @@ def _converter(*, strict: bool = False, detailed: bool = False) -> cattrs.Conver
     """
     converter = cattrs.Converter(forbid_extra_keys=strict, detailed_validation=detailed)
 
-    def class_hook(cls: type) -> _Hook:
-        return _only_for(_OBJECTS, "an object", make_dict_structure_fn(cls, converter))
+    def structure_class(item: Json, cls: Any) -> Any:
+        # Compiled here, because cattrs would also compile each class within, once for each field.
+        if not isinstance(item, _OBJECTS):
+            raise _Mismatch("must be an object")
+        return _compiled(cls, converter)(item, cls)
 
     # These two give a list and a dict, which the value that gets them freezes.
     def tuple_hook(kind: Any) -> _Hook:
@@ -120,9 +128,12 @@ def _converter(*, strict: bool = False, detailed: bool = False) -> cattrs.Conver
     converter.register_structure_hook_factory(_is_scalar, _scalar_hook)
     converter.register_structure_hook_factory(_is_generic(tuple), tuple_hook)
     converter.register_structure_hook_factory(_is_generic(Mapping), mapping_hook)
-    converter.register_structure_hook_factory(attrs.has, class_hook)
+    converter.register_structure_hook_func(attrs.has, structure_class)
     converter.register_structure_hook_func(lambda it: it is Payload, structure_payload)
     return converter
+
+
+_quick = _converter()
 
 
 def structure(item: Json, cls: type[T]) -> T:
@@ -133,7 +144,7 @@ def structure(item: Json, cls: type[T]) -> T:
         ValueError: `item` itself has the wrong shape.
     """
     try:
-        return _converter().structure(item, cls)
+        return _quick.structure(item, cls)
     except Exception:  # It may be of any kind, and does not say where. Do it again, slowly.
         return _converter(detailed=True).structure(item, cls)
 
@@ -145,8 +156,10 @@ def decode(data: bytes, cls: type[T]) -> T:
 
 def structure_event(item: Json) -> Event:
     """Build the event that `type` names. One of an unknown type is kept, as an `AgentUpdate`."""
-    if cls := EVENT_TYPES.get(item["type"]):
-        return structure(item, cls)
+    cls: Any = EVENT_TYPES.get(item["type"])
+    if cls:
+        event: Event = _compiled(cls, _quick)(item, cls)  # The hot path, so with no dispatch.
+        return event
     return AgentUpdate(raw=item, **{name: item[name] for name in ENVELOPE})
 
 
@@ -215,7 +228,7 @@ def _fields_hook(cls: type, without: tuple[str, ...] = ()) -> Callable[[Any], di
         )
         for field in attrs.fields(cls)
     }
-    return make_dict_unstructure_fn(cls, _converter(), **overrides)
+    return make_dict_unstructure_fn(cls, _quick, **overrides)
 
 
 @cache

@@ -74,24 +74,24 @@ def freeze(item: Json, depth: int = 0) -> Json:
     return item
 
 
-_FREEZE = attrs.Converter(freeze)  # Given a bare function, attrs inspects it anew for each field.
+_FREEZE = attrs.Converter(freeze)
 
 
-def _may_hold_containers(field: "attrs.Attribute[Any]") -> bool:
+def _with_freeze(field: Any) -> Any:
+    """Give a field `freeze`, unless it cannot hold a container, or holds a user's own object."""
     kinds = get_args(field.type) if isinstance(field.type, UnionType) else (field.type,)
-    return not all(kind in _frozen_types or isinstance(kind, EnumType) for kind in kinds)
+    is_frozen = all(kind in _frozen_types or isinstance(kind, EnumType) for kind in kinds)
+    if is_frozen or "as_given" in field.metadata:
+        return field
+    # attrs inspects a bare function anew for each field. But cattrs applies a `Converter` to the
+    # default each time that it asks whether to leave a field out.
+    return field.evolve(converter=freeze if "omit_if_default" in field.metadata else _FREEZE)
 
 
 def _freeze_fields(_: type, found: list[Any]) -> list[Any]:
-    """Give `freeze` to each field that needs it, except one that holds a user's own object."""
     # A session's JSON begins with its id and name, not with the settings that it inherits.
     found = sorted(found, key=lambda field: "setting" in field.metadata)
-    return [
-        field.evolve(converter=_FREEZE)
-        if _may_hold_containers(field) and "as_given" not in field.metadata
-        else field
-        for field in found
-    ]
+    return [_with_freeze(field) for field in found]
 
 
 @cache
