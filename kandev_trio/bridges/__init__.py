@@ -1,4 +1,5 @@
 """Servers on stdio that are clients of the daemon: ACP for editors, and MCP for agents.
 
-It may import `api`, `acp`, `support` and `model`.
+`acp_server` reads the editor's requests, `acp_view` keeps one session open in it, and `acp_updates`
+translates that session's events. `mcp_server` is the whole of the other bridge.
 """

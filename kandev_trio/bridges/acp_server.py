@@ -1,4 +1,8 @@
-"""`kandev-trio acp`: an ACP agent on stdio, whose sessions are the daemon's."""
+"""`kandev-trio acp`: an ACP agent on stdio, whose sessions are the daemon's.
+
+One task reads the editor's messages, and one writes ours. Each request is answered in a task of its
+own, and these start in the order in which the editor sent them.
+"""
 
 import logging
 import os
@@ -10,14 +14,14 @@ from pathlib import Path
 import trio
 
 from kandev_trio.acp import lines, rpc
-from kandev_trio.acp.untrusted import at
-from kandev_trio.bridges import acp_inputs
+from kandev_trio.acp.untrusted import at, objects_at, text_at
 from kandev_trio.bridges.acp_view import Editor, Explain, View, Work
-from kandev_trio.bridges.daemon import Daemon
+from kandev_trio.bridges.connection import LazyConnection
 from kandev_trio.protocol import requests as r
 from kandev_trio.protocol.errors import InvalidRequest, KandevError, NoSuchSession
 from kandev_trio.protocol.info import SessionInfo
 from kandev_trio.protocol.mcp import with_mcp_servers
+from kandev_trio.protocol.prompts import Attachment
 from kandev_trio.protocol.validation import check_text, shorten
 from kandev_trio.protocol.values import Json, evolve
 from kandev_trio.support.tasks import Outbox, background, plain_nursery
@@ -27,6 +31,7 @@ log = logging.getLogger(__name__)
 
 CREATOR = "acp"
 _PARTING_SECONDS = 5
+_ONLY_ATTACHMENTS = "See what is attached."
 _CODES = {InvalidRequest.code: rpc.INVALID_PARAMS, NoSuchSession.code: rpc.RESOURCE_NOT_FOUND}
 _HELLO = {
     "protocolVersion": 1,
@@ -42,7 +47,11 @@ _HELLO = {
 
 
 async def serve(
-    daemon: Daemon, new_session: r.CreateSession, explain: Explain, *, cwd_is_fixed: bool
+    connection: LazyConnection,
+    new_session: r.CreateSession,
+    explain: Explain,
+    *,
+    cwd_is_fixed: bool,
 ) -> None:
     """Serve until the editor closes stdin or stdout.
 
@@ -57,7 +66,7 @@ async def serve(
         reading = trio.CancelScope()
         writing.start_soon(_write, outbox, stdout, reading)
         async with background() as views, plain_nursery() as requests:
-            server = _Server(daemon, new_session, explain, cwd_is_fixed, outbox, views)
+            server = _Server(connection, new_session, explain, cwd_is_fixed, outbox, views)
             with reading:
                 await server.read(stdin, requests)
             # A prompt, a cancel or an answer that the editor sent as it left still counts.
@@ -78,21 +87,21 @@ async def _write(
 class _Server:
     def __init__(
         self,
-        daemon: Daemon,
+        connection: LazyConnection,
         new_session: r.CreateSession,
         explain: Explain,
         cwd_is_fixed: bool,
         outbox: Outbox[bytes],
         nursery: trio.Nursery,
     ) -> None:
-        self._daemon = daemon
+        self._connection = connection
         self._new_session = new_session
         self._cwd_is_fixed = cwd_is_fixed
         self._asked: deque[Work] = deque()
         self._rpc = rpc.Rpc(outbox.put, self._on_notification, self._on_request)
-        editor = Editor(rpc=self._rpc, drained=outbox.taken, obey=self._asked.append)
+        editor = Editor(rpc=self._rpc, drained=outbox.taken, enqueue=self._asked.append)
         self._new_view = partial(
-            View, editor=editor, daemon=daemon, nursery=nursery, explain=explain
+            View, editor=editor, connection=connection, nursery=nursery, explain=explain
         )
         self._views: dict[str, View] = {}
 
@@ -104,7 +113,7 @@ class _Server:
                     if not self._rpc.receive(line) and line.strip() and lines.parse(line) is None:
                         self._rpc.refuse(None, rpc.PARSE_ERROR, "the line is not a JSON object")
                 while self._asked:
-                    await requests.start(_obey, self._asked.popleft())
+                    await requests.start(_perform, self._asked.popleft())
         except lines.LineTooLong:
             raise InvalidRequest("the editor sent a message of more than 32 MiB") from None
         except trio.BrokenResourceError:
@@ -118,7 +127,8 @@ class _Server:
         self._asked.append(partial(self._answer, request_id, method, params))
 
     async def _answer(self, request_id: Json, method: str, params: Json) -> None:
-        respond, refuse = (partial(it, request_id) for it in (self._rpc.respond, self._rpc.refuse))
+        respond = partial(self._rpc.respond, request_id)
+        refuse = partial(self._rpc.refuse, request_id)
         try:
             match method:
                 case "initialize":
@@ -130,7 +140,7 @@ class _Server:
                 case "session/list":
                     respond(await self._list(params))
                 case "session/prompt":
-                    await self._view(params).prompt(request_id, *acp_inputs.prompt(params))
+                    await self._view(params).prompt(request_id, *_prompt(params))
                 case _:
                     refuse(rpc.METHOD_NOT_FOUND, f"there is no method {shorten(method)!r}")
         except KandevError as error:
@@ -140,7 +150,7 @@ class _Server:
             refuse(rpc.INTERNAL_ERROR, f"a bug in kandev-trio: {error!r}")
 
     def _view(self, params: Json) -> View:
-        session_id = acp_inputs.text(params, "sessionId")
+        session_id = _text(params, "sessionId")
         if session_id not in self._views:
             raise NoSuchSession(f"the session {shorten(session_id)!r} is not open; load it first")
         return self._views[session_id]
@@ -152,25 +162,25 @@ class _Server:
             mcp_servers=self._mcp_servers(params),
             created_by=CREATOR,
         )
-        session = await (await self._daemon.port()).call(request)
+        session = await self._connection.call(request)
         view = self._views[session.id] = self._new_view(session)
         await view.open()
         return {"sessionId": session.id}
 
     async def _load(self, params: Json) -> Json:
-        session_id, servers = acp_inputs.text(params, "sessionId"), self._mcp_servers(params)
-        session = await (await self._daemon.port()).call(r.GetSession(session_id=session_id))
+        session_id, servers = _text(params, "sessionId"), self._mcp_servers(params)
+        session = await self._connection.call(r.GetSession(session_id=session_id))
         if session.id != session_id:
             raise NoSuchSession(f"{session_id!r} is a name; that session's id is {session.id}")
         view = self._views.setdefault(session.id, self._new_view(session))
-        # Any other has servers that no editor knows of, and that it would lose.
+        # A session that no editor created has servers of its own, which it must not lose.
         await view.open(servers if session.created_by == CREATOR else None)
         return {}
 
     async def _list(self, params: Json) -> Json:
         asked = at(params, "cwd")
         request = r.ListSessions(cwd=None if asked is None else await self._folder(params))
-        listed = await (await self._daemon.port()).call(request)
+        listed = await self._connection.call(request)
         return {"sessions": [self._listed(session, asked) for session in listed.sessions]}
 
     def _listed(self, session: SessionInfo, asked: str | None) -> Json:
@@ -183,7 +193,7 @@ class _Server:
         }
 
     async def _folder(self, params: Json) -> str:
-        cwd, new = acp_inputs.text(params, "cwd"), self._new_session
+        cwd, new = _text(params, "cwd"), self._new_session
         check_text(cwd, "cwd")
         if not cwd.startswith("/"):
             raise InvalidRequest(f"cwd must be an absolute path, not {shorten(cwd)!r}")
@@ -194,13 +204,85 @@ class _Server:
         return await trio.to_thread.run_sync(os.path.realpath, cwd, abandon_on_cancel=True)
 
     def _mcp_servers(self, params: Json) -> Json:
-        return with_mcp_servers(self._new_session.mcp_servers, acp_inputs.mcp_servers(params))
+        return with_mcp_servers(self._new_session.mcp_servers, _editors_servers(params))
 
 
-async def _obey(work: Work, task_status: trio.TaskStatus[None]) -> None:
-    """`work` runs up to its first wait before the next begins, so locks are taken in order."""
+async def _perform(work: Work, task_status: trio.TaskStatus[None]) -> None:
+    """Run `work` up to its first wait before the next can start, so locks are taken in order."""
     task_status.started()
     try:
         await work()
     except KandevError as error:  # A notification has no answer to carry it.
         log.warning("kandev-trio: %s", error)
+
+
+def _text(item: Json, *path: str) -> str:
+    """The string at `path`. Like each reader below, it raises InvalidRequest for a wrong shape."""
+    if (found := text_at(item, *path)) is None:
+        raise InvalidRequest(f"{'.'.join(path)} must be a string")
+    return found
+
+
+def _editors_servers(params: Json) -> dict[str, Json]:
+    """The editor's servers, as the usual `mcpServers` mapping has them."""
+    servers = {}
+    for server in _objects(params, "mcpServers"):
+        entry = {key: it for key, it in server.items() if key in ("type", "command", "args", "url")}
+        for key in ("env", "headers"):
+            if pairs := _objects(server, key):
+                entry[key] = {_text(pair, "name"): _text(pair, "value") for pair in pairs}
+        servers[_text(server, "name")] = entry
+    return servers
+
+
+def _prompt(params: Json) -> tuple[str, tuple[Attachment, ...]]:
+    """A prompt's text and attachments. A link becomes part of the text."""
+    blocks, words, attachments = _objects(params, "prompt"), "", list[Attachment]()
+    last_text = max((n for n, it in enumerate(blocks) if it.get("type") == "text"), default=0)
+    for number, block in enumerate(blocks):
+        match kind := _text(block, "type"):
+            case "text":
+                words = _joined(words, _text(block, "text"))
+            case "resource_link":
+                words = _joined(words, f"[{_text(block, 'name')}]({_text(block, 'uri')})")
+            case "resource":
+                attachments.append(_resource(block))
+                if words and number < last_text:  # It was a word in a sentence.
+                    words = _joined(words, attachments[-1].uri)
+            case "image":
+                attachments.append(_image(f"image-{len(attachments) + 1}", block, "data"))
+            case _:
+                raise InvalidRequest(f"a prompt cannot hold content of type {shorten(kind)!r}")
+    if attachments and not words.strip():
+        words = _ONLY_ATTACHMENTS
+    return words, tuple(attachments)
+
+
+def _objects(item: Json, key: str) -> list[dict[str, Json]]:
+    found = objects_at(item, key)
+    if at(item, key) not in (None, found):
+        raise InvalidRequest(f"{key} must be a list of objects")
+    return found
+
+
+def _joined(before: str, after: str) -> str:
+    """Join two blocks of a prompt, with a line break if their words would otherwise touch."""
+    touch = before[-1:].strip() and after[:1].strip()
+    return f"{before}\n{after}" if touch else before + after
+
+
+def _resource(block: Json) -> Attachment:
+    uri, resource = _text(block, "resource", "uri"), block["resource"]
+    if "blob" in resource:
+        return _image(uri, resource, "blob")
+    media_type = text_at(resource, "mimeType")
+    if not media_type or media_type.startswith("image/"):  # An SVG file's source is text.
+        media_type = "text/plain"
+    return Attachment(uri=uri, media_type=media_type, data=_text(block, "resource", "text"))
+
+
+def _image(uri: str, item: Json, key: str) -> Attachment:
+    media_type = text_at(item, "mimeType") or ""
+    if not media_type.startswith("image/"):
+        raise InvalidRequest(f"{shorten(uri)} cannot be attached: it is neither text nor an image")
+    return Attachment(uri=uri, media_type=media_type, data=_text(item, key))

@@ -1,15 +1,36 @@
-"""Turns a session's events into ACP's `session/update`s."""
+"""Translates a session's events, tool calls and permission requests into the shapes of ACP."""
 
+import re
 from collections.abc import Iterator
 
 from kandev_trio.acp.untrusted import objects_at, text_at
-from kandev_trio.bridges import acp_calls
 from kandev_trio.protocol import codec
 from kandev_trio.protocol import events as e
-from kandev_trio.protocol.payloads import Payload, ShellPayload
+from kandev_trio.protocol import payloads as p
 from kandev_trio.protocol.values import Json, evolve
 
 _CONTENT_TYPES = ("image", "audio", "resource", "resource_link")
+_KINDS = {
+    "read": "read",
+    "edit": "edit",
+    "shell": "execute",
+    "search": "search",
+    "fetch": "fetch",
+    "subagent": "think",
+    "plan": "switch_mode",
+}
+_OPTION_KINDS = ("allow_once", "allow_always", "reject_once", "reject_always")
+_INPUTS = ("command", "path", "query", "url", "description", "prompt")
+_CUT = "This is cut short: it was too large to keep."
+_WithOutput = (
+    p.ReadPayload
+    | p.EditPayload
+    | p.ShellPayload
+    | p.SearchPayload
+    | p.FetchPayload
+    | p.SubagentPayload
+    | p.GenericPayload
+)
 
 
 def chunk(kind: str, text: str, message_id: str | None = None, content: Json = None) -> Json:
@@ -33,11 +54,11 @@ class Updates:
         self.typed_here: set[str] = set()
         """The turns whose prompts the editor shows already."""
         self._queued: dict[str | None, e.TurnQueued] = {}
-        self._payloads: dict[str, Payload | None] = {}
-        self._check: tuple[str, ShellPayload] | None = None
+        self._payloads: dict[str, p.Payload | None] = {}
+        self._check: tuple[str, p.ShellPayload] | None = None
 
     def of(self, event: e.Event, following: e.Event | None) -> Iterator[Json]:
-        """`following` is the next event, if that is at hand."""
+        """The updates for one event. `following` is the next event, if that is at hand."""
         # A prompt is shown once its turn comes, not in the middle of the answer before it.
         if event.turn_id in self._queued and not isinstance(event, e.RetryScheduled):
             queued = self._queued.pop(event.turn_id)
@@ -72,31 +93,34 @@ class Updates:
             case e.AgentNotice():
                 yield note(event.message)
 
-    def _call(self, call_id: str, title: str, status: str, payload: Payload | None) -> Json:
+    def _call(self, call_id: str, title: str, status: str, payload: p.Payload | None) -> Json:
         kind = "tool_call_update" if call_id in self._payloads else "tool_call"
         self._payloads[call_id] = payload or self._payloads.get(call_id)
         return {
             "sessionUpdate": kind,
             "toolCallId": call_id,
             "title": title,
-            "status": acp_calls.status(status),
-            **(acp_calls.details(payload) if payload else {}),
+            "status": _status(status),
+            **(_details(payload) if payload else {}),
         }
 
     def _output(self, event: e.ToolOutput, following: e.Event | None) -> Iterator[Json]:
         call_id = event.tool_call_id
         payload = self._payloads.get(call_id)
-        if payload is None or not isinstance(had := getattr(payload, "output", 0), str | None):
+        if not isinstance(payload, _WithOutput) or not isinstance(payload.output, str | None):
             return
-        payload = self._payloads[call_id] = evolve(payload, output=(had or "") + event.text)  # type: ignore  # FIXME
+        payload = self._payloads[call_id] = evolve(
+            payload, output=(payload.output or "") + event.text
+        )
         # ACP can only replace the output, so pieces that come together are sent once.
         if not (isinstance(following, e.ToolOutput) and following.tool_call_id == call_id):
-            content = acp_calls.content(payload)
+            content = _content(payload)
             yield {"sessionUpdate": "tool_call_update", "toolCallId": call_id, "content": content}
 
     def _as_call(self, event: e.CheckStarted | e.CheckEnded) -> Iterator[Json]:
+        """ACP knows no checks, so one is shown as a shell call."""
         if isinstance(event, e.CheckStarted):
-            self._check = f"check-{event.seq}", ShellPayload(command=event.command)
+            self._check = f"check-{event.seq}", p.ShellPayload(command=event.command)
         if self._check:
             (call_id, payload), status = self._check, "in_progress"
             if isinstance(event, e.CheckEnded):
@@ -135,3 +159,79 @@ def _command(given: Json) -> Json:
     command = {"name": given["name"], "description": text_at(given, "description") or ""}
     hint = text_at(given, "input", "hint")
     return command if hint is None else command | {"input": {"hint": hint}}
+
+
+def _status(ours: str) -> str:
+    """ACP has no status for a call that was cancelled."""
+    if ours in ("pending", "completed", "failed"):
+        return ours
+    return "failed" if ours == "cancelled" else "in_progress"
+
+
+def _details(payload: p.Payload) -> dict[str, Json]:
+    """The fields of a tool call that follow from its payload."""
+    fields = codec.to_json(payload)
+    raw = fields["details"] if isinstance(fields.get("details"), dict) else fields
+    call: dict[str, Json] = {
+        "kind": _KINDS.get(payload.kind, "other"),
+        "content": _content(payload),
+    }
+    if given := raw.get("input") or {key: fields[key] for key in _INPUTS if fields.get(key)}:
+        call["rawInput"] = given
+    if fields.get("exit_status") is not None:
+        call["rawOutput"] = {"exit_status": fields["exit_status"]}
+    elif raw.get("output") and not isinstance(raw["output"], str):
+        call["rawOutput"] = raw["output"]
+    if fields.get("path"):
+        call["locations"] = [{"path": fields["path"]}]
+    return call
+
+
+def _content(payload: p.Payload) -> list[Json]:
+    """What an editor shows under the call's title."""
+    shown: list[Json] = []
+    match payload:
+        case p.EditPayload():
+            shown += (
+                {"type": "diff", "path": it.path, "oldText": it.old_text, "newText": it.new_text}
+                for it in payload.diffs
+            )
+        case p.PlanPayload():
+            shown.append(_markdown(payload.plan))
+        case p.QuestionPayload():
+            shown.append(_markdown(payload.question))
+    if (output := getattr(payload, "output", None)) and isinstance(output, str):
+        shown.append(_verbatim(output))
+    if payload.truncated:
+        shown.append(_markdown(_CUT))
+    return shown
+
+
+def question(request: e.PermissionRequested) -> dict[str, Json]:
+    """The params of `session/request_permission`."""
+    call = _details(request.payload)
+    if isinstance(request.payload, p.ShellPayload) and request.payload.command:
+        call["content"].insert(0, _verbatim(request.payload.command))  # The title may be cut.
+    if request.paths:
+        call["locations"] = [{"path": path} for path in request.paths]
+    call_id = request.tool_call_id or request.permission_id
+    return {
+        "sessionId": request.session_id,
+        "toolCall": {"toolCallId": call_id, "title": request.title, **call},
+        "options": [
+            {"optionId": option.option_id, "name": option.name, "kind": option.kind}
+            for option in request.options
+            if option.kind in _OPTION_KINDS
+        ],
+    }
+
+
+def _markdown(text: str) -> Json:
+    return {"type": "content", "content": {"type": "text", "text": text}}
+
+
+def _verbatim(text: str) -> Json:
+    """Editors render Markdown, so the fence must be longer than any in the text."""
+    fence = "`" * (max(map(len, re.findall("```+", text)), default=2) + 1)
+    body = text.removesuffix("\n")
+    return _markdown(f"{fence}\n{body}\n{fence}")

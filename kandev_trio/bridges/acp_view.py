@@ -13,15 +13,14 @@ from kandev_trio.acp.rpc import INTERNAL_ERROR, Rpc
 from kandev_trio.acp.untrusted import text_at
 from kandev_trio.api.permission_watch import watch_permissions
 from kandev_trio.api.port import Port
-from kandev_trio.bridges import acp_calls
-from kandev_trio.bridges.acp_updates import Updates, chunk, note
-from kandev_trio.bridges.daemon import Daemon
+from kandev_trio.bridges.acp_updates import Updates, chunk, note, question
+from kandev_trio.bridges.connection import LazyConnection
 from kandev_trio.protocol import codec
 from kandev_trio.protocol import requests as r
 from kandev_trio.protocol.errors import InvalidRequest, KandevError, Unavailable
 from kandev_trio.protocol.events import PermissionRequested, TurnEnded
 from kandev_trio.protocol.info import SessionInfo
-from kandev_trio.protocol.outcome import Outcome
+from kandev_trio.protocol.outcome import Outcome, Reason
 from kandev_trio.protocol.prompts import Attachment
 from kandev_trio.protocol.values import Json
 from kandev_trio.support.tasks import Changes, background
@@ -39,8 +38,8 @@ class Editor:
     rpc: Rpc
     drained: Work
     """Waits until what was sent is on its way, so that a slow editor costs no memory."""
-    obey: Callable[[Work], None]
-    """Starts what the editor has asked for, behind what it asked for before."""
+    enqueue: Callable[[Work], None]
+    """Queues something that the editor has asked for, behind what it asked for before."""
 
 
 class View:
@@ -54,13 +53,13 @@ class View:
         self,
         session: SessionInfo,
         editor: Editor,
-        daemon: Daemon,
+        connection: LazyConnection,
         nursery: trio.Nursery,
         explain: Explain,
     ) -> None:
         self._session = session
         self._editor = editor
-        self._daemon = daemon
+        self._connection = connection
         self._nursery = nursery
         self._explain = explain
         self._order = trio.StrictFIFOLock()
@@ -72,6 +71,7 @@ class View:
         self._progress = Changes()
         self._lost: KandevError | None = None
         self._loads = 0
+        """How many replays are under way. No question is asked before the editor has caught up."""
         self._prompts: dict[str, Json] = {}
         """The id of each unanswered `session/prompt`, by the open turn of its chain."""
         self._mcp_servers: Json = None
@@ -81,7 +81,7 @@ class View:
         self._loads += 1
         try:
             async with self._order:
-                port = await self._daemon.port()
+                port = await self._connection.port()
                 session = await port.call(r.GetSession(session_id=self._session.id))
                 self._mcp_servers, self._updates, self._shown_seq = mcp_servers, Updates(), 0
                 self._follow(port)
@@ -103,7 +103,7 @@ class View:
             env=r.sendable_environment(os.environ),
         )
         async with self._order:
-            port = await self._daemon.port()
+            port = await self._connection.port()
             await self._give_mcp_servers(port)
             queued = await port.call(request)
             self._prompts[queued.turn_id] = request_id
@@ -116,8 +116,7 @@ class View:
     async def cancel(self) -> None:
         """Cancel the running turn and those queued."""
         async with self._order:
-            port = await self._daemon.port()
-            await port.call(r.CancelTurns(session_id=self._session.id))
+            await self._connection.call(r.CancelTurns(session_id=self._session.id))
 
     async def _give_mcp_servers(self, port: Port) -> None:
         if self._mcp_servers is not None:
@@ -129,6 +128,7 @@ class View:
             self._mcp_servers = None
 
     def _follow(self, port: Port) -> None:
+        """Follow the journal from `_shown_seq` on, in place of any task that does so now."""
         self._following.cancel()
         self._port, self._lost, self._following = port, None, trio.CancelScope()
         self._nursery.start_soon(self._keep_up, port, self._following)
@@ -146,6 +146,7 @@ class View:
                 self._lose(lost)
 
     def _lose(self, error: KandevError) -> None:
+        """Fail every load and prompt that waits, since no more events will come for them."""
         self._lost = error
         self._progress.notify()
         while self._prompts:
@@ -157,7 +158,7 @@ class View:
         while page := await feed.next_page():
             events = list(map(codec.structure_event, page))
             async with self._order:
-                await trio.lowlevel.checkpoint_if_cancelled()  # Another may have our place by now.
+                await trio.lowlevel.checkpoint_if_cancelled()  # A newer follower may have begun.
                 for event, following in zip_longest(events, events[1:]):
                     for update in self._updates.of(event, following):
                         self._show(update)
@@ -171,6 +172,7 @@ class View:
         self._editor.rpc.notify("session/update", {"sessionId": self._session.id, "update": update})
 
     def _report(self, end: TurnEnded, session: SessionInfo) -> None:
+        """Answer the prompt whose chain has ended, or pass it on to the turn's follow-up."""
         rpc, reason = self._editor.rpc, _stop_reason(end)
         if end.followed_by and reason is None:
             self._show(note(self._explain(end, session)))
@@ -198,9 +200,9 @@ class View:
             if is_open:
                 is_open = False
                 # Not returned from here: it must get through even if the editor now closes.
-                self._editor.obey(partial(self._answer, request, response))
+                self._editor.enqueue(partial(self._answer, request, response))
 
-        asked = rpc.request("session/request_permission", acp_calls.question(request), on_response)
+        asked = rpc.request("session/request_permission", question(request), on_response)
         try:
             await trio.sleep_forever()
         finally:
@@ -226,7 +228,7 @@ class View:
 
 
 def _stop_reason(end: TurnEnded) -> str | None:
-    """None if ACP has no true word for it."""
+    """ACP's stop reason for the end of a turn, or None if none of them would be true."""
     if end.outcome is Outcome.CANCELLED:
-        return None if end.reason == "timeout" else "cancelled"
+        return None if end.reason == Reason.TIMEOUT else "cancelled"
     return end.reason if end.outcome is Outcome.COMPLETED and end.reason in _STOP_REASONS else None

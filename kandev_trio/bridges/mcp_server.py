@@ -1,30 +1,59 @@
-"""`kandev-trio mcp`: an MCP server on stdio, on the official package."""
+"""`kandev-trio mcp`: an MCP server on stdio, through which an agent delegates to other agents.
 
+It is built on the official package. Its tools are the public methods of `_Tools`, whose docstrings
+are what the calling agent reads.
+"""
+
+import os
 import signal
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 
+import psutil
 import trio
 from mcp import types
 from mcp.server.lowlevel import Server
 from mcp.server.stdio import stdio_server
 
+from kandev_trio.api.port import Port
+from kandev_trio.api.results import summary_of
 from kandev_trio.api.tools import Tool
-from kandev_trio.bridges.mcp_tools import LONGEST_WAIT_SECONDS, Delegation
+from kandev_trio.bridges.connection import LazyConnection
 from kandev_trio.protocol import codec, outputs
-from kandev_trio.protocol.errors import InvalidRequest, KandevError, Unavailable
+from kandev_trio.protocol import requests as r
+from kandev_trio.protocol.errors import (
+    InvalidRequest,
+    KandevError,
+    NoSuchSession,
+    RuntimeUnavailable,
+    Unavailable,
+)
+from kandev_trio.protocol.info import RUNTIME_UNAVAILABLE, SessionInfo, TurnInfo
+from kandev_trio.protocol.prompts import check_prompt
+from kandev_trio.protocol.settings import SETTINGS, Settings
 from kandev_trio.protocol.validation import shorten
-from kandev_trio.protocol.values import Json
+from kandev_trio.protocol.values import Json, evolve
+from kandev_trio.support.sweep import TAG_VARIABLE
 from kandev_trio.version import VERSION
 
 Functions = dict[str, Callable[..., Awaitable[Json]]]
 
+_CREATOR = "mcp"
+_DEPTH_VARIABLE = "KANDEV_TRIO_DEPTH"
+_DEPTH_LIMIT = 3
 # Many clients give up on a call after 60 s.
-_CALL_SECONDS = LONGEST_WAIT_SECONDS + 10
+_LONGEST_WAIT_SECONDS = 45
+_CALL_SECONDS = 55
+_CANCEL_SECONDS = 10
 
 
-async def serve(tools: Delegation) -> None:
-    """Serve until the caller closes stdin. Turns go on."""
+async def serve(connection: LazyConnection, new_session: r.CreateSession, most: int) -> None:
+    """Serve until the caller closes stdin. Turns go on.
+
+    The caller may create up to `most` sessions, each as `new_session` says.
+    """
+    tools = _Tools(connection, new_session, most, await trio.to_thread.run_sync(depth_of_caller))
     offered = (tools.run_agent, tools.get_session, tools.list_sessions, tools.cancel_session)
     functions: Functions = {each.__name__: each for each in offered}
     listed = {name: Tool(each).listed() for name, each in functions.items()}
@@ -68,3 +97,185 @@ async def _call(
     except KandevError as error:
         text = types.TextContent(type="text", text=str(error))
         return types.CallToolResult(content=[text], is_error=True)
+
+
+class _Tools:
+    """What one caller may do."""
+
+    def __init__(
+        self, connection: LazyConnection, new_session: r.CreateSession, most: int, depth: int
+    ) -> None:
+        self._connection = connection
+        self._depth = depth
+        self._env = {**(new_session.env or {}), _DEPTH_VARIABLE: str(self._depth + 1)}
+        self._new_session = evolve(new_session, env=self._env, created_by=_CREATOR)
+        self._most = most
+        self._places_taken = 0
+        self._made: set[str] = set()
+
+    async def run_agent(
+        self, prompt: str, session: str | None = None, wait_seconds: float = 30
+    ) -> Json:
+        """Give a task to another coding agent, and wait a while for its result.
+
+        The result names the `session`, and `final_text` is the agent's answer. While `outcome` is
+        null the agent is still at work: call get_session, and do not send the task again.
+
+        Args:
+            prompt: The whole task. The agent sees nothing of your own conversation.
+            session: An earlier session to continue. Leave it out for a new conversation.
+            wait_seconds: How long to wait, up to 45. With 0, several tasks can run side by side.
+        """
+        deadline = _deadline(wait_seconds)
+        if self._depth >= _DEPTH_LIMIT:
+            raise InvalidRequest(
+                f"agents may start agents only to a depth of {_DEPTH_LIMIT}, which you have "
+                "reached; do this task yourself"
+            )
+        check_prompt(prompt, ())
+        port = await self._connection.port()
+        if not port.runtime.available:
+            raise RuntimeUnavailable(RUNTIME_UNAVAILABLE)
+        found = await self._find(port, session) if session else await self._create(port)
+        await self._check_settings(port, found)
+        queued = await port.call(r.SendPrompt(session_id=found.id, prompt=prompt, env=self._env))
+        return await _result(port, queued.session, queued.turn, deadline)
+
+    async def get_session(self, session: str, wait_seconds: float = 0) -> Json:
+        """Get the result of a session's latest task. `outcome` is null while the agent is at work.
+
+        If it stays null, list_sessions shows whether the agent waits for a person's approval.
+
+        Args:
+            session: As run_agent or list_sessions names it.
+            wait_seconds: How long to wait for the task to end, up to 45.
+        """
+        deadline, port = _deadline(wait_seconds), await self._connection.port()
+        found = await self._find(port, session)
+        turn = found.last_turn
+        if turn and turn.outcome and found.open_turns:  # The last prompt was withdrawn.
+            turn = TurnInfo(
+                id=found.open_turns[-1], session_id=found.id, prompt="", first_seq=0, queued_at=""
+            )
+        return await _result(port, found, turn, deadline)
+
+    async def list_sessions(self) -> Json:
+        """List the sessions that run_agent has made in this folder, most recently active first.
+
+        An `attention` of "approval" means that the agent waits for a person's permission, which
+        you cannot give.
+        """
+        listed = await self._connection.call(r.ListSessions(cwd=self._new_session.cwd))
+        return {"sessions": [_row(each) for each in listed.sessions if self._is_ours(each)]}
+
+    async def cancel_session(self, session: str) -> Json:
+        """Cancel a session's running task and those queued behind it. The session stays usable.
+
+        Args:
+            session: As run_agent or list_sessions names it.
+        """
+        port = await self._connection.port()
+        found = await self._find(port, session)
+        if found.open_turns:  # Otherwise a cancel would keep a stopped turn from being resumed.
+            await port.call(r.CancelTurns(session_id=found.id))
+        return await self.get_session(found.id, _CANCEL_SECONDS)
+
+    def _is_ours(self, session: SessionInfo) -> bool:
+        place = (session.machine, session.origin or session.cwd)
+        is_here = place == (self._new_session.machine, self._new_session.cwd)
+        return is_here and session.created_by == _CREATOR
+
+    async def _find(self, port: Port, name: str) -> SessionInfo:
+        with suppress(NoSuchSession):
+            if self._is_ours(session := await port.call(r.GetSession(session_id=name))):
+                return session
+        raise NoSuchSession(f"no such session: {shorten(name)!r}; list_sessions names yours")
+
+    async def _create(self, port: Port) -> SessionInfo:
+        if self._places_taken >= self._most:
+            raise InvalidRequest(
+                f"no more sessions can be made (--max-sessions is {self._most}); "
+                "to continue an earlier one, give its name as `session`"
+            )
+        self._places_taken += 1  # Before the wait, because calls come side by side.
+        try:
+            session = await port.call(self._new_session)
+        except KandevError:
+            self._places_taken -= 1
+            raise
+        self._made.add(session.id)
+        return session
+
+    async def _check_settings(self, port: Port, session: SessionInfo) -> None:
+        """Refuse a session that another server in this folder has made with other limits.
+
+        Otherwise the caller could escape this server's flags by naming such a session.
+        """
+        if session.id in self._made:
+            return
+        new = self._new_session
+        wanted = Settings().changed_by(new)
+        other = []
+        if not new.command and session.agent != (new.agent or await _default_agent(port)):
+            other.append("agent")
+        if session.command != new.command:
+            other.append("command")
+        for name, setting in SETTINGS.items():
+            if setting.limits_agent and getattr(session, name) != getattr(wanted, name):
+                other.append(name)
+        if new.worktree != bool(session.branch):
+            other.append("worktree")
+        if other:
+            raise InvalidRequest(
+                f"session {session.name} has other settings than this server's flags "
+                f"({', '.join(other)}); leave `session` out, to make a new one"
+            )
+
+
+async def _default_agent(port: Port) -> str | None:
+    agents = (await port.call(r.ListAgents())).agents
+    return next((each.name for each in agents if each.default), None)
+
+
+def _deadline(wait_seconds: float) -> float:
+    return trio.current_time() + max(0, min(wait_seconds, _LONGEST_WAIT_SECONDS))
+
+
+async def _result(port: Port, session: SessionInfo, turn: TurnInfo | None, deadline: float) -> Json:
+    if turn and not turn.outcome:
+        waiting = r.WaitForTurn(session_id=session.id, turn_id=turn.id, text=False, chain=True)
+        with trio.move_on_at(deadline):
+            turn = (await port.call(waiting)).turn
+    return await summary_of(port, session, turn)
+
+
+def _row(session: SessionInfo) -> Json:
+    return {
+        "session": session.name,
+        "state": session.state,
+        "attention": session.attention,
+        "prompt": session.last_turn and session.last_turn.prompt,
+        "updated_at": session.updated_at,
+    }
+
+
+def depth_of_caller() -> int:
+    """How many `mcp` servers stand between a person and our caller. It reads the process table.
+
+    `mcp` gives each agent its depth as a variable. Some agents, such as Codex, hand their MCP
+    servers only a few variables, so it is also looked for in the processes above this one.
+    """
+    stated = (env.get(_DEPTH_VARIABLE, "") for env in _environments())
+    return max(int(text[:9]) if text.isdecimal() else 0 for text in stated)
+
+
+def _environments() -> Iterator[Mapping[str, str]]:
+    """Our own environment, and those of our ancestors below the nearest agentctl."""
+    yield os.environ
+    for process in psutil.Process().parents():
+        with suppress(psutil.Error):  # It has ended, or is another user's.
+            env = process.environ()
+            # Whoever happened to start the daemon has not started its every agent.
+            if env.get(TAG_VARIABLE, "").endswith("/agentctl"):
+                return
+            yield env

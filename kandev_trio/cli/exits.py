@@ -1,4 +1,4 @@
-"""The exit statuses."""
+"""The exit statuses, and which one an error, a turn or a session gets. docs/cli.md lists them."""
 
 from kandev_trio.protocol.errors import (
     HomeLocked,
@@ -8,12 +8,8 @@ from kandev_trio.protocol.errors import (
     Unavailable,
 )
 from kandev_trio.protocol.info import SessionInfo, TurnInfo
-from kandev_trio.protocol.outcome import (
-    FAILED_CHECKS,
-    Outcome,
-    Reason,
-)
-from kandev_trio.session.attention import all_denied
+from kandev_trio.protocol.outcome import FAILED_CHECKS, Outcome, Reason
+from kandev_trio.session.attention import Attention, all_denied
 
 DONE = 0
 FAILED = 1
@@ -42,10 +38,14 @@ def for_turn(turn: TurnInfo | None) -> int:
     match turn.outcome:
         case Outcome.COMPLETED if turn.reason in FAILED_CHECKS:
             return CHECK_STILL_FAILS
-        case Outcome.COMPLETED:
-            return DONE if turn.reason == "end_turn" and not all_denied(turn) else ENDED_EARLY
-        case Outcome.CANCELLED:
-            return {"user": CANCELLED, "timeout": TIMED_OUT}.get(turn.reason or "", ENDED_EARLY)
+        case Outcome.COMPLETED if turn.reason == Reason.END_TURN and not all_denied(turn):
+            return DONE
+        case Outcome.CANCELLED if turn.reason == Reason.USER:
+            return CANCELLED
+        case Outcome.CANCELLED if turn.reason == Reason.TIMEOUT:
+            return TIMED_OUT
+        case Outcome.COMPLETED | Outcome.CANCELLED:
+            return ENDED_EARLY
         case Outcome.STOPPED:
             return AT_CAP if turn.reason == Reason.BUDGET else STOPPED
     return UNAVAILABLE if turn.reason == Reason.AGENTCTL_EXITED else FAILED
@@ -53,5 +53,6 @@ def for_turn(turn: TurnInfo | None) -> int:
 
 def for_session(session: SessionInfo) -> int:
     """For a session at rest. Its last turn may only have been stopped behind the one at fault."""
-    needs = {Reason.CHECK_FAILED: CHECK_STILL_FAILS, Reason.BUDGET: AT_CAP}
-    return needs.get(session.attention or "") or for_turn(session.last_turn)  # type: ignore  # FIXME
+    if session.attention == Attention.CHECK_FAILED:
+        return CHECK_STILL_FAILS
+    return AT_CAP if session.attention == Attention.BUDGET else for_turn(session.last_turn)

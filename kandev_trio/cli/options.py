@@ -1,6 +1,8 @@
-"""Options and arguments that several verbs share."""
+"""Options and arguments that several verbs share, and their completion.
 
-import functools
+`main` imports this module, so anything slow is imported where it is used.
+"""
+
 import shlex
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -9,6 +11,19 @@ import click
 
 if TYPE_CHECKING:
     from kandev_trio.support.home import Home
+
+Decorator = Callable[[Any], Any]
+
+
+def together(*decorators: Decorator) -> Decorator:
+    """Make one decorator of several. Help lists their options in the order given."""
+
+    def decorate(function: Any) -> Any:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return decorate
 
 
 class Duration(click.FloatRange):
@@ -40,7 +55,7 @@ def choice(*words: str) -> click.Choice[str]:
 
 
 def complete_session(context: click.Context, _: click.Parameter, typed: str) -> list[str]:
-    """Reads the store itself, so that Tab starts no daemon."""
+    """Complete a session's name from the store itself, so that Tab starts no daemon."""
     from kandev_trio.storage.catalog import session_names
 
     # bash inserts a candidate unquoted, so a name that needs quoting is offered as its id.
@@ -52,7 +67,7 @@ def complete_session(context: click.Context, _: click.Parameter, typed: str) -> 
 
 
 def complete_machine(context: click.Context, _: click.Parameter, typed: str) -> list[str]:
-    """Reads `config.toml` itself, and leaves out a name that would need quoting."""
+    """Complete a machine's name from `config.toml`, leaving out any that would need quoting."""
     from kandev_trio.protocol.errors import InvalidRequest
 
     try:
@@ -68,26 +83,6 @@ def _home_typed(context: click.Context) -> "Home":
     return Home(context.params.get("home") or context.find_root().params.get("home"))
 
 
-def _read_agent_options(
-    _: click.Context, __: click.Parameter, typed: tuple[str, ...]
-) -> dict[str, str]:
-    options = {}
-    for each in typed:
-        name, equals, text = each.partition("=")
-        if not (name and equals):
-            raise click.BadParameter(f"{each!r} is not ID=VALUE, such as effort=high.")
-        options[name] = text
-    return options
-
-
-agent_option = click.option(
-    "--agent-option",
-    "agent_options",
-    metavar="ID=VALUE",
-    multiple=True,
-    callback=_read_agent_options,
-    help="One of the agent's own options, such as its effort; ID= removes it.",
-)
 home_option = click.option(
     "--home",
     metavar="DIR",
@@ -113,20 +108,25 @@ sessions_argument = click.argument(
 )
 
 
-def sessions_or_all(meaning: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def sessions_or_all(meaning: str) -> Decorator:
     """`SESSION... | --all`. The verb gets `names`, which is empty for `--all`."""
+    return together(
+        click.argument(
+            "names",
+            metavar="SESSION...|--all",
+            nargs=-1,
+            shell_complete=complete_session,
+            callback=_check_names,
+        ),
+        # It is eager so that `_check_names` finds it parsed, wherever it was typed.
+        click.option("--all", "every", is_flag=True, is_eager=True, help=meaning),
+    )
 
-    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        @click.argument(
-            "names", metavar="SESSION...|--all", nargs=-1, shell_complete=complete_session
-        )
-        @click.option("--all", "every", is_flag=True, help=meaning)
-        @functools.wraps(function)
-        def checked(*args: Any, names: tuple[str, ...], every: bool, **options: Any) -> Any:
-            if every == bool(names):
-                raise click.UsageError(f"Give SESSION or --all{', not both' * every}.")
-            return function(*args, names=names, **options)
 
-        return checked
-
-    return decorate
+def _check_names(context: click.Context, _: click.Parameter, names: tuple[str, ...]) -> object:
+    every = context.params.pop("every")
+    if every and names:
+        raise click.UsageError("Give SESSION or --all, not both.")
+    if not every and not names:
+        raise click.UsageError("Give SESSION or --all.")
+    return names

@@ -119,6 +119,7 @@ async def open_editor(world, *flags):
             yield editor
             await process.stdin.aclose()
             with trio.fail_after(PATIENCE_SECONDS):
-                assert (await process.stderr.receive_some(), await process.wait()) == (b"", 0)
+                assert await process.stderr.receive_some() == b""
+                assert await process.wait() == 0
         finally:
             process.kill()

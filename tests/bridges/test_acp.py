@@ -76,16 +76,21 @@ async def test_the_editors_input_reaches_the_agent_and_the_agents_work_the_edito
     assert opened["params"]["mcpServers"][0] == server
     text = {"type": "text", "text": "Compare [a.py](file:///a.py) with file:///b.py now"}
     assert prompted["params"]["prompt"] == [text, blocks[3], image]
-    assert (editor.said(), editor.said("user_message")) == ("Done", "")
+    assert editor.said() == "Done"
+    assert editor.said("user_message") == ""
     assert editor.updates("plan")[0]["entries"][0]["content"] == "Look"
     calls = {}
     for each in editor.updates("tool_call", "tool_call_update"):
         calls.setdefault(each["toolCallId"], {}).update(each)
-    assert (calls["e"]["content"], calls["e"]["status"]) == ([diff], "failed")
-    assert (calls["s"]["kind"], calls["s"]["content"]) == ("execute", output("````\na ``` b\n````"))
-    assert (calls["m"]["rawInput"], calls["m"]["rawOutput"]) == ({"n": 1}, {"n": 2})
+    assert calls["e"]["content"] == [diff]
+    assert calls["e"]["status"] == "failed"
+    assert calls["s"]["kind"] == "execute"
+    assert calls["s"]["content"] == output("````\na ``` b\n````")
+    assert calls["m"]["rawInput"] == {"n": 1}
+    assert calls["m"]["rawOutput"] == {"n": 2}
     assert len(editor.updates("usage_update", "available_commands_update")) == 2
-    assert (listed["sessionId"], listed["title"]) == (session, "Tidy")
+    assert listed["sessionId"] == session
+    assert listed["title"] == "Tidy"
     assert (await Api(world.home).act("session.get", session_id=session))["created_by"] == "acp"
 
 
@@ -114,10 +119,8 @@ async def test_the_first_answer_wins_and_a_closed_editor_gives_none(world):
         await editor.send(choice(last, "always"))  # And it closes at once.
     await daemon.act("session.wait", session_id=session)
     answers = [it["option_id"] for it in of_type(world.stored(), "permission.resolved")]
-    assert (answers, ends(world.stored())) == (
-        ["reject", "allow", "always"],
-        [("completed", "end_turn")],
-    )
+    assert answers == ["reject", "allow", "always"]
+    assert ends(world.stored()) == [("completed", "end_turn")]
 
 
 async def test_each_end_of_a_turn_is_told_truly_and_bad_input_is_refused(world):
@@ -125,12 +128,15 @@ async def test_each_end_of_a_turn_is_told_truly_and_bad_input_is_refused(world):
     async with open_editor(world, *flags(agent), "--retry-for", "1m") as editor:
         session = await editor.new()
         assert await editor.prompt(session, "/error 429 Slow down") == DONE
-        assert (editor.said(), "rate_limited" in editor.said("agent_thought")) == ("Again", True)
+        assert editor.said() == "Again"
+        assert "rate_limited" in editor.said("agent_thought")
         assert await editor.prompt(session, "/end refusal") == {"stopReason": "refusal"}
 
         error = await editor.prompt(session, "/error -32000 Log in first")
-        assert "auth_required" in error["message"] and "Log in first" in error["message"]
-        assert (error["code"], error["data"]["outcome"]) == (-32603, "failed")
+        assert "auth_required" in error["message"]
+        assert "Log in first" in error["message"]
+        assert error["code"] == -32603
+        assert error["data"]["outcome"] == "failed"
 
         hang, after = editor.prompting(session, "/hang"), editor.prompting(session, "/say x")
         cancel = {"method": "session/cancel", "params": {"sessionId": session}}
@@ -157,7 +163,8 @@ async def test_it_carries_on_across_a_reload_and_starts_a_daemon_after_a_shutdow
         await editor.hears("b")
         await world.cli("shutdown")
         error = await editor.answer_to(prompt)
-        assert "stopped (backend_shutdown)" in error["message"] and "resume" in error["message"]
+        assert "stopped (backend_shutdown)" in error["message"]
+        assert "resume" in error["message"]
         assert await editor.prompt(session, "/say c") == DONE
         assert editor.said() == "apermission: allow\nbc"
 
@@ -174,5 +181,6 @@ async def test_a_session_runs_in_the_named_folder_of_a_machine(world):
         session = await editor.new()
         assert await editor.prompt(session, "/env PWD") == DONE
         (listed,) = (await editor.call("session/list", cwd=editor.cwd))["sessions"]
-    assert (editor.said().strip(), listed["sessionId"]) == (f"PWD={far.user}/project", session)
+    assert editor.said().strip() == f"PWD={far.user}/project"
+    assert listed["sessionId"] == session
     await world.cli("shutdown")

@@ -45,23 +45,29 @@ async def test_a_caller_starts_follows_and_cancels_tasks_but_approves_nothing(wo
         assert "permissions" in await call("run_agent", prompt="x", permissions="allow")
 
         done = await call("run_agent", prompt="/error 429 Slow down")
-        assert (done.keys(), done["final_text"]) == ({*FIELDS, "usage"}, "Again")
+        assert done.keys() == {*FIELDS, "usage"}
+        assert done["final_text"] == "Again"
         name = done["session"]
         assert await call("get_session", session=name) == done
 
         asking = await call("run_agent", prompt="/ask make", session=name, wait_seconds=0)
-        assert (asking["session"], asking["outcome"]) == (name, None)
+        assert asking["session"] == name
+        assert asking["outcome"] is None
         await world.start("logs", name, "--follow", "--format", "json").prints("permission.req")
         (row,) = (await call("list_sessions"))["sessions"]
-        assert (row["session"], row["state"], row["attention"]) == (name, "running", "approval")
+        assert row["session"] == name
+        assert row["state"] == "running"
+        assert row["attention"] == "approval"
         assert (await world.cli("reload")).status == 0
         assert await call("get_session", session=name, wait_seconds=0.1) == asking
         await world.cli("approve", name)
         approved = await call("get_session", session=name, wait_seconds=10**6)
-        assert (approved["outcome"], approved["text"]) == ("completed", "permission: allow\n")
+        assert approved["outcome"] == "completed"
+        assert approved["text"] == "permission: allow\n"
 
         failed = await call("run_agent", prompt="/error -32000 Log in", session=name)
-        assert (failed["outcome"], failed["error"]["code"]) == ("failed", "auth_required")
+        assert failed["outcome"] == "failed"
+        assert failed["error"]["code"] == "auth_required"
         await call("run_agent", prompt="/hang", session=name, wait_seconds=0)
         assert (await call("cancel_session", session=name))["outcome"] == "cancelled"
 
@@ -113,7 +119,7 @@ async def test_the_depth_gets_past_an_agent_that_filters_its_servers_environment
         assert third["text"].strip() == "KANDEV_TRIO_DEPTH=3"
 
         # That caller has started the daemon, and is above its agents. They are not its own.
-        program = "from kandev_trio.bridges import depth; exit(depth.of_caller())"
+        program = "from kandev_trio.bridges import mcp_server; exit(mcp_server.depth_of_caller())"
         check = "--until", shlex.join([sys.executable, "-c", program]), "--max-attempts", "1"
         assert (await world.cli("run", "--agent", "demo", *check, "hello")).status == 0
     async with open_caller(world, *flags, under=agent_at(3)) as call:
@@ -125,4 +131,6 @@ async def test_without_the_package_it_says_what_to_install(world):
     (world.folder / "mcp.py").write_text("raise ModuleNotFoundError('No module named mcp')")
     path = os.pathsep.join([str(world.folder), *sys.path])
     result = await world.cli("mcp", env={"PYTHONPATH": path})
-    assert (result.status, result.out, "kandev-trio[mcp]" in result.err) == (2, "", True)
+    assert result.status == 2
+    assert result.out == ""
+    assert "kandev-trio[mcp]" in result.err

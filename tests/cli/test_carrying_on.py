@@ -22,7 +22,8 @@ async def test_run_wait_and_logs_carry_on_across_a_reload(world):
     assert (await world.cli("reload")).status == 0
     assert (await world.cli("approve", "a")).status == 0
     ran, waited = await run.finished(), await wait.finished()
-    assert (ran.status, waited.status) == (5, 5)
+    assert ran.status == 5
+    assert waited.status == 5
     assert ran.events == [each for each in world.stored() if each["turn_id"]]
     assert said(ran.events) == "beforepermission: allow\nafter"
     whole = (await world.cli("logs", "a")).out
@@ -30,7 +31,8 @@ async def test_run_wait_and_logs_carry_on_across_a_reload(world):
     await logs.prints("[completed: refusal]")
     await daemon.stop()
     logged = await logs.finished()
-    assert (logged.status, logged.out) == (0, whole)
+    assert logged.status == 0
+    assert logged.out == whole
     for words in (WAITING, BACK):
         assert [each.err.count(words) for each in (ran, waited, logged)] == [1, 1, 1]
     assert [each.err.count("Waiting for an answer") for each in (ran, waited)] == [1, 1]
@@ -85,10 +87,12 @@ async def test_run_exits_with_the_status_of_a_turn_that_ended_in_the_gap(world):
     await eventually(ended.exists)
     for verb in ("status", "reload", "restart"):
         refused = await world.cli(verb)
-        assert refused.status == 69 and "1 turn is kept" in refused.err
+        assert refused.status == 69
+        assert "1 turn is kept" in refused.err
     await world.serve("--port", "0")
     ran = await run.finished()
-    assert (ran.status, ran.out) == (5, "begununseen\n")
+    assert ran.status == 5
+    assert ran.out == "begununseen\n"
 
 
 @pytest.mark.parametrize("leaves", [False, True], ids=["once", "twice"])
@@ -121,7 +125,8 @@ async def test_ctrl_c_in_the_gap_only_ends_a_command_that_watches(world):
     for watcher in (wait, logs):
         await watcher.prints(WAITING)
         left = await watcher.stop(signal.SIGINT)
-        assert left.status == 130 and "Traceback" not in left.err
+        assert left.status == 130
+        assert "Traceback" not in left.err
     await world.serve()
     await finish_turn(world, gaps=1)
 
@@ -138,7 +143,8 @@ async def test_resume_carries_on_across_a_gap(world):
     await world.serve()
     assert (await world.cli("approve", "a")).status == 0
     resumed = await resume.finished()
-    assert (resumed.status, resumed.out.count("queued")) == (5, 1)
+    assert resumed.status == 5
+    assert resumed.out.count("queued") == 1
 
 
 async def test_run_gives_up_with_the_lease_and_the_reason_is_told_in_words(world):
@@ -147,7 +153,8 @@ async def test_run_gives_up_with_the_lease_and_the_reason_is_told_in_words(world
     await run.prints("begun")
     await daemon.stop()
     ran = await run.finished()
-    assert ran.status == 69 and "none came back in 0.3s" in ran.err
+    assert ran.status == 69
+    assert "none came back in 0.3s" in ran.err
     await eventually(lambda: not world.processes())
     assert (await world.cli("shutdown")).err == "No daemon is running.\n"
     assert "1  stopped (no daemon came back in time)" in (await world.cli("show", "a")).out

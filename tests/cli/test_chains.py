@@ -27,18 +27,22 @@ async def test_run_prints_a_whole_chain_and_none_of_our_words_as_the_users(world
     await eventually(lambda: "Waiting for an answer" in running.err)
     assert (await world.cli("approve", "a")).status == 0
     run = await running.finished()
-    assert run.status == 0 and "resume" not in run.err
-    assert "Retry 1 (rate_limited) waits until" in run.err and "may never apply" in run.err
+    assert run.status == 0
+    assert "resume" not in run.err
+    assert "Retry 1 (rate_limited) waits until" in run.err
+    assert "may never apply" in run.err
     assert run.err.count("begin with //") == 1
     logs, show = await world.cli("logs", "a"), await world.cli("show", "a")
     for out in (run.out, logs.out):
         parts = ("recovered", "Check 1", "(exit 3)", "| 21\n", "| 30\n", "fixed", "check passed")
         places = [out.index(part) for part in parts]
-        assert places == sorted(places) and "| 20\n" not in out
+        assert places == sorted(places)
+        assert "| 20\n" not in out
     assert [line for line in logs.out.splitlines() if line.startswith(">")] == [f"> {LIMITED}"]
     for part in ("retry for: 1h30m", "read(.env)", "↻ retry", "↻ check"):
         assert part in show.out
-    assert "not done yet" not in show.out and "failed command" not in show.out
+    assert "not done yet" not in show.out
+    assert "failed command" not in show.out
 
 
 async def test_a_check_that_never_passes_is_status_6_also_behind_a_queue(world):
@@ -69,14 +73,18 @@ async def test_a_cap_is_status_7_until_it_is_raised_and_rules_add_up(world):
     first = await world.cli("run", *flags, "--max-cost", "1", "--retry-for", "2d", costing(1.5))
     assert first.status == 0
     for result in (await world.cli("run", *flags, "/ask ls"), await world.cli("wait", "a")):
-        assert result.status == 7 and "kandev-trio resume a --max-cost TOTAL" in result.err
+        assert result.status == 7
+        assert "kandev-trio resume a --max-cost TOTAL" in result.err
     listed = (await world.cli("ls")).out
-    assert "cap reached" in listed and listed.endswith("Total cost: $1.50\n")
+    assert "cap reached" in listed
+    assert listed.endswith("Total cost: $1.50\n")
     changes = ("--max-cost", "0", "--retry-for", "", "--allow", "shell(ls *)")
     resumed = await world.cli("resume", "a", *changes)
-    assert resumed.status == 0 and "Allowed (rule shell(ls *)): $ ls" in resumed.err
+    assert resumed.status == 0
+    assert "Allowed (rule shell(ls *)): $ ls" in resumed.err
     session = await daemon.act("session.get", session_id="a")
-    assert (session["max_cost"], session["retry_for"]) == (0, None)
+    assert session["max_cost"] == 0
+    assert session["retry_for"] is None
     assert session["allow"] == ["shell(make)", "shell(ls *)"]
 
 
@@ -104,7 +112,8 @@ async def test_a_denial_with_a_message_reaches_the_agent_and_run_goes_on(world):
     assert (await world.cli("deny", "a", "-m", " ")).status == 2
     assert (await world.cli("deny", "a", "-m", "/say understood")).status == 0
     run = await running.finished()
-    assert run.status == 0 and run.out.endswith("\nunderstood\n")
+    assert run.status == 0
+    assert run.out.endswith("\nunderstood\n")
 
 
 async def test_a_person_sees_a_rule_and_keeps_it(world):
@@ -159,7 +168,8 @@ async def test_bad_input_is_named_and_changes_nothing(world):
     runs = {arguments: world.start(*arguments) for arguments in causes}
     for arguments, cause in causes.items():
         result = await runs[arguments].finished()
-        assert (result.status, cause in result.err) == (2, True), result.err
+        assert result.status == 2, result.err
+        assert cause in result.err
     assert (await daemon.act("session.list", all=True))["sessions"] == [before]
 
 
@@ -169,12 +179,15 @@ async def test_a_standalone_run_that_is_stopped_in_a_retrys_wait_can_be_resumed(
     running = world.start("run", *flags, "/error 429 Slow down, and try again in 20m0s")
     await eventually(lambda: "waits until" in running.err)
     stopped = await running.stop()
-    assert stopped.status == 75 and stopped.err.count("kandev-trio resume a") == 1
+    assert stopped.status == 75
+    assert stopped.err.count("kandev-trio resume a") == 1
     resumed = await world.cli("resume", "--all", "--standalone")
-    assert resumed.status == 0 and "a: completed" in resumed.err
+    assert resumed.status == 0
+    assert "a: completed" in resumed.err
 
 
 async def test_a_limit_that_outlasts_retry_for_is_said_to(world):
     prompt = "/error -32603 You've hit your usage limit. Try again in 3 days."
     result = await world.cli("run", "--standalone", "--agent", "demo", "--retry-for", "8h", prompt)
-    assert result.status == 1 and "--retry-for 8h is too short to wait. The limit" in result.err
+    assert result.status == 1
+    assert "--retry-for 8h is too short to wait. The limit" in result.err

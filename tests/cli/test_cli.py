@@ -17,10 +17,12 @@ async def test_several_first_runs_share_one_daemon_which_keeps_none_of_their_key
     ]
     for number, run in enumerate(runs):
         result = await run.finished()
-        assert (result.status, result.out) == (0, f"MY_KEY=k{number}\n")
+        assert result.status == 0
+        assert result.out == f"MY_KEY=k{number}\n"
         assert result.err.startswith("session env-")
     (daemon,) = (each for each in world.processes() if "serve" in each.cmdline())
-    assert daemon.pid == Api(world.home).pid and "MY_KEY" not in daemon.environ()
+    assert daemon.pid == Api(world.home).pid
+    assert "MY_KEY" not in daemon.environ()
     assert b"MY_KEY=k" not in (world.home / "daemon.log").read_bytes()
 
     assert (await world.cli("shutdown")).status == 0
@@ -40,7 +42,8 @@ async def test_each_way_that_a_turn_ends_has_its_exit_status(world):
     runs = {arguments: world.start("run", "--agent", "demo", *arguments) for arguments in expected}
     for arguments, (status, words) in expected.items():
         result = await runs[arguments].finished()
-        assert (result.status, words in result.err) == (status, True), result.err
+        assert result.status == status, result.err
+        assert words in result.err
 
 
 async def test_the_three_formats_and_continuing_a_session(world):
@@ -51,14 +54,18 @@ async def test_the_three_formats_and_continuing_a_session(world):
     )
     assert text.out == "café \\x1b[2J\n✓ $ make\n\npermission: allow\n"
     quiet = await world.cli("run", "-c", "/ask make", "--format", "quiet")
-    assert (quiet.out, quiet.err) == ("permission: allow\n", "")
+    assert quiet.out == "permission: allow\n"
+    assert quiet.err == ""
     lines = (await world.cli("run", "-s", "a", "/say hi", "--format", "json")).events
     stored = world.stored("a")
     assert lines == [event for event in stored if event["turn_id"] == lines[0]["turn_id"]]
-    assert (lines[0]["type"], lines[-1]["type"]) == ("turn.queued", "turn.ended")
+    assert lines[0]["type"] == "turn.queued"
+    assert lines[-1]["type"] == "turn.ended"
     assert (await world.cli("logs", "a", "--after", 3, "--format", "json")).events == stored[3:]
     (listed,) = (await world.cli("ls", "--format", "json")).json
-    assert (listed["name"], listed["state"], listed["cwd"]) == ("a", "idle", str(world.work))
+    assert listed["name"] == "a"
+    assert listed["state"] == "idle"
+    assert listed["cwd"] == str(world.work)
 
 
 async def test_sigterm_in_mid_turn_is_stopped_and_resume_prints_every_turn(world):
@@ -68,13 +75,16 @@ async def test_sigterm_in_mid_turn_is_stopped_and_resume_prints_every_turn(world
     assert (await world.cli("run", "-s", "a", "--detach", "/say second")).status == 0
     await daemon.stop()
     stopped = await run.finished()
-    assert (stopped.status, "kandev-trio resume a" in stopped.err) == (75, True)
+    assert stopped.status == 75
+    assert "kandev-trio resume a" in stopped.err
 
     assert (await world.cli("wait", "a")).status == 75
     resumed = await world.cli("resume", "a", "--format", "json")
-    assert (resumed.status, ends(resumed.events)) == (0, [("completed", "end_turn")] * 2)
+    assert resumed.status == 0
+    assert ends(resumed.events) == [("completed", "end_turn")] * 2
     again = await world.cli("resume", "a")
-    assert (again.status, "nothing to resume" in again.err) == (0, True)
+    assert again.status == 0
+    assert "nothing to resume" in again.err
 
 
 async def test_a_new_prompt_supersedes_what_broke_off_and_names_the_prompts_left_unsent(world):
@@ -84,7 +94,8 @@ async def test_a_new_prompt_supersedes_what_broke_off_and_names_the_prompts_left
         await daemon.act("session.prompt", session_id="a", prompt=prompt)
     await daemon.act("system.restart")
     result = await world.cli("run", "-s", "a", "/say new")
-    assert (result.status, "Left unsent: write the changelog" in result.err) == (0, True)
+    assert result.status == 0
+    assert "Left unsent: write the changelog" in result.err
 
 
 async def test_ctrl_c_cancels_the_turn_but_a_closed_terminal_or_pipe_leaves_it_running(world):
@@ -113,13 +124,15 @@ async def test_approve_and_deny_from_another_shell(world):
     await run.prints("kandev-trio approve a p_")
     assert "needs approval" in (await world.cli("ls")).out
     wrong = await world.cli("approve", "a", "p_other")
-    assert (wrong.status, "$ make one" in wrong.err) == (2, True)
+    assert wrong.status == 2
+    assert "$ make one" in wrong.err
     await world.cli("approve", "a", "--always")
     await run.prints("$ make two")
     await world.cli("deny", "a")
     result = await run.finished()
     assert result.status == 0
-    assert "permission: always" in result.out and "permission: reject" in result.out
+    assert "permission: always" in result.out
+    assert "permission: reject" in result.out
 
 
 async def test_a_lost_connection_is_69(world):
@@ -128,7 +141,8 @@ async def test_a_lost_connection_is_69(world):
     await run.prints("1 ")
     await daemon.stop(signal.SIGKILL)
     result = await run.finished()
-    assert (result.status, "To continue: kandev-trio resume" in result.err) == (69, True)
+    assert result.status == 69
+    assert "To continue: kandev-trio resume" in result.err
     await eventually(lambda: not world.processes())
 
 
@@ -138,13 +152,16 @@ async def test_standalone_denies_what_nobody_can_answer_and_takes_a_signal_as_sh
     run = world.start("run", *flags, "/ask rm\n/spawn setsid\n/hang")
     await run.prints("pid=")
     held = await world.cli("ls")
-    assert (held.status, f"pid {run.pid}" in held.err) == (69, True)
+    assert held.status == 69
+    assert f"pid {run.pid}" in held.err
     result = await run.stop(signal.SIGINT)
-    assert (result.status, "--permissions" in result.err) == (75, True)
+    assert result.status == 75
+    assert "--permissions" in result.err
     assert "permission: reject" in result.out
     _, *advised = shlex.split(result.err.partition("To continue: ")[2])
     resumed = await world.cli(*advised, "--standalone", env={"KANDEV_TRIO_HOME": "elsewhere"})
-    assert (resumed.status, world.processes()) == (0, [])
+    assert resumed.status == 0
+    assert world.processes() == []
 
 
 async def test_bad_usage_that_needs_no_daemon_starts_none(world):
@@ -159,7 +176,8 @@ async def test_bad_usage_that_needs_no_daemon_starts_none(world):
         (("x", "--timeout", "nan"), "--timeout"),
     ):
         result = await world.cli("run", *arguments)
-        assert (result.status, cause in result.err) == (2, True), result.err
+        assert result.status == 2, result.err
+        assert cause in result.err
     assert not world.home.exists()
 
 
@@ -177,15 +195,18 @@ async def test_bad_usage_that_only_the_daemon_can_see_changes_nothing(world):
     runs = {arguments: world.start(*arguments) for arguments in expected}
     for arguments, (status, cause) in expected.items():
         result = await runs[arguments].finished()
-        assert (result.status, cause in result.err) == (status, True), result.err
-    assert len((await daemon.act("session.list"))["sessions"]) == 1 and world.stored() == []
+        assert result.status == status, result.err
+        assert cause in result.err
+    assert len((await daemon.act("session.list"))["sessions"]) == 1
+    assert world.stored() == []
 
 
 async def test_a_port_in_use_is_named(world):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         result = await world.cli("serve", "--port", port)
-    assert (result.status, f"port {port}: Address already in use" in result.err) == (2, True)
+    assert result.status == 2
+    assert f"port {port}: Address already in use" in result.err
 
 
 @pytest.mark.parametrize(
@@ -198,7 +219,9 @@ async def test_a_port_in_use_is_named(world):
 async def test_no_daemon_is_started_against_the_settings(world, config, status, cause):
     world.configure(config)
     result = await world.cli("ls")
-    assert (result.status, cause in result.err, world.processes()) == (status, True, [])
+    assert result.status == status
+    assert cause in result.err
+    assert world.processes() == []
 
 
 async def test_open_prints_a_link_or_hands_it_to_the_browser(world):
@@ -222,4 +245,6 @@ async def test_resume_waits_for_running_turns_and_a_new_policy_answers_what_wait
 async def test_a_closed_stdout_or_an_impossible_home_is_no_hang_and_no_traceback(world):
     closed = await world.spawn("sh", "-c", f"{COMMAND} shutdown --format json >&-").finished()
     refused = await world.cli("ls", "--home", "~no-such-user/home")
-    assert (closed.status, refused.status, "as the home" in refused.err) == (0, 2, True)
+    assert closed.status == 0
+    assert refused.status == 2
+    assert "as the home" in refused.err

@@ -22,11 +22,14 @@ async def test_a_session_keeps_its_machine_and_its_folder_there(world):
     (far.user / "project").mkdir()
     there = ("--machine", "far", "--cwd", "~/project/")
     first = await world.cli("run", "-s", "s", "--agent", "mine", *there, "/env PWD")
-    assert (first.status, first.out.strip()) == (0, f"PWD={far.user}/project")
-    assert "in ~/project on the machine far" in first.err and "The agent runs on " in first.err
+    assert first.status == 0
+    assert first.out.strip() == f"PWD={far.user}/project"
+    assert "in ~/project on the machine far" in first.err
+    assert "The agent runs on " in first.err
     for flags in (("-s", "s", *there), ("-c", *there), ("-s", "s")):
         again = await world.cli("run", *flags, "/say b")
-        assert again.status == 0 and "~/project on the machine far" in again.err
+        assert again.status == 0
+        assert "~/project on the machine far" in again.err
 
     await world.cli("run", "-s", "here", "--agent", "demo", "/say c")
     for flags, status, words in (
@@ -39,7 +42,8 @@ async def test_a_session_keeps_its_machine_and_its_folder_there(world):
         (("--machine", "far", "--agent", "demo", "--cwd", "/no/such"), 1, "with --worktree"),
     ):
         refused = await world.cli("run", *flags, "hello")
-        assert (refused.status, words in refused.err) == (status, True), refused.err
+        assert refused.status == status, refused.err
+        assert words in refused.err
 
     rows = [line.split() for line in (await world.cli("ls")).out.splitlines()]
     assert {"NAME": "MACHINE", "s": "far", "here": "-"}.items() <= {
@@ -58,7 +62,9 @@ async def test_machines_are_listed_checked_and_completed(world):
         *("far", "command", "-", "0", "8")
     ]
     checked = await world.cli("machines", "--check", "far")
-    assert checked.status == 0 and str(far.folder) in checked.out and "Warning" not in checked.err
+    assert checked.status == 0
+    assert str(far.folder) in checked.out
+    assert "Warning" not in checked.err
     assert ["agent", "mine", "installed:"] in [x.split()[:3] for x in checked.out.splitlines()]
     assert "Next: kandev-trio run --machine far --agent mine --cwd '~' hello" in checked.err
 
@@ -70,7 +76,9 @@ async def test_machines_are_listed_checked_and_completed(world):
     assert "far kills our processes" in (await world.cli("machines", "--check", "far")).err
     far.configure(command=["sh", "-c", r"printf 'no \033[2J way' >&2; exit 255"])
     failed = await world.cli("machines", "--check", "far")
-    assert failed.status == 1 and "\x1b" not in failed.err and "way" in failed.err
+    assert failed.status == 1
+    assert "\x1b" not in failed.err
+    assert "way" in failed.err
     assert (await world.cli("machines", "--check", "near")).status == 2
     world.configure()
     assert "No machines yet" in (await world.cli("machines")).err
@@ -97,13 +105,16 @@ async def test_a_broken_link_is_told_and_so_is_all_that_it_hides_or_leaves(world
     await far.stores("agent.detached", 3)
     await world.cli("cancel", "s")
     ended = await running.finished()
-    assert (ended.status, ended.err.count("is down"), ended.err.count("far is back")) == (130, 2, 1)
+    assert ended.status == 130
+    assert ended.err.count("is down") == 2
+    assert ended.err.count("far is back") == 1
     assert "may work on until the lease ends" in (await world.cli("show", "s")).out
     for verb in ("diff", "merge"):
         assert "Warning: newer work on the machine far" in (await world.cli(verb, "s")).err
     assert "has not come back" in (await world.cli("rm", "s")).err
     removed = await world.cli("rm", "s", "--force")
-    assert removed.status == 0 and "is left on the machine far" in removed.err
+    assert removed.status == 0
+    assert "is left on the machine far" in removed.err
     far.mend()
     await world.cli("run", "--machine", "far", "--agent", "demo", "/say back")
     await far.finish(None)

@@ -32,7 +32,8 @@ async def test_an_answer_that_lasts_is_named_in_the_agents_words(world, daemon):
         assert '"Always allow"' in (await world.cli("approve", "a", "--always")).err
         await first(events, "permission.requested")
         unknown = await world.cli("approve", "a", "--option", "sure")
-        assert unknown.status == 2 and 'reject: "Reject"' in unknown.err
+        assert unknown.status == 2
+        assert 'reject: "Reject"' in unknown.err
         assert "Denied: $ two" in (await world.cli("approve", "a", "--option", "reject")).err
         await first(events, "turn.ended")
     answers = of_type(world.stored(), "permission.resolved")
@@ -65,11 +66,13 @@ async def test_a_worktree_session_is_not_continued_from_another_repository(world
     )
     run = ("run", "-s", "lint", "--worktree", "--permissions", "allow", "/say hi")
     refused = await world.cli(*run, cwd=other)
-    assert refused.status == 2 and "another repository" in refused.err
+    assert refused.status == 2
+    assert "another repository" in refused.err
     assert await daemon.act("session.get", session_id="lint") == made
     for folder, says_where in (inside, True), (world.folder / "linked", True), (made["cwd"], False):
         result = await world.cli(*run, cwd=folder)
-        assert (result.status, made["cwd"] in result.err) == (0, says_where)
+        assert result.status == 0
+        assert (made["cwd"] in result.err) == says_where
 
 
 async def test_unsent_prompts_are_listed_and_can_be_got_back_once_dropped(world, daemon):
@@ -78,7 +81,8 @@ async def test_unsent_prompts_are_listed_and_can_be_got_back_once_dropped(world,
     await daemon.act("system.restart")
     assert "  write the …\n" in (await world.cli("show", "a")).out.partition("\nUnsent")[2]
     waited = (await world.cli("wait", "a")).err
-    assert "would drop them" in waited and "Nothing is lost" not in waited
+    assert "would drop them" in waited
+    assert "Nothing is lost" not in waited
     dropped = (await world.cli("run", "-s", "a", "/say new")).err
     assert "Left unsent: write the …" in dropped
     advised = dropped.partition("copy it from: ")[2].partition("\n")[0]
@@ -90,7 +94,9 @@ async def test_a_continuation_is_known_by_its_words_alone_and_not_shown_as_the_u
     await world.cli("run", "-s", "a", "--agent", "mine", CONTINUATION + "tidy up")
     for verb in ("logs", "show"):
         shown = (await world.cli(verb, "a")).out
-        assert "↻" in shown and "tidy up" in shown and "was interrupted" not in shown
+        assert "↻" in shown
+        assert "tidy up" in shown
+        assert "was interrupted" not in shown
 
 
 async def test_stdin_is_attached_only_on_request_and_never_dropped_in_silence(world):
@@ -99,9 +105,11 @@ async def test_stdin_is_attached_only_on_request_and_never_dropped_in_silence(wo
     run = ("run", "-s", "a", "--agent", "mine")
     script = f"echo kept | {{ {shlex.join([COMMAND, *run])} '/say hi'; cat; }}"
     unread = await world.spawn("sh", "-c", script).finished()
-    assert "--attach -" in unread.err and unread.out.endswith("kept\n")
+    assert "--attach -" in unread.err
+    assert unread.out.endswith("kept\n")
     attached = await world.cli(*run, "--attach", "-", "/say hi", stdin="\ufeff+é\r\n".encode())
-    assert attached.status == 0 and "not read" not in attached.err
+    assert attached.status == 0
+    assert "not read" not in attached.err
     received = next(world.folder.glob("agent*/received.jsonl")).read_text().splitlines()
     sent = [m for m in map(json.loads, received) if m.get("method") == "session/prompt"]
     assert sent[-1]["params"]["prompt"][-1]["resource"]["text"] == "+é\n"

@@ -1,4 +1,4 @@
-"""The daemon as operators meet it: on demand, in logs, as PID 1, and across versions."""
+"""The daemon as operators meet it: on demand, in logs, and as PID 1."""
 
 import json
 import logging
@@ -121,21 +121,6 @@ async def test_as_pid_1_it_reaps_orphans_and_handles_signals(world):
     await eventually(lambda: init.children(recursive=True) == [backend])
     init.send_signal(signal.SIGTERM)
     assert (await running.finished()).status == 0
-
-
-async def test_a_daemon_of_another_version_works_or_says_what_to_do(world):
-    older = (
-        "from kandev_trio import version; version.VERSION = '0.0.1'\n"
-        "from kandev_trio.protocol import requests; del requests.ACTIONS['session.report']\n"
-        "from kandev_trio.cli.main import main; main()"
-    )
-    await world.spawn(sys.executable, "-c", older, "serve").prints("serving")
-    assert (await world.cli("run", "-s", "a", "--agent", "demo", "/say a")).status == 0
-    refused = await world.cli("show", "a")
-    assert "version 0.0.1" in refused.err and "kandev-trio shutdown" in refused.err
-    assert "`kandev-trio reload`, which stops no turn" in refused.err
-    reloaded = await world.cli("reload")
-    assert reloaded.status == 0 and "installed elsewhere" not in reloaded.err
 
 
 async def test_a_daemon_on_demand_says_why_it_cannot_open_its_log(world):

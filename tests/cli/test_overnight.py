@@ -56,9 +56,8 @@ async def test_every_prompt_is_carried_out_once_and_in_order(world):
     listed = (await world.cli("ls", "--format", "json")).json
     await daemon.stop()
 
-    assert {each["state"] for each in listed} == {"idle"} and len(
-        {each["cwd"] for each in listed}
-    ) == 5
+    assert {each["state"] for each in listed} == {"idle"}
+    assert len({each["cwd"] for each in listed}) == 5
     for name, agent in agents.items():
         originals = [prompt for prompt in agent.prompts() if "interrupted" not in prompt]
         assert originals == [f"{name} step{step}" for step in range(3)]

@@ -58,8 +58,10 @@ async def test_a_question_shows_its_choices_and_approve_picks_none_unasked(world
         assert refused.status == 2
         shown.append(refused.err)
     for text in shown:
-        assert "Which database?" in text and 'staging: "Staging"' in text
-    assert "--option" in shown[0] and "--option" in shown[2]
+        assert "Which database?" in text
+        assert 'staging: "Staging"' in text
+    assert "--option" in shown[0]
+    assert "--option" in shown[2]
     assert (await world.cli("approve", "s", "--option", "staging")).status == 0
     assert "permission: staging" in (await run.finished()).out
     assert "Answered (user): Staging" in (await world.cli("logs", "s")).out

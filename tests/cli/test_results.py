@@ -6,7 +6,7 @@ import signal
 import pytest
 
 import kandev_trio
-from kandev_trio.cli.commands.inputs import _read_schema
+from kandev_trio.cli.commands.prompting import _read_schema
 from tests.harness import eventually, of_type
 
 SCHEMA = {"type": "object", "properties": {"size": {"type": "integer"}}, "required": ["size"]}
@@ -31,15 +31,18 @@ async def test_an_output_is_asked_for_until_it_fits_and_each_verb_gives_it(world
     run = await world.cli("run", "-s", "a", *flags, *RESULT, "--instructions", "Be\nbrief.", "hi")
     fits = ("a", "end_turn", 'Oh.{"size": 2}', '{"size": 2}', {"size": 2})
     keys = ("session", "reason", "text", "final_text", "output")
-    assert results(run, *keys) == (0, [fits]) and "The output is invalid: it is not" in run.err
+    assert results(run, *keys) == (0, [fits])
+    assert "The output is invalid: it is not" in run.err
     assert "Be\nbrief." in agent.prompts()[0]
     assert results(await world.cli("resume", "a", *RESULT), *keys) == (0, [fits])
 
     run = await world.cli("run", "-s", "b", *flags, "--max-attempts", "1", '/say {"size": "big"}')
-    assert run.status == 6 and "✗ The output is invalid: at $.size, 'big'" in run.out
+    assert run.status == 6
+    assert "✗ The output is invalid: at $.size, 'big'" in run.out
     assert "still invalid. To ask for it again: kandev-trio resume b" in run.err
     show = (await world.cli("show", "b")).out
-    assert "invalid output" in show and "Last failed check\n  The output is invalid: at" in show
+    assert "invalid output" in show
+    assert "Last failed check\n  The output is invalid: at" in show
     waited = await world.cli("wait", "a", "b", "c", *RESULT)
     assert results(waited, "session", "reason", "output") == (
         6,
@@ -49,7 +52,8 @@ async def test_an_output_is_asked_for_until_it_fits_and_each_verb_gives_it(world
     resumed = await world.cli("resume", "a", "b", *RESULT, "--instructions", "Be\x1b\nkind.")
     assert results(resumed, *keys) == (0, [fits, ("b", *fits[1:])])
     show = (await world.cli("show", "b")).out
-    assert "Be\\x1b kind." in show and "↻ resume: the agent is told what is wrong" in show
+    assert "Be\\x1b kind." in show
+    assert "↻ resume: the agent is told what is wrong" in show
 
 
 async def test_a_shutdown_still_gives_what_was_said_and_resume_gives_one_line(world):
@@ -75,7 +79,8 @@ async def test_a_detached_turn_has_no_outcome_yet_and_lost_tools_are_told(world)
         await supervisor.create_session(name="s", agent="demo", cwd=world.work, tools=[ping])
     await world.serve()
     run = await world.cli("run", "-s", "s", *RESULT, "/say a")
-    assert results(run, "text") == (0, [("a",)]) and "Note: the tools that a program" in run.err
+    assert results(run, "text") == (0, [("a",)])
+    assert "Note: the tools that a program" in run.err
     detached = await world.cli("run", "-s", "s", "--detach", *RESULT, "/say b")
     assert results(detached, "outcome", "text") == (0, [(None, "")])
     await eventually(lambda: len(of_type(world.stored("s"), "turn.ended")) == 2)
@@ -103,9 +108,11 @@ def test_a_bad_schema_file_is_named_with_the_cause(tmp_path, saved, words):
 def test_a_schema_is_read_as_editors_save_it_and_a_mere_sample_is_warned_of(tmp_path, capsys):
     path = tmp_path / "mine.json"
     path.write_bytes(b'\xef\xbb\xbf// Ours\r\n{"type": "object",}\r\n')
-    assert _read_schema(path) == {"type": "object"} and not capsys.readouterr().err
+    assert _read_schema(path) == {"type": "object"}
+    assert not capsys.readouterr().err
     path.write_text('{"size": 2}')
-    assert _read_schema(path) == {"size": 2} and "any JSON may fit" in capsys.readouterr().err
+    assert _read_schema(path) == {"size": 2}
+    assert "any JSON may fit" in capsys.readouterr().err
 
 
 async def test_ctrl_c_gives_the_cancelled_turn(world):

@@ -2,10 +2,17 @@
 
 import signal
 
-from kandev_trio.cli.commands.follow import Audience
-from kandev_trio.cli.commands.resuming import resume
+import pytest
+import trio
+
+from kandev_trio.cli.commands.permissions import Audience
+from kandev_trio.cli.commands.resuming import resume_sessions
+from kandev_trio.cli.commands.sessions import wait_for_all
 from kandev_trio.cli.render.screen import Screen
-from kandev_trio.protocol.requests import ListSessions, SessionList
+from kandev_trio.protocol.events import Usage
+from kandev_trio.protocol.info import SessionInfo
+from kandev_trio.protocol.outcome import SessionState
+from kandev_trio.protocol.requests import GetSession, ListSessions, SessionList
 from tests.cli.test_chains import LIMITED, costing
 from tests.harness import eventually, git, make_repository
 
@@ -25,13 +32,15 @@ async def test_each_gets_an_outcome_and_the_first_bad_status_is_the_verbs(world)
     for name, prompt in (("a", "/say hi"), ("b", LIMITED), ("c", "/hang"), ("d", "/hang")):
         await start(daemon, world, name, prompt)
     waited = await world.cli("wait", "a", "gone", "b", "--format", "json")
-    assert (waited.status, statuses(waited)) == (4, [("a", 0), ("gone", 4), ("b", 1)])
+    assert waited.status == 4
+    assert statuses(waited) == [("a", 0), ("gone", 4), ("b", 1)]
     states = ("--state", "running", "--state", "failed")
     assert sorted((await world.cli("ls", *states, "--format", "quiet")).out.split()) == [*"bcd"]
     cancelled = await world.cli("cancel", "--all")
     assert cancelled.err == "c: Cancelled 1 turn.\nd: Cancelled 1 turn.\n"
     waited = await world.cli("wait", "--all", "--format", "json")
-    assert (waited.status, statuses(waited)) == (1, [("a", 0), ("b", 1), ("c", 130), ("d", 130)])
+    assert waited.status == 1
+    assert statuses(waited) == [("a", 0), ("b", 1), ("c", 130), ("d", 130)]
     assert (await world.cli("rm", "a", "gone", "b", "c")).status == 4
     assert (await world.cli("cancel", "--all", "--format", "json")).json == []
     assert [each["name"] for each in (await daemon.act("session.list"))["sessions"]] == ["d"]
@@ -51,7 +60,8 @@ async def test_resume_all_starts_them_at_once_but_none_that_is_cancelled_or_at_a
     await world.cli("approve", "a")
     await daemon.act("session.wait", session_id="a")
     resumed = await running.stop(signal.SIGINT)
-    assert (resumed.status, statuses(resumed)) == (130, [("a", 0), ("b", 130)])
+    assert resumed.status == 130
+    assert statuses(resumed) == [("a", 0), ("b", 130)]
     assert "resumed only by name: capped" in resumed.err
 
 
@@ -65,10 +75,13 @@ async def test_an_archived_session_is_listed_on_request_and_gives_up_its_name(wo
     await world.cli(*run, "-s", "b", "--base", "old", "--setup", "git log --oneline > made")
 
     archived = await world.cli("archive", "b", "a", "--format", "json")
-    assert (archived.status, statuses(archived)) == (2, [("b", 2), ("a", 0)])
-    assert "kandev-trio archive b --force" in archived.err and archived.json[1]["archived"]
+    assert archived.status == 2
+    assert statuses(archived) == [("b", 2), ("a", 0)]
+    assert "kandev-trio archive b --force" in archived.err
+    assert archived.json[1]["archived"]
     patch = (await world.cli("diff", "b")).out
-    assert "made" in patch and "newer" not in patch
+    assert "made" in patch
+    assert "newer" not in patch
     assert (await world.cli("ls", "--format", "quiet")).out == "b\n"
     assert "archived" in (await world.cli("ls", "--all")).out
     assert (await world.cli("run", "-s", archived.json[1]["id"], "hi")).status == 2
@@ -84,6 +97,42 @@ async def test_resume_all_asks_for_the_list_once():
             asked.append(request)
             return SessionList(sessions=())
 
-    audience = Audience(screen=Screen(), output_format="text", keyboard=None, standalone=True)
-    assert await resume(EmptyHome(), [], audience, fresh=False, settings=None) == 0
+    audience = Audience(Screen(), standalone=True)
+    assert await resume_sessions(EmptyHome(), audience, [], fresh=False, settings=None) == 0
     assert asked == [ListSessions()]
+
+
+def idle_session(name):
+    return SessionInfo(
+        id=name,
+        name=name,
+        agent="demo",
+        cwd="/",
+        state=SessionState.IDLE,
+        last_agent_error=None,
+        last_turn=None,
+        pending_permissions=(),
+        last_seq=0,
+        usage=Usage(),
+        created_at="",
+        updated_at="",
+    )
+
+
+@pytest.mark.parametrize("output_format", ["text", "json", "result"])
+async def test_wait_all_asks_once_about_each_session_at_rest_and_watches_none(output_format):
+    sessions = {name: idle_session(name) for name in "abc"}
+    asked = []
+
+    class IdleHome:
+        """It has nothing but `call`, so starting a watcher would raise."""
+
+        async def call(self, request):
+            asked.append(type(request))
+            await trio.lowlevel.checkpoint()
+            if isinstance(request, ListSessions):
+                return SessionList(sessions=tuple(sessions.values()))
+            return sessions[request.session_id]
+
+    assert await wait_for_all(IdleHome(), Screen(output_format), []) == 0
+    assert asked == [ListSessions, GetSession, GetSession, GetSession]

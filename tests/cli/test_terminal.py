@@ -87,4 +87,5 @@ async def test_silence_gets_a_spinner_and_stopped_is_never_red(world):
         await screen.type(b"\x03")
         await screen.shows("To continue: kandev-trio resume a")
         assert (await screen.running.finished()).status == 75
-    assert RED.encode() not in screen.shown and b"\\x1b[31m" in screen.shown
+    assert RED.encode() not in screen.shown
+    assert b"\\x1b[31m" in screen.shown

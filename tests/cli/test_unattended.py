@@ -21,7 +21,8 @@ async def test_turns_beyond_the_cap_wait_and_the_oldest_prompt_goes_first(world)
         ]
         asked = await first(turns[0].events(), "permission.requested")
         assert [each.info.waiting for each in (a, b, c)] == [False, True, True]
-        assert (b.state, len(agent.received("initialize"))) == ("running", 1)
+        assert b.state == "running"
+        assert len(agent.received("initialize")) == 1
         await a.respond(asked.permission_id, "allow")
         await turns[-1].wait()
     assert agent.prompts() == prompts
@@ -33,7 +34,8 @@ async def test_a_waiting_turn_can_be_cancelled_or_timed_without_taking_a_slot(wo
         a, b, c = [await supervisor.create_session(agent="demo") for _ in range(3)]
         _, cancelled, last = [await each.prompt("/hang") for each in (a, b, c)]
         await b.cancel()
-        assert ((await cancelled.wait()).outcome, c.info.waiting) == ("cancelled", True)
+        assert (await cancelled.wait()).outcome == "cancelled"
+        assert c.info.waiting
         await a.cancel()
         await first(last.events(), "turn.started")
 
@@ -48,7 +50,8 @@ async def test_an_idle_agent_is_stopped_and_the_next_prompt_brings_it_back(world
         session = await supervisor.create_session(command=world.agent().command)
         started = await first((await session.prompt("/say a")).events(), "agent.started")
         await first(session.events(), "agent.stopped", reason="idle")
-        assert (session.state, is_alive(started.pid)) == ("idle", False)
+        assert session.state == "idle"
+        assert not (is_alive(started.pid))
         # One that cannot load its conversation again is kept, since stopping it would lose that.
         assert of_type(world.stored("forgetful"), "agent.stopped") == []
         for each in (session, forgetful):
@@ -112,4 +115,5 @@ async def test_a_turn_that_brings_the_runtime_down_each_time_is_given_up(world, 
         False
     ]
     original, *continuations = agent.prompts()
-    assert original == "poison" and len(set(continuations)) == 1  # Quotes do not nest.
+    assert original == "poison"
+    assert len(set(continuations)) == 1

@@ -3,7 +3,7 @@
 import pytest
 
 from kandev_trio import InvalidRequest
-from kandev_trio.cli.commands.inputs import _read_mcp_servers
+from kandev_trio.cli.commands.inputs import read_json
 from kandev_trio.protocol.mcp import McpServer, parse_mcp_servers
 
 X = {"command": "x"}
@@ -44,7 +44,7 @@ def test_a_file_cannot_set_our_own_fields():
 def test_comments_and_trailing_commas_are_read_and_strings_are_left_alone(tmp_path):
     file = tmp_path / "mcp.json"
     file.write_text('// top\n{"a": {/* b */ "url": "http://h/*x*/,}\\ud83d\\ude00",},}')
-    assert _read_mcp_servers(file) == {"a": {"url": "http://h/*x*/,}\N{GRINNING FACE}"}}
+    assert read_json(file) == {"a": {"url": "http://h/*x*/,}\N{GRINNING FACE}"}}
 
 
 @pytest.mark.parametrize(
@@ -60,4 +60,4 @@ def test_a_broken_file_names_the_cause(tmp_path, text, cause):
     file = tmp_path / "mcp.json"
     file.write_text(text)
     with pytest.raises(InvalidRequest, match=cause):
-        _read_mcp_servers(file)
+        read_json(file)

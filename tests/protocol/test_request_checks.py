@@ -78,7 +78,9 @@ def test_what_is_odd_but_works_is_taken():
     env = {"BASH_FUNC_f%%": "() {\n:\n}", "a.b": "c=d", "EMPTY": ""}
     wrapped = base64.encodebytes(bytes(200)).decode()
     request = make("session.prompt", prompt="a\0b", env=env, **attached(data=wrapped))
-    assert (request.prompt, request.env, request.attachments[0].data) == ("a\0b", env, wrapped)
+    assert request.prompt == "a\0b"
+    assert request.env == env
+    assert request.attachments[0].data == wrapped
     assert make("session.update", model="", mcp_servers={}).model == ""
     assert make("permission.respond", option_id=HUGE).option_id == HUGE
 

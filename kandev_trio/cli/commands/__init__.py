@@ -1,4 +1,5 @@
-"""What the verbs do. Each is written against a `Port`, and prints through `render`.
+"""The verbs, each with its flags. They ask a `Port`, and print through `render`.
 
-It may import `render`, `api`, `support` and `model`.
+A command imports only the module of its own verb. What a verb's module imports is therefore part
+of its start-up time.
 """

@@ -1,17 +1,37 @@
-"""The verbs that act on the daemon: `open`, `status`, `restart`, `reload` and `shutdown`."""
+"""The verbs for the daemon itself: `serve`, `open`, `status`, `restart`, `reload` and `shutdown`.
+
+`status`, `reload` and `shutdown` work with a daemon of any version, since they are how a person
+sees that it is of another, and replaces it.
+"""
 
 from contextlib import suppress
+from typing import Any
 
+import click
 import trio
 
 from kandev_trio.api.connect import reach
 from kandev_trio.api.port import Port
 from kandev_trio.cli import exits
+from kandev_trio.cli.options import Duration, choice, format_option
 from kandev_trio.cli.render import advice, text
-from kandev_trio.cli.render.screen import Screen, report, warn_of_full_disk
+from kandev_trio.cli.render.screen import Screen
+from kandev_trio.cli.runner import (
+    client_verb,
+    reach_same_version,
+    screen_verb,
+    verb,
+    warn_of_full_disk,
+)
 from kandev_trio.protocol import codec
 from kandev_trio.protocol import requests as r
-from kandev_trio.protocol.errors import HomeLocked, InvalidRequest, RuntimeUnavailable, Unavailable
+from kandev_trio.protocol.errors import (
+    HomeLocked,
+    InvalidRequest,
+    RuntimeUnavailable,
+    Unavailable,
+    Unsupported,
+)
 from kandev_trio.protocol.events import now, timestamp
 from kandev_trio.protocol.info import RUNTIME_UNAVAILABLE
 from kandev_trio.protocol.validation import spell_duration
@@ -22,32 +42,80 @@ _POLL_SECONDS = 0.01
 _RELEASE_SECONDS = 10
 _EXIT_SECONDS = 2
 _LEFT_WORKING = (
-    "Warning: the machine {} did not answer. Any agents there may work on until the lease ends, "
-    "at {}."
+    "the machine {} did not answer. Any agents there may work on until the lease ends, at {}."
 )
 
 
-async def open_console(port: Port, screen: Screen, output_format: str, *, launch: bool) -> int:
+@verb
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    help="0 is any free one. [default: this home's last one, if it is free]",
+)
+@click.option("--allow-insecure-host", is_flag=True, help="Allow a --host that is not loopback.")
+@click.option(
+    "--grace",
+    type=Duration(0),
+    default=5,
+    show_default=True,
+    help="How long a shutdown may wait.",
+)
+@click.option(
+    "--restart",
+    type=choice("manual", "auto", "never"),
+    default="manual",
+    show_default=True,
+    help="manual: on request. auto: also when the agent runtime dies.",
+)
+@click.option("--resume-stopped", is_flag=True, help="At startup, resume interrupted turns.")
+@click.option(
+    "--keep-turns",
+    type=Duration(0),
+    default=0,
+    help="After SIGTERM, SIGHUP or a crash, agents keep working this long for the next daemon.",
+)
+@click.option(
+    "--log-format",
+    type=choice("text", "json"),
+    default="text",
+    help="The format of the log on stderr.",
+)
+@click.option("--on-demand", type=Duration(0, min_open=True), hidden=True)
+@click.option("--inherit", type=click.IntRange(3, 2**31 - 1), hidden=True)
+def serve(home: Home, inherit: int | None, **options: Any) -> None:
+    from kandev_trio.cli.daemon.options import ServeOptions
+    from kandev_trio.cli.daemon.serve import run_daemon
+
+    trio.run(run_daemon, home, ServeOptions(**options), inherit)
+
+
+@client_verb
+@click.option("--print", "only_print", is_flag=True, help="Print the link; start no browser.")
+@format_option
+async def open_console(port: Port, screen: Screen, only_print: bool) -> int:
     import webbrowser
 
     link = await port.call(r.OpenConsole())
-    if launch and await trio.to_thread.run_sync(webbrowser.open, link.url, abandon_on_cancel=True):
-        report(screen, output_format, link, "Opened the console in your browser.")
-        return exits.DONE
-    if launch:
+    if not only_print:
+        if await trio.to_thread.run_sync(webbrowser.open, link.url, abandon_on_cancel=True):
+            screen.report(link, "Opened the console in your browser.")
+            return exits.DONE
         screen.tell("No browser was found. Open this link; it works once:")
-    screen.write(text.json_line(link) if output_format == "json" else link.url + "\n")
+    screen.write(text.json_line(link) if screen.format == "json" else link.url + "\n")
     return exits.DONE
 
 
-async def status(home: Home, screen: Screen, output_format: str) -> int:
+@screen_verb
+@format_option
+async def status(home: Home, screen: Screen) -> int:
     async with reach(home) as daemon:
         seen, runtime = daemon.status, daemon.status.runtime
     advice.note_supervisor(can_restart=seen.can_restart)
-    if output_format == "json":
+    if screen.format == "json":
         fields = {"url": daemon.address.url, "agentRuntime": runtime}
-        screen.write(text.json_line(codec.to_json(seen) | fields))
-    elif output_format == "text":
+        screen.json(codec.to_json(seen) | fields)
+    elif screen.format == "text":
         state = "shutting down" if seen.shutting_down else "running"
         outage = "" if runtime.available else f" since {runtime.occurred_at} ({runtime.reason})"
         screen.write(
@@ -67,38 +135,38 @@ async def status(home: Home, screen: Screen, output_format: str) -> int:
     return exits.DONE
 
 
-async def restart(home: Home, screen: Screen, output_format: str) -> int:
+@screen_verb
+@format_option
+async def restart(home: Home, screen: Screen) -> int:
     asked_at = now()
-    async with reach(home) as daemon:
-        # Otherwise we have just waited for someone else's restart, and two at once make one.
+    async with reach_same_version(home) as daemon:
+        # A boot that began since we were called is somebody else's restart, and serves as ours.
         if not asked_at < daemon.status.started_at <= now():
             await daemon.port.call(r.Restart())
             await daemon.port.changes.until(lambda: daemon.port.is_closed)
     booted = await _next_boot(home, screen, "restart")
-    report(screen, output_format, booted, f"Restarted; boot {booted.boot_id}.")
+    screen.report(booted, f"Restarted; boot {booted.boot_id}.")
     return exits.DONE
 
 
-async def reload(home: Home, screen: Screen, output_format: str) -> int:
-    try:
-        async with reach(home) as daemon:
+@screen_verb
+@format_option
+async def reload(home: Home, screen: Screen) -> int:
+    async with reach(home) as daemon:
+        try:
             await daemon.port.call(r.Reload())
-    except InvalidRequest as error:
-        if not str(error).startswith("unknown action"):
-            raise
-        raise InvalidRequest(
-            f"the daemon's release cannot reload. Run `{advice.command('shutdown')}` "
-            "and start it again; sessions stay resumable"
-        ) from None
+        except (InvalidRequest, Unsupported) as refusal:
+            raise type(refusal)(advice.refused_reload(refusal)) from None
     booted = await _next_boot(home, screen, "reload")  # The old one accepts no more connections.
     said = f"Reloaded; version {booted.version}, boot {booted.boot_id}."
-    report(screen, output_format, booted, said)
-    if booted.version != VERSION and output_format == "text":
+    screen.report(booted, said)
+    if booted.version != VERSION and screen.format == "text":
         screen.tell(advice.other_installation(), "yellow")
     return exits.DONE
 
 
 async def _next_boot(home: Home, screen: Screen, occasion: str) -> r.Status:
+    """Wait for the daemon to come back, and return its status."""
     try:
         async with reach(home) as daemon:
             booted = daemon.status
@@ -110,7 +178,14 @@ async def _next_boot(home: Home, screen: Screen, occasion: str) -> r.Status:
     return booted
 
 
-async def shut_down(home: Home, screen: Screen, output_format: str) -> int:
+@screen_verb
+@format_option
+async def shutdown(home: Home, screen: Screen) -> int:
+    return await _shut_down(home, screen)
+
+
+async def _shut_down(home: Home, screen: Screen) -> int:
+    """Stop the daemon, and then whatever agents a daemon has left working for its successor."""
     from kandev_trio.cli.daemon.gap import kept_turns, machines_left_working, stop_kept_turns
 
     was_running = await _stop_daemon(home)
@@ -118,20 +193,20 @@ async def shut_down(home: Home, screen: Screen, output_format: str) -> int:
     # A daemon that was on its way out already may have kept its turns.
     kept = kept_turns(home)
     try:
-        # With none there is still work: idle agents to end, or a lease that ran out to record.
+        # Even with no kept turn, there may be idle agents to end, or an expired lease to record.
         if await stop_kept_turns(home) and kept:
             said += " The turns that were kept have been stopped."
     except HomeLocked:
-        if not was_running:  # One has just come, and has picked them up.
-            return await shut_down(home, screen, output_format)
-    report(screen, output_format, {"was_running": was_running}, said)
+        if not was_running:  # A daemon has just started, and has picked the turns up.
+            return await _shut_down(home, screen)
+    screen.report({"was_running": was_running}, said)
     for machine, until in machines_left_working(home).items():
-        screen.tell(_LEFT_WORKING.format(machine, text.clock_time(timestamp(until))), "yellow")
+        screen.warn(_LEFT_WORKING.format(machine, text.clock_time(timestamp(until))))
     return exits.DONE
 
 
 async def _stop_daemon(home: Home) -> bool:
-    """Say whether one was running."""
+    """Ask the daemon to shut down and wait until it has. Return whether one was running."""
     try:
         async with reach(home) as daemon:
             with suppress(Unavailable):  # It was on its way out already.
@@ -148,7 +223,7 @@ async def _stop_daemon(home: Home) -> bool:
 
 
 async def _await_exit(pid: int) -> None:
-    """Only briefly: the pid of a daemon in a container means another process here."""
+    """Wait only briefly, since the pid of a daemon in a container is another process here."""
     import psutil
 
     with trio.move_on_after(_EXIT_SECONDS), suppress(psutil.Error):

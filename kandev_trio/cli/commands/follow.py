@@ -1,41 +1,68 @@
-"""Prints turns and their follow-ups as they run, for `run` and `resume`."""
+"""Follows the turns that `run` or `resume` has queued: prints them, and cancels them at Ctrl-C.
 
-from collections.abc import Sequence
-from contextlib import suppress
+Printing may lag far behind, as when a pager is not being read, and a daemon that shuts down waits
+for no reader. So how each turn ends, and its text for `--format result`, are asked for at once, by
+tasks that do not wait for the printing.
+"""
 
-import attrs
+import signal
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
+
 import trio
 
 from kandev_trio.api.permission_watch import watch_permissions
 from kandev_trio.api.port import Port
 from kandev_trio.cli import exits
-from kandev_trio.cli.commands.asking import Asker
-from kandev_trio.cli.commands.delays import watch_job
-from kandev_trio.cli.commands.summaries import Summary
+from kandev_trio.cli.commands.permissions import Asker, Audience, find_keyboard
 from kandev_trio.cli.render import advice, describe, text
 from kandev_trio.cli.render.screen import STDERR, Screen
 from kandev_trio.cli.render.transcript import Transcript
+from kandev_trio.cli.runner import as_client
 from kandev_trio.protocol import codec
+from kandev_trio.protocol import requests as r
 from kandev_trio.protocol.errors import KandevError, Unavailable
 from kandev_trio.protocol.events import PermissionRequested, RetryScheduled, TurnEnded
 from kandev_trio.protocol.info import SessionInfo, TurnInfo
 from kandev_trio.protocol.outcome import FAILED_CHECKS, Outcome, Reason
-from kandev_trio.protocol.requests import GetSession
 from kandev_trio.protocol.values import Json, evolve
 from kandev_trio.support.ending import Ending
+from kandev_trio.support.home import Home
 from kandev_trio.support.tasks import Changes, background
 
+_CANNOT_CANCEL_YET = (
+    "The daemon is away, so nothing is cancelled until it is back. "
+    "Ctrl-C again leaves at once, and the turn keeps running."
+)
 
-@attrs.frozen(kw_only=True)
-class Audience:
-    screen: Screen
-    output_format: str
-    keyboard: int | None
-    standalone: bool = False
+
+def run_with_audience(
+    home: Home,
+    output_format: str,
+    work: Callable[[Port, Audience], Awaitable[int]],
+    *,
+    standalone: bool,
+    stdin_was_read: bool,
+) -> int:
+    """Start Trio and do `work`, as a client of the daemon or as a supervisor of its own."""
+    keyboard = find_keyboard(stdin_was_read=stdin_was_read)
+
+    async def attend(port: Port, screen: Screen) -> int:
+        screen.format = output_format
+        return await work(port, Audience(screen, keyboard, standalone))
+
+    if standalone:
+        from kandev_trio.cli.daemon.standalone import as_supervisor
+
+        return trio.run(as_supervisor, home, attend)
+    return trio.run(as_client, home, output_format, attend)
 
 
 class Follower:
-    """Prints the chains that begin with `turns`, and puts their permission requests."""
+    """Prints the chains that begin with `turns`, and asks the person their permission requests.
+
+    `_unreported` has one turn of each chain that has not ended: the next whose end is to be told.
+    """
 
     def __init__(
         self, port: Port, session: SessionInfo, turns: Sequence[TurnInfo], audience: Audience
@@ -46,41 +73,35 @@ class Follower:
         self._turns = {turn.id: turn for turn in turns}
         self._endings = {turn.id: port.follow(turn, text=False) for turn in turns}
         self._unreported = [turn.id for turn in turns]
-        self._audience = audience
-        self._asker = Asker(
-            port, audience.screen, audience.keyboard, standalone=audience.standalone
-        )
-        self._transcript = Transcript(audience.screen, audience.output_format, session.machine)
+        self._screen = audience.screen
+        self._asker = Asker(port, audience)
+        self._transcript = Transcript(audience.screen, session.machine)
         self._shown_seq = turns[0].first_seq - 1
         self._progress = Changes()
-        self.result: Json = None
-        """For `--format result`: the line for the last turn, once `run` has returned."""
 
-    async def run(self) -> int:
-        """Return the exit status of the last turn."""
-        audience, session = self._audience, self._session
+    async def run(self) -> tuple[int, Json]:
+        """Return the exit status of the last turn and, for `--format result`, its line."""
+        screen, session = self._screen, self._session
         if session.retry_at:
             self._tell_of_retry_ahead(session.retry_at)
-        summary = Summary(self._port) if audience.output_format == "result" else None
+        summary = Summary(self._port) if screen.format == "result" else None
         async with background() as nursery:
             if summary:
                 nursery.start_soon(summary.keep_up, session.id)
             nursery.start_soon(watch_permissions, self._port, session.id, self._ask)
             if session.machine:
-                nursery.start_soon(watch_job, self._port, session.id, self._asker)
+                nursery.start_soon(self._asker.tell_of_delays, session.id, describe.waiting_job)
             for turn in self._first_turns:
                 nursery.start_soon(self._keep_up_with_chain, turn.id)
-            if audience.output_format == "text" and text.is_terminal(STDERR):
-                nursery.start_soon(audience.screen.spin, lambda: self._transcript.activity)
+            if screen.format == "text" and text.is_terminal(STDERR):
+                nursery.start_soon(screen.spin, lambda: self._transcript.activity)
             try:
                 await self._print_events()
             except Unavailable:
                 # The daemon did not wait for our slow reader, but may have told us how it ended.
                 await self._report_unseen_ends()
-            if summary:
-                last = self._last_of_chain(self._first_turns[-1])
-                self.result = await summary.line(session, last)
-        return self._status()
+            last = self._last_of_chain(self._first_turns[-1])
+            return self._status(), await summary.line(session, last) if summary else None
 
     def _status(self) -> int:
         *earlier, last = map(self._last_of_chain, self._first_turns)
@@ -105,7 +126,7 @@ class Follower:
     def _follow(self, turn_id: str) -> None:
         if turn_id in self._turns:
             return
-        # Its end brings the rest of what there is to know.
+        # Only its id is known. The answer that tells its end replaces this stand-in.
         turn = TurnInfo(
             id=turn_id, session_id=self._session.id, prompt="", first_seq=0, queued_at=""
         )
@@ -120,7 +141,7 @@ class Follower:
         # The question must not overtake the output that led to it, which also says whose it is.
         await self._progress.until(lambda: self._shown_seq >= request.seq)
         if request.turn_id is not None and request.turn_id not in self._turns:
-            await trio.sleep_forever()
+            await trio.sleep_forever()  # It is for whoever follows that turn.
         return await self._asker.answer(request)
 
     async def _print_events(self) -> None:
@@ -143,23 +164,28 @@ class Follower:
             self._transcript.show(batch)
             self._shown_seq = page[-1]["seq"]
             self._progress.notify()
-            await self._audience.screen.drained()
+            await self._screen.drained()
 
     def _is_outdated(self, event: Json) -> bool:
         """`resume` starts a waiting retry now, so a person is not told of its old time."""
         is_old = event["type"] == RetryScheduled.type and event["seq"] <= self._session.last_seq
-        return is_old and self._audience.output_format != "json"
+        return is_old and self._screen.format != "json"
 
     def _tell_of_retry_ahead(self, retry_at: str) -> None:
-        self._audience.screen.tell(describe.behind_retry(retry_at), "yellow")
+        self._screen.tell(describe.behind_retry(retry_at), "yellow")
 
     async def _report_end(self, event: TurnEnded) -> None:
         assert event.turn_id is not None
         try:
             turn = await self._endings[event.turn_id].wait()
         except Unavailable:
-            ended = {"outcome": event.outcome, "reason": event.reason, "error": event.error}
-            turn = evolve(self._turns[event.turn_id], **ended, followed_by=event.followed_by)  # type: ignore  # FIXME
+            turn = evolve(
+                self._turns[event.turn_id],
+                outcome=event.outcome,
+                reason=event.reason,
+                error=event.error,
+                followed_by=event.followed_by,
+            )
         await self._report(turn)
 
     async def _report_unseen_ends(self) -> None:
@@ -171,10 +197,10 @@ class Follower:
                     self._follow(follow_up)
                     turns.append(await self._endings[follow_up].wait())
         except Unavailable as error:
-            resume = advice.command("resume", name)
-            raise Unavailable(f"{error}. What you saw is stored. To continue: {resume}") from None
+            resume = advice.to_continue(self._session)
+            raise Unavailable(f"{error}. What you saw is stored. {resume}") from None
         logs = advice.command("logs", name, "--after", str(self._shown_seq))
-        self._audience.screen.tell(f"The rest of the output is stored: {logs}")
+        self._screen.tell(f"The rest of the output is stored: {logs}")
         for turn in turns:
             await self._report(turn)
 
@@ -186,7 +212,7 @@ class Follower:
         else:
             self._unreported.remove(turn.id)
         is_fine = turn.followed_by or exits.for_turn(turn) == exits.DONE
-        if self._audience.output_format != "text" and is_fine:
+        if self._screen.format != "text" and is_fine:
             return
         explained = turn.reason == Reason.EARLIER_TURN_FAILED and len(self._first_turns) > 1
         more_to_come = turn.outcome is Outcome.STOPPED and bool(self._unreported)
@@ -194,8 +220,96 @@ class Follower:
         # The session's state may come after the event, and still show its queue as open.
         session = self._port.latest(self._session.id) or self._session
         unsent = bool(session.unsent or set(session.open_turns) - {turn.id})
-        if turn.reason == Reason.BUDGET:  # Nor may it show which cap was reached.
+        if turn.reason == Reason.BUDGET:  # For the same reason, it may not show the cap.
             with suppress(KandevError):
-                session = await self._port.call(GetSession(session_id=session.id))
-        for line in describe.turn_end(turn, session, advise=advise, unsent=unsent):
-            self._audience.screen.tell(*line)
+                session = await self._port.call(r.GetSession(session_id=session.id))
+        self._screen.tell_lines(describe.turn_end(turn, session, advise=advise, unsent=unsent))
+
+
+class Summary:
+    """Makes the line that `--format result` prints for a session."""
+
+    def __init__(self, port: Port) -> None:
+        self._port = port
+        self._asked: str | None = None
+        self._ended: r.Ended | None = None
+        self._answers = Changes()
+
+    async def keep_up(self, session_id: str) -> None:
+        """Ask for each turn's text as it runs: a daemon that shuts down takes no later question."""
+        port = self._port
+        with suppress(KandevError):  # Whoever waits for the session meets the error too.
+            while not port.is_closed and (session := port.latest(session_id)):
+                heard = self._ended and self._ended.turn.id
+                if not (turn_id := next((it for it in session.open_turns if it != heard), None)):
+                    await port.session_changed(session_id)
+                    continue
+                self._asked = turn_id
+                try:
+                    self._ended = await port.call(
+                        r.WaitForTurn(session_id=session_id, turn_id=turn_id)
+                    )
+                finally:
+                    self._asked = None
+                    self._answers.notify()
+
+    async def line(self, session: SessionInfo, turn: TurnInfo | None) -> Json:
+        """The line for `turn`. Its texts are null if the daemon left before it could give them."""
+        from kandev_trio.api.results import summary, summary_of
+
+        await self._answers.until(lambda: not (turn and turn.outcome and turn.id == self._asked))
+        if turn and self._ended and self._ended.turn.id == turn.id:
+            return summary(session, turn, self._ended)
+        try:
+            return await summary_of(self._port, session, turn)
+        except Unavailable:
+            unknown = {"text": None, "final_text": None} if turn and turn.started_at else {}
+            return summary(session, turn, None) | unknown
+
+
+@asynccontextmanager
+async def cancelling_on_interrupt(
+    port: Port, audience: Audience
+) -> AsyncIterator[Callable[[Sequence[TurnInfo]], None]]:
+    """Cancel some chains at the first Ctrl-C, and leave the block at the second.
+
+    Enter the block before queuing the turns, and then name them, once, to the function that it
+    gives. A Ctrl-C that comes in between waits for their names, so none leaves them running.
+    """
+    screen, named = audience.screen, trio.Event()
+    uncancelled: list[TurnInfo] = []
+
+    def name_turns(turns: Sequence[TurnInfo]) -> None:
+        uncancelled.extend(turns)
+        named.set()
+
+    async def cancel() -> None:
+        await named.wait()
+        while uncancelled:  # Last first, so that cancelling one does not start the next.
+            turn = uncancelled[-1]
+            with suppress(KandevError):
+                await port.call(r.CancelTurns(session_id=turn.session_id, turn_id=turn.id))
+            uncancelled.pop()
+
+    async def watch(task_status: trio.TaskStatus[None]) -> None:
+        with trio.open_signal_receiver(signal.SIGINT) as interrupts:
+            task_status.started()
+            await anext(interrupts)
+            if port.is_away:
+                screen.tell(_CANNOT_CANCEL_YET, "yellow")
+            else:
+                screen.tell("Cancelling. Ctrl-C again leaves at once.", "dim")
+            nursery.start_soon(cancel)
+            await anext(interrupts)
+        if port.is_away and not named.is_set():
+            screen.tell(f"A turn may have been queued. To see: {advice.command('ls')}")
+        elif port.is_away and uncancelled:
+            sessions = [port.latest(turn.session_id) for turn in uncancelled]
+            command = advice.command("cancel", *dict.fromkeys(it.name for it in sessions if it))
+            screen.tell(f"The turn is still running. To cancel it: {command}", "yellow")
+        nursery.cancel_scope.cancel()
+
+    async with background() as nursery:
+        if not audience.standalone:  # There, a signal is a shutdown.
+            await nursery.start(watch)
+        yield name_turns

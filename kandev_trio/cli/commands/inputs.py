@@ -1,175 +1,207 @@
-"""Checks what was typed for `run` or a bridge, before anything is started or changed."""
+"""The flags that describe a session, which `run`, `resume` and the bridges share.
+
+Those for its settings are made from `protocol.settings`. All are read and checked before a daemon
+is started or anything is changed.
+"""
 
 import os
 import re
 import shlex
-import stat
-import sys
-from contextlib import suppress
-from pathlib import Path
-from typing import Any
+from collections.abc import (
+    Iterable,
+    Mapping,
+    Sequence,
+)
+from pathlib import Path, PurePath
+from typing import Any, NamedTuple
 
 import click
 import orjson
 
-from kandev_trio.cli.commands.prompting import RunOptions
-from kandev_trio.cli.commands.settings import Settings
-from kandev_trio.protocol import limits, outputs
-from kandev_trio.protocol.errors import InvalidRequest
-from kandev_trio.protocol.mcp import parse_mcp_servers
-from kandev_trio.protocol.prompts import Attachment, check_prompt
-from kandev_trio.protocol.requests import CreateSession, sendable_environment
-from kandev_trio.protocol.settings import Policy
-from kandev_trio.protocol.validation import check_count, check_shell_command, check_size
+from kandev_trio.api.port import Port
+from kandev_trio.cli.options import (
+    Decorator,
+    Duration,
+    OrDefault,
+    choice,
+    complete_machine,
+    together,
+)
+from kandev_trio.protocol import limits
+from kandev_trio.protocol import requests as r
+from kandev_trio.protocol.errors import (
+    InvalidRequest,
+)
+from kandev_trio.protocol.info import SessionInfo
+from kandev_trio.protocol.rules import PATH_KINDS, parse_rule
+from kandev_trio.protocol.settings import SETTINGS, Policy, SettingChanges
+from kandev_trio.protocol.validation import (
+    check_size,
+)
 from kandev_trio.protocol.values import Json
-from kandev_trio.support.files import decode_text, read_attachment, read_stdin_attachment, read_text
+from kandev_trio.support.files import read_text
 
 
-def run_options(
-    *,
-    prompt: str,
-    unquoted: tuple[str, ...],
-    name: str | None,
-    latest: bool,
-    agent: str | None,
-    agent_command: str | None,
-    machine: str | None,
-    cwd: str | None,
-    worktree: bool,
-    base: str | None,
-    setup: str | None,
-    permissions: str | None,
-    mcp_config: Path | None,
-    attach: tuple[str, ...],
-    timeout: float | None,
-    until: str | None,
-    output_schema: Path | None,
-    max_attempts: int | None,
-    detach: bool,
-    standalone: bool,
-    **settings: Any,
-) -> RunOptions:
-    if unquoted:
-        raise InvalidRequest(
-            f"put the prompt in quotes: {shlex.quote(' '.join((prompt, *unquoted)))}"
-        )
-    for clash, flags in (
-        (name is not None and latest, "-s and -c"),
-        (agent is not None and agent_command is not None, "--agent and --agent-command"),
-        (detach and standalone, "--detach and --standalone"),
-        (prompt == "-" and "-" in attach, "the prompt - and --attach -"),
-        (attach.count("-") > 1, "--attach - and another --attach -"),
-    ):
-        if clash:
-            raise InvalidRequest(f"{flags} cannot be used together")
-    is_checked = until is not None or output_schema is not None
-    for lacks, flag, needed in (
-        (base is not None and not worktree, "--base", "--worktree"),
-        (setup is not None and not worktree, "--setup", "--worktree"),
-        (
-            max_attempts is not None and not is_checked,
-            "--max-attempts",
-            "--until or --output-schema",
-        ),
-    ):
-        if lacks:
-            raise InvalidRequest(f"{flag} needs {needed}, which is not given")
-    for flag, command in (("--until", until), ("--setup", setup)):
-        if command is not None:
-            check_shell_command(command, flag)
-    if max_attempts is not None:
-        check_count(max_attempts, "--max-attempts")
-    options = RunOptions(
-        name=name,
-        latest=latest,
-        agent=agent,
-        command=None if agent_command is None else _split_command(agent_command, machine),
-        machine=machine,
-        cwd=folder(cwd) if machine is None or worktree else _folder_there(cwd),
-        cwd_was_named=cwd is not None,
-        worktree=worktree,
-        base=base,
-        setup=setup,
-        settings=Settings(
-            permissions=Policy(permissions) if permissions else None,
-            mcp_servers=_read_mcp_servers(mcp_config) if mcp_config else None,
-            **settings,
-        ),
-        attachments=tuple(map(_read_attachment, attach)),
-        timeout=timeout,
-        until=until,
-        output_schema=_read_schema(output_schema) if output_schema else None,
-        max_attempts=max_attempts,
-        detach=detach,
-        prompt=_read_prompt(prompt),
-    )
-    check_prompt(options.prompt, options.attachments)
-    return options
+def _split_pairs(_: click.Context, __: click.Parameter, typed: Sequence[str]) -> dict[str, str]:
+    pairs = {}
+    for each in typed:
+        name, equals, chosen = each.partition("=")
+        if not (name and equals):
+            raise click.BadParameter(f"{each!r} is not ID=VALUE, such as effort=high.")
+        pairs[name] = chosen
+    return pairs
 
 
-def new_session(
-    *,
-    agent: str | None,
-    agent_command: str | None,
-    machine: str | None,
-    cwd: str | None,
-    worktree: bool,
-    base: str | None,
-    setup: str | None,
-    permissions: str | None,
-    mcp_config: Path | None,
-    **typed: Any,
-) -> CreateSession:
-    """The request that `flags.session` alone stands for."""
-    if agent is not None and agent_command is not None:
+# How click reads a setting's flag, by its placeholder. Any other placeholder is plain text.
+_READ_AS: dict[str, dict[str, Any]] = {
+    "DURATION": {"type": OrDefault(Duration(0))},
+    "AMOUNT": {"type": OrDefault(click.FLOAT)},
+    "N": {"type": OrDefault(click.INT)},
+    "RULE": {"multiple": True},
+    "ID=VALUE": {"multiple": True, "callback": _split_pairs},
+    "FILE": {"type": click.Path(path_type=Path)},
+    "POLICY": {
+        "type": choice(*(each.value for each in Policy)),
+        "metavar": None,  # The help lists the choices instead.
+        "callback": lambda _, __, word: word and Policy(word),
+    },
+}
+
+
+def setting_options(*, for_resume: bool) -> Decorator:
+    """The flag of each setting, as `read_settings` takes them."""
+    options = []
+    for name, setting in SETTINGS.items():
+        if setting.flag and (setting.on_resume or not for_resume):
+            flag, placeholder = setting.flag.split()
+            how: dict[str, Any] = {"metavar": placeholder} | _READ_AS.get(placeholder, {})
+            options.append(click.option(flag, name, help=setting.help, **how))
+    return together(*options)
+
+
+session_options = together(
+    click.option("--agent", metavar="NAME", help="A preset, or an agent from config.toml."),
+    click.option("--agent-command", metavar="'COMMAND ARGS'", help="Any other ACP agent."),
+    click.option(
+        "--machine",
+        metavar="NAME",
+        shell_complete=complete_machine,
+        help="Run a new session on this machine from config.toml.",
+    ),
+    click.option(
+        "--cwd",
+        metavar="DIR",
+        help="Where the agent works; with --machine and no --worktree, a folder there. "
+        "[default: here]",
+    ),
+    click.option("--worktree", is_flag=True, help="Give a new session its own git worktree."),
+    click.option("--base", metavar="REF", help="What the worktree starts from. [default: HEAD]"),
+    click.option("--setup", metavar="COMMAND", help="Run this in the worktree, before the agent."),
+    setting_options(for_resume=False),
+)
+standalone_option = click.option(
+    "--standalone", is_flag=True, help="Use no daemon; nothing keeps running afterwards."
+)
+
+
+class SessionFlags(NamedTuple):
+    """What `session_options` ask for."""
+
+    create: r.CreateSession
+    """The request that makes a new session of them."""
+    settings: SettingChanges
+    """The settings as they were typed, for `change_settings`."""
+    cwd_was_named: bool
+
+
+def read_session_flags(typed: Mapping[str, Any]) -> SessionFlags:
+    """Check the values of `session_options`, by click's names for them."""
+    agent, command, machine = typed["agent"], typed["agent_command"], typed["machine"]
+    if agent is not None and command is not None:
         raise InvalidRequest("--agent and --agent-command cannot be used together")
-    settings = Settings(
-        permissions=Policy(permissions or Policy.ASK),
-        mcp_servers=_read_mcp_servers(mcp_config) if mcp_config else None,
-        **typed,
-    )
-    settings.warn_of_weak_denials()
-    return CreateSession(
+    is_here = machine is None or typed["worktree"]
+    settings = read_settings(typed)
+    create = r.CreateSession(
         agent=agent,
-        command=None if agent_command is None else _split_command(agent_command, machine),
+        command=None if command is None else _split_command(command, machine),
         machine=machine,
-        cwd=folder(cwd) if machine is None or worktree else _folder_there(cwd),
-        worktree=worktree,
-        base=base,
-        setup=setup,
-        env=sendable_environment(os.environ),
-        **settings.fields(),
+        cwd=folder_here(typed["cwd"]) if is_here else _folder_there(typed["cwd"]),
+        worktree=typed["worktree"],
+        base=typed["base"],
+        setup=typed["setup"],
+        env=r.sendable_environment(os.environ),
+        **_request_fields(settings, None),
     )
+    return SessionFlags(create, settings, cwd_was_named=typed["cwd"] is not None)
 
 
-def warn_of_unread_stdin(*files_read: str | Path | None) -> None:
-    """Stdin is never read unasked: in a shell loop it holds the loop's own input."""
-    stdin = os.fstat(0)
-    if not (stat.S_ISFIFO(stdin.st_mode) or (stat.S_ISREG(stdin.st_mode) and stdin.st_size)):
-        return
-    for name in filter(None, files_read):
-        with suppress(OSError):
-            if os.path.samestat(stdin, Path(name).stat()):  # Such as /dev/stdin.
-                return
-    click.echo("Note: stdin is not read. To send it with the prompt, add: --attach -", err=True)
+def read_settings(typed: Mapping[str, Any]) -> SettingChanges:
+    """Check the values of `setting_options`. A refusal names the flag, or the file."""
+    given = {}
+    for name, setting in SETTINGS.items():
+        found: Any = typed.get(name)
+        if setting.flag is None or found in (None, (), {}):
+            continue
+        given[name] = found
+        if setting.parse:
+            given[name] = read_json(found)
+            setting.parse(given[name], str(found))
+        elif setting.check and not isinstance(found, dict):  # Pairs are checked once merged.
+            setting.check(found, setting.flag.split()[0])
+    settings = SettingChanges(**given)
+    _warn_of_weak_denials(settings.deny or ())
+    return settings
 
 
-def _read_attachment(argument: str) -> Attachment:
-    return read_stdin_attachment() if argument == "-" else read_attachment(Path(argument))
+async def change_settings(
+    port: Port, session: SessionInfo, settings: SettingChanges
+) -> SessionInfo:
+    """Give a session the settings that were typed, if any were."""
+    changed = _request_fields(settings, session)
+    # An archived session is about to refuse the turn, and a refused command must change nothing.
+    if not changed or session.archived:
+        return session
+    return await port.call(r.UpdateSession(session_id=session.id, **changed))
 
 
-def _read_prompt(argument: str) -> str:
-    if argument != "-":
-        return argument
-    # Room for a prompt at the limit, saved with a byte-order mark and Windows line ends.
-    most = 2 * limits.PROMPT_BYTES + 3
-    data = sys.stdin.buffer.read(most + 1) if sys.stdin else b""
-    if len(data) > most:
-        raise InvalidRequest("the prompt on stdin is too long; the limit is 4 MiB")
-    return decode_text(data, "the prompt on stdin")
+def _request_fields(settings: SettingChanges, session: SessionInfo | None) -> dict[str, Any]:
+    """A request replaces a setting whole, but a repeatable flag adds to what `session` has."""
+    fields: dict[str, Any] = {}
+    for name, setting in SETTINGS.items():
+        typed = getattr(settings, name, None)
+        if isinstance(typed, tuple):
+            fields[name] = tuple(dict.fromkeys(getattr(session, name, ()) + typed))
+        elif isinstance(typed, Mapping) and not setting.parse:
+            pairs = {**getattr(session, name, {}), **typed}
+            fields[name] = {key: chosen for key, chosen in pairs.items() if chosen}  # `ID=` drops.
+        elif typed is not None:
+            fields[name] = typed
+    return fields
 
 
-def folder(named: str | None) -> str:
+def _warn_of_weak_denials(deny: Iterable[str]) -> None:
+    for rule in map(parse_rule, deny):
+        if rule.kind in ("read", "fetch"):
+            click.echo(
+                f"Warning: rules see only what the agent asks, and most agents {rule.kind} "
+                f"without asking, so {rule.text!r} may never apply.",
+                err=True,
+            )
+        if rule.kind in PATH_KINDS and _looks_absolute(rule.pattern or ""):
+            click.echo(
+                f"Warning: the path in {rule.text!r} starts at the session's folder. "
+                "For an absolute path, begin with //.",
+                err=True,
+            )
+
+
+def _looks_absolute(pattern: str) -> bool:
+    root, *below = PurePath(pattern).parts or ("",)
+    return root == "/" and bool(below) and Path(root, below[0]).is_dir()
+
+
+def folder_here(named: str | None) -> str:
+    """The real path of a folder on this machine, by default the current one."""
     try:
         path = os.path.realpath(Path(named or ".").expanduser())
     except (OSError, RuntimeError):
@@ -180,10 +212,13 @@ def folder(named: str | None) -> str:
 
 
 def _folder_there(named: str | None) -> str:
-    """A relative one means the same path as here. Only the machine knows its `~` and its links."""
+    """A folder on another machine. A relative one means the same path as here.
+
+    Nothing is resolved, since only that machine knows its `~` and its links.
+    """
     if named and named.startswith(("~", "/")):
         return str(Path(named))
-    return os.path.normpath(Path(folder(None), named or "."))
+    return os.path.normpath(Path(folder_here(None), named or "."))
 
 
 def _split_command(typed: str, machine: str | None) -> tuple[str, ...]:
@@ -199,37 +234,24 @@ def _split_command(typed: str, machine: str | None) -> tuple[str, ...]:
     return (program, *arguments)
 
 
-def _read_mcp_servers(path: Path) -> Json:
-    servers = _read_json(path)
-    parse_mcp_servers(servers, str(path))
-    return servers
-
-
-def _read_schema(path: Path) -> Json:
-    schema = _read_json(path)
-    outputs.check_schema(schema, str(path))
-    if warning := outputs.warning_about(schema, str(path)):
-        click.echo(f"Warning: {warning}", err=True)
-    return schema
-
-
-def _read_json(path: Path) -> Json:
-    text = read_text(path)
+def read_json(path: Path) -> Json:
+    """Read a file of JSON, which may have comments and trailing commas."""
+    source = read_text(path)
     try:
-        return orjson.loads(text)
+        return orjson.loads(source)
     except orjson.JSONDecodeError:  # json5 is too slow for a large file that does not need it.
-        return _parse_commented_json(text, path)
+        return _parse_commented_json(source, path)
 
 
-def _parse_commented_json(text: str, path: Path) -> Json:
+def _parse_commented_json(source: str, path: Path) -> Json:
     import json
 
     import json5
 
-    check_size(len(text), str(path), limits.MCP_SERVERS_BYTES)
+    check_size(len(source), str(path), limits.MCP_SERVERS_BYTES)
     try:
         # Through JSON again, because json5 leaves an escaped surrogate pair in two halves.
-        return orjson.loads(json.dumps(json5.loads(text)))
+        return orjson.loads(json.dumps(json5.loads(source)))
     except RecursionError:
         raise InvalidRequest(f"{path}: not valid JSON: nested too deeply") from None
     except ValueError as error:

@@ -1,33 +1,63 @@
-"""`ls` and `agents`."""
+"""`ls`, `agents` and `machines`, and the `--check` of the last two."""
 
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import (
+    Sequence,
+)
+
+import click
 
 from kandev_trio.api.port import Port
 from kandev_trio.cli import exits
+from kandev_trio.cli.options import (
+    choice,
+    complete_machine,
+    format_option,
+)
 from kandev_trio.cli.render import advice, describe, text
 from kandev_trio.cli.render.screen import Screen
+from kandev_trio.cli.render.text import Line
+from kandev_trio.cli.runner import (
+    client_verb,
+)
 from kandev_trio.protocol import requests as r
 from kandev_trio.protocol.agent import Abilities
-from kandev_trio.protocol.events import Usage
+from kandev_trio.protocol.events import (
+    Usage,
+)
 from kandev_trio.protocol.info import SessionInfo
 
 _NAME_COLUMNS = 24
+_NO_MACHINES = (
+    'No machines yet. To add one, put this in config.toml:\n[machines.NAME]\nssh = "me@host"'
+)
+_KILLED_AT_LOGOUT = (
+    "{name} kills our processes when the connection ends, so its turns will not outlive "
+    "a broken link or a reload. With systemd, set KillUserProcesses=no in logind.conf there."
+)
 
 
-async def list_sessions(
-    port: Port, screen: Screen, output_format: str, *, states: Sequence[str], archived_too: bool
-) -> int:
+@client_verb
+@click.option(
+    "--state",
+    "states",
+    type=choice("idle", "running", "waiting", "stopped", "failed"),
+    multiple=True,
+    help="Only sessions in this state. Repeatable.",
+)
+@click.option("--all", "archived_too", is_flag=True, help="Include archived sessions.")
+@format_option
+async def ls(port: Port, screen: Screen, states: Sequence[str], archived_too: bool) -> int:
     sessions = (await port.call(r.ListSessions(all=archived_too))).sessions
     if states:  # One that is waiting is running too.
         sessions = tuple(it for it in sessions if {it.state, describe.state(it)[0]} & {*states})
-    if output_format == "json":
-        screen.write(text.json_line(sessions))
-    elif output_format == "quiet":
+    if screen.format == "json":
+        screen.json(sessions)
+    elif screen.format == "quiet":
         screen.write("".join(f"{session.name}\n" for session in sessions))
     elif sessions:
-        screen.write(_sessions_table(sessions, screen.paint_out))
+        screen.table(_session_rows(sessions))
         if total := _total_cost(sessions):
             screen.line(f"Total cost: {total}")
     elif states:
@@ -35,7 +65,7 @@ async def list_sessions(
     else:
         screen.tell(f"No sessions yet. Try: {advice.command('run', '--agent', 'demo', 'hello')}")
     if not port.runtime.available:
-        screen.tell(f"Warning: {advice.runtime_unavailable()}", "yellow")
+        screen.warn(advice.runtime_unavailable())
     return exits.DONE
 
 
@@ -48,10 +78,8 @@ def _total_cost(sessions: Sequence[SessionInfo]) -> str:
     return " + ".join(filter(None, sums))
 
 
-def _sessions_table(sessions: tuple[SessionInfo, ...], paint: text.Palette) -> str:
-    has_machines = any(session.machine for session in sessions)
-    header = ("NAME", "STATE", "AGENT", *["MACHINE"] * has_machines, "AGE", "COST", "ATTENTION")
-    rows: list[list[describe.Line]] = [[(title, "dim") for title in header]]
+def _session_rows(sessions: Sequence[SessionInfo]) -> list[list[Line]]:
+    rows = [_header("NAME", "STATE", "AGENT", "MACHINE", "AGE", "COST", "ATTENTION")]
     for session in sessions:
         note, style = describe.attention(session)
         if session.archived:  # Another session may have its name by now.
@@ -64,28 +92,41 @@ def _sessions_table(sessions: tuple[SessionInfo, ...], paint: text.Palette) -> s
                 (session.name if fits else short, None),
                 describe.state(session),
                 (text.one_line(session.agent, 8), None),
-                *[(text.one_line(session.machine or "-", 16), None)] * has_machines,
+                (text.one_line(session.machine or "-", 16), None),
                 (text.age(session.updated_at), None),
                 (text.one_line(text.cost(session.usage) or "-", 8), None),
                 (text.one_line(note, 20), style),
             ]
         )
-    return text.table(rows, paint)
+    if not any(session.machine for session in sessions):
+        column = rows[0].index(("MACHINE", "dim"))
+        for row in rows:
+            del row[column]
+    return rows
 
 
-async def list_agents(port: Port, screen: Screen, output_format: str) -> int:
-    agents = (await port.call(r.ListAgents(env=r.sendable_environment(os.environ)))).agents
-    if output_format == "json":
-        screen.write(text.json_line(agents))
-    elif output_format == "quiet":
-        screen.write("".join(f"{text.safe(agent.name)}\n" for agent in agents if agent.path))
+def _header(*titles: str) -> list[Line]:
+    return [(title, "dim") for title in titles]
+
+
+@client_verb
+@click.option("--check", "name", metavar="NAME", help="Start this agent and report what it offers.")
+@format_option
+async def agents(port: Port, screen: Screen, name: str | None) -> int:
+    if name is not None:
+        return await _check_agent(port, screen, name)
+    found = (await port.call(r.ListAgents(env=r.sendable_environment(os.environ)))).agents
+    if screen.format == "json":
+        screen.json(found)
+    elif screen.format == "quiet":
+        screen.write("".join(f"{text.safe(agent.name)}\n" for agent in found if agent.path))
     else:
-        screen.write(text.table([_agent_row(agent) for agent in agents], screen.paint_out))
+        screen.table([_agent_row(agent) for agent in found])
     return exits.DONE
 
 
-def _agent_row(agent: r.AgentInfo) -> list[describe.Line]:
-    name = (text.safe(agent.name) + " (default)" * agent.default, None)
+def _agent_row(agent: r.AgentInfo) -> list[Line]:
+    name = (text.safe(f"{agent.name} (default)" if agent.default else agent.name), None)
     if agent.path:
         where = (
             "built in, scripted" if agent.name == "demo" and "-IS" in agent.command else agent.path
@@ -95,17 +136,19 @@ def _agent_row(agent: r.AgentInfo) -> list[describe.Line]:
     return [name, ("missing", "yellow"), (text.safe(remedy), None)]
 
 
-async def check_agent(port: Port, screen: Screen, output_format: str, name: str, cwd: str) -> int:
-    env = r.sendable_environment(os.environ)
+async def _check_agent(port: Port, screen: Screen, name: str) -> int:
+    from kandev_trio.cli.commands.inputs import folder_here  # `ls` does not pay for it.
+
+    cwd, env = folder_here(None), r.sendable_environment(os.environ)
     report = await port.call(r.CheckAgent(agent=name, cwd=cwd, env=env))
-    if output_format == "json":
-        screen.write(text.json_line(report))
-    elif output_format == "text" and report.abilities:
+    if screen.format == "json":
+        screen.json(report)
+    elif screen.format == "text" and report.abilities:
         rows = [
             [(text.safe(label), "dim"), (text.safe(fact), None)]
-            for label, fact in _facts(report.agent, report.abilities)
+            for label, fact in _agent_facts(report.agent, report.abilities)
         ]
-        screen.write(text.table(rows, screen.paint_out))
+        screen.table(rows)
     if report.error:
         screen.tell(f"{name} does not start ({report.error.code})", "red")
         screen.tell(f"{report.error.message}\n{advice.hint_after_check(report.error, name)}")
@@ -113,12 +156,12 @@ async def check_agent(port: Port, screen: Screen, output_format: str, name: str,
     if report.abilities and report.abilities.logged_in is False:
         screen.tell(report.agent.login or "Log in with the agent's own command.", "yellow")
         return exits.FAILED
-    if output_format == "text":
+    if screen.format == "text":
         screen.tell(f"Next: {advice.command('run', '--agent', name, 'your prompt')}")
     return exits.DONE
 
 
-def _facts(agent: r.AgentInfo, abilities: Abilities) -> list[tuple[str, str]]:
+def _agent_facts(agent: r.AgentInfo, abilities: Abilities) -> list[tuple[str, str]]:
     login = {
         True: f"logged in ({abilities.account or 'no details'})",
         False: "not logged in",
@@ -134,3 +177,98 @@ def _facts(agent: r.AgentInfo, abilities: Abilities) -> list[tuple[str, str]]:
         *((f"option {name}", ", ".join(each)) for name, each in abilities.agent_options.items()),
         ("login", login[abilities.logged_in]),
     ]
+
+
+@client_verb
+@click.option(
+    "--check",
+    "name",
+    metavar="NAME",
+    shell_complete=complete_machine,
+    help="Connect to this machine, and report its version and agents.",
+)
+@format_option
+async def machines(port: Port, screen: Screen, name: str | None) -> int:
+    found = (await port.call(r.ListMachines())).machines
+    if name is not None:
+        return await _check_machine(port, screen, name, found)
+    if screen.format == "json":
+        screen.json(found)
+    elif screen.format == "quiet":
+        screen.write("".join(f"{text.safe(machine.name)}\n" for machine in found))
+    elif found:
+        header = _header("NAME", "KIND", "LINK", "RUNNING", "SLOTS", "TARGET")
+        screen.table([header, *map(_machine_row, found)])
+    else:
+        screen.tell(_NO_MACHINES)
+    return exits.DONE
+
+
+def _machine_row(machine: r.MachineInfo) -> list[Line]:
+    return [
+        (text.safe(machine.name), None),
+        (machine.kind, None),
+        _link(machine),
+        (str(machine.running_sessions), None),
+        (str(machine.max_running_turns or "any"), None),
+        (text.one_line(shlex.join(machine.target), 60), "dim"),
+    ]
+
+
+def _link(machine: r.MachineInfo) -> Line:
+    if machine.link_down:  # Under Slurm, each job has a link of its own.
+        return "partly down" if machine.connected else "down", "yellow"
+    return ("up", "green") if machine.connected else ("-", "dim")
+
+
+async def _check_machine(
+    port: Port, screen: Screen, name: str, known: Sequence[r.MachineInfo]
+) -> int:
+    if any(machine.name == name and machine.kind == "slurm" for machine in known):
+        screen.tell(f"Waiting for a job on {name} to start. On a full cluster that takes a while.")
+    report = await port.call(r.CheckMachine(machine=name, env=r.sendable_environment(os.environ)))
+    if screen.format == "json":
+        screen.json(report)
+    if report.error:
+        screen.tell(f"{name} cannot run agents ({report.error.code})", "red")
+        screen.tell(
+            f"{report.error.message}\n{advice.hint_after_machine_check(report.error, name)}"
+        )
+        return exits.FAILED
+    if screen.format == "text":
+        rows = [
+            [(text.safe(label), "dim"), (text.one_line(fact, 1000), style)]
+            for label, (fact, style) in _machine_facts(report)
+        ]
+        screen.table(rows)
+    if report.outlives_logout is False:
+        screen.warn(_KILLED_AT_LOGOUT.format(name=name))
+    if screen.format == "text":
+        screen.tell(f"Next: {_first_run(report)}")
+    return exits.DONE
+
+
+def _machine_facts(report: r.MachineReport) -> list[tuple[str, Line]]:
+    return [
+        ("machine", (f"{report.machine.name} ({report.machine.kind})", "bold")),
+        ("host", (report.host or "not reported", None)),
+        ("version", (report.version or "not reported", None)),
+        ("folder", (report.folder or "not reported", None)),
+        *((f"agent {agent.name}", _presence(agent)) for agent in report.agents),
+    ]
+
+
+def _presence(agent: r.AgentInfo) -> Line:
+    if agent.path:
+        return f"installed: {'built in' if agent.name == 'demo' else agent.path}", "green"
+    return f"missing: {agent.install or f'{agent.command[0]} is not on PATH'}", "yellow"
+
+
+def _first_run(report: r.MachineReport) -> str:
+    """A `run` that will work on the machine: with an agent that it has, in its home folder."""
+    installed = sorted(
+        (agent for agent in report.agents if agent.path),
+        key=lambda agent: (not agent.default, agent.name == "demo"),
+    )
+    agent = ("--agent", installed[0].name) if installed and not installed[0].default else ()
+    return advice.command("run", "--machine", report.machine.name, *agent, "--cwd", "~", "hello")

@@ -1,208 +1,335 @@
-"""`run`."""
+"""`run`: reads the prompt, finds or creates its session, queues the prompt and follows it."""
 
 import os
-from collections.abc import Sequence
+import shlex
+import stat
+import sys
+from collections.abc import (
+    Mapping,
+)
 from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from subprocess import DEVNULL, CalledProcessError
+from typing import Any, NamedTuple
 
-import attrs
+import click
+import trio
 
 from kandev_trio.api.port import Port
 from kandev_trio.cli import exits
-from kandev_trio.cli.commands.follow import Audience, Follower
-from kandev_trio.cli.commands.interrupts import cancelling_on_interrupt
-from kandev_trio.cli.commands.repositories import repository_of
-from kandev_trio.cli.commands.settings import Settings
-from kandev_trio.cli.commands.summaries import Summary
-from kandev_trio.cli.render import advice, describe, text
+from kandev_trio.cli.commands import inputs
+from kandev_trio.cli.commands.follow import (
+    Follower,
+    Summary,
+    cancelling_on_interrupt,
+    run_with_audience,
+)
+from kandev_trio.cli.commands.permissions import Audience
+from kandev_trio.cli.options import (
+    Duration,
+    complete_session,
+    format_or_result_option,
+)
+from kandev_trio.cli.render import advice, describe
 from kandev_trio.cli.render.screen import Screen
+from kandev_trio.cli.runner import (
+    verb,
+)
+from kandev_trio.protocol import limits, outputs
 from kandev_trio.protocol import requests as r
 from kandev_trio.protocol.errors import (
     InvalidRequest,
     NoSuchSession,
     RuntimeUnavailable,
 )
-from kandev_trio.protocol.info import RUNTIME_UNAVAILABLE, SessionInfo, TurnInfo
+from kandev_trio.protocol.info import RUNTIME_UNAVAILABLE, SessionInfo
 from kandev_trio.protocol.prompts import Attachment
-from kandev_trio.protocol.settings import Policy
-from kandev_trio.protocol.values import Json
+from kandev_trio.protocol.validation import (
+    check_count,
+    check_shell_command,
+)
+from kandev_trio.protocol.values import Json, evolve
+from kandev_trio.support.files import decode_text, read_attachment, read_stdin_attachment
+from kandev_trio.support.home import Home
+
+_GIT_SECONDS = 10
+# Git sets these for its hooks, and they would give every folder the same repository.
+_GIT_OVERRIDES = ("GIT_DIR", "GIT_COMMON_DIR", "GIT_WORK_TREE")
 
 
-@attrs.frozen(kw_only=True)
-class RunOptions:
-    prompt: str
-    attachments: tuple[Attachment, ...]
+class _Plan(NamedTuple):
+    """What `run` was asked to do, checked as far as that can be without a supervisor."""
+
     name: str | None
     latest: bool
-    agent: str | None
-    command: tuple[str, ...] | None
-    machine: str | None
-    cwd: str
-    cwd_was_named: bool
-    worktree: bool
-    base: str | None
-    setup: str | None
-    settings: Settings
-    timeout: float | None
-    until: str | None
-    output_schema: Json
-    max_attempts: int | None
+    session: inputs.SessionFlags
+    prompt: r.SendPrompt
+    """Its `session_id` is filled in once the session is known."""
     detach: bool
 
 
-async def run(port: Port, options: RunOptions, audience: Audience) -> int:
+@verb
+@click.argument("prompt", metavar="PROMPT|-")
+@click.argument("unquoted", nargs=-1, metavar="")
+@click.option(
+    "-s",
+    "--session",
+    "name",
+    metavar="NAME",
+    shell_complete=complete_session,
+    help="Create or continue this session.",
+)
+@click.option(
+    "-c", "--continue", "latest", is_flag=True, help="Continue this folder's latest session."
+)
+@inputs.session_options
+@click.option(
+    "--attach",
+    type=click.Path(allow_dash=True),
+    metavar="FILE|-",
+    multiple=True,
+    help="A text file or an image; - is stdin.",
+)
+@click.option("--timeout", type=Duration(0, min_open=True), help="Cancel a turn after this long.")
+@click.option("--until", metavar="COMMAND", help="Prompt again until this shell command exits 0.")
+@click.option(
+    "--output-schema",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="Prompt again until the last message matches this JSON Schema.",
+)
+@click.option("--max-attempts", type=int, metavar="N", help="Give up after N checks. [default: 3]")
+@click.option("--detach", is_flag=True, help="Return once the prompt is stored.")
+@inputs.standalone_option
+@format_or_result_option
+def run(home: Home, output_format: str, **typed: Any) -> int:
+    _check_usage(typed)
+    session = inputs.read_session_flags(typed)
+    plan = _Plan(typed["name"], typed["latest"], session, _read_request(typed), typed["detach"])
+    stdin_was_read = "-" in (typed["prompt"], *typed["attach"])
+    if not stdin_was_read:
+        _warn_of_unread_stdin(*typed["attach"], typed["mcp_servers"], typed["output_schema"])
+    work = partial(_carry_out, plan)
+    return run_with_audience(
+        home, output_format, work, standalone=typed["standalone"], stdin_was_read=stdin_was_read
+    )
+
+
+def _check_usage(typed: Mapping[str, Any]) -> None:
+    """Refuse flags that do not go together, before stdin or any file is read."""
+    prompt, attach = typed["prompt"], typed["attach"]
+    if typed["unquoted"]:
+        words = " ".join((prompt, *typed["unquoted"]))
+        raise InvalidRequest(f"put the prompt in quotes: {shlex.quote(words)}")
+    for clash, both in (
+        (typed["name"] is not None and typed["latest"], "-s and -c"),
+        (typed["detach"] and typed["standalone"], "--detach and --standalone"),
+        (prompt == "-" and "-" in attach, "the prompt - and --attach -"),
+        (attach.count("-") > 1, "--attach - and another --attach -"),
+    ):
+        if clash:
+            raise InvalidRequest(f"{both} cannot be used together")
+    for name in ("base", "setup"):
+        if typed[name] is not None and not typed["worktree"]:
+            raise InvalidRequest(f"--{name} needs --worktree, which is not given")
+    if typed["max_attempts"] is not None:
+        if typed["until"] is None and typed["output_schema"] is None:
+            raise InvalidRequest(
+                "--max-attempts needs --until or --output-schema, which is not given"
+            )
+        check_count(typed["max_attempts"], "--max-attempts")
+    for name in ("until", "setup"):
+        if typed[name] is not None:
+            check_shell_command(typed[name], f"--{name}")
+
+
+def _read_request(typed: Mapping[str, Any]) -> r.SendPrompt:
+    return r.SendPrompt(
+        session_id="",
+        attachments=tuple(map(_read_attachment, typed["attach"])),
+        output_schema=typed["output_schema"] and _read_schema(typed["output_schema"]),
+        prompt=_read_prompt(typed["prompt"]),
+        timeout=typed["timeout"],
+        until=typed["until"],
+        max_attempts=typed["max_attempts"],
+        env=r.sendable_environment(os.environ),
+    )
+
+
+def _read_attachment(argument: str) -> Attachment:
+    return read_stdin_attachment() if argument == "-" else read_attachment(Path(argument))
+
+
+def _read_prompt(argument: str) -> str:
+    if argument != "-":
+        return argument
+    # Room for a prompt at the limit, saved with a byte-order mark and Windows line ends.
+    most = 2 * limits.PROMPT_BYTES + 3
+    data = sys.stdin.buffer.read(most + 1) if sys.stdin else b""
+    if len(data) > most:
+        raise InvalidRequest("the prompt on stdin is too long; the limit is 4 MiB")
+    return decode_text(data, "the prompt on stdin")
+
+
+def _read_schema(path: Path) -> Json:
+    schema = inputs.read_json(path)
+    outputs.check_schema(schema, str(path))
+    if warning := outputs.warning_about(schema, str(path)):
+        click.echo(f"Warning: {warning}", err=True)
+    return schema
+
+
+def _warn_of_unread_stdin(*files_read: str | Path | None) -> None:
+    """Stdin is never read unasked: in a shell loop it holds the loop's own input."""
+    stdin = os.fstat(0)
+    if not (stat.S_ISFIFO(stdin.st_mode) or (stat.S_ISREG(stdin.st_mode) and stdin.st_size)):
+        return
+    for name in filter(None, files_read):
+        with suppress(OSError):
+            if os.path.samestat(stdin, Path(name).stat()):  # Such as /dev/stdin.
+                return
+    click.echo("Note: stdin is not read. To send it with the prompt, add: --attach -", err=True)
+
+
+async def _carry_out(plan: _Plan, port: Port, audience: Audience) -> int:
+    screen = audience.screen
     if not port.runtime.available:
         raise RuntimeUnavailable(RUNTIME_UNAVAILABLE)
-    if options.detach:
-        return await _detach(port, await _start(port, options, audience), audience)
-    async with cancelling_on_interrupt(port, audience) as these_are_ours:
-        queued = await _start(port, options, audience)
-        these_are_ours([queued.turn])
-        follower = Follower(port, queued.session, [queued.turn], audience)
-        status = await follower.run()
-        if follower.result:
-            audience.screen.write(text.json_line(follower.result))
+    if plan.detach:
+        return await _detach(port, screen, await _queue(port, screen, plan))
+    async with cancelling_on_interrupt(port, audience) as name_turns:
+        queued = await _queue(port, screen, plan)
+        name_turns([queued.turn])
+        status, result = await Follower(port, queued.session, [queued.turn], audience).run()
+        if result:
+            screen.json(result)
         return status
     return exits.CANCELLED
 
 
-async def _start(port: Port, options: RunOptions, audience: Audience) -> r.Queued:
-    screen = audience.screen
-    session = await _find_session(port, options) or await _create_session(port, options)
-    if not (options.name or options.latest):
-        screen.tell(f"session {session.name}", "dim")
-    elif not session.last_turn and audience.output_format == "text":
-        screen.tell(f"new session {session.name} ({session.agent})", "dim")
-    if session.branch and not session.last_turn:
-        where = f"on the machine {session.machine}" if session.machine else f"in {session.cwd}"
-        screen.tell(f"branch {session.branch}, {where}", "dim")
-    elif session.cwd != options.cwd:
-        screen.tell(
-            f"Continuing {session.name} in its own folder, {describe.place(session)}", "yellow"
-        )
-        if options.settings.permissions:
-            screen.tell(f"Its permissions are now: {session.permissions}", "yellow")
-    elif session.machine and audience.output_format == "text":
-        screen.tell(f"in {describe.place(session)}", "dim")
-    queued = await port.call(
-        r.SendPrompt(
-            session_id=session.id,
-            prompt=options.prompt,
-            timeout=options.timeout,
-            until=options.until,
-            output_schema=options.output_schema,
-            max_attempts=options.max_attempts,
-            attachments=options.attachments,
-            env=r.sendable_environment(os.environ),
-        )
-    )
-    _name_dropped(screen, session.name, queued.unsent)
+async def _queue(port: Port, screen: Screen, plan: _Plan) -> r.Queued:
+    session = await _continue_session(port, plan) or await _create_session(port, plan)
+    _tell_where(screen, session, plan)
+    queued = await port.call(evolve(plan.prompt, session_id=session.id))
+    for turn in queued.unsent:
+        screen.tell(f"Left unsent: {describe.prompt(turn, 66)}", "yellow")
+    if queued.unsent:
+        logs = advice.command("logs", session.name, "--after", str(queued.unsent[0].first_seq - 1))
+        screen.tell(f"The new prompt drops what was unsent. To send it again, copy it from: {logs}")
     lacks_a_slot = queued.session.waiting and not queued.session.waiting_reason
-    if lacks_a_slot and audience.output_format == "text":
+    if lacks_a_slot and screen.format == "text":
         screen.tell("Waiting for other sessions' turns to end (max_running_turns).", "dim")
     return queued
 
 
-async def _detach(port: Port, queued: r.Queued, audience: Audience) -> int:
-    screen, session = audience.screen, queued.session
-    if audience.output_format == "json":
-        screen.write(text.json_line(await _first_event(port, queued.turn)))
-    elif audience.output_format == "result":
-        screen.write(text.json_line(await Summary(port).line(session, queued.turn)))
+def _tell_where(screen: Screen, session: SessionInfo, plan: _Plan) -> None:
+    """Name the session and its folder, where the person could not know them from the flags."""
+    if not (plan.name or plan.latest):
+        screen.tell(f"session {session.name}", "dim")
+    elif not session.last_turn and screen.format == "text":
+        screen.tell(f"new session {session.name} ({session.agent})", "dim")
+    if session.branch and not session.last_turn:
+        where = f"on the machine {session.machine}" if session.machine else f"in {session.cwd}"
+        screen.tell(f"branch {session.branch}, {where}", "dim")
+    elif session.cwd != plan.session.create.cwd:
+        screen.tell(
+            f"Continuing {session.name} in its own folder, {describe.place(session)}", "yellow"
+        )
+        if plan.session.settings.permissions:
+            screen.tell(f"Its permissions are now: {session.permissions}", "yellow")
+    elif session.machine and screen.format == "text":
+        screen.tell(f"in {describe.place(session)}", "dim")
+
+
+async def _detach(port: Port, screen: Screen, queued: r.Queued) -> int:
+    session, turn = queued.session, queued.turn
+    if screen.format == "json":  # Its `turn.queued` event.
+        screen.json((await port.feed(session.id, turn.first_seq - 1).next_page())[0])
+    elif screen.format == "result":
+        screen.json(await Summary(port).line(session, turn))
     if session.at_cap and not session.open_turns:  # It is stored, but it will not run.
         screen.tell(advice.at_cap(session), "yellow")
         return exits.AT_CAP
-    if audience.output_format == "text":
+    if screen.format == "text":
         if session.retry_at:
             screen.tell(describe.behind_retry(session.retry_at), "yellow")
         screen.tell(f"Queued. To watch: {advice.command('logs', session.name, '--follow')}")
     return exits.DONE
 
 
-def _name_dropped(screen: Screen, session_name: str, dropped: Sequence[TurnInfo]) -> None:
-    for turn in dropped:
-        screen.tell(f"Left unsent: {describe.prompt(turn, 66)}", "yellow")
-    if dropped:
-        logs = advice.command("logs", session_name, "--after", str(dropped[0].first_seq - 1))
-        screen.tell(f"The new prompt drops what was unsent. To send it again, copy it from: {logs}")
-
-
-async def _first_event(port: Port, turn: TurnInfo) -> Json:
-    return (await port.feed(turn.session_id, turn.first_seq - 1).next_page())[0]
-
-
-async def _find_session(port: Port, options: RunOptions) -> SessionInfo | None:
-    if options.latest:
-        return await _continue(port, await _latest_session(port, options), options)
-    if options.name is not None:
+async def _continue_session(port: Port, plan: _Plan) -> SessionInfo | None:
+    """The session that `-s` or `-c` names, with the new settings. None if one must be created."""
+    session = None
+    if plan.latest:
+        session = await _latest_session(port, plan.session.create)
+    elif plan.name is not None:
         with suppress(NoSuchSession):
-            session = await port.call(r.GetSession(session_id=options.name))
-            if not (session.archived and session.name == options.name):  # It gives up its name.
-                return await _continue(port, session, options)
-    return None
+            session = await port.call(r.GetSession(session_id=plan.name))
+    # An archived session gives up its name, though its id still finds it.
+    if session is None or (session.archived and session.name == plan.name):
+        return None
+    if mismatch := await _mismatch(session, plan.session):
+        remove = advice.command("rm", session.name)
+        raise InvalidRequest(f"{mismatch}; use another name, or first run `{remove}`")
+    return await inputs.change_settings(port, session, plan.session.settings)
 
 
-async def _latest_session(port: Port, options: RunOptions) -> SessionInfo:
-    """With no machine named, one on any machine will do."""
-    cwd, machine = options.cwd, options.machine
-    for session in (await port.call(r.ListSessions(cwd=cwd))).sessions:
-        if machine in (None, session.machine):
+async def _create_session(port: Port, plan: _Plan) -> SessionInfo:
+    try:
+        return await port.call(evolve(plan.session.create, name=plan.name))
+    except InvalidRequest:
+        # Another `run -s NAME` may have created it since we looked.
+        if session := await _continue_session(port, plan):
             return session
-    there = "" if machine is None else f" on the machine {machine}"
-    raise NoSuchSession(f"no session to continue in {cwd}{there}")
+        raise
 
 
-async def _continue(port: Port, session: SessionInfo, options: RunOptions) -> SessionInfo:
-    another = f"use another name, or first run `{advice.command('rm', session.name)}`"
-    other_agent = options.agent is not None and (options.agent != session.agent or session.command)
-    if other_agent or options.command not in (None, session.command):
-        agent = " ".join(session.command or [session.agent])
-        raise InvalidRequest(f"session {session.name} uses the agent {agent!r}; {another}")
-    if options.machine not in (None, session.machine):
+async def _latest_session(port: Port, wanted: r.CreateSession) -> SessionInfo:
+    """The folder's most recently active session. With no machine named, any machine will do."""
+    for session in (await port.call(r.ListSessions(cwd=wanted.cwd))).sessions:
+        if wanted.machine in (None, session.machine):
+            return session
+    there = "" if wanted.machine is None else f" on the machine {wanted.machine}"
+    raise NoSuchSession(f"no session to continue in {wanted.cwd}{there}")
+
+
+async def _mismatch(session: SessionInfo, typed: inputs.SessionFlags) -> str | None:
+    """How the flags contradict what was fixed when the session was created, if they do."""
+    wanted, name = typed.create, session.name
+    other_agent = wanted.agent is not None and (wanted.agent != session.agent or session.command)
+    if other_agent or wanted.command not in (None, session.command):
+        return f"session {name} uses the agent {' '.join(session.command or [session.agent])!r}"
+    if wanted.machine not in (None, session.machine):
         where = f"the machine {session.machine}" if session.machine else "this machine"
-        raise InvalidRequest(f"session {session.name} runs on {where}; {another}")
-    if options.cwd_was_named and options.cwd not in (session.cwd, session.origin):
-        raise InvalidRequest(
-            f"session {session.name} works in {describe.place(session)}; {another}"
-        )
-    if options.base is not None or options.setup is not None:
-        flag = "--setup" if options.base is None else "--base"
-        raise InvalidRequest(f"{flag} is for a new session, and {session.name} exists; {another}")
-    if options.worktree and not session.branch:
-        raise InvalidRequest(f"session {session.name} has no worktree; {another}")
-    if options.worktree and await _is_in_another_repository(options.cwd, session):
-        raise InvalidRequest(
-            f"session {session.name} belongs to another repository, at {session.origin}; {another}"
-        )
-    return await options.settings.apply(port, session)
+        return f"session {name} runs on {where}"
+    if typed.cwd_was_named and wanted.cwd not in (session.cwd, session.origin):
+        return f"session {name} works in {describe.place(session)}"
+    if wanted.base is not None or wanted.setup is not None:
+        flag = "--setup" if wanted.base is None else "--base"
+        return f"{flag} is for a new session, and {name} exists"
+    if wanted.worktree and not session.branch:
+        return f"session {name} has no worktree"
+    if wanted.worktree and await _is_in_another_repository(wanted.cwd, session):
+        return f"session {name} belongs to another repository, at {session.origin}"
+    return None
 
 
 async def _is_in_another_repository(folder: str, session: SessionInfo) -> bool:
     worktree = None if session.machine else session.cwd
     own = [each for each in (worktree, session.origin) if each]  # Either may have been deleted.
-    if folder in own or (here := await repository_of(folder)) is None:
+    if folder in own or (here := await _repository_of(folder)) is None:
         return False
-    return here not in [await repository_of(each) for each in own]
+    return here not in [await _repository_of(each) for each in own]
 
 
-async def _create_session(port: Port, options: RunOptions) -> SessionInfo:
-    settings = options.settings.fields()
-    settings["permissions"] = options.settings.permissions or Policy.ASK
-    request = r.CreateSession(
-        cwd=options.cwd,
-        machine=options.machine,
-        agent=options.agent,
-        command=options.command,
-        name=options.name,
-        worktree=options.worktree,
-        base=options.base,
-        setup=options.setup,
-        env=r.sendable_environment(os.environ),
-        **settings,
-    )
-    try:
-        return await port.call(request)
-    except InvalidRequest:
-        # Another `run -s NAME` may have created it since we looked.
-        if session := await _find_session(port, options):
-            return session
-        raise
+async def _repository_of(folder: str) -> trio.Path | None:
+    """The git folder that all worktrees of the folder's repository share, or None if in none."""
+    command = ("git", "-C", folder, "rev-parse", "--git-common-dir")
+    env = {name: it for name, it in os.environ.items() if name not in _GIT_OVERRIDES}
+    with trio.move_on_after(_GIT_SECONDS) as waiting, suppress(OSError, CalledProcessError):
+        found = await trio.run_process(command, capture_stdout=True, stderr=DEVNULL, env=env)
+        return await trio.Path(folder, os.fsdecode(found.stdout.removesuffix(b"\n"))).resolve()
+    if waiting.cancelled_caught:
+        raise InvalidRequest(f"git has not answered about {folder} in {_GIT_SECONDS} s")
+    return None

@@ -1,36 +1,71 @@
-"""The verbs that act on sessions: `logs`, `wait`, `cancel`, `rm` and `archive`."""
+"""`logs`, and the verbs that take several sessions: `wait`, `cancel`, `rm` and `archive`.
 
-from collections.abc import Iterator, Sequence
+Given several, a verb does all that it can, and prints one outcome for each.
+"""
+
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import NamedTuple, TypeVar
+
+import click
 
 from kandev_trio.api.permission_watch import watch_permissions
 from kandev_trio.api.port import Port
 from kandev_trio.cli import exits
-from kandev_trio.cli.commands import several
-from kandev_trio.cli.commands.asking import Asker
-from kandev_trio.cli.commands.delays import watch_job
-from kandev_trio.cli.commands.summaries import Summary
-from kandev_trio.cli.render import advice, describe
+from kandev_trio.cli.commands.follow import Summary
+from kandev_trio.cli.commands.permissions import Asker, Audience
+from kandev_trio.cli.options import (
+    format_option,
+    format_or_result_option,
+    session_argument,
+    sessions_argument,
+    sessions_or_all,
+)
+from kandev_trio.cli.render import advice, describe, text
 from kandev_trio.cli.render.screen import Screen
+from kandev_trio.cli.render.text import Line
 from kandev_trio.cli.render.transcript import Transcript
+from kandev_trio.cli.runner import client_verb
 from kandev_trio.protocol import codec, work
 from kandev_trio.protocol import requests as r
-from kandev_trio.protocol.errors import InvalidRequest, WouldLoseWork
+from kandev_trio.protocol.errors import InvalidRequest, KandevError, WouldLoseWork
 from kandev_trio.protocol.info import SessionInfo
-from kandev_trio.support.tasks import background
+from kandev_trio.protocol.values import Json
+from kandev_trio.support.tasks import background, plain_nursery
+
+T = TypeVar("T")
+
+_RESULT_FIELDS = ("turn_id", "outcome", "reason", "error", "text", "final_text", "output", "usage")
+_force_option = click.option(
+    "--force", is_flag=True, help="Do it even if the session is running, or work would be lost."
+)
 
 
-async def logs(
-    port: Port, screen: Screen, output_format: str, name: str, after: int, *, follow: bool
-) -> int:
-    session = await port.call(r.GetSession(session_id=name))
-    transcript = Transcript(screen, output_format, session.machine, history=True)
-    feed = port.feed(session.id, after)
-    while follow or after < session.last_seq:
-        page = await feed.next_page()
-        if not page:
-            break
+class Result(NamedTuple):
+    """What a verb made of one session: `data` is for programs, and `lines` for people."""
+
+    data: object
+    lines: Sequence[Line]
+    status: int = exits.DONE
+
+
+@client_verb
+@session_argument
+@click.option("-f", "--follow", is_flag=True, help="Keep printing new events.")
+@click.option(
+    "--after",
+    type=click.IntRange(0, 2**62),
+    default=0,
+    metavar="SEQ",
+    help="Start after this event.",
+)
+@format_option
+async def logs(port: Port, screen: Screen, session: str, follow: bool, after: int) -> int:
+    found = await port.call(r.GetSession(session_id=session))
+    transcript = Transcript(screen, found.machine, history=True)
+    feed = port.feed(found.id, after)
+    while (follow or after < found.last_seq) and (page := await feed.next_page()):
         transcript.show(page)
         after = page[-1]["seq"]
         await screen.drained()
@@ -38,90 +73,92 @@ async def logs(
     return exits.DONE
 
 
-async def wait(port: Port, screen: Screen, output_format: str, names: Sequence[str]) -> int:
-    """With no names, it waits for every session."""
-    asker = Asker(port, screen, None, several=len(names) != 1) if output_format == "text" else None
-    chosen = names or await several.names_of(port, lambda _: True)
-    action = partial(wait_for, port, asker=asker, output_format=output_format)
-    return await several.act(screen, output_format, chosen, action, every=not names)
+@client_verb
+@sessions_or_all("Every session.")
+@format_or_result_option
+async def wait(port: Port, screen: Screen, names: Sequence[str]) -> int:
+    return await wait_for_all(port, screen, names)
 
 
-async def wait_for(
-    port: Port, name: str, asker: Asker | None, output_format: str
-) -> several.Result:
-    """Wait until the session is at rest, and meanwhile tell `asker` what it waits for."""
+async def wait_for_all(port: Port, screen: Screen, names: Sequence[str]) -> int:
+    """Wait for the named sessions, or with no names for every one."""
+    asker = Asker(port, Audience(screen), several=len(names) != 1)
+    action = partial(wait_for, port, screen, asker if screen.format == "text" else None)
+    chosen = names or [each.name for each in await oldest_first(port)]
+    return await _act(screen, chosen, action, every=not names)
+
+
+async def wait_for(port: Port, screen: Screen, asker: Asker | None, name: str) -> Result:
+    """Wait until the session has no open turn, and meanwhile tell `asker` what it waits for.
+
+    One that has none already gets no watcher. A home may hold thousands of those.
+    """
     session = await port.call(r.GetSession(session_id=name))
-    summary = Summary(port) if output_format == "result" else None
+    summary = Summary(port) if screen.format == "result" else None
     async with background() as nursery:
-        if summary:
-            nursery.start_soon(summary.keep_up, session.id)
-        if asker:
-            nursery.start_soon(watch_permissions, port, session.id, asker.answer)
-            nursery.start_soon(_watch_retries, port, session.id, asker)
-            nursery.start_soon(watch_job, port, session.id, asker)
-        session = await port.call(r.WaitForSession(session_id=session.id))
+        if session.open_turns:
+            if summary:
+                nursery.start_soon(summary.keep_up, session.id)
+            if asker:
+                nursery.start_soon(watch_permissions, port, session.id, asker.answer)
+                nursery.start_soon(asker.tell_of_delays, session.id, describe.waiting_retry)
+                nursery.start_soon(asker.tell_of_delays, session.id, describe.waiting_job)
+            session = await port.call(r.WaitForSession(session_id=session.id))
         data = await summary.line(session, session.last_turn) if summary else session
-    return several.Result(data, describe.session_end(session), exits.for_session(session))
+    return Result(data, describe.session_end(session), exits.for_session(session))
 
 
-async def _watch_retries(port: Port, session_id: str, asker: Asker) -> None:
-    told = None
-    while not port.is_closed and (session := port.latest(session_id)):
-        if session.retry_at and session.retry_at != told:
-            told = session.retry_at
-            asker.tell(session.name, describe.waiting_retry(told))
-        await port.session_changed(session_id)
+@client_verb
+@sessions_or_all("Every session that is running.")
+@click.option(
+    "--stop-agent", is_flag=True, help="Also end the agent's process, until the next prompt."
+)
+@format_option
+async def cancel(port: Port, screen: Screen, names: Sequence[str], stop_agent: bool) -> int:
+    async def cancel_one(name: str) -> Result:
+        session = await port.call(r.GetSession(session_id=name))
+        await port.call((r.StopAgent if stop_agent else r.CancelTurns)(session_id=session.id))
+        said = "Nothing was running."
+        if turns := session.open_turns:  # The queued ones have ended already.
+            ending = r.WaitForTurn(session_id=session.id, turn_id=turns[0], text=False)
+            session = (await port.call(ending)).session
+            said = f"Cancelled {text.counted(len(turns), 'turn')}."
+        return Result(session, [(f"{said} The agent is stopped." if stop_agent else said, None)])
+
+    chosen = names or [each.name for each in await oldest_first(port) if each.open_turns]
+    return await _act(screen, chosen, cancel_one, every=not names)
 
 
-async def cancel(
-    port: Port, screen: Screen, output_format: str, names: Sequence[str], *, stop_agent: bool
-) -> int:
-    """With no names, it cancels every session that is running."""
-    chosen = names or await several.names_of(port, lambda session: bool(session.open_turns))
-    action = partial(_cancel, port, stop_agent=stop_agent)
-    return await several.act(screen, output_format, chosen, action, every=not names)
+@client_verb
+@sessions_argument
+@_force_option
+@format_option
+async def rm(port: Port, screen: Screen, names: Sequence[str], force: bool) -> int:
+    async def remove_one(name: str) -> Result:
+        session = await port.call(r.GetSession(session_id=name))
+        with _suggesting_force("rm", session):
+            removed = await port.call(r.RemoveSession(session_id=session.id, force=force))
+        also = f", its worktree and the branch {session.branch}" if _has_worktree(session) else ""
+        return _removal(session, removed, f"Removed {session.name}{also}.")
+
+    return await _act(screen, names, remove_one, at_once=False)
 
 
-async def _cancel(port: Port, name: str, *, stop_agent: bool) -> several.Result:
-    session = await port.call(r.GetSession(session_id=name))
-    await port.call((r.StopAgent if stop_agent else r.CancelTurns)(session_id=session.id))
-    count = len(session.open_turns)
-    for turn_id in session.open_turns[:1]:  # The queued ones have ended already.
-        ended = await port.call(r.WaitForTurn(session_id=session.id, turn_id=turn_id, text=False))
-        session = ended.session
-    message = f"Cancelled {count} turn{'s' * (count > 1)}." if count else "Nothing was running."
-    return several.Result(session, [(message + " The agent is stopped." * stop_agent, None)])
+@client_verb
+@sessions_argument
+@_force_option
+@format_option
+async def archive(port: Port, screen: Screen, names: Sequence[str], force: bool) -> int:
+    async def archive_one(name: str) -> Result:
+        session = await port.call(r.GetSession(session_id=name))
+        with _suggesting_force("archive", session):
+            removed = await port.call(r.ArchiveSession(session_id=session.id, force=force))
+        said = f"Archived {session.name} ({session.id})"
+        if _has_worktree(session):
+            said += f", and removed its worktree and the branch {session.branch}"
+        return _removal(await port.call(r.GetSession(session_id=session.id)), removed, f"{said}.")
 
-
-async def remove(
-    port: Port, screen: Screen, output_format: str, names: Sequence[str], *, force: bool
-) -> int:
-    action = partial(_remove, port, force=force)
-    return await several.act(screen, output_format, names, action, at_once=False)
-
-
-async def archive(
-    port: Port, screen: Screen, output_format: str, names: Sequence[str], *, force: bool
-) -> int:
-    action = partial(_archive, port, force=force)
-    return await several.act(screen, output_format, names, action, at_once=False)
-
-
-async def _remove(port: Port, name: str, *, force: bool) -> several.Result:
-    session = await port.call(r.GetSession(session_id=name))
-    with _naming_force("rm", session):
-        removed = await port.call(r.RemoveSession(session_id=session.id, force=force))
-    also = f", its worktree and the branch {session.branch}" if _has_worktree(session) else ""
-    return _gone(session, removed, f"Removed {session.name}{also}.")
-
-
-async def _archive(port: Port, name: str, *, force: bool) -> several.Result:
-    session = await port.call(r.GetSession(session_id=name))
-    with _naming_force("archive", session):
-        removed = await port.call(r.ArchiveSession(session_id=session.id, force=force))
-    also = f", and removed its worktree and the branch {session.branch}" * _has_worktree(session)
-    archived = await port.call(r.GetSession(session_id=session.id))
-    return _gone(archived, removed, f"Archived {session.name} ({session.id}){also}.")
+    return await _act(screen, names, archive_one, at_once=False)
 
 
 def _has_worktree(session: SessionInfo) -> bool:
@@ -129,17 +166,88 @@ def _has_worktree(session: SessionInfo) -> bool:
 
 
 @contextmanager
-def _naming_force(verb: str, session: SessionInfo) -> Iterator[None]:
+def _suggesting_force(verb_name: str, session: SessionInfo) -> Iterator[None]:
     try:
         yield
     except WouldLoseWork as refusal:
-        forced = advice.command(verb, session.name, "--force")
+        forced = advice.command(verb_name, session.name, "--force")
         raise InvalidRequest(f"{refusal}\nTo discard all of that: {forced}") from None
 
 
-def _gone(session: SessionInfo, removed: r.Removed, message: str) -> several.Result:
+def _removal(session: SessionInfo, removed: r.Removed, message: str) -> Result:
     went = f" This was lost:\n{work.describe(removed.losses)}" if removed.losses else ""
-    lines: list[describe.Line] = [(message + went, None)]
+    lines: list[Line] = [(message + went, None)]
     if removed.left:
         lines.append((f"Warning: {removed.left}", "yellow"))
-    return several.Result(codec.to_json(session) | codec.to_json(removed), lines)
+    return Result(codec.to_json(session) | codec.to_json(removed), lines)
+
+
+async def oldest_first(port: Port) -> list[SessionInfo]:
+    """The sessions from which `--all` chooses."""
+    return sorted((await port.call(r.ListSessions())).sessions, key=lambda each: each.created_at)
+
+
+async def attempt_each(
+    names: Sequence[str], action: Callable[[str], Awaitable[T]], *, at_once: bool = True
+) -> dict[str, T | KandevError]:
+    """Do `action` for each name, and keep their order. One's error does not stop the others."""
+    results: dict[str, T | KandevError] = {}
+
+    async def attempt(name: str) -> None:
+        try:
+            results[name] = await action(name)
+        except KandevError as error:
+            results[name] = error
+
+    async with plain_nursery() as nursery:
+        for name in dict.fromkeys(names):
+            if at_once:
+                nursery.start_soon(attempt, name)
+            else:
+                await attempt(name)
+    return {name: results[name] for name in names}
+
+
+async def _act(
+    screen: Screen,
+    names: Sequence[str],
+    action: Callable[[str], Awaitable[Result]],
+    *,
+    every: bool = False,
+    at_once: bool = True,
+) -> int:
+    """Do `action` and print its results. One named session gets no list, and raises its error."""
+    if every or len(names) > 1:
+        return print_each(screen, await attempt_each(names, action, at_once=at_once))
+    result = await action(names[0])
+    if screen.format in ("json", "result"):
+        screen.json(result.data)
+    elif screen.format == "text":
+        screen.tell_lines(result.lines)
+    return result.status
+
+
+def print_each(screen: Screen, results: dict[str, Result | KandevError]) -> int:
+    """Print one outcome for each session, and return the first status that is not 0."""
+    listed = []
+    for name, found in results.items():
+        result = _refusal(screen, name, found) if isinstance(found, KandevError) else found
+        listed.append(codec.to_json(result.data) | {"exit_status": result.status})
+        if screen.format == "result":
+            screen.json(result.data)
+        if screen.format == "text" or isinstance(found, KandevError):
+            (first, style), *rest = result.lines or [("Nothing has run.", None)]
+            screen.tell_lines([(f"{name}: {first}", style), *describe.indented(rest)])
+    if screen.format == "json":
+        screen.json(listed)
+    elif screen.format == "text" and not listed:
+        screen.tell("There is no session to act on.")
+    return next((each["exit_status"] for each in listed if each["exit_status"]), exits.DONE)
+
+
+def _refusal(screen: Screen, name: str, error: KandevError) -> Result:
+    name, why = text.safe(name), {"code": error.code, "message": text.safe(str(error))}
+    data: Json = {"name": name, "error": why}
+    if screen.format == "result":
+        data = {"session": name, **dict.fromkeys(_RESULT_FIELDS), "error": why}
+    return Result(data, [(advice.explain(error), "red")], exits.for_error(error))

@@ -1,14 +1,19 @@
-"""`show`: one screen on what a session did."""
+"""`show`: one screen on what a session did, what went wrong, and what to type next."""
 
 from kandev_trio.api.port import Port
 from kandev_trio.cli import exits
-from kandev_trio.cli.commands.failed_commands import last_failed_command
+from kandev_trio.cli.options import format_option, session_argument
 from kandev_trio.cli.render import advice, describe, text
 from kandev_trio.cli.render.screen import STDOUT, Screen
-from kandev_trio.permissions.policy import is_question
+from kandev_trio.cli.render.text import Line
+from kandev_trio.cli.render.transcript import Call
+from kandev_trio.cli.runner import client_verb
+from kandev_trio.permissions import policy
+from kandev_trio.protocol import codec
+from kandev_trio.protocol import events as e
+from kandev_trio.protocol import requests as r
 from kandev_trio.protocol.info import SessionInfo, TurnInfo
 from kandev_trio.protocol.outcome import Outcome, Reason
-from kandev_trio.protocol.requests import Report, ReportSession
 from kandev_trio.protocol.validation import spell_duration
 from kandev_trio.protocol.values import evolve
 
@@ -16,28 +21,34 @@ _FILES_LISTED = 30
 _ANSWER_LINES = 20
 _ANSWER_CHARACTERS = 2000
 _NOT_ANSWERING = "the machine is not answering; its agent may work on until the lease ends"
+_ABOUT_COMMANDS = {
+    each.type for each in (e.ToolUpdated, e.ToolOutput, e.CheckStarted, e.CheckEnded, e.AgentNotice)
+}
 
 
-async def show(port: Port, screen: Screen, output_format: str, name: str) -> int:
-    report = await port.call(ReportSession(session_id=name))
-    if output_format == "json":
-        screen.write(text.json_line(evolve(report, next_command=advice.next_command(report))))
-    elif output_format == "quiet":
+@client_verb
+@session_argument
+@format_option
+async def show(port: Port, screen: Screen, session: str) -> int:
+    report = await port.call(r.ReportSession(session_id=session))
+    if screen.format == "json":
+        screen.json(evolve(report, next_command=advice.next_command(report)))
+    elif screen.format == "quiet":
         screen.line(text.safe(report.last_answer))
     else:
         facts = [[(label, "dim"), line] for label, line in _facts(report)]
-        screen.write(text.table(facts, screen.paint_out))
+        screen.table(facts)
         _show_turns(report, screen)
         started = [turn for turn in report.turns if turn.started_at]
         latest = max(started, key=lambda turn: turn.started_at or "", default=None)
-        failed = await last_failed_command(port, latest, report.session.last_seq) if latest else []
+        failed = await _last_failed_command(port, latest, report.session.last_seq) if latest else []
         what = "check" if latest and latest.reason == Reason.INVALID_OUTPUT else "command"
         for line, style in _sections(report, {f"Last failed {what}": failed}):
             screen.line(screen.paint_out(text.safe(line), style))
     return exits.DONE
 
 
-def _facts(report: Report) -> list[tuple[str, describe.Line]]:
+def _facts(report: r.Report) -> list[tuple[str, Line]]:
     session = report.session
     usage = " · ".join(filter(None, [text.tokens(session.usage), text.cost(session.usage)]))
     options = (f"{name}={chosen}" for name, chosen in session.agent_options.items())
@@ -51,10 +62,12 @@ def _facts(report: Report) -> list[tuple[str, describe.Line]]:
         ("agent", f"{agent} · permissions: {session.permissions}", None),
         ("settings", _settings(session), None),
         ("instructions", session.instructions and text.one_line(session.instructions, 200), None),
-        *(("allow", rule, None) for rule in session.allow),
-        *(("deny", rule, None) for rule in session.deny),
+    ]
+    facts += [("allow", rule, None) for rule in session.allow]
+    facts += [("deny", rule, None) for rule in session.deny]
+    facts += [
         ("machine", session.machine, None),
-        ("warning", _NOT_ANSWERING * session.link_down, "yellow"),
+        ("warning", _NOT_ANSWERING if session.link_down else None, "yellow"),
         ("warning", _left_working(report), "yellow"),
         ("folder", session.cwd, None),
         ("branch", session.branch, None),
@@ -65,7 +78,7 @@ def _facts(report: Report) -> list[tuple[str, describe.Line]]:
     return [(label, (text.safe(fact), style)) for label, fact, style in facts if fact]
 
 
-def _cause_of_retry(report: Report) -> str | None:
+def _cause_of_retry(report: r.Report) -> str | None:
     waiting = report.session.open_turns[:1] if report.session.retry_at else ()
     turn = next((each for each in report.turns if each.followed_by in waiting), None)
     if turn is None:
@@ -73,7 +86,7 @@ def _cause_of_retry(report: Report) -> str | None:
     return text.one_line(turn.error.message if turn.error else describe.outcome(turn), 300)
 
 
-def _left_working(report: Report) -> str | None:
+def _left_working(report: r.Report) -> str | None:
     if not report.agent_may_work_until:
         return None
     until = text.clock_time(report.agent_may_work_until)
@@ -81,7 +94,7 @@ def _left_working(report: Report) -> str | None:
 
 
 def _settings(session: SessionInfo) -> str:
-    """Those that the session does not leave to `config.toml`."""
+    """The retry time and the caps, except those that the session leaves to `config.toml`."""
     settings = (
         ("retry for", session.retry_for, spell_duration(session.retry_for or 0)),
         ("max cost", session.max_cost, f"{session.max_cost or 0:,.15g}"),
@@ -94,7 +107,7 @@ def _settings(session: SessionInfo) -> str:
     )
 
 
-def _show_turns(report: Report, screen: Screen) -> None:
+def _show_turns(report: r.Report, screen: Screen) -> None:
     if report.turns:
         first = report.turn_count - len(report.turns) + 1
         rows = [
@@ -103,7 +116,7 @@ def _show_turns(report: Report, screen: Screen) -> None:
             if not _was_queued_again(turn, report.turns[number - first + 1 :])
         ]
         screen.line("\n" + screen.paint_out("Turns", "bold"))
-        screen.write(text.table(rows, screen.paint_out))
+        screen.table(rows)
 
 
 def _was_queued_again(turn: TurnInfo, later: tuple[TurnInfo, ...]) -> bool:
@@ -111,7 +124,7 @@ def _was_queued_again(turn: TurnInfo, later: tuple[TurnInfo, ...]) -> bool:
     return unsent and any(each.prompt == turn.prompt for each in later)
 
 
-def _turn_row(number: int, turn: TurnInfo, session: SessionInfo) -> list[describe.Line]:
+def _turn_row(number: int, turn: TurnInfo, session: SessionInfo) -> list[Line]:
     if turn.outcome:
         outcome = describe.outcome(turn), describe.STYLES.get(turn.outcome)
     elif turn.id in session.open_turns[:1]:
@@ -126,9 +139,9 @@ def _turn_row(number: int, turn: TurnInfo, session: SessionInfo) -> list[describ
     ]
 
 
-def _sections(report: Report, failed: dict[str, list[describe.Line]]) -> list[describe.Line]:
+def _sections(report: r.Report, failed: dict[str, list[Line]]) -> list[Line]:
     session, files = report.session, report.files_changed
-    sections: dict[str, list[describe.Line]] = {
+    sections: dict[str, list[Line]] = {
         "Files changed": [(path, None) for path in files[:_FILES_LISTED]]
     }
     if (more := len(files) - _FILES_LISTED) > 0:
@@ -142,16 +155,18 @@ def _sections(report: Report, failed: dict[str, list[describe.Line]]) -> list[de
     if error := session.last_agent_error:
         sections["Error"] = [(error.message, None), (advice.hint(error, session), None)]
     for request in session.pending_permissions:
-        wanted = "an answer" if is_question(request) else "approval"
+        wanted = "an answer" if policy.is_question(request) else "approval"
         heading = f"Waiting for {wanted}: {request.permission_id}"
         sections[heading] = describe.permission_details(request) + describe.options(request)
     sections["Unsent (resuming sends these; a new prompt drops them)"] = [
         (describe.prompt(turn, 200), None) for turn in session.unsent
     ]
     if report.take_over_command:
+        steps: list[Line] = [(advice.command("cancel", session.name, "--stop-agent"), None)]
+        if session.machine:
+            steps.append((f"# Then, on the machine {session.machine}:", "dim"))
         sections["To take over in the agent's own tool"] = [
-            (advice.command("cancel", session.name, "--stop-agent"), None),
-            *[(f"# Then, on the machine {session.machine}:", "dim")] * bool(session.machine),
+            *steps,
             (report.take_over_command, None),
         ]
     sections["Next"] = [(advice.next_command(report) or advice.runtime_unavailable(), None)]
@@ -161,3 +176,52 @@ def _sections(report: Report, failed: dict[str, list[describe.Line]]) -> list[de
         if lines
         for line in [("", None), (heading, "bold"), *describe.indented(lines)]
     ]
+
+
+async def _last_failed_command(port: Port, turn: TurnInfo, last_seq: int) -> list[Line]:
+    """The turn's last failed command or check, with the end of its output."""
+    failures, after = _Failures(), turn.first_seq - 1
+    feed = port.feed(turn.session_id, after)
+    while after < last_seq and (page := await feed.next_page()):
+        for event in page:
+            if event["turn_id"] == turn.id and event["type"] in _ABOUT_COMMANDS:
+                failures.see(codec.structure_event(event))
+        after = page[-1]["seq"]
+    return next(reversed(failures.by_command.values()), [])
+
+
+class _Failures:
+    """The commands that have failed and not passed since, in the order of their last failure."""
+
+    def __init__(self) -> None:
+        self.by_command: dict[str, list[Line]] = {}
+        self._calls: dict[str, Call] = {}
+        self._check = ""
+
+    def see(self, event: e.Event) -> None:
+        match event:
+            case e.ToolOutput() if event.tool_call_id in self._calls:
+                self._calls[event.tool_call_id].add_output(event.text)
+            case e.ToolUpdated():
+                self._calls.setdefault(event.tool_call_id, Call()).update(event)
+                if event.status in e.FINAL_TOOL_STATUSES:
+                    self._finished(self._calls.pop(event.tool_call_id))
+            case e.AgentNotice() if event.code == Reason.INVALID_OUTPUT:
+                self.by_command = {"": [(describe.notice(event), "yellow")]}
+            case e.CheckStarted():
+                self._check = f"$ {event.command}"
+            case e.CheckEnded():
+                self.by_command.clear()  # The check has the last word on the work.
+                if event.exit_status != 0:
+                    self._note(self._check, f"check: {describe.check_end(event)}", event.output)
+
+    def _finished(self, call: Call) -> None:
+        command = describe.tool(call.title, call.payload)
+        self.by_command.pop(command, None)
+        if call.is_failed_command and (call.exit_status or call.tail):  # Otherwise it never ran.
+            how = f"exit {call.exit_status}" if call.exit_status else "failed"
+            self._note(command, how, call.tail)
+
+    def _note(self, command: str, how: str, output: str) -> None:
+        heading = f"{text.one_line(command, 200)} ({how})"
+        self.by_command[command] = [(heading, "yellow"), *describe.output_end(output)]

@@ -1,4 +1,1 @@
-"""Words and layout for a terminal. It asks the supervisor nothing.
-
-It may import `support` and `model`.
-"""
+"""Words and layout for a terminal. Nothing here asks the supervisor anything."""

@@ -1,6 +1,8 @@
-"""Commands that we suggest must work as they are pasted, so they repeat a `--home`.
+"""What the command line tells a person to do next.
 
-Errors from below name no command. The advice for each is added here.
+A command that we suggest must work as it is pasted, so it repeats the `--home` that this one was
+given. `session.advice` has the advice that the API gives too. Errors from the layers below name no
+command, and `explain` adds the one that helps.
 """
 
 import time
@@ -11,6 +13,7 @@ import click
 from kandev_trio.protocol.errors import KandevError, NoSuchSession, RuntimeUnavailable
 from kandev_trio.protocol.events import Failure
 from kandev_trio.protocol.info import RUNTIME_UNAVAILABLE, SessionInfo
+from kandev_trio.protocol.outcome import Reason
 from kandev_trio.protocol.requests import Report
 from kandev_trio.protocol.validation import spell_duration
 from kandev_trio.session import advice
@@ -61,6 +64,7 @@ def explain(error: KandevError) -> str:
 
 
 def _no_daemon(error: NoDaemon) -> str:
+    """Agents may be working with no daemon, and then it matters how the next one is started."""
     from kandev_trio.cli.daemon.gap import kept_lease, kept_turns, machines_with_agents
 
     home = Home(_given_home())
@@ -69,7 +73,7 @@ def _no_daemon(error: NoDaemon) -> str:
     turns, them = ("1 turn is", "it") if count == 1 else (f"{count} turns are", "them")
     stop = f"`{command('shutdown')}` stops {them}"
     if not ((lease := kept_lease(home)) or machines_with_agents(home)):
-        # A reload has died, and the token with it.
+        # A daemon died in a reload, and only it had the token for their agentctl.
         return f"{error}, and {turns} kept, but no daemon can pick {them} up; {stop}"
     # A plain `serve` would pick them up too, and then stop them at its own exit.
     serve = command("serve", *(("--keep-turns", spell_duration(lease)) if lease else ()))
@@ -82,21 +86,29 @@ def runtime_unavailable() -> str:
 
 
 def other_version(daemon_version: str) -> str:
-    """What to do about a daemon of another release."""
+    """What to do about a daemon of another version."""
     differ = f"The daemon is version {daemon_version} and this client is {VERSION}."
-    anew = f"run `{command('shutdown')}` and start the daemon again; sessions stay resumable."
     if not _can_restart():
-        return f"{differ} To match them, {anew}"
+        return f"{differ} It cannot reload, so to match them, {_start_anew()}"
     reload = f"To match them, run `{command('reload')}`, which stops no turn."
-    return f"{differ} {reload} If it refuses, {anew}"
+    return f"{differ} {reload} If it refuses, {_start_anew()}"
+
+
+def refused_reload(refusal: KandevError) -> str:
+    """Why a daemon would not reload, and how to get a new one all the same."""
+    return f"{refusal}\nNothing has changed. To do without a reload, {_start_anew()}"
 
 
 def other_installation() -> str:
     """Why a reload has left the daemon at another version than the client's."""
     return (
-        f"This client is version {VERSION}, so it is installed elsewhere: "
-        "a reload loads the code in the daemon's own environment."
+        f"This client is version {VERSION}, so it is installed elsewhere: a reload loads the code "
+        f"in the daemon's own environment. To use this client's, {_start_anew()}"
     )
+
+
+def _start_anew() -> str:
+    return f"run `{command('shutdown')}`, and then `{command('resume', '--all')}`."
 
 
 def hint(error: Failure, session: SessionInfo) -> str:
@@ -113,29 +125,37 @@ def hint_after_check(error: Failure, agent_name: str) -> str:
     return advice.hint_after_check(error, agent_name, command, _how_to_restart())
 
 
-def after_machine_check(error: Failure, machine: str) -> str:
+def hint_after_machine_check(error: Failure, machine: str) -> str:
     """What to do about a machine that failed `machines --check`."""
     return advice.hint_after_machine_check(error, machine, command)
 
 
+def to_continue(session: SessionInfo) -> str:
+    """What to do about a turn that was stopped."""
+    return f"To continue: {command('resume', session.name)}"
+
+
+def at_limit(reason: str | None, session: SessionInfo) -> str | None:
+    """What to do about a chain that has used up its attempts or its cap. None for other reasons."""
+    resume = command("resume", session.name)
+    match reason:
+        case Reason.CHECK_FAILED:
+            return f"The check still fails. To check again and continue: {resume}"
+        case Reason.INVALID_OUTPUT:
+            return f"The output is still invalid. To ask for it again: {resume}"
+        case Reason.BUDGET:
+            return at_cap(session)
+    return None
+
+
 def at_cap(session: SessionInfo) -> str:
     """What to do about a session that has reached a cap."""
-    step = advice.step_command("raise_cap", session, command)
+    step = advice.step_command(advice.NextStep.RAISE_CAP, session, command)
     return f"The session has reached its cap. To continue with a higher one: {step}"
-
-
-def after_last_check(session_name: str) -> str:
-    """What to do about a check that has failed at every attempt."""
-    return f"The check still fails. To check again and continue: {command('resume', session_name)}"
-
-
-def after_invalid_output(session_name: str) -> str:
-    """What to do about a last message that has fitted its schema at no attempt."""
-    return f"The output is still invalid. To ask for it again: {command('resume', session_name)}"
 
 
 def next_command(report: Report) -> str:
     """What to type next for the session. Empty if no command will do."""
-    if report.next_step == "restart" and not _can_restart():
+    if report.next_step == advice.NextStep.RESTART and not _can_restart():
         return ""
-    return advice.step_command(report.next_step, report.session, command) or report.next_command
+    return advice.step_command(report.next_step, report.session, command)

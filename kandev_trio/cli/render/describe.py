@@ -1,80 +1,53 @@
-"""Words for sessions, turns, tool calls and plans. A line is a text and its style."""
+"""Words for sessions, turns, tool calls, permission requests and plans."""
 
-import difflib
 from collections.abc import Iterable
 
 from kandev_trio.cli import exits
 from kandev_trio.cli.render import advice, text
-from kandev_trio.protocol import codec
-from kandev_trio.protocol.events import (
-    AgentNotice,
-    CheckEnded,
-    PermissionOption,
-    PermissionRequested,
-    PlanEntry,
-    RetryScheduled,
-)
+from kandev_trio.cli.render.text import Line
+from kandev_trio.protocol import codec, prompts
+from kandev_trio.protocol import events as e
+from kandev_trio.protocol import payloads as p
 from kandev_trio.protocol.info import SessionInfo, TurnInfo
-from kandev_trio.protocol.outcome import (
-    FAILED_CHECKS,
-    Outcome,
-    Reason,
-)
-from kandev_trio.protocol.payloads import (
-    Diff,
-    EditPayload,
-    FetchPayload,
-    GenericPayload,
-    Payload,
-    PlanPayload,
-    QuestionPayload,
-    ReadPayload,
-    SearchPayload,
-    ShellPayload,
-    SubagentPayload,
-)
-from kandev_trio.protocol.prompts import (
-    CHECK_AGAIN,
-    CHECK_HAS_FAILED,
-    CONTINUATION,
-    OUTPUT_IS_INVALID,
-)
-from kandev_trio.session.attention import all_denied, passed_its_checks
-from kandev_trio.session.attention import attention as judge_attention
-
-Line = tuple[str, str | None]
+from kandev_trio.protocol.outcome import FAILED_CHECKS, Cause, Code, Outcome, Reason
+from kandev_trio.session.attention import Attention, all_denied, passed_its_checks
 
 # Only a failure is red.
 STYLES = {"completed": "green", "failed": "red", "running": "green", "stopped": "cyan"}
-_REASONS = {
-    "backend_shutdown": "the supervisor was shut down",
-    "backend_crash": "the supervisor died",
-    "lease_expired": "no daemon came back in time",
-    "machine_shutdown": "its machine, job or runtime was shut down",
-    "machine_unreachable": "its machine could not be reached",
-    "machine_lost": "its machine was lost",
-    "agentctl_exited": "the agent runtime stopped",
-    "earlier_turn_failed": "an earlier turn failed",
-    "check_failed": "the check failed",
-    "invalid_output": "the output is invalid",
-    "budget": "a cap was reached",
-    "feedback": "denied with a message",
-    "retry_expired": "too late to retry",
-    "timeout": "timed out",
-    "agent": "by the agent",
-    "user": None,
-    "end_turn": None,
+_REASONS: dict[str | None, str | None] = {
+    Reason.BACKEND_SHUTDOWN: "the supervisor was shut down",
+    Reason.BACKEND_CRASH: "the supervisor died",
+    Reason.LEASE_EXPIRED: "no daemon came back in time",
+    Reason.MACHINE_SHUTDOWN: "its machine, job or runtime was shut down",
+    Code.MACHINE_UNREACHABLE: "its machine could not be reached",
+    Code.MACHINE_LOST: "its machine was lost",
+    Reason.AGENTCTL_EXITED: "the agent runtime stopped",
+    Reason.EARLIER_TURN_FAILED: "an earlier turn failed",
+    Reason.CHECK_FAILED: "the check failed",
+    Reason.INVALID_OUTPUT: "the output is invalid",
+    Reason.BUDGET: "a cap was reached",
+    Reason.FEEDBACK: "denied with a message",
+    Reason.RETRY_EXPIRED: "too late to retry",
+    Reason.TIMEOUT: "timed out",
+    Reason.AGENT: "by the agent",
+    Reason.USER: None,
+    Reason.END_TURN: None,
 }
-_NEEDS = {"approval": "needs approval", "denied": "permission denied", "budget": "cap reached"}
-# By how the prompt begins, since a retry or a resume of one has another `cause`.
+_NEEDS: dict[str, str] = {
+    Attention.APPROVAL: "needs approval",
+    Attention.DENIED: "permission denied",
+    Attention.BUDGET: "cap reached",
+}
+# A retry or a resume of such a follow-up has another `cause`, and no field of `turn.queued` says
+# what it repeats. So it is known, as a continuation is, by the constant that begins its prompt.
 _ABOUT_A_CHECK = {
-    CHECK_HAS_FAILED: "the agent is given the failed check",
-    CHECK_AGAIN: "the check is run again",
-    OUTPUT_IS_INVALID: "the agent is told what is wrong with its output",
+    prompts.CHECK_HAS_FAILED: "the agent is given the failed check",
+    prompts.CHECK_AGAIN: "the check is run again",
+    prompts.OUTPUT_IS_INVALID: "the agent is told what is wrong with its output",
 }
 _OUTPUT_LINES = 10
 _PLAN_MARKS = {"completed": ("[x]", "dim"), "in_progress": ("[>]", "bold")}
-_DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
+DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
 
 
 def state(session: SessionInfo) -> Line:
@@ -88,44 +61,59 @@ def state(session: SessionInfo) -> Line:
 def attention(session: SessionInfo) -> Line:
     """What, if anything, the session needs from a person."""
     error, missed = session.last_agent_error, session.missed_permissions
-    # A daemon of an earlier release does not send the field.
-    match session.attention or judge_attention(session):
-        case None | "stalled" | "missed_approval" if session.link_down:
+    match session.attention:
+        case None | Attention.STALLED | Attention.MISSED_APPROVAL if session.link_down:
             return "machine unreachable", "yellow"
-        case None if session.retry_at:
-            return f"retry at {text.clock_time(session.retry_at)}", "dim"
         case None:
-            queued = len(session.open_turns[1:])
-            reason = session.waiting_reason
-            cause = f"job: {text.one_line(reason, 200)}" if reason else "for a slot"
-            notes = [cause] * session.waiting + [f"{queued} queued"] * bool(queued)
-            return ", ".join(notes), "dim"
-        case "failed" if error:
+            return _progress(session), "dim"
+        case Attention.FAILED if error:
             return error.code, "red"
-        case "check_failed" if session.failed_check == Reason.INVALID_OUTPUT:
+        case Attention.CHECK_FAILED if session.failed_check == Reason.INVALID_OUTPUT:
             return "invalid output", "yellow"
-        case "stopped":
+        case Attention.STOPPED:
             return "can be resumed", None
-        case "missed_approval":
-            return f"{missed} approval{'s' * (missed > 1)} missed", "yellow"
-        case "ended_early" if session.last_turn:
+        case Attention.MISSED_APPROVAL:
+            return f"{text.counted(missed, 'approval')} missed", "yellow"
+        case Attention.ENDED_EARLY if session.last_turn:
             return f"ended: {session.last_turn.reason}", "yellow"
         case code:
             return _NEEDS.get(code, code.replace("_", " ")), "yellow"
 
 
+def _progress(session: SessionInfo) -> str:
+    """What a session that needs nobody is waiting for, and how many turns it has queued."""
+    if session.retry_at:
+        return f"retry at {text.clock_time(session.retry_at)}"
+    notes = []
+    if session.waiting:
+        reason = session.waiting_reason
+        notes.append(f"job: {text.one_line(reason, 200)}" if reason else "for a slot")
+    if queued := session.open_turns[1:]:
+        notes.append(f"{len(queued)} queued")
+    return ", ".join(notes)
+
+
 def place(session: SessionInfo) -> str:
-    """Its folder, and the machine that this is on."""
-    return session.cwd + f" on the machine {session.machine}" * bool(session.machine)
+    """The session's folder, with its machine if that is another."""
+    return f"{session.cwd} on the machine {session.machine}" if session.machine else session.cwd
 
 
-def waiting_job(session: SessionInfo) -> str:
-    reason = text.one_line(session.waiting_reason or "", 200)
+def waiting_job(session: SessionInfo) -> str | None:
+    """Why the session's Slurm job has not started, if it is waiting for one."""
+    if not session.waiting_reason:
+        return None
+    reason = text.one_line(session.waiting_reason, 200)
     return f"Waiting for its job on {session.machine} to start ({reason})."
 
 
+def waiting_retry(session: SessionInfo) -> str | None:
+    """When the session's retry starts, if it is waiting for one."""
+    return session.retry_at and f"A retry waits until {text.clock_time(session.retry_at)}."
+
+
 def outcome(turn: TurnInfo) -> str:
-    reason = _REASONS.get(turn.reason or "", turn.reason)
+    """How a turn ended, with the one fact about it that matters most."""
+    reason = _REASONS.get(turn.reason, turn.reason)
     if turn.check_passed:
         reason = "the check passed"
     elif passed_its_checks(turn):
@@ -150,41 +138,42 @@ def took(turn: TurnInfo) -> str | None:
     return text.duration(text.seconds_between(turn.started_at, turn.ended_at))
 
 
-def _our_words(words: str, cause: str) -> str | None:
+def _follow_up(words: str, cause: str) -> str | None:
     """What a follow-up does, if its prompt has none of the user's words or only repeats them."""
-    if cause == "prompt":
+    if cause == Cause.RETRY:
+        return "the agent is asked to try again"
+    if cause == Cause.PROMPT:
         return None
-    request = words.removeprefix(CONTINUATION)
-    about = next(
-        (what for start, what in _ABOUT_A_CHECK.items() if request.startswith(start)), None
-    )
-    return "the agent is asked to try again" if cause == "retry" else about
+    request = words.removeprefix(prompts.CONTINUATION)
+    return next((what for start, what in _ABOUT_A_CHECK.items() if request.startswith(start)), None)
 
 
 def prompt(turn: TurnInfo, columns: int) -> str:
     """A turn's prompt on one line. A follow-up or a continuation is marked, and so is a cut."""
-    words = turn.prompt + "…" * turn.prompt_truncated
-    if ours := _our_words(words, turn.cause):
-        words = f"↻ {turn.cause}: {ours}"
-    elif turn.cause == "feedback":
+    words = f"{turn.prompt}…" if turn.prompt_truncated else turn.prompt
+    if purpose := _follow_up(words, turn.cause):
+        words = f"↻ {turn.cause}: {purpose}"
+    elif turn.cause == Cause.FEEDBACK:
         words = f"↻ feedback: {words}"
-    elif words.startswith(CONTINUATION):  # Old journals have no `continuation` to go by.
-        words = "↻ " + words.removeprefix(CONTINUATION)
+    elif words.startswith(prompts.CONTINUATION):
+        words = "↻ " + words.removeprefix(prompts.CONTINUATION)
     return text.one_line(words, columns)
 
 
-def whole_prompt(words: str, cause: str) -> list[Line]:
+def whole_prompt(queued: e.TurnQueued) -> list[Line]:
     """A prompt as a transcript shows it. Only what the user wrote is quoted."""
-    if ours := _our_words(words, cause):
-        return [(f"↻ {cause.capitalize()}: {ours}", "dim")]
-    quoted = "> " + words.removeprefix(CONTINUATION).rstrip().replace("\n", "\n> ")
-    if words.startswith(CONTINUATION):
+    words, cause = queued.prompt, queued.cause
+    if purpose := _follow_up(words, cause):
+        return [(f"↻ {cause.capitalize()}: {purpose}", "dim")]
+    quoted = "> " + words.removeprefix(prompts.CONTINUATION).rstrip().replace("\n", "\n> ")
+    if words.startswith(prompts.CONTINUATION):
         return [("↻ Resumed: the agent is asked to continue this request", "dim"), (quoted, "dim")]
-    heading: list[Line] = [("↻ Feedback: the agent is told why it was denied", "dim")]
-    return [*heading * (cause == "feedback"), (quoted, "bold")]
+    if cause == Cause.FEEDBACK:
+        return [("↻ Feedback: the agent is told why it was denied", "dim"), (quoted, "bold")]
+    return [(quoted, "bold")]
 
 
-def retry(event: RetryScheduled) -> str:
+def retry(event: e.RetryScheduled) -> str:
     wait = text.duration(text.seconds_between(event.at, event.retry_at))
     until = text.clock_time(event.retry_at)
     return f"Retry {event.attempt} ({event.code}) waits until {until}, for {wait}."
@@ -194,24 +183,20 @@ def behind_retry(retry_at: str) -> str:
     return f"Queued behind a retry, which waits until {text.clock_time(retry_at)}."
 
 
-def waiting_retry(retry_at: str) -> str:
-    return f"A retry waits until {text.clock_time(retry_at)}."
-
-
-def notice(event: AgentNotice) -> str:
+def notice(event: e.AgentNotice) -> str:
     if event.code == Reason.INVALID_OUTPUT:
         return f"The output is invalid: {event.message.removeprefix('the last message: ')}"
     return f"Note: {event.message}"
 
 
-def check_end(check: CheckEnded) -> str:
+def check_end(check: e.CheckEnded) -> str:
     return "timed out or interrupted" if check.exit_status is None else f"exit {check.exit_status}"
 
 
 def output_end(output: str) -> list[Line]:
     """The last lines of a command's output, set off from the text around them."""
     lines = text.unstyled(output).rstrip().splitlines()
-    shown = ["…"] * (len(lines) > _OUTPUT_LINES) + lines[-_OUTPUT_LINES:]
+    shown = ["…", *lines[-_OUTPUT_LINES:]] if len(lines) > _OUTPUT_LINES else lines
     return [(f"| {line if len(line) <= 400 else '…' + line[-400:]}", "dim") for line in shown]
 
 
@@ -220,17 +205,11 @@ def session_end(session: SessionInfo) -> list[Line]:
     turn, error = session.last_turn, session.last_agent_error
     if turn is None:
         return []
-    if turn.reason == Reason.EARLIER_TURN_FAILED and session.attention in (
-        Reason.CHECK_FAILED,
-        Reason.BUDGET,
-    ):
-        if session.attention == Reason.BUDGET:
-            step = advice.at_cap(session)
-        elif session.failed_check == Reason.INVALID_OUTPUT:
-            step = advice.after_invalid_output(session.name)
-        else:
-            step = advice.after_last_check(session.name)
-        return [*turn_end(turn, session, advise=False), (step, "bold")]
+    if turn.reason == Reason.EARLIER_TURN_FAILED:  # Advise on the turn that was at fault.
+        is_check = session.attention == Attention.CHECK_FAILED
+        reason = session.failed_check if is_check else session.attention
+        if step := advice.at_limit(reason, session):
+            return [*turn_end(turn, session, advise=False), (step, "bold")]
     lines = turn_end(turn, session, unsent=bool(session.unsent))
     if error and not turn.error:
         lines.append((f"{error.message}\n{advice.hint(error, session)}", None))
@@ -245,53 +224,65 @@ def turn_end(
     `unsent` says that the session has other prompts which never reached the agent.
     """
     facts = [outcome(turn), took(turn), text.tokens(turn.usage), text.cost(turn.usage)]
-    lines: list[Line] = [(" · ".join(filter(None, facts)), STYLES.get(turn.outcome or ""))]
-    if turn.reason in FAILED_CHECKS:
-        lines[0] = lines[0][0], "yellow"
+    style = "yellow" if turn.reason in FAILED_CHECKS else STYLES.get(turn.outcome or "")
+    lines: list[Line] = [(" · ".join(filter(None, facts)), style)]
     if turn.error:
         lines.append((turn.error.message, None))
     if turn.followed_by or not advise:
         return lines
     if turn.error:
         lines.append((advice.hint(turn.error, session), "bold"))
-    elif turn.reason == Reason.CHECK_FAILED:
-        lines.append((advice.after_last_check(session.name), "bold"))
-    elif turn.reason == Reason.INVALID_OUTPUT:
-        lines.append((advice.after_invalid_output(session.name), "bold"))
-    elif turn.reason == Reason.BUDGET:
-        lines.append((advice.at_cap(session), "bold"))
+    elif step := advice.at_limit(turn.reason, session):
+        lines.append((step, "bold"))
     elif turn.outcome is Outcome.STOPPED:
-        resume = advice.command("resume", session.name)
         if unsent or turn.started_at is None:
             kept = "Unsent prompts are kept, but a new prompt would drop them."
         elif turn.reason == Reason.BACKEND_CRASH:
             kept = "The agent's last output may be missing."
         else:
             kept = "Nothing is lost."
-        lines.append((f"{kept} To continue: {resume}", None))
+        lines.append((f"{kept} {advice.to_continue(session)}", None))
     return lines
 
 
-def tool(title: str, payload: Payload | None) -> str:
+def turn_end_for_editor(end: e.TurnEnded, session: SessionInfo) -> str:
+    """Why a turn has not simply completed, and what to do next, as one message."""
+    verb = {Outcome.FAILED: "failed", Outcome.COMPLETED: "ended"}.get(end.outcome)
+    what = f"The turn {verb or f'was {end.outcome}'} ({end.reason})"
+    what += f": {end.error.message}" if end.error else "."
+    if end.followed_by:
+        return what
+    if end.error:
+        return f"{what}\n{advice.hint(end.error, session)}"
+    if end.reason == Reason.BUDGET:
+        return f"{what} {advice.at_cap(session)}"
+    if end.outcome is Outcome.STOPPED:
+        return f"{what} {advice.to_continue(session)}"
+    return what
+
+
+def tool(title: str, payload: p.Payload | None) -> str:
     match payload:
-        case ShellPayload() if payload.command:
+        case p.ShellPayload() if payload.command:
             return f"$ {payload.command}"
-        case ReadPayload() if payload.path:
+        case p.ReadPayload() if payload.path:
             return f"read {payload.path}"
-        case EditPayload() if payload.path and payload.diffs:
+        case p.EditPayload() if payload.path and payload.diffs:
             return f"edit {payload.path}"
-        case SearchPayload() if payload.query:
+        case p.SearchPayload() if payload.query:
             return f"search {payload.query}"
-        case FetchPayload() if payload.url or payload.query:
+        case p.FetchPayload() if payload.url or payload.query:
             return f"fetch {payload.url or payload.query}"
-        case SubagentPayload() if payload.description:
+        case p.SubagentPayload() if payload.description:
             return f"subagent: {payload.description}"
-        case QuestionPayload() if payload.question:
+        case p.QuestionPayload() if payload.question:
             return payload.question
     return title or "tool call"
 
 
-def diffs(changes: Iterable[Diff]) -> list[Line]:
+def diffs(changes: Iterable[p.Diff]) -> list[Line]:
+    import difflib  # `ls` imports this module, and shows no diff.
+
     lines: list[Line] = []
     for change in changes:
         old, new = (change.old_text or "").splitlines(), change.new_text.splitlines()
@@ -299,30 +290,29 @@ def diffs(changes: Iterable[Diff]) -> list[Line]:
         for number, line in enumerate(
             difflib.unified_diff(old, new, source, change.path, lineterm="")
         ):
-            lines.append((line, "bold" if number < 2 else _DIFF_STYLES.get(line[:1])))
+            lines.append((line, "bold" if number < 2 else DIFF_STYLES.get(line[:1])))
     return lines
 
 
-def permission_heading(request: PermissionRequested) -> str:
-    """What kind of request it is."""
+def permission_heading(request: e.PermissionRequested) -> str:
     match request.payload:
-        case QuestionPayload():
+        case p.QuestionPayload():
             return "The agent asks a question:"
-        case PlanPayload():
+        case p.PlanPayload():
             return "The agent asks you to approve its plan:"
     return "The agent asks for permission:"
 
 
-def permission_details(request: PermissionRequested) -> list[Line]:
+def permission_details(request: e.PermissionRequested) -> list[Line]:
     """All that a person needs to judge a request: a command or a diff is never shortened."""
     title, payload = request.title, request.payload
-    if isinstance(payload, ShellPayload) and payload.command:
+    if isinstance(payload, p.ShellPayload) and payload.command:
         details: list[Line] = [(line, "bold") for line in f"$ {payload.command}".split("\n")]
-    elif isinstance(payload, EditPayload) and payload.diffs:
+    elif isinstance(payload, p.EditPayload) and payload.diffs:
         details = diffs(payload.diffs)
-    elif isinstance(payload, PlanPayload):
+    elif isinstance(payload, p.PlanPayload):
         details = [(title, "bold"), (payload.plan.rstrip(), None)]
-    elif isinstance(payload, GenericPayload) and payload.input:
+    elif isinstance(payload, p.GenericPayload) and payload.input:
         details = [(title, "bold"), (codec.encode(payload.input).decode(), None)]
     else:
         details = [(tool(title, payload), "bold")]
@@ -333,20 +323,26 @@ def permission_details(request: PermissionRequested) -> list[Line]:
     return details
 
 
-def option(chosen: PermissionOption) -> str:
-    """In the agent's own words, since only it knows how far an "always" reaches."""
-    lasting = ", which the agent remembers" * chosen.kind.endswith("_always")
-    return f'"{chosen.name}"{lasting}'
+def asked(request: e.PermissionRequested, columns: int = 200) -> str:
+    """What a permission request is for, on one line."""
+    return text.one_line(tool(request.title, request.payload), columns)
 
 
-def options(request: PermissionRequested) -> list[Line]:
+def option(chosen: e.PermissionOption) -> str:
+    """An answer in the agent's own words, since only it knows how far an "always" reaches."""
+    if chosen.kind.endswith("_always"):
+        return f'"{chosen.name}", which the agent remembers'
+    return f'"{chosen.name}"'
+
+
+def options(request: e.PermissionRequested) -> list[Line]:
     """Each answer on offer, with the id that `approve --option` takes."""
-    if isinstance(request.payload, QuestionPayload):
+    if isinstance(request.payload, p.QuestionPayload):
         return [(f'{each.option_id}: "{each.name}"', None) for each in request.options]
     return [(f'{each.option_id}: "{each.name}" ({each.kind})', "dim") for each in request.options]
 
 
-def plan(entries: Iterable[PlanEntry]) -> list[Line]:
+def plan(entries: Iterable[e.PlanEntry]) -> list[Line]:
     lines: list[Line] = []
     for entry in entries:
         mark, style = _PLAN_MARKS.get(entry.status, ("[ ]", None))

@@ -1,17 +1,20 @@
-"""stdout and stderr for the commands that stream. A reader that stalls never blocks the loop."""
+"""A verb's stdout and stderr.
+
+Writing only queues text. One task hands it to a thread, in order, so a reader that stalls never
+blocks Trio's loop, and a Ctrl-C or a shutdown is still seen. A verb that prints without end calls
+`drained`, so that such a reader costs no memory either.
+"""
 
 import itertools
 import os
 import select
 import shutil
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
 
 import trio
 
-from kandev_trio.cli.render import advice, text
-from kandev_trio.protocol.requests import Status
-from kandev_trio.protocol.validation import spell_duration
+from kandev_trio.cli.render import text
 from kandev_trio.support.tasks import Outbox, plain_nursery
 
 STDOUT, STDERR = 1, 2
@@ -28,11 +31,16 @@ class OutputClosed(Exception):
 
 
 class Screen:
-    def __init__(self) -> None:
+    """Knows the cursor's column, so that messages and the spinner never split a line of text."""
+
+    def __init__(self, output_format: str = "text") -> None:
+        self.format = output_format
+        """What `--format` asks for: `text`, `json`, `quiet` or `result`."""
         self.paint_out, self.paint_err = text.Palette(STDOUT), text.Palette(STDERR)
         self.is_asking = False
         self._pieces: Outbox[tuple[int, str]] = Outbox()
         self.shared = os.path.sameopenfile(STDOUT, STDERR)
+        """Whether both go to one terminal or file, and so have one cursor."""
         self._columns = dict.fromkeys((STDOUT, STDERR), 0)
         self._spinning = False
         self._last_write = trio.current_time()
@@ -57,11 +65,31 @@ class Screen:
         self.write(line + "\n", fd)
 
     def tell(self, message: str, style: str | None = None) -> None:
-        """A message to the person."""
+        """Print a message for the person, on stderr."""
         self.line(self.paint_err(text.safe(message), style), STDERR)
 
+    def tell_lines(self, lines: Iterable[text.Line]) -> None:
+        for line, style in lines:
+            self.tell(line, style)
+
+    def warn(self, message: str) -> None:
+        self.tell(f"Warning: {message}", "yellow")
+
+    def json(self, item: object) -> None:
+        self.write(text.json_line(item))
+
+    def table(self, rows: Sequence[Sequence[text.Line]]) -> None:
+        self.write(text.table(rows, self.paint_out))
+
+    def report(self, data: object, message: str) -> None:
+        """Print a verb's result: `data` for programs, or `message` for people."""
+        if self.format == "json":
+            self.json(data)
+        elif self.format == "text":
+            self.tell(message)
+
     def echoed_newline(self) -> None:
-        """The person pressed Enter, which the terminal has shown."""
+        """Note that the person pressed Enter, which has moved the cursor to a new line."""
         for each in self._columns if self.shared else (STDERR,):
             self._columns[each] = 0
 
@@ -111,9 +139,12 @@ def _write(pieces: list[tuple[int, str]]) -> None:
 
 
 @asynccontextmanager
-async def open_screen() -> AsyncIterator[Screen]:
-    """What was written before the block ended, or failed, is still printed."""
-    screen, failure = Screen(), None
+async def open_screen(output_format: str = "text") -> AsyncIterator[Screen]:
+    """Give a screen, and on leaving wait until all that was written to it has been printed.
+
+    An error is held back until then, because inside the nursery it would cancel the writer.
+    """
+    screen, failure = Screen(output_format), None
     async with plain_nursery() as nursery:
         nursery.start_soon(screen._write_all)
         try:
@@ -124,28 +155,3 @@ async def open_screen() -> AsyncIterator[Screen]:
         screen._pieces.close()
     if failure:
         raise failure
-
-
-def report(screen: Screen, output_format: str, data: object, message: str) -> None:
-    """Print a verb's result: `data` for programs, `message` for people."""
-    if output_format == "json":
-        screen.write(text.json_line(data))
-    elif output_format == "text":
-        screen.tell(message)
-
-
-def warn_of_full_disk(screen: Screen, status: Status) -> None:
-    """Every verb says so, and names the way out."""
-    if status.disk_full:
-        way_out = f"Free some space, or remove a session: {advice.command('rm', 'SESSION')}"
-        screen.tell(f"Warning: the disk is full, so no turn can start. {way_out}", "yellow")
-
-
-def tell_of_gap(screen: Screen, seconds: float | None) -> None:
-    """The command goes on by itself, so a question that is being asked stays open."""
-    if seconds is None:
-        reminder = " The question above still waits for your answer." * screen.is_asking
-        screen.tell(f"The daemon is back.{reminder}", "dim")
-    else:
-        longest = spell_duration(seconds)
-        screen.tell(f"Waiting for the daemon, up to {longest}. Its turns keep running.", "dim")

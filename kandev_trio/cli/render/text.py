@@ -11,12 +11,15 @@ import click
 from kandev_trio.protocol import codec
 from kandev_trio.protocol.events import Usage
 
+Line = tuple[str, str | None]
+"""A text and its style, which is a colour, `dim`, `bold` or None."""
+
 # Control characters but newline and tab, and those that reorder text to disguise a command.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def safe(text: str) -> str:
-    """Escapes are shown, not obeyed."""
+    """Spell out control characters, so that a terminal shows them and does not obey them."""
     return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
 
 
@@ -25,6 +28,7 @@ def json_line(item: object) -> str:
 
 
 def width(text: str) -> int:
+    """How many columns of a terminal the text takes."""
     if text.isascii():
         return len(text)
     return sum(
@@ -34,6 +38,7 @@ def width(text: str) -> int:
 
 
 def one_line(text: str, columns: int) -> str:
+    """The text made safe, with its white space collapsed, and cut to fit the columns."""
     text = " ".join(safe(text[: 20 * columns]).split())
     if width(text) <= columns:
         return text
@@ -41,6 +46,10 @@ def one_line(text: str, columns: int) -> str:
     while width(text) >= columns:
         text = text[:-1]
     return text + "…"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def is_terminal(fd: int) -> bool:
@@ -61,7 +70,7 @@ class Palette:
         return click.style(text, fg=style)
 
 
-def table(rows: Sequence[Sequence[tuple[str, str | None]]], paint: Palette) -> str:
+def table(rows: Sequence[Sequence[Line]], paint: Palette) -> str:
     """Lay out cells, each a text and its style, in columns."""
     widths = [max(width(text) for text, _ in column) for column in zip(*rows, strict=True)]
     return "".join(

@@ -3,48 +3,78 @@
 import shutil
 from collections.abc import Iterable
 
+import attrs
+
 from kandev_trio.cli.render import describe, text
-from kandev_trio.cli.render.calls import Call
-from kandev_trio.cli.render.screen import STDERR, STDOUT, Screen
+from kandev_trio.cli.render.screen import STDOUT, Screen
 from kandev_trio.permissions import policy
 from kandev_trio.protocol import codec
 from kandev_trio.protocol import events as e
-from kandev_trio.protocol.outcome import Reason
-from kandev_trio.protocol.payloads import EditPayload, PlanPayload
+from kandev_trio.protocol.outcome import By, Cause, Reason
+from kandev_trio.protocol.payloads import EditPayload, Payload, PlanPayload, ShellPayload
 from kandev_trio.protocol.values import Json
 
 _TOOL_MARKS = {"completed": ("✓", "green"), "failed": ("✗", "yellow"), "cancelled": ("-", "dim")}
 _DIFF_LINES_SHOWN = 60
 _REASON_COLUMNS = 160
+_KEPT_CHARACTERS = 4000
 _TOLD_IN_SPITE_OF_QUIET = ("mcp_config", "cap_unenforced", "tools_lost", Reason.INVALID_OUTPUT)
 
 
+@attrs.define
+class Call:
+    """A tool call, as its events have told it so far."""
+
+    title: str = ""
+    payload: Payload | None = None
+    status: str = ""
+    last_output: str = ""
+    """The last line that it has printed."""
+    tail: str = ""
+    """The end of a shell command's output."""
+
+    def update(self, event: e.ToolUpdated) -> None:
+        self.title, self.status = event.title, event.status
+        self.payload = event.payload or self.payload
+        if isinstance(event.payload, ShellPayload):
+            self.tail = event.payload.output[-_KEPT_CHARACTERS:]
+
+    def add_output(self, output: str) -> None:
+        self.last_output = output.strip().rpartition("\n")[2][-200:]
+        self.tail = (self.tail + output)[-_KEPT_CHARACTERS:]
+
+    @property
+    def exit_status(self) -> int | None:
+        return self.payload.exit_status if isinstance(self.payload, ShellPayload) else None
+
+    @property
+    def is_failed_command(self) -> bool:
+        failed = self.status == "failed" or bool(self.exit_status)
+        return failed and isinstance(self.payload, ShellPayload)
+
+
 class Transcript:
-    def __init__(
-        self,
-        screen: Screen,
-        output_format: str,
-        machine: str | None = None,
-        *,
-        history: bool = False,
-    ) -> None:
-        """With `history`, prompts, questions and ends are part of the text, not side messages."""
+    """Takes one session's events in order.
+
+    With `history`, as for `logs`, prompts, questions and ends are part of the text on stdout.
+    Otherwise they are side messages, or are left to the verb.
+    """
+
+    def __init__(self, screen: Screen, machine: str | None, *, history: bool = False) -> None:
         self._screen = screen
-        self._format = output_format
         self._machine = machine
         self._link_is_down = False
         self._history = history
         self._calls: dict[str, Call] = {}
         self._denied: set[str] = set()
         self._failed: set[str] = set()
-        """With `_denied`: the calls of this turn whose bad end has been printed."""
+        """The calls of this turn whose denial or failure has been printed, so it is not again."""
         self._questions: dict[str, e.PermissionRequested] = {}
         self._queued: dict[str | None, e.TurnQueued] = {}
         self._thinking = False
         self._message_id: str | None = None
         self._ending = ""
         """The last two characters of the agent's text in this turn."""
-        self._call_came_between = False
         self._shows_thoughts = text.is_terminal(STDOUT)
         self._columns = shutil.get_terminal_size().columns if self._shows_thoughts else 200
         self._waiting_for = "waiting to start"
@@ -58,33 +88,31 @@ class Transcript:
         return self._waiting_for
 
     def show(self, page: Iterable[Json]) -> None:
-        if self._format == "json":
+        if self._screen.format == "json":
             self._screen.write("".join(map(text.json_line, page)))
-        elif self._format in ("quiet", "result"):
+        elif self._screen.format in ("quiet", "result"):
             self._show_words(page)
         else:
             for event in page:
                 self._show(codec.structure_event(event))
 
     def finish(self) -> None:
-        """For history that ends in mid-turn: what is still open or queued."""
-        if self._format == "text":
+        """Print what is still open or queued, for history that ends in mid-turn."""
+        if self._screen.format == "text":
             for call_id, call in self._calls.items():
                 if call_id not in self._denied:
                     self._lines([(f"… {self._summary(call)}", "dim")])
             for queued in self._queued.values():
-                lines = describe.whole_prompt(queued.prompt, queued.cause)
+                lines = describe.whole_prompt(queued)
                 lines[-1] = f"{lines[-1][0]} (queued)", None
                 self._lines((line, "dim") for line, _ in lines)
         self._screen.end_line()
 
     def _show_words(self, page: Iterable[Json]) -> None:
         for event in page:
-            if event["type"] == e.MessageChunk.type and self._format == "quiet":
+            if event["type"] == e.MessageChunk.type and self._screen.format == "quiet":
                 words = text.safe(event["text"])
                 self._screen.write(self._gap(words, event.get("message_id")) + words)
-            elif event["type"] == e.ToolUpdated.type:
-                self._call_came_between = True
             elif event["type"] == e.AgentNotice.type and event["code"] in _TOLD_IN_SPITE_OF_QUIET:
                 self._screen.tell(describe.notice(codec.structure(event, e.AgentNotice)), "yellow")
             elif event["type"] == e.RetryScheduled.type:  # It may be hours of silence.
@@ -97,13 +125,11 @@ class Transcript:
         """What makes a blank line before these words, if they begin another message."""
         if not words:
             return ""
-        # Old journals have no ids.
-        is_new = message_id != self._message_id or (self._call_came_between and not message_id)
         gap = ""
-        if is_new and self._ending:
+        if message_id != self._message_id and self._ending:
             breaks = len(self._ending) - len(self._ending.rstrip("\n"))
             gap = "\n" * (2 - breaks - (len(words) - len(words.lstrip("\n"))))
-        self._message_id, self._call_came_between = message_id, False
+        self._message_id = message_id
         self._ending = (self._ending + gap + words[-2:])[-2:]
         return gap
 
@@ -121,7 +147,6 @@ class Transcript:
                 self._words(event.text, thinking=True)
                 self._line_ended()
             case e.ToolUpdated():
-                self._call_came_between = True
                 self._tool(event)
             case e.ToolOutput() if event.tool_call_id in self._calls:
                 self._calls[event.tool_call_id].add_output(event.text)
@@ -133,7 +158,7 @@ class Transcript:
                     self._proposal(event)
             case e.PermissionResolved() if event.permission_id in self._questions:
                 self._resolved(self._questions.pop(event.permission_id), event)
-            case e.TurnQueued() if self._history or event.cause in ("check", "feedback"):
+            case e.TurnQueued() if self._history or event.cause in (Cause.CHECK, Cause.FEEDBACK):
                 self._queued[event.turn_id] = event
             case e.TurnStarted():
                 self._waiting_for = ""
@@ -175,24 +200,25 @@ class Transcript:
             self._screen.end_line()
         self._screen.write(self._screen.paint_out(text.safe(words), "dim" if thinking else None))
 
-    def _lines(self, lines: Iterable[describe.Line]) -> None:
+    def _lines(self, lines: Iterable[text.Line]) -> None:
         for line, style in lines:
             self._line_ended()
             self._screen.line(self._screen.paint_out(text.safe(line), style))
 
     def _aside(self, message: str, style: str = "yellow") -> None:
+        """Print words of our own: on stderr, unless they are part of a history."""
         if self._history:
             self._lines([(message, style)])
         else:
             if self._screen.shared:
                 self._line_ended()
-            self._screen.line(self._screen.paint_err(text.safe(message), style), STDERR)
+            self._screen.tell(message, style)
 
     def _summary(self, call: Call) -> str:
         return text.one_line(describe.tool(call.title, call.payload), max(20, self._columns - 14))
 
     def _tool(self, event: e.ToolUpdated) -> None:
-        """One line a call, once it has finished. Until then the spinner names it."""
+        """Print one line for a call, once it has finished. Until then the spinner names it."""
         finished = event.status in _TOOL_MARKS
         if finished and event.tool_call_id not in self._calls and not event.payload:
             return
@@ -233,7 +259,7 @@ class Transcript:
             self._lines([(f"✗ The check failed ({describe.check_end(check)})", "yellow"), *output])
 
     def _proposal(self, asked: e.PermissionRequested) -> None:
-        """A plan, or a question with its choices. No line for a tool call would show them."""
+        """Print a plan, or a question with its choices, which no tool call's line would show."""
         choices = describe.options(asked) if policy.is_question(asked) else []
         if choices or isinstance(asked.payload, PlanPayload):
             details = describe.indented(describe.permission_details(asked) + choices)
@@ -242,7 +268,7 @@ class Transcript:
     def _resolved(self, asked: e.PermissionRequested, answer: e.PermissionResolved) -> None:
         allowed = policy.allows(asked, answer.option_id)
         if (
-            answer.by in ("policy", "rule")
+            answer.by in (By.POLICY, By.RULE)
             and isinstance(asked.payload, PlanPayload)
             and not self._history
         ):
@@ -261,7 +287,7 @@ class Transcript:
 
     def _prompt(self, turn_id: str | None) -> None:
         if queued := self._queued.pop(turn_id, None):
-            self._lines(describe.whole_prompt(queued.prompt, queued.cause))
+            self._lines(describe.whole_prompt(queued))
 
     def _ended(self, event: e.TurnEnded) -> None:
         self._waiting_for = "waiting to start"

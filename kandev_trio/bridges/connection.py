@@ -1,21 +1,25 @@
-"""A bridge's way to the daemon, which it may outlive many times."""
+"""A bridge's connection to the daemon. A bridge may outlive many daemons."""
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import TypeVar
 
 import trio
 
 from kandev_trio.api.connect import DaemonConnection
 from kandev_trio.api.port import Port
+from kandev_trio.protocol.requests import Request
 from kandev_trio.support.tasks import background
 
+R = TypeVar("R")
 Reach = Callable[[], AbstractAsyncContextManager[DaemonConnection]]
 
 
-class Daemon:
+class LazyConnection:
     """Connects when a request first needs it, and again after a shutdown or a restart.
 
-    So a daemon that cannot start is an error in an answer, where the user sees it.
+    So a daemon that cannot start is an error in an answer, where the user sees it. A connection
+    outlives the request that opened it, so a task of `open_lazy_connection`'s nursery holds it.
     """
 
     def __init__(self, reach: Reach, nursery: trio.Nursery) -> None:
@@ -32,6 +36,9 @@ class Daemon:
                 port = self._port = await self._nursery.start(self._hold)
             return port
 
+    async def call(self, request: Request[R]) -> R:
+        return await (await self.port()).call(request)
+
     async def _hold(self, task_status: trio.TaskStatus[Port]) -> None:
         async with self._reach() as daemon:
             task_status.started(daemon.port)
@@ -39,7 +46,7 @@ class Daemon:
 
 
 @asynccontextmanager
-async def open_daemon(reach: Reach) -> AsyncIterator[Daemon]:
+async def open_lazy_connection(reach: Reach) -> AsyncIterator[LazyConnection]:
     """Leaving the block closes the connection. Turns go on."""
     async with background() as nursery:
-        yield Daemon(reach, nursery)
+        yield LazyConnection(reach, nursery)
