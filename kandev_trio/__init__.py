@@ -14,11 +14,11 @@ A turn that fails is a result, not an exception. Errors derive from `KandevError
 """
 
 from importlib import import_module as _import_module
-from typing import TYPE_CHECKING as _TYPE_CHECKING
+from typing import TYPE_CHECKING
 
 from kandev_trio.version import VERSION as _VERSION
 
-if _TYPE_CHECKING:
+if TYPE_CHECKING:
     from kandev_trio import aio as aio
     from kandev_trio import sync as sync
     from kandev_trio.api.client import Client, connect
@@ -186,7 +186,7 @@ _MODULES = (
     "api.supervisor",
 )
 
-if not _TYPE_CHECKING:  # A type checker should still see a misspelt name.
+if not TYPE_CHECKING:  # A type checker should still see a misspelt name.
 
     def __getattr__(name: str) -> object:
         if name in ("sync", "aio"):

@@ -46,6 +46,12 @@ async def on_asyncio() -> None:
         await client.create_session(model=1)  # type: ignore[arg-type]
 
 
+def names(error: kandev_trio.InvalidRequest, payload: kandev_trio.ShellPayload) -> None:
+    assert_type(error.reason, str | None)
+    assert_type(payload.command, str)
+    print(kandev_trio.EVENT_TYPES)  # type: ignore[attr-defined]
+
+
 async def on_trio() -> None:
     async with kandev_trio.open_supervisor() as supervisor:
         session = await supervisor.create_session(permissions=kandev_trio.Policy.DENY)
