@@ -248,8 +248,7 @@ class Session:
             Unavailable: The supervisor is shutting down.
         """
         check_keywords(settings, "update")
-        request = make_request(r.UpdateSession, "update", session_id=self.id, **settings)
-        await self._port.call(request)
+        await self._ask(r.UpdateSession, "update", **settings)
 
     async def wait(self) -> SessionInfo:
         """Wait until no turn is queued or running, and return how the session stands then."""
@@ -316,16 +315,14 @@ class Session:
             InvalidRequest: The request is not waiting, or does not offer that option.
             Unavailable: The supervisor is shutting down.
         """
-        request = make_request(
+        await self._ask(
             r.Respond,
             "respond",
-            session_id=self.id,
             permission_id=permission_id,
             option_id=option_id,
             message=message,
             rule=rule,
         )
-        await self._port.call(request)
 
     async def diff(self) -> SessionDiff:
         """Return all that has changed in its worktree since its base, and change nothing.
@@ -352,10 +349,7 @@ class Session:
                 are in the way, there would be a conflict, or a hook refuses. Nothing has changed.
             Unavailable: The supervisor is shutting down.
         """
-        request = make_request(
-            r.MergeSession, "merge", session_id=self.id, squash=squash, message=message
-        )
-        return await self._port.call(request)
+        return await self._ask(r.MergeSession, "merge", squash=squash, message=message)
 
     async def archive(self, *, force: bool = False) -> r.Removed:
         """Stop the agent and delete the worktree, but keep the session's record and events.
@@ -363,9 +357,7 @@ class Session:
         It then takes no prompts, a new session may have its name, and `Client.sessions` lists it
         only with `all`. `force`, the result and the errors are those of `remove`.
         """
-        return await self._port.call(
-            make_request(r.ArchiveSession, "archive", session_id=self.id, force=force)
-        )
+        return await self._ask(r.ArchiveSession, "archive", force=force)
 
     async def remove(self, *, force: bool = False) -> r.Removed:
         """Stop the agent, and delete the session, its events and its worktree.
@@ -399,6 +391,10 @@ class Session:
             StoreError: The events cannot be read.
         """
         return EventStream(self._port.feed(self.id, max(after, 0)))
+
+    async def _ask(self, cls: type[r.Request[R]], method: str, **fields: Json) -> R:
+        """Make a request about this session from a method's arguments, and return its answer."""
+        return await self._port.call(make_request(cls, method, session_id=self.id, **fields))
 
     def __repr__(self) -> str:
         return f"<Session {self.name!r} {self.state}>"

@@ -108,3 +108,24 @@ def test_an_unknown_key_is_named_with_its_path():
     with pytest.raises(InvalidRequest) as refusal:
         codec.validate({"best": {"nme": ""}}, Whole, "here")
     assert str(refusal.value) == "here: unknown key 'best.nme' (known: name, size)"
+
+
+@value
+class Starting:
+    phase: Literal["starting"] = "starting"
+
+
+@value
+class Checking:
+    phase: Literal["checking"] = "checking"
+    attempt: int = 1
+
+
+@value
+class Progress:
+    now: Starting | Checking | None = None
+
+
+@pytest.mark.parametrize("now", [Starting(), Checking(attempt=2), None])
+def test_a_union_of_values_is_told_apart_by_a_literal_field(now):
+    assert codec.decode(codec.encode(Progress(now=now)), Progress).now == now
