@@ -20,7 +20,7 @@ from kandev_trio.protocol.events import Failure
 from kandev_trio.protocol.info import Runtime, SessionInfo, TurnInfo
 from kandev_trio.protocol.outcome import By
 from kandev_trio.protocol.prompts import Attachment, check_prompt
-from kandev_trio.protocol.settings import SETTINGS, Check, SettingChanges, check_setting
+from kandev_trio.protocol.settings import SETTINGS, SettingChanges, Validator, check_setting
 from kandev_trio.protocol.values import Json, fields, value
 from kandev_trio.protocol.work import Loss, MergeResult, SessionDiff
 
@@ -31,7 +31,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 ACTIONS: dict[str, type["Request[Any]"]] = {}
 
 # A field means the same in every request that has it. Any other text gets `check_text`.
-_CHECKS: dict[str, Check] = {
+_CHECKS: dict[str, Validator] = {
     **{name: partial(check_setting, name) for name in SETTINGS},
     "after": validation.check_seq,
     "by": partial(validation.check_choice, choices=(By.USER, By.NOBODY)),

@@ -4,12 +4,10 @@ import re
 import shlex
 from collections.abc import Iterable
 from functools import lru_cache
-
-import attrs
+from typing import NamedTuple
 
 from kandev_trio.protocol.errors import InvalidRequest
 from kandev_trio.protocol.payloads import PAYLOAD_KINDS
-from kandev_trio.protocol.shell import read_line
 from kandev_trio.protocol.validation import check_text, shorten
 
 PATH_KINDS = ("read", "edit", "search")
@@ -19,8 +17,7 @@ _CLAUDES_NAMES = {"bash": "shell", "webfetch": "fetch", "write": "edit"}
 _HOST_PATTERN = re.compile(r"[a-z0-9*_-]+(?:\.[a-z0-9*_-]+)*")
 
 
-@attrs.frozen
-class Rule:
+class Rule(NamedTuple):
     """`text` is the rule as it was written. With no `pattern`, it fits all of its kind."""
 
     text: str
@@ -81,6 +78,8 @@ def _parse_or_refuse(text: str, what: str) -> Rule:
 
 
 def _command_pattern(pattern: str) -> str:
+    from kandev_trio.protocol.shell import read_line  # Every command imports this module.
+
     pattern = re.sub(r"\s*:\*$", " *", pattern)
     line = read_line(pattern)
     is_one = line.plain and len(line.commands) == 1

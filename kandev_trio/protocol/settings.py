@@ -19,7 +19,7 @@ from kandev_trio.protocol.mcp import McpServer, parse_mcp_servers
 from kandev_trio.protocol.rules import check_allow_rules, check_deny_rules
 from kandev_trio.protocol.values import FrozenMap, Json, evolve, fields, value
 
-Check = Callable[[Any, str], object]
+Validator = Callable[[Any, str], object]
 """Takes a value and its name for messages. Raises InvalidRequest if the value is bad."""
 
 
@@ -52,7 +52,7 @@ class Setting(NamedTuple):
     help: str = ""
     on_resume: bool = True
     """Whether `resume` takes the flag, as `run` and the bridges do."""
-    check: Check | None = None
+    check: Validator | None = None
     parse: Callable[[Json, str], object] | None = None
     """Requests carry it as JSON that people write, from which this makes the stored value."""
     restarts_agent: bool = False
@@ -62,9 +62,9 @@ class Setting(NamedTuple):
     limits_agent: bool = True
     """It bears on what an agent may do or spend, so `mcp` prompts no session where it differs."""
 
-
-def _declare(default: Any, setting: Setting) -> Any:
-    return attrs.field(default=default, metadata={"setting": setting})
+    def with_default(self, default: object) -> Any:
+        """The field that stores this setting."""
+        return attrs.field(default=default, metadata={"setting": self})
 
 
 @value
@@ -74,109 +74,76 @@ class VisibleSettings:
     `retry_for` and the caps are None where the session leaves them to `config.toml`, and 0 if off.
     """
 
-    permissions: Policy = _declare(
-        Policy.ASK,
-        Setting(
-            "--permissions POLICY",
-            "How the agent's requests are answered. [default: ask]",
-            on_resume=False,
-        ),
-    )
-    model: str | None = _declare(
-        None,
-        Setting(
-            "--model MODEL",
-            "One of the agent's models.",
-            on_resume=False,
-            restarts_agent=True,
-            limits_agent=False,
-        ),
-    )
-    mode: str | None = _declare(
-        None,
-        Setting(
-            "--mode MODE",
-            "One of the agent's modes; some never ask.",
-            on_resume=False,
-            restarts_agent=True,
-        ),
-    )
-    agent_options: Mapping[str, str] = _declare(
-        FrozenMap({}),
-        Setting(
-            "--agent-option ID=VALUE",
-            "One of the agent's own options, such as its effort; ID= removes it.",
-            check=validation.check_options,
-            restarts_agent=True,
-        ),
-    )
-    instructions: str | None = _declare(
-        None,
-        Setting(
-            "--instructions TEXT",
-            "Instructions for the agent to follow in every turn. '' removes them.",
-            check=validation.check_instructions,
-            restarts_agent=True,
-            limits_agent=False,
-        ),
-    )
-    retry_for: float | None = _declare(
-        None,
-        Setting(
-            "--retry-for DURATION",
-            "Wait out rate limits and outages for this long, such as 8h. 0 is off.",
-            check=validation.check_amount,
-            limits_agent=False,
-        ),
-    )
-    max_cost: float | None = _declare(
-        None,
-        Setting(
-            "--max-cost AMOUNT",
-            "Start no turn once the session has cost this much. 0 is off.",
-            check=validation.check_amount,
-        ),
-    )
-    max_tokens: int | None = _declare(
-        None,
-        Setting(
-            "--max-tokens N",
-            "Start no turn once it has used this many input and output tokens. 0 is off.",
-            check=validation.check_amount,
-        ),
-    )
-    allow: tuple[str, ...] = _declare(
-        (),
-        Setting(
-            "--allow RULE",
-            "Allow matching requests, such as 'shell(make test)' or 'edit(src/**)'.",
-            check=check_allow_rules,
-        ),
-    )
-    deny: tuple[str, ...] = _declare(
-        (),
-        Setting(
-            "--deny RULE", "Deny matching requests. Overrides --allow.", check=check_deny_rules
-        ),
-    )
-    machine: str | None = _declare(None, Setting(fixed=True))
+    permissions: Policy = Setting(
+        "--permissions POLICY",
+        "How the agent's requests are answered. [default: ask]",
+        on_resume=False,
+    ).with_default(Policy.ASK)
+    model: str | None = Setting(
+        "--model MODEL",
+        "One of the agent's models.",
+        on_resume=False,
+        restarts_agent=True,
+        limits_agent=False,
+    ).with_default(None)
+    mode: str | None = Setting(
+        "--mode MODE",
+        "One of the agent's modes; some never ask.",
+        on_resume=False,
+        restarts_agent=True,
+    ).with_default(None)
+    agent_options: Mapping[str, str] = Setting(
+        "--agent-option ID=VALUE",
+        "One of the agent's own options, such as its effort; ID= removes it.",
+        check=validation.check_options,
+        restarts_agent=True,
+    ).with_default(FrozenMap({}))
+    instructions: str | None = Setting(
+        "--instructions TEXT",
+        "Instructions for the agent to follow in every turn. '' removes them.",
+        check=validation.check_instructions,
+        restarts_agent=True,
+        limits_agent=False,
+    ).with_default(None)
+    retry_for: float | None = Setting(
+        "--retry-for DURATION",
+        "Wait out rate limits and outages for this long, such as 8h. 0 is off.",
+        check=validation.check_amount,
+        limits_agent=False,
+    ).with_default(None)
+    max_cost: float | None = Setting(
+        "--max-cost AMOUNT",
+        "Start no turn once the session has cost this much. 0 is off.",
+        check=validation.check_amount,
+    ).with_default(None)
+    max_tokens: int | None = Setting(
+        "--max-tokens N",
+        "Start no turn once it has used this many input and output tokens. 0 is off.",
+        check=validation.check_amount,
+    ).with_default(None)
+    allow: tuple[str, ...] = Setting(
+        "--allow RULE",
+        "Allow matching requests, such as 'shell(make test)' or 'edit(src/**)'.",
+        check=check_allow_rules,
+    ).with_default(())
+    deny: tuple[str, ...] = Setting(
+        "--deny RULE", "Deny matching requests. Overrides --allow.", check=check_deny_rules
+    ).with_default(())
+    machine: str | None = Setting(fixed=True).with_default(None)
 
 
 @value
 class Settings(VisibleSettings):
     """All of a session's settings. Those declared here may hold keys, so no client gets them."""
 
-    mcp_servers: Mapping[str, McpServer] = _declare(
-        FrozenMap({}),
-        Setting(
-            "--mcp-config FILE",
-            "MCP servers for the agent, as JSON with mcpServers.",
-            on_resume=False,
-            parse=parse_mcp_servers,
-            restarts_agent=True,
-            limits_agent=False,
-        ),
-    )
+    mcp_servers: Mapping[str, McpServer] = Setting(
+        "--mcp-config FILE",
+        "MCP servers for the agent, as JSON with mcpServers.",
+        on_resume=False,
+        parse=parse_mcp_servers,
+        restarts_agent=True,
+        limits_agent=False,
+    ).with_default(FrozenMap({}))
 
     def visible(self) -> dict[str, Any]:
         """The fields of `SessionInfo` that come from here."""

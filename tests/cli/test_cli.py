@@ -3,6 +3,7 @@
 import shlex
 import signal
 import socket
+import sys
 
 import pytest
 
@@ -248,3 +249,15 @@ async def test_a_closed_stdout_or_an_impossible_home_is_no_hang_and_no_traceback
     assert closed.status == 0
     assert refused.status == 2
     assert "as the home" in refused.err
+
+
+async def test_ls_imports_nothing_that_only_other_verbs_need(world):
+    await world.serve()
+    program = (
+        "import atexit, sys; atexit.register(lambda: print(*sys.modules))\n"
+        "from kandev_trio.cli.main import main; main()"
+    )
+    result = await world.spawn(sys.executable, "-c", program, "ls").finished()
+    ours = {name.removeprefix("kandev_trio.") for name in result.out.split()}
+    assert {name for name in ours if name.startswith("cli.commands.")} == {"cli.commands.listings"}
+    assert not ours & {"cli.render.transcript", "permissions", "agents", "protocol.shell"}

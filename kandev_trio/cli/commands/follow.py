@@ -84,10 +84,10 @@ class Follower:
         screen, session = self._screen, self._session
         if session.retry_at:
             self._tell_of_retry_ahead(session.retry_at)
-        summary = Summary(self._port) if screen.format == "result" else None
+        result = ResultLine(self._port) if screen.format == "result" else None
         async with background() as nursery:
-            if summary:
-                nursery.start_soon(summary.keep_up, session.id)
+            if result:
+                nursery.start_soon(result.keep_up, session.id)
             nursery.start_soon(watch_permissions, self._port, session.id, self._ask)
             if session.machine:
                 nursery.start_soon(self._asker.tell_of_delays, session.id, describe.waiting_job)
@@ -101,7 +101,7 @@ class Follower:
                 # The daemon did not wait for our slow reader, but may have told us how it ended.
                 await self._report_unseen_ends()
             last = self._last_of_chain(self._first_turns[-1])
-            return self._status(), await summary.line(session, last) if summary else None
+            return self._status(), await result.make(session, last) if result else None
 
     def _status(self) -> int:
         *earlier, last = map(self._last_of_chain, self._first_turns)
@@ -226,7 +226,7 @@ class Follower:
         self._screen.tell_lines(describe.turn_end(turn, session, advise=advise, unsent=unsent))
 
 
-class Summary:
+class ResultLine:
     """Makes the line that `--format result` prints for a session."""
 
     def __init__(self, port: Port) -> None:
@@ -253,7 +253,7 @@ class Summary:
                     self._asked = None
                     self._answers.notify()
 
-    async def line(self, session: SessionInfo, turn: TurnInfo | None) -> Json:
+    async def make(self, session: SessionInfo, turn: TurnInfo | None) -> Json:
         """The line for `turn`. Its texts are null if the daemon left before it could give them."""
         from kandev_trio.api.results import summary, summary_of
 

@@ -7,11 +7,7 @@ is started or anything is changed.
 import os
 import re
 import shlex
-from collections.abc import (
-    Iterable,
-    Mapping,
-    Sequence,
-)
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
@@ -29,15 +25,11 @@ from kandev_trio.cli.options import (
 )
 from kandev_trio.protocol import limits
 from kandev_trio.protocol import requests as r
-from kandev_trio.protocol.errors import (
-    InvalidRequest,
-)
+from kandev_trio.protocol.errors import InvalidRequest
 from kandev_trio.protocol.info import SessionInfo
 from kandev_trio.protocol.rules import PATH_KINDS, parse_rule
 from kandev_trio.protocol.settings import SETTINGS, Policy, SettingChanges
-from kandev_trio.protocol.validation import (
-    check_size,
-)
+from kandev_trio.protocol.validation import check_size
 from kandev_trio.protocol.values import Json
 from kandev_trio.support.files import read_text
 

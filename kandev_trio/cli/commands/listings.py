@@ -2,30 +2,20 @@
 
 import os
 import shlex
-from collections.abc import (
-    Sequence,
-)
+from collections.abc import Sequence
 
 import click
 
 from kandev_trio.api.port import Port
 from kandev_trio.cli import exits
-from kandev_trio.cli.options import (
-    choice,
-    complete_machine,
-    format_option,
-)
+from kandev_trio.cli.options import choice, complete_machine, format_option
 from kandev_trio.cli.render import advice, describe, text
 from kandev_trio.cli.render.screen import Screen
 from kandev_trio.cli.render.text import Line
-from kandev_trio.cli.runner import (
-    client_verb,
-)
+from kandev_trio.cli.runner import client_verb
 from kandev_trio.protocol import requests as r
 from kandev_trio.protocol.agent import Abilities
-from kandev_trio.protocol.events import (
-    Usage,
-)
+from kandev_trio.protocol.events import Usage
 from kandev_trio.protocol.info import SessionInfo
 
 _NAME_COLUMNS = 24

@@ -2,10 +2,7 @@
 
 import os
 import termios
-from collections.abc import (
-    Callable,
-    Container,
-)
+from collections.abc import Callable, Container
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -15,26 +12,14 @@ import trio
 from kandev_trio.api.permission_watch import NobodyToAsk
 from kandev_trio.api.port import Port
 from kandev_trio.cli import exits
-from kandev_trio.cli.options import (
-    format_option,
-    session_argument,
-    together,
-)
+from kandev_trio.cli.options import format_option, session_argument, together
 from kandev_trio.cli.render import advice, describe
 from kandev_trio.cli.render.screen import STDERR, Screen
-from kandev_trio.cli.runner import (
-    client_verb,
-)
+from kandev_trio.cli.runner import client_verb
 from kandev_trio.permissions import policy
 from kandev_trio.protocol import requests as r
-from kandev_trio.protocol.errors import (
-    InvalidRequest,
-    KandevError,
-)
-from kandev_trio.protocol.events import (
-    PermissionOption,
-    PermissionRequested,
-)
+from kandev_trio.protocol.errors import InvalidRequest, KandevError
+from kandev_trio.protocol.events import PermissionOption, PermissionRequested
 from kandev_trio.protocol.info import SessionInfo
 from kandev_trio.protocol.payloads import PlanPayload
 from kandev_trio.protocol.values import evolve

@@ -4,9 +4,7 @@ import os
 import shlex
 import stat
 import sys
-from collections.abc import (
-    Mapping,
-)
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -21,34 +19,21 @@ from kandev_trio.cli import exits
 from kandev_trio.cli.commands import inputs
 from kandev_trio.cli.commands.follow import (
     Follower,
-    Summary,
+    ResultLine,
     cancelling_on_interrupt,
     run_with_audience,
 )
 from kandev_trio.cli.commands.permissions import Audience
-from kandev_trio.cli.options import (
-    Duration,
-    complete_session,
-    format_or_result_option,
-)
+from kandev_trio.cli.options import Duration, complete_session, format_or_result_option
 from kandev_trio.cli.render import advice, describe
 from kandev_trio.cli.render.screen import Screen
-from kandev_trio.cli.runner import (
-    verb,
-)
+from kandev_trio.cli.runner import verb
 from kandev_trio.protocol import limits, outputs
 from kandev_trio.protocol import requests as r
-from kandev_trio.protocol.errors import (
-    InvalidRequest,
-    NoSuchSession,
-    RuntimeUnavailable,
-)
+from kandev_trio.protocol.errors import InvalidRequest, NoSuchSession, RuntimeUnavailable
 from kandev_trio.protocol.info import RUNTIME_UNAVAILABLE, SessionInfo
 from kandev_trio.protocol.prompts import Attachment
-from kandev_trio.protocol.validation import (
-    check_count,
-    check_shell_command,
-)
+from kandev_trio.protocol.validation import check_count, check_shell_command
 from kandev_trio.protocol.values import Json, evolve
 from kandev_trio.support.files import decode_text, read_attachment, read_stdin_attachment
 from kandev_trio.support.home import Home
@@ -58,7 +43,7 @@ _GIT_SECONDS = 10
 _GIT_OVERRIDES = ("GIT_DIR", "GIT_COMMON_DIR", "GIT_WORK_TREE")
 
 
-class _Plan(NamedTuple):
+class _RunFlags(NamedTuple):
     """What `run` was asked to do, checked as far as that can be without a supervisor."""
 
     name: str | None
@@ -106,11 +91,13 @@ class _Plan(NamedTuple):
 def run(home: Home, output_format: str, **typed: Any) -> int:
     _check_usage(typed)
     session = inputs.read_session_flags(typed)
-    plan = _Plan(typed["name"], typed["latest"], session, _read_request(typed), typed["detach"])
+    flags = _RunFlags(
+        typed["name"], typed["latest"], session, _read_request(typed), typed["detach"]
+    )
     stdin_was_read = "-" in (typed["prompt"], *typed["attach"])
     if not stdin_was_read:
         _warn_of_unread_stdin(*typed["attach"], typed["mcp_servers"], typed["output_schema"])
-    work = partial(_carry_out, plan)
+    work = partial(_carry_out, flags)
     return run_with_audience(
         home, output_format, work, standalone=typed["standalone"], stdin_was_read=stdin_was_read
     )
@@ -192,14 +179,14 @@ def _warn_of_unread_stdin(*files_read: str | Path | None) -> None:
     click.echo("Note: stdin is not read. To send it with the prompt, add: --attach -", err=True)
 
 
-async def _carry_out(plan: _Plan, port: Port, audience: Audience) -> int:
+async def _carry_out(flags: _RunFlags, port: Port, audience: Audience) -> int:
     screen = audience.screen
     if not port.runtime.available:
         raise RuntimeUnavailable(RUNTIME_UNAVAILABLE)
-    if plan.detach:
-        return await _detach(port, screen, await _queue(port, screen, plan))
+    if flags.detach:
+        return await _detach(port, screen, await _queue(port, screen, flags))
     async with cancelling_on_interrupt(port, audience) as name_turns:
-        queued = await _queue(port, screen, plan)
+        queued = await _queue(port, screen, flags)
         name_turns([queued.turn])
         status, result = await Follower(port, queued.session, [queued.turn], audience).run()
         if result:
@@ -208,10 +195,10 @@ async def _carry_out(plan: _Plan, port: Port, audience: Audience) -> int:
     return exits.CANCELLED
 
 
-async def _queue(port: Port, screen: Screen, plan: _Plan) -> r.Queued:
-    session = await _continue_session(port, plan) or await _create_session(port, plan)
-    _tell_where(screen, session, plan)
-    queued = await port.call(evolve(plan.prompt, session_id=session.id))
+async def _queue(port: Port, screen: Screen, flags: _RunFlags) -> r.Queued:
+    session = await _continue_session(port, flags) or await _create_session(port, flags)
+    _tell_where(screen, session, flags)
+    queued = await port.call(evolve(flags.prompt, session_id=session.id))
     for turn in queued.unsent:
         screen.tell(f"Left unsent: {describe.prompt(turn, 66)}", "yellow")
     if queued.unsent:
@@ -223,20 +210,20 @@ async def _queue(port: Port, screen: Screen, plan: _Plan) -> r.Queued:
     return queued
 
 
-def _tell_where(screen: Screen, session: SessionInfo, plan: _Plan) -> None:
+def _tell_where(screen: Screen, session: SessionInfo, flags: _RunFlags) -> None:
     """Name the session and its folder, where the person could not know them from the flags."""
-    if not (plan.name or plan.latest):
+    if not (flags.name or flags.latest):
         screen.tell(f"session {session.name}", "dim")
     elif not session.last_turn and screen.format == "text":
         screen.tell(f"new session {session.name} ({session.agent})", "dim")
     if session.branch and not session.last_turn:
         where = f"on the machine {session.machine}" if session.machine else f"in {session.cwd}"
         screen.tell(f"branch {session.branch}, {where}", "dim")
-    elif session.cwd != plan.session.create.cwd:
+    elif session.cwd != flags.session.create.cwd:
         screen.tell(
             f"Continuing {session.name} in its own folder, {describe.place(session)}", "yellow"
         )
-        if plan.session.settings.permissions:
+        if flags.session.settings.permissions:
             screen.tell(f"Its permissions are now: {session.permissions}", "yellow")
     elif session.machine and screen.format == "text":
         screen.tell(f"in {describe.place(session)}", "dim")
@@ -247,7 +234,7 @@ async def _detach(port: Port, screen: Screen, queued: r.Queued) -> int:
     if screen.format == "json":  # Its `turn.queued` event.
         screen.json((await port.feed(session.id, turn.first_seq - 1).next_page())[0])
     elif screen.format == "result":
-        screen.json(await Summary(port).line(session, turn))
+        screen.json(await ResultLine(port).make(session, turn))
     if session.at_cap and not session.open_turns:  # It is stored, but it will not run.
         screen.tell(advice.at_cap(session), "yellow")
         return exits.AT_CAP
@@ -258,29 +245,29 @@ async def _detach(port: Port, screen: Screen, queued: r.Queued) -> int:
     return exits.DONE
 
 
-async def _continue_session(port: Port, plan: _Plan) -> SessionInfo | None:
+async def _continue_session(port: Port, flags: _RunFlags) -> SessionInfo | None:
     """The session that `-s` or `-c` names, with the new settings. None if one must be created."""
     session = None
-    if plan.latest:
-        session = await _latest_session(port, plan.session.create)
-    elif plan.name is not None:
+    if flags.latest:
+        session = await _latest_session(port, flags.session.create)
+    elif flags.name is not None:
         with suppress(NoSuchSession):
-            session = await port.call(r.GetSession(session_id=plan.name))
+            session = await port.call(r.GetSession(session_id=flags.name))
     # An archived session gives up its name, though its id still finds it.
-    if session is None or (session.archived and session.name == plan.name):
+    if session is None or (session.archived and session.name == flags.name):
         return None
-    if mismatch := await _mismatch(session, plan.session):
+    if mismatch := await _mismatch(session, flags.session):
         remove = advice.command("rm", session.name)
         raise InvalidRequest(f"{mismatch}; use another name, or first run `{remove}`")
-    return await inputs.change_settings(port, session, plan.session.settings)
+    return await inputs.change_settings(port, session, flags.session.settings)
 
 
-async def _create_session(port: Port, plan: _Plan) -> SessionInfo:
+async def _create_session(port: Port, flags: _RunFlags) -> SessionInfo:
     try:
-        return await port.call(evolve(plan.session.create, name=plan.name))
+        return await port.call(evolve(flags.session.create, name=flags.name))
     except InvalidRequest:
         # Another `run -s NAME` may have created it since we looked.
-        if session := await _continue_session(port, plan):
+        if session := await _continue_session(port, flags):
             return session
         raise
 

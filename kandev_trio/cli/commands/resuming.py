@@ -1,11 +1,7 @@
 """`resume`: continues the interrupted turns of one session, or of several at once."""
 
 import os
-from collections.abc import (
-    Awaitable,
-    Callable,
-    Sequence,
-)
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
 import click
@@ -15,23 +11,16 @@ from kandev_trio.cli import exits
 from kandev_trio.cli.commands import inputs, sessions
 from kandev_trio.cli.commands.follow import (
     Follower,
-    Summary,
+    ResultLine,
     cancelling_on_interrupt,
     run_with_audience,
 )
 from kandev_trio.cli.commands.permissions import Asker, Audience
-from kandev_trio.cli.options import (
-    format_or_result_option,
-    sessions_or_all,
-)
+from kandev_trio.cli.options import format_or_result_option, sessions_or_all
 from kandev_trio.cli.render.screen import Screen
-from kandev_trio.cli.runner import (
-    verb,
-)
+from kandev_trio.cli.runner import verb
 from kandev_trio.protocol import requests as r
-from kandev_trio.protocol.errors import (
-    KandevError,
-)
+from kandev_trio.protocol.errors import KandevError
 from kandev_trio.protocol.info import SessionInfo
 from kandev_trio.protocol.outcome import SessionState
 from kandev_trio.protocol.settings import SettingChanges
@@ -95,7 +84,7 @@ async def _as_it_stands(port: Port, screen: Screen, session: SessionInfo) -> Jso
     """For `--format result`, the line of a session that had nothing to resume. Otherwise None."""
     if screen.format != "result":
         return None
-    return await Summary(port).line(session, session.last_turn)
+    return await ResultLine(port).make(session, session.last_turn)
 
 
 async def _resume_one(

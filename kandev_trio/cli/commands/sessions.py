@@ -13,7 +13,7 @@ import click
 from kandev_trio.api.permission_watch import watch_permissions
 from kandev_trio.api.port import Port
 from kandev_trio.cli import exits
-from kandev_trio.cli.commands.follow import Summary
+from kandev_trio.cli.commands.follow import ResultLine
 from kandev_trio.cli.commands.permissions import Asker, Audience
 from kandev_trio.cli.options import (
     format_option,
@@ -94,17 +94,17 @@ async def wait_for(port: Port, screen: Screen, asker: Asker | None, name: str) -
     One that has none already gets no watcher. A home may hold thousands of those.
     """
     session = await port.call(r.GetSession(session_id=name))
-    summary = Summary(port) if screen.format == "result" else None
+    line = ResultLine(port) if screen.format == "result" else None
     async with background() as nursery:
         if session.open_turns:
-            if summary:
-                nursery.start_soon(summary.keep_up, session.id)
+            if line:
+                nursery.start_soon(line.keep_up, session.id)
             if asker:
                 nursery.start_soon(watch_permissions, port, session.id, asker.answer)
                 nursery.start_soon(asker.tell_of_delays, session.id, describe.waiting_retry)
                 nursery.start_soon(asker.tell_of_delays, session.id, describe.waiting_job)
             session = await port.call(r.WaitForSession(session_id=session.id))
-        data = await summary.line(session, session.last_turn) if summary else session
+        data = await line.make(session, session.last_turn) if line else session
     return Result(data, describe.session_end(session), exits.for_session(session))
 
 

@@ -36,8 +36,7 @@ async def show(port: Port, screen: Screen, session: str) -> int:
     elif screen.format == "quiet":
         screen.line(text.safe(report.last_answer))
     else:
-        facts = [[(label, "dim"), line] for label, line in _facts(report)]
-        screen.table(facts)
+        screen.table([[(label, "dim"), line] for label, line in _facts(report)])
         _show_turns(report, screen)
         started = [turn for turn in report.turns if turn.started_at]
         latest = max(started, key=lambda turn: turn.started_at or "", default=None)

@@ -6,15 +6,10 @@ import click
 
 from kandev_trio.api.port import Port
 from kandev_trio.cli import exits
-from kandev_trio.cli.options import (
-    format_option,
-    session_argument,
-)
+from kandev_trio.cli.options import format_option, session_argument
 from kandev_trio.cli.render import describe, text
 from kandev_trio.cli.render.screen import STDOUT, Screen
-from kandev_trio.cli.runner import (
-    client_verb,
-)
+from kandev_trio.cli.runner import client_verb
 from kandev_trio.protocol import requests as r
 from kandev_trio.protocol.work import ChangedFile
 
