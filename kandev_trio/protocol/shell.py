@@ -50,7 +50,7 @@ _KEYWORDS = {
 
 
 @attrs.define
-class Line:
+class ShellLine:
     """What a shell line does."""
 
     commands: list[Command] = attrs.field(factory=list)
@@ -61,11 +61,11 @@ class Line:
     """It parses, so that `commands` are all that it runs."""
 
 
-def read_line(text: str) -> Line:
+def read_line(text: str) -> ShellLine:
     """Read a line of bash. This never raises, and takes time in proportion to its length."""
     source = text.encode()
     root = _parser().parse(source).root_node
-    line = Line(certain=not (root.has_error or _CONTROL_CHARACTER.search(text)))
+    line = ShellLine(certain=not (root.has_error or _CONTROL_CHARACTER.search(text)))
     line.certain &= not (source[: root.start_byte] + source[root.end_byte :]).strip()
     for node in _walk(root):
         line.certain &= _is_as_bash_reads_it(node, source)
