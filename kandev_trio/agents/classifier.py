@@ -1,4 +1,4 @@
-"""Names a real failure. The first rule that holds wins."""
+"""Gives a real failure its code, from the evidence in a `Fault`. The first rule that holds wins."""
 
 import re
 from collections.abc import Callable
@@ -9,10 +9,11 @@ from kandev_trio.agents.presets import ERROR_KINDS, PRESETS
 from kandev_trio.protocol.agent import Agent
 from kandev_trio.protocol.events import Failure
 from kandev_trio.protocol.link import Fault, Stage
+from kandev_trio.protocol.outcome import Code
 
 
 @attrs.frozen(kw_only=True)
-class Code:
+class Consequences:
     """What follows from a kind of failure."""
 
     retryable: bool = False
@@ -22,33 +23,33 @@ class Code:
     """It can pass by itself, so a time in its text says when to try again."""
 
 
-CODES = {
-    "auth_required": Code(),
-    "rate_limited": Code(retryable=True, keeps_agent=True, lifts=True),
-    "quota_exceeded": Code(lifts=True),
-    "provider_unavailable": Code(retryable=True, keeps_agent=True, lifts=True),
-    "context_overflow": Code(keeps_agent=True),
-    "agent_not_found": Code(),
-    "start_failed": Code(),
-    "agent_exited": Code(retryable=True),
-    "protocol_error": Code(),
-    "resume_failed": Code(),
-    "agentctl_exited": Code(retryable=True),
-    "agent_runtime_error": Code(retryable=True),
-    "machine_unreachable": Code(retryable=True),
-    "machine_lost": Code(retryable=True),
-    "setup_failed": Code(),
-    "output_limit": Code(),
-    "internal_error": Code(),
+CONSEQUENCES = {
+    Code.AUTH_REQUIRED: Consequences(),
+    Code.RATE_LIMITED: Consequences(retryable=True, keeps_agent=True, lifts=True),
+    Code.QUOTA_EXCEEDED: Consequences(lifts=True),
+    Code.PROVIDER_UNAVAILABLE: Consequences(retryable=True, keeps_agent=True, lifts=True),
+    Code.CONTEXT_OVERFLOW: Consequences(keeps_agent=True),
+    Code.AGENT_NOT_FOUND: Consequences(),
+    Code.START_FAILED: Consequences(),
+    Code.AGENT_EXITED: Consequences(retryable=True),
+    Code.PROTOCOL_ERROR: Consequences(),
+    Code.RESUME_FAILED: Consequences(),
+    Code.AGENTCTL_EXITED: Consequences(retryable=True),
+    Code.AGENT_RUNTIME_ERROR: Consequences(retryable=True),
+    Code.MACHINE_UNREACHABLE: Consequences(retryable=True),
+    Code.MACHINE_LOST: Consequences(retryable=True),
+    Code.SETUP_FAILED: Consequences(),
+    Code.OUTPUT_LIMIT: Consequences(),
+    Code.INTERNAL_ERROR: Consequences(),
 }
 
 
 @attrs.frozen
-class Rule:
+class _Rule:
     """A fault for which `holds` is true gets this code."""
 
     name: str
-    code: str
+    code: Code
     confidence: str
     holds: Callable[[Fault], object]
 
@@ -57,12 +58,11 @@ _SERVER_ERRORS = range(500, 600)
 _BRIEF_WAIT = 300
 _BARE_STATUS = re.compile(r"(?<![\w./-])(?<!\w:)[45]\d\d(?![\w/-]|\.\d)")
 _NAMES_A_FILE = re.compile(r"^\W*[\w.~-]*/|\w\.[a-z]{1,4}\W*$")
-_NO_FOLDER_THERE = re.compile(r"on the machine [^:]+: no such folder: ")
 _OUR_SUFFIX = re.compile(r" \(error -?\d+\)$")
 
 
-def _phase(*phases: Stage) -> Callable[[Fault], bool]:
-    return lambda fault: fault.stage in phases
+def _stage(*stages: Stage) -> Callable[[Fault], bool]:
+    return lambda fault: fault.stage in stages
 
 
 def _kind(*kinds: str) -> Callable[[Fault], bool]:
@@ -142,83 +142,83 @@ def _refused_settings(fault: Fault) -> bool:
     return fault.stage is Stage.SETTINGS or _kind("model")(fault)
 
 
-def _lacks_folder(fault: Fault) -> object:
-    return fault.stage is Stage.START and _NO_FOLDER_THERE.match(fault.message)
-
-
 def _limited_and(holds: Callable[[Fault], object]) -> Callable[[Fault], object]:
     """Providers answer 429 both to a passing limit and to a used-up plan."""
     return lambda fault: (_kind("rate_limit")(fault) or _status(429)(fault)) and holds(fault)
 
 
 RULES = (
-    Rule("phase.internal", "internal_error", "high", _phase(Stage.INTERNAL)),
-    Rule("phase.output", "output_limit", "high", _phase(Stage.OUTPUT)),
-    Rule("phase.setup", "setup_failed", "high", _phase(Stage.SETUP)),
-    Rule("phase.runtime", "agentctl_exited", "high", _phase(Stage.RUNTIME)),
-    Rule("phase.unreachable", "machine_unreachable", "high", _phase(Stage.UNREACHABLE)),
-    Rule("phase.misconfigured", "machine_unreachable", "high", _phase(Stage.MISCONFIGURED)),
-    Rule("phase.lost", "machine_lost", "high", _phase(Stage.LOST)),
-    Rule("phase.spawn", "agent_not_found", "high", _phase(Stage.SPAWN)),
-    Rule("machine.no_folder", "start_failed", "high", _lacks_folder),
-    Rule("acp.auth_required", "auth_required", "high", lambda fault: fault.auth_required),
-    Rule("kind.auth", "auth_required", "high", _kind("auth", "access")),
-    Rule("kind.billing", "quota_exceeded", "high", _kind("billing")),
-    Rule("limit.rejected", "quota_exceeded", "high", _limited_and(lambda it: it.plan_used_up)),
-    Rule("limit.used_up", "quota_exceeded", "medium", _limited_and(_says(_USED_UP))),
-    Rule("limit.quota", "quota_exceeded", "medium", _limited_and(_quota(brief=False))),
-    Rule("kind.rate_limit", "rate_limited", "high", _kind("rate_limit")),
-    Rule("kind.server", "provider_unavailable", "high", _kind("server")),
-    Rule("kind.context", "context_overflow", "high", _kind("context")),
-    Rule("status.auth", "auth_required", "high", _status(401, 403)),
-    Rule("status.payment", "quota_exceeded", "high", _status(402)),
-    Rule("status.rate_limit", "rate_limited", "high", _status(429)),
-    Rule("status.server", "provider_unavailable", "high", _status(*_SERVER_ERRORS)),
-    Rule("text.context", "context_overflow", "medium", _says(_OVERFLOW)),
-    Rule("text.used_up", "quota_exceeded", "medium", _says(_USED_UP)),
-    Rule("text.quota", "quota_exceeded", "medium", _quota(brief=False)),
-    Rule("text.brief_quota", "rate_limited", "medium", _quota(brief=True)),
-    Rule("text.auth", "auth_required", "medium", _says(_AUTH)),
-    Rule("text.rate_limit", "rate_limited", "medium", _says(_RATE)),
-    Rule("text.unavailable", "provider_unavailable", "medium", _says(_UNAVAILABLE)),
-    Rule("text.status.auth", "auth_required", "medium", _status_in_text(401, 403)),
-    Rule("text.status.payment", "quota_exceeded", "medium", _status_in_text(402)),
-    Rule("text.status.rate_limit", "rate_limited", "medium", _status_in_text(429)),
-    Rule("text.status.server", "provider_unavailable", "medium", _status_in_text(*_SERVER_ERRORS)),
-    Rule("phase.load", "resume_failed", "high", _phase(Stage.LOAD)),
-    Rule("phase.start", "start_failed", "high", _phase(Stage.START)),
-    Rule("phase.settings", "start_failed", "high", _refused_settings),
-    Rule("phase.exit", "agent_exited", "high", _phase(Stage.EXIT)),
-    Rule("phase.protocol", "protocol_error", "high", _phase(Stage.PROTOCOL)),
-    Rule("phase.poststart.unknown", "agent_runtime_error", "low", lambda fault: True),
+    _Rule("phase.internal", Code.INTERNAL_ERROR, "high", _stage(Stage.INTERNAL)),
+    _Rule("phase.output", Code.OUTPUT_LIMIT, "high", _stage(Stage.OUTPUT)),
+    _Rule("phase.setup", Code.SETUP_FAILED, "high", _stage(Stage.SETUP)),
+    _Rule("phase.runtime", Code.AGENTCTL_EXITED, "high", _stage(Stage.RUNTIME)),
+    _Rule("phase.unreachable", Code.MACHINE_UNREACHABLE, "high", _stage(Stage.UNREACHABLE)),
+    _Rule("phase.misconfigured", Code.MACHINE_UNREACHABLE, "high", _stage(Stage.MISCONFIGURED)),
+    _Rule("phase.lost", Code.MACHINE_LOST, "high", _stage(Stage.LOST)),
+    _Rule("phase.spawn", Code.AGENT_NOT_FOUND, "high", _stage(Stage.SPAWN)),
+    _Rule("machine.no_folder", Code.START_FAILED, "high", _stage(Stage.FOLDER)),
+    _Rule("acp.auth_required", Code.AUTH_REQUIRED, "high", lambda fault: fault.auth_required),
+    _Rule("kind.auth", Code.AUTH_REQUIRED, "high", _kind("auth", "access")),
+    _Rule("kind.billing", Code.QUOTA_EXCEEDED, "high", _kind("billing")),
+    _Rule("limit.rejected", Code.QUOTA_EXCEEDED, "high", _limited_and(lambda it: it.plan_used_up)),
+    _Rule("limit.used_up", Code.QUOTA_EXCEEDED, "medium", _limited_and(_says(_USED_UP))),
+    _Rule("limit.quota", Code.QUOTA_EXCEEDED, "medium", _limited_and(_quota(brief=False))),
+    _Rule("kind.rate_limit", Code.RATE_LIMITED, "high", _kind("rate_limit")),
+    _Rule("kind.server", Code.PROVIDER_UNAVAILABLE, "high", _kind("server")),
+    _Rule("kind.context", Code.CONTEXT_OVERFLOW, "high", _kind("context")),
+    _Rule("status.auth", Code.AUTH_REQUIRED, "high", _status(401, 403)),
+    _Rule("status.payment", Code.QUOTA_EXCEEDED, "high", _status(402)),
+    _Rule("status.rate_limit", Code.RATE_LIMITED, "high", _status(429)),
+    _Rule("status.server", Code.PROVIDER_UNAVAILABLE, "high", _status(*_SERVER_ERRORS)),
+    _Rule("text.context", Code.CONTEXT_OVERFLOW, "medium", _says(_OVERFLOW)),
+    _Rule("text.used_up", Code.QUOTA_EXCEEDED, "medium", _says(_USED_UP)),
+    _Rule("text.quota", Code.QUOTA_EXCEEDED, "medium", _quota(brief=False)),
+    _Rule("text.brief_quota", Code.RATE_LIMITED, "medium", _quota(brief=True)),
+    _Rule("text.auth", Code.AUTH_REQUIRED, "medium", _says(_AUTH)),
+    _Rule("text.rate_limit", Code.RATE_LIMITED, "medium", _says(_RATE)),
+    _Rule("text.unavailable", Code.PROVIDER_UNAVAILABLE, "medium", _says(_UNAVAILABLE)),
+    _Rule("text.status.auth", Code.AUTH_REQUIRED, "medium", _status_in_text(401, 403)),
+    _Rule("text.status.payment", Code.QUOTA_EXCEEDED, "medium", _status_in_text(402)),
+    _Rule("text.status.rate_limit", Code.RATE_LIMITED, "medium", _status_in_text(429)),
+    _Rule(
+        "text.status.server", Code.PROVIDER_UNAVAILABLE, "medium", _status_in_text(*_SERVER_ERRORS)
+    ),
+    _Rule("phase.load", Code.RESUME_FAILED, "high", _stage(Stage.LOAD)),
+    _Rule("phase.start", Code.START_FAILED, "high", _stage(Stage.START)),
+    _Rule("phase.settings", Code.START_FAILED, "high", _refused_settings),
+    _Rule("phase.exit", Code.AGENT_EXITED, "high", _stage(Stage.EXIT)),
+    _Rule("phase.protocol", Code.PROTOCOL_ERROR, "high", _stage(Stage.PROTOCOL)),
+    _Rule("phase.poststart.unknown", Code.AGENT_RUNTIME_ERROR, "low", lambda fault: True),
 )
 
 
-def classify(fault: Fault, agent: Agent | None, machine: str | None = None) -> Failure:
+def classify(fault: Fault, agent: Agent | None) -> Failure:
     """Name the fault. Its `hint` is left to `advice`, which needs to know whose failure it is."""
     rule = next(rule for rule in RULES if rule.holds(fault))
     stderr = f". Its stderr ends:\n{fault.stderr}" if fault.stderr else ""
-    place = f"on the machine {machine}: " if machine and fault.stage is Stage.SPAWN else ""
+    is_missing_there = fault.machine and fault.stage is Stage.SPAWN
+    place = f"on the machine {fault.machine}: " if is_missing_there else ""
     return Failure(
-        code=rule.code,
+        code=rule.code.value,
         message=place + fault.message + stderr,
         confidence=rule.confidence,
         rule=rule.name,
-        retryable=CODES[rule.code].retryable and fault.stage is not Stage.MISCONFIGURED,
+        retryable=CONSEQUENCES[rule.code].retryable and fault.stage is not Stage.MISCONFIGURED,
         hint="",
-        retry_at=fault.retry_at if CODES[rule.code].lifts else None,
-        remedy=_remedy(rule.code, fault, agent, machine),
+        retry_at=fault.retry_at if CONSEQUENCES[rule.code].lifts else None,
+        remedy=_remedy(rule.code, fault, agent),
     )
 
 
-def _remedy(code: str, fault: Fault, agent: Agent | None, machine: str | None) -> str | None:
+def _remedy(code: Code, fault: Fault, agent: Agent | None) -> str | None:
+    machine = fault.machine
     if _kind("access")(fault):  # Logging in again would not help.
         return "Fix the account or the credentials that the message names."
-    if code == "auth_required":
+    if code is Code.AUTH_REQUIRED:
         login = (agent and agent.login) or "Log in with the agent's own command."
         offers = f" It offers: {'; '.join(fault.auth_methods)}." if fault.auth_methods else ""
         return login + offers
-    if code == "agent_not_found":
+    if code is Code.AGENT_NOT_FOUND:
         if agent and agent.install:
             return f"Install it{f' on {machine}' if machine else ''}: {agent.install}"
         if machine:

@@ -1,10 +1,13 @@
 """The port of a supervisor that runs in this process."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import TypeVar
 
 import trio
 
+from kandev_trio.backend import actions
+from kandev_trio.backend.actions.sessions import offer_tools
 from kandev_trio.backend.boot import Boot
 from kandev_trio.backend.subscriptions import Cursor
 from kandev_trio.protocol import codec
@@ -23,10 +26,9 @@ class LocalPort:
     def __init__(self, boot: Boot) -> None:
         self.changes = boot.subscriptions.changes
         self.shutdown = boot.shutdown
-        self._actions = boot.actions
+        self._boot = boot
         self._subscriptions = boot.subscriptions
-        self._jobs = boot.jobs
-        self.offer_tools = boot.offer_tools
+        self.offer_tools = partial(offer_tools, boot)
 
     @property
     def runtime(self) -> Runtime:
@@ -43,10 +45,10 @@ class LocalPort:
     async def call(self, request: Request[R]) -> R:
         await trio.lowlevel.checkpoint()
         codec.encode_request(request)  # The same checks as a request that travels.
-        return await self._actions.perform(request)
+        return await actions.perform(self._boot, request)
 
     async def session_changed(self, session_id: str) -> None:
-        await self.changes.wait()
+        await self._subscriptions.session_changed(session_id)
 
     def latest(self, session_id: str) -> SessionInfo | None:
         return self._subscriptions.latest(session_id)
@@ -58,4 +60,4 @@ class LocalPort:
         return self._subscriptions.cursor(session_id, after)
 
     def start_soon(self, task: Callable[[], Awaitable[None]]) -> None:
-        self._jobs.start_soon(task)
+        self._boot.tasks.start_soon(task)

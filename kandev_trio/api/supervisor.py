@@ -9,11 +9,13 @@ from trio.lowlevel import enable_ki_protection
 
 from kandev_trio.api.client import Client, Tools, require_trio
 from kandev_trio.api.local import LocalPort
-from kandev_trio.backend.boot import Boot, open_boot
+from kandev_trio.backend.boot import Boot, BootOptions
 from kandev_trio.gateway.endpoint import Endpoint, listen
 from kandev_trio.protocol.errors import InvalidRequest
+from kandev_trio.supervisor import open_boot
 from kandev_trio.support.home import Home, StrPath
 from kandev_trio.support.shutdown import Shutdown
+from kandev_trio.support.tasks import Eventual
 
 if TYPE_CHECKING:
     from kandev_trio.api.tool_server import ToolServer
@@ -98,11 +100,11 @@ async def open_supervisor(
     if not 0 <= grace < inf:
         raise InvalidRequest(f"grace must be 0 or more seconds, not {grace}")
     folder = Home(home)
-    config = folder.read_config()
+    options = BootOptions(folder, folder.read_config())
     if serve_port is None:
         async with (
             folder.hold(serves_api=False),
-            open_boot(folder, config, Shutdown(grace)) as boot,
+            open_boot(options, Shutdown(grace)) as boot,
         ):
             yield Supervisor(LocalPort(boot))
         return
@@ -110,12 +112,12 @@ async def open_supervisor(
     async with folder.hold(serves_api=True) as withdraw_api:
         with Endpoint(listen("127.0.0.1", serve_port)) as endpoint:
 
-            async def serve(boot: Boot) -> None:
-                await endpoint.serve(boot.actions, boot.subscriptions)
+            async def serve(ready: Eventual[Boot]) -> None:
+                await endpoint.serve(ready)
                 # After `begin_shutdown` the block may go on. Clients must not wait for it.
                 withdraw_api()
                 endpoint.socket.close()
 
-            async with open_boot(folder, config, Shutdown(grace), serve=serve) as boot:
+            async with open_boot(options, Shutdown(grace), serve) as boot:
                 with folder.publish(endpoint.url, endpoint.token):
                     yield Supervisor(LocalPort(boot), endpoint)

@@ -1,5 +1,6 @@
-"""The supervisor itself: it owns the store, the sessions and agentctl. `boot` is the root.
+"""What the tree in `supervisor.py` runs.
 
-Each part may import those after it: `boot`, `actions`, `subscriptions`, `sessions`, `runtime`,
-`storage`. All may import `workspace`, `support` and `model`.
+`boot` wires the parts. A `live_session` applies the pure transitions, and the `registry` holds all
+of them. `steps` does the I/O of a turn, and `folders` knows where its files are. `actions` performs
+requests, and `subscriptions` is what clients watch.
 """

@@ -3,6 +3,8 @@
 import itertools
 import logging
 import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 import trio
 
@@ -12,6 +14,7 @@ from kandev_trio.protocol.values import Json
 from kandev_trio.support.home import Home
 from kandev_trio.support.processes import run_command
 from kandev_trio.support.shutdown import AGENTS, Shutdown
+from kandev_trio.support.tasks import plain_nursery
 
 log = logging.getLogger(__name__)
 
@@ -24,33 +27,23 @@ _STDERR_KEPT_BYTES = 500
 class Notifier:
     """A bounded queue of events, and the tasks that hand each to the user's command."""
 
-    def __init__(self, command: tuple[str, ...], home: Home, shutdown: Shutdown) -> None:
+    def __init__(self, command: tuple[str, ...], home: Home) -> None:
         self._command = command
         self._home = home
-        self._shutdown = shutdown
         # Not under the boot's tag: the sweep after agentctl's death must not end these.
         self._tag = f"{home.tag}/notify"
         self._numbers = itertools.count()
-        self._sender, self._receiver = trio.open_memory_channel[bytes](MOST_WAITING)
+        self.sender, self._receiver = trio.open_memory_channel[bytes](MOST_WAITING)
 
     def post(self, event: object, **more: Json) -> None:
         if self._command:
             try:
-                self._sender.send_nowait(codec.encode(codec.to_json(event) | more) + b"\n")
+                self.sender.send_nowait(codec.encode(codec.to_json(event) | more) + b"\n")
             except trio.WouldBlock:
                 log.warning("notify_command is %d events behind; dropped one", MOST_WAITING)
 
-    def close(self) -> None:
-        """Nothing more will be posted. What is waiting may use the rest of the grace."""
-        self._sender.close()
-
-    async def run(self) -> None:
-        with self._shutdown.until(AGENTS):
-            async with trio.open_nursery() as nursery:
-                for _ in range(MOST_AT_ONCE):
-                    self._shutdown.start_soon(nursery, self._work)
-
-    async def _work(self) -> None:
+    async def work(self) -> None:
+        """Deliver events, one at a time, until the queue is closed and empty."""
         async for event in self._receiver:
             try:
                 if problem := await self._deliver(event):
@@ -76,3 +69,21 @@ class Notifier:
             return f"was killed after {SECONDS_EACH} s"
         last_words = hook.stderr.decode(errors="replace").strip()
         return f"exited with status {hook.status}: {last_words!r}" if hook.status else None
+
+
+@asynccontextmanager
+async def open_notifier(
+    command: tuple[str, ...], home: Home, shutdown: Shutdown
+) -> AsyncIterator[Notifier]:
+    """After the block, the events that still wait may use the rest of the grace."""
+    notifier = Notifier(command, home)
+
+    async def work() -> None:
+        with shutdown.move_on_at(AGENTS):
+            await notifier.work()
+
+    async with plain_nursery() as nursery:
+        for _ in range(MOST_AT_ONCE):
+            shutdown.start_soon(nursery, work)
+        with notifier.sender:
+            yield notifier

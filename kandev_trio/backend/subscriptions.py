@@ -6,10 +6,10 @@ from contextlib import contextmanager
 import orjson
 import trio
 
-from kandev_trio.backend.sessions.registry import Sessions
+from kandev_trio.backend.registry import Registry
 from kandev_trio.protocol.info import Runtime, SessionInfo, TurnInfo
 from kandev_trio.protocol.values import Json
-from kandev_trio.runtime.availability import Availability
+from kandev_trio.runtime.local import ThisMachine
 from kandev_trio.storage.journal import Body, Journal
 from kandev_trio.storage.store import Store
 from kandev_trio.support.ending import Ending
@@ -41,33 +41,33 @@ class Cursor:
 
 
 class Subscriptions:
-    """It shows only what is committed, and changes nothing."""
+    """The read-only side of a boot. It shows only what is committed."""
 
-    def __init__(
-        self, sessions: Sessions, availability: Availability, store: Store, changes: Changes
-    ) -> None:
-        self.changes = changes
-        """Notified when a session's state or the runtime changes, and when the boot is over."""
-        self.opened = trio.Event()
-        """Set when requests can be taken, or when they never will be."""
+    def __init__(self, sessions: Registry, here: ThisMachine, store: Store) -> None:
+        self.changes = Changes()
+        """Notified when the runtime changes, and when the boot is over."""
         self.closed = trio.Event()
         """Set when the boot is over, and no more events will come."""
         self.clients = 0
         self.last_used = trio.current_time()
         """When a client last left."""
         self._sessions = sessions
-        self._availability = availability
+        self._here = here
         self._store = store
-        sessions.watchers.add(self._on_session_changed)
 
     @property
     def runtime(self) -> Runtime:
-        return self._availability.runtime
+        return self._here.status
 
     def latest(self, session_id: str) -> SessionInfo | None:
         """A session that has been looked at in this boot, unless it has been removed."""
         session = self._sessions.loaded.get(session_id)
         return session.info if session else None
+
+    async def session_changed(self, session_id: str) -> None:
+        """Wait until `latest` may have changed for this session, or the boot is over."""
+        session = self._sessions.loaded.get(session_id)
+        await (session.changes if session else self.changes).wait()
 
     def id_of(self, id_or_name: str) -> str:
         """Raises NoSuchSession."""
@@ -106,9 +106,5 @@ class Subscriptions:
             self.last_used = trio.current_time()
 
     def close(self) -> None:
-        self.opened.set()
         self.closed.set()
-        self.changes.notify()
-
-    def _on_session_changed(self, _: str) -> None:
         self.changes.notify()

@@ -6,8 +6,8 @@ from typing import Any
 
 import attrs
 
-from kandev_trio.backend.actions.dispatch import Actions
-from kandev_trio.backend.subscriptions import Subscriptions
+from kandev_trio.backend import actions
+from kandev_trio.backend.boot import Boot
 from kandev_trio.gateway.departure import AskAgain, Departure
 from kandev_trio.gateway.endpoint import Endpoint
 from kandev_trio.protocol import codec
@@ -20,8 +20,7 @@ from kandev_trio.protocol.values import Json, evolve
 class Caller:
     """One connection's way into the boot."""
 
-    actions: Actions
-    subscriptions: Subscriptions
+    boot: Boot
     endpoint: Endpoint
     departure: Departure
     admit: Callable[[], None]
@@ -57,13 +56,13 @@ class Caller:
             case r.OpenConsole():
                 return r.ConsoleLink(url=self.endpoint.console_url())
             case r.GetStatus():
-                status = await self.actions.perform(request)
+                status = await actions.perform(self.boot, request)
                 can_restart = not control.restart_unsupported
                 return evolve(status, coming_back=control.coming_back, can_restart=can_restart)
             case r.ReportSession() if control.restart_unsupported:
-                report = await self.actions.perform(request)
+                report = await actions.perform(self.boot, request)
                 return evolve(report, next_command="") if report.next_step == "restart" else report
-        return await self.actions.perform(request)
+        return await actions.perform(self.boot, request)
 
 
 def parse_request(action: Json, payload: Json) -> r.Request[Any]:

@@ -14,7 +14,7 @@ from kandev_trio.protocol import codec, limits
 from kandev_trio.protocol import requests as r
 from kandev_trio.protocol.errors import InvalidRequest, KandevError, error_to_wire
 from kandev_trio.protocol.values import Json
-from kandev_trio.support.tasks import Outbox, background
+from kandev_trio.support.tasks import Changes, Outbox, background
 
 GOING_AWAY = 1001
 SERVICE_RESTART = 1012
@@ -28,13 +28,14 @@ class Connection:
     def __init__(self, socket: WebSocket, caller: Caller) -> None:
         self._socket = socket
         self._caller = caller
-        self._backend = caller.subscriptions
+        self._backend = caller.boot.subscriptions
         self._departure = caller.departure
         self._frames: Outbox[bytes] = Outbox()
         self._reply_bytes = 0
         self._streams: dict[tuple[str, str | None], trio.CancelScope] = {}
         self._wants_sessions = False
         self._changed_sessions: dict[str, None] = {}
+        self._news = Changes()
         self._told_runtime = self._backend.runtime
 
     async def run(self) -> None:
@@ -161,6 +162,7 @@ class Connection:
     def _on_session_changed(self, session_id: str) -> None:
         if self._wants_sessions:
             self._changed_sessions[session_id] = None
+            self._news.notify()
 
     def _tell_runtime(self) -> None:
         # Read and queued in one step, so a newer value can never be followed by an older one.
@@ -169,8 +171,15 @@ class Connection:
 
     @enable_ki_protection
     async def _notify(self) -> None:
+        async def pass_on_runtime_changes() -> None:
+            while True:
+                self._news.notify()
+                await self._backend.changes.wait()
+
         with self._departure.until_dismissed():
-            await self._tell_changes()
+            async with background() as nursery:
+                nursery.start_soon(pass_on_runtime_changes)
+                await self._tell_changes()
 
     async def _tell_changes(self) -> None:
         backend = self._backend
@@ -185,7 +194,7 @@ class Connection:
             elif backend.closed.is_set():
                 return
             else:
-                await backend.changes.wait()
+                await self._news.wait()
 
     def _tell_session(self, session_id: str) -> None:
         about = {"session_id": session_id}

@@ -8,13 +8,13 @@ from typing import Self
 
 import trio
 
-from kandev_trio.backend.actions.dispatch import Actions
-from kandev_trio.backend.subscriptions import Subscriptions
+from kandev_trio.backend.boot import Boot
 from kandev_trio.gateway.control import Control, EmbeddedControl
 from kandev_trio.gateway.departure import Departure
 from kandev_trio.gateway.tickets import Tickets
 from kandev_trio.protocol.errors import InvalidRequest
 from kandev_trio.support.home import closed_in_forks
+from kandev_trio.support.tasks import Eventual
 
 
 def is_loopback(host: str) -> bool:
@@ -69,11 +69,8 @@ class Endpoint:
         """A link that signs one browser in. No request or Referer carries a URL's fragment."""
         return f"{self.url}/#ticket={self.tickets.issue()}"
 
-    async def serve(
-        self, actions: Actions, subscriptions: Subscriptions, departure: Departure | None = None
-    ) -> None:
+    async def serve(self, ready: Eventual[Boot], departure: Departure | None = None) -> None:
         """Serve until the boot has finished and its clients have their last events."""
-        with trio.CancelScope(shield=True):
-            # The web stack takes as long to import as agentctl takes to start, so both go at once.
-            server = await trio.to_thread.run_sync(import_module, "kandev_trio.gateway.server")
-            await server.serve(actions, subscriptions, self, departure or Departure())
+        # The web stack takes as long to import as agentctl takes to start, so both go at once.
+        server = await trio.to_thread.run_sync(import_module, "kandev_trio.gateway.server")
+        await server.serve(ready, self, departure or Departure())

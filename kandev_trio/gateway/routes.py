@@ -1,9 +1,11 @@
 """The HTTP routes."""
 
+from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import orjson
+import trio
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -11,13 +13,12 @@ from starlette.responses import Response
 from starlette.routing import Route, WebSocketRoute
 from starlette.types import ASGIApp
 from starlette.websockets import WebSocket
+from trio.lowlevel import enable_ki_protection
 
 from kandev_trio.gateway.api import Caller, parse_request
 from kandev_trio.gateway.assets import asset_routes
 from kandev_trio.gateway.auth import SUBPROTOCOL, TICKET_PATH, Auth
 from kandev_trio.gateway.connection import Connection
-from kandev_trio.gateway.departure import AskAgain
-from kandev_trio.gateway.disconnect import while_connected
 from kandev_trio.protocol import codec, limits
 from kandev_trio.protocol import requests as r
 from kandev_trio.protocol.errors import (
@@ -28,14 +29,16 @@ from kandev_trio.protocol.errors import (
     Unsupported,
     error_to_wire,
 )
+from kandev_trio.support.tasks import background
 from kandev_trio.version import VERSION
 
+T = TypeVar("T")
+
 _STATUSES = {
-    InvalidRequest: 400,
-    NoSuchSession: 404,
-    Unsupported: 501,
-    Unavailable: 503,
-    AskAgain: 503,
+    InvalidRequest.code: 400,
+    NoSuchSession.code: 404,
+    Unsupported.code: 501,
+    Unavailable.code: 503,
 }
 
 
@@ -95,14 +98,14 @@ async def action(request: Request) -> Response:
     parsed = parse_request(request.path_params["action"], payload)
     if isinstance(parsed, (r.Subscribe, r.Unsubscribe, r.SubscribeUser)):
         raise InvalidRequest(f"{parsed.action} needs the WebSocket at /ws")
-    return _json(await while_connected(request, partial(_caller(request).perform, parsed)))
+    return _json(await _while_connected(request, partial(_caller(request).perform, parsed)))
 
 
 async def events(request: Request) -> Response:
     after = request.query_params.get("after", "0")
     if not (after.isdecimal() and len(after) < 19):
         raise InvalidRequest(f"after must be a seq, 0 or more, not {after!r}")
-    page = _caller(request).subscriptions.page(request.path_params["session"], int(after))
+    page = _caller(request).boot.subscriptions.page(request.path_params["session"], int(after))
     return _json(b'{"events":[%s]}' % b",".join(page))
 
 
@@ -111,9 +114,31 @@ async def serve_websocket(socket: WebSocket) -> None:
     await Connection(socket, socket.state.caller).run()
 
 
+@enable_ki_protection
+async def _while_connected(request: Request, work: Callable[[], Awaitable[T]]) -> T:
+    """Return what `work` returns, or cancel it and raise ClientDisconnect if the client goes.
+
+    Call it once the body has been read. Hypercorn cancels nothing itself: it queues a message,
+    and keeps the socket until the application returns. `work` starts before that message is
+    looked for, so what needs no wait is done even for a client that sent it and left.
+    """
+    async with background() as nursery:
+        with trio.CancelScope() as scope:
+            nursery.start_soon(_cancel_on_disconnect, request, scope)
+            return await work()
+    raise ClientDisconnect
+
+
+@enable_ki_protection
+async def _cancel_on_disconnect(request: Request, scope: trio.CancelScope) -> None:
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
+    scope.cancel()
+
+
 async def _on_error(request: Request, error: Exception) -> Response:
     assert isinstance(error, KandevError)
-    return _json(error_to_wire(error), _STATUSES.get(type(error), 500))
+    return _json(error_to_wire(error), _STATUSES.get(error.code, 500))
 
 
 async def _on_bad_route(request: Request, error: Exception) -> Response:

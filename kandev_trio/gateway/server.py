@@ -15,17 +15,16 @@ from hypercorn.trio.worker_context import WorkerContext
 from starlette.types import Receive, Scope, Send
 from trio.lowlevel import enable_ki_protection
 
-from kandev_trio.backend.actions.dispatch import Actions
-from kandev_trio.backend.subscriptions import Subscriptions
+from kandev_trio.backend.boot import Boot
 from kandev_trio.gateway.api import Caller
 from kandev_trio.gateway.departure import Departure
 from kandev_trio.gateway.endpoint import Endpoint
 from kandev_trio.gateway.routes import make_app
 from kandev_trio.protocol import limits
 from kandev_trio.support.acceptor import Acceptor
-from kandev_trio.support.tasks import background
+from kandev_trio.support.tasks import Eventual, background
 
-# Step 5 of shutdown. After this long, sockets are closed by force.
+# For clients to read their last events. After it, their sockets are closed by force.
 _FAREWELL_SECONDS = 0.3
 _CLOSE_FRAME_TOO_BIG = RawData(b"\x88\x02" + (1009).to_bytes(2))
 
@@ -38,9 +37,8 @@ class _Server(TCPServer):
             await super().protocol_send(Closed())
 
 
-async def serve(
-    actions: Actions, subscriptions: Subscriptions, endpoint: Endpoint, departure: Departure
-) -> None:
+async def serve(ready: Eventual[Boot], endpoint: Endpoint, departure: Departure) -> None:
+    """Accept from now on, and answer once the boot is ready."""
     config = Config()
     config.errorlog = logging.getLogger("kandev_trio.gateway")
     config.include_server_header = False
@@ -50,19 +48,19 @@ async def serve(
     context = WorkerContext(max_requests=None)
 
     async def serve_connection(stream: trio.SocketStream, admit: Callable[[], None]) -> None:
-        came_while_booting = not subscriptions.opened.is_set()
+        came_while_booting = not ready.is_set()
 
         async def answer(scope: Scope, receive: Receive, send: Send) -> None:
             nonlocal came_while_booting
             # Only the first HTTP request was sent unanswered; frames follow the handshake's answer.
             early, came_while_booting = came_while_booting and scope["type"] == "http", False
-            state = {"caller": Caller(actions, subscriptions, endpoint, departure, admit, early)}
+            state = {"caller": Caller(boot, endpoint, departure, admit, early)}
             # Hypercorn has answered a malformed request itself, which is worth no traceback.
             with suppress(h11.LocalProtocolError):
                 await routes({**scope, "state": state}, receive, send)
 
         with departure.connection():
-            await subscriptions.opened.wait()
+            boot = await ready.wait()
             app = ASGIWrapper(cast(Any, answer))
             await _Server(app, config, context, {}, cast(Any, stream)).run()
 
@@ -77,7 +75,7 @@ async def serve(
     async with trio.open_nursery() as connections:
         async with background() as accepting:
             accepting.start_soon(accept, connections)
-            await subscriptions.closed.wait()
+            await (await ready.wait()).subscriptions.closed.wait()
         if departure.under_way:
             departure.dismiss()
         await context.terminated.set()

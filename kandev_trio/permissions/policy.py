@@ -8,6 +8,7 @@ from kandev_trio.permissions.matching import Place
 from kandev_trio.protocol.config import Config
 from kandev_trio.protocol.events import AgentNotice, PermissionRequested
 from kandev_trio.protocol.mcp import HOST_SERVER
+from kandev_trio.protocol.outcome import By, Reason
 from kandev_trio.protocol.payloads import QuestionPayload
 from kandev_trio.protocol.settings import Policy
 from kandev_trio.protocol.values import value
@@ -16,7 +17,7 @@ if TYPE_CHECKING:  # Every command imports this module, and value classes are sl
     from kandev_trio.protocol import link
     from kandev_trio.protocol.records import SessionRecord
 
-_DECIDERS = ("user", "policy", "rule", "timeout", "nobody")
+_DECIDERS = (By.USER, By.POLICY, By.RULE, By.TIMEOUT, By.NOBODY)
 _HOSTS_TOOLS = "tools"
 
 
@@ -25,7 +26,7 @@ class Answer:
     """The option that was chosen, or None for a cancel, and who or what chose it."""
 
     option_id: str | None
-    by: str
+    by: By | Reason
     rule: str | None = None
     notice: AgentNotice | None = None
     """Why it is not what the person may expect."""
@@ -41,21 +42,23 @@ def judge(
     """
     request, place = asked.request, _place_of(session, home)
     allow_once = None if is_question(request) else request.option("allow_once")
-    denial = matching.denial((*session.deny, *config.deny), asked, place)
-    if denial and (denial.certain or session.permissions is Policy.ALLOW):
+    denial = matching.denial((*session.settings.deny, *config.deny), asked, place)
+    if denial and (denial.certain or session.settings.permissions is Policy.ALLOW):
         notice = None if denial.certain else _unreadable(denial.rule)
         reject_once = request.option("reject_once")
-        return Answer(option_id=reject_once, by="rule", rule=denial.rule, notice=notice)
+        return Answer(option_id=reject_once, by=By.RULE, rule=denial.rule, notice=notice)
     if allow_once and not denial:
         if _is_for_a_hosts_tool(asked, session):
-            return Answer(option_id=allow_once, by="rule", rule=_HOSTS_TOOLS)
-        if rule := matching.allowance((*session.allow, *config.allow), asked, place):
-            return Answer(option_id=allow_once, by="rule", rule=rule)
-        if session.permissions is Policy.READS and reads_are_confined(asked.reads_only, place):
-            return Answer(option_id=allow_once, by="policy")
-    if session.permissions in (Policy.ASK, Policy.READS):
+            return Answer(option_id=allow_once, by=By.RULE, rule=_HOSTS_TOOLS)
+        if rule := matching.allowance((*session.settings.allow, *config.allow), asked, place):
+            return Answer(option_id=allow_once, by=By.RULE, rule=rule)
+        if session.settings.permissions is Policy.READS and reads_are_confined(
+            asked.reads_only, place
+        ):
+            return Answer(option_id=allow_once, by=By.POLICY)
+    if session.settings.permissions in (Policy.ASK, Policy.READS):
         return None
-    return _without_waiting(request, allow=session.permissions is Policy.ALLOW)
+    return _without_waiting(request, allow=session.settings.permissions is Policy.ALLOW)
 
 
 def suggest_rule(asked: "link.Asked", session: "SessionRecord", home: PurePath) -> str | None:
@@ -72,12 +75,12 @@ def _without_waiting(request: PermissionRequested, *, allow: bool) -> Answer:
     """`allow` and `deny` never wait, so they decline what they cannot answer."""
     allow_once, reject_once = request.option("allow_once"), request.option("reject_once")
     if is_question(request):
-        return Answer(option_id=reject_once, by="policy", notice=_declined(request, "a question"))
+        return Answer(option_id=reject_once, by=By.POLICY, notice=_declined(request, "a question"))
     chosen = allow_once if allow else reject_once
     if chosen is None and allow_once is None:
         notice = _declined(request, 'a request that can only be answered with "always"')
-        return Answer(option_id=reject_once, by="policy", notice=notice)
-    return Answer(option_id=chosen, by="policy")
+        return Answer(option_id=reject_once, by=By.POLICY, notice=notice)
+    return Answer(option_id=chosen, by=By.POLICY)
 
 
 def is_question(request: PermissionRequested) -> bool:

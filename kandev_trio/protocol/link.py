@@ -1,4 +1,4 @@
-"""What the backend and agentctl say about one execution. `attaching` has the rest of the link.
+"""What the backend and agentctl say about one execution. `packets` has the rest of the link.
 
 A frame holds lines, each `TYPE {fields}`. An event's line goes into the journal as it is,
 undecoded; the messages below are the only ones that the backend reads.
@@ -16,10 +16,11 @@ from kandev_trio.protocol.agent import Abilities as Abilities
 from kandev_trio.protocol.agent import Agent
 from kandev_trio.protocol.events import Event, PermissionRequested, TurnStalled
 from kandev_trio.protocol.mcp import McpServer
+from kandev_trio.protocol.outcome import Reason
 from kandev_trio.protocol.prompts import Attachment
 from kandev_trio.protocol.values import Json, value
 
-VERSION = 1
+VERSION = 2
 """Within a version, only optional fields are added. The two ends may be of different releases."""
 PATH = "/link"
 MESSAGE_TYPES: dict[bytes, type["Message"]] = {}
@@ -29,7 +30,7 @@ Encoded = tuple[bytes, bytes]
 
 
 class Stage(StrEnum):
-    """Where things went wrong."""
+    """What we were doing, or what broke, when a fault arose."""
 
     SPAWN = "spawn"
     START = "start"
@@ -38,7 +39,8 @@ class Stage(StrEnum):
     PROMPT = "prompt"
     EXIT = "exit"
     PROTOCOL = "protocol"
-    LINK = "link"
+    FOLDER = "folder"
+    """The session's folder is not on its machine."""
     RUNTIME = "runtime"
     SETUP = "setup"
     OUTPUT = "output"
@@ -69,15 +71,37 @@ class Fault:
     """When the error says that a limit lifts."""
     retry_after: float | None = None
     """The same, in seconds from when the error came."""
-    stopped_by: str | None = None
+    machine: str | None = None
+    """The machine that reported it, if that is not this one."""
+    stopped_by: Reason | None = None
     """It is no error after all: the execution was halted, and its turn stops for this reason."""
     for_good: bool = False
-    """A person halted it, so it is not retried."""
+    """It was halted by a person, as with `scancel`, so it is not retried."""
+
+
+class FaultError(Exception):
+    """Raised by a step of a turn that cannot be done. The turn ends with its `fault`."""
+
+    def __init__(self, fault: Fault) -> None:
+        super().__init__(fault.message)
+        self.fault = fault
 
 
 def halted(reason: str) -> Fault:
     """For an execution that was ended from outside, as by the end of its lease."""
-    return Fault(stage=Stage.HALTED, message=reason, stopped_by=reason)
+    return Fault(stage=Stage.HALTED, message=reason, stopped_by=Reason(reason))
+
+
+def unreachable(machine: str | None, problem: object, *, lasts: bool = False) -> Fault:
+    """For a turn that could not begin on its machine. If the cause `lasts`, it is not retried."""
+    stage = Stage.MISCONFIGURED if lasts else Stage.UNREACHABLE
+    return Fault(stage=stage, message=f"cannot reach the machine {machine}: {problem}")
+
+
+def untrusted_fault(what: str) -> Fault:
+    """For a machine that has sent what no agentctl would."""
+    message = f"the machine sent what kandev-trio never would ({what})"
+    return Fault(stage=Stage.PROTOCOL, message=message)
 
 
 def internal_fault(bug: BaseException) -> Fault:
@@ -118,7 +142,7 @@ class Start(Message):
     awaits_login: bool = False
     """`Ready` waits for the agent's report of its log-in, which a turn can do without."""
     agent: Agent | None = attrs.field(default=None, repr=False)
-    """On another machine. It adapts the environment there, to which `env` is only added."""
+    """An agentctl on another machine makes the environment from its own, and only adds `env`."""
 
 
 @value

@@ -2,8 +2,6 @@
 
 from enum import StrEnum, auto
 
-from kandev_trio.protocol.values import value
-
 
 class Reason(StrEnum):
     """Our own reasons for which a turn ends, or an agent is stopped.
@@ -122,38 +120,3 @@ class SessionState(StrEnum):
     RUNNING = "running"
     STOPPED = "stopped"
     FAILED = "failed"
-
-
-@value
-class Facts:
-    """What was known at the moment when a turn's end was observed."""
-
-    answer: str | None = None
-    """The agent's stop reason. None if it sent an error, even in disguise, or nothing."""
-    cancel: str | None = None
-    """Why we interrupted it before any shutdown: `user`, `timeout`, `feedback`, `budget`."""
-    shutting_down: bool = False
-    found_open_at_boot: bool = False
-    left_unsent_by: str | None = None
-    """Why it cannot go on, by no fault of the agent's: such as `budget` or `lease_expired`."""
-
-
-def decide(facts: Facts) -> tuple[Outcome, str | None]:
-    """Return the outcome and its reason. A failure's reason is the classifier's to give.
-
-    Our own intent outranks the agent's answer, because real agents that are being stopped
-    answer `end_turn`, an error, or nothing at all.
-    """
-    if facts.cancel:
-        return Outcome.STOPPED if facts.cancel == Reason.BUDGET else Outcome.CANCELLED, facts.cancel
-    if facts.shutting_down:
-        return Outcome.STOPPED, Reason.BACKEND_SHUTDOWN
-    if facts.answer not in (None, "cancelled"):
-        return Outcome.COMPLETED, facts.answer
-    if facts.found_open_at_boot:
-        return Outcome.STOPPED, Reason.BACKEND_CRASH
-    if facts.left_unsent_by:
-        return Outcome.STOPPED, facts.left_unsent_by
-    if facts.answer == "cancelled":
-        return Outcome.CANCELLED, "agent"
-    return Outcome.FAILED, None

@@ -211,7 +211,10 @@ def to_resend(unconfirmed: Sequence[Command], obeyed: int) -> list[Command]:
 
 @attrs.frozen
 class Leftovers:
-    """What an agentctl had not delivered when it had to exit. It leaves this in a file."""
+    """What an agentctl had not delivered when it had to exit. It leaves this in a file.
+
+    The file is in the home, so a later release must be able to read its frames.
+    """
 
     reason: str
     frames: Sequence[Packet] = ()
@@ -226,12 +229,12 @@ class Leftovers:
 
     @classmethod
     def decode(cls, data: bytes) -> "Leftovers":
-        """Raises ValueError if it is damaged, or of another version."""
+        """Raises ValueError if it is damaged, or of a later version."""
         header, *frames = _packets(BytesIO(data))
         match header.messages():
-            case [Greeting(version=link.VERSION), Leaving(reason=reason)]:
+            case [Greeting(version=version), Leaving(reason=reason)] if version <= link.VERSION:
                 return cls(reason, frames)
-        raise ValueError("it is of another version of the link")
+        raise ValueError("it is of a later version of the link")
 
 
 def _packets(file: BytesIO) -> Iterable[Packet]:

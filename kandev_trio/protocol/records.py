@@ -1,9 +1,13 @@
-"""What the `record` columns hold, as JSON. These classes are part of the store's format."""
+"""What the store holds of sessions, turns and prompts. These classes are part of its format."""
+
+from enum import StrEnum, auto
+from typing import Literal
 
 import attrs
 
 from kandev_trio.protocol.events import Usage
 from kandev_trio.protocol.info import TurnInfo
+from kandev_trio.protocol.outcome import Reason
 from kandev_trio.protocol.prompts import DEFAULT_ATTEMPTS, Attachment
 from kandev_trio.protocol.settings import Settings
 from kandev_trio.protocol.values import Json, value
@@ -85,66 +89,140 @@ class CostCounter:
 
 
 @value
-class SessionRecord(Settings):
+class Placement:
+    """Where one execution runs, and with whose environment."""
+
+    runtime: str
+    """The id of its runtime."""
+    environment: Literal["client", "daemon", "machine"] = "daemon"
+    host: str | None = None
+    job_id: str | None = None
+    is_independent: bool = False
+    """It works on through a broken link, or a power cut here."""
+
+
+@value
+class SessionRecord:
     """A session's settings, and what it remembers from one agent process to the next."""
 
     id: str
     name: str
     agent: str
-    cwd: str
     created_at: str
     updated_at: str
+    settings: Settings = attrs.field(factory=Settings)
     command: tuple[str, ...] | None = None
-    pending_setup: str | None = None
-    """The set-up command, until it has succeeded."""
-    worktree: Worktree | None = None
-    instructions_given: str | None = None
-    """Those that the conversation has had in a prompt."""
-    has_tools: bool = False
-    """Its host program has given it tools. Only that fact is stored."""
     created_by: str | None = None
-    there: RemotePaths | None = None
-    last_runtime: str | None = None
-    """The runtime on its machine that it last used, where something of it may be left."""
-    left_working: bool = False
-    """Its last agent was given up while it was out of reach."""
+    title: str | None = None
     archived: bool = False
+
+    # Its files.
+    cwd: str
+    worktree: Worktree | None = None
     former_origin: str | None = None
     """The `origin` of the worktree that it had until it was archived."""
-    title: str | None = None
+    pending_setup: str | None = None
+    """The set-up command, until it has succeeded."""
+    there: RemotePaths | None = None
+
+    # Its processes.
+    has_tools: bool = False
+    """Its host program has given it tools. Only that fact is stored."""
     has_own_environment: bool = False
     """A client has given one for its agents. Only that fact is stored."""
-    missed_permissions: int = 0
-    cancelled_run: int = 0
-    """A run that the user cancelled after it was interrupted. It never resumes by itself."""
-    failed_check: str | None = None
-    """The id of the turn whose last check failed, if that ended the last run."""
-    told_cap_unenforced: bool = False
+    last_runtime: str | None = None
+    """The id of the runtime that it last used, where some process of it may be left."""
+    left_working: bool = False
+    """Its last agent was given up while it was out of reach, and so may still be at work."""
+    execution_id: str | None = None
+    """Set from `agent.started` until `agent.stopped`."""
+
+    # Its conversation.
     conversation_id: str | None = None
     """The agent's own id, once it has been prompted: most agents cannot load one before that."""
     conversation_is_empty: bool = False
     """The agent has been prompted in it, but has not answered anything."""
     known_as: str | None = None
     """The name that the conversation's agent gave for itself."""
-    execution_id: str | None = None
-    execution_seq: int = 0
-    """Where in the journal that execution started."""
+    instructions_given: str | None = None
+    """The instructions that have been sent in one of the conversation's prompts."""
+
+    # What its turns have come to.
+    missed_permissions: int = 0
+    cancelled_run: int = 0
+    """A run that the user cancelled after it was interrupted. It never resumes by itself."""
+    failed_check: str | None = None
+    """The id of the turn whose failed check ended the last run, if one did."""
     usage: Usage = attrs.field(factory=Usage)
-    cost_counter: float = 0
-    """Only read: all that format 1 kept of `cost`."""
-    cost: CostCounter = attrs.Factory(
-        lambda self: CostCounter(reading=self.cost_counter), takes_self=True
-    )
+    cost: CostCounter = attrs.field(factory=CostCounter)
+    told_cap_unenforced: bool = False
 
     @property
-    def agent_identity(self) -> tuple[str, ...]:
-        """Equal for sessions of one agent on one machine, which most likely share an account."""
-        return (self.machine or "", self.agent, *(self.command or ()))
+    def account(self) -> tuple[str, ...]:
+        """Equal for sessions of one agent on one machine, which most likely share a login."""
+        return (self.settings.machine or "", self.agent, *(self.command or ()))
 
     @property
     def works_in(self) -> str:
         """The folder as its agent knows it."""
         return self.there.cwd if self.there else self.cwd
+
+
+@value
+class Goal:
+    """What a prompt's work must achieve, and the limits on trying. It holds for all its turns."""
+
+    until: str | None = None
+    """A shell command that must succeed."""
+    output: Json = None
+    """The JSON Schema that the last message must fit."""
+    max_attempts: int = DEFAULT_ATTEMPTS
+    """How many checks may fail."""
+    timeout: float | None = None
+    """For each turn."""
+
+
+@value
+class Attempts:
+    """How often a chain has had to try again, by cause."""
+
+    checks: int = 0
+    """Its checks that have failed."""
+    retries: int = 0
+    """Its failures in a row."""
+    unexplained: int = 0
+    """Those among them that were not the provider's."""
+    crashes: int = 0
+    """How often it has been resumed unasked after a crash, which it may have caused."""
+
+
+class Verdict(StrEnum):
+    """Whether a chain's work has met its goal."""
+
+    UNFINISHED = auto()
+    """The agent has not answered, or the goal has no check."""
+    UNCHECKED = auto()
+    """The agent's part is done, and the `until` command has not ended."""
+    PASSED = auto()
+    CHECK_FAILED = auto()
+    INVALID_OUTPUT = auto()
+
+
+@value
+class Chain:
+    """A prompt and its follow-ups, as of one of its turns. Each follow-up gets the next value."""
+
+    goal: Goal = Goal()
+    attempts: Attempts = Attempts()
+    verdict: Verdict = Verdict.UNFINISHED
+    output_problem: str = ""
+    """With `INVALID_OUTPUT`: why the last message did not fit."""
+    first_turn: int | None = None
+    """The number of its first turn, if that is an earlier one."""
+
+    @property
+    def has_failed_check(self) -> bool:
+        return self.verdict in (Verdict.CHECK_FAILED, Verdict.INVALID_OUTPUT)
 
 
 @value
@@ -156,10 +234,16 @@ class Retry:
     """When the first of these failures came. `retry_for` counts from then."""
     latest: float
     """The end of `retry_for`, as that was set when this was queued."""
-    attempt: int
-    unexplained: int
-    """How many of its chain's failures since a completed turn were not the provider's."""
     code: str
+
+
+class TurnKind(StrEnum):
+    """What a turn does."""
+
+    PROMPT = auto()
+    """It prompts the agent, and then checks the work if its chain has a goal."""
+    CHECK = auto()
+    """It only runs the check. If that fails, a follow-up prompts the agent."""
 
 
 @value
@@ -171,26 +255,22 @@ class TurnRecord:
     run: int
     """Turns queued back to back share a run. A prompt to a session at rest begins a new one."""
     info: TurnInfo
-    cancel: str | None = None
+    kind: TurnKind = TurnKind.PROMPT
+    chain: Chain = Chain()
+    retry: Retry | None = None
+    cancel: Reason | None = None
     """Why it was cancelled. It is stored at once, so that no crash revives the turn."""
+    feedback: str | None = None
+    """What the agent is to be told, once this turn has been cancelled for that."""
     request_id: str | None = None
     """The client's name for the request that queued it, by which a repeat is known."""
     superseded: tuple[str, ...] = ()
     """The ids of the unsent turns that were dropped for it."""
-    chain: int | None = None
-    """For a follow-up: the number of its chain's first turn."""
-    retry: Retry | None = None
-    feedback: str | None = None
-    """What the agent is to be told, once this turn has been cancelled for that."""
-    output_problem: str | None = None
-    """Why its last message did not fit."""
-    checking: bool = False
-    """The agent's part is done, and the check is not."""
 
     @property
     def place(self) -> int:
         """Where it stands among all turns. A follow-up takes its prompt's place."""
-        return self.chain or self.number
+        return self.chain.first_turn or self.number
 
     @property
     def id(self) -> str:
@@ -208,25 +288,14 @@ class PromptRecord:
 
     text: str
     attachments: tuple[Attachment, ...] = ()
-    timeout: float | None = None
-    continues: str | None = None
-    """If this asks the agent to continue an interrupted turn: that turn's own prompt."""
-    crashes: int = 0
-    """How often it has been resumed unasked after a crash, which it may have caused."""
-    may_be_unseen: bool = False
-    """The turn that it continues ended in a crash of ours, perhaps before its prompt arrived."""
-    until: str | None = None
-    output: Json = None
-    """The JSON Schema that the last message must fit."""
-    max_attempts: int = DEFAULT_ATTEMPTS
-    checks_made: int = 0
-    """How many checks its chain has had."""
-    check_only: bool = False
-    """The turn is just the check. If that fails, a follow-up prompts the agent."""
-    request: str | None = None
-    """If the text is our own or a person's feedback: the prompt that began the work."""
     attachments_from: int | None = None
     """The turn with which the attachments are stored, so that a retry does not store them again."""
+    continues: str | None = None
+    """If this asks the agent to continue an interrupted turn: that turn's own prompt."""
+    may_be_unseen: bool = False
+    """The turn that it continues ended in a crash of ours, perhaps before its prompt arrived."""
+    request: str | None = None
+    """If the text is our own or a person's feedback: the prompt that began the work."""
 
     @property
     def has_images(self) -> bool:

@@ -18,15 +18,17 @@ from kandev_trio.protocol.packets import DetachedStart
 from kandev_trio.protocol.values import evolve
 
 NOT_FOUND_STATUS = 127
-SQUEUE = (
-    *("squeue", "--me", "--all", "--noheader", "--states=all"),
-    "--Format=JobID:0|,State:0|,exit_code:0|,Name:0|,Reason:0",
-)
+_SQUEUE_FORMAT = "--Format=JobID:0|,State:0|,exit_code:0|,Name:0|,Reason:0"
+SQUEUE = ("squeue", "--me", "--all", "--noheader", "--states=all", _SQUEUE_FORMAT)
 _SSH_OPTIONS = (
-    *("BatchMode=yes", "ControlMaster=no", "ConnectTimeout=10"),
-    *("ServerAliveInterval=5", "ServerAliveCountMax=3"),
+    "BatchMode=yes",
+    "ControlMaster=no",
+    "ConnectTimeout=10",
+    "ServerAliveInterval=5",
+    "ServerAliveCountMax=3",
     # Meant for log-ins, these would refuse our command, or hold a port that the person needs.
-    *("RemoteCommand=none", "ClearAllForwardings=yes"),
+    "RemoteCommand=none",
+    "ClearAllForwardings=yes",
 )
 _WAITING = ("PENDING", "CONFIGURING", "SUSPENDED", "STOPPED", "RESV_DEL_HOLD")
 _ALIVE = (*_WAITING, "RUNNING", "COMPLETING", "SIGNALING", "RESIZING", "STAGE_OUT")
@@ -84,7 +86,7 @@ def relay_command(machine: MachineConfig, job_id: str | None) -> list[str]:
 
 
 def sbatch_command(machine: MachineConfig, name: str) -> list[str]:
-    """Ours come last, so they outrank the user's."""
+    """The command that submits a job. Our options come last, so they outrank the user's."""
     ours = ("--nodes=1", "--ntasks=1", "--no-requeue", f"--job-name={name}", "--chdir=/")
     quiet = ("--output=/dev/null", "--error=/dev/null", "--export=NONE", "--parsable")
     return ["sbatch", *(machine.slurm or ()), *ours, *quiet]
@@ -126,8 +128,8 @@ def describe_end(job: Job | None, machine: MachineConfig) -> str:
         return "its job has ended, and Slurm no longer knows how"
     if job.lacked_its_program:
         return f"job {job.id} could not start. {not_installed(machine)}"
-    status = job.wait_status >> 8
-    return f"job {job.id} has ended as {job.state}" + f", with status {status}" * bool(status)
+    ended, status = f"job {job.id} has ended as {job.state}", job.wait_status >> 8
+    return f"{ended}, with status {status}" if status else ended
 
 
 def not_installed(machine: MachineConfig) -> str:
@@ -151,12 +153,6 @@ def is_set_up_fault(status: int | None, said: str) -> bool:
 def is_refusal(said: str) -> bool:
     """Whether an `sbatch` that has failed with these words would do so again."""
     return not _SBATCH_MAY_YET_ACCEPT.search(said)
-
-
-def unreachable(name: str, problem: object, *, lasts: bool = False) -> Fault:
-    """For a turn that could not begin on the machine. If the cause `lasts`, it is not retried."""
-    phase = Stage.MISCONFIGURED if lasts else Stage.UNREACHABLE
-    return Fault(stage=phase, message=f"cannot reach the machine {name}: {problem}")
 
 
 def still_pending(name: str, reason: str, seconds: float) -> Fault:

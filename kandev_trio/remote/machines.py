@@ -1,54 +1,46 @@
-"""A boot's runtimes on other machines: it starts them on demand, and ends them when idle.
+"""Finds or starts the runtime that a session needs on its machine, and clears up after ended ones.
 
 A host has one runtime for all its sessions, and under Slurm each session has its own. Those that
 earlier boots left are picked up. On a host they take no new agents.
 """
 
-import logging
 import secrets
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from math import inf
 
 import attrs
 import trio
 
-from kandev_trio.backend.settings import Settings
-from kandev_trio.protocol import link
+from kandev_trio.protocol import link, operations
 from kandev_trio.protocol.errors import InvalidRequest, StoreError
+from kandev_trio.protocol.link import FaultError
 from kandev_trio.protocol.outcome import Reason
 from kandev_trio.protocol.packets import Leftovers
-from kandev_trio.remote import commands, records
-from kandev_trio.remote.host import DIAL_BEATS, HostAgentctl, Unreached
-from kandev_trio.remote.job import JobAgentctl
-from kandev_trio.remote.records import Record
-from kandev_trio.remote.remains import MARGIN_SECONDS, Remains
+from kandev_trio.protocol.values import evolve
+from kandev_trio.remote import commands
+from kandev_trio.remote.host import DIAL_BEATS, HostTransport, RemoteRecord, remote_records
 from kandev_trio.remote.slurm import Slurm, SlurmFailed
-from kandev_trio.runtime.runtime import Fate, LinkDown, Runtime
+from kandev_trio.remote.slurm_job import JobTransport
+from kandev_trio.runtime import transfer
+from kandev_trio.runtime.manager import Location, OnWaiting, Runtimes
+from kandev_trio.runtime.runtime import AgentRuntime, LinkDown
+from kandev_trio.support.config_file import ConfigFile
 from kandev_trio.support.home import Home
-from kandev_trio.support.shutdown import Shutdown
-from kandev_trio.support.tasks import background, plain_nursery
+from kandev_trio.support.shutdown import AT_ONCE, Shutdown
+from kandev_trio.workspace.snapshot import scratch_folder
 
-log = logging.getLogger(__name__)
-
-# So that the next agent on a host starts as quickly as a local one.
-_LINGER_SECONDS = 30
-_CONFIRM_SECONDS = 2
-_SIGN_OF_LIFE_SECONDS = 1
-_STOP_WHAT_WE_FIND_SECONDS = 5
-_STOP_SECONDS = 0.7
-# Longer, since no lease ends a job that is still pending.
-_CANCEL_JOBS_SECONDS = 3
-_LEAST_LINGER_SECONDS = 0.25
-_GIVEN_UP = Fate(link.halted(Reason.BACKEND_SHUTDOWN))
+_MARGIN_SECONDS = 60
+"""Beyond its lease, after which an agentctl that nobody can ask has certainly ended."""
+_REQUEST_SECONDS = 12
+_LOOK_SECONDS = 1
 
 
 @attrs.frozen
-class Need:
-    """A runtime on this machine: the shared one, or one for `session` alone."""
+class Target:
+    """Names a runtime on a machine: the shared one, or one for `session` alone."""
 
     machine: str
     session: str | None
@@ -57,310 +49,297 @@ class Need:
 class Machines:
     """`picks_up` is False for a boot that stops what it finds."""
 
-    _hosts: trio.Nursery
-    _jobs: trio.Nursery
+    def __init__(
+        self,
+        runtimes: Runtimes,
+        home: Home,
+        config: ConfigFile,
+        shutdown: Shutdown,
+        *,
+        picks_up: bool,
+    ) -> None:
+        self.home = home
+        self.shutdown = shutdown
+        self.config = config
+        self.picks_up = picks_up
+        self.slurm = Slurm(home.tag, self._job_names)
+        self._runtimes = runtimes
+        self._reservations = Counter[Target]()
+        self._ended: dict[str, RemoteRecord] = {}
+        """The runtimes that we no longer dial, but of which something may be left."""
+        for record in remote_records(home):
+            if record.has_ended or (record.ends_by or inf) < time.time():
+                self._ended[record.id] = record
+                continue
+            runtime = self._transport(record, is_inherited=True).runtime
+            runtimes.inherit(runtime)
+            if record.ends_by or not picks_up:
+                runtime.dismiss()
 
-    def __init__(self, home: Home, settings: Settings, shutdown: Shutdown, picks_up: bool) -> None:
-        self._home = home
-        self._settings = settings
-        self._shutdown = shutdown
-        self._picks_up = picks_up
-        self._slurm = Slurm(home.tag, self._job_names)
-        found = records.find(home)
-        self._remains = Remains(home, [record for record in found if _is_over(record)])
-        self._ways = [self._way(each, is_inherited=True) for each in found if not _is_over(each)]
-        self._needs = Counter[Need]()
-        self._is_open = trio.Event()
-        self._released = trio.Event()
-        self._keeps = False
-        for way in self._ways:
-            if way.record.ends_by or not picks_up:
-                way.runtime.dismiss()
+    def start(self) -> None:
+        """Dial the runtimes that earlier boots left."""
+        if any(each.kind == "slurm" for each in self.config.latest().machines.values()):
+            self.slurm.look_for_strays()
+        for transport in self.transports():
+            self._runtimes.start(transport.runtime)
 
-    def way_to(self, runtime_id: str | None) -> HostAgentctl | None:
-        return next((way for way in self._ways if way.record.id == runtime_id), None)
+    def transports(self, machine: str | None = None) -> list[HostTransport]:
+        """Those of one machine, or of all, that have not been stopped."""
+        every = (runtime.transport for runtime in self._runtimes.all)
+        remote = (each for each in every if isinstance(each, HostTransport))
+        return [each for each in remote if machine in (None, each.record.machine)]
 
-    def why_queue_stops(self, machine: str | None, otherwise: str | None) -> str | None:
-        """At a boot. A queue goes on if something on its machine has been kept for us."""
-        ways = [way for way in self._ways if way.record.machine == machine]
-        if any(way.is_usable for way in ways):
-            return None
-        return Reason.BACKEND_SHUTDOWN if ways and not self._picks_up else otherwise
+    def transport_of(self, runtime_id: str | None) -> HostTransport | None:
+        return next((each for each in self.transports() if each.record.id == runtime_id), None)
 
-    def is_connected(self, machine: str) -> bool:
-        return any(way.record.machine == machine and way.runtime.holding for way in self._ways)
-
-    def has_broken_link(self, machine: str) -> bool:
-        runtimes = (way.runtime for way in self._ways if way.record.machine == machine)
-        return any(each.members and not (each.holding or each.fate) for each in runtimes)
-
-    def need_of(self, machine: str, session_id: str) -> Need:
-        config = self._settings.latest().machines.get(machine)
-        return Need(machine, session_id if config and config.kind == "slurm" else None)
+    def record_of(self, runtime_id: str | None) -> RemoteRecord | None:
+        """None if nothing of that runtime can be left."""
+        transport = self.transport_of(runtime_id)
+        return transport.record if transport else self._ended.get(runtime_id or "")
 
     @contextmanager
-    def needing(self, need: Need) -> Iterator[None]:
+    def reserved(self, target: Target) -> Iterator[None]:
         """Keep that runtime for the block, even while nothing runs on it."""
-        self._needs[need] += 1
+        self._reservations[target] += 1
         try:
             yield
         finally:
-            self._needs[need] -= 1
-            if not self._needs[need]:
-                del self._needs[need]
-                self._wake_all()
+            self._reservations[target] -= 1
+            if not self._reservations[target]:
+                del self._reservations[target]
+                for transport in self.transports(target.machine):
+                    transport.runtime.changes.notify()
 
-    def at_hand(self, need: Need) -> HostAgentctl | None:
-        """One for it whose link is up now."""
-        ways = (way for way in self._ways if self._serves(way, need))
-        return next((way for way in ways if way.runtime.holding), None)
+    def serving(self, target: Target) -> HostTransport | None:
+        """The runtime that would take the target's new agents, if there is one yet."""
+        ours = (each for each in self.transports() if _target_of(each.record) == target)
+        return next(filter(self.is_current, ours), None)
 
     async def reach(
-        self,
-        need: Need,
-        on_waiting: Callable[[str | None], None] = lambda reason: None,
-        *,
-        is_patient: bool = True,
-    ) -> HostAgentctl:
-        """Get its link up, starting it if need be. Call it while `needing`. Raises Unreached."""
+        self, target: Target, on_waiting: OnWaiting, *, is_patient: bool = True
+    ) -> HostTransport:
+        """Get its link up, starting it if need be. Call it while `reserved`. Raises FaultError."""
         while True:
-            way = next((way for way in self._ways if self._serves(way, need)), None)
-            way = way or self._start(need)
+            transport = self.serving(target) or self._start(target)
             try:
-                await _attached(way, on_waiting, is_patient=is_patient)
+                await _until_attached(transport, on_waiting, is_patient=is_patient)
             finally:
                 on_waiting(None)
-            runtime = way.runtime
-            if runtime.fate and not (runtime.was_attached or way.is_inherited):
-                raise Unreached(runtime.fate.fault)
-            if runtime.holding and way.is_usable:
+            runtime = transport.runtime
+            if runtime.exit and not (runtime.was_attached or transport.is_inherited):
+                raise FaultError(runtime.exit.fault)
+            if runtime.holding and runtime.is_usable:
                 with suppress(LinkDown):
-                    await self._remains.clear(way)
-                    return way
+                    await self._clear_ended(transport)
+                    return transport
 
-    async def reach_soon(self, need: Need, seconds: float) -> HostAgentctl:
+    async def reach_soon(self, target: Target, seconds: float) -> HostTransport:
         """As `reach`, for a person who waits."""
         reasons: list[str | None] = []
         with trio.move_on_after(seconds):
-            return await self.reach(need, reasons.append, is_patient=False)
+            return await self.reach(target, reasons.append, is_patient=False)
         if reason := next(filter(None, reversed(reasons)), None):
-            raise Unreached(commands.still_pending(need.machine, reason, seconds))
-        raise Unreached(commands.unreachable(need.machine, f"no answer after {seconds:g} s"))
-
-    async def outlive_jobs(
-        self, need: Need, last_runtime: str, on_waiting: Callable[[str | None], None]
-    ) -> None:
-        """Under Slurm, wait until the session's earlier jobs have ended, or must have."""
-        config = self._settings.latest().machines.get(need.machine)
-        last = self.way_to(last_runtime)
-        if not (need.session and config) or (last and self._serves(last, need)):
-            return
-        seconds = self.certainly_ended_in(last_runtime)
-        with trio.move_on_after(seconds or config.keep_turns + MARGIN_SECONDS):
-            self._slurm.hurry()
-            try:
-                with suppress(SlurmFailed):  # Then `sbatch` will say what is wrong.
-                    while earlier := await self._earlier_job(need.session):
-                        on_waiting(f"its earlier job, {earlier.id}, has not ended")
-            finally:
-                on_waiting(None)
-
-    def record_of(self, runtime_id: str | None) -> Record | None:
-        """None if nothing of it can be left."""
-        way = self.way_to(runtime_id)
-        return way.record if way else self._remains.find(runtime_id)
+            raise FaultError(commands.still_pending(target.machine, reason, seconds))
+        raise FaultError(link.unreachable(target.machine, f"no answer after {seconds:g} s"))
 
     def ends_by(self, runtime_id: str | None) -> float | None:
         """When the lease ends a runtime's agents, if it is out of reach."""
-        if way := self.way_to(runtime_id):
-            return None if way.runtime.holding else way.ends_by
-        record = self._remains.find(runtime_id)
+        if transport := self.transport_of(runtime_id):
+            return None if transport.runtime.holding else transport.ends_by
+        record = self.record_of(runtime_id)
         return record.may_work_until if record else None
 
     def certainly_ended_in(self, runtime_id: str) -> float:
         """The seconds to wait for a runtime that nobody can ask: its lease, and a minute."""
-        record = self._remains.find(runtime_id)
+        record = self._ended.get(runtime_id)
         ends_by = record.ends_by if record else self.ends_by(runtime_id)
-        return max(0, ends_by + MARGIN_SECONDS - time.time()) if ends_by else 0
+        return max(0, ends_by + _MARGIN_SECONDS - time.time()) if ends_by else 0
 
-    async def confirm_lease(self, seconds: float) -> None:
-        """Get ready for a reload. A machine that is out of reach does not hold that up."""
-        with trio.move_on_after(_CONFIRM_SECONDS):
-            async with plain_nursery() as nursery:
-                for way in self._ways:
-                    way.runtime.lease = max(way.record.config.keep_turns, seconds)
-                    if way.runtime.holding:
-                        nursery.start_soon(way.runtime.confirm)
+    # As the transports' `Fleet`.
 
-    def restore_lease(self) -> None:
-        for way in self._ways:
-            way.runtime.lease = way.record.config.keep_turns
+    def is_current(self, transport: HostTransport) -> bool:
+        config = self.config.last_read().machines.get(transport.record.machine)
+        is_as_configured = transport.record.config == config and not transport.is_inherited
+        # A job is worth its place in Slurm's queue, whichever boot has submitted it.
+        return transport.runtime.is_usable and (
+            is_as_configured or isinstance(transport, JobTransport)
+        )
 
-    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
-        """Run until `release`, and every runtime has been kept or told to stop."""
-        async with background() as watching:
-            self._shutdown.start_soon(watching, self._slurm.run)
-            if any(each.kind == "slurm" for each in self._settings.latest().machines.values()):
-                self._slurm.doubt()
-            async with plain_nursery() as self._jobs, plain_nursery() as self._hosts:
-                for way in self._ways:
-                    self._start_keeping(way)
-                task_status.started()
-                await self._released.wait()
-                self._hosts.cancel_scope.relative_deadline = _STOP_SECONDS
-                for_jobs = _STOP_SECONDS if self._keeps else _CANCEL_JOBS_SECONDS
-                self._jobs.cancel_scope.relative_deadline = for_jobs
+    def is_reserved(self, record: RemoteRecord) -> bool:
+        return _target_of(record) in self._reservations
 
-    def open(self) -> None:
-        """The sessions have their tasks, and have said what they need."""
-        self._is_open.set()
+    async def read_leftovers(self, record: RemoteRecord) -> Leftovers | None:
+        """Only another agentctl there can read them. They stay until `_clear_ended`."""
+        with self.reserved(target := _target_of(record)):
+            via = (await self.reach(target, lambda reason: None)).runtime
+            await via.call(operations.Sweep(tag=record.tag))
+            with scratch_folder() as scratch, suppress(ValueError):
+                await transfer.fetch(via, f"{record.id}/{operations.LEFTOVERS}", scratch / "left")
+                return Leftovers.decode(await trio.Path(scratch / "left").read_bytes())
+        return None
 
-    def release(self, *, keep: bool) -> None:
-        """Step 4 of shutdown: the sessions are done with their agents."""
-        self._keeps = keep
-        self._is_open.set()
-        self._released.set()
-        self._wake_all()
-
-    def _start(self, need: Need) -> HostAgentctl:
-        if self._shutdown.begun:
-            raise Unreached(link.halted(Reason.BACKEND_SHUTDOWN))
-        try:
-            record = Record(
-                id=secrets.token_hex(8),
-                home=self._home.tag,
-                machine=need.machine,
-                config=self._settings.machine(need.machine),
-                token=secrets.token_urlsafe(32),
-                session=need.session,
+    def on_dismissed(self, transport: HostTransport) -> None:
+        """If it has not ended yet, its record tells the next boot that a stop is owed."""
+        if transport.left_nothing:
+            transport.record.delete(self.home)
+        else:
+            has_ended = transport.runtime.exit is not None
+            transport.remember(
+                evolve(transport.record, ends_by=transport.ends_by, has_ended=has_ended)
             )
-            records.write(self._home, record)
+            self._ended[transport.record.id] = transport.record
+
+    async def clear_away(self, record: RemoteRecord) -> None:
+        other = self.serving(_target_of(record))
+        if other and other.runtime.holding:
+            # The next contact tries again.
+            with suppress(LinkDown, InvalidRequest), self.shutdown.move_on_at(AT_ONCE):
+                await self._clear_ended(other)
+
+    async def _clear_ended(self, via: HostTransport) -> None:
+        """End and delete all that ended runtimes have left on this one's machine."""
+        for record in [each for each in self._ended.values() if each.machine == via.record.machine]:
+            is_elsewhere = record.host != via.record.host
+            if record.id not in self._ended or (
+                is_elsewhere and self.certainly_ended_in(record.id)
+            ):
+                continue
+            await via.runtime.call(operations.Sweep(tag=record.tag))
+            with suppress(InvalidRequest):
+                await via.runtime.call(operations.DeleteFile(file=record.id))
+            self._ended.pop(record.id, None)
+            record.delete(self.home)
+
+    def _start(self, target: Target) -> HostTransport:
+        if self.shutdown.begun:
+            raise FaultError(link.halted(Reason.BACKEND_SHUTDOWN))
+        try:
+            record = RemoteRecord(
+                id=secrets.token_hex(8),
+                home=self.home.tag,
+                machine=target.machine,
+                config=self.config.machine(target.machine),
+                token=secrets.token_urlsafe(32),
+                session=target.session,
+            )
+            record.write(self.home)
         except (InvalidRequest, StoreError) as error:
             lasts = isinstance(error, InvalidRequest)
-            raise Unreached(commands.unreachable(need.machine, error, lasts=lasts)) from None
-        self._ways.append(way := self._way(record, is_inherited=False))
-        self._start_keeping(way)
-        return way
+            raise FaultError(link.unreachable(target.machine, error, lasts=lasts)) from None
+        transport = self._transport(record, is_inherited=False)
+        self._runtimes.start(transport.runtime)
+        return transport
 
-    def _start_keeping(self, way: HostAgentctl) -> None:
-        nursery = self._jobs if isinstance(way, JobAgentctl) else self._hosts
-        self._shutdown.start_soon(nursery, partial(self._keep, way))
-
-    def _way(self, record: Record, *, is_inherited: bool) -> HostAgentctl:
+    def _transport(self, record: RemoteRecord, *, is_inherited: bool) -> HostTransport:
         if record.config.kind == "slurm":
-            slurm = self._slurm
-            return JobAgentctl(record, self._home, self._inquest, slurm, is_inherited=is_inherited)
-        return HostAgentctl(record, self._home, self._inquest, is_inherited=is_inherited)
-
-    async def _inquest(self, record: Record) -> Leftovers | None:
-        """Only another agentctl there can tell how one has ended."""
-        with self.needing(need := Need(record.machine, record.session)):
-            return await self._remains.examine(await self.reach(need), record)
-
-    async def _earlier_job(self, session: str) -> commands.Job | None:
-        """One that has not ended. A job that a `diff` has started meanwhile is no earlier one."""
-        jobs = await self._slurm.look(self._slurm.job_name(session))
-        in_use = {way.name for way in self._ways if isinstance(way, JobAgentctl) and way.is_usable}
-        return next((job for job in jobs if job.is_alive and job.name not in in_use), None)
-
-    def _serves(self, way: HostAgentctl, need: Need) -> bool:
-        """A job is worth its place in the queue, whichever boot has submitted it."""
-        config = self._settings.last_read().machines.get(need.machine)
-        is_current = way.record.config == config and not way.is_inherited
-        is_for_it = _need_met_by(way) == need and way.is_usable
-        return is_for_it and (is_current or isinstance(way, JobAgentctl))
-
-    def _is_needed(self, way: HostAgentctl) -> bool:
-        need = _need_met_by(way)
-        return bool(way.runtime.members) or (need in self._needs and self._serves(way, need))
-
-    async def _keep(self, way: HostAgentctl) -> None:
-        """One runtime's life."""
-        runtime = way.runtime
-        try:
-            async with background() as nursery:
-                nursery.start_soon(_run_link, runtime)
-                nursery.start_soon(self._give_up_if_it_delays, way)
-                await self._until_idle(way)
-                if self._keeps and not (runtime.fate or runtime.is_dismissed):
-                    return
-                await way.stop()
-        finally:
-            if runtime.is_dismissed:
-                self._ways.remove(way)
-                self._remains.add(way)
-        if other := self.at_hand(_need_met_by(way)):
-            with suppress(LinkDown, InvalidRequest):  # The next contact tries again.
-                await self._remains.clear(other)
-
-    async def _until_idle(self, way: HostAgentctl) -> None:
-        runtime, is_released = way.runtime, self._released.is_set
-        if not runtime.is_dismissed:
-            await self._is_open.wait()
-        runtime.open()
-        while not is_released():
-            # Never in a shutdown, which may yet keep it.
-            await runtime.changes.until(
-                lambda: is_released() or not (self._is_needed(way) or self._shutdown.begun)
-            )
-            if not way.is_usable and not runtime.members:
-                return
-            lingers = runtime.holding and self._serves(way, Need(way.record.machine, None))
-            with trio.move_on_after(_LINGER_SECONDS if lingers else _LEAST_LINGER_SECONDS):
-                await runtime.changes.until(lambda: is_released() or self._is_needed(way))
-            if not self._is_needed(way):  # A new need wakes nobody.
-                return
-
-    async def _give_up_if_it_delays(self, way: HostAgentctl) -> None:
-        """Neither a shutdown nor a boot that stops what it finds waits for a silent machine."""
-        runtime = way.runtime
-        if runtime.is_dismissed:
-            await trio.sleep(_STOP_WHAT_WE_FIND_SECONDS)
-        else:
-            await self._shutdown.wait()
-            while self._shutdown.keeping or runtime.holding:
-                heard = runtime.packets_heard
-                runtime.beat()
-                await trio.sleep(_SIGN_OF_LIFE_SECONDS)
-                if runtime.packets_heard == heard and not self._shutdown.keeping:
-                    runtime.hang_up()
-                    break
-        runtime.disown(_GIVEN_UP)
+            return JobTransport(record, self, self.slurm, is_inherited=is_inherited)
+        return HostTransport(record, self, is_inherited=is_inherited)
 
     def _job_names(self) -> set[str]:
-        return {way.name for way in self._ways if isinstance(way, JobAgentctl)}
-
-    def _wake_all(self) -> None:
-        for way in self._ways:
-            way.runtime.changes.notify()
+        return {each.name for each in self.transports() if isinstance(each, JobTransport)}
 
 
-def _is_over(record: Record) -> bool:
-    return record.has_ended or (record.ends_by is not None and record.ends_by < time.time())
+@attrs.frozen
+class OtherMachine:
+    """The `Location` of one session on a machine. `here` is this machine's."""
+
+    _machines: Machines
+    name: str
+    _session_id: str
+    _here: Location
+
+    is_lost = False
+
+    @property
+    def max_running_turns(self) -> float:
+        config = self._machines.config.last_read().machines.get(self.name)
+        return (config and config.slots) or inf
+
+    def reserved(self) -> AbstractContextManager[None]:
+        return self._machines.reserved(self._target())
+
+    async def connect(
+        self, agents: AgentRuntime | None, last_id: str | None, on_waiting: OnWaiting
+    ) -> AgentRuntime:
+        if agents:
+            return agents
+        target = self._target()
+        if last_id and target.session:
+            await self._outlive_jobs(target, last_id, on_waiting)
+        transport = await self._machines.reach(target, on_waiting)
+        earlier = self._machines.record_of(last_id)
+        if earlier and not target.session and earlier.host != transport.record.host:
+            # The machine's name leads to another host by now, from where no sweep reaches.
+            while seconds := self._machines.certainly_ended_in(earlier.id):  # noqa: ASYNC110
+                await trio.sleep(min(seconds, _LOOK_SECONDS))
+        await self.sweep_earlier(transport.runtime, last_id)
+        return transport.runtime
+
+    def at_hand(self) -> AgentRuntime | None:
+        transport = self._machines.serving(self._target())
+        return transport.runtime if transport and transport.runtime.holding else None
+
+    async def connect_soon(self) -> AgentRuntime:
+        return (await self._machines.reach_soon(self._target(), _REQUEST_SECONDS)).runtime
+
+    async def sweep_earlier(self, via: AgentRuntime, last_id: str | None) -> None:
+        if earlier := self._machines.record_of(last_id):
+            await via.call(operations.Sweep(tag=f"{earlier.tag}/{self._session_id}"))
+
+    def why_queue_stops(self) -> Reason | None:
+        """A queue goes on if something on its machine, or else on this one, was kept for us."""
+        transports = self._machines.transports(self.name)
+        if any(each.runtime.is_usable for each in transports):
+            return None
+        if transports and not self._machines.picks_up:
+            return Reason.BACKEND_SHUTDOWN
+        return self._here.why_queue_stops()
+
+    def may_work_until(self, runtime_id: str | None) -> float | None:
+        return self._machines.ends_by(runtime_id)
+
+    def _target(self) -> Target:
+        config = self._machines.config.latest().machines.get(self.name)
+        return Target(self.name, self._session_id if config and config.kind == "slurm" else None)
+
+    async def _outlive_jobs(self, target: Target, last_id: str, on_waiting: OnWaiting) -> None:
+        """Wait until the session's earlier Slurm jobs have ended, or must have."""
+        machines, serving = self._machines, self._machines.serving(target)
+        if serving and serving.record.id == last_id:
+            return
+        lease = machines.config.machine(self.name).keep_turns
+        with trio.move_on_after(machines.certainly_ended_in(last_id) or lease + _MARGIN_SECONDS):
+            machines.slurm.hurry()
+            try:
+                with suppress(SlurmFailed):  # Then `sbatch` will say what is wrong.
+                    while earlier := await self._earlier_job():
+                        on_waiting(f"its earlier job, {earlier.id}, has not ended")
+            finally:
+                on_waiting(None)
+
+    async def _earlier_job(self) -> commands.Job | None:
+        """One that has not ended. A job that a `diff` has started meanwhile is no earlier one."""
+        slurm = self._machines.slurm
+        jobs = await slurm.look(slurm.job_name(self._session_id))
+        usable = (each for each in self._machines.transports() if each.runtime.is_usable)
+        in_use = {each.name for each in usable if isinstance(each, JobTransport)}
+        return next((job for job in jobs if job.is_alive and job.name not in in_use), None)
 
 
-def _need_met_by(way: HostAgentctl) -> Need:
-    return Need(way.record.machine, way.record.session)
+def _target_of(record: RemoteRecord) -> Target:
+    return Target(record.machine, record.session)
 
 
-async def _attached(
-    way: HostAgentctl, on_waiting: Callable[[str | None], None], *, is_patient: bool
+async def _until_attached(
+    transport: HostTransport, on_waiting: OnWaiting, *, is_patient: bool
 ) -> None:
     """Return when its link is up, or it is of no more use. A broken one gets a try or a while."""
-    runtime, failed_before = way.runtime, way.failed_dials
-    way.hurry()
-    with trio.move_on_after(DIAL_BEATS if way.record.host else inf):
-        while is_patient or way.failed_dials <= failed_before:
-            if runtime.holding or not way.is_usable:
+    runtime, failed_before = transport.runtime, transport.failed_dials
+    transport.hurry()
+    with trio.move_on_after(DIAL_BEATS if transport.record.host else inf):
+        while is_patient or transport.failed_dials <= failed_before:
+            if runtime.holding or not runtime.is_usable:
                 return
-            on_waiting(way.waiting_reason)
+            on_waiting(transport.waiting_reason)
             await runtime.changes.wait()
-    raise Unreached(commands.unreachable(way.record.machine, way.problem))
-
-
-async def _run_link(runtime: Runtime) -> None:
-    try:
-        await runtime.run()
-    except Exception as bug:  # It is the trouble of this runtime's sessions alone.
-        log.exception("internal error in the runtime %s", runtime.id)
-        runtime.end(Fate(link.internal_fault(bug)))
+    raise FaultError(link.unreachable(transport.record.machine, transport.problem))

@@ -3,18 +3,15 @@
 import os
 import secrets
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, suppress
-from subprocess import PIPE
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 import cattrs
-import psutil
 import trio
 
 from kandev_trio.protocol import codec
 from kandev_trio.protocol.packets import DetachedStart
 from kandev_trio.protocol.values import value
-from kandev_trio.support.processes import close_pipes
-from kandev_trio.support.sweep import TAG_VARIABLE, sweep
+from kandev_trio.support.processes import open_child
 from kandev_trio.support.tasks import background
 
 _MARK = b"\nkandev-trio relay\n"
@@ -27,7 +24,9 @@ _SLURM_PREFIXES = ("SLURM_", "SRUN_", "SBATCH_", "SQUEUE_", "SCANCEL_")
 
 
 @value
-class Order:
+class RelayOrder:
+    """The first line that the relay gets: which agentctl to connect to, or to start."""
+
     runtime: str
     start: DetachedStart | None = None
     wait: float = 0
@@ -35,7 +34,9 @@ class Order:
 
 
 @value
-class Answer:
+class RelayAnswer:
+    """The relay's reply. If `state` is `up`, all that follows is the link."""
+
     host: str
     state: str
     problem: str
@@ -55,7 +56,7 @@ class ClientFailed(OSError):
 
 
 def client_environment() -> dict[str, str]:
-    """Ours, so that the user's agent socket and configuration apply."""
+    """The environment for ssh and Slurm: ours, so that the user's keys and configuration apply."""
     return {
         name: text
         for name, text in os.environ.items()
@@ -65,53 +66,42 @@ def client_environment() -> dict[str, str]:
 
 @asynccontextmanager
 async def open_relay(
-    command: Sequence[str], tag: str, order: Order
-) -> AsyncIterator[tuple[Answer, trio.abc.Stream]]:
+    command: Sequence[str], tag: str, order: RelayOrder
+) -> AsyncIterator[tuple[RelayAnswer, trio.abc.Stream]]:
     """Raises OSError. The client program, and all that it has started, ends with the block."""
-    tag = f"{tag}/{secrets.token_hex(4)}"
-    try:
-        process = await trio.lowlevel.open_process(
-            command,
-            stdin=PIPE,
-            stdout=PIPE,
-            stderr=PIPE,
-            env={**client_environment(), TAG_VARIABLE: tag},
-            start_new_session=True,  # With no terminal, it cannot ask for a password.
-        )
-    except OSError as error:
-        kind = BadCommand if isinstance(error, FileNotFoundError | PermissionError) else OSError
-        raise kind(f"cannot run {command[0]}: {error.strerror}") from None
-    assert process.stdio is not None and process.stderr is not None
-    leader, said = None, _LastWords(process.stderr)
-    try:
-        with suppress(psutil.Error):
-            leader = psutil.Process(process.pid)
-        async with background() as nursery:
-            nursery.start_soon(said.collect)
-            if not (answer := await _exchange(process.stdio, order)):
-                with trio.move_on_after(_LAST_WORDS_SECONDS):
-                    await process.wait()
-                    await said.ended.wait()
-                raise ClientFailed(command[0], process.returncode, said.text)
-            yield answer, process.stdio
-    finally:
-        close_pipes(process)
-        with trio.move_on_after(_EXIT_SECONDS, shield=True):
-            await process.wait()
-        await sweep(tag, leader=leader)
-        process.kill()
-        with trio.move_on_after(_EXIT_SECONDS, shield=True):
-            await process.wait()
+    async with AsyncExitStack() as stack:
+        opening = open_child(command, tag=f"{tag}/{secrets.token_hex(4)}", env=client_environment())
+        try:
+            child = await stack.enter_async_context(opening)
+        except OSError as error:
+            kind = BadCommand if isinstance(error, FileNotFoundError | PermissionError) else OSError
+            raise kind(f"cannot run {command[0]}: {error.strerror}") from None
+        process = child.process
+        assert process.stdio is not None and process.stderr is not None
+        said = _LastWords(process.stderr)
+        try:
+            async with background() as nursery:
+                nursery.start_soon(said.collect)
+                if not (answer := await _exchange(process.stdio, order)):
+                    with trio.move_on_after(_LAST_WORDS_SECONDS):
+                        await process.wait()
+                        await said.ended.wait()
+                    raise ClientFailed(command[0], process.returncode, said.text)
+                yield answer, process.stdio
+        finally:
+            child.close_pipes()  # A client that sees this can still say goodbye to its server.
+            with trio.move_on_after(_EXIT_SECONDS, shield=True):
+                await process.wait()
 
 
-async def _exchange(stream: trio.abc.Stream, order: Order) -> Answer | None:
+async def _exchange(stream: trio.abc.Stream, order: RelayOrder) -> RelayAnswer | None:
     """None if the stream ends first. Whatever a log-in prints before the mark is passed over."""
     with suppress(trio.BrokenResourceError):
         if await _read_until(stream, _MARK):
             await stream.send_all(codec.encode(order) + b"\n")
             if line := await _read_until(stream, b"}\n"):
                 try:
-                    return codec.decode(line, Answer)
+                    return codec.decode(line, RelayAnswer)
                 except (ValueError, cattrs.BaseValidationError):
                     raise OSError(f"something there has printed {line[:200]!r}") from None
     return None

@@ -19,7 +19,7 @@ _PROGRAM_SECONDS = 30
 _SHORTEST_PAUSE_SECONDS = 1.0
 _LONGEST_PAUSE_SECONDS = 15.0
 # A controller that was frozen may yet make a job of an `sbatch` that has failed.
-_DOUBT_SECONDS = 600
+_LATE_JOB_SECONDS = 600
 
 
 class SlurmFailed(OSError):
@@ -32,7 +32,7 @@ class SlurmFailed(OSError):
 
 
 class Slurm:
-    """Each look also cancels this home's jobs that nothing owns. `owned` names those that stay."""
+    """Each look also cancels *strays*: this home's jobs whose names are not among `owned`."""
 
     def __init__(self, home_tag: str, owned: Callable[[], Collection[str]]) -> None:
         self._prefix = f"kandev-trio-{home_tag[:10]}-"
@@ -40,10 +40,10 @@ class Slurm:
         self._owned = owned
         self._jobs: list[Job] = []
         self._failure: SlurmFailed | None = None
-        self._doomed: set[str] = set()
+        self._to_cancel: set[str] = set()
         self._cancelling = trio.Lock()
         self._looks_begun = self._looks_ended = self._look_wanted = 0
-        self._changed_at = self._doubts_until = -inf
+        self._changed_at = self._expects_strays_until = -inf
         self._changes = Changes()
 
     def job_name(self, session: str | None, runtime: str = "") -> str:
@@ -55,7 +55,7 @@ class Slurm:
         try:
             said = await self._run(command, script)
         except BaseException:
-            self.doubt(_DOUBT_SECONDS)
+            self.look_for_strays(_LATE_JOB_SECONDS)
             raise
         self.hurry()
         job_id = said.strip().rpartition("\n")[2].partition(";")[0]
@@ -66,11 +66,11 @@ class Slurm:
     async def cancel(self, name: str) -> None:
         """Jobs that are given up together share one `scancel`. Raises SlurmFailed."""
         if ids := {job.id for job in self._jobs if job.name == name}:
-            self._doomed |= ids
+            self._to_cancel |= ids
             async with self._cancelling:
-                if self._doomed & ids:
-                    await self._run(["scancel", *(batch := sorted(self._doomed))])
-                    self._doomed.difference_update(batch)
+                if self._to_cancel & ids:
+                    await self._run(["scancel", *(batch := sorted(self._to_cancel))])
+                    self._to_cancel.difference_update(batch)
         else:
             await self._run(["scancel", "--me", f"--name={name}"])
         self.hurry()
@@ -89,20 +89,20 @@ class Slurm:
         self._changed_at = trio.current_time()
         self._changes.notify()
 
-    def doubt(self, seconds: float = 0) -> None:
-        """There may be a job that nothing owns. Look once, and go on looking for so long."""
-        self._doubts_until = max(self._doubts_until, trio.current_time() + seconds)
+    def look_for_strays(self, seconds: float = 0) -> None:
+        """Look at the queue once, although nobody waits, and go on looking for so long."""
+        self._expects_strays_until = max(self._expects_strays_until, trio.current_time() + seconds)
         self._look_wanted = self._looks_begun + 1
         self._changes.notify()
 
     async def run(self) -> None:
-        """The longer nothing changes, the longer it pauses."""
+        """Look whenever that is wanted. The longer nothing changes, the less often."""
         self.hurry()  # What an earlier boot has left may be about to start or end.
         while True:
             await self._changes.until(
                 lambda: (
                     self._look_wanted > self._looks_begun
-                    or trio.current_time() < self._doubts_until
+                    or trio.current_time() < self._expects_strays_until
                 )
             )
             await self._look()
@@ -130,7 +130,7 @@ class Slurm:
             try:
                 await self._run(["scancel", *strays])
             except SlurmFailed:
-                self.doubt()
+                self.look_for_strays()
 
     async def _run(self, words: Sequence[str], stdin: str = "") -> str:
         try:

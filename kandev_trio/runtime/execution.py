@@ -1,8 +1,13 @@
-"""One agent process or command, as the backend sees it: numbered frames in, commands out."""
+"""One agent process or command, as the backend sees it: numbered frames in, numbered commands out.
+
+Its runtime's reader puts what it hears into an inbox, without waiting. The execution's own task,
+`run`, takes it from there to a `Listener`, and acknowledges a frame only once that has stored it.
+"""
 
 import logging
+import secrets
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 
 import trio
@@ -10,25 +15,19 @@ from trio.lowlevel import enable_ki_protection
 
 from kandev_trio.protocol import link
 from kandev_trio.protocol import packets as a
-from kandev_trio.protocol.link import Fault
+from kandev_trio.protocol.agent import Agent
+from kandev_trio.protocol.link import Fault, FaultError
 from kandev_trio.protocol.outcome import Reason
-from kandev_trio.protocol.packets import (
-    ACKNOWLEDGE_BYTES,
-    MOST_FRAMES_UNREAD,
-    START_NUMBER,
-    Command,
-    Packet,
-    weight,
-)
-from kandev_trio.remote import untrusted
-from kandev_trio.runtime.runtime import Fate, Runtime
+from kandev_trio.protocol.packets import START_NUMBER, Command, Packet
+from kandev_trio.runtime.runtime import AgentRuntime, Exit
 from kandev_trio.support.shutdown import AGENTS, Shutdown
 from kandev_trio.support.tasks import BulkLane, Changes
 
 log = logging.getLogger(__name__)
 
 _LAST_FRAMES = (link.Gone.type, link.Ran.type)
-_RESULTS = (link.Answered, link.Gone)
+_RESULTS = {link.Answered, link.Gone}
+_FRAMES_LOST = link.halted(Reason.BACKEND_CRASH)
 
 
 class Listener:
@@ -38,7 +37,7 @@ class Listener:
         """Return when all that it was told is safe. Until then this agent waits, and no other."""
 
     async def before_result(self) -> None:
-        """On a machine, the next frame says that something has ended."""
+        """The next frame says that a prompt or a process has ended."""
 
     def on_frame(self, items: Sequence[link.Message | link.Encoded], frame: Packet) -> None:
         """Each frame comes once, in order."""
@@ -65,52 +64,69 @@ class _News(Enum):
     NEVER_BEGAN = auto()
 
 
-class Execution:
-    """Nothing of it is left when `gone` is set. If turns are kept, `run` returns without that.
+_Last = link.Gone | Fault | _News | None
+"""The last thing that is heard of an execution. None if we stopped listening."""
 
-    `frames` and `commands` are how many there have been, if an earlier boot started it.
+
+class Execution:
+    """Nothing of it is left when `gone` is set.
+
+    A new one starts when it is run, and not before its listener has stored that it will.
     """
+
+    listener: Listener
 
     def __init__(
         self,
-        execution_id: str,
-        runtime: Runtime,
+        runtime: AgentRuntime,
+        owner: str,
         shutdown: Shutdown,
         lane: BulkLane,
-        *,
-        session_id: str = "",
-        frames: int = 0,
-        commands: int = 0,
-        unconfirmed: Sequence[Command] = (),
+        execution_id: str | None = None,
     ) -> None:
-        self.id = execution_id
+        self.id = execution_id or f"x_{secrets.token_hex(6)}"
         self.runtime = runtime
+        self.tag = f"{runtime.tag}/{owner}/{self.id}"
+        """Marks its processes. With its owner in it, one sweep can end all that is a session's."""
         self.gone = trio.Event()
         self.has_said_all = False
-        self._session_id = session_id
-        self._is_holding_result = False
         self._shutdown = shutdown
         self._lane = lane
-        self._received = self._taken = self._backlog_ends = frames
+        # Frames: the last in the inbox, the last reported, and the last from a break in the link.
+        self._received = self._taken = self._backlog_ends = 0
         self._unacknowledged_bytes = 0
-        self._commands = commands
-        self._unconfirmed = list(unconfirmed)
-        self._is_linked = self._is_recovered = False
-        self._is_known = commands > 0
+        self._commands = 0
+        self._unconfirmed: list[Command] = []
+        self._is_linked = False
+        self._is_known = False
         """agentctl may have heard of it."""
+        self._is_holding_result = False
+        self._is_replayed = False
         self._inbox: deque[Packet | _News | Fault] = deque()
         self._news = Changes()
         self._abort_fault: Fault | None = None
         self._listening = trio.CancelScope()
-        # Shielded: it must outlive the shutdown scope, to carry the agent's last output.
-        self._life = trio.CancelScope(shield=True)
 
-    @property
-    def tag(self) -> str:
-        """The tag that marks its processes."""
-        if self.runtime.way.is_remote:  # So that a sweep there can end all that is one session's.
-            return f"{self.runtime.tag}/{self._session_id}/{self.id}"
-        return f"{self.runtime.tag}/{self.id}"
+    def adopt(self, frames: int, commands: int, unconfirmed: Sequence[Command]) -> None:
+        """Go on with one that an earlier boot started, from the counts that it stored."""
+        self._received = self._taken = self._backlog_ends = frames
+        self._commands, self._unconfirmed, self._is_known = commands, list(unconfirmed), True
+        self.runtime.add(self.id, self)
+
+    def start_order(
+        self, agent: Agent, cwd: str, env: Mapping[str, str] | None, timeout: float
+    ) -> link.Start:
+        """The order that starts this agent, with a new conversation and its default settings."""
+        return link.Start(
+            command=agent.command,
+            cwd=cwd,
+            env=self.runtime.transport.environment(agent, env),
+            agent=agent,
+            tag=self.tag,
+            timeout=timeout,
+            auth_method=agent.auth_method,
+            asking_mode=agent.asking_mode,
+        )
 
     @property
     def is_behind(self) -> bool:
@@ -132,65 +148,53 @@ class Execution:
         self._listening.cancel()
 
     async def stop_for_shutdown(self) -> None:
-        """Step 3 of shutdown."""
-        try:
-            if self._shutdown.stopping and self._is_known and self.runtime.holding:
-                # The remainder is for SIGKILL, the sweep and the report.
-                self.send(link.Stop(patience=0.8 * self._shutdown.seconds_until(AGENTS)))
-                with self._shutdown.until(AGENTS):
-                    await self.gone.wait()
-        finally:
-            self.abandon()
+        """Ask the agent to exit, and wait for that while the grace lasts."""
+        if self._is_known and self.runtime.holding:
+            # The remainder is for SIGKILL, the sweep and the report.
+            self.send(link.Stop(patience=0.8 * self._shutdown.seconds_until(AGENTS)))
+            with self._shutdown.shield_until(AGENTS):
+                await self.gone.wait()
 
     def abandon(self) -> None:
-        """In a shutdown: wait for it no longer. What is left of it shares agentctl's end."""
-        self._life.cancel()
+        """In a shutdown: report it as gone, if it is not. What is left shares agentctl's end."""
+        self._listening.cancel()
+        self._report_end(None, None, shutting_down=True)
+        self.runtime.remove(self.id)
 
     @enable_ki_protection
-    async def recover(self, listener: Listener) -> None:
-        """Report how it ended before this boot. This boot's shutdown is no part of that."""
-        self._is_recovered = True
-        await self.run(listener)
+    async def replay(self) -> None:
+        """`run`, for one that ended before this boot. This boot's shutdown is no part of that."""
+        self._is_replayed = True
+        await self.run()
 
     @enable_ki_protection
-    async def run(self, listener: Listener) -> None:
+    async def run(self) -> None:
         """Report all that it does, and then that it is gone."""
-        ending: link.Gone | Fault | _News | None = None
-        fault, shutting_down = None, True  # If `_life` is cancelled, which only a shutdown does.
-        with self._life:
-            ending = await self._listen(listener)
-            is_from_gap = isinstance(ending, link.Gone) and self._taken < self._backlog_ends
-            is_old_news = is_from_gap or self._is_recovered
-            observed_in_shutdown = self._shutdown.stopping and not is_old_news
-            fault = await self._clean_up(ending, in_shutdown=observed_in_shutdown)
-            shutting_down = observed_in_shutdown
-        if self._shutdown.keeping and shutting_down:
-            return
-        self.gone.set()
+        last = await self._listen()
+        is_from_backlog = isinstance(last, link.Gone) and self._taken < self._backlog_ends
+        shutting_down = self._shutdown.stops_turns and not (is_from_backlog or self._is_replayed)
+        fault = await self._clean_up(last, in_shutdown=shutting_down)
         try:
-            if ending is _News.NEVER_BEGAN:
-                listener.on_never_began()
-            else:
-                listener.on_gone(fault, shutting_down)
-            with trio.CancelScope(shield=True):  # It is bounded by a shutdown.
-                await listener.stored()
-        finally:
-            if not self._shutdown.keeping:  # Or its end may not be stored.
-                self.runtime.remove(self.id)
+            self._report_end(last, fault, shutting_down=shutting_down)
+        except Exception:
+            self.runtime.remove(self.id)
+            raise
+        await self._until_stored()
+        self.runtime.remove(self.id)
 
     # For its runtime.
 
     def on_attached(self, held: a.Held | None) -> None:
         has_order = any(each.number == START_NUMBER for each in self._unconfirmed[:1])
         if held is None and not has_order:
-            self._put(link.halted(Reason.BACKEND_CRASH) if self._received else _News.NEVER_BEGAN)
+            self._put(_FRAMES_LOST if self._received else _News.NEVER_BEGAN)
         elif held and a.has_gap(held, frames=self._received, commands=self._commands):
-            self._put(link.halted(Reason.BACKEND_CRASH))
+            self._put(_FRAMES_LOST)
         else:
             if held:
                 self._backlog_ends = held.last
                 self.runtime.tell(a.Resume(execution=self.id, after=self._received))
-                self._unacknowledged_bytes = ACKNOWLEDGE_BYTES  # One may have been lost.
+                self._unacknowledged_bytes = a.ACKNOWLEDGE_BYTES  # One may have been lost.
             if self._is_known:
                 self._put(_News.ATTACHED)
             self._is_linked = self._is_known = True
@@ -199,14 +203,16 @@ class Execution:
 
     def on_detached(self) -> None:
         self._is_linked = False
-        if self.runtime.way.is_remote:  # Here it is mostly agentctl's death, which is no break.
+        if (
+            self.runtime.transport.is_independent
+        ):  # Otherwise it has mostly died, which is no break.
             self._put(_News.DETACHED)
 
     def on_frame(self, frame: Packet) -> None:
         if frame.number > self._received + 1:
-            self._put(link.halted(Reason.BACKEND_CRASH))  # A gap is never skipped.
-        elif self._is_linked and frame.number > self._taken + MOST_FRAMES_UNREAD:
-            self.abort(untrusted.Refused("too many frames").fault)
+            self._put(_FRAMES_LOST)  # A gap is never skipped.
+        elif self._is_linked and frame.number > self._taken + a.MOST_FRAMES_UNREAD:
+            self.abort(link.untrusted_fault("too many frames"))
         elif frame.number > self._received:
             self._received = frame.number
             self.has_said_all = frame.lines.startswith(_LAST_FRAMES)
@@ -214,13 +220,13 @@ class Execution:
         if self._unconfirmed and self._unconfirmed[0].number <= frame.obeyed:
             self._unconfirmed = [each for each in self._unconfirmed if each.number > frame.obeyed]
 
-    def on_fate(self, fate: Fate) -> None:
+    def on_exit(self, how: Exit) -> None:
         self._is_linked = False
-        if frames := [frame for frame in fate.frames if frame.execution == self.id]:
+        if frames := [frame for frame in how.frames if frame.execution == self.id]:
             self._put(_News.DETACHED)
         for frame in frames:
             self.on_frame(frame)
-        self._put(fate.fault)
+        self._put(how.fault)
 
     def _put(self, news: Packet | _News | Fault) -> None:
         self._inbox.append(news)
@@ -229,64 +235,69 @@ class Execution:
     def _transmit(self, command: Command) -> None:
         self.runtime.send(Packet(self.id, command.number, 0, link.to_line(command.message)))
 
-    async def _listen(self, listener: Listener) -> link.Gone | Fault | _News | None:
-        """Return how it ended, or None if we aborted."""
+    # Its own task.
+
+    async def _listen(self) -> _Last:
         with self._listening:
             try:
                 if self.id not in self.runtime.members:
-                    await listener.stored()
-                    await self._unless_keeping()
+                    await self._until_stored()
                     self.runtime.add(self.id, self)
                 while True:
                     await self._news.until(lambda: self._inbox)
                     news = self._inbox.popleft()
-                    await self._lane.take_turn(len(news.lines) if isinstance(news, Packet) else 0)
-                    await self._unless_keeping()
-                    items = await self._read(news, listener) if isinstance(news, Packet) else ()
-                    if ending := self._report(news, items, listener):
-                        return ending
-                    await listener.stored()
-                    await self._unless_keeping()
+                    items = await self._read(news) if isinstance(news, Packet) else ()
+                    await self._unless_left_to_next_boot()
+                    if last := self._report(news, items):
+                        return last
+                    await self._until_stored()
                     self._acknowledge()
                     if self._inbox:
                         await trio.lowlevel.checkpoint()
-            except untrusted.Refused as refusal:
+            except FaultError as refusal:
                 self.abort(refusal.fault)
             except Exception as bug:
                 log.exception("internal error in execution %s", self.id)
                 self.abort(link.internal_fault(bug))
         return None
 
-    async def _unless_keeping(self) -> None:
-        if self._shutdown.keeping and not self._is_recovered:
-            await trio.sleep_forever()  # All else is for the next boot. `abandon` is on its way.
+    async def _until_stored(self) -> None:
+        await self.listener.stored()
+        await self._unless_left_to_next_boot()
 
-    async def _read(self, frame: Packet, listener: Listener) -> list[link.Message | link.Encoded]:
-        if not self.runtime.way.is_remote:
-            return list(link.read_frame(frame.lines))
-        items = untrusted.read_frame(frame.lines)
-        if any(type(item) in _RESULTS for item in items):
+    async def _unless_left_to_next_boot(self) -> None:
+        """Once the flag says that turns are kept, nothing more is reported or acknowledged.
+
+        agentctl holds it all for the next boot. This task waits to be cancelled.
+        """
+        if self._shutdown.keeps_turns and not self._is_replayed:
+            await trio.sleep_forever()
+        await trio.lowlevel.checkpoint_if_cancelled()  # Nor is anything after an `abandon`.
+
+    async def _read(self, frame: Packet) -> list[link.Message | link.Encoded]:
+        await self._lane.take_turn(len(frame.lines))
+        items = self.runtime.transport.read_frame(frame.lines)
+        if not _RESULTS.isdisjoint(map(type, items)):
+            await self._unless_left_to_next_boot()
             self._is_holding_result = True
             try:
-                await listener.before_result()
+                await self.listener.before_result()
             finally:
                 self._is_holding_result = False
-            await self._unless_keeping()
         return items
 
     def _report(
-        self,
-        news: Packet | _News | Fault,
-        items: Sequence[link.Message | link.Encoded],
-        listener: Listener,
-    ) -> link.Gone | Fault | _News | None:
+        self, news: Packet | _News | Fault, items: Sequence[link.Message | link.Encoded]
+    ) -> _Last:
+        """Tell the listener one thing. Return it if it is the last, and otherwise None."""
+        listener = self.listener
         match news:
             case Packet():
                 listener.on_frame(items, news)
                 if isinstance(last := items[-1], link.Gone):
                     return last
                 self._taken = news.number
-                self._unacknowledged_bytes += weight(news.lines)
+                self._unacknowledged_bytes += a.weight(news.lines)
                 if self._taken == self._backlog_ends:
                     listener.on_caught_up()
             case _News.DETACHED:
@@ -301,27 +312,31 @@ class Execution:
         return None
 
     def _acknowledge(self) -> None:
-        if self._unacknowledged_bytes >= ACKNOWLEDGE_BYTES:
+        if self._unacknowledged_bytes >= a.ACKNOWLEDGE_BYTES:
             self._unacknowledged_bytes = 0
             self.runtime.tell(a.Acknowledge(execution=self.id, number=self._taken))
 
-    async def _clean_up(
-        self, ending: link.Gone | Fault | _News | None, *, in_shutdown: bool
-    ) -> Fault | None:
+    async def _clean_up(self, last: _Last, *, in_shutdown: bool) -> Fault | None:
         """See to it that nothing is left, if agentctl has not, and return the cause of the end."""
         runtime = self.runtime
-        if isinstance(ending, link.Gone):
-            fault, way = ending.fault, runtime.way
-            if fault and fault.stopped_by and (way.is_own or way.is_remote) and not in_shutdown:
-                # agentctl knows only that it was signalled. Its way finds out what that meant.
-                await runtime.changes.until(lambda: runtime.fate or runtime.is_dismissed)
-                if runtime.fate and (way.is_own or runtime.fate.fault.stopped_by):
-                    fault = runtime.fate.fault
+        if isinstance(last, link.Gone):
+            fault = last.fault
+            if fault and fault.stopped_by and not in_shutdown:
+                fault = await runtime.transport.explain_halt(fault)
             return self._abort_fault or fault
-        if not (runtime.fate or in_shutdown or ending is _News.NEVER_BEGAN):
+        if not (runtime.exit or in_shutdown or last is _News.NEVER_BEGAN):
             runtime.tell(a.Drop(execution=self.id))
             try:
-                await runtime.way.sweep(self.tag)
+                await runtime.transport.sweep(self.tag)
             except Exception:  # agentctl sweeps too.
                 log.exception("internal error after execution %s", self.id)
-        return self._abort_fault or (ending if isinstance(ending, Fault) else None)
+        return self._abort_fault or (last if isinstance(last, Fault) else None)
+
+    def _report_end(self, last: _Last, fault: Fault | None, *, shutting_down: bool) -> None:
+        if self.gone.is_set():
+            return
+        self.gone.set()
+        if last is _News.NEVER_BEGAN:
+            self.listener.on_never_began()
+        else:
+            self.listener.on_gone(fault, shutting_down)

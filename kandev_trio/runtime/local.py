@@ -1,173 +1,170 @@
-"""This boot's own agentctl: a child with a token of its own, on a lifeline."""
+"""The runtimes on this machine: this boot's own agentctl, and those that earlier boots have kept.
 
-import io
+New agents start only on our own. A kept one ends with its last agent.
+"""
+
 import logging
-import os
 import secrets
-import sys
-import time
-from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from functools import partial
-from subprocess import PIPE
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 
-import orjson
+import attrs
 import trio
-from trio_websocket import WebSocketConnection
 
-from kandev_trio.protocol import link
-from kandev_trio.protocol.errors import Unavailable
-from kandev_trio.protocol.link import Fault, Stage
-from kandev_trio.runtime import kept
-from kandev_trio.runtime.availability import Availability
-from kandev_trio.runtime.runtime import MISSED_BEATS, Fate, OtherVersion, agentctl_log
-from kandev_trio.support import websocket
-from kandev_trio.support.home import Home, closed_in_forks
-from kandev_trio.support.shutdown import Shutdown
-from kandev_trio.support.sweep import TAG_VARIABLE, sweep
-from kandev_trio.support.tasks import background
+from kandev_trio.protocol import packets as a
+from kandev_trio.protocol.errors import RuntimeUnavailable, Unavailable
+from kandev_trio.protocol.events import now
+from kandev_trio.protocol.info import RUNTIME_UNAVAILABLE, Runtime
+from kandev_trio.protocol.outcome import Reason
+from kandev_trio.runtime import transports
+from kandev_trio.runtime.manager import OnWaiting, Runtimes
+from kandev_trio.runtime.runtime import AgentRuntime
+from kandev_trio.runtime.transports import OwnTransport
+from kandev_trio.support.home import Home
+from kandev_trio.support.shutdown import AT_ONCE, Shutdown
 
 log = logging.getLogger(__name__)
 
-# -P: a `trio.py` in the current folder must not be imported in place of Trio.
-COMMAND = (sys.executable, "-P", "-m", "kandev_trio.agentctl")
-RUNTIME_STOPPED = Fault(stage=Stage.RUNTIME, message="the agent runtime stopped")
-SWEEP_PATIENCE_SECONDS = 0.25
-EXIT_SECONDS = 0.35
-_REDIAL_SECONDS = 0.05
+_START_SECONDS = 30
 
 
-class OwnAgentctl:
-    """Starts agentctl, watches it, and tells an exit that we asked for from one that we did not."""
+@attrs.define(kw_only=True)
+class Handover:
+    """What a daemon hands from each of its boots to the next.
 
-    is_own = True
-    is_remote = False
-    patience = MISSED_BEATS
-    record: kept.Record
-    """Set by `listening`."""
-    _process: trio.Process
+    A boot that is given one picks up the turns that it finds. Any other stops them.
+    """
+
+    lease: float = 0
+    """How long a boot's agents outlive it. Above 0, the tokens for attaching are on disk."""
+    tokens: dict[str, str] = attrs.field(factory=dict, repr=False)
+    """For attaching to the local runtimes that were left running, by their ids."""
+    environments: dict[str, Mapping[str, str]] = attrs.field(factory=dict, repr=False)
+    """What clients gave for each session's agents. They may hold keys, so none is ever stored."""
+
+
+class ThisMachine:
+    """The `Location` of every session that names no machine.
+
+    It is the one owner of `status`, which within a boot only goes from available to unavailable.
+    """
+
+    name = None
 
     def __init__(
-        self, boot_id: str, home: Home, shutdown: Shutdown, availability: Availability
+        self,
+        runtimes: Runtimes,
+        home: Home,
+        shutdown: Shutdown,
+        handover: Handover | None,
+        max_running_turns: int,
+        own_transport: Callable[..., OwnTransport],
     ) -> None:
-        self.token: str | None = secrets.token_urlsafe(32)
-        self.tag = f"{home.tag}/{boot_id}"
-        self.is_kept = False
-        """It is to outlive this boot."""
-        self._boot_id = boot_id
-        self._home = home
+        self.boot_id = secrets.token_hex(8)
+        self.status = Runtime(status="available")
+        self.lost = trio.Event()
+        self.max_running_turns = max_running_turns
+        self.handover = handover or Handover()
+        self._picks_up = handover is not None
+        self._runtimes = runtimes
         self._shutdown = shutdown
-        self._availability = availability
-        self._last_words = ""
-        self._log_ended = trio.Event()
+        self._queues_stop: Reason | None = Reason.BACKEND_CRASH
+        lease, environments = self.handover.lease, self.handover.environments
+        self._own = own_transport(self.boot_id, home, shutdown, lease, environments, self._lose)
+        self._kept = transports.find_kept(home, lease, self.handover.tokens)
+        for transport in self._kept:
+            runtimes.inherit(transport.runtime)
 
-    def dial(self) -> AbstractAsyncContextManager[WebSocketConnection]:
-        assert self.token is not None
-        return websocket.dial(f"ws://127.0.0.1:{self.record.port}", link.PATH, self.token)
+    @property
+    def own(self) -> AgentRuntime:
+        return self._own.runtime
 
-    async def fate(self, problem: Exception | None, leaving: str | None) -> Fate | None:
-        if isinstance(problem, OtherVersion):  # It was upgraded after this process had started.
-            raise Unavailable(f"agentctl could not start: {problem}; start the supervisor again")
-        with trio.move_on_after(_REDIAL_SECONDS):
-            await self._process.wait()
-        if (status := self._process.returncode) is None:
-            return None
-        if not self._shutdown.begun:
-            log.error("agentctl exited unexpectedly: pid=%d status=%d", self._process.pid, status)
-            # First, so that whoever hears of the outage finds the machine clean.
-            await sweep(self.tag)
-            self._availability.lose()
-        return Fate(RUNTIME_STOPPED)
+    @property
+    def tokens(self) -> dict[str, str]:
+        """What a reload hands to the next boot."""
+        running = (each for each in (self._own, *self._kept) if each.runtime in self._runtimes.all)
+        return {each.runtime.id: each.token for each in running if each.token}
 
-    async def on_silence(self) -> None:
-        if not self._shutdown.begun:
-            log.error("agentctl has not answered for %d s; killing it", MISSED_BEATS)
-            await sweep(self.tag)
+    async def start(self) -> None:
+        """Start our own agentctl, attach to what earlier boots kept, and sweep all the rest."""
+        self._runtimes.start(self.own)
+        for transport in self._kept:
+            if not self._picks_up:
+                await transport.halt()
+            self._runtimes.start(transport.runtime)
+        for transport in self._kept:
+            await transport.runtime.contacted()
+        kept = [transport.runtime for transport in self._kept]
+        attached = [runtime for runtime in kept if not runtime.exit]
+        await self._own.sweep_home(spare=[runtime.tag for runtime in (self.own, *attached)])
 
-    async def sweep(self, tag: str) -> None:
-        await sweep(tag, patience=SWEEP_PATIENCE_SECONDS)
+        for holding in filter(None, (runtime.holding for runtime in attached)):
+            for session_id, env in holding.environments.items():
+                if env is not None:
+                    self.handover.environments.setdefault(session_id, env)
+        reasons = (runtime.exit.fault.stopped_by for runtime in kept if runtime.exit)
+        self._queues_stop = None if attached else next(filter(None, reasons), Reason.BACKEND_CRASH)
 
-    @asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
-        """Keep agentctl for the block. Unless it `is_kept` by then, leave nothing of it behind."""
-        process, lifeline = await self._spawn()
-        self._process = process
-        async with background() as nursery:
-            self._shutdown.start_soon(nursery, partial(self._relay_log, process))
-            try:
-                yield
-            finally:
-                lifeline.close()
-                if not self.is_kept:
-                    with trio.move_on_after(EXIT_SECONDS, shield=True):
-                        await process.wait()
-                    # If it is frozen or slow, this ends agentctl too, and all that it has adopted.
-                    await sweep(self.tag)
-                    process.kill()  # In case the sweep could not read the process table.
-                    with trio.move_on_after(EXIT_SECONDS, shield=True):
-                        await process.wait()
+    async def until_ready(self) -> None:
+        """Wait until agents can start, or a shutdown has begun. Raises Unavailable."""
+        with self._shutdown.move_on_at(AT_ONCE):
+            with trio.move_on_after(_START_SECONDS):
+                await self.own.contacted()
+            if not self.own.holding:
+                slow = f"it was not ready in {_START_SECONDS} s"
+                problem = self._own.start_problem if self.own.exit else slow
+                raise Unavailable(f"agentctl could not start: {problem}")
+            # Only now, so that if we fail first, the kept ones' lease lets another boot try.
+            for transport in (self._own, *self._kept):
+                transport.set_lease(self.handover.lease, store_token=True)
+            if self.own.lease:
+                await self.own.confirm()  # It has the environments, so an earlier one may go.
 
-    async def listening(self) -> None:
-        """Wait until it can be dialled, or raise Unavailable."""
-        process = self._process
-        assert process.stdout is not None
-        async with process.stdout:
-            port = await _read_port(process.stdout)
-        if port is None:
-            status = await process.wait()
-            await self._log_ended.wait()
-            problem = f"it exited with status {status}: {self._last_words or 'no message'}"
-            raise Unavailable(f"agentctl could not start: {problem}")
-        self.record = kept.Record(
-            id=self._boot_id,
-            home=self._home.tag,
-            host=kept.this_host(),
-            pid=process.pid,
-            port=port,
-            started=time.time(),
+    def check(self) -> None:
+        """Raise RuntimeUnavailable if our own agentctl has died."""
+        if self.is_lost:
+            raise RuntimeUnavailable(RUNTIME_UNAVAILABLE)
+
+    def set_environment(self, session_id: str, env: Mapping[str, str] | None) -> None:
+        """Remember a session's environment, or with None forget it."""
+        if env is None:
+            self.handover.environments.pop(session_id, None)
+        else:
+            self.handover.environments[session_id] = env
+        if self.own.lease:  # agentctl holds them for the boot after a crash.
+            self.own.tell(a.Remember(environments={session_id: env}))
+
+    # As a `Location`.
+
+    @property
+    def is_lost(self) -> bool:
+        return self.lost.is_set()
+
+    def reserved(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    async def connect(
+        self, agents: AgentRuntime | None, last_id: str | None, on_waiting: OnWaiting
+    ) -> AgentRuntime:
+        return self.own
+
+    def at_hand(self) -> AgentRuntime | None:
+        return self.own if self.own.holding else None
+
+    async def connect_soon(self) -> AgentRuntime:
+        return self.own
+
+    async def sweep_earlier(self, via: AgentRuntime, last_id: str | None) -> None:
+        """`start` has swept whatever no session owns."""
+
+    def why_queue_stops(self) -> Reason | None:
+        return self._queues_stop
+
+    def may_work_until(self, runtime_id: str | None) -> float | None:
+        return None
+
+    def _lose(self) -> None:
+        self.status = Runtime(
+            status="unavailable", reason=Reason.AGENTCTL_EXITED.value, occurred_at=now()
         )
-
-    async def _spawn(self) -> tuple[trio.Process, io.FileIO]:
-        theirs, ours = os.pipe()
-        lifeline = closed_in_forks(io.FileIO(ours, "w"))
-        leftovers = bytes(kept.leftovers_path(self._home, self._boot_id))
-        try:
-            lifeline.write(f"{self.token} {leftovers.hex()}\n".encode())
-            process = await trio.lowlevel.open_process(
-                COMMAND,
-                stdin=theirs,
-                stdout=PIPE,
-                stderr=PIPE,
-                env={**os.environ, TAG_VARIABLE: f"{self.tag}/agentctl"},
-                start_new_session=True,  # A terminal's Ctrl-C must reach the backend alone.
-            )
-        except OSError as error:
-            lifeline.close()
-            raise Unavailable(f"agentctl could not start: {error}") from error
-        finally:
-            os.close(theirs)
-        return process, lifeline
-
-    async def _relay_log(self, process: trio.Process) -> None:
-        assert process.stderr is not None
-        unfinished = b""
-        async with process.stderr:
-            async for data in process.stderr:
-                *lines, unfinished = (unfinished + data).split(b"\n")
-                for line in lines:
-                    try:
-                        level, self._last_words = orjson.loads(line)
-                    except (ValueError, TypeError):  # The interpreter's own last words.
-                        level, self._last_words = logging.INFO, line.decode(errors="replace")
-                    agentctl_log.log(level, "%s", self._last_words)
-        self._log_ended.set()
-
-
-async def _read_port(stdout: trio.abc.ReceiveStream) -> int | None:
-    """The port that agentctl prints, or None if it exits first."""
-    printed = b""
-    async for data in stdout:
-        *lines, printed = (printed + data).split(b"\n")
-        if lines and lines[-1].isdigit():
-            return int(lines[-1])
-    return None
+        self.lost.set()

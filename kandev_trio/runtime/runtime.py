@@ -1,26 +1,29 @@
-"""A runtime: one agentctl, and the link to it, which is dialled again whenever it breaks.
-
-There is one kind of runtime, and several `Way`s to reach one.
-"""
+"""A runtime: one agentctl, and the link to it, which is dialled again whenever it breaks."""
 
 import itertools
 import logging
-from collections.abc import Sequence
-from contextlib import AbstractAsyncContextManager, suppress
-from typing import Protocol, TypeVar
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
+from math import inf
+from typing import Literal, Protocol, TypeVar
 
 import attrs
 import trio
 from trio.lowlevel import enable_ki_protection
-from trio_websocket import ConnectionClosed, WebSocketConnection
+from trio_websocket import ConnectionClosed
 
 from kandev_trio.protocol import codec, link
 from kandev_trio.protocol import packets as a
+from kandev_trio.protocol.agent import Agent
 from kandev_trio.protocol.errors import InvalidRequest
 from kandev_trio.protocol.link import Fault
 from kandev_trio.protocol.operations import Operation
 from kandev_trio.protocol.outcome import HALTS, Reason
 from kandev_trio.protocol.packets import BEAT_SECONDS, Packet
+from kandev_trio.protocol.records import Placement
+from kandev_trio.protocol.requests import sendable_environment
 from kandev_trio.support.tasks import Changes, Outbox, background
 from kandev_trio.version import VERSION
 
@@ -35,7 +38,7 @@ _OPERATION_MINUTES = 30
 
 
 @attrs.frozen
-class Fate:
+class Exit:
     """How a runtime ended. `fault` is for each execution whose own end is not among `frames`."""
 
     fault: Fault
@@ -50,31 +53,103 @@ class LinkDown(Exception):
     """An operation was not answered. It may or may not have been run."""
 
 
-class Way(Protocol):
-    """How one agentctl is reached, and how its end is found out."""
+class Socket(Protocol):
+    """As much of a WebSocket as the link needs. Both methods raise ConnectionClosed."""
 
-    is_own: bool
-    """This boot's local child, whose end is an outage whatever its cause."""
-    is_remote: bool
+    async def get_message(self) -> bytes | str: ...
+
+    async def send_message(self, message: bytes) -> None: ...
+
+
+class Transport(ABC):
+    """How one agentctl is reached, watched and stopped. The defaults suit one on this machine."""
+
+    proves_life = False
+    """An open connection tells agentctl that we live, even if we miss beats."""
+    is_independent = False
+    """Its agents work on through a broken link, or a power cut here."""
+    stop_seconds = inf
+    """How long `stop` may take at the end of a boot, if it does not bound itself."""
+
+    def __init__(self, runtime_id: str, tag: str, lease: float) -> None:
+        self.runtime = AgentRuntime(runtime_id, tag, self, lease)
+
+    # The link.
+
+    @abstractmethod
+    def dial(self) -> AbstractAsyncContextManager[Socket]:
+        """Open a connection, or raise OSError."""
+
+    @abstractmethod
+    async def after_disconnect(self, problem: Exception | None) -> Exit | None:
+        """The link is down. Return once it is worth another try, or else how agentctl ended."""
 
     @property
     def patience(self) -> int:
-        """How many beats it may miss."""
+        """How many beats agentctl may miss."""
+        return MISSED_BEATS
 
-    def dial(self) -> AbstractAsyncContextManager[WebSocketConnection]:
-        """Open a connection, or raise OSError."""
-
-    async def fate(self, problem: Exception | None, leaving: str | None) -> Fate | None:
-        """The link is down. Return once it is worth another try, or else how agentctl ended.
-
-        `leaving` is the reason that it gave, if it said that it would exit.
-        """
-
+    @abstractmethod
     async def on_silence(self) -> None:
-        """It has missed too many beats."""
+        """It has missed too many beats. The connection is dropped after this."""
 
+    async def run_link(self) -> None:
+        """Keep the link up until agentctl has ended. An exception here ends the boot."""
+        await self.runtime.run()
+
+    # Its executions.
+
+    def environment(self, agent: Agent, given: Mapping[str, str] | None) -> Mapping[str, str]:
+        """The variables to send with an order to start. `given` are the client's, if any."""
+        return agent.environment(sendable_environment(os.environ) if given is None else given)
+
+    def placement(self, *, has_client_environment: bool) -> Placement:
+        whose: Literal["client", "daemon"] = "client" if has_client_environment else "daemon"
+        return Placement(runtime=self.runtime.id, environment=whose)
+
+    def read_frame(self, lines: bytes) -> list[link.Message | link.Encoded]:
+        """The items of an execution's frame. Raises FaultError if it cannot be trusted."""
+        return list(link.read_frame(lines))
+
+    async def explain_halt(self, fault: Fault) -> Fault:
+        """agentctl has halted an execution, and knows only that it was signalled. Say why."""
+        return fault
+
+    @abstractmethod
     async def sweep(self, tag: str) -> None:
         """End all that is left of an execution whose end agentctl did not report."""
+
+    # Its life, which `manager.Runtimes` leads.
+
+    def held(self) -> AbstractAsyncContextManager[None]:
+        """A block around the runtime's whole life, for whatever the transport owns."""
+        return nullcontext()
+
+    @property
+    def is_reserved(self) -> bool:
+        """Whether it is to stay although nothing runs on it."""
+        return False
+
+    @property
+    def linger_seconds(self) -> float:
+        """How long to keep it after its last use, in case of another."""
+        return 0
+
+    @abstractmethod
+    async def extend_lease(self, seconds: float, *, store_token: bool) -> None:
+        """Get ready to outlive this boot by so long. Raises Unavailable or StoreError."""
+
+    @abstractmethod
+    def restore_lease(self) -> None:
+        """Undo `extend_lease`."""
+
+    def leave_running(self) -> bool:
+        """Leave agentctl to the next boot. False if that cannot be done, and it must be stopped."""
+        return True
+
+    @abstractmethod
+    async def stop(self) -> None:
+        """End agentctl and all that it runs."""
 
 
 class Member(Protocol):
@@ -91,42 +166,54 @@ class Member(Protocol):
 
     def on_frame(self, frame: Packet) -> None: ...
 
-    def on_fate(self, fate: Fate) -> None: ...
+    def on_exit(self, how: Exit) -> None: ...
 
 
-class Runtime:
-    """Its reader never waits for an execution, since none is sent more than its window."""
+class AgentRuntime:
+    """Keeps the link up, and routes its packets to and from the executions.
 
-    def __init__(self, runtime_id: str, tag: str, way: Way, lease: float) -> None:
+    Its reader never waits for an execution, since agentctl sends none more than its window. So one
+    agent's flood delays no other, nor the beats.
+    """
+
+    def __init__(self, runtime_id: str, tag: str, transport: Transport, lease: float) -> None:
         self.id = runtime_id
         self.tag = tag
-        self.way = way
+        self.transport = transport
         self.lease = lease
         self.members: dict[str, Member] = {}
         self.holding: a.Holding | None = None
         """What agentctl had when the link came up. None while that is down."""
-        self.fate: Fate | None = None
+        self.exit: Exit | None = None
         self.changes = Changes()
         self.was_attached = False
         self.is_dismissed = False
         """Nothing needs it any more, and it is told to exit at the next contact."""
-        self.leaving: str | None = None
+        self.is_gone = False
+        """It has ended, though `exit` may not say how yet."""
+        self.leaving: Reason | None = None
         """The reason that it gave, if it has said that it will exit."""
         self.packets_heard = 0
         self.silent_beats = 0
         """How many we have sent, or tried to, since it was last heard."""
-        self._asks = itertools.count(1)
+        self.missed_beats = 0
+        """The same, but only those that count against the transport's `patience`."""
+        self._operations = itertools.count(1)
         self._replies: dict[int, a.Reply | None] = {}
-        self._is_open = False
         self._packets: Outbox[Packet] | None = None
-        self._beats_sent = self._beats_answered = self._missed_beats = 0
-        self._trying = trio.CancelScope()
+        self._beats_sent = self._beats_answered = 0
+        self._connection = trio.CancelScope()
+
+    @property
+    def is_usable(self) -> bool:
+        return not (self.exit or self.is_gone or self.is_dismissed)
 
     def add(self, execution_id: str, member: Member) -> None:
+        """Add an execution. One that an earlier boot started must be here before `run` begins."""
         self.members[execution_id] = member
-        if self.fate:
-            member.on_fate(self.fate)
-        elif self.holding and self._is_open:
+        if self.exit:
+            member.on_exit(self.exit)
+        elif self.holding:
             member.on_attached(None)
 
     def remove(self, execution_id: str) -> None:
@@ -135,14 +222,8 @@ class Runtime:
             self.tell(a.Drop(execution=execution_id))
             self.changes.notify()
 
-    def open(self) -> None:
-        """Let the executions' packets flow. Until then the link only holds the lease."""
-        if not self._is_open:
-            self._is_open = True
-            self._introduce()
-
     def send(self, packet: Packet) -> None:
-        """It is lost if the link is down, or goes down."""
+        """Queue a packet. It is lost if the link is down, or goes down."""
         if self._packets:
             self._packets.put(packet)
 
@@ -157,35 +238,28 @@ class Runtime:
 
     async def contacted(self) -> None:
         """Wait until the link is up, or never will be again."""
-        await self.changes.until(lambda: self.holding or self.fate)
+        await self.changes.until(lambda: self.holding or self.exit)
 
     async def confirm(self) -> None:
         """Wait until agentctl has had all that was sent so far, and `lease`; or has ended."""
         number = self.beat()
-        await self.changes.until(lambda: self._beats_answered >= number or self.fate)
+        await self.changes.until(lambda: self._beats_answered >= number or self.exit)
 
-    async def stop_all(self, reason: str) -> None:
-        """Tell agentctl to end everything, and exit. This works in every version of the link."""
-        with suppress(OSError, ConnectionClosed):
-            async with self.way.dial() as socket:
-                await socket.get_message()
-                await _say_stop_all(socket, reason)
-
-    async def ask(self, operation: Operation[R]) -> R:
-        """Have a machine run an operation. Raises InvalidRequest with its problem, or LinkDown."""
-        number, connection = next(self._asks), self.holding
-        self._replies[number] = None
+    async def call(self, operation: Operation[R]) -> R:
+        """Have agentctl run an operation. Raises InvalidRequest with its problem, or LinkDown."""
+        number, connection = next(self._operations), self.holding
+        if connection is None:
+            raise LinkDown
+        name, self._replies[number] = type(operation).__name__, None
+        self.tell(a.Perform(number=number, operation=name, fields=codec.to_json(operation)))
         try:
-            if connection:
-                name = type(operation).__name__
-                self.tell(a.Perform(number=number, operation=name, fields=codec.to_json(operation)))
-                with trio.move_on_after(60 * _OPERATION_MINUTES):
-                    await self.changes.until(
-                        lambda: self._replies[number] or self.holding is not connection
-                    )
+            with trio.move_on_after(60 * _OPERATION_MINUTES):
+                await self.changes.until(
+                    lambda: self._replies[number] or self.holding is not connection
+                )
         finally:
             reply = self._replies.pop(number)
-            if is_unanswered := not reply and connection and self.holding is connection:
+            if is_unanswered := not reply and self.holding is connection:
                 self.tell(a.CancelOperation(number=number))
         if is_unanswered:
             raise InvalidRequest(f"it has not answered in {_OPERATION_MINUTES} minutes")
@@ -193,30 +267,37 @@ class Runtime:
             raise LinkDown
         if reply.problem is not None:
             raise InvalidRequest(reply.problem)
-        return codec.validate(
-            reply.result, operation.result_type(), "its reply", allow_extra_keys=True
-        )
+        result_type = operation.result_type()
+        return codec.validate(reply.result, result_type, "its reply", allow_extra_keys=True)
+
+    async def stop_all(self) -> None:
+        """Tell agentctl to end everything, and exit. This works in every version of the link."""
+        with suppress(OSError, ConnectionClosed):
+            async with self.transport.dial() as socket:
+                await socket.get_message()
+                await _say_stop_all(socket)
 
     def dismiss(self) -> None:
+        """As `stop_all`, over the link that `run` keeps: now, or at the next contact."""
         self.is_dismissed = True
         if self.holding:
             self.tell(a.StopAll(reason=Reason.BACKEND_SHUTDOWN))
 
     def hang_up(self) -> None:
         """Drop this connection. Another is dialled."""
-        self._trying.cancel()
+        self._connection.cancel()
 
-    def disown(self, fate: Fate) -> None:
-        """Its executions wait for it no longer."""
+    def disown(self, how: Exit) -> None:
+        """Tell its executions to wait for it no longer, whether or not it has really ended."""
         for member in self.members.values():
-            member.on_fate(fate)
+            member.on_exit(how)
 
-    def end(self, fate: Fate) -> None:
+    def end(self, how: Exit) -> None:
         """agentctl is gone, and nothing of it runs any more."""
-        if self.fate is None:
-            self.fate = fate
-            self._trying.cancel()
-            self.disown(fate)
+        if self.exit is None:
+            self.exit = how
+            self.hang_up()
+            self.disown(how)
             self.changes.notify()
 
     @enable_ki_protection
@@ -224,17 +305,16 @@ class Runtime:
         """Keep the link up until agentctl has ended."""
         async with background() as nursery:
             nursery.start_soon(self._count_beats)
-            while not self.fate:
-                problem = await self._try_once()
-                if not self.fate and (fate := await self.way.fate(problem, self.leaving)):
-                    self.end(fate)
+            while not self.exit:
+                problem = await self._connect_once()
+                if not self.exit and (how := await self.transport.after_disconnect(problem)):
+                    self.end(how)
 
-    async def _try_once(self) -> Exception | None:
-        if self.way.is_remote:
-            self._missed_beats = 0
-        with trio.CancelScope() as self._trying:
+    async def _connect_once(self) -> Exception | None:
+        with trio.CancelScope() as self._connection:
             try:
-                async with self.way.dial() as socket:
+                async with self.transport.dial() as socket:
+                    await self._greet(socket)
                     await self._converse(socket)
             except (OSError, ConnectionClosed) as problem:
                 return problem
@@ -243,24 +323,28 @@ class Runtime:
                 return bug
         return None
 
-    async def _converse(self, socket: WebSocketConnection) -> None:
+    async def _greet(self, socket: Socket) -> None:
         (greeting,) = Packet.decode(await socket.get_message()).messages()
         assert isinstance(greeting, a.Greeting)
         if greeting.version != link.VERSION:
-            if self.way.is_remote:  # No sweep of ours would reach it.
-                await _say_stop_all(socket, Reason.BACKEND_SHUTDOWN)
+            await _say_stop_all(socket)  # Its agents would work on with nobody to hear them.
             raise OtherVersion(
                 f"kandev-trio {greeting.release} there speaks link version {greeting.version}, "
                 f"and {VERSION} here speaks version {link.VERSION}"
             )
-        proves_life = not (self.way.is_own or self.way.is_remote)
+
+    async def _converse(self, socket: Socket) -> None:
         self._packets = packets = Outbox[Packet]()
-        self.tell(a.Attach(lease=self.lease, proves_life=proves_life))
+        self.tell(a.Attach(lease=self.lease, proves_life=self.transport.proves_life))
         try:
             async with background() as nursery:
                 nursery.start_soon(_write, socket, packets)
                 while True:
-                    self._on_packet(Packet.decode(await socket.get_message()))
+                    message = await socket.get_message()
+                    try:
+                        self._on_packet(Packet.decode(message))
+                    except OSError as bug:  # This does no I/O. It must not pass for a broken link.
+                        raise RuntimeError("cannot act on a packet") from bug
         finally:
             self._packets, was_up, self.holding = None, self.holding, None
             if was_up:
@@ -269,7 +353,7 @@ class Runtime:
                 self.changes.notify()
 
     def _on_packet(self, packet: Packet) -> None:
-        self._missed_beats = self.silent_beats = 0
+        self.missed_beats = self.silent_beats = 0
         self.packets_heard += 1
         if not packet.is_control:
             if member := self.members.get(packet.execution):
@@ -278,29 +362,26 @@ class Runtime:
         for message in packet.messages():
             match message:
                 case a.Holding():
-                    self.holding, self.was_attached = message, True
-                    self._introduce()
-                    if self.is_dismissed:
-                        self.dismiss()
+                    self._on_attached(message)
                 case a.Reply() if message.number in self._replies:
                     self._replies[message.number] = message
                 case a.Beat():
                     self._beats_answered = message.number
                 case a.Leaving():
-                    self.leaving = (
-                        message.reason if message.reason in HALTS else Reason.MACHINE_SHUTDOWN
-                    )
+                    is_known = message.reason in HALTS
+                    self.leaving = Reason(message.reason) if is_known else Reason.MACHINE_SHUTDOWN
                 case a.Logged():
                     agentctl_log.log(message.level, "%s", message.text)
         self.changes.notify()
 
-    def _introduce(self) -> None:
-        if self.holding and self._is_open:
-            held = self.holding.executions
-            for unowned in held.keys() - self.members.keys():
-                self.tell(a.Drop(execution=unowned))
-            for execution_id, member in self.members.items():
-                member.on_attached(held.get(execution_id))
+    def _on_attached(self, holding: a.Holding) -> None:
+        self.holding, self.was_attached = holding, True
+        for unowned in holding.executions.keys() - self.members.keys():
+            self.tell(a.Drop(execution=unowned))
+        for execution_id, member in self.members.items():
+            member.on_attached(holding.executions.get(execution_id))
+        if self.is_dismissed:
+            self.dismiss()
 
     @enable_ki_protection
     async def _count_beats(self) -> None:
@@ -308,22 +389,24 @@ class Runtime:
         while True:
             await trio.sleep(BEAT_SECONDS)
             self.beat()
-            self._missed_beats += 1
+            self.missed_beats += 1
             self.silent_beats += 1
-            if self._missed_beats > self.way.patience:
-                self._missed_beats = 0
-                await self.way.on_silence()
-                self._trying.cancel()
+            if self.missed_beats > self.transport.patience:
+                self.missed_beats = 0
+                await self.transport.on_silence()
+                self.hang_up()
 
 
-async def _say_stop_all(socket: WebSocketConnection, reason: str) -> None:
+async def _say_stop_all(socket: Socket) -> None:
     with suppress(ConnectionClosed):
-        await socket.send_message(Packet.control(a.StopAll(reason=reason)).encode())
+        await socket.send_message(
+            Packet.control(a.StopAll(reason=Reason.BACKEND_SHUTDOWN)).encode()
+        )
         await socket.get_message()  # It hangs up.
 
 
 @enable_ki_protection
-async def _write(socket: WebSocketConnection, packets: Outbox[Packet]) -> None:
+async def _write(socket: Socket, packets: Outbox[Packet]) -> None:
     with suppress(ConnectionClosed):
         async for batch in packets:
             for packet in batch:

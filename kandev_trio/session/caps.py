@@ -36,8 +36,12 @@ def unenforced(session: "SessionRecord", config: Config) -> AgentNotice | None:
 def _caps(session: "SessionRecord", config: Config) -> list[tuple[str, float, float | None]]:
     """The name, size and use of each cap that is on."""
     caps: list[tuple[str, float, float | None]] = []
-    if cost := config.max_cost if session.max_cost is None else session.max_cost:
+    if cost := config.max_cost if session.settings.max_cost is None else session.settings.max_cost:
         caps.append(("max_cost", cost, session.usage.cost))
-    if count := config.max_tokens if session.max_tokens is None else session.max_tokens:
+    if (
+        count := config.max_tokens
+        if session.settings.max_tokens is None
+        else session.settings.max_tokens
+    ):
         caps.append(("max_tokens", count, tokens(session.usage)))
     return caps

@@ -1,53 +1,26 @@
-"""The transitions that concern a session's folder. See `transitions` for what one is."""
+"""The transitions that concern a session's files: its worktree, a private copy, merge and removal.
+
+A *private copy* is the agent's own repository, where it cannot use the person's. The session's
+worktree is then only a *mirror* of that copy, and `Worktree.synced` is what both last had.
+"""
 
 from collections.abc import Sequence
 
 from kandev_trio.protocol.errors import InvalidRequest
 from kandev_trio.protocol.events import AgentNotice
-from kandev_trio.protocol.records import SessionRecord, Snapshot, Squash, Worktree
+from kandev_trio.protocol.outcome import Reason
+from kandev_trio.protocol.records import RemotePaths, SessionRecord, Snapshot, Squash, Worktree
 from kandev_trio.protocol.values import evolve
-from kandev_trio.session.step import Step
+from kandev_trio.protocol.work import Loss
+from kandev_trio.session import agent_process
+from kandev_trio.session.draft import Draft
+from kandev_trio.session.state import FolderUse
 
 _RESTORED = "the session's folder was gone, and has been checked out again without unsaved changes"
-
-
-def worktree_prepared(step: Step, warnings: Sequence[str], *, restored: bool, filled: bool) -> None:
-    """The warnings wait for the next turn. If `restored`, any agent is in a deleted folder."""
-    worktree, agent = step.state.record.worktree, step.state.agent
-    assert worktree is not None
-    waiting = (*worktree.warnings, *([_RESTORED] if restored else []), *warnings)
-    step.update_record(worktree=evolve(worktree, warnings=waiting))
-    if worktree.synced:  # Only the mirror was gone. The next fetch brings all that it lacks.
-        if filled:
-            bare = Snapshot(tip=worktree.synced.tip, tree=worktree.synced.tip)
-            step.update_record(worktree=evolve(worktree, synced=bare, unfetched=True))
-        return
-    if filled:
-        step.update_record(pending_setup=worktree.setup)
-    if restored and agent and agent.is_replaceable and not agent.stop_reason:
-        step.update_agent(stop_reason="folder_restored")
-
-
-def tell_warnings(step: Step) -> None:
-    """A turn has begun, so somebody may be watching."""
-    worktree = step.state.record.worktree
-    if worktree and worktree.warnings:
-        for warning in worktree.warnings:
-            step.emit(AgentNotice(code="worktree", message=warning), step.state.active_turn)
-        step.update_record(worktree=evolve(worktree, warnings=()))
-
-
-def relocated(step: Step, record: SessionRecord) -> None:
-    """The home has been moved or copied, and this record has the session's paths in it."""
-    step.update_record(cwd=record.cwd, worktree=record.worktree)
-
-
-def abandon_creation(step: Step) -> bool:
-    """Begin to remove a session whose worktree was not made, unless somebody else has used it."""
-    if step.state.last_turn or step.state.removing or step.state.merging:
-        return False
-    step.state.removing = True
-    return True
+_COPY_RESTORED = (
+    "the session's folder on its machine was gone, and has been made again from the work that had "
+    "come back"
+)
 
 
 def worktree_of(record: SessionRecord) -> Worktree:
@@ -58,37 +31,126 @@ def worktree_of(record: SessionRecord) -> Worktree:
     return record.worktree
 
 
-def check_is_free(step: Step) -> None:
-    """A turn, a merge and a removal each need the folder to themselves."""
-    if step.state.removing or step.state.merging:
-        doing = "removed" if step.state.removing else "merged"
-        raise InvalidRequest(f"{step.state.record.name} is being {doing}")
+def worktree_prepared(
+    draft: Draft, warnings: Sequence[str], *, restored: bool, filled: bool
+) -> None:
+    """Git has had to mend the worktree: it was gone (`restored`), or had no files (`filled`)."""
+    _warn(draft, (_RESTORED, *warnings) if restored else warnings)
+    worktree = worktree_of(draft.record)
+    if worktree.synced is None:
+        if filled:
+            draft.record = evolve(draft.record, pending_setup=worktree.setup)
+        if restored:
+            _retire_agent_of_deleted_folder(draft)
+    elif filled:  # Only the mirror was gone. The next fetch brings all that it lacks.
+        bare = Snapshot(tip=worktree.synced.tip, tree=worktree.synced.tip)
+        _save(draft, evolve(worktree, synced=bare, unfetched=True))
 
 
-def begin_merge(step: Step) -> Worktree:
-    """It takes no turn until `end_merge`, so that its files hold still."""
-    worktree = worktree_of(step.state.record)
-    check_is_free(step)
-    if step.state.queue:
-        raise InvalidRequest(f"{step.state.record.name} is running; wait for it, or cancel it")
-    step.state.merging = True
-    return worktree
+def tell_warnings(draft: Draft) -> None:
+    """Put the worktree's warnings into the active turn, which somebody may be watching."""
+    worktree = draft.record.worktree
+    if worktree and worktree.warnings and draft.state.active:
+        for warning in worktree.warnings:
+            draft.emit(AgentNotice(code="worktree", message=warning), draft.head)
+        _save(draft, evolve(worktree, warnings=()))
 
 
-def squashing(step: Step, squash: Squash) -> None:
+def relocated(draft: Draft, record: SessionRecord) -> None:
+    """The home has been moved or copied, and `record` has the session's paths in it."""
+    draft.record = evolve(draft.record, cwd=record.cwd, worktree=record.worktree)
+
+
+def located(draft: Draft, there: RemotePaths) -> None:
+    """The session's machine has said where its folder really is."""
+    draft.record = evolve(draft.record, there=there)
+
+
+# A private copy.
+
+
+def copy_made(draft: Draft, snapshot: Snapshot, warnings: Sequence[str]) -> None:
+    """There was no private copy. Now there is, and it needs its set-up."""
+    _warn(draft, (_COPY_RESTORED, *warnings) if draft.record.there else warnings)
+    tell_warnings(draft)
+    worktree = worktree_of(draft.record)
+    _save(draft, evolve(worktree, synced=snapshot, unfetched=False, only_there=()))
+    draft.record = evolve(draft.record, pending_setup=worktree.setup)
+    _retire_agent_of_deleted_folder(draft)
+
+
+def copy_updated(draft: Draft, snapshot: Snapshot) -> None:
+    """The copy has taken up what was changed in the mirror."""
+    _save(draft, evolve(worktree_of(draft.record), synced=snapshot))
+
+
+def copy_may_change(draft: Draft) -> None:
+    """Something is about to run in the session's folder. If that is a copy, the mirror will lag."""
+    if (worktree := draft.record.worktree) and worktree.synced:
+        _save(draft, evolve(worktree, unfetched=True))
+
+
+def fetched(draft: Draft, snapshot: Snapshot, only_there: Sequence[Loss], *, is_all: bool) -> None:
+    """The mirror has taken up the copy's work. That is not all if something still runs there."""
+    if worktree := draft.record.worktree:
+        unfetched = worktree.unfetched and not is_all
+        _save(
+            draft,
+            evolve(worktree, synced=snapshot, only_there=tuple(only_there), unfetched=unfetched),
+        )
+
+
+def fetch_failed(draft: Draft, problem: str) -> None:
+    """The work stays in the copy, and the next turn or `diff` tries again."""
+    message = f"the work could not be brought back from the machine: {problem}"
+    draft.emit(AgentNotice(code="worktree", message=message), draft.state.active_turn)
+
+
+# A merge or a removal. Each has the folder to itself, from `occupy` until `vacate`.
+
+
+def check_is_free(draft: Draft) -> None:
+    """Raise InvalidRequest if a merge or a removal has the folder."""
+    if draft.state.being:
+        raise InvalidRequest(f"{draft.record.name} is being {draft.state.being}")
+
+
+def occupy(draft: Draft, use: FolderUse) -> None:
+    """Take no more turns, so that what is checked stays true until it is merged or deleted."""
+    check_is_free(draft)
+    if use is FolderUse.MERGED and draft.state.queue:
+        raise InvalidRequest(f"{draft.record.name} is running; wait for it, or cancel it")
+    draft.state.being = use
+
+
+def vacate(draft: Draft) -> None:
+    draft.state.being = None
+
+
+def squashing(draft: Draft, squash: Squash) -> None:
     """Git keeps no trace of which commits a squash stands for, so the session does."""
-    worktree = worktree_of(step.state.record)
-    step.update_record(worktree=evolve(worktree, squashes=(*worktree.squashes, squash)))
+    worktree = worktree_of(draft.record)
+    _save(draft, evolve(worktree, squashes=(*worktree.squashes, squash)))
 
 
-def end_merge(step: Step) -> None:
-    """The merge is done, or has been refused."""
-    step.state.merging = False
-
-
-def archive(step: Step) -> None:
+def archive(draft: Draft) -> None:
     """End a removal by keeping the record. It forgets the worktree, whose path may be reused."""
-    if worktree := step.state.record.worktree:
-        step.update_record(worktree=None, former_origin=worktree.origin)
-    step.update_record(archived=True)
-    step.state.removing = False
+    if worktree := draft.record.worktree:
+        draft.record = evolve(draft.record, worktree=None, former_origin=worktree.origin)
+    draft.record = evolve(draft.record, archived=True)
+
+
+def _retire_agent_of_deleted_folder(draft: Draft) -> None:
+    if draft.state.agent and draft.agent.is_replaceable:
+        agent_process.retire(draft, Reason.FOLDER_RESTORED)
+
+
+def _warn(draft: Draft, warnings: Sequence[str]) -> None:
+    """Keep warnings until `tell_warnings`."""
+    worktree = worktree_of(draft.record)
+    _save(draft, evolve(worktree, warnings=(*worktree.warnings, *warnings)))
+
+
+def _save(draft: Draft, worktree: Worktree) -> None:
+    if worktree != draft.record.worktree:
+        draft.record = evolve(draft.record, worktree=worktree)

@@ -1,135 +1,274 @@
-"""What each thing that an agent reports does to its session."""
+"""The transitions for what agentctl tells us: an agent's frames, a process's end, a broken link."""
 
-from math import inf
+from collections.abc import Sequence
+from itertools import groupby
+from typing import cast
+
+import attrs
 
 from kandev_trio.agents import usage
 from kandev_trio.agents.presets import recognise
 from kandev_trio.permissions.policy import Answer
 from kandev_trio.protocol import codec, link
 from kandev_trio.protocol import events as e
-from kandev_trio.protocol.outcome import decide
-from kandev_trio.protocol.records import CostCounter, TurnRecord
+from kandev_trio.protocol.link import Fault, Stage
+from kandev_trio.protocol.masking import mask
+from kandev_trio.protocol.outcome import By, Code, Reason
+from kandev_trio.protocol.packets import Packet
+from kandev_trio.protocol.records import CostCounter
 from kandev_trio.protocol.values import evolve
-from kandev_trio.session import caps, chains, execution, permissions, turns
-from kandev_trio.session.effects import Notify, Started
-from kandev_trio.session.state import still_open
-from kandev_trio.session.step import Step
+from kandev_trio.session import agent_process, approvals, caps, chains, turns
+from kandev_trio.session.draft import Abort, Draft, KillCommand, LogStart, Notify
+from kandev_trio.session.state import AtCommand, Checking, Contact, Prompted, still_open
+from kandev_trio.session.turns import Facts
 
+# About what the journal adds to each event: its number, session, turn and time.
+_ENVELOPE_BYTES = 120
+_SETUP_OUTPUT_CHARACTERS = 4000
 _TOOL_UPDATED = e.ToolUpdated.type.encode()
 _SIGNS_OF_WORK = {each.type.encode() for each in (e.MessageChunk, e.ToolUpdated, e.PlanUpdated)}
+_CONVERSATION_REPLACED = e.AgentNotice(
+    code="new_conversation",
+    message="the agent cannot load its conversation, in which it had not answered anything yet; "
+    "this turn starts a new one, with the prompt as it was first written",
+)
 
 
-def on_output(step: Step, events: list[link.Encoded]) -> None:
+def agent_reported(
+    draft: Draft, items: Sequence[link.Message | link.Encoded], frame: Packet
+) -> None:
+    """One frame has come from the agent. `items` are its lines."""
+    state = draft.state
+    if draft.agent.contact is Contact.CATCHING_UP:  # It happened before any shutdown of this boot.
+        draft.context = attrs.evolve(draft.context, shutting_down=False)
+    if not isinstance(items[-1], link.Gone):  # That counts only once `agent_gone` is stored too.
+        state.frames_stored = frame.number
+    if state.unconfirmed and state.unconfirmed[0].number <= frame.obeyed:
+        state.unconfirmed = tuple(each for each in state.unconfirmed if each.number > frame.obeyed)
+    state.stalled = False
+    state.stored_bytes += len(frame.lines) + _ENVELOPE_BYTES * len(items)
+    for kind, run in groupby(items, type):
+        if kind is tuple:
+            _on_output(draft, cast(list[link.Encoded], list(run)))
+        else:
+            for message in run:
+                _on_message(draft, message)
+    if 0 < (most := draft.context.config.max_turn_bytes) <= state.stored_bytes:
+        too_much = f"the agent's output has reached max_turn_bytes ({most:,})"
+        fault = Fault(stage=Stage.OUTPUT, message=too_much)
+        if not (state.depends_on_agent or draft.context.shutting_down):
+            # Now, so that the next turn is not the one to fail.
+            agent_process.report_failure(draft, fault, None)
+        draft.do(Abort(fault))
+
+
+def agent_gone(draft: Draft, fault: Fault | None, *, shutting_down: bool) -> None:
+    """The agent and all that it started have ended. There is no fault if we asked for that.
+
+    `shutting_down` is the flag as it stood when the end was observed, which may be a while ago.
+    """
+    state, stage = draft.state, fault.stage if fault else None
+    if shutting_down:
+        agent_process.retire(draft, Reason.BACKEND_SHUTDOWN)
+    elif fault and fault.stopped_by:
+        agent_process.retire(draft, fault.stopped_by)
+    approvals.cancel_all(draft, By.AGENT_STOPPED)
+
+    cannot_load = fault is not None and stage is Stage.LOAD and not fault.auth_required
+    is_our_bug = stage is Stage.INTERNAL and state.queue and not state.active
+    if cannot_load and state.depends_on_agent and draft.record.conversation_is_empty:
+        # Nothing is lost with that conversation, so the turn goes on with another process.
+        draft.record = evolve(draft.record, conversation_id=None)
+        draft.emit(_CONVERSATION_REPLACED, state.active_turn)
+    elif state.depends_on_agent or is_our_bug:
+        is_unsent = stage is Stage.RUNTIME and not draft.head.started
+        stopped_by = Reason.AGENTCTL_EXITED if is_unsent else None
+        turns.end(
+            draft, draft.head, Facts(shutting_down=shutting_down, stopped_by=stopped_by), fault
+        )
+    elif fault and not draft.agent.stop_reason:
+        agent_process.report_failure(draft, fault, None)
+    unasked = Reason.AGENTCTL_EXITED if stage is Stage.RUNTIME else Reason.AGENT_EXITED
+    agent_process.forget(draft, draft.agent.stop_reason or unasked)
+
+
+def command_gone(
+    draft: Draft, ran: link.Ran | None, fault: Fault | None, *, shutting_down: bool
+) -> None:
+    """A set-up command or check, and all that it started, has ended. Cut short, it has no `ran`."""
+    if not draft.state.command_process:
+        return  # Its turn has ended without waiting for it, as in a shutdown.
+    turn, facts = draft.head, Facts(shutting_down=shutting_down)
+    if ran is None or shutting_down or turn.cancel:
+        if fault and fault.stage is Stage.RUNTIME:
+            facts = evolve(facts, stopped_by=Reason.AGENTCTL_EXITED)
+        turns.end(draft, turn, facts, fault)
+    elif isinstance(draft.active.phase, Checking):
+        turns.on_checked(draft, e.CheckEnded(exit_status=ran.exit_status, output=ran.output))
+    elif ran.exit_status == 0:
+        draft.record = evolve(draft.record, pending_setup=None)
+        turns.begin_work(draft)
+    else:
+        message = f"the setup command {chains.how_it_failed(ran.exit_status)}"
+        if output := mask(ran.output[-_SETUP_OUTPUT_CHARACTERS:]).strip():
+            message += f". Its output ends:\n{output}"
+        turns.end(draft, turn, facts, Fault(stage=Stage.SETUP, message=message))
+
+
+# The link breaks, and comes back.
+
+
+def detach(draft: Draft, *, link_down: bool = False) -> None:
+    """The agent is out of reach, and works on. One break is told once, however often it is seen."""
+    agent = draft.state.agent
+    if agent and agent.contact is not Contact.DETACHED:
+        draft.agent = evolve(agent, contact=Contact.DETACHED)
+        if agent.ready:
+            event = e.AgentDetached(execution_id=agent.execution_id, link_down=link_down)
+            draft.emit(event, draft.state.active_turn)
+
+
+def attach(draft: Draft) -> None:
+    """The agent is heard again. What it did meanwhile comes next."""
+    agent = draft.state.agent
+    if agent and agent.contact is Contact.DETACHED:
+        draft.agent = evolve(agent, contact=Contact.CATCHING_UP)
+        if agent.ready:
+            draft.emit(e.AgentAttached(execution_id=agent.execution_id), draft.state.active_turn)
+
+
+def caught_up(draft: Draft) -> None:
+    """All of that has been read, so the requests that are still open do wait for an answer."""
+    if draft.state.agent and draft.agent.contact is Contact.CATCHING_UP:
+        draft.agent = evolve(draft.agent, contact=Contact.LIVE)
+        approvals.judge_again(draft)
+        approvals.notify_of_held_back(draft)
+
+
+def inherit(draft: Draft) -> None:
+    """A new boot has found the session's processes on a runtime that an earlier one kept."""
+    detach(draft)
+    if draft.state.agent:
+        draft.agent = evolve(draft.agent, kept=True)
+    if draft.state.command_process and draft.head.cancel:
+        draft.do(KillCommand())  # The earlier boot may not have got so far.
+
+
+def agent_never_began(draft: Draft) -> None:
+    """The order to start it was lost with an earlier boot. A turn that needs one gets another."""
+    agent_process.forget(draft, Reason.AGENT_EXITED)
+
+
+def command_never_began(draft: Draft) -> None:
+    """The order to run a check or a set-up command was lost. It is given again."""
+    if isinstance(phase := draft.state.phase, AtCommand) and phase.process:
+        draft.enter(evolve(phase, process=None))
+        if draft.head.cancel:
+            turns.end(draft, draft.head, turns.facts_now(draft))
+
+
+# The lines of a frame.
+
+
+def _on_output(draft: Draft, events: list[link.Encoded]) -> None:
     """Store events as they came, and note what they show of the turn's progress."""
-    state = step.state
-    # The message that is judged must stay the turn's last, whatever the agent adds meanwhile.
-    is_late = state.active and state.active.prompt.output is not None and not state.is_with_agent
-    turn = None if is_late else state.active_turn
-    step.append(events, turn)
-    if state.record.conversation_is_empty and any(kind in _SIGNS_OF_WORK for kind, _ in events):
-        step.update_record(conversation_is_empty=False)
+    state, turn = draft.state, draft.state.active_turn
+    if turn and turn.chain.goal.output is not None and not state.depends_on_agent:
+        turn = None  # The message that is judged must stay its last, whatever the agent adds.
+    draft.append(events, turn)
+    if draft.record.conversation_is_empty and any(kind in _SIGNS_OF_WORK for kind, _ in events):
+        draft.record = evolve(draft.record, conversation_is_empty=False)
     updates = [link.without_payload(fields) for kind, fields in events if kind == _TOOL_UPDATED]
     if updates and turn:
         state.open_calls = still_open(state.open_calls, updates)
         state.made_progress |= any(update["status"] == "completed" for update in updates)
 
 
-def on_message(step: Step, message: object) -> None:
+def _on_message(draft: Draft, message: object) -> None:
     """Act on one message from agentctl. One that has come too late changes nothing."""
-    agent, turn = step.state.agent, step.state.active_turn
+    turn, phase = draft.state.active_turn, draft.state.phase
     match message:
         case link.Ready():
-            _on_ready(step, message)
-        case link.Answered() if turn and turn.started and step.state.is_with_agent:
-            _on_answered(step, turn, message)
+            _on_ready(draft, message)
+        case link.Answered() if isinstance(phase, Prompted):
+            _on_answered(draft, phase, message)
         case link.Asked():
-            permissions.on_asked(step, message)
-        case link.Withdrawn() if message.permission_id in step.state.requests:
-            permissions.resolve(step, message.permission_id, Answer(option_id=None, by="agent"))
+            approvals.on_asked(draft, message)
+        case link.Withdrawn() if message.permission_id in draft.state.requests:
+            approvals.resolve(draft, message.permission_id, Answer(option_id=None, by=By.AGENT))
         case link.Stalled() if turn:
-            step.state.stalled = True
-            step.do(Notify(step.emit(message.event, turn)))
+            draft.state.stalled = True
+            draft.do(Notify(draft.emit(message.event, turn)))
         case link.Titled() if not chains.is_our_own(message.title):
-            step.emit(e.SessionUpdated(title=message.title), turn)
-            step.update_record(title=message.title)
-        case link.Configured() if turn and turn.started:
-            _on_configured(step, message)
-        case link.Gone(exited_cleanly=True) if agent:
-            # After an unexplained error, the engine behind an adapter may have died unsaved.
-            if agent.stop_reason != "agent_runtime_error":
-                step.update_record(cost=usage.after_clean_exit(step.state.record.cost))
+            draft.emit(e.SessionUpdated(title=message.title), turn)
+            draft.record = evolve(draft.record, title=message.title)
+        # For a retired agent, the person may have chosen anew meanwhile.
+        case link.Configured() if turn and turn.started and not draft.agent.stop_reason:
+            _on_configured(draft, message)
         case link.Metered():
-            _on_metered(step, message)
+            _on_metered(draft, message)
+        # After an unexplained error, the engine behind an adapter may have died unsaved.
+        case link.Gone(exited_cleanly=True) if draft.agent.stop_reason != Code.AGENT_RUNTIME_ERROR:
+            draft.record = evolve(draft.record, cost=usage.after_clean_exit(draft.record.cost))
 
 
-def _on_ready(step: Step, ready: link.Ready) -> None:
-    agent, turn = step.state.agent, step.state.active_turn
-    assert agent is not None
-    resumed = ready.conversation_id == step.state.record.conversation_id
-    cost = usage.after_load(step.state.record.cost, recognise(ready.abilities.name))
-    step.update_agent(ready=ready)
+def _on_ready(draft: Draft, ready: link.Ready) -> None:
+    agent, turn = draft.agent, draft.state.active_turn
+    resumed = ready.conversation_id == draft.record.conversation_id
+    draft.agent = evolve(agent, ready=ready)
     started = e.AgentStarted(
         execution_id=agent.execution_id,
         pid=ready.pid,
         resumed=resumed,
-        environment=agent.environment,
-        host=agent.host,
-        job_id=agent.job_id,
+        environment=agent.placement.environment,
+        host=agent.placement.host,
+        job_id=agent.placement.job_id,
     )
-    step.update_record(
-        execution_id=agent.execution_id,
-        execution_seq=step.emit(started, turn).seq,
-        cost=cost if resumed else CostCounter(starts_again=cost.starts_again),
-    )
-    step.do(Started(ready.pid, turn.id if turn else None))
+    draft.emit(started, turn)
+    cost = usage.after_load(draft.record.cost, recognise(ready.abilities.name))
+    if not resumed:
+        cost = CostCounter(starts_again=cost.starts_again)
+    draft.record = evolve(draft.record, execution_id=agent.execution_id, cost=cost)
+    draft.do(LogStart(ready.pid, turn.id if turn else None))
 
 
-def _on_answered(step: Step, turn: TurnRecord, answer: link.Answered) -> None:
-    active = step.state.active
-    assert active is not None
+def _on_answered(draft: Draft, phase: Prompted, answer: link.Answered) -> None:
     if answer.fault and answer.empty:  # Its only words, if any, were the error.
-        step.update_record(conversation_is_empty=active.first_in_conversation)
-    elif answer.stop_reason not in (None, "cancelled"):
-        step.update_record(conversation_is_empty=False)
-        step.update_turn(turn, empty_answer=answer.empty)
-        _warn_of_blind_cap(step, turn)
-        if active.clears_conversation:
-            execution.leave_conversation(step)
-    facts = turns.facts_now(step, answer=answer.stop_reason)
-    is_done = decide(evolve(facts, cancel=turn.cancel))[1] == "end_turn"
-    if is_done and active.prompt.output is not None:
-        step.update_active(judging=True, cap_deadline=inf)
-    elif is_done and active.prompt.until:
-        turns.begin_check(step)
-    else:
-        turns.end(step, turn, facts, answer.fault)
+        draft.record = evolve(draft.record, conversation_is_empty=phase.is_first_in_conversation)
+    elif answer.stop_reason not in (None, turns.AGENT_CANCELLED):
+        draft.record = evolve(draft.record, conversation_is_empty=False)
+        turn = draft.save_info(draft.head, evolve(draft.head.info, empty_answer=answer.empty))
+        blind_cap = caps.unenforced(draft.record, draft.context.config)
+        if blind_cap and not draft.record.told_cap_unenforced:
+            draft.emit(blind_cap, turn)
+            draft.record = evolve(draft.record, told_cap_unenforced=True)
+        if phase.clears_conversation:
+            agent_process.leave_conversation(draft)
+    turns.on_answer(draft, answer.stop_reason, answer.fault)
 
 
-def _warn_of_blind_cap(step: Step, turn: TurnRecord) -> None:
-    record = step.state.record
-    if not record.told_cap_unenforced and (notice := caps.unenforced(record, step.context.config)):
-        step.emit(notice, turn)
-        step.update_record(told_cap_unenforced=True)
+def _on_configured(draft: Draft, now: link.Configured) -> None:
+    """A new process must not undo what this one has changed, such as leaving plan mode.
+
+    Only the settings that the person has chosen follow it. The others stay the agent's defaults.
+    """
+    chosen = draft.record.settings
+    options = {name: now.agent_options.get(name, was) for name, was in chosen.agent_options.items()}
+    settings = evolve(
+        chosen,
+        model=chosen.model and (now.model or chosen.model),
+        mode=chosen.mode and (now.mode or chosen.mode),
+        agent_options=options,
+    )
+    draft.record = evolve(draft.record, settings=settings)
 
 
-def _on_configured(step: Step, now: link.Configured) -> None:
-    """A new process must not undo what this one has changed, such as leaving plan mode."""
-    agent, record = step.state.agent, step.state.record
-    if agent and not agent.stop_reason:  # Otherwise the person may have chosen anew meanwhile.
-        options = record.agent_options.items()
-        step.update_record(
-            model=record.model and (now.model or record.model),
-            mode=record.mode and (now.mode or record.mode),
-            agent_options={name: now.agent_options.get(name, chosen) for name, chosen in options},
-        )
-
-
-def _on_metered(step: Step, report: link.Metered) -> None:
-    record, turn = step.state.record, step.state.active_turn
-    spent, cost = usage.spent(report, record.cost)
-    total = usage.total(record.usage, spent)
-    context = {"context_used": report.context_used, "context_size": report.context_size}
-    step.emit(e.UsageUpdated(**codec.to_json(total) | context), turn)
-    step.update_record(usage=total, cost=cost)
+def _on_metered(draft: Draft, report: link.Metered) -> None:
+    turn = draft.state.active_turn
+    spent, cost = usage.spent(report, draft.record.cost)
+    total = usage.total(draft.record.usage, spent)
+    used, size = report.context_used, report.context_size
+    draft.emit(e.UsageUpdated(**codec.to_json(total), context_used=used, context_size=size), turn)
+    draft.record = evolve(draft.record, usage=total, cost=cost)
     if turn:
-        step.update_turn(turn, usage=usage.total(turn.info.usage, spent))
+        draft.save_info(turn, evolve(turn.info, usage=usage.total(turn.info.usage, spent)))

@@ -1,6 +1,16 @@
-"""What a session knows, and what can be told from that alone."""
+"""What a session knows, and what can be told from that alone.
+
+A session has a queue of turns, and at most one agent process. The head of the queue is *active*
+once it has a slot, and then goes through these phases. It can end in any of them.
+
+    Preparing -> [SettingUp] -> Starting -> Prompted -> [Judging] -> [Checking]
+
+Phases are data, not places in a coroutine, because a kept turn goes on from the store in another
+process. All deadlines here are on `Context.clock`.
+"""
 
 from collections.abc import Iterable, Mapping
+from enum import StrEnum, auto
 from math import inf
 from operator import attrgetter
 
@@ -13,127 +23,188 @@ from kandev_trio.protocol.events import FINAL_TOOL_STATUSES, PermissionRequested
 from kandev_trio.protocol.info import SessionInfo, TurnInfo
 from kandev_trio.protocol.outcome import Outcome, SessionState
 from kandev_trio.protocol.packets import Command
-from kandev_trio.protocol.records import PromptRecord, Retry, SessionRecord, TurnRecord
-from kandev_trio.protocol.values import Json, evolve
-from kandev_trio.session import caps
+from kandev_trio.protocol.records import Placement, PromptRecord, Retry, SessionRecord, TurnRecord
+from kandev_trio.protocol.values import Json, evolve, value
+from kandev_trio.session import caps, chains
 from kandev_trio.session.attention import attention
-from kandev_trio.session.chains import expires_at, retry_window
 
-# An idle agent holds CPUs that other jobs wait for.
+# An idle agent in a Slurm job holds CPUs that other jobs wait for.
 _IDLE_JOB_SECONDS = 5.0
-_OUTLINE = attrgetter("record", "queue", "retry_waits", "active", "agent", "requests", "stalled")
 
 
-@attrs.frozen(kw_only=True)
+@value
+class Preparing:
+    """Its runtime is being reached, and its folder made ready."""
+
+
+@value
+class CommandProcess:
+    """The execution that runs a set-up command or a check."""
+
+    execution_id: str
+    runtime: str
+
+
+@value
+class AtCommand:
+    """The base of the phases in which a shell command runs, and the turn needs no agent."""
+
+    command: str
+    process: CommandProcess | None = None
+    is_announced: bool = False
+    """The journal has its start. If a reload lost the order, it is started again in silence."""
+
+
+@value
+class SettingUp(AtCommand):
+    """The set-up command of a new worktree runs."""
+
+
+@value
+class Starting:
+    """It waits for an agent that is ready for the prompt."""
+
+
+@value
+class Prompted:
+    """The prompt may have reached the agent, so it is never sent again."""
+
+    is_first_in_conversation: bool = False
+    clears_conversation: bool = False
+    """It is a prompt such as `/clear`, after which the conversation's id loads the wrong one."""
+    cap_deadline: float = inf
+    """At a cap: until when the agent may still answer."""
+
+
+@value
+class Judging:
+    """The agent has answered, and its last message is being compared with the output schema."""
+
+
+@value
+class Checking(AtCommand):
+    """The agent's part is done, and the `until` command runs."""
+
+
+Phase = Preparing | SettingUp | Starting | Prompted | Judging | Checking
+
+
+@value
+class Active:
+    """How far the head of the queue has come."""
+
+    prompt: PromptRecord
+    phase: Phase
+    deadline: float = inf
+    """When it times out or, once it is interrupted, when its agent has ignored that."""
+
+
+class Contact(StrEnum):
+    """Whether we hear an agent."""
+
+    LIVE = auto()
+    DETACHED = auto()
+    CATCHING_UP = auto()
+    """It is attached again, and more of what it did meanwhile is still to come."""
+
+
+@value
 class AgentState:
-    """The session's execution: its one agent process."""
+    """The session's one agent process."""
 
     execution_id: str
     agent: Agent
-    environment: str
-    """Whose environment it got: `client`, `daemon`, or only the `machine`'s."""
-    runtime: str = ""
-    """The id of the runtime that it runs on."""
-    host: str | None = None
-    job_id: str | None = None
+    placement: Placement
     ready: link.Ready | None = None
-    detached: bool = False
-    catching_up: bool = False
-    """It is attached again, and more of what it did in the gap is still to come."""
+    contact: Contact = Contact.LIVE
     kept: bool = False
     """Its runtime was started by an earlier boot, and ends with its last agent."""
     stop_reason: str | None = None
-    """Set once it is retired: it gets no further turn, and is stopped as soon as it has none."""
+    """Set once it is *retired*: it gets no further turn, and is stopped as soon as it has none."""
     stop_sent: bool = False
     abort_at: float = inf
-    """When to stop waiting for it to go by itself."""
+    """When to stop waiting for it to exit by itself."""
 
     @property
     def is_replaceable(self) -> bool:
-        """Whether another process could take its conversation up. None has begun if not ready."""
+        """Whether another process could take up its conversation, if it has begun one."""
         return self.ready is None or self.ready.abilities.can_continue
 
+    @property
+    def is_cut_off(self) -> bool:
+        """Whether its link is down in a way that may last, while it works on."""
+        return self.placement.is_independent and self.contact is Contact.DETACHED
 
-@attrs.frozen(kw_only=True)
+
+@value
 class Pending:
     """A permission request that has no answer yet."""
 
     asked: link.Asked
     deny_at: float = inf
     is_held_back: bool = False
-    """It came from a gap, and may be over already. Nobody has been called for it yet."""
+    """It was made while we were away, and may be over already, so nobody has been notified."""
 
     @property
     def request(self) -> PermissionRequested:
         return self.asked.request
 
 
-@attrs.frozen(kw_only=True)
-class Active:
-    """How far the head of the queue has come, from when it gets its slot."""
+class FolderUse(StrEnum):
+    """What a request is doing to a session, for which it needs the folder to itself."""
 
-    prompt: PromptRecord
-    command: str | None = None
-    """The set-up or check command that it is at. Meanwhile it needs no agent."""
-    judging: bool = False
-    """The agent has answered, and its last message is being compared with the output schema."""
-    command_runs: bool = False
-    command_told: bool = False
-    """The journal says that it has started."""
-    command_execution: str = ""
-    command_runtime: str = ""
-    deadline: float = inf
-    """When it times out or, once it is interrupted, when its agent has ignored that."""
-    cap_deadline: float = inf
-    first_in_conversation: bool = False
-    """The conversation was empty when its prompt was sent."""
-    clears_conversation: bool = False
+    MERGED = auto()
+    REMOVED = auto()
 
 
 @attrs.define(kw_only=True)
 class State:
-    """A session. Only a `Step` assigns to one, and only to its own copy.
+    """A session. Only a transition assigns to one, and only to its draft's copy.
 
-    The fields' values are never changed in place, so that a shallow copy is a snapshot.
-    Deadlines are on `Context.clock`.
+    No field's value is ever changed in place, so a shallow copy is a snapshot.
     """
 
     record: SessionRecord
-    last_seq: int = 0
-    last_event_at: str | None = None
-    quiet_since: float = 0
-    """When its latest event came."""
     queue: tuple[TurnRecord, ...] = ()
     """The open turns, in the order in which they run."""
     retry_waits: bool = False
-    """The head of the queue is a retry that has not been let go yet."""
+    """The head of the queue is a retry whose time has not come, so it wants no slot."""
     active: Active | None = None
     last_turn: TurnRecord | None = None
     interrupted: tuple[TurnRecord, ...] = ()
     """What `resume` takes up: the last turn of each unfinished chain of the last run, in order."""
     agent: AgentState | None = None
     requests: Mapping[str, Pending] = attrs.field(factory=dict)
-    removing: bool = False
-    merging: bool = False
-
-    # Where the link to the agent stands.
-    frames_stored: int = 0
-    commands_sent: int = 0
-    unconfirmed: tuple[Command, ...] = ()
-    """The commands that agentctl may not have had yet."""
-
-    # What the agent's output has shown. It starts again with each turn.
-    open_calls: Mapping[str, str] = attrs.field(factory=dict)
-    """The title of each tool call that has no final status yet, by its id."""
-    made_progress: bool = False
-    """A tool call has completed."""
-    stored_bytes: int = 0
+    being: FolderUse | None = None
     stalled: bool = False
+
+    # These move with every frame of a flood. `eq=False` keeps that from waking anybody.
+    last_seq: int = attrs.field(default=0, eq=False)
+    last_event_at: str | None = attrs.field(default=None, eq=False)
+    quiet_since: float = attrs.field(default=0, eq=False)
+    frames_stored: int = attrs.field(default=0, eq=False)
+    commands_sent: int = attrs.field(default=0, eq=False)
+    unconfirmed: tuple[Command, ...] = attrs.field(default=(), eq=False)
+    """The commands that agentctl may not have had yet."""
+    open_calls: Mapping[str, str] = attrs.field(factory=dict, eq=False)
+    """The title of each of this turn's tool calls that has no final status yet, by its id."""
+    made_progress: bool = attrs.field(default=False, eq=False)
+    """One of this turn's tool calls has completed."""
+    stored_bytes: int = attrs.field(default=0, eq=False)
 
     @property
     def active_turn(self) -> TurnRecord | None:
         """The turn that runs, and to which the agent's output belongs."""
         return self.queue[0] if self.active else None
+
+    @property
+    def phase(self) -> Phase | None:
+        return self.active.phase if self.active else None
+
+    @property
+    def command_process(self) -> CommandProcess | None:
+        """The set-up command or check that is running, if one is."""
+        return self.phase.process if isinstance(self.phase, AtCommand) else None
 
     @property
     def waiting_retry(self) -> Retry | None:
@@ -145,28 +216,12 @@ class State:
         return bool(self.queue) and not self.retry_waits
 
     @property
-    def can_begin_turn(self) -> bool:
-        """A retired agent must be gone first: a session never has two."""
-        retiring = self.agent is not None and self.agent.stop_reason is not None
-        return self.wants_slot and not self.active and not retiring
-
-    @property
-    def is_with_agent(self) -> bool:
-        """Whether a turn runs and depends on the agent, which it does not during any check."""
-        return self.active is not None and self.active.command is None and not self.active.judging
-
-    @property
-    def command_to_start(self) -> str | None:
-        return self.active.command if self.active and not self.active.command_runs else None
-
-    @property
-    def needs_agent(self) -> bool:
-        return self.is_with_agent and self.agent is None
-
-    @property
-    def can_send_prompt(self) -> bool:
-        is_ready = self.agent is not None and self.agent.ready is not None
-        return self.is_with_agent and is_ready and not self.queue[0].started
+    def depends_on_agent(self) -> bool:
+        """Whether the agent's end would be the active turn's end too."""
+        if isinstance(self.phase, Preparing | Starting):
+            # One that has been told to stop is only in the way. The turn will get another.
+            return not (self.agent and self.agent.stop_sent)
+        return isinstance(self.phase, Prompted)
 
     @property
     def unsent(self) -> tuple[TurnInfo, ...]:
@@ -184,27 +239,30 @@ class State:
         if not (agent.ready and agent.is_replaceable):
             return inf
         seconds = config.idle_agent_timeout or inf
-        return self.quiet_since + (min(seconds, _IDLE_JOB_SECONDS) if agent.job_id else seconds)
+        if agent.placement.job_id:
+            seconds = min(seconds, _IDLE_JOB_SECONDS)
+        return self.quiet_since + seconds
 
     def retry_expiry(self, config: Config) -> float:
         """When, by the wall clock, it is too late for the retry that waits."""
         retry = self.waiting_retry
-        return expires_at(retry, retry_window(self.record, config)) if retry else inf
+        return chains.expires_at(retry, chains.retry_window(self.record, config)) if retry else inf
 
     def seconds_until_due(self, config: Config, *, clock: float, wall: float) -> float:
-        """How long until `time_passed` has something to do."""
-        oldest = next(iter(self.requests.values()), None)
+        """How long until `transitions.time_passed` has something to do."""
+        oldest_request = next(iter(self.requests.values()), None)
         deadline = min(
-            min(self.active.deadline, self.active.cap_deadline) if self.active else inf,
-            oldest.deny_at if oldest else inf,
+            self.active.deadline if self.active else inf,
+            self.phase.cap_deadline if isinstance(self.phase, Prompted) else inf,
+            oldest_request.deny_at if oldest_request else inf,
             self.agent.abort_at if self.agent else inf,
             self.idle_deadline(config),
         )
         return min(deadline - clock, self.retry_expiry(config) - wall)
 
     def differs_beyond_output(self, other: "State") -> bool:
-        """Whether anything but the journal has changed. Output alone wakes only its readers."""
-        return bool(_OUTLINE(self) != _OUTLINE(other))
+        """As `!=`, but tuples skip the fields that are the same object, which most are."""
+        return bool(_COMPARED(self) != _COMPARED(other))
 
     def describe(self, config: Config, *, waiting: bool = False) -> SessionInfo:
         """The session as its readers see it. `waiting` says that it waits for a slot."""
@@ -212,6 +270,7 @@ class State:
         unfinished = () if self.queue else self.interrupted
         first = next((t.info for t in unfinished if t.info.outcome is not Outcome.COMPLETED), None)
         state = SessionState.RUNNING if self.queue else SessionState.IDLE
+        failed_checks = (t.info.reason for t in self.interrupted if t.id == record.failed_check)
         info = SessionInfo(
             id=record.id,
             name=record.name,
@@ -223,12 +282,9 @@ class State:
             pending_permissions=tuple(pending.request for pending in self.requests.values()),
             last_seq=self.last_seq,
             usage=record.usage,
-            permissions=record.permissions,
             created_at=record.created_at,
             updated_at=self.last_event_at or record.updated_at,
             command=record.command,
-            model=record.model,
-            mode=record.mode,
             title=record.title,
             open_turns=tuple(turn.id for turn in self.queue),
             stalled=self.stalled,
@@ -237,27 +293,21 @@ class State:
             branch=record.worktree.branch if record.worktree else None,
             origin=record.worktree.origin if record.worktree else record.former_origin,
             archived=record.archived,
-            machine=record.machine,
-            link_down=bool(record.machine and self.queue and self.agent and self.agent.detached),
-            instructions=record.instructions,
+            link_down=bool(self.queue and self.agent and self.agent.is_cut_off),
             created_by=record.created_by,
             conversation_id=record.conversation_id,
-            agent_options=record.agent_options,
-            retry_for=record.retry_for,
-            max_cost=record.max_cost,
-            max_tokens=record.max_tokens,
-            allow=record.allow,
-            deny=record.deny,
             retry_at=timestamp(retry.at) if retry else None,
             at_cap=caps.is_reached(record, config),
             cancelled=bool(unfinished) and unfinished[0].run == record.cancelled_run,
             unsent=self.unsent,
-            failed_check=next(
-                (t.info.reason for t in self.interrupted if t.id == record.failed_check), None
-            ),
+            failed_check=next(failed_checks, None),
+            **record.settings.visible(),
         )
         need = attention(info)
         return evolve(info, attention=need) if need and not record.archived else info
+
+
+_COMPARED = attrgetter(*(field.name for field in attrs.fields(State) if field.eq))
 
 
 def still_open(calls: Mapping[str, str], updates: Iterable[Json]) -> dict[str, str]:

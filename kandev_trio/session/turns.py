@@ -1,249 +1,313 @@
-"""A turn's way through the queue, and the gate that every end goes through."""
+"""A turn's way through the queue and its phases, and the one gate that every end goes through."""
 
 from math import inf
-from typing import Any
-
-import attrs
 
 from kandev_trio.permissions.policy import Answer
 from kandev_trio.protocol import events as e
 from kandev_trio.protocol.info import TurnInfo
 from kandev_trio.protocol.link import Fault, Stage
-from kandev_trio.protocol.outcome import (
-    FAILED_CHECKS,
-    Facts,
-    Outcome,
-    Reason,
-    decide,
-)
+from kandev_trio.protocol.outcome import By, Code, Outcome, Reason
 from kandev_trio.protocol.prompts import PROMPT_PREVIEW_CHARACTERS
-from kandev_trio.protocol.records import TurnRecord
-from kandev_trio.protocol.values import evolve
-from kandev_trio.session import caps, chains, execution, permissions
+from kandev_trio.protocol.records import TurnKind, TurnRecord, Verdict
+from kandev_trio.protocol.values import evolve, value
+from kandev_trio.session import agent_process, approvals, caps, chains
 from kandev_trio.session.chains import End, NextTurn
-from kandev_trio.session.effects import Ended, KillCommand, Notify
-from kandev_trio.session.step import Step
+from kandev_trio.session.draft import Draft, FinishTurn, KillCommand, Notify
+from kandev_trio.session.state import Checking, Judging, Prompted, SettingUp, Starting
 
 CANCEL_SECONDS = 3.0
+AGENT_CANCELLED = "cancelled"
+"""ACP's stop reason for a turn that the agent gave up, whether or not we asked."""
 _JOB_CANCELLED = e.AgentNotice(code="job_cancelled", message="somebody cancelled its Slurm job")
 
 
-def enqueue(step: Step, new: NextTurn, follow_up: tuple[int, str] | None = None) -> TurnRecord:
-    """Put a turn at the tail. A follow-up, whose number and id are given, goes to the head."""
-    state, text = step.state, new.prompt.text
+@value
+class Facts:
+    """What was known at the moment when a turn's end was observed."""
+
+    cancel: Reason | None = None
+    """Why we had interrupted it, before any shutdown."""
+    shutting_down: bool = False
+    answer: str | None = None
+    """The agent's stop reason. None if it sent an error, even in disguise, or nothing."""
+    stopped_by: Reason | None = None
+    """Why it cannot go on, by no fault of the agent's: such as a crash of ours, or a cap."""
+
+
+def decide(facts: Facts) -> tuple[Outcome, str | None]:
+    """Return a turn's outcome and its reason. A failure's reason is the classifier's to give.
+
+    Our own intent outranks the agent's answer, because real agents that are being stopped
+    answer `end_turn`, an error, or nothing at all.
+    """
+    if facts.cancel:
+        return Outcome.STOPPED if facts.cancel is Reason.BUDGET else Outcome.CANCELLED, facts.cancel
+    if facts.shutting_down:
+        return Outcome.STOPPED, Reason.BACKEND_SHUTDOWN
+    if facts.answer not in (None, AGENT_CANCELLED):
+        return Outcome.COMPLETED, facts.answer
+    if facts.stopped_by:
+        return Outcome.STOPPED, facts.stopped_by
+    if facts.answer == AGENT_CANCELLED:
+        return Outcome.CANCELLED, Reason.AGENT
+    return Outcome.FAILED, None
+
+
+def facts_now(
+    draft: Draft, *, answer: str | None = None, stopped_by: Reason | None = None
+) -> Facts:
+    """The facts of an end that is observed at this moment."""
+    return Facts(shutting_down=draft.context.shutting_down, answer=answer, stopped_by=stopped_by)
+
+
+def enqueue(draft: Draft, new: NextTurn, name: tuple[int, str] | None = None) -> TurnRecord:
+    """Queue a turn: a follow-up at the head, and any other at the tail.
+
+    `name` is its number and id, if the end of the turn before it has already told of those.
+    """
+    state, text, is_follow_up = draft.state, new.prompt.text, new.chain.first_turn is not None
     run = state.last_turn.run if state.last_turn else 0
-    if not (state.queue or follow_up):
+    if not (state.queue or is_follow_up):
         run, state.interrupted = run + 1, ()
-        step.update_record(failed_check=None)
-    number, turn_id = follow_up or step.context.name_turn()
-    follows = new.follows.id if new.follows else None
+        draft.record = evolve(draft.record, failed_check=None)
+    number, turn_id = name or draft.context.name_turn()
+    cause, follows = new.cause.value, new.follows.id if new.follows else None
     info = TurnInfo(
         id=turn_id,
-        session_id=state.record.id,
+        session_id=draft.record.id,
         prompt=text[:PROMPT_PREVIEW_CHARACTERS],
         prompt_truncated=len(text) > PROMPT_PREVIEW_CHARACTERS,
         first_seq=state.last_seq + 1,
-        queued_at=step.context.at,
+        queued_at=draft.context.at,
         continuation=new.prompt.continues is not None,
-        cause=new.cause,
+        cause=cause,
         follows=follows,
     )
-    chain = new.follows.place if new.follows and follow_up else None
-    turn = TurnRecord(number=number, run=run, info=info, chain=chain, retry=new.retry)
-    step.save_turn(turn)
-    state.queue = (turn, *state.queue) if follow_up else (*state.queue, turn)
-    step.prompts[number] = new.prompt
+    turn = TurnRecord(
+        number=number, run=run, info=info, kind=new.kind, chain=new.chain, retry=new.retry
+    )
+    draft.save_turn(turn)
+    state.queue = (turn, *state.queue) if is_follow_up else (*state.queue, turn)
+    draft.prompts[number] = new.prompt
     names = tuple(attachment.uri for attachment in new.prompt.attachments)
-    step.emit(e.TurnQueued(prompt=text, attachments=names, cause=new.cause, follows=follows), turn)
+    draft.emit(e.TurnQueued(prompt=text, attachments=names, cause=cause, follows=follows), turn)
     if retry := new.retry:
         state.retry_waits = True
-        at = e.timestamp(retry.at)
-        step.emit(e.RetryScheduled(retry_at=at, attempt=retry.attempt, code=retry.code), turn)
+        at, attempt = e.timestamp(retry.at), new.chain.attempts.retries
+        draft.emit(e.RetryScheduled(retry_at=at, attempt=attempt, code=retry.code), turn)
     return turn
 
 
-def begin_work(step: Step) -> None:
-    """Take the active turn to its next part: the set-up, a check alone, or else the agent."""
-    assert step.state.active is not None
-    if setup := step.state.record.pending_setup:
-        step.update_active(command=setup)
-    elif step.state.active.prompt.check_only:
-        fits = step.state.active.prompt.output is not None  # That was checked first.
-        step.update_turn(step.state.queue[0], only_checked=True, output_fits=fits)
-        start(step)
-        begin_check(step)
+# From phase to phase.
 
 
-def start(step: Step) -> None:
+def begin_work(draft: Draft) -> None:
+    """The folder is ready. Go on to its set-up, if that is due, and else to the turn's own work."""
+    turn = draft.head
+    if setup := draft.record.pending_setup:
+        if not isinstance(draft.active.phase, SettingUp):
+            draft.enter(SettingUp(command=setup))
+    elif turn.kind is TurnKind.CHECK:
+        fits = turn.chain.goal.output is not None  # The output is judged before any check.
+        draft.save_info(turn, evolve(turn.info, only_checked=True, output_fits=fits))
+        start(draft)
+        _after_output(draft)
+    else:
+        draft.enter(Starting())
+
+
+def start(draft: Draft) -> None:
     """From here on the active turn is never sent again, and its timeout runs."""
-    active, turn = step.state.active, step.state.queue[0]
-    assert active is not None
-    step.update_turn(turn, started_at=step.emit(e.TurnStarted(), turn).at)
-    step.update_active(deadline=step.context.clock + (active.prompt.timeout or inf))
+    turn = draft.head
+    draft.save_info(turn, evolve(turn.info, started_at=draft.emit(e.TurnStarted(), turn).at))
+    deadline = draft.context.clock + (turn.chain.goal.timeout or inf)
+    draft.active = evolve(draft.active, deadline=deadline)
 
 
-def begin_check(step: Step) -> None:
-    """The agent's part of the active turn is done, and the check comes next."""
-    assert step.state.active is not None
-    step.save_turn(evolve(step.state.queue[0], checking=True))
-    step.update_active(command=step.state.active.prompt.until, cap_deadline=inf)
+def on_answer(draft: Draft, stop_reason: str | None, fault: Fault | None) -> None:
+    """The agent has answered. Only work that it calls finished is held against the goal."""
+    turn, facts = draft.head, facts_now(draft, answer=stop_reason)
+    _, reason = decide(evolve(facts, cancel=turn.cancel))
+    if reason == Reason.END_TURN and turn.chain.goal.output is not None:
+        draft.enter(Judging())
+    elif reason == Reason.END_TURN and turn.chain.goal.until:
+        _after_output(draft)
+    else:
+        end(draft, turn, facts, fault)
 
 
-def on_judged(step: Step, problem: str | None) -> None:
+def on_judged(draft: Draft, problem: str | None) -> None:
     """The output is the first check. `until` comes only if it fits."""
-    active, turn = step.state.active, step.state.queue[0]
-    assert active is not None
-    step.update_active(judging=False)
+    turn = draft.head
     if problem:
-        step.emit(
-            e.AgentNotice(code=Reason.INVALID_OUTPUT, message=f"the last message: {problem}"), turn
-        )
-        step.save_turn(evolve(turn, output_problem=problem))
-        end(step, turn, Facts(answer=Reason.INVALID_OUTPUT))
-        return
-    step.update_turn(turn, output_fits=True)
-    if active.prompt.until:
-        begin_check(step)
+        message = f"the last message: {problem}"
+        draft.emit(e.AgentNotice(code=Reason.INVALID_OUTPUT.value, message=message), turn)
+        _give_verdict(draft, Verdict.INVALID_OUTPUT, problem)
+        end(draft, turn, Facts(answer=Reason.INVALID_OUTPUT))
     else:
-        step.update_record(missed_permissions=0)  # As after a command that passes.
-        end(step, turn, Facts(answer="end_turn"))
+        draft.save_info(turn, evolve(turn.info, output_fits=True))
+        _after_output(draft)
 
 
-def on_checked(step: Step, turn: TurnRecord, check: e.CheckEnded) -> None:
+def on_checked(draft: Draft, check: e.CheckEnded) -> None:
     """The check has run to its end, and decides how the turn ends."""
-    step.emit(check, turn)
-    step.update_active(command_runs=False, command_told=False)
-    passed = check.exit_status == 0
-    if passed:
-        step.update_turn(turn, check_passed=True)
-        step.update_record(missed_permissions=0)  # The work is done, whatever was denied.
-    end(step, turn, Facts(answer="end_turn" if passed else Reason.CHECK_FAILED), check=check)
-
-
-def interrupt(step: Step, turn: TurnRecord, reason: str) -> None:
-    """The first reason stands, except that a person's cancel calls off a follow-up too."""
-    turn, active = step.latest(turn), step.state.active
-    if turn.cancel:
-        if (turn.cancel, reason) == (Reason.FEEDBACK, "user"):
-            step.save_turn(evolve(turn, cancel=reason))
-        return
-    turn = step.save_turn(evolve(turn, cancel=reason))
-    if active and active.command_runs and turn.id == step.state.queue[0].id:
-        step.update_active(deadline=inf)
-        step.do(KillCommand())
-    elif turn.started and step.state.is_with_agent:
-        step.update_active(deadline=step.context.clock + CANCEL_SECONDS)
-        execution.interrupt(step, "cancel", await_commands=True)
+    turn = draft.head
+    draft.emit(check, turn)
+    if check.exit_status == 0:
+        draft.save_info(turn, evolve(turn.info, check_passed=True))
+        _pass(draft, check)
     else:
-        end(step, turn, facts_now(step))
+        _give_verdict(draft, Verdict.CHECK_FAILED)
+        end(draft, turn, Facts(answer=Reason.CHECK_FAILED), check=check)
 
 
-def enforce_caps(step: Step) -> None:
-    """At a cap no turn starts, and one that runs gets a moment to answer."""
-    state = step.state
+def _after_output(draft: Draft) -> None:
+    if until := draft.head.chain.goal.until:
+        _give_verdict(draft, Verdict.UNCHECKED)
+        draft.enter(Checking(command=until))
+    else:
+        _pass(draft, None)
+
+
+def _pass(draft: Draft, check: e.CheckEnded | None) -> None:
+    _give_verdict(draft, Verdict.PASSED)
+    draft.record = evolve(draft.record, missed_permissions=0)  # It is done, whatever was denied.
+    end(draft, draft.head, Facts(answer=Reason.END_TURN), check=check)
+
+
+def _give_verdict(draft: Draft, verdict: Verdict, output_problem: str = "") -> None:
+    chain = evolve(draft.head.chain, verdict=verdict, output_problem=output_problem)
+    draft.save_turn(evolve(draft.head, chain=chain))
+
+
+# Ending.
+
+
+def interrupt(draft: Draft, turn: TurnRecord, reason: Reason) -> None:
+    """Cancel a turn. If a process is at work on it, it ends when that process has given up.
+
+    The first reason stands, except that a person's cancel also calls off a feedback's follow-up.
+    """
+    state, turn = draft.state, draft.latest(turn)
+    if turn.cancel:
+        if turn.cancel is Reason.FEEDBACK and reason is Reason.USER:
+            draft.save_turn(evolve(turn, cancel=reason))
+        return
+    turn = draft.save_turn(evolve(turn, cancel=reason))
+    is_head = turn.id == draft.head.id
+    if is_head and state.command_process:
+        draft.active = evolve(draft.active, deadline=inf)
+        draft.do(KillCommand())
+    elif is_head and isinstance(state.phase, Prompted):
+        draft.active = evolve(draft.active, deadline=draft.context.clock + CANCEL_SECONDS)
+        agent_process.interrupt(draft, By.CANCEL, await_commands=True)
+    else:
+        end(draft, turn, facts_now(draft))
+
+
+def enforce_caps(draft: Draft) -> None:
+    """At a cap no turn starts, and one that has been prompted gets a moment to answer."""
+    state, phase = draft.state, draft.state.phase
     if not state.queue:
         return
-    if not caps.is_reached(state.record, step.context.config):
-        if state.active and state.active.cap_deadline < inf:  # The cap has been raised in time.
-            step.update_active(cap_deadline=inf)
-    elif state.active is None:
-        end_all(step, Facts(left_unsent_by=Reason.BUDGET))
-    elif not state.queue[0].started:
-        interrupt(step, state.queue[0], Reason.BUDGET)
-    elif state.is_with_agent and not state.queue[0].cancel and state.active.cap_deadline == inf:
-        step.update_active(cap_deadline=step.context.clock + caps.SECONDS_TO_ANSWER)
-
-
-def facts_now(step: Step, *, answer: str | None = None, left_unsent_by: str | None = None) -> Facts:
-    """For an end that is observed now."""
-    shutting_down = step.context.shutting_down
-    return Facts(answer=answer, shutting_down=shutting_down, left_unsent_by=left_unsent_by)
+    is_at_cap = caps.is_reached(draft.record, draft.context.config)
+    if isinstance(phase, Prompted):
+        if not is_at_cap and phase.cap_deadline < inf:  # The cap has been raised in time.
+            draft.enter(evolve(phase, cap_deadline=inf))
+        elif is_at_cap and phase.cap_deadline == inf and not draft.head.cancel:
+            draft.enter(evolve(phase, cap_deadline=draft.context.clock + caps.SECONDS_TO_ANSWER))
+    elif is_at_cap and phase is None:
+        end_all(draft, Facts(stopped_by=Reason.BUDGET))
+    elif is_at_cap and not draft.head.started:
+        interrupt(draft, draft.head, Reason.BUDGET)
 
 
 def end(
-    step: Step,
+    draft: Draft,
     turn: TurnRecord,
     facts: Facts,
     fault: Fault | None = None,
     check: e.CheckEnded | None = None,
 ) -> None:
-    """Every route to a turn's end comes through here."""
-    state, context, turn = step.state, step.context, step.latest(turn)
+    """End a turn, and queue what follows it. Every route to a turn's end comes through here."""
+    state, context = draft.state, draft.context
     halted_by = fault.stopped_by if fault else None
-    facts = evolve(facts, cancel=turn.cancel, left_unsent_by=facts.left_unsent_by or halted_by)
-    outcome, reason = decide(facts)
+    cancel = draft.latest(turn).cancel
+    outcome, reason = decide(evolve(facts, cancel=cancel, stopped_by=facts.stopped_by or halted_by))
     for permission_id, pending in state.requests.items():
         if pending.request.turn_id == turn.id:
-            permissions.resolve(step, permission_id, Answer(option_id=None, by="turn_ended"))
+            approvals.resolve(draft, permission_id, Answer(option_id=None, by=By.TURN_ENDED))
     error = None
     if reason is None:
         unexplained = Fault(stage=Stage.EXIT, message="the agent stopped")
-        error = execution.report_failure(step, fault or unexplained, turn)
-        reason = error.code
+        error = agent_process.report_failure(draft, fault or unexplained, turn)
+        reason = Code(error.code)
+    is_active = state.active is not None and draft.head.id == turn.id
     ended = End(
-        turn=turn,
+        turn=draft.latest(turn),
         outcome=outcome,
-        reason=reason,
+        reason=str(reason),
         error=error,
+        prompt=draft.active.prompt if is_active else None,
         check=check,
+        made_progress=is_active and state.made_progress,
         halted=reason == halted_by,
-        for_good=bool(fault and fault.for_good),
+        halted_by_person=bool(fault and fault.for_good),
     )
-    if ended.halted and ended.for_good:
-        step.emit(_JOB_CANCELLED, turn)
-    if state.active and state.queue[0].id == turn.id:
-        ended = attrs.evolve(ended, prompt=state.active.prompt, made_progress=state.made_progress)
-        _deactivate(step, turn, reason)
-    retry_for = chains.retry_window(state.record, context.config)
+    if ended.halted and ended.halted_by_person:
+        draft.emit(_JOB_CANCELLED, turn)
+    if is_active:
+        _deactivate(draft, reason, check)
+
+    retry_for = chains.retry_window(draft.record, context.config)
     then = chains.after_turn(ended, retry_for=retry_for, now=context.wall, jitter=context.random())
     name = context.name_turn() if isinstance(then, NextTurn) else None
-    _record_end(step, ended, followed_by=name[1] if name else None)
-    step.do(
-        Ended(
-            step.latest(turn).info,
-            bool(fault and not halted_by) and reason == Reason.BACKEND_SHUTDOWN,
-        )
-    )
+    info = _record_end(draft, ended, followed_by=name[1] if name else None)
+    is_suppressed = fault is not None and not halted_by and reason == Reason.BACKEND_SHUTDOWN
+    draft.do(FinishTurn(info, is_suppressed))
     if isinstance(then, NextTurn):
-        enqueue(step, then, follow_up=name)
+        enqueue(draft, then, name)
     elif then:
-        end_all(step, Facts(left_unsent_by=then.reason))
+        end_all(draft, Facts(stopped_by=then.reason))
 
 
-def end_all(step: Step, facts: Facts) -> None:
+def end_all(draft: Draft, facts: Facts) -> None:
     """End every open turn, and any follow-up that this queues."""
-    while step.state.queue:
-        end(step, step.state.queue[0], facts)
+    while draft.state.queue:
+        end(draft, draft.head, facts)
 
 
-def _deactivate(step: Step, turn: TurnRecord, reason: str) -> None:
+def _deactivate(draft: Draft, reason: str, check: e.CheckEnded | None) -> None:
     """The active turn is ending. Whatever of it is still open was cut short."""
-    state = step.state
+    state, turn, phase = draft.state, draft.head, draft.active.phase
     for call_id, title in state.open_calls.items():
-        step.emit(e.ToolUpdated(tool_call_id=call_id, title=title, status="cancelled"), turn)
-    if state.active and state.active.command_runs:
-        step.do(KillCommand())
-    if state.active and state.active.command_told and turn.checking:
-        step.emit(e.CheckEnded(exit_status=None), turn)
-    if state.agent and not state.agent.ready:
-        execution.retire(step, reason)  # Nobody waits for it to come up any more.
+        draft.emit(e.ToolUpdated(tool_call_id=call_id, title=title, status="cancelled"), turn)
+    if state.command_process and not check:
+        draft.do(KillCommand())
+    if isinstance(phase, Checking) and phase.is_announced and not check:
+        draft.emit(e.CheckEnded(exit_status=None), turn)
+    if state.agent and not state.agent.ready and isinstance(reason, Reason | Code):
+        agent_process.retire(draft, reason)  # Nobody waits for it to come up any more.
     state.active, state.stalled, state.made_progress = None, False, False
     state.open_calls, state.stored_bytes = {}, 0
 
 
-def _record_end(step: Step, ended: End, followed_by: str | None) -> None:
-    state = step.state
-    how: dict[str, Any] = {"outcome": ended.outcome, "reason": ended.reason, "error": ended.error}
-    event = step.emit(e.TurnEnded(**how, followed_by=followed_by), ended.turn)
-    turn = step.update_turn(ended.turn, **how, followed_by=followed_by, ended_at=event.at)
-    step.update_record()
-    if state.queue[0].id == turn.id:
+def _record_end(draft: Draft, ended: End, followed_by: str | None) -> TurnInfo:
+    state, outcome, reason, error = draft.state, ended.outcome, ended.reason, ended.error
+    event = e.TurnEnded(outcome=outcome, reason=reason, error=error, followed_by=followed_by)
+    event = draft.emit(event, ended.turn)
+    info = evolve(ended.turn.info, outcome=outcome, reason=reason, error=error)
+    turn = draft.save_info(ended.turn, evolve(info, followed_by=followed_by, ended_at=event.at))
+    if draft.head.id == turn.id:
         state.retry_waits = False
     state.queue = tuple(each for each in state.queue if each.id != turn.id)
-    if followed_by:
-        return  # It is history: it does not count for the session's state, and rings no bell.
-    if (ended.check or turn.output_problem) and ended.reason in FAILED_CHECKS:
-        step.update_record(failed_check=turn.id)
-    if ended.outcome in (Outcome.FAILED, Outcome.STOPPED) or state.record.failed_check == turn.id:
-        state.interrupted += (turn,)
-    step.do(Notify(event))
+
+    # A turn with a follow-up is history: it does not count for the state, and rings no bell.
+    has_failed_check = turn.chain.has_failed_check and not followed_by
+    failed_check = turn.id if has_failed_check else draft.record.failed_check
+    draft.record = evolve(draft.record, failed_check=failed_check)
+    if not followed_by:
+        if has_failed_check or outcome in (Outcome.FAILED, Outcome.STOPPED):
+            state.interrupted += (turn,)
+        draft.do(Notify(event))
+    return turn.info

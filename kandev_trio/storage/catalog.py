@@ -11,6 +11,10 @@ from kandev_trio.protocol import codec
 from kandev_trio.protocol.records import SessionRecord
 from kandev_trio.storage.store import Row, Store, open_read_only
 
+_PAGE_SESSIONS = 20
+# An archived session gives up its name, and holds its id in that column.
+_NOT_ARCHIVED = "name != id"
+
 
 @attrs.frozen
 class Entry:
@@ -37,9 +41,16 @@ def holder(store: Store, id_or_name: str) -> Entry | None:
     return next(iter(_entries(store, "WHERE id = ?1 OR name = ?1", id_or_name)), None)
 
 
-def every(store: Store) -> list[Entry]:
-    """All the sessions."""
-    return _entries(store, "")
+def page(store: Store, after_key: int, *, archived_too: bool) -> list[Entry]:
+    """The next few sessions, in the order of their keys."""
+    clause = f"WHERE key > ? AND (? OR {_NOT_ARCHIVED}) ORDER BY key LIMIT {_PAGE_SESSIONS}"
+    return _entries(store, clause, after_key, archived_too)
+
+
+def mentioning(store: Store, path: str) -> list[Entry]:
+    """The sessions, but for archived ones, that may work in this folder or below it."""
+    as_stored = codec.encode(path)[:-1]  # Without its closing quote.
+    return _entries(store, f"WHERE {_NOT_ARCHIVED} AND instr(record, ?)", as_stored)
 
 
 def left_open(store: Store) -> list[Entry]:
@@ -70,7 +81,8 @@ def interrupted(store: Store) -> list[Entry]:
 
 def worktree_paths(store: Store) -> set[str]:
     """Where the sessions' worktrees are, or will be."""
-    rows = store.query("SELECT json_extract(CAST(record AS TEXT), '$.worktree.path') FROM sessions")
+    column = "json_extract(CAST(record AS TEXT), '$.worktree.path')"
+    rows = store.query(f"SELECT {column} FROM sessions WHERE {_NOT_ARCHIVED}")
     return {path for (path,) in rows if path}
 
 
@@ -96,7 +108,7 @@ def session_names(path: Path) -> list[Row]:
 def open_turns(path: Path, machines: Collection[str | None]) -> int:
     """How many have not ended on these machines, for a reader with no lock. 0 if it cannot tell."""
     sql = """
-        SELECT json_extract(CAST(sessions.record AS TEXT), '$.machine')
+        SELECT json_extract(CAST(sessions.record AS TEXT), '$.settings.machine')
         FROM turns JOIN sessions ON session = key WHERE outcome IS NULL
     """
     with suppress(sqlite3.Error), closing(open_read_only(path)) as connection:

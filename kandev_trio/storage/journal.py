@@ -1,6 +1,6 @@
 """One session's events: append, commit, then wake the readers. Each reader is only a cursor."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import orjson
@@ -9,10 +9,9 @@ import trio
 from kandev_trio.protocol import limits
 from kandev_trio.protocol.answer import Said
 from kandev_trio.protocol.errors import NoSuchSession
-from kandev_trio.protocol.events import Event, MessageChunk, TurnEnded
+from kandev_trio.protocol.events import MessageChunk, TurnEnded
 from kandev_trio.protocol.records import TurnRecord
-from kandev_trio.protocol.values import Json
-from kandev_trio.session.step import Appended
+from kandev_trio.session.draft import Appended
 from kandev_trio.storage.formats import SEQ_BITS
 from kandev_trio.storage.store import Store, Transaction
 from kandev_trio.support.tasks import Changes
@@ -84,12 +83,6 @@ class Journal:
             await trio.lowlevel.checkpoint()
         return said
 
-    def find(self, event: type[Event], after: int) -> Iterator[Json]:
-        """The events of one type since `after`. It reads all of them, so it is for a boot only."""
-        sql = "SELECT body FROM events WHERE place > ? AND place <= ? AND type = ? ORDER BY place"
-        with self._store.cursor(sql, self._first + after, self._last, event.type) as rows:
-            yield from (orjson.loads(body) for (body,) in rows)
-
     def mark_removed(self) -> None:
         """End its readers. The events themselves are the reclaimer's to delete."""
         self._removed = True
@@ -97,9 +90,8 @@ class Journal:
 
     def _rows(self, batch: Appended, at: str) -> list[tuple[int, int | None, str, bytearray]]:
         number, turn_id = (batch.turn.number, batch.turn.id) if batch.turn else (None, None)
-        envelope = orjson.dumps({"session_id": self._session_id, "turn_id": turn_id, "at": at})[
-            1:-1
-        ]
+        shared = {"session_id": self._session_id, "turn_id": turn_id, "at": at}
+        envelope = orjson.dumps(shared)[1:-1]
         first = self._first
         return [
             (

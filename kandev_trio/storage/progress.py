@@ -1,38 +1,35 @@
 """The `progress` table: all that the next boot needs to go on in the middle of a turn.
 
-A state is stored as parts, so that a frame rewrites only what it has changed: mostly the counts.
-Deadlines are stored as wall-clock times, since a boot's own clock ends with it.
+A state is stored as named parts, so that a frame rewrites only what it has changed: mostly the
+counts. Deadlines are stored as wall-clock times, since a boot's own clock ends with it.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from math import inf
-from typing import Any
+from typing import get_args
 
 import attrs
 import orjson
 
 from kandev_trio.protocol import codec, link
 from kandev_trio.protocol.packets import Command
-from kandev_trio.protocol.records import PromptRecord
-from kandev_trio.protocol.values import evolve
-from kandev_trio.session.state import Active, AgentState, Pending, State
-from kandev_trio.session.step import Context, Step
+from kandev_trio.protocol.records import PromptRecord, TurnRecord
+from kandev_trio.protocol.values import Json, evolve
+from kandev_trio.session.draft import Context, Draft
+from kandev_trio.session.state import Active, AgentState, Pending, Phase, State
 from kandev_trio.storage.store import Row, Transaction
 
 _COUNTS = ("frames_stored", "commands_sent", "stored_bytes", "made_progress", "stalled")
-_DEADLINES = {
-    AgentState: ("abort_at",),
-    Active: ("deadline", "cap_deadline"),
-    Pending: ("deny_at",),
-}
+_DEADLINES = ("deadline", "cap_deadline", "abort_at", "deny_at")
+_PHASES = {phase.__name__: phase for phase in get_args(Phase)}
 _NEVER = 1e18  # JSON has no infinity.
 _PUT = "INSERT INTO progress VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET record = excluded.record"
 _DELETE = "DELETE FROM progress WHERE session = ? AND part = ?"
 
 
-def save(transaction: Transaction, key: int, step: Step) -> None:
-    """Write the parts that the step has changed."""
-    before, after = step.before, step.state
+def save(transaction: Transaction, key: int, draft: Draft) -> None:
+    """Write the parts that the draft has changed. A session at rest has no rows."""
+    before, after = draft.before, draft.state
     if not _is_under_way(after):
         if _is_under_way(before):
             transaction.write("DELETE FROM progress WHERE session = ?", (key,))
@@ -40,18 +37,22 @@ def save(transaction: Transaction, key: int, step: Step) -> None:
     with_requests = after.requests is not before.requests
     old = dict(_parts(before, with_requests)) if _is_under_way(before) else {}
     new = dict(_parts(after, with_requests))
-    changed = [name for name, part in new.items() if old.get(name) is not part != old.get(name)]
+    # Most parts are the same object as before, and that is much quicker to tell than equality.
+    changed = [
+        name for name in new if old.get(name) is not new[name] and old.get(name) != new[name]
+    ]
     if changed:
-        transaction.write(
-            _PUT, *[(key, name, _encode(new[name], step.context)) for name in changed]
-        )
+        rows = [(key, name, _encode(new[name], draft.context)) for name in changed]
+        transaction.write(_PUT, *rows)
     if gone := old.keys() - new.keys():
         transaction.write(_DELETE, *[(key, name) for name in gone])
 
 
-def restore(state: State, rows: Iterable[Row], prompt: PromptRecord | None, now: Context) -> State:
-    """The state with its stored parts. `prompt` is that of the head of its queue."""
-    state, requests, shift = attrs.evolve(state, quiet_since=now.clock), {}, now.clock - now.wall
+def restore(
+    state: State, rows: Iterable[Row], prompt_of: Callable[[TurnRecord], PromptRecord], now: Context
+) -> State:
+    """The state with its stored parts."""
+    state, requests = attrs.evolve(state, quiet_since=now.clock), {}
     for name, record in rows:
         match name.split(" ", 1):
             case ["counts"]:
@@ -59,18 +60,21 @@ def restore(state: State, rows: Iterable[Row], prompt: PromptRecord | None, now:
             case ["calls"]:
                 state.open_calls = orjson.loads(record)
             case ["agent"]:
-                state.agent = _shifted(codec.decode(record, AgentState), shift)
+                state.agent = codec.structure(_decode(record, now), AgentState)
             case ["active"]:
-                active = _shifted(codec.decode(record, Active), shift)
-                state.active = attrs.evolve(active, prompt=prompt)
+                fields = _decode(record, now)
+                phase_class, deadline = _PHASES[fields.pop("phase")], fields.pop("deadline")
+                phase = codec.structure(fields, phase_class)
+                state.active = Active(
+                    prompt=prompt_of(state.queue[0]), phase=phase, deadline=deadline
+                )
             case ["request", permission_id]:
-                requests[permission_id] = _shifted(codec.decode(record, Pending), shift)
+                requests[permission_id] = codec.structure(_decode(record, now), Pending)
             case ["command", number]:
                 (message,) = link.read_frame(record)
                 assert isinstance(message, link.Message)
                 state.unconfirmed += (Command(int(number), message),)
-    retry_waits = state.waiting_retry is not None
-    return attrs.evolve(state, requests=requests, retry_waits=retry_waits)
+    return attrs.evolve(state, requests=requests, retry_waits=state.waiting_retry is not None)
 
 
 def _is_under_way(state: State) -> bool:
@@ -97,16 +101,25 @@ def _encode(part: object, now: Context) -> bytes:
         case link.Message():
             return link.to_line(part)
         case AgentState():  # Its table in `config.toml` may hold keys.
-            part = attrs.evolve(part, agent=evolve(part.agent, env={}, default_env={}))
-        case Active():  # The prompt has a table of its own.
-            part = attrs.evolve(part, prompt=PromptRecord(text=""))
-    if type(part) in _DEADLINES:
-        part = _shifted(part, now.wall - now.clock, never=_NEVER)
-    return codec.encode(part)
+            fields = codec.to_json(evolve(part, agent=evolve(part.agent, env={}, default_env={})))
+        case Active(phase=phase):  # The prompt has a table of its own.
+            fields = {
+                "phase": type(phase).__name__,
+                "deadline": part.deadline,
+                **codec.to_json(phase),
+            }
+        case Pending():
+            fields = codec.to_json(part)
+        case _:
+            return codec.encode(part)
+    for name in fields.keys() & _DEADLINES:
+        is_set = fields[name] not in (None, inf)
+        fields[name] = fields[name] + now.wall - now.clock if is_set else _NEVER
+    return orjson.dumps(fields)
 
 
-def _shifted(part: Any, seconds: float, never: float = inf) -> Any:
-    times = {name: getattr(part, name) for name in _DEADLINES[type(part)]}
-    return attrs.evolve(
-        part, **{name: at + seconds if at < _NEVER else never for name, at in times.items()}
-    )
+def _decode(record: bytes, now: Context) -> Json:
+    fields = orjson.loads(record)
+    for name in fields.keys() & _DEADLINES:
+        fields[name] = fields[name] + now.clock - now.wall if fields[name] < _NEVER else inf
+    return fields

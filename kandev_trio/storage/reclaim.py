@@ -1,8 +1,8 @@
 """Deletes the events and turns of removed sessions, and gives their disk space back.
 
 A journal can be gigabytes long, and one transaction needs as much room as it changes. So the work
-is done in small steps, each on a worker thread with a connection of its own. A step holds the write
-lock, which the store rides out like any other program's.
+is done in small steps, each on a worker thread with a connection of its own. Meanwhile the store
+holds its own transactions back, as it does for any other program's lock.
 """
 
 import logging
@@ -30,8 +30,8 @@ _INSTRUCTIONS_BETWEEN_LOOKS = 10_000
 _MOST_BYTES_REWRITTEN = 256 * limits.MIB
 _INCREMENTAL = 2
 
-Chore = Callable[[sqlite3.Connection], bool]
-"""Does one step, and returns whether there is more to do."""
+Batch = Callable[[sqlite3.Connection], bool]
+"""Does one step of a long deletion, and returns whether there is more to do."""
 
 
 class Reclaimer:
@@ -73,19 +73,20 @@ class Reclaimer:
 
     async def _reclaim(self) -> None:
         try:
-            for chore in (self._delete_rows, self._shrink_file, self._empty_log):
-                await self._repeat(chore)
+            for batch in (self._delete_rows, self._shrink_file, self._empty_log):
+                await self._repeat(batch)
             self._store.disk_is_full()  # Takes the reserve back, if there is room now.
         except StoreError as error:  # Only logged: the sessions are gone anyway.
             log.warning("could not give a removed session's space back: %s", error)
 
-    async def _repeat(self, chore: Chore) -> None:
+    async def _repeat(self, batch: Batch) -> None:
         more, seconds_locked = True, 0.0
         while more:
             await self._store.committed()
             began = trio.current_time()
             try:
-                more = await trio.to_thread.run_sync(self._step, chore)
+                with self._store.lent():
+                    more = await trio.to_thread.run_sync(self._run_batch, batch)
             except StoreError as error:
                 await trio.lowlevel.checkpoint()  # A cancel comes out of SQLite as an error.
                 seconds_locked += _LOCK_WAIT_SECONDS
@@ -94,7 +95,7 @@ class Reclaimer:
             if more:  # The agents get at least half of the time.
                 await trio.sleep(min(trio.current_time() - began, _LOCK_WAIT_SECONDS))
 
-    def _step(self, chore: Chore) -> bool:
+    def _run_batch(self, batch: Batch) -> bool:
         uri = f"{self._store.path.as_uri()}?mode=rw"
         with (
             self._store.translating("write"),
@@ -108,7 +109,7 @@ class Reclaimer:
             connection.execute("PRAGMA secure_delete = FAST")
             connection.execute("PRAGMA wal_checkpoint(PASSIVE)")  # So that the WAL starts over.
             with connection:
-                return chore(connection)
+                return batch(connection)
 
     def _delete_rows(self, connection: sqlite3.Connection) -> bool:
         removed = connection.execute("SELECT key FROM removed_sessions").fetchall()
@@ -136,7 +137,8 @@ class Reclaimer:
             step_pages = max(1, self._step_bytes // PAGE_BYTES)
             connection.executescript(f"PRAGMA incremental_vacuum({step_pages})")
             return bool(free > step_pages)
-        # A store that was made in format 1 cannot shrink until it has been rewritten once.
+        # A file that was made without `auto_vacuum` must be rewritten once. No migration does that,
+        # since it takes as much time and room as the file is large.
         used = (pages - free) * PAGE_BYTES
         room = min(_MOST_BYTES_REWRITTEN, disk_usage(self._store.path).free // 2)
         if free > pages // 4 and used < room:

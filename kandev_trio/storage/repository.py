@@ -1,18 +1,15 @@
-"""One session's rows: it turns them into a `State`, and a `Step` into writes."""
+"""One session's rows: it turns them into a `State`, and a `Draft` into writes."""
 
 from collections.abc import Iterable
 
-import attrs
-
-from kandev_trio.protocol import codec, link
-from kandev_trio.protocol.events import PermissionRequested, PermissionResolved, ToolUpdated
+from kandev_trio.protocol import codec
 from kandev_trio.protocol.records import PromptRecord, SessionRecord, TurnRecord
 from kandev_trio.protocol.values import evolve
-from kandev_trio.session.state import Active, Pending, State, still_open
-from kandev_trio.session.step import Context, Step
+from kandev_trio.session.draft import Context, Draft
+from kandev_trio.session.state import State
 from kandev_trio.storage import progress
 from kandev_trio.storage.journal import Journal
-from kandev_trio.storage.store import Row, Store, Transaction
+from kandev_trio.storage.store import Store, Transaction
 
 
 class Repository:
@@ -33,46 +30,28 @@ class Repository:
             queue=_in_place_order(self._turns("AND outcome IS NULL")),
             interrupted=self._interrupted(last_turn.run, record.failed_check) if last_turn else (),
         )
-        head = state.queue[0] if state.queue else None
-        if rows := self._progress():
-            return progress.restore(state, rows, self.prompt_of(head) if head else None, now)
-        return self._left_by_format_1(state)
+        sql = "SELECT part, record FROM progress WHERE session = ? ORDER BY rowid"
+        return progress.restore(state, self._store.query(sql, self._key), self.prompt_of, now)
 
     def insert(self, transaction: Transaction, record: SessionRecord) -> None:
         row = (self._key, record.id, record.name, codec.encode(record))
         transaction.write("INSERT INTO sessions VALUES (?, ?, ?, NULL, ?)", row)
 
-    def save(self, transaction: Transaction, step: Step) -> None:
-        """Write all that the step has changed."""
-        if (record := step.state.record) is not step.before.record:
+    def save(self, transaction: Transaction, draft: Draft) -> None:
+        """Write all that the draft has changed."""
+        if (record := draft.state.record) is not draft.before.record:
             sql = "UPDATE sessions SET name = ?, execution_id = ?, record = ? WHERE key = ?"
             name = record.id if record.archived else record.name
             transaction.write(sql, (name, record.execution_id, codec.encode(record), self._key))
-        for number, turn in step.turns.items():
-            outcome, encoded = turn.info.outcome, codec.encode(turn)
-            if prompt := step.prompts.get(number):
-                row = (
-                    number,
-                    turn.id,
-                    self._key,
-                    turn.run,
-                    outcome,
-                    encoded,
-                    turn.request_id,
-                    turn.chain,
-                )
-                transaction.write("INSERT INTO turns VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
-                if prompt.attachments_from:
-                    prompt = evolve(prompt, attachments=())
-                sql = "INSERT INTO prompts VALUES (?, ?)"
-                transaction.write(sql, (number, codec.encode(prompt)))
-            else:
-                sql = "UPDATE turns SET outcome = ?, record = ? WHERE number = ?"
-                transaction.write(sql, (outcome, encoded, number))
-        transaction.is_durable |= step.is_durable
-        progress.save(transaction, self._key, step)
-        if step.appended:
-            self.journal.append(transaction, step.appended, step.context.at)
+        for turn in draft.turns.values():
+            if prompt := draft.prompts.get(turn.number):
+                self._insert_turn(transaction, turn, prompt)
+            sql = "UPDATE turns SET outcome = ?, record = ? WHERE number = ?"
+            transaction.write(sql, (turn.info.outcome, codec.encode(turn), turn.number))
+        transaction.is_durable |= draft.is_durable
+        progress.save(transaction, self._key, draft)
+        if draft.appended:
+            self.journal.append(transaction, draft.appended, draft.context.at)
 
     def delete(self, transaction: Transaction) -> None:
         """Make the session gone, in a write of constant size. The rest is left to `Reclaimer`."""
@@ -100,22 +79,14 @@ class Repository:
         ((count,),) = self._store.query("SELECT count(*) FROM turns WHERE session = ?", self._key)
         return int(count)
 
-    def _progress(self) -> list[Row]:
-        sql = "SELECT part, record FROM progress WHERE session = ? ORDER BY rowid"
-        return self._store.query(sql, self._key)
-
-    def _left_by_format_1(self, state: State) -> State:
-        """It stored no progress. The journal tells enough to close what is open."""
-        record, head = state.record, state.queue[0] if state.queue else None
-        if record.execution_id:
-            state.requests = self._unanswered(record.execution_seq)
-        elif head:  # An agent may ask before it is up.
-            state.requests = self._unanswered(head.info.first_seq)
-        if head is None:
-            return state
-        updates = self.journal.find(ToolUpdated, head.info.first_seq)
-        calls = still_open({}, (update for update in updates if update["turn_id"] == head.id))
-        return attrs.evolve(state, active=Active(prompt=self.prompt_of(head)), open_calls=calls)
+    def _insert_turn(
+        self, transaction: Transaction, turn: TurnRecord, prompt: PromptRecord
+    ) -> None:
+        row = (turn.number, turn.id, self._key, turn.run, turn.request_id, turn.chain.first_turn)
+        transaction.write("INSERT INTO turns VALUES (?, ?, ?, ?, NULL, '', ?, ?)", row)
+        if prompt.attachments_from:
+            prompt = evolve(prompt, attachments=())
+        transaction.write("INSERT INTO prompts VALUES (?, ?)", (turn.number, codec.encode(prompt)))
 
     def _prompt(self, number: int) -> PromptRecord:
         ((record,),) = self._store.query("SELECT record FROM prompts WHERE turn = ?", number)
@@ -137,14 +108,6 @@ class Repository:
         sql = f"SELECT record FROM turns WHERE session = ? {clause}"
         rows = self._store.query(sql, self._key, *params)
         return tuple(codec.decode(record, TurnRecord) for (record,) in rows)
-
-    def _unanswered(self, since: int) -> dict[str, Pending]:
-        answered = {each["permission_id"] for each in self.journal.find(PermissionResolved, since)}
-        return {
-            asked["permission_id"]: Pending(asked=codec.structure({"request": asked}, link.Asked))
-            for asked in self.journal.find(PermissionRequested, since)
-            if asked["permission_id"] not in answered
-        }
 
 
 def _in_place_order(turns: Iterable[TurnRecord]) -> tuple[TurnRecord, ...]:

@@ -2,21 +2,23 @@
 
 import logging
 import os
+import shutil
 import sqlite3
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import trio
 
+from kandev_trio.protocol import limits
 from kandev_trio.protocol.errors import StoreError, Unavailable
 from kandev_trio.protocol.info import DISK_FULL
 from kandev_trio.storage import formats
-from kandev_trio.storage.reserve import Reserve
-from kandev_trio.support.home import Home
-from kandev_trio.support.tasks import Changes
+from kandev_trio.support.home import Home, open_private
+from kandev_trio.support.shutdown import AGENTS, Shutdown
+from kandev_trio.support.tasks import Changes, background
 
 log = logging.getLogger(__name__)
 
@@ -25,10 +27,37 @@ PAGE_BYTES = 4096
 _RETRY_SECONDS = 0.02
 _NOTEWORTHY_LOCK_SECONDS = 1
 _WATCH_SECONDS = 1
+_MOST_RESERVED_BYTES = 8 * limits.MIB
+_BLOCK_BYTES = 256 * limits.KIB
 # These say that a statement was wrong, not that the store is.
 _BUGS = (sqlite3.IntegrityError, sqlite3.ProgrammingError, sqlite3.DataError)
 
 Row = Sequence[Any]
+
+
+class Reserve:
+    """A file that a full disk gives back, so that we can still boot and remove a session."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._file = folder / "reserve"
+        self.size = min(
+            _MOST_RESERVED_BYTES, shutil.disk_usage(folder).total // 16 or _MOST_RESERVED_BYTES
+        )
+
+    def adjust(self) -> bool:
+        """Take the space or give it up, as the disk now stands. Return whether it is full."""
+        held = self._file.stat().st_size if self._file.exists() else 0
+        disk = shutil.disk_usage(self._folder)
+        is_full = disk.total > 0 and disk.free + held < self.size * 1.25
+        if is_full:
+            self._file.unlink(missing_ok=True)
+        elif held < self.size:
+            # Random, or a file system that compresses would set nothing aside.
+            filling = os.urandom(_BLOCK_BYTES) * (self.size // _BLOCK_BYTES + 1)
+            with suppress(OSError), open_private(self._file) as file:
+                file.write(filling[: self.size])
+        return is_full
 
 
 class Transaction:
@@ -57,16 +86,17 @@ class Store:
     does; code that acknowledges anything awaits `committed` first.
     """
 
-    def __init__(self, home: Home, on_failure: Callable[[StoreError], None]) -> None:
+    def __init__(self, home: Home, shutdown: Shutdown) -> None:
         self.path = home.database
         self.failure: StoreError | None = None
         self._home = home
-        self._on_failure = on_failure
+        self._shutdown = shutdown
         self._backlog: deque[Transaction] = deque()
         self._backlog_changed = Changes()
         self._locked_since: float | None = None
         self._seconds_locked = 0.0
         self._is_durable = False
+        self._is_lent = False
         with self.translating("open"):
             self.reserve = Reserve(home.path)
             self.reserve.adjust()
@@ -85,7 +115,7 @@ class Store:
     def transaction(self) -> Iterator[Transaction]:
         """Commit on leaving, and only then run the callbacks. An exception discards it all.
 
-        While the store is locked, the transaction joins a backlog that `run` commits in order.
+        While the store is locked, the transaction joins a backlog, which is committed in order.
         """
         if self.is_closed:
             raise Unavailable("the supervisor has stopped")
@@ -153,15 +183,43 @@ class Store:
         with self.cursor(sql, *params) as cursor:
             return cursor.fetchall()
 
-    async def run(self) -> None:
-        """Retry the backlog, and notice if the home is taken from under us, until cancelled."""
+    @contextmanager
+    def lent(self) -> Iterator[None]:
+        """Commit nothing during the block, so that another connection of ours can write.
+
+        SQLite's own lock is not enough. Before 3.51.3 it can lose pages if one connection
+        checkpoints while another commits, and any commit may checkpoint.
+        """
+        self._is_lent = True
+        try:
+            yield
+        finally:
+            self._is_lent = False
+            self._commit_backlog()
+
+    @asynccontextmanager
+    async def committing(self) -> AsyncIterator[None]:
+        """Retry the backlog during the block. After it, every transaction has had its answer."""
+        async with background() as nursery:
+            self._shutdown.start_soon(nursery, self._watch)
+            yield
+            await self.flush()
+
+    async def flush(self) -> None:
+        """Commit the backlog or, if a shutdown can wait for the lock no longer, fail."""
+        with self._shutdown.shield_until(AGENTS):
+            await self.caught_up()
+        self._give_up_waiting()
+
+    async def _watch(self) -> None:
+        """Retry the backlog, and notice if the home is taken from under us."""
         while True:
             with trio.move_on_after(_WATCH_SECONDS):
                 await self._backlog_changed.until(lambda: self._backlog)
             self._check_in_place()
             await self._ride_out_lock()
 
-    def give_up_waiting(self) -> None:
+    def _give_up_waiting(self) -> None:
         """Try the backlog once more. If the store is still locked, that is its failure."""
         self._commit_backlog()
         if self._backlog:
@@ -169,7 +227,7 @@ class Store:
             self._commit_backlog()
 
     def close(self) -> None:
-        self.give_up_waiting()
+        self._give_up_waiting()
         connection, self._connection = self._connection, None
         if connection:
             with suppress(sqlite3.Error):  # What is not checkpointed stays in the WAL.
@@ -196,7 +254,7 @@ class Store:
             if tries * _RETRY_SECONDS < LOCK_PATIENCE_SECONDS:
                 self._commit_backlog()
             else:
-                self.give_up_waiting()
+                self._give_up_waiting()
 
     def _commit_backlog(self) -> None:
         while self._backlog:
@@ -215,6 +273,8 @@ class Store:
         """False if the store is locked. Otherwise it is committed, or `failure` says why not."""
         if self.failure or not transaction.writes:
             return True
+        if self._is_lent:
+            return False
         assert self._connection is not None
         try:
             with self.translating("write"), self._connection as connection:
@@ -246,7 +306,7 @@ class Store:
     def _fail(self, error: StoreError) -> None:
         if self.failure is None:
             self.failure = error
-            self._on_failure(error)
+            self._shutdown.fail(error)
 
     def _open(self) -> sqlite3.Connection:
         # SQLite gives the WAL the mode of this file.

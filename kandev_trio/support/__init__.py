@@ -1,4 +1,3 @@
-"""Plumbing that knows nothing of sessions: the home, tasks, WebSockets and the sweep.
-
-It may import `model`.
+"""Plumbing that knows nothing of sessions: the home, tasks, child processes, the sweep, WebSockets,
+and the shutdown's flag and clock.
 """

@@ -1,18 +1,11 @@
-"""Shutdown: a flag, a cancel scope, and one clock that all the steps share.
+"""A shutdown is a flag, a cancel scope, and one clock that all its steps share.
 
-1. `begin` sets the flag. New prompts are refused, and no end that is seen later is a failure.
-2. `scope` is cancelled. Each turn observes that, and winds down until `TURNS` (sessions/runner.py).
-3. Each session stops its agent, until `AGENTS` (runtime/execution.py).
-4. agentctl is stopped, and what remains is swept (runtime/local.py).
-5. Clients get their last events (gateway/server.py), and the store is closed (boot.py).
-
-A shutdown that *keeps* the turns has the same flag and scope, and leaves out steps 2 to 4: nothing
-more is heard from the agents, nothing is said to them, and the next boot goes on from the store.
+`supervisor.py` has the steps.
 """
 
 import logging
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from math import inf
 
 import trio
@@ -22,7 +15,8 @@ from kandev_trio.protocol.errors import KandevError, Unavailable
 
 log = logging.getLogger(__name__)
 
-# Deadlines, as shares of the grace.
+# Deadlines, as shares of the grace. They count from its start, so a quick step leaves more time to
+# the next, and slow ones do not add up.
 AT_ONCE = 0.0
 FETCHES = 0.3
 TURNS = 0.4
@@ -34,7 +28,7 @@ class Shutdown:
 
     def __init__(self, grace: float) -> None:
         self.begun = False
-        self.keeping = False
+        self.keeps_turns = False
         """It leaves the agents at work, for the next boot."""
         self.scope = trio.CancelScope()
         self.failure: BaseException | None = None
@@ -44,36 +38,21 @@ class Shutdown:
         self._waits: dict[trio.CancelScope, float] = {}
         self._token = trio.lowlevel.current_trio_token()
 
-    def begin(self) -> None:
-        """Safe in a signal handler: it sets the flag, and leaves the rest to the run loop."""
-        self.begun = True
+    def begin(self, *, keep_turns: bool = False) -> None:
+        """Set the flag now, and have `scope` cancelled soon. Only the first `keep_turns` counts.
+
+        It is safe in a signal handler, which may run between any two instructions of Trio's own.
+        So it leaves the cancel to the run loop.
+        """
+        if not self.begun:
+            self.keeps_turns, self.begun = keep_turns, True
         with suppress(trio.RunFinishedError):
             self._token.run_sync_soon(self._cancel, idempotent=True)
-
-    def keep(self) -> None:
-        """Like `begin`, but keep the turns, unless a shutdown that stops them has begun."""
-        self.keeping = self.keeping or not self.begun
-        self.begin()
-
-    @property
-    def stopping(self) -> bool:
-        """Whether a shutdown has begun that ends the turns."""
-        return self.begun and not self.keeping
 
     def hurry(self) -> None:
         """Skip the waiting, not the recording or the sweep. Safe in a signal handler too."""
         self._grace = 0
         self.begin()
-
-    def admit(self) -> None:
-        """Raise Unavailable if it is too late for new work."""
-        if self.begun:
-            raise Unavailable("the supervisor is shutting down")
-
-    async def wait(self) -> None:
-        """Wait until it has begun. For tasks outside `scope`."""
-        with self.at_most_until(AT_ONCE):
-            await trio.sleep_forever()
 
     def fail(self, error: BaseException) -> None:
         """Shut down for an error that is not one session's or one request's."""
@@ -83,32 +62,47 @@ class Shutdown:
             log.error("shutting down: %s", error, exc_info=bug)
         self.begin()
 
+    @property
+    def stops_turns(self) -> bool:
+        return self.begun and not self.keeps_turns
+
+    def admit(self) -> None:
+        """Raise Unavailable if it is too late for new work."""
+        if self.begun:
+            raise Unavailable("the supervisor is shutting down")
+
+    async def wait(self) -> None:
+        """Wait until it has begun. For tasks outside `scope`."""
+        with self.move_on_at(AT_ONCE):
+            await trio.sleep_forever()
+
     def seconds_until(self, share: float) -> float:
         return max(0, min(self._deadline(share) - trio.current_time(), self._grace * share))
 
     @contextmanager
-    def until(self, share: float) -> Iterator[trio.CancelScope]:
-        """Shield a wait until this share of the grace has passed."""
-        with trio.CancelScope(shield=True, deadline=self._deadline(share)) as wait:
+    def move_on_at(self, share: float, *, shield: bool = False) -> Iterator[trio.CancelScope]:
+        """A cancel scope that ends when this share of the grace has passed, whenever that is."""
+        with trio.CancelScope(shield=shield, deadline=self._deadline(share)) as wait:
             self._waits[wait] = share
             try:
                 yield wait
             finally:
                 del self._waits[wait]
 
-    @contextmanager
-    def at_most_until(self, share: float) -> Iterator[None]:
-        """As `until`, with no shield."""
-        with self.until(share) as wait:
-            wait.shield = False
-            yield
+    def shield_until(self, share: float) -> AbstractContextManager[trio.CancelScope]:
+        """For clean-up, which must wait although it has been cancelled, but not for ever."""
+        return self.move_on_at(share, shield=True)
 
     def start_soon(self, nursery: trio.Nursery, task: Callable[[], Awaitable[None]]) -> None:
-        """Start a task of the tree. A bug in it begins an orderly shutdown, not a bare cancel."""
-        nursery.start_soon(self._guard, task, name=task)
+        """Start a task of the tree, in which a bug begins an orderly shutdown.
+
+        Left to the nursery, it would cancel the task's siblings before the flag is set.
+        """
+        nursery.start_soon(self.guard, task, name=task)
 
     @enable_ki_protection
-    async def _guard(self, task: Callable[[], Awaitable[None]]) -> None:
+    async def guard(self, task: Callable[[], Awaitable[None]]) -> None:
+        """Run a task. An exception in it is the boot's `failure`."""
         try:
             await task()
         except* Exception as bugs:

@@ -28,6 +28,26 @@ class Changes:
             await self._waiters.park()
 
 
+class Eventual(Generic[T]):
+    """A value that one task provides, once, and that any number may wait for."""
+
+    _value: T
+
+    def __init__(self) -> None:
+        self._is_set = trio.Event()
+
+    def is_set(self) -> bool:
+        return self._is_set.is_set()
+
+    def set(self, value: T) -> None:
+        self._value = value
+        self._is_set.set()
+
+    async def wait(self) -> T:
+        await self._is_set.wait()
+        return self._value
+
+
 class BulkLane:
     """Lets one large batch through in each round of Trio's scheduler.
 

@@ -1,4 +1,66 @@
-"""What each request does, one small function for each. `dispatch` is the way in.
+"""The one way in for a request, from the library and from the gateway alike."""
 
-It may import every part of the backend but `boot`.
-"""
+import inspect
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import trio
+from trio.lowlevel import enable_ki_protection
+
+from kandev_trio.backend.actions import probes, report, sessions, turns, work
+from kandev_trio.backend.boot import Boot
+from kandev_trio.protocol import requests as r
+from kandev_trio.protocol.errors import KandevError, Unsupported
+
+log = logging.getLogger(__name__)
+
+R = TypeVar("R")
+
+# Each returns the request's answer, or something to await for it.
+_ACTIONS: Mapping[type, Callable[[Boot, Any], Any]] = {
+    r.CreateSession: sessions.create,
+    r.UpdateSession: sessions.update,
+    r.GetSession: sessions.get,
+    r.ListSessions: sessions.list_all,
+    r.ReportSession: report.report,
+    r.SendPrompt: turns.prompt,
+    r.ResumeSession: turns.resume,
+    r.CancelTurns: turns.cancel,
+    r.StopAgent: turns.stop_agent,
+    r.WithdrawTurn: turns.withdraw,
+    r.Respond: turns.respond,
+    r.WaitForSession: turns.wait_for_session,
+    r.WaitForTurn: turns.wait_for_turn,
+    r.DiffSession: work.diff,
+    r.MergeSession: work.merge,
+    r.ListLosses: work.list_losses,
+    r.RemoveSession: work.remove,
+    r.ArchiveSession: work.remove,
+    r.ListAgents: probes.list_agents,
+    r.CheckAgent: probes.check_agent,
+    r.ListMachines: probes.list_machines,
+    r.CheckMachine: probes.check_machine,
+    r.GetStatus: probes.status,
+}
+
+
+@enable_ki_protection
+async def perform(boot: Boot, request: r.Request[R]) -> R:
+    """Raises only KandevError: a bug in one request is that request's failure."""
+    boot.last_request_at = trio.current_time()
+    action = _ACTIONS.get(type(request))
+    if action is None:
+        raise Unsupported(f"{request.action} is not available here: it needs a daemon")
+    try:
+        if r.Nature.WRITES_NOTHING not in request.nature:
+            # A change begins from all that is stored, and a lock piles up no more of them.
+            await boot.store.committed()
+        outcome = action(boot, request)
+        answer: R = await outcome if inspect.isawaitable(outcome) else outcome
+    except KandevError:
+        raise
+    except Exception as bug:
+        log.exception("internal error in %s", request.action)
+        raise KandevError(f"internal error: {bug!r}") from bug
+    return answer

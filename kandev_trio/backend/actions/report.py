@@ -6,32 +6,21 @@ from pathlib import Path
 import orjson
 import trio
 
-from kandev_trio.backend.environments import Environments
-from kandev_trio.backend.sessions.registry import Sessions
-from kandev_trio.backend.sessions.visits import Visits
+from kandev_trio.backend.boot import Boot
 from kandev_trio.protocol.answer import LastAnswer
 from kandev_trio.protocol.events import ToolUpdated, timestamp
 from kandev_trio.protocol.payloads import EditPayload
 from kandev_trio.protocol.requests import Report, ReportSession
 from kandev_trio.protocol.values import Json, evolve
-from kandev_trio.runtime.availability import Availability
 from kandev_trio.session import advice
 from kandev_trio.storage.journal import Journal
 from kandev_trio.workspace.git import GitFailed
-from kandev_trio.workspace.worktrees import Worktrees
 
 _TURNS_LISTED = 50
 
 
-async def report_session(
-    sessions: Sessions,
-    worktrees: Worktrees,
-    visits: Visits,
-    environments: Environments,
-    availability: Availability,
-    request: ReportSession,
-) -> Report:
-    session = sessions.find(request.session_id)
+async def report(boot: Boot, request: ReportSession) -> Report:
+    session = boot.sessions.find(request.session_id)
     record, repository = session.committed.record, session.repository
     digest = _Digest()
     await digest.read(repository.journal)
@@ -41,15 +30,16 @@ async def report_session(
     )
     step, branch = "prompt", None
     if worktree := record.worktree:
-        env = environments.of(session.id)
+        env = boot.environment_of(session)
         with suppress(GitFailed):  # Removed by hand, say. The journal's account still stands.
-            work = await worktrees.summarize(worktree, env)
+            work = await boot.worktrees.summarize(worktree, env)
             files, branch = list(work.files), work.branch
             step = "merge" if work.has_unsaved_files or work.to_merge else "prompt"
     info = evolve(session.info, branch=branch) if branch else session.info
     if urgent := advice.urgent_step(info):
-        step = urgent if availability.runtime.available or info.archived else "restart"
-    lease_ends = visits.agent_may_work_until(session)
+        step = urgent if info.archived or not boot.here.is_lost else "restart"
+    now = session.state.record
+    lease_ends = now.left_working and boot.location_of(now).may_work_until(now.last_runtime)
     return Report(
         session=info,
         turns=tuple(turn.info for turn in repository.latest_turns(_TURNS_LISTED)),

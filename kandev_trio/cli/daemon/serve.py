@@ -6,8 +6,7 @@ from functools import partial
 
 import trio
 
-from kandev_trio.backend.boot import Boot, open_boot
-from kandev_trio.backend.environments import Environments
+from kandev_trio.backend.boot import Boot, BootOptions
 from kandev_trio.cli.daemon import premises
 from kandev_trio.cli.daemon.gap import kept_lease
 from kandev_trio.cli.daemon.inheritance import Inheritance, bequeath, inherit
@@ -22,9 +21,10 @@ from kandev_trio.gateway.endpoint import Endpoint
 from kandev_trio.protocol import link
 from kandev_trio.protocol.errors import InvalidRequest, KandevError, Unavailable, Unsupported
 from kandev_trio.protocol.values import evolve
-from kandev_trio.runtime.kept import Keeping
+from kandev_trio.runtime.local import Handover
+from kandev_trio.supervisor import open_boot
 from kandev_trio.support.home import Home
-from kandev_trio.support.tasks import background
+from kandev_trio.support.tasks import Eventual, background
 
 log = logging.getLogger(__name__)
 
@@ -62,8 +62,10 @@ class Daemon:
         self._signals = signals
         self._left = left
         self._config = home.parse_config(left.config) if left else home.read_config()
-        self._environments = Environments(left.environments if left else {})
-        self._runtime_tokens = left.runtime_tokens if left else {}
+        self._handover = Handover()
+        if left:
+            self._handover.tokens.update(left.runtime_tokens)
+            self._handover.environments.update(left.environments)
         self._succession: Succession | None = None
         self._told_to_stop = False
         self._restarting = False
@@ -85,17 +87,20 @@ class Daemon:
             elif self._options.on_demand:
                 self._options = evolve(self._options, keep_turns=kept_lease(home))
             self._signals.keep_turns = self._options.keep_turns > 0
+            self._handover.lease = self._options.keep_turns
             with ExitStack() as stack:
                 await self._run_boot(endpoint, None if left else stack)
                 while self._boots_again(endpoint):
                     await self._run_boot(endpoint, None)
-        log.info("shut down%s", "; the turns are kept" * self._boot.shutdown.keeping)
+        log.info(
+            "shut down; the turns are kept" if self._boot.shutdown.keeps_turns else "shut down"
+        )
 
     def _boots_again(self, endpoint: Endpoint) -> bool:
         """What follows the end of a boot. For a reload that goes well, this does not return."""
-        if not (self._decided and self._boot.shutdown.keeping):
+        if not (self._decided and self._boot.shutdown.keeps_turns):
             return self._restarting and not self._stopping
-        self._runtime_tokens = dict(self._boot.runtimes.tokens)
+        self._handover.tokens = self._boot.here.tokens
         if self._decided.kind == "reload":
             try:
                 self._exec(endpoint, self._decided.config)
@@ -116,8 +121,8 @@ class Daemon:
                     signals_fd=signals_fd,
                     token=endpoint.token,
                     tickets=endpoint.tickets.expiries,
-                    runtime_tokens=self._runtime_tokens,
-                    environments=self._environments.all,
+                    runtime_tokens=self._handover.tokens,
+                    environments=self._handover.environments,
                 )
                 bequeath(self._home, left)
 
@@ -126,18 +131,16 @@ class Daemon:
         shutdown = self._signals.new_shutdown(self._options.grace)
         if self._told_to_stop:
             shutdown.begin()
-        self._departure = Departure(lambda: shutdown.keeping)
+        self._departure = Departure(lambda: shutdown.keeps_turns)
 
-        async def serve(boot: Boot) -> None:
-            self._boot = boot  # Before any request can ask for its restart.
-            await endpoint.serve(boot.actions, boot.subscriptions, self._departure)
+        async def serve(ready: Eventual[Boot]) -> None:
+            await endpoint.serve(ready, self._departure)
 
-        booting = open_boot(
-            *(self._home, self._config, shutdown, self._environments, serve),
-            resume_stopped=self._options.resume_stopped,
-            keeping=Keeping(lease=self._options.keep_turns, tokens=self._runtime_tokens),
+        options = BootOptions(
+            self._home, self._config, self._handover, self._options.resume_stopped
         )
-        async with booting as boot, background() as nursery:
+        async with open_boot(options, shutdown, serve) as boot, background() as nursery:
+            self._boot = boot
             if self._options.restart == "auto":
                 shutdown.start_soon(nursery, partial(self._restart_after_outage, boot))
             if idle_seconds := self._options.on_demand:
@@ -149,7 +152,7 @@ class Daemon:
             await boot.subscriptions.closed.wait()
 
     async def _restart_after_outage(self, boot: Boot) -> None:
-        await boot.availability.lost()
+        await boot.here.lost.wait()
         delay = self._restart_budget.delay(trio.current_time())
         if delay is None:
             limit = f"{MOST_RESTARTS} restarts in {WINDOW_SECONDS // 60} minutes"
@@ -278,7 +281,7 @@ class Daemon:
             raise InvalidRequest("the daemon was not started on demand")
         if self._attempt:
             raise InvalidRequest(f"a {self._attempt.kind} is under way")
-        if names := self._boot.running_names:
+        if names := sorted(each.info.name for each in self._boot.sessions.running.values()):
             raise InvalidRequest(f"it is running turns of {', '.join(names)}")
 
     def shut_down(self) -> None:

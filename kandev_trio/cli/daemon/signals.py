@@ -72,7 +72,4 @@ class StopSignals:
             self._begin(self._shutdown)
 
     def _begin(self, shutdown: Shutdown) -> None:
-        if self.stops_turns:
-            shutdown.begin()
-        else:
-            shutdown.keep()
+        shutdown.begin(keep_turns=not self.stops_turns)

@@ -7,12 +7,13 @@ import trio
 
 from kandev_trio.api.local import LocalPort
 from kandev_trio.api.port import Port
-from kandev_trio.backend.boot import open_boot
+from kandev_trio.backend.boot import BootOptions
 from kandev_trio.cli import exits
 from kandev_trio.cli.daemon.log import start_logging
 from kandev_trio.cli.daemon.signals import StopSignals
 from kandev_trio.cli.render import text
 from kandev_trio.cli.render.screen import STDERR, Screen, open_screen
+from kandev_trio.supervisor import open_boot
 from kandev_trio.support.home import Home
 from kandev_trio.support.tasks import background
 
@@ -27,7 +28,7 @@ async def as_supervisor(home: Home, verb: Callable[[Port, Screen], Awaitable[int
     shutdown = StopSignals().new_shutdown(GRACE_SECONDS)
     async with (
         home.hold(serves_api=False),
-        open_boot(home, config, shutdown) as boot,
+        open_boot(BootOptions(home, config), shutdown) as boot,
         background() as nursery,
     ):
 

@@ -47,16 +47,16 @@ class Succession:
                 self.config = home.config_text()
                 await _try_installed_code(home, options, self.config)
                 # Whoever joined may have changed it. And no long wait may follow the trial.
-                if self.config == home.config_text() and not self._boot.jobs.is_busy:
+                if self.config == home.config_text() and not self._boot.tasks.is_busy:
                     return
 
-        self._boot.jobs.start_soon(lambda: self._run(prepare))
+        self._boot.tasks.start_soon(lambda: self._run(prepare))
 
     def start_take_over(self, keep_turns: float) -> None:
         async def prepare() -> None:
             await self._confirm_lease(keep_turns, store_tokens=True)
 
-        self._boot.jobs.start_soon(lambda: self._run(prepare))
+        self._boot.tasks.start_soon(lambda: self._run(prepare))
 
     async def wait(self) -> None:
         """Return once this boot accepts no more connections, or raise the refusal."""
@@ -80,8 +80,7 @@ class Succession:
             self._changes.notify()
             if not self.decided:
                 self.refusal = self.refusal or Unavailable("the daemon is stopping or restarting")
-                self._boot.runtimes.restore_lease()
-                self._boot.machines.restore_lease()
+                self._boot.runtimes.restore_leases()
         log.info("keeping the turns for a %s", self.kind)
         # The agents are heard until the last line, so a slow client adds nothing to their pause.
         self._departure.shut_door()
@@ -89,21 +88,20 @@ class Succession:
         await self._until_at_rest()
         await self._departure.see_off()
         await self._until_at_rest()
-        self._boot.shutdown.keep()
+        self._boot.shutdown.begin(keep_turns=True)
 
     async def _confirm_lease(self, keep_turns: float, *, store_tokens: bool) -> None:
         lease = max(LEASE_SECONDS, keep_turns)
-        await self._boot.runtimes.confirm_lease(lease, store_tokens=store_tokens)
-        await self._boot.machines.confirm_lease(lease)
+        await self._boot.runtimes.extend_leases(lease, store_tokens=store_tokens)
         await self._until_at_rest()
 
     async def _until_at_rest(self) -> None:
         """No merge, removal or creation is half done, and no commit waits for the store's lock."""
-        await self._boot.actions.committed()
-        while self._boot.jobs.is_busy:
+        await self._boot.store.committed()
+        while self._boot.tasks.is_busy:
             log.info("the %s waits for a merge, removal or creation", self.kind)
-            await self._boot.jobs.until_not_busy()
-            await self._boot.actions.committed()
+            await self._boot.tasks.until_not_busy()
+            await self._boot.store.committed()
 
 
 async def _try_installed_code(home: Home, options: ServeOptions, config: str) -> None:

@@ -1,4 +1,4 @@
-"""Carries files to and from a machine. A piece at a time, so that beats get through."""
+"""Copies files to and from an agentctl, a piece at a time, so that beats get through."""
 
 import base64
 from collections.abc import AsyncIterator
@@ -10,26 +10,26 @@ import trio
 
 from kandev_trio.protocol.errors import InvalidRequest
 from kandev_trio.protocol.operations import PIECE_BYTES, ReadPiece, WritePiece
-from kandev_trio.runtime.runtime import Runtime
+from kandev_trio.runtime.runtime import AgentRuntime
 
 _MOST_BYTES = 4 * 2**30
 
 
-async def send(runtime: Runtime, file: Path, parcel: str) -> None:
+async def send(runtime: AgentRuntime, file: Path, name_there: str) -> None:
     """Raises LinkDown or InvalidRequest."""
     async with _opened(file, "rb") as source:
         offset = 0
         while (piece := await source.read(PIECE_BYTES)) or not offset:
             data = base64.b64encode(piece).decode()
-            await runtime.ask(WritePiece(file=parcel, offset=offset, data=data))
+            await runtime.call(WritePiece(file=name_there, offset=offset, data=data))
             offset += PIECE_BYTES
 
 
-async def fetch(runtime: Runtime, parcel: str, file: Path) -> None:
-    """Raises LinkDown or InvalidRequest. A parcel that does not exist gives an empty file."""
+async def fetch(runtime: AgentRuntime, name_there: str, file: Path) -> None:
+    """Raises LinkDown or InvalidRequest. A file that is not there comes as an empty one."""
     async with _opened(file, "wb") as target:
         for offset in range(0, _MOST_BYTES, PIECE_BYTES):
-            piece = await runtime.ask(ReadPiece(file=parcel, offset=offset))
+            piece = await runtime.call(ReadPiece(file=name_there, offset=offset))
             try:
                 data = base64.b64decode(piece.data)
             except ValueError:

@@ -1,20 +1,17 @@
-"""The way to an agentctl that is a Slurm job, for one session."""
+"""The transport to an agentctl that is a Slurm job, and serves one session."""
 
 import time
 
 import trio
 
 from kandev_trio.protocol import link
-from kandev_trio.protocol.outcome import Reason
 from kandev_trio.protocol.values import evolve
 from kandev_trio.remote import commands
 from kandev_trio.remote.commands import Job
-from kandev_trio.remote.host import DIAL_BEATS, HostAgentctl, Inquest
-from kandev_trio.remote.records import Record
-from kandev_trio.remote.relay import Order
+from kandev_trio.remote.host import DIAL_BEATS, STOPPED, Fleet, HostTransport, RemoteRecord
+from kandev_trio.remote.relay import RelayOrder
 from kandev_trio.remote.slurm import Slurm, SlurmFailed
-from kandev_trio.runtime.runtime import Fate, OtherVersion
-from kandev_trio.support.home import Home
+from kandev_trio.runtime.runtime import Exit, OtherVersion
 
 _EXIT_SECONDS = 1
 _JOB_START_SECONDS = 10
@@ -23,13 +20,15 @@ _RETRY_SECONDS = 5
 _JUST_HEARD_BEATS = 15
 
 
-class JobAgentctl(HostAgentctl):
+class JobTransport(HostTransport):
     """When the link is down, the job's state decides, and never `srun`'s exit status."""
 
+    stop_seconds = 3  # Longer than a host's, since no lease ends a job that is still pending.
+
     def __init__(
-        self, record: Record, home: Home, inquest: Inquest, slurm: Slurm, *, is_inherited: bool
+        self, record: RemoteRecord, fleet: Fleet, slurm: Slurm, *, is_inherited: bool
     ) -> None:
-        super().__init__(record, home, inquest, is_inherited=is_inherited)
+        super().__init__(record, fleet, is_inherited=is_inherited)
         self.name = slurm.job_name(record.session, record.id)
         self._slurm = slurm
         self._submitting = trio.Lock()
@@ -45,11 +44,12 @@ class JobAgentctl(HostAgentctl):
     def left_nothing(self) -> bool:
         return super().left_nothing and bool(self.record.host or not self._may_exist)
 
-    async def fate(self, problem: Exception | None, leaving: str | None) -> Fate | None:
+    async def after_disconnect(self, problem: Exception | None) -> Exit | None:
+        leaving = self.runtime.leaving
         if isinstance(problem, OtherVersion):
             return self._cannot_use(problem, lasts=True)
         if leaving and self.runtime.is_dismissed:
-            return Fate(link.halted(leaving))
+            return Exit(link.halted(leaving))
         try:
             await self._submit_once()
         except SlurmFailed as failure:
@@ -63,7 +63,7 @@ class JobAgentctl(HostAgentctl):
         except SlurmFailed as failure:
             return await self._try_again_within_lease(failure)
         if job is None or not job.is_alive:
-            return await self._after_its_end(job, leaving)
+            return await self._after_its_end(job)
         was_running, self._is_running = self._is_running, job.state == "RUNNING" and not leaving
         if self.runtime.silent_beats < DIAL_BEATS and not (was_running and self.record.host):
             return None  # It is starting or ending, which says nothing of the lease.
@@ -77,21 +77,23 @@ class JobAgentctl(HostAgentctl):
         runtime.dismiss()
         if runtime.holding:
             with trio.move_on_after(_EXIT_SECONDS):
-                await runtime.changes.until(lambda: runtime.fate)
+                await runtime.changes.until(lambda: runtime.exit)
         async with self._submitting:
             while self._may_exist and not runtime.leaving:
                 try:
                     await self._slurm.cancel(self.name)
                     self._may_exist = False
                 except SlurmFailed:
-                    self.give_up()
+                    self._give_up()
                     await trio.sleep(_RETRY_SECONDS)
-        runtime.end(Fate(link.halted(Reason.BACKEND_SHUTDOWN)))
+        runtime.end(STOPPED)
 
-    def _order(self) -> Order:
+    def _order(self) -> RelayOrder:
         if not self._is_running:
             raise ConnectionRefusedError("its job is not running")
-        return Order(runtime=self.record.id, wait=0 if self.record.host else _JOB_START_SECONDS)
+        return RelayOrder(
+            runtime=self.record.id, wait=0 if self.record.host else _JOB_START_SECONDS
+        )
 
     async def _submit_once(self) -> None:
         async with self._submitting:
@@ -99,7 +101,8 @@ class JobAgentctl(HostAgentctl):
                 self._may_exist, config = True, self.record.config
                 script = commands.job_script(config, self._start())
                 command = commands.sbatch_command(config, self.name)
-                self.remember(job_id=await self._slurm.submit(command, script))
+                job_id = await self._slurm.submit(command, script)
+                self.remember(evolve(self.record, job_id=job_id))
 
     async def _until_it_waits_no_more(self) -> Job | None:
         """A job that is pending outwaits a controller that is down."""
@@ -112,7 +115,8 @@ class JobAgentctl(HostAgentctl):
                 self._wait_for("the controller does not answer")
                 continue
             if job:
-                self.remember(job_id=job.id)  # An earlier boot may have died before it could.
+                # An earlier boot may have died before it could.
+                self.remember(evolve(self.record, job_id=job.id))
             if job and job.is_waiting:
                 self._wait_for(job.reason if job.reason != "None" else job.state.capitalize())
             else:
@@ -125,15 +129,18 @@ class JobAgentctl(HostAgentctl):
         self.waiting_reason = reason
         self.runtime.changes.notify()
 
-    async def _after_its_end(self, job: Job | None, leaving: str | None) -> Fate:
+    async def _after_its_end(self, job: Job | None) -> Exit:
         self._may_exist, self._ended_at, runtime = False, time.time(), self.runtime
         halt, how = commands.halt_by(job), commands.describe_end(job, self.record.config)
         if not self.record.host:
             lasts = job is not None and job.lacked_its_program
-            return Fate(halt) if halt else self._cannot_use(how, lasts=lasts)
-        fate = Fate(link.halted(leaving) if leaving else commands.lost(self.record.machine, how))
+            return Exit(halt) if halt else self._cannot_use(how, lasts=lasts)
+        ended = None
         # Its leftovers cost another job, so only if they may hold the end of a turn.
         was_away = not runtime.was_attached or runtime.silent_beats > _JUST_HEARD_BEATS
         if was_away or (job and job.state == "COMPLETED"):
-            fate = await self._after_inquest(leaving, how) or fate
-        return evolve(fate, fault=halt or fate.fault)  # type: ignore  # FIXME
+            ended = await self._find_out_how_it_ended(how)
+        if ended:
+            return Exit(halt or ended.fault, ended.frames)
+        lost = commands.lost(self.record.machine, how)
+        return Exit(halt or (link.halted(runtime.leaving) if runtime.leaving else lost))

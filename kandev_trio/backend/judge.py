@@ -3,44 +3,31 @@
 A `pattern` can take for ever. In a thread it would hold the GIL, and no cancel could end it.
 """
 
+import os
 import signal
 import sys
-from typing import TYPE_CHECKING
+from math import inf
 
 import orjson
 
 from kandev_trio.protocol import codec, outputs
 from kandev_trio.protocol.values import Json
 
-if TYPE_CHECKING:
-    import trio
-
 _CPU_SECONDS = 20
 
 
-async def problem_with(message: str, schema: Json) -> str | None:
+async def problem_with(message: str, schema: Json, tag: str) -> str | None:
     """As `outputs.problem_with`. A cancel ends the work."""
-    import trio  # The process has no need of it.
+    from kandev_trio.support.processes import run_command  # The child has no need of Trio.
 
-    ran = await trio.run_process(
-        (sys.executable, "-P", "-m", __name__),
-        stdin=codec.encode([message, schema]),
-        capture_stdout=True,
-        capture_stderr=True,
-        check=False,
-        deliver_cancel=_kill,
-        start_new_session=True,  # A terminal's Ctrl-C is for the supervisor.
-    )
-    if ran.returncode == -signal.SIGPROF:
+    words, question = (sys.executable, "-P", "-m", __name__), codec.encode([message, schema])
+    ran = await run_command(words, tag=tag, env=os.environ, seconds=inf, stdin=question)
+    if ran.status == -signal.SIGPROF:
         return f"comparing it with the schema took more than {_CPU_SECONDS} s"
-    if ran.returncode:
+    if ran.status:
         why = ran.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise RuntimeError(f"the output's check ended with status {ran.returncode}: {why}")
+        raise RuntimeError(f"the output's check ended with status {ran.status}: {why}")
     return ran.stdout.decode() or None
-
-
-async def _kill(process: "trio.Process") -> None:
-    process.kill()
 
 
 if __name__ == "__main__":

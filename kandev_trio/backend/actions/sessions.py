@@ -1,0 +1,172 @@
+"""The requests that create, read and change sessions.
+
+A new session is stored before git makes its worktree. So whatever a crash leaves has an owner,
+whose next turn finishes the checkout, and no clean-up has to guess what it may delete.
+"""
+
+import hashlib
+import re
+import secrets
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+
+import trio
+
+from kandev_trio.backend.boot import Boot
+from kandev_trio.backend.folders import WorktreeFolder
+from kandev_trio.backend.live_session import LiveSession
+from kandev_trio.protocol import limits
+from kandev_trio.protocol import requests as r
+from kandev_trio.protocol.errors import InvalidRequest
+from kandev_trio.protocol.info import SessionInfo
+from kandev_trio.protocol.mcp import McpServer
+from kandev_trio.protocol.records import SessionRecord
+from kandev_trio.protocol.settings import Settings
+from kandev_trio.protocol.values import evolve
+from kandev_trio.session import folder, transitions
+from kandev_trio.session.state import FolderUse
+from kandev_trio.storage import catalog
+from kandev_trio.support.shutdown import AGENTS
+from kandev_trio.workspace.paths import existing_folder
+
+
+def get(boot: Boot, request: r.GetSession) -> SessionInfo:
+    return boot.sessions.find(request.session_id).info
+
+
+async def list_all(boot: Boot, request: r.ListSessions) -> r.SessionList:
+    found = [session.info for session in await boot.sessions.every(archived_too=request.all)]
+    found.sort(key=lambda session: session.updated_at, reverse=True)
+    if request.cwd is not None:
+        found = [each for each in found if request.cwd in (each.cwd, each.origin)]
+    return r.SessionList(sessions=tuple(found))
+
+
+async def update(boot: Boot, request: r.UpdateSession) -> SessionInfo:
+    session = boot.sessions.find(request.session_id)
+    session.apply(transitions.change_settings, session.state.record.settings.changed_by(request))
+    boot.give_environment(session, request.env)
+    await boot.store.committed()
+    return session.info
+
+
+def offer_tools(boot: Boot, session_id: str, servers: Mapping[str, McpServer]) -> None:
+    """For a host program: give the session's agents these servers too. Raises InvalidRequest."""
+    session = boot.sessions.find(session_id)
+    if session.state.record.settings.machine:
+        raise InvalidRequest("tools are for agents on this machine")
+    session.apply(transitions.tools_given)
+    session.tool_servers = servers
+
+
+async def create(boot: Boot, request: r.CreateSession) -> SessionInfo:
+    """A refusal leaves nothing behind."""
+    wanted = trio.CancelScope()
+    try:
+        return await boot.tasks.run_to_completion(partial(_add_once, boot, request, wanted))
+    finally:
+        wanted.cancel()  # If the client has given up, so does the checkout.
+
+
+async def _add_once(boot: Boot, request: r.CreateSession, wanted: trio.CancelScope) -> SessionInfo:
+    # The id follows from `request_id`, so that a repeat finds the session, also in a later boot.
+    seed = request.request_id or secrets.token_hex()
+    session_id = f"s_{hashlib.sha256(seed.encode()).hexdigest()[:12]}"
+    # A repeat waits for the first, which may yet take its session back.
+    async with boot.lock(f"create {session_id}"):
+        if boot.sessions.is_taken(session_id):
+            session = boot.sessions.find(session_id)
+        elif request.worktree:
+            return await _add_with_worktree(
+                boot, await _new_record(boot, session_id, request), request, wanted
+            )
+        else:
+            session = await boot.sessions.add(await _new_record(boot, session_id, request))
+        boot.give_environment(session, request.env)
+        return session.info
+
+
+async def _add_with_worktree(
+    boot: Boot, record: SessionRecord, request: r.CreateSession, wanted: trio.CancelScope
+) -> SessionInfo:
+    source = await boot.worktrees.survey(record.cwd, request.base, request.env)
+    async with boot.lock("worktree paths"):  # From choosing a path until it is stored.
+        worktree, cwd = boot.worktrees.plan(source, record.name, catalog.worktree_paths(boot.store))
+        worktree = evolve(worktree, setup=request.setup)
+        session = await boot.sessions.add(
+            evolve(record, worktree=worktree, cwd=cwd, pending_setup=request.setup)
+        )
+        boot.give_environment(session, request.env)
+    try:
+        with wanted:
+            await WorktreeFolder(boot, session).check_out(is_new=True)
+            return session.info
+        raise InvalidRequest("the client gave up while the worktree was being made")
+    except BaseException:
+        with boot.shutdown.shield_until(AGENTS):
+            await _take_back(boot, session)
+        raise
+
+
+async def _take_back(boot: Boot, session: LiveSession) -> None:
+    """Remove a session that was never handed out. It stays if somebody else has used it."""
+    worktree, env = folder.worktree_of(session.state.record), boot.environment_of(session)
+    if session.state.last_turn or session.state.being:
+        return
+    with session.occupied(FolderUse.REMOVED):
+        if not (await boot.worktrees.losses(worktree, env) or boot.sessions.guests_of(session)):
+            await WorktreeFolder(boot, session).release()
+            await boot.sessions.remove(session)
+            boot.here.set_environment(session.id, None)
+
+
+async def _new_record(boot: Boot, session_id: str, request: r.CreateSession) -> SessionRecord:
+    if request.command is None:
+        agent = boot.config_file.agent(request.agent).name
+    elif request.agent is not None:
+        raise InvalidRequest("give an agent or a command, not both")
+    elif not request.command or not request.command[0]:
+        raise InvalidRequest("the agent's command is empty")
+    else:
+        agent = Path(request.command[0]).name
+    settings = Settings().changed_by(request)
+    cwd, created_at = await _checked_cwd(boot, request, settings.machine), boot.now()
+    return SessionRecord(
+        id=session_id,
+        name=_new_name(boot, request.name, agent),
+        agent=agent,
+        command=request.command,
+        cwd=cwd,
+        settings=settings,
+        created_by=request.created_by,
+        created_at=created_at,
+        updated_at=created_at,
+    )
+
+
+async def _checked_cwd(boot: Boot, request: r.CreateSession, machine: str | None) -> str:
+    """A folder on another machine is looked for by each turn, so that may be off now."""
+    if machine is not None:
+        boot.config_file.machine(machine)
+    if machine is None or request.worktree:
+        return await existing_folder(request.cwd)
+    if not request.cwd.startswith(("/", "~")):
+        raise InvalidRequest(f"cwd must be an absolute path, or begin with ~: {request.cwd!r}")
+    return request.cwd
+
+
+def _new_name(boot: Boot, wanted: str | None, agent: str) -> str:
+    if wanted is None:
+        stem = re.sub(r"\W+", "-", agent).strip("-")[:16] or "agent"
+        while boot.sessions.is_taken(name := f"{stem}-{secrets.token_hex(2)}"):
+            pass
+        return name
+    is_plain = wanted == wanted.strip() and wanted.isprintable() and not wanted.startswith("-")
+    if not (is_plain and 0 < len(wanted) <= limits.NAME_CHARACTERS):
+        raise InvalidRequest(
+            f"{wanted!r} cannot name a session: use 1 to {limits.NAME_CHARACTERS} printable "
+            "characters, with no space at either end and no '-' first"
+        )
+    boot.sessions.check_name_is_free(wanted)
+    return wanted

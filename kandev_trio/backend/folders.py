@@ -1,0 +1,216 @@
+"""Where a session's files are: a plain folder, a worktree, or a private copy with its mirror.
+
+A turn or a request asks only three things of them: to be prepared, to have work brought back to
+where `diff` and `merge` read it, and to be released. Every method can simply be called again.
+"""
+
+import os
+import shlex
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+
+import trio
+
+from kandev_trio.backend.boot import Boot
+from kandev_trio.backend.git_sync import GitSync, copy_name
+from kandev_trio.backend.live_session import LiveSession
+from kandev_trio.protocol import link, operations
+from kandev_trio.protocol.errors import InvalidRequest
+from kandev_trio.protocol.link import Fault, FaultError, Stage
+from kandev_trio.protocol.records import SessionRecord
+from kandev_trio.runtime.runtime import AgentRuntime, LinkDown
+from kandev_trio.session import folder
+from kandev_trio.session.state import FolderUse
+from kandev_trio.support.tasks import background
+
+_HURRIED_SECONDS = 5
+
+
+def folder_of(boot: Boot, session: LiveSession) -> "Folder":
+    record = session.state.record
+    if record.settings.machine:
+        return PrivateCopy(boot, session) if record.worktree else RemoteFolder(boot, session)
+    return WorktreeFolder(boot, session) if record.worktree else Folder(boot, session)
+
+
+class Folder:
+    """A plain folder on this machine. It is the person's own, so there is nothing to do."""
+
+    def __init__(self, boot: Boot, session: LiveSession) -> None:
+        self._boot = boot
+        self._session = session
+
+    async def prepare(self, runtime: AgentRuntime) -> None:
+        """Make it ready for a turn there. Raises FaultError, InvalidRequest or LinkDown."""
+
+    async def bring_back_result(self, runtime: AgentRuntime) -> None:
+        """Something has ended on that runtime. Bring its work back, if a link is up for that."""
+
+    async def bring_back(self, *, insist: bool = False, hurry: bool = False) -> str | None:
+        """Bring the work back for a request. Return why some of it may be missing, if it may.
+
+        Unless it is to `insist`, it starts no runtime if nothing has run since the last time.
+        With `hurry`, the work is being given up anyway.
+        """
+        return None
+
+    async def release(self) -> str | None:
+        """Delete all that was made for the session. Return what had to be left, if anything."""
+        return None
+
+    @property
+    def _record(self) -> SessionRecord:
+        return self._session.state.record
+
+
+class RemoteFolder(Folder):
+    """A plain folder on another machine. Each turn looks for it anew."""
+
+    async def prepare(self, runtime: AgentRuntime) -> None:
+        await _locate(self._session, runtime, operations.LocateFolder(path=self._record.cwd))
+
+
+class WorktreeFolder(Folder):
+    """A git worktree of the session's own. It is checked out again if it is not whole."""
+
+    async def prepare(self, runtime: AgentRuntime) -> None:
+        try:
+            await self.check_out()
+        except InvalidRequest as error:
+            message = f"the session's worktree cannot be checked out: {error}"
+            raise FaultError(Fault(stage=Stage.START, message=message)) from None
+
+    async def check_out(self, *, is_new: bool = False) -> None:
+        """Make the worktree whole, and keep its warnings. Raises InvalidRequest."""
+        worktree, env = folder.worktree_of(self._record), self._boot.environment_of(self._session)
+        # No agent works in a mirror, and its machine may have made any folder in it a link.
+        cwd = worktree.path if worktree.synced else self._record.cwd
+        found = await self._boot.worktrees.prepare(worktree, cwd, env)
+        restored, filled = found.was_missing and not is_new, found.was_filled
+        if restored or filled or found.warnings:
+            self._session.apply(
+                folder.worktree_prepared, found.warnings, restored=restored, filled=filled
+            )
+
+    async def release(self) -> str | None:
+        env = self._boot.environment_of(self._session)
+        await self._boot.worktrees.remove(folder.worktree_of(self._record), env)
+        return None
+
+
+class PrivateCopy(WorktreeFolder):
+    """The agent works in a repository beside its agentctl, which the worktree mirrors."""
+
+    def __init__(self, boot: Boot, session: LiveSession) -> None:
+        super().__init__(boot, session)
+        self._location = boot.location_of(self._record)
+        self._lock = boot.lock(f"copy {session.id}")
+        """Held while work is carried, either way."""
+        self._unreached: FaultError | None = None
+        """One request waits only once for a machine that does not answer."""
+
+    async def prepare(self, runtime: AgentRuntime) -> None:
+        await super().prepare(runtime)
+        async with self._lock:
+            await GitSync(self._boot, self._session, runtime).send()
+        inside = os.path.relpath(self._record.cwd, folder.worktree_of(self._record).path)
+        await _locate(
+            self._session,
+            runtime,
+            operations.LocateFolder(path=inside, copy=copy_name(self._record)),
+        )
+
+    async def bring_back_result(self, runtime: AgentRuntime) -> None:
+        def is_being_stopped() -> bool:
+            state = self._session.state
+            turn = state.active_turn
+            return state.being is FolderUse.REMOVED or bool(turn and turn.cancel)
+
+        via = runtime if runtime.holding else self._location.at_hand()
+        if via and folder.worktree_of(self._record).unfetched:
+            try:
+                with suppress(LinkDown), self._location.reserved():  # The journal tells of a break.
+                    async with self._hurried_when(is_being_stopped):
+                        await self._fetch(via, is_all=True)
+            except InvalidRequest as problem:
+                self._session.apply(folder.fetch_failed, str(problem))
+
+    async def bring_back(self, *, insist: bool = False, hurry: bool = False) -> str | None:
+        is_unfetched = folder.worktree_of(self._record).unfetched
+        may_lack = f"newer work on the machine {self._location.name} may be missing"
+        if self._record.last_runtime and (insist or is_unfetched or self._at_hand()):
+            try:
+                async with self._connected() as runtime, self._hurried_when(lambda: hurry):
+                    await self._fetch(runtime, is_all=not self._session.state.active)
+            except FaultError as problem:
+                return f"{may_lack}: {problem}" if is_unfetched else None
+            except InvalidRequest as problem:
+                return f"{may_lack}: {problem}"
+        return None
+
+    async def release(self) -> str | None:
+        record, left = self._record, None
+        try:
+            if record.last_runtime:
+                async with self._connected() as runtime:
+                    await self._location.sweep_earlier(runtime, record.last_runtime)
+                    await runtime.call(operations.RemoveCopy(copy=copy_name(record)))
+        except (FaultError, InvalidRequest) as problem:
+            home = record.there.home if record.there else "FOLDER"
+            path = shlex.quote(f"{home}/worktrees/{copy_name(record)}")
+            name = self._location.name
+            left = f"{path} is left on the machine {name}, so delete it there: {problem}"
+        await super().release()
+        return left
+
+    async def _fetch(self, runtime: AgentRuntime, *, is_all: bool) -> None:
+        async with self._lock:
+            await self.check_out()  # The mirror may be gone.
+            await GitSync(self._boot, self._session, runtime).fetch(is_all=is_all)
+
+    def _at_hand(self) -> AgentRuntime | None:
+        execution = self._session.execution
+        if execution and execution.runtime.holding:
+            return execution.runtime
+        return self._location.at_hand()
+
+    @asynccontextmanager
+    async def _connected(self) -> AsyncIterator[AgentRuntime]:
+        """For a person who waits, so it gives up soon. Raises FaultError."""
+        if self._unreached:
+            raise self._unreached
+        try:
+            with self._location.reserved():
+                yield self._at_hand() or await self._location.connect_soon()
+        except LinkDown:
+            self._unreached = FaultError(link.unreachable(self._location.name, "the link broke"))
+            raise self._unreached from None
+        except FaultError as unreached:
+            self._unreached = unreached
+            raise
+
+    @asynccontextmanager
+    async def _hurried_when(self, condition: Callable[[], bool]) -> AsyncIterator[None]:
+        """Once that is true, the block has only a moment more. Then it raises InvalidRequest."""
+
+        async def watch() -> None:
+            await self._session.changes.until(condition)
+            scope.relative_deadline = _HURRIED_SECONDS
+
+        async with background() as nursery:
+            with trio.CancelScope() as scope:
+                nursery.start_soon(watch)
+                yield
+        if scope.cancelled_caught:
+            raise InvalidRequest(f"it has not come in {_HURRIED_SECONDS} s")
+
+
+async def _locate(
+    session: LiveSession, runtime: AgentRuntime, operation: operations.LocateFolder
+) -> None:
+    found = await runtime.call(operation)
+    if found.paths is None:
+        message = f"on the machine {session.state.record.settings.machine}: {found.problem}"
+        raise FaultError(Fault(stage=Stage.FOLDER, message=message))
+    if found.paths != session.state.record.there:
+        session.apply(folder.located, found.paths)

@@ -1,0 +1,108 @@
+"""What a session's task does next. The task itself decides nothing: it matches on this answer."""
+
+from collections.abc import Callable
+
+import attrs
+
+from kandev_trio.protocol.records import Retry, TurnRecord
+from kandev_trio.session import transitions
+from kandev_trio.session.draft import Draft
+from kandev_trio.session.state import AtCommand, Judging, Preparing, Starting, State
+
+
+@attrs.frozen
+class Apply:
+    """Make this transition, which needs nothing from outside."""
+
+    transition: Callable[[Draft], None]
+
+
+@attrs.frozen
+class AwaitRetry:
+    """Wait for the retry's time, and for its place among those of other sessions."""
+
+    retry: Retry
+
+
+@attrs.frozen
+class BeginTurn:
+    """Read the turn's prompt from the store, and make it the active one."""
+
+    turn: TurnRecord
+
+
+@attrs.frozen
+class Prepare:
+    """Connect to the runtime that will run this turn, and make the session's folder ready."""
+
+
+@attrs.frozen
+class RunCommand:
+    """Start the set-up command or the check."""
+
+    command: str
+
+
+@attrs.frozen
+class StartAgent:
+    """Start an agent process."""
+
+
+@attrs.frozen
+class JudgeOutput:
+    """Compare the turn's last message with its schema."""
+
+    turn: TurnRecord
+
+
+@attrs.frozen
+class Wait:
+    """Wait for the session to change, or for its next deadline."""
+
+
+Step = Apply | AwaitRetry | BeginTurn | Prepare | RunCommand | StartAgent | JudgeOutput | Wait
+
+
+@attrs.frozen(kw_only=True)
+class Conditions:
+    """What the next step depends on beside the state. None of it outlasts a boot."""
+
+    is_due: bool = False
+    """One of the state's deadlines has come."""
+    runtime_is_lost: bool = False
+    may_begin: bool = True
+    """It has a slot, and the command of its last turn is gone."""
+    is_prepared: bool = True
+    """This boot has prepared the active turn, on a runtime that is still in reach."""
+
+
+def next_step(state: State, now: Conditions) -> Step:
+    """The first line that applies wins."""
+    if start := _what_to_start(state):
+        return start if now.is_prepared else Prepare()
+    if state.queue and not state.active and now.runtime_is_lost:
+        return Apply(transitions.runtime_lost)
+    if now.is_due:
+        return Apply(transitions.time_passed)
+    if isinstance(state.phase, Judging):
+        return JudgeOutput(state.queue[0])
+    if state.retry_waits and state.waiting_retry:
+        return AwaitRetry(state.waiting_retry)
+    is_agent_leaving = state.agent and state.agent.stop_reason
+    if state.queue and not state.active and now.may_begin and not is_agent_leaving:
+        return BeginTurn(state.queue[0])
+    return Wait()
+
+
+def _what_to_start(state: State) -> Step | None:
+    """The step by which the active turn's phase sets a process to work, if it has yet to."""
+    match state.phase:
+        case Preparing():
+            return Prepare()
+        case AtCommand(command=command, process=None):
+            return RunCommand(command)
+        case Starting() if state.agent is None:
+            return StartAgent()
+        case Starting() if state.agent and state.agent.ready and not state.agent.stop_sent:
+            return Apply(transitions.send_prompt)
+    return None
