@@ -23,7 +23,7 @@ from kandev_trio.protocol.records import SessionRecord
 from kandev_trio.protocol.values import Json
 from kandev_trio.remote.machines import Machines, OtherMachine
 from kandev_trio.runtime.execution import Execution
-from kandev_trio.runtime.local import Handover, ThisMachine
+from kandev_trio.runtime.local import Carryover, ThisMachine
 from kandev_trio.runtime.manager import Location, Runtimes
 from kandev_trio.runtime.runtime import AgentRuntime
 from kandev_trio.runtime.transports import OwnTransport
@@ -43,7 +43,7 @@ class BootOptions:
 
     home: Home
     config: Config
-    handover: Handover | None = None
+    carryover: Carryover | None = None
     resume_stopped: bool = False
     wall_clock: Callable[[], float] = time.time
     own_transport: Callable[..., OwnTransport] = OwnTransport
@@ -64,7 +64,7 @@ class Boot:
         tasks: trio.Nursery,
         finish_turn: TurnFinisher,
     ) -> None:
-        home, config, handover = options.home, options.config, options.handover
+        home, config, carryover = options.home, options.config, options.carryover
         self.options = options
         self.shutdown = shutdown
         self.store = store
@@ -73,10 +73,10 @@ class Boot:
         self.tasks = Tasks(tasks, shutdown)
         self.config_file = ConfigFile(home, config)
         self.here = ThisMachine(
-            runtimes, home, shutdown, handover, config.max_running_turns, options.own_transport
+            runtimes, home, shutdown, carryover, config.max_running_turns, options.own_transport
         )
         self.machines = Machines(
-            runtimes, home, self.config_file, shutdown, picks_up=handover is not None
+            runtimes, home, self.config_file, shutdown, picks_up=carryover is not None
         )
         self.sessions = Registry(
             store, config, shutdown, notifier, self.location_of, options.wall_clock, finish_turn
@@ -120,7 +120,7 @@ class Boot:
 
     def environment_of(self, session: LiveSession) -> Mapping[str, str] | None:
         """The environment that the session's last client gave, if any did."""
-        return self.here.handover.environments.get(session.id)
+        return self.here.carryover.environments.get(session.id)
 
     def give_environment(self, session: LiveSession, env: Mapping[str, str] | None) -> None:
         """Remember a client's environment for the session's agents. None changes nothing."""

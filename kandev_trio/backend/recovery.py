@@ -1,6 +1,7 @@
 """How a boot starts: it goes on with the turns that earlier boots kept, and closes all others."""
 
 import logging
+from functools import partial
 
 import trio
 
@@ -44,7 +45,7 @@ def open_for_requests(boot: Boot) -> None:
     boot.runtimes.stop_when_idle()
     if boot.shutdown.begun:
         return
-    boot.tasks.start_soon(boot.publish_outage)
+    boot.tasks.start_soon(partial(boot.shutdown.guard, boot.publish_outage))
     boot.tasks.start_soon(boot.reclaimer.run)
     if boot.store.disk_is_full():
         log.error("%s", DISK_FULL)

@@ -8,7 +8,7 @@ import attrs
 
 from kandev_trio.backend import actions
 from kandev_trio.backend.boot import Boot
-from kandev_trio.gateway.departure import AskAgain, Departure
+from kandev_trio.gateway.drain import AskAgain, Drain
 from kandev_trio.gateway.endpoint import Endpoint
 from kandev_trio.protocol import codec
 from kandev_trio.protocol import requests as r
@@ -22,19 +22,19 @@ class Caller:
 
     boot: Boot
     endpoint: Endpoint
-    departure: Departure
+    drain: Drain
     admit: Callable[[], None]
     came_while_booting: bool
 
     async def perform(self, request: r.Request[Any]) -> Any:
         """Raises only KandevError; AskAgain if it is for the next boot to answer."""
-        departure = self.departure
+        drain = self.drain
         only_waits = isinstance(request, (r.WaitForSession, r.WaitForTurn))
-        with departure.request(), departure.until_dismissed() if only_waits else nullcontext():
+        with drain.request(), drain.until_dismissed() if only_waits else nullcontext():
             try:
                 return await self._perform(request)
             except Unavailable:
-                if not departure.under_way:
+                if not drain.under_way:
                     raise
         raise AskAgain
 

@@ -9,7 +9,7 @@ from trio.lowlevel import enable_ki_protection
 
 from kandev_trio.backend.subscriptions import Cursor
 from kandev_trio.gateway.api import Caller, parse_request
-from kandev_trio.gateway.departure import AskAgain
+from kandev_trio.gateway.drain import AskAgain
 from kandev_trio.protocol import codec, limits
 from kandev_trio.protocol import requests as r
 from kandev_trio.protocol.errors import InvalidRequest, KandevError, error_to_wire
@@ -29,7 +29,7 @@ class Connection:
         self._socket = socket
         self._caller = caller
         self._backend = caller.boot.subscriptions
-        self._departure = caller.departure
+        self._drain = caller.drain
         self._frames: Outbox[bytes] = Outbox()
         self._reply_bytes = 0
         self._streams: dict[tuple[str, str | None], trio.CancelScope] = {}
@@ -59,7 +59,7 @@ class Connection:
                         await self._backend.closed.wait()
                 self._frames.close()
                 await written.wait()
-                kept = self._departure.under_way
+                kept = self._drain.under_way
                 await self._socket.close(SERVICE_RESTART if kept else GOING_AWAY)
                 # Closing a socket with unread input resets it, which can cost the client frames.
                 while (await self._socket.receive())["type"] != "websocket.disconnect":
@@ -72,7 +72,7 @@ class Connection:
         async for frames in self._frames:
             for frame in frames:
                 # The close frame must not wait behind a flood, or a slow client would miss it.
-                if not (self._departure.under_way and frame.startswith(_NOTIFICATION)):
+                if not (self._drain.under_way and frame.startswith(_NOTIFICATION)):
                     await self._socket.send_text(frame.decode())
         written.set()
 
@@ -85,7 +85,7 @@ class Connection:
     async def _read(self, replies: trio.Nursery, reading: trio.CancelScope) -> None:
         while True:
             # Only between requests, so that each one that takes effect is answered.
-            with self._departure.until_dismissed() as listening:
+            with self._drain.until_dismissed() as listening:
                 # Not after each answer, or every request would wait for a page of every flood.
                 if self._reply_bytes >= _READ_AHEAD_BYTES:
                     self._reply_bytes = 0
@@ -149,7 +149,7 @@ class Connection:
         about = {"session_id": session_id}
         if subscription_id is not None:
             about["subscription_id"] = subscription_id
-        with scope, self._departure.until_dismissed():
+        with scope, self._drain.until_dismissed():
             try:
                 await self._frames.taken()
                 while page := await cursor.next_encoded():
@@ -176,7 +176,7 @@ class Connection:
                 self._news.notify()
                 await self._backend.changes.wait()
 
-        with self._departure.until_dismissed():
+        with self._drain.until_dismissed():
             async with background() as nursery:
                 nursery.start_soon(pass_on_runtime_changes)
                 await self._tell_changes()

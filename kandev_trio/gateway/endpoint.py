@@ -1,20 +1,88 @@
-"""The socket, the token and its tickets. They outlast a reload; all else is a boot's own."""
+"""What outlasts a boot: the listening socket, the token, its tickets, and the daemon's control."""
 
+import hashlib
 import ipaddress
 import secrets
 import socket
+import time
+from collections.abc import Mapping
 from importlib import import_module
-from typing import Self
+from typing import Protocol, Self
 
 import trio
 
 from kandev_trio.backend.boot import Boot
-from kandev_trio.gateway.control import Control, EmbeddedControl
-from kandev_trio.gateway.departure import Departure
-from kandev_trio.gateway.tickets import Tickets
-from kandev_trio.protocol.errors import InvalidRequest
+from kandev_trio.gateway.drain import Drain
+from kandev_trio.protocol.errors import InvalidRequest, Unsupported
 from kandev_trio.support.home import closed_in_forks
 from kandev_trio.support.tasks import Eventual
+
+
+class Control(Protocol):
+    """What a client may ask of the process that runs the supervisor."""
+
+    @property
+    def restart_unsupported(self) -> str | None:
+        """Why not, with what to do instead. None where restart is supported."""
+
+    @property
+    def coming_back(self) -> bool: ...
+
+    def restart(self, *, asked_while_booting: bool) -> str:
+        """Begin a restart, or join the one under way. Return the id of the boot it replaces."""
+
+    async def reload(self) -> str:
+        """Begin a reload, or join the one under way, and wait until nothing can refuse it."""
+
+    def shut_down(self) -> None: ...
+
+    async def hand_over(self, keep_turns: float, link_version: int | None) -> None:
+        """Shut down to make room for another daemon, or raise InvalidRequest saying why not."""
+
+
+class EmbeddedControl:
+    """A host app decides for itself when its supervisor starts and stops."""
+
+    restart_unsupported = "the supervisor is embedded in another program; restart that program"
+    coming_back = False
+
+    def restart(self, *, asked_while_booting: bool) -> str:
+        raise Unsupported(self.restart_unsupported)
+
+    async def reload(self) -> str:
+        raise Unsupported(self.restart_unsupported)
+
+    def shut_down(self) -> None:
+        raise Unsupported("the supervisor is embedded in another program; stop that program")
+
+    async def hand_over(self, keep_turns: float, link_version: int | None) -> None:
+        self.shut_down()
+
+
+TICKET_SECONDS = 120
+
+
+class Tickets:
+    """A ticket lets one browser fetch the token, so that the token itself is never in a URL."""
+
+    def __init__(self, expiries: Mapping[str, float] | None = None) -> None:
+        # By digest, so that the time a look-up takes says nothing about a live ticket.
+        self.expiries: dict[str, float] = dict(expiries or {})
+
+    def issue(self) -> str:
+        # The wall clock, because it goes on while a laptop sleeps.
+        now = time.time()
+        self.expiries = {key: end for key, end in self.expiries.items() if end > now}
+        ticket = secrets.token_urlsafe(24)
+        self.expiries[_digest(ticket)] = now + TICKET_SECONDS
+        return ticket
+
+    def redeem(self, ticket: str) -> bool:
+        return self.expiries.pop(_digest(ticket), 0) > time.time()
+
+
+def _digest(ticket: str) -> str:
+    return hashlib.sha256(ticket.encode()).hexdigest()
 
 
 def is_loopback(host: str) -> bool:
@@ -40,6 +108,8 @@ def listen(host: str, port: int, *, any_host: bool = False) -> socket.socket:
 
 
 class Endpoint:
+    """Where the API is served. It owns the listener, and closes it at the end of a `with`."""
+
     def __init__(
         self,
         listener: socket.socket,
@@ -69,8 +139,8 @@ class Endpoint:
         """A link that signs one browser in. No request or Referer carries a URL's fragment."""
         return f"{self.url}/#ticket={self.tickets.issue()}"
 
-    async def serve(self, ready: Eventual[Boot], departure: Departure | None = None) -> None:
+    async def serve(self, ready: Eventual[Boot], drain: Drain | None = None) -> None:
         """Serve until the boot has finished and its clients have their last events."""
         # The web stack takes as long to import as agentctl takes to start, so both go at once.
         server = await trio.to_thread.run_sync(import_module, "kandev_trio.gateway.server")
-        await server.serve(ready, self, departure or Departure())
+        await server.serve(ready, self, drain or Drain())

@@ -17,7 +17,7 @@ from trio.lowlevel import enable_ki_protection
 
 from kandev_trio.backend.boot import Boot
 from kandev_trio.gateway.api import Caller
-from kandev_trio.gateway.departure import Departure
+from kandev_trio.gateway.drain import Drain
 from kandev_trio.gateway.endpoint import Endpoint
 from kandev_trio.gateway.routes import make_app
 from kandev_trio.protocol import limits
@@ -37,7 +37,7 @@ class _Server(TCPServer):
             await super().protocol_send(Closed())
 
 
-async def serve(ready: Eventual[Boot], endpoint: Endpoint, departure: Departure) -> None:
+async def serve(ready: Eventual[Boot], endpoint: Endpoint, drain: Drain) -> None:
     """Accept from now on, and answer once the boot is ready."""
     config = Config()
     config.errorlog = logging.getLogger("kandev_trio.gateway")
@@ -54,12 +54,12 @@ async def serve(ready: Eventual[Boot], endpoint: Endpoint, departure: Departure)
             nonlocal came_while_booting
             # Only the first HTTP request was sent unanswered; frames follow the handshake's answer.
             early, came_while_booting = came_while_booting and scope["type"] == "http", False
-            state = {"caller": Caller(boot, endpoint, departure, admit, early)}
+            state = {"caller": Caller(boot, endpoint, drain, admit, early)}
             # Hypercorn has answered a malformed request itself, which is worth no traceback.
             with suppress(h11.LocalProtocolError):
                 await routes({**scope, "state": state}, receive, send)
 
-        with departure.connection():
+        with drain.connection():
             boot = await ready.wait()
             app = ASGIWrapper(cast(Any, answer))
             await _Server(app, config, context, {}, cast(Any, stream)).run()
@@ -67,16 +67,16 @@ async def serve(ready: Eventual[Boot], endpoint: Endpoint, departure: Departure)
     @enable_ki_protection
     async def accept(connections: trio.Nursery) -> None:
         listener = trio.SocketListener(trio.socket.from_stdlib_socket(endpoint.socket))
-        with departure.accepting:
+        with drain.accepting:
             await Acceptor(listener, serve_connection).accept_into(connections)
-        await departure.dismissed.wait()
+        await drain.dismissed.wait()
         await context.terminated.set()  # Closes each connection as soon as it is idle.
 
     async with trio.open_nursery() as connections:
         async with background() as accepting:
             accepting.start_soon(accept, connections)
             await (await ready.wait()).subscriptions.closed.wait()
-        if departure.under_way:
-            departure.dismiss()
+        if drain.under_way:
+            drain.dismiss()
         await context.terminated.set()
         connections.cancel_scope.relative_deadline = _FAREWELL_SECONDS

@@ -29,8 +29,8 @@ _START_SECONDS = 30
 
 
 @attrs.define(kw_only=True)
-class Handover:
-    """What a daemon hands from each of its boots to the next.
+class Carryover:
+    """What a daemon carries over from each of its boots to the next.
 
     A boot that is given one picks up the turns that it finds. Any other stops them.
     """
@@ -56,7 +56,7 @@ class ThisMachine:
         runtimes: Runtimes,
         home: Home,
         shutdown: Shutdown,
-        handover: Handover | None,
+        carryover: Carryover | None,
         max_running_turns: int,
         own_transport: Callable[..., OwnTransport],
     ) -> None:
@@ -64,14 +64,14 @@ class ThisMachine:
         self.status = Runtime(status="available")
         self.lost = trio.Event()
         self.max_running_turns = max_running_turns
-        self.handover = handover or Handover()
-        self._picks_up = handover is not None
+        self.carryover = carryover or Carryover()
+        self._picks_up = carryover is not None
         self._runtimes = runtimes
         self._shutdown = shutdown
         self._queues_stop: Reason | None = Reason.BACKEND_CRASH
-        lease, environments = self.handover.lease, self.handover.environments
+        lease, environments = self.carryover.lease, self.carryover.environments
         self._own = own_transport(self.boot_id, home, shutdown, lease, environments, self._lose)
-        self._kept = transports.find_kept(home, lease, self.handover.tokens)
+        self._kept = transports.find_kept(home, lease, self.carryover.tokens)
         for transport in self._kept:
             runtimes.inherit(transport.runtime)
 
@@ -101,7 +101,7 @@ class ThisMachine:
         for holding in filter(None, (runtime.holding for runtime in attached)):
             for session_id, env in holding.environments.items():
                 if env is not None:
-                    self.handover.environments.setdefault(session_id, env)
+                    self.carryover.environments.setdefault(session_id, env)
         reasons = (runtime.exit.fault.stopped_by for runtime in kept if runtime.exit)
         self._queues_stop = None if attached else next(filter(None, reasons), Reason.BACKEND_CRASH)
 
@@ -116,7 +116,7 @@ class ThisMachine:
                 raise Unavailable(f"agentctl could not start: {problem}")
             # Only now, so that if we fail first, the kept ones' lease lets another boot try.
             for transport in (self._own, *self._kept):
-                transport.set_lease(self.handover.lease, store_token=True)
+                transport.set_lease(self.carryover.lease, store_token=True)
             if self.own.lease:
                 await self.own.confirm()  # It has the environments, so an earlier one may go.
 
@@ -128,9 +128,9 @@ class ThisMachine:
     def set_environment(self, session_id: str, env: Mapping[str, str] | None) -> None:
         """Remember a session's environment, or with None forget it."""
         if env is None:
-            self.handover.environments.pop(session_id, None)
+            self.carryover.environments.pop(session_id, None)
         else:
-            self.handover.environments[session_id] = env
+            self.carryover.environments[session_id] = env
         if self.own.lease:  # agentctl holds them for the boot after a crash.
             self.own.tell(a.Remember(environments={session_id: env}))
 

@@ -11,12 +11,12 @@ from typing import Annotated, Literal
 import attrs
 import psutil
 import pytest
-from kandev_trio.backend.sessions import judge
 
 import kandev_trio
 from kandev_trio import InvalidRequest
 from kandev_trio.api import schemas
 from kandev_trio.api.turn import schema_for
+from kandev_trio.backend import judge
 from kandev_trio.cli import exits
 from kandev_trio.cli.render import describe
 from kandev_trio.protocol import outputs

@@ -57,7 +57,7 @@ async def test_a_bug_in_the_boot_itself_is_an_orderly_shutdown_and_is_raised(wor
         await running.wait()
         raise ZeroDivisionError
 
-    monkeypatch.setattr(Boot, "_publish_outage", bug)
+    monkeypatch.setattr(Boot, "publish_outage", bug)
     with pytest.raises(ZeroDivisionError):
         async with kandev_trio.open_supervisor(world.home) as supervisor:
             sound = await supervisor.create_session(agent="demo", name="sound")

@@ -8,17 +8,17 @@ import pytest
 import trio
 
 import kandev_trio
-from kandev_trio.backend.agents import Agents
+from kandev_trio.backend.boot import Boot
 from kandev_trio.backend.notifier import Notifier
-from kandev_trio.backend.sessions.registry import Sessions
+from kandev_trio.backend.registry import Registry
 from kandev_trio.permissions import policy
-from kandev_trio.protocol import link
+from kandev_trio.protocol.packets import Packet
 from kandev_trio.runtime.execution import Execution
-from kandev_trio.runtime.executions import Executions
-from kandev_trio.runtime.local import OwnAgentctl
-from kandev_trio.session import chains, execution, transitions, turns
+from kandev_trio.runtime.transports import OwnTransport
+from kandev_trio.session import agent_process, chains, folder, reports, transitions, turns
 from kandev_trio.storage.journal import Journal
 from kandev_trio.storage.repository import Repository
+from kandev_trio.support.config_file import ConfigFile
 from tests.harness import (
     PATIENCE_SECONDS,
     assert_well_formed,
@@ -34,25 +34,26 @@ ASK = "/say a\n/ask make"
 # Where the bug is, and a prompt that gets there.
 WITH_AN_AGENT = [
     (transitions, "begin_turn", ASK),
+    (transitions, "prepared", ASK),
     (transitions, "send_prompt", ASK),
-    (transitions, "agent_reported", ASK),
+    (reports, "agent_reported", ASK),
     (transitions, "settle", ASK),
     (turns, "decide", "/say a"),
     (chains, "after_turn", "/say a"),
-    (execution, "classify", "/error 429 Slow down"),
-    (execution, "classify", "/exit 1"),
-    (transitions, "agent_gone", "/exit 1"),
+    (agent_process, "classify", "/error 429 Slow down"),
+    (agent_process, "classify", "/exit 1"),
+    (reports, "agent_gone", "/exit 1"),
     (policy, "judge", ASK),
-    (link, "read_frame", ASK),
+    (OwnTransport, "read_frame", ASK),
     (Repository, "prompt_of", ASK),
     (Repository, "save", ASK),
     (Journal, "append", ASK),
     (Execution, "send", ASK),
     (Notifier, "post", ASK),
-    (Sessions, "context", ASK),
-    (Sessions, "announce", ASK),
+    (Registry, "context", ASK),
+    (Registry, "announce", ASK),
 ]
-AT_A_START = [(Agents, "of_session"), (Executions, "prepare"), (transitions, "agent_starting")]
+AT_A_START = [(ConfigFile, "agent_of"), (Boot, "new_execution"), (transitions, "agent_starting")]
 
 
 @contextmanager
@@ -154,7 +155,7 @@ async def test_a_bug_in_a_request_fails_that_request_and_changes_nothing(world):
             (Repository, "save", lambda: session.prompt("b")),
             (Journal, "append", session.cancel),
             (Repository, "insert", lambda: supervisor.create_session(agent="demo", name="b")),
-            (Agents, "named", lambda: supervisor.create_session(agent="demo", name="b")),
+            (ConfigFile, "agent", lambda: supervisor.create_session(agent="demo", name="b")),
         ]:
             with (
                 one_bug(owner, name, OSError, in_request=True),
@@ -171,7 +172,7 @@ async def test_a_removal_that_meets_a_bug_leaves_the_session_usable(world):
     async with beside_a_bystander(world) as supervisor:
         session = await supervisor.create_session(agent="demo")
         for owner, name in [
-            (transitions, "begin_removal"),
+            (folder, "occupy"),
             (transitions, "stop_for_removal"),
             (Repository, "delete"),
         ]:
@@ -195,15 +196,15 @@ async def test_a_read_through_1200_symlinks_waits_for_a_person(world):
 
 
 async def test_a_link_that_is_lost_while_agentctl_lives_costs_nothing(world, monkeypatch):
-    dial, links = OwnAgentctl.dial, []
+    dial, links = OwnTransport.dial, []
 
     @asynccontextmanager
-    async def noting(way):
-        async with dial(way) as connection:
+    async def noting(transport):
+        async with dial(transport) as connection:
             links.append(connection)
             yield connection
 
-    monkeypatch.setattr(OwnAgentctl, "dial", noting)
+    monkeypatch.setattr(OwnTransport, "dial", noting)
     async with beside_a_bystander(world) as supervisor:
         session = await supervisor.create_session(command=world.agent().command)
         turn = await session.prompt("/repeat 20000 /say x")
@@ -211,6 +212,14 @@ async def test_a_link_that_is_lost_while_agentctl_lives_costs_nothing(world, mon
         links[-1]._stream.socket.shutdown(socket.SHUT_RDWR)
         await first(session.events(), "agent.attached")
         assert (await turn.wait()).text.count("x") == 20000
+
+
+async def test_a_bug_in_the_links_own_message_is_logged_and_costs_no_turn(world, caplog):
+    async with beside_a_bystander(world) as supervisor:
+        bystander = await supervisor.session("bystander")
+        with one_bug(Packet, "messages", OSError):
+            await first(bystander.events(), "agent.attached")
+        assert "OSError: in messages" in caplog.text
 
 
 KILOBYTE = f"/say {'x' * 1000}"

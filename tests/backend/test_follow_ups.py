@@ -8,7 +8,7 @@ import pytest
 import trio
 
 import kandev_trio
-from kandev_trio.backend.sessions import pacer
+from kandev_trio.backend import scheduling
 from kandev_trio.session import chains
 from tests.harness import assert_well_formed, ends, eventually, first, is_alive, of_type
 
@@ -20,7 +20,7 @@ LEAVES_A_CHILD = "(setsid sleep 600 & echo $! > child); "
 @pytest.fixture
 def quick_retries(monkeypatch):
     monkeypatch.setattr(chains, "_FIRST_DELAY_SECONDS", 0.01)
-    monkeypatch.setattr(pacer, "RETRY_SPACING_SECONDS", 0.3)
+    monkeypatch.setattr(scheduling, "RETRY_SPACING_SECONDS", 0.3)
 
 
 async def child_of_check(world):

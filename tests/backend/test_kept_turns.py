@@ -282,7 +282,7 @@ async def test_a_boot_that_leaves_with_nothing_to_keep_takes_no_more_prompts(wor
     """Its agentctl goes with it, so the next boot would take such a turn for a crash's."""
     async with kandev_trio.open_supervisor(world.home) as supervisor:
         session = await supervisor.create_session(command=world.agent().command, cwd=world.work)
-        supervisor._port.shutdown.keep()  # As SIGTERM does under --keep-turns.
+        supervisor._port.shutdown.begin(keep_turns=True)  # As SIGTERM does under --keep-turns.
         with pytest.raises(kandev_trio.Unavailable):
             await session.prompt("too late")
     assert world.stored(session.name) == []

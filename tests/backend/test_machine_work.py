@@ -9,7 +9,7 @@ import pytest
 
 from kandev_trio.protocol import operations
 from kandev_trio.protocol.errors import InvalidRequest
-from kandev_trio.remote import parcels
+from kandev_trio.runtime import transfer
 from tests.backend.machines import DONE, Far
 from tests.harness import COMMAND, ends, eventually, git, make_repository, of_type
 
@@ -229,8 +229,8 @@ async def test_a_link_that_breaks_whenever_the_repository_is_sent_fails_the_turn
 
 async def test_a_full_disk_here_is_no_internal_error():
     class Runtime:
-        async def ask(self, operation):
+        async def call(self, operation):
             return operations.Piece(data="AAAA")
 
     with pytest.raises(InvalidRequest, match="No space left"):
-        await parcels.fetch(Runtime(), "pack", Path("/dev/full"))
+        await transfer.fetch(Runtime(), "pack", Path("/dev/full"))

@@ -135,6 +135,19 @@ async def test_status_does_not_promise_turns_whose_token_died_in_a_reload(world,
     assert not world.processes()
 
 
+async def test_a_new_agentctl_that_cannot_start_stops_no_turn(world, installed):
+    daemon = await world.serve("--keep-turns", "2m", env=installed.env)
+    agent = await begin_turn(world)
+    installed.append("runtime/transports.py", 'COMMAND = (sys.executable, "-c", "exit(3)")')
+
+    await daemon.act("system.reload")
+
+    assert "agentctl could not start" in (await daemon.finished()).err
+    assert is_alive(agent)
+    await world.serve()
+    await finish_turn(world, gaps=1)
+
+
 async def test_it_is_unsupported_where_restart_is(world):
     assert (await world.cli("reload")).status == 69
     daemon = await world.serve("--restart", "never")
@@ -195,7 +208,7 @@ async def test_it_waits_for_a_merge_and_serves_meanwhile(world):
     assert (world.work / "new.txt").exists() and await boot_id(daemon) != before
 
 
-@pytest.mark.parametrize("when", ["daemon.trial", "--inherit"])
+@pytest.mark.parametrize("when", ["daemon.reload_preflight", "--inherit"])
 async def test_sigterm_during_it_is_an_ordinary_shutdown(world, installed, when):
     daemon = await world.serve(env=installed.env)
     await begin_turn(world)
@@ -226,7 +239,7 @@ async def test_sigterm_during_the_exec_keeps_the_turns_if_it_would_have(world, i
 
 async def test_a_restart_calls_it_off_and_settings_spoilt_too_late_do_no_harm(world, installed):
     daemon = await world.serve(env=installed.env)
-    reached, go = installed.gate("daemon.trial")
+    reached, go = installed.gate("daemon.reload_preflight")
     reloading = world.start("reload")
     await eventually(reached.exists)
     assert (await world.cli("restart")).status == 0

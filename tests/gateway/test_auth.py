@@ -1,6 +1,5 @@
 """Who gets in, on both servers, and what a stranger or a broken client can cost the others."""
 
-import gc
 import json
 import stat
 import sys
@@ -13,10 +12,9 @@ import trio.testing
 from trio_websocket import open_websocket_url
 
 import kandev_trio
-from kandev_trio.gateway import tickets
+from kandev_trio.gateway import endpoint
 from kandev_trio.gateway.endpoint import listen
 from kandev_trio.protocol import limits
-from kandev_trio.runtime.local import OwnAgentctl
 from kandev_trio.support import acceptor
 from tests.harness import PATIENCE_SECONDS, Api
 
@@ -49,12 +47,8 @@ async def serving(world):
 
 def agentctl_address(supervisor):
     # Its token is written down nowhere.
-    (runtime,) = (
-        each
-        for each in gc.get_objects()
-        if type(each) is OwnAgentctl and each._shutdown is supervisor._port.shutdown
-    )
-    return runtime.record.port, runtime.token
+    transport = supervisor._port._boot.here.own.transport
+    return transport.record.port, transport.token
 
 
 async def exchange(port, data):
@@ -159,11 +153,11 @@ async def test_a_ticket_buys_the_token_once_and_nothing_else(world):
 
 
 def test_a_ticket_expires(monkeypatch):
-    office = tickets.Tickets()
+    office = endpoint.Tickets()
     early, late, issued = office.issue(), office.issue(), time.time()
-    monkeypatch.setattr(time, "time", lambda: issued + tickets.TICKET_SECONDS - 10)
+    monkeypatch.setattr(time, "time", lambda: issued + endpoint.TICKET_SECONDS - 10)
     assert office.redeem(early)
-    monkeypatch.setattr(time, "time", lambda: issued + tickets.TICKET_SECONDS + 1)
+    monkeypatch.setattr(time, "time", lambda: issued + endpoint.TICKET_SECONDS + 1)
     assert not office.redeem(late)
 
 

@@ -8,7 +8,7 @@ import trio
 from trio.testing import wait_all_tasks_blocked
 
 from kandev_trio.gateway.connection import Connection
-from kandev_trio.gateway.departure import Departure
+from kandev_trio.gateway.drain import Drain
 
 
 class StalledSocket:
@@ -54,7 +54,7 @@ class Floods:
 
 async def test_requests_do_not_wait_for_a_flood_and_a_stalled_client_is_read_only_so_far(nursery):
     socket, floods = StalledSocket(), Floods()
-    caller = SimpleNamespace(subscriptions=floods, departure=Departure())
+    caller = SimpleNamespace(boot=SimpleNamespace(subscriptions=floods), drain=Drain())
     nursery.start_soon(Connection(socket, caller).run)
     await wait_all_tasks_blocked()
     assert 50 < socket.requests < 300

@@ -13,7 +13,7 @@ import trio
 from trio_websocket import ConnectionClosed
 
 import kandev_trio
-from kandev_trio.cli.daemon.restarts import RestartBudget
+from kandev_trio.cli.daemon.options import RestartBudget
 from tests.harness import Api, ends, eventually, first, is_alive, of_type
 
 CHANGED = "system.agent_runtime.status_changed"

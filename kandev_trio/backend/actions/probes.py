@@ -35,7 +35,7 @@ def status(boot: Boot, _: r.GetStatus) -> r.Status:
         shutting_down=boot.shutdown.begun,
         home=None if home.is_default else str(home.path),
         disk_full=boot.store.disk_is_full(),
-        keep_turns=boot.here.handover.lease,
+        keep_turns=boot.here.carryover.lease,
     )
 
 

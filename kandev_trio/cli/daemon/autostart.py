@@ -13,15 +13,13 @@ from kandev_trio.support.home import Home, open_private
 
 # The daemon outlives this shell and serves others, so it must not keep this one's keys.
 _KEPT = (
-    *("PATH", "HOME", "USER", "LOGNAME", "SHELL", "TMPDIR", "TZ", "LANG", "LANGUAGE"),
-    *("PYTHONPATH", "PYTHONHOME", "LD_LIBRARY_PATH"),
-    *("DISPLAY", "WAYLAND_DISPLAY", "DBUS_SESSION_BUS_ADDRESS"),
-    "KANDEV_TRIO_EXECUTION",  # A daemon that an agent starts is a descendant like any other.
+    "PATH HOME USER LOGNAME SHELL TMPDIR TZ LANG LANGUAGE PYTHONPATH PYTHONHOME LD_LIBRARY_PATH "
+    "DISPLAY WAYLAND_DISPLAY DBUS_SESSION_BUS_ADDRESS "
+    "KANDEV_TRIO_EXECUTION "  # A daemon that an agent starts is a descendant like any other.
 )
 # Where ssh, Slurm and the like find their own services. Only a home with machines needs them.
 _KEPT_FOR_MACHINES = (
-    *("SSH_AUTH_SOCK", "KRB5CCNAME", "SLURM_CONF"),
-    *("KUBECONFIG", "DOCKER_HOST", "DOCKER_CONTEXT", "CONTAINER_HOST"),
+    "SSH_AUTH_SOCK KRB5CCNAME SLURM_CONF KUBECONFIG DOCKER_HOST DOCKER_CONTEXT CONTAINER_HOST"
 )
 _KEPT_PREFIXES = ("LC_", "XDG_")
 _SERVE = (sys.executable, "-P", "-m", "kandev_trio", "serve")
@@ -37,11 +35,12 @@ async def start_daemon(home: Home) -> None:
         return await wait_for_another(home)
     async with home.starting():
         if home.holder() is None:
+            kept = _KEPT + _KEPT_FOR_MACHINES if config.machines else _KEPT
             with home.writing():
-                await _spawn(home, _KEPT + _KEPT_FOR_MACHINES * bool(config.machines))
+                await _spawn(home, kept.split())
 
 
-async def _spawn(home: Home, kept: tuple[str, ...]) -> None:
+async def _spawn(home: Home, kept: list[str]) -> None:
     with open_private(home.log_file, os.O_APPEND) as log:
         start_of_log = log.seek(0, os.SEEK_END)
         # Not Trio's: this process is meant to outlive us.

@@ -7,21 +7,29 @@ from functools import partial
 import trio
 
 from kandev_trio.backend.boot import Boot, BootOptions
-from kandev_trio.cli.daemon import premises
+from kandev_trio.cli.daemon import holding
 from kandev_trio.cli.daemon.gap import kept_lease
-from kandev_trio.cli.daemon.inheritance import Inheritance, bequeath, inherit
 from kandev_trio.cli.daemon.log import start_logging
-from kandev_trio.cli.daemon.options import ServeOptions
-from kandev_trio.cli.daemon.restarts import MOST_RESTARTS, WINDOW_SECONDS, RestartBudget
+from kandev_trio.cli.daemon.options import (
+    MOST_RESTARTS,
+    WINDOW_SECONDS,
+    RestartBudget,
+    ServeOptions,
+)
+from kandev_trio.cli.daemon.reload import (
+    ExecState,
+    Replacement,
+    exec_installed_code,
+    read_exec_state,
+)
 from kandev_trio.cli.daemon.signals import StopSignals
-from kandev_trio.cli.daemon.succession import Succession
 from kandev_trio.cli.render import advice
-from kandev_trio.gateway.departure import Departure
+from kandev_trio.gateway.drain import Drain
 from kandev_trio.gateway.endpoint import Endpoint
 from kandev_trio.protocol import link
 from kandev_trio.protocol.errors import InvalidRequest, KandevError, Unavailable, Unsupported
 from kandev_trio.protocol.values import evolve
-from kandev_trio.runtime.local import Handover
+from kandev_trio.runtime.local import Carryover
 from kandev_trio.supervisor import open_boot
 from kandev_trio.support.home import Home
 from kandev_trio.support.tasks import Eventual, background
@@ -33,40 +41,40 @@ _POLL_SECONDS = 0.01
 
 
 async def run_daemon(home: Home, options: ServeOptions, inherited_fd: int | None) -> None:
-    left = None if inherited_fd is None else inherit(inherited_fd)
-    options = left.options if left else options
+    before_exec = None if inherited_fd is None else read_exec_state(inherited_fd)
+    options = before_exec.options if before_exec else options
     log_file = home.log_file if options.on_demand else None
     with home.writing():
         start_logging(logging.INFO, options.log_format, log_file)
-    await Daemon(home, options, StopSignals(), left).run()
+    await Daemon(home, options, StopSignals(), before_exec).run()
 
 
 class Daemon:
     """A restart is a whole shutdown and a whole new boot, never the child alone.
 
-    A reload is a boot that keeps its turns, and an exec. `left` is what that handed to us.
+    A reload is a boot that keeps its turns, and an exec. `before_exec` is what that handed to us.
     """
 
     _boot: Boot
-    _departure: Departure
+    _drain: Drain
 
     def __init__(
         self,
         home: Home,
         options: ServeOptions,
         signals: StopSignals,
-        left: Inheritance | None = None,
+        before_exec: ExecState | None = None,
     ) -> None:
         self._home = home
         self._options = options
         self._signals = signals
-        self._left = left
-        self._config = home.parse_config(left.config) if left else home.read_config()
-        self._handover = Handover()
-        if left:
-            self._handover.tokens.update(left.runtime_tokens)
-            self._handover.environments.update(left.environments)
-        self._succession: Succession | None = None
+        self._before_exec = before_exec
+        self._config = home.parse_config(before_exec.config) if before_exec else home.read_config()
+        self._carryover = Carryover()
+        if before_exec:
+            self._carryover.tokens.update(before_exec.runtime_tokens)
+            self._carryover.environments.update(before_exec.environments)
+        self._replacement: Replacement | None = None
         self._told_to_stop = False
         self._restarting = False
         self._giving_way = False
@@ -76,20 +84,20 @@ class Daemon:
         self._replaced_boot_id: str | None = None
 
     async def run(self) -> None:
-        home, left = self._home, self._left
+        home, before_exec = self._home, self._before_exec
         async with (
-            premises.stay_on(home, left, self)
-            if left
-            else premises.move_in(home, self._options, self)
+            holding.hold_after_reload(home, before_exec, self)
+            if before_exec
+            else holding.hold_anew(home, self._options, self)
         ) as endpoint:
-            if left:
-                self._signals.let_through(left.signals_fd)
+            if before_exec:
+                self._signals.let_through(before_exec.signals_fd)
             elif self._options.on_demand:
                 self._options = evolve(self._options, keep_turns=kept_lease(home))
             self._signals.keep_turns = self._options.keep_turns > 0
-            self._handover.lease = self._options.keep_turns
+            self._carryover.lease = self._options.keep_turns
             with ExitStack() as stack:
-                await self._run_boot(endpoint, None if left else stack)
+                await self._run_boot(endpoint, None if before_exec else stack)
                 while self._boots_again(endpoint):
                     await self._run_boot(endpoint, None)
         log.info(
@@ -100,7 +108,7 @@ class Daemon:
         """What follows the end of a boot. For a reload that goes well, this does not return."""
         if not (self._decided and self._boot.shutdown.keeps_turns):
             return self._restarting and not self._stopping
-        self._handover.tokens = self._boot.here.tokens
+        self._carryover.tokens = self._boot.here.tokens
         if self._decided.kind == "reload":
             try:
                 self._exec(endpoint, self._decided.config)
@@ -113,7 +121,7 @@ class Daemon:
     def _exec(self, endpoint: Endpoint, config: str) -> None:
         with self._signals.held_back() as signals_fd:
             if not self._stopping:
-                left = Inheritance(
+                before_exec = ExecState(
                     options=self._options,
                     config=config,
                     lock_fd=self._home.lock_fd,
@@ -121,23 +129,23 @@ class Daemon:
                     signals_fd=signals_fd,
                     token=endpoint.token,
                     tickets=endpoint.tickets.expiries,
-                    runtime_tokens=self._handover.tokens,
-                    environments=self._handover.environments,
+                    runtime_tokens=self._carryover.tokens,
+                    environments=self._carryover.environments,
                 )
-                bequeath(self._home, left)
+                exec_installed_code(self._home, before_exec)
 
     async def _run_boot(self, endpoint: Endpoint, publish_in: ExitStack | None) -> None:
-        self._restarting, self._succession = False, None
+        self._restarting, self._replacement = False, None
         shutdown = self._signals.new_shutdown(self._options.grace)
         if self._told_to_stop:
             shutdown.begin()
-        self._departure = Departure(lambda: shutdown.keeps_turns)
+        self._drain = Drain(lambda: shutdown.keeps_turns)
 
         async def serve(ready: Eventual[Boot]) -> None:
-            await endpoint.serve(ready, self._departure)
+            await endpoint.serve(ready, self._drain)
 
         options = BootOptions(
-            self._home, self._config, self._handover, self._options.resume_stopped
+            self._home, self._config, self._carryover, self._options.resume_stopped
         )
         async with open_boot(options, shutdown, serve) as boot, background() as nursery:
             self._boot = boot
@@ -186,13 +194,13 @@ class Daemon:
         return self._told_to_stop or self._signals.received
 
     @property
-    def _attempt(self) -> Succession | None:
+    def _attempt(self) -> Replacement | None:
         """The reload or take-over that is under way."""
-        return self._succession if self._succession and not self._succession.refusal else None
+        return self._replacement if self._replacement and not self._replacement.refusal else None
 
     @property
-    def _decided(self) -> Succession | None:
-        return self._succession if self._succession and self._succession.decided else None
+    def _decided(self) -> Replacement | None:
+        return self._replacement if self._replacement and self._replacement.decided else None
 
     @property
     def coming_back(self) -> bool:
@@ -236,9 +244,9 @@ class Daemon:
         try:
             attempt = self._attempt
             if attempt is None:
-                attempt = Succession("reload", self._boot, self._departure)
+                attempt = Replacement("reload", self._boot, self._drain)
                 attempt.start_reload(self._home, self._options)
-                self._succession = attempt
+                self._replacement = attempt
             elif attempt.kind != "reload":
                 raise Unavailable("another daemon is taking over")
             await attempt.wait()
@@ -255,9 +263,9 @@ class Daemon:
     async def _hand_over_turns(self, keep_turns: float) -> None:
         if self._attempt:
             raise InvalidRequest(f"a {self._attempt.kind} is under way")
-        attempt = Succession("take-over", self._boot, self._departure)
+        attempt = Replacement("take-over", self._boot, self._drain)
         attempt.start_take_over(keep_turns)
-        self._succession = attempt
+        self._replacement = attempt
         await attempt.wait()
 
     async def _hand_over_at_rest(self) -> None:

@@ -19,9 +19,15 @@ from kandev_trio.support.home import Home
 
 REFUSED = 3
 _NEEDED = (
-    *("kandev_trio.cli.main", "kandev_trio.cli.runner", "kandev_trio.cli.daemon.serve"),
-    *("kandev_trio.gateway.server", "kandev_trio.agentctl.server"),
-    *("pathspec", "tree_sitter", "tree_sitter_bash"),  # These wait for the first rule.
+    "kandev_trio.cli.main",
+    "kandev_trio.cli.runner",
+    "kandev_trio.cli.daemon.serve",
+    "kandev_trio.gateway.server",
+    "kandev_trio.agentctl.server",
+    # A daemon imports these only when it meets its first rule.
+    "pathspec",
+    "tree_sitter",
+    "tree_sitter_bash",
 )
 _PROGRAMS = ("__main__.py", "agentctl/__main__.py")
 
@@ -40,7 +46,7 @@ def _examine(question: Question) -> None:
     if question.link_version != link.VERSION:
         raise InvalidRequest(
             f"the running agentctl speaks version {question.link_version} of the link, and the "
-            f"installed code version {link.VERSION}. Shut the daemon down and start it again"
+            f"installed code version {link.VERSION}"
         )
     check_format(home.database)
     for module in _NEEDED:

@@ -1,4 +1,4 @@
-"""Sends one boot's clients on to the next, when turns are kept."""
+"""Drains one boot's connections when turns are kept, so that clients go on with the next boot."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -21,10 +21,12 @@ class AskAgain(Unavailable):
         super().__init__("the daemon is being replaced, and its turns keep running; ask again")
 
 
-class Departure:
-    """A planned one is `shut_door`, `let_newcomers_finish` and `see_off`, while the boot runs.
+class Drain:
+    """Counts a boot's connections and requests, and can end its waits.
 
-    After a signal there is only `dismiss`, once the boot is over. `is_keeping` tells of that.
+    A reload calls `stop_accepting`, `let_newcomers_finish` and `dismiss_and_wait`, while the boot
+    still runs. After a signal there is only `dismiss`, once the boot is over. `is_keeping` says
+    whether that signal has kept the turns.
     """
 
     def __init__(self, is_keeping: Callable[[], bool] = lambda: False) -> None:
@@ -41,11 +43,12 @@ class Departure:
         """Whether clients are to go on with the next boot."""
         return self.dismissed.is_set() or self._is_keeping()
 
-    def shut_door(self) -> None:
+    def stop_accepting(self) -> None:
         """Accept no more. Whoever connects now waits in the listener's backlog."""
         self.accepting.cancel()
 
     async def let_newcomers_finish(self) -> None:
+        """A client that has only just connected cannot reconnect yet, so give it a moment."""
         await trio.lowlevel.checkpoint()  # The last one to be accepted has yet to be counted.
         while self._arrivals:
             with trio.move_on_at(self._arrivals[-1] + _NEWCOMER_SECONDS) as patience:
@@ -59,7 +62,7 @@ class Departure:
         for wait in self._waits:
             wait.cancel()
 
-    async def see_off(self) -> None:
+    async def dismiss_and_wait(self) -> None:
         """Dismiss the clients, and wait for all but a stalled one to go."""
         self.dismiss()
         with trio.move_on_after(_REQUEST_SECONDS):
@@ -87,6 +90,7 @@ class Departure:
 
     @contextmanager
     def until_dismissed(self) -> Iterator[trio.CancelScope]:
+        """A cancel scope for what only waits, and can do so again at the next boot."""
         with trio.CancelScope() as wait:
             if self.dismissed.is_set():
                 wait.cancel()
