@@ -5,11 +5,12 @@ from datetime import UTC
 import pytest
 
 from kandev_trio.agentctl.faults import fault_from_error, with_reset_time
-from kandev_trio.agents.classifier import CODES, RULES, classify
+from kandev_trio.agents.classifier import RULES, classify
 from kandev_trio.agents.presets import PRESETS
 from kandev_trio.protocol.link import Fault, Stage
 from kandev_trio.protocol.masking import mask, mcp_secrets, secrets_in
 from kandev_trio.protocol.mcp import McpServer
+from kandev_trio.protocol.outcome import Code
 from kandev_trio.protocol.values import evolve
 from kandev_trio.session.advice import hint
 
@@ -95,7 +96,7 @@ CASES = [
     (Fault(stage=Stage.UNREACHABLE, message="x"), "machine_unreachable", "phase.unreachable"),
     (Fault(stage=Stage.MISCONFIGURED, message="x"), "machine_unreachable", "phase.misconfigured"),
     (
-        Fault(stage=Stage.START, message="on the machine b: no such folder: /a"),
+        Fault(stage=Stage.FOLDER, message="no such folder: /a"),
         "start_failed",
         "machine.no_folder",
     ),
@@ -126,7 +127,8 @@ CASES = [
 @pytest.mark.parametrize(("fault", "code", "rule"), CASES)
 def test_a_fault_gets_its_code_and_a_hint(fault, code, rule):
     found = classify(fault, PRESETS[0])
-    assert (found.code, found.rule) == (code, rule)
+    assert found.code == code
+    assert found.rule == rule
     passing = ("rate_limited", "provider_unavailable", "machine_unreachable", "machine_lost")
     may_pass = code.endswith("_exited") or code in (*passing, UNKNOWN[0])
     assert found.retryable == (may_pass and rule != "phase.misconfigured")
@@ -137,7 +139,7 @@ def test_a_fault_gets_its_code_and_a_hint(fault, code, rule):
 
 def test_the_table_above_covers_every_rule_and_code():
     assert {rule for _, _, rule in CASES} == {rule.name for rule in RULES}
-    assert {code for _, code, _ in CASES} == set(CODES)
+    assert {code for _, code, _ in CASES} == set(Code)
 
 
 @pytest.mark.parametrize(

@@ -4,11 +4,9 @@ import pytest
 
 from kandev_trio.agents import usage
 from kandev_trio.agents.presets import PRESETS, recognise
-from kandev_trio.protocol import codec
 from kandev_trio.protocol.events import Usage
 from kandev_trio.protocol.link import Metered
-from kandev_trio.protocol.records import CostCounter, SessionRecord
-from tests.session.machine import Machine
+from kandev_trio.protocol.records import CostCounter
 
 AGENTS = {each.name: each for each in PRESETS} | {"other": recognise(None)}
 
@@ -41,12 +39,6 @@ def test_cost_is_added_up_across_the_agents_processes(agent, history, cost):
             spent, counter = usage.spent(Metered(cost=float(step)), counter)
             counted += spent.cost
     assert counted == cost
-
-
-def test_a_session_of_format_1_is_counted_from_its_stored_total():
-    stored = codec.to_json(Machine().state.record) | {"cost_counter": 2}
-    del stored["cost"]
-    assert codec.decode(codec.encode(stored), SessionRecord).cost == CostCounter(reading=2)
 
 
 def test_a_report_without_a_cost_adds_only_its_tokens():

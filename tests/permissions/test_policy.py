@@ -9,8 +9,7 @@ from kandev_trio.permissions.matching import Place
 from kandev_trio.protocol.config import Config
 from kandev_trio.protocol.link import Asked
 from kandev_trio.protocol.settings import Policy
-from kandev_trio.protocol.values import evolve
-from tests.session.machine import EVERY_OPTION, HOME, RECORD, request
+from tests.session.machine import EVERY_OPTION, HOME, record_with, request
 
 ALWAYS = ("allow_always", "reject_always")
 INSIDE = ("/project/a.py",)
@@ -31,7 +30,7 @@ INSIDE = ("/project/a.py",)
     ],
 )
 def test_a_policy_picks_by_kind_and_never_for_always(permissions, kinds, reads, choice):
-    session = evolve(RECORD, permissions=permissions)
+    session = record_with(permissions=permissions)
     answer = policy.judge(
         Asked(request=request(kinds=kinds), reads_only=reads), session, Config(), HOME
     )

@@ -38,7 +38,7 @@ def fetch(url):
 
 
 def verdict(asked, permissions=Policy.ASK, **rules):
-    session = evolve(m.RECORD, permissions=permissions, **rules)
+    session = m.record_with(permissions=permissions, **rules)
     answer = policy.judge(asked, session, Config(), m.HOME)
     return answer and answer.option_id.removesuffix("_once")
 
@@ -190,7 +190,7 @@ def test_one_denied_path_is_enough(asked, rule, denied):
 
 def test_a_deny_rule_outranks_an_allow_rule_which_outranks_the_policy():
     config = Config(allow=["shell(make *)"], deny=["shell(make clean)"])
-    session = evolve(m.RECORD, permissions=Policy.DENY)
+    session = m.record_with(permissions=Policy.DENY)
     found = [policy.judge(shell(line), session, config, m.HOME) for line in ("make", "make clean")]
     assert [(each.option_id, each.by, each.rule) for each in found] == [
         ("allow_once", "rule", "shell(make *)"),
@@ -221,9 +221,10 @@ def test_a_denial_takes_a_colon_and_a_star_in_both_senses(script, answer):
 
 
 def test_a_denial_on_suspicion_says_so():
-    session = evolve(m.RECORD, permissions=Policy.ALLOW, deny=["shell(rm *)"])
+    session = m.record_with(permissions=Policy.ALLOW, deny=["shell(rm *)"])
     sure, unsure = (policy.judge(shell(x), session, Config(), m.HOME) for x in ("rm a", "$RM a"))
-    assert (sure.notice, unsure.notice.code) == (None, "request_unreadable")
+    assert sure.notice is None
+    assert unsure.notice.code == "request_unreadable"
 
 
 def test_a_bad_rule_in_the_settings_is_named():

@@ -77,7 +77,8 @@ def run(tmp_path_factory):
 
 def test_the_recorder_sees_what_bash_runs(run):
     commands, files = run("git status; ok `bad a` > f")
-    assert (commands, len(files)) == (["git status", "bad a", "ok"], 1)
+    assert commands == ["git status", "bad a", "ok"]
+    assert len(files) == 1
 
 
 @EXAMPLES

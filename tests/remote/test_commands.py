@@ -45,8 +45,10 @@ def test_words_are_quoted_for_a_shell_and_never_for_a_command():
     program = (AWKWARD, "x y")
     words = [*program, "agentctl", "relay"]
     over_ssh = commands.relay_command(MachineConfig(ssh="me@far", program=program), None)
-    assert (over_ssh[-3:-1], shlex.split(over_ssh[-1])) == (["--", "me@far"], words)
-    assert "BatchMode=yes" in over_ssh and not any("HostKey" in word for word in over_ssh)
+    assert over_ssh[-3:-1] == ["--", "me@far"]
+    assert shlex.split(over_ssh[-1]) == words
+    assert "BatchMode=yes" in over_ssh
+    assert not any("HostKey" in word for word in over_ssh)
     behind = MachineConfig(command=("door",), program=program)
     assert commands.relay_command(behind, None) == ["door", *words]
     at_home = MachineConfig(ssh="far", program=("~/my bin/trio",))

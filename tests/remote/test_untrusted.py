@@ -4,6 +4,7 @@ import pytest
 
 from kandev_trio.protocol import link
 from kandev_trio.protocol.link import Fault, Stage
+from kandev_trio.protocol.values import evolve
 from kandev_trio.remote import untrusted
 
 CHUNK = b'message.chunk {"text":"a"}'
@@ -12,7 +13,9 @@ CHUNK = b'message.chunk {"text":"a"}'
 def test_what_an_agentctl_says_gets_through():
     gone = link.Gone(fault=link.halted("lease_expired"))
     frame = CHUNK + b"\n" + link.to_line(gone)
-    assert untrusted.read_frame(frame) == [(b"message.chunk", b'{"text":"a"}'), gone]
+    chunk, end = untrusted.read_frame(frame, "far")
+    assert chunk == (b"message.chunk", b'{"text":"a"}')
+    assert end.fault == evolve(gone.fault, machine="far")
 
 
 @pytest.mark.parametrize(
@@ -35,11 +38,12 @@ def test_what_an_agentctl_says_gets_through():
     ],
 )
 def test_anything_else_refuses_the_whole_frame(line):
-    with pytest.raises(untrusted.Refused):
-        untrusted.read_frame(CHUNK + b"\n" + line)
+    with pytest.raises(link.FaultError, match="never would"):
+        untrusted.read_frame(CHUNK + b"\n" + line, "far")
 
 
 @pytest.mark.parametrize("key", [b"type", b"session_id", b"turn_id", b"time"])
 def test_the_envelopes_keys_are_dropped(key):
-    ((_, fields),) = untrusted.read_frame(b'message.chunk {"text":"a","%s":"forged"}' % key)
-    assert b"forged" not in fields and b'"text":"a"' in fields
+    ((_, fields),) = untrusted.read_frame(b'message.chunk {"text":"a","%s":"forged"}' % key, "far")
+    assert b"forged" not in fields
+    assert b'"text":"a"' in fields

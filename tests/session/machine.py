@@ -1,7 +1,13 @@
-"""Drives the pure session rules with no process, no store and no real clock."""
+"""Drives one session's pure rules, with no process, no task and no real clock.
 
+Nothing of the product is copied here. `next_step` says what the session's task does, and the state
+goes through `Repository.save` and `load`, on an SQLite in memory.
+"""
+
+import functools
 import itertools
-from math import inf
+import sqlite3
+from contextlib import closing
 from pathlib import PurePath
 
 import orjson
@@ -11,26 +17,24 @@ from kandev_trio.protocol import events as e
 from kandev_trio.protocol.agent import Agent
 from kandev_trio.protocol.config import Config
 from kandev_trio.protocol.link import Fault, Stage
+from kandev_trio.protocol.packets import Packet
 from kandev_trio.protocol.payloads import MiscPayload
-from kandev_trio.protocol.records import PromptRecord, SessionRecord
-from kandev_trio.protocol.settings import Policy
+from kandev_trio.protocol.records import Goal, Placement, PromptRecord, SessionRecord
 from kandev_trio.protocol.values import evolve
-from kandev_trio.session import transitions
-from kandev_trio.session.effects import Send
-from kandev_trio.session.resuming import by_a_person, unasked
-from kandev_trio.session.state import Active, Pending, State, still_open
-from kandev_trio.session.step import Context, Step
+from kandev_trio.session import chains, reports, transitions
+from kandev_trio.session import next_step as steps
+from kandev_trio.session.draft import Context, Draft, Send
+from kandev_trio.session.state import State
+from kandev_trio.storage import catalog, formats
+from kandev_trio.storage.repository import Repository
+from kandev_trio.storage.store import Transaction
 
 HOME = PurePath("/users/me/.kandev-trio")
 AGENT = Agent(name="mock", command=("mock",))
+HERE = Placement(runtime="r_1", environment="client")
+FAR_AWAY = Placement(runtime="r_2", environment="machine", host="far", is_independent=True)
 RECORD = SessionRecord(
-    id="s_1",
-    name="fix",
-    agent="mock",
-    cwd="/project",
-    created_at="0",
-    updated_at="0",
-    permissions=Policy.ASK,
+    id="s_1", name="fix", agent="mock", cwd="/project", created_at="0", updated_at="0"
 )
 EVERY_OPTION = ("allow_always", "allow_once", "reject_always", "reject_once")
 
@@ -39,6 +43,10 @@ RUNTIME_DIED = Fault(stage=Stage.RUNTIME, message="the agent runtime stopped")
 BUG = link.internal_fault(KeyError())
 RATE_LIMITED = Fault(stage=Stage.PROMPT, message="no", from_provider=True, provider_status=429)
 LOGGED_OUT = Fault(stage=Stage.PROMPT, message="no", auth_required=True)
+
+
+def record_with(cwd=RECORD.cwd, **settings):
+    return evolve(RECORD, cwd=cwd, settings=evolve(RECORD.settings, **settings))
 
 
 def ready(*capabilities):
@@ -59,28 +67,69 @@ def tool(call_id, status):
     return e.ToolUpdated(tool_call_id=call_id, title="Run", status=status)
 
 
-class Machine:
+@functools.cache
+def _empty_database():
+    with closing(sqlite3.connect(":memory:")) as connection:
+        formats.migrate(connection, 0)
+        return connection.serialize()
+
+
+class MemoryStore:
+    """As much of a `Store` as a `Repository` needs."""
+
+    def __init__(self):
+        self._connection = sqlite3.connect(":memory:")
+        self._connection.deserialize(_empty_database())
+
+    def __del__(self):
+        self._connection.close()
+
+    def cursor(self, sql, *params):
+        return closing(self._connection.execute(sql, params))
+
+    def query(self, sql, *params):
+        return self._connection.execute(sql, params).fetchall()
+
+    def commit(self, write, what):
+        write(transaction := Transaction(), what)
+        for sql, rows in transaction.writes:
+            self._connection.executemany(sql, rows)
+        for callback in transaction.callbacks:
+            callback(True)
+
+
+class Driver:
     """One session, and all that a backend would have stored and done for it.
 
-    Set `clock` and `shutting_down` to change the world around it.
+    Set `clock`, `shutting_down` and `placement` to change the world around it.
     """
 
-    def __init__(self, **config):
-        self.state = State(record=RECORD)
+    def __init__(self, record=RECORD, **config):
+        self.state = State(record=record)
         self.config = Config(**config)
         self.clock = 0.0
         self.shutting_down = False
-        self.journal = []
+        self.placement = HERE
         self.effects = []
-        self.turns = {}
-        """Each turn as it was last stored, by number."""
-        self.prompts = {}
-        self._turn_numbers = itertools.count(1)
-        self._executions = itertools.count(1)
+        self.last_draft = None
+        self._store = MemoryStore()
+        self.repository = Repository(self._store, 1, record.id)
+        self._store.commit(self.repository.insert, record)
+        self._turn_names = ((number, f"t{number}") for number in itertools.count(1))
+        self._execution_ids = (f"x{number}" for number in itertools.count(1))
 
     def apply(self, transition, *args, **kwargs):
-        """Make one transition, as `Session.apply` does, and return what it returns."""
-        context = Context(
+        """Make one transition, store it, and return what it returns."""
+        draft = Draft(self.state, self._context())
+        result = transition(draft, *args, **kwargs)
+        transitions.settle(draft)
+        self._store.commit(self.repository.save, draft)
+        self.state, self.last_draft = draft.state, draft
+        self.effects += draft.effects
+        return result
+
+    def _context(self):
+        return Context(
             at=f"{self.clock:g}",
             clock=self.clock,
             wall=self.clock,
@@ -88,124 +137,112 @@ class Machine:
             shutting_down=self.shutting_down,
             config=self.config,
             home=HOME,
-            name_turn=self._name_turn,
+            name_turn=self._turn_names.__next__,
         )
-        step = Step(self.state, context)
-        result = transition(step, *args, **kwargs)
-        transitions.settle(step)
-        self.commit(step)
-        return result
 
-    def commit(self, step):
-        self.state = step.state
-        self.journal += events_of(step)
-        self.effects += step.effects
-        self.turns |= step.turns
-        self.prompts |= step.prompts
+    # What people do.
 
-    def _name_turn(self):
-        number = next(self._turn_numbers)
-        return number, f"t{number}"
+    def prompt(self, text="go", attachments=(), **goal):
+        prompt = PromptRecord(text=text, attachments=attachments)
+        return self.apply(transitions.prompt, prompt, Goal(**goal))
 
-    # What the backend does.
+    def resume(self, *, fresh=False, how=chains.resume_by_person):
+        again = [how(turn, self.repository.prompt_of(turn)) for turn in self.state.interrupted]
+        return self.apply(transitions.resume, again, fresh=fresh)
 
-    def prompt(self, text="go", **fields):
-        return self.apply(transitions.prompt, PromptRecord(text=text, **fields))
-
-    def resume(self, *, fresh=False):
-        prompts = [by_a_person(t, self.prompts[t.number]) for t in self.state.interrupted]
-        return self.apply(transitions.resume, prompts, fresh=fresh)
+    def resume_unasked(self):
+        return self.resume(how=chains.resume_unasked)
 
     def change_settings(self, **changes):
-        self.apply(transitions.change_settings, changes)
+        self.apply(transitions.change_settings, evolve(self.state.record.settings, **changes))
 
     def cancel(self, turn_id=None):
-        named = [turn.place for turn in self.turns.values() if turn.id == turn_id]
-        if named or turn_id is None:
-            self.apply(transitions.cancel, *named)
+        if turn_id is None:
+            self.apply(transitions.cancel)
+        elif named := self.turn(turn_id):
+            self.apply(transitions.cancel, named.place)
 
-    def begin_turn(self):
-        assert self.state.can_begin_turn
-        self.apply(transitions.begin_turn, self.prompts[self.state.queue[0].number])
-        if self.state.needs_agent:
-            self.apply(transitions.agent_starting, f"x{next(self._executions)}", AGENT, "client")
+    # What the session's task does.
 
-    def send_prompt(self):
-        assert self.state.can_send_prompt
-        self.apply(transitions.send_prompt)
+    @property
+    def next_step(self):
+        now = steps.Conditions(is_due=self.next_deadline <= self.clock)
+        return steps.next_step(self.state, now)
+
+    @property
+    def can_begin_turn(self):
+        return isinstance(self.next_step, steps.BeginTurn)
+
+    def step(self):
+        """Take the next step, in a world where all I/O succeeds at once. False if it must wait."""
+        match self.next_step:
+            case steps.Apply(transition):
+                self.apply(transition)
+            case steps.AwaitRetry(retry) if retry.at <= self.clock:
+                self.apply(transitions.let_retry_go)
+            case steps.BeginTurn(turn):
+                self.apply(transitions.begin_turn, self.repository.prompt_of(turn))
+            case steps.Prepare():
+                self.apply(transitions.prepared)
+            case steps.RunCommand():
+                self.apply(transitions.command_starting, next(self._execution_ids), self.placement)
+            case steps.StartAgent():
+                execution_id = next(self._execution_ids)
+                self.apply(transitions.agent_starting, execution_id, AGENT, self.placement)
+            case _:
+                return False
+        return True
+
+    def advance(self):
+        """Take steps until the session waits for a process, a verdict or the clock."""
+        while self.step():
+            pass
 
     def start_turn(self, capabilities=("load",)):
         """Take the head of the queue as far as its prompt's being sent."""
-        self.begin_turn()
+        assert self.next_step != steps.Wait()
+        self.advance()
         if not self.state.agent.ready:
             self.report(ready(*capabilities))
-        self.send_prompt()
+            self.advance()
 
-    def report(self, *items):
-        """One frame from agentctl, through the link's own encoding."""
-        frame = b"\n".join(map(link.to_line, items))
-        self.apply(transitions.agent_reported, list(link.read_frame(frame)), len(frame))
+    # What agentctl reports.
+
+    def report(self, *items, obeyed=0):
+        """One frame, through the link's own encoding."""
+        lines = b"\n".join(map(link.to_line, items))
+        frame = Packet(self.state.agent.execution_id, self.state.frames_stored + 1, obeyed, lines)
+        self.apply(reports.agent_reported, list(link.read_frame(lines)), frame)
 
     def agent_gone(self, fault=None):
-        self.apply(transitions.agent_gone, fault, shutting_down=self.shutting_down)
+        self.apply(reports.agent_gone, fault, shutting_down=self.shutting_down)
 
     def run_command(self, exit_status, output=""):
-        """Run the check or the set-up command that the active turn is at."""
-        self.apply(transitions.command_starting)
+        """Run the check or the set-up command that comes next."""
+        self.advance()
+        assert self.state.command_process
         self.command_gone(link.Ran(exit_status=exit_status, output=output))
 
     def command_gone(self, ran=None, fault=None):
-        self.apply(transitions.command_gone, ran, fault, shutting_down=self.shutting_down)
+        self.apply(reports.command_gone, ran, fault, shutting_down=self.shutting_down)
 
-    def resume_unasked(self):
-        turns = [unasked(turn, self.prompts[turn.number]) for turn in self.state.interrupted]
-        return self.apply(transitions.resume, turns, fresh=False)
+    # What befalls it.
 
     def wait(self, seconds):
         self.clock += seconds
         self.apply(transitions.time_passed)
 
-    def reboot(self):
-        """Forget all that is not stored, and recover."""
-        self.state, self.shutting_down = self.stored_state(), False
-        self.apply(transitions.recover)
+    def reload(self):
+        """Forget all that is not stored."""
+        entry = catalog.find(self._store, self.state.record.id)
+        self.repository = Repository(self._store, entry.key, entry.id)
+        self.shutting_down = False
+        self.state = self.repository.load(entry.record(), self._context())
 
-    def stored_state(self):
-        """The state as `Repository.load` finds it."""
-        turns = sorted(self.turns.values(), key=lambda turn: (turn.place, turn.number))
-        last = turns[-1] if turns else None
-        queue = tuple(turn for turn in turns if turn.info.outcome is None)
-        head = queue[0] if queue else None
-        calls = [call for call in self.events(e.ToolUpdated) if head and call.turn_id == head.id]
-        answered = {answer.permission_id for answer in self.events(e.PermissionResolved)}
-        checked = any(head and each.turn_id == head.id for each in self.events(e.CheckStarted))
-        record = self.state.record
-        since = (
-            record.execution_seq if record.execution_id else head.info.first_seq if head else inf
-        )
-        return State(
-            record=record,
-            last_seq=len(self.journal),
-            last_turn=last,
-            queue=queue,
-            interrupted=tuple(
-                t
-                for t in turns
-                if t.run == last.run
-                and not t.info.followed_by
-                and (t.info.outcome in ("failed", "stopped") or t.id == record.failed_check)
-            ),
-            requests={
-                asked.permission_id: Pending(asked=link.Asked(request=asked))
-                for asked in self.events(e.PermissionRequested)
-                if asked.seq >= since and asked.permission_id not in answered
-            },
-            active=head
-            and Active(
-                prompt=self.prompts[head.number], command_runs=checked, command_told=checked
-            ),
-            open_calls=still_open({}, map(codec.to_json, calls)),
-        )
+    def reboot(self):
+        """Crash, and recover with no process left."""
+        self.reload()
+        self.apply(transitions.recover)
 
     # What can be seen.
 
@@ -218,9 +255,22 @@ class Machine:
         return self.state.describe(self.config)
 
     @property
+    def journal(self):
+        rows = self._store.query("SELECT body FROM events ORDER BY place")
+        return [codec.structure_event(orjson.loads(body)) for (body,) in rows]
+
+    @property
     def ends(self):
         """Such as `["t1 completed end_turn"]`, in the journal's order."""
         return [f"{end.turn_id} {end.outcome} {end.reason}" for end in self.events(e.TurnEnded)]
+
+    @property
+    def notices(self):
+        return [notice.code for notice in self.events(e.AgentNotice)]
+
+    def turn(self, turn_id):
+        """The turn as it is stored."""
+        return self.repository.find_turn(turn_id)
 
     def events(self, cls):
         return [event for event in self.journal if isinstance(event, cls)]
@@ -229,19 +279,5 @@ class Machine:
         return [effect for effect in self.effects if isinstance(effect, cls)]
 
     def sent(self, cls):
-        return [send.command for send in self.did(Send) if isinstance(send.command, cls)]
-
-
-def events_of(step):
-    """What a step adds to the journal, as a reader decodes it."""
-    return [
-        evolve(
-            codec.structure_event({"type": kind.decode(), **orjson.loads(fields)}),
-            seq=seq,
-            session_id=step.state.record.id,
-            turn_id=batch.turn.id if batch.turn else None,
-            at=step.context.at,
-        )
-        for batch in step.appended
-        for seq, (kind, fields) in enumerate(batch.events, batch.first_seq)
-    ]
+        messages = (send.command.message for send in self.did(Send))
+        return [message for message in messages if isinstance(message, cls)]

@@ -4,12 +4,11 @@ import shlex
 
 import pytest
 
-from kandev_trio.agents.classifier import CODES
 from kandev_trio.protocol.events import Failure
-from kandev_trio.protocol.outcome import SessionState
+from kandev_trio.protocol.outcome import Code, SessionState
 from kandev_trio.protocol.values import evolve
 from kandev_trio.session import advice
-from tests.session.machine import Machine, request
+from tests.session.machine import Driver, request
 
 
 def failure(code, rule="any", remedy="Do this."):
@@ -19,10 +18,10 @@ def failure(code, rule="any", remedy="Do this."):
 
 
 def info(state, **fields):
-    return evolve(Machine().info, state=SessionState(state), **fields)
+    return evolve(Driver().info, state=SessionState(state), **fields)
 
 
-@pytest.mark.parametrize("code", CODES)
+@pytest.mark.parametrize("code", Code)
 def test_every_code_has_a_hint(code):
     assert advice.hint(failure(code), "fix") not in ("", "old")
 

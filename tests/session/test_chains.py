@@ -1,7 +1,5 @@
 """Retries, checks, feedback, set-up and caps: what follows a turn, and what then counts."""
 
-import copy
-
 import pytest
 
 from kandev_trio.protocol import events as e
@@ -13,8 +11,8 @@ from kandev_trio.protocol.settings import Policy
 from kandev_trio.protocol.values import evolve
 from kandev_trio.session import chains
 from kandev_trio.session import transitions as t
-from kandev_trio.session.effects import KillCommand, Notify
-from kandev_trio.session.resuming import crashes_so_far
+from kandev_trio.session.draft import KillCommand, Notify
+from kandev_trio.session.next_step import RunCommand, StartAgent
 from tests.session import machine as m
 from tests.session.test_resuming import FIRST, turn
 from tests.session.test_transitions import ASKED, END_TURN, at
@@ -31,14 +29,17 @@ def retry_when_due(session):
     """Let the waiting retry start, and return how long it had to wait."""
     seconds = session.state.waiting_retry.at - session.clock
     session.wait(seconds)
-    session.apply(t.let_retry_go)
     session.start_turn()
     return seconds
 
 
+def need_setup(draft, command):
+    draft.record = evolve(draft.record, pending_setup=command)
+
+
 def checked(until="make test", turns=1, **fields):
     """A session whose first turn has been answered, and is at its check."""
-    session = m.Machine()
+    session = m.Driver()
     session.prompt(until=until, **fields)
     for _ in range(turns - 1):
         session.prompt("behind")
@@ -54,20 +55,32 @@ def test_a_failure_stays_one_and_its_retry_takes_its_place_without_a_slot_or_a_b
     session = at("started", turns=2, retry_for=60)
     session.report(LIMITED)
     (end,), info = session.events(e.TurnEnded), session.info
-    assert (end.outcome, end.reason, end.followed_by) == ("failed", "rate_limited", "t3")
+    assert end.outcome == "failed"
+    assert end.reason == "rate_limited"
+    assert end.followed_by == "t3"
     queued, scheduled = session.journal[-2:]
-    assert (queued.cause, queued.follows, queued.prompt) == ("retry", "t1", CONTINUATION + "go")
-    assert (scheduled.turn_id, scheduled.attempt, scheduled.code) == ("t3", 1, "rate_limited")
-    assert (info.state, info.attention, info.last_agent_error) == ("running", None, None)
-    assert (info.open_turns, info.last_turn.id) == (("t3", "t2"), "t2")
+    assert queued.cause == "retry"
+    assert queued.follows == "t1"
+    assert queued.prompt == CONTINUATION + "go"
+    assert scheduled.turn_id == "t3"
+    assert scheduled.attempt == 1
+    assert scheduled.code == "rate_limited"
+    assert info.state == "running"
+    assert info.attention is None
+    assert info.last_agent_error is None
+    assert info.open_turns == ("t3", "t2")
+    assert info.last_turn.id == "t2"
     assert info.retry_at == scheduled.retry_at == "1970-01-01T00:00:02.000000Z"
-    assert not session.state.wants_slot and not session.did(Notify)
+    assert not session.state.wants_slot
+    assert not session.did(Notify)
     retry_when_due(session)
     session.report(END_TURN)
     session.start_turn()
     session.report(END_TURN)
     session.reboot()
-    assert (session.info.state, session.info.last_turn.id, session.resume()) == ("idle", "t2", [])
+    assert session.info.state == "idle"
+    assert session.info.last_turn.id == "t2"
+    assert session.resume() == []
 
 
 def test_the_wait_doubles_until_retry_for_is_used_up():
@@ -77,10 +90,8 @@ def test_the_wait_doubles_until_retry_for_is_used_up():
         waits.append(retry_when_due(session))
         session.report(LIMITED)
     assert waits == [2, 4, 8, 16, 32, 64, 128, 240, 240, 240]
-    assert (session.info.attention, session.ends[-1]) == (
-        "failed",
-        "t2 stopped earlier_turn_failed",
-    )
+    assert session.info.attention == "failed"
+    assert session.ends[-1] == "t2 stopped earlier_turn_failed"
     assert prompts(session)[-1] == CONTINUATION + "go"
 
 
@@ -120,7 +131,8 @@ def test_a_crash_is_retried_three_times_however_much_work_comes_between():
         session.agent_gone(m.DIED)
         retry_when_due(session)
     session.agent_gone(m.DIED)
-    assert (session.info.state, len(prompts(session))) == ("failed", 4)
+    assert session.info.state == "failed"
+    assert len(prompts(session)) == 4
 
 
 def test_a_shorter_retry_for_does_not_drop_the_work_that_waits():
@@ -129,7 +141,8 @@ def test_a_shorter_retry_for_does_not_drop_the_work_that_waits():
     session.change_settings(retry_for=0)
     session.wait(0)
     retry_when_due(session)
-    assert (session.ends[1:], len(prompts(session))) == ([], 2)
+    assert session.ends[1:] == []
+    assert len(prompts(session)) == 2
 
 
 def test_a_retry_that_has_missed_its_window_never_starts():
@@ -145,28 +158,31 @@ def test_a_retry_keeps_its_time_and_its_place_across_a_crash_and_resume_starts_i
     session.report(LIMITED)
     retry_at = session.info.retry_at
     session.reboot()
-    assert (session.info.state, session.info.last_agent_error) == ("stopped", None)
+    assert session.info.state == "stopped"
+    assert session.info.last_agent_error is None
     assert [each.info.follows for each in session.resume_unasked()] == ["t3", "t2"]
-    assert (session.info.retry_at, session.state.can_begin_turn) == (retry_at, False)
+    assert session.info.retry_at == retry_at
+    assert not session.can_begin_turn
     assert [each.id for each in session.resume()] == ["t4", "t5"]
-    assert (session.info.retry_at, session.state.can_begin_turn) == (None, True)
+    assert session.info.retry_at is None
+    assert session.can_begin_turn
 
 
-def test_a_crash_is_not_blamed_on_a_retry_that_only_waited():
+@pytest.mark.parametrize(("then", "crashes"), [(lambda _: None, 0), (retry_when_due, 1)])
+def test_a_crash_is_not_blamed_on_a_retry_that_only_waited(then, crashes):
     session = at("started", retry_for=60)
     session.report(LIMITED)
-    waiting = copy.deepcopy(session)
-    retry_when_due(session)
-    for each, crashes in ((waiting, 0), (session, 1)):
-        each.reboot()
-        assert crashes_so_far(each.state.interrupted[0], FIRST) == crashes
+    then(session)
+    session.reboot()
+    assert chains.crashes_so_far(session.state.interrupted[0]) == crashes
 
 
 def test_a_cancel_that_names_the_first_turn_reaches_its_chain():
     session = at("started", turns=2, retry_for=60)
     session.report(LIMITED)
     session.cancel("t1")
-    assert (session.ends[1:], session.state.can_begin_turn) == (["t3 cancelled user"], True)
+    assert session.ends[1:] == ["t3 cancelled user"]
+    assert session.can_begin_turn
     session.start_turn()
     session.prompt()
     session.report(LIMITED)
@@ -203,21 +219,22 @@ def test_resume_begins_with_the_check_and_prompts_only_if_that_fails(passes):
     session.run_command(1)
     session.reboot()
     session.resume()
-    session.begin_turn()
+    session.advance()
     assert session.state.agent is None
     session.run_command(0 if passes else 1)
     assert [each.info.cause for each in session.state.queue] == ([] if passes else ["check"])
-    assert (session.info.attention, len(prompts(session))) == (None, 1)
+    assert session.info.attention is None
+    assert len(prompts(session)) == 1
 
 
 def test_resume_begins_with_the_check_also_if_the_folder_must_be_set_up_again():
     session = checked(max_attempts=1)
     session.run_command(1)
-    session.change_settings(pending_setup="npm ci")
+    session.apply(need_setup, "npm ci")
     session.resume()
-    session.begin_turn()
+    session.advance()
     session.run_command(0)
-    assert session.state.command_to_start == "make test"
+    assert session.next_step == RunCommand("make test")
 
 
 def test_no_prompt_of_ours_becomes_the_title():
@@ -232,30 +249,32 @@ def test_no_prompt_of_ours_becomes_the_title():
 
 def test_a_check_that_cannot_be_run_is_no_failure_of_the_agent():
     session = checked()
-    session.apply(t.command_starting)
+    session.advance()
     session.command_gone(fault=link.Fault(stage=link.Stage.START, message="cannot run sh"))
     assert session.ends == ["t1 failed start_failed"]
     assert not session.events(e.AgentFailed)
 
 
 def test_a_check_that_passes_outweighs_what_was_denied():
-    session = m.Machine(permission_timeout=1)
+    session = m.Driver(permission_timeout=1)
     session.prompt(until="true")
     session.start_turn()
     session.report(ASKED)
     session.wait(1)
     session.report(END_TURN)
     session.run_command(0)
-    assert (session.ends, session.info.attention) == (["t1 completed end_turn"], None)
+    assert session.ends == ["t1 completed end_turn"]
+    assert session.info.attention is None
 
 
 @pytest.mark.parametrize("answer", [link.Answered(stop_reason="refusal"), CANCELLED])
 def test_another_stop_reason_ends_the_chain_unchecked(answer):
-    session = m.Machine()
+    session = m.Driver()
     session.prompt(until="true")
     session.start_turn()
     session.report(answer)
-    assert (session.state.queue, session.events(e.CheckStarted)) == ((), [])
+    assert session.state.queue == ()
+    assert session.events(e.CheckStarted) == []
 
 
 def shut_down(session):
@@ -266,25 +285,24 @@ def shut_down(session):
 @pytest.mark.parametrize(
     ("interrupt", "end"),
     [
-        (m.Machine.cancel, "cancelled user"),
+        (m.Driver.cancel, "cancelled user"),
         (lambda session: session.wait(9), "cancelled timeout"),
         (shut_down, "stopped backend_shutdown"),
-        (m.Machine.reboot, "stopped backend_crash"),
+        (m.Driver.reboot, "stopped backend_crash"),
         (lambda session: session.command_gone(fault=m.RUNTIME_DIED), "stopped agentctl_exited"),
     ],
 )
 def test_an_interrupted_check_is_killed_and_only_it_is_resumed(interrupt, end):
     session = checked(timeout=9)
-    session.apply(t.command_starting)
+    session.advance()
     interrupt(session)
     session.command_gone()
-    assert session.ends == [f"t1 {end}"] and session.did(KillCommand)
+    assert session.ends == [f"t1 {end}"]
+    assert session.did(KillCommand)
     assert [each.exit_status for each in session.events(e.CheckEnded)] == [None]
     session.reboot()
-    resumed = [session.prompts[each.number] for each in session.resume_unasked()]
-    assert [(each.check_only, each.checks_made) for each in resumed] == [(True, 0)] * (
-        "stopped" in end
-    )
+    resumed = [(each.kind, each.chain.attempts.checks) for each in session.resume_unasked()]
+    assert resumed == ([("check", 0)] if "stopped" in end else [])
 
 
 def test_a_check_does_not_need_the_agent():
@@ -314,11 +332,12 @@ def test_a_denial_with_a_message_interrupts_the_turn_and_the_queue_goes_on():
     session.apply(t.respond, "p_1", "reject_once", message="use make")
     session.report(END_TURN)
     session.start_turn()
-    assert (session.ends, prompts(session)) == (["t1 cancelled feedback"], ["go", "use make"])
+    assert session.ends == ["t1 cancelled feedback"]
+    assert prompts(session) == ["go", "use make"]
     assert session.info.open_turns == ("t3", "t2")
 
 
-@pytest.mark.parametrize(("then", "unsent"), [(m.Machine.cancel, []), (lambda _: None, ["why"])])
+@pytest.mark.parametrize(("then", "unsent"), [(m.Driver.cancel, []), (lambda _: None, ["why"])])
 def test_feedback_outlives_a_crash_but_not_a_cancel(then, unsent):
     session = at("started")
     session.report(ASKED)
@@ -330,16 +349,17 @@ def test_feedback_outlives_a_crash_but_not_a_cancel(then, unsent):
 
 def test_set_up_runs_before_the_agent_until_it_has_succeeded_once():
     session = at("queued", turns=2, retry_for=60)
-    session.change_settings(pending_setup="npm ci")
-    session.begin_turn()
+    session.apply(need_setup, "npm ci")
+    session.advance()
     session.run_command(1, "no lock file")
     assert session.ends == ["t1 failed setup_failed", "t2 stopped earlier_turn_failed"]
     assert "no lock file" in session.info.last_agent_error.message
     session.resume()
-    session.begin_turn()
-    assert not session.state.needs_agent
+    session.advance()
+    assert session.state.agent is None
     session.run_command(0)
-    assert (session.state.needs_agent, session.state.record.pending_setup) == (True, None)
+    assert session.next_step == StartAgent()
+    assert session.state.record.pending_setup is None
 
 
 # Caps.
@@ -359,11 +379,12 @@ def test_a_turn_that_answers_in_time_completes_and_no_other_starts(cap, report):
     session.report(END_TURN)
     session.prompt()
     assert session.ends == ["t1 completed end_turn", "t2 stopped budget", "t3 stopped budget"]
-    assert (session.info.attention, len(prompts(session))) == ("budget", 1)
+    assert session.info.attention == "budget"
+    assert len(prompts(session)) == 1
     session.change_settings(**dict.fromkeys(cap, 0))
     assert session.info.attention == "stopped"
     session.resume()
-    assert session.state.can_begin_turn
+    assert session.can_begin_turn
 
 
 @pytest.mark.parametrize(
@@ -391,7 +412,7 @@ def test_a_cap_that_nothing_counts_for_is_told_once():
     session = at("answered", turns=2, max_cost=1)
     session.start_turn()
     session.report(END_TURN)
-    assert [each.code for each in session.events(e.AgentNotice)] == ["cap_unenforced"]
+    assert session.notices == ["cap_unenforced"]
 
 
 def test_the_queue_does_not_overtake_a_turn_that_a_cap_has_interrupted():

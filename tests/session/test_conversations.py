@@ -8,8 +8,6 @@ from kandev_trio.protocol.payloads import QuestionPayload
 from kandev_trio.protocol.settings import Policy
 from kandev_trio.protocol.values import evolve
 from kandev_trio.session import advice
-from kandev_trio.session import transitions as t
-from kandev_trio.session.effects import Send
 from tests.session import machine as m
 from tests.session.test_transitions import END_TURN, IMAGE, answers, at
 
@@ -19,15 +17,14 @@ REFUSED = link.Answered(fault=m.LOGGED_OUT, empty=True)
 
 
 def start_as(session, name=None):
-    session.begin_turn()
+    session.advance()
     abilities = link.Abilities(name=name, capabilities=("load",))
     session.report(link.Ready(pid=7, conversation_id="c_1", abilities=abilities))
-    session.send_prompt()
+    session.advance()
 
 
 def last_prompt(session):
-    sent = [each.command for each in session.effects if isinstance(each, Send)]
-    return [each.text for each in sent if isinstance(each, link.Prompt)][-1]
+    return session.sent(link.Prompt)[-1].text
 
 
 @pytest.mark.parametrize(
@@ -60,13 +57,14 @@ def test_a_conversation_that_replaces_an_empty_one_gets_the_whole_prompt():
     session = at("started")
     session.reboot()
     session.resume()
-    session.begin_turn()
+    session.advance()
     session.agent_gone(link.Fault(stage=link.Stage.LOAD, message="not found"))
-    session.apply(t.agent_starting, "x9", m.AGENT, "client")
+    session.advance()
     session.report(evolve(m.ready("load"), conversation_id="c_2"))
-    session.send_prompt()
-    assert (last_prompt(session), session.info.conversation_id) == ("go", "c_2")
-    assert [each.code for each in session.events(e.AgentNotice)] == ["new_conversation"]
+    session.advance()
+    assert last_prompt(session) == "go"
+    assert session.info.conversation_id == "c_2"
+    assert session.notices == ["new_conversation"]
     assert not session.events(e.AgentStarted)[-1].resumed
 
 
@@ -75,7 +73,7 @@ def test_a_conversation_that_replaces_an_empty_one_gets_the_whole_prompt():
     [(CLAUDE, " /clear", None), (CLAUDE, "/clearly", "c_1"), ("another", "/clear", "c_1")],
 )
 def test_a_cleared_conversation_is_never_loaded_again(name, prompt, kept):
-    session = m.Machine()
+    session = m.Driver()
     session.prompt(prompt)
     start_as(session, name)
     session.report(END_TURN)
@@ -89,7 +87,8 @@ def test_a_fresh_start_needs_no_interrupted_turn_but_leaves_a_running_one_alone(
     assert session.info.conversation_id == "c_1"
     session.report(link.Answered(stop_reason="refusal"))
     assert session.resume(fresh=True) == []
-    assert (session.info.conversation_id, session.state.agent.stop_sent) == (None, True)
+    assert session.info.conversation_id is None
+    assert session.state.agent.stop_sent
 
 
 def test_what_the_agent_changes_stays_current_among_the_settings_that_were_chosen():
@@ -99,7 +98,9 @@ def test_what_the_agent_changes_stays_current_among_the_settings_that_were_chose
     options = {"effort": "high", "other": "on"}
     session.report(link.Configured(mode="default", model="large", agent_options=options))
     info = session.info
-    assert (info.mode, info.model, info.agent_options) == ("default", None, {"effort": "high"})
+    assert info.mode == "default"
+    assert info.model is None
+    assert info.agent_options == {"effort": "high"}
     session.change_settings(mode="plan")
     session.report(link.Configured(mode="other"))
     assert session.info.mode == "plan"
@@ -115,7 +116,7 @@ def test_a_policy_declines_at_once_what_only_a_person_can_answer(permissions, as
     session.change_settings(permissions=permissions)
     session.report(link.Asked(request=asked))
     assert answers(session) == [(None, "policy")]
-    assert [each.code for each in session.events(e.AgentNotice)] == ["request_declined"]
+    assert session.notices == ["request_declined"]
 
 
 def test_the_command_to_take_over_is_known_by_the_agents_own_name():
@@ -127,7 +128,7 @@ def test_the_command_to_take_over_is_known_by_the_agents_own_name():
 
 
 def test_attachments_go_again_if_a_crash_may_have_kept_them_from_the_agent():
-    session = m.Machine()
+    session = m.Driver()
     session.prompt(attachments=(IMAGE,))
     for _ in range(2):
         session.start_turn(("load", "images"))

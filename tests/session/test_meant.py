@@ -5,6 +5,7 @@ import pytest
 from kandev_trio.protocol import events as e
 from kandev_trio.protocol import link, work
 from kandev_trio.protocol.errors import InvalidRequest
+from kandev_trio.protocol.outcome import By
 from kandev_trio.protocol.settings import Policy
 from kandev_trio.session import transitions as t
 from tests.session import machine as m
@@ -16,13 +17,14 @@ def open_turns(session):
 
 
 @pytest.mark.parametrize(
-    "end", [lambda session, name: session.apply(t.withdraw, name), m.Machine.cancel]
+    "end", [lambda session, name: session.apply(t.withdraw, name), m.Driver.cancel]
 )
 @pytest.mark.parametrize("stage", ["queued", "starting"])
 def test_naming_the_first_turn_before_it_starts_ends_it_alone(end, stage):
     session = at(stage, turns=3)
     end(session, "t1")
-    assert (session.ends, open_turns(session)) == (["t1 cancelled user"], ["t2", "t3"])
+    assert session.ends == ["t1 cancelled user"]
+    assert open_turns(session) == ["t2", "t3"]
 
 
 @pytest.mark.parametrize(
@@ -40,8 +42,8 @@ def test_nobody_can_only_deny():
     session = at("started")
     session.report(ASKED)
     with pytest.raises(InvalidRequest, match="only deny"):
-        session.apply(t.respond, "p_1", "allow_once", "nobody")
-    session.apply(t.respond, "p_1", None, "nobody")
+        session.apply(t.respond, "p_1", "allow_once", By.NOBODY)
+    session.apply(t.respond, "p_1", None, By.NOBODY)
     assert answers(session) == [(None, "nobody")]
     assert session.state.last_turn.info.permissions_denied == 1
 
@@ -49,8 +51,9 @@ def test_nobody_can_only_deny():
 def test_a_session_whose_turns_are_all_cancelled_can_be_removed():
     session = at("started", turns=2)
     assert [loss.name for loss in work.of_turns(session.state.queue)] == ["t1", "t2"]
-    session.apply(t.cancel, None)
-    assert session.state.queue and not work.of_turns(session.state.queue)
+    session.cancel()
+    assert session.state.queue
+    assert not work.of_turns(session.state.queue)
 
 
 def ask_and_deny(session):
@@ -72,7 +75,7 @@ def time_out(session):
 
 
 def cancel(session):
-    session.apply(t.cancel, None)
+    session.cancel()
     session.report(END_TURN)
 
 

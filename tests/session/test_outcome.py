@@ -4,8 +4,9 @@ import itertools
 
 import pytest
 
-from kandev_trio.protocol.outcome import Facts, Outcome, decide
+from kandev_trio.protocol.outcome import Outcome, Reason
 from kandev_trio.session.chains import End, StopQueue, after_turn
+from kandev_trio.session.turns import Facts, decide
 from tests.session.test_resuming import turn
 
 
@@ -16,13 +17,16 @@ from tests.session.test_resuming import turn
         ({"answer": "refusal"}, "completed", "refusal"),
         ({"answer": "end_turn", "cancel": "user"}, "cancelled", "user"),
         ({"cancel": "timeout", "shutting_down": True}, "cancelled", "timeout"),
-        ({"cancel": "user", "found_open_at_boot": True}, "cancelled", "user"),
+        ({"cancel": "user", "stopped_by": "backend_crash"}, "cancelled", "user"),
         ({"answer": "end_turn", "shutting_down": True}, "stopped", "backend_shutdown"),
         ({"answer": "cancelled", "shutting_down": True}, "stopped", "backend_shutdown"),
         ({"shutting_down": True}, "stopped", "backend_shutdown"),
-        ({"found_open_at_boot": True}, "stopped", "backend_crash"),
-        ({"left_unsent_by": "earlier_turn_failed"}, "stopped", "earlier_turn_failed"),
-        ({"left_unsent_by": "agentctl_exited"}, "stopped", "agentctl_exited"),
+        ({"stopped_by": "backend_crash"}, "stopped", "backend_crash"),
+        ({"stopped_by": "earlier_turn_failed"}, "stopped", "earlier_turn_failed"),
+        ({"stopped_by": "agentctl_exited"}, "stopped", "agentctl_exited"),
+        ({"answer": "end_turn", "cancel": Reason.BUDGET}, "stopped", "budget"),
+        ({"answer": "end_turn", "stopped_by": "lease_expired"}, "completed", "end_turn"),
+        ({"answer": "cancelled", "stopped_by": "lease_expired"}, "stopped", "lease_expired"),
         ({"answer": "cancelled"}, "cancelled", "agent"),
         ({}, "failed", None),
     ],
@@ -36,8 +40,7 @@ def test_a_turn_fails_only_when_nothing_else_explains_its_end():
         "answer": (None, "end_turn", "cancelled"),
         "cancel": (None, "user", "timeout"),
         "shutting_down": (False, True),
-        "found_open_at_boot": (False, True),
-        "left_unsent_by": (None, "agentctl_exited"),
+        "stopped_by": (None, "backend_crash", "agentctl_exited"),
     }
     every = [
         Facts(**dict(zip(choices, row, strict=True)))

@@ -4,18 +4,19 @@ import pytest
 
 from kandev_trio.protocol.info import TurnInfo
 from kandev_trio.protocol.prompts import CONTINUATION
-from kandev_trio.protocol.records import PromptRecord, TurnRecord
+from kandev_trio.protocol.records import Attempts, Chain, Goal, PromptRecord, TurnRecord
 from kandev_trio.protocol.values import evolve
-from kandev_trio.session import resuming
+from kandev_trio.session import chains
 from tests.session.machine import RECORD
 
-FIRST = PromptRecord(text="fix it", timeout=9)
-AGAIN = PromptRecord(text=CONTINUATION + "fix it", timeout=9, continues="fix it")
+FIRST = PromptRecord(text="fix it")
+AGAIN = PromptRecord(text=CONTINUATION + "fix it", continues="fix it")
 
 
-def turn(**fields):
+def turn(crashes=0, **fields):
     info = TurnInfo(id="t1", session_id="s_1", prompt="", first_seq=1, queued_at="0", **fields)
-    return TurnRecord(number=1, run=3, info=info)
+    chain = Chain(goal=Goal(timeout=9), attempts=Attempts(crashes=crashes))
+    return TurnRecord(number=1, run=3, info=info, chain=chain)
 
 
 @pytest.mark.parametrize(
@@ -24,7 +25,10 @@ def turn(**fields):
 )
 def test_a_prompt_that_was_sent_is_only_quoted_and_only_once(started_at, prompt, resumed):
     interrupted = turn(started_at=started_at)
-    assert resuming.unasked(interrupted, prompt, 2).prompt == evolve(resumed, crashes=2)
+    again = chains.resume_unasked(interrupted, prompt, 2)
+    assert again.prompt == resumed
+    assert again.chain.attempts.crashes == 2
+    assert again.chain.goal.timeout == 9
 
 
 @pytest.mark.parametrize(
@@ -40,11 +44,11 @@ def test_a_prompt_that_was_sent_is_only_quoted_and_only_once(started_at, prompt,
 )
 def test_only_what_the_supervisor_interrupted_resumes_unasked(reason, cancelled_run, resumes):
     session = evolve(RECORD, cancelled_run=cancelled_run)
-    assert resuming.resumes_unasked(session, turn(reason=reason)) is resumes
+    assert chains.resumes_unasked(session, turn(reason=reason)) is resumes
 
 
 @pytest.mark.parametrize(
     ("reason", "crashes"), [("backend_shutdown", 2), ("backend_crash", 3), ("agentctl_exited", 3)]
 )
 def test_a_shutdown_does_not_count_as_a_crash(reason, crashes):
-    assert resuming.crashes_so_far(turn(reason=reason), evolve(FIRST, crashes=2)) == crashes
+    assert chains.crashes_so_far(turn(crashes=2, reason=reason)) == crashes

@@ -9,8 +9,10 @@ from kandev_trio.protocol import limits, link
 from kandev_trio.protocol.errors import InvalidRequest, Unavailable
 from kandev_trio.protocol.prompts import Attachment
 from kandev_trio.protocol.settings import Policy
+from kandev_trio.session import folder, reports
 from kandev_trio.session import transitions as t
-from kandev_trio.session.effects import Abort, Ended, Notify
+from kandev_trio.session.draft import Abort, FinishTurn, Notify, Send
+from kandev_trio.session.state import FolderUse
 from tests.session import machine as m
 
 END_TURN = link.Answered(stop_reason="end_turn")
@@ -21,11 +23,11 @@ UNSENT = "t2 stopped earlier_turn_failed"
 
 def at(stage, turns=1, capabilities=("load",), **config):
     """A session whose first turn is `queued`, `starting`, `started` or `answered`."""
-    session = m.Machine(**config)
+    session = m.Driver(**config)
     for _ in range(turns):
         session.prompt()
     if stage == "starting":
-        session.begin_turn()
+        session.advance()
     elif stage != "queued":
         session.start_turn(capabilities)
     if stage == "answered":
@@ -65,17 +67,20 @@ def test_a_new_prompt_supersedes_the_turns_that_were_never_sent():
     assert session.info.state == "failed"
     superseded = session.prompt().superseded
     assert list(superseded) == ["t2"]
-    assert (session.info.state, session.state.interrupted) == ("running", ())
+    assert session.info.state == "running"
+    assert session.state.interrupted == ()
 
 
 @pytest.mark.parametrize(
     "ask",
     [
-        m.Machine.prompt,
-        m.Machine.resume,
-        m.Machine.change_settings,
+        m.Driver.prompt,
+        m.Driver.resume,
+        m.Driver.change_settings,
         lambda session: session.apply(t.respond, "p_1", "allow_once"),
-        lambda session: session.apply(t.begin_removal),
+        lambda session: session.apply(t.stop_agent),
+        lambda session: session.apply(t.withdraw, "t1"),
+        lambda session: session.apply(t.tools_given),
     ],
 )
 def test_no_work_is_admitted_in_a_shutdown(ask):
@@ -98,7 +103,8 @@ def test_no_work_is_admitted_in_a_shutdown(ask):
 def test_an_answer_ends_the_turn(answer, ends, stops):
     session = at("started", turns=2)
     session.report(answer)
-    assert (session.ends, len(session.sent(link.Stop))) == (ends, stops)
+    assert session.ends == ends
+    assert len(session.sent(link.Stop)) == stops
 
 
 @pytest.mark.parametrize(
@@ -116,14 +122,15 @@ def test_an_answer_ends_the_turn(answer, ends, stops):
 def test_an_agents_end_is_put_down_to_its_cause(stage, fault, ends, failures):
     session = at(stage, turns=2)
     session.agent_gone(fault)
-    assert (session.ends, len(session.events(e.AgentFailed))) == (ends, failures)
+    assert session.ends == ends
+    assert len(session.events(e.AgentFailed)) == failures
     assert session.state.agent is None
 
 
 def test_a_shutdown_does_not_hide_a_death_that_was_observed_before_it():
     session = at("started")
     session.shutting_down = True
-    session.apply(t.agent_gone, m.DIED, shutting_down=False)
+    session.apply(reports.agent_gone, m.DIED, shutting_down=False)
     assert session.ends == ["t1 failed agent_exited"]
 
 
@@ -149,21 +156,23 @@ def test_a_cancel_ends_unsent_turns_and_tells_the_agent_once(stage, named, ended
 def test_a_cancel_in_a_shutdown_only_keeps_the_run_from_coming_back():
     session = at("started")
     session.shutting_down = True
-    session.apply(t.cancel, None)
+    session.cancel()
     session.report(END_TURN)
     assert session.ends == ["t1 stopped backend_shutdown"]
     assert session.state.record.cancelled_run == session.state.last_turn.run
 
 
 def test_a_timeout_goes_from_cancel_to_stop_to_kill():
-    session = m.Machine()
+    session = m.Driver()
     session.prompt(timeout=10)
     session.start_turn()
     steps = []
     for _ in range(3):
         session.wait(session.next_deadline - session.clock)
         last = session.effects[-1]
-        steps.append((session.clock, type(getattr(last, "command", last))))
+        steps.append(
+            (session.clock, type(last.command.message if isinstance(last, Send) else last))
+        )
     assert steps == [(10, link.Cancel), (13, link.Stop), (17, Abort)]
     session.agent_gone()
     assert session.ends == ["t1 cancelled timeout"]
@@ -195,7 +204,7 @@ def test_only_an_idle_agent_that_can_come_back_is_stopped(stage, capabilities, t
         (lambda s: s.change_settings(permissions=Policy.ALLOW), ("allow_once", "policy")),
         (lambda s: s.change_settings(permissions=Policy.DENY), ("reject_once", "policy")),
         (lambda s: s.wait(5), ("reject_once", "timeout")),
-        (lambda s: s.apply(t.cancel, None), (None, "cancel")),
+        (lambda s: s.cancel(), (None, "cancel")),
         (lambda s: s.report(link.Withdrawn(permission_id="p_1")), (None, "agent")),
         (lambda s: s.report(END_TURN), (None, "turn_ended")),
         (lambda s: s.agent_gone(m.DIED), (None, "agent_stopped")),
@@ -225,7 +234,7 @@ def test_an_answer_that_fits_no_request_is_refused(permission_id, option, why):
 def test_no_policy_approves_for_a_cancelled_turn():
     session = at("started")
     session.change_settings(permissions=Policy.ALLOW)
-    session.apply(t.cancel, None)
+    session.cancel()
     session.report(ASKED)
     assert answers(session) == [(None, "cancel")]
 
@@ -245,8 +254,10 @@ def test_a_turn_counts_its_answers():
     session.apply(t.respond, "b", "reject_once")
     session.wait(5)
     turn = session.info.last_turn
-    assert (turn.permissions_allowed, turn.permissions_denied) == (1, 2)
-    assert (turn.permissions_timed_out, session.info.missed_permissions) == (1, 1)
+    assert turn.permissions_allowed == 1
+    assert turn.permissions_denied == 2
+    assert turn.permissions_timed_out == 1
+    assert session.info.missed_permissions == 1
 
 
 def test_new_settings_replace_the_agent_between_turns():
@@ -255,7 +266,7 @@ def test_new_settings_replace_the_agent_between_turns():
     assert not session.sent(link.Stop)
     session.report(END_TURN)
     assert session.sent(link.Stop)
-    assert not session.state.can_begin_turn
+    assert not session.can_begin_turn
     session.agent_gone()
     session.start_turn()
     assert [agent.resumed for agent in session.events(e.AgentStarted)] == [False, True]
@@ -268,27 +279,29 @@ def test_new_settings_are_refused_if_they_would_lose_the_conversation():
 
 def test_a_session_that_is_being_removed_admits_no_turn():
     session = at("started")
-    session.apply(t.begin_removal)
+    session.apply(folder.occupy, FolderUse.REMOVED)
     with pytest.raises(InvalidRequest, match="being removed"):
         session.prompt()
     session.apply(t.stop_for_removal)
     session.report(END_TURN)
     session.agent_gone()
-    assert (session.ends, session.journal[-1].reason) == (["t1 cancelled user"], "session_removed")
-    session.apply(t.abandon_removal)
+    assert session.ends == ["t1 cancelled user"]
+    assert session.journal[-1].reason == "session_removed"
+    session.apply(folder.vacate)
     assert session.prompt().id == "t2"
 
 
 def test_an_image_is_not_sent_to_an_agent_that_takes_none():
-    session = m.Machine()
+    session = m.Driver()
     session.prompt(attachments=(IMAGE,))
     session.start_turn()
-    assert (session.info.state, session.sent(link.Prompt)) == ("failed", [])
+    assert session.info.state == "failed"
+    assert session.sent(link.Prompt) == []
 
 
 @pytest.mark.parametrize(("fresh", "attachments"), [(False, ()), (True, (IMAGE,))])
 def test_a_conversation_gets_its_attachments_once(fresh, attachments):
-    session = m.Machine()
+    session = m.Driver()
     session.prompt(attachments=(IMAGE,))
     session.start_turn(("load", "images"))
     session.report(e.MessageChunk(text="seen"))
@@ -333,7 +346,7 @@ def test_cost_is_shared_out_among_turns():
     session.report(link.Metered(cost=1.0), END_TURN)
     session.start_turn()
     session.report(link.Metered(cost=1.5), END_TURN)
-    assert [turn.info.usage.cost for turn in session.turns.values()] == [1.0, 0.5]
+    assert [session.turn(name).info.usage.cost for name in ("t1", "t2")] == [1.0, 0.5]
     assert session.info.usage.cost == 1.5
 
 
@@ -352,8 +365,9 @@ def test_an_error_in_a_shutdown_is_no_failure():
     session = at("started")
     session.shutting_down = True
     session.report(link.Answered(fault=m.LOGGED_OUT))
-    assert (session.info.state, session.info.last_agent_error) == ("stopped", None)
-    assert [end.suppressed_error for end in session.did(Ended)] == [True]
+    assert session.info.state == "stopped"
+    assert session.info.last_agent_error is None
+    assert [end.suppressed_error for end in session.did(FinishTurn)] == [True]
 
 
 def test_a_lost_runtime_leaves_waiting_turns_unsent():
@@ -368,12 +382,16 @@ def test_recovery_closes_all_that_was_left_open():
     crashed_at = len(session.journal)
     session.reboot()
     request, call, end, agent = session.journal[crashed_at:]
-    assert (call.tool_call_id, call.status) == ("a", "cancelled")
-    assert request.by == end.reason == agent.reason == "backend_crash"
+    assert call.tool_call_id == "a"
+    assert call.status == "cancelled"
+    assert request.by == "backend_crash"
+    assert end.reason == "backend_crash"
+    assert agent.reason == "backend_crash"
 
 
 def test_a_crash_does_not_revive_a_cancelled_turn():
     session = at("started")
-    session.apply(t.cancel, None)
+    session.cancel()
     session.reboot()
-    assert (session.ends, session.info.state) == (["t1 cancelled user"], "idle")
+    assert session.ends == ["t1 cancelled user"]
+    assert session.info.state == "idle"
