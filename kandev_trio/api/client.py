@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 import trio
 
+from kandev_trio.api.callbacks import OnPermission, PermissionCallbacks
 from kandev_trio.api.connect import reach
-from kandev_trio.api.permission_watch import OnPermission, PermissionCallbacks
 from kandev_trio.api.port import Port
 from kandev_trio.api.session import Session, SettingKeywords, check_keywords, make_request
 from kandev_trio.protocol import requests as r
@@ -19,7 +19,7 @@ from kandev_trio.protocol.mcp import check_name_is_free
 from kandev_trio.support.home import Home, StrPath
 
 if TYPE_CHECKING:
-    from kandev_trio.api.tool_server import ToolServer
+    from kandev_trio.api.tools import ToolServer
 
 Tools = Sequence[Callable[..., Any]]
 

@@ -18,7 +18,7 @@ from kandev_trio.support.shutdown import Shutdown
 from kandev_trio.support.tasks import Eventual
 
 if TYPE_CHECKING:
-    from kandev_trio.api.tool_server import ToolServer
+    from kandev_trio.api.tools import ToolServer
 
 
 class Supervisor(Client):
@@ -61,8 +61,7 @@ class Supervisor(Client):
         self.begin_shutdown()
 
     def _prepare_tools(self, tools: Tools) -> Callable[[str], Awaitable[None]]:
-        from kandev_trio.api.tool_server import ToolServer
-        from kandev_trio.api.tools import tools_of
+        from kandev_trio.api.tools import ToolServer, tools_of
 
         checked = tools_of(tools)
         server = self._tool_server = self._tool_server or ToolServer(self._port.start_soon)

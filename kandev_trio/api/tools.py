@@ -3,17 +3,32 @@
 import inspect
 import logging
 import re
-from collections.abc import Callable, Iterable
+import secrets
+import shutil
+import sys
+import tempfile
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import orjson
+import trio
 
-from kandev_trio.api import schemas
+from kandev_trio.acp.lines import LineSplitter
+from kandev_trio.acp.rpc import INVALID_PARAMS, METHOD_NOT_FOUND, Rpc
+from kandev_trio.acp.untrusted import at, text_at
+from kandev_trio.api import schemas, tool_pipe
 from kandev_trio.api.callbacks import call_without_blocking, in_worker_thread, only_exceptions
+from kandev_trio.api.port import Port
 from kandev_trio.protocol import outputs
-from kandev_trio.protocol.errors import InvalidRequest
+from kandev_trio.protocol.errors import InvalidRequest, Unavailable
+from kandev_trio.protocol.mcp import HOST_SERVER, McpServer
 from kandev_trio.protocol.values import Json
+from kandev_trio.support.acceptor import Acceptor
+from kandev_trio.support.tasks import Outbox, background
+from kandev_trio.version import VERSION
 
 log = logging.getLogger(__name__)
 
@@ -88,3 +103,136 @@ def _as_text(answer: object) -> str:
 def _result(text: str, *, failed: bool = False) -> Json:
     text = text.encode(errors="replace").decode()
     return {"content": [{"type": "text", "text": text}], "isError": failed}
+
+
+_VERSIONS = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")
+
+
+class ToolServer:
+    """One socket for all the sessions of a supervisor.
+
+    It runs as a task from `start_soon`. A shutdown cancels that, and with it every call.
+    """
+
+    def __init__(self, start_soon: Callable[[Callable[[], Awaitable[None]]], None]) -> None:
+        self._tokens: dict[str, str] = {}
+        self._tools: dict[bytes, Mapping[str, Tool]] = {}
+        self._watched: set[str] = set()
+        self._listening = trio.Event()
+        # Not in the home, because a socket's path must be short. Not a `TemporaryDirectory`,
+        # because a forked child would delete that as it exits.
+        self._path = Path(tempfile.mkdtemp(prefix="kandev-trio-", dir="/tmp"), "tools")
+        try:
+            start_soon(self._run)
+        except Unavailable:
+            self._path.parent.rmdir()
+            raise
+
+    async def offer(self, session_id: str, tools: Mapping[str, Tool]) -> dict[str, McpServer]:
+        """Register a session's tools, and return the MCP server by which its agent reaches them.
+
+        A session keeps its token, so new tools serve from its agent's next connection.
+        """
+        await self._listening.wait()
+        token = self._tokens.setdefault(session_id, secrets.token_urlsafe(32))
+        self._tools[token.encode()] = tools
+        server = McpServer(
+            command=sys.executable,
+            args=("-IS", tool_pipe.__file__, str(self._path)),
+            env={tool_pipe.TOKEN_VARIABLE: token},
+        )
+        return {HOST_SERVER: server}
+
+    def forget_when_gone(self, port: Port, session_id: str) -> None:
+        """Drop the session's tools and token once it is removed or archived. Call it after `offer`.
+
+        Were it called before, a removal during `offer` would end the watch with nothing to drop.
+        """
+
+        async def watch() -> None:
+            while (session := port.latest(session_id)) and not session.archived:
+                await port.session_changed(session_id)
+            self._watched.remove(session_id)
+            del self._tools[self._tokens.pop(session_id).encode()]
+
+        if session_id in self._tokens and session_id not in self._watched:
+            port.start_soon(watch)
+            self._watched.add(session_id)
+
+    async def _run(self) -> None:
+        try:
+            with trio.socket.socket(trio.socket.AF_UNIX) as socket:
+                await socket.bind(str(self._path))
+                socket.listen()
+                self._listening.set()
+                async with trio.open_nursery() as nursery:
+                    await Acceptor(trio.SocketListener(socket), self._serve).accept_into(nursery)
+        finally:
+            self._listening.set()  # Or an `offer` that races a shutdown would wait for ever.
+            shutil.rmtree(self._path.parent, ignore_errors=True)
+
+    async def _serve(self, stream: trio.SocketStream, admit: Callable[[], None]) -> None:
+        """Serve one pipe. Its first line must be a session's token, and the rest is MCP."""
+        splitter, connection = LineSplitter(), None
+        async with background() as nursery:
+            async for data in stream:
+                for line in splitter.feed(bytes(data)):
+                    if connection:
+                        connection.rpc.receive(line)
+                    elif (token := line.strip()) in self._tools:
+                        admit()
+                        connection = _Connection(self._tools[token], nursery)
+                        nursery.start_soon(connection.write, stream)
+                    else:
+                        nursery.cancel_scope.cancel()
+                        return
+
+
+class _Connection:
+    """The MCP conversation with one agent. Each call is a task, which the agent may cancel."""
+
+    def __init__(self, tools: Mapping[str, Tool], nursery: trio.Nursery) -> None:
+        self._lines = Outbox[bytes]()
+        self.rpc = Rpc(self._lines.put, self._on_notification, self._on_request)
+        self._tools = tools
+        self._nursery = nursery
+        self._calls: dict[str, trio.CancelScope] = {}
+
+    async def write(self, stream: trio.SocketStream) -> None:
+        with suppress(trio.BrokenResourceError):
+            async for lines in self._lines:
+                await stream.send_all(b"".join(lines))
+
+    def _on_notification(self, method: str, params: Json) -> None:
+        call = self._calls.get(repr(at(params, "requestId")))
+        if call and method == "notifications/cancelled":
+            call.cancel()
+
+    def _on_request(self, request_id: Json, method: str, params: Json) -> None:
+        match method:
+            case "initialize":
+                wanted = text_at(params, "protocolVersion")
+                hello = {
+                    "protocolVersion": wanted if wanted in _VERSIONS else _VERSIONS[0],
+                    "capabilities": {"tools": {}},
+                    "serverInfo": {"name": "kandev-trio", "version": VERSION},
+                }
+                self.rpc.respond(request_id, hello)
+            case "ping":
+                self.rpc.respond(request_id, {})
+            case "tools/list":
+                listed = [tool.listed() for tool in self._tools.values()]
+                self.rpc.respond(request_id, {"tools": listed})
+            case "tools/call" if tool := self._tools.get(text_at(params, "name") or ""):
+                self._calls[repr(request_id)] = trio.CancelScope()
+                arguments = at(params, "arguments") or {}
+                self._nursery.start_soon(self._call, request_id, tool, arguments)
+            case "tools/call":
+                self.rpc.refuse(request_id, INVALID_PARAMS, "there is no such tool")
+            case _:
+                self.rpc.refuse(request_id, METHOD_NOT_FOUND, "Method not found")
+
+    async def _call(self, request_id: Json, tool: Tool, arguments: Json) -> None:
+        with self._calls[repr(request_id)]:
+            self.rpc.respond(request_id, await tool.call(arguments))
+        self._calls.pop(repr(request_id), None)

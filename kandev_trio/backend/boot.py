@@ -23,7 +23,7 @@ from kandev_trio.protocol.records import SessionRecord
 from kandev_trio.protocol.values import Json
 from kandev_trio.remote.machines import Machines, OtherMachine
 from kandev_trio.runtime.execution import Execution
-from kandev_trio.runtime.local import Carryover, ThisMachine
+from kandev_trio.runtime.local import Carryover, LocalMachine
 from kandev_trio.runtime.manager import Location, Runtimes
 from kandev_trio.runtime.runtime import AgentRuntime
 from kandev_trio.runtime.transports import OwnTransport
@@ -72,7 +72,7 @@ class Boot:
         self.runtimes = runtimes
         self.tasks = Tasks(tasks, shutdown)
         self.config_file = ConfigFile(home, config)
-        self.here = ThisMachine(
+        self.here = LocalMachine(
             runtimes, home, shutdown, carryover, config.max_running_turns, options.own_transport
         )
         self.machines = Machines(

@@ -9,7 +9,7 @@ import trio
 from kandev_trio.backend.registry import Registry
 from kandev_trio.protocol.info import Runtime, SessionInfo, TurnInfo
 from kandev_trio.protocol.values import Json
-from kandev_trio.runtime.local import ThisMachine
+from kandev_trio.runtime.local import LocalMachine
 from kandev_trio.storage.journal import Body, Journal
 from kandev_trio.storage.store import Store
 from kandev_trio.support.ending import Ending
@@ -43,7 +43,7 @@ class Cursor:
 class Subscriptions:
     """The read-only side of a boot. It shows only what is committed."""
 
-    def __init__(self, sessions: Registry, here: ThisMachine, store: Store) -> None:
+    def __init__(self, sessions: Registry, here: LocalMachine, store: Store) -> None:
         self.changes = Changes()
         """Notified when the runtime changes, and when the boot is over."""
         self.closed = trio.Event()

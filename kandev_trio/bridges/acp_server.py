@@ -15,7 +15,7 @@ import trio
 
 from kandev_trio.acp import lines, rpc
 from kandev_trio.acp.untrusted import at, objects_at, text_at
-from kandev_trio.bridges.acp_view import Editor, Explain, View, Work
+from kandev_trio.bridges.acp_view import Editor, EditorView, Explain, Work
 from kandev_trio.bridges.connection import LazyConnection
 from kandev_trio.protocol import requests as r
 from kandev_trio.protocol.errors import InvalidRequest, KandevError, NoSuchSession
@@ -101,9 +101,9 @@ class _Server:
         self._rpc = rpc.Rpc(outbox.put, self._on_notification, self._on_request)
         editor = Editor(rpc=self._rpc, drained=outbox.taken, enqueue=self._asked.append)
         self._new_view = partial(
-            View, editor=editor, connection=connection, nursery=nursery, explain=explain
+            EditorView, editor=editor, connection=connection, nursery=nursery, explain=explain
         )
-        self._views: dict[str, View] = {}
+        self._views: dict[str, EditorView] = {}
 
     async def read(self, stdin: trio.abc.ReceiveStream, requests: trio.Nursery) -> None:
         splitter = lines.LineSplitter()
@@ -149,7 +149,7 @@ class _Server:
             log.exception("%s failed", method)
             refuse(rpc.INTERNAL_ERROR, f"a bug in kandev-trio: {error!r}")
 
-    def _view(self, params: Json) -> View:
+    def _view(self, params: Json) -> EditorView:
         session_id = _text(params, "sessionId")
         if session_id not in self._views:
             raise NoSuchSession(f"the session {shorten(session_id)!r} is not open; load it first")

@@ -11,7 +11,7 @@ import trio
 
 from kandev_trio.acp.rpc import INTERNAL_ERROR, Rpc
 from kandev_trio.acp.untrusted import text_at
-from kandev_trio.api.permission_watch import watch_permissions
+from kandev_trio.api.callbacks import watch_permissions
 from kandev_trio.api.port import Port
 from kandev_trio.bridges.acp_updates import Updates, chunk, note, question
 from kandev_trio.bridges.connection import LazyConnection
@@ -42,7 +42,7 @@ class Editor:
     """Queues something that the editor has asked for, behind what it asked for before."""
 
 
-class View:
+class EditorView:
     """Shows the editor all that a session's journal gets, whoever has prompted it.
 
     A prompt is answered from the journal too, so the answer never overtakes the output.

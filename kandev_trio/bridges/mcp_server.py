@@ -17,8 +17,8 @@ from mcp.server.lowlevel import Server
 from mcp.server.stdio import stdio_server
 
 from kandev_trio.api.port import Port
-from kandev_trio.api.results import summary_of
 from kandev_trio.api.tools import Tool
+from kandev_trio.api.turn import summary_of
 from kandev_trio.bridges.connection import LazyConnection
 from kandev_trio.protocol import codec, outputs
 from kandev_trio.protocol import requests as r

@@ -21,10 +21,10 @@ _RELAY = "kandev_trio.agentctl.relay"
 _VERBS = (
     (
         "run",
-        "prompting.run",
+        "run.run",
         "Send a prompt and stream the answer. A PROMPT of - is read from stdin.",
     ),
-    ("resume", "resuming.resume", "Continue the turns that were stopped or failed."),
+    ("resume", "resume.resume", "Continue the turns that were stopped or failed."),
     ("ls", "listings.ls", "List the sessions, most recently active first."),
     ("agents", "listings.agents", "List the agents, and which are installed."),
     ("machines", "listings.machines", "List the other machines that agents can run on."),

@@ -14,6 +14,7 @@ from kandev_trio.protocol import codec
 from kandev_trio.protocol import requests as r
 from kandev_trio.protocol.errors import InvalidRequest, Unavailable
 from kandev_trio.protocol.values import Json, evolve
+from kandev_trio.session.advice import Suggestion
 
 
 @attrs.frozen
@@ -61,7 +62,11 @@ class Caller:
                 return evolve(status, coming_back=control.coming_back, can_restart=can_restart)
             case r.ReportSession() if control.restart_unsupported:
                 report = await actions.perform(self.boot, request)
-                return evolve(report, next_command="") if report.next_step == "restart" else report
+                return (
+                    evolve(report, next_command="")
+                    if report.next_step == Suggestion.RESTART
+                    else report
+                )
         return await actions.perform(self.boot, request)
 
 

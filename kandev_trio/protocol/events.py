@@ -1,6 +1,5 @@
 """The events of a session's journal."""
 
-import time
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import ClassVar
@@ -11,11 +10,6 @@ from kandev_trio.protocol.values import Json, left_out_if, value
 
 ENVELOPE = ("seq", "session_id", "turn_id", "at")
 """The fields that every event has. The journal fills them in as it stores one."""
-
-
-def now() -> str:
-    """The time, as events state it: RFC 3339, in UTC."""
-    return timestamp(time.time())
 
 
 def timestamp(seconds: float) -> str:

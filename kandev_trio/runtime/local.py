@@ -5,6 +5,7 @@ New agents start only on our own. A kept one ends with its last agent.
 
 import logging
 import secrets
+import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 
@@ -13,7 +14,7 @@ import trio
 
 from kandev_trio.protocol import packets as a
 from kandev_trio.protocol.errors import RuntimeUnavailable, Unavailable
-from kandev_trio.protocol.events import now
+from kandev_trio.protocol.events import timestamp
 from kandev_trio.protocol.info import RUNTIME_UNAVAILABLE, Runtime
 from kandev_trio.protocol.outcome import Reason
 from kandev_trio.runtime import transports
@@ -43,7 +44,7 @@ class Carryover:
     """What clients gave for each session's agents. They may hold keys, so none is ever stored."""
 
 
-class ThisMachine:
+class LocalMachine:
     """The `Location` of every session that names no machine.
 
     It is the one owner of `status`, which within a boot only goes from available to unavailable.
@@ -165,6 +166,8 @@ class ThisMachine:
 
     def _lose(self) -> None:
         self.status = Runtime(
-            status="unavailable", reason=Reason.AGENTCTL_EXITED.value, occurred_at=now()
+            status="unavailable",
+            reason=Reason.AGENTCTL_EXITED.value,
+            occurred_at=timestamp(time.time()),
         )
         self.lost.set()

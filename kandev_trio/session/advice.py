@@ -55,7 +55,7 @@ _REFUSED_SETTINGS = "phase.settings"
 _NO_FOLDER_THERE = "machine.no_folder"
 
 
-class NextStep(StrEnum):
+class Suggestion(StrEnum):
     """The values of a report's `next_step`."""
 
     APPROVE = auto()
@@ -112,41 +112,41 @@ def _hint_for_code(error: Failure, again: str, restart: str) -> str:
 
 
 def urgent_step(session: SessionInfo) -> str | None:
-    """The `NextStep` of a session, or None if it is simply at rest."""
+    """The `Suggestion` of a session, or None if it is simply at rest."""
     error = session.last_agent_error
     if session.archived:
-        return NextStep.READ
+        return Suggestion.READ
     if session.pending_permissions:
-        return NextStep.APPROVE
+        return Suggestion.APPROVE
     if session.state is SessionState.RUNNING:
-        return NextStep.FOLLOW
+        return Suggestion.FOLLOW
     if session.attention == Attention.BUDGET:
-        return NextStep.RAISE_CAP
+        return Suggestion.RAISE_CAP
     if session.attention == Attention.CHECK_FAILED:
-        return NextStep.RESUME
+        return Suggestion.RESUME
     if error and error.rule == _REFUSED_SETTINGS:  # `resume` would only be refused again.
-        return NextStep.CHANGE_SETTINGS
+        return Suggestion.CHANGE_SETTINGS
     if error and error.code in (Code.RESUME_FAILED, Code.CONTEXT_OVERFLOW):
-        return NextStep.RESUME_FRESH
-    return None if session.state is SessionState.IDLE else NextStep.RESUME
+        return Suggestion.RESUME_FRESH
+    return None if session.state is SessionState.IDLE else Suggestion.RESUME
 
 
 def step_command(step: str, session: SessionInfo, spell: Spelling = command_line) -> str:
-    """The command that takes a `NextStep`."""
+    """The command that takes a `Suggestion`."""
     name = session.name
     arguments = {
-        NextStep.APPROVE: ("approve", name, *_first_request(session)),
-        NextStep.FOLLOW: ("logs", name, "--follow"),
-        NextStep.CHANGE_SETTINGS: ("run", "-s", name, *_settings_to_change(session), "..."),
-        NextStep.RAISE_CAP: ("resume", name, *_caps_to_raise(session)),
-        NextStep.RESUME_FRESH: ("resume", name, "--fresh"),
-        NextStep.RESUME: ("resume", name),
-        NextStep.RESTART: ("restart",),
-        NextStep.MERGE: ("merge", name),
-        NextStep.READ: ("logs", session.id),  # It is archived, so another may have its name.
-        NextStep.PROMPT: ("run", "-s", name, "..."),
+        Suggestion.APPROVE: ("approve", name, *_first_request(session)),
+        Suggestion.FOLLOW: ("logs", name, "--follow"),
+        Suggestion.CHANGE_SETTINGS: ("run", "-s", name, *_settings_to_change(session), "..."),
+        Suggestion.RAISE_CAP: ("resume", name, *_caps_to_raise(session)),
+        Suggestion.RESUME_FRESH: ("resume", name, "--fresh"),
+        Suggestion.RESUME: ("resume", name),
+        Suggestion.RESTART: ("restart",),
+        Suggestion.MERGE: ("merge", name),
+        Suggestion.READ: ("logs", session.id),  # It is archived, so another may have its name.
+        Suggestion.PROMPT: ("run", "-s", name, "..."),
     }
-    return spell(*arguments[NextStep(step)])
+    return spell(*arguments[Suggestion(step)])
 
 
 def _first_request(session: SessionInfo) -> list[str]:

@@ -104,7 +104,7 @@ def test_every_public_name_resolves():
     ("modules", "unwanted"),
     [
         (
-            "cli.main cli.runner cli.commands.prompting cli.commands.inputs",
+            "cli.main cli.runner cli.commands.run",
             {"sqlite3", "starlette", "psutil", "asyncio"},
         ),
         ("agentctl.server", {"sqlite3", "starlette", "click", "asyncio"}),

@@ -7,7 +7,7 @@ import trio
 from trio.testing import wait_all_tasks_blocked
 
 import kandev_trio
-from kandev_trio.api.permission_watch import watch_permissions
+from kandev_trio.api.callbacks import watch_permissions
 from kandev_trio.support.tasks import background
 from tests.harness import PATIENCE_SECONDS, eventually
 

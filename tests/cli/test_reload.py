@@ -76,7 +76,9 @@ async def test_new_code_and_settings_run_in_the_same_process_and_stop_no_turn(wo
     installed.restore("cli/daemon/options.py")  # And back, to code that lacks that field.
     again = await world.cli("reload")
     assert again.status == 0 and "so it is installed elsewhere" in again.err
-    await finish_turn(world, gaps=2)
+    installed.restore("version.py")
+    assert (await world.cli("reload")).status == 0
+    await finish_turn(world, gaps=3)
     await daemon.act("session.stop_agent", session_id="a")
     await daemon.act("session.prompt", session_id="a", prompt="/exit 0")
     await daemon.act("session.wait", session_id="a")
@@ -105,8 +107,8 @@ async def test_each_refusal_leaves_the_daemon_as_it_was(world, installed):
             ("gateway/routes.py", "import not_installed", "No module named 'not_installed'"),
             ("agentctl/handler.py", "raise SystemExit(3)", "exited with status 3"),
             ("agentctl/__main__.py", "def (", "cannot start: SyntaxError"),
-            ("model/link.py", "VERSION = 9999", "the installed code version 9999"),
-            ("backend/storage/formats.py", "FORMAT_VERSION = 1", "newer than this kandev-trio"),
+            ("protocol/link.py", "VERSION = 9999", "the installed code version 9999"),
+            ("storage/formats.py", "FORMAT_VERSION = 1", "newer than this kandev-trio"),
         ):
             installed.append(file, code)
             await assert_refused(why)

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 import kandev_trio
-from kandev_trio.cli.commands.prompting import _read_schema
+from kandev_trio.cli.commands.run import _read_schema
 from tests.harness import eventually, of_type
 
 SCHEMA = {"type": "object", "properties": {"size": {"type": "integer"}}, "required": ["size"]}

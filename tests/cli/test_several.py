@@ -6,7 +6,7 @@ import pytest
 import trio
 
 from kandev_trio.cli.commands.permissions import Audience
-from kandev_trio.cli.commands.resuming import resume_sessions
+from kandev_trio.cli.commands.resume import resume_sessions
 from kandev_trio.cli.commands.sessions import wait_for_all
 from kandev_trio.cli.render.screen import Screen
 from kandev_trio.protocol.events import Usage

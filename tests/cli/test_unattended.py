@@ -4,7 +4,8 @@ import psutil
 
 import kandev_trio
 from kandev_trio.api.local import LocalPort
-from kandev_trio.backend.boot import open_boot
+from kandev_trio.backend.boot import BootOptions
+from kandev_trio.supervisor import open_boot
 from kandev_trio.support.home import Home
 from kandev_trio.support.shutdown import Shutdown
 from tests.harness import eventually, first, is_alive, of_type
@@ -63,7 +64,9 @@ async def boot_resuming(home, work):
     folder = Home(home)
     async with (
         folder.hold(serves_api=False),
-        open_boot(folder, folder.read_config(), Shutdown(1), resume_stopped=True) as boot,
+        open_boot(
+            BootOptions(folder, folder.read_config(), resume_stopped=True), Shutdown(1)
+        ) as boot,
     ):
         return await work(kandev_trio.Supervisor(LocalPort(boot)))
 
@@ -92,7 +95,7 @@ async def test_only_what_the_supervisors_own_end_interrupted_resumes_by_itself(w
 
 
 async def test_a_turn_that_brings_the_runtime_down_each_time_is_given_up(world, monkeypatch):
-    monkeypatch.setattr("kandev_trio.session.resuming.MOST_RESUMES_AFTER_CRASHES", 2)
+    monkeypatch.setattr("kandev_trio.session.chains.MOST_RESUMES_AFTER_CRASHES", 2)
     agent = world.agent(replies={"poison": "/hang"})
 
     async def crash_if_running(supervisor):

@@ -3,7 +3,7 @@
 import pytest
 
 from kandev_trio import InvalidRequest
-from kandev_trio.cli.commands.inputs import read_json
+from kandev_trio.cli.commands.session_flags import read_json
 from kandev_trio.protocol.mcp import McpServer, parse_mcp_servers
 
 X = {"command": "x"}

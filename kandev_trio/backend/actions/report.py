@@ -13,6 +13,7 @@ from kandev_trio.protocol.payloads import EditPayload
 from kandev_trio.protocol.requests import Report, ReportSession
 from kandev_trio.protocol.values import Json, evolve
 from kandev_trio.session import advice
+from kandev_trio.session.advice import Suggestion
 from kandev_trio.storage.journal import Journal
 from kandev_trio.workspace.git import GitFailed
 
@@ -28,16 +29,18 @@ async def report(boot: Boot, request: ReportSession) -> Report:
     files = sorted(
         {str(path.relative_to(cwd) if path.is_relative_to(cwd) else path) for path in digest.edited}
     )
-    step, branch = "prompt", None
+    step, branch = Suggestion.PROMPT, None
     if worktree := record.worktree:
         env = boot.environment_of(session)
         with suppress(GitFailed):  # Removed by hand, say. The journal's account still stands.
             work = await boot.worktrees.summarize(worktree, env)
             files, branch = list(work.files), work.branch
-            step = "merge" if work.has_unsaved_files or work.to_merge else "prompt"
+            step = (
+                Suggestion.MERGE if work.has_unsaved_files or work.to_merge else Suggestion.PROMPT
+            )
     info = evolve(session.info, branch=branch) if branch else session.info
     if urgent := advice.urgent_step(info):
-        step = urgent if info.archived or not boot.here.is_lost else "restart"
+        step = urgent if info.archived or not boot.here.is_lost else Suggestion.RESTART
     now = session.state.record
     lease_ends = now.left_working and boot.location_of(now).may_work_until(now.last_runtime)
     return Report(
@@ -46,9 +49,9 @@ async def report(boot: Boot, request: ReportSession) -> Report:
         turn_count=repository.count_turns(),
         files_changed=tuple(files),
         last_answer=digest.answer.text,
-        next_step=step,
+        next_step=step.value,
         take_over_command=advice.take_over_command(session.committed.record),
-        next_command=advice.step_command(step, info) or "",
+        next_command=advice.step_command(step, info),
         agent_may_work_until=timestamp(lease_ends) if lease_ends else None,
     )
 

@@ -7,7 +7,7 @@ import click
 import trio
 
 from kandev_trio.bridges.connection import LazyConnection, open_lazy_connection
-from kandev_trio.cli.commands import inputs
+from kandev_trio.cli.commands import session_flags
 from kandev_trio.cli.daemon.autostart import start_daemon
 from kandev_trio.cli.render import describe
 from kandev_trio.cli.runner import reach_same_version, verb
@@ -16,9 +16,9 @@ from kandev_trio.support.home import Home
 
 
 @verb
-@inputs.session_options
+@session_flags.session_options
 def acp(home: Home, **typed: object) -> None:
-    new_session, _, cwd_is_fixed = inputs.read_session_flags(typed)
+    new_session, _, cwd_is_fixed = session_flags.read_session_flags(typed)
     from kandev_trio.bridges import acp_server
 
     serve = partial(
@@ -31,7 +31,7 @@ def acp(home: Home, **typed: object) -> None:
 
 
 @verb
-@inputs.session_options
+@session_flags.session_options
 @click.option(
     "--max-sessions",
     type=click.IntRange(0),
@@ -41,7 +41,7 @@ def acp(home: Home, **typed: object) -> None:
     help="How many sessions the calling agent may create.",
 )
 def mcp(home: Home, max_sessions: int, **typed: object) -> None:
-    new_session = inputs.read_session_flags(typed).create
+    new_session = session_flags.read_session_flags(typed).create
     try:
         from kandev_trio.bridges import mcp_server
     except ImportError as error:

@@ -4,6 +4,7 @@
 sees that it is of another, and replaces it.
 """
 
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -32,7 +33,7 @@ from kandev_trio.protocol.errors import (
     Unavailable,
     Unsupported,
 )
-from kandev_trio.protocol.events import now, timestamp
+from kandev_trio.protocol.events import timestamp
 from kandev_trio.protocol.info import RUNTIME_UNAVAILABLE
 from kandev_trio.protocol.validation import spell_duration
 from kandev_trio.support.home import Home, NoDaemon
@@ -138,10 +139,10 @@ async def status(home: Home, screen: Screen) -> int:
 @screen_verb
 @format_option
 async def restart(home: Home, screen: Screen) -> int:
-    asked_at = now()
+    asked_at = timestamp(time.time())
     async with reach_same_version(home) as daemon:
         # A boot that began since we were called is somebody else's restart, and serves as ours.
-        if not asked_at < daemon.status.started_at <= now():
+        if not asked_at < daemon.status.started_at <= timestamp(time.time()):
             await daemon.port.call(r.Restart())
             await daemon.port.changes.until(lambda: daemon.port.is_closed)
     booted = await _next_boot(home, screen, "restart")
@@ -186,7 +187,11 @@ async def shutdown(home: Home, screen: Screen) -> int:
 
 async def _shut_down(home: Home, screen: Screen) -> int:
     """Stop the daemon, and then whatever agents a daemon has left working for its successor."""
-    from kandev_trio.cli.daemon.gap import kept_turns, machines_left_working, stop_kept_turns
+    from kandev_trio.cli.daemon.kept_agents import (
+        kept_turns,
+        machines_left_working,
+        stop_kept_turns,
+    )
 
     was_running = await _stop_daemon(home)
     said = "The daemon has shut down." if was_running else "No daemon is running."

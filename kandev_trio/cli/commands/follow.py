@@ -11,7 +11,7 @@ from contextlib import asynccontextmanager, suppress
 
 import trio
 
-from kandev_trio.api.permission_watch import watch_permissions
+from kandev_trio.api.callbacks import watch_permissions
 from kandev_trio.api.port import Port
 from kandev_trio.cli import exits
 from kandev_trio.cli.commands.permissions import Asker, Audience, find_keyboard
@@ -48,13 +48,12 @@ def run_with_audience(
     keyboard = find_keyboard(stdin_was_read=stdin_was_read)
 
     async def attend(port: Port, screen: Screen) -> int:
-        screen.format = output_format
         return await work(port, Audience(screen, keyboard, standalone))
 
     if standalone:
         from kandev_trio.cli.daemon.standalone import as_supervisor
 
-        return trio.run(as_supervisor, home, attend)
+        return trio.run(as_supervisor, home, output_format, attend)
     return trio.run(as_client, home, output_format, attend)
 
 
@@ -255,7 +254,7 @@ class ResultLine:
 
     async def make(self, session: SessionInfo, turn: TurnInfo | None) -> Json:
         """The line for `turn`. Its texts are null if the daemon left before it could give them."""
-        from kandev_trio.api.results import summary, summary_of
+        from kandev_trio.api.turn import summary, summary_of
 
         await self._answers.until(lambda: not (turn and turn.outcome and turn.id == self._asked))
         if turn and self._ended and self._ended.turn.id == turn.id:

@@ -127,7 +127,7 @@ def _agent_row(agent: r.AgentInfo) -> list[Line]:
 
 
 async def _check_agent(port: Port, screen: Screen, name: str) -> int:
-    from kandev_trio.cli.commands.inputs import folder_here  # `ls` does not pay for it.
+    from kandev_trio.cli.commands.session_flags import folder_here
 
     cwd, env = folder_here(None), r.sendable_environment(os.environ)
     report = await port.call(r.CheckAgent(agent=name, cwd=cwd, env=env))

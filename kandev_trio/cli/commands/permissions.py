@@ -9,7 +9,7 @@ from typing import NamedTuple
 import click
 import trio
 
-from kandev_trio.api.permission_watch import NobodyToAsk
+from kandev_trio.api.callbacks import NobodyToAsk
 from kandev_trio.api.port import Port
 from kandev_trio.cli import exits
 from kandev_trio.cli.options import format_option, session_argument, together

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 
 import click
 
-from kandev_trio.api.permission_watch import watch_permissions
+from kandev_trio.api.callbacks import watch_permissions
 from kandev_trio.api.port import Port
 from kandev_trio.cli import exits
 from kandev_trio.cli.commands.follow import ResultLine

@@ -6,7 +6,7 @@ from kandev_trio.cli.options import format_option, session_argument
 from kandev_trio.cli.render import advice, describe, text
 from kandev_trio.cli.render.screen import STDOUT, Screen
 from kandev_trio.cli.render.text import Line
-from kandev_trio.cli.render.transcript import Call
+from kandev_trio.cli.render.transcript import SeenCall
 from kandev_trio.cli.runner import client_verb
 from kandev_trio.permissions import policy
 from kandev_trio.protocol import codec
@@ -194,7 +194,7 @@ class _Failures:
 
     def __init__(self) -> None:
         self.by_command: dict[str, list[Line]] = {}
-        self._calls: dict[str, Call] = {}
+        self._calls: dict[str, SeenCall] = {}
         self._check = ""
 
     def see(self, event: e.Event) -> None:
@@ -202,7 +202,7 @@ class _Failures:
             case e.ToolOutput() if event.tool_call_id in self._calls:
                 self._calls[event.tool_call_id].add_output(event.text)
             case e.ToolUpdated():
-                self._calls.setdefault(event.tool_call_id, Call()).update(event)
+                self._calls.setdefault(event.tool_call_id, SeenCall()).update(event)
                 if event.status in e.FINAL_TOOL_STATUSES:
                     self._finished(self._calls.pop(event.tool_call_id))
             case e.AgentNotice() if event.code == Reason.INVALID_OUTPUT:
@@ -214,7 +214,7 @@ class _Failures:
                 if event.exit_status != 0:
                     self._note(self._check, f"check: {describe.check_end(event)}", event.output)
 
-    def _finished(self, call: Call) -> None:
+    def _finished(self, call: SeenCall) -> None:
         command = describe.tool(call.title, call.payload)
         self.by_command.pop(command, None)
         if call.is_failed_command and (call.exit_status or call.tail):  # Otherwise it never ran.

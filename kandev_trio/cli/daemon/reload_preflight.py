@@ -20,7 +20,7 @@ from kandev_trio.support.home import Home
 REFUSED = 3
 _NEEDED = (
     "kandev_trio.cli.main",
-    "kandev_trio.cli.runner",
+    "kandev_trio.cli.commands.control",
     "kandev_trio.cli.daemon.serve",
     "kandev_trio.gateway.server",
     "kandev_trio.agentctl.server",

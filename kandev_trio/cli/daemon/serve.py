@@ -8,7 +8,7 @@ import trio
 
 from kandev_trio.backend.boot import Boot, BootOptions
 from kandev_trio.cli.daemon import holding
-from kandev_trio.cli.daemon.gap import kept_lease
+from kandev_trio.cli.daemon.kept_agents import kept_lease
 from kandev_trio.cli.daemon.log import start_logging
 from kandev_trio.cli.daemon.options import (
     MOST_RESTARTS,

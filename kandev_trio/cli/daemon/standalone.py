@@ -21,7 +21,9 @@ GRACE_SECONDS = 5
 _LAST_OUTPUT_SECONDS = 0.5
 
 
-async def as_supervisor(home: Home, verb: Callable[[Port, Screen], Awaitable[int]]) -> int:
+async def as_supervisor(
+    home: Home, output_format: str, verb: Callable[[Port, Screen], Awaitable[int]]
+) -> int:
     # A CI job's log should have the warnings. At a terminal they would only repeat the outcome.
     start_logging(logging.ERROR if text.is_terminal(STDERR) else logging.WARNING)
     config = home.read_config()
@@ -37,6 +39,6 @@ async def as_supervisor(home: Home, verb: Callable[[Port, Screen], Awaitable[int
             nursery.cancel_scope.deadline = trio.current_time() + _LAST_OUTPUT_SECONDS
 
         nursery.start_soon(give_up_on_stalled_reader)
-        async with open_screen() as screen:
+        async with open_screen(output_format) as screen:
             return await verb(LocalPort(boot), screen)
     return exits.STOPPED

@@ -65,7 +65,7 @@ def explain(error: KandevError) -> str:
 
 def _no_daemon(error: NoDaemon) -> str:
     """Agents may be working with no daemon, and then it matters how the next one is started."""
-    from kandev_trio.cli.daemon.gap import kept_lease, kept_turns, machines_with_agents
+    from kandev_trio.cli.daemon.kept_agents import kept_lease, kept_turns, machines_with_agents
 
     home = Home(_given_home())
     if not (count := kept_turns(home)):
@@ -150,12 +150,12 @@ def at_limit(reason: str | None, session: SessionInfo) -> str | None:
 
 def at_cap(session: SessionInfo) -> str:
     """What to do about a session that has reached a cap."""
-    step = advice.step_command(advice.NextStep.RAISE_CAP, session, command)
+    step = advice.step_command(advice.Suggestion.RAISE_CAP, session, command)
     return f"The session has reached its cap. To continue with a higher one: {step}"
 
 
 def next_command(report: Report) -> str:
     """What to type next for the session. Empty if no command will do."""
-    if report.next_step == advice.NextStep.RESTART and not _can_restart():
+    if report.next_step == advice.Suggestion.RESTART and not _can_restart():
         return ""
     return advice.step_command(report.next_step, report.session, command)

@@ -22,7 +22,7 @@ _TOLD_IN_SPITE_OF_QUIET = ("mcp_config", "cap_unenforced", "tools_lost", Reason.
 
 
 @attrs.define
-class Call:
+class SeenCall:
     """A tool call, as its events have told it so far."""
 
     title: str = ""
@@ -65,7 +65,7 @@ class Transcript:
         self._machine = machine
         self._link_is_down = False
         self._history = history
-        self._calls: dict[str, Call] = {}
+        self._calls: dict[str, SeenCall] = {}
         self._denied: set[str] = set()
         self._failed: set[str] = set()
         """The calls of this turn whose denial or failure has been printed, so it is not again."""
@@ -214,7 +214,7 @@ class Transcript:
                 self._line_ended()
             self._screen.tell(message, style)
 
-    def _summary(self, call: Call) -> str:
+    def _summary(self, call: SeenCall) -> str:
         return text.one_line(describe.tool(call.title, call.payload), max(20, self._columns - 14))
 
     def _tool(self, event: e.ToolUpdated) -> None:
@@ -222,7 +222,7 @@ class Transcript:
         finished = event.status in _TOOL_MARKS
         if finished and event.tool_call_id not in self._calls and not event.payload:
             return
-        call = self._calls.setdefault(event.tool_call_id, Call())
+        call = self._calls.setdefault(event.tool_call_id, SeenCall())
         call.update(event)
         if not finished:
             self._failed.discard(event.tool_call_id)
@@ -279,7 +279,7 @@ class Transcript:
         elif (allowed and (self._history or answer.rule)) or policy.denies(
             asked, answer.option_id, answer.by
         ):
-            what = self._summary(Call(asked.title, asked.payload))
+            what = self._summary(SeenCall(asked.title, asked.payload))
             by = f"rule {answer.rule}" if answer.rule else answer.by
             self._aside(f"{'Allowed' if allowed else 'Denied'} ({by}): {what}", "dim")
             if not allowed and asked.tool_call_id is not None:
@@ -301,7 +301,7 @@ class Transcript:
             self._lines([*lines, ("", None)])
 
 
-def _reason(call: Call) -> str:
+def _reason(call: SeenCall) -> str:
     """Why a call failed, such as that a hook blocked it. Claude wraps that in a code fence."""
     output = getattr(call.payload, "output", "") or call.last_output
     return (

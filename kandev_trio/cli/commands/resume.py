@@ -8,7 +8,7 @@ import click
 
 from kandev_trio.api.port import Port
 from kandev_trio.cli import exits
-from kandev_trio.cli.commands import inputs, sessions
+from kandev_trio.cli.commands import session_flags, sessions
 from kandev_trio.cli.commands.follow import (
     Follower,
     ResultLine,
@@ -32,8 +32,8 @@ from kandev_trio.support.home import Home
 @verb
 @sessions_or_all("Every stopped or failed session, unless cancelled or at a cap.")
 @click.option("--fresh", is_flag=True, help="Continue in a new conversation.")
-@inputs.setting_options(for_resume=True)
-@inputs.standalone_option
+@session_flags.setting_options(for_resume=True)
+@session_flags.standalone_option
 @format_or_result_option
 def resume(
     home: Home,
@@ -43,7 +43,9 @@ def resume(
     output_format: str,
     **typed: object,
 ) -> int:
-    work = partial(resume_sessions, names=names, fresh=fresh, settings=inputs.read_settings(typed))
+    work = partial(
+        resume_sessions, names=names, fresh=fresh, settings=session_flags.read_settings(typed)
+    )
     return run_with_audience(home, output_format, work, standalone=standalone, stdin_was_read=False)
 
 
@@ -54,7 +56,7 @@ async def resume_sessions(
 
     async def start(name: str) -> r.Resumed:
         session = await port.call(r.GetSession(session_id=name))
-        await inputs.change_settings(port, session, settings)
+        await session_flags.change_settings(port, session, settings)
         env = r.sendable_environment(os.environ)
         return await port.call(r.ResumeSession(session_id=session.id, fresh=fresh, env=env))
 

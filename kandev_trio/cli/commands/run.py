@@ -16,7 +16,7 @@ import trio
 
 from kandev_trio.api.port import Port
 from kandev_trio.cli import exits
-from kandev_trio.cli.commands import inputs
+from kandev_trio.cli.commands import session_flags
 from kandev_trio.cli.commands.follow import (
     Follower,
     ResultLine,
@@ -48,7 +48,7 @@ class _RunFlags(NamedTuple):
 
     name: str | None
     latest: bool
-    session: inputs.SessionFlags
+    session: session_flags.SessionFlags
     prompt: r.SendPrompt
     """Its `session_id` is filled in once the session is known."""
     detach: bool
@@ -68,7 +68,7 @@ class _RunFlags(NamedTuple):
 @click.option(
     "-c", "--continue", "latest", is_flag=True, help="Continue this folder's latest session."
 )
-@inputs.session_options
+@session_flags.session_options
 @click.option(
     "--attach",
     type=click.Path(allow_dash=True),
@@ -86,11 +86,11 @@ class _RunFlags(NamedTuple):
 )
 @click.option("--max-attempts", type=int, metavar="N", help="Give up after N checks. [default: 3]")
 @click.option("--detach", is_flag=True, help="Return once the prompt is stored.")
-@inputs.standalone_option
+@session_flags.standalone_option
 @format_or_result_option
 def run(home: Home, output_format: str, **typed: Any) -> int:
     _check_usage(typed)
-    session = inputs.read_session_flags(typed)
+    session = session_flags.read_session_flags(typed)
     flags = _RunFlags(
         typed["name"], typed["latest"], session, _read_request(typed), typed["detach"]
     )
@@ -160,7 +160,7 @@ def _read_prompt(argument: str) -> str:
 
 
 def _read_schema(path: Path) -> Json:
-    schema = inputs.read_json(path)
+    schema = session_flags.read_json(path)
     outputs.check_schema(schema, str(path))
     if warning := outputs.warning_about(schema, str(path)):
         click.echo(f"Warning: {warning}", err=True)
@@ -259,7 +259,7 @@ async def _continue_session(port: Port, flags: _RunFlags) -> SessionInfo | None:
     if mismatch := await _mismatch(session, flags.session):
         remove = advice.command("rm", session.name)
         raise InvalidRequest(f"{mismatch}; use another name, or first run `{remove}`")
-    return await inputs.change_settings(port, session, flags.session.settings)
+    return await session_flags.change_settings(port, session, flags.session.settings)
 
 
 async def _create_session(port: Port, flags: _RunFlags) -> SessionInfo:
@@ -281,7 +281,7 @@ async def _latest_session(port: Port, wanted: r.CreateSession) -> SessionInfo:
     raise NoSuchSession(f"no session to continue in {wanted.cwd}{there}")
 
 
-async def _mismatch(session: SessionInfo, typed: inputs.SessionFlags) -> str | None:
+async def _mismatch(session: SessionInfo, typed: session_flags.SessionFlags) -> str | None:
     """How the flags contradict what was fixed when the session was created, if they do."""
     wanted, name = typed.create, session.name
     other_agent = wanted.agent is not None and (wanted.agent != session.agent or session.command)
