@@ -142,13 +142,6 @@ async def run_command(
     return Finished(status, bytes(stdout), bytes(stderr))
 
 
-def close_pipes(process: trio.Process) -> None:
-    """Close all three, without a checkpoint."""
-    for pipe in (process.stdin, process.stdout, process.stderr):
-        assert isinstance(pipe, trio.lowlevel.FdStream)
-        pipe.close()
-
-
 @enable_ki_protection
 async def _feed(pipe: trio.abc.SendStream | None, data: bytes) -> None:
     assert pipe is not None
