@@ -1,4 +1,5 @@
 PYTHON ?= python3
+WORKERS ?= 6
 BIN := .venv/bin
 INSTALLED := .venv/installed
 LOWEST := .venv-lowest
@@ -13,8 +14,11 @@ LOWEST_TESTS := tests/gateway/test_auth.py tests/backend/test_migrations.py \
 run: $(INSTALLED)
 	@$(BIN)/python examples/stop_and_continue.py
 
+# More workers than cores, since tests often wait. Tests are handed out one by one, so no worker is
+# left with a long tail. Each worker has its own PID namespace, so a sweep has few processes to read.
 test: $(INSTALLED)
-	$(BIN)/pytest -n 4 $(ARGS)
+	$(BIN)/pytest --dist load --maxschedchunk 1 \
+		--tx '$(WORKERS)*popen//python=tests/isolated.sh $(BIN)/python' $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

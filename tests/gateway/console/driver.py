@@ -21,6 +21,18 @@ WIDE, NARROW = {"width": 1280, "height": 800}, {"width": 375, "height": 720}
 SIDEWAYS = {"width": 844, "height": 340}
 # The browser itself logs these when a test stops the daemon or spoils a credential.
 REFUSALS = ("net::ERR_", "WebSocket connection to", "status of 401", "status of 400")
+UNWANTED_FEATURES = (
+    # Each new window would load the address bar's pop-ups, which costs more than our page does.
+    "WebUIOmniboxPopup",
+    "WebUIOmniboxAimPopup",
+    "SpareRendererForSitePerProcess",
+    # Our list replaces Playwright's. These are the ones of its own that affect a local page.
+    "AvoidCorsURLLoaderRestartOnRedirect",
+    "AvoidUnnecessaryBeforeUnloadCheckSync",
+    "DestroyProfileOnBrowserClose",
+    "HttpsUpgrades",
+    "PaintHolding",
+)
 
 
 @contextmanager
@@ -29,6 +41,7 @@ def open_browser(home):
         env = {"HOME": str(home), "PATH": os.environ["PATH"]}
         # No name resolves, so neither Chromium nor a page can reach beyond this machine.
         flags = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--disable-gpu"]
+        flags.append(f"--disable-features={','.join(UNWANTED_FEATURES)}")
         browser = playwright.chromium.launch(executable_path=CHROMIUM, env=env, args=flags)
         yield browser
         browser.close()
@@ -68,7 +81,10 @@ def assert_accessible(page):
     for size, scheme in ((NARROW, "dark"), (WIDE, "light")):
         page.set_viewport_size(size)
         page.emulate_media(color_scheme=scheme)
-        findings = page.evaluate("axe.run().then((results) => results.violations)")
+        # Every rule still runs. It only spares axe describing each element that passed.
+        findings = page.evaluate(
+            "axe.run({ resultTypes: ['violations'] }).then((results) => results.violations)"
+        )
         serious = [each for each in findings if each["impact"] in ("serious", "critical")]
         assert [(each["id"], each["nodes"][0]["html"]) for each in serious] == []
         assert page.evaluate("document.documentElement.scrollWidth") <= size["width"]
