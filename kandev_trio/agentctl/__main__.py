@@ -20,7 +20,7 @@ def main() -> None:
     gc.set_threshold(50_000)
     gc.enable()
     if sys.argv[1:]:
-        from kandev_trio.agentctl.site import serve_detached
+        from kandev_trio.agentctl.machine import serve_detached
         from kandev_trio.protocol import codec
         from kandev_trio.protocol.packets import DetachedStart
 

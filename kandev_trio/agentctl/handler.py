@@ -21,7 +21,7 @@ from math import inf
 
 import trio
 
-from kandev_trio.acp.lines import LineSplitter, LineTooLong
+from kandev_trio.acp.rpc import LineSplitter, LineTooLong
 from kandev_trio.agentctl import children
 from kandev_trio.agentctl.conversation import Conversation
 from kandev_trio.agentctl.faults import StartFailed, local_zone

@@ -34,7 +34,7 @@ from kandev_trio.support.tasks import background
 from kandev_trio.version import VERSION
 
 if TYPE_CHECKING:  # A local agentctl never needs it, and every boot waits for its imports.
-    from kandev_trio.agentctl.site import ThisMachine
+    from kandev_trio.agentctl.machine import ThisMachine
 
 log = logging.getLogger(__name__)
 

@@ -16,8 +16,7 @@ from typing import Any
 import orjson
 import trio
 
-from kandev_trio.acp.lines import LineSplitter
-from kandev_trio.acp.rpc import INVALID_PARAMS, METHOD_NOT_FOUND, Rpc
+from kandev_trio.acp.rpc import INVALID_PARAMS, METHOD_NOT_FOUND, LineSplitter, Rpc
 from kandev_trio.acp.untrusted import at, text_at
 from kandev_trio.api import schemas, tool_pipe
 from kandev_trio.api.callbacks import call_without_blocking, in_worker_thread, only_exceptions

@@ -39,7 +39,7 @@ class GitSync:
             return await self._make_copy(store, found.commits)
         if self._worktree.unfetched:
             await self.fetch(is_all=True)
-        old, new = self._worktree.last_synced, await self._mirror.look()
+        old, new = self._worktree.last_synced, await self._mirror.take_snapshot()
         if new != old:
             with scratch_folder() as scratch:
                 await self._mirror.pack(new, (old.tip, old.tree), scratch / "pack")
@@ -68,7 +68,7 @@ class GitSync:
             # Half of the changes would pass for the person's own, and be in the way of later ones.
             with self._shutdown.shield_until(FETCHES):
                 if has_changed:
-                    await self._mirror.take_up(packed.snapshot, scratch / "pack")
+                    await self._mirror.import_work(packed.snapshot, scratch / "pack")
                 self._session.apply(
                     folder.fetched, packed.snapshot, packed.only_there, is_all=is_all
                 )
@@ -80,7 +80,9 @@ class GitSync:
     async def _make_copy(self, store: str, commits_there: tuple[str, ...]) -> None:
         mirror, included = self._mirror, f"{self._runtime.id}/{self._session.id}.tar"
         with scratch_folder() as scratch:
-            await mirror.pack(wanted := await mirror.look(), commits_there, scratch / "pack")
+            await mirror.pack(
+                wanted := await mirror.take_snapshot(), commits_there, scratch / "pack"
+            )
             config = await mirror.repository_config(await mirror.pack_included(scratch / "tar"))
             await transfer.send(self._runtime, scratch / "pack", self._pack)
             await transfer.send(self._runtime, scratch / "tar", included)

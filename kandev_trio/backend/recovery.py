@@ -14,7 +14,7 @@ from kandev_trio.protocol.packets import START_NUMBER
 from kandev_trio.session import chains, folder, reports, transitions
 from kandev_trio.storage import catalog
 from kandev_trio.support.shutdown import AT_ONCE
-from kandev_trio.workspace import relocation
+from kandev_trio.workspace import worktrees
 
 log = logging.getLogger(__name__)
 
@@ -86,9 +86,9 @@ async def _close_what_has_ended(boot: Boot, session: LiveSession) -> None:
 async def _follow_the_home(boot: Boot) -> None:
     """If the home has been moved or copied, make its sessions work in it, and nowhere else."""
     home = boot.options.home
-    if any(relocation.is_stray(path, home) for path in catalog.worktree_paths(boot.store)):
+    if any(worktrees.is_stray(path, home) for path in catalog.worktree_paths(boot.store)):
         every = await boot.sessions.every(archived_too=True)
-        records = relocation.relocate([session.state.record for session in every], home)
+        records = worktrees.relocate([session.state.record for session in every], home)
         for session, record in zip(every, records, strict=True):
             if record != session.state.record:
                 session.apply(folder.relocated, record)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import trio
 
-from kandev_trio.acp import lines, rpc
+from kandev_trio.acp import rpc
 from kandev_trio.acp.untrusted import at, objects_at, text_at
 from kandev_trio.bridges.acp_view import Editor, EditorView, Explain, Work
 from kandev_trio.bridges.connection import LazyConnection
@@ -106,15 +106,15 @@ class _Server:
         self._views: dict[str, EditorView] = {}
 
     async def read(self, stdin: trio.abc.ReceiveStream, requests: trio.Nursery) -> None:
-        splitter = lines.LineSplitter()
+        splitter = rpc.LineSplitter()
         try:
             async for data in stdin:
                 for line in splitter.feed(bytes(data)):
-                    if not self._rpc.receive(line) and line.strip() and lines.parse(line) is None:
+                    if not self._rpc.receive(line) and line.strip() and rpc.parse(line) is None:
                         self._rpc.refuse(None, rpc.PARSE_ERROR, "the line is not a JSON object")
                 while self._asked:
                     await requests.start(_perform, self._asked.popleft())
-        except lines.LineTooLong:
+        except rpc.LineTooLong:
             raise InvalidRequest("the editor sent a message of more than 32 MiB") from None
         except trio.BrokenResourceError:
             pass  # A socket that is closed with our output unread.

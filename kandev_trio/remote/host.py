@@ -29,8 +29,8 @@ from kandev_trio.protocol.values import evolve, value
 from kandev_trio.remote import commands, untrusted
 from kandev_trio.remote.relay import BadCommand, ClientFailed, RelayOrder, open_relay
 from kandev_trio.runtime.runtime import Exit, LinkDown, OtherVersion, Socket, Transport
-from kandev_trio.support import record_files, websocket
-from kandev_trio.support.home import Home
+from kandev_trio.support import websocket
+from kandev_trio.support.home import Home, delete_records, read_records, write_record
 from kandev_trio.support.shutdown import Shutdown
 from kandev_trio.support.tasks import background
 
@@ -84,17 +84,15 @@ class RemoteRecord:
 
     def write(self, home: Home) -> None:
         """Raises StoreError."""
-        record_files.write(home, _folder(home) / f"{self.id}.json", self)
+        write_record(home, _folder(home) / f"{self.id}.json", self)
 
     def delete(self, home: Home) -> None:
         if home.is_still_held():
-            record_files.delete([_folder(home) / f"{self.id}.json"])
+            delete_records([_folder(home) / f"{self.id}.json"])
 
 
 def remote_records(home: Home) -> list[RemoteRecord]:
-    return [
-        each for each in record_files.read_all(_folder(home), RemoteRecord) if each.home == home.tag
-    ]
+    return [each for each in read_records(_folder(home), RemoteRecord) if each.home == home.tag]
 
 
 def _folder(home: Home) -> Path:

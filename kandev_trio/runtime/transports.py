@@ -33,8 +33,14 @@ from kandev_trio.runtime.runtime import (
     Transport,
     agentctl_log,
 )
-from kandev_trio.support import record_files, websocket
-from kandev_trio.support.home import Home, closed_in_forks
+from kandev_trio.support import websocket
+from kandev_trio.support.home import (
+    Home,
+    closed_in_forks,
+    delete_records,
+    read_records,
+    write_record,
+)
 from kandev_trio.support.processes import Child, open_child
 from kandev_trio.support.shutdown import Shutdown
 from kandev_trio.support.sweep import TAG_VARIABLE, sweep
@@ -79,7 +85,7 @@ class LocalRecord:
 
 def local_records(home: Home) -> list[LocalRecord]:
     """The records that were written for this home, on this host; the newest first."""
-    records = record_files.read_all(_folder(home), LocalRecord)
+    records = read_records(_folder(home), LocalRecord)
     records.sort(key=lambda each: -each.started)
     ours = (each for each in records if each.home == home.tag)
     # A laptop's name can change with its network.
@@ -90,9 +96,7 @@ def find_kept(home: Home, lease: float, tokens: Mapping[str, str]) -> list["Kept
     """A transport for each record. The files that belong to none are deleted."""
     records = local_records(home)
     ids = {record.id for record in records}
-    record_files.delete(
-        path for path in _folder(home).glob("*") if path.name.split(".")[0] not in ids
-    )
+    delete_records(path for path in _folder(home).glob("*") if path.name.split(".")[0] not in ids)
     return [KeptTransport(home, each, each.token or tokens.get(each.id), lease) for each in records]
 
 
@@ -131,7 +135,7 @@ class LocalTransport(Transport):
         self.runtime.lease = seconds
         if seconds:
             record = evolve(self.record, lease=seconds, token=self.token if store_token else None)
-            record_files.write(self._home, _folder(self._home) / f"{record.id}.json", record)
+            write_record(self._home, _folder(self._home) / f"{record.id}.json", record)
         else:
             self._delete_files()
         self.runtime.beat()
@@ -152,7 +156,7 @@ class LocalTransport(Transport):
 
     def _delete_files(self) -> None:
         if self._home.is_still_held():
-            record_files.delete(_folder(self._home).glob(f"{self.runtime.id}.*"))
+            delete_records(_folder(self._home).glob(f"{self.runtime.id}.*"))
 
 
 class OwnTransport(LocalTransport):

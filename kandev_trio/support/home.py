@@ -6,7 +6,7 @@ import io
 import os
 import socket
 import stat
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import cached_property, partial
 from pathlib import Path
@@ -20,7 +20,7 @@ from kandev_trio.protocol import codec
 from kandev_trio.protocol.config import Config, parse_config
 from kandev_trio.protocol.errors import HomeLocked, InvalidRequest, StoreError, Unavailable
 from kandev_trio.protocol.values import value
-from kandev_trio.support.files import read_text
+from kandev_trio.support.files import read_text, replace_privately
 
 HOME_VARIABLE = "KANDEV_TRIO_HOME"
 StrPath = str | os.PathLike[str]
@@ -283,3 +283,27 @@ def _try_lock(lock: io.FileIO, kind: int) -> bool:
     except BlockingIOError:
         return False
     return True
+
+
+T = TypeVar("T")
+
+
+def read_records(folder: Path, kind: type[T]) -> list[T]:
+    """Those that can be read. A damaged one must not keep a boot from the others."""
+    records = []
+    for path in folder.glob("*.json"):
+        with suppress(OSError, ValueError, cattrs.BaseValidationError):
+            records.append(codec.decode(path.read_bytes(), kind))
+    return records
+
+
+def write_record(home: Home, path: Path, record: object) -> None:
+    """Raises StoreError."""
+    with home.writing():
+        replace_privately(path, [codec.encode(record)])
+
+
+def delete_records(paths: Iterable[Path]) -> None:
+    for path in list(paths):
+        with suppress(OSError):
+            path.unlink()

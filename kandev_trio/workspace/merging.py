@@ -106,7 +106,7 @@ class Merge:
         squash = Squash(tip=saved, commit=commit or target.commit) if self._squash else None
         return MergePlan(source, saved, target, commit, squash)
 
-    async def land(
+    async def apply(
         self, plan: MergePlan, shield: Callable[[], AbstractContextManager[object]]
     ) -> None:
         """Move both branches. `shield` protects the clean-up, for as long as it may take."""

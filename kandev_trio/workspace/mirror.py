@@ -36,7 +36,7 @@ class Mirror:
         identity = f"{os.uname().nodename} {self._worktree.git_dir} {await self._read('shallow')}"
         return hashlib.sha256(os.fsencode(identity)).hexdigest()[:16]
 
-    async def look(self) -> Snapshot:
+    async def take_snapshot(self) -> Snapshot:
         """Take a snapshot of the mirror, with whatever the user has done in it."""
         if not await snapshot.existing(self._git, self._folder, [self._synced.tree]):
             # Git has pruned that tree. If the files are unchanged, this writes it again.
@@ -77,14 +77,14 @@ class Mirror:
         """Tell the user what the copy will lack."""
         return [_NO_SUBMODULES] if await work.submodules(self._git, self._folder) else []
 
-    async def take_up(self, theirs: Snapshot, pack: Path) -> None:
+    async def import_work(self, theirs: Snapshot, pack: Path) -> None:
         """Bring the copy's work in. This is refused if it would undo what the user did here."""
         git, folder, branch = self._git, self._folder, f"refs/heads/{self._worktree.branch}"
         if not all(map(snapshot.OBJECT_ID.fullmatch, (theirs.tip, theirs.tree))):
             raise GitFailed("the machine has named no commit")
         if await git.text(folder, "rev-parse", "--symbolic-full-name", "HEAD") != branch:
             raise GitFailed(f"{folder} must have {self._worktree.branch} checked out")
-        ours = await self.look()
+        ours = await self.take_snapshot()
         await snapshot.unpack(git, folder, pack, "--strict")
         # This fails unless the pack has brought every object that the snapshot needs.
         whole = (f"{theirs.tip}^{{commit}}", f"{theirs.tree}^{{tree}}", "--not", self._synced.tip)

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kandev_trio.acp.lines import LineSplitter, LineTooLong
+from kandev_trio.acp.rpc import LineSplitter, LineTooLong
 from kandev_trio.protocol import codec, link
 from tests.agentctl.helpers import Wire, notification
 from tests.agentctl.strategies import MESSAGE

@@ -40,7 +40,7 @@ async def report(boot: Boot, request: ReportSession) -> Report:
             )
     info = evolve(session.info, branch=branch) if branch else session.info
     if urgent := advice.urgent_step(info):
-        step = urgent if info.archived or not boot.here.is_lost else Suggestion.RESTART
+        step = Suggestion(urgent) if info.archived or not boot.here.is_lost else Suggestion.RESTART
     now = session.state.record
     lease_ends = now.left_working and boot.location_of(now).may_work_until(now.last_runtime)
     return Report(

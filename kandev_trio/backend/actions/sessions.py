@@ -90,7 +90,7 @@ async def _add_once(boot: Boot, request: r.CreateSession, wanted: trio.CancelSco
 async def _add_with_worktree(
     boot: Boot, record: SessionRecord, request: r.CreateSession, wanted: trio.CancelScope
 ) -> SessionInfo:
-    source = await boot.worktrees.survey(record.cwd, request.base, request.env)
+    source = await boot.worktrees.inspect_source(record.cwd, request.base, request.env)
     async with boot.lock("worktree paths"):  # From choosing a path until it is stored.
         worktree, cwd = boot.worktrees.plan(source, record.name, catalog.worktree_paths(boot.store))
         worktree = evolve(worktree, setup=request.setup)

@@ -42,7 +42,7 @@ async def _merge(boot: Boot, request: r.MergeSession) -> MergeResult:
             plan = await merging.plan(into, subject, request.message)
             if plan.squash:  # First, in case of a crash. It counts only once the branch has moved.
                 await session.change(folder.squashing, plan.squash)
-            await merging.land(plan, partial(boot.shutdown.shield_until, AGENTS))
+            await merging.apply(plan, partial(boot.shutdown.shield_until, AGENTS))
     return MergeResult(
         into=plan.target.branch, checkout=str(into), commit=plan.commit, warning=warning
     )
