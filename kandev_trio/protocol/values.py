@@ -124,7 +124,10 @@ def value(cls: type[T]) -> type[T]:
     for name, method in (("__eq__", _equals), ("__hash__", _hash), ("__repr__", _repr)):
         if name not in vars(cls):
             setattr(cls, name, method)
-    cls = attrs.frozen(cls, kw_only=True, eq=False, repr=False, field_transformer=_freeze_fields)
+    # With slots, attrs would also make each class twice.
+    cls = attrs.frozen(
+        cls, slots=False, kw_only=True, eq=False, repr=False, field_transformer=_freeze_fields
+    )
     _frozen_types.add(cls)
     return cls
 
