@@ -22,7 +22,7 @@ from kandev_trio.protocol.values import Json, evolve, value
 
 BEAT_SECONDS = 1.0
 START_NUMBER = 1
-"""That of the `Start` or `Run` with which an execution begins."""
+"""The command number of the `Start` or `Run` with which an execution begins."""
 _CONTROL = "-"
 
 Environments = Mapping[str, Mapping[str, str] | None]

@@ -47,6 +47,7 @@ async def check(
             found = await runtime.call(
                 operations.Describe(agents=agents, env=transport.passed_on(env))
             )
+            outlives = None if machine.kind == "slurm" else await _outlives_logout(runtime)
             return r.MachineReport(
                 machine=machine,
                 host=transport.record.host,
@@ -55,9 +56,7 @@ async def check(
                 agents=tuple(
                     config.describe_agent(each, found.paths.get(each.name)) for each in agents
                 ),
-                outlives_logout=None
-                if machine.kind == "slurm"
-                else await _outlives_logout(runtime),
+                outlives_logout=outlives,
             )
     except FaultError as unreached:
         fault = unreached.fault

@@ -203,9 +203,8 @@ class Execution:
 
     def on_detached(self) -> None:
         self._is_linked = False
-        if (
-            self.runtime.transport.is_independent
-        ):  # Otherwise it has mostly died, which is no break.
+        # A local link that ends has most likely died with its agentctl, which is no mere break.
+        if self.runtime.transport.is_independent:
             self._put(_News.DETACHED)
 
     def on_frame(self, frame: Packet) -> None:

@@ -179,7 +179,7 @@ async def test_faults_of_the_set_up_are_told_plainly(world):
         await far.create(f"s{number}", retry_for=600, **options)
         error = (await far.run("hello", f"s{number}"))["turn"]["error"]
         assert (error["code"], words in error["message"]) == (code, True), error
-    await far.finish("s0")
+    await far.finish("s0", hosts=2)  # The runtime for the first cases lingers beside the last.
 
 
 async def test_a_check_names_the_agents_there_and_sees_what_survives_a_log_out(world):

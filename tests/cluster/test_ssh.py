@@ -108,7 +108,7 @@ async def test_faults_of_the_set_up_are_told_plainly_and_at_once(world, ssh):
     )
     newer = ssh.shared / "newer/kandev_trio"
     shutil.copytree(ROOT / "kandev_trio", newer)
-    with (newer / "model/link.py").open("a") as file:
+    with (newer / "protocol/link.py").open("a") as file:
         file.write("VERSION = 999\n")
     cases = [
         ({"ssh": "box3"}, "Could not resolve hostname box3"),

@@ -73,9 +73,7 @@ async def check_agent(boot: Boot, request: r.CheckAgent) -> r.AgentReport:
         try:
             await execution.gone.wait()
         except trio.Cancelled:
-            if (
-                boot.shutdown.stops_turns
-            ):  # Otherwise nothing is heard, so there is no use in waiting.
+            if boot.shutdown.stops_turns:  # Otherwise no frame is read, so waiting is of no use.
                 await execution.stop_for_shutdown()
             execution.abandon()
             raise

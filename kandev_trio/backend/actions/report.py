@@ -35,9 +35,8 @@ async def report(boot: Boot, request: ReportSession) -> Report:
         with suppress(GitFailed):  # Removed by hand, say. The journal's account still stands.
             work = await boot.worktrees.summarize(worktree, env)
             files, branch = list(work.files), work.branch
-            step = (
-                Suggestion.MERGE if work.has_unsaved_files or work.to_merge else Suggestion.PROMPT
-            )
+            if work.has_unsaved_files or work.to_merge:
+                step = Suggestion.MERGE
     info = evolve(session.info, branch=branch) if branch else session.info
     if urgent := advice.urgent_step(info):
         step = Suggestion(urgent) if info.archived or not boot.here.is_lost else Suggestion.RESTART
