@@ -4,6 +4,7 @@ import json
 import socket
 from contextlib import asynccontextmanager, contextmanager
 
+import psutil
 import pytest
 import trio
 
@@ -258,3 +259,21 @@ async def test_max_turn_bytes_of_0_is_no_limit(world):
         session = await supervisor.create_session(agent="demo")
         result = await (await session.prompt(f"/repeat 200 {KILOBYTE}")).wait()
     assert (result.outcome, len(result.text)) == ("completed", 200_000)
+
+
+async def test_stopping_a_frozen_agent_holds_up_no_other_request_on_its_connection(world):
+    daemon = await world.serve()
+    await daemon.act("session.create", name="s", agent="demo", cwd=str(world.work))
+    await daemon.act("session.prompt", session_id="s", prompt="/say a")
+    await daemon.act("session.wait", session_id="s")
+    agent = psutil.Process(of_type(world.stored("s"), "agent.started")[0]["pid"])
+    agent.suspend()
+    async with daemon.ws() as client:
+        stop = {"id": "stop", "action": "session.stop_agent", "payload": {"session_id": "s"}}
+        await client.raw.send_message(json.dumps(stop))
+        await client.ask("session.get", session_id="s")
+        assert "stop" not in [frame["id"] for frame in client.seen]
+        agent.resume()
+        assert (await client.next())["id"] == "stop"
+    assert not is_alive(agent.pid)
+    await daemon.stop()

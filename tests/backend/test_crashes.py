@@ -6,6 +6,7 @@ import signal
 import socket
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -22,6 +23,7 @@ from tests.harness import (
     first,
     is_agentctl,
     is_alive,
+    make_repository,
     of_type,
     said,
     spawned_pid,
@@ -193,3 +195,25 @@ async def test_a_shutdown_while_agentctl_is_still_starting_is_clean(world):
     await eventually(lambda: any(map(is_agentctl, psutil.Process(running.pid).children())))
     result = await running.stop()
     assert (result.status, "Traceback" in result.err, world.processes()) == (0, False, [])
+
+
+async def test_an_error_with_a_reason_keeps_the_code_and_the_status_of_its_kind(world):
+    make_repository(world.work)
+    daemon = await world.serve("--restart", "manual")
+    created = await daemon.act(
+        "session.create", name="s", agent="demo", cwd=str(world.work), worktree=True
+    )
+    Path(created["cwd"], "unsaved").touch()
+
+    async def refusal(action, **payload):
+        path = f"/api/v1/actions/{action}"
+        status, error = await daemon.http("POST", path, {"session_id": "s", **payload})
+        return status, error["code"], error["reason"]
+
+    assert await refusal("session.remove") == (400, "invalid_request", "would_lose_work")
+    async with kandev_trio.connect(world.home) as client:
+        daemon.agentctl.kill()
+        await client.wait_runtime_unavailable()
+    refused = await refusal("session.prompt", prompt="/say a")
+    assert refused == (503, "unavailable", "runtime_unavailable")
+    await daemon.stop()
