@@ -48,7 +48,7 @@ def page(store: Store, after_key: int, *, archived_too: bool) -> list[Entry]:
 
 
 def mentioning(store: Store, path: str) -> list[Entry]:
-    """The sessions, but for archived ones, that may work in this folder or below it."""
+    """The unarchived sessions whose records contain this path, and so may work in or below it."""
     as_stored = codec.encode(path)[:-1]  # Without its closing quote.
     return _entries(store, f"WHERE {_NOT_ARCHIVED} AND instr(record, ?)", as_stored)
 
@@ -99,14 +99,14 @@ def next_turn_number(store: Store) -> int:
 
 
 def session_names(path: Path) -> list[Row]:
-    """Each session's id and name, for a reader that holds no lock. Nothing if it cannot tell."""
+    """Read each session's id and name, without holding the home. Nothing if that fails."""
     with suppress(sqlite3.Error), closing(open_read_only(path)) as connection:
         return connection.execute("SELECT id, name FROM sessions ORDER BY name").fetchall()
     return []
 
 
 def open_turns(path: Path, machines: Collection[str | None]) -> int:
-    """How many have not ended on these machines, for a reader with no lock. 0 if it cannot tell."""
+    """Count the open turns on these machines, without holding the home. 0 if that fails."""
     sql = """
         SELECT json_extract(CAST(sessions.record AS TEXT), '$.settings.machine')
         FROM turns JOIN sessions ON session = key WHERE outcome IS NULL

@@ -31,7 +31,7 @@ def places(key: int) -> tuple[int, int]:
 
 
 class Journal:
-    """Its readers see only what is committed."""
+    """The events of one session, numbered from 1. Readers see only those that are committed."""
 
     def __init__(self, store: Store, key: int, session_id: str) -> None:
         self._store = store
@@ -84,7 +84,7 @@ class Journal:
         return said
 
     def mark_removed(self) -> None:
-        """End its readers. The events themselves are the reclaimer's to delete."""
+        """Make every reader raise NoSuchSession. The reclaimer deletes the events later."""
         self._removed = True
         self.grew.notify()
 

@@ -78,7 +78,7 @@ def restore(
 
 
 def _is_under_way(state: State) -> bool:
-    return bool(state.queue or state.agent)
+    return bool(state.queue or state.agent or state.requests)
 
 
 def _parts(state: State, with_requests: bool) -> Iterator[tuple[str, object]]:

@@ -2,7 +2,7 @@
 
 A journal can be gigabytes long, and one transaction needs as much room as it changes. So the work
 is done in small steps, each on a worker thread with a connection of its own. Meanwhile the store
-holds its own transactions back, as it does for any other program's lock.
+holds its own transactions back: see `Store.lent`.
 """
 
 import logging
@@ -35,7 +35,7 @@ Batch = Callable[[sqlite3.Connection], bool]
 
 
 class Reclaimer:
-    """It can be stopped at any point: `removed_sessions` says where the next boot goes on."""
+    """The task that does the deleting. If it is stopped, the next boot goes on with it."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -44,13 +44,15 @@ class Reclaimer:
         self._busy = False
         self._stopped = False
         self._changes = Changes()
+        # With Trio's shared limiter, the store would stay lent while a step waits for a thread.
+        self._thread = trio.CapacityLimiter(1)
 
     def make_room(self) -> None:
         """On a full disk, give up the reserve: even a removal has to be written first."""
         self._store.disk_is_full()
 
     def wake(self) -> None:
-        """A session has been removed."""
+        """Start on the rows of a session that has just been removed."""
         self._wanted = True
         self._changes.notify()
 
@@ -86,7 +88,9 @@ class Reclaimer:
             began = trio.current_time()
             try:
                 with self._store.lent():
-                    more = await trio.to_thread.run_sync(self._run_batch, batch)
+                    more = await trio.to_thread.run_sync(
+                        self._run_batch, batch, limiter=self._thread
+                    )
             except StoreError as error:
                 await trio.lowlevel.checkpoint()  # A cancel comes out of SQLite as an error.
                 seconds_locked += _LOCK_WAIT_SECONDS

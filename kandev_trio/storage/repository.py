@@ -13,7 +13,7 @@ from kandev_trio.storage.store import Store, Transaction
 
 
 class Repository:
-    """Its queries see what is committed. Await `Store.caught_up` first if that matters."""
+    """Reads and writes one session. Queries see only commits: see `Store.caught_up`."""
 
     def __init__(self, store: Store, key: int, session_id: str) -> None:
         self.journal = Journal(store, key, session_id)

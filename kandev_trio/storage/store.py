@@ -1,5 +1,11 @@
-"""`state.db`: transactions that commit inline, and wait their turn while the file is locked."""
+"""`state.db`: transactions that commit inline, and wait their turn while the file is locked.
 
+Only one connection of ours ever writes at a time. The home's lock keeps other supervisors out,
+readers open the file read-only and so cannot checkpoint, and the reclaimer's connection exists only
+within `Store.lent`.
+"""
+
+import errno
 import logging
 import os
 import shutil
@@ -51,13 +57,17 @@ class Reserve:
         disk = shutil.disk_usage(self._folder)
         is_full = disk.total > 0 and disk.free + held < self.size * 1.25
         if is_full:
-            self._file.unlink(missing_ok=True)
+            self.release()
         elif held < self.size:
             # Random, or a file system that compresses would set nothing aside.
             filling = os.urandom(_BLOCK_BYTES) * (self.size // _BLOCK_BYTES + 1)
             with suppress(OSError), open_private(self._file) as file:
                 file.write(filling[: self.size])
         return is_full
+
+    def release(self) -> None:
+        """Give the space back, until the next `adjust`."""
+        self._file.unlink(missing_ok=True)
 
 
 class Transaction:
@@ -99,7 +109,6 @@ class Store:
         self._is_lent = False
         with self.translating("open"):
             self.reserve = Reserve(home.path)
-            self.reserve.adjust()
             self._connection: sqlite3.Connection | None = self._open()
             self._identity = self.path.stat()
 
@@ -149,12 +158,12 @@ class Store:
             raise StoreError(*self.failure.args)
 
     def clock(self) -> float:
-        """Seconds that stand still during a backlog: agents are not heard, so none is late."""
+        """The clock for deadlines. It stops during a backlog, when agents cannot be heard."""
         now = trio.current_time() if self._locked_since is None else self._locked_since
         return now - self._seconds_locked
 
     def disk_is_full(self) -> bool:
-        """Whether there is only room to remove sessions. If so, the reserve has been given up."""
+        """Whether there is only room to remove sessions. This takes or gives up the reserve."""
         if self.is_closed:
             return False
         with self.translating("write"):
@@ -188,13 +197,15 @@ class Store:
         """Commit nothing during the block, so that another connection of ours can write.
 
         SQLite's own lock is not enough. Before 3.51.3 it can lose pages if one connection
-        checkpoints while another commits, and any commit may checkpoint.
+        checkpoints while another commits, and any commit may checkpoint. Transactions join the
+        backlog meanwhile, so the block must be short, and must end soon once it is cancelled.
         """
         self._is_lent = True
         try:
             yield
         finally:
             self._is_lent = False
+            self._backlog_changed.notify()
             self._commit_backlog()
 
     @asynccontextmanager
@@ -209,10 +220,14 @@ class Store:
         """Commit the backlog or, if a shutdown can wait for the lock no longer, fail."""
         with self._shutdown.shield_until(AGENTS):
             await self.caught_up()
+        # Our own connection is no reason to fail. The shutdown has cancelled its work, and must
+        # wait for its thread in any case.
+        with trio.CancelScope(shield=True):
+            await self._backlog_changed.until(lambda: not (self._backlog and self._is_lent))
         self._give_up_waiting()
 
     async def _watch(self) -> None:
-        """Retry the backlog, and notice if the home is taken from under us."""
+        """Retry the backlog, and fail if the home is deleted, moved or replaced."""
         while True:
             with trio.move_on_after(_WATCH_SECONDS):
                 await self._backlog_changed.until(lambda: self._backlog)
@@ -250,6 +265,7 @@ class Store:
             if tries == round(_NOTEWORTHY_LOCK_SECONDS / _RETRY_SECONDS):
                 log.warning("%s is locked; the agents' output is paused", self.path)
             await trio.sleep(_RETRY_SECONDS)
+            await self._backlog_changed.until(lambda: not self._is_lent)
             # Tries are counted, not seconds, so that a laptop's sleep does not use them up.
             if tries * _RETRY_SECONDS < LOCK_PATIENCE_SECONDS:
                 self._commit_backlog()
@@ -309,6 +325,7 @@ class Store:
             self._shutdown.fail(error)
 
     def _open(self) -> sqlite3.Connection:
+        self.reserve.adjust()
         # SQLite gives the WAL the mode of this file.
         if not self.path.exists():
             os.close(os.open(self.path, os.O_CREAT, 0o600))
@@ -326,12 +343,28 @@ class Store:
             connection.execute(
                 f"PRAGMA wal_autocheckpoint = {self.reserve.size // 2 // PAGE_BYTES}"
             )
-            formats.migrate(connection, version)
+            if version < formats.FORMAT_VERSION:
+                self._migrate(connection, version)
             connection.execute("PRAGMA busy_timeout = 0")
         except BaseException:
             connection.close()
             raise
         return connection
+
+    def _migrate(self, connection: sqlite3.Connection, version: int) -> None:
+        """Raises StoreError if there is no room, and leaves the format as it was."""
+        self.reserve.release()
+        try:
+            formats.migrate(connection, version, self.path)
+        except (sqlite3.OperationalError, OSError) as error:
+            if not (version and _is_out_of_room(error)):
+                raise
+            raise StoreError(
+                f"cannot upgrade {self.path} from format {version}: the disk is full. Nothing was "
+                "changed. Free some space, or remove sessions with the kandev-trio that you had "
+                "before, then start again."
+            ) from error
+        self.reserve.adjust()
 
 
 def open_read_only(path: Path) -> sqlite3.Connection:
@@ -349,8 +382,12 @@ def check_format(path: Path) -> None:
 
 
 def is_lock(error: BaseException | None) -> bool:
-    """Whether it says no more than that another connection is writing."""
+    """Whether the error only means that another connection is writing."""
     return _error_name(error).startswith(("SQLITE_BUSY", "SQLITE_LOCKED"))
+
+
+def _is_out_of_room(error: Exception) -> bool:
+    return _error_name(error) == "SQLITE_FULL" or getattr(error, "errno", None) == errno.ENOSPC
 
 
 _LOCKED_ADVICE = "Another program is writing to it. Close that, then start again."

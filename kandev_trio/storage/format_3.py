@@ -1,0 +1,171 @@
+"""The migration from format 2 to 3, in which settings, a chain and a phase each became one value.
+
+It works on plain JSON, because the classes in `protocol.records` follow the newest format and this
+step must never change. Format 2 rewrote a record only when it changed it, so any record here may
+still be of format 1, and lack the fields that came later. Fields that format 3 has dropped can
+stay where they are: readers ignore what they do not know.
+"""
+
+import sqlite3
+
+import orjson
+
+from kandev_trio.protocol.values import Json
+
+_SEQ_BITS = 40
+_NEVER = 1e18
+_SETTINGS = (
+    "permissions",
+    "model",
+    "mode",
+    "agent_options",
+    "instructions",
+    "retry_for",
+    "max_cost",
+    "max_tokens",
+    "allow",
+    "deny",
+    "machine",
+    "mcp_servers",
+)
+_GOAL = ("until", "output", "max_attempts", "timeout")
+_MOVED_FROM_PROMPT = (*_GOAL, "checks_made", "crashes", "check_only")
+_KNOWN_AS = {
+    "claude": "@agentclientprotocol/claude-agent-acp",
+    "codex": "@agentclientprotocol/codex-acp",
+    "gemini": "gemini-cli",
+    "opencode": "OpenCode",
+}
+
+
+def migrate(connection: sqlite3.Connection) -> None:
+    """Rewrite every session and turn, and the progress of those that were left open."""
+    # No agentctl that these messages were for speaks our version of the link.
+    connection.execute("DELETE FROM progress WHERE part LIKE 'command %'")
+    for key, record in connection.execute("SELECT key, record FROM sessions").fetchall():
+        session = orjson.loads(record)
+        _convert_progress(connection, key, session)
+        _convert_session(session)
+        update = "UPDATE sessions SET record = ? WHERE key = ?"
+        connection.execute(update, (orjson.dumps(session), key))
+
+    # A prompt may have megabytes of attachments, so SQLite picks out the few fields that move.
+    paths = ", ".join(f"'$.{name}'" for name in _MOVED_FROM_PROMPT)
+    select = f"""
+        SELECT turns.record, json_extract(CAST(prompts.record AS TEXT), {paths})
+        FROM turns JOIN prompts ON turn = number WHERE number = ?
+    """
+    for (number,) in connection.execute("SELECT number FROM turns").fetchall():
+        record, moved = connection.execute(select, (number,)).fetchone()
+        turn = orjson.loads(record)
+        _convert_turn(turn, dict(zip(_MOVED_FROM_PROMPT, orjson.loads(moved), strict=True)))
+        update = "UPDATE turns SET record = ? WHERE number = ?"
+        connection.execute(update, (orjson.dumps(turn), number))
+
+
+def _convert_session(session: Json) -> None:
+    session["settings"] = {name: session.pop(name) for name in _SETTINGS if name in session}
+    # The rest fills in what format 1 did not record.
+    session.setdefault("cost", {"reading": session.pop("cost_counter", 0)})
+    if not (session.get("known_as") or session["command"]):
+        session["known_as"] = _KNOWN_AS.get(session["agent"])
+    if (worktree := session["worktree"]) and not worktree.get("git_dir"):
+        worktree["git_dir"] = worktree["repository"]  # Git finds the real one from there.
+
+
+def _convert_turn(turn: Json, prompt: Json) -> None:
+    retry = turn.get("retry") or {}
+    turn["kind"] = "check" if prompt["check_only"] else "prompt"
+    turn["chain"] = {
+        "goal": {name: prompt[name] for name in _GOAL if prompt[name] is not None},
+        "attempts": {
+            "checks": prompt["checks_made"] or 0,
+            "retries": retry.get("attempt", 0),
+            "unexplained": retry.get("unexplained", 0),
+            "crashes": prompt["crashes"] or 0,
+        },
+        "verdict": _verdict(turn),
+        "output_problem": turn.get("output_problem") or "",
+        "first_turn": turn.get("chain"),
+    }
+
+
+def _verdict(turn: Json) -> str:
+    info = turn["info"]
+    if turn.get("output_problem"):
+        return "invalid_output"
+    if turn.get("checking") and not info.get("check_passed"):
+        return "check_failed" if info["reason"] == "check_failed" else "unchecked"
+    return "passed" if info.get("check_passed") or info.get("output_fits") else "unfinished"
+
+
+def _convert_progress(connection: sqlite3.Connection, key: int, session: Json) -> None:
+    """Convert enough for the next boot to replay what the agent said last, and close the turn."""
+    select = """
+        SELECT record FROM turns WHERE session = ? AND outcome IS NULL
+        ORDER BY ifnull(chain, number)
+    """
+    row = connection.execute(select, (key,)).fetchone()
+    head = orjson.loads(row[0]) if row else None
+    rows = connection.execute("SELECT part, record FROM progress WHERE session = ?", (key,))
+    parts = {name: orjson.loads(record) for name, record in rows}
+    if not parts and (head or session["execution_id"]):
+        parts = _parts_from_journal(connection, key, session, head)
+    if agent := parts.get("agent"):
+        agent["contact"] = "detached" if agent["detached"] else "live"
+        placement = {name: agent[name] for name in ("runtime", "environment", "host", "job_id")}
+        agent["placement"] = placement | {"is_independent": bool(session.get("machine"))}
+    if active := parts.get("active"):
+        parts["active"] = {"deadline": active["deadline"], **_phase(active, head)}
+    # Not `REPLACE`: the order of the rows is the order in which requests were made.
+    put = "INSERT INTO progress VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET record = excluded.record"
+    connection.executemany(put, [(key, name, orjson.dumps(part)) for name, part in parts.items()])
+
+
+def _phase(active: Json, turn: Json) -> Json:
+    if active.get("command"):
+        process = {
+            "execution_id": active["command_execution"],
+            "runtime": active["command_runtime"],
+        }
+        return {
+            "phase": "Checking" if turn["checking"] else "SettingUp",
+            "command": active["command"],
+            "process": process if active["command_runs"] else None,
+            "is_announced": active["command_told"],
+        }
+    if active.get("judging"):
+        return {"phase": "Judging"}
+    if not turn["info"]["started_at"]:
+        return {"phase": "Starting"}
+    return {
+        "phase": "Prompted",
+        "is_first_in_conversation": active.get("first_in_conversation", False),
+        "clears_conversation": active.get("clears_conversation", False),
+        "cap_deadline": active.get("cap_deadline", _NEVER),
+    }
+
+
+def _parts_from_journal(
+    connection: sqlite3.Connection, key: int, session: Json, head: Json
+) -> Json:
+    """Format 1 stored no progress, so find the open tool calls and requests among the events."""
+    parts: Json = {"calls": {}, "active": {"deadline": _NEVER}} if head else {}
+    # An agent may ask for permission before `agent.started`, or between turns.
+    since = session["execution_seq"] if session["execution_id"] else head["info"]["first_seq"]
+    select = """
+        SELECT body FROM events WHERE place > ? AND place < ?
+        AND type IN ('tool.updated', 'permission.requested', 'permission.resolved') ORDER BY place
+    """
+    places = ((key << _SEQ_BITS) + since, (key + 1) << _SEQ_BITS)
+    for (body,) in connection.execute(select, places):
+        event = orjson.loads(body)
+        if event["type"] == "permission.requested":
+            parts[f"request {event['permission_id']}"] = {"asked": {"request": event}}
+        elif event["type"] == "permission.resolved":
+            parts.pop(f"request {event['permission_id']}", None)
+        elif head and event["turn_id"] == head["info"]["id"]:
+            parts["calls"][event["tool_call_id"]] = event["title"]
+            if event["status"] in ("completed", "failed", "cancelled"):
+                del parts["calls"][event["tool_call_id"]]
+    return parts
