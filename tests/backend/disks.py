@@ -1,16 +1,14 @@
-"""Mishaps for a store: a disk that really fills, a kill at one statement, and an old format."""
+"""Mishaps for a store: a disk that really fills, and a kill at one statement."""
 
 import errno
 import shutil
 import signal
-import sqlite3
 import sys
-from contextlib import closing
 from pathlib import Path
 
 import pytest
 
-from tests.harness import COMMAND, ROOT
+from tests.harness import COMMAND
 
 _DOOMED_HOST = """
 import os, signal, sqlite3, sys, trio, kandev_trio
@@ -30,7 +28,7 @@ def connect(*args, real=sqlite3.connect, **kwargs):
 
 async def main():
     async with kandev_trio.open_supervisor(home) as supervisor:
-        await (await supervisor.session("kept")).remove()
+        await (await supervisor.session("settings")).remove()
 
 sqlite3.connect = connect
 trio.run(main)
@@ -38,7 +36,11 @@ trio.run(main)
 
 
 async def kill_a_host_at(world, statement, spared=0):
-    """It boots and removes `kept`, but dies as SQLite begins this, after `spared` like it."""
+    """Run a program that opens the home and removes the session `settings`.
+
+    It is killed as SQLite begins a statement that contains this text. The first `spared` such
+    statements are let through.
+    """
     host = world.spawn(sys.executable, "-c", _DOOMED_HOST, world.home, statement, spared)
     assert (await host.finished()).status == -signal.SIGKILL
 
@@ -87,15 +89,3 @@ class SmallDisk:
         result = await self.start(*arguments).finished()
         assert "Traceback" not in result.err
         return result
-
-
-def write_format_1(path, megabytes=0):
-    """A store as the first release made it. Its session `kept` gets this much more output."""
-    body = b'{"seq":%d,"type":"message.chunk","turn_id":null,"text":"%s"}'
-    numbers = range(25, 25 + megabytes * 1000)
-    rows = [((1 << 40) + seq, body % (seq, b"x" * 1000)) for seq in numbers]
-    with closing(sqlite3.connect(path)) as database:
-        database.executescript((ROOT / "tests/formats/1.sql").read_text())
-        with database:
-            database.executemany("INSERT INTO events VALUES (?, NULL, 'message.chunk', ?)", rows)
-        database.execute("PRAGMA journal_mode = WAL")

@@ -4,7 +4,9 @@ import sqlite3
 from contextlib import closing
 
 import kandev_trio
-from tests.backend.disks import SmallDisk, kill_a_host_at, write_format_1
+from kandev_trio.storage.formats import SEQ_BITS
+from tests.backend.disks import SmallDisk, kill_a_host_at
+from tests.formats import homes
 from tests.harness import eventually
 
 MEGABYTE = 1 << 20
@@ -25,14 +27,17 @@ def count(home, table):
 
 async def assert_rm_is_the_way_out(disk):
     refused = await disk.cli("run", "-s", "big", "hello")
-    assert (refused.status, "disk is full" in refused.err) == (1, True)
+    assert refused.status == 1
+    assert "disk is full" in refused.err
     for verb in (["ls"], ["status"], ["show", "big"]):
         result = await disk.cli(*verb)
         assert "disk is full" in result.out + result.err, verb
     removed = await disk.cli("rm", "big")
     assert removed.status == 0, removed.err
     again = await disk.cli("run", "--agent", "demo", "/say again")
-    assert (again.status, again.out.strip(), "full" in again.err) == (0, "again", False)
+    assert again.status == 0
+    assert again.out.strip() == "again"
+    assert "full" not in again.err
 
 
 async def test_rm_frees_a_disk_that_a_flood_has_filled(world):
@@ -40,7 +45,8 @@ async def test_rm_frees_a_disk_that_a_flood_has_filled(world):
     daemon = disk.start("serve")
     await daemon.prints("serving")
     flooded = await disk.cli("run", "--agent", "demo", "-s", "big", flood(100))
-    assert (flooded.status, "disk is full" in flooded.err) == (1, True)
+    assert flooded.status == 1
+    assert "disk is full" in flooded.err
     assert (await daemon.finished()).status == 1
     await assert_rm_is_the_way_out(disk)
     assert disk.free > 8 * MEGABYTE
@@ -62,33 +68,35 @@ async def test_rm_gives_the_space_back_and_spares_the_other_sessions(world):
         assert size_of_store(world.home) > 5 * MEGABYTE
         await big.remove()
         assert size_of_store(world.home) < MEGABYTE / 2
-        assert world.stored() == before and count(world.home, "events") == len(before)
+        assert world.stored() == before
+        assert count(world.home, "events") == len(before)
 
 
 def old_home(world, megabytes):
-    """A home of format 1, whose session has no worktree to look for."""
-    world.home.mkdir()
-    write_format_1(world.home / "state.db", megabytes)
+    """A home of format 1, in which the first session, `settings`, has this much more output."""
+    last_seq = homes.restore(world, "1")["settings"]["session"]["last_seq"]
+    body = b'{"seq":%d,"type":"message.chunk","turn_id":null,"text":"%s"}'
+    numbers = range(last_seq + 1, last_seq + 1 + megabytes * 1000)
+    rows = [((1 << SEQ_BITS) + seq, body % (seq, b"x" * 1000)) for seq in numbers]
     with closing(sqlite3.connect(world.home / "state.db")) as database, database:
-        edit = "json_set(CAST(record AS TEXT), '$.worktree', NULL)"
-        database.execute(f"UPDATE sessions SET record = CAST({edit} AS BLOB)")
+        database.executemany("INSERT INTO events VALUES (?, NULL, 'message.chunk', ?)", rows)
 
 
 async def test_rm_gives_the_space_back_in_a_home_of_format_1(world):
     old_home(world, megabytes=5)
     async with kandev_trio.open_supervisor(world.home) as supervisor:
-        await (await supervisor.session("kept")).remove()
+        await (await supervisor.session("settings")).remove()
         assert size_of_store(world.home) < MEGABYTE / 2
 
 
 async def test_the_next_boot_finishes_a_removal_that_was_killed(world):
     old_home(world, megabytes=4)
     await kill_a_host_at(world, "DELETE FROM events", spared=1)
-    assert 0 < count(world.home, "events") < 4000
+    assert 1000 < count(world.home, "events") < 4000
     async with kandev_trio.open_supervisor(world.home) as supervisor:
-        assert await supervisor.sessions() == []
-        session = await supervisor.create_session(agent="demo", name="kept")
+        assert "settings" not in [session.name for session in await supervisor.sessions()]
+        session = await supervisor.create_session(agent="demo", name="settings")
         await (await session.prompt("hello")).wait()
         await eventually(lambda: not count(world.home, "removed_sessions"))
         await eventually(lambda: size_of_store(world.home) < MEGABYTE)
-        assert count(world.home, "events") == len(world.stored("kept"))
+        assert count(world.home, "events") == len(world.stored())
