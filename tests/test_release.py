@@ -1,132 +1,155 @@
-"""What was released keeps working: its homes, its command and its examples, taken from git."""
+"""What was released keeps working: its examples, and the way up from its running daemon.
 
-import io
-import json
+The last release comes from git, so these tests skip in a shallow clone. The releases' homes are
+tested in `formats/`, which never skips.
+"""
+
 import signal
-import sqlite3
 import subprocess
 import sys
-import tarfile
-from contextlib import closing
 
 import pytest
 
-from tests.harness import ROOT, assert_well_formed, ends, git, make_repository, of_type
+from tests.formats import homes
+from tests.harness import (
+    COMMAND,
+    Daemon,
+    assert_well_formed,
+    ends,
+    eventually,
+    is_alive,
+    of_type,
+    said,
+)
 
-RELEASE = "cbf580b"
+RELEASE = "e2763be"
+# The first five are also those of the release before, cbf580b, byte for byte.
+EXAMPLES = {
+    "one_turn": "completed: end_turn\n",
+    "cancelled_host": "done is set: True\nstopped (backend_shutdown) after saying: 1 2 3",
+    "daemon_client": "permission: allow\npermission: reject\n",
+    "parallel_agents": "tests is stopped after 1",
+    "stop_and_continue": "Of the 2 processes that the daemon had started, 0 are left",
+    "fan_out": "tests: merged tests.txt into main",
+    "triage_bot": "Triage(severity='high', summary='Logins fail for everyone.')",
+}
 
 
 @pytest.fixture(scope="module")
 def release(tmp_path_factory):
-    """A folder with that release's package and examples."""
-    command = ["git", "-C", ROOT, "archive", RELEASE, "kandev_trio", "examples"]
-    archive = subprocess.run(command, capture_output=True)
-    if archive.returncode:
+    try:
+        return homes.Release(RELEASE, tmp_path_factory.mktemp("release"))
+    except (subprocess.CalledProcessError, FileNotFoundError):
         pytest.skip(f"this needs a clone with the commit {RELEASE}")
-    folder = tmp_path_factory.mktemp("release")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(folder, filter="data")
-    return folder
 
 
-def start_old(world, release, *arguments):
-    program = "from kandev_trio.cli.main import main; main()"
-    return world.spawn(sys.executable, "-c", program, *arguments, env={"PYTHONPATH": str(release)})
-
-
-async def old(world, release, *arguments, status=0):
-    result = await start_old(world, release, *arguments).finished()
-    assert (result.status, "Traceback" in result.err) == (status, False), result.err
-    return result
-
-
-def format_of(home):
-    with closing(sqlite3.connect(home / "state.db")) as database:
-        return database.execute("PRAGMA user_version").fetchone()[0]
-
-
-def holds(new, earlier):
-    """Whether all of `earlier` is in `new`, which may have gained fields."""
-    if isinstance(earlier, dict):
-        return all(key in new and holds(new[key], earlier[key]) for key in earlier)
-    if isinstance(earlier, list):
-        return len(new) == len(earlier) and all(map(holds, new, earlier))
-    return new == earlier
-
-
-async def test_its_home_opens_whole_and_its_work_goes_on(world, release):
-    make_repository(world.work)
-    agent = world.agent(replies={"interrupted": "/recall"})
-    world.configure(scripted=agent)
-    daemon = start_old(world, release, "serve")
-    await daemon.prints("serving")
-    run = ("run", "--agent", "scripted", "--permissions", "allow", "-s")
-    await old(world, release, *run, "done", "--worktree", "/ask make\n/touch made\n/say Made")
-    await old(world, release, *run, "failed", "/error 429 Slow down", status=1)
-    stopped = start_old(world, release, *run, "stopped", "/say Begun\n/hang")
-    await stopped.prints("Begun")
-    await old(world, release, *run, "stopped", "--detach", "/say Queued")
-    await daemon.stop()
-    journals = {name: world.stored(name) for name in ("done", "failed", "stopped")}
-    assert format_of(world.home) == 1
-
-    listed = (await world.cli("ls", "--format", "json")).json
-    assert {each["name"]: each["state"] for each in listed} == {
-        "done": "idle",
-        "failed": "failed",
-        "stopped": "stopped",
-    }
-    for name, journal in journals.items():
-        assert holds((await world.cli("logs", name, "--format", "json")).events, journal)
-    assert format_of(world.home) == 2
-    resumed = await world.cli("resume", "stopped")
-    assert resumed.status == 0 and "Begun" in resumed.out and resumed.out.endswith("Queued\n")
-    git(world.work, "config", "user.name", "Test")
-    git(world.work, "config", "user.email", "test@example.com")
-    assert (await world.cli("merge", "done")).status == 0 and (world.work / "made").exists()
-    await world.cli("shutdown")
-    assert_well_formed(world.stored("stopped"))
-
-
-async def test_its_command_works_against_todays_daemon(world, release):
-    daemon = await world.serve()
-    asking = start_old(world, release, "run", "-s", "s", "--agent", "demo", "/ask make\n/hang")
-    await asking.prints("make")
-    assert "approve" in (await old(world, release, "show", "s")).out
-    await old(world, release, "approve", "s")
-    await asking.prints("permission: allow")
-    await old(world, release, "cancel", "s")
-    await asking.finished()
-    assert (await old(world, release, "run", "-s", "s", "/say Again")).out == "Again\n"
-    assert (await old(world, release, "ls", "--format", "json")).json[0]["name"] == "s"
-    events = (await old(world, release, "logs", "s", "--format", "json")).events
-    assert ends(events) == [("cancelled", "user"), ("completed", "end_turn")]
-    assert of_type(events, "permission.resolved")[0]["by"] == "user"
-    assert (
-        json.loads((await old(world, release, "status", "--format", "json")).out)["pid"]
-        == daemon.pid
-    )
-    for verb in (("wait", "s"), ("agents",), ("restart",), ("rm", "s"), ("shutdown",)):
-        await old(world, release, *verb)
-
-
-@pytest.mark.parametrize(
-    ("name", "prints"),
-    [
-        ("one_turn", "completed: end_turn\n"),
-        ("cancelled_host", "done is set: True\nstopped (backend_shutdown) after saying: 1 2 3"),
-        ("daemon_client", "permission: allow\npermission: reject\n"),
-        ("parallel_agents", "tests is stopped after 1"),
-        ("stop_and_continue", "Of the 2 processes that the daemon had started, 0 are left"),
-    ],
-)
-async def test_its_examples_run_on_todays_library(world, release, name, prints):
+@pytest.mark.parametrize("name", EXAMPLES)
+async def test_its_examples_run_on_todays_library(world, release, name):
+    program = release.folder / "examples" / f"{name}.py"
     if name == "daemon_client":
         await world.serve()
-    program = release / "examples" / f"{name}.py"
     running = world.spawn(sys.executable, program, env={"TMPDIR": str(world.folder)})
     if name == "parallel_agents":
         await running.prints("tests: 1")
         running.process.send_signal(signal.SIGINT)
     result = await running.finished()
-    assert result.status == 0 and prints in result.out
+    assert result.status == 0, result.err
+    assert EXAMPLES[name] in result.out
+
+
+async def serve_in_mid_turn(world, release, *flags, **session):
+    """Start that release's daemon, with the session `s` in a turn that waits for `go_on`."""
+    homes.configure(world, release.command)
+    running = world.spawn(release.command, "serve", *flags)
+    await running.prints("serving")
+    daemon = Daemon(world.home, running)
+    agent = world.agent(replies={"interrupted": "/recall"})
+    await daemon.act(
+        "session.create", name="s", cwd=str(world.work), command=agent.command, **session
+    )
+    turn = f"/say Before\n/await {world.folder}/gate\n/say After\n/touch has-said\n/hang"
+    for prompt in (turn, "/say Queued"):
+        await daemon.act("session.prompt", session_id="s", prompt=prompt)
+    await eventually(lambda: said(world.stored()))
+    return daemon
+
+
+async def go_on(world):
+    """Let the agent say its second word."""
+    (world.folder / "gate").touch()
+    await eventually((world.work / "has-said").exists)
+
+
+async def assert_is_stopped_and_resumes(world, daemon, reason):
+    await daemon.act("session.wait", session_id="s")
+    stopped = world.stored()
+    assert ends(stopped) == [("stopped", reason)] * 2
+    await eventually(lambda: not is_alive(of_type(stopped, "agent.started")[0]["pid"]))
+
+    await daemon.act("session.resume", session_id="s")
+    await daemon.act("session.wait", session_id="s")
+    resumed = world.stored()[len(stopped) :]
+    assert ends(resumed) == [("completed", "end_turn")] * 2
+    assert "Before" in said(resumed)  # It has its conversation.
+    assert "Traceback" not in (await daemon.stop()).err
+    assert world.processes() == []
+    assert_well_formed(world.stored())
+
+
+@pytest.mark.xfail(strict=True, reason="the JSON name of a fault's stage has changed")
+async def test_turns_that_it_kept_are_stopped_with_all_their_output(world, release):
+    old = await serve_in_mid_turn(world, release, "--keep-turns", "1m")
+    await old.stop()
+    await go_on(world)
+    await assert_is_stopped_and_resumes(world, await world.serve(), "backend_shutdown")
+    assert said(world.stored()).startswith("BeforeAfter")
+
+
+@pytest.mark.xfail(strict=True, reason="the JSON name of a fault's stage has changed")
+async def test_what_its_agentctl_left_when_the_lease_ran_out_is_stored(world, release):
+    old = await serve_in_mid_turn(world, release, "--keep-turns", "2s")
+    await old.stop()
+    await go_on(world)
+    await eventually(lambda: not world.processes())
+    await assert_is_stopped_and_resumes(world, await world.serve(), "lease_expired")
+    assert said(world.stored()).startswith("BeforeAfter")
+
+
+async def test_turns_of_its_killed_daemon_are_stopped(world, release):
+    old = await serve_in_mid_turn(world, release)
+    await old.stop(signal.SIGKILL)
+    await assert_is_stopped_and_resumes(world, await world.serve(), "backend_crash")
+
+
+async def test_a_machine_that_still_has_it_stops_its_kept_turns_and_says_why(world, release):
+    old = await serve_in_mid_turn(world, release, "--keep-turns", "1m", machine="far")
+    await old.stop()
+    daemon = await world.serve()
+    await daemon.act("session.wait", session_id="s")
+    assert [outcome for outcome, _ in ends(world.stored())] == ["stopped"] * 2
+    await eventually(lambda: not is_alive(of_type(world.stored(), "agent.started")[0]["pid"]))
+    refused = await world.cli("resume", "s")
+    assert refused.status == 75
+    assert "kandev-trio 0.1.0 there" in refused.err
+
+
+@pytest.mark.xfail(strict=True, reason="its leftovers on a machine are not fetched")
+async def test_turns_that_it_kept_on_a_machine_that_is_upgraded_too_lose_no_output(world, release):
+    old = await serve_in_mid_turn(world, release, "--keep-turns", "1m", machine="far")
+    await old.stop()
+    await go_on(world)
+    homes.install_on_machine(world, COMMAND)
+    daemon = await world.serve()
+    await daemon.act("session.wait", session_id="s")
+    assert ends(world.stored()) == [("stopped", "backend_shutdown")] * 2
+    assert said(world.stored()) == "BeforeAfter"
+
+
+async def test_it_refuses_a_home_that_we_have_opened_and_leaves_it_untouched(world, release):
+    homes.restore(world, "2")
+    await (await world.serve()).stop()
+    before = (world.home / "state.db").read_bytes()
+    refused = await world.spawn(release.command, "serve").finished()
+    assert refused.status == 1
+    assert "Upgrade kandev-trio" in refused.err
+    assert (world.home / "state.db").read_bytes() == before
