@@ -96,7 +96,6 @@ async def assert_is_stopped_and_resumes(world, daemon, reason):
     assert_well_formed(world.stored())
 
 
-@pytest.mark.xfail(strict=True, reason="the JSON name of a fault's stage has changed")
 async def test_turns_that_it_kept_are_stopped_with_all_their_output(world, release):
     old = await serve_in_mid_turn(world, release, "--keep-turns", "1m")
     await old.stop()
@@ -105,7 +104,6 @@ async def test_turns_that_it_kept_are_stopped_with_all_their_output(world, relea
     assert said(world.stored()).startswith("BeforeAfter")
 
 
-@pytest.mark.xfail(strict=True, reason="the JSON name of a fault's stage has changed")
 async def test_what_its_agentctl_left_when_the_lease_ran_out_is_stored(world, release):
     old = await serve_in_mid_turn(world, release, "--keep-turns", "2s")
     await old.stop()
@@ -133,7 +131,6 @@ async def test_a_machine_that_still_has_it_stops_its_kept_turns_and_says_why(wor
     assert "kandev-trio 0.1.0 there" in refused.err
 
 
-@pytest.mark.xfail(strict=True, reason="its leftovers on a machine are not fetched")
 async def test_turns_that_it_kept_on_a_machine_that_is_upgraded_too_lose_no_output(world, release):
     old = await serve_in_mid_turn(world, release, "--keep-turns", "1m", machine="far")
     await old.stop()

@@ -92,7 +92,10 @@ def _only_for(shapes: Any, name: str, hook: _Hook, *, counted: bool) -> _Hook:
 
 @cache
 def _compiled(cls: Any, converter: cattrs.Converter) -> _Hook:
-    return make_dict_structure_fn(cls, converter)
+    overrides: dict[str, Any] = {
+        field.name: override(rename=field.metadata.get("json_name")) for field in attrs.fields(cls)
+    }
+    return make_dict_structure_fn(cls, converter, **overrides)
 
 
 @cache
@@ -222,6 +225,7 @@ def _fields_hook(cls: type, without: tuple[str, ...] = ()) -> Callable[[Any], di
     """
     overrides: dict[str, Any] = {
         field.name: override(
+            rename=field.metadata.get("json_name"),
             omit=field.name in without,
             omit_if_default="omit_if_default" in field.metadata,
             unstruct_hook=_by_content if "as_given" in field.metadata else identity,

@@ -56,7 +56,8 @@ class Stage(StrEnum):
 class Fault:
     """The evidence about an error, for the classifier. Secrets are masked already."""
 
-    stage: Stage
+    stage: Stage = attrs.field(metadata={"json_name": "phase"})
+    """Leftovers files hold faults, and later releases read those, so its JSON name is fixed."""
     message: str
     stderr: str = ""
     auth_required: bool = False

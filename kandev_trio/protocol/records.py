@@ -49,7 +49,7 @@ class Worktree:
     """The folder, somewhere in `repository`, that the session was asked for in."""
     base: str
     """The commit that the branch began at."""
-    git_dir: str | None = None
+    git_dir: str
     """The git folder that all the repository's checkouts share. It outlives `repository`."""
     former_paths: tuple[str, ...] = ()
     """Where it was before its home was moved. Git may still know it by one of these."""

@@ -204,7 +204,10 @@ class HostTransport(Transport):
     async def after_disconnect(self, problem: Exception | None) -> Exit | None:
         leaving, self._last_problem = self.runtime.leaving, problem
         if isinstance(problem, OtherVersion):
-            return self._cannot_use(problem, lasts=True)
+            if not self._awaits_news():
+                return self._cannot_use(problem, lasts=True)
+            # It has been told to stop, and will leave its agents' last output in a file.
+            return await self._try_again_within_lease(problem)
         if not (self.runtime.was_attached or self.is_inherited):
             return self._cannot_use(self.problem, lasts=_is_set_up_fault(problem))
         if leaving and not self._awaits_news():
@@ -359,7 +362,9 @@ class HostTransport(Transport):
         if self._awaits_news():
             try:
                 left = await self._fleet.read_leftovers(self.record)
-            except (LinkDown, FaultError, InvalidRequest):
+            except FaultError as error:  # Such as another version there, which no wait mends.
+                return STOPPED if error.fault.stage is link.Stage.MISCONFIGURED else None
+            except (LinkDown, InvalidRequest):
                 return None
         if left and left.reason in HALTS:
             return Exit(link.halted(Reason(left.reason)), left.frames)

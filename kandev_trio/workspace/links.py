@@ -43,7 +43,7 @@ def read(worktree: Worktree) -> Links:
     named = follow(folder / ".git")
     if named and not (named / "commondir").is_file():
         named = None
-    repository = named.parent.parent if named else Path(worktree.git_dir or worktree.repository)
+    repository = named.parent.parent if named else Path(worktree.git_dir)
     points_back = named is not None and _same(folder_of(named), folder)
     admin = named if points_back else _find_admin(worktree, repository)
     has_index = admin is not None and (admin / "index").exists()

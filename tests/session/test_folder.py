@@ -14,7 +14,13 @@ from tests.session import machine as m
 from tests.session.test_transitions import END_TURN, at
 
 WORKTREE = Worktree(
-    path="/w/fix", branch="fix", repository="/project", origin="/project", base="b", setup="npm ci"
+    path="/w/fix",
+    branch="fix",
+    repository="/project",
+    origin="/project",
+    base="b",
+    git_dir="/project/.git",
+    setup="npm ci",
 )
 OLD = Snapshot(tip="c1", tree="f1")
 NEW = Snapshot(tip="c2", tree="f2")
