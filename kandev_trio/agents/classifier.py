@@ -54,7 +54,7 @@ class _Rule:
     holds: Callable[[Fault], object]
 
 
-_SERVER_ERRORS = range(500, 600)
+_5XX = range(500, 600)
 _BRIEF_WAIT = 300
 _BARE_STATUS = re.compile(r"(?<![\w./-])(?<!\w:)[45]\d\d(?![\w/-]|\.\d)")
 _NAMES_A_FILE = re.compile(r"^\W*[\w.~-]*/|\w\.[a-z]{1,4}\W*$")
@@ -169,7 +169,7 @@ RULES = (
     _Rule("status.auth", Code.AUTH_REQUIRED, "high", _status(401, 403)),
     _Rule("status.payment", Code.QUOTA_EXCEEDED, "high", _status(402)),
     _Rule("status.rate_limit", Code.RATE_LIMITED, "high", _status(429)),
-    _Rule("status.server", Code.PROVIDER_UNAVAILABLE, "high", _status(*_SERVER_ERRORS)),
+    _Rule("status.server", Code.PROVIDER_UNAVAILABLE, "high", _status(*_5XX)),
     _Rule("text.context", Code.CONTEXT_OVERFLOW, "medium", _says(_OVERFLOW)),
     _Rule("text.used_up", Code.QUOTA_EXCEEDED, "medium", _says(_USED_UP)),
     _Rule("text.quota", Code.QUOTA_EXCEEDED, "medium", _quota(brief=False)),
@@ -180,9 +180,7 @@ RULES = (
     _Rule("text.status.auth", Code.AUTH_REQUIRED, "medium", _status_in_text(401, 403)),
     _Rule("text.status.payment", Code.QUOTA_EXCEEDED, "medium", _status_in_text(402)),
     _Rule("text.status.rate_limit", Code.RATE_LIMITED, "medium", _status_in_text(429)),
-    _Rule(
-        "text.status.server", Code.PROVIDER_UNAVAILABLE, "medium", _status_in_text(*_SERVER_ERRORS)
-    ),
+    _Rule("text.status.server", Code.PROVIDER_UNAVAILABLE, "medium", _status_in_text(*_5XX)),
     _Rule("phase.load", Code.RESUME_FAILED, "high", _stage(Stage.LOAD)),
     _Rule("phase.start", Code.START_FAILED, "high", _stage(Stage.START)),
     _Rule("phase.settings", Code.START_FAILED, "high", _refused_settings),

@@ -41,34 +41,28 @@ def judge(
     `_always` option, which would outlive it, nor one of a question's choices.
     """
     request, place = asked.request, _place_of(session, home)
+    policy = session.settings.permissions
     allow_once = None if is_question(request) else request.option("allow_once")
     denial = matching.denial((*session.settings.deny, *config.deny), asked, place)
-    if denial and (denial.certain or session.settings.permissions is Policy.ALLOW):
+    if denial and (denial.certain or policy is Policy.ALLOW):
         notice = None if denial.certain else _unreadable(denial.rule)
         reject_once = request.option("reject_once")
         return Answer(option_id=reject_once, by=By.RULE, rule=denial.rule, notice=notice)
     if allow_once and not denial:
-        if _is_for_a_hosts_tool(asked, session):
+        if session.has_tools and asked.mcp_server == HOST_SERVER:  # To give a tool is to allow it.
             return Answer(option_id=allow_once, by=By.RULE, rule=_HOSTS_TOOLS)
         if rule := matching.allowance((*session.settings.allow, *config.allow), asked, place):
             return Answer(option_id=allow_once, by=By.RULE, rule=rule)
-        if session.settings.permissions is Policy.READS and reads_are_confined(
-            asked.reads_only, place
-        ):
+        if policy is Policy.READS and reads_are_confined(asked.reads_only, place):
             return Answer(option_id=allow_once, by=By.POLICY)
-    if session.settings.permissions in (Policy.ASK, Policy.READS):
+    if policy in (Policy.ASK, Policy.READS):
         return None
-    return _without_waiting(request, allow=session.settings.permissions is Policy.ALLOW)
+    return _without_waiting(request, allow=policy is Policy.ALLOW)
 
 
 def suggest_rule(asked: "link.Asked", session: "SessionRecord", home: PurePath) -> str | None:
     """A rule that a person who approves this request may want to keep."""
     return matching.suggestion(asked, _place_of(session, home))
-
-
-def _is_for_a_hosts_tool(asked: "link.Asked", session: "SessionRecord") -> bool:
-    """To give a session a tool is to allow its calls."""
-    return session.has_tools and asked.mcp_server == HOST_SERVER
 
 
 def _without_waiting(request: PermissionRequested, *, allow: bool) -> Answer:

@@ -240,12 +240,10 @@ class ScriptPlayer:
         options = call.pop("options", OPTIONS)
         self.update(**{"sessionUpdate": "tool_call", "status": "pending", **call})
         params = {"sessionId": self.session_id, "toolCall": call, "options": options}
-        asking = {
-            "id": next(self.numbers),
-            "method": "session/request_permission",
-            "params": params,
-        }
-        chosen = self.request(asking)["result"]["outcome"].get("optionId", "cancelled")
+        response = self.request(
+            {"id": next(self.numbers), "method": "session/request_permission", "params": params}
+        )
+        chosen = response["result"]["outcome"].get("optionId", "cancelled")
         status = "completed" if chosen in ("allow", "always") else "failed"
         self.update(sessionUpdate="tool_call_update", toolCallId=call["toolCallId"], status=status)
         if chosen == "cancelled":
@@ -256,9 +254,8 @@ class ScriptPlayer:
         """`/error CODE MESSAGE`, or `/error {error}`"""
         code, _, message = argument.partition(" ")
         is_json = argument.startswith("{")
-        self.answer(
-            error=json.loads(argument) if is_json else {"code": int(code), "message": message}
-        )
+        error = json.loads(argument) if is_json else {"code": int(code), "message": message}
+        self.answer(error=error)
 
     def spawn(self, how: str) -> None:
         """`/spawn [setsid] [scrub] [orphan]`: a child that ignores SIGTERM. Says its pid."""
