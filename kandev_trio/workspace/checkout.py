@@ -78,7 +78,7 @@ async def _register(git: Git, worktree: Worktree, found: Links) -> Path:
 
 async def _attach_submodules(git: Git, admin: Path, former: Path, folder: Path) -> None:
     """Each submodule and its repository name each other too, by paths that a move breaks."""
-    for repository in await on_thread(links.submodule_repositories, admin):
+    for repository in await on_thread(links.repositories_in, admin / "modules"):
         setting = ("config", "--file", str(repository / "config"))
         named = await git.text("/", *setting, "--default=", "core.worktree")
         was = Path(os.path.normpath(repository / named))
@@ -134,12 +134,10 @@ async def _copy_included(git: Git, source: Path, folder: Path) -> list[str]:
         return [f"the files that {_INCLUDE_FILE} names were not copied; {error}"]
     said = [
         f"{shown(name)}, which {_INCLUDE_FILE} names, was not copied: {why}"
-        for name, why in left_out
+        for name, why in left_out[:_MOST_WARNINGS]
     ]
-    if len(said) > _MOST_WARNINGS:
-        said[_MOST_WARNINGS:] = [
-            f"{len(said) - _MOST_WARNINGS} more of those files were not copied"
-        ]
+    if more := left_out[_MOST_WARNINGS:]:
+        said.append(f"{len(more)} more of those files were not copied")
     return said
 
 

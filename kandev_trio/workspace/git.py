@@ -86,13 +86,14 @@ class Git:
         return _split(await self.raw(folder, *arguments, stdin=stdin))
 
     async def raw(self, folder: StrPath, *arguments: str, stdin: bytes = b"") -> bytes:
-        return (await self._git(folder, arguments, stdin, (0,))).stdout
+        return (await self._run("git", await self._words(folder, arguments), stdin=stdin)).stdout
 
     async def ask(
         self, folder: StrPath, *arguments: str, stdin: bytes = b""
     ) -> tuple[bool, list[str]]:
         """Run a command that says no by exiting 1. Return its answer and its `-z` entries."""
-        finished = await self._git(folder, arguments, stdin, (0, 1))
+        words = await self._words(folder, arguments)
+        finished = await self._run("git", words, stdin=stdin, statuses=(0, 1))
         return finished.status == 0, _split(finished.stdout)
 
     async def into_file(self, file: Path, folder: StrPath, *arguments: str, stdin: bytes) -> None:
@@ -109,12 +110,6 @@ class Git:
         """Run a hook as git does: one with no `#!` line is a shell script."""
         words = ["/bin/sh", "-c", '"$0" "$@"', str(program), *arguments]
         await self._run(f"the {program.name} hook", words, cwd=folder)
-
-    async def _git(
-        self, folder: StrPath, arguments: Sequence[str], stdin: bytes, statuses: Sequence[int]
-    ) -> Finished:
-        words = await self._words(folder, arguments)
-        return await self._run("git", words, stdin=stdin, statuses=statuses)
 
     async def _words(self, folder: StrPath, arguments: Sequence[str]) -> list[str]:
         self._program = self._program or await on_thread(self._find_program)

@@ -10,7 +10,6 @@ All of this blocks, so call it `on_thread`.
 
 import os
 import shutil
-from collections.abc import Iterator
 from pathlib import Path
 
 import attrs
@@ -44,7 +43,8 @@ def read(worktree: Worktree) -> Links:
     if named and not (named / "commondir").is_file():
         named = None
     repository = named.parent.parent if named else Path(worktree.git_dir)
-    points_back = named is not None and _same(folder_of(named), folder)
+    owner = folder_of(named) if named else None
+    points_back = owner is not None and owner.exists() and owner.samefile(folder)
     admin = named if points_back else _find_admin(worktree, repository)
     has_index = admin is not None and (admin / "index").exists()
     return Links(
@@ -87,9 +87,15 @@ def staging(worktree: Worktree) -> Path:
     return Path(worktree.path + ".new")
 
 
-def submodule_repositories(admin: Path) -> list[Path]:
-    """List the git folders of a worktree's submodules, at any depth, checked out or not."""
-    return list(_repositories_in(admin / "modules"))
+def repositories_in(folder: Path) -> list[Path]:
+    """List the submodules' git folders below `modules`, at any depth, checked out or not."""
+    found = []
+    for each in sorted(folder.glob("*/")):
+        if (each / "HEAD").is_file():
+            found.append(each)
+            each /= "modules"
+        found += repositories_in(each)
+    return found
 
 
 def files_in(folder: Path) -> list[str]:
@@ -124,15 +130,3 @@ def _find_admin(worktree: Worktree, repository: Path) -> Path | None:
         git_dir = git_dir.parent.parent
     admins = (git_dir if git_dir.is_dir() else repository).glob("worktrees/*")
     return next((admin for admin in admins if folder_of(admin) in ours), None)
-
-
-def _same(one: Path | None, other: Path) -> bool:
-    return one is not None and one.exists() and one.samefile(other)
-
-
-def _repositories_in(folder: Path) -> Iterator[Path]:
-    for each in sorted(folder.glob("*/")):
-        if (each / "HEAD").is_file():
-            yield each
-            each /= "modules"
-        yield from _repositories_in(each)

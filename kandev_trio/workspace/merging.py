@@ -1,13 +1,14 @@
 """Merges a worktree's work into the user's branch.
 
 All that can refuse comes first: `Merge.plan` makes the commits where no branch points at them, and
-changes neither checkout. `Merge.land` then only has to move the two branches forward.
+changes neither checkout. `Merge.apply` then only has to move the two branches forward.
 """
 
 import os
 import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
+from functools import partial
 from pathlib import Path
 
 import attrs
@@ -30,6 +31,7 @@ _UNDER_WAY = {
 # Each of these overrides a setting of the user's that would make a fast-forward do more.
 _ONLY_FORWARD = ("--ff-only", "--no-squash", "--no-autostash", "--no-overwrite-ignore")
 _FAST_FORWARD = ("-c", "maintenance.auto=false", "merge", "--quiet", *_ONLY_FORWARD)
+_COMMIT_TREE = ("-c", "i18n.commitEncoding=UTF-8", "commit-tree")
 _GRACE_SECONDS = 1
 _LISTED = 20
 
@@ -80,12 +82,11 @@ class Merge:
             await self._check_none_nested(staged)
             saved = await self._draft(staged, source)
             tree = await self._combine(target, ours, saved)  # Before any hook can touch a file.
+            make_commit = partial(self._commit, staged, scratch / "message")
             if has_unsaved := saved != source.commit:
                 await self._hook(staged, "pre-commit")
                 files = await snapshot.write_tree(staged, self._folder)
-                saved = await self._commit(
-                    staged, scratch, files, message or subject, source.commit
-                )
+                saved = await make_commit(files, message or subject, source.commit)
                 tree = await self._combine(target, ours, saved)
 
             commit: str | None
@@ -94,15 +95,13 @@ class Merge:
             if self._squash and tree == await self._tree_of(target.commit):
                 commit = None
             elif self._squash:
-                commit = await self._commit(
-                    staged, scratch, tree, message or subject, target.commit
-                )
+                commit = await make_commit(tree, message or subject, target.commit)
             elif (has_unsaved or not message) and await work.contains(self._git, into, saved, ours):
                 commit = saved
             else:
                 await self._hook(staged, "pre-merge-commit")
                 text = message or f"Merge branch '{source.branch}'"
-                commit = await self._commit(staged, scratch, tree, text, target.commit, saved)
+                commit = await make_commit(tree, text, target.commit, saved)
         squash = Squash(tip=saved, commit=commit or target.commit) if self._squash else None
         return MergePlan(source, saved, target, commit, squash)
 
@@ -162,27 +161,27 @@ class Merge:
         tips = await work.squashed(self._git, target.folder, self._worktree, target.commit)
         if not tips:
             return target.commit
-        return await self._temporary_commit(
-            await self._tree_of(target.commit), target.commit, *tips
-        )
+        tree = await self._tree_of(target.commit)
+        return await self._commit_tree(tree, (target.commit, *tips), "-m", "Stand-in")
 
     async def _draft(self, staged: Git, source: Head) -> str:
         """Return a commit with all the staged files, to try the merge before any hook runs."""
         tree = await snapshot.write_tree(staged, self._folder)
-        is_saved = tree == await self._tree_of(source.commit)
-        return source.commit if is_saved else await self._temporary_commit(tree, source.commit)
+        if tree == await self._tree_of(source.commit):
+            return source.commit
+        return await self._commit_tree(tree, (source.commit,), "-m", "Stand-in")
 
-    async def _temporary_commit(self, tree: str, *parents: str) -> str:
-        return await self._git.text(self._folder, *_commit_tree(tree, parents), "-m", "Stand-in")
-
-    async def _commit(self, staged: Git, scratch: Path, tree: str, text: str, *parents: str) -> str:
-        file = scratch / "message"
+    async def _commit(self, staged: Git, file: Path, tree: str, text: str, *parents: str) -> str:
+        """Make a commit that is to stay. Its message goes by way of `file`, for the user's hook."""
         await on_thread(file.write_bytes, text.strip().encode() + b"\n")
         await self._hook(staged, "commit-msg", str(file))
         setting = ("config", "--type=bool", "--default=false", "commit.gpgSign")
         sign = ["-S"] if await self._git.text(self._folder, *setting) == "true" else []
-        make = (*_commit_tree(tree, parents), *sign, "-F", str(file))
-        return await self._git.text(self._folder, *make)
+        return await self._commit_tree(tree, parents, *sign, "-F", str(file))
+
+    async def _commit_tree(self, tree: str, parents: tuple[str, ...], *options: str) -> str:
+        links = [word for parent in parents for word in ("-p", parent)]
+        return await self._git.text(self._folder, *_COMMIT_TREE, tree, *links, *options)
 
     async def _hook(self, staged: Git, name: str, *arguments: str) -> None:
         if hook := await checkout.find_hook(self._git, self._worktree, name):
@@ -215,11 +214,6 @@ class Merge:
                     known = await self._git.text(into, "config", "--default=", f"user.{part}")
                     variable = {f"GIT_{role}_{part.upper()}": known or fallback}
                     self._git = self._git.with_variables(**variable)
-
-
-def _commit_tree(tree: str, parents: tuple[str, ...]) -> list[str]:
-    links = (word for parent in parents for word in ("-p", parent))
-    return ["-c", "i18n.commitEncoding=UTF-8", "commit-tree", tree, *links]
 
 
 # Moving the user's checkout forward: wholly, or not at all.

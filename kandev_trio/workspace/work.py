@@ -15,6 +15,7 @@ import orjson
 
 from kandev_trio.protocol import limits
 from kandev_trio.protocol.records import Worktree
+from kandev_trio.protocol.values import evolve
 from kandev_trio.protocol.work import ChangedFile, Loss, SessionDiff
 from kandev_trio.workspace import links, snapshot
 from kandev_trio.workspace.git import NO_HOOKS, Git, on_thread, shown
@@ -23,6 +24,7 @@ from kandev_trio.workspace.links import Links
 BRANCH_PREFIX = "kandev-trio/"
 
 _USERS_BRANCHES = (f"--exclude={BRANCH_PREFIX}*", "--branches")
+_UNTRACKED = ("ls-files", "--others", "--exclude-standard", "-z")
 _GITLINK = "160000 "
 _SHORT_ID = 12
 # The entries of HEAD's reflog that make a commit, as opposed to moving to one.
@@ -81,13 +83,11 @@ async def submodules(git: Git, folder: Path) -> list[str]:
     return sorted({entry.partition("\t")[2] for entry in staged if entry.startswith(_GITLINK)})
 
 
-async def _commits(
-    git: Git, folder: Path, *revisions: str, options: tuple[str, ...] = ()
-) -> list[tuple[str, str]]:
-    """List each commit's short id and subject. A revision that does not exist is left out."""
+async def _commits(git: Git, folder: Path, *revisions: str) -> list[Loss]:
+    """List each commit by its short id and subject. A revision that does not exist is left out."""
     log = ("log", "--no-show-signature", "--format=%H %s", "--ignore-missing", *revisions, "--")
-    lines = await git.lines(folder, *options, *log)
-    return [(line[:_SHORT_ID], line.partition(" ")[2]) for line in lines]
+    entries = (line.partition(" ") for line in await git.lines(folder, *log))
+    return [Loss(kind="commit", name=id_[:_SHORT_ID], detail=text) for id_, _, text in entries]
 
 
 # The summary.
@@ -115,18 +115,16 @@ async def summarize(git: Git, worktree: Worktree) -> WorkSummary:
     committed = await git.entries(folder, *each, stdin="".join(f"{c}\n" for c in own).encode())
     since_base = await git.entries(folder, "diff", *names, base, "--")
     unsaved = await git.entries(folder, "diff", *names, "--ignore-submodules=none", "HEAD", "--")
-    unsaved += await git.entries(folder, "ls-files", "--others", "--exclude-standard", "-z")
+    unsaved += await git.entries(folder, *_UNTRACKED)
     files = set(committed).intersection(since_base).union(unsaved)
 
-    merged = (base, *await squashed(git, folder, worktree, *_USERS_BRANCHES))
-    others = ("--not", *merged, f"--exclude={branch or 'HEAD'}", *_USERS_BRANCHES, "--")
+    merged = await squashed(git, folder, worktree, *_USERS_BRANCHES)
+    others = ("--not", base, *merged, f"--exclude={branch or 'HEAD'}", *_USERS_BRANCHES, "--")
     checked_out = branch or await git.text(folder, "rev-parse", f"--short={_SHORT_ID}", "HEAD")
     to_merge = None
     if own.intersection(await git.lines(folder, "rev-list", "HEAD", *others)):
         to_merge = checked_out
-    elif await _commits(
-        git, folder, f"refs/heads/{worktree.branch}", "--not", *merged, *_USERS_BRANCHES
-    ):
+    elif await has_unmerged(git, worktree, f"refs/heads/{worktree.branch}", base):
         to_merge = worktree.branch
     return WorkSummary(checked_out, tuple(sorted(map(shown, files))), bool(unsaved), to_merge)
 
@@ -147,10 +145,8 @@ async def _own_commits(git: Git, folder: Path, base: str) -> set[str]:
 
 async def losses_beside_head(git: Git, folder: Path) -> list[Loss]:
     """List what a copy has that no snapshot holds: other branches, a stash, inner repositories."""
-    commits = await _commits(git, folder, "--branches", "refs/stash", "--not", "HEAD")
-    lost = [Loss(kind="commit", name=name, detail=subject) for name, subject in commits]
-    untracked = await git.entries(folder, "ls-files", "--others", "--exclude-standard", "-z")
-    inner = [name for name in untracked if name.endswith("/")]
+    lost = await _commits(git, folder, "--branches", "refs/stash", "--not", "HEAD")
+    inner = [name for name in await git.entries(folder, *_UNTRACKED) if name.endswith("/")]
     for name in await submodules(git, folder):
         if await on_thread((folder / name / ".git").exists):
             inner.append(name)
@@ -163,7 +159,7 @@ async def losses(git: Git, worktree: Worktree, found: Links, into: list[Loss]) -
     It is not returned, so that the caller keeps what was found if git fails part of the way.
     """
     folder, admin = Path(worktree.path), found.admin
-    repositories = await on_thread(links.submodule_repositories, admin) if admin else []
+    repositories = await on_thread(links.repositories_in, admin / "modules") if admin else []
     tips = [f"refs/heads/{worktree.branch}"]
     if head := (folder if found.has_folder else admin):
         tips.append(await git.text(head, "rev-parse", "HEAD"))
@@ -174,14 +170,14 @@ async def losses(git: Git, worktree: Worktree, found: Links, into: list[Loss]) -
     commits = await _commits(git, found.repository, *tips, "--not", *kept)
     if await on_thread((folder / ".git").is_dir):  # Somebody has made it a repository of its own.
         commits += await _commits(git, folder, "--all", "--not", "--remotes", worktree.base)
-    into += [Loss(kind="commit", name=name, detail=text) for name, text in dict(commits).items()]
+    into += dict.fromkeys(commits)
     if found.has_folder:
         into += await _unsaved_files(git, folder, "", repositories, found.is_unfinished)
     elif admin:
         staged = ("diff-index", "--cached", "--name-only", "--diff-filter=d", "-z", "HEAD", "--")
         into += [_file(name, "staged") for name in await git.entries(admin, *staged)]
     if repositories:
-        into += await _unpushed(git, worktree, found, repositories)
+        into += await _unpushed(git, found.repository, worktree.base, repositories)
 
 
 async def _unsaved_files(
@@ -224,20 +220,18 @@ async def _hidden_edits(git: Git, folder: Path) -> list[str]:
         return sorted(marked.intersection(await unmarked.entries(folder, _HERE, *changed)))
 
 
-async def _unpushed(
-    git: Git, worktree: Worktree, found: Links, repositories: list[Path]
-) -> list[Loss]:
+async def _unpushed(git: Git, outer: Path, base: str, repositories: list[Path]) -> list[Loss]:
     """List submodules' new commits. They are stored with the worktree, so no merge saves them."""
-    at_base = await git.entries(found.repository, "ls-tree", "-r", "-z", worktree.base)
+    at_base = await git.entries(outer, "ls-tree", "-r", "-z", base)
     fetched = [entry.split()[2] for entry in at_base if entry.startswith(_GITLINK)]
     lost = []
     for repository in repositories:
         name = shown(repository.parent.name if repository.name == ".git" else repository.name)
         revisions = ("HEAD", "--branches", "refs/stash", "--not", "--remotes", *fetched)
         # Its own `core.worktree` may be gone, and git would insist on entering that.
-        where = (f"--git-dir={repository}", "--work-tree=.")
-        for commit, subject in await _commits(git, Path("/"), *revisions, options=where):
-            lost.append(Loss(kind="submodule", name=f"{name}@{commit}", detail=subject))
+        inside = git.with_variables(GIT_DIR=str(repository), GIT_WORK_TREE=".")
+        for commit in await _commits(inside, Path("/"), *revisions):
+            lost.append(evolve(commit, kind="submodule", name=f"{name}@{commit.name}"))
     return lost
 
 
