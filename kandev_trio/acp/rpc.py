@@ -3,11 +3,11 @@
 import itertools
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
+import attrs
 import orjson
-import trio
 
 from kandev_trio.acp.untrusted import count_at
 from kandev_trio.protocol import codec, limits
@@ -23,13 +23,7 @@ REQUEST_CANCELLED = -32800
 Message = dict[str, Json]
 
 
-class RpcError(Exception):
-    """The peer answered with this error object."""
-
-    def __init__(self, error: Json) -> None:
-        self.error = error
-
-
+@attrs.define(eq=False)
 class Rpc:
     """One JSON-RPC peer, with no I/O of its own: lines come through `receive` and go to `write`.
 
@@ -37,19 +31,12 @@ class Rpc:
     to it that `respond` or `refuse` is called.
     """
 
-    def __init__(
-        self,
-        write: Callable[[bytes], None],
-        on_notification: Callable[[str, Json], None],
-        on_request: Callable[[Json, str, Json], None],
-    ) -> None:
-        self._write = write
-        self._on_notification = on_notification
-        self._on_request = on_request
-        self._ids = itertools.count(1)
-        self._awaited: dict[int, Callable[[Message], None]] = {}
-        self._last_sent_a_notification = False
-        self._answer_call, self._answers = trio.open_memory_channel[Message](1)
+    _write: Callable[[bytes], None]
+    _on_notification: Callable[[str, Json], None]
+    _on_request: Callable[[Json, str, Json], None]
+    _ids: Iterator[int] = attrs.Factory(lambda: itertools.count(1))
+    _awaited: dict[int, Callable[[Message], None]] = attrs.Factory(dict)
+    _last_sent_a_notification: bool = False
 
     def receive(self, line: bytes) -> bool:
         """Handle one line. Return whether it was a message."""
@@ -76,21 +63,6 @@ class Rpc:
         self._awaited[request_id] = on_response
         self._send({"id": request_id, "method": method, "params": params})
         return request_id
-
-    async def call(self, method: str, params: Json) -> Json:
-        """Send a request and return its result. Only one call may be open at a time.
-
-        Raises RpcError for an error response, and EndOfChannel if `hang_up` comes first.
-        """
-        self.request(method, params, self._answer_call.send_nowait)
-        response = await self._answers.receive()
-        if response.get("error") is not None:
-            raise RpcError(response["error"])
-        return response.get("result")
-
-    def hang_up(self) -> None:
-        """Note that no more lines will come, which ends a `call` that has had no response."""
-        self._answer_call.close()
 
     def notify(self, method: str, params: Json) -> None:
         self._send({"method": method, "params": params})
@@ -130,6 +102,8 @@ def _exact_id(parsed: Json, line: bytes) -> Json:
             return json.loads(repair(line)).get("id", parsed)
     return parsed if type(parsed) in (str, int, float) else None
 
+
+# Lines: finding messages in a stream, and repairing those that are not quite JSON.
 
 _OBJECT_START = re.compile(r'\{\s*"')
 _ESCAPE = re.compile(

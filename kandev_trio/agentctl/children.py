@@ -12,10 +12,9 @@ import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-import attrs
 import psutil
 import trio
 
@@ -31,7 +30,8 @@ from kandev_trio.support.sweep import read_process_table, sweep
 from kandev_trio.support.tasks import Outbox, background
 
 _PR_SET_CHILD_SUBREAPER = 36
-_SWEEP_PATIENCE_SECONDS = 0.25
+SWEEP_SECONDS = 0.25
+"""How long a sweep waits between SIGTERM and SIGKILL."""
 _STDERR_KEPT_BYTES = 16 * limits.KIB
 _LARGEST_PIPE_BYTES = 1024 * limits.KIB
 # A spawn takes nine for a moment. The rest stay free for links and for the sweep.
@@ -115,7 +115,7 @@ async def run_shell(run: link.Run, spawn: Spawn) -> link.Ran:
             env={**run.env, "PWD": run.cwd},
             seconds=run.timeout,
             cwd=Path(run.cwd),
-            patience=_SWEEP_PATIENCE_SECONDS,
+            patience=SWEEP_SECONDS,
             kept_bytes=limits.CHECK_OUTPUT_BYTES,
             merge_stderr=True,
             spawn=spawn,
@@ -134,13 +134,9 @@ async def run_shell(run: link.Run, spawn: Spawn) -> link.Ran:
 @asynccontextmanager
 async def open_agent(start: link.Start, spawn: Spawn) -> AsyncIterator["AgentProcess"]:
     """Start an agent, or raise StartFailed. Nothing that it starts outlives the block."""
+    env = {**start.env, "PWD": start.cwd}
     opening = open_child(
-        start.command,
-        tag=start.tag,
-        env={**start.env, "PWD": start.cwd},
-        cwd=start.cwd,
-        patience=_SWEEP_PATIENCE_SECONDS,
-        spawn=spawn,
+        start.command, tag=start.tag, env=env, cwd=start.cwd, patience=SWEEP_SECONDS, spawn=spawn
     )
     async with AsyncExitStack() as stack:
         try:  # Only the spawn: an OSError from the block is a bug, not a failure to start.
@@ -150,7 +146,7 @@ async def open_agent(start: link.Start, spawn: Spawn) -> AsyncIterator["AgentPro
             child = await stack.enter_async_context(opening)
         except (OSError, ValueError) as error:
             raise await _explain_spawn_error(start, error) from None
-        yield AgentProcess(child, start.tag)
+        yield AgentProcess(child)
 
 
 async def _explain_spawn_error(start: link.Start, error: OSError | ValueError) -> StartFailed:
@@ -166,13 +162,13 @@ async def _explain_spawn_error(start: link.Start, error: OSError | ValueError) -
 class AgentProcess:
     """A running agent and its pipes. Its owner runs `write_stdin` and `read_stderr` as tasks."""
 
-    def __init__(self, child: Child, tag: str) -> None:
+    def __init__(self, child: Child) -> None:
         assert child.process.stdout is not None
         self.process = child.process
+        self.pid = child.process.pid
         self.stdin: Outbox[bytes] = Outbox()
         self.stdout = child.process.stdout
         self._child = child
-        self._tag = tag
         self._stderr_tail = b""
 
     async def write_stdin(self) -> None:
@@ -225,7 +221,7 @@ class AgentProcess:
         # Once the agent is gone, descendants that dropped their tag cannot be traced to it.
         descendants = table.find("", agent)
         try:
-            if len(found := table.find(self._tag, agent)) > 1:
+            if len(found := table.find(self._child.tag, agent)) > 1:
                 # RuntimeError: no thread can start. The stop matters more than the list.
                 with trio.move_on_after(0.1 * patience), suppress(RuntimeError):
                     on_found(await trio.to_thread.run_sync(_inspect, found, abandon_on_cancel=True))
@@ -238,14 +234,13 @@ class AgentProcess:
             with trio.move_on_at(began + 0.85 * patience):
                 await self.process.wait()
         finally:
-            await self._child.end(min(0.15 * patience, _SWEEP_PATIENCE_SECONDS), descendants)
+            await self._child.end(min(0.15 * patience, SWEEP_SECONDS), descendants)
 
 
 # The commands that an agent leaves running, which the user is told of when they are killed.
 
 
-@attrs.frozen
-class ProcessInfo:
+class ProcessInfo(NamedTuple):
     """One live process, as it was when it was read."""
 
     pid: int
@@ -285,13 +280,10 @@ def background_commands(
         return process.session != agent_pid and not in_server
 
     commands = list(filter(is_command, processes))
-    parents = {each.parent for each in commands}
     # The shell around a command is mostly the agent's own preamble, which would tell nobody much.
-    return [
-        each
-        for each in commands
-        if not (each.pid in parents and PurePath(each.words[0]).name in SHELLS)
-    ]
+    shells = {each.pid for each in commands if PurePath(each.words[0]).name in SHELLS}
+    wrappers = shells & {each.parent for each in commands}
+    return [each for each in commands if each.pid not in wrappers]
 
 
 def killed_notice(commands: list[ProcessInfo], mask: Callable[[str], str]) -> AgentNotice:

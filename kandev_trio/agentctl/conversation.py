@@ -3,8 +3,9 @@
 import secrets
 from collections.abc import Callable
 from datetime import tzinfo
+from typing import NamedTuple
 
-import attrs
+import trio
 
 from kandev_trio.acp.rpc import INVALID_PARAMS, METHOD_NOT_FOUND, REQUEST_CANCELLED, Rpc
 from kandev_trio.acp.untrusted import at, count_at, objects_at, text_at
@@ -15,7 +16,6 @@ from kandev_trio.agentctl.tool_calls import ToolCall
 from kandev_trio.agentctl.tool_payloads import request_payload
 from kandev_trio.agentctl.updates import Normaliser
 from kandev_trio.agents.presets import recognise
-from kandev_trio.permissions import policy
 from kandev_trio.protocol import codec, link
 from kandev_trio.protocol.agent import Agent
 from kandev_trio.protocol.answer import repeats_error
@@ -29,25 +29,19 @@ from kandev_trio.protocol.values import Json, evolve
 _MESSAGE_CHARACTERS = 4000
 
 
-@attrs.frozen
-class _OpenRequest:
+class _OpenRequest(NamedTuple):
     """A permission request that the agent is waiting on."""
 
     request_id: Json
-    request: PermissionRequested
+    options: tuple[PermissionOption, ...]
     call: ToolCall
-
-    @property
-    def is_about_plan(self) -> bool:
-        state = self.call.state
-        return bool(state.plan or (state.kind == "other" and quirks.plan_file(state.title)))
 
 
 class Conversation:
     """Speaks ACP with one agent. Its lines come in by `receive`, and ours go out by `write`.
 
-    Every method is synchronous, so `emit` gets reports in the order in which the agent wrote. Each
-    prompt gets at most one `Answered`, and its tool calls have all ended by then.
+    Lines are handled synchronously, so `emit` gets reports in the order in which the agent wrote.
+    Each prompt gets at most one `Answered`, and its tool calls have all ended by then.
     """
 
     def __init__(
@@ -56,10 +50,8 @@ class Conversation:
         zone: tzinfo,
         write: Callable[[bytes], None],
         emit: Callable[[Event | link.Message], None],
-        on_empty_answer: Callable[[], None],
     ) -> None:
         self._emit = emit
-        self._on_empty_answer = on_empty_answer
         self._zone = zone
         self._cwd = start.cwd
         self._servers = frozenset(start.mcp_servers)
@@ -104,11 +96,9 @@ class Conversation:
         return evolve(fault, message=self.mask(fault.message)[:_MESSAGE_CHARACTERS])
 
     def ready(self, pid: int) -> link.Ready:
-        logged_in, account = self._login
-        abilities = evolve(self.handshake.abilities, logged_in=logged_in, account=account)
-        return link.Ready(
-            pid=pid, conversation_id=self.handshake.conversation_id, abilities=abilities
-        )
+        handshake, (logged_in, account) = self.handshake, self._login
+        abilities = evolve(handshake.abilities, logged_in=logged_in, account=account)
+        return link.Ready(pid=pid, conversation_id=handshake.conversation_id, abilities=abilities)
 
     def prompt(self, prompt: link.Prompt) -> None:
         self.in_turn = True
@@ -123,9 +113,8 @@ class Conversation:
         )
         blocks = [{"type": "text", "text": prompt.text}]
         blocks += [_block(each, embed=embed) for each in prompt.attachments]
-        self.rpc.request(
-            "session/prompt", {**self._session_params, "prompt": blocks}, self._on_answer
-        )
+        params = {**self._session_params, "prompt": blocks}
+        self.rpc.request("session/prompt", params, self._on_answer)
 
     def cancel(self, cancel: link.Cancel) -> None:
         """Ask the agent to end its turn. A second cancel may only change what is waited for."""
@@ -139,9 +128,12 @@ class Conversation:
     def permit(self, permit: link.Permit) -> None:
         """Answer a permission request, unless it has been answered already."""
         if asked := self._open_requests.pop(permit.permission_id, None):
-            asked.call.refused = not policy.allows(asked.request, permit.option_id)
-            plan_approved = asked.is_about_plan and not asked.call.refused
-            if plan_approved and self._agent.names_mode_in_text:
+            call = asked.call
+            # As `policy.allows`, whose imports would slow every start of agentctl.
+            allowing = [each.option_id for each in asked.options if each.kind.startswith("allow")]
+            call.refused = permit.option_id not in allowing
+            is_about_plan = call.plan or (call.kind == "other" and quirks.plan_file(call.title))
+            if is_about_plan and not call.refused and self._agent.names_mode_in_text:
                 self.updates.modes_expected = self.handshake.abilities.modes
             outcome = {"outcome": "cancelled"}
             if permit.option_id is not None:
@@ -149,37 +141,31 @@ class Conversation:
             self.rpc.respond(asked.request_id, {"outcome": outcome})
             self._release_answer()
 
-    def close(self, on_closed: Callable[[], None]) -> None:
-        """Send `session/close` if the agent knows it, and call back when nothing more is due."""
+    async def close(self) -> None:
+        """Send `session/close` if the agent knows it, and wait for the answer."""
         if self.handshake.conversation_id and "close" in self.handshake.abilities.capabilities:
-            self.rpc.request("session/close", self._session_params, lambda _: on_closed())
-        else:
-            on_closed()
+            answered = trio.Event()
+            self.rpc.request("session/close", self._session_params, lambda _: answered.set())
+            await answered.wait()
 
     def _on_answer(self, response: Json) -> None:
         usage = at(response, "result", "usage")
-        tokens = link.Metered(
-            input_tokens=count_at(usage, "inputTokens"),
-            output_tokens=count_at(usage, "outputTokens"),
-        )
-        if tokens != link.Metered():
-            self._emit(tokens)
+        read, written = count_at(usage, "inputTokens"), count_at(usage, "outputTokens")
+        if read is not None or written is not None:
+            self._emit(link.Metered(input_tokens=read, output_tokens=written))
+        self._held_answer = self._read_answer(response)
+        self._release_answer()
+
+    def _read_answer(self, response: Json) -> link.Answered:
         stop_reason = text_at(response, "result", "stopReason")
         if at(response, "error", "code") == REQUEST_CANCELLED:
-            self._held_answer = link.Answered(stop_reason="cancelled")
-        elif fault := self._fault_in(response, stop_reason):
-            self._held_answer = link.Answered(
-                fault=self.masked(fault), empty=self._only_said(fault)
-            )
-        else:
-            empty = stop_reason == Reason.END_TURN and not (
-                self.updates.did_something or self._cancel
-            )
-            if empty:
-                self._emit(AgentNotice(code="empty_answer", message="the agent's answer was empty"))
-                self._on_empty_answer()
-            self._held_answer = link.Answered(stop_reason=stop_reason, empty=empty)
-        self._release_answer()
+            return link.Answered(stop_reason="cancelled")
+        if fault := self._fault_in(response, stop_reason):
+            return link.Answered(fault=self.masked(fault), empty=self._only_said(fault))
+        empty = stop_reason == Reason.END_TURN and not (self.updates.did_something or self._cancel)
+        if empty:
+            self._emit(AgentNotice(code="empty_answer", message="the agent's answer was empty"))
+        return link.Answered(stop_reason=stop_reason, empty=empty)
 
     def _only_said(self, fault: Fault) -> bool:
         """Whether the turn held nothing but this error, which some agents also send as text."""
@@ -261,22 +247,22 @@ class Conversation:
         permission_id = f"p_{secrets.token_hex(4)}"
         self.updates.begin_call()
         call, reads = self.updates.tools.ask(text_at(tool, "toolCallId") or permission_id, tool)
-        works_in = tuple(folder for folder in call.state.command_folders if folder != self._cwd)
+        works_in = tuple(folder for folder in call.command_folders if folder != self._cwd)
         request = PermissionRequested(
             permission_id=permission_id,
             tool_call_id=call.id,
-            title=text_at(tool, "title") or call.state.title,
+            title=text_at(tool, "title") or call.title,
             options=options,
-            payload=request_payload(call.state, options),
-            paths=tuple(dict.fromkeys((*call.state.paths, *works_in))),
+            payload=request_payload(call, options),
+            paths=tuple(dict.fromkeys((*call.paths, *works_in))),
         )
-        self._open_requests[permission_id] = _OpenRequest(request_id, request, call)
-        server = quirks.mcp_server_asked_about(params, call.state.raw_input)
+        self._open_requests[permission_id] = _OpenRequest(request_id, options, call)
+        server = quirks.mcp_server_asked_about(params, call.raw_input)
         asked = link.Asked(
             request=request,
             reads_only=reads,
             works_in=works_in,
-            runs_command=call.state.kind == "execute" and not server,
+            runs_command=call.kind == "execute" and not server,
             mcp_server=server if server in self._servers else None,
         )
         self._emit(asked)

@@ -45,14 +45,13 @@ def fault_from_error(error: Json, stage: Stage, auth_methods: tuple[str, ...]) -
     if details and details not in message:
         message = f"{message}: {details}"
     code = count_at(error, "code")
-    status = quirks.provider_status(error)
-    kind = quirks.provider_kind(error) or quirks.provider_error_name(error)
+    from_provider, status, kind = quirks.provider_error(error)
     return Fault(
         stage=stage,
         message=message if code is None else f"{message} (error {code})",
         auth_required=code == _AUTH_REQUIRED,
         auth_methods=auth_methods,
-        from_provider=bool(status or kind) or quirks.is_provider_error(error),
+        from_provider=from_provider,
         provider_status=status,
         provider_kind=kind,
     )
@@ -74,11 +73,8 @@ def with_reset_time(fault: Fault, zone: tzinfo, error: Json = None, limit: Json 
     if lifts is None:
         return fault
     whole_second = datetime.fromtimestamp(math.ceil(lifts.timestamp()), UTC)
-    return evolve(
-        fault,
-        retry_at=whole_second.strftime("%Y-%m-%dT%H:%M:%SZ"),
-        retry_after=(lifts - now).total_seconds(),
-    )
+    retry_at = whole_second.strftime("%Y-%m-%dT%H:%M:%SZ")
+    return evolve(fault, retry_at=retry_at, retry_after=(lifts - now).total_seconds())
 
 
 def local_zone(env: Mapping[str, str]) -> tzinfo:

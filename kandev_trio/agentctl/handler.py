@@ -19,6 +19,7 @@ from datetime import tzinfo
 from functools import partial
 from math import inf
 
+import attrs
 import trio
 
 from kandev_trio.acp.rpc import LineSplitter, LineTooLong
@@ -73,38 +74,36 @@ async def run_agent(
     return link.Gone(fault=fault, exited_cleanly=not fault and agent.process.returncode == 0)
 
 
+@attrs.define(eq=False, repr=False)
 class _AgentHandler:
     """Passes the backend's commands to one agent, and reports what the agent does."""
 
-    def __init__(
-        self,
-        start: link.Start,
-        zone: tzinfo,
-        agent: children.AgentProcess,
-        channel: Channel,
-        lane: BulkLane,
-        lease: Lease,
-    ) -> None:
-        self._start = start
-        self._agent = agent
-        self._pid = agent.process.pid
-        self._channel = channel
-        self._lane = lane
-        self._lease = lease
-        self._conversation = Conversation(
-            start, zone, agent.stdin.put, self._emit, self._log_empty_answer
-        )
-        self._ending: link.Stop | Fault | None = None
-        self._must_end = trio.Event()
-        self._refusal: Fault | None = None
-        self._is_ready = False
-        self._held_failures: Outbox[link.Answered] = Outbox()
-        self._wound_down = trio.Event()
-        self._unresolved: link.Asked | None = None
-        self._activity = Changes()
-        self._stall_notice = 0.0
-        self._silent_since = inf
-        self._skipped_lines = 0
+    _start: link.Start
+    _zone: tzinfo
+    _agent: children.AgentProcess
+    _channel: Channel
+    _lane: BulkLane
+    _lease: Lease
+    _conversation: Conversation = attrs.field(init=False)
+    _ending: link.Stop | Fault | None = None
+    """The first reason to end the agent. `_must_end` is set with it."""
+    _must_end: trio.Event = attrs.Factory(trio.Event)
+    _refusal: Fault | None = None
+    """Why the handshake failed, if the agent said so."""
+    _is_ready: bool = False
+    _held_failures: Outbox[link.Answered] = attrs.Factory(Outbox)
+    _wound_down: trio.Event = attrs.Factory(trio.Event)
+    """Set when the agent answers the cancel that the lease's end has caused."""
+    _unresolved: link.Asked | None = None
+    """A permission request whose paths must be resolved before the next line is handled."""
+    _activity: Changes = attrs.Factory(Changes)
+    _stall_notice: float = 0
+    _silent_since: float = inf
+    _skipped_lines: int = 0
+
+    def __attrs_post_init__(self) -> None:
+        write = self._agent.stdin.put
+        self._conversation = Conversation(self._start, self._zone, write, self._emit)
 
     async def run(self) -> Fault | None:
         """Return once the agent is stopped: with what went wrong, or None if we were asked to."""
@@ -133,13 +132,13 @@ class _AgentHandler:
                     readers.start_soon(self._agent.read_stderr)
                     await self._must_end.wait()
                     patience = self._ending.patience if isinstance(self._ending, link.Stop) else 0
-                    await self._agent.stop(patience, self._close_conversation, self._report_killed)
+                    await self._agent.stop(patience, self._conversation.close, self._report_killed)
                     # What the agent wrote last is still in its pipes, and bounded by them. The
                     # deadline is for a process that escaped the sweep and holds one open.
                     self._channel.lift_back_pressure()
                     readers.cancel_scope.relative_deadline = _DRAIN_SECONDS
                 # The handshake is not cancelled, because those last lines may hold a refusal.
-                self._conversation.rpc.hang_up()
+                self._conversation.handshake.hang_up()
 
     # Reasons to end.
 
@@ -191,7 +190,7 @@ class _AgentHandler:
                         lambda: self._ending or not self._conversation.login_report_is_due
                     )
             self._is_ready = True
-            self._emit(self._conversation.ready(self._pid))
+            self._emit(self._conversation.ready(self._agent.pid))
 
     async def _wait_for_replay(self) -> None:
         """Some agents replay after they answer a load, which would pass for the next answer."""
@@ -262,7 +261,7 @@ class _AgentHandler:
                 self._skipped_lines += 1
                 if self._skipped_lines <= _SKIPPED_LINES_LOGGED:
                     shown = self._conversation.mask(line[:4000].decode(errors="replace"))[:200]
-                    log.warning("agent %d: skipped a line on stdout: %r", self._pid, shown)
+                    log.warning("agent %d: skipped a line on stdout: %r", self._agent.pid, shown)
             elif self._unresolved:
                 await self._resolve_and_ask(self._unresolved)
 
@@ -277,6 +276,9 @@ class _AgentHandler:
             self._channel.put(link.to_line(item))
 
     def _on_answered(self, answer: link.Answered) -> None:
+        if answer.empty and not answer.fault:
+            ends = self._stderr()
+            log.warning("agent %d: empty answer; its stderr ends: %r", self._agent.pid, ends)
         if self._lease.reason:  # The answer says only that the agent is being stopped.
             self._wound_down.set()
         elif answer.fault and self._lease.must_report:
@@ -325,23 +327,18 @@ class _AgentHandler:
                 stall = TurnStalled(
                     seconds=self._stall_notice,
                     tool_call_id=call.id if call else None,
-                    title=call.state.title if call else None,
+                    title=call.title if call else None,
                 )
                 self._emit(link.Stalled(event=stall))
                 self._silent_since = inf
 
     # Stopping.
 
-    async def _close_conversation(self) -> None:
-        closed = trio.Event()
-        self._conversation.close(closed.set)
-        await closed.wait()
-
     def _report_killed(self, processes: list[children.ProcessInfo]) -> None:
         if not self._is_ready or self._conversation.in_turn or self._wound_down.is_set():
             return  # The turn's end says that work was cut short.
         servers = self._start.mcp_servers.values()
-        if commands := children.background_commands(self._pid, processes, servers):
+        if commands := children.background_commands(self._agent.pid, processes, servers):
             self._emit(children.killed_notice(commands, self._conversation.mask))
 
     def _explain(self, fault: Fault) -> Fault:
@@ -359,6 +356,3 @@ class _AgentHandler:
 
     def _stderr(self) -> str:
         return self._conversation.mask(self._agent.stderr_tail())[-_STDERR_SHOWN_CHARACTERS:]
-
-    def _log_empty_answer(self) -> None:
-        log.warning("agent %d: empty answer; its stderr ends: %r", self._pid, self._stderr())

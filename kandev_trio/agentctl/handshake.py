@@ -1,10 +1,11 @@
 """Makes an agent ready: initialize, log in, open or load a conversation, and apply settings."""
 
 from datetime import tzinfo
+from typing import NamedTuple
 
-import attrs
+import trio
 
-from kandev_trio.acp.rpc import Rpc, RpcError
+from kandev_trio.acp.rpc import Message, Rpc
 from kandev_trio.acp.untrusted import at, count_at, first_text, objects_at, text_at, texts_of
 from kandev_trio.agentctl import quirks
 from kandev_trio.agentctl.faults import StartFailed, fault_from_error, with_reset_time
@@ -32,8 +33,7 @@ _CAPABILITIES = {
 # What an agent offers. An `offer` is any answer of its that lists models, modes or options.
 
 
-@attrs.frozen
-class _Choice:
+class _Choice(NamedTuple):
     """A setting that the agent offers: its possible values, and the request that picks one."""
 
     values: tuple[str, ...]
@@ -96,6 +96,7 @@ class Handshake:
         self._start = start
         self._zone = zone
         self._updates = updates
+        self._respond, self._responses = trio.open_memory_channel[Message](1)
         self._offer: Json = None
         """The agent's latest answer that lists its settings."""
         self.step = "initialize"
@@ -112,11 +113,18 @@ class Handshake:
         return Stage.LOAD if self.step in ("session/load", "session/resume") else Stage.START
 
     async def run(self) -> None:
-        """Make the agent ready for its first prompt, or raise StartFailed."""
+        """Make the agent ready for its first prompt, or raise StartFailed.
+
+        Raises EndOfChannel if `hang_up` comes before a response.
+        """
         await self._initialize()
         self.warning = quirks.why_it_may_not_ask(self.abilities.name, self._start.env)
         self._offer = await self._open_conversation()
         await self._apply_settings()
+
+    def hang_up(self) -> None:
+        """Note that no more lines will come from the agent."""
+        self._respond.close()
 
     async def _apply_settings(self) -> None:
         models, modes = _models(self._offer), _modes(self._offer)
@@ -209,11 +217,10 @@ class Handshake:
             self.conversation_id = earlier
             return conversation
         conversation = await self._call(Stage.START, "session/new", params)
-        self.conversation_id = text_at(conversation, "sessionId") or ""
-        if not self.conversation_id:
-            raise StartFailed.at(
-                Stage.PROTOCOL, "the agent's answer to session/new has no sessionId"
-            )
+        if not (new := text_at(conversation, "sessionId")):
+            message = "the agent's answer to session/new has no sessionId"
+            raise StartFailed.at(Stage.PROTOCOL, message)
+        self.conversation_id = new
         return conversation
 
     def _mcp_server(self, name: str, server: McpServer) -> Json:
@@ -257,12 +264,13 @@ class Handshake:
 
     async def _call(self, stage: Stage, method: str, params: Json) -> Json:
         self.step = method
-        try:
-            return await self._rpc.call(method, params)
-        except RpcError as refusal:
-            fault = fault_from_error(refusal.error, stage, self.abilities.auth_methods)
-            fault = with_reset_time(fault, self._zone, refusal.error)
-            raise StartFailed(evolve(fault, message=f"{method}: {fault.message}")) from None
+        self._rpc.request(method, params, self._respond.send_nowait)
+        response = await self._responses.receive()
+        if (error := response.get("error")) is None:
+            return response.get("result")
+        fault = fault_from_error(error, stage, self.abilities.auth_methods)
+        fault = with_reset_time(fault, self._zone, error)
+        raise StartFailed(evolve(fault, message=f"{method}: {fault.message}"))
 
 
 def _describe_login(method: Json) -> str:

@@ -11,17 +11,16 @@ import os
 import shutil
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import platformdirs
 import trio
 
-from kandev_trio.agentctl.executions import Order
+from kandev_trio.agentctl.children import SWEEP_SECONDS
 from kandev_trio.agentctl.lease import Lease
 from kandev_trio.agentctl.relay import socket_folder
-from kandev_trio.agentctl.server import serve
+from kandev_trio.agentctl.server import Order, serve
 from kandev_trio.protocol import codec, link
 from kandev_trio.protocol import operations as ops
 from kandev_trio.protocol.agent import Agent
@@ -30,7 +29,6 @@ from kandev_trio.protocol.packets import DetachedStart, Perform, Reply
 from kandev_trio.protocol.records import RemotePaths
 from kandev_trio.protocol.requests import sendable_environment
 from kandev_trio.protocol.values import evolve
-from kandev_trio.support import websocket
 from kandev_trio.support.demo import demo_agent
 from kandev_trio.support.processes import Spawn
 from kandev_trio.support.sweep import covers, sweep
@@ -38,9 +36,7 @@ from kandev_trio.version import VERSION
 from kandev_trio.workspace import links
 from kandev_trio.workspace.copies import Copies
 from kandev_trio.workspace.git import Git, on_thread
-from kandev_trio.workspace.paths import MissingFolder, find_folder
-
-_SWEEP_PATIENCE_SECONDS = 0.25
+from kandev_trio.workspace.paths import MissingFolder, existing_folder
 
 
 async def serve_detached(start: DetachedStart) -> None:
@@ -60,9 +56,8 @@ async def serve_detached(start: DetachedStart) -> None:
         os.chdir("/")
         # The relay that started us reads our stderr, and takes its end to mean that we listen.
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-        may_enter = partial(websocket.bears_token_with_hash, token_hash=start.token_hash)
-        lease = Lease(start.lease, has_lifeline=False)
-        await serve(trio.SocketListener(socket), may_enter, lease, leftovers, machine)
+        listener, lease = trio.SocketListener(socket), Lease(start.lease, has_lifeline=False)
+        await serve(listener, start.token_hash, lease, leftovers, machine.adapt, machine.perform)
     finally:
         with suppress(OSError):
             if not leftovers.exists():
@@ -104,32 +99,19 @@ class ThisMachine:
         match operation:
             case ops.Describe():
                 return await on_thread(self._describe, operation)
-            case ops.FindFolder():
-                located = await self._locate_folder(operation)
-                if located.problem:
-                    raise InvalidRequest(located.problem)
-                return located.paths
             case ops.LocateFolder():
                 return await self._locate_folder(operation)
             # A backend may sweep the processes of its own home, and no others.
             case ops.Sweep() if covers(self._tag.partition("/")[0], operation.tag):
-                await sweep(operation.tag, patience=_SWEEP_PATIENCE_SECONDS)
+                await sweep(operation.tag, patience=SWEEP_SECONDS)
             case ops.WritePiece():
                 await on_thread(self._write_piece, operation)
             case ops.ReadPiece():
                 return await on_thread(self._read_piece, operation)
             case ops.DeleteFile():
                 await on_thread(links.delete, self.transfer_path(operation.file))
-            case ops.InspectCopy():
-                return await self._copies.inspect(git, operation)
-            case ops.MakeCopy():
-                await self._copies.make(git, operation)
-            case ops.UpdateCopy():
-                await self._copies.update(git, operation)
-            case ops.PackCopy():
-                return await self._copies.pack(git, operation)
-            case ops.RemoveCopy():
-                await self._copies.remove(operation)
+            case _ if isinstance(operation, ops.CopyOperation):
+                return await self._copies.perform(git, operation)
         return ops.NoResult()
 
     def _describe(self, operation: ops.Describe) -> ops.Description:
@@ -141,16 +123,16 @@ class ThisMachine:
                 paths[agent.name] = path
         return ops.Description(release=VERSION, folder=str(self._folder), paths=paths)
 
-    async def _locate_folder(self, operation: ops.FindFolder | ops.LocateFolder) -> ops.Located:
+    async def _locate_folder(self, operation: ops.LocateFolder) -> ops.Located:
         home, path = await on_thread(self._make_folder), operation.path
         if operation.copy:
             inside = self._copies.path(operation.copy) / path
             await on_thread(lambda: inside.mkdir(parents=True, exist_ok=True))  # If untracked.
             path = str(inside)
-        found = await find_folder(path)
-        if isinstance(found, MissingFolder):
-            return ops.Located(problem=_as_utf8(found.message))
-        return ops.Located(paths=RemotePaths(cwd=found, home=home))
+        try:
+            return ops.Located(paths=RemotePaths(cwd=await existing_folder(path), home=home))
+        except MissingFolder as missing:
+            return ops.Located(problem=_as_utf8(str(missing)))
 
     def _make_folder(self) -> str:
         try:

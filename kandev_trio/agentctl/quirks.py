@@ -71,26 +71,18 @@ def restarts_stream(chunk: Json) -> bool:
     return at(chunk, "_meta", "retry") is True
 
 
-def provider_status(error: Json) -> int | None:
-    """Gemini uses the provider's HTTP status as its JSON-RPC error code."""
-    code = count_at(error, "code")
-    return code if code is not None and 400 <= code < 600 else None
+def provider_error(error: Json) -> tuple[bool, int | None, str | None]:
+    """Return whether an error is the provider's, and its HTTP status and its kind if known.
 
-
-def provider_kind(error: Json) -> str | None:
-    """Claude and Codex name the kind of the provider's error."""
-    return first_text(at(error, "data"), "errorKind", "codexErrorInfo")
-
-
-def is_provider_error(error: Json) -> bool:
-    """OpenCode marks the provider's errors, but gives their status only in the text."""
-    return text_at(error, "data", "errorName") == "APIError"
-
-
-def provider_error_name(error: Json) -> str | None:
-    """OpenCode's name for an authentication failure or a full context."""
-    name = text_at(error, "data", "errorName")
-    return name if name in ERROR_KINDS else None
+    Gemini uses the status as its JSON-RPC error code. Claude and Codex name the kind. OpenCode
+    names a few kinds, and marks the others `APIError`, with their status only in the text.
+    """
+    code, name = count_at(error, "code"), text_at(error, "data", "errorName")
+    status = code if code is not None and 400 <= code < 600 else None
+    kind = first_text(at(error, "data"), "errorKind", "codexErrorInfo")
+    if not kind and name in ERROR_KINDS:
+        kind = name
+    return bool(status or kind) or name == "APIError", status, kind
 
 
 def rejected_limit(update: Json) -> Json:
@@ -108,13 +100,12 @@ def reset_epoch(error: Json, limit: Json) -> int | None:
 
 def streamed_output(meta: Json) -> str | None:
     """Codex sends a command's output in pieces, outside `content`."""
-    return text_at(meta, "terminal_output_delta", "data") or text_at(
-        meta, "terminal_output", "data"
-    )
+    delta = text_at(meta, "terminal_output_delta", "data")
+    return delta or text_at(meta, "terminal_output", "data")
 
 
-def reported_exit_status(meta: Json, raw_output: Json) -> int | None:
-    """A command's exit status, from any of the fields in which agents put it."""
+def exit_status(meta: Json, raw_output: Json, status: str, output: str) -> int | None:
+    """A command's exit status, from any of the places in which agents put it."""
     for found in (
         count_at(meta, "terminal_exit", "exit_code"),  # Codex
         count_at(raw_output, "metadata", "exit"),  # OpenCode
@@ -123,15 +114,11 @@ def reported_exit_status(meta: Json, raw_output: Json) -> int | None:
     ):
         if found is not None:
             return found
-    return None
-
-
-def implied_exit_status(meta: Json, status: str, output: str) -> int | None:
-    """Claude reports a status only in the first line of a failed command's output."""
+    # Claude reports a status only in the first line of a failed command's output.
     if text_at(meta, "claudeCode", "toolName") != "Bash":
         return None
-    if status == "failed" and (found := _EXIT_CODE_LINE.match(output)):
-        return int(found[1])
+    if status == "failed" and (line := _EXIT_CODE_LINE.match(output)):
+        return int(line[1])
     return 0 if status == "completed" else None
 
 

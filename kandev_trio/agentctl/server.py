@@ -1,4 +1,4 @@
-"""agentctl's task tree, and its end of the link.
+"""agentctl's task tree, its executions, and its end of the link.
 
 `serve` is the tree. It lasts as long as the lease, and is left from the inside out: agentctl
 stops listening, closes its connections, kills its executions, and sweeps its orphans.
@@ -10,31 +10,29 @@ import os
 import signal
 import sys
 from collections import deque
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import attrs
 import orjson
 import trio
 from trio_websocket import ConnectionClosed, WebSocketConnection
 
-from kandev_trio.agentctl.children import open_reaper
-from kandev_trio.agentctl.executions import ExecutionTable, open_executions
+from kandev_trio.agentctl.children import open_reaper, run_shell
+from kandev_trio.agentctl.faults import StartFailed
+from kandev_trio.agentctl.handler import run_agent
 from kandev_trio.agentctl.lease import Lease
+from kandev_trio.agentctl.spool import Channel
 from kandev_trio.protocol import link, packets
 from kandev_trio.protocol.outcome import Reason
-from kandev_trio.protocol.packets import Packet
+from kandev_trio.protocol.packets import START_NUMBER, Held, Packet
 from kandev_trio.support import websocket
 from kandev_trio.support.acceptor import Acceptor
 from kandev_trio.support.files import replace_privately
-from kandev_trio.support.tasks import background
+from kandev_trio.support.processes import Spawn
+from kandev_trio.support.tasks import BulkLane, Changes, background
 from kandev_trio.version import VERSION
-
-if TYPE_CHECKING:  # A local agentctl never needs it, and every boot waits for its imports.
-    from kandev_trio.agentctl.machine import ThisMachine
 
 log = logging.getLogger(__name__)
 
@@ -44,8 +42,13 @@ _DELIVERY_SECONDS = 1.0
 _LOG_LINES_HELD = 200
 # After this long, the agents no longer keep step with a backend that may be out of reach.
 _SILENT_SECONDS = 15
+# Slurm and systemd send SIGKILL some seconds after SIGTERM.
+_HALT_SECONDS = 2.5
 
-_Perform = Callable[[packets.Perform], Awaitable[packets.Reply]]
+Order = link.Start | link.Run
+"""The command with which an execution begins."""
+
+_Perform = Callable[[packets.Perform, Spawn], Awaitable[packets.Reply]]
 
 
 async def serve_parent(token: str, leftovers: Path) -> None:
@@ -56,7 +59,7 @@ async def serve_parent(token: str, leftovers: Path) -> None:
         nursery.start_soon(_watch_lifeline, lease)
         with suppress(BrokenPipeError):  # The backend may be shutting down already.
             os.write(sys.stdout.fileno(), b"%d\n" % listener.socket.getsockname()[1])
-        await serve(listener, partial(websocket.bears_token, token=token), lease, leftovers)
+        await serve(listener, websocket.hash_of(token.encode()), lease, leftovers)
 
 
 async def _watch_lifeline(lease: Lease) -> None:
@@ -69,22 +72,22 @@ async def _watch_lifeline(lease: Lease) -> None:
 
 async def serve(
     listener: trio.SocketListener,
-    may_enter: websocket.Guard,
+    token_hash: str,
     lease: Lease,
     leftovers: Path,
-    machine: "ThisMachine | None" = None,
+    adapt: Callable[[Order], Order] = lambda order: order,
+    perform: _Perform | None = None,
 ) -> None:
-    """Run until the lease ends. What could not be delivered by then is written to `leftovers`."""
+    """Run until the lease ends. What could not be delivered by then is written to `leftovers`.
+
+    `adapt` and `perform` are given only on another machine than the backend's. See `ThisMachine`.
+    """
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         # Not a signal receiver: the reason must be set before any task sees an agent die of it.
         signal.signal(number, lambda *_: lease.end(Reason.MACHINE_SHUTDOWN))
-    async with (
-        open_reaper() as spawn,
-        open_executions(spawn, lease, machine.adapt if machine else None) as executions,
-        background() as connections,
-    ):
-        perform = partial(machine.perform, spawn=spawn) if machine else None
-        server = _LinkServer(may_enter, executions, lease, perform)
+    async with open_reaper() as spawn, background() as running, background() as connections:
+        executions = _ExecutionTable(running, spawn, lease, adapt)
+        server = _LinkServer(token_hash, executions, lease, spawn, perform)
         logging.basicConfig(
             level=logging.INFO, format="%(message)s", handlers=[_LogToBackend(server, lease)]
         )
@@ -97,7 +100,7 @@ async def serve(
             await executions.halt()
             with trio.move_on_after(_DELIVERY_SECONDS):
                 await executions.changes.until(lambda: not server.is_delivering)
-            if executions.channels or not machine:
+            if executions.channels or not perform:
                 _write_leftovers(packets.Leftovers(reason, executions.undelivered()), leftovers)
 
 
@@ -108,7 +111,114 @@ def _write_leftovers(leftovers: packets.Leftovers, path: Path) -> None:
         replace_privately(path, leftovers.encode())
 
 
-@attrs.define
+# Executions.
+
+
+@attrs.define(eq=False)
+class _ExecutionTable:
+    """Starts executions, routes commands to them, and picks the next frame to send.
+
+    An execution is one agent or one shell command, and one task. No connection owns those tasks,
+    which is why agents work on while the backend is away.
+
+    A channel outlives its task: it stays until the backend has stored its last frame and drops it.
+    """
+
+    _nursery: trio.Nursery
+    _spawn: Spawn
+    _lease: Lease
+    _adapt: Callable[[Order], Order]
+    channels: dict[str, Channel] = attrs.Factory(dict)
+    changes: Changes = attrs.Factory(Changes)
+    """Notified when a frame may be ready to send, and when an execution ends."""
+    _lane: BulkLane = attrs.Factory(BulkLane)
+    _halt_seconds: dict[Channel, float] = attrs.Factory(dict)
+    """For each execution whose task still runs: how long `halt` lets it wind down."""
+    _with_unsent: dict[Channel, None] = attrs.Factory(dict)
+
+    def obey(self, packet: Packet) -> None:
+        """Pass a command to its execution, or start one. A command for a dropped one is ignored."""
+        if channel := self.channels.get(packet.execution):
+            channel.obey(packet)
+        elif packet.number == START_NUMBER:
+            (order,) = packet.messages()
+            channel = self.channels[packet.execution] = Channel(packet.execution, self._on_unsent)
+            self._halt_seconds[channel] = _HALT_SECONDS if isinstance(order, link.Start) else 0
+            self._nursery.start_soon(self._run, channel, order)
+
+    def drop(self, execution_id: str) -> None:
+        """Forget an execution, and kill whatever is left of it."""
+        if channel := self.channels.pop(execution_id, None):
+            channel.pause()
+            channel.cancel_scope.cancel()
+            self.changes.notify()
+
+    def pause(self) -> dict[str, Held]:
+        """Send no frames until a backend resumes their channels, and say where each one stands."""
+        return {channel.id: channel.pause() for channel in self.channels.values()}
+
+    def next_frame(self) -> Packet | None:
+        """Take a frame from each execution in turn, so that no flood starves the others."""
+        while self._with_unsent:
+            channel = next(iter(self._with_unsent))
+            del self._with_unsent[channel]
+            if frame := channel.take():
+                self._with_unsent[channel] = None
+                return frame
+        return None
+
+    async def halt(self) -> None:
+        """Once the lease has ended, wait until every execution is gone.
+
+        An agent's handler sees the lease end for itself and stops the agent politely, so its
+        deadline is only a backstop. A shell command has nothing to save, and is cancelled at once.
+        """
+        for channel, seconds in self._halt_seconds.items():
+            channel.cancel_scope.relative_deadline = seconds
+        with trio.move_on_after(2 * _HALT_SECONDS):
+            await self.changes.until(lambda: not self._halt_seconds)
+
+    def undelivered(self) -> list[Packet]:
+        return [frame for channel in self.channels.values() for frame in channel.undelivered()]
+
+    def _on_unsent(self, channel: Channel) -> None:
+        self._with_unsent[channel] = None
+        self.changes.notify()
+
+    async def _run(self, channel: Channel, order: link.Message) -> None:
+        """Run one execution. Unless it was dropped, its last frame ends with exactly one `Gone`."""
+        last: list[link.Message] = []
+        with channel.cancel_scope:
+            try:
+                if not self._lease.reason:
+                    last = await self._carry_out(channel, order)
+            except StartFailed as failure:
+                await self._lease.wait_for_pending_signal()
+                last = [link.Gone(fault=failure.fault)]
+            except Exception as bug:  # Its processes have been swept on the way here.
+                log.exception("internal error while running an agent")
+                last = [link.Gone(fault=link.internal_fault(bug))]
+        if reason := self._lease.reason:
+            last = [link.Gone(fault=link.halted(reason))]
+        channel.finish(*last)
+        del self._halt_seconds[channel]
+        self.changes.notify()
+
+    async def _carry_out(self, channel: Channel, order: link.Message) -> list[link.Message]:
+        assert isinstance(order, Order)
+        order = self._adapt(order)
+        if isinstance(order, link.Start):
+            return [await run_agent(order, channel, self._spawn, self._lane, self._lease)]
+        ran = await run_shell(order, self._spawn)
+        if ran.exit_status:
+            await self._lease.wait_for_pending_signal()
+        return [ran, link.Gone()]
+
+
+# The link.
+
+
+@attrs.define(eq=False, repr=False)
 class _AttachedBackend:
     """What belongs to one attached connection, and is lost with it."""
 
@@ -119,28 +229,24 @@ class _AttachedBackend:
     operations: dict[int, trio.CancelScope] = attrs.field(factory=dict)
 
 
+@attrs.define(eq=False, repr=False)
 class _LinkServer:
     """Serves the backends' connections. At most one is attached, and only it moves executions.
 
     A broken connection can look alive for minutes, so a newer one that attaches cancels it.
     """
 
-    def __init__(
-        self,
-        may_enter: websocket.Guard,
-        executions: ExecutionTable,
-        lease: Lease,
-        perform: _Perform | None,
-    ) -> None:
-        self._may_enter = may_enter
-        self._executions = executions
-        self._lease = lease
-        self._perform = perform
-        self._numbers = itertools.count(1)
-        self._newest = 0
-        self._attached: _AttachedBackend | None = None
-        self._log: deque[packets.Logged] = deque(maxlen=_LOG_LINES_HELD)
-        self._environments: dict[str, Mapping[str, str] | None] = {}
+    _token_hash: str
+    _executions: _ExecutionTable
+    _lease: Lease
+    _spawn: Spawn
+    _perform: _Perform | None
+    _numbers: Iterator[int] = attrs.Factory(lambda: itertools.count(1))
+    _newest: int = 0
+    """The number of the newest connection that has attached."""
+    _attached: _AttachedBackend | None = None
+    _log: deque[packets.Logged] = attrs.Factory(lambda: deque(maxlen=_LOG_LINES_HELD))
+    _environments: dict[str, Mapping[str, str] | None] = attrs.Factory(dict)
 
     @property
     def is_delivering(self) -> bool:
@@ -163,7 +269,7 @@ class _LinkServer:
     async def serve(self, stream: trio.SocketStream, admit: Callable[[], None]) -> None:
         """Serve one connection, if it bears the token."""
         async with websocket.answer(stream) as request:
-            if not self._may_enter(request.headers):
+            if not websocket.bears_token_with_hash(request.headers, self._token_hash):
                 await request.reject(401)
             elif b"origin" in dict(request.headers):
                 await request.reject(403)  # No browser has any business here.
@@ -270,7 +376,7 @@ class _LinkServer:
         """Reply on the connection that asked: a later backend numbers its requests anew."""
         try:
             with backend.operations[request.number]:
-                backend.outgoing.append(await perform(request))
+                backend.outgoing.append(await perform(request, self._spawn))
         except Exception as bug:
             log.exception("internal error in the operation %s", request.operation)
             problem = link.internal_fault(bug).message

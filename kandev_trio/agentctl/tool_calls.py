@@ -28,12 +28,11 @@ _FORGOTTEN_IDS_KEPT = 10_000
 _CHEAP_PAYLOAD_BYTES = 4 * limits.KIB
 
 
-@attrs.define
-class ToolCall:
+@attrs.define(kw_only=True, eq=False)
+class ToolCall(ToolState):
     """One tool call: what the agent has said of it, and how much of that has been emitted."""
 
     id: str
-    state: ToolState = attrs.field(factory=ToolState)
     emitted: Payload | None = None
     """The payload that readers can put together from the events so far."""
     withheld_bytes: int = 0
@@ -63,7 +62,7 @@ class ToolCalls:
     def command_running(self) -> bool:
         """Whether an open call runs a command whose permission was not refused."""
         return any(
-            (call.state.kind == "execute" or call.state.command) and not call.refused
+            (call.kind == "execute" or call.command) and not call.refused
             for call in self._open.values()
         )
 
@@ -74,25 +73,23 @@ class ToolCalls:
     def update(self, call_id: str, update: dict[str, Json]) -> ToolCall:
         """Merge an ACP update into its call, which may be new, and emit what changed."""
         call = self._open.get(call_id) or self._finished.get(call_id)
-        if call is None or (
-            update.get("sessionUpdate") == "tool_call" and call_id in self._finished
-        ):
+        reuses_id = call_id in self._finished and update.get("sessionUpdate") == "tool_call"
+        if call is None or reuses_id:
             self._finished.pop(call_id, None)
             self._forgotten.pop(call_id, None)
-            call = self._open[call_id] = ToolCall(call_id)
-        state = call.state
-        heading = (state.title, state.status)
+            call = self._open[call_id] = ToolCall(id=call_id)
+        heading = (call.title, call.status)
         touched = not _PAYLOAD_KEYS.isdisjoint(update)
-        _merge(state, update)
-        if state.kind == "execute" or "_meta" in update:
-            touched |= _merge_meta(state, update.get("_meta"))
-        if call.interrupted and state.status == "completed" and state.exit_status != 0:
-            state.status = "cancelled"  # Gemini and OpenCode call a command that they killed done.
-        finishing = state.status in FINAL_TOOL_STATUSES and call_id in self._open
+        _merge(call, update)
+        if call.kind == "execute" or "_meta" in update:
+            touched |= _merge_meta(call, update.get("_meta"))
+        if call.interrupted and call.status == "completed" and call.exit_status != 0:
+            call.status = "cancelled"  # Gemini and OpenCode call a command that they killed done.
+        finishing = call.status in FINAL_TOOL_STATUSES and call_id in self._open
         payload = None
         if call.emitted is None or finishing or touched:
             payload = self._changed_payload(call, finishing=finishing)
-        if payload or heading != (state.title, state.status):
+        if payload or heading != (call.title, call.status):
             self._emit_update(call, payload)
         if finishing:
             self._finished[call_id] = self._open.pop(call_id)
@@ -109,43 +106,43 @@ class ToolCalls:
 
     def _emit_withheld(self, call: ToolCall) -> None:
         if call.withheld_bytes:
-            call.emitted, call.withheld_bytes = snapshot(call.state), 0
+            call.emitted, call.withheld_bytes = snapshot(call), 0
             self._emit_update(call, call.emitted)
 
     def ask(self, call_id: str, tool: dict[str, Json]) -> tuple[ToolCall, tuple[str, ...] | None]:
         """Merge a permission request's tool call. Also return its paths, if it only reads."""
         known = self._open.get(call_id)
-        if known and known.state.kind != "other" and tool.get("kind") == "other":
+        if known and known.kind != "other" and tool.get("kind") == "other":
             # OpenCode asks about one side of a call, such as a folder outside the project. The
             # question must still show the command or the diff, and is never about a mere read.
             # It may come before the call's own input.
-            locations = None if known.state.paths else tool.get("locations")
+            locations = None if known.paths else tool.get("locations")
             return self.update(call_id, {"title": tool.get("title"), "locations": locations}), None
-        if known and known.state.raw_input is None and text_at(tool, "title"):
+        if known and known.raw_input is None and text_at(tool, "title"):
             # The first title may stand in for the command, so use the one that is asked about.
-            known.state.first_title = ""
+            known.first_title = ""
         tool = quirks.without_quotes_around_command(tool)
         # A finished call needs no permission, so this is a new one that reuses its id.
         call = self.update(call_id, {**tool, "sessionUpdate": "tool_call"})
-        if not call.state.plan and (plan := self._plan_outside_input(call.state)):
-            call.state.plan = plan
+        if not call.plan and (plan := self._plan_outside_input(call)):
+            call.plan = plan
             self.update(call_id, {"rawInput": None})  # Emits the payload that this has changed.
-        return call, call.state.paths_read
+        return call, call.paths_read
 
     def _plan_outside_input(self, state: ToolState) -> str | None:
         if state.kind == "switch_mode":
             return state.text  # As in ACP's own example.
         if state.kind == "other" and (path := quirks.plan_file(state.title)):
             for call in reversed(self._finished.values()):
-                for diff in call.state.diffs:  # Gemini's hold the whole file.
-                    if call.state.status == "completed" and diff.get("path") == path:
+                for diff in call.diffs:  # Gemini's hold the whole file.
+                    if call.status == "completed" and diff.get("path") == path:
                         return text_at(diff, "newText")
         return None
 
     def interrupt_commands(self) -> None:
         """Mark the open commands as interrupted, so that `completed` is not taken on trust."""
         for call in self._open.values():
-            call.interrupted = call.state.kind == "execute"
+            call.interrupted = call.kind == "execute"
 
     def close_all(self) -> None:
         """End the turn. A call that never got a final status is given `cancelled`."""
@@ -156,14 +153,14 @@ class ToolCalls:
 
     def _changed_payload(self, call: ToolCall, *, finishing: bool) -> Payload | None:
         """Emit appended output by itself. Return the payload if readers need all of it."""
-        before, call.emitted = call.emitted, snapshot(call.state)
+        before, call.emitted = call.emitted, snapshot(call)
         if before is None:
             return call.emitted
         (old_rest, old), (new_rest, new) = _split_output(before), _split_output(call.emitted)
         same_rest = old_rest == new_rest
         had = "" if old is None else old
         if type(had) is str and type(new) is str and len(new) > len(had) and new.startswith(had):
-            if had or not finishing or call.state.kind == "execute":
+            if had or not finishing or call.kind == "execute":
                 self._emit(ToolOutput(tool_call_id=call.id, text=new[len(had) :]))
             if not finishing and same_rest:
                 return None
@@ -176,11 +173,8 @@ class ToolCalls:
         return None if same_rest and new == old else call.emitted
 
     def _emit_update(self, call: ToolCall, payload: Payload | None) -> None:
-        state = call.state
         self._emit(
-            ToolUpdated(
-                tool_call_id=call.id, title=state.title, status=state.status, payload=payload
-            )
+            ToolUpdated(tool_call_id=call.id, title=call.title, status=call.status, payload=payload)
         )
 
 
@@ -242,9 +236,7 @@ def _merge_meta(state: ToolState, meta: Json) -> bool:
     if piece and len(state.streamed) <= limits.TOOL_FIELD_BYTES:
         state.streamed += piece
     if state.kind == "execute" and state.exit_status is None:
-        state.exit_status = quirks.reported_exit_status(meta, state.raw_output)
-        if state.exit_status is None:
-            state.exit_status = quirks.implied_exit_status(meta, state.status, state.output)
+        state.exit_status = quirks.exit_status(meta, state.raw_output, state.status, state.output)
     return before != (len(state.streamed), state.exit_status)
 
 

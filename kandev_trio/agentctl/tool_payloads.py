@@ -65,9 +65,9 @@ class ToolState:
         command = shlex.join(words) if _are_words(words) else None
         command = command or first_text(self.raw_input, "command", "cmd")
         arguments = at(self.raw_input, "args")
-        return (
-            f"{command} {shlex.join(arguments)}" if command and _are_words(arguments) else command
-        )
+        if command and _are_words(arguments):
+            return f"{command} {shlex.join(arguments)}"
+        return command
 
     @property
     def command_folders(self) -> tuple[str, ...]:

@@ -92,11 +92,10 @@ class Normaliser:
             self.replayed += 1
             return
         named = text_at(params, "sessionId")
-        if named != conversation_id and named and conversation_id:
-            self._unknown(update)
-            return
+        is_foreign = named != conversation_id and named and conversation_id
+        read = Normaliser._unknown if is_foreign else self._READERS.get(kind, Normaliser._unknown)
         try:
-            self._READERS.get(kind, Normaliser._unknown)(self, update)
+            read(self, update)
         except _Malformed:
             self._unknown(update)
 

@@ -82,13 +82,6 @@ class Describe(Operation[Description]):
 
 
 @value
-class FindFolder(Operation[RemotePaths]):
-    path: str
-    copy: str | None = None
-    """If given, `path` is inside this copy."""
-
-
-@value
 class Located:
     """The answer to `LocateFolder`. Exactly one field is set."""
 
@@ -189,3 +182,6 @@ class PackCopy(Operation[Packed]):
 @value
 class RemoveCopy(Operation[NoResult]):
     copy: str
+
+
+CopyOperation = InspectCopy | MakeCopy | UpdateCopy | PackCopy | RemoveCopy

@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from math import inf
 
+import attrs
 import trio
 from trio.lowlevel import enable_ki_protection
 from trio_websocket import ConnectionClosed
@@ -31,6 +32,7 @@ Handler = Callable[[trio.SocketStream, Callable[[], None]], Awaitable[None]]
 """Serves one connection, and calls its second argument once the peer has shown the token."""
 
 
+@attrs.define(eq=False)
 class Acceptor:
     """Accepts connections. Those that have not shown the token are kept few and short-lived.
 
@@ -39,15 +41,13 @@ class Acceptor:
     limit, and at most 256.
     """
 
-    def __init__(
-        self, listener: trio.SocketListener, handler: Handler, *, reserve: int | None = None
-    ) -> None:
-        self._listener = listener
-        self._handler = handler
-        self._reserve = reserve
-        self._connections = 0
-        self._unauthenticated: dict[trio.CancelScope, float] = {}  # When each came, oldest first.
-        self._warned_at = -inf
+    _listener: trio.SocketListener
+    _handler: Handler
+    _reserve: int | None = None
+    _connections: int = 0
+    _unauthenticated: dict[trio.CancelScope, float] = attrs.Factory(dict)
+    """When each came, oldest first."""
+    _warned_at: float = -inf
 
     @enable_ki_protection
     async def accept_into(self, nursery: trio.Nursery) -> None:
@@ -65,18 +65,15 @@ class Acceptor:
     async def _accept(self) -> trio.SocketStream:
         while True:
             await trio.lowlevel.wait_readable(self._listener.socket)
+            reserve = self._reserve or min(descriptors.limit() // 4, _MOST_RESERVED)
             try:
-                if self._has_room():
+                if self._connections < _ALWAYS_SERVED or descriptors.free() > reserve:
                     return await self._listener.accept()
             except OSError as error:
                 if not descriptors.is_shortage(error):
                     raise
             self._make_room()
             await trio.sleep(_RETRY_SECONDS)  # Nothing reports that a descriptor was closed.
-
-    def _has_room(self) -> bool:
-        reserve = self._reserve or min(descriptors.limit() // 4, _MOST_RESERVED)
-        return self._connections < _ALWAYS_SERVED or descriptors.free() > reserve
 
     def _make_room(self) -> None:
         now = trio.current_time()

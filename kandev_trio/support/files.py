@@ -35,12 +35,9 @@ def read_text(path: Path) -> str:
 
 def read_attachment(path: Path) -> Attachment:
     """Read an image, known by its suffix, or a text file. Raises InvalidRequest for all else."""
-    uri = path.absolute().as_uri()
+    uri, data = path.absolute().as_uri(), _read(path)
     if media_type := _IMAGE_TYPES.get(path.suffix.lower()):
-        return Attachment(
-            uri=uri, media_type=media_type, data=base64.b64encode(_read(path)).decode()
-        )
-    data = _read(path)
+        return Attachment(uri=uri, media_type=media_type, data=base64.b64encode(data).decode())
     if b"\0" in data:
         images = ", ".join(_IMAGE_TYPES)
         raise InvalidRequest(f"cannot attach {path}: it is neither UTF-8 text nor one of {images}")

@@ -1,4 +1,4 @@
-"""The home folder: its files, and the lock that gives it to one supervisor at a time."""
+"""The home folder: its files and records, and the lock that gives it to one supervisor."""
 
 import fcntl
 import hashlib
@@ -24,6 +24,7 @@ from kandev_trio.support.files import read_text, replace_privately
 
 HOME_VARIABLE = "KANDEV_TRIO_HOME"
 StrPath = str | os.PathLike[str]
+T = TypeVar("T")
 Closable = TypeVar("Closable", io.FileIO, socket.socket)
 
 # Someone who only looks at the lock holds it for an instant.
@@ -119,14 +120,16 @@ class Home:
         except OSError as error:
             raise InvalidRequest(f"cannot use {self.path} as the home: {error.strerror}") from None
 
+    def _open_lock(self, path: Path) -> io.FileIO:
+        self.create()
+        with self.writing():
+            return open_private(path)
+
     @asynccontextmanager
     async def starting(self) -> AsyncIterator[None]:
         """Be, for the block, the only one who starts a daemon. Raises Unavailable if it is slow."""
-        self.create()
-        with self.writing():
-            lock = open_private(self._start_lock_file)
-        with lock, trio.move_on_after(_START_SECONDS):
-            await acquire(lock)
+        with self._open_lock(self._start_lock_file) as lock, trio.move_on_after(_START_SECONDS):
+            await _acquire(lock)
             yield
             return
         raise Unavailable(f"the daemon was not ready in {_START_SECONDS} s; see {self.log_file}")
@@ -140,7 +143,7 @@ class Home:
 
     async def released_by(self, pid: int | None) -> None:
         """Wait until this process does not hold the home."""
-        while (holder := self.holder()) and holder.pid == pid:  # noqa: ASYNC110 (as `acquire`)
+        while (holder := self.holder()) and holder.pid == pid:  # noqa: ASYNC110 (as `_acquire`)
             await trio.sleep(_POLL_SECONDS)
 
     @asynccontextmanager
@@ -153,25 +156,22 @@ class Home:
         `lock_fd` that this process had before an exec.
         """
         if inherited is None:
-            self.create()
-            with self.writing():
-                lock = open_private(self._lock_file)
+            lock = self._open_lock(self._lock_file)
         else:
             lock = closed_in_forks(io.FileIO(inherited, "r+"))
         with lock:
             with trio.move_on_after(_LOCK_PATIENCE_SECONDS):
-                await acquire(lock)
+                await _acquire(lock)
             if not _try_lock(lock, fcntl.LOCK_EX):
                 other = self.holder() or Holder()
                 if other.serves_api:
                     raise HeldByDaemon(self, other.pid)
                 raise HomeLocked(f"{self.path} is held by another supervisor (pid {other.pid})")
+            holder = Holder(pid=os.getpid(), serves_api=serves_api, on_demand=on_demand)
             with self.writing():
                 if inherited is None:
                     self._address_file.unlink(missing_ok=True)
-                _write_holder(
-                    lock, Holder(pid=os.getpid(), serves_api=serves_api, on_demand=on_demand)
-                )
+                _write_holder(lock, holder)
             self._held, self.lock_fd = os.fstat(lock.fileno()), lock.fileno()
             try:
                 yield partial(_write_holder, lock, Holder(pid=os.getpid(), serves_api=False))
@@ -202,11 +202,8 @@ class Home:
 
     def address(self, holder: Holder) -> Address | None:
         """Where the lock's holder serves. A file that names anyone else is stale."""
-        with suppress(OSError, ValueError, cattrs.BaseValidationError):
-            address = codec.decode(self._address_file.read_bytes(), Address)
-            if address.pid == holder.pid:
-                return address
-        return None
+        address = _read_record(self._address_file, Address)
+        return address if address and address.pid == holder.pid else None
 
     def last_port(self) -> int | None:
         """The port of the last daemon here, at which its console's tabs keep trying."""
@@ -223,12 +220,7 @@ class Home:
     @contextmanager
     def publish(self, url: str, token: str) -> Iterator[None]:
         """Keep `daemon.json` in place for the block. It appears whole."""
-        draft = self._address_file.with_suffix(".new")
-        with self.writing():
-            with open_private(draft) as file:
-                file.truncate()
-                file.write(codec.encode(Address(pid=os.getpid(), url=url, token=token)))
-            draft.replace(self._address_file)
+        write_record(self, self._address_file, Address(pid=os.getpid(), url=url, token=token))
         with self.published():
             yield
 
@@ -272,7 +264,7 @@ def closed_in_forks(file: Closable) -> Closable:
     return file
 
 
-async def acquire(lock: io.FileIO) -> None:
+async def _acquire(lock: io.FileIO) -> None:
     while not _try_lock(lock, fcntl.LOCK_EX):  # noqa: ASYNC110 (flock cannot be awaited)
         await trio.sleep(_POLL_SECONDS)
 
@@ -285,25 +277,28 @@ def _try_lock(lock: io.FileIO, kind: int) -> bool:
     return True
 
 
-T = TypeVar("T")
+# Records: small JSON files in the home, each holding one value.
 
 
 def read_records(folder: Path, kind: type[T]) -> list[T]:
-    """Those that can be read. A damaged one must not keep a boot from the others."""
-    records = []
-    for path in folder.glob("*.json"):
-        with suppress(OSError, ValueError, cattrs.BaseValidationError):
-            records.append(codec.decode(path.read_bytes(), kind))
-    return records
+    """Read the records in a folder. A damaged one is skipped, so that a boot finds the others."""
+    return [record for path in folder.glob("*.json") if (record := _read_record(path, kind))]
+
+
+def _read_record(path: Path, kind: type[T]) -> T | None:
+    with suppress(OSError, ValueError, cattrs.BaseValidationError):
+        return codec.decode(path.read_bytes(), kind)
+    return None
 
 
 def write_record(home: Home, path: Path, record: object) -> None:
-    """Raises StoreError."""
+    """Write a private record, which appears whole. Raises StoreError."""
     with home.writing():
         replace_privately(path, [codec.encode(record)])
 
 
 def delete_records(paths: Iterable[Path]) -> None:
+    """Delete what can be deleted of these files."""
     for path in list(paths):
         with suppress(OSError):
             path.unlink()

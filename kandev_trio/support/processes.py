@@ -6,13 +6,13 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mappin
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from subprocess import PIPE, STDOUT
+from typing import NamedTuple
 
-import attrs
 import psutil
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from kandev_trio.support.sweep import TAG_VARIABLE, Scanner, sweep
+from kandev_trio.support.sweep import TAG_VARIABLE, sweep
 from kandev_trio.support.tasks import plain_nursery
 
 _DRAIN_SECONDS = 0.25
@@ -24,12 +24,11 @@ Spawn = Callable[..., Awaitable[trio.Process]]
 class Child:
     """A process that leads a process session of its own, and bears a tag. See `open_child`."""
 
-    def __init__(self, process: trio.Process, tag: str, scanner: Scanner | None) -> None:
+    def __init__(self, process: trio.Process, tag: str) -> None:
         self.process = process
         self.identity: psutil.Process | None = None
         """Lets the sweep find descendants that drop the tag. None if it could not be read."""
-        self._tag = tag
-        self._scanner = scanner
+        self.tag = tag
         self._is_owned = True
         with suppress(psutil.Error, OSError):
             self.identity = psutil.Process(process.pid)
@@ -50,7 +49,7 @@ class Child:
         were seen earlier, and may no longer be traceable to it.
         """
         if self._is_owned:
-            await sweep(self._tag, known, self.identity, patience, self._scanner)
+            await sweep(self.tag, known, self.identity, patience)
             self.signal_group(signal.SIGKILL)  # In case the sweep could not read the process table.
             self._is_owned = False
             with trio.move_on_after(_EXIT_SECONDS, shield=True):
@@ -73,7 +72,6 @@ async def open_child(
     stderr: int = PIPE,
     patience: float = 0,
     spawn: Spawn = trio.lowlevel.open_process,
-    scanner: Scanner | None = None,
 ) -> AsyncIterator[Child]:
     """Start a program. However the block is left, `Child.end` is called, with this `patience`.
 
@@ -89,7 +87,7 @@ async def open_child(
         # So it has no terminal: it cannot ask for a password, and a Ctrl-C reaches us alone.
         start_new_session=True,
     )
-    child = Child(process, tag, scanner)
+    child = Child(process, tag)
     try:
         yield child
     finally:
@@ -97,8 +95,7 @@ async def open_child(
         child.close_pipes()
 
 
-@attrs.frozen
-class Finished:
+class Finished(NamedTuple):
     """What `run_command` gives. `status` is None if the command ran out of time."""
 
     status: int | None

@@ -178,20 +178,14 @@ class Scanner:
         return Table(failure=f"no answer within {_LOOK_SECONDS} s")
 
 
-_default_scanner: RunVar[Scanner] = RunVar("default_scanner")
-
-
-def _scanner_of_this_run() -> Scanner:
-    try:
-        return _default_scanner.get()
-    except LookupError:
-        _default_scanner.set(scanner := Scanner())
-        return scanner
+_scanner: RunVar[Scanner | None] = RunVar("scanner", default=None)
 
 
 async def read_process_table() -> Table:
     """Take one look, which may be shared with the sweeps that run at the same time."""
-    return await _scanner_of_this_run().look()
+    if (scanner := _scanner.get()) is None:
+        _scanner.set(scanner := Scanner())
+    return await scanner.look()
 
 
 async def _read_in_thread() -> Table:
@@ -232,7 +226,6 @@ async def sweep(
     known: Iterable[psutil.Process] = (),
     leader: psutil.Process | None = None,
     patience: float = 0,
-    scanner: Scanner | None = None,
     spare: Collection[str] = (),
 ) -> None:
     """End what `Table.find` finds: SIGTERM first if there is any patience, then SIGKILL.
@@ -240,11 +233,10 @@ async def sweep(
     It looks again after each round, for what was forked meanwhile, and after a look that failed.
     It is shielded, and bounded. What it cannot do in that time it logs as a warning.
     """
-    look = (scanner or _scanner_of_this_run()).look
     suspects = set(known)
 
     async def search() -> tuple[set[psutil.Process], str | None]:
-        table = await look()
+        table = await read_process_table()
         found = table.find(tag, suspects, leader, spare)
         suspects.update(found)  # A later look may fail, or no longer show whose they are.
         return found, table.failure

@@ -4,8 +4,9 @@ import hashlib
 import hmac
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import asynccontextmanager
-from typing import cast
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from functools import partial
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import trio
@@ -26,8 +27,7 @@ log = logging.getLogger(__name__)
 _ANY_SIZE = 1 << 30
 _BUFFER_BYTES = 256 * limits.KIB
 
-Guard = Callable[[Iterable[tuple[bytes, bytes]]], bool]
-"""Tells from a handshake's headers whether to let the peer in."""
+T = TypeVar("T")
 
 
 class HandshakeFailed(OSError):
@@ -60,67 +60,45 @@ class _Reader:
 
 
 @asynccontextmanager
-async def _reading() -> AsyncIterator[_Reader]:
+async def _shake_hands(
+    wrap: Callable[..., Awaitable[T]], stream: trio.abc.Stream, **options: Any
+) -> AsyncIterator[T]:
+    """Call one of trio-websocket's `wrap_*_stream`. The reader task lasts as long as the block."""
     async with background() as nursery:
-        yield _Reader(nursery)
+        reader = _Reader(nursery)
+        with reader.handshake:
+            wrapped = await wrap(reader, stream, receive_buffer_size=_BUFFER_BYTES, **options)
+        if reader.handshake.cancelled_caught:
+            raise HandshakeFailed(reader.problem)
+        yield wrapped
 
 
 @asynccontextmanager
 async def dial(url: str, path: str, token: str) -> AsyncIterator[WebSocketConnection]:
     """Connect, or raise OSError. Leaving the block drops the socket without waiting."""
     address = urlsplit(url)
-    stream = await _connect(address.hostname or "", address.port or 80)
-    with stream.socket:
-        async with greet(stream, address.netloc, path, token) as socket:
-            yield socket
-
-
-@asynccontextmanager
-async def greet(
-    stream: trio.abc.Stream, host: str, path: str, token: str, largest_message: int = _ANY_SIZE
-) -> AsyncIterator[WebSocketConnection]:
-    """Be the client on a stream that the caller closes. Raises HandshakeFailed."""
-    async with _reading() as reader:
-        with reader.handshake:
-            socket = await wrap_client_stream(
-                cast(trio.Nursery, reader),
-                cast(trio.SocketStream, stream),
-                host,
-                path,
-                extra_headers=[(b"authorization", f"Bearer {token}".encode())],
-                max_message_size=largest_message,
-                receive_buffer_size=_BUFFER_BYTES,
-            )
-        if reader.handshake.cancelled_caught:
-            raise HandshakeFailed(reader.problem)
-        yield socket
-
-
-async def _connect(host: str, port: int) -> trio.SocketStream:
+    host = address.hostname or ""
     # Not open_tcp_stream: its helper tasks are open to KeyboardInterrupt.
-    socket = trio.socket.socket(trio.socket.AF_INET6 if ":" in host else trio.socket.AF_INET)
-    try:
-        await socket.connect((host, port))
-    except BaseException:
-        socket.close()
-        raise
-    return trio.SocketStream(socket)
+    with trio.socket.socket(trio.socket.AF_INET6 if ":" in host else trio.socket.AF_INET) as socket:
+        await socket.connect((host, address.port or 80))
+        async with greet(trio.SocketStream(socket), address.netloc, path, token) as connection:
+            yield connection
+
+
+def greet(
+    stream: trio.abc.Stream, host: str, path: str, token: str, largest_message: int = _ANY_SIZE
+) -> AbstractAsyncContextManager[WebSocketConnection]:
+    """Be the client on a stream that the caller closes. Entering raises HandshakeFailed."""
+    headers = [(b"authorization", f"Bearer {token}".encode())]
+    wrap = partial(wrap_client_stream, host=host, resource=path, extra_headers=headers)
+    return _shake_hands(wrap, stream, max_message_size=largest_message)
 
 
 @asynccontextmanager
 async def answer(stream: trio.SocketStream) -> AsyncIterator[WebSocketRequest]:
     """Read a client's handshake, or raise HandshakeFailed."""
     with stream.socket:
-        async with _reading() as reader:
-            with reader.handshake:
-                request = await wrap_server_stream(
-                    cast(trio.Nursery, reader),
-                    stream,
-                    max_message_size=_ANY_SIZE,
-                    receive_buffer_size=_BUFFER_BYTES,
-                )
-            if reader.handshake.cancelled_caught:
-                raise HandshakeFailed(reader.problem)
+        async with _shake_hands(wrap_server_stream, stream, max_message_size=_ANY_SIZE) as request:
             yield request
 
 

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import trio
 
@@ -12,10 +11,8 @@ from kandev_trio.protocol.errors import InvalidRequest
 _PATIENCE_SECONDS = 5
 
 
-class MissingFolder(NamedTuple):
-    """A well-formed path at which there is no folder. `message` says so to the user."""
-
-    message: str
+class MissingFolder(InvalidRequest):
+    """The path is well formed, but there is no folder at it."""
 
 
 async def resolve_paths(named: Sequence[str], cwd: str) -> tuple[str, ...] | None:
@@ -44,21 +41,13 @@ def _resolve(named: Sequence[str], cwd: str) -> tuple[str, ...] | None:
 
 async def existing_folder(path: str) -> str:
     """Return the real path of a folder that a client has named. Raises InvalidRequest."""
-    found = await find_folder(path)
-    if isinstance(found, MissingFolder):
-        raise InvalidRequest(found.message)
-    return found
+    return await trio.to_thread.run_sync(_existing_folder, path, abandon_on_cancel=True)
 
 
-async def find_folder(path: str) -> str | MissingFolder:
-    """Like `existing_folder`, for a caller that treats a missing folder apart from a bad path."""
-    return await trio.to_thread.run_sync(_find_folder, path, abandon_on_cancel=True)
-
-
-def _find_folder(path: str) -> str | MissingFolder:
+def _existing_folder(path: str) -> str:
     path = os.path.expanduser(path)  # noqa: PTH111 (unlike Path's, it never raises)
     if not Path(path).is_absolute():
         raise InvalidRequest(f"cwd must be an absolute path, not {path!r}")
     if not os.path.isdir(path):  # noqa: PTH112 (unlike Path's, it never raises)
-        return MissingFolder(f"no such folder: {path}")
+        raise MissingFolder(f"no such folder: {path}")
     return os.path.realpath(path)

@@ -1,4 +1,4 @@
-"""The sessions' own git worktrees and branches, and who may change them when."""
+"""The sessions' own git worktrees and branches, who may change them when, and their moves."""
 
 import os
 import re
@@ -18,10 +18,10 @@ from kandev_trio.protocol.values import evolve
 from kandev_trio.protocol.work import Loss, SessionDiff
 from kandev_trio.support.home import Home
 from kandev_trio.workspace import checkout, links, work
+from kandev_trio.workspace.copies import Mirror
 from kandev_trio.workspace.git import Git, GitFailed, PathLocks, on_thread
 from kandev_trio.workspace.links import Links
 from kandev_trio.workspace.merging import Merge
-from kandev_trio.workspace.mirror import Mirror
 from kandev_trio.workspace.work import BRANCH_PREFIX, WorkSummary
 
 Env = Mapping[str, str] | None
@@ -74,11 +74,10 @@ class Worktrees:
             named = await git.text(cwd, *verify, "HEAD" if base is None else base)
             commit = await git.text(cwd, *verify, f"{named}^{{commit}}")
         except GitFailed:
+            problem = f"{repository} has no commit yet; a worktree needs one"
             if base is not None:
-                raise InvalidRequest(
-                    f"base {shorten(base)!r} is not a commit in {repository}"
-                ) from None
-            raise InvalidRequest(f"{repository} has no commit yet; a worktree needs one") from None
+                problem = f"base {shorten(base)!r} is not a commit in {repository}"
+            raise InvalidRequest(problem) from None
         if commit.startswith("^"):
             raise InvalidRequest(f"base {base!r} excludes a commit; it must name one")
         git_dir = Path(repository, await git.text(repository, "rev-parse", "--git-common-dir"))
@@ -232,6 +231,9 @@ async def _target_checkout(git: Git, worktree: Worktree) -> Path:
     return Path(listed[0].removeprefix("worktree "))
 
 
+# A home that has been moved or copied.
+
+
 def relocate(records: Sequence[SessionRecord], home: Home) -> list[SessionRecord]:
     """Return the records with no path left in the worktrees of the home's former place.
 
@@ -270,13 +272,8 @@ def _move_into(worktree: Worktree, home: Home) -> Worktree:
     suffix = f"-{home.tag[:6]}"
     if os.path.realpath(path) == os.path.realpath(former):  # `worktrees` is a link in both homes.
         path = path.with_name(path.name + suffix)
-    return evolve(
-        worktree,
-        path=str(path),
-        branch=worktree.branch + suffix,
-        copied_from=worktree.branch,
-        former_paths=(),
-    )
+    copied = evolve(worktree, path=str(path), former_paths=())
+    return evolve(copied, branch=worktree.branch + suffix, copied_from=worktree.branch)
 
 
 def _is_another(theirs: Path, ours: Path) -> bool:

@@ -40,7 +40,7 @@ class Wire:
     def __init__(self, **abilities):
         self.emitted, self.lines, self.written = [], [], []
         start = link.Start(command=("agent",), cwd="/", env={}, tag="", timeout=1)
-        self.conversation = Conversation(start, UTC, self.written.append, self._emit, lambda: None)
+        self.conversation = Conversation(start, UTC, self.written.append, self._emit)
         self.conversation.handshake.abilities = link.Abilities(**abilities)
         self.conversation.prompt(link.Prompt(text="go", attachments=(), stall_notice=0))
 
