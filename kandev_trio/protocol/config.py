@@ -15,9 +15,6 @@ from kandev_trio.protocol.validation import parse_duration
 from kandev_trio.protocol.values import fields, value
 
 _MACHINE_KINDS = ("ssh", "slurm", "command")
-# With one of these, sbatch would not give us one job on this cluster, at once.
-_REFUSED_LONG_OPTIONS = ("--array", "--wrap", "--wait", "--clusters", "--test-only")
-_REFUSED_SHORT_OPTION = re.compile(r"-[HOQsv]*[aWM]")
 
 
 def _not_negative(_: object, field: "attrs.Attribute[Any]", number: float) -> None:
@@ -129,10 +126,14 @@ def _to_seconds(table: dict[str, Any], cls: type, where: str) -> None:
 
 
 def _is_refused_for_sbatch(word: str) -> bool:
-    """sbatch also takes the start of a long option, and short ones that are run together."""
+    """Whether sbatch, given this word, would not give us one job on this cluster, at once.
+
+    It also takes the start of a long option, and short ones that are run together.
+    """
     if word.startswith("--"):
-        return any(each.startswith(word.partition("=")[0]) for each in _REFUSED_LONG_OPTIONS)
-    return word == ":" or bool(_REFUSED_SHORT_OPTION.match(word))
+        refused = ("--array", "--wrap", "--wait", "--clusters", "--test-only")
+        return any(option.startswith(word.partition("=")[0]) for option in refused)
+    return word == ":" or bool(re.match(r"-[HOQsv]*[aWM]", word))
 
 
 def _problem_with(name: str, machine: MachineConfig) -> str | None:

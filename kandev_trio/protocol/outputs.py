@@ -22,10 +22,8 @@ from kandev_trio.protocol.values import Json
 if TYPE_CHECKING:
     from jsonschema.protocols import Validator
 
-_FENCE = re.compile(r"[ \t]*(```+|~~~+)")
 _MISTAKES_TOLD = 10
 _MISTAKE_CHARACTERS = 300
-_SCHEMA_BYTES = limits.MIB
 
 
 def request_for(schema: Json) -> str:
@@ -76,7 +74,7 @@ def check_shape(schema: Json, what: str) -> None:
     if not isinstance(schema, Mapping):
         raise InvalidRequest(f"{what} must be a JSON Schema, which is an object")
     try:
-        check_size(len(codec.encode(schema)), what, _SCHEMA_BYTES)
+        check_size(len(codec.encode(schema)), what, limits.MIB)
     except TypeError as error:
         raise InvalidRequest(f"{what} is not JSON: {error}") from None
 
@@ -103,9 +101,11 @@ def check_schema(schema: Json, what: str = "output_schema") -> None:
     while todo:
         resource, resolver = todo.pop()
         todo += [(each, resolver.in_subresource(each)) for each in resource.subresources()]
-        for reference in _references(resource.contents):
+        contents = resource.contents if isinstance(resource.contents, dict) else {}
+        for reference in (contents.get("$ref"), contents.get("$dynamicRef")):
             try:
-                resolver.lookup(reference)
+                if isinstance(reference, str):
+                    resolver.lookup(reference)
             except (Unresolvable, ValueError):
                 raise InvalidRequest(
                     f"{what} refers to {reference!r}, which is not in it. Nothing is fetched: "
@@ -131,19 +131,13 @@ def _fenced_blocks(message: str) -> Iterator[str]:
     fence, block = "", list[str]()
     for line in map(str.rstrip, message.split("\n")):
         if not fence:
-            if opening := _FENCE.match(line):
+            if opening := re.match(r"[ \t]*(```+|~~~+)", line):
                 fence, block = opening[1], []
         elif line.endswith(fence):
             yield "\n".join([*block, line.rstrip(fence[0])])
             fence = ""
         else:
             block.append(line)
-
-
-def _references(schema: Json) -> Iterator[str]:
-    for key in ("$ref", "$dynamicRef") if isinstance(schema, dict) else ():
-        if isinstance(schema.get(key), str):
-            yield schema[key]
 
 
 def _validator_class(plain: Json) -> "type[Validator]":

@@ -5,7 +5,6 @@ The answers come first. Each request then declares its `action`, which names it 
 backend, the API and the command line all refuse the same things in the same words.
 """
 
-import re
 from collections.abc import Mapping
 from enum import Flag, auto
 from functools import partial
@@ -25,8 +24,6 @@ from kandev_trio.protocol.values import Json, fields, value
 from kandev_trio.protocol.work import Loss, MergeResult, SessionDiff
 
 R = TypeVar("R")
-
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 ACTIONS: dict[str, type["Request[Any]"]] = {}
 
@@ -62,15 +59,19 @@ class Nature(Flag):
     READS = WRITES_NOTHING | REPEATABLE
 
 
+@value
 class Request(Generic[R]):
-    """A request whose answer is an `R`. Making one with a bad field raises InvalidRequest."""
+    """A request whose answer is an `R`. Making one with a bad field raises InvalidRequest.
 
-    __slots__ = ()
+    Only a subclass that adds fields needs `@value`, which costs every command some start-up time.
+    """
+
     action: ClassVar[str]
     nature: ClassVar[Nature] = Nature.NONE
 
     def __init_subclass__(cls) -> None:
-        ACTIONS[cls.action] = cls
+        if "action" in vars(cls):
+            ACTIONS[cls.action] = cls
 
     def __attrs_post_init__(self) -> None:
         for field in fields(type(self)):
@@ -87,14 +88,21 @@ class Request(Generic[R]):
 
     @classmethod
     def response_type(cls) -> type[R]:
-        """The `R` in the class's `Request[R]`, which must be its last base."""
+        """The `R` in the class's last base, which is `Request[R]` or `SessionRequest[R]`."""
         response: type[R] = get_args(cls.__orig_bases__[-1])[0]  # type: ignore[attr-defined]
         return response
 
 
 @value
+class SessionRequest(Request[R]):
+    """A request about one session."""
+
+    session_id: str
+
+
+@value
 class Done:
-    pass
+    """The answer to a request that only has to succeed."""
 
 
 @value
@@ -299,64 +307,54 @@ class UpdateSession(SettingChanges, Request[SessionInfo]):
     env: Mapping[str, str] | None = attrs.field(default=None, repr=False)
 
 
-@value
-class GetSession(Request[SessionInfo]):
+class GetSession(SessionRequest[SessionInfo]):
     action = "session.get"
     nature = Nature.READS
-    session_id: str
 
 
-@value
-class ReportSession(Request[Report]):
+class ReportSession(SessionRequest[Report]):
     action = "session.report"
     nature = Nature.READS | Nature.WAITS
-    session_id: str
 
 
-@value
-class ListLosses(Request[Losses]):
+class ListLosses(SessionRequest[Losses]):
     """All that removing the session would lose."""
 
     action = "session.losses"
     nature = Nature.READS | Nature.WAITS
-    session_id: str
 
 
 @value
-class RemoveSession(Request[Removed]):
+class RemoveSession(SessionRequest[Removed]):
     action = "session.remove"
     nature = Nature.WAITS
-    session_id: str
     force: bool = False
     expect: tuple[Loss, ...] | None = None
     """The losses that the person has accepted. Any other refuses the request, even with `force`."""
 
 
 @value
-class ArchiveSession(Request[Removed]):
+class ArchiveSession(SessionRequest[Removed]):
     """Remove a session's worktree as `RemoveSession` does, but keep its record and events."""
 
     action = "session.archive"
     nature = Nature.WAITS
-    session_id: str
     force: bool = False
     expect: tuple[Loss, ...] | None = None
 
 
 @value
-class DiffSession(Request[SessionDiff]):
+class DiffSession(SessionRequest[SessionDiff]):
     action = "session.diff"
     nature = Nature.READS | Nature.WAITS
-    session_id: str
     patch: bool = True
     """False if only the list of files is wanted."""
 
 
 @value
-class MergeSession(Request[MergeResult]):
+class MergeSession(SessionRequest[MergeResult]):
     action = "session.merge"
     nature = Nature.WAITS
-    session_id: str
     squash: bool = False
     message: str | None = None
     env: Mapping[str, str] | None = attrs.field(default=None, repr=False)
@@ -375,10 +373,9 @@ class ListSessions(Request[SessionList]):
 
 
 @value
-class SendPrompt(Request[Queued]):
+class SendPrompt(SessionRequest[Queued]):
     action = "session.prompt"
     nature = Nature.REPEATABLE  # The daemon knows a repeat by its `request_id`.
-    session_id: str
     prompt: str
     timeout: float | None = None
     attachments: tuple[Attachment, ...] = ()
@@ -399,15 +396,14 @@ class SendPrompt(Request[Queued]):
 
 
 @value
-class ResumeSession(Request[Resumed]):
+class ResumeSession(SessionRequest[Resumed]):
     action = "session.resume"
-    session_id: str
     fresh: bool = False
     env: Mapping[str, str] | None = attrs.field(default=None, repr=False)
 
 
 @value
-class CancelTurns(Request[Done]):
+class CancelTurns(SessionRequest[Done]):
     """Cancel the running turn and the queued ones.
 
     `turn_id` names a chain. If that chain's open turn has not started, it is cancelled alone.
@@ -415,40 +411,33 @@ class CancelTurns(Request[Done]):
 
     action = "session.cancel"
     nature = Nature.REPEATABLE
-    session_id: str
     turn_id: str | None = None
 
 
-@value
-class StopAgent(Request[Done]):
+class StopAgent(SessionRequest[Done]):
     """Cancel every open turn, and answer when the agent's process is gone."""
 
     action = "session.stop_agent"
     nature = Nature.REPEATABLE | Nature.WAITS
-    session_id: str
 
 
 @value
-class WithdrawTurn(Request[Done]):
+class WithdrawTurn(SessionRequest[Done]):
     """Cancel one turn, but only if it has not started."""
 
     action = "turn.withdraw"
-    session_id: str
     turn_id: str
 
 
-@value
-class WaitForSession(Request[SessionInfo]):
+class WaitForSession(SessionRequest[SessionInfo]):
     action = "session.wait"
     nature = Nature.READS | Nature.WAITS
-    session_id: str
 
 
 @value
-class WaitForTurn(Request[Ended]):
+class WaitForTurn(SessionRequest[Ended]):
     action = "turn.wait"
     nature = Nature.READS | Nature.WAITS
-    session_id: str
     turn_id: str
     text: bool = True
     chain: bool = False
@@ -456,9 +445,8 @@ class WaitForTurn(Request[Ended]):
 
 
 @value
-class Respond(Request[Done]):
+class Respond(SessionRequest[Done]):
     action = "permission.respond"
-    session_id: str
     permission_id: str
     option_id: str | None
     by: str = By.USER
@@ -485,7 +473,6 @@ class CheckAgent(Request[AgentReport]):
     env: Mapping[str, str] | None = attrs.field(default=None, repr=False)
 
 
-@value
 class ListMachines(Request[MachineList]):
     action = "machine.list"
     nature = Nature.READS
@@ -499,18 +486,15 @@ class CheckMachine(Request[MachineReport]):
     env: Mapping[str, str] | None = attrs.field(default=None, repr=False)
 
 
-@value
 class GetStatus(Request[Status]):
     action = "system.status"
     nature = Nature.READS
 
 
-@value
 class Restart(Request[Restarting]):
     action = "system.restart"
 
 
-@value
 class Reload(Request[Restarting]):
     """Answered when nothing can refuse it any more. Any later connection reaches the new boot."""
 
@@ -535,31 +519,27 @@ class ShutDown(Request[Done]):
             raise InvalidRequest("keep_turns needs hand_over, which is not given")
 
 
-@value
 class OpenConsole(Request[ConsoleLink]):
     action = "console.open"
     nature = Nature.READS
 
 
-@value
 class SubscribeUser(Request[Done]):
     action = "user.subscribe"
 
 
 @value
-class Subscribe(Request[Done]):
+class Subscribe(SessionRequest[Done]):
     """`subscription_id` tells apart several readers of one session on one connection."""
 
     action = "session.subscribe"
-    session_id: str
     after: int = 0
     subscription_id: str | None = None
 
 
 @value
-class Unsubscribe(Request[Done]):
+class Unsubscribe(SessionRequest[Done]):
     action = "session.unsubscribe"
-    session_id: str
     subscription_id: str | None = None
 
 
@@ -571,4 +551,8 @@ RUNTIME_CHANGED = "system.agent_runtime.status_changed"
 
 def sendable_environment(env: Mapping[str, str]) -> dict[str, str]:
     """JSON cannot carry a variable that is not valid UTF-8, and one with no name is refused."""
-    return {name: text for name, text in env.items() if name and not _SURROGATE.search(name + text)}
+    return {name: text for name, text in env.items() if name and _is_utf8(name + text)}
+
+
+def _is_utf8(text: str) -> bool:
+    return text.encode(errors="replace").decode() == text

@@ -12,9 +12,7 @@ from kandev_trio.protocol.validation import check_text, shorten
 
 PATH_KINDS = ("read", "edit", "search")
 
-_RULE = re.compile(r"(\w+)\s*(?:\((.*)\))?", re.DOTALL)
 _CLAUDES_NAMES = {"bash": "shell", "webfetch": "fetch", "write": "edit"}
-_HOST_PATTERN = re.compile(r"[a-z0-9*_-]+(?:\.[a-z0-9*_-]+)*")
 
 
 class Rule(NamedTuple):
@@ -48,7 +46,7 @@ def check_deny_rules(texts: Iterable[str], what: str = "deny") -> None:
 @lru_cache(maxsize=1024)
 def parse_rule(text: str) -> Rule:
     """Read a rule, or raise a ValueError that says what is wrong with it."""
-    found = _RULE.fullmatch(text.strip())
+    found = re.fullmatch(r"(\w+)\s*(?:\((.*)\))?", text.strip(), re.DOTALL)
     if not found:
         raise ValueError("write KIND or KIND(PATTERN), such as shell(git commit *)")
     kind = _CLAUDES_NAMES.get(found[1].lower(), found[1].lower())
@@ -93,7 +91,7 @@ def _command_pattern(pattern: str) -> str:
 
 def _host_pattern(pattern: str) -> str:
     host = pattern.lower().removeprefix("domain:").strip().removesuffix(".")
-    if not _HOST_PATTERN.fullmatch(host):
+    if not re.fullmatch(r"[a-z0-9*_-]+(?:\.[a-z0-9*_-]+)*", host):
         raise ValueError("the pattern must be a host name, such as *.python.org")
     return host
 

@@ -63,8 +63,8 @@ def check_environment(env: Mapping[str, str], what: str) -> None:
     check_size(size, what, limits.ENVIRONMENT_BYTES)
 
 
-def check_seconds(seconds: float | None, what: str) -> None:
-    if seconds is not None and not (0 < seconds < math.inf):
+def check_seconds(seconds: float, what: str) -> None:
+    if not 0 < seconds < math.inf:
         raise InvalidRequest(f"{what} must be a number of seconds above 0, not {seconds:g}")
 
 
@@ -118,12 +118,12 @@ def check_instructions(text: str, what: str) -> None:
 
 
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
-_WITH_UNITS = re.compile("".join(rf"(?:(\d+(?:\.\d+)?){unit} *)?" for unit in _UNITS))
+_WITH_UNITS = "".join(rf"(?:(\d+(?:\.\d+)?){unit} *)?" for unit in _UNITS)
 
 
 def parse_duration(text: str) -> float:
     """The seconds that `text` stands for. Raises ValueError, which quotes it."""
-    seconds, found = math.nan, _WITH_UNITS.fullmatch(text.strip())
+    seconds, found = math.nan, re.fullmatch(_WITH_UNITS, text.strip())
     if found and any(found.groups()):
         counts = zip(found.groups("0"), _UNITS.values(), strict=True)
         seconds = sum(float(count) * length for count, length in counts)

@@ -78,10 +78,13 @@ _FREEZE = attrs.Converter(freeze)
 
 
 def _with_freeze(field: Any) -> Any:
-    """Give a field `freeze`, unless it cannot hold a container, or holds a user's own object."""
+    """Give a field `freeze`, unless it cannot hold a container, or holds a user's own object.
+
+    An inherited field has been through here already.
+    """
     kinds = get_args(field.type) if isinstance(field.type, UnionType) else (field.type,)
     is_frozen = all(kind in _frozen_types or isinstance(kind, EnumType) for kind in kinds)
-    if is_frozen or "as_given" in field.metadata:
+    if is_frozen or field.inherited or "as_given" in field.metadata:
         return field
     # attrs inspects a bare function anew for each field. But cattrs applies a `Converter` to the
     # default each time that it asks whether to leave a field out.
