@@ -14,29 +14,26 @@ import functools
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any
 
 import trio
 
 import kandev_trio as core
 from kandev_trio.api import threaded
 from kandev_trio.api.callbacks import as_exception
-from kandev_trio.api.threaded import TrioThread, Wrap, each
+from kandev_trio.api.threaded import Method, P, T, TrioThread, U, Wrap, each
 from kandev_trio.protocol.info import Output
 from kandev_trio.support.home import StrPath
 
 __all__ = ["Client", "Session", "Supervisor", "Turn", "connect", "open_supervisor"]
 
-P = ParamSpec("P")
-T = TypeVar("T")
-U = TypeVar("U")
 
 _CALLBACK_CLEAN_UP_SECONDS = 1
 
 
 def _awaiting_as(
-    method: Callable[Concatenate[Any, P], Awaitable[T]], wrap: Wrap[T, U]
-) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, U]]:
+    method: Method[P, Awaitable[T]], wrap: Wrap[T, U]
+) -> Method[P, Coroutine[Any, Any, U]]:
     """Make an asyncio method from a Trio handle's, with `wrap` applied to what it returns."""
 
     async def awaiting(self: threaded.View, /, *args: P.args, **kwargs: P.kwargs) -> U:
@@ -52,9 +49,7 @@ def _awaiting_as(
     return functools.wraps(method)(awaiting)
 
 
-def _awaiting(
-    method: Callable[Concatenate[Any, P], Awaitable[T]],
-) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]:
+def _awaiting(method: Method[P, Awaitable[T]]) -> Method[P, Coroutine[Any, Any, T]]:
     return _awaiting_as(method, lambda _, result: result)
 
 
@@ -80,13 +75,9 @@ async def _await_on(
     token, ended = trio.lowlevel.current_trio_token(), trio.Event()
     tasks: list[asyncio.Task[T]] = []
 
-    def on_end(_: object) -> None:
-        with suppress(trio.RunFinishedError):
-            token.run_sync_soon(ended.set)
-
     def start() -> None:
         tasks.append(loop.create_task(_without_exit(answer), context=context))
-        tasks[0].add_done_callback(on_end)
+        tasks[0].add_done_callback(lambda _: threaded.soon_in_trio(token, ended.set))
 
     loop.call_soon_threadsafe(start)
     try:
@@ -125,7 +116,7 @@ class _Events(threaded.EventsView):
         return self._take(StopAsyncIteration)
 
 
-class Turn(threaded.TurnView[Output]):
+class Turn(threaded.TurnView[asyncio.Event, Output]):
     """A `kandev_trio.Turn` for asyncio."""
 
     def __init__(self, thread: TrioThread, turn: core.Turn[Output]) -> None:
@@ -133,17 +124,10 @@ class Turn(threaded.TurnView[Output]):
         self._done = asyncio.Event()
         self._when_done(functools.partial(_soon, asyncio.get_running_loop(), self._done.set))
 
-    @property
-    def done(self) -> asyncio.Event:
-        """Set once `wait` would return or raise at once: at the latest, when the block is left."""
-        if self._is_done():
-            self._done.set()
-        return self._done
-
     async def wait(self) -> core.TurnResult[Output]:
         """Wait for the turn to end, and return its result. See `kandev_trio.Turn.wait`."""
         await self.done.wait()
-        future: Future[core.TurnResult[Output]] = self._thread.call(self._handle.wait).future
+        future = self._result_soon()
         await _settled(future)
         return future.result()
 

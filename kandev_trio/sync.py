@@ -11,28 +11,22 @@ call. Your tools and `on_permission` run in worker threads.
 import contextvars
 import functools
 import threading
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any
 
 import kandev_trio as core
 from kandev_trio.api import threaded
 from kandev_trio.api.callbacks import in_worker_thread
-from kandev_trio.api.threaded import TrioThread, Wrap, each
+from kandev_trio.api.threaded import Method, P, T, TrioThread, U, Wrap, each
 from kandev_trio.protocol.info import Output
 from kandev_trio.support.home import StrPath
 
 __all__ = ["Client", "Session", "Supervisor", "Turn", "connect", "open_supervisor"]
 
-P = ParamSpec("P")
-T = TypeVar("T")
-U = TypeVar("U")
 
-
-def _blocking_as(
-    method: Callable[Concatenate[Any, P], Awaitable[T]], wrap: Wrap[T, U]
-) -> Callable[Concatenate[Any, P], U]:
+def _blocking_as(method: Method[P, Awaitable[T]], wrap: Wrap[T, U]) -> Method[P, U]:
     """Make a blocking method from a Trio handle's, with `wrap` applied to what it returns."""
 
     def blocking(self: threaded.View, /, *args: P.args, **kwargs: P.kwargs) -> U:
@@ -45,9 +39,7 @@ def _blocking_as(
     return functools.wraps(method)(blocking)
 
 
-def _blocking(
-    method: Callable[Concatenate[Any, P], Awaitable[T]],
-) -> Callable[Concatenate[Any, P], T]:
+def _blocking(method: Method[P, Awaitable[T]]) -> Method[P, T]:
     return _blocking_as(method, lambda _, result: result)
 
 
@@ -68,7 +60,7 @@ class _Events(threaded.EventsView):
         return self._take(StopIteration)
 
 
-class Turn(threaded.TurnView[Output]):
+class Turn(threaded.TurnView[threading.Event, Output]):
     """A `kandev_trio.Turn` whose methods block."""
 
     def __init__(self, thread: TrioThread, turn: core.Turn[Output]) -> None:
@@ -76,18 +68,10 @@ class Turn(threaded.TurnView[Output]):
         self._done = threading.Event()
         self._when_done(self._done.set)
 
-    @property
-    def done(self) -> threading.Event:
-        """Set once `wait` would return or raise at once: at the latest, when the block is left."""
-        if self._is_done():
-            self._done.set()
-        return self._done
-
     def wait(self) -> core.TurnResult[Output]:
         """Wait for the turn to end, and return its result. See `kandev_trio.Turn.wait`."""
         self.done.wait()
-        result: core.TurnResult[Output] = self._thread.call(self._handle.wait).future.result()
-        return result
+        return self._result_soon().result()
 
     withdraw = _blocking(core.Turn.withdraw)
 

@@ -2,7 +2,8 @@
 
 The thread holds the block of `open_supervisor` or `connect` open, and it alone touches the Trio
 handles. A view stands for one handle in the program's threads. It has the members that never wait;
-`sync` and `aio` add the others, each waiting for a `Future` in its own way.
+`sync` and `aio` add the others, each waiting for a `Future` in its own way. Only its task settles a
+future: a waiter that gives up must not cancel it.
 """
 
 import atexit
@@ -15,7 +16,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Generic, Self, TypeVar, cast, overload
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, cast
 
 import trio
 
@@ -28,8 +29,12 @@ from kandev_trio.protocol.events import Event, Failure, PermissionRequested, Usa
 from kandev_trio.protocol.info import Output, Runtime, SessionInfo, TurnInfo, TurnResult
 from kandev_trio.protocol.outcome import SessionState
 
+P = ParamSpec("P")
 T = TypeVar("T")
 U = TypeVar("U")
+Done = TypeVar("Done")
+Method = Callable[Concatenate[Any, P], T]
+"""A method, of whichever class, that takes `P` and returns `T`."""
 Wrap = Callable[["TrioThread", T], U]
 """Makes what the program gets from what Trio gave: usually a view of a handle."""
 Awaiter = Callable[[Awaitable[Any], contextvars.Context], Awaitable[Any]]
@@ -38,19 +43,12 @@ Awaiter = Callable[[Awaitable[Any], contextvars.Context], Awaitable[Any]]
 _LAST_CALLS_SECONDS = 1
 
 
-def _new_future() -> Future[Any]:
-    """A future that only its task can settle: a waiter that gives up does not cancel it."""
-    future = Future[Any]()
-    future.set_running_or_notify_cancel()
-    return future
-
-
 class Call:
     """One Trio task, as another thread sees it. However the task ends, it settles `future`."""
 
     def __init__(self, function: Callable[[], Awaitable[Any]]) -> None:
-        self.future = _new_future()
-        self._token: Future[trio.lowlevel.TrioToken] = _new_future()
+        self.future = Future[Any]()
+        self._token = Future[trio.lowlevel.TrioToken]()
         self._function = function
         self._scope = trio.CancelScope()
 
@@ -72,10 +70,10 @@ class Call:
     def cancel(self) -> None:
         """Cancel it now, or as soon as it has started. It is no error if it has ended."""
         if not self.future.done():
-            self._token.add_done_callback(lambda token: _soon(token.result(), self._scope.cancel))
+            self._token.add_done_callback(lambda it: soon_in_trio(it.result(), self._scope.cancel))
 
 
-def _soon(token: trio.lowlevel.TrioToken, function: Callable[[], object]) -> bool:
+def soon_in_trio(token: trio.lowlevel.TrioToken, function: Callable[[], object]) -> bool:
     """Have a run call `function`, and return whether the run was still there to do so."""
     try:
         token.run_sync_soon(function)
@@ -92,10 +90,10 @@ class TrioThread:
     """
 
     def __init__(self, block: AbstractAsyncContextManager[object]) -> None:
-        self.entered = _new_future()
+        self.entered = Future[Any]()
         """What the block gave, or why it could not be entered."""
-        self._left: Future[None] = _new_future()
-        self._token: Future[trio.lowlevel.TrioToken] = _new_future()
+        self._left = Future[None]()
+        self._token = Future[trio.lowlevel.TrioToken]()
         self._entering = trio.CancelScope()
         self._leaving = trio.Event()
         self._new_calls, self._calls_to_start = trio.open_memory_channel[Call](float("inf"))
@@ -126,23 +124,23 @@ class TrioThread:
         The future is settled when the run is over, with the error that ended the block if one did.
         """
         if self.is_forked:
-            nothing_to_leave = _new_future()
+            nothing_to_leave = Future[None]()
             nothing_to_leave.set_result(None)
             return nothing_to_leave
-        self._token.add_done_callback(lambda token: _soon(token.result(), self._leave))
+        self._token.add_done_callback(lambda token: soon_in_trio(token.result(), self._leave))
         return self._left
 
     def call(self, function: Callable[[], Awaitable[Any]]) -> Call:
         """Start `function` as a task beside the block."""
         self.refuse_if_forked()
         call = Call(function)
-        if not _soon(self._token.result(), functools.partial(self._submit, call)):
+        if not soon_in_trio(self._token.result(), functools.partial(self._submit, call)):
             call.run_alone()
         return call
 
     def read(self, function: Callable[[], T]) -> T:
         """Call `function` between two steps of the run, so that it sees nothing half changed."""
-        answer: Future[T] = _new_future()
+        answer = Future[T]()
 
         def read() -> None:
             try:
@@ -152,7 +150,7 @@ class TrioThread:
 
         if self.is_forked or threading.current_thread() is self._thread:
             return function()
-        return answer.result() if _soon(self._token.result(), read) else function()
+        return answer.result() if soon_in_trio(self._token.result(), read) else function()
 
     def _run(self, block: AbstractAsyncContextManager[object]) -> None:
         try:
@@ -182,6 +180,7 @@ class TrioThread:
             raise failure
 
     async def _start_calls(self, calls: trio.Nursery) -> None:
+        # Trio runs a round's tasks in any order, so this starts one a round, to keep their order.
         # Shielded, because a call that was never started would leave its caller waiting. The
         # channel is closed before the nursery can be cancelled, so this ends at once then.
         with trio.CancelScope(shield=True):
@@ -248,29 +247,18 @@ class View:
         return self._thread.read(lambda: repr(self._handle))
 
 
-class Forwarded(Generic[T]):
-    """A view's property, which reads the one of the same name in `handle_class`."""
+def _forwarded(of_handle: Any) -> Any:
+    """Make a view's property, which reads this one of its handle in the run's thread."""
 
-    def __init__(self, handle_class: type) -> None:
-        self._handle_class = handle_class
+    def read(view: View) -> Any:
+        return view._thread.read(functools.partial(of_handle.fget, view._handle))
 
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-        self.__doc__ = getattr(self._handle_class, name).__doc__
-
-    @overload
-    def __get__(self, view: None, owner: type) -> Self: ...
-    @overload
-    def __get__(self, view: View, owner: type) -> T: ...
-    def __get__(self, view: View | None, owner: type) -> Self | T:
-        if view is None:
-            return self
-        return cast(T, view._thread.read(lambda: getattr(view._handle, self._name)))
+    return property(read, doc=of_handle.__doc__)
 
 
 class ClientView(View):
-    runtime = Forwarded[Runtime](Client)
-    is_shutting_down = Forwarded[bool](Client)
+    runtime: Runtime = _forwarded(Client.runtime)
+    is_shutting_down: bool = _forwarded(Client.is_shutting_down)
 
 
 class SupervisorView(View):
@@ -290,33 +278,39 @@ class SupervisorView(View):
 
 
 class SessionView(View):
-    info = Forwarded[SessionInfo](Session)
-    id = Forwarded[str](Session)
-    name = Forwarded[str](Session)
-    agent = Forwarded[str](Session)
-    cwd = Forwarded[str](Session)
-    state = Forwarded[SessionState](Session)
-    last_agent_error = Forwarded[Failure | None](Session)
-    last_turn = Forwarded[TurnInfo | None](Session)
-    pending_permissions = Forwarded[tuple[PermissionRequested, ...]](Session)
-    last_seq = Forwarded[int](Session)
-    usage = Forwarded[Usage](Session)
+    info: SessionInfo = _forwarded(Session.info)
+    id: str = _forwarded(Session.id)
+    name: str = _forwarded(Session.name)
+    agent: str = _forwarded(Session.agent)
+    cwd: str = _forwarded(Session.cwd)
+    state: SessionState = _forwarded(Session.state)
+    last_agent_error: Failure | None = _forwarded(Session.last_agent_error)
+    last_turn: TurnInfo | None = _forwarded(Session.last_turn)
+    pending_permissions: tuple[PermissionRequested, ...] = _forwarded(Session.pending_permissions)
+    last_seq: int = _forwarded(Session.last_seq)
+    usage: Usage = _forwarded(Session.usage)
 
 
-class TurnView(View, Generic[Output]):
-    id = Forwarded[str](Turn)
-    session_id = Forwarded[str](Turn)
-    unsent = Forwarded[tuple[TurnInfo, ...]](Turn)
+class TurnView(View, Generic[Done, Output]):
+    """`Done` is the kind of event that the program's threads wait for."""
+
+    _done: Any
+
+    id: str = _forwarded(Turn.id)
+    session_id: str = _forwarded(Turn.session_id)
+    unsent: tuple[TurnInfo, ...] = _forwarded(Turn.unsent)
+    result: TurnResult[Output] | None = _forwarded(Turn.result)
 
     @property
-    def result(self) -> TurnResult[Output] | None:
-        """How the turn ended, without waiting. None until then."""
-        turn: Turn[Output] = self._handle
-        return self._thread.read(lambda: turn.result)
+    def done(self) -> Done:
+        """Set once `wait` would return or raise at once: at the latest, when the block is left."""
+        if self._handle.done.is_set() or self._thread.is_forked:  # `_when_done` is a moment later.
+            self._done.set()
+        return cast(Done, self._done)
 
-    def _is_done(self) -> bool:
-        """Whether `wait` would return or raise at once. `_when_done` tells it a moment later."""
-        return bool(self._handle.done.is_set()) or self._thread.is_forked
+    def _result_soon(self) -> Future[TurnResult[Output]]:
+        """Fetch the result, or the error, of a turn that is `done`."""
+        return self._thread.call(self._handle.wait).future
 
     def _when_done(self, function: Callable[[], object]) -> None:
         """Have `function` called, in any thread, once the turn is done and before the run ends."""
