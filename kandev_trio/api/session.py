@@ -2,8 +2,11 @@
 
 import os
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Literal, TypedDict, TypeVar, Unpack
+
+import trio
 
 from kandev_trio.api.callbacks import in_worker_thread
 from kandev_trio.api.port import Port
@@ -70,6 +73,8 @@ class Session:
     def __init__(self, port: Port, info: SessionInfo) -> None:
         self._port = port
         self._info = info
+        self._prompting = trio.StrictFIFOLock()
+        """Held until a prompt is stored, so that no later one overtakes it as it is read."""
 
     @property
     def info(self) -> SessionInfo:
@@ -142,9 +147,11 @@ class Session:
     ) -> Turn[Output]:
         """Queue a prompt, and return its turn once it is stored.
 
-        Prompts run one at a time, in order, and start the agent if need be. On a `stopped` or
-        `failed` session, a new prompt supersedes the interrupted turns, and `Turn.unsent` names
-        those that never reached the agent. To keep them, `resume` first.
+        Prompts that are begun in order on this object are queued in that order, attachments or not.
+        They run one at a time, and start the agent if need be.
+
+        On a `stopped` or `failed` session, a new prompt supersedes the interrupted turns, and
+        `Turn.unsent` names those that never reached the agent. To keep them, `resume` first.
         If this call is cancelled, the prompt may have been queued all the same: see `last_turn`.
 
         Args:
@@ -164,7 +171,14 @@ class Session:
             InvalidRequest: An argument is bad, a file cannot be attached, or the queue is full.
             Unavailable: The supervisor is shutting down, or its agent runtime is down.
         """
-        queued = await self._send(text, timeout, attachments, until, max_attempts, output)
+        queued = await self._send(
+            attachments,
+            output,
+            prompt=text,
+            timeout=timeout,
+            until=until,
+            max_attempts=max_attempts,
+        )
         return Turn(self._port, queued.turn, queued.unsent, output)
 
     async def run(
@@ -183,40 +197,34 @@ class Session:
         message. The arguments and errors are those of `prompt` and `Turn.wait`. Cancelling this
         call leaves the work running; see `cancel`.
         """
-        queued = await self._send(text, timeout, attachments, until, max_attempts, output)
+        queued = await self._send(
+            attachments,
+            output,
+            prompt=text,
+            timeout=timeout,
+            until=until,
+            max_attempts=max_attempts,
+        )
         waiting = r.WaitForTurn(session_id=self.id, turn_id=queued.turn_id, chain=True)
         ended = await self._port.call(waiting)
         return result_of(ended.turn, ended.text, ended.final_text, output)
 
-    async def _send(
-        self,
-        text: str,
-        timeout: float | None,
-        attachments: Iterable[StrPath],
-        until: str | None,
-        max_attempts: int | None,
-        output: Any,
-    ) -> r.Queued:
+    async def _send(self, attachments: Iterable[StrPath], output: Any, **fields: Json) -> r.Queued:
+        """Queue a prompt. `fields` go into the request as they are."""
         if isinstance(attachments, (str, os.PathLike)):
             raise InvalidRequest("attachments must be a list of paths")
         paths = [Path(path) for path in attachments]
 
         def build() -> r.SendPrompt:
-            return make_request(
-                r.SendPrompt,
-                "prompt",
-                session_id=self.id,
-                prompt=text,
-                timeout=timeout,
-                attachments=[codec.to_json(read_attachment(path)) for path in paths],
-                until=until,
-                max_attempts=max_attempts,
-                output_schema=schema_for(output),
-            )
+            fields["attachments"] = [codec.to_json(read_attachment(path)) for path in paths]
+            fields["output_schema"] = schema_for(output)
+            return make_request(r.SendPrompt, "prompt", session_id=self.id, **fields)
 
         # A file may be slow to read, and the first schema imports a large library.
         may_block = bool(paths) or output is not None
-        return await self._port.call(await in_worker_thread(build) if may_block else build())
+        # After the block, `sync` and `aio` give each call a Trio run, and runs can share no lock.
+        async with nullcontext() if self._port.is_closed else self._prompting:
+            return await self._port.call(await in_worker_thread(build) if may_block else build())
 
     async def update(self, **settings: Unpack[SettingKeywords]) -> None:
         """Change the settings that are given, and not None. `Client.create_session` takes them too.

@@ -9,6 +9,7 @@ from functools import partial
 import attrs
 import pytest
 import trio
+import trio.testing
 
 import kandev_trio
 from kandev_trio.backend.boot import Boot
@@ -145,10 +146,24 @@ async def test_a_file_that_is_slow_to_attach_holds_up_no_other_task(world):
     agent = world.agent()
     async with kandev_trio.open_supervisor(world.home) as supervisor:
         session = await supervisor.create_session(command=agent.command)
+        other_handle = await supervisor.session(session.id)
         async with trio.open_nursery() as nursery:
             nursery.start_soon(partial(session.run, "/say read", attachments=[slow]))
             # Opening a pipe returns only once its reader has opened it too.
             async with await trio.open_file(slow, "w") as writer:
-                assert (await session.run("/say meanwhile")).text == "meanwhile"
+                assert (await other_handle.run("/say meanwhile")).text == "meanwhile"
                 await writer.write("at last")
     assert "at last" in str(agent.received("session/prompt")[-1])
+
+
+async def test_a_prompt_whose_file_is_slow_is_not_overtaken_on_its_handle(world):
+    os.mkfifo(slow := world.folder / "slow.txt")
+    async with kandev_trio.open_supervisor(world.home) as supervisor:
+        session = await supervisor.create_session(command=world.agent().command)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(partial(session.prompt, "/say first", attachments=[slow]))
+            async with await trio.open_file(slow, "w"):
+                nursery.start_soon(session.prompt, "/say second")
+                await trio.testing.wait_all_tasks_blocked()
+        turns = (await session.report()).turns
+    assert [turn.prompt for turn in turns] == ["/say first", "/say second"]
