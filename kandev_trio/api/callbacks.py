@@ -1,14 +1,14 @@
 """Calls a program's own functions, its tools and its `on_permission`, from Trio.
 
 They run in the supervisor's task tree, so one that blocked would stop every task, and one whose
-exception escaped would end every session.
+exception escaped would end every session. The first half of this module guards against both. The
+second puts each of a session's permission requests to a function, for the commands and `acp` too.
 """
 
 import inspect
 import logging
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from typing import Any, TypeVar
 
 import trio
@@ -20,7 +20,13 @@ from kandev_trio.protocol.events import PermissionRequested
 from kandev_trio.protocol.outcome import By
 from kandev_trio.protocol.requests import Respond
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
+Answer = Callable[[PermissionRequested], Awaitable[str | None]]
+"""Gets a permission request, and gives the id of an option, or None to cancel the request."""
+OnPermission = Callable[[PermissionRequested], Awaitable[str | None] | str | None]
+"""An `Answer` as a program may write it: plain or async."""
 
 _INTERRUPTIONS = (trio.Cancelled, KeyboardInterrupt)
 
@@ -73,48 +79,33 @@ async def call_without_blocking(function: Callable[[], Any]) -> Any:
     return await in_worker_thread(function)
 
 
-log = logging.getLogger(__name__)
-
-Answer = Callable[[PermissionRequested], Awaitable[str | None]]
-OnPermission = Callable[[PermissionRequested], Awaitable[str | None] | str | None]
-
-
 class NobodyToAsk(Exception):
     """An `Answer` raises this to have the request denied, and recorded as denied by nobody."""
 
 
-class PermissionCallbacks:
-    """One client's `on_permission` callbacks, with one watcher task for each session."""
+@enable_ki_protection
+async def serve_callback(port: Port, session_id: str, callbacks: dict[str, OnPermission]) -> None:
+    """Put each request to whichever callback `callbacks` then has for the session.
 
-    def __init__(self, port: Port) -> None:
-        self._port = port
-        self._callbacks: dict[str, OnPermission] = {}
+    A callback that fails in any way has denied its request. When the watch ends, its entry goes.
+    """
 
-    def set(self, session_id: str, callback: OnPermission) -> None:
-        """Put the session's requests to `callback`, except those that an earlier one has got."""
-        if session_id not in self._callbacks:
-            self._port.start_soon(partial(self._watch, session_id))
-        self._callbacks[session_id] = callback
-
-    @enable_ki_protection
-    async def _watch(self, session_id: str) -> None:
-        try:
-            await watch_permissions(self._port, session_id, self._answer)
-        finally:
-            del self._callbacks[session_id]
-
-    async def _answer(self, request: PermissionRequested) -> str | None:
-        """Ask the session's current callback. If it fails in any way, the request is denied."""
+    async def answer(request: PermissionRequested) -> str | None:
         try:
             with only_exceptions():
-                answer = self._callbacks[request.session_id](request)
-                option_id = await answer if inspect.isawaitable(answer) else answer
+                given = callbacks[session_id](request)
+                option_id = await given if inspect.isawaitable(given) else given
             if option_id is None or option_id in (option.option_id for option in request.options):
                 return option_id
             log.error("on_permission returned %r, which is not on offer; denying", option_id)
         except Exception:
             log.exception("on_permission failed; denying")
         raise NobodyToAsk
+
+    try:
+        await watch_permissions(port, session_id, answer)
+    finally:
+        del callbacks[session_id]
 
 
 @enable_ki_protection

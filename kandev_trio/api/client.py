@@ -3,12 +3,13 @@
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
 
 import trio
 
-from kandev_trio.api.callbacks import OnPermission, PermissionCallbacks
+from kandev_trio.api.callbacks import OnPermission, serve_callback
 from kandev_trio.api.connect import reach
 from kandev_trio.api.port import Port
 from kandev_trio.api.session import Session, SettingKeywords, check_keywords, make_request
@@ -17,9 +18,6 @@ from kandev_trio.protocol.errors import InvalidRequest, Unavailable
 from kandev_trio.protocol.info import Runtime, SessionInfo
 from kandev_trio.protocol.mcp import check_name_is_free
 from kandev_trio.support.home import Home, StrPath
-
-if TYPE_CHECKING:
-    from kandev_trio.api.tools import ToolServer
 
 Tools = Sequence[Callable[..., Any]]
 
@@ -47,9 +45,8 @@ class Client:
 
     def __init__(self, port: Port) -> None:
         self._port = port
-        self._callbacks = PermissionCallbacks(port)
-        self._tool_server: ToolServer | None = None
-        """A `Supervisor` starts one when it is first given tools."""
+        self._callbacks: dict[str, OnPermission] = {}
+        """Each session's `on_permission`. While it has an entry, one task serves it."""
 
     @property
     def runtime(self) -> Runtime:
@@ -178,10 +175,10 @@ class Client:
             NoSuchSession: No session has that id or name.
             Unavailable: `on_permission` or `env` was given while the supervisor is shutting down.
         """
-        request: r.Request[SessionInfo] = make_request(
-            r.GetSession, "session", session_id=id_or_name
-        )
-        if env is not None:
+        request: r.Request[SessionInfo]
+        if env is None:
+            request = make_request(r.GetSession, "session", session_id=id_or_name)
+        else:
             request = make_request(r.UpdateSession, "session", session_id=id_or_name, env=env)
         return await self._session(request, on_permission, tools)
 
@@ -201,9 +198,8 @@ class Client:
             InvalidRequest: There is no such agent or folder.
         """
         folder = str(Path(cwd).absolute())
-        return await self._port.call(
-            make_request(r.CheckAgent, "check_agent", agent=name, cwd=folder)
-        )
+        request = make_request(r.CheckAgent, "check_agent", agent=name, cwd=folder)
+        return await self._port.call(request)
 
     async def machines(self) -> tuple[r.MachineInfo, ...]:
         """Return the machines of `config.toml`, without reaching any."""
@@ -271,13 +267,11 @@ class Client:
         give_tools = self._prepare_tools(tools) if tools else None
         info = await self._port.call(request)
         if on_permission:
-            self._callbacks.set(info.id, on_permission)
+            if info.id not in self._callbacks:
+                self._port.start_soon(partial(serve_callback, self._port, info.id, self._callbacks))
+            self._callbacks[info.id] = on_permission
         if give_tools:
-            try:
-                await give_tools(info.id)
-            finally:  # The server has them even if the session has refused them.
-                if self._tool_server:
-                    self._tool_server.forget_when_gone(self._port, info.id)
+            await give_tools(info.id)
         return Session(self._port, info)
 
 

@@ -2,8 +2,8 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from typing import NamedTuple
 
-import attrs
 import orjson
 import trio
 from trio_websocket import ConnectionClosed, WebSocketConnection
@@ -29,8 +29,7 @@ _POLL_SECONDS = 0.01
 _GAP_POLL_SECONDS = 0.05
 
 
-@attrs.frozen
-class DaemonConnection:
+class DaemonConnection(NamedTuple):
     """An open connection, with the daemon's address and its status when it was made."""
 
     port: RemotePort

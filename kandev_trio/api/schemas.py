@@ -110,13 +110,14 @@ def _first_that_fits(union: Any) -> abc.Callable[[Json, Any], Any]:
     return choose
 
 
+@attrs.define
 class _Schemas:
     """Builds one schema. A class is written out in place; one that holds itself is in `$defs`."""
 
-    def __init__(self, what: str) -> None:
-        self._what = what
-        self._open: list[type] = []
-        self._recursive: dict[type, Json] = {}
+    _what: str
+    _open: list[type] = attrs.Factory(list)
+    """The classes whose fields are being written out, outermost first."""
+    _recursive: dict[type, Json] = attrs.Factory(dict)
 
     def with_definitions(self, schema: Json) -> Json:
         definitions = {cls.__name__: each for cls, each in self._recursive.items()}

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 from math import inf
 from typing import TYPE_CHECKING
 
@@ -33,6 +34,7 @@ class Supervisor(Client):
         super().__init__(port)
         self._endpoint = endpoint
         self._tool_server: ToolServer | None = None
+        """Started when a session is first given tools."""
 
     @property
     def url(self) -> str | None:
@@ -64,12 +66,8 @@ class Supervisor(Client):
         from kandev_trio.api.tools import ToolServer, tools_of
 
         checked = tools_of(tools)
-        server = self._tool_server = self._tool_server or ToolServer(self._port.start_soon)
-
-        async def give(session_id: str) -> None:
-            self._port.offer_tools(session_id, await server.offer(session_id, checked))
-
-        return give
+        server = self._tool_server = self._tool_server or ToolServer(self._port)
+        return partial(server.give, checked)
 
 
 @asynccontextmanager

@@ -1,4 +1,8 @@
-"""A host program's functions as MCP tools: their schemas, and one call of each."""
+"""A host program's functions as MCP tools, and the server through which its agents call them.
+
+An agent starts `tool_pipe` as an MCP server on stdio, which joins it to the `ToolServer`'s socket.
+The pipe's first line is a token, which selects one session's tools.
+"""
 
 import inspect
 import logging
@@ -7,11 +11,11 @@ import secrets
 import shutil
 import sys
 import tempfile
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import orjson
 import trio
@@ -20,7 +24,6 @@ from kandev_trio.acp.rpc import INVALID_PARAMS, METHOD_NOT_FOUND, LineSplitter, 
 from kandev_trio.acp.untrusted import at, text_at
 from kandev_trio.api import schemas, tool_pipe
 from kandev_trio.api.callbacks import call_without_blocking, in_worker_thread, only_exceptions
-from kandev_trio.api.port import Port
 from kandev_trio.protocol import outputs
 from kandev_trio.protocol.errors import InvalidRequest, Unavailable
 from kandev_trio.protocol.mcp import HOST_SERVER, McpServer
@@ -29,8 +32,12 @@ from kandev_trio.support.acceptor import Acceptor
 from kandev_trio.support.tasks import Outbox, background
 from kandev_trio.version import VERSION
 
+if TYPE_CHECKING:  # `mcp` needs only `Tool`, and must not load the backend.
+    from kandev_trio.api.local import LocalPort
+
 log = logging.getLogger(__name__)
 
+_VERSIONS = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,48}")
 _ARGUMENTS = re.compile(r"^(?:Args|Arguments):\n((?:[ \t].*\n?|\n)*)", re.MULTILINE)
 _ARGUMENT = re.compile(r"^([ \t]+)(\w+)(?: \(.*\))?:(.*(?:\n\1[ \t].*)*)", re.MULTILINE)
@@ -43,7 +50,7 @@ class Tool:
         self.name = getattr(function, "__name__", "")
         if not (callable(function) and _NAME.fullmatch(self.name)):
             raise InvalidRequest(f"tools: {function!r} must be a function with a plain name")
-        self._function = function
+        self.function = function
         what = f"the tool {self.name}"
         self._types = schemas.hints_of(function, what)
         fields = {}
@@ -53,25 +60,25 @@ class Tool:
             if name not in self._types:
                 raise InvalidRequest(f"{what}: {name} needs a type annotation")
             fields[name] = (self._types[name], each.default is each.empty)
-        self._schema = schemas.schema_of_fields(fields, what)
+        self.schema = schemas.schema_of_fields(fields, what)
         self._description = inspect.getdoc(function) or ""
         for section in _ARGUMENTS.findall(self._description):
             for _, name, said in _ARGUMENT.findall(section):
-                self._schema["properties"].get(name, {})["description"] = " ".join(said.split())
+                self.schema["properties"].get(name, {})["description"] = " ".join(said.split())
 
     def listed(self) -> Json:
         """The tool's entry in the answer to `tools/list`."""
-        return {"name": self.name, "description": self._description, "inputSchema": self._schema}
+        return {"name": self.name, "description": self._description, "inputSchema": self.schema}
 
     async def call(self, arguments: Json) -> Json:
         """Answer a `tools/call`. Whatever goes wrong is told to the agent, and goes no further."""
         try:
-            check = partial(outputs.mistakes_in, arguments, self._schema)
+            check = partial(outputs.mistakes_in, arguments, self.schema)
             if mistakes := await in_worker_thread(check):
                 return _result(f"Wrong arguments: {'; '.join(mistakes)}", failed=True)
             given = await in_worker_thread(partial(self._typed, arguments))
             with only_exceptions():
-                answer = await call_without_blocking(partial(self._function, **given))
+                answer = await call_without_blocking(partial(self.function, **given))
                 return _result(_as_text(await answer if inspect.isawaitable(answer) else answer))
         except Exception as error:
             log.warning("the tool %s has failed", self.name, exc_info=True)
@@ -104,35 +111,35 @@ def _result(text: str, *, failed: bool = False) -> Json:
     return {"content": [{"type": "text", "text": text}], "isError": failed}
 
 
-_VERSIONS = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")
-
-
 class ToolServer:
     """One socket for all the sessions of a supervisor.
 
-    It runs as a task from `start_soon`. A shutdown cancels that, and with it every call.
+    It runs as a task of the supervisor. A shutdown cancels that, and with it every call.
     """
 
-    def __init__(self, start_soon: Callable[[Callable[[], Awaitable[None]]], None]) -> None:
+    def __init__(self, port: "LocalPort") -> None:
+        self._port = port
         self._tokens: dict[str, str] = {}
         self._tools: dict[bytes, Mapping[str, Tool]] = {}
-        self._watched: set[str] = set()
         self._listening = trio.Event()
         # Not in the home, because a socket's path must be short. Not a `TemporaryDirectory`,
         # because a forked child would delete that as it exits.
         self._path = Path(tempfile.mkdtemp(prefix="kandev-trio-", dir="/tmp"), "tools")
         try:
-            start_soon(self._run)
+            port.start_soon(self._run)
         except Unavailable:
             self._path.parent.rmdir()
             raise
 
-    async def offer(self, session_id: str, tools: Mapping[str, Tool]) -> dict[str, McpServer]:
-        """Register a session's tools, and return the MCP server by which its agent reaches them.
+    async def give(self, tools: Mapping[str, Tool], session_id: str) -> None:
+        """Register a session's tools, and give it the MCP server by which its agent reaches them.
 
         A session keeps its token, so new tools serve from its agent's next connection.
         """
         await self._listening.wait()
+        # Nothing is awaited from here on, so the token is there before its watch can end.
+        if session_id not in self._tokens:
+            self._port.start_soon(partial(self._forget_when_gone, session_id))
         token = self._tokens.setdefault(session_id, secrets.token_urlsafe(32))
         self._tools[token.encode()] = tools
         server = McpServer(
@@ -140,23 +147,13 @@ class ToolServer:
             args=("-IS", tool_pipe.__file__, str(self._path)),
             env={tool_pipe.TOKEN_VARIABLE: token},
         )
-        return {HOST_SERVER: server}
+        self._port.offer_tools(session_id, {HOST_SERVER: server})
 
-    def forget_when_gone(self, port: Port, session_id: str) -> None:
-        """Drop the session's tools and token once it is removed or archived. Call it after `offer`.
-
-        Were it called before, a removal during `offer` would end the watch with nothing to drop.
-        """
-
-        async def watch() -> None:
-            while (session := port.latest(session_id)) and not session.archived:
-                await port.session_changed(session_id)
-            self._watched.remove(session_id)
-            del self._tools[self._tokens.pop(session_id).encode()]
-
-        if session_id in self._tokens and session_id not in self._watched:
-            port.start_soon(watch)
-            self._watched.add(session_id)
+    async def _forget_when_gone(self, session_id: str) -> None:
+        """Drop the session's tools and token once it is removed or archived."""
+        while (session := self._port.latest(session_id)) and not session.archived:
+            await self._port.session_changed(session_id)
+        del self._tools[self._tokens.pop(session_id).encode()]
 
     async def _run(self) -> None:
         try:
@@ -167,7 +164,7 @@ class ToolServer:
                 async with trio.open_nursery() as nursery:
                     await Acceptor(trio.SocketListener(socket), self._serve).accept_into(nursery)
         finally:
-            self._listening.set()  # Or an `offer` that races a shutdown would wait for ever.
+            self._listening.set()  # Or a `give` that races a shutdown would wait for ever.
             shutil.rmtree(self._path.parent, ignore_errors=True)
 
     async def _serve(self, stream: trio.SocketStream, admit: Callable[[], None]) -> None:

@@ -1,4 +1,8 @@
-"""A turn as a Python program holds it: its events, and its result with a typed answer."""
+"""A turn as its clients get it: its events, and its result.
+
+A program gets the result as a `TurnResult`, with a typed answer if it asked for one. The command
+line and `mcp` get it as the JSON of `summary`.
+"""
 
 import logging
 from collections import deque
@@ -13,7 +17,6 @@ from kandev_trio.protocol import requests as r
 from kandev_trio.protocol.errors import Unavailable
 from kandev_trio.protocol.events import Event, TurnEnded
 from kandev_trio.protocol.info import Output, SessionInfo, TurnInfo, TurnResult
-from kandev_trio.protocol.requests import WaitForTurn, WithdrawTurn
 from kandev_trio.protocol.values import Json
 
 log = logging.getLogger(__name__)
@@ -136,7 +139,7 @@ class Turn(Generic[Output]):
         Raises:
             InvalidRequest: It has started or ended. Nothing has changed.
         """
-        await self._port.call(WithdrawTurn(session_id=self.session_id, turn_id=self.id))
+        await self._port.call(r.WithdrawTurn(session_id=self.session_id, turn_id=self.id))
 
     def events(self) -> AsyncIterator[Event]:
         """Iterate over this turn's events, from `TurnQueued` to `TurnEnded`.
@@ -163,7 +166,7 @@ async def resumed_turns(port: Port, infos: tuple[TurnInfo, ...]) -> list[Turn]:
     """
     turns = [Turn(port, info) for info in infos]
     if infos and infos[0].follows:
-        earlier = WaitForTurn(session_id=infos[0].session_id, turn_id=infos[0].follows)
+        earlier = r.WaitForTurn(session_id=infos[0].session_id, turn_id=infos[0].follows)
         turns[0]._earlier_answer = (await port.call(earlier)).final_text
     return turns
 
@@ -206,14 +209,6 @@ def _as_asked(item: Json, output: Any) -> Any:
         return None
 
 
-async def summary_of(port: Port, session: SessionInfo, turn: TurnInfo | None) -> Json:
-    """Fetch what `summary` needs. The `outcome` of a turn that is still open is null."""
-    ended = None
-    if turn and turn.outcome:
-        ended = await port.call(r.WaitForTurn(session_id=session.id, turn_id=turn.id))
-    return summary(session, turn, ended)
-
-
 def summary(session: SessionInfo, turn: TurnInfo | None, ended: r.Ended | None) -> Json:
     """One line of `--format result`. `ended` is the answer to `turn.wait`, if the turn is over."""
     return codec.to_json(
@@ -229,3 +224,11 @@ def summary(session: SessionInfo, turn: TurnInfo | None, ended: r.Ended | None) 
             "usage": turn.usage if turn else session.usage,
         }
     )
+
+
+async def summary_of(port: Port, session: SessionInfo, turn: TurnInfo | None) -> Json:
+    """Fetch what `summary` needs. The `outcome` of a turn that is still open is null."""
+    ended = None
+    if turn and turn.outcome:
+        ended = await port.call(r.WaitForTurn(session_id=session.id, turn_id=turn.id))
+    return summary(session, turn, ended)

@@ -6,11 +6,11 @@ own, and these start in the order in which the editor sent them.
 
 import logging
 import os
-from collections import deque
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+import attrs
 import trio
 
 from kandev_trio.acp import rpc
@@ -66,9 +66,9 @@ async def serve(
         reading = trio.CancelScope()
         writing.start_soon(_write, outbox, stdout, reading)
         async with background() as views, plain_nursery() as requests:
-            server = _Server(connection, new_session, explain, cwd_is_fixed, outbox, views)
+            editor = Editor(outbox, connection, views, explain)
             with reading:
-                await server.read(stdin, requests)
+                await _Server(editor, new_session, cwd_is_fixed).read(stdin, requests)
             # A prompt, a cancel or an answer that the editor sent as it left still counts.
             writing.cancel_scope.relative_deadline = _PARTING_SECONDS
         outbox.close()
@@ -84,36 +84,25 @@ async def _write(
     reading.cancel()
 
 
+@attrs.define
 class _Server:
-    def __init__(
-        self,
-        connection: LazyConnection,
-        new_session: r.CreateSession,
-        explain: Explain,
-        cwd_is_fixed: bool,
-        outbox: Outbox[bytes],
-        nursery: trio.Nursery,
-    ) -> None:
-        self._connection = connection
-        self._new_session = new_session
-        self._cwd_is_fixed = cwd_is_fixed
-        self._asked: deque[Work] = deque()
-        self._rpc = rpc.Rpc(outbox.put, self._on_notification, self._on_request)
-        editor = Editor(rpc=self._rpc, drained=outbox.taken, enqueue=self._asked.append)
-        self._new_view = partial(
-            EditorView, editor=editor, connection=connection, nursery=nursery, explain=explain
-        )
-        self._views: dict[str, EditorView] = {}
+    """Answers the editor's requests. Those about an open session go to its `EditorView`."""
+
+    _editor: Editor
+    _new_session: r.CreateSession
+    _cwd_is_fixed: bool
+    _views: dict[str, EditorView] = attrs.Factory(dict)
 
     async def read(self, stdin: trio.abc.ReceiveStream, requests: trio.Nursery) -> None:
-        splitter = rpc.LineSplitter()
+        editor, splitter = self._editor, rpc.LineSplitter()
+        editor.rpc = rpc.Rpc(editor.outbox.put, self._on_notification, self._on_request)
         try:
             async for data in stdin:
                 for line in splitter.feed(bytes(data)):
-                    if not self._rpc.receive(line) and line.strip() and rpc.parse(line) is None:
-                        self._rpc.refuse(None, rpc.PARSE_ERROR, "the line is not a JSON object")
-                while self._asked:
-                    await requests.start(_perform, self._asked.popleft())
+                    if not editor.rpc.receive(line) and line.strip() and rpc.parse(line) is None:
+                        editor.rpc.refuse(None, rpc.PARSE_ERROR, "the line is not a JSON object")
+                while editor.asked:
+                    await requests.start(_perform, editor.asked.popleft())
         except rpc.LineTooLong:
             raise InvalidRequest("the editor sent a message of more than 32 MiB") from None
         except trio.BrokenResourceError:
@@ -121,14 +110,14 @@ class _Server:
 
     def _on_notification(self, method: str, params: Json) -> None:
         if method == "session/cancel":
-            self._asked.append(lambda: self._view(params).cancel())
+            self._editor.asked.append(lambda: self._view(params).cancel())
 
     def _on_request(self, request_id: Json, method: str, params: Json) -> None:
-        self._asked.append(partial(self._answer, request_id, method, params))
+        self._editor.asked.append(partial(self._answer, request_id, method, params))
 
     async def _answer(self, request_id: Json, method: str, params: Json) -> None:
-        respond = partial(self._rpc.respond, request_id)
-        refuse = partial(self._rpc.refuse, request_id)
+        respond = partial(self._editor.rpc.respond, request_id)
+        refuse = partial(self._editor.rpc.refuse, request_id)
         try:
             match method:
                 case "initialize":
@@ -162,17 +151,17 @@ class _Server:
             mcp_servers=self._mcp_servers(params),
             created_by=CREATOR,
         )
-        session = await self._connection.call(request)
-        view = self._views[session.id] = self._new_view(session)
+        session = await self._editor.connection.call(request)
+        view = self._views[session.id] = EditorView(session, self._editor)
         await view.open()
         return {"sessionId": session.id}
 
     async def _load(self, params: Json) -> Json:
         session_id, servers = _text(params, "sessionId"), self._mcp_servers(params)
-        session = await self._connection.call(r.GetSession(session_id=session_id))
+        session = await self._editor.connection.call(r.GetSession(session_id=session_id))
         if session.id != session_id:
             raise NoSuchSession(f"{session_id!r} is a name; that session's id is {session.id}")
-        view = self._views.setdefault(session.id, self._new_view(session))
+        view = self._views.setdefault(session.id, EditorView(session, self._editor))
         # A session that no editor created has servers of its own, which it must not lose.
         await view.open(servers if session.created_by == CREATOR else None)
         return {}
@@ -180,17 +169,8 @@ class _Server:
     async def _list(self, params: Json) -> Json:
         asked = at(params, "cwd")
         request = r.ListSessions(cwd=None if asked is None else await self._folder(params))
-        listed = await self._connection.call(request)
-        return {"sessions": [self._listed(session, asked) for session in listed.sessions]}
-
-    def _listed(self, session: SessionInfo, asked: str | None) -> Json:
-        cwd = asked or session.origin or session.cwd
-        return {
-            "sessionId": session.id,
-            "cwd": cwd if cwd.startswith("/") else "/",  # Only its machine knows what `~` is.
-            "title": session.title or session.name,
-            "updatedAt": session.updated_at,
-        }
+        listed = await self._editor.connection.call(request)
+        return {"sessions": [_listed(session, asked) for session in listed.sessions]}
 
     async def _folder(self, params: Json) -> str:
         cwd, new = _text(params, "cwd"), self._new_session
@@ -214,6 +194,16 @@ async def _perform(work: Work, task_status: trio.TaskStatus[None]) -> None:
         await work()
     except KandevError as error:  # A notification has no answer to carry it.
         log.warning("kandev-trio: %s", error)
+
+
+def _listed(session: SessionInfo, asked: str | None) -> Json:
+    cwd = asked or session.origin or session.cwd
+    return {
+        "sessionId": session.id,
+        "cwd": cwd if cwd.startswith("/") else "/",  # Only its machine knows what `~` is.
+        "title": session.title or session.name,
+        "updatedAt": session.updated_at,
+    }
 
 
 def _text(item: Json, *path: str) -> str:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from typing import Any
 
 from kandev_trio.acp.untrusted import objects_at, text_at
 from kandev_trio.protocol import codec
@@ -22,15 +23,6 @@ _KINDS = {
 _OPTION_KINDS = ("allow_once", "allow_always", "reject_once", "reject_always")
 _INPUTS = ("command", "path", "query", "url", "description", "prompt")
 _CUT = "This is cut short: it was too large to keep."
-_WithOutput = (
-    p.ReadPayload
-    | p.EditPayload
-    | p.ShellPayload
-    | p.SearchPayload
-    | p.FetchPayload
-    | p.SubagentPayload
-    | p.GenericPayload
-)
 
 
 def chunk(kind: str, text: str, message_id: str | None = None, content: Json = None) -> Json:
@@ -106,12 +98,11 @@ class Updates:
 
     def _output(self, event: e.ToolOutput, following: e.Event | None) -> Iterator[Json]:
         call_id = event.tool_call_id
-        payload = self._payloads.get(call_id)
-        if not isinstance(payload, _WithOutput) or not isinstance(payload.output, str | None):
+        payload: Any = self._payloads.get(call_id)
+        if not hasattr(payload, "output") or not isinstance(payload.output, str | None):
             return
-        payload = self._payloads[call_id] = evolve(
-            payload, output=(payload.output or "") + event.text
-        )
+        output = (payload.output or "") + event.text
+        payload = self._payloads[call_id] = evolve(payload, output=output)
         # ACP can only replace the output, so pieces that come together are sent once.
         if not (isinstance(following, e.ToolOutput) and following.tool_call_id == call_id):
             content = _content(payload)

@@ -1,6 +1,7 @@
 """One session, as it is open in an editor."""
 
 import os
+from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
@@ -23,7 +24,7 @@ from kandev_trio.protocol.info import SessionInfo
 from kandev_trio.protocol.outcome import Outcome, Reason
 from kandev_trio.protocol.prompts import Attachment
 from kandev_trio.protocol.values import Json
-from kandev_trio.support.tasks import Changes, background
+from kandev_trio.support.tasks import Changes, Outbox, background
 
 Work = Callable[[], Awaitable[None]]
 Explain = Callable[[TurnEnded, SessionInfo], str]
@@ -31,57 +32,51 @@ Explain = Callable[[TurnEnded, SessionInfo], str]
 _STOP_REASONS = ("end_turn", "max_tokens", "max_turn_requests", "refusal")
 
 
-@attrs.frozen(kw_only=True)
+@attrs.define
 class Editor:
-    """The other end of stdio."""
+    """What the views of one editor share: the other end of stdio, and the daemon."""
 
-    rpc: Rpc
-    drained: Work
-    """Waits until what was sent is on its way, so that a slow editor costs no memory."""
-    enqueue: Callable[[Work], None]
-    """Queues something that the editor has asked for, behind what it asked for before."""
+    outbox: Outbox[bytes]
+    connection: LazyConnection
+    nursery: trio.Nursery
+    """For the tasks that follow the sessions' journals."""
+    explain: Explain
+    """Words the end of a turn that has gone wrong."""
+    asked: deque[Work] = attrs.Factory(deque)
+    """What the editor has asked for and is yet to be started, in order."""
+    rpc: Rpc = attrs.field(init=False)
+    """Set by the server, whose methods it calls, before the first line is read."""
 
 
+@attrs.define(eq=False)
 class EditorView:
     """Shows the editor all that a session's journal gets, whoever has prompted it.
 
     A prompt is answered from the journal too, so the answer never overtakes the output.
-    `explain` words the end of a turn that has gone wrong.
     """
 
-    def __init__(
-        self,
-        session: SessionInfo,
-        editor: Editor,
-        connection: LazyConnection,
-        nursery: trio.Nursery,
-        explain: Explain,
-    ) -> None:
-        self._session = session
-        self._editor = editor
-        self._connection = connection
-        self._nursery = nursery
-        self._explain = explain
-        self._order = trio.StrictFIFOLock()
-        """Keeps prompts, cancels and answers in order, and a turn's events behind its id."""
-        self._port: Port | None = None
-        self._following = trio.CancelScope()
-        self._updates = Updates()
-        self._shown_seq = 0
-        self._progress = Changes()
-        self._lost: KandevError | None = None
-        self._loads = 0
-        """How many replays are under way. No question is asked before the editor has caught up."""
-        self._prompts: dict[str, Json] = {}
-        """The id of each unanswered `session/prompt`, by the open turn of its chain."""
-        self._mcp_servers: Json = None
+    _session: SessionInfo
+    _editor: Editor
+    _order: trio.StrictFIFOLock = attrs.Factory(trio.StrictFIFOLock)
+    """Keeps prompts, cancels and answers in order, and a turn's events behind its id."""
+    _port: Port | None = None
+    _following: trio.CancelScope = attrs.Factory(trio.CancelScope)
+    _updates: Updates = attrs.Factory(Updates)
+    _shown_seq: int = 0
+    _progress: Changes = attrs.Factory(Changes)
+    _lost: KandevError | None = None
+    _loads: int = 0
+    """How many replays are under way. No question is asked before the editor has caught up."""
+    _prompts: dict[str, Json] = attrs.Factory(dict)
+    """The id of each unanswered `session/prompt`, by the open turn of its chain."""
+    _mcp_servers: Json = None
 
     async def open(self, mcp_servers: Json = None) -> None:
         """Replay the journal, and go on following it. `mcp_servers` hold from the next prompt."""
         self._loads += 1
         try:
             async with self._order:
-                port = await self._connection.port()
+                port = await self._editor.connection.port()
                 session = await port.call(r.GetSession(session_id=self._session.id))
                 self._mcp_servers, self._updates, self._shown_seq = mcp_servers, Updates(), 0
                 self._follow(port)
@@ -103,7 +98,7 @@ class EditorView:
             env=r.sendable_environment(os.environ),
         )
         async with self._order:
-            port = await self._connection.port()
+            port = await self._editor.connection.port()
             await self._give_mcp_servers(port)
             queued = await port.call(request)
             self._prompts[queued.turn_id] = request_id
@@ -116,7 +111,7 @@ class EditorView:
     async def cancel(self) -> None:
         """Cancel the running turn and those queued."""
         async with self._order:
-            await self._connection.call(r.CancelTurns(session_id=self._session.id))
+            await self._editor.connection.call(r.CancelTurns(session_id=self._session.id))
 
     async def _give_mcp_servers(self, port: Port) -> None:
         if self._mcp_servers is not None:
@@ -131,7 +126,7 @@ class EditorView:
         """Follow the journal from `_shown_seq` on, in place of any task that does so now."""
         self._following.cancel()
         self._port, self._lost, self._following = port, None, trio.CancelScope()
-        self._nursery.start_soon(self._keep_up, port, self._following)
+        self._editor.nursery.start_soon(self._keep_up, port, self._following)
 
     async def _keep_up(self, port: Port, scope: trio.CancelScope) -> None:
         with scope:
@@ -166,7 +161,7 @@ class EditorView:
                         self._report(event, port.latest(self._session.id) or self._session)
                 self._shown_seq = events[-1].seq
                 self._progress.notify()
-            await self._editor.drained()
+            await self._editor.outbox.taken()  # So that a slow editor costs no memory.
 
     def _show(self, update: Json) -> None:
         self._editor.rpc.notify("session/update", {"sessionId": self._session.id, "update": update})
@@ -175,7 +170,7 @@ class EditorView:
         """Answer the prompt whose chain has ended, or pass it on to the turn's follow-up."""
         rpc, reason = self._editor.rpc, _stop_reason(end)
         if end.followed_by and reason is None:
-            self._show(note(self._explain(end, session)))
+            self._show(note(self._editor.explain(end, session)))
         if end.turn_id in self._prompts:
             request_id = self._prompts.pop(end.turn_id)
             if end.followed_by:
@@ -184,10 +179,10 @@ class EditorView:
                 rpc.respond(request_id, {"stopReason": reason})
             else:
                 data = {"outcome": end.outcome, "reason": end.reason, "error": end.error}
-                message = self._explain(end, session)
+                message = self._editor.explain(end, session)
                 rpc.refuse(request_id, INTERNAL_ERROR, message, codec.to_json(data))
         elif reason is None and not end.followed_by:  # There is no request to carry the error.
-            text = f"\n\nkandev-trio: {self._explain(end, session)}\n"
+            text = f"\n\nkandev-trio: {self._editor.explain(end, session)}\n"
             self._show(chunk("agent_message", text, f"{end.turn_id}-end"))
 
     async def _ask(self, request: PermissionRequested) -> str | None:
@@ -200,7 +195,7 @@ class EditorView:
             if is_open:
                 is_open = False
                 # Not returned from here: it must get through even if the editor now closes.
-                self._editor.enqueue(partial(self._answer, request, response))
+                self._editor.asked.append(partial(self._answer, request, response))
 
         asked = rpc.request("session/request_permission", question(request), on_response)
         try:

@@ -6,10 +6,11 @@ are what the calling agent reads.
 
 import os
 import signal
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 
+import attrs
 import psutil
 import trio
 from mcp import types
@@ -17,7 +18,7 @@ from mcp.server.lowlevel import Server
 from mcp.server.stdio import stdio_server
 
 from kandev_trio.api.port import Port
-from kandev_trio.api.tools import Tool
+from kandev_trio.api.tools import Tool, tools_of
 from kandev_trio.api.turn import summary_of
 from kandev_trio.bridges.connection import LazyConnection
 from kandev_trio.protocol import codec, outputs
@@ -37,8 +38,6 @@ from kandev_trio.protocol.values import Json, evolve
 from kandev_trio.support.sweep import TAG_VARIABLE
 from kandev_trio.version import VERSION
 
-Functions = dict[str, Callable[..., Awaitable[Json]]]
-
 _CREATOR = "mcp"
 _DEPTH_VARIABLE = "KANDEV_TRIO_DEPTH"
 _DEPTH_LIMIT = 3
@@ -53,19 +52,21 @@ async def serve(connection: LazyConnection, new_session: r.CreateSession, most: 
 
     The caller may create up to `most` sessions, each as `new_session` says.
     """
-    tools = _Tools(connection, new_session, most, await trio.to_thread.run_sync(depth_of_caller))
-    offered = (tools.run_agent, tools.get_session, tools.list_sessions, tools.cancel_session)
-    functions: Functions = {each.__name__: each for each in offered}
-    listed = {name: Tool(each).listed() for name, each in functions.items()}
+    depth = await trio.to_thread.run_sync(depth_of_caller)
+    env = {**(new_session.env or {}), _DEPTH_VARIABLE: str(depth + 1)}
+    tools = _Tools(connection, evolve(new_session, env=env, created_by=_CREATOR), most, depth)
+    functions = (tools.run_agent, tools.get_session, tools.list_sessions, tools.cancel_session)
+    offered = tools_of(functions)
 
     async def list_tools(*_: object) -> types.ListToolsResult:
-        return types.ListToolsResult(tools=list(map(types.Tool.model_validate, listed.values())))
+        listed = [types.Tool.model_validate(tool.listed()) for tool in offered.values()]
+        return types.ListToolsResult(tools=listed)
 
     server = Server(
         "kandev-trio",
         version=VERSION,
         on_list_tools=list_tools,
-        on_call_tool=partial(_call, functions, listed),
+        on_call_tool=partial(_call, offered),
     )
     # The package reads stdin in a thread that cannot be cancelled, and we hold nothing to clean up.
     if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
@@ -78,16 +79,16 @@ async def serve(connection: LazyConnection, new_session: r.CreateSession, most: 
 
 
 async def _call(
-    functions: Functions, listed: dict[str, Json], _: object, call: types.CallToolRequestParams
+    tools: Mapping[str, Tool], _: object, call: types.CallToolRequestParams
 ) -> types.CallToolResult:
     arguments = call.arguments or {}
     try:
-        if call.name not in functions:
+        if call.name not in tools:
             raise InvalidRequest(f"there is no tool {shorten(call.name)!r}")
-        if mistakes := outputs.mistakes_in(arguments, listed[call.name]["inputSchema"]):
+        if mistakes := outputs.mistakes_in(arguments, tools[call.name].schema):
             raise InvalidRequest(f"wrong arguments: {'; '.join(mistakes)}")
         with trio.move_on_after(_CALL_SECONDS):
-            answer = codec.to_json(await functions[call.name](**arguments))
+            answer = codec.to_json(await tools[call.name].function(**arguments))
             text = types.TextContent(type="text", text=codec.encode(answer).decode())
             return types.CallToolResult(content=[text], structured_content=answer)
         raise Unavailable(
@@ -99,19 +100,17 @@ async def _call(
         return types.CallToolResult(content=[text], is_error=True)
 
 
+@attrs.define
 class _Tools:
     """What one caller may do."""
 
-    def __init__(
-        self, connection: LazyConnection, new_session: r.CreateSession, most: int, depth: int
-    ) -> None:
-        self._connection = connection
-        self._depth = depth
-        self._env = {**(new_session.env or {}), _DEPTH_VARIABLE: str(self._depth + 1)}
-        self._new_session = evolve(new_session, env=self._env, created_by=_CREATOR)
-        self._most = most
-        self._places_taken = 0
-        self._made: set[str] = set()
+    _connection: LazyConnection
+    _new_session: r.CreateSession
+    _most: int
+    _depth: int
+    _places_taken: int = 0
+    """How many of the `_most` sessions have been made, or are being made."""
+    _made: set[str] = attrs.Factory(set)
 
     async def run_agent(
         self, prompt: str, session: str | None = None, wait_seconds: float = 30
@@ -138,7 +137,8 @@ class _Tools:
             raise RuntimeUnavailable(RUNTIME_UNAVAILABLE)
         found = await self._find(port, session) if session else await self._create(port)
         await self._check_settings(port, found)
-        queued = await port.call(r.SendPrompt(session_id=found.id, prompt=prompt, env=self._env))
+        request = r.SendPrompt(session_id=found.id, prompt=prompt, env=self._new_session.env)
+        queued = await port.call(request)
         return await _result(port, queued.session, queued.turn, deadline)
 
     async def get_session(self, session: str, wait_seconds: float = 0) -> Json:
