@@ -153,7 +153,8 @@ def test_an_agentctl_that_is_ahead_of_the_store_is_a_gap(frames, commands, gap):
 
 def test_leftovers_that_are_cut_short_or_of_another_version_are_refused():
     data = b"".join(Leftovers("lease_expired", [Packet("x", 1, 1, b"a\nb")]).encode())
-    for damaged in (data[:-1], b"", data.replace(b'"version":1', b'"version":2')):
+    later = data.replace(b'"version":%d' % link.VERSION, b'"version":%d' % (link.VERSION + 1))
+    for damaged in (data[:-1], b"", later):
         with pytest.raises(ValueError):
             Leftovers.decode(damaged)
 
