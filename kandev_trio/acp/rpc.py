@@ -23,7 +23,7 @@ REQUEST_CANCELLED = -32800
 Message = dict[str, Json]
 
 
-@attrs.define(eq=False)
+@attrs.define(eq=False, repr=False)
 class Rpc:
     """One JSON-RPC peer, with no I/O of its own: lines come through `receive` and go to `write`.
 

@@ -114,7 +114,7 @@ def _write_leftovers(leftovers: packets.Leftovers, path: Path) -> None:
 # Executions.
 
 
-@attrs.define(eq=False)
+@attrs.define(eq=False, repr=False)
 class _ExecutionTable:
     """Starts executions, routes commands to them, and picks the next frame to send.
 

@@ -28,7 +28,7 @@ _FORGOTTEN_IDS_KEPT = 10_000
 _CHEAP_PAYLOAD_BYTES = 4 * limits.KIB
 
 
-@attrs.define(kw_only=True, eq=False)
+@attrs.define(kw_only=True, eq=False, repr=False)
 class ToolCall(ToolState):
     """One tool call: what the agent has said of it, and how much of that has been emitted."""
 

@@ -37,7 +37,7 @@ _KNOWN_KEYS = frozenset((*quirks.PATH_KEYS, *quirks.QUERY_KEYS, *_GLOB_KEYS))
 _LEAVES_ITS_FOLDER = re.compile(r"(?:^|[{,])[/~]|\.\.")
 
 
-@attrs.define
+@attrs.define(eq=False, repr=False)
 class ToolState:
     """All that the agent has said of one tool call. It is mutable, so it never leaves agentctl."""
 

@@ -9,7 +9,6 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from math import inf
 
-import attrs
 import trio
 from trio.lowlevel import enable_ki_protection
 from trio_websocket import ConnectionClosed
@@ -32,7 +31,6 @@ Handler = Callable[[trio.SocketStream, Callable[[], None]], Awaitable[None]]
 """Serves one connection, and calls its second argument once the peer has shown the token."""
 
 
-@attrs.define(eq=False)
 class Acceptor:
     """Accepts connections. Those that have not shown the token are kept few and short-lived.
 
@@ -41,13 +39,15 @@ class Acceptor:
     limit, and at most 256.
     """
 
-    _listener: trio.SocketListener
-    _handler: Handler
-    _reserve: int | None = None
-    _connections: int = 0
-    _unauthenticated: dict[trio.CancelScope, float] = attrs.Factory(dict)
-    """When each came, oldest first."""
-    _warned_at: float = -inf
+    def __init__(
+        self, listener: trio.SocketListener, handler: Handler, *, reserve: int | None = None
+    ) -> None:
+        self._listener = listener
+        self._handler = handler
+        self._reserve = reserve
+        self._connections = 0
+        self._unauthenticated: dict[trio.CancelScope, float] = {}  # When each came, oldest first.
+        self._warned_at = -inf
 
     @enable_ki_protection
     async def accept_into(self, nursery: trio.Nursery) -> None:
