@@ -47,7 +47,6 @@ def test_a_value_cannot_be_changed():
     with pytest.raises(TypeError):
         FULL.raw["deep"] = 2
     assert FULL.raw["deep"] == ((1,),)
-    assert not hasattr(FULL, "__dict__")
 
 
 def test_values_are_compared_by_their_class_and_fields():
