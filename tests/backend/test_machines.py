@@ -217,7 +217,7 @@ async def test_a_cancel_just_after_a_silent_cut_warns_of_the_agent_too(world):
 async def test_a_machine_whose_sweeps_fail_does_not_end_the_daemon(world):
     far = Far(world)
     (far.user / "sitecustomize.py").write_text(
-        "from kandev_trio.agentctl import site\nsite.sweep = None"
+        "from kandev_trio.agentctl import machine\nmachine.sweep = None"
     )
     far.configure(program=["env", f"PYTHONPATH={far.user}", COMMAND], keep_turns=1)
     await far.begin()

@@ -64,7 +64,7 @@ FAULTS = {
         63,
         "clean",
         "support/processes.py",
-        right="await sweep(self._tag, known, self.identity, patience, self._scanner)",
+        right="await sweep(self.tag, known, self.identity, patience)",
         wrong="pass",
     ),
     "turn-starts-at-cap": Fault(
