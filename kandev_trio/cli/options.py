@@ -5,6 +5,7 @@
 
 import shlex
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -88,36 +89,22 @@ home_option = click.option(
     metavar="DIR",
     help="Where sessions are kept. [default: $KANDEV_TRIO_HOME, or your data folder]",
 )
-format_option = click.option(
-    "--format",
-    "output_format",
-    type=choice("text", "json", "quiet"),
-    default="text",
-    help="The output format; quiet prints the least.",
+_format = partial(click.option, "--format", "output_format", default="text")
+format_option = _format(
+    type=choice("text", "json", "quiet"), help="The output format; quiet prints the least."
 )
-format_or_result_option = click.option(
-    "--format",
-    "output_format",
+format_or_result_option = _format(
     type=choice("text", "json", "quiet", "result"),
-    default="text",
     help="The output format; quiet prints the least, and result one JSON line for each session.",
 )
 session_argument = click.argument("session", shell_complete=complete_session)
-sessions_argument = click.argument(
-    "names", metavar="SESSION...", nargs=-1, required=True, shell_complete=complete_session
-)
+sessions_argument = partial(click.argument, "names", nargs=-1, shell_complete=complete_session)
 
 
 def sessions_or_all(meaning: str) -> Decorator:
     """`SESSION... | --all`. The verb gets `names`, which is empty for `--all`."""
     return together(
-        click.argument(
-            "names",
-            metavar="SESSION...|--all",
-            nargs=-1,
-            shell_complete=complete_session,
-            callback=_check_names,
-        ),
+        sessions_argument(metavar="SESSION...|--all", callback=_check_names),
         # It is eager so that `_check_names` finds it parsed, wherever it was typed.
         click.option("--all", "every", is_flag=True, is_eager=True, help=meaning),
     )

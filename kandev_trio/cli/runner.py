@@ -1,11 +1,15 @@
 """Runs a verb: gives it its home, a screen and a connection, and turns errors into statuses.
 
-Each of the three decorators makes a click command of a function, which returns the exit status.
-They go above the verb's own options.
+Each of the three decorators makes a click command of a function, which returns the exit status, or
+None for success. They go above the verb's own options. All add `--home`, and those that give a
+screen add `--format`. A verb that needs a daemon and finds none starts one, as tmux does.
 """
 
 import functools
 import gc
+import os
+import shutil
+import subprocess
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
@@ -17,15 +21,33 @@ import trio
 from kandev_trio.api.connect import DaemonConnection, reach, wait_for_another
 from kandev_trio.api.port import Port
 from kandev_trio.cli import exits
-from kandev_trio.cli.daemon.autostart import start_daemon
-from kandev_trio.cli.options import home_option
+from kandev_trio.cli.options import format_option, home_option
 from kandev_trio.cli.render import advice, text
 from kandev_trio.cli.render.screen import OutputClosed, Screen, open_screen
-from kandev_trio.protocol.errors import KandevError, Unavailable
+from kandev_trio.protocol.errors import InvalidRequest, KandevError, StoreError, Unavailable
 from kandev_trio.protocol.requests import Status
 from kandev_trio.protocol.validation import spell_duration
-from kandev_trio.support.home import Home
+from kandev_trio.support.home import Home, open_private
 from kandev_trio.version import VERSION
+
+# The daemon outlives this shell and serves others, so it must not keep this one's keys.
+_KEPT = (
+    "PATH HOME USER LOGNAME SHELL TMPDIR TZ LANG LANGUAGE PYTHONPATH PYTHONHOME LD_LIBRARY_PATH "
+    "DISPLAY WAYLAND_DISPLAY DBUS_SESSION_BUS_ADDRESS "
+    "KANDEV_TRIO_EXECUTION "  # A daemon that an agent starts is a descendant like any other.
+)
+# Where ssh, Slurm and the like find their own services. Only a home with machines needs them.
+_KEPT_FOR_MACHINES = (
+    "SSH_AUTH_SOCK KRB5CCNAME SLURM_CONF KUBECONFIG DOCKER_HOST DOCKER_CONTEXT CONTAINER_HOST"
+)
+_KEPT_PREFIXES = ("LC_", "XDG_")
+_SERVE = (sys.executable, "-P", "-m", "kandev_trio", "serve")
+IDLE_SECONDS = 600
+_POLL_SECONDS = 0.01
+_ERROR_PREFIX = "kandev-trio: "
+
+
+Work = Callable[[Port, Screen], Awaitable[int | None]]
 
 
 def verb(function: Callable[Concatenate[Home, ...], int | None]) -> click.Command:
@@ -39,7 +61,7 @@ def verb(function: Callable[Concatenate[Home, ...], int | None]) -> click.Comman
         try:
             status = function(Home(home or click.get_current_context().obj), **options)
         except KandevError as error:
-            click.echo(f"kandev-trio: {text.safe(advice.explain(error))}", err=True)
+            click.echo(_ERROR_PREFIX + text.safe(advice.explain(error)), err=True)
             status = exits.for_error(error)
         except KeyboardInterrupt:
             status = exits.CANCELLED
@@ -50,37 +72,33 @@ def verb(function: Callable[Concatenate[Home, ...], int | None]) -> click.Comman
     return click.command()(home_option(invoke))
 
 
-def screen_verb(
-    function: Callable[Concatenate[Home, Screen, ...], Awaitable[int]],
-) -> click.Command:
+def screen_verb(function: Callable[[Home, Screen], Awaitable[None]]) -> click.Command:
     """For a verb that acts on the daemon itself, and so makes its own connections."""
 
+    async def on_screen(home: Home, output_format: str) -> None:
+        async with open_screen(output_format) as screen:
+            await function(home, screen)
+
     @functools.wraps(function)
-    def start(home: Home, output_format: str, **options: object) -> int:
-        async def on_screen() -> int:
-            async with open_screen(output_format) as screen:
-                return await function(home, screen, **options)
+    def start(home: Home, output_format: str) -> None:
+        trio.run(on_screen, home, output_format)
 
-        return trio.run(on_screen)
-
-    return verb(start)
+    return format_option(verb(start))
 
 
 def client_verb(
-    function: Callable[Concatenate[Port, Screen, ...], Awaitable[int]],
+    function: Callable[Concatenate[Port, Screen, ...], Awaitable[int | None]],
 ) -> click.Command:
     """For a verb that only asks the daemon, which is started if none is running."""
 
     @functools.wraps(function)
-    def start(home: Home, output_format: str, **options: object) -> int:
+    def start(home: Home, output_format: str, **options: object) -> int | None:
         return trio.run(as_client, home, output_format, functools.partial(function, **options))
 
-    return verb(start)
+    return format_option(verb(start))
 
 
-async def as_client(
-    home: Home, output_format: str, work: Callable[[Port, Screen], Awaitable[int]]
-) -> int:
+async def as_client(home: Home, output_format: str, work: Work) -> int | None:
     """Do `work` on a connection that carries on through a reload."""
     async with (
         open_screen(output_format) as screen,
@@ -123,3 +141,47 @@ def _tell_of_gap(screen: Screen, seconds: float | None) -> None:
         screen.tell("The daemon is back. The question above still waits for your answer.", "dim")
     else:
         screen.tell("The daemon is back.", "dim")
+
+
+async def start_daemon(home: Home) -> None:
+    """Start one in the background, unless somebody else is quicker or `autostart` is off."""
+    config = home.read_config()
+    if not config.autostart:
+        return await wait_for_another(home)
+    async with home.starting():
+        if home.holder() is None:
+            kept = _KEPT + _KEPT_FOR_MACHINES if config.machines else _KEPT
+            with home.writing():
+                await _spawn(home, kept.split())
+
+
+async def _spawn(home: Home, kept: list[str]) -> None:
+    kept += [name for name in os.environ if name.startswith(_KEPT_PREFIXES)]
+    with open_private(home.log_file, os.O_APPEND) as log:
+        start_of_log = log.seek(0, os.SEEK_END)
+        # Not Trio's: this process is meant to outlive us.
+        daemon = subprocess.Popen(
+            [*_SERVE, "--home", home.path, "--on-demand", str(IDLE_SECONDS)],
+            cwd=home.path,
+            env={name: os.environ[name] for name in kept if name in os.environ},
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+        while daemon.poll() is None:
+            if (holder := home.holder()) and home.address(holder):
+                return
+            await trio.sleep(_POLL_SECONDS)
+        if home.holder() is None:
+            log.seek(start_of_log)
+            raise _why_not(daemon.returncode, log.read().decode(errors="replace"), home)
+
+
+def _why_not(status: int, log: str, home: Home) -> KandevError:
+    _, found, reason = log.rpartition(_ERROR_PREFIX)
+    if not found and not shutil.disk_usage(home.path).free:  # It could not even write its log.
+        return StoreError(f"cannot write in {home.path}: the disk is full. Free some space.")
+    if not found:
+        return Unavailable(f"the daemon exited with status {status}; see {home.log_file}")
+    return {1: KandevError, 2: InvalidRequest}.get(status, Unavailable)(reason.strip())

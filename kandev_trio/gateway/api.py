@@ -8,13 +8,17 @@ import attrs
 
 from kandev_trio.backend import actions
 from kandev_trio.backend.boot import Boot
-from kandev_trio.gateway.drain import AskAgain, Drain
+from kandev_trio.gateway.drain import Drain
 from kandev_trio.gateway.endpoint import Endpoint
 from kandev_trio.protocol import codec
 from kandev_trio.protocol import requests as r
 from kandev_trio.protocol.errors import InvalidRequest, Unavailable
 from kandev_trio.protocol.values import Json, evolve
 from kandev_trio.session.advice import Suggestion
+
+
+class AskAgain(Unavailable):
+    """The answer is the next boot's to give."""
 
 
 @attrs.frozen
@@ -37,7 +41,7 @@ class Caller:
             except Unavailable:
                 if not drain.under_way:
                     raise
-        raise AskAgain
+        raise AskAgain("the daemon is being replaced, and its turns keep running; ask again")
 
     async def _perform(self, request: r.Request[Any]) -> Any:
         """What concerns the process, not its boot, is answered here."""
@@ -62,11 +66,8 @@ class Caller:
                 return evolve(status, coming_back=control.coming_back, can_restart=can_restart)
             case r.ReportSession() if control.restart_unsupported:
                 report = await actions.perform(self.boot, request)
-                return (
-                    evolve(report, next_command="")
-                    if report.next_step == Suggestion.RESTART
-                    else report
-                )
+                is_of_no_use = report.next_step == Suggestion.RESTART
+                return evolve(report, next_command="") if is_of_no_use else report
         return await actions.perform(self.boot, request)
 
 

@@ -14,43 +14,43 @@ from kandev_trio.gateway.endpoint import is_loopback
 from kandev_trio.support.websocket import bears_token
 
 TICKET_PATH = "/api/v1/console/credential"
-# A browser cannot set a WebSocket's headers. It offers both of these, and we answer the first.
+# A browser cannot set a WebSocket's headers. It offers this, which we answer, and `bearer.TOKEN`.
 SUBPROTOCOL = "kandev-trio"
-_TOKEN_SUBPROTOCOL = "bearer.{}"
 
 
-class Auth:
-    def __init__(self, app: ASGIApp, open_paths: Collection[str]) -> None:
-        self._app = app
-        self._open_paths = frozenset(open_paths)
+def guarded(app: ASGIApp, open_paths: Collection[str]) -> ASGIApp:
+    """Let through only callers with the token or a ticket, and those who ask for `open_paths`."""
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._refusal(scope, scope["state"]["caller"]) or self._app
-        await app(scope, receive, send)
+    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+        answer = _refusal(scope, scope["state"]["caller"], open_paths) or app
+        await answer(scope, receive, send)
 
-    def _refusal(self, scope: Scope, caller: Caller) -> Response | None:
-        headers, endpoint = Headers(scope=scope), caller.endpoint
-        host = headers.get("host", "").lower()
-        # A page on another site can point its own name at 127.0.0.1, but cannot change Host.
-        if not (endpoint.any_host or _names_loopback(host)):
-            return _forbidden("the Host header does not name this machine's loopback")
-        ours = (f"http://{host}", f"https://{host}")
-        if any(origin.lower() not in ours for origin in headers.getlist("origin")):
-            return _forbidden("the Origin header names another site")
-        if bears_token(scope["headers"], endpoint.token) or _offers_token(scope, endpoint.token):
-            caller.admit()
+    return serve
+
+
+def _refusal(scope: Scope, caller: Caller, open_paths: Collection[str]) -> Response | None:
+    headers, endpoint = Headers(scope=scope), caller.endpoint
+    host = headers.get("host", "").lower()
+    # A page on another site can point its own name at 127.0.0.1, but cannot change Host.
+    if not (endpoint.any_host or _names_loopback(host)):
+        return _forbidden("the Host header does not name this machine's loopback")
+    ours = (f"http://{host}", f"https://{host}")
+    if any(origin.lower() not in ours for origin in headers.getlist("origin")):
+        return _forbidden("the Origin header names another site")
+    if bears_token(scope["headers"], endpoint.token) or _offers_token(scope, endpoint.token):
+        caller.admit()
+        return None
+    if scope["type"] == "http" and scope["path"] in open_paths:
+        return None
+    if (scope.get("method"), scope["path"]) == ("POST", TICKET_PATH):
+        if endpoint.tickets.redeem(headers.get("authorization", "").removeprefix("Bearer ")):
             return None
-        if scope["type"] == "http" and scope["path"] in self._open_paths:
-            return None
-        if (scope.get("method"), scope["path"]) == ("POST", TICKET_PATH):
-            if endpoint.tickets.redeem(headers.get("authorization", "").removeprefix("Bearer ")):
-                return None
-            return _unauthorized("the ticket is used up or has expired; run `kandev-trio open`")
-        return _unauthorized("send the token from daemon.json as a Bearer token")
+        return _unauthorized("the ticket is used up or has expired; run `kandev-trio open`")
+    return _unauthorized("send the token from daemon.json as a Bearer token")
 
 
 def _offers_token(scope: Scope, token: str) -> bool:
-    wanted = _TOKEN_SUBPROTOCOL.format(token).encode()
+    wanted = f"bearer.{token}".encode()
     offered = scope.get("subprotocols", ())
     return any(hmac.compare_digest(each.encode(), wanted) for each in offered)
 

@@ -8,8 +8,7 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from trio.lowlevel import enable_ki_protection
 
 from kandev_trio.backend.subscriptions import Cursor
-from kandev_trio.gateway.api import Caller, parse_request
-from kandev_trio.gateway.drain import AskAgain
+from kandev_trio.gateway.api import AskAgain, Caller, parse_request
 from kandev_trio.protocol import codec, limits
 from kandev_trio.protocol import requests as r
 from kandev_trio.protocol.errors import InvalidRequest, KandevError, error_to_wire

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 
 import trio
 
-from kandev_trio.protocol.errors import Unavailable
 from kandev_trio.support.tasks import Changes
 
 # Time for a request to arrive on a new connection, and for a short command to finish.
@@ -14,19 +13,12 @@ _REQUEST_SECONDS = 10
 _CLOSE_SECONDS = 1
 
 
-class AskAgain(Unavailable):
-    """The answer is the next boot's to give."""
-
-    def __init__(self) -> None:
-        super().__init__("the daemon is being replaced, and its turns keep running; ask again")
-
-
 class Drain:
     """Counts a boot's connections and requests, and can end its waits.
 
-    A reload calls `stop_accepting`, `let_newcomers_finish` and `dismiss_and_wait`, while the boot
-    still runs. After a signal there is only `dismiss`, once the boot is over. `is_keeping` says
-    whether that signal has kept the turns.
+    A reload calls `stop_accepting` and `dismiss_and_wait`, while the boot still runs. After a
+    signal there is only `dismiss`, once the boot is over. `is_keeping` says whether that signal has
+    kept the turns.
     """
 
     def __init__(self, is_keeping: Callable[[], bool] = lambda: False) -> None:
@@ -43,12 +35,12 @@ class Drain:
         """Whether clients are to go on with the next boot."""
         return self.dismissed.is_set() or self._is_keeping()
 
-    def stop_accepting(self) -> None:
-        """Accept no more. Whoever connects now waits in the listener's backlog."""
-        self.accepting.cancel()
+    async def stop_accepting(self) -> None:
+        """Accept no more. Whoever connects now waits in the listener's backlog.
 
-    async def let_newcomers_finish(self) -> None:
-        """A client that has only just connected cannot reconnect yet, so give it a moment."""
+        A client that has only just connected cannot reconnect yet, so it gets a moment to finish.
+        """
+        self.accepting.cancel()
         await trio.lowlevel.checkpoint()  # The last one to be accepted has yet to be counted.
         while self._arrivals:
             with trio.move_on_at(self._arrivals[-1] + _NEWCOMER_SECONDS) as patience:

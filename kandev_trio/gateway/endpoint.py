@@ -5,10 +5,10 @@ import ipaddress
 import secrets
 import socket
 import time
-from collections.abc import Mapping
 from importlib import import_module
-from typing import Protocol, Self
+from typing import Self
 
+import attrs
 import trio
 
 from kandev_trio.backend.boot import Boot
@@ -17,57 +17,47 @@ from kandev_trio.protocol.errors import InvalidRequest, Unsupported
 from kandev_trio.support.home import closed_in_forks
 from kandev_trio.support.tasks import Eventual
 
+TICKET_SECONDS = 120
 
-class Control(Protocol):
-    """What a client may ask of the process that runs the supervisor."""
+
+class Control:
+    """What a client may ask of the process that runs the supervisor. The daemon overrides it all.
+
+    As it stands it is that of a host app, which decides for itself when to start and stop.
+    """
 
     @property
     def restart_unsupported(self) -> str | None:
         """Why not, with what to do instead. None where restart is supported."""
+        return "the supervisor is embedded in another program; restart that program"
 
     @property
-    def coming_back(self) -> bool: ...
+    def coming_back(self) -> bool:
+        """Whether the boot is ending and another will follow, for which clients should wait."""
+        return False
 
     def restart(self, *, asked_while_booting: bool) -> str:
         """Begin a restart, or join the one under way. Return the id of the boot it replaces."""
-
-    async def reload(self) -> str:
-        """Begin a reload, or join the one under way, and wait until nothing can refuse it."""
-
-    def shut_down(self) -> None: ...
-
-    async def hand_over(self, keep_turns: float, link_version: int | None) -> None:
-        """Shut down to make room for another daemon, or raise InvalidRequest saying why not."""
-
-
-class EmbeddedControl:
-    """A host app decides for itself when its supervisor starts and stops."""
-
-    restart_unsupported = "the supervisor is embedded in another program; restart that program"
-    coming_back = False
-
-    def restart(self, *, asked_while_booting: bool) -> str:
         raise Unsupported(self.restart_unsupported)
 
     async def reload(self) -> str:
+        """Begin a reload, or join the one under way, and wait until nothing can refuse it."""
         raise Unsupported(self.restart_unsupported)
 
     def shut_down(self) -> None:
         raise Unsupported("the supervisor is embedded in another program; stop that program")
 
     async def hand_over(self, keep_turns: float, link_version: int | None) -> None:
+        """Shut down to make room for another daemon, or raise InvalidRequest saying why not."""
         self.shut_down()
 
 
-TICKET_SECONDS = 120
-
-
+@attrs.define(repr=False)
 class Tickets:
     """A ticket lets one browser fetch the token, so that the token itself is never in a URL."""
 
-    def __init__(self, expiries: Mapping[str, float] | None = None) -> None:
-        # By digest, so that the time a look-up takes says nothing about a live ticket.
-        self.expiries: dict[str, float] = dict(expiries or {})
+    expiries: dict[str, float] = attrs.field(factory=dict)
+    """By digest, so that the time a look-up takes says nothing about a live ticket."""
 
     def issue(self) -> str:
         # The wall clock, because it goes on while a laptop sleeps.
@@ -107,27 +97,23 @@ def listen(host: str, port: int, *, any_host: bool = False) -> socket.socket:
         raise InvalidRequest(f"cannot listen on {host} port {port}: {reason}") from None
 
 
+@attrs.define(eq=False, repr=False)
 class Endpoint:
     """Where the API is served. It owns the listener, and closes it at the end of a `with`."""
 
-    def __init__(
-        self,
-        listener: socket.socket,
-        control: Control | None = None,
-        *,
-        any_host: bool = False,
-        token: str | None = None,
-        tickets: Tickets | None = None,
-    ) -> None:
-        self.control = control or EmbeddedControl()
-        self.any_host = any_host
-        self.token = token or secrets.token_urlsafe(32)
-        self.tickets = tickets or Tickets()
-        self.socket = closed_in_forks(listener)
-        address, port = self.socket.getsockname()[:2]
-        self.port: int = port
+    socket: socket.socket
+    control: Control = attrs.field(factory=Control)
+    any_host: bool = False
+    token: str = attrs.field(factory=lambda: secrets.token_urlsafe(32))
+    tickets: Tickets = attrs.field(factory=Tickets)
+    port: int = attrs.field(init=False)
+    url: str = attrs.field(init=False)
+
+    def __attrs_post_init__(self) -> None:
+        address, self.port = closed_in_forks(self.socket).getsockname()[:2]
         address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
-        self.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+        host = f"[{address}]" if ":" in address else address
+        self.url = f"http://{host}:{self.port}"
 
     def __enter__(self) -> Self:
         return self

@@ -1,8 +1,8 @@
-"""The HTTP routes."""
+"""The HTTP routes, and the console's static files, which like `/health` need no token."""
 
-from collections.abc import Awaitable, Callable
-from functools import partial
-from typing import Any, TypeVar
+import hashlib
+from pathlib import Path
+from typing import Any
 
 import orjson
 import trio
@@ -16,8 +16,7 @@ from starlette.websockets import WebSocket
 from trio.lowlevel import enable_ki_protection
 
 from kandev_trio.gateway.api import Caller, parse_request
-from kandev_trio.gateway.assets import asset_routes
-from kandev_trio.gateway.auth import SUBPROTOCOL, TICKET_PATH, Auth
+from kandev_trio.gateway.auth import SUBPROTOCOL, TICKET_PATH, guarded
 from kandev_trio.gateway.connection import Connection
 from kandev_trio.protocol import codec, limits
 from kandev_trio.protocol import requests as r
@@ -32,13 +31,32 @@ from kandev_trio.protocol.errors import (
 from kandev_trio.support.tasks import background
 from kandev_trio.version import VERSION
 
-T = TypeVar("T")
-
 _STATUSES = {
     InvalidRequest.code: 400,
     NoSuchSession.code: 404,
     Unsupported.code: 501,
     Unavailable.code: 503,
+}
+_CONSOLE = Path(__file__).with_name("console")
+_MEDIA_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+# Trusted Types with no policy: the browser refuses to turn any string into markup.
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'; trusted-types 'none'"
+)
+_CONSOLE_HEADERS = {
+    "content-security-policy": _POLICY,
+    "x-frame-options": "DENY",
+    "x-content-type-options": "nosniff",
+    "referrer-policy": "no-referrer",
+    "cross-origin-resource-policy": "same-origin",
+    "cache-control": "no-cache",
 }
 
 
@@ -79,7 +97,7 @@ async def restart(request: Request) -> Response:
 
 
 async def credential(request: Request) -> Response:
-    """`Auth` has redeemed the caller's ticket."""
+    """`guarded` has redeemed the caller's ticket."""
     return _json({"token": _caller(request).endpoint.token})
 
 
@@ -98,7 +116,7 @@ async def action(request: Request) -> Response:
     parsed = parse_request(request.path_params["action"], payload)
     if isinstance(parsed, (r.Subscribe, r.Unsubscribe, r.SubscribeUser)):
         raise InvalidRequest(f"{parsed.action} needs the WebSocket at /ws")
-    return _json(await _while_connected(request, partial(_caller(request).perform, parsed)))
+    return _json(await _perform_while_connected(request, parsed))
 
 
 async def events(request: Request) -> Response:
@@ -115,17 +133,16 @@ async def serve_websocket(socket: WebSocket) -> None:
 
 
 @enable_ki_protection
-async def _while_connected(request: Request, work: Callable[[], Awaitable[T]]) -> T:
-    """Return what `work` returns, or cancel it and raise ClientDisconnect if the client goes.
+async def _perform_while_connected(request: Request, work: r.Request[Any]) -> Any:
+    """Return the answer to `work`, or cancel it and raise ClientDisconnect if the client goes.
 
     Call it once the body has been read. Hypercorn cancels nothing itself: it queues a message,
     and keeps the socket until the application returns. `work` starts before that message is
     looked for, so what needs no wait is done even for a client that sent it and left.
     """
     async with background() as nursery:
-        with trio.CancelScope() as scope:
-            nursery.start_soon(_cancel_on_disconnect, request, scope)
-            return await work()
+        nursery.start_soon(_cancel_on_disconnect, request, nursery.cancel_scope)
+        return await _caller(request).perform(work)
     raise ClientDisconnect
 
 
@@ -136,13 +153,11 @@ async def _cancel_on_disconnect(request: Request, scope: trio.CancelScope) -> No
     scope.cancel()
 
 
-async def _on_error(request: Request, error: Exception) -> Response:
-    assert isinstance(error, KandevError)
+async def _on_error(request: Request, error: KandevError) -> Response:
     return _json(error_to_wire(error), _STATUSES.get(error.code, 500))
 
 
-async def _on_bad_route(request: Request, error: Exception) -> Response:
-    assert isinstance(error, HTTPException)
+async def _on_bad_route(request: Request, error: HTTPException) -> Response:
     problem = InvalidRequest(f"{request.method} {request.scope['path']}: {error.detail.lower()}")
     response = _json(error_to_wire(problem), error.status_code)
     response.headers.update(error.headers or {})
@@ -153,8 +168,23 @@ async def _on_disconnect(request: Request, error: Exception) -> Response:
     return Response(status_code=400)
 
 
+def _console_route(file: Path) -> Route:
+    """One exact route for a file, which is read now: no request ever names a path on the disk."""
+    body = file.read_bytes()
+    headers = _CONSOLE_HEADERS | {"etag": f'"{hashlib.sha256(body).hexdigest()[:16]}"'}
+
+    async def serve(request: Request) -> Response:
+        if request.headers.get("if-none-match") == headers["etag"]:
+            return Response(status_code=304, headers=headers)
+        return Response(body, headers=headers, media_type=_MEDIA_TYPES[file.suffix])
+
+    name = file.relative_to(_CONSOLE).as_posix()
+    return Route("/" if name == "index.html" else f"/console/{name}", serve)
+
+
 def make_app() -> ASGIApp:
-    open_routes = [Route("/health", health), *asset_routes()]
+    files = [file for file in _CONSOLE.rglob("*") if file.suffix in _MEDIA_TYPES]
+    open_routes = [Route("/health", health), *map(_console_route, files)]
     routes = [
         Route(TICKET_PATH, credential, methods=["POST"]),
         Route("/api/v1/app-state", app_state),
@@ -165,10 +195,10 @@ def make_app() -> ASGIApp:
         Route("/api/v1/sessions/{session:path}/events", events),
         WebSocketRoute("/ws", serve_websocket),
     ]
-    handlers = {
+    handlers: dict[type[Exception], Any] = {
         KandevError: _on_error,
         HTTPException: _on_bad_route,
         ClientDisconnect: _on_disconnect,
     }
     app = Starlette(routes=[*routes, *open_routes], exception_handlers=handlers)
-    return Auth(app, open_paths=[route.path for route in open_routes])
+    return guarded(app, open_paths={route.path for route in open_routes})

@@ -11,7 +11,7 @@ import trio
 import trio.testing
 
 import kandev_trio
-from kandev_trio.cli.daemon import log
+from kandev_trio.cli.daemon import hosting
 from kandev_trio.cli.daemon.options import ServeOptions
 from kandev_trio.cli.daemon.serve import Daemon
 from kandev_trio.support.home import Home
@@ -32,7 +32,8 @@ async def on_demand(world, mock_clock, nursery):
     options = ServeOptions(**where, grace=4, restart="manual", resume_stopped=False, on_demand=600)
 
     async def serve():
-        await Daemon(Home(world.home), options, NoSignals()).run()
+        home = Home(world.home)
+        await Daemon(home, options, NoSignals(), home.read_config()).run()
         left.set()
 
     nursery.start_soon(serve)
@@ -92,7 +93,7 @@ async def test_json_logs_name_the_session_and_the_turn(world):
 async def test_daemon_log_is_bounded_and_private(world):
     script = f"""
 import logging, pathlib
-from kandev_trio.cli.daemon.log import start_logging
+from kandev_trio.cli.daemon.hosting import start_logging
 start_logging({logging.INFO}, file=pathlib.Path("daemon.log"))
 for _ in range(700):
     logging.info("x" * 10_000)
@@ -100,7 +101,7 @@ for _ in range(700):
     await world.spawn(sys.executable, "-c", script).finished()
     files = sorted(world.work.iterdir())
     assert [file.name for file in files] == ["daemon.log", "daemon.log.1"]
-    assert all(file.stat().st_size <= log.FILE_BYTES for file in files)
+    assert all(file.stat().st_size <= hosting.LOG_FILE_BYTES for file in files)
     assert all(file.stat().st_mode & 0o777 == 0o600 for file in files)
 
 

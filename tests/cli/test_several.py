@@ -6,8 +6,7 @@ import pytest
 import trio
 
 from kandev_trio.cli.commands.permissions import Audience
-from kandev_trio.cli.commands.resume import resume_sessions
-from kandev_trio.cli.commands.sessions import wait_for_all
+from kandev_trio.cli.commands.sessions import resume_sessions, wait_for_all
 from kandev_trio.cli.render.screen import Screen
 from kandev_trio.protocol.events import Usage
 from kandev_trio.protocol.info import SessionInfo
@@ -97,8 +96,8 @@ async def test_resume_all_asks_for_the_list_once():
             asked.append(request)
             return SessionList(sessions=())
 
-    audience = Audience(Screen(), standalone=True)
-    assert await resume_sessions(EmptyHome(), audience, [], fresh=False, settings=None) == 0
+    audience = Audience(EmptyHome(), Screen(), standalone=True)
+    assert await resume_sessions([], fresh=False, settings=None, audience=audience) == 0
     assert asked == [ListSessions()]
 
 

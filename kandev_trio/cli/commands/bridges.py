@@ -8,9 +8,8 @@ import trio
 
 from kandev_trio.bridges.connection import LazyConnection, open_lazy_connection
 from kandev_trio.cli.commands import session_flags
-from kandev_trio.cli.daemon.autostart import start_daemon
 from kandev_trio.cli.render import describe
-from kandev_trio.cli.runner import reach_same_version, verb
+from kandev_trio.cli.runner import reach_same_version, start_daemon, verb
 from kandev_trio.protocol.errors import InvalidRequest
 from kandev_trio.support.home import Home
 

@@ -6,6 +6,7 @@ sees that it is of another, and replaces it.
 
 import time
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import click
@@ -13,8 +14,7 @@ import trio
 
 from kandev_trio.api.connect import reach
 from kandev_trio.api.port import Port
-from kandev_trio.cli import exits
-from kandev_trio.cli.options import Duration, choice, format_option
+from kandev_trio.cli.options import Duration, choice
 from kandev_trio.cli.render import advice, text
 from kandev_trio.cli.render.screen import Screen
 from kandev_trio.cli.runner import (
@@ -42,31 +42,22 @@ from kandev_trio.version import VERSION
 _POLL_SECONDS = 0.01
 _RELEASE_SECONDS = 10
 _EXIT_SECONDS = 2
-_LEFT_WORKING = (
-    "the machine {} did not answer. Any agents there may work on until the lease ends, at {}."
-)
+_option_with_default = partial(click.option, show_default=True)
 
 
 @verb
-@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@_option_with_default("--host", default="127.0.0.1", help="The address to listen on.")
 @click.option(
     "--port",
     type=click.IntRange(0, 65535),
     help="0 is any free one. [default: this home's last one, if it is free]",
 )
 @click.option("--allow-insecure-host", is_flag=True, help="Allow a --host that is not loopback.")
-@click.option(
-    "--grace",
-    type=Duration(0),
-    default=5,
-    show_default=True,
-    help="How long a shutdown may wait.",
-)
-@click.option(
+@_option_with_default("--grace", type=Duration(0), default=5, help="How long a shutdown may wait.")
+@_option_with_default(
     "--restart",
     type=choice("manual", "auto", "never"),
     default="manual",
-    show_default=True,
     help="manual: on request. auto: also when the agent runtime dies.",
 )
 @click.option("--resume-stopped", is_flag=True, help="At startup, resume interrupted turns.")
@@ -93,29 +84,24 @@ def serve(home: Home, inherit: int | None, **options: Any) -> None:
 
 @client_verb
 @click.option("--print", "only_print", is_flag=True, help="Print the link; start no browser.")
-@format_option
-async def open_console(port: Port, screen: Screen, only_print: bool) -> int:
+async def open(port: Port, screen: Screen, only_print: bool) -> None:
     import webbrowser
 
     link = await port.call(r.OpenConsole())
     if not only_print:
         if await trio.to_thread.run_sync(webbrowser.open, link.url, abandon_on_cancel=True):
-            screen.report(link, "Opened the console in your browser.")
-            return exits.DONE
+            return screen.report(link, "Opened the console in your browser.")
         screen.tell("No browser was found. Open this link; it works once:")
     screen.write(text.json_line(link) if screen.format == "json" else link.url + "\n")
-    return exits.DONE
 
 
 @screen_verb
-@format_option
-async def status(home: Home, screen: Screen) -> int:
+async def status(home: Home, screen: Screen) -> None:
     async with reach(home) as daemon:
         seen, runtime = daemon.status, daemon.status.runtime
     advice.note_supervisor(can_restart=seen.can_restart)
     if screen.format == "json":
-        fields = {"url": daemon.address.url, "agentRuntime": runtime}
-        screen.json(codec.to_json(seen) | fields)
+        screen.json(codec.to_json(seen) | {"url": daemon.address.url, "agentRuntime": runtime})
     elif screen.format == "text":
         state = "shutting down" if seen.shutting_down else "running"
         outage = "" if runtime.available else f" since {runtime.occurred_at} ({runtime.reason})"
@@ -133,12 +119,10 @@ async def status(home: Home, screen: Screen) -> int:
     warn_of_full_disk(screen, seen)
     if not runtime.available:
         raise RuntimeUnavailable(RUNTIME_UNAVAILABLE)
-    return exits.DONE
 
 
 @screen_verb
-@format_option
-async def restart(home: Home, screen: Screen) -> int:
+async def restart(home: Home, screen: Screen) -> None:
     asked_at = timestamp(time.time())
     async with reach_same_version(home) as daemon:
         # A boot that began since we were called is somebody else's restart, and serves as ours.
@@ -147,23 +131,19 @@ async def restart(home: Home, screen: Screen) -> int:
             await daemon.port.changes.until(lambda: daemon.port.is_closed)
     booted = await _next_boot(home, screen, "restart")
     screen.report(booted, f"Restarted; boot {booted.boot_id}.")
-    return exits.DONE
 
 
 @screen_verb
-@format_option
-async def reload(home: Home, screen: Screen) -> int:
+async def reload(home: Home, screen: Screen) -> None:
     async with reach(home) as daemon:
         try:
             await daemon.port.call(r.Reload())
         except (InvalidRequest, Unsupported) as refusal:
             raise type(refusal)(advice.refused_reload(refusal)) from None
     booted = await _next_boot(home, screen, "reload")  # The old one accepts no more connections.
-    said = f"Reloaded; version {booted.version}, boot {booted.boot_id}."
-    screen.report(booted, said)
-    if booted.version != VERSION and screen.format == "text":
-        screen.tell(advice.other_installation(), "yellow")
-    return exits.DONE
+    screen.report(booted, f"Reloaded; version {booted.version}, boot {booted.boot_id}.")
+    if booted.version != VERSION:
+        screen.note(advice.other_installation(), "yellow")
 
 
 async def _next_boot(home: Home, screen: Screen, occasion: str) -> r.Status:
@@ -179,13 +159,7 @@ async def _next_boot(home: Home, screen: Screen, occasion: str) -> r.Status:
     return booted
 
 
-@screen_verb
-@format_option
-async def shutdown(home: Home, screen: Screen) -> int:
-    return await _shut_down(home, screen)
-
-
-async def _shut_down(home: Home, screen: Screen) -> int:
+async def _shut_down(home: Home, screen: Screen) -> None:
     """Stop the daemon, and then whatever agents a daemon has left working for its successor."""
     from kandev_trio.cli.daemon.kept_agents import (
         kept_turns,
@@ -206,8 +180,11 @@ async def _shut_down(home: Home, screen: Screen) -> int:
             return await _shut_down(home, screen)
     screen.report({"was_running": was_running}, said)
     for machine, until in machines_left_working(home).items():
-        screen.warn(_LEFT_WORKING.format(machine, text.clock_time(timestamp(until))))
-    return exits.DONE
+        lease = f"until the lease ends, at {text.clock_time(timestamp(until))}"
+        screen.warn(f"the machine {machine} did not answer. Any agents there may work on {lease}.")
+
+
+shutdown = screen_verb(_shut_down)
 
 
 async def _stop_daemon(home: Home) -> bool:

@@ -6,15 +6,16 @@ tasks that do not wait for the printing.
 """
 
 import signal
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
+from typing import Any
 
 import trio
 
 from kandev_trio.api.callbacks import watch_permissions
 from kandev_trio.api.port import Port
 from kandev_trio.cli import exits
-from kandev_trio.cli.commands.permissions import Asker, Audience, find_keyboard
+from kandev_trio.cli.commands.permissions import Audience, find_keyboard
 from kandev_trio.cli.render import advice, describe, text
 from kandev_trio.cli.render.screen import STDERR, Screen
 from kandev_trio.cli.render.transcript import Transcript
@@ -30,6 +31,9 @@ from kandev_trio.support.ending import Ending
 from kandev_trio.support.home import Home
 from kandev_trio.support.tasks import Changes, background
 
+Turns = Sequence[TurnInfo]
+
+_TOLD_BY_END = ("outcome", "reason", "error", "followed_by")
 _CANNOT_CANCEL_YET = (
     "The daemon is away, so nothing is cancelled until it is back. "
     "Ctrl-C again leaves at once, and the turn keeps running."
@@ -37,24 +41,26 @@ _CANNOT_CANCEL_YET = (
 
 
 def run_with_audience(
-    home: Home,
-    output_format: str,
-    work: Callable[[Port, Audience], Awaitable[int]],
-    *,
-    standalone: bool,
-    stdin_was_read: bool,
-) -> int:
-    """Start Trio and do `work`, as a client of the daemon or as a supervisor of its own."""
-    keyboard = find_keyboard(stdin_was_read=stdin_was_read)
+    home: Home, typed: Mapping[str, Any], work: Callable[[Audience], Awaitable[int]]
+) -> int | None:
+    """Start Trio and do `work`, as a client of the daemon or as a supervisor of its own.
+
+    `typed` has the verb's arguments, by click's names for them.
+    """
+    keyboard = find_keyboard(stdin_was_read=reads_stdin(typed))
 
     async def attend(port: Port, screen: Screen) -> int:
-        return await work(port, Audience(screen, keyboard, standalone))
+        return await work(Audience(port, screen, keyboard, typed["standalone"]))
 
-    if standalone:
-        from kandev_trio.cli.daemon.standalone import as_supervisor
+    if typed["standalone"]:
+        from kandev_trio.cli.daemon.hosting import as_supervisor
 
-        return trio.run(as_supervisor, home, output_format, attend)
-    return trio.run(as_client, home, output_format, attend)
+        return trio.run(as_supervisor, home, typed["output_format"], attend)
+    return trio.run(as_client, home, typed["output_format"], attend)
+
+
+def reads_stdin(typed: Mapping[str, Any]) -> bool:
+    return "-" in (typed.get("prompt"), *typed.get("attach", ()))
 
 
 class Follower:
@@ -63,17 +69,15 @@ class Follower:
     `_unreported` has one turn of each chain that has not ended: the next whose end is to be told.
     """
 
-    def __init__(
-        self, port: Port, session: SessionInfo, turns: Sequence[TurnInfo], audience: Audience
-    ) -> None:
-        self._port = port
+    def __init__(self, audience: Audience, session: SessionInfo, turns: Turns) -> None:
+        self._audience = audience
+        self._port = audience.port
         self._session = session
         self._first_turns = turns
         self._turns = {turn.id: turn for turn in turns}
-        self._endings = {turn.id: port.follow(turn, text=False) for turn in turns}
+        self._endings = {turn.id: self._port.follow(turn, text=False) for turn in turns}
         self._unreported = [turn.id for turn in turns]
         self._screen = audience.screen
-        self._asker = Asker(port, audience)
         self._transcript = Transcript(audience.screen, session.machine)
         self._shown_seq = turns[0].first_seq - 1
         self._progress = Changes()
@@ -83,13 +87,12 @@ class Follower:
         screen, session = self._screen, self._session
         if session.retry_at:
             self._tell_of_retry_ahead(session.retry_at)
-        result = ResultLine(self._port) if screen.format == "result" else None
+        result = ResultLine(self._port, screen)
         async with background() as nursery:
-            if result:
-                nursery.start_soon(result.keep_up, session.id)
+            nursery.start_soon(result.keep_up, session.id)
             nursery.start_soon(watch_permissions, self._port, session.id, self._ask)
             if session.machine:
-                nursery.start_soon(self._asker.tell_of_delays, session.id, describe.waiting_job)
+                nursery.start_soon(self._audience.tell_of_delays, session.id, describe.waiting_job)
             for turn in self._first_turns:
                 nursery.start_soon(self._keep_up_with_chain, turn.id)
             if screen.format == "text" and text.is_terminal(STDERR):
@@ -100,13 +103,12 @@ class Follower:
                 # The daemon did not wait for our slow reader, but may have told us how it ended.
                 await self._report_unseen_ends()
             last = self._last_of_chain(self._first_turns[-1])
-            return self._status(), await result.make(session, last) if result else None
+            return self._status(), await result.make(session, last)
 
     def _status(self) -> int:
         *earlier, last = map(self._last_of_chain, self._first_turns)
-        if last.reason == Reason.EARLIER_TURN_FAILED and any(
-            it.reason in FAILED_CHECKS for it in earlier
-        ):
+        check_failed = any(turn.reason in FAILED_CHECKS for turn in earlier)
+        if check_failed and last.reason == Reason.EARLIER_TURN_FAILED:
             return exits.CHECK_STILL_FAILS
         return exits.for_turn(last)
 
@@ -118,9 +120,15 @@ class Follower:
     async def _keep_up_with_chain(self, turn_id: str) -> None:
         """Ask for each follow-up's end at once, however far behind the printing is."""
         with suppress(KandevError):  # Whoever reports the turn's end meets the error too.
-            while (turn := await self._endings[turn_id].wait()).followed_by:
-                turn_id = turn.followed_by
-                self._follow(turn_id)
+            await self._chain(turn_id)
+
+    async def _chain(self, turn_id: str) -> list[TurnInfo]:
+        """Wait for this turn and each of its follow-ups, and return them as they ended."""
+        turns = [await self._endings[turn_id].wait()]
+        while follow_up := turns[-1].followed_by:
+            self._follow(follow_up)
+            turns.append(await self._endings[follow_up].wait())
+        return turns
 
     def _follow(self, turn_id: str) -> None:
         if turn_id in self._turns:
@@ -141,7 +149,7 @@ class Follower:
         await self._progress.until(lambda: self._shown_seq >= request.seq)
         if request.turn_id is not None and request.turn_id not in self._turns:
             await trio.sleep_forever()  # It is for whoever follows that turn.
-        return await self._asker.answer(request)
+        return await self._audience.answer(request)
 
     async def _print_events(self) -> None:
         feed = self._port.feed(self._session.id, self._shown_seq)
@@ -177,28 +185,18 @@ class Follower:
         assert event.turn_id is not None
         try:
             turn = await self._endings[event.turn_id].wait()
-        except Unavailable:
-            turn = evolve(
-                self._turns[event.turn_id],
-                outcome=event.outcome,
-                reason=event.reason,
-                error=event.error,
-                followed_by=event.followed_by,
-            )
+        except Unavailable:  # The event says enough.
+            told = {name: getattr(event, name) for name in _TOLD_BY_END}
+            turn = evolve(self._turns[event.turn_id], **told)
         await self._report(turn)
 
     async def _report_unseen_ends(self) -> None:
-        name, turns = self._session.name, []
         try:
-            for first in self._unreported:
-                turns.append(await self._endings[first].wait())
-                while follow_up := turns[-1].followed_by:
-                    self._follow(follow_up)
-                    turns.append(await self._endings[follow_up].wait())
+            turns = [turn for first in self._unreported for turn in await self._chain(first)]
         except Unavailable as error:
             resume = advice.to_continue(self._session)
             raise Unavailable(f"{error}. What you saw is stored. {resume}") from None
-        logs = advice.command("logs", name, "--after", str(self._shown_seq))
+        logs = advice.command("logs", self._session.name, "--after", str(self._shown_seq))
         self._screen.tell(f"The rest of the output is stored: {logs}")
         for turn in turns:
             await self._report(turn)
@@ -226,10 +224,11 @@ class Follower:
 
 
 class ResultLine:
-    """Makes the line that `--format result` prints for a session."""
+    """Makes the line that `--format result` prints for a session. In other formats it is idle."""
 
-    def __init__(self, port: Port) -> None:
+    def __init__(self, port: Port, screen: Screen) -> None:
         self._port = port
+        self._is_wanted = screen.format == "result"
         self._asked: str | None = None
         self._ended: r.Ended | None = None
         self._answers = Changes()
@@ -238,22 +237,23 @@ class ResultLine:
         """Ask for each turn's text as it runs: a daemon that shuts down takes no later question."""
         port = self._port
         with suppress(KandevError):  # Whoever waits for the session meets the error too.
-            while not port.is_closed and (session := port.latest(session_id)):
+            while self._is_wanted and not port.is_closed and (session := port.latest(session_id)):
                 heard = self._ended and self._ended.turn.id
                 if not (turn_id := next((it for it in session.open_turns if it != heard), None)):
                     await port.session_changed(session_id)
                     continue
                 self._asked = turn_id
                 try:
-                    self._ended = await port.call(
-                        r.WaitForTurn(session_id=session_id, turn_id=turn_id)
-                    )
+                    ending = r.WaitForTurn(session_id=session_id, turn_id=turn_id)
+                    self._ended = await port.call(ending)
                 finally:
                     self._asked = None
                     self._answers.notify()
 
     async def make(self, session: SessionInfo, turn: TurnInfo | None) -> Json:
         """The line for `turn`. Its texts are null if the daemon left before it could give them."""
+        if not self._is_wanted:
+            return None
         from kandev_trio.api.turn import summary, summary_of
 
         await self._answers.until(lambda: not (turn and turn.outcome and turn.id == self._asked))
@@ -267,18 +267,16 @@ class ResultLine:
 
 
 @asynccontextmanager
-async def cancelling_on_interrupt(
-    port: Port, audience: Audience
-) -> AsyncIterator[Callable[[Sequence[TurnInfo]], None]]:
+async def cancelling_on_interrupt(audience: Audience) -> AsyncIterator[Callable[[Turns], None]]:
     """Cancel some chains at the first Ctrl-C, and leave the block at the second.
 
     Enter the block before queuing the turns, and then name them, once, to the function that it
     gives. A Ctrl-C that comes in between waits for their names, so none leaves them running.
     """
-    screen, named = audience.screen, trio.Event()
+    port, screen, named = audience.port, audience.screen, trio.Event()
     uncancelled: list[TurnInfo] = []
 
-    def name_turns(turns: Sequence[TurnInfo]) -> None:
+    def name_turns(turns: Turns) -> None:
         uncancelled.extend(turns)
         named.set()
 

@@ -8,7 +8,7 @@ import click
 
 from kandev_trio.api.port import Port
 from kandev_trio.cli import exits
-from kandev_trio.cli.options import choice, complete_machine, format_option
+from kandev_trio.cli.options import choice, complete_machine
 from kandev_trio.cli.render import advice, describe, text
 from kandev_trio.cli.render.screen import Screen
 from kandev_trio.cli.render.text import Line
@@ -37,15 +37,12 @@ _KILLED_AT_LOGOUT = (
     help="Only sessions in this state. Repeatable.",
 )
 @click.option("--all", "archived_too", is_flag=True, help="Include archived sessions.")
-@format_option
-async def ls(port: Port, screen: Screen, states: Sequence[str], archived_too: bool) -> int:
+async def ls(port: Port, screen: Screen, states: Sequence[str], archived_too: bool) -> None:
     sessions = (await port.call(r.ListSessions(all=archived_too))).sessions
     if states:  # One that is waiting is running too.
         sessions = tuple(it for it in sessions if {it.state, describe.state(it)[0]} & {*states})
-    if screen.format == "json":
-        screen.json(sessions)
-    elif screen.format == "quiet":
-        screen.write("".join(f"{session.name}\n" for session in sessions))
+    if screen.format != "text":
+        _list_for_programs(screen, sessions, [session.name for session in sessions])
     elif sessions:
         screen.table(_session_rows(sessions))
         if total := _total_cost(sessions):
@@ -56,7 +53,12 @@ async def ls(port: Port, screen: Screen, states: Sequence[str], archived_too: bo
         screen.tell(f"No sessions yet. Try: {advice.command('run', '--agent', 'demo', 'hello')}")
     if not port.runtime.available:
         screen.warn(advice.runtime_unavailable())
-    return exits.DONE
+
+
+def _list_for_programs(screen: Screen, found: Sequence[object], names: Sequence[str]) -> None:
+    """Print all that was found as JSON, or in the quiet format only the names."""
+    lines = "".join(f"{name}\n" for name in names)
+    screen.write(text.json_line(found) if screen.format == "json" else lines)
 
 
 def _total_cost(sessions: Sequence[SessionInfo]) -> str:
@@ -101,15 +103,12 @@ def _header(*titles: str) -> list[Line]:
 
 @client_verb
 @click.option("--check", "name", metavar="NAME", help="Start this agent and report what it offers.")
-@format_option
 async def agents(port: Port, screen: Screen, name: str | None) -> int:
     if name is not None:
         return await _check_agent(port, screen, name)
     found = (await port.call(r.ListAgents(env=r.sendable_environment(os.environ)))).agents
-    if screen.format == "json":
-        screen.json(found)
-    elif screen.format == "quiet":
-        screen.write("".join(f"{text.safe(agent.name)}\n" for agent in found if agent.path))
+    if screen.format != "text":
+        _list_for_programs(screen, found, [text.safe(agent.name) for agent in found if agent.path])
     else:
         screen.table([_agent_row(agent) for agent in found])
     return exits.DONE
@@ -118,9 +117,8 @@ async def agents(port: Port, screen: Screen, name: str | None) -> int:
 def _agent_row(agent: r.AgentInfo) -> list[Line]:
     name = (text.safe(f"{agent.name} (default)" if agent.default else agent.name), None)
     if agent.path:
-        where = (
-            "built in, scripted" if agent.name == "demo" and "-IS" in agent.command else agent.path
-        )
+        is_demo = agent.name == "demo" and "-IS" in agent.command
+        where = "built in, scripted" if is_demo else agent.path
         return [name, ("installed", "green"), (text.safe(where), "dim")]
     remedy = agent.install or f"not on PATH: {shlex.join(agent.command)}"
     return [name, ("missing", "yellow"), (text.safe(remedy), None)]
@@ -134,11 +132,7 @@ async def _check_agent(port: Port, screen: Screen, name: str) -> int:
     if screen.format == "json":
         screen.json(report)
     elif screen.format == "text" and report.abilities:
-        rows = [
-            [(text.safe(label), "dim"), (text.safe(fact), None)]
-            for label, fact in _agent_facts(report.agent, report.abilities)
-        ]
-        screen.table(rows)
+        screen.facts((*fact, None) for fact in _agent_facts(report.agent, report.abilities))
     if report.error:
         screen.tell(f"{name} does not start ({report.error.code})", "red")
         screen.tell(f"{report.error.message}\n{advice.hint_after_check(report.error, name)}")
@@ -146,8 +140,7 @@ async def _check_agent(port: Port, screen: Screen, name: str) -> int:
     if report.abilities and report.abilities.logged_in is False:
         screen.tell(report.agent.login or "Log in with the agent's own command.", "yellow")
         return exits.FAILED
-    if screen.format == "text":
-        screen.tell(f"Next: {advice.command('run', '--agent', name, 'your prompt')}")
+    screen.note(f"Next: {advice.command('run', '--agent', name, 'your prompt')}")
     return exits.DONE
 
 
@@ -177,15 +170,13 @@ def _agent_facts(agent: r.AgentInfo, abilities: Abilities) -> list[tuple[str, st
     shell_complete=complete_machine,
     help="Connect to this machine, and report its version and agents.",
 )
-@format_option
 async def machines(port: Port, screen: Screen, name: str | None) -> int:
     found = (await port.call(r.ListMachines())).machines
     if name is not None:
-        return await _check_machine(port, screen, name, found)
-    if screen.format == "json":
-        screen.json(found)
-    elif screen.format == "quiet":
-        screen.write("".join(f"{text.safe(machine.name)}\n" for machine in found))
+        is_slurm = any(machine.name == name and machine.kind == "slurm" for machine in found)
+        return await _check_machine(port, screen, name, is_slurm=is_slurm)
+    if screen.format != "text":
+        _list_for_programs(screen, found, [text.safe(machine.name) for machine in found])
     elif found:
         header = _header("NAME", "KIND", "LINK", "RUNNING", "SLOTS", "TARGET")
         screen.table([header, *map(_machine_row, found)])
@@ -211,40 +202,33 @@ def _link(machine: r.MachineInfo) -> Line:
     return ("up", "green") if machine.connected else ("-", "dim")
 
 
-async def _check_machine(
-    port: Port, screen: Screen, name: str, known: Sequence[r.MachineInfo]
-) -> int:
-    if any(machine.name == name and machine.kind == "slurm" for machine in known):
+async def _check_machine(port: Port, screen: Screen, name: str, *, is_slurm: bool) -> int:
+    if is_slurm:
         screen.tell(f"Waiting for a job on {name} to start. On a full cluster that takes a while.")
     report = await port.call(r.CheckMachine(machine=name, env=r.sendable_environment(os.environ)))
     if screen.format == "json":
         screen.json(report)
     if report.error:
         screen.tell(f"{name} cannot run agents ({report.error.code})", "red")
-        screen.tell(
-            f"{report.error.message}\n{advice.hint_after_machine_check(report.error, name)}"
-        )
+        hint = advice.hint_after_machine_check(report.error, name)
+        screen.tell(f"{report.error.message}\n{hint}")
         return exits.FAILED
     if screen.format == "text":
-        rows = [
-            [(text.safe(label), "dim"), (text.one_line(fact, 1000), style)]
-            for label, (fact, style) in _machine_facts(report)
-        ]
-        screen.table(rows)
+        facts = _machine_facts(report)
+        screen.facts((label, text.one_line(fact, 1000), style) for label, fact, style in facts)
     if report.outlives_logout is False:
         screen.warn(_KILLED_AT_LOGOUT.format(name=name))
-    if screen.format == "text":
-        screen.tell(f"Next: {_first_run(report)}")
+    screen.note(f"Next: {_first_run(report)}")
     return exits.DONE
 
 
-def _machine_facts(report: r.MachineReport) -> list[tuple[str, Line]]:
+def _machine_facts(report: r.MachineReport) -> list[tuple[str, str, str | None]]:
     return [
-        ("machine", (f"{report.machine.name} ({report.machine.kind})", "bold")),
-        ("host", (report.host or "not reported", None)),
-        ("version", (report.version or "not reported", None)),
-        ("folder", (report.folder or "not reported", None)),
-        *((f"agent {agent.name}", _presence(agent)) for agent in report.agents),
+        ("machine", f"{report.machine.name} ({report.machine.kind})", "bold"),
+        ("host", report.host or "not reported", None),
+        ("version", report.version or "not reported", None),
+        ("folder", report.folder or "not reported", None),
+        *((f"agent {agent.name}", *_presence(agent)) for agent in report.agents),
     ]
 
 
@@ -256,9 +240,7 @@ def _presence(agent: r.AgentInfo) -> Line:
 
 def _first_run(report: r.MachineReport) -> str:
     """A `run` that will work on the machine: with an agent that it has, in its home folder."""
-    installed = sorted(
-        (agent for agent in report.agents if agent.path),
-        key=lambda agent: (not agent.default, agent.name == "demo"),
-    )
+    installed = [agent for agent in report.agents if agent.path]
+    installed.sort(key=lambda agent: (not agent.default, agent.name == "demo"))
     agent = ("--agent", installed[0].name) if installed and not installed[0].default else ()
     return advice.command("run", "--machine", report.machine.name, *agent, "--cwd", "~", "hello")

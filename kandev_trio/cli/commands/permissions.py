@@ -4,15 +4,15 @@ import os
 import termios
 from collections.abc import Callable, Container
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any
 
+import attrs
 import click
 import trio
 
 from kandev_trio.api.callbacks import NobodyToAsk
 from kandev_trio.api.port import Port
-from kandev_trio.cli import exits
-from kandev_trio.cli.options import format_option, session_argument, together
+from kandev_trio.cli.options import session_argument, together
 from kandev_trio.cli.render import advice, describe
 from kandev_trio.cli.render.screen import STDERR, Screen
 from kandev_trio.cli.runner import client_verb
@@ -22,7 +22,6 @@ from kandev_trio.protocol.errors import InvalidRequest, KandevError
 from kandev_trio.protocol.events import PermissionOption, PermissionRequested
 from kandev_trio.protocol.info import SessionInfo
 from kandev_trio.protocol.payloads import PlanPayload
-from kandev_trio.protocol.values import evolve
 
 STDIN = 0
 _ANSWERS = (("yes", "allow_once"), ("no", "reject_once"), ("always", "allow_always"))
@@ -38,68 +37,48 @@ _which_request = together(
 @client_verb
 @click.option("--option", "option_id", metavar="OPTION_ID", help="Pick one that `show` lists.")
 @_which_request
-@format_option
-async def approve(
-    port: Port,
-    screen: Screen,
-    session: str,
-    permission_id: str | None,
-    always: bool,
-    option_id: str | None,
-) -> int:
-    if always and option_id is not None:
-        raise InvalidRequest("--always and --option cannot be used together")
-    request = await _find_request(port, session, permission_id)
-    option = _pick_option(request, option_id, allow=True, always=always)
-    return await _respond(port, screen, request, option, name_it=always or option_id is not None)
+async def approve(port: Port, screen: Screen, **typed: Any) -> None:
+    await _respond(port, screen, allow=True, **typed)
 
 
 @client_verb
 @click.option("-m", "--message", metavar="TEXT", help="Interrupt the agent, and tell it this.")
 @_which_request
-@format_option
-async def deny(
-    port: Port,
-    screen: Screen,
-    session: str,
-    permission_id: str | None,
-    always: bool,
-    message: str | None,
-) -> int:
-    request = await _find_request(port, session, permission_id)
-    option = _pick_option(request, None, allow=False, always=always)
-    return await _respond(port, screen, request, option, name_it=always, message=message)
+async def deny(port: Port, screen: Screen, **typed: Any) -> None:
+    await _respond(port, screen, allow=False, **typed)
 
 
 async def _respond(
     port: Port,
     screen: Screen,
-    request: PermissionRequested,
-    option: PermissionOption | None,
-    *,
-    name_it: bool,
+    session: str,
+    permission_id: str | None,
+    allow: bool,
+    always: bool,
+    option_id: str | None = None,
     message: str | None = None,
-) -> int:
-    """Send the answer and say what it was. With `name_it`, also quote the option."""
+) -> None:
+    """Send the answer and say what it was. An option that is not the plain one is quoted."""
+    if always and option_id is not None:
+        raise InvalidRequest("--always and --option cannot be used together")
+    request = await _find_request(port, session, permission_id)
+    option = _pick_option(request, option_id, allow=allow, always=always)
     chosen = option.option_id if option else None
-    response = evolve(_response(request, chosen), message=message)
+    response = _response(request, option_id=chosen, message=message)
     await port.call(response)
     done = "Denied"
     if policy.allows(request, chosen):
         done = "Answered" if policy.is_question(request) else "Approved"
     said = f"{done}: {describe.asked(request)}"
-    if option and name_it:
+    if option and (always or option_id is not None):
         said += f"\nYou chose {describe.option(option)}."
     if message:
         said += "\nThe agent is interrupted, and gets your message."
     screen.report(response, said)
-    return exits.DONE
 
 
-def _response(request: PermissionRequested, option_id: str | None) -> r.Respond:
-    return r.Respond(
-        session_id=request.session_id, permission_id=request.permission_id, option_id=option_id
-    )
+def _response(request: PermissionRequested, **answer: Any) -> r.Respond:
+    return r.Respond(session_id=request.session_id, permission_id=request.permission_id, **answer)
 
 
 def _pick_option(
@@ -136,16 +115,6 @@ async def _find_request(port: Port, name: str, permission_id: str | None) -> Per
     raise InvalidRequest(f"{problem}; name one of these:{listed}")
 
 
-class Audience(NamedTuple):
-    """The person at a verb that waits for turns."""
-
-    screen: Screen
-    keyboard: int | None = None
-    """The descriptor from which their answers can be read, if there is one."""
-    standalone: bool = False
-    """There is no daemon, so no other command can answer for them."""
-
-
 def find_keyboard(*, stdin_was_read: bool) -> int | None:
     """The terminal to read answers from. If stdin held the prompt, that is `/dev/tty`."""
     if not os.isatty(STDERR):
@@ -165,92 +134,92 @@ def _in_foreground(keyboard: int) -> bool:
         return True
 
 
-class Asker:
-    """Tells the person what sessions wait for, and asks their permission requests one at a time.
+@attrs.define
+class Audience:
+    """The person at a verb that waits for turns.
 
-    With `several`, each message is headed by the name of its session.
+    They are told what sessions wait for, and are asked the permission requests one at a time.
     """
 
-    def __init__(self, port: Port, audience: Audience, *, several: bool = False) -> None:
-        self._port = port
-        self._screen, self._keyboard, self._standalone = audience
-        self._several = several
-        self._one_at_a_time = trio.StrictFIFOLock()
+    port: Port
+    screen: Screen
+    keyboard: int | None = None
+    """The descriptor from which their answers can be read, if there is one."""
+    standalone: bool = False
+    """There is no daemon, so no other command can answer for them."""
+    several: bool = False
+    """They wait for several sessions, so each message is headed by the name of its own."""
+    _one_at_a_time: trio.StrictFIFOLock = attrs.field(init=False, factory=trio.StrictFIFOLock)
 
     def _tell(self, session_name: str, words: str) -> None:
-        self._screen.tell(f"{session_name}: {words}" if self._several else words, "yellow")
+        self.screen.tell(f"{session_name}: {words}" if self.several else words, "yellow")
 
     async def tell_of_delays(
         self, session_id: str, delay: Callable[[SessionInfo], str | None]
     ) -> None:
         """Tell each new `delay` of the session, until cancelled."""
         told = None
-        while not self._port.is_closed and (session := self._port.latest(session_id)):
+        while not self.port.is_closed and (session := self.port.latest(session_id)):
             words = delay(session)
             if words and words != told:
                 self._tell(session.name, words)
             told = words
-            await self._port.session_changed(session_id)
+            await self.port.session_changed(session_id)
 
     async def answer(self, request: PermissionRequested) -> str | None:
         """Return the option that the person types. With no keyboard, say how else to answer.
 
         `watch_permissions` cancels this once the request is settled in another way.
         """
-        session = self._port.latest(request.session_id)
+        session = self.port.latest(request.session_id)
         name = session.name if session else request.session_id
+        is_question = policy.is_question(request)
         async with self._one_at_a_time:
             self._tell(name, describe.permission_heading(request))
-            self._screen.tell_lines(describe.indented(describe.permission_details(request)))
-            if self._keyboard is not None and _in_foreground(self._keyboard):
+            self.screen.tell_lines(describe.indented(describe.permission_details(request)))
+            if self.keyboard is not None and _in_foreground(self.keyboard):
+                ask = self._ask_which if is_question else self._ask_whether
                 with suppress(EOFError, OSError, termios.error):
-                    return await self._ask(request, self._keyboard)
-            is_question = policy.is_question(request)
+                    return await ask(request, self.keyboard)
             if is_question or isinstance(request.payload, PlanPayload):
-                self._screen.tell_lines(describe.indented(describe.options(request)))
-            if self._standalone:
+                self.screen.tell_lines(describe.indented(describe.options(request)))
+            if self.standalone:
                 remedy = "" if is_question else " Pass --permissions allow, reads or deny."
-                self._screen.tell(f"Nobody can answer here.{remedy}")
+                self.screen.tell(f"Nobody can answer here.{remedy}")
                 raise NobodyToAsk
             choose = ["--option", "ID"] if is_question else []
             approve = advice.command("approve", name, request.permission_id, *choose)
             deny = advice.command("deny", name, request.permission_id)
-            self._screen.tell(f"Waiting for an answer: {approve}  or  {deny}")
+            self.screen.tell(f"Waiting for an answer: {approve}  or  {deny}")
         await trio.sleep_forever()
 
-    async def _ask(self, request: PermissionRequested, keyboard: int) -> str | None:
-        if policy.is_question(request):
-            return await self._ask_which(request, keyboard)
+    async def _ask_whether(self, request: PermissionRequested, keyboard: int) -> str | None:
         choices = {word: request.option(kind) for word, kind in _ANSWERS}
         choices = {word: option for word, option in choices.items() if option or word == "no"}
-        if request.suggested_rule and "yes" in choices:
+        rule = request.suggested_rule
+        if rule and "yes" in choices:
             choices["keep"] = choices["yes"]
-            self._screen.tell(
-                f"Keep approves, and adds this rule to the session: {request.suggested_rule}"
-            )
+            self.screen.tell(f"Keep approves, and adds this rule to the session: {rule}")
         menu = " / ".join(f"[{word[0]}]{word[1:]}" for word in choices)
         for option in request.options:
             if option.option_id == choices.get("always"):
-                self._screen.tell(f"Always means {describe.option(option)}.")
+                self.screen.tell(f"Always means {describe.option(option)}.")
         choices |= {word[0]: option_id for word, option_id in choices.items()}
         word = await self._read(keyboard, f"Allow? {menu}: ", choices)
         if word in ("k", "keep"):
-            await self._approve_and_keep_rule(request, choices[word])
+            response = _response(request, option_id=choices[word], rule=rule)
+            await self._approve_and_keep_rule(response)
         return choices[word]
 
-    async def _approve_and_keep_rule(
-        self, request: PermissionRequested, option_id: str | None
-    ) -> None:
+    async def _approve_and_keep_rule(self, response: r.Respond) -> None:
         """Send the answer with its rule, which settles the request and so cancels this task.
 
         It returns only if the rule is refused, so that the caller can approve without it.
         """
         try:
-            await self._port.call(
-                evolve(_response(request, option_id), rule=request.suggested_rule)
-            )
+            await self.port.call(response)
         except KandevError as error:
-            self._screen.tell(f"The rule was not kept: {error}", "yellow")
+            self.screen.tell(f"The rule was not kept: {error}", "yellow")
         else:
             await trio.sleep_forever()
 
@@ -258,7 +227,7 @@ class Asker:
         decline = request.option("reject_once")
         choices = {"d": decline, "decline": decline}
         for number, option in enumerate(request.options, 1):
-            self._screen.tell(f"  {number}. {describe.option(option)}")
+            self.screen.tell(f"  {number}. {describe.option(option)}")
             choices[str(number)] = option.option_id
         menu = f"Which? [1-{len(request.options)}] / [d]ecline: "
         return choices[await self._read(keyboard, menu, choices)]
@@ -266,17 +235,17 @@ class Asker:
     async def _read(self, keyboard: int, menu: str, choices: Container[str]) -> str:
         """Ask until one of the choices is typed. There is no default."""
         termios.tcflush(keyboard, termios.TCIFLUSH)  # What was typed earlier is no consent.
-        self._screen.is_asking = True
+        self.screen.is_asking = True
         try:
             while True:
-                self._screen.write(self._screen.paint_err(menu, "yellow"), STDERR)
+                self.screen.write(self.screen.paint_err(menu, "yellow"), STDERR)
                 await trio.lowlevel.wait_readable(keyboard)
                 typed = os.read(keyboard, 1024).decode(errors="replace")
                 if not typed:
                     raise EOFError
-                self._screen.echoed_newline()
+                self.screen.echoed_newline()
                 if (word := typed.strip().lower()) in choices:
                     return word
         finally:
-            self._screen.is_asking = False
-            self._screen.end_line(STDERR)
+            self.screen.is_asking = False
+            self.screen.end_line(STDERR)

@@ -21,6 +21,7 @@ from kandev_trio.cli.commands.follow import (
     Follower,
     ResultLine,
     cancelling_on_interrupt,
+    reads_stdin,
     run_with_audience,
 )
 from kandev_trio.cli.commands.permissions import Audience
@@ -88,19 +89,14 @@ class _RunFlags(NamedTuple):
 @click.option("--detach", is_flag=True, help="Return once the prompt is stored.")
 @session_flags.standalone_option
 @format_or_result_option
-def run(home: Home, output_format: str, **typed: Any) -> int:
+def run(home: Home, **typed: Any) -> int | None:
     _check_usage(typed)
     session = session_flags.read_session_flags(typed)
-    flags = _RunFlags(
-        typed["name"], typed["latest"], session, _read_request(typed), typed["detach"]
-    )
-    stdin_was_read = "-" in (typed["prompt"], *typed["attach"])
-    if not stdin_was_read:
+    prompt = _read_request(typed)
+    flags = _RunFlags(typed["name"], typed["latest"], session, prompt, typed["detach"])
+    if not reads_stdin(typed):
         _warn_of_unread_stdin(*typed["attach"], typed["mcp_servers"], typed["output_schema"])
-    work = partial(_carry_out, flags)
-    return run_with_audience(
-        home, output_format, work, standalone=typed["standalone"], stdin_was_read=stdin_was_read
-    )
+    return run_with_audience(home, typed, partial(_carry_out, flags))
 
 
 def _check_usage(typed: Mapping[str, Any]) -> None:
@@ -179,16 +175,16 @@ def _warn_of_unread_stdin(*files_read: str | Path | None) -> None:
     click.echo("Note: stdin is not read. To send it with the prompt, add: --attach -", err=True)
 
 
-async def _carry_out(flags: _RunFlags, port: Port, audience: Audience) -> int:
-    screen = audience.screen
+async def _carry_out(flags: _RunFlags, audience: Audience) -> int:
+    port, screen = audience.port, audience.screen
     if not port.runtime.available:
         raise RuntimeUnavailable(RUNTIME_UNAVAILABLE)
     if flags.detach:
         return await _detach(port, screen, await _queue(port, screen, flags))
-    async with cancelling_on_interrupt(port, audience) as name_turns:
+    async with cancelling_on_interrupt(audience) as name_turns:
         queued = await _queue(port, screen, flags)
         name_turns([queued.turn])
-        status, result = await Follower(port, queued.session, [queued.turn], audience).run()
+        status, result = await Follower(audience, queued.session, [queued.turn]).run()
         if result:
             screen.json(result)
         return status
@@ -204,9 +200,8 @@ async def _queue(port: Port, screen: Screen, flags: _RunFlags) -> r.Queued:
     if queued.unsent:
         logs = advice.command("logs", session.name, "--after", str(queued.unsent[0].first_seq - 1))
         screen.tell(f"The new prompt drops what was unsent. To send it again, copy it from: {logs}")
-    lacks_a_slot = queued.session.waiting and not queued.session.waiting_reason
-    if lacks_a_slot and screen.format == "text":
-        screen.tell("Waiting for other sessions' turns to end (max_running_turns).", "dim")
+    if queued.session.waiting and not queued.session.waiting_reason:
+        screen.note("Waiting for other sessions' turns to end (max_running_turns).", "dim")
     return queued
 
 
@@ -214,19 +209,18 @@ def _tell_where(screen: Screen, session: SessionInfo, flags: _RunFlags) -> None:
     """Name the session and its folder, where the person could not know them from the flags."""
     if not (flags.name or flags.latest):
         screen.tell(f"session {session.name}", "dim")
-    elif not session.last_turn and screen.format == "text":
-        screen.tell(f"new session {session.name} ({session.agent})", "dim")
+    elif not session.last_turn:
+        screen.note(f"new session {session.name} ({session.agent})", "dim")
+    place = describe.place(session)
     if session.branch and not session.last_turn:
         where = f"on the machine {session.machine}" if session.machine else f"in {session.cwd}"
         screen.tell(f"branch {session.branch}, {where}", "dim")
     elif session.cwd != flags.session.create.cwd:
-        screen.tell(
-            f"Continuing {session.name} in its own folder, {describe.place(session)}", "yellow"
-        )
+        screen.tell(f"Continuing {session.name} in its own folder, {place}", "yellow")
         if flags.session.settings.permissions:
             screen.tell(f"Its permissions are now: {session.permissions}", "yellow")
-    elif session.machine and screen.format == "text":
-        screen.tell(f"in {describe.place(session)}", "dim")
+    elif session.machine:
+        screen.note(f"in {place}", "dim")
 
 
 async def _detach(port: Port, screen: Screen, queued: r.Queued) -> int:
@@ -234,14 +228,13 @@ async def _detach(port: Port, screen: Screen, queued: r.Queued) -> int:
     if screen.format == "json":  # Its `turn.queued` event.
         screen.json((await port.feed(session.id, turn.first_seq - 1).next_page())[0])
     elif screen.format == "result":
-        screen.json(await ResultLine(port).make(session, turn))
+        screen.json(await ResultLine(port, screen).make(session, turn))
     if session.at_cap and not session.open_turns:  # It is stored, but it will not run.
         screen.tell(advice.at_cap(session), "yellow")
         return exits.AT_CAP
-    if screen.format == "text":
-        if session.retry_at:
-            screen.tell(describe.behind_retry(session.retry_at), "yellow")
-        screen.tell(f"Queued. To watch: {advice.command('logs', session.name, '--follow')}")
+    if session.retry_at:
+        screen.note(describe.behind_retry(session.retry_at), "yellow")
+    screen.note(f"Queued. To watch: {advice.command('logs', session.name, '--follow')}")
     return exits.DONE
 
 

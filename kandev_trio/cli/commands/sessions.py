@@ -1,44 +1,57 @@
-"""`logs`, and the verbs that take several sessions: `wait`, `cancel`, `rm` and `archive`.
+"""The verbs that take several sessions: `resume`, `wait`, `cancel`, `rm` and `archive`.
 
 Given several, a verb does all that it can, and prints one outcome for each.
 """
 
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager
+import os
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import click
+import trio
 
 from kandev_trio.api.callbacks import watch_permissions
 from kandev_trio.api.port import Port
 from kandev_trio.cli import exits
-from kandev_trio.cli.commands.follow import ResultLine
-from kandev_trio.cli.commands.permissions import Asker, Audience
+from kandev_trio.cli.commands import session_flags
+from kandev_trio.cli.commands.follow import (
+    Follower,
+    ResultLine,
+    cancelling_on_interrupt,
+    run_with_audience,
+)
+from kandev_trio.cli.commands.permissions import Audience
 from kandev_trio.cli.options import (
-    format_option,
     format_or_result_option,
-    session_argument,
     sessions_argument,
     sessions_or_all,
+    together,
 )
 from kandev_trio.cli.render import advice, describe, text
 from kandev_trio.cli.render.screen import Screen
 from kandev_trio.cli.render.text import Line
-from kandev_trio.cli.render.transcript import Transcript
-from kandev_trio.cli.runner import client_verb
+from kandev_trio.cli.runner import as_client, client_verb, verb
 from kandev_trio.protocol import codec, work
 from kandev_trio.protocol import requests as r
 from kandev_trio.protocol.errors import InvalidRequest, KandevError, WouldLoseWork
 from kandev_trio.protocol.info import SessionInfo
+from kandev_trio.protocol.outcome import SessionState
+from kandev_trio.protocol.settings import SettingChanges
 from kandev_trio.protocol.values import Json
+from kandev_trio.session.attention import Attention
+from kandev_trio.support.home import Home
 from kandev_trio.support.tasks import background, plain_nursery
 
 T = TypeVar("T")
+_Start = Callable[[str], Awaitable[r.Resumed]]
 
 _RESULT_FIELDS = ("turn_id", "outcome", "reason", "error", "text", "final_text", "output", "usage")
-_force_option = click.option(
-    "--force", is_flag=True, help="Do it even if the session is running, or work would be lost."
+_removal_options = together(
+    sessions_argument(metavar="SESSION...", required=True),
+    click.option(
+        "--force", is_flag=True, help="Do it even if the session is running, or work would be lost."
+    ),
 )
 
 
@@ -50,61 +63,132 @@ class Result(NamedTuple):
     status: int = exits.DONE
 
 
-@client_verb
-@session_argument
-@click.option("-f", "--follow", is_flag=True, help="Keep printing new events.")
-@click.option(
-    "--after",
-    type=click.IntRange(0, 2**62),
-    default=0,
-    metavar="SEQ",
-    help="Start after this event.",
-)
-@format_option
-async def logs(port: Port, screen: Screen, session: str, follow: bool, after: int) -> int:
-    found = await port.call(r.GetSession(session_id=session))
-    transcript = Transcript(screen, found.machine, history=True)
-    feed = port.feed(found.id, after)
-    while (follow or after < found.last_seq) and (page := await feed.next_page()):
-        transcript.show(page)
-        after = page[-1]["seq"]
-        await screen.drained()
-    transcript.finish()
-    return exits.DONE
+@verb
+@sessions_or_all("Every stopped or failed session, unless cancelled or at a cap.")
+@click.option("--fresh", is_flag=True, help="Continue in a new conversation.")
+@session_flags.setting_options(for_resume=True)
+@session_flags.standalone_option
+@format_or_result_option
+def resume(home: Home, names: Sequence[str], fresh: bool, **typed: Any) -> int | None:
+    settings = session_flags.read_settings(typed)
+    return run_with_audience(home, typed, partial(resume_sessions, names, fresh, settings))
 
 
-@client_verb
+async def resume_sessions(
+    names: Sequence[str], fresh: bool, settings: SettingChanges, audience: Audience
+) -> int:
+    """With no names, resume every session that is due."""
+    port = audience.port
+
+    async def start(name: str) -> r.Resumed:
+        session = await port.call(r.GetSession(session_id=name))
+        await session_flags.change_settings(port, session, settings)
+        env = r.sendable_environment(os.environ)
+        return await port.call(r.ResumeSession(session_id=session.id, fresh=fresh, env=env))
+
+    if len(names) == 1:
+        return await _resume_one(audience, names[0], start, fresh)
+    if not names:
+        every = await _oldest_first(port)
+        names = [each.name for each in every if _is_due(each)]
+        if capped := [each.name for each in every if each.attention == Attention.BUDGET]:
+            audience.screen.tell(f"At a cap, so resumed only by name: {', '.join(capped)}.", "dim")
+    audience.several = True
+    return await _resume_several(audience, names, start, fresh)
+
+
+def _is_due(session: SessionInfo) -> bool:
+    interrupted = session.state in (SessionState.STOPPED, SessionState.FAILED)
+    return interrupted and not (session.cancelled or session.at_cap)
+
+
+def _why_no_turns(session: SessionInfo, fresh: bool) -> str:
+    if fresh and not session.open_turns:
+        return f"The next prompt to {session.name} starts a new conversation."
+    busy = "; waiting for its running turns" if session.open_turns else ""
+    return f"{session.name} has nothing to resume{busy}."
+
+
+async def _resume_one(audience: Audience, name: str, start: _Start, fresh: bool) -> int:
+    """Print the resumed turns as `run` would, and then wait for any others that are open."""
+    port, screen = audience.port, audience.screen
+    status, result = exits.CANCELLED, None
+    async with cancelling_on_interrupt(audience) as name_turns:
+        resumed = await start(name)
+        name_turns(resumed.turns)
+        session = resumed.session
+        if resumed.turns:
+            status, result = await Follower(audience, session, resumed.turns).run()
+        else:
+            screen.tell(_why_no_turns(session, fresh))
+            result = await ResultLine(port, screen).make(session, session.last_turn)
+            status = exits.DONE
+    broke_off = status in (exits.CANCELLED, exits.STOPPED, exits.CHECK_STILL_FAILS, exits.AT_CAP)
+    if not broke_off and (latest := port.latest(session.id)) and latest.open_turns:
+        if screen.format == "json":  # Stdout has events, so `wait`'s session does not belong.
+            return exits.for_session(await port.call(r.WaitForSession(session_id=latest.id)))
+        return await wait_for_all(port, screen, [latest.id])
+    if result:
+        screen.json(result)
+    return status
+
+
+async def _resume_several(
+    audience: Audience, names: Sequence[str], start: _Start, fresh: bool
+) -> int:
+    """Print only questions and outcomes, since the sessions' transcripts would be mixed up."""
+    screen = audience.screen
+
+    async def finish(name: str) -> Result:
+        if isinstance(resumed := started[name], KandevError):
+            raise resumed
+        session = resumed.session
+        if session.open_turns or resumed.turns:
+            return await _wait_for(audience, session.id, tell=True)
+        line = await ResultLine(audience.port, screen).make(session, session.last_turn)
+        return Result(line or session, [(_why_no_turns(session, fresh), None)])
+
+    async with cancelling_on_interrupt(audience) as name_turns:
+        started = await _attempt_each(names, start)
+        going = [each for each in started.values() if isinstance(each, r.Resumed) and each.turns]
+        name_turns([turn for each in going for turn in each.turns])
+        if going:
+            screen.note(f"Resumed {', '.join(each.session.name for each in going)}.", "dim")
+        return _print_each(screen, await _attempt_each(names, finish))
+    return exits.CANCELLED
+
+
+@verb
 @sessions_or_all("Every session.")
 @format_or_result_option
-async def wait(port: Port, screen: Screen, names: Sequence[str]) -> int:
-    return await wait_for_all(port, screen, names)
+def wait(home: Home, output_format: str, names: Sequence[str]) -> int | None:
+    return trio.run(as_client, home, output_format, partial(wait_for_all, names=names))
 
 
 async def wait_for_all(port: Port, screen: Screen, names: Sequence[str]) -> int:
     """Wait for the named sessions, or with no names for every one."""
-    asker = Asker(port, Audience(screen), several=len(names) != 1)
-    action = partial(wait_for, port, screen, asker if screen.format == "text" else None)
-    chosen = names or [each.name for each in await oldest_first(port)]
+    audience = Audience(port, screen, several=len(names) != 1)
+    action = partial(_wait_for, audience, tell=screen.format == "text")
+    chosen = names or [each.name for each in await _oldest_first(port)]
     return await _act(screen, chosen, action, every=not names)
 
 
-async def wait_for(port: Port, screen: Screen, asker: Asker | None, name: str) -> Result:
-    """Wait until the session has no open turn, and meanwhile tell `asker` what it waits for.
+async def _wait_for(audience: Audience, name: str, *, tell: bool) -> Result:
+    """Wait until the session has no open turn. With `tell`, say meanwhile what it waits for.
 
     One that has none already gets no watcher. A home may hold thousands of those.
     """
+    port, line = audience.port, ResultLine(audience.port, audience.screen)
     session = await port.call(r.GetSession(session_id=name))
-    line = ResultLine(port) if screen.format == "result" else None
     async with background() as nursery:
         if session.open_turns:
-            if line:
-                nursery.start_soon(line.keep_up, session.id)
-            if asker:
-                nursery.start_soon(watch_permissions, port, session.id, asker.answer)
-                nursery.start_soon(asker.tell_of_delays, session.id, describe.waiting_retry)
-                nursery.start_soon(asker.tell_of_delays, session.id, describe.waiting_job)
+            nursery.start_soon(line.keep_up, session.id)
+            if tell:
+                nursery.start_soon(watch_permissions, port, session.id, audience.answer)
+                nursery.start_soon(audience.tell_of_delays, session.id, describe.waiting_retry)
+                nursery.start_soon(audience.tell_of_delays, session.id, describe.waiting_job)
             session = await port.call(r.WaitForSession(session_id=session.id))
-        data = await line.make(session, session.last_turn) if line else session
+        data = await line.make(session, session.last_turn) or session
     return Result(data, describe.session_end(session), exits.for_session(session))
 
 
@@ -113,7 +197,6 @@ async def wait_for(port: Port, screen: Screen, asker: Asker | None, name: str) -
 @click.option(
     "--stop-agent", is_flag=True, help="Also end the agent's process, until the next prompt."
 )
-@format_option
 async def cancel(port: Port, screen: Screen, names: Sequence[str], stop_agent: bool) -> int:
     async def cancel_one(name: str) -> Result:
         session = await port.call(r.GetSession(session_id=name))
@@ -125,19 +208,15 @@ async def cancel(port: Port, screen: Screen, names: Sequence[str], stop_agent: b
             said = f"Cancelled {text.counted(len(turns), 'turn')}."
         return Result(session, [(f"{said} The agent is stopped." if stop_agent else said, None)])
 
-    chosen = names or [each.name for each in await oldest_first(port) if each.open_turns]
+    chosen = names or [each.name for each in await _oldest_first(port) if each.open_turns]
     return await _act(screen, chosen, cancel_one, every=not names)
 
 
 @client_verb
-@sessions_argument
-@_force_option
-@format_option
+@_removal_options
 async def rm(port: Port, screen: Screen, names: Sequence[str], force: bool) -> int:
     async def remove_one(name: str) -> Result:
-        session = await port.call(r.GetSession(session_id=name))
-        with _suggesting_force("rm", session):
-            removed = await port.call(r.RemoveSession(session_id=session.id, force=force))
+        session, removed = await _remove(port, "rm", name, force)
         also = f", its worktree and the branch {session.branch}" if _has_worktree(session) else ""
         return _removal(session, removed, f"Removed {session.name}{also}.")
 
@@ -145,14 +224,10 @@ async def rm(port: Port, screen: Screen, names: Sequence[str], force: bool) -> i
 
 
 @client_verb
-@sessions_argument
-@_force_option
-@format_option
+@_removal_options
 async def archive(port: Port, screen: Screen, names: Sequence[str], force: bool) -> int:
     async def archive_one(name: str) -> Result:
-        session = await port.call(r.GetSession(session_id=name))
-        with _suggesting_force("archive", session):
-            removed = await port.call(r.ArchiveSession(session_id=session.id, force=force))
+        session, removed = await _remove(port, "archive", name, force)
         said = f"Archived {session.name} ({session.id})"
         if _has_worktree(session):
             said += f", and removed its worktree and the branch {session.branch}"
@@ -165,12 +240,14 @@ def _has_worktree(session: SessionInfo) -> bool:
     return bool(session.branch) and not session.archived
 
 
-@contextmanager
-def _suggesting_force(verb_name: str, session: SessionInfo) -> Iterator[None]:
+async def _remove(port: Port, how: str, name: str, force: bool) -> tuple[SessionInfo, r.Removed]:
+    """Return the session as it was before, and what went. `how` is the verb."""
+    session = await port.call(r.GetSession(session_id=name))
+    request = r.RemoveSession if how == "rm" else r.ArchiveSession
     try:
-        yield
+        return session, await port.call(request(session_id=session.id, force=force))
     except WouldLoseWork as refusal:
-        forced = advice.command(verb_name, session.name, "--force")
+        forced = advice.command(how, session.name, "--force")
         raise InvalidRequest(f"{refusal}\nTo discard all of that: {forced}") from None
 
 
@@ -182,12 +259,12 @@ def _removal(session: SessionInfo, removed: r.Removed, message: str) -> Result:
     return Result(codec.to_json(session) | codec.to_json(removed), lines)
 
 
-async def oldest_first(port: Port) -> list[SessionInfo]:
+async def _oldest_first(port: Port) -> list[SessionInfo]:
     """The sessions from which `--all` chooses."""
     return sorted((await port.call(r.ListSessions())).sessions, key=lambda each: each.created_at)
 
 
-async def attempt_each(
+async def _attempt_each(
     names: Sequence[str], action: Callable[[str], Awaitable[T]], *, at_once: bool = True
 ) -> dict[str, T | KandevError]:
     """Do `action` for each name, and keep their order. One's error does not stop the others."""
@@ -218,7 +295,7 @@ async def _act(
 ) -> int:
     """Do `action` and print its results. One named session gets no list, and raises its error."""
     if every or len(names) > 1:
-        return print_each(screen, await attempt_each(names, action, at_once=at_once))
+        return _print_each(screen, await _attempt_each(names, action, at_once=at_once))
     result = await action(names[0])
     if screen.format in ("json", "result"):
         screen.json(result.data)
@@ -227,7 +304,7 @@ async def _act(
     return result.status
 
 
-def print_each(screen: Screen, results: dict[str, Result | KandevError]) -> int:
+def _print_each(screen: Screen, results: dict[str, Result | KandevError]) -> int:
     """Print one outcome for each session, and return the first status that is not 0."""
     listed = []
     for name, found in results.items():

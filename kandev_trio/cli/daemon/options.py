@@ -21,9 +21,7 @@ class ServeOptions:
 
 
 MOST_RESTARTS = 5
-
 WINDOW_SECONDS = 600
-
 _FIRST_DELAY_SECONDS = 0.5
 
 

@@ -8,7 +8,7 @@ import logging
 import os
 import sys
 import tempfile
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from typing import IO, Literal, NoReturn
 
 import attrs
@@ -25,6 +25,10 @@ from kandev_trio.support.home import Home
 from kandev_trio.support.processes import run_command
 from kandev_trio.support.tasks import Changes
 
+log = logging.getLogger(__name__)
+
+LEASE_SECONDS = 60
+PREFLIGHT_SECONDS = 30
 # -P: a `trio.py` in the current folder must not be imported in place of Trio.
 PYTHON = (sys.executable, "-P", "-m")
 
@@ -86,14 +90,7 @@ def _nameless_file(home: Home) -> IO[bytes]:
     return tempfile.TemporaryFile(dir=home.path)
 
 
-log = logging.getLogger(__name__)
-
-LEASE_SECONDS = 60
-PREFLIGHT_SECONDS = 30
-
-Kind = Literal["reload", "take-over"]
-
-
+@attrs.define(eq=False)
 class Replacement:
     """One attempt at a reload or a take-over.
 
@@ -101,33 +98,17 @@ class Replacement:
     It is a task of the boot, so it goes on if whoever asked for it leaves.
     """
 
-    def __init__(self, kind: Kind, boot: Boot, drain: Drain) -> None:
-        self.kind = kind
-        self.decided = False
-        self.refusal: KandevError | None = None
-        self.config = ""
-        """For a reload, the text of `config.toml` that the installed code has accepted."""
-        self._boot = boot
-        self._drain = drain
-        self._changes = Changes()
-
-    def start_reload(self, home: Home, options: ServeOptions) -> None:
-        async def prepare() -> None:
-            while True:
-                await self._confirm_lease(options.keep_turns, store_tokens=False)
-                self.config = home.config_text()
-                await _try_installed_code(home, options, self.config)
-                # Whoever joined may have changed it. And no long wait may follow the preflight.
-                if self.config == home.config_text() and not self._boot.tasks.is_busy:
-                    return
-
-        self._boot.tasks.start_soon(lambda: self._run(prepare))
-
-    def start_take_over(self, keep_turns: float) -> None:
-        async def prepare() -> None:
-            await self._confirm_lease(keep_turns, store_tokens=True)
-
-        self._boot.tasks.start_soon(lambda: self._run(prepare))
+    kind: Literal["reload", "take-over"]
+    _boot: Boot
+    _drain: Drain
+    _home: Home
+    _options: ServeOptions
+    """Those of the daemon that will have the turns."""
+    decided: bool = False
+    refusal: KandevError | None = None
+    config: str = attrs.field(default="", repr=False)
+    """For a reload, the text of `config.toml` that the installed code has accepted."""
+    _changes: Changes = attrs.field(factory=Changes)
 
     async def wait(self) -> None:
         """Return once this boot accepts no more connections, or raise the refusal."""
@@ -135,9 +116,9 @@ class Replacement:
         if self.refusal:
             raise type(self.refusal)(*self.refusal.args)
 
-    async def _run(self, prepare: Callable[[], Awaitable[None]]) -> None:
+    async def run(self) -> None:
         try:
-            await prepare()
+            await self._prepare()
             self._boot.shutdown.admit()
             self.decided = True
         except KandevError as error:
@@ -154,17 +135,26 @@ class Replacement:
                 self._boot.runtimes.restore_leases()
         log.info("keeping the turns for a %s", self.kind)
         # The agents are heard until the last line, so a slow client adds nothing to their pause.
-        self._drain.stop_accepting()
-        await self._drain.let_newcomers_finish()
+        await self._drain.stop_accepting()
         await self._until_at_rest()
         await self._drain.dismiss_and_wait()
         await self._until_at_rest()
         self._boot.shutdown.begin(keep_turns=True)
 
-    async def _confirm_lease(self, keep_turns: float, *, store_tokens: bool) -> None:
-        lease = max(LEASE_SECONDS, keep_turns)
-        await self._boot.runtimes.extend_leases(lease, store_tokens=store_tokens)
-        await self._until_at_rest()
+    async def _prepare(self) -> None:
+        """Confirm the agents' lease and, for a reload, try the installed code."""
+        home, lease = self._home, max(LEASE_SECONDS, self._options.keep_turns)
+        is_take_over = self.kind == "take-over"
+        while True:
+            await self._boot.runtimes.extend_leases(lease, store_tokens=is_take_over)
+            await self._until_at_rest()
+            if is_take_over:
+                return
+            self.config = home.config_text()
+            await _try_installed_code(home, self._options, self.config)
+            # Whoever joined may have changed it. And no long wait may follow the preflight.
+            if self.config == home.config_text() and not self._boot.tasks.is_busy:
+                return
 
     async def _until_at_rest(self) -> None:
         """No merge, removal or creation is half done, and no commit waits for the store's lock."""

@@ -1,15 +1,18 @@
 """`serve`: holds the home and the port, and runs one boot after another."""
 
 import logging
-from contextlib import ExitStack, suppress
+import socket
+from contextlib import AsyncExitStack, suppress
 from functools import partial
+from typing import Literal
 
+import attrs
 import trio
 
+from kandev_trio.api.connect import reach
 from kandev_trio.backend.boot import Boot, BootOptions
-from kandev_trio.cli.daemon import holding
+from kandev_trio.cli.daemon.hosting import StopSignals, start_logging
 from kandev_trio.cli.daemon.kept_agents import kept_lease
-from kandev_trio.cli.daemon.log import start_logging
 from kandev_trio.cli.daemon.options import (
     MOST_RESTARTS,
     WINDOW_SECONDS,
@@ -22,22 +25,28 @@ from kandev_trio.cli.daemon.reload import (
     exec_installed_code,
     read_exec_state,
 )
-from kandev_trio.cli.daemon.signals import StopSignals
 from kandev_trio.cli.render import advice
 from kandev_trio.gateway.drain import Drain
-from kandev_trio.gateway.endpoint import Endpoint
+from kandev_trio.gateway.endpoint import Control, Endpoint, Tickets, listen
 from kandev_trio.protocol import link
+from kandev_trio.protocol.config import Config
 from kandev_trio.protocol.errors import InvalidRequest, KandevError, Unavailable, Unsupported
+from kandev_trio.protocol.requests import ShutDown
 from kandev_trio.protocol.values import evolve
 from kandev_trio.runtime.local import Carryover
 from kandev_trio.supervisor import open_boot
-from kandev_trio.support.home import Home
-from kandev_trio.support.tasks import Eventual, background
+from kandev_trio.support.home import HeldByDaemon, Home, NoDaemon
+from kandev_trio.support.tasks import background
 
 log = logging.getLogger(__name__)
 
 _CLIENTS_FINISH_SECONDS = 1
 _POLL_SECONDS = 0.01
+_RELEASE_SECONDS = 15
+_NEVER_RESTARTS = (
+    "the daemon runs with --restart never; stop it and start it again, "
+    "by hand or through its service manager"
+)
 
 
 async def run_daemon(home: Home, options: ServeOptions, inherited_fd: int | None) -> None:
@@ -46,68 +55,88 @@ async def run_daemon(home: Home, options: ServeOptions, inherited_fd: int | None
     log_file = home.log_file if options.on_demand else None
     with home.writing():
         start_logging(logging.INFO, options.log_format, log_file)
-    await Daemon(home, options, StopSignals(), before_exec).run()
+    signals = StopSignals()
+    config = home.parse_config(before_exec.config) if before_exec else home.read_config()
+    await Daemon(home, options, signals, config).run(before_exec)
 
 
-class Daemon:
+@attrs.define(eq=False, repr=False)
+class Daemon(Control):
     """A restart is a whole shutdown and a whole new boot, never the child alone.
 
-    A reload is a boot that keeps its turns, and an exec. `before_exec` is what that handed to us.
+    A reload is a boot that keeps its turns, and an exec. The home and the port are held throughout.
     """
 
-    _boot: Boot
-    _drain: Drain
+    _home: Home
+    _options: ServeOptions
+    _signals: StopSignals
+    _config: Config
+    _boot: Boot = attrs.field(init=False)
+    _drain: Drain = attrs.field(init=False)
+    _carryover: Carryover = attrs.field(factory=Carryover)
+    _restart_budget: RestartBudget = attrs.field(factory=RestartBudget)
+    _told_to_stop: bool = False
+    _leaving_to: Literal["restart", "give way"] | None = None
+    """Why we ended this boot. We give way, to the next daemon, if idle or asked to hand over."""
+    _replacement: Replacement | None = None
+    _hand_overs_waiting: int = 0
+    _replaced_boot_id: str | None = None
 
-    def __init__(
-        self,
-        home: Home,
-        options: ServeOptions,
-        signals: StopSignals,
-        before_exec: ExecState | None = None,
-    ) -> None:
-        self._home = home
-        self._options = options
-        self._signals = signals
-        self._before_exec = before_exec
-        self._config = home.parse_config(before_exec.config) if before_exec else home.read_config()
-        self._carryover = Carryover()
-        if before_exec:
-            self._carryover.tokens.update(before_exec.runtime_tokens)
-            self._carryover.environments.update(before_exec.environments)
-        self._replacement: Replacement | None = None
-        self._told_to_stop = False
-        self._restarting = False
-        self._giving_way = False
-        """It is leaving because it was idle or has handed over. Clients get the next daemon."""
-        self._hand_overs_waiting = 0
-        self._restart_budget = RestartBudget()
-        self._replaced_boot_id: str | None = None
-
-    async def run(self) -> None:
-        home, before_exec = self._home, self._before_exec
-        async with (
-            holding.hold_after_reload(home, before_exec, self)
-            if before_exec
-            else holding.hold_anew(home, self._options, self)
-        ) as endpoint:
+    async def run(self, before_exec: ExecState | None = None) -> None:
+        """`before_exec` is what this process left to us, if it has just reloaded."""
+        async with AsyncExitStack() as held:
             if before_exec:
-                self._signals.let_through(before_exec.signals_fd)
-            elif self._options.on_demand:
-                self._options = evolve(self._options, keep_turns=kept_lease(home))
+                endpoint = await self._hold_after_reload(held, before_exec)
+            else:
+                endpoint = await self._hold_anew(held)
             self._signals.keep_turns = self._options.keep_turns > 0
             self._carryover.lease = self._options.keep_turns
-            with ExitStack() as stack:
-                await self._run_boot(endpoint, None if before_exec else stack)
-                while self._boots_again(endpoint):
-                    await self._run_boot(endpoint, None)
-        log.info(
-            "shut down; the turns are kept" if self._boot.shutdown.keeps_turns else "shut down"
-        )
+            await self._run_boot(endpoint, None if before_exec else held)
+            while self._boots_again(endpoint):
+                await self._run_boot(endpoint, None)
+        kept = self._boot.shutdown.keeps_turns
+        log.info("shut down; the turns are kept" if kept else "shut down")
+
+    async def _hold_anew(self, held: AsyncExitStack) -> Endpoint:
+        """Hold the home and listen, or raise HomeLocked. A daemon on demand is asked to leave."""
+        home, options = self._home, self._options
+        if options.on_demand:
+            await held.enter_async_context(home.hold(serves_api=True, on_demand=True))
+            self._options = evolve(options, keep_turns=kept_lease(home))
+        else:
+            # Clients start no daemon while we have this, so none can slip in after the old one.
+            async with home.starting():
+                if (holder := home.holder()) and holder.on_demand:
+                    await _ask_to_leave(home, options)
+                    with trio.move_on_after(_RELEASE_SECONDS):
+                        await home.released_by(holder.pid)
+                await held.enter_async_context(home.hold(serves_api=True))
+        any_host, listener = options.allow_insecure_host, None
+        if options.port is None and (last_port := home.last_port()):
+            with suppress(InvalidRequest):
+                listener = listen(options.host, last_port, any_host=any_host)
+        listener = listener or listen(options.host, options.port or 0, any_host=any_host)
+        endpoint = held.enter_context(Endpoint(listener, self, any_host))
+        home.remember_port(endpoint.port)
+        return endpoint
+
+    async def _hold_after_reload(self, held: AsyncExitStack, before: ExecState) -> Endpoint:
+        """Go on holding what this process held before its exec."""
+        self._carryover.tokens.update(before.runtime_tokens)
+        self._carryover.environments.update(before.environments)
+        on_demand, any_host = bool(self._options.on_demand), self._options.allow_insecure_host
+        lock = self._home.hold(serves_api=True, on_demand=on_demand, inherited=before.lock_fd)
+        await held.enter_async_context(lock)
+        listener, tickets = socket.socket(fileno=before.listener_fd), Tickets(dict(before.tickets))
+        endpoint = held.enter_context(Endpoint(listener, self, any_host, before.token, tickets))
+        held.enter_context(self._home.published())
+        self._signals.let_through(before.signals_fd)
+        return endpoint
 
     def _boots_again(self, endpoint: Endpoint) -> bool:
         """What follows the end of a boot. For a reload that goes well, this does not return."""
         if not (self._decided and self._boot.shutdown.keeps_turns):
-            return self._restarting and not self._stopping
+            return self._leaving_to == "restart" and not self._stopping
         self._carryover.tokens = self._boot.here.tokens
         if self._decided.kind == "reload":
             try:
@@ -134,19 +163,15 @@ class Daemon:
                 )
                 exec_installed_code(self._home, before_exec)
 
-    async def _run_boot(self, endpoint: Endpoint, publish_in: ExitStack | None) -> None:
-        self._restarting, self._replacement = False, None
+    async def _run_boot(self, endpoint: Endpoint, publish_in: AsyncExitStack | None) -> None:
+        self._leaving_to = self._replacement = None
         shutdown = self._signals.new_shutdown(self._options.grace)
         if self._told_to_stop:
             shutdown.begin()
         self._drain = Drain(lambda: shutdown.keeps_turns)
-
-        async def serve(ready: Eventual[Boot]) -> None:
-            await endpoint.serve(ready, self._drain)
-
-        options = BootOptions(
-            self._home, self._config, self._carryover, self._options.resume_stopped
-        )
+        serve = partial(endpoint.serve, drain=self._drain)
+        resume = self._options.resume_stopped
+        options = BootOptions(self._home, self._config, self._carryover, resume)
         async with open_boot(options, shutdown, serve) as boot, background() as nursery:
             self._boot = boot
             if self._options.restart == "auto":
@@ -164,28 +189,27 @@ class Daemon:
         delay = self._restart_budget.delay(trio.current_time())
         if delay is None:
             limit = f"{MOST_RESTARTS} restarts in {WINDOW_SECONDS // 60} minutes"
-            log.error(
-                "staying unavailable after %s; `%s` tries again", limit, advice.command("restart")
-            )
+            again = advice.command("restart")
+            log.error("staying unavailable after %s; `%s` tries again", limit, again)
             return
         await trio.sleep(delay)
         with suppress(InvalidRequest):  # Nobody is here to fix it, and the last settings worked.
             self._config = self._home.read_config()
         if not (boot.shutdown.begun or self._decided):
-            self._begin_restart(boot)
+            self._begin_restart()
 
     async def _leave_when_idle(self, boot: Boot, seconds: float) -> None:
         """The look and the flag are one step. A client that comes later is told `coming_back`."""
         while True:
-            if (since := boot.idle_since) is None:
-                await trio.sleep(seconds)
-            elif trio.current_time() < since + seconds:
+            since = boot.idle_since
+            if since is not None and trio.current_time() < since + seconds:
                 await trio.sleep_until(since + seconds)
-            elif self._attempt:
+            elif since is None or self._attempt:
                 await trio.sleep(seconds)
             else:
                 log.info("no turn and no client for %g s", seconds)
-                self._giving_way = not boot.shutdown.begun
+                if not boot.shutdown.begun:
+                    self._leaving_to = "give way"
                 boot.shutdown.begin()
                 return
 
@@ -204,69 +228,60 @@ class Daemon:
 
     @property
     def coming_back(self) -> bool:
-        leaving = self._restarting or self._giving_way or self._hand_overs_waiting or self._decided
+        leaving = self._leaving_to or self._hand_overs_waiting or self._decided
         return bool(leaving) and not self._stopping
 
     @property
     def restart_unsupported(self) -> str | None:
-        if self._options.restart == "never":
-            return (
-                "the daemon runs with --restart never; stop it and start it again, "
-                "by hand or through its service manager"
-            )
-        return None
+        return _NEVER_RESTARTS if self._options.restart == "never" else None
 
     def restart(self, *, asked_while_booting: bool) -> str:
         if self.restart_unsupported:
             raise Unsupported(self.restart_unsupported)
-        if self._stopping or self._giving_way:
+        if self._stopping or self._leaving_to == "give way":
             raise Unavailable("the daemon is shutting down")
         if self._decided:
             raise Unavailable(f"a {self._decided.kind} is under way; ask again")
-        if self._replaced_boot_id and (self._restarting or asked_while_booting):
+        if self._replaced_boot_id and (self._leaving_to or asked_while_booting):
             return self._replaced_boot_id
         try:
             self._config = self._home.read_config()
         except InvalidRequest as error:
             raise InvalidRequest(f"not restarting: {error}") from None
-        return self._begin_restart(self._boot)
+        return self._begin_restart()
 
-    def _begin_restart(self, boot: Boot) -> str:
+    def _begin_restart(self) -> str:
         log.info("restarting")
-        self._restarting, self._replaced_boot_id = True, boot.id
-        boot.shutdown.begin()
-        return boot.id
+        self._leaving_to, self._replaced_boot_id = "restart", self._boot.id
+        self._boot.shutdown.begin()
+        return self._boot.id
 
     async def reload(self) -> str:
         if self.restart_unsupported:
             raise Unsupported(self.restart_unsupported)
         boot_id = self._boot.id
         try:
-            attempt = self._attempt
-            if attempt is None:
-                attempt = Replacement("reload", self._boot, self._drain)
-                attempt.start_reload(self._home, self._options)
-                self._replacement = attempt
-            elif attempt.kind != "reload":
+            attempt = self._attempt or self._replace("reload", self._options)
+            if attempt.kind != "reload":
                 raise Unavailable("another daemon is taking over")
             await attempt.wait()
         except KandevError as error:
             raise type(error)(f"not reloading: {error}") from None
         return boot_id
 
-    async def hand_over(self, keep_turns: float, link_version: int | None) -> None:
-        if keep_turns and link_version == link.VERSION and self._options.on_demand:
-            await self._hand_over_turns(keep_turns)
-        else:
-            await self._hand_over_at_rest()
-
-    async def _hand_over_turns(self, keep_turns: float) -> None:
+    def _replace(self, kind: Literal["reload", "take-over"], options: ServeOptions) -> Replacement:
         if self._attempt:
             raise InvalidRequest(f"a {self._attempt.kind} is under way")
-        attempt = Replacement("take-over", self._boot, self._drain)
-        attempt.start_take_over(keep_turns)
+        attempt = Replacement(kind, self._boot, self._drain, self._home, options)
+        self._boot.tasks.start_soon(attempt.run)
         self._replacement = attempt
-        await attempt.wait()
+        return attempt
+
+    async def hand_over(self, keep_turns: float, link_version: int | None) -> None:
+        if keep_turns and link_version == link.VERSION and self._options.on_demand:
+            await self._replace("take-over", evolve(self._options, keep_turns=keep_turns)).wait()
+        else:
+            await self._hand_over_at_rest()
 
     async def _hand_over_at_rest(self) -> None:
         self._check_can_hand_over()
@@ -281,7 +296,7 @@ class Daemon:
         # The look and the flag are one step, so no turn can begin between them.
         self._check_can_hand_over()
         log.info("handing the home over")
-        self._giving_way, self._restarting = True, False
+        self._leaving_to = "give way"
         self._boot.shutdown.begin()
 
     def _check_can_hand_over(self) -> None:
@@ -295,3 +310,22 @@ class Daemon:
     def shut_down(self) -> None:
         self._told_to_stop = True
         self._boot.shutdown.begin()
+
+
+async def _ask_to_leave(home: Home, options: ServeOptions) -> None:
+    """Ask a daemon on demand for the home. It may have turns only if we will keep them."""
+    # If we could not serve anyway, it is left alone. Its own port is about to be free.
+    port = 0 if options.port == home.last_port() else options.port
+    listen(options.host, port or 0, any_host=options.allow_insecure_host).close()
+    request = ShutDown(hand_over=True, keep_turns=options.keep_turns, link_version=link.VERSION)
+    with suppress(Unavailable):  # It has left by itself, or is stuck. The lock will tell which.
+        async with reach(home, _start_none) as daemon:
+            try:
+                await daemon.port.call(request)
+            except InvalidRequest as refusal:
+                raise HeldByDaemon(home, daemon.address.pid, f": {refusal}") from None
+
+
+async def _start_none(home: Home) -> None:
+    """Without this, `reach` would wait for the daemon that is starting, which is us."""
+    raise NoDaemon(home)

@@ -20,7 +20,6 @@ from kandev_trio.session import advice
 from kandev_trio.support.home import HeldByDaemon, Home, NoDaemon
 from kandev_trio.version import VERSION
 
-_BY_HAND = "stop the supervisor and start it again"
 _CAN_RESTART = "kandev_trio.can_restart"
 
 
@@ -46,7 +45,9 @@ def _can_restart() -> bool:
 
 
 def _how_to_restart() -> str:
-    return f"run `{command('restart')}`" if _can_restart() else _BY_HAND
+    if _can_restart():
+        return f"run `{command('restart')}`"
+    return "stop the supervisor and start it again"
 
 
 def explain(error: KandevError) -> str:

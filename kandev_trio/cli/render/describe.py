@@ -122,12 +122,8 @@ def outcome(turn: TurnInfo) -> str:
         reason = "empty answer"
     if exits.for_turn(turn) == exits.ENDED_EARLY and all_denied(turn):
         reason = "every permission was denied"
-    if (
-        turn.outcome is Outcome.COMPLETED
-        and turn.permissions_timed_out
-        and turn.reason not in FAILED_CHECKS
-        and not passed_its_checks(turn)
-    ):
+    was_checked = turn.reason in FAILED_CHECKS or passed_its_checks(turn)
+    if turn.outcome is Outcome.COMPLETED and turn.permissions_timed_out and not was_checked:
         reason = "a permission request timed out"
     return f"{turn.outcome} ({reason})" if reason else str(turn.outcome)
 
@@ -230,9 +226,8 @@ def turn_end(
         lines.append((turn.error.message, None))
     if turn.followed_by or not advise:
         return lines
-    if turn.error:
-        lines.append((advice.hint(turn.error, session), "bold"))
-    elif step := advice.at_limit(turn.reason, session):
+    step = advice.hint(turn.error, session) if turn.error else advice.at_limit(turn.reason, session)
+    if step is not None:
         lines.append((step, "bold"))
     elif turn.outcome is Outcome.STOPPED:
         if unsent or turn.started_at is None:
@@ -287,9 +282,8 @@ def diffs(changes: Iterable[p.Diff]) -> list[Line]:
     for change in changes:
         old, new = (change.old_text or "").splitlines(), change.new_text.splitlines()
         source = "/dev/null" if change.old_text is None else change.path
-        for number, line in enumerate(
-            difflib.unified_diff(old, new, source, change.path, lineterm="")
-        ):
+        patch = difflib.unified_diff(old, new, source, change.path, lineterm="")
+        for number, line in enumerate(patch):
             lines.append((line, "bold" if number < 2 else DIFF_STYLES.get(line[:1])))
     return lines
 

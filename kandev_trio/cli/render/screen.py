@@ -64,9 +64,19 @@ class Screen:
         self.end_line(fd)
         self.write(line + "\n", fd)
 
+    def lines(self, lines: Iterable[text.Line]) -> None:
+        """Print on stdout, made safe and painted."""
+        for line, style in lines:
+            self.line(self.paint_out(text.safe(line), style))
+
     def tell(self, message: str, style: str | None = None) -> None:
         """Print a message for the person, on stderr."""
         self.line(self.paint_err(text.safe(message), style), STDERR)
+
+    def note(self, message: str, style: str | None = None) -> None:
+        """Tell something that is only a courtesy, so only in the text format."""
+        if self.format == "text":
+            self.tell(message, style)
 
     def tell_lines(self, lines: Iterable[text.Line]) -> None:
         for line, style in lines:
@@ -79,14 +89,24 @@ class Screen:
         self.write(text.json_line(item))
 
     def table(self, rows: Sequence[Sequence[text.Line]]) -> None:
-        self.write(text.table(rows, self.paint_out))
+        """Lay out cells, each a text and its style, in columns."""
+        widths = [max(text.width(cell) for cell, _ in column) for column in zip(*rows, strict=True)]
+        for row in rows:
+            padded = (
+                self.paint_out(cell, style) + " " * (room - text.width(cell))
+                for (cell, style), room in zip(row, widths, strict=True)
+            )
+            self.write("  ".join(padded).rstrip() + "\n")
+
+    def facts(self, facts: Iterable[tuple[str, str, str | None]]) -> None:
+        """Print a table of labels, each with a text and its style."""
+        self.table([[(text.safe(key), "dim"), (text.safe(it), style)] for key, it, style in facts])
 
     def report(self, data: object, message: str) -> None:
         """Print a verb's result: `data` for programs, or `message` for people."""
         if self.format == "json":
             self.json(data)
-        elif self.format == "text":
-            self.tell(message)
+        self.note(message)
 
     def echoed_newline(self) -> None:
         """Note that the person pressed Enter, which has moved the cursor to a new line."""

@@ -3,7 +3,6 @@
 import os
 import re
 import unicodedata
-from collections.abc import Sequence
 from datetime import UTC, datetime
 
 import click
@@ -70,19 +69,6 @@ class Palette:
         return click.style(text, fg=style)
 
 
-def table(rows: Sequence[Sequence[Line]], paint: Palette) -> str:
-    """Lay out cells, each a text and its style, in columns."""
-    widths = [max(width(text) for text, _ in column) for column in zip(*rows, strict=True)]
-    return "".join(
-        "  ".join(
-            paint(text, style) + " " * (room - width(text))
-            for (text, style), room in zip(row, widths, strict=True)
-        ).rstrip()
-        + "\n"
-        for row in rows
-    )
-
-
 def seconds_between(start: str, end: str | None = None) -> float:
     until = datetime.fromisoformat(end) if end else datetime.now(UTC)
     return max(0, (until - datetime.fromisoformat(start)).total_seconds())
@@ -115,9 +101,8 @@ def cost(usage: Usage) -> str | None:
     if usage.cost is None:
         return None
     amount = f"{usage.cost:.4f}" if 0 < usage.cost < 0.01 else f"{usage.cost:.2f}"
-    return (
-        f"${amount}" if usage.currency == "USD" else f"{amount} {one_line(usage.currency or '', 4)}"
-    )
+    currency = one_line(usage.currency or "", 4)
+    return f"${amount}" if usage.currency == "USD" else f"{amount} {currency}"
 
 
 def tokens(usage: Usage) -> str | None:

@@ -1,7 +1,7 @@
 """Prints a session's events: as text for people, as JSON lines, or as the agent's words alone."""
 
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import attrs
 
@@ -16,7 +16,6 @@ from kandev_trio.protocol.values import Json
 
 _TOOL_MARKS = {"completed": ("✓", "green"), "failed": ("✗", "yellow"), "cancelled": ("-", "dim")}
 _DIFF_LINES_SHOWN = 60
-_REASON_COLUMNS = 160
 _KEPT_CHARACTERS = 4000
 _TOLD_IN_SPITE_OF_QUIET = ("mcp_config", "cap_unenforced", "tools_lost", Reason.INVALID_OUTPUT)
 
@@ -105,7 +104,7 @@ class Transcript:
             for queued in self._queued.values():
                 lines = describe.whole_prompt(queued)
                 lines[-1] = f"{lines[-1][0]} (queued)", None
-                self._lines((line, "dim") for line, _ in lines)
+                self._lines([(line, "dim") for line, _ in lines])
         self._screen.end_line()
 
     def _show_words(self, page: Iterable[Json]) -> None:
@@ -141,7 +140,8 @@ class Transcript:
     def _show(self, event: e.Event) -> None:
         match event:
             case e.MessageChunk():
-                words = event.text or _placeholder(event.content)
+                placeholder = f"[{event.content.get('type', 'content')}]" if event.content else ""
+                words = event.text or placeholder
                 self._words(self._gap(words, event.message_id) + words, thinking=False)
             case e.ThoughtChunk() if self._shows_thoughts:
                 self._words(event.text, thinking=True)
@@ -171,8 +171,11 @@ class Transcript:
                 self._waiting_for = "checking"
                 command = text.one_line(event.command, 200)
                 self._lines([(f"Check {event.attempt}: $ {command}", "dim")])
+            case e.CheckEnded(exit_status=0):
+                self._lines([("✓ The check passed", "green")])
             case e.CheckEnded():
-                self._checked(event)
+                self._lines([(f"✗ The check failed ({describe.check_end(event)})", "yellow")])
+                self._lines(describe.indented(describe.output_end(event.output)))
             case e.TurnStalled():
                 busy = f" (in: {text.one_line(event.title, 80)})" if event.title else ""
                 self._aside(f"The agent has been silent for {text.duration(event.seconds)}{busy}.")
@@ -200,10 +203,10 @@ class Transcript:
             self._screen.end_line()
         self._screen.write(self._screen.paint_out(text.safe(words), "dim" if thinking else None))
 
-    def _lines(self, lines: Iterable[text.Line]) -> None:
-        for line, style in lines:
+    def _lines(self, lines: Sequence[text.Line]) -> None:
+        if lines:
             self._line_ended()
-            self._screen.line(self._screen.paint_out(text.safe(line), style))
+            self._screen.lines(lines)
 
     def _aside(self, message: str, style: str = "yellow") -> None:
         """Print words of our own: on stderr, unless they are part of a history."""
@@ -251,13 +254,6 @@ class Transcript:
                 lines[_DIFF_LINES_SHOWN:] = [(f"… {more} more lines", "dim")]
             self._lines(describe.indented(lines))
 
-    def _checked(self, check: e.CheckEnded) -> None:
-        if check.exit_status == 0:
-            self._lines([("✓ The check passed", "green")])
-        else:
-            output = describe.indented(describe.output_end(check.output))
-            self._lines([(f"✗ The check failed ({describe.check_end(check)})", "yellow"), *output])
-
     def _proposal(self, asked: e.PermissionRequested) -> None:
         """Print a plan, or a question with its choices, which no tool call's line would show."""
         choices = describe.options(asked) if policy.is_question(asked) else []
@@ -267,18 +263,14 @@ class Transcript:
 
     def _resolved(self, asked: e.PermissionRequested, answer: e.PermissionResolved) -> None:
         allowed = policy.allows(asked, answer.option_id)
-        if (
-            answer.by in (By.POLICY, By.RULE)
-            and isinstance(asked.payload, PlanPayload)
-            and not self._history
-        ):
+        denied = policy.denies(asked, answer.option_id, answer.by)
+        unasked = answer.by in (By.POLICY, By.RULE)
+        if unasked and isinstance(asked.payload, PlanPayload) and not self._history:
             self._aside(f"Plan:\n{asked.payload.plan.rstrip()}", "dim")  # Nobody was shown it.
         if allowed and policy.is_question(asked):
             chosen = next(each for each in asked.options if each.option_id == answer.option_id)
             self._aside(f"Answered ({answer.by}): {chosen.name}", "dim")
-        elif (allowed and (self._history or answer.rule)) or policy.denies(
-            asked, answer.option_id, answer.by
-        ):
+        elif denied or (allowed and (self._history or answer.rule)):
             what = self._summary(SeenCall(asked.title, asked.payload))
             by = f"rule {answer.rule}" if answer.rule else answer.by
             self._aside(f"{'Allowed' if allowed else 'Denied'} ({by}): {what}", "dim")
@@ -304,10 +296,6 @@ class Transcript:
 def _reason(call: SeenCall) -> str:
     """Why a call failed, such as that a hook blocked it. Claude wraps that in a code fence."""
     output = getattr(call.payload, "output", "") or call.last_output
-    return (
-        text.one_line(output.replace("```", ""), _REASON_COLUMNS) if isinstance(output, str) else ""
-    )
-
-
-def _placeholder(content: Json) -> str:
-    return f"[{content.get('type', 'content')}]" if content else ""
+    if not isinstance(output, str):
+        return ""
+    return text.one_line(output.replace("```", ""), 160)

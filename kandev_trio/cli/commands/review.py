@@ -1,12 +1,16 @@
-"""`show`: one screen on what a session did, what went wrong, and what to type next."""
+"""The verbs that review one session's work, and take it: `show`, `logs`, `diff` and `merge`."""
+
+import os
+
+import click
 
 from kandev_trio.api.port import Port
 from kandev_trio.cli import exits
-from kandev_trio.cli.options import format_option, session_argument
+from kandev_trio.cli.options import session_argument
 from kandev_trio.cli.render import advice, describe, text
 from kandev_trio.cli.render.screen import STDOUT, Screen
 from kandev_trio.cli.render.text import Line
-from kandev_trio.cli.render.transcript import SeenCall
+from kandev_trio.cli.render.transcript import SeenCall, Transcript
 from kandev_trio.cli.runner import client_verb
 from kandev_trio.permissions import policy
 from kandev_trio.protocol import codec
@@ -16,11 +20,15 @@ from kandev_trio.protocol.info import SessionInfo, TurnInfo
 from kandev_trio.protocol.outcome import Outcome, Reason
 from kandev_trio.protocol.validation import spell_duration
 from kandev_trio.protocol.values import evolve
+from kandev_trio.protocol.work import ChangedFile
 
 _FILES_LISTED = 30
 _ANSWER_LINES = 20
 _ANSWER_CHARACTERS = 2000
 _NOT_ANSWERING = "the machine is not answering; its agent may work on until the lease ends"
+_LEFT_WORKING = "its agent may work on until the lease ends, at {}: the machine was unreachable"
+_PATCH_STYLES = describe.DIFF_STYLES | {"d": "bold"}  # A file begins with `diff --git`.
+_SHORT_ID = 12
 _ABOUT_COMMANDS = {
     each.type for each in (e.ToolUpdated, e.ToolOutput, e.CheckStarted, e.CheckEnded, e.AgentNotice)
 }
@@ -28,27 +36,22 @@ _ABOUT_COMMANDS = {
 
 @client_verb
 @session_argument
-@format_option
-async def show(port: Port, screen: Screen, session: str) -> int:
+async def show(port: Port, screen: Screen, session: str) -> None:
     report = await port.call(r.ReportSession(session_id=session))
     if screen.format == "json":
         screen.json(evolve(report, next_command=advice.next_command(report)))
     elif screen.format == "quiet":
         screen.line(text.safe(report.last_answer))
     else:
-        screen.table([[(label, "dim"), line] for label, line in _facts(report)])
+        screen.facts(_facts(report))
         _show_turns(report, screen)
-        started = [turn for turn in report.turns if turn.started_at]
-        latest = max(started, key=lambda turn: turn.started_at or "", default=None)
-        failed = await _last_failed_command(port, latest, report.session.last_seq) if latest else []
-        what = "check" if latest and latest.reason == Reason.INVALID_OUTPUT else "command"
-        for line, style in _sections(report, {f"Last failed {what}": failed}):
-            screen.line(screen.paint_out(text.safe(line), style))
-    return exits.DONE
+        for heading, lines in _sections(report, await _last_failure(port, report)).items():
+            if lines:
+                screen.lines([("", None), (heading, "bold"), *describe.indented(lines)])
 
 
-def _facts(report: r.Report) -> list[tuple[str, Line]]:
-    session = report.session
+def _facts(report: r.Report) -> list[tuple[str, str, str | None]]:
+    session, until = report.session, report.agent_may_work_until
     usage = " · ".join(filter(None, [text.tokens(session.usage), text.cost(session.usage)]))
     options = (f"{name}={chosen}" for name, chosen in session.agent_options.items())
     agent = " · ".join(filter(None, [session.agent, session.model, session.mode, *options]))
@@ -67,29 +70,22 @@ def _facts(report: r.Report) -> list[tuple[str, Line]]:
     facts += [
         ("machine", session.machine, None),
         ("warning", _NOT_ANSWERING if session.link_down else None, "yellow"),
-        ("warning", _left_working(report), "yellow"),
+        ("warning", until and _LEFT_WORKING.format(text.clock_time(until)), "yellow"),
         ("folder", session.cwd, None),
         ("branch", session.branch, None),
         ("created by", session.created_by, None),
         ("conversation", session.conversation_id, None),
         ("usage", usage or "not reported", None),
     ]
-    return [(label, (text.safe(fact), style)) for label, fact, style in facts if fact]
+    return [(label, fact, style) for label, fact, style in facts if fact]
 
 
 def _cause_of_retry(report: r.Report) -> str | None:
     waiting = report.session.open_turns[:1] if report.session.retry_at else ()
-    turn = next((each for each in report.turns if each.followed_by in waiting), None)
-    if turn is None:
-        return None
-    return text.one_line(turn.error.message if turn.error else describe.outcome(turn), 300)
-
-
-def _left_working(report: r.Report) -> str | None:
-    if not report.agent_may_work_until:
-        return None
-    until = text.clock_time(report.agent_may_work_until)
-    return f"its agent may work on until the lease ends, at {until}: the machine was unreachable"
+    for turn in report.turns:
+        if turn.followed_by in waiting:
+            return text.one_line(turn.error.message if turn.error else describe.outcome(turn), 300)
+    return None
 
 
 def _settings(session: SessionInfo) -> str:
@@ -114,7 +110,7 @@ def _show_turns(report: r.Report, screen: Screen) -> None:
             for number, turn in enumerate(report.turns, first)
             if not _was_queued_again(turn, report.turns[number - first + 1 :])
         ]
-        screen.line("\n" + screen.paint_out("Turns", "bold"))
+        screen.lines([("", None), ("Turns", "bold")])
         screen.table(rows)
 
 
@@ -138,13 +134,12 @@ def _turn_row(number: int, turn: TurnInfo, session: SessionInfo) -> list[Line]:
     ]
 
 
-def _sections(report: r.Report, failed: dict[str, list[Line]]) -> list[Line]:
+def _sections(report: r.Report, failed: dict[str, list[Line]]) -> dict[str, list[Line]]:
     session, files = report.session, report.files_changed
-    sections: dict[str, list[Line]] = {
-        "Files changed": [(path, None) for path in files[:_FILES_LISTED]]
-    }
+    listed: list[Line] = [(path, None) for path in files[:_FILES_LISTED]]
     if (more := len(files) - _FILES_LISTED) > 0:
-        sections["Files changed"].append((f"… and {more} more", "dim"))
+        listed.append((f"… and {more} more", "dim"))
+    sections = {"Files changed": listed}
     if answer := report.last_answer:
         tail = "\n".join(answer[-_ANSWER_CHARACTERS:].split("\n")[-_ANSWER_LINES:])
         sections["Last answer"] = [(tail if tail == answer else f"…\n{tail}", None)]
@@ -164,29 +159,27 @@ def _sections(report: r.Report, failed: dict[str, list[Line]]) -> list[Line]:
         steps: list[Line] = [(advice.command("cancel", session.name, "--stop-agent"), None)]
         if session.machine:
             steps.append((f"# Then, on the machine {session.machine}:", "dim"))
-        sections["To take over in the agent's own tool"] = [
-            *steps,
-            (report.take_over_command, None),
-        ]
+        steps.append((report.take_over_command, None))
+        sections["To take over in the agent's own tool"] = steps
     sections["Next"] = [(advice.next_command(report) or advice.runtime_unavailable(), None)]
-    return [
-        line
-        for heading, lines in sections.items()
-        if lines
-        for line in [("", None), (heading, "bold"), *describe.indented(lines)]
-    ]
+    return sections
 
 
-async def _last_failed_command(port: Port, turn: TurnInfo, last_seq: int) -> list[Line]:
-    """The turn's last failed command or check, with the end of its output."""
+async def _last_failure(port: Port, report: r.Report) -> dict[str, list[Line]]:
+    """The section on the latest turn's last failed command or check, if it has one."""
+    started = [turn for turn in report.turns if turn.started_at]
+    if not started:
+        return {}
+    turn = max(started, key=lambda turn: turn.started_at or "")
     failures, after = _Failures(), turn.first_seq - 1
     feed = port.feed(turn.session_id, after)
-    while after < last_seq and (page := await feed.next_page()):
+    while after < report.session.last_seq and (page := await feed.next_page()):
         for event in page:
             if event["turn_id"] == turn.id and event["type"] in _ABOUT_COMMANDS:
                 failures.see(codec.structure_event(event))
         after = page[-1]["seq"]
-    return next(reversed(failures.by_command.values()), [])
+    what = "check" if turn.reason == Reason.INVALID_OUTPUT else "command"
+    return {f"Last failed {what}": next(reversed(failures.by_command.values()), [])}
 
 
 class _Failures:
@@ -224,3 +217,84 @@ class _Failures:
     def _note(self, command: str, how: str, output: str) -> None:
         heading = f"{text.one_line(command, 200)} ({how})"
         self.by_command[command] = [(heading, "yellow"), *describe.output_end(output)]
+
+
+@client_verb
+@session_argument
+@click.option("-f", "--follow", is_flag=True, help="Keep printing new events.")
+@click.option(
+    "--after",
+    type=click.IntRange(0, 2**62),
+    default=0,
+    metavar="SEQ",
+    help="Start after this event.",
+)
+async def logs(port: Port, screen: Screen, session: str, follow: bool, after: int) -> None:
+    found = await port.call(r.GetSession(session_id=session))
+    transcript = Transcript(screen, found.machine, history=True)
+    feed = port.feed(found.id, after)
+    while (follow or after < found.last_seq) and (page := await feed.next_page()):
+        transcript.show(page)
+        after = page[-1]["seq"]
+        await screen.drained()
+    transcript.finish()
+
+
+@client_verb
+@session_argument
+@click.option("--stat", is_flag=True, help="List only the files, with their line counts.")
+async def diff(port: Port, screen: Screen, session: str, stat: bool) -> int:
+    found = await port.call(r.DiffSession(session_id=session, patch=not stat))
+    if screen.format == "json":
+        screen.json(found)
+    elif not found.files:
+        screen.report(found, "Nothing has changed.")
+    elif stat:
+        _show_stat(found.files, screen)
+    elif os.isatty(STDOUT):
+        lines = found.patch.removesuffix("\n").split("\n")
+        screen.lines((line, _PATCH_STYLES.get(line[:1])) for line in lines)
+    else:
+        screen.write(found.patch)
+    if found.warning:
+        screen.warn(found.warning)
+    if found.truncated:
+        screen.tell("The patch leaves out files that are too large for it; --stat lists them all.")
+    return exits.FAILED if found.truncated else exits.DONE
+
+
+@client_verb
+@session_argument
+@click.option("--squash", is_flag=True, help="Put all the work into one commit.")
+@click.option("-m", "--message", metavar="TEXT", help="The commit message.")
+async def merge(
+    port: Port, screen: Screen, session: str, squash: bool, message: str | None
+) -> None:
+    env = r.sendable_environment(os.environ)
+    before = await port.call(r.GetSession(session_id=session))
+    request = r.MergeSession(session_id=session, squash=squash, message=message, env=env)
+    done = await port.call(request)
+    where = f"{done.into} in {done.checkout}"
+    said = f"Nothing to merge: {where} has all the work of {session}."
+    if done.commit:
+        said = f"Merged {session} into {where}, which is now at {done.commit[:_SHORT_ID]}."
+    screen.report(done, said)
+    if done.warning:
+        screen.warn(done.warning)
+    if done.commit and before.attention:
+        screen.tell(f"Its work may be unfinished: {describe.attention(before)[0]}.", "yellow")
+
+
+def _show_stat(files: tuple[ChangedFile, ...], screen: Screen) -> None:
+    rows = [
+        [
+            (file.status, None),
+            ("binary", "dim") if file.added is None else (f"+{file.added}", "green"),
+            ("" if file.removed is None else f"-{file.removed}", "red"),
+            (text.safe(file.path).replace("\n", "\\n"), None),
+        ]
+        for file in files
+    ]
+    added, removed = sum(f.added or 0 for f in files), sum(f.removed or 0 for f in files)
+    screen.table(rows)
+    screen.line(f"{text.counted(len(files), 'file')} changed, +{added} -{removed}")
