@@ -19,7 +19,8 @@ async def finish_turn(world, name="a", *, gaps):
     assert (await world.cli("approve", name)).status == 0
     assert (await world.cli("wait", name)).status == 0
     events = world.stored(name)
-    assert ends(events) == [("completed", "end_turn")] and said(events).count("allow") == 1
+    assert ends(events) == [("completed", "end_turn")]
+    assert said(events).count("allow") == 1
     kinds = ("agent.started", "permission.requested", "agent.detached", "agent.attached")
     assert [len(of_type(events, kind)) for kind in kinds] == [1, 1, gaps, gaps]
 

@@ -37,7 +37,9 @@ async def test_serve_takes_over_from_an_idle_daemon_on_demand_and_clients_follow
         nursery.start_soon(keep_connecting)
         listing = world.start("ls")
         new = await world.serve()
-    assert (new.pid, new.port, reached[-1]) == (new.running.pid, old.port, new.pid)
+    assert new.pid == new.running.pid
+    assert new.port == old.port
+    assert reached[-1] == new.pid
     assert (await listing.finished()).status == 0
     refusal = await new.http("POST", "/api/v1/actions/system.shutdown", {"hand_over": True})
     assert refusal[0] == 400
@@ -47,11 +49,13 @@ async def test_serve_leaves_the_daemon_alone_if_it_runs_a_turn_or_serve_could_no
     await world.cli("run", "-s", "nightly", "--agent", "demo", "--detach", "/hang")
     old = Api(world.home)
     refused = await world.cli("serve", "--home", world.home)
-    assert refused.status == 2 and "turns of nightly" in refused.err
+    assert refused.status == 2
+    assert "turns of nightly" in refused.err
     assert f"kandev-trio --home {world.home} shutdown" in refused.err
     await old.act("session.cancel", session_id="nightly")
     await old.act("session.wait", session_id="nightly")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         refused = await world.cli("serve", "--port", taken.getsockname()[1])
-    assert refused.status == 2 and "cannot listen" in refused.err
+    assert refused.status == 2
+    assert "cannot listen" in refused.err
     assert not (await old.act("system.status"))["shutting_down"]

@@ -23,7 +23,8 @@ async def test_a_signal_keeps_the_turns_and_sends_clients_on(world, how):
         status, body = await daemon.http(
             "POST", "/api/v1/actions/session.wait", {"session_id": "a"}
         )
-        assert status == 503 and "ask again" in body["message"]
+        assert status == 503
+        assert "ask again" in body["message"]
 
     async with trio.open_nursery() as nursery, daemon.ws() as socket:
         nursery.start_soon(wait_over_http)
@@ -32,7 +33,8 @@ async def test_a_signal_keeps_the_turns_and_sends_clients_on(world, how):
         assert "kept for 2m" in (await world.cli("status")).out
         assert (await daemon.stop(how)).status == 0
         assert await close_code(socket) == 1012
-    assert is_alive(agent) and not ends(world.stored("a"))
+    assert is_alive(agent)
+    assert not ends(world.stored("a"))
     assert "ERROR" not in daemon.log
     await world.serve()
     await finish_turn(world, gaps=1)
@@ -58,10 +60,12 @@ async def test_in_the_gap_status_counts_the_turns_and_shutdown_stops_them(world)
     await daemon.stop(signal.SIGKILL)
     for verb in ("status", "reload"):
         gap = await world.cli(verb)
-        assert gap.status == 69 and "2 turns are kept" in gap.err
+        assert gap.status == 69
+        assert "2 turns are kept" in gap.err
     world.configure("not toml")
     stopped = await world.cli("shutdown")
-    assert stopped.status == 0 and "kept have been stopped" in stopped.out + stopped.err
+    assert stopped.status == 0
+    assert "kept have been stopped" in stopped.out + stopped.err
     assert not world.processes()
     assert ends(world.stored("a")) == [("stopped", "backend_shutdown")] * 2
     assert "kept" not in (await world.cli("status")).err
@@ -83,11 +87,14 @@ async def test_serve_takes_over_from_a_daemon_on_demand_and_stops_no_turn(world)
     assert (await old.act("system.status"))["keep_turns"] == 0
     other_link = {"hand_over": True, "keep_turns": 120, "link_version": -1}
     status, body = await old.http("POST", "/api/v1/actions/system.shutdown", other_link)
-    assert status == 400 and "turns of a" in body["message"]
+    assert status == 400
+    assert "turns of a" in body["message"]
     assert not list(world.home.glob("runtimes/*"))
     new = await world.serve(*KEEP)
-    assert (new.pid, new.port) == (new.running.pid, old.port)
+    assert new.pid == new.running.pid
+    assert new.port == old.port
     refused = await world.cli("serve", *KEEP)
-    assert refused.status == 2 and "held by another" in refused.err
+    assert refused.status == 2
+    assert "held by another" in refused.err
     await finish_turn(world, gaps=1)
     await world.cli("shutdown")

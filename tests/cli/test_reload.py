@@ -64,8 +64,10 @@ async def test_new_code_and_settings_run_in_the_same_process_and_stop_no_turn(wo
 
     reloaded = await world.cli("reload", "--format", "json")
 
-    assert reloaded.status == 0 and is_alive(agent)
-    assert (reloaded.json["version"], reloaded.json["pid"]) == ("99.0", daemon.pid)
+    assert reloaded.status == 0
+    assert is_alive(agent)
+    assert reloaded.json["version"] == "99.0"
+    assert reloaded.json["pid"] == daemon.pid
     assert before != reloaded.json["boot_id"] == await boot_id(daemon)
     assert os.path.samestat(address, (world.home / "daemon.json").stat())
     assert "added" in [each["name"] for each in (await daemon.act("agent.list"))["agents"]]
@@ -75,7 +77,8 @@ async def test_new_code_and_settings_run_in_the_same_process_and_stop_no_turn(wo
 
     installed.restore("cli/daemon/options.py")  # And back, to code that lacks that field.
     again = await world.cli("reload")
-    assert again.status == 0 and "so it is installed elsewhere" in again.err
+    assert again.status == 0
+    assert "so it is installed elsewhere" in again.err
     installed.restore("version.py")
     assert (await world.cli("reload")).status == 0
     await finish_turn(world, gaps=3)
@@ -98,7 +101,8 @@ async def test_each_refusal_leaves_the_daemon_as_it_was(world, installed):
 
     async def assert_refused(why):
         status, body = await daemon.http("POST", RELOAD)
-        assert status == 400 and why in body["message"]
+        assert status == 400
+        assert why in body["message"]
         assert await boot_id(daemon) == before
 
     async with daemon.ws() as socket:
@@ -115,7 +119,8 @@ async def test_each_refusal_leaves_the_daemon_as_it_was(world, installed):
             installed.restore(file)
         world.configure("no_such_setting = 1")
         refused = await world.cli("reload")
-        assert refused.status == 2 and "not reloading" in refused.err
+        assert refused.status == 2
+        assert "not reloading" in refused.err
         assert "no_such_setting" in refused.err
         assert (await socket.ask("system.status"))["payload"]["boot_id"] == before
     assert not list(world.home.glob("runtimes/*"))
@@ -132,7 +137,8 @@ async def test_status_does_not_promise_turns_whose_token_died_in_a_reload(world,
     await eventually(reached.exists)
     await daemon.stop(signal.SIGKILL)
     gap = await world.cli("status")
-    assert gap.status == 69 and "1 turn is kept, but no daemon can pick it up" in gap.err
+    assert gap.status == 69
+    assert "1 turn is kept, but no daemon can pick it up" in gap.err
     assert "kept have been stopped" in (await world.cli("shutdown")).err
     assert not world.processes()
 
@@ -157,9 +163,11 @@ async def test_it_is_unsupported_where_restart_is(world):
     await daemon.stop()
     async with kandev_trio.open_supervisor(home=world.home, serve_port=0):
         refused = await world.cli("reload")
-    assert refused.status == 1 and "embedded" in refused.err
+    assert refused.status == 1
+    assert "embedded" in refused.err
     no_reload = await world.cli("serve", "--inherit", 99)
-    assert no_reload.status == 2 and "descriptor 99" in no_reload.err
+    assert no_reload.status == 2
+    assert "descriptor 99" in no_reload.err
 
 
 async def test_nobody_is_refused_and_waits_are_sent_on(world):
@@ -173,7 +181,8 @@ async def test_nobody_is_refused_and_waits_are_sent_on(world):
 
     async def wait_over_http():
         answer = await daemon.http("POST", "/api/v1/actions/session.wait", {"session_id": "a"})
-        assert answer[0] == 503 and "ask again" in answer[1]["message"]
+        assert answer[0] == 503
+        assert "ask again" in answer[1]["message"]
 
     async def reload():
         assert await daemon.act("system.reload") == {"replaces": before}
@@ -207,7 +216,8 @@ async def test_it_waits_for_a_merge_and_serves_meanwhile(world):
     assert await boot_id(daemon) == before
     go.touch()
     assert [(await each.finished()).status for each in (merging, reloading)] == [0, 0]
-    assert (world.work / "new.txt").exists() and await boot_id(daemon) != before
+    assert (world.work / "new.txt").exists()
+    assert await boot_id(daemon) != before
 
 
 @pytest.mark.parametrize("when", ["daemon.reload_preflight", "--inherit"])

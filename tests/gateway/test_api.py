@@ -62,7 +62,8 @@ async def test_the_system_routes_answer_as_documented(world):
         capability = await api.get("/api/v1/system/restart-capability")
         status, body = await api.http("POST", "/api/v1/system/restart")
     assert capability == {"supported": False, "reason": body["message"]}
-    assert (status, body["code"]) == (501, "unsupported")
+    assert status == 501
+    assert body["code"] == "unsupported"
 
 
 async def test_a_restart_keeps_the_port_the_token_and_the_tickets(world):
@@ -98,7 +99,8 @@ async def test_a_turn_is_run_over_http_and_read_in_bounded_pages(world):
     async with serving(world) as api:
         queued = await api.act("session.prompt", session_id="work", prompt="/repeat 2500 /say .")
         ended = await api.act("turn.wait", session_id="work", turn_id=queued["turn_id"])
-        assert (ended["turn"]["outcome"], ended["text"]) == ("completed", "." * 2500)
+        assert ended["turn"]["outcome"] == "completed"
+        assert ended["text"] == "." * 2500
         events, route = [], "/api/v1/sessions/work/events"
         while page := (await api.get(f"{route}?after={len(events)}"))["events"]:
             assert len(page) <= 2000
@@ -137,7 +139,8 @@ async def test_a_bad_http_request_gets_a_status_and_an_error_that_names_the_caus
     async with serving(world) as api:
         for method, path, payload, expected, cause in cases:
             status, body = await api.http(method, path, payload)
-            assert (status, set(body)) == (expected, {"code", "message"}), path
+            assert status == expected, path
+            assert set(body) == {"code", "message"}, path
             assert cause in body["message"]
     assert world.stored() == []
 
@@ -169,7 +172,8 @@ async def test_a_bad_frame_gets_an_error_and_the_connection_lives_on(world):
         for frame, cause in BAD_FRAMES:
             await socket.raw.send_message(frame)
             answer = await socket.next()
-            assert (answer["type"], answer["payload"]["code"]) == ("error", "invalid_request")
+            assert answer["type"] == "error"
+            assert answer["payload"]["code"] == "invalid_request"
             assert cause in answer["payload"]["message"], frame[:80]
         answer = await socket.ask("session.cancel", session_id="work")
     assert answer == {"id": 1, "type": "response", "action": "session.cancel", "payload": {}}
@@ -187,7 +191,8 @@ async def test_a_subscription_is_answered_then_gives_history_then_what_is_live(w
         assert await api.act("permission.respond", option_id="allow", **asked) == {}
         events += await events_until(socket, "turn.ended")
         assert events == world.stored()[1:]
-    assert (said(events), len(ends(events))) == ("oldpermission: allow\n", 2)
+    assert said(events) == "oldpermission: allow\n"
+    assert len(ends(events)) == 2
 
 
 async def test_readers_on_one_connection_are_told_apart_and_end_apart(world):

@@ -97,7 +97,8 @@ async def test_only_health_and_the_consoles_files_are_open_without_the_token(wor
         for method, path in closed:
             for offered in wrong:
                 status, body = await api.http(method, path, headers={"Authorization": offered})
-                assert (status, body["code"]) == (401, "unauthorized"), (path, offered)
+                assert status == 401, (path, offered)
+                assert body["code"] == "unauthorized", (path, offered)
         assert (await api.http("GET", "/health", headers={"Authorization": None}))[0] == 200
 
 
@@ -206,7 +207,8 @@ async def test_a_frame_or_body_over_the_limit_is_refused_by_name(world):
         assert (await socket.ask("session.list"))["type"] == "response"
         for size in (limits.FRAME_BYTES + 1, limits.FRAME_BYTES + 8 * limits.MIB):
             status, body = await api.http("POST", "/api/v1/actions/session.list", b" " * size)
-            assert (status, "32 MiB" in body["message"]) == (413, True)
+            assert status == 413
+            assert "32 MiB" in body["message"]
 
 
 async def test_a_frame_that_never_ends_costs_its_connection_and_no_more_memory(world, monkeypatch):
