@@ -220,7 +220,7 @@ async def test_it_waits_for_a_merge_and_serves_meanwhile(world):
     assert await boot_id(daemon) != before
 
 
-@pytest.mark.parametrize("when", ["daemon.reload_preflight", "--inherit"])
+@pytest.mark.parametrize("when", ["daemon.trial", "--inherit"])
 async def test_sigterm_during_it_is_an_ordinary_shutdown(world, installed, when):
     daemon = await world.serve(env=installed.env)
     await begin_turn(world)
@@ -251,7 +251,7 @@ async def test_sigterm_during_the_exec_keeps_the_turns_if_it_would_have(world, i
 
 async def test_a_restart_calls_it_off_and_settings_spoilt_too_late_do_no_harm(world, installed):
     daemon = await world.serve(env=installed.env)
-    reached, go = installed.gate("daemon.reload_preflight")
+    reached, go = installed.gate("daemon.trial")
     reloading = world.start("reload")
     await eventually(reached.exists)
     assert (await world.cli("restart")).status == 0

@@ -15,7 +15,7 @@ import attrs
 import cattrs
 
 from kandev_trio.backend.boot import Boot
-from kandev_trio.cli.daemon import reload_preflight
+from kandev_trio.cli.daemon import trial
 from kandev_trio.cli.daemon.options import ServeOptions
 from kandev_trio.gateway.drain import Drain
 from kandev_trio.protocol import codec, link
@@ -28,7 +28,7 @@ from kandev_trio.support.tasks import Changes
 log = logging.getLogger(__name__)
 
 LEASE_SECONDS = 60
-PREFLIGHT_SECONDS = 30
+TRIAL_SECONDS = 30
 # -P: a `trio.py` in the current folder must not be imported in place of Trio.
 PYTHON = (sys.executable, "-P", "-m")
 
@@ -152,7 +152,7 @@ class Replacement:
                 return
             self.config = home.config_text()
             await _try_installed_code(home, self._options, self.config)
-            # Whoever joined may have changed it. And no long wait may follow the preflight.
+            # Whoever joined may have changed it. And no long wait may follow the trial.
             if self.config == home.config_text() and not self._boot.tasks.is_busy:
                 return
 
@@ -166,24 +166,24 @@ class Replacement:
 
 
 async def _try_installed_code(home: Home, options: ServeOptions, config: str) -> None:
-    question = reload_preflight.Question(
+    question = trial.Question(
         home=str(home.path), options=options, config=config, link_version=link.VERSION
     )
     try:
         tried = await run_command(
-            [*PYTHON, reload_preflight.__name__],
-            tag=f"{home.tag}/preflight",
+            [*PYTHON, trial.__name__],
+            tag=f"{home.tag}/trial",
             env=os.environ,
-            seconds=PREFLIGHT_SECONDS,
+            seconds=TRIAL_SECONDS,
             stdin=codec.encode(question),
         )
     except OSError as error:
         raise InvalidRequest(f"the installed code cannot start: {error}") from None
     if tried.status == 0:
         return
-    if tried.status == reload_preflight.REFUSED and tried.stdout:
+    if tried.status == trial.REFUSED and tried.stdout:
         raise InvalidRequest(tried.stdout.decode(errors="replace"))
-    problem = f"it was not ready within {PREFLIGHT_SECONDS} s"
+    problem = f"it was not ready within {TRIAL_SECONDS} s"
     if tried.status is not None:
         said = tried.stderr.decode(errors="replace").strip()
         log.warning("the installed code exited with status %d: %s", tried.status, said)

@@ -1,7 +1,8 @@
-"""Run by a daemon before it reloads, as the installed code: could this release take its place?
+"""A reload's trial run: a daemon asks the installed code whether that could take its place.
 
-It changes nothing. A `Question` comes on stdin. The answer is exit status 0, or `REFUSED` with
-the reason on stdout. Any other end means that the code is broken. Releases must agree on all that.
+It changes nothing. A `Question` comes on stdin. The answer is exit status 0, or `REFUSED` with the
+reason on stdout. Any other end means that the code is broken. The two sides may be different
+releases, so all of that is fixed, and so is this module's name.
 """
 
 import sys
