@@ -276,7 +276,8 @@ def send_prompt(draft: Draft) -> None:
 
 def output_judged(draft: Draft, problem: str | None) -> None:
     """The last message has been compared with its schema, unless its turn has ended meanwhile."""
-    if isinstance(draft.state.phase, Judging):
+    # A verdict can come between the flag and the cancel. Like any end then, it must not count.
+    if isinstance(draft.state.phase, Judging) and not draft.context.shutting_down:
         turns.on_judged(draft, problem)
 
 

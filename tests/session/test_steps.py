@@ -305,3 +305,12 @@ def test_recover_keeps_the_retry_that_follows_this_very_end():
     session.agent_gone(link.halted("lease_expired"))
     session.apply(t.recover, Reason.LEASE_EXPIRED)
     assert session.info.open_turns == ("t3", "t2")
+
+
+@pytest.mark.parametrize("problem", [None, "it is not JSON"])
+def test_output_judged_after_the_flag_is_set_leaves_the_turn_to_the_shutdown(problem):
+    session = checked(until=None, output={})
+    session.shutting_down = True
+    session.apply(t.output_judged, problem)
+    session.apply(t.interrupt_for_shutdown)
+    assert session.ends == ["t1 stopped backend_shutdown"]
