@@ -4,6 +4,8 @@ import pytest
 
 from tests.supervisor.rig import Rig
 
+pytest.register_assert_rewrite("tests.supervisor.promises")
+
 
 @pytest.fixture
 def rig(tmp_path, caplog):

@@ -64,6 +64,11 @@ async def judge(message, schema):
     return outputs.problem_with(message, schema)
 
 
+@functools.lru_cache(maxsize=2000)
+def _decode(body):
+    return codec.structure_event(orjson.loads(body))
+
+
 class Rig:
     """One home, and the boots that follow one another in it."""
 
@@ -168,5 +173,5 @@ class Rig:
         """As the store has them, also after the boot."""
         sql = "SELECT body FROM events WHERE session = ? ORDER BY place"
         bodies = self.boot.store.query(sql, catalog.find(self.boot.store, name).key)
-        events = (codec.structure_event(orjson.loads(body)) for (body,) in bodies)
+        events = (_decode(body) for (body,) in bodies)
         return [event for event in events if isinstance(event, cls)]

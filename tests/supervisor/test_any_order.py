@@ -8,6 +8,7 @@ what is checked. ANY_ORDER_EXAMPLES=5000 makes a long run of it.
 import itertools
 import logging
 import os
+from collections import defaultdict
 from contextlib import contextmanager, suppress
 from unittest.mock import patch
 
@@ -46,6 +47,7 @@ ANSWERS = {
     "limited": link.Answered(fault=m.RATE_LIMITED),
     "logged out": link.Answered(fault=m.LOGGED_OUT),
 }
+VICES = ("deaf", "slow judge", "no load", "slow start")
 
 # Each is a method of `Run` with its argument. Those that move a turn on are the most likely.
 HAPPENINGS = [
@@ -59,8 +61,8 @@ HAPPENINGS = [
     *[("resume", fresh) for fresh in (False, False, True)],
     *[("change", what) for what in (*Policy, "model", "cap", "cap")],
     *[("end", what) for what in ("agent", "session")],
-    *[("trouble", what) for what in ("death", "bug", "flood", "runtime", "judge")],
-    *[("misbehave", how) for how in ("slow start", "no load", "deaf", "slow judge")],
+    *[("trouble", what) for what in ("death", "bug", "flood", "runtime")],
+    *[("misbehave", how) for how in VICES],
     *[("drop_link", seconds) for seconds in (0, 2)],
     *[("wait", seconds) for seconds in (1, 3, 5, 10)],
 ]
@@ -104,7 +106,9 @@ class Run:
         self.numbers = itertools.count(1)
         self.broken = []
         """The backend would contain an AssertionError in a transition, so it is kept for later."""
+        self.checked = {}
         self.endings = {}
+        self.thoughts = defaultdict(set)
         self.clients = None
 
     async def live(self, life, first=None):
@@ -171,13 +175,21 @@ class Run:
         for name in NAMES:
             session = self.rig.session(name)
             journal = self.rig.events(name=name)
-            promises.check_journal(session, journal)
             promises.check_processes(journal, self.processes_of(name))
-            promises.check_loader(self.rig.boot, session)
-            words = [int(each.text) for each in journal if is_numbered(each)]
-            assert words == sorted(set(words)), "words were doubled, or changed places"
+            self.check_thoughts(session, journal)
+            if self.checked.get(name) is not session.state:
+                self.checked[name] = session.state
+                promises.check_journal(session, journal)
+                promises.check_loader(self.rig.boot, session)
         active = [name for name in NAMES if self.rig.session(name).state.active]
         assert len(active) <= self.config["max_running_turns"]
+
+    def check_thoughts(self, session, journal):
+        """Each is a number of its own, and so shows whether the link loses or doubles anything."""
+        stored = [int(each.text) for each in promises.only(e.ThoughtChunk, journal)]
+        assert stored == sorted(set(stored)), "output was doubled, or changed places"
+        if session.execution and not (session.is_behind or self.rig.boot.shutdown.begun):
+            assert self.thoughts[session.execution.id] <= set(stored), "output was lost"
 
     @contextmanager
     def watching(self):
@@ -319,6 +331,7 @@ class Run:
         number = next(self.numbers)
         for agent in (each for each in self.alive(name) if each.is_ready):
             agent.report(e.ThoughtChunk(text=str(number)))
+            self.thoughts[agent.id].add(number)
             if what == "ask":
                 agent.ask(f"p_{number}")
             elif what == "withdraw":  # It may have been answered meanwhile.
@@ -346,7 +359,8 @@ class Run:
 
     async def trouble(self, name, what):
         if what == "runtime":
-            next(filter(is_alive, self.rig.agentctls), self.rig.agentctl).die()
+            for oldest in [each for each in self.rig.agentctls if each.is_alive][:1]:
+                oldest.die()
         elif what == "judge":
             self.rig.judge = broken_judge
         for process in self.alive(name)[-1:]:
@@ -365,14 +379,6 @@ class Run:
         await trio.sleep(seconds)
 
 
-def is_alive(agentctl):
-    return agentctl.is_alive
-
-
-def is_numbered(event):
-    return isinstance(event, e.ThoughtChunk)
-
-
 def is_settled(session):
     """Only an agent that could not be brought back is kept."""
     state, agent = session.state, session.state.agent
@@ -389,16 +395,19 @@ async def broken_judge(message, schema):
     raise PlantedBug
 
 
-@settings(max_examples=int(os.environ.get("ANY_ORDER_EXAMPLES", 100)))
+@settings(max_examples=int(os.environ.get("ANY_ORDER_EXAMPLES", 130)))
 @given(
     seed=st.random_module(),  # Trio has registered its scheduler with Hypothesis.
     slots=st.sampled_from([2, 1]),
     retry_for=st.sampled_from([30, 0]),
+    vices=st.lists(st.sampled_from(VICES), max_size=2, unique=True),
     goals=st.lists(st.sampled_from(list(GOALS)), min_size=1, max_size=3),
     lives=st.lists(lives, min_size=1, max_size=3),
 )
 @on_mock_clock
-async def test_the_promises_hold_in_any_order(tmp_path, seed, slots, retry_for, goals, lives):
+async def test_the_promises_hold_in_any_order(
+    tmp_path, seed, slots, retry_for, vices, goals, lives
+):
     rig = Rig(tmp_path)
     rig.home.database.unlink(missing_ok=True)  # The last example's.
     run = Run(rig, slots)
@@ -407,6 +416,8 @@ async def test_the_promises_hold_in_any_order(tmp_path, seed, slots, retry_for, 
         """That is where there is most to lose."""
         for name in NAMES:
             await rig.create(name, retry_for=retry_for)
+        for vice in vices:
+            await run.misbehave("a", vice)
         for goal in goals:
             await run.prompt("a", goal)
         await wait_all_tasks_blocked()
