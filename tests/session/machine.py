@@ -70,7 +70,7 @@ def tool(call_id, status):
 @functools.cache
 def _empty_database():
     with closing(sqlite3.connect(":memory:")) as connection:
-        formats.migrate(connection, 0)
+        formats.migrate(connection, 0, HOME / "state.db")
         return connection.serialize()
 
 

@@ -122,7 +122,9 @@ async def test_looking_for_the_guests_of_a_worktree_decodes_no_stranger(rig, dec
     """Archiving a session with a worktree does this. The rest of that needs git."""
     owner, *_ = await fill_home(rig)
     path = str(tmp_path.resolve())
-    worktree = Worktree(path=path, branch="b", repository="/r", origin="/r", base="c")
+    worktree = Worktree(
+        path=path, branch="b", repository="/r", origin="/r", base="c", git_dir="/r/.git"
+    )
 
     def give_worktree(draft):
         draft.record = evolve(draft.record, worktree=worktree)
