@@ -4,12 +4,14 @@ An agent that is being shut down says anything: `end_turn`, an error, or nothing
 says cannot tell an interrupted turn from a failed one. Only we know, and a cancel scope carries
 that knowledge to every turn:
 
-1. `Shutdown.begin` sets a **flag**, in the signal handler itself if a signal is the cause. Any end
-   of a turn that is observed after that instant is Stopped, whatever the agent says.
+1. `Shutdown.begin` sets a **flag**, in the signal handler itself if a signal is the cause. A turn
+   that was still running at that instant is Stopped, whatever its agent says afterwards. (One that
+   had been cancelled keeps that outcome, and so does one that ended while its link was down.)
 2. It then cancels the **shutdown scope**, in which every session's task runs.
 3. Each turn in flight gets `trio.Cancelled` (`_run_turn`). Under a shield with a deadline, it
    asks its agent to give up, stores the last output and **records Stopped** (`_stop_turn`).
 4. That commit sets the turn's **`done` event** (`_finish_turn`), and `Cancelled` goes on its way.
+   The turns that were queued behind it are recorded Stopped too.
 
 The rest of a shutdown is no more than leaving the blocks of the tree, from the inside out:
 
@@ -69,23 +71,29 @@ async def open_boot(
     the block goes on, and the block can still await a turn and see it stopped.
     """
     ready = Eventual[Boot]()
-    async with plain_nursery() as nursery:
-        nursery.start_soon(_run_tree, options, shutdown, serve, ready)
-        try:
-            yield await ready.wait()
-        finally:
-            shutdown.begin()
+    # The store lasts as long as the block, so that a cancel after the shutdown is still stored.
+    with closing(Store(options.home, shutdown)) as store:
+        async with plain_nursery() as nursery:
+            nursery.start_soon(_run_tree, options, shutdown, store, serve, ready)
+            try:
+                yield await ready.wait()
+            finally:
+                shutdown.begin()
 
 
 @enable_ki_protection
 async def _run_tree(
-    options: BootOptions, shutdown: Shutdown, serve: Serve | None, ready: Eventual[Boot]
+    options: BootOptions,
+    shutdown: Shutdown,
+    store: Store,
+    serve: Serve | None,
+    ready: Eventual[Boot],
 ) -> None:
     """Return when the shutdown is complete. Raise the failure that caused it, if one did."""
     # A host's cancel would reach every task at once, before the flag is set: agentctl would die
     # while the turns still ran, and they would fail. So it reaches only `open_boot`, which then
-    # begins the shutdown. Every step of that has a deadline, so this shield cannot hold for long.
-    with trio.CancelScope(shield=True), closing(Store(options.home, shutdown)) as store:
+    # begins the shutdown. Once recovery is over, every step of that has a deadline.
+    with trio.CancelScope(shield=True):
         async with (
             _serving_clients(serve, ready, shutdown),
             open_notifier(options.config.notify_command, options.home, shutdown) as notifier,
@@ -132,8 +140,11 @@ async def _run_sessions(
                 # Even if a shutdown has begun: only a turn that has been found can be stopped.
                 with trio.CancelScope(shield=True):
                     await recovery.recover(boot)
-                boot.sessions.start(partial(_start_session, boot, tasks))
-                recovery.open_for_requests(boot)
+                try:
+                    boot.sessions.start(partial(_start_session, boot, tasks))
+                    recovery.open_for_requests(boot)
+                except Exception as error:  # Raised, it would cancel the turns with no flag set.
+                    shutdown.fail(error)
                 if not shutdown.failure:
                     ready.set(boot)
                 await trio.sleep_forever()
@@ -164,7 +175,7 @@ async def _run_session(session: LiveSession, steps: Steps, shutdown: Shutdown) -
         if not isinstance(error, trio.Cancelled):  # Not even that bug could be recorded.
             shutdown.fail(error)
         if shutdown.keeps_turns:
-            session.apply(reports.detach)
+            session.apply(reports.detach)  # The journal says that the agent works on, unheard.
         else:
             await _stop_session(session)
         raise
@@ -173,9 +184,9 @@ async def _run_session(session: LiveSession, steps: Steps, shutdown: Shutdown) -
 
 
 async def _stop_session(session: LiveSession) -> None:
-    """Record the queued turns as Stopped too, and end the agent. All sessions do this at once."""
+    """Record any turn that is still open as Stopped, and end the agent. All sessions do at once."""
     try:
-        session.apply(transitions.stop_for_shutdown)
+        session.apply(transitions.record_all_stopped)
     finally:
         if session.execution:
             await session.execution.stop_for_shutdown()
@@ -211,26 +222,28 @@ async def _stop_turn(session: LiveSession, turn: OpenTurn, shutdown: Shutdown) -
     judged by `session.turns.decide`, for which the flag outranks any answer.
     """
     # This task has been cancelled, so without a shield its first wait would raise again. Without
-    # a deadline, an agent that ignores us would hold the shutdown up for ever.
+    # a deadline, an agent that ignores us would hold the shutdown up for ever. `TURNS` is the share
+    # of the shutdown's grace by which all turns are to have ended.
     with shutdown.shield_until(TURNS):
         # If frames from a broken link are still coming in, they may show that it had ended before.
         await session.changes.until(lambda: not session.is_catching_up)
     try:
         session.apply(transitions.interrupt_for_shutdown)
-        if session.execution and session.execution.runtime.holding:
+        if session.execution and session.execution.runtime.is_linked:
             with shutdown.shield_until(TURNS):
                 await turn.done.wait()
-        session.apply(transitions.stop_for_shutdown)
+        session.apply(transitions.record_all_stopped)
     except Exception:  # It must not take the place of `Cancelled`. `_stop_session` tries again.
         log.exception("internal error in a shutdown", extra=session.log_fields())
 
 
 def _finish_turn(turn: OpenTurn, end: TurnInfo | KandevError) -> None:
-    """Release whoever waits for a turn. Every turn comes here once, however it ends.
+    """Release whoever waits for a turn. Each that ran or was awaited comes here exactly once.
 
     The session calls this right after the commit that stores the end, with no checkpoint between.
     So whoever sees `done` finds the outcome in the store, and whoever reads the outcome finds
-    `done` set. If the end could not be stored, the waiters get that error in its place.
+    `done` set. If the end could not be stored, or the turn is kept for the next boot, the waiters
+    get an error in its place.
     """
     turn.record(end)
     turn.scope.cancel()

@@ -51,7 +51,10 @@ class BootOptions:
 
 
 class Boot:
-    """Clients go through `actions.perform` and `subscriptions`. The rest is the backend's own."""
+    """What requests and sessions share during one boot.
+
+    Clients go through `actions.perform` and `subscriptions`. The rest is the backend's own.
+    """
 
     def __init__(
         self,

@@ -124,9 +124,9 @@ class PrivateCopy(WorktreeFolder):
         def is_being_stopped() -> bool:
             state = self._session.state
             turn = state.active_turn
-            return state.being is FolderUse.REMOVED or bool(turn and turn.cancel)
+            return state.folder_use is FolderUse.REMOVED or bool(turn and turn.cancel)
 
-        via = runtime if runtime.holding else self._location.at_hand()
+        via = runtime if runtime.is_linked else self._location.at_hand()
         if via and folder.worktree_of(self._record).unfetched:
             try:
                 with suppress(LinkDown), self._location.reserved():  # The journal tells of a break.
@@ -170,7 +170,7 @@ class PrivateCopy(WorktreeFolder):
 
     def _at_hand(self) -> AgentRuntime | None:
         execution = self._session.execution
-        if execution and execution.runtime.holding:
+        if execution and execution.runtime.is_linked:
             return execution.runtime
         return self._location.at_hand()
 

@@ -122,7 +122,7 @@ class LiveSession:
     @property
     def is_catching_up(self) -> bool:
         """Whether it is behind, and what it has missed is on its way."""
-        return any(each.is_behind and each.runtime.holding for each in self.executions)
+        return any(each.is_behind and each.runtime.is_linked for each in self.executions)
 
     def apply(
         self, transition: Callable[Concatenate[Draft, P], R], *args: P.args, **kwargs: P.kwargs
@@ -205,7 +205,6 @@ class LiveSession:
             if self._open_turns:
                 tasks.insert(0, partial(self._collect_text, draft))
         if is_news:
-            self.changes.notify()
             tasks.append(partial(self._owner.announce, self))
         for task in tasks:
             try:

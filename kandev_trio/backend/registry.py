@@ -112,7 +112,7 @@ class Registry:
         self._store.check_room()
         self.check_name_is_free(record.name)
         for other in self.loaded.values():
-            doomed = other.state.being is FolderUse.REMOVED and other.state.record.worktree
+            doomed = other.state.folder_use is FolderUse.REMOVED and other.state.record.worktree
             if doomed and _depends_on(record, os.path.realpath(doomed.path)):
                 raise InvalidRequest(f"{record.cwd} is being removed")
         repository = Repository(self._store, catalog.next_key(self._store), record.id)

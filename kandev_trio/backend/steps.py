@@ -19,7 +19,6 @@ from kandev_trio.runtime.execution import Execution
 from kandev_trio.runtime.runtime import AgentRuntime, LinkDown
 from kandev_trio.session import next_step as steps
 from kandev_trio.session import transitions
-from kandev_trio.session.state import AtCommand
 
 log = logging.getLogger(__name__)
 
@@ -59,13 +58,13 @@ class Steps:
         """Fail the session's turn for a bug of ours, and sweep its process."""
         session, fault = self._session, link.internal_fault(bug)
         log.error("internal error in a session", exc_info=bug, extra=session.log_fields())
+        doomed = session.state.queue[0].id if session.state.queue else None
         if execution := session.command or session.execution:
             execution.abort(fault)
             await execution.gone.wait()
-        phase = session.state.phase
-        if not execution or (isinstance(phase, AtCommand) and not phase.process):
+        if session.state.open_turn(doomed):  # It did not depend on that process.
             session.apply(transitions.fail_turn, fault)
-            await trio.lowlevel.checkpoint()
+        await trio.lowlevel.checkpoint()
 
     def _conditions(self) -> steps.Conditions:
         is_lost = self.location.is_lost  # Then a process is still started, and fails at once.
@@ -111,11 +110,11 @@ class Steps:
     async def _prepare(self) -> None:
         """It is part of the turn, so a cancel ends it, and a failure can be retried."""
         session, location = self._session, self.location
-        agents = session.execution.runtime if session.execution else None
-        is_at_work = agents is not None and session.state.queue[0].started
+        agent_runtime = session.execution.runtime if session.execution else None
+        is_at_work = agent_runtime is not None and session.state.queue[0].started
         try:
             last_id = session.state.record.last_runtime
-            runtime = await location.connect(agents, last_id, session.set_waiting_reason)
+            runtime = await location.connect(agent_runtime, last_id, session.set_waiting_reason)
             if runtime.id != last_id or session.state.record.left_working:
                 session.apply(transitions.connected, runtime.id)
             if not is_at_work:

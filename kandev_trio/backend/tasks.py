@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 class Tasks:
-    """Both ways to start a task raise Unavailable once the shutdown has begun."""
+    """Starts such work. Both ways to do that raise Unavailable once the shutdown has begun."""
 
     def __init__(self, nursery: trio.Nursery, shutdown: Shutdown) -> None:
         self._nursery = nursery

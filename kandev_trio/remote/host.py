@@ -221,7 +221,7 @@ class HostTransport(Transport):
 
     @property
     def patience(self) -> int:
-        if not self.runtime.holding:
+        if not self.runtime.is_linked:
             return DIAL_BEATS
         return round(min(max(self.runtime.lease / 3, 3), 8))
 
@@ -277,12 +277,12 @@ class HostTransport(Transport):
         if not self.runtime.is_usable:
             return 0
         is_shared = self.record.session is None and self._fleet.is_current(self)
-        return _LINGER_SECONDS if is_shared and self.runtime.holding else _LEAST_LINGER_SECONDS
+        return _LINGER_SECONDS if is_shared and self.runtime.is_linked else _LEAST_LINGER_SECONDS
 
     async def extend_lease(self, seconds: float, *, store_token: bool) -> None:
         """A machine that is out of reach holds no reload up. Its own `keep_turns` must do."""
         self.runtime.lease = max(self.record.config.keep_turns, seconds)
-        if self.runtime.holding:
+        if self.runtime.is_linked:
             with trio.move_on_after(_CONFIRM_SECONDS):
                 await self.runtime.confirm()
 
@@ -295,7 +295,7 @@ class HostTransport(Transport):
     async def stop(self) -> None:
         """Tell it to exit. The stop is owed until that is done, or its lease has run out."""
         self.runtime.dismiss()
-        if not self.runtime.holding:
+        if not self.runtime.is_linked:
             self._give_up()
             self.hurry()
         await self.runtime.changes.until(lambda: self.runtime.exit)
@@ -313,7 +313,7 @@ class HostTransport(Transport):
             await shutdown.wait()
             if not shutdown.stops_turns:
                 return
-            while runtime.holding:
+            while runtime.is_linked:
                 heard = runtime.packets_heard
                 runtime.beat()
                 await trio.sleep(_SIGN_OF_LIFE_SECONDS)
@@ -337,7 +337,7 @@ class HostTransport(Transport):
         )
 
     def _awaits_news(self) -> bool:
-        return not all(member.has_said_all for member in self.runtime.members.values())
+        return not all(member.has_last_frame for member in self.runtime.members.values())
 
     def _cannot_use(self, problem: object, *, lasts: bool = False) -> Exit:
         if self.runtime.members:  # It has been told to stop them.

@@ -29,9 +29,9 @@ def describe(machines: Machines, name: str, running_sessions: int) -> r.MachineI
         target=(config.ssh,) if config.ssh else config.command or config.slurm or (),
         max_running_turns=config.slots,
         keep_turns=config.keep_turns,
-        connected=any(each.holding for each in runtimes),
+        connected=any(each.is_linked for each in runtimes),
         running_sessions=running_sessions,
-        link_down=any(each.members and not (each.holding or each.exit) for each in runtimes),
+        link_down=any(each.members and not (each.is_linked or each.exit) for each in runtimes),
     )
 
 
@@ -77,7 +77,7 @@ async def _outlives_logout(runtime: AgentRuntime) -> bool:
         await runtime.confirm()
         runtime.hang_up()
         await runtime.changes.until(
-            lambda: not runtime.is_usable or (runtime.holding and runtime.holding is not before)
+            lambda: not runtime.is_usable or (runtime.is_linked and runtime.holding is not before)
         )
         return runtime.is_usable
     return False

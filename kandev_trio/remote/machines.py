@@ -47,7 +47,10 @@ class Target:
 
 
 class Machines:
-    """`picks_up` is False for a boot that stops what it finds."""
+    """Finds or starts the runtimes on other machines, and remembers those that have ended.
+
+    `picks_up` is False for a boot that stops what it finds.
+    """
 
     def __init__(
         self,
@@ -77,7 +80,8 @@ class Machines:
                 runtime.dismiss()
 
     def start(self) -> None:
-        """Dial the runtimes that earlier boots left."""
+        """Dial the runtimes that earlier boots left, and begin to watch Slurm's queue."""
+        self._runtimes.start_shared(self.slurm.run)
         if any(each.kind == "slurm" for each in self.config.latest().machines.values()):
             self.slurm.look_for_strays()
         for transport in self.transports():
@@ -128,7 +132,7 @@ class Machines:
             runtime = transport.runtime
             if runtime.exit and not (runtime.was_attached or transport.is_inherited):
                 raise FaultError(runtime.exit.fault)
-            if runtime.holding and runtime.is_usable:
+            if runtime.is_linked and runtime.is_usable:
                 with suppress(LinkDown):
                     await self._clear_ended(transport)
                     return transport
@@ -145,7 +149,7 @@ class Machines:
     def ends_by(self, runtime_id: str | None) -> float | None:
         """When the lease ends a runtime's agents, if it is out of reach."""
         if transport := self.transport_of(runtime_id):
-            return None if transport.runtime.holding else transport.ends_by
+            return None if transport.runtime.is_linked else transport.ends_by
         record = self.record_of(runtime_id)
         return record.may_work_until if record else None
 
@@ -191,7 +195,7 @@ class Machines:
 
     async def clear_away(self, record: RemoteRecord) -> None:
         other = self.serving(_target_of(record))
-        if other and other.runtime.holding:
+        if other and other.runtime.is_linked:
             # The next contact tries again.
             with suppress(LinkDown, InvalidRequest), self.shutdown.move_on_at(AT_ONCE):
                 await self._clear_ended(other)
@@ -259,10 +263,10 @@ class OtherMachine:
         return self._machines.reserved(self._target())
 
     async def connect(
-        self, agents: AgentRuntime | None, last_id: str | None, on_waiting: OnWaiting
+        self, agent_runtime: AgentRuntime | None, last_id: str | None, on_waiting: OnWaiting
     ) -> AgentRuntime:
-        if agents:
-            return agents
+        if agent_runtime:
+            return agent_runtime
         target = self._target()
         if last_id and target.session:
             await self._outlive_jobs(target, last_id, on_waiting)
@@ -277,7 +281,7 @@ class OtherMachine:
 
     def at_hand(self) -> AgentRuntime | None:
         transport = self._machines.serving(self._target())
-        return transport.runtime if transport and transport.runtime.holding else None
+        return transport.runtime if transport and transport.runtime.is_linked else None
 
     async def connect_soon(self) -> AgentRuntime:
         return (await self._machines.reach_soon(self._target(), _REQUEST_SECONDS)).runtime
@@ -338,7 +342,7 @@ async def _until_attached(
     transport.hurry()
     with trio.move_on_after(DIAL_BEATS if transport.record.host else inf):
         while is_patient or transport.failed_dials <= failed_before:
-            if runtime.holding or not runtime.is_usable:
+            if runtime.is_linked or not runtime.is_usable:
                 return
             on_waiting(transport.waiting_reason)
             await runtime.changes.wait()

@@ -75,7 +75,7 @@ class JobTransport(HostTransport):
         """The job ends whether or not its agentctl can be told."""
         runtime = self.runtime
         runtime.dismiss()
-        if runtime.holding:
+        if runtime.is_linked:
             with trio.move_on_after(_EXIT_SECONDS):
                 await runtime.changes.until(lambda: runtime.exit)
         async with self._submitting:

@@ -69,7 +69,7 @@ _Last = link.Gone | Fault | _News | None
 
 
 class Execution:
-    """Nothing of it is left when `gone` is set.
+    """An agent process or a command on a runtime. Nothing of it is left when `gone` is set.
 
     A new one starts when it is run, and not before its listener has stored that it will.
     """
@@ -89,7 +89,7 @@ class Execution:
         self.tag = f"{runtime.tag}/{owner}/{self.id}"
         """Marks its processes. With its owner in it, one sweep can end all that is a session's."""
         self.gone = trio.Event()
-        self.has_said_all = False
+        self.has_last_frame = False
         self._shutdown = shutdown
         self._lane = lane
         # Frames: the last in the inbox, the last reported, and the last from a break in the link.
@@ -149,7 +149,7 @@ class Execution:
 
     async def stop_for_shutdown(self) -> None:
         """Ask the agent to exit, and wait for that while the grace lasts."""
-        if self._is_known and self.runtime.holding:
+        if self._is_known and self.runtime.is_linked:
             # The remainder is for SIGKILL, the sweep and the report.
             self.send(link.Stop(patience=0.8 * self._shutdown.seconds_until(AGENTS)))
             with self._shutdown.shield_until(AGENTS):
@@ -214,7 +214,7 @@ class Execution:
             self.abort(link.untrusted_fault("too many frames"))
         elif frame.number > self._received:
             self._received = frame.number
-            self.has_said_all = frame.lines.startswith(_LAST_FRAMES)
+            self.has_last_frame = frame.lines.startswith(_LAST_FRAMES)
             self._put(frame)
         if self._unconfirmed and self._unconfirmed[0].number <= frame.obeyed:
             self._unconfirmed = [each for each in self._unconfirmed if each.number > frame.obeyed]

@@ -111,7 +111,7 @@ class LocalMachine:
         with self._shutdown.move_on_at(AT_ONCE):
             with trio.move_on_after(_START_SECONDS):
                 await self.own.contacted()
-            if not self.own.holding:
+            if not self.own.is_linked:
                 slow = f"it was not ready in {_START_SECONDS} s"
                 problem = self._own.start_problem if self.own.exit else slow
                 raise Unavailable(f"agentctl could not start: {problem}")
@@ -145,12 +145,12 @@ class LocalMachine:
         return nullcontext()
 
     async def connect(
-        self, agents: AgentRuntime | None, last_id: str | None, on_waiting: OnWaiting
+        self, agent_runtime: AgentRuntime | None, last_id: str | None, on_waiting: OnWaiting
     ) -> AgentRuntime:
         return self.own
 
     def at_hand(self) -> AgentRuntime | None:
-        return self.own if self.own.holding else None
+        return self.own if self.own.is_linked else None
 
     async def connect_soon(self) -> AgentRuntime:
         return self.own

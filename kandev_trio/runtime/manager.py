@@ -4,7 +4,7 @@ Every runtime has the same life. Its link is kept up while anything runs on it o
 Then it is stopped; or, at the end of the boot, left to the next one. Its transport knows how.
 """
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractContextManager, asynccontextmanager
 from functools import partial
 from typing import Protocol
@@ -38,12 +38,12 @@ class Location(Protocol):
         """Keep its runtime for the block, even while nothing runs on it."""
 
     async def connect(
-        self, agents: AgentRuntime | None, last_id: str | None, on_waiting: OnWaiting
+        self, agent_runtime: AgentRuntime | None, last_id: str | None, on_waiting: OnWaiting
     ) -> AgentRuntime:
         """Give the runtime for a turn's new processes. Raises FaultError or LinkDown.
 
-        `agents` is where the session's agent runs, if it has one. If not, then nothing of the
-        session is left on the runtime `last_id` when this returns: it never has two agents.
+        `agent_runtime` is where the session's agent runs. If it has none, nothing of the session
+        is left on the runtime `last_id` when this returns, so that it never has two agents.
         """
 
     def at_hand(self) -> AgentRuntime | None:
@@ -65,10 +65,13 @@ class Location(Protocol):
 class Runtimes:
     """Get one from `open_runtimes`."""
 
-    def __init__(self, nursery: trio.Nursery, shutdown: Shutdown, closing: trio.Event) -> None:
+    def __init__(
+        self, nursery: trio.Nursery, shared: trio.Nursery, shutdown: Shutdown, closing: trio.Event
+    ) -> None:
         self.all: list[AgentRuntime] = []
         """Those that have not been stopped."""
         self._nursery = nursery
+        self._shared = shared
         self._shutdown = shutdown
         self._left_running: set[AgentRuntime] = set()
         self._may_stop_idle = trio.Event()
@@ -87,6 +90,10 @@ class Runtimes:
         if runtime not in self.all:
             self.all.append(runtime)
         self._shutdown.start_soon(self._nursery, partial(self._live, runtime))
+
+    def start_shared(self, task: Callable[[], Awaitable[None]]) -> None:
+        """Start a task that several runtimes rely on. It is cancelled when the last has stopped."""
+        self._shutdown.start_soon(self._shared, task)
 
     def stop_when_idle(self) -> None:
         """The sessions have said what they need, so a runtime with no use can go from now on."""
@@ -144,7 +151,7 @@ class Runtimes:
 @asynccontextmanager
 async def open_runtimes(shutdown: Shutdown) -> AsyncIterator[Runtimes]:
     """Leaving the block stops every runtime at once, or leaves them all as `at_exit` has said."""
-    async with plain_nursery() as nursery:
+    async with background() as shared, plain_nursery() as nursery:
         closing = trio.Event()
-        yield Runtimes(nursery, shutdown, closing)
+        yield Runtimes(nursery, shared, shutdown, closing)
         closing.set()

@@ -156,7 +156,7 @@ class Member(Protocol):
     """An execution, as its runtime sees it."""
 
     @property
-    def has_said_all(self) -> bool:
+    def has_last_frame(self) -> bool:
         """Whether its last frame has arrived."""
 
     def on_attached(self, held: a.Held | None) -> None:
@@ -235,6 +235,11 @@ class AgentRuntime:
         self._beats_sent += 1
         self.tell(a.Beat(number=self._beats_sent, lease=self.lease))
         return self._beats_sent
+
+    @property
+    def is_linked(self) -> bool:
+        """Whether its link is up now."""
+        return self.holding is not None
 
     async def contacted(self) -> None:
         """Wait until the link is up, or never will be again."""

@@ -263,15 +263,15 @@ class OwnTransport(LocalTransport):
         super().set_lease(seconds, store_token=store_token)
 
     def leave_running(self) -> bool:
-        if self.runtime.holding:
+        if self.runtime.is_linked:
             self._child.release()
-        return self.runtime.holding is not None
+        return self.runtime.is_linked
 
     async def stop(self) -> None:
         """Ask it to exit. If it is frozen or slow, the sweep ends it, with all that it ran."""
         if not self._has_child:
             return
-        if self.runtime.lease and self.runtime.holding:  # It would outlive the lifeline.
+        if self.runtime.lease and self.runtime.is_linked:  # It would outlive the lifeline.
             with trio.move_on_after(_EXIT_SECONDS):
                 await self.runtime.stop_all()
         self._lifeline.close()
@@ -325,7 +325,7 @@ async def _read_port(process: trio.Process) -> int | None:
 
 
 class KeptTransport(LocalTransport):
-    """To one that an earlier boot started. Without its `token`, it can only be swept."""
+    """Reaches a local agentctl that an earlier boot started. With no `token`, it can only sweep."""
 
     proves_life = True
 

@@ -18,7 +18,8 @@ from kandev_trio.session.state import Active, AgentState, Phase, State
 E = TypeVar("E", bound=Event)
 
 
-# Effects. None of them happens before its draft is committed.
+# Effects. None of them happens before its draft's commit. If that fails, only those happen that
+# stop something or release a waiter.
 
 
 @attrs.frozen

@@ -111,8 +111,8 @@ def fetch_failed(draft: Draft, problem: str) -> None:
 
 def check_is_free(draft: Draft) -> None:
     """Raise InvalidRequest if a merge or a removal has the folder."""
-    if draft.state.being:
-        raise InvalidRequest(f"{draft.record.name} is being {draft.state.being}")
+    if draft.state.folder_use:
+        raise InvalidRequest(f"{draft.record.name} is being {draft.state.folder_use}")
 
 
 def occupy(draft: Draft, use: FolderUse) -> None:
@@ -120,11 +120,11 @@ def occupy(draft: Draft, use: FolderUse) -> None:
     check_is_free(draft)
     if use is FolderUse.MERGED and draft.state.queue:
         raise InvalidRequest(f"{draft.record.name} is running; wait for it, or cancel it")
-    draft.state.being = use
+    draft.state.folder_use = use
 
 
 def vacate(draft: Draft) -> None:
-    draft.state.being = None
+    draft.state.folder_use = None
 
 
 def squashing(draft: Draft, squash: Squash) -> None:

@@ -175,7 +175,7 @@ class State:
     """What `resume` takes up: the last turn of each unfinished chain of the last run, in order."""
     agent: AgentState | None = None
     requests: Mapping[str, Pending] = attrs.field(factory=dict)
-    being: FolderUse | None = None
+    folder_use: FolderUse | None = None
     stalled: bool = False
 
     # These move with every frame of a flood. `eq=False` keeps that from waking anybody.
@@ -218,7 +218,7 @@ class State:
     @property
     def depends_on_agent(self) -> bool:
         """Whether the agent's end would be the active turn's end too."""
-        if isinstance(self.phase, Preparing | Starting):
+        if isinstance(self.phase, Starting):
             # One that has been told to stop is only in the way. The turn will get another.
             return not (self.agent and self.agent.stop_sent)
         return isinstance(self.phase, Prompted)

@@ -357,7 +357,7 @@ def interrupt_for_shutdown(draft: Draft) -> None:
         turns.end(draft, draft.head, Facts(shutting_down=True))
 
 
-def stop_for_shutdown(draft: Draft) -> None:
+def record_all_stopped(draft: Draft) -> None:
     """Record every turn that is still open as stopped, so that no waiter hangs."""
     turns.end_all(draft, Facts(shutting_down=True))
     approvals.cancel_all(draft, Reason.BACKEND_SHUTDOWN)
@@ -423,7 +423,7 @@ def _give_feedback(draft: Draft, message: str) -> None:
 def _give_up_if_asked_to(draft: Draft) -> None:
     """A person's cancel or removal does not wait for a link. The next contact stops the agent."""
     state, reason = draft.state, draft.agent.stop_reason
-    is_being_removed = reason and state.being is FolderUse.REMOVED
+    is_being_removed = reason and state.folder_use is FolderUse.REMOVED
     if state.depends_on_agent and draft.head.cancel is Reason.USER:
         agent_process.retire(draft, Reason.USER)
         turns.end(draft, draft.head, turns.facts_now(draft))

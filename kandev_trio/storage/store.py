@@ -147,6 +147,8 @@ class Store:
 
     async def committed(self) -> None:
         """Like `caught_up`, but raise StoreError if anything could not be written."""
+        if self._backlog and self._shutdown.begun:  # `committing` may be over.
+            await self.flush()
         await self.caught_up()
         if not self.is_closed:
             self._check_in_place()

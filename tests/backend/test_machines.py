@@ -1,5 +1,6 @@
 """Turns on another machine, and what becomes of them when it or the link to it fails."""
 
+import os
 import signal
 
 import pytest
@@ -226,3 +227,26 @@ async def test_a_machine_whose_sweeps_fail_does_not_end_the_daemon(world):
     assert (await far.run("/say b"))["turn"]["reason"] == "start_failed"
     assert (await far.daemon.stop()).status == 0
     await eventually(lambda: not far.processes())
+
+
+async def test_a_slurm_job_that_has_failed_is_noticed(world, monkeypatch):
+    """With stand-ins for Slurm's programs. The lab has the real ones."""
+    programs, name = world.folder / "bin", world.folder / "job"
+    programs.mkdir()
+    scripts = {
+        "sbatch": f"""printf '%s\\n' "$@" | sed -n 's/^--job-name=//p' >{name}; echo 7""",
+        "squeue": f"""[ ! -s {name} ] || echo "7|FAILED|256|$(cat {name})|None" """,
+        "scancel": "true",
+        "srun": "false",
+    }
+    for program, script in scripts.items():
+        (programs / program).write_text(f"#!/bin/sh\n{script}\n")
+        (programs / program).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{programs}:{os.environ['PATH']}")
+    world.configure("[machines.far]\nslurm = []\n")
+    async with open_supervisor(world.home) as supervisor:
+        session = await supervisor.create_session(agent="demo", machine="far", cwd="/")
+        result = await session.run("hello")
+
+    assert result.outcome == "failed"
+    assert "FAILED" in result.error.message

@@ -355,7 +355,7 @@ def test_a_shutdown_stops_every_turn(stage, cancels):
     session = at(stage, turns=2)
     session.shutting_down = True
     session.apply(t.interrupt_for_shutdown)
-    session.apply(t.stop_for_shutdown)
+    session.apply(t.record_all_stopped)
     assert session.ends == ["t1 stopped backend_shutdown", "t2 stopped backend_shutdown"]
     assert session.sent(link.Cancel) == [link.Cancel(await_commands=False)] * cancels
     assert not session.sent(link.Stop)

@@ -296,7 +296,7 @@ class MemoryTransport(OwnTransport):
         return self._on_lost is not None
 
     def leave_running(self):
-        return self.runtime.holding is not None
+        return self.runtime.is_linked
 
     # There is no child to own, nothing left by others, and no record of a lease to write.
 

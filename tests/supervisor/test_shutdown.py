@@ -210,3 +210,15 @@ async def test_a_shutdown_that_keeps_turns_leaves_them_to_the_next_boot(rig, pha
 
     assert [end.outcome for end in rig.events(e.TurnEnded)] == ["completed"]
     assert sum(len(process.got(link.Prompt)) for process in rig.processes) == 1
+
+
+@on_mock_clock
+async def test_a_cancel_after_the_shutdown_has_ended_is_stored(rig):
+    async with rig.booted() as boot:
+        await rig.prompt()
+        boot.shutdown.begin()
+        await trio.sleep(GRACE)
+        await rig.perform(r.CancelTurns(session_id="fix"))
+
+    async with rig.booted(resume_stopped=True):
+        assert rig.session().info.state == "stopped"

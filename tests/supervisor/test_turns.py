@@ -1,10 +1,13 @@
 """One turn's life: its own scope, its deadlines, and a link that breaks under it."""
 
+from unittest.mock import patch
+
 import pytest
 import trio
 from trio.testing import wait_all_tasks_blocked
 
 from kandev_trio.backend import actions
+from kandev_trio.backend.folders import Folder
 from kandev_trio.protocol import events as e
 from kandev_trio.protocol import link
 from kandev_trio.protocol import requests as r
@@ -190,3 +193,22 @@ async def test_the_runtimes_death_fails_the_turn_that_ran_and_leaves_the_others_
         assert (await running.wait()).outcome == "failed"
         assert (await waiting.wait()).outcome == "stopped"
         assert waiting.turn.reason == "agentctl_exited"
+
+
+@on_mock_clock
+async def test_an_idle_agents_death_is_not_the_end_of_a_turn_that_is_still_preparing(rig):
+    async def take_a_while(*args):
+        await trio.sleep(5)
+
+    async with rig.booted():
+        await rig.prompt()
+        rig.process().answer()
+        await wait_all_tasks_blocked()
+        with patch.object(Folder, "prepare", take_a_while):
+            turn = await rig.prompt()
+            rig.process().die()
+            await trio.sleep(6)
+        rig.process().answer()
+        await turn.done.wait()
+
+    assert turn.turn.reason == "end_turn"

@@ -112,7 +112,7 @@ async def _add_with_worktree(
 async def _take_back(boot: Boot, session: LiveSession) -> None:
     """Remove a session that was never handed out. It stays if somebody else has used it."""
     worktree, env = folder.worktree_of(session.state.record), boot.environment_of(session)
-    if session.state.last_turn or session.state.being:
+    if session.state.last_turn or session.state.folder_use:
         return
     with session.occupied(FolderUse.REMOVED):
         if not (await boot.worktrees.losses(worktree, env) or boot.sessions.guests_of(session)):
