@@ -14,7 +14,7 @@ import functools
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
-from typing import Any
+from typing import Any, Literal
 
 import trio
 
@@ -116,12 +116,25 @@ class _Events(threaded.EventsView):
         return self._take(StopAsyncIteration)
 
 
+class _Done(asyncio.Event):
+    """In a forked child nothing would ever set it, so there a wait raises Unavailable."""
+
+    def __init__(self, thread: TrioThread) -> None:
+        super().__init__()
+        self._thread = thread
+
+    async def wait(self) -> Literal[True]:
+        if not self.is_set():
+            self._thread.refuse_if_forked()
+        return await super().wait()
+
+
 class Turn(threaded.TurnView[asyncio.Event, Output]):
     """A `kandev_trio.Turn` for asyncio."""
 
     def __init__(self, thread: TrioThread, turn: core.Turn[Output]) -> None:
         super().__init__(thread, turn)
-        self._done = asyncio.Event()
+        self._done = _Done(thread)
         self._when_done(functools.partial(_soon, asyncio.get_running_loop(), self._done.set))
 
     async def wait(self) -> core.TurnResult[Output]:

@@ -60,12 +60,25 @@ class _Events(threaded.EventsView):
         return self._take(StopIteration)
 
 
+class _Done(threading.Event):
+    """In a forked child nothing would ever set it, so there a wait raises Unavailable."""
+
+    def __init__(self, thread: TrioThread) -> None:
+        super().__init__()
+        self._thread = thread
+
+    def wait(self, timeout: float | None = None) -> bool:
+        if not self.is_set():
+            self._thread.refuse_if_forked()
+        return super().wait(timeout)
+
+
 class Turn(threaded.TurnView[threading.Event, Output]):
     """A `kandev_trio.Turn` whose methods block."""
 
     def __init__(self, thread: TrioThread, turn: core.Turn[Output]) -> None:
         super().__init__(thread, turn)
-        self._done = threading.Event()
+        self._done = _Done(thread)
         self._when_done(self._done.set)
 
     def wait(self) -> core.TurnResult[Output]:

@@ -100,7 +100,9 @@ async def serve(
             await executions.halt()
             with trio.move_on_after(_DELIVERY_SECONDS):
                 await executions.changes.until(lambda: not server.is_delivering)
-            if executions.channels or not perform:
+            # At home the file is written even with no frames: it tells the next boot why we left.
+            is_local = perform is None
+            if executions.channels or is_local:
                 _write_leftovers(packets.Leftovers(reason, executions.undelivered()), leftovers)
 
 
@@ -132,8 +134,8 @@ class _ExecutionTable:
     changes: Changes = attrs.Factory(Changes)
     """Notified when a frame may be ready to send, and when an execution ends."""
     _lane: BulkLane = attrs.Factory(BulkLane)
-    _halt_seconds: dict[Channel, float] = attrs.Factory(dict)
-    """For each execution whose task still runs: how long `halt` lets it wind down."""
+    _running: dict[Channel, link.Message] = attrs.Factory(dict)
+    """Each execution whose task still runs, with the order that started it."""
     _with_unsent: dict[Channel, None] = attrs.Factory(dict)
 
     def obey(self, packet: Packet) -> None:
@@ -143,7 +145,7 @@ class _ExecutionTable:
         elif packet.number == START_NUMBER:
             (order,) = packet.messages()
             channel = self.channels[packet.execution] = Channel(packet.execution, self._on_unsent)
-            self._halt_seconds[channel] = _HALT_SECONDS if isinstance(order, link.Start) else 0
+            self._running[channel] = order
             self._nursery.start_soon(self._run, channel, order)
 
     def drop(self, execution_id: str) -> None:
@@ -173,10 +175,13 @@ class _ExecutionTable:
         An agent's handler sees the lease end for itself and stops the agent politely, so its
         deadline is only a backstop. A shell command has nothing to save, and is cancelled at once.
         """
-        for channel, seconds in self._halt_seconds.items():
-            channel.cancel_scope.relative_deadline = seconds
+        for channel, order in self._running.items():
+            if isinstance(order, link.Start):
+                channel.cancel_scope.relative_deadline = _HALT_SECONDS
+            else:
+                channel.cancel_scope.cancel()
         with trio.move_on_after(2 * _HALT_SECONDS):
-            await self.changes.until(lambda: not self._halt_seconds)
+            await self.changes.until(lambda: not self._running)
 
     def undelivered(self) -> list[Packet]:
         return [frame for channel in self.channels.values() for frame in channel.undelivered()]
@@ -201,7 +206,7 @@ class _ExecutionTable:
         if reason := self._lease.reason:
             last = [link.Gone(fault=link.halted(reason))]
         channel.finish(*last)
-        del self._halt_seconds[channel]
+        del self._running[channel]
         self.changes.notify()
 
     async def _carry_out(self, channel: Channel, order: link.Message) -> list[link.Message]:

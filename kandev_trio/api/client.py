@@ -5,19 +5,20 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequenc
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any
 
 import trio
 
 from kandev_trio.api.callbacks import OnPermission, serve_callback
 from kandev_trio.api.connect import reach
 from kandev_trio.api.port import Port
-from kandev_trio.api.session import Session, SettingKeywords, check_keywords, make_request
+from kandev_trio.api.session import Session, make_request
 from kandev_trio.protocol import requests as r
-from kandev_trio.protocol.errors import InvalidRequest, Unavailable
+from kandev_trio.protocol.errors import InvalidRequest, Unavailable, as_documented
 from kandev_trio.protocol.info import Runtime, SessionInfo
 from kandev_trio.protocol.mcp import check_name_is_free
-from kandev_trio.support.home import Home, StrPath
+from kandev_trio.protocol.settings import Permissions
+from kandev_trio.support.home import Home, NoDaemon, StrPath
 
 Tools = Sequence[Callable[..., Any]]
 
@@ -90,9 +91,22 @@ class Client:
         setup: str | None = None,
         tools: Tools | None = None,
         machine: str | None = None,
-        **settings: Unpack[SettingKeywords],
+        permissions: Permissions = "ask",
+        model: str | None = None,
+        mode: str | None = None,
+        agent_options: Mapping[str, str] | None = None,
+        mcp_servers: Mapping[str, Any] | None = None,
+        instructions: str | None = None,
+        retry_for: float | None = None,
+        max_cost: float | None = None,
+        max_tokens: int | None = None,
+        allow: Sequence[str] | None = None,
+        deny: Sequence[str] | None = None,
     ) -> Session:
         """Create and store a session. Its first turn starts the agent.
+
+        The keywords from `permissions` on are settings that can be changed later. `Session.update`
+        explains each.
 
         Args:
             agent: The name of a preset such as `"claude"`, or of an agent in `config.toml`.
@@ -120,20 +134,17 @@ class Client:
             machine: The name of a machine in `config.toml`, where the agent then always runs. With
                 `worktree`, the repository is sent there. The agent gets that machine's environment,
                 and of `env` only what `pass_env` names. If it cannot be reached, the turn fails.
-            **settings: `permissions`, `model`, the caps, the rules and all else that can be
-                changed later. `Session.update` lists and explains them.
 
         Raises:
             InvalidRequest: An argument is bad, the name is taken, or the worktree cannot be made.
             Unavailable: The supervisor is shutting down.
         """
-        check_keywords(settings, "create_session")
         if isinstance(command, (str, bytes)):
             raise InvalidRequest("command must be a list, such as ['my-agent', '--acp']")
         if tools and machine is not None:
             raise InvalidRequest("tools need a local agent, so they do not go with machine")
         if tools:
-            check_name_is_free(settings.get("mcp_servers") or ())
+            check_name_is_free(mcp_servers or ())
         is_in_remote_home = machine is not None and not worktree and str(cwd).startswith("~")
         request = make_request(
             r.CreateSession,
@@ -147,7 +158,17 @@ class Client:
             base=base,
             setup=setup,
             machine=machine,
-            **settings,
+            permissions=permissions,
+            model=model,
+            mode=mode,
+            agent_options=agent_options,
+            mcp_servers=mcp_servers,
+            instructions=instructions,
+            retry_for=retry_for,
+            max_cost=max_cost,
+            max_tokens=max_tokens,
+            allow=allow,
+            deny=deny,
         )
         return await self._session(request, on_permission, tools)
 
@@ -285,6 +306,8 @@ async def connect(home: StrPath | None = None) -> AsyncIterator[Client]:
     While a daemon reloads, or is away and keeps its turns, calls and waits pause and then continue
     with the next one. If it stops its turns, or none comes in time, they raise `Unavailable`.
 
+    The daemon may be of another version. A call that needs what it lacks raises `InvalidRequest`.
+
     Args:
         home: The daemon's home folder. The default is `$KANDEV_TRIO_HOME`, or else
             `kandev-trio` in the user's data folder.
@@ -294,5 +317,8 @@ async def connect(home: StrPath | None = None) -> AsyncIterator[Client]:
             home serves no API.
     """
     require_trio("connect")
-    async with reach(Home(home), on_gap=lambda _: None) as daemon:
-        yield Client(daemon.port)
+    try:
+        async with reach(Home(home), on_gap=lambda _: None) as daemon:
+            yield Client(daemon.port)
+    except NoDaemon as error:
+        raise as_documented(error) from None

@@ -10,6 +10,7 @@ from kandev_trio.backend.actions.sessions import offer_tools
 from kandev_trio.backend.boot import Boot
 from kandev_trio.backend.subscriptions import Cursor
 from kandev_trio.protocol import codec
+from kandev_trio.protocol.errors import KandevError, as_documented
 from kandev_trio.protocol.info import Runtime
 from kandev_trio.protocol.requests import Request
 
@@ -46,7 +47,10 @@ class LocalPort:
     async def call(self, request: Request[R]) -> R:
         await trio.lowlevel.checkpoint()
         codec.encode_request(request)  # The same checks as a request that travels.
-        return await actions.perform(self._boot, request)
+        try:
+            return await actions.perform(self._boot, request)
+        except KandevError as error:
+            raise as_documented(error) from error.__cause__
 
     def feed(self, session_id: str, after: int) -> Cursor:
         return self._boot.subscriptions.cursor(session_id, after)

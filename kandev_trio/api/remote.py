@@ -25,7 +25,7 @@ from kandev_trio.protocol.errors import (
 from kandev_trio.protocol.events import PermissionResolved
 from kandev_trio.protocol.info import Runtime, SessionInfo, TurnInfo
 from kandev_trio.protocol.outcome import Cause
-from kandev_trio.protocol.values import Json, evolve
+from kandev_trio.protocol.values import Json, evolve, fields
 from kandev_trio.support.ending import Ending
 from kandev_trio.support.tasks import Changes, Outbox, background
 
@@ -153,8 +153,8 @@ class RemotePort:
         if self.is_closed:
             on_answer(self.lost)
             return key
-        payload = orjson.loads(codec.encode_request(request))
-        if self._reconnects and payload.get("request_id", "") is None:
+        payload = _without_defaults(request)
+        if self._reconnects and getattr(request, "request_id", "") is None:
             payload["request_id"] = os.urandom(16).hex()  # By this the daemon knows a repeat.
         data = encode_frame(key, request.action, payload)
         if len(data) > limits.FRAME_BYTES:
@@ -279,6 +279,15 @@ class RemotePort:
     def _wake_waiters_of(self, session_id: str) -> None:
         if changes := self._session_changes.get(session_id):
             changes.notify()
+
+
+def _without_defaults(request: r.Request[Any]) -> Json:
+    """A request's JSON. A daemon refuses a field that it does not know, so unused ones stay out."""
+    payload = orjson.loads(codec.encode_request(request))
+    for field in fields(type(request)):
+        if getattr(request, field.name) == field.default:
+            del payload[field.name]
+    return payload
 
 
 def encode_frame(key: str, action: str, payload: Json) -> bytes:

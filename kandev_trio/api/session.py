@@ -4,7 +4,7 @@ import os
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, Literal, TypedDict, TypeVar, Unpack
+from typing import Any, Literal, TypeVar
 
 import trio
 
@@ -24,33 +24,6 @@ from kandev_trio.support.files import read_attachment
 from kandev_trio.support.home import StrPath
 
 R = TypeVar("R")
-
-
-class SettingKeywords(TypedDict, total=False):
-    """The settings as `Client.create_session` and `Session.update` take them.
-
-    This is the library's only list of them, for users' type checkers. A test compares it, and the
-    docstring of `update`, with `protocol.settings.SETTINGS`.
-    """
-
-    permissions: Permissions | None
-    model: str | None
-    mode: str | None
-    agent_options: Mapping[str, str] | None
-    mcp_servers: Mapping[str, Any] | None
-    instructions: str | None
-    retry_for: float | Literal[""] | None
-    max_cost: float | Literal[""] | None
-    max_tokens: int | Literal[""] | None
-    allow: Sequence[str] | None
-    deny: Sequence[str] | None
-
-
-def check_keywords(settings: SettingKeywords, method: str) -> None:
-    """Raise TypeError for a keyword that is no setting, as Python would without `**`."""
-    for name in settings:
-        if name not in SettingKeywords.__annotations__:
-            raise TypeError(f"{method}() got an unexpected keyword argument {name!r}")
 
 
 def make_request(cls: type[R], what: str, **fields: Json) -> R:
@@ -226,8 +199,22 @@ class Session:
         async with nullcontext() if self._port.is_closed else self._prompting:
             return await self._port.call(await in_worker_thread(build) if may_block else build())
 
-    async def update(self, **settings: Unpack[SettingKeywords]) -> None:
-        """Change the settings that are given, and not None. `Client.create_session` takes them too.
+    async def update(
+        self,
+        *,
+        permissions: Permissions | None = None,
+        model: str | None = None,
+        mode: str | None = None,
+        agent_options: Mapping[str, str] | None = None,
+        mcp_servers: Mapping[str, Any] | None = None,
+        instructions: str | None = None,
+        retry_for: float | Literal[""] | None = None,
+        max_cost: float | Literal[""] | None = None,
+        max_tokens: int | Literal[""] | None = None,
+        allow: Sequence[str] | None = None,
+        deny: Sequence[str] | None = None,
+    ) -> None:
+        """Change the settings that are not None. `Client.create_session` takes them too.
 
         An empty string goes back to the default, and a list or mapping replaces the old one. The
         policy, the rules, `retry_for` and the caps hold at once. The others need a new agent
@@ -255,8 +242,21 @@ class Session:
                 process.
             Unavailable: The supervisor is shutting down.
         """
-        check_keywords(settings, "update")
-        await self._ask(r.UpdateSession, "update", **settings)
+        await self._ask(
+            r.UpdateSession,
+            "update",
+            permissions=permissions,
+            model=model,
+            mode=mode,
+            agent_options=agent_options,
+            mcp_servers=mcp_servers,
+            instructions=instructions,
+            retry_for=retry_for,
+            max_cost=max_cost,
+            max_tokens=max_tokens,
+            allow=allow,
+            deny=deny,
+        )
 
     async def wait(self) -> SessionInfo:
         """Wait until no turn is queued or running, and return how the session stands then."""

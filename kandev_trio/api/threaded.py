@@ -218,12 +218,12 @@ def _for_trio(function: Any, awaiter: Awaiter) -> Any:
 
 
 def each(wrap: Wrap[T, U]) -> Wrap[list[T], list[U]]:
-    """As `wrap`, for a method that returns a list."""
+    """Make a `Wrap` for a list of handles, which applies `wrap` to each."""
     return lambda thread, handles: [wrap(thread, handle) for handle in handles]
 
 
 class View:
-    """Stands for a Trio handle in the program's own threads."""
+    """The base of the `sync` and `aio` classes: a proxy for one handle in Trio's thread."""
 
     def __init__(self, thread: TrioThread, handle: Any) -> None:
         self._thread = thread
@@ -303,8 +303,8 @@ class TurnView(View, Generic[Done, Output]):
 
     @property
     def done(self) -> Done:
-        """Set once `wait` would return or raise at once: at the latest, when the block is left."""
-        if self._handle.done.is_set() or self._thread.is_forked:  # `_when_done` is a moment later.
+        """Set once the turn has ended or is out of reach: at the latest, when the block is left."""
+        if self._handle.done.is_set():  # `_when_done` is a moment later.
             self._done.set()
         return cast(Done, self._done)
 

@@ -102,7 +102,7 @@ async def _call(
 
 @attrs.define
 class _Tools:
-    """What one caller may do."""
+    """The MCP tools, with one calling agent's limits. That agent reads the methods' docstrings."""
 
     _connection: LazyConnection
     _new_session: r.CreateSession

@@ -4,7 +4,7 @@
 """
 
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -102,18 +102,16 @@ sessions_argument = partial(click.argument, "names", nargs=-1, shell_complete=co
 
 
 def sessions_or_all(meaning: str) -> Decorator:
-    """`SESSION... | --all`. The verb gets `names`, which is empty for `--all`."""
+    """`SESSION... | --all`. The verb gets `names` and `every`, for `check_sessions_or_all`."""
     return together(
-        sessions_argument(metavar="SESSION...|--all", callback=_check_names),
-        # It is eager so that `_check_names` finds it parsed, wherever it was typed.
-        click.option("--all", "every", is_flag=True, is_eager=True, help=meaning),
+        sessions_argument(metavar="SESSION...|--all"),
+        click.option("--all", "every", is_flag=True, help=meaning),
     )
 
 
-def _check_names(context: click.Context, _: click.Parameter, names: tuple[str, ...]) -> object:
-    every = context.params.pop("every")
+def check_sessions_or_all(names: Sequence[str], every: bool) -> None:
+    """Demand exactly one of the two, so that from here on no names means `--all`."""
     if every and names:
         raise click.UsageError("Give SESSION or --all, not both.")
     if not every and not names:
         raise click.UsageError("Give SESSION or --all.")
-    return names

@@ -32,13 +32,32 @@ from kandev_trio.version import VERSION
 
 # The daemon outlives this shell and serves others, so it must not keep this one's keys.
 _KEPT = (
-    "PATH HOME USER LOGNAME SHELL TMPDIR TZ LANG LANGUAGE PYTHONPATH PYTHONHOME LD_LIBRARY_PATH "
-    "DISPLAY WAYLAND_DISPLAY DBUS_SESSION_BUS_ADDRESS "
-    "KANDEV_TRIO_EXECUTION "  # A daemon that an agent starts is a descendant like any other.
+    "PATH",
+    "HOME",
+    "USER",
+    "LOGNAME",
+    "SHELL",
+    "TMPDIR",
+    "TZ",
+    "LANG",
+    "LANGUAGE",
+    "PYTHONPATH",
+    "PYTHONHOME",
+    "LD_LIBRARY_PATH",
+    "DISPLAY",
+    "WAYLAND_DISPLAY",
+    "DBUS_SESSION_BUS_ADDRESS",
+    "KANDEV_TRIO_EXECUTION",  # A daemon that an agent starts is a descendant like any other.
 )
 # Where ssh, Slurm and the like find their own services. Only a home with machines needs them.
 _KEPT_FOR_MACHINES = (
-    "SSH_AUTH_SOCK KRB5CCNAME SLURM_CONF KUBECONFIG DOCKER_HOST DOCKER_CONTEXT CONTAINER_HOST"
+    "SSH_AUTH_SOCK",
+    "KRB5CCNAME",
+    "SLURM_CONF",
+    "KUBECONFIG",
+    "DOCKER_HOST",
+    "DOCKER_CONTEXT",
+    "CONTAINER_HOST",
 )
 _KEPT_PREFIXES = ("LC_", "XDG_")
 _SERVE = (sys.executable, "-P", "-m", "kandev_trio", "serve")
@@ -152,11 +171,11 @@ async def start_daemon(home: Home) -> None:
         if home.holder() is None:
             kept = _KEPT + _KEPT_FOR_MACHINES if config.machines else _KEPT
             with home.writing():
-                await _spawn(home, kept.split())
+                await _spawn(home, kept)
 
 
-async def _spawn(home: Home, kept: list[str]) -> None:
-    kept += [name for name in os.environ if name.startswith(_KEPT_PREFIXES)]
+async def _spawn(home: Home, kept: tuple[str, ...]) -> None:
+    kept += tuple(name for name in os.environ if name.startswith(_KEPT_PREFIXES))
     with open_private(home.log_file, os.O_APPEND) as log:
         start_of_log = log.seek(0, os.SEEK_END)
         # Not Trio's: this process is meant to outlive us.

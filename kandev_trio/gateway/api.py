@@ -18,12 +18,12 @@ from kandev_trio.session.advice import Suggestion
 
 
 class AskAgain(Unavailable):
-    """The answer is the next boot's to give."""
+    """The daemon is being replaced, so the client must send this request again, to the next one."""
 
 
 @attrs.frozen
 class Caller:
-    """One connection's way into the boot."""
+    """Performs the requests of one HTTP or WebSocket connection on the current boot."""
 
     boot: Boot
     endpoint: Endpoint
@@ -32,7 +32,7 @@ class Caller:
     came_while_booting: bool
 
     async def perform(self, request: r.Request[Any]) -> Any:
-        """Raises only KandevError; AskAgain if it is for the next boot to answer."""
+        """Return the answer, or raise a KandevError: AskAgain while the daemon is replaced."""
         drain = self.drain
         only_waits = isinstance(request, (r.WaitForSession, r.WaitForTurn))
         with drain.request(), drain.until_dismissed() if only_waits else nullcontext():
@@ -44,7 +44,7 @@ class Caller:
         raise AskAgain("the daemon is being replaced, and its turns keep running; ask again")
 
     async def _perform(self, request: r.Request[Any]) -> Any:
-        """What concerns the process, not its boot, is answered here."""
+        """Answer requests about the daemon's process here, and pass the others to the backend."""
         control = self.endpoint.control
         match request:
             case r.Restart():

@@ -83,7 +83,11 @@ def is_loopback(host: str) -> bool:
 
 
 def listen(host: str, port: int, *, any_host: bool = False) -> socket.socket:
-    """Raises InvalidRequest."""
+    """Open the API's listening socket. Only with `any_host` may it be on more than loopback.
+
+    Raises:
+        InvalidRequest: The host is not allowed, or the address cannot be bound.
+    """
     if not (any_host or is_loopback(host)):
         raise InvalidRequest(
             f"{host} is not a loopback address. The API has no TLS and runs commands as you: "

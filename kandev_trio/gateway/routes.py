@@ -97,7 +97,7 @@ async def restart(request: Request) -> Response:
 
 
 async def credential(request: Request) -> Response:
-    """`guarded` has redeemed the caller's ticket."""
+    """Give the console the API's token, for the one-time ticket that `guarded` has checked."""
     return _json({"token": _caller(request).endpoint.token})
 
 

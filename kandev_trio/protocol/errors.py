@@ -79,7 +79,6 @@ class RuntimeUnavailable(Unavailable):
 # Listed, not collected from subclasses: a user's subclass must not change what is raised.
 _KINDS = (InvalidRequest, NoSuchSession, Unavailable, Unsupported, HomeLocked, StoreError)
 _BY_CODE: Mapping[str, type[KandevError]] = {error.code: error for error in _KINDS}
-_BY_REASON = {error.reason: error for error in (WouldLoseWork, RuntimeUnavailable)}
 
 
 def error_to_wire(error: KandevError) -> dict[str, str]:
@@ -90,5 +89,11 @@ def error_to_wire(error: KandevError) -> dict[str, str]:
 
 def error_from_wire(fields: Mapping[str, str]) -> KandevError:
     """Rebuild an error that a daemon sent. An unknown code gives a plain `KandevError`."""
-    kind = _BY_REASON.get(fields.get("reason", "")) or _BY_CODE.get(fields["code"], KandevError)
-    return kind(fields["message"])
+    error = _BY_CODE.get(fields["code"], KandevError)(fields["message"])
+    error.reason = fields.get("reason")
+    return error
+
+
+def as_documented(error: KandevError) -> KandevError:
+    """The same error as a client of a daemon gets it: of a public class, with its `reason`."""
+    return error_from_wire(error_to_wire(error))

@@ -498,7 +498,30 @@ class SessionUpdated(Event):
 
 FINAL_TOOL_STATUSES = frozenset({"completed", "failed", "cancelled"})
 
-# From this module, not from `__subclasses__`: a user's subclass must not change what is decoded.
-EVENT_TYPES: Mapping[str, type[Event]] = {
-    cls.type: cls for cls in globals().values() if getattr(cls, "__base__", None) is Event
-}
+# Listed, not collected from subclasses: a user's subclass must not change what is decoded.
+_EVENTS = (
+    TurnQueued,
+    TurnStarted,
+    TurnStalled,
+    TurnEnded,
+    RetryScheduled,
+    CheckStarted,
+    CheckEnded,
+    AgentStarted,
+    AgentStopped,
+    AgentDetached,
+    AgentAttached,
+    AgentFailed,
+    AgentNotice,
+    AgentUpdate,
+    MessageChunk,
+    ThoughtChunk,
+    ToolUpdated,
+    ToolOutput,
+    PermissionRequested,
+    PermissionResolved,
+    PlanUpdated,
+    UsageUpdated,
+    SessionUpdated,
+)
+EVENT_TYPES: Mapping[str, type[Event]] = {cls.type: cls for cls in _EVENTS}

@@ -42,7 +42,7 @@ class Packet(NamedTuple):
 
     @classmethod
     def decode(cls, data: bytes | str) -> "Packet":
-        """Raises ValueError if it is none."""
+        """Parse a WebSocket message, or raise ValueError if it is not a packet."""
         if isinstance(data, str):
             raise ValueError("the link carries no text")
         header, _, lines = data.partition(b"\n")
@@ -57,7 +57,7 @@ class Packet(NamedTuple):
         return b"%s %d %d\n%s" % (self.execution.encode(), self.number, self.obeyed, self.lines)
 
     def messages(self) -> list[Message]:
-        """Those of a later release are passed over."""
+        """Decode the packet's messages, skipping any of a kind that only a later release knows."""
         return [item for item in link.read_frame(self.lines) if isinstance(item, Message)]
 
 
@@ -213,7 +213,8 @@ def to_resend(unconfirmed: Sequence[Command], obeyed: int) -> list[Command]:
 class Leftovers:
     """What an agentctl had not delivered when it had to exit. It leaves this in a file.
 
-    The file is in the home, so a later release must be able to read its frames.
+    Files of earlier link versions are read too. An upgrade stops the old agentctl, and its file is
+    then the only record of what its agents said while no daemon ran.
     """
 
     reason: str

@@ -183,7 +183,17 @@ class MiscPayload(Payload):
     details: Json = None
 
 
-# From this module, not from `__subclasses__`: a user's subclass must not change what is decoded.
-PAYLOAD_KINDS: Mapping[str, type[Payload]] = {
-    cls.kind: cls for cls in globals().values() if getattr(cls, "__base__", None) is Payload
-}
+# Listed, not collected from subclasses: a user's subclass must not change what is decoded.
+_PAYLOADS = (
+    ReadPayload,
+    EditPayload,
+    ShellPayload,
+    SearchPayload,
+    FetchPayload,
+    SubagentPayload,
+    QuestionPayload,
+    PlanPayload,
+    GenericPayload,
+    MiscPayload,
+)
+PAYLOAD_KINDS: Mapping[str, type[Payload]] = {cls.kind: cls for cls in _PAYLOADS}

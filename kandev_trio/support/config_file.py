@@ -38,11 +38,11 @@ class ConfigFile:
         return self._config
 
     def last_read(self) -> Config:
-        """For what is asked too often to read the file."""
+        """The last good contents, without reading the file, for callers on a hot path."""
         return self._config
 
     def machine(self, name: str) -> MachineConfig:
-        """Raises InvalidRequest."""
+        """The machine with this name. Raises InvalidRequest if the file has none."""
         machines = self.latest().machines
         if name in machines:
             return machines[name]

@@ -170,7 +170,7 @@ async def losses(git: Git, worktree: Worktree, found: Links, into: list[Loss]) -
     commits = await _commits(git, found.repository, *tips, "--not", *kept)
     if await on_thread((folder / ".git").is_dir):  # Somebody has made it a repository of its own.
         commits += await _commits(git, folder, "--all", "--not", "--remotes", worktree.base)
-    into += dict.fromkeys(commits)
+    into.extend(dict.fromkeys(commits))  # Both repositories may have a commit; list it once.
     if found.has_folder:
         into += await _unsaved_files(git, folder, "", repositories, found.is_unfinished)
     elif admin:

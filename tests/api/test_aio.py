@@ -188,14 +188,16 @@ import asyncio, os, kandev_trio
 
 async def main():
     async with kandev_trio.aio.open_supervisor() as supervisor:
+        turn = await (await supervisor.create_session(agent="demo")).prompt("/hang")
         if is_child := os.fork() == 0:
-            try:
-                await supervisor.sessions()
-            except kandev_trio.Unavailable:
-                print("refused", flush=True)
+            for call in (supervisor.sessions, turn.wait, turn.done.wait):
+                try:
+                    await call()
+                except kandev_trio.Unavailable:
+                    print("refused", turn.done.is_set(), flush=True)
         else:
             os.wait()
-            print("parent", await supervisor.sessions())
+            print("parent", len(await supervisor.sessions()))
     if is_child:
         print("left", flush=True)
         os._exit(0)
@@ -206,4 +208,4 @@ asyncio.run(main())
 
 async def test_a_forked_child_is_refused_and_leaves_the_block_to_its_parent(world):
     result = await world.spawn(sys.executable, "-c", FORKING).finished()
-    assert result.out.splitlines() == ["refused", "left", "parent []"]
+    assert result.out.splitlines() == [*["refused False"] * 3, "left", "parent 1"]

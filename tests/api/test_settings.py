@@ -1,18 +1,32 @@
 """The library's keywords are the declared settings."""
 
 import inspect
+from types import SimpleNamespace
 
 import pytest
 
 import kandev_trio
-from kandev_trio.api.session import SettingKeywords
 from kandev_trio.protocol.settings import SETTINGS
 
 FIXED = {name for name, setting in SETTINGS.items() if setting.fixed}
+EXAMPLES = {
+    "permissions": "reads",
+    "model": "large",
+    "mode": "plan",
+    "agent_options": {"effort": "high"},
+    "mcp_servers": {"files": {"command": "serve-files"}},
+    "instructions": "Be brief.",
+    "retry_for": 60,
+    "max_cost": 2,
+    "max_tokens": 1000,
+    "allow": ("shell(make)",),
+    "deny": ("shell(rm *)",),
+}
 
 
-def test_the_keywords_are_the_settings_that_can_change():
-    assert SettingKeywords.__annotations__.keys() == SETTINGS.keys() - FIXED
+def test_the_keywords_of_update_are_the_settings_that_can_change():
+    keywords = inspect.signature(kandev_trio.Session.update).parameters.keys() - {"self"}
+    assert keywords == SETTINGS.keys() - FIXED
 
 
 @pytest.mark.parametrize("name", SETTINGS)
@@ -21,14 +35,21 @@ def test_each_setting_is_explained(name):
     assert f"\n    {name}: " in inspect.getdoc(method)
 
 
-def test_a_fixed_setting_is_a_parameter_of_create_session():
-    assert inspect.signature(kandev_trio.Client.create_session).parameters.keys() >= FIXED
+def test_each_setting_is_a_keyword_of_create_session():
+    assert inspect.signature(kandev_trio.Client.create_session).parameters.keys() >= SETTINGS.keys()
 
 
-async def test_a_keyword_that_is_no_setting_is_a_type_error_even_if_the_request_has_it(world):
-    async with kandev_trio.open_supervisor() as supervisor:
-        with pytest.raises(TypeError, match="unexpected keyword argument 'request_id'"):
-            await supervisor.create_session(agent="demo", request_id="r")
-        session = await supervisor.create_session(agent="demo")
-        with pytest.raises(TypeError, match="unexpected keyword argument 'env'"):
-            await session.update(env={})
+class Recorder:
+    """A port that keeps the last request."""
+
+    async def call(self, request):
+        self.request = request
+
+
+@pytest.mark.parametrize("name", sorted(SETTINGS.keys() - FIXED))
+async def test_each_keyword_reaches_the_request(name):
+    port, given = Recorder(), EXAMPLES[name]
+    await kandev_trio.Client(port).create_session(**{name: given})
+    assert getattr(port.request, name) == given
+    await kandev_trio.Session(port, SimpleNamespace(id="s")).update(**{name: given})
+    assert getattr(port.request, name) == given

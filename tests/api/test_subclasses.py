@@ -1,11 +1,13 @@
 """A user's subclass of a public class changes nothing that the library decodes."""
 
 import pytest
+import trio
 
 import kandev_trio
 from kandev_trio.protocol import errors
 from kandev_trio.protocol.events import EVENT_TYPES
 from kandev_trio.protocol.payloads import PAYLOAD_KINDS
+from tests.harness import make_repository
 
 
 def children(base, module=kandev_trio):
@@ -51,3 +53,25 @@ async def test_a_program_with_subclasses_reads_the_librarys_own_events(world):
     assert type(request) is kandev_trio.PermissionRequested
     assert type(request.payload) is kandev_trio.ShellPayload
     assert kandev_trio.to_json(MyShell(command="make")) == kandev_trio.to_json(request.payload)
+
+
+async def test_a_program_catches_the_documented_classes_themselves(world):
+    with pytest.raises(kandev_trio.Unavailable) as no_daemon:
+        async with kandev_trio.connect(world.home):
+            pass
+    assert no_daemon.type is kandev_trio.Unavailable
+    make_repository(world.work)
+    async with (
+        kandev_trio.open_supervisor(world.home, serve_port=0) as supervisor,
+        kandev_trio.connect(world.home) as connected,
+    ):
+        for client in (supervisor, connected):
+            with pytest.raises(kandev_trio.InvalidRequest, match="no such folder") as missing:
+                await client.create_session(agent="demo", cwd=world.work / "missing")
+            assert missing.type is kandev_trio.InvalidRequest
+            session = await client.create_session(agent="demo", cwd=world.work, worktree=True)
+            await trio.Path(session.cwd, "unsaved").write_text("work")
+            with pytest.raises(kandev_trio.InvalidRequest) as refused:
+                await session.remove()
+            assert refused.type is kandev_trio.InvalidRequest
+            assert refused.value.reason == "would_lose_work"

@@ -161,13 +161,13 @@ with sync.open_supervisor() as supervisor:
     turn = busy.prompt("/hang")
     events = turn.events()
     if os.fork() == 0:
-        for call in (supervisor.sessions, turn.wait, events.__next__):
+        for call in (supervisor.sessions, turn.wait, turn.done.wait, events.__next__):
             try:
                 call()
             except Unavailable:
                 print("refused")
         supervisor.begin_shutdown()
-        print(busy.name, busy.state)
+        print(busy.name, busy.state, turn.done.is_set())
         sys.exit()
     os.wait()
     print(session.run("/call ping").final_text, busy.state)
@@ -177,6 +177,6 @@ with sync.open_supervisor() as supervisor:
 async def test_a_forked_child_is_refused_and_exits_without_harm_to_its_parent(world):
     result = await world.spawn(sys.executable, "-c", FORKING, *world.agent().command).finished()
     *calls, seen_by_child, seen_by_parent = result.out.splitlines()
-    assert calls == ["refused", "refused", "refused"]
-    assert seen_by_child == "busy running"
+    assert calls == ["refused"] * 4
+    assert seen_by_child == "busy running False"
     assert seen_by_parent == "ping: pong running"

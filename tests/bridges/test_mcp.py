@@ -133,4 +133,4 @@ async def test_without_the_package_it_says_what_to_install(world):
     result = await world.cli("mcp", env={"PYTHONPATH": path})
     assert result.status == 2
     assert result.out == ""
-    assert "kandev-trio[mcp]" in result.err
+    assert "pip install '.[mcp]'" in result.err

@@ -108,7 +108,7 @@ class Handover:
             self.note["command"] = await stage.command("shutdown")
         elif gap.then == "on demand":
             self.note["command"] = await stage.command("run", "--agent=demo", "/say hello")
-        self.note |= {"ended": time.time(), "remains": census(stage.folder)}
+        self.note |= {"ended": time.time(), "still_running": census(stage.folder)}
 
     async def come_back(self):
         stage = self.stage

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from functools import partial
+from typing import Unpack
 
 import click
 import trio
@@ -16,8 +17,8 @@ from kandev_trio.support.home import Home
 
 @verb
 @session_flags.session_options
-def acp(home: Home, **typed: object) -> None:
-    new_session, _, cwd_is_fixed = session_flags.read_session_flags(typed)
+def acp(home: Home, **options: Unpack[session_flags.SessionOptions]) -> None:
+    new_session, _, cwd_is_fixed = session_flags.read_session_flags(options)
     from kandev_trio.bridges import acp_server
 
     serve = partial(
@@ -39,14 +40,14 @@ def acp(home: Home, **typed: object) -> None:
     metavar="N",
     help="How many sessions the calling agent may create.",
 )
-def mcp(home: Home, max_sessions: int, **typed: object) -> None:
-    new_session = session_flags.read_session_flags(typed).create
+def mcp(home: Home, max_sessions: int, **options: Unpack[session_flags.SessionOptions]) -> None:
+    new_session = session_flags.read_session_flags(options).create
     try:
         from kandev_trio.bridges import mcp_server
     except ImportError as error:
         raise InvalidRequest(
-            f"this needs the package mcp ({error}). Install kandev-trio with its extra, "
-            "as in: pip install 'kandev-trio[mcp]'"
+            f"this needs the package mcp ({error}). To install it, run this in a clone of "
+            "kandev-trio: pip install '.[mcp]'"
         ) from None
     trio.run(_serve, home, partial(mcp_server.serve, new_session=new_session, most=max_sessions))
 

@@ -138,8 +138,13 @@ async def reload(home: Home, screen: Screen) -> None:
     async with reach(home) as daemon:
         try:
             await daemon.port.call(r.Reload())
-        except (InvalidRequest, Unsupported) as refusal:
-            raise type(refusal)(advice.refused_reload(refusal)) from None
+        except InvalidRequest as refusal:
+            raise InvalidRequest(advice.refused_reload(refusal)) from None
+        except Unsupported as refusal:
+            if daemon.status.version == VERSION:
+                raise
+            advice.note_supervisor(can_restart=False)
+            raise Unsupported(f"{refusal}\n{advice.other_version(daemon.status.version)}") from None
     booted = await _next_boot(home, screen, "reload")  # The old one accepts no more connections.
     screen.report(booted, f"Reloaded; version {booted.version}, boot {booted.boot_id}.")
     if booted.version != VERSION:

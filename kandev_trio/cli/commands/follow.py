@@ -6,9 +6,8 @@ tasks that do not wait for the printing.
 """
 
 import signal
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
-from typing import Any
 
 import trio
 
@@ -41,26 +40,24 @@ _CANNOT_CANCEL_YET = (
 
 
 def run_with_audience(
-    home: Home, typed: Mapping[str, Any], work: Callable[[Audience], Awaitable[int]]
+    home: Home,
+    output_format: str,
+    work: Callable[[Audience], Awaitable[int]],
+    *,
+    standalone: bool,
+    stdin_was_read: bool = False,
 ) -> int | None:
-    """Start Trio and do `work`, as a client of the daemon or as a supervisor of its own.
-
-    `typed` has the verb's arguments, by click's names for them.
-    """
-    keyboard = find_keyboard(stdin_was_read=reads_stdin(typed))
+    """Start Trio and do `work`, as a client of the daemon or as a supervisor of its own."""
+    keyboard = find_keyboard(stdin_was_read=stdin_was_read)
 
     async def attend(port: Port, screen: Screen) -> int:
-        return await work(Audience(port, screen, keyboard, typed["standalone"]))
+        return await work(Audience(port, screen, keyboard, standalone))
 
-    if typed["standalone"]:
+    if standalone:
         from kandev_trio.cli.daemon.hosting import as_supervisor
 
-        return trio.run(as_supervisor, home, typed["output_format"], attend)
-    return trio.run(as_client, home, typed["output_format"], attend)
-
-
-def reads_stdin(typed: Mapping[str, Any]) -> bool:
-    return "-" in (typed.get("prompt"), *typed.get("attach", ()))
+        return trio.run(as_supervisor, home, output_format, attend)
+    return trio.run(as_client, home, output_format, attend)
 
 
 class Follower:

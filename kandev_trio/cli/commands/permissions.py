@@ -4,7 +4,6 @@ import os
 import termios
 from collections.abc import Callable, Container
 from contextlib import suppress
-from typing import Any
 
 import attrs
 import click
@@ -37,15 +36,33 @@ _which_request = together(
 @client_verb
 @click.option("--option", "option_id", metavar="OPTION_ID", help="Pick one that `show` lists.")
 @_which_request
-async def approve(port: Port, screen: Screen, **typed: Any) -> None:
-    await _respond(port, screen, allow=True, **typed)
+async def approve(
+    port: Port,
+    screen: Screen,
+    session: str,
+    permission_id: str | None,
+    always: bool,
+    option_id: str | None,
+) -> None:
+    await _respond(
+        port, screen, session, permission_id, allow=True, always=always, option_id=option_id
+    )
 
 
 @client_verb
 @click.option("-m", "--message", metavar="TEXT", help="Interrupt the agent, and tell it this.")
 @_which_request
-async def deny(port: Port, screen: Screen, **typed: Any) -> None:
-    await _respond(port, screen, allow=False, **typed)
+async def deny(
+    port: Port,
+    screen: Screen,
+    session: str,
+    permission_id: str | None,
+    always: bool,
+    message: str | None,
+) -> None:
+    await _respond(
+        port, screen, session, permission_id, allow=False, always=always, message=message
+    )
 
 
 async def _respond(
@@ -77,8 +94,20 @@ async def _respond(
     screen.report(response, said)
 
 
-def _response(request: PermissionRequested, **answer: Any) -> r.Respond:
-    return r.Respond(session_id=request.session_id, permission_id=request.permission_id, **answer)
+def _response(
+    request: PermissionRequested,
+    *,
+    option_id: str | None,
+    message: str | None = None,
+    rule: str | None = None,
+) -> r.Respond:
+    return r.Respond(
+        session_id=request.session_id,
+        permission_id=request.permission_id,
+        option_id=option_id,
+        message=message,
+        rule=rule,
+    )
 
 
 def _pick_option(

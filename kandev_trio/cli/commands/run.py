@@ -4,12 +4,11 @@ import os
 import shlex
 import stat
 import sys
-from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from subprocess import DEVNULL, CalledProcessError
-from typing import Any, NamedTuple
+from typing import NamedTuple, Unpack
 
 import click
 import trio
@@ -21,7 +20,6 @@ from kandev_trio.cli.commands.follow import (
     Follower,
     ResultLine,
     cancelling_on_interrupt,
-    reads_stdin,
     run_with_audience,
 )
 from kandev_trio.cli.commands.permissions import Audience
@@ -42,6 +40,24 @@ from kandev_trio.support.home import Home
 _GIT_SECONDS = 10
 # Git sets these for its hooks, and they would give every folder the same repository.
 _GIT_OVERRIDES = ("GIT_DIR", "GIT_COMMON_DIR", "GIT_WORK_TREE")
+
+
+class _Arguments(session_flags.SessionOptions):
+    """What click makes of `run`'s command line."""
+
+    prompt: str
+    unquoted: tuple[str, ...]
+    name: str | None
+    latest: bool
+    mcp_servers: Path | None
+    attach: tuple[str, ...]
+    timeout: float | None
+    until: str | None
+    output_schema: Path | None
+    max_attempts: int | None
+    detach: bool
+    standalone: bool
+    output_format: str
 
 
 class _RunFlags(NamedTuple):
@@ -89,53 +105,60 @@ class _RunFlags(NamedTuple):
 @click.option("--detach", is_flag=True, help="Return once the prompt is stored.")
 @session_flags.standalone_option
 @format_or_result_option
-def run(home: Home, **typed: Any) -> int | None:
-    _check_usage(typed)
-    session = session_flags.read_session_flags(typed)
-    prompt = _read_request(typed)
-    flags = _RunFlags(typed["name"], typed["latest"], session, prompt, typed["detach"])
-    if not reads_stdin(typed):
-        _warn_of_unread_stdin(*typed["attach"], typed["mcp_servers"], typed["output_schema"])
-    return run_with_audience(home, typed, partial(_carry_out, flags))
+def run(home: Home, **given: Unpack[_Arguments]) -> int | None:
+    _check_usage(given)
+    session = session_flags.read_session_flags(given)
+    prompt = _read_request(given)
+    flags = _RunFlags(given["name"], given["latest"], session, prompt, given["detach"])
+    stdin_was_read = "-" in (given["prompt"], *given["attach"])
+    if not stdin_was_read:
+        _warn_of_unread_stdin(*given["attach"], given["mcp_servers"], given["output_schema"])
+    return run_with_audience(
+        home,
+        given["output_format"],
+        partial(_carry_out, flags),
+        standalone=given["standalone"],
+        stdin_was_read=stdin_was_read,
+    )
 
 
-def _check_usage(typed: Mapping[str, Any]) -> None:
+def _check_usage(given: _Arguments) -> None:
     """Refuse flags that do not go together, before stdin or any file is read."""
-    prompt, attach = typed["prompt"], typed["attach"]
-    if typed["unquoted"]:
-        words = " ".join((prompt, *typed["unquoted"]))
+    prompt, attach = given["prompt"], given["attach"]
+    if given["unquoted"]:
+        words = " ".join((prompt, *given["unquoted"]))
         raise InvalidRequest(f"put the prompt in quotes: {shlex.quote(words)}")
     for clash, both in (
-        (typed["name"] is not None and typed["latest"], "-s and -c"),
-        (typed["detach"] and typed["standalone"], "--detach and --standalone"),
+        (given["name"] is not None and given["latest"], "-s and -c"),
+        (given["detach"] and given["standalone"], "--detach and --standalone"),
         (prompt == "-" and "-" in attach, "the prompt - and --attach -"),
         (attach.count("-") > 1, "--attach - and another --attach -"),
     ):
         if clash:
             raise InvalidRequest(f"{both} cannot be used together")
     for name in ("base", "setup"):
-        if typed[name] is not None and not typed["worktree"]:
+        if given[name] is not None and not given["worktree"]:
             raise InvalidRequest(f"--{name} needs --worktree, which is not given")
-    if typed["max_attempts"] is not None:
-        if typed["until"] is None and typed["output_schema"] is None:
+    if given["max_attempts"] is not None:
+        if given["until"] is None and given["output_schema"] is None:
             raise InvalidRequest(
                 "--max-attempts needs --until or --output-schema, which is not given"
             )
-        check_count(typed["max_attempts"], "--max-attempts")
-    for name in ("until", "setup"):
-        if typed[name] is not None:
-            check_shell_command(typed[name], f"--{name}")
+        check_count(given["max_attempts"], "--max-attempts")
+    for flag, command in (("--until", given["until"]), ("--setup", given["setup"])):
+        if command is not None:
+            check_shell_command(command, flag)
 
 
-def _read_request(typed: Mapping[str, Any]) -> r.SendPrompt:
+def _read_request(given: _Arguments) -> r.SendPrompt:
     return r.SendPrompt(
         session_id="",
-        attachments=tuple(map(_read_attachment, typed["attach"])),
-        output_schema=typed["output_schema"] and _read_schema(typed["output_schema"]),
-        prompt=_read_prompt(typed["prompt"]),
-        timeout=typed["timeout"],
-        until=typed["until"],
-        max_attempts=typed["max_attempts"],
+        attachments=tuple(map(_read_attachment, given["attach"])),
+        output_schema=given["output_schema"] and _read_schema(given["output_schema"]),
+        prompt=_read_prompt(given["prompt"]),
+        timeout=given["timeout"],
+        until=given["until"],
+        max_attempts=given["max_attempts"],
         env=r.sendable_environment(os.environ),
     )
 
@@ -274,16 +297,16 @@ async def _latest_session(port: Port, wanted: r.CreateSession) -> SessionInfo:
     raise NoSuchSession(f"no session to continue in {wanted.cwd}{there}")
 
 
-async def _mismatch(session: SessionInfo, typed: session_flags.SessionFlags) -> str | None:
+async def _mismatch(session: SessionInfo, flags: session_flags.SessionFlags) -> str | None:
     """How the flags contradict what was fixed when the session was created, if they do."""
-    wanted, name = typed.create, session.name
+    wanted, name = flags.create, session.name
     other_agent = wanted.agent is not None and (wanted.agent != session.agent or session.command)
     if other_agent or wanted.command not in (None, session.command):
         return f"session {name} uses the agent {' '.join(session.command or [session.agent])!r}"
     if wanted.machine not in (None, session.machine):
         where = f"the machine {session.machine}" if session.machine else "this machine"
         return f"session {name} runs on {where}"
-    if typed.cwd_was_named and wanted.cwd not in (session.cwd, session.origin):
+    if flags.cwd_was_named and wanted.cwd not in (session.cwd, session.origin):
         return f"session {name} works in {describe.place(session)}"
     if wanted.base is not None or wanted.setup is not None:
         flag = "--setup" if wanted.base is None else "--base"

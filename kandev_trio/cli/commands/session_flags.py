@@ -9,7 +9,7 @@ import re
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path, PurePath
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import click
 import orjson
@@ -96,6 +96,18 @@ standalone_option = click.option(
 )
 
 
+class SessionOptions(TypedDict):
+    """What click makes of `session_options`. Each setting comes too, under its own name."""
+
+    agent: str | None
+    agent_command: str | None
+    machine: str | None
+    cwd: str | None
+    worktree: bool
+    base: str | None
+    setup: str | None
+
+
 class SessionFlags(NamedTuple):
     """What `session_options` ask for."""
 
@@ -106,32 +118,32 @@ class SessionFlags(NamedTuple):
     cwd_was_named: bool
 
 
-def read_session_flags(typed: Mapping[str, Any]) -> SessionFlags:
-    """Check the values of `session_options`, by click's names for them."""
-    agent, command, machine = typed["agent"], typed["agent_command"], typed["machine"]
+def read_session_flags(options: SessionOptions) -> SessionFlags:
+    """Check the values of `session_options`."""
+    agent, command, machine = options["agent"], options["agent_command"], options["machine"]
     if agent is not None and command is not None:
         raise InvalidRequest("--agent and --agent-command cannot be used together")
-    is_here = machine is None or typed["worktree"]
-    settings = read_settings(typed)
+    is_here = machine is None or options["worktree"]
+    settings = read_settings(options)
     create = r.CreateSession(
         agent=agent,
         command=None if command is None else _split_command(command, machine),
         machine=machine,
-        cwd=folder_here(typed["cwd"]) if is_here else _folder_there(typed["cwd"]),
-        worktree=typed["worktree"],
-        base=typed["base"],
-        setup=typed["setup"],
+        cwd=folder_here(options["cwd"]) if is_here else _folder_there(options["cwd"]),
+        worktree=options["worktree"],
+        base=options["base"],
+        setup=options["setup"],
         env=r.sendable_environment(os.environ),
         **_request_fields(settings, None),
     )
-    return SessionFlags(create, settings, cwd_was_named=typed["cwd"] is not None)
+    return SessionFlags(create, settings, cwd_was_named=options["cwd"] is not None)
 
 
-def read_settings(typed: Mapping[str, Any]) -> SettingChanges:
+def read_settings(options: Mapping[str, object]) -> SettingChanges:
     """Check the values of `setting_options`. A refusal names the flag, or the file."""
     given = {}
     for name, setting in SETTINGS.items():
-        found: Any = typed.get(name)
+        found: Any = options.get(name)
         if setting.flag is None or found in (None, (), {}):
             continue
         given[name] = found

@@ -6,7 +6,7 @@ Given several, a verb does all that it can, and prints one outcome for each.
 import os
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import click
 import trio
@@ -23,6 +23,8 @@ from kandev_trio.cli.commands.follow import (
 )
 from kandev_trio.cli.commands.permissions import Audience
 from kandev_trio.cli.options import (
+    check_sessions_or_all,
+    format_option,
     format_or_result_option,
     sessions_argument,
     sessions_or_all,
@@ -69,9 +71,18 @@ class Result(NamedTuple):
 @session_flags.setting_options(for_resume=True)
 @session_flags.standalone_option
 @format_or_result_option
-def resume(home: Home, names: Sequence[str], fresh: bool, **typed: Any) -> int | None:
-    settings = session_flags.read_settings(typed)
-    return run_with_audience(home, typed, partial(resume_sessions, names, fresh, settings))
+def resume(
+    home: Home,
+    names: Sequence[str],
+    every: bool,
+    fresh: bool,
+    standalone: bool,
+    output_format: str,
+    **settings: object,
+) -> int | None:
+    check_sessions_or_all(names, every)
+    resuming = partial(resume_sessions, names, fresh, session_flags.read_settings(settings))
+    return run_with_audience(home, output_format, resuming, standalone=standalone)
 
 
 async def resume_sessions(
@@ -161,7 +172,8 @@ async def _resume_several(
 @verb
 @sessions_or_all("Every session.")
 @format_or_result_option
-def wait(home: Home, output_format: str, names: Sequence[str]) -> int | None:
+def wait(home: Home, output_format: str, names: Sequence[str], every: bool) -> int | None:
+    check_sessions_or_all(names, every)
     return trio.run(as_client, home, output_format, partial(wait_for_all, names=names))
 
 
@@ -192,12 +204,22 @@ async def _wait_for(audience: Audience, name: str, *, tell: bool) -> Result:
     return Result(data, describe.session_end(session), exits.for_session(session))
 
 
-@client_verb
+@verb
 @sessions_or_all("Every session that is running.")
 @click.option(
     "--stop-agent", is_flag=True, help="Also end the agent's process, until the next prompt."
 )
-async def cancel(port: Port, screen: Screen, names: Sequence[str], stop_agent: bool) -> int:
+@format_option
+def cancel(
+    home: Home, output_format: str, names: Sequence[str], every: bool, stop_agent: bool
+) -> int | None:
+    check_sessions_or_all(names, every)
+    return trio.run(
+        as_client, home, output_format, partial(_cancel, names=names, stop_agent=stop_agent)
+    )
+
+
+async def _cancel(port: Port, screen: Screen, names: Sequence[str], stop_agent: bool) -> int:
     async def cancel_one(name: str) -> Result:
         session = await port.call(r.GetSession(session_id=name))
         await port.call((r.StopAgent if stop_agent else r.CancelTurns)(session_id=session.id))
@@ -246,7 +268,9 @@ async def _remove(port: Port, how: str, name: str, force: bool) -> tuple[Session
     request = r.RemoveSession if how == "rm" else r.ArchiveSession
     try:
         return session, await port.call(request(session_id=session.id, force=force))
-    except WouldLoseWork as refusal:
+    except InvalidRequest as refusal:
+        if refusal.reason != WouldLoseWork.reason:
+            raise
         forced = advice.command(how, session.name, "--force")
         raise InvalidRequest(f"{refusal}\nTo discard all of that: {forced}") from None
 

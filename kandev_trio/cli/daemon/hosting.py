@@ -73,7 +73,7 @@ class StopSignals:
 
     @property
     def stops_turns(self) -> bool:
-        """Whether one has come that asks for the turns to be stopped."""
+        """Whether the first signal stops the turns: SIGINT always, the others unless kept."""
         return self.received and (self._first == signal.SIGINT or not self.keep_turns)
 
     def new_shutdown(self, grace: float) -> Shutdown:
@@ -84,9 +84,10 @@ class StopSignals:
 
     @contextmanager
     def held_back(self) -> Iterator[int]:
-        """For an exec. Gives the pipe for `let_through`, on the other side.
+        """Hold stop signals back during an exec, and give the pipe that `let_through` reads after.
 
-        Only this thread can block signals. One that goes to another thread leaves its number there.
+        Only this thread can block signals. One that goes to another thread is not kept pending
+        across the exec, so its number is written to the pipe.
         """
         reading, writing = os.pipe()
         os.set_blocking(writing, False)

@@ -59,7 +59,7 @@ def explain(error: KandevError) -> str:
             return _no_daemon(error)
         case HeldByDaemon():
             return f"{error}; `{command('shutdown')}` stops that daemon"
-        case RuntimeUnavailable():
+        case KandevError(reason=RuntimeUnavailable.reason):
             return runtime_unavailable()
     return str(error)
 
@@ -90,14 +90,20 @@ def other_version(daemon_version: str) -> str:
     """What to do about a daemon of another version."""
     differ = f"The daemon is version {daemon_version} and this client is {VERSION}."
     if not _can_restart():
-        return f"{differ} It cannot reload, so to match them, {_start_anew()}"
-    reload = f"To match them, run `{command('reload')}`, which stops no turn."
-    return f"{differ} {reload} If it refuses, {_start_anew()}"
+        embedded = "If it is embedded in a program, restart that program."
+        return f"{differ} It cannot reload. {embedded} Otherwise {_start_anew()}"
+    return f"{differ} To match them, run `{command('reload')}`, which stops no turn."
 
 
 def refused_reload(refusal: KandevError) -> str:
-    """Why a daemon would not reload, and how to get a new one all the same."""
-    return f"{refusal}\nNothing has changed. To do without a reload, {_start_anew()}"
+    """Why a daemon refused the installed code or `config.toml`, and what to do.
+
+    A shutdown is only the last resort: it stops every turn, and a bad file lets no daemon start.
+    """
+    return (
+        f"{refusal}\nNothing has changed. Fix that and reload again. "
+        f"If the versions cannot be reloaded, {_start_anew()}"
+    )
 
 
 def other_installation() -> str:

@@ -112,6 +112,8 @@ class Transcript:
             if event["type"] == e.MessageChunk.type and self._screen.format == "quiet":
                 words = text.safe(event["text"])
                 self._screen.write(self._gap(words, event.get("message_id")) + words)
+            elif event["type"] == e.ToolUpdated.type:
+                self._end_message_without_id()
             elif event["type"] == e.AgentNotice.type and event["code"] in _TOLD_IN_SPITE_OF_QUIET:
                 self._screen.tell(describe.notice(codec.structure(event, e.AgentNotice)), "yellow")
             elif event["type"] == e.RetryScheduled.type:  # It may be hours of silence.
@@ -132,6 +134,11 @@ class Transcript:
         self._ending = (self._ending + gap + words[-2:])[-2:]
         return gap
 
+    def _end_message_without_id(self) -> None:
+        """Where chunks have no id, as in a journal of format 1, a tool call ends a message."""
+        if self._message_id is None:
+            self._message_id = ""  # No chunk has this id, so the next begins another message.
+
     def _line_ended(self) -> None:
         """Something else has been printed, and has ended the line that the text was on."""
         if self._ending and not self._ending.endswith("\n"):
@@ -147,6 +154,7 @@ class Transcript:
                 self._words(event.text, thinking=True)
                 self._line_ended()
             case e.ToolUpdated():
+                self._end_message_without_id()
                 self._tool(event)
             case e.ToolOutput() if event.tool_call_id in self._calls:
                 self._calls[event.tool_call_id].add_output(event.text)

@@ -12,7 +12,7 @@ _MARKS = ("agent.detached", "agent.attached")
 
 def check(evidence):
     for gap in evidence.noted("gap"):
-        for rule in (_handover, _remains, _same_agents, _real_outcomes):
+        for rule in (_handover, _nothing_left_running, _same_agents, _real_outcomes):
             for problem in rule(evidence, gap):
                 yield f"in the gap of {gap['how']}, then {gap['then']}, at {gap['at']}: {problem}"
     for session, events in evidence.journals.items():
@@ -39,13 +39,13 @@ def _handover(evidence, gap):
         yield f"the command ended with {command}"
 
 
-def _remains(evidence, gap):
+def _nothing_left_running(evidence, gap):
     """Nothing outlives the lease or `shutdown`. Nobody can see to that for a killed agentctl."""
     orphans = evidence.signals("agentctl", ("SIGKILL",), gap["at"], gap["back"])
     if gap["then"] == "shutdown" or (gap["then"] == "lease" and not orphans):
         left = [
             process
-            for process in gap["remains"]
+            for process in gap["still_running"]
             if process["role"] in ("agentctl", "agent", "check", "child")
             and not is_beyond_reach(evidence, process)
         ]

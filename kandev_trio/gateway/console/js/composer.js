@@ -27,7 +27,7 @@ export function composer(sessionId, act, onSubmit) {
   const checkFields = h("fieldset.composer-check", { oninput: checkEdited }, check.row(".until", CHECK));
   const until = compactButton(".text", "Until…", "done", toggleCheck, { title: "Prompt again until a command passes" });
   const form = h("form.composer", { onsubmit: submit, tabindex: -1 }, checkFields, box, h("div.composer-actions", {}, until, cancel, sendButton));
-  const doubt = h("p.hint", { hidden: !draft.unanswered }, "This prompt may have arrived. Sending it again will not run it twice.");
+  const mayHaveArrived = h("p.hint", { hidden: !draft.unanswered }, "This prompt may have arrived. Sending it again will not run it twice.");
   box.value = draft.text;
   sendsOnEnter(box, form);
   showCheck(false);
@@ -46,13 +46,13 @@ export function composer(sessionId, act, onSubmit) {
 
   function checkEdited() {
     draft.check = check.texts;
-    doubt.hidden = true;
+    mayHaveArrived.hidden = true;
     showCheck(true);
   }
 
   function edited() {
     draft.text = box.value;
-    doubt.hidden = true;
+    mayHaveArrived.hidden = true;
   }
 
   function submit(event) {
@@ -73,7 +73,7 @@ export function composer(sessionId, act, onSubmit) {
       if (wasInCheck && checkFields.hidden) box.focus();
       box.value = draft.text;
       box.readOnly = false;
-      doubt.hidden = !draft.unanswered;
+      mayHaveArrived.hidden = !draft.unanswered;
     }
   }
 
@@ -102,5 +102,5 @@ export function composer(sessionId, act, onSubmit) {
     box.placeholder = running ? "Queue a prompt…" : "Write a prompt…";
   }
 
-  return { elements: [doubt, form], update, focus, send, add };
+  return { elements: [mayHaveArrived, form], update, focus, send, add };
 }
