@@ -342,6 +342,8 @@ class HostTransport(Transport):
     def _cannot_use(self, problem: object, *, lasts: bool = False) -> Exit:
         if self.runtime.members:  # It has been told to stop them.
             return STOPPED
+        if isinstance(problem, OtherVersion):
+            problem = f"{problem}; upgrade the older of the two"
         return Exit(link.unreachable(self.record.machine, problem, lasts=lasts))
 
     def _explain(self, problem: Exception | None) -> str:

@@ -14,7 +14,7 @@ from unittest.mock import patch
 
 import attrs
 import trio
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from trio.testing import wait_all_tasks_blocked
 
@@ -31,6 +31,7 @@ from tests.supervisor import promises
 from tests.supervisor.memory import CANCELLED, END_TURN
 from tests.supervisor.rig import GRACE, Rig, judge, on_mock_clock
 
+LONG_RUN = int(os.environ.get("ANY_ORDER_EXAMPLES", 0))
 NAMES = ("a", "b")
 REFUSALS = (InvalidRequest, RuntimeUnavailable, Unavailable)
 CONFIG = {"idle_agent_timeout": 10, "permission_timeout": 5, "max_turn_bytes": 8000}
@@ -395,7 +396,8 @@ async def broken_judge(message, schema):
     raise PlantedBug
 
 
-@settings(max_examples=int(os.environ.get("ANY_ORDER_EXAMPLES", 130)))
+# Shrinking a failure takes minutes, so only a long run does it.
+@settings(max_examples=LONG_RUN or 130, phases=list(Phase) if LONG_RUN else [Phase.generate])
 @given(
     seed=st.random_module(),  # Trio has registered its scheduler with Hypothesis.
     slots=st.sampled_from([2, 1]),
