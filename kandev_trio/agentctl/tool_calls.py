@@ -14,8 +14,10 @@ import attrs
 from kandev_trio.acp.untrusted import objects_at, text_at, texts_of
 from kandev_trio.agentctl import quirks
 from kandev_trio.agentctl.tool_payloads import ToolState, snapshot
+from kandev_trio.agents.loops import LoopDetector
 from kandev_trio.protocol import codec, limits
 from kandev_trio.protocol.events import FINAL_TOOL_STATUSES, Event, ToolOutput, ToolUpdated
+from kandev_trio.protocol.link import Looping
 from kandev_trio.protocol.payloads import PAYLOAD_KINDS, MiscPayload, Payload
 from kandev_trio.protocol.values import Json, fields
 
@@ -48,8 +50,9 @@ class ToolCall(ToolState):
 class ToolCalls:
     """One agent's open and recently finished tool calls. Their changes go to `emit` as events."""
 
-    def __init__(self, emit: Callable[[Event], None]) -> None:
+    def __init__(self, emit: Callable[[Event | Looping], None]) -> None:
         self._emit = emit
+        self._loops = LoopDetector()
         self._open: dict[str, ToolCall] = {}
         self._finished: OrderedDict[str, ToolCall] = OrderedDict()
         self._forgotten: OrderedDict[str, None] = OrderedDict()
@@ -93,9 +96,21 @@ class ToolCalls:
             self._emit_update(call, payload)
         if finishing:
             self._finished[call_id] = self._open.pop(call_id)
+            self._look_for_loop(call)
             if len(self._finished) > _FINISHED_CALLS_KEPT:
                 self._forget_oldest()
         return call
+
+    def _look_for_loop(self, call: ToolCall) -> None:
+        loops, before = self._loops, self._loops.looping
+        if call.status == "failed" or call.exit_status:
+            loops.failed(_identity(call), (call.command or call.title)[:_TITLE_CHARACTERS])
+        elif call.status == "completed" and call.kind in ("edit", "delete", "move"):
+            loops.edited()
+        elif call.status == "completed" and loops.are_counted:
+            loops.succeeded(_identity(call))
+        if loops.looping != before:
+            self._emit(Looping(title=loops.looping))
 
     def _forget_oldest(self) -> None:
         call_id, call = self._finished.popitem(last=False)
@@ -150,6 +165,7 @@ class ToolCalls:
             self.update(call_id, {"status": "cancelled"})
         for call in self._finished.values():
             self._emit_withheld(call)
+        self._loops = LoopDetector()
 
     def _changed_payload(self, call: ToolCall, *, finishing: bool) -> Payload | None:
         """Emit appended output by itself. Return the payload if readers need all of it."""
@@ -176,6 +192,13 @@ class ToolCalls:
         self._emit(
             ToolUpdated(tool_call_id=call.id, title=call.title, status=call.status, payload=payload)
         )
+
+
+def _identity(call: ToolCall) -> int:
+    """Equal for the same tool with the same input. How a command is described is no part of it."""
+    if call.command:
+        return hash((call.command, call.command_folders))
+    return hash((call.kind, call.first_title, codec.encode(call.raw_input), call.paths))
 
 
 def _withholds(call: ToolCall, output: Json) -> bool:

@@ -40,6 +40,8 @@ CONSEQUENCES = {
     Code.MACHINE_LOST: Consequences(retryable=True),
     Code.SETUP_FAILED: Consequences(),
     Code.OUTPUT_LIMIT: Consequences(),
+    Code.STALLED: Consequences(retryable=True),
+    Code.LOOPING: Consequences(retryable=True, keeps_agent=True),
     Code.INTERNAL_ERROR: Consequences(),
 }
 
@@ -150,6 +152,8 @@ def _limited_and(holds: Callable[[Fault], object]) -> Callable[[Fault], object]:
 RULES = (
     _Rule("phase.internal", Code.INTERNAL_ERROR, "high", _stage(Stage.INTERNAL)),
     _Rule("phase.output", Code.OUTPUT_LIMIT, "high", _stage(Stage.OUTPUT)),
+    _Rule("phase.stalled", Code.STALLED, "high", _stage(Stage.SILENT, Stage.HUNG)),
+    _Rule("phase.loop", Code.LOOPING, "high", _stage(Stage.LOOP)),
     _Rule("phase.setup", Code.SETUP_FAILED, "high", _stage(Stage.SETUP)),
     _Rule("phase.runtime", Code.AGENTCTL_EXITED, "high", _stage(Stage.RUNTIME)),
     _Rule("phase.unreachable", Code.MACHINE_UNREACHABLE, "high", _stage(Stage.UNREACHABLE)),

@@ -98,6 +98,7 @@ class Client:
         mcp_servers: Mapping[str, Any] | None = None,
         instructions: str | None = None,
         retry_for: float | None = None,
+        fallback: str | None = None,
         max_cost: float | None = None,
         max_tokens: int | None = None,
         allow: Sequence[str] | None = None,
@@ -165,6 +166,7 @@ class Client:
             mcp_servers=mcp_servers,
             instructions=instructions,
             retry_for=retry_for,
+            fallback=fallback,
             max_cost=max_cost,
             max_tokens=max_tokens,
             allow=allow,
@@ -203,9 +205,15 @@ class Client:
             request = make_request(r.UpdateSession, "session", session_id=id_or_name, env=env)
         return await self._session(request, on_permission, tools)
 
-    async def sessions(self, *, all: bool = False) -> list[Session]:
-        """Return the home's sessions, most recently active first; with `all`, archived ones too."""
-        listed = await self._port.call(make_request(r.ListSessions, "sessions", all=all))
+    async def sessions(self, *, all: bool = False, since: float | None = None) -> list[Session]:
+        """Return the home's sessions, most recently active first.
+
+        Args:
+            all: Include archived ones.
+            since: Only those that were active in the last so many seconds, archived or not.
+        """
+        request = make_request(r.ListSessions, "sessions", all=all, since=since)
+        listed = await self._port.call(request)
         return [Session(self._port, info) for info in listed.sessions]
 
     async def agents(self) -> tuple[r.AgentInfo, ...]:

@@ -65,7 +65,7 @@ class _Connector:
         self._home = home
         self._nursery = nursery
         self._on_gap = on_gap
-        self._port = RemotePort(nursery, reconnects=on_gap is not None)
+        self._port = RemotePort(nursery, home, reconnects=on_gap is not None)
 
     async def find_first(self, start: Callable[[Home], Awaitable[None]]) -> DaemonConnection:
         home, give_up_at = self._home, trio.current_time() + _PATIENCE_SECONDS

@@ -27,11 +27,13 @@ from kandev_trio.protocol.info import Runtime, SessionInfo, TurnInfo
 from kandev_trio.protocol.outcome import Cause
 from kandev_trio.protocol.values import Json, evolve, fields
 from kandev_trio.support.ending import Ending
+from kandev_trio.support.home import Home
 from kandev_trio.support.tasks import Changes, Outbox, background
 
 R = TypeVar("R")
 
 LOST = "the connection to the daemon was lost"
+_NOT_A_PERSON = "only a person may answer a permission request, and this runs inside an agent"
 _BUFFERED_BYTES = 4 * limits.MIB
 
 
@@ -59,12 +61,13 @@ class RemotePort:
     or `close`. Only if it `reconnects` may it detach. Its users then see nothing but a pause.
     """
 
-    def __init__(self, nursery: trio.Nursery, *, reconnects: bool) -> None:
+    def __init__(self, nursery: trio.Nursery, home: Home, *, reconnects: bool) -> None:
         self.changes = Changes()
         self.runtime = Runtime(status="available")
         self.is_closed = False
         self.said_goodbye = False
         """The daemon closed the connection itself, after everything that it had to say."""
+        self._home = home
         self._reconnects = reconnects
         self._why_closed = LOST
         self._nursery = nursery
@@ -166,6 +169,8 @@ class RemotePort:
 
     async def call(self, request: r.Request[R]) -> R:
         await trio.lowlevel.checkpoint_if_cancelled()
+        if isinstance(request, r.Respond) and self._home.has_started(os.environ):
+            raise InvalidRequest(_NOT_A_PERSON)
         before = self._sessions.get(getattr(request, "session_id", ""))
         sender, receiver = trio.open_memory_channel[R | KandevError](1)
         key = self.send(request, sender.send_nowait)

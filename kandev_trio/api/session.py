@@ -117,14 +117,15 @@ class Session:
         until: str | None = None,
         max_attempts: int | None = None,
         output: type[Output] | Mapping[str, Any] | None = None,
+        interrupt: bool = False,
     ) -> Turn[Output]:
         """Queue a prompt, and return its turn once it is stored.
 
         Prompts that are begun in order on this object are queued in that order, attachments or not.
         They run one at a time, and start the agent if need be.
 
-        On a `stopped` or `failed` session, a new prompt supersedes the interrupted turns, and
-        `Turn.unsent` names those that never reached the agent. To keep them, `resume` first.
+        A new prompt drops nothing. Earlier ones that never reached the agent, or whose check has
+        not passed, stay in `info.unfinished`: `resume` finishes them, and `cancel` gives them up.
         If this call is cancelled, the prompt may have been queued all the same: see `last_turn`.
 
         Args:
@@ -139,6 +140,8 @@ class Session:
             output: An attrs class, a dataclass, or a JSON Schema as a dict. The agent's last
                 message must be JSON that matches it, and is then the result's `output`. This is a
                 check like `until`, made first, with the reason `invalid_output`.
+            interrupt: End the running turn, and send the text as its follow-up. That chain keeps
+                its check, and the queue stays. If no turn is running, this changes nothing.
 
         Raises:
             InvalidRequest: An argument is bad, a file cannot be attached, or the queue is full.
@@ -151,6 +154,7 @@ class Session:
             timeout=timeout,
             until=until,
             max_attempts=max_attempts,
+            interrupt=interrupt,
         )
         return Turn(self._port, queued.turn, queued.unsent, output)
 
@@ -163,12 +167,13 @@ class Session:
         until: str | None = None,
         max_attempts: int | None = None,
         output: type[Output] | Mapping[str, Any] | None = None,
+        interrupt: bool = False,
     ) -> TurnResult[Output]:
         """Send a prompt, wait for it and for all its follow-ups, and return the last one's result.
 
-        Follow-ups are the turns that retry a failure, answer a failed check or pass on a denial's
-        message. The arguments and errors are those of `prompt` and `Turn.wait`. Cancelling this
-        call leaves the work running; see `cancel`.
+        Follow-ups are the turns that retry a failure, answer a failed check, give feedback or go on
+        with the fallback. The arguments and errors are those of `prompt` and `Turn.wait`.
+        Cancelling this call leaves the work running; see `cancel`.
         """
         queued = await self._send(
             attachments,
@@ -177,6 +182,7 @@ class Session:
             timeout=timeout,
             until=until,
             max_attempts=max_attempts,
+            interrupt=interrupt,
         )
         waiting = r.WaitForTurn(session_id=self.id, turn_id=queued.turn_id, chain=True)
         ended = await self._port.call(waiting)
@@ -209,6 +215,7 @@ class Session:
         mcp_servers: Mapping[str, Any] | None = None,
         instructions: str | None = None,
         retry_for: float | Literal[""] | None = None,
+        fallback: str | None = None,
         max_cost: float | Literal[""] | None = None,
         max_tokens: int | Literal[""] | None = None,
         allow: Sequence[str] | None = None,
@@ -230,8 +237,10 @@ class Session:
             mcp_servers: MCP servers for the agent, as the usual `mcpServers` mapping.
             instructions: Text for the agent's system prompt. Where that cannot be added to, it
                 goes before each new conversation's first prompt.
-            retry_for: For how many seconds to wait out rate limits, outages and used-up plans.
-                For this and the caps, 0 means off, and the default is that of `config.toml`.
+            retry_for: For how many seconds to go on unattended: to wait out limits and outages,
+                and to help on an agent that stalls, loops or fills its context. For this and the
+                caps, 0 means off, and the default is that of `config.toml`.
+            fallback: The agent to go on with when a plan is used up. Here `""` means off.
             max_cost: Once the session has cost this much, in the agent's currency, no turn starts.
             max_tokens: The same for its input and output tokens together.
             allow: Rules such as `"shell(make test)"` for requests to allow, whatever the policy.
@@ -252,6 +261,7 @@ class Session:
             mcp_servers=mcp_servers,
             instructions=instructions,
             retry_for=retry_for,
+            fallback=fallback,
             max_cost=max_cost,
             max_tokens=max_tokens,
             allow=allow,
@@ -267,7 +277,7 @@ class Session:
         return await self._port.call(r.ReportSession(session_id=self.id))
 
     async def cancel(self, *, stop_agent: bool = False) -> None:
-        """Cancel the running turn and those queued behind it.
+        """Cancel the running turn and those queued behind it, and give up unfinished prompts.
 
         It returns once the cancel is stored, which may be before the agent has stopped work: use
         `Turn.wait` for that. It is no error if nothing is running.
@@ -283,14 +293,14 @@ class Session:
         await self._port.call(kind(session_id=self.id))
 
     async def resume(self, *, fresh: bool = False) -> list[Turn]:
-        """Continue the turns that were interrupted by a failure or a shutdown.
+        """Continue the turns that a failure or a shutdown interrupted, and all unfinished prompts.
 
         The agent is asked to go on with the turn that it had begun, and is then sent the prompts
         that never reached it. After a check that failed or was interrupted, it begins with the
         check. A retry that waits for its time starts now.
 
         Args:
-            fresh: Do so in a new conversation, for when the old one is full or cannot be loaded.
+            fresh: Do so in a new conversation, which is given a recap of the old one.
 
         Returns:
             The new turns in order, or an empty list if there is nothing to resume.

@@ -92,10 +92,10 @@ class Turn(Generic[Output]):
 
     @property
     def unsent(self) -> tuple[TurnInfo, ...]:
-        """The prompts that this one superseded, and that will never be sent.
+        """The earlier prompts that had yet to reach the agent when this one was queued.
 
-        They were queued when the session was stopped or failed. `Session.resume` would have sent
-        them. The whole text of each is in its `TurnQueued` event, at `first_seq`.
+        They were queued when the session was stopped or failed, and `Session.resume` sends them.
+        The whole text of each is in its `TurnQueued` event, at `first_seq`.
         """
         return self._unsent
 
@@ -161,13 +161,14 @@ class Turn(Generic[Output]):
 async def resumed_turns(port: Port, infos: tuple[TurnInfo, ...]) -> list[Turn]:
     """Make handles for the turns that a `resume` has queued.
 
-    The first may only run a check, and prompt no agent. Its answer is then that of the turn that it
+    One may only run a check, and prompt no agent. Its answer is then that of the turn that it
     follows, which is fetched now because `Turn.result` cannot wait.
     """
     turns = [Turn(port, info) for info in infos]
-    if infos and infos[0].follows:
-        earlier = r.WaitForTurn(session_id=infos[0].session_id, turn_id=infos[0].follows)
-        turns[0]._earlier_answer = (await port.call(earlier)).final_text
+    for turn, info in zip(turns, infos, strict=True):
+        if info.follows:
+            earlier = r.WaitForTurn(session_id=info.session_id, turn_id=info.follows)
+            turn._earlier_answer = (await port.call(earlier)).final_text
     return turns
 
 
@@ -192,6 +193,7 @@ def result_of(turn: TurnInfo, text: str, final_text: str, output: Any = None) ->
         text=text,
         usage=turn.usage,
         final_text=final_text,
+        check_passed=turn.check_passed,
         output=_as_asked(outputs.of(turn, final_text), output) if turn.output_fits else None,
     )
 

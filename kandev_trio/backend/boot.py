@@ -39,13 +39,14 @@ from kandev_trio.workspace.worktrees import Worktrees
 
 @attrs.frozen
 class BootOptions:
-    """How to boot. With the last three replaced, it needs no process and no real clock."""
+    """How to boot. With the last four replaced, it needs no process and no real clock."""
 
     home: Home
     config: Config
     carryover: Carryover | None = None
     resume_stopped: bool = False
     wall_clock: Callable[[], float] = time.time
+    uptime: Callable[[], float] = time.monotonic
     own_transport: Callable[..., OwnTransport] = OwnTransport
     judge: Callable[[str, Json, str], Awaitable[str | None]] = judge.problem_with
 
@@ -82,7 +83,14 @@ class Boot:
             runtimes, home, self.config_file, shutdown, picks_up=carryover is not None
         )
         self.sessions = Registry(
-            store, config, shutdown, notifier, self.location_of, options.wall_clock, finish_turn
+            store,
+            config,
+            shutdown,
+            notifier,
+            self.location_of,
+            options.wall_clock,
+            options.uptime,
+            finish_turn,
         )
         self.subscriptions = Subscriptions(self.sessions, self.here, store)
         self.worktrees = Worktrees(home)
@@ -135,7 +143,14 @@ class Boot:
         """When our own agentctl dies, tell the person, the clients, and the turns that wait."""
         await self.here.lost.wait()
         status = self.here.status
-        self.notifier.post(status, type=r.RUNTIME_CHANGED, at=status.occurred_at)
+        self.notifier.post(
+            status,
+            type=r.RUNTIME_CHANGED,
+            at=status.occurred_at,
+            summary="The agent runtime has stopped, so no agent can run until a restart.",
+            attention=None,
+            running_sessions=self.sessions.count_running(),
+        )
         self.subscriptions.changes.notify()
         for session in self.sessions.running.values():
             session.changes.notify()

@@ -2,11 +2,13 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from kandev_trio.backend.boot import Boot
 from kandev_trio.backend.folders import folder_of
 from kandev_trio.backend.live_session import LiveSession
 from kandev_trio.protocol import link
+from kandev_trio.protocol.errors import StoreError
 from kandev_trio.protocol.link import Fault
 from kandev_trio.protocol.packets import Packet
 from kandev_trio.runtime.execution import Execution, Listener
@@ -31,6 +33,12 @@ class _SessionListener(Listener):
         self._boot = boot
         self._session = session
         self._runtime = execution.runtime
+
+    async def before_start(self) -> None:
+        """A process that would outlive a power cut here must not be forgotten in one."""
+        if self._runtime.transport.is_independent:
+            with suppress(StoreError):  # The shutdown that this begins ends the process.
+                await self._boot.store.synced()
 
     async def before_result(self) -> None:
         """Bring the work back first, so that whoever hears that a turn has ended finds it here."""

@@ -224,6 +224,9 @@ class LiveSession:
     def _carry_out(self, effect: Effect, execution: Execution | None, committed: bool) -> None:
         match effect:
             # An agent must never act unrecorded. But it can always be told to stop.
+            case effects.Send(command, once_synced=True) if execution and committed:
+                execution.send(command.message, command.number, hold=True)
+                self._store.after_sync(partial(self._release, execution))
             case effects.Send(command) if execution:
                 if committed or isinstance(command.message, link.Cancel | link.Stop):
                     execution.send(command.message, command.number)
@@ -246,6 +249,12 @@ class LiveSession:
                         "error completion during shutdown, treating as cancellation", extra=about
                     )
                 log.info("turn ended: outcome=%s reason=%s", info.outcome, info.reason, extra=about)
+
+    def _release(self, execution: Execution) -> None:
+        if self._store.failure:
+            execution.abort(None)
+        else:
+            execution.release()
 
 
 def log_failure(

@@ -28,6 +28,7 @@ class Notifier:
     """A bounded queue of events, and the tasks that hand each to the user's command."""
 
     def __init__(self, command: tuple[str, ...], home: Home) -> None:
+        self.is_wanted = bool(command)
         self._command = command
         self._home = home
         # Not under the boot's tag: the sweep after agentctl's death must not end these.
@@ -36,7 +37,7 @@ class Notifier:
         self.sender, self._receiver = trio.open_memory_channel[bytes](MOST_WAITING)
 
     def post(self, event: object, **more: Json) -> None:
-        if self._command:
+        if self.is_wanted:
             try:
                 self.sender.send_nowait(codec.encode(codec.to_json(event) | more) + b"\n")
             except trio.WouldBlock:

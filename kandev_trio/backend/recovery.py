@@ -24,6 +24,8 @@ async def recover(boot: Boot) -> None:
     left_open = [boot.sessions.load(entry) for entry in catalog.left_open(boot.store)]
     # Before any link is up, because a runtime kills each execution that nobody owns.
     adopted = {session for session in left_open if _adopt(boot, session)}
+    if adopted:  # What the last boot stored for them is about to be sent.
+        await boot.store.synced()
     await boot.here.start()
     boot.machines.start()  # After the sweep of the home, which would end its client programs.
     for session in left_open:
@@ -107,9 +109,9 @@ def _resume_what_we_interrupted(boot: Boot) -> None:
 
 def _resume_unasked(session: LiveSession) -> None:
     record, prompt_of = session.state.record, session.repository.prompt_of
-    if record.archived or not session.state.interrupted:
+    if record.archived or not session.state.left_by_last_run:
         return
-    first, *rest = session.state.interrupted
+    first, *rest = session.state.left_by_last_run
     if not chains.resumes_unasked(record, first):
         return
     if (crashes := chains.crashes_so_far(first)) > chains.MOST_RESUMES_AFTER_CRASHES:

@@ -19,6 +19,7 @@ from kandev_trio.protocol.errors import InvalidRequest, NoSuchSession, Unavailab
 from kandev_trio.protocol.events import Event, timestamp
 from kandev_trio.protocol.records import SessionRecord
 from kandev_trio.runtime.manager import Location
+from kandev_trio.session import advice
 from kandev_trio.session.draft import Context
 from kandev_trio.session.state import FolderUse, State
 from kandev_trio.storage import catalog
@@ -38,6 +39,7 @@ class Registry:
         notifier: Notifier,
         location_of: Callable[[SessionRecord], Location],
         wall_clock: Callable[[], float],
+        uptime: Callable[[], float],
         finish_turn: TurnFinisher,
     ) -> None:
         self.config = config
@@ -56,6 +58,7 @@ class Registry:
         self._notifier = notifier
         self._location_of = location_of
         self._wall_clock = wall_clock
+        self._uptime = uptime
         self._slots = defaultdict[str | None, Slots](Slots)
         """By the location's name."""
         self._start_task: Callable[[LiveSession], None] | None = None
@@ -168,6 +171,7 @@ class Registry:
         return Context(
             at=timestamp(wall),
             wall=wall,
+            uptime=self._uptime(),
             random=random.random,
             clock=self._store.clock(),
             # With no turn to keep, agentctl is not kept either, so no turn may be added.
@@ -193,7 +197,19 @@ class Registry:
             watcher(session.id)
 
     def notify(self, session: LiveSession, event: Event) -> None:
-        self._notifier.post(event, session_name=session.state.record.name)
+        if self._notifier.is_wanted:
+            info = session.info
+            self._notifier.post(
+                event,
+                session_name=info.name,
+                summary=advice.summary(event, info),
+                attention=info.attention,
+                running_sessions=self.count_running(),
+            )
+
+    def count_running(self) -> int:
+        """`running` lags behind a commit until its session has been scheduled."""
+        return sum(bool(session.state.queue) for session in self.running.values())
 
     def _claim_slot(self, session: LiveSession) -> None:
         state, location = session.state, self._location_of(session.state.record)
@@ -204,8 +220,6 @@ class Registry:
             slots.occupy(session.id, rank)
         slots.claim(session.id, rank, partial(self._on_slot, session))
         session.waiting = slots.is_waiting(session.id)
-        is_unstarted_retry = head and head.retry and not head.started
-        self.pacer.update(session.id, head.number if head and is_unstarted_retry else None)
         if head:
             self.running[session.id] = session
         elif self.running.pop(session.id, None):

@@ -47,30 +47,15 @@ class Slots:
 class Pacer:
     """Keeps retries apart, so that many sessions on one account do not hammer it.
 
-    Those that are due stand in one line for each account. The first stays there until its prompt
-    has gone, however long its slot and its agent take, and the pause counts from then.
-    A time that was only planned would let late ones bunch up.
+    A retry joins the line only when its agent is ready. So one that is slow to start holds no other
+    up, and late ones cannot bunch.
     """
 
     def __init__(self) -> None:
-        self._lines: defaultdict[Hashable, list[str]] = defaultdict(list)
-        self._standing: dict[str, tuple[Hashable, int]] = {}
+        self._lines = defaultdict[Hashable, trio.StrictFIFOLock](trio.StrictFIFOLock)
         self._free_at: dict[Hashable, float] = {}
 
-    def seconds_to_wait(self, session_id: str, turn_number: int, account: Hashable) -> float:
-        """Join the line, if need be. Infinite while another is first, so ask again later."""
-        if session_id not in self._standing:
-            self._standing[session_id] = (account, turn_number)
-            self._lines[account].append(session_id)
-        if self._lines[account][0] != session_id:
-            return inf
-        return self._free_at.get(account, -inf) - trio.current_time()
-
-    def update(self, session_id: str, unstarted_retry: int | None) -> None:
-        """Say which retry the session has yet to start, if any. Any other leaves the line."""
-        account, number = self._standing.get(session_id, (None, unstarted_retry))
-        if number != unstarted_retry:
-            del self._standing[session_id]
-            if self._lines[account][0] == session_id:
-                self._free_at[account] = trio.current_time() + RETRY_SPACING_SECONDS
-            self._lines[account].remove(session_id)
+    async def wait_for_turn(self, account: Hashable) -> None:
+        async with self._lines[account]:
+            await trio.sleep_until(self._free_at.get(account, -inf))
+            self._free_at[account] = trio.current_time() + RETRY_SPACING_SECONDS

@@ -7,6 +7,7 @@ import trio
 
 from kandev_trio.backend import listeners
 from kandev_trio.backend.boot import Boot
+from kandev_trio.backend.digest import read_digest
 from kandev_trio.backend.folders import folder_of
 from kandev_trio.backend.live_session import LiveSession
 from kandev_trio.protocol import link
@@ -23,6 +24,7 @@ from kandev_trio.session import transitions
 log = logging.getLogger(__name__)
 
 _LOOK_SECONDS = 1.0
+_CATCH_UP_SECONDS = 1.0
 # Each try begins anew, so on a link that cannot carry the repository none would ever end.
 _MOST_BROKEN_LINKS = 4
 
@@ -91,21 +93,39 @@ class Steps:
                 self._run_command(command)
             case steps.StartAgent():
                 self._start_agent()
+            case steps.GivePrompt():
+                await self._send_prompt(step)
+            case steps.MeetDeadline():
+                await self._meet_deadline()
             case steps.JudgeOutput(turn):
                 await self._judge_output(turn)
             case steps.Wait():
                 await self._wait()
 
     async def _await_retry(self, retry: Retry) -> None:
-        session = self._session
         seconds = retry.at - self._boot.options.wall_clock()
         if seconds <= 0:
-            number, account = session.state.queue[0].number, session.state.record.account
-            seconds = self._boot.sessions.pacer.seconds_to_wait(session.id, number, account)
-        if seconds <= 0:
-            session.apply(transitions.let_retry_go)
+            self._session.apply(transitions.let_retry_go)
         else:  # Look often: Trio's clock stands still while a laptop sleeps.
             await self._wait(at_most=min(seconds, _LOOK_SECONDS))
+
+    async def _send_prompt(self, step: steps.GivePrompt) -> None:
+        session = self._session
+        history = (await read_digest(self._boot, session)).history if step.needs_recap else None
+        if step.is_retry:
+            await self._boot.sessions.pacer.wait_for_turn(session.state.record.account)
+        is_still_next = steps.next_step(session.state, self._conditions()) == step
+        if is_still_next and not self._boot.shutdown.begun:
+            session.apply(transitions.send_prompt, history)
+
+    async def _meet_deadline(self) -> None:
+        """If this process was held up, an answer that was in time may still lie unread."""
+        session = self._session
+        with trio.move_on_after(_CATCH_UP_SECONDS):
+            for execution in session.executions:
+                await execution.catch_up()
+        if not (session.is_behind or self._boot.shutdown.begun):
+            session.apply(transitions.time_passed)
 
     async def _prepare(self) -> None:
         """It is part of the turn, so a cancel ends it, and a failure can be retried."""
@@ -140,7 +160,7 @@ class Steps:
         env, timeout = self._boot.environment_of(session), self._boot.options.config.start_timeout
         order = evolve(
             execution.start_order(agent, record.works_in, env, timeout),
-            conversation_id=record.conversation_id,
+            conversation_id=record.conversation.id,
             model=settings.model,
             mode=settings.mode,
             agent_options=settings.agent_options,

@@ -106,12 +106,14 @@ class EditorView:
             if self._lost or port is not self._port:
                 self._follow(port)
             for turn in queued.unsent:
-                self._show(note(f"this prompt drops one that was never sent: {turn.prompt}"))
+                self._show(note(f"an earlier prompt is still unsent: {turn.prompt}"))
 
     async def cancel(self) -> None:
         """Cancel the running turn and those queued."""
         async with self._order:
-            await self._editor.connection.call(r.CancelTurns(session_id=self._session.id))
+            await self._editor.connection.call(
+                r.CancelTurns(session_id=self._session.id, keep_unfinished=True)
+            )
 
     async def _give_mcp_servers(self, port: Port) -> None:
         if self._mcp_servers is not None:

@@ -23,6 +23,7 @@ from kandev_trio.api.turn import summary_of
 from kandev_trio.bridges.connection import LazyConnection
 from kandev_trio.protocol import codec, outputs
 from kandev_trio.protocol import requests as r
+from kandev_trio.protocol.agent import TAG_VARIABLE
 from kandev_trio.protocol.errors import (
     InvalidRequest,
     KandevError,
@@ -35,7 +36,6 @@ from kandev_trio.protocol.prompts import check_prompt
 from kandev_trio.protocol.settings import SETTINGS, Settings
 from kandev_trio.protocol.validation import shorten
 from kandev_trio.protocol.values import Json, evolve
-from kandev_trio.support.sweep import TAG_VARIABLE
 from kandev_trio.version import VERSION
 
 _CREATOR = "mcp"
@@ -113,7 +113,11 @@ class _Tools:
     _made: set[str] = attrs.Factory(set)
 
     async def run_agent(
-        self, prompt: str, session: str | None = None, wait_seconds: float = 30
+        self,
+        prompt: str,
+        session: str | None = None,
+        wait_seconds: float = 30,
+        interrupt: bool = False,
     ) -> Json:
         """Give a task to another coding agent, and wait a while for its result.
 
@@ -124,6 +128,7 @@ class _Tools:
             prompt: The whole task. The agent sees nothing of your own conversation.
             session: An earlier session to continue. Leave it out for a new conversation.
             wait_seconds: How long to wait, up to 45. With 0, several tasks can run side by side.
+            interrupt: Correct the session's running task with this, in place of queuing another.
         """
         deadline = _deadline(wait_seconds)
         if self._depth >= _DEPTH_LIMIT:
@@ -137,7 +142,8 @@ class _Tools:
             raise RuntimeUnavailable(RUNTIME_UNAVAILABLE)
         found = await self._find(port, session) if session else await self._create(port)
         await self._check_settings(port, found)
-        request = r.SendPrompt(session_id=found.id, prompt=prompt, env=self._new_session.env)
+        env = self._new_session.env
+        request = r.SendPrompt(session_id=found.id, prompt=prompt, env=env, interrupt=interrupt)
         queued = await port.call(request)
         return await _result(port, queued.session, queued.turn, deadline)
 
@@ -152,7 +158,7 @@ class _Tools:
         """
         deadline, port = _deadline(wait_seconds), await self._connection.port()
         found = await self._find(port, session)
-        turn = found.last_turn
+        turn = found.held_up_by or found.last_turn
         if turn and turn.outcome and found.open_turns:  # The last prompt was withdrawn.
             turn = TurnInfo(
                 id=found.open_turns[-1], session_id=found.id, prompt="", first_seq=0, queued_at=""
@@ -177,7 +183,7 @@ class _Tools:
         port = await self._connection.port()
         found = await self._find(port, session)
         if found.open_turns:  # Otherwise a cancel would keep a stopped turn from being resumed.
-            await port.call(r.CancelTurns(session_id=found.id))
+            await port.call(r.CancelTurns(session_id=found.id, keep_unfinished=True))
         return await self.get_session(found.id, _CANCEL_SECONDS)
 
     def _is_ours(self, session: SessionInfo) -> bool:
@@ -254,7 +260,7 @@ def _row(session: SessionInfo) -> Json:
         "session": session.name,
         "state": session.state,
         "attention": session.attention,
-        "prompt": session.last_turn and session.last_turn.prompt,
+        "prompt": session.task,
         "updated_at": session.updated_at,
     }
 

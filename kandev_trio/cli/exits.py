@@ -55,4 +55,6 @@ def for_session(session: SessionInfo) -> int:
     """For a session at rest. Its last turn may only have been stopped behind the one at fault."""
     if session.attention == Attention.CHECK_FAILED:
         return CHECK_STILL_FAILS
-    return AT_CAP if session.attention == Attention.BUDGET else for_turn(session.last_turn)
+    if session.attention == Attention.BUDGET:
+        return AT_CAP
+    return for_turn(session.held_up_by or session.last_turn)

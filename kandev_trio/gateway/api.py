@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import attrs
+import trio
 
 from kandev_trio.backend import actions
 from kandev_trio.backend.boot import Boot
@@ -31,19 +32,19 @@ class Caller:
     admit: Callable[[], None]
     came_while_booting: bool
 
-    async def perform(self, request: r.Request[Any]) -> Any:
+    async def perform(self, request: r.Request[Any], in_effect: trio.Event | None = None) -> Any:
         """Return the answer, or raise a KandevError: AskAgain while the daemon is replaced."""
         drain = self.drain
         only_waits = isinstance(request, (r.WaitForSession, r.WaitForTurn))
         with drain.request(), drain.until_dismissed() if only_waits else nullcontext():
             try:
-                return await self._perform(request)
+                return await self._perform(request, in_effect)
             except Unavailable:
                 if not drain.under_way:
                     raise
         raise AskAgain("the daemon is being replaced, and its turns keep running; ask again")
 
-    async def _perform(self, request: r.Request[Any]) -> Any:
+    async def _perform(self, request: r.Request[Any], in_effect: trio.Event | None) -> Any:
         """Answer requests about the daemon's process here, and pass the others to the backend."""
         control = self.endpoint.control
         match request:
@@ -68,7 +69,7 @@ class Caller:
                 report = await actions.perform(self.boot, request)
                 is_of_no_use = report.next_step == Suggestion.RESTART
                 return evolve(report, next_command="") if is_of_no_use else report
-        return await actions.perform(self.boot, request)
+        return await actions.perform(self.boot, request, in_effect)
 
 
 def parse_request(action: Json, payload: Json) -> r.Request[Any]:

@@ -102,8 +102,11 @@ class Connection:
                 request = parse_request(frame.get("action"), frame.get("payload"))
                 if request.may_wait:
                     replies.start_soon(self._answer, frame, request)
+                elif r.Nature.SYNCS in request.nature:
+                    replies.start_soon(self._answer, frame, request, in_effect := trio.Event())
+                    await in_effect.wait()  # So that prompts keep their order.
                 elif not self._subscribe(frame, request, replies):
-                    await self._answer(frame, request)  # In turn, so that prompts keep their order.
+                    await self._answer(frame, request)
             except KandevError as error:
                 self._reply(frame, "error", error_to_wire(error))
 
@@ -112,13 +115,17 @@ class Connection:
         self._reply_bytes += self._put(frame_id, kind, action, payload)
 
     @enable_ki_protection
-    async def _answer(self, frame: dict[str, Json], request: r.Request[Any]) -> None:
+    async def _answer(
+        self, frame: dict[str, Json], request: r.Request[Any], in_effect: trio.Event | None = None
+    ) -> None:
         try:
-            self._reply(frame, "response", await self._caller.perform(request))
+            self._reply(frame, "response", await self._caller.perform(request, in_effect))
         except AskAgain:
             pass  # The close code says so.
         except KandevError as error:
             self._reply(frame, "error", error_to_wire(error))
+        if in_effect is not None:  # It may have been refused.
+            in_effect.set()
 
     def _subscribe(
         self, frame: dict[str, Json], request: r.Request[Any], replies: trio.Nursery

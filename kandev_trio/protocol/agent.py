@@ -7,6 +7,9 @@ import attrs
 
 from kandev_trio.protocol.values import value
 
+TAG_VARIABLE = "KANDEV_TRIO_EXECUTION"
+"""Marks every process that a home starts, as `home/runtime/session/execution` for an agent."""
+
 
 @value
 class Abilities:

@@ -119,7 +119,7 @@ class LastAnswer:
                 self._last_chunk = ""
             case AgentNotice.type if event["code"] == "provider_retry":
                 self._retried |= bool(self._id and self._last_chunk)
-            case TurnStarted.type:
+            case TurnStarted.type if not event.get("only_checks"):
                 self._earlier = self.text
                 self._begin_turn()
                 self._turn_id = event["turn_id"]

@@ -77,10 +77,12 @@ class Config:
     max_running_turns: int = attrs.field(default=8, validator=_positive)
     start_timeout: float = _duration(60.0, _positive)
     stall_notice: float = _duration(300.0, _not_negative)
+    stall_timeout: float = _duration(900.0, _not_negative)
     idle_agent_timeout: float = _duration(600.0, _not_negative)
     permission_timeout: float = _duration(0.0, _not_negative)
     max_turn_bytes: int = attrs.field(default=2**30, validator=_not_negative)
     retry_for: float = _duration(0.0, _not_negative)
+    fallback: str = ""
     max_cost: float = attrs.field(default=0.0, validator=_not_negative)
     max_tokens: int = attrs.field(default=0, validator=_not_negative)
     check_timeout: float = _duration(1800.0, _positive)

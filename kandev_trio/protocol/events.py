@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from typing import ClassVar
 
 from kandev_trio.protocol.outcome import Cause, Outcome
-from kandev_trio.protocol.payloads import Payload
+from kandev_trio.protocol.payloads import Payload, ShellPayload
 from kandev_trio.protocol.values import Json, left_out_if, value
 
 ENVELOPE = ("seq", "session_id", "turn_id", "at")
@@ -121,7 +121,7 @@ class TurnQueued(Event):
         prompt: The whole text of the prompt.
         attachments: The URI of each attached file.
         cause: Why there is this turn: a person's `prompt`, a `resume`, or a follow-up that we
-            made for a `retry`, a failed `check` or a denial's `feedback`.
+            made for a `retry`, a failed `check`, `feedback` or a `fallback` to another agent.
         follows: The id of the turn that it continues, unless its cause is `prompt`.
     """
 
@@ -134,9 +134,14 @@ class TurnQueued(Event):
 
 @value
 class TurnStarted(Event):
-    """The prompt goes to the agent. A turn that ends before that has no such event."""
+    """The prompt goes to the agent. A turn that ends before that has no such event.
+
+    Attributes:
+        only_checks: This turn runs an earlier turn's check again, and prompts no agent.
+    """
 
     type = "turn.started"
+    only_checks: bool = left_out_if(False)
 
 
 @value
@@ -211,11 +216,13 @@ class CheckEnded(Event):
     Attributes:
         exit_status: 0 if the check passed. None if it timed out or was interrupted.
         output: The last 64 KiB of its stdout and stderr.
+        interrupted: Its turn ended first, so it has neither passed nor failed.
     """
 
     type = "check.ended"
     exit_status: int | None
     output: str = ""
+    interrupted: bool = left_out_if(False)
 
 
 @value
@@ -412,6 +419,12 @@ class PermissionRequested(Event):
     tool_call_id: str | None = None
     paths: tuple[str, ...] = ()
     suggested_rule: str | None = left_out_if(None)
+
+    @property
+    def subject(self) -> str:
+        """What it is about, in at most 500 characters: its command or paths, or else its title."""
+        command = self.payload.command if isinstance(self.payload, ShellPayload) else None
+        return (command or ", ".join(self.paths) or self.title)[:500]
 
     def option(self, kind: str) -> str | None:
         """Return the id of the first option of this kind, or None if the agent offers none.

@@ -49,7 +49,7 @@ class TurnInfo:
     empty_answer: bool = False
     """The agent ended it without a word or a tool call."""
     cause: str = Cause.PROMPT.value
-    """`prompt`, `resume`, or for a follow-up `retry`, `check` or `feedback`."""
+    """`prompt`, `resume`, or for a follow-up `retry`, `check`, `feedback` or `fallback`."""
     follows: str | None = None
     """The id of the turn that it continues."""
     followed_by: str | None = None
@@ -60,6 +60,8 @@ class TurnInfo:
     """It had an output schema, and the last message matches it."""
     only_checked: bool = False
     """It ran just the check for the turn that it `follows`, and prompted no agent."""
+    looping: str | None = None
+    """The title of a tool call that the agent has repeated in vain, and has not got past."""
 
 
 @value
@@ -80,6 +82,8 @@ class TurnResult(Generic[Output]):
     """Its last message alone, without what it said between tool calls."""
     output: Output | None = attrs.field(default=None, hash=False, metadata={"as_given": True})
     """That message as the class or the JSON that `output=` asked for. None unless it matches."""
+    check_passed: bool = False
+    """Its `until` command exited 0."""
 
 
 @value
@@ -107,6 +111,8 @@ class SessionInfo(VisibleSettings):
     open_turns: tuple[str, ...] = ()
     """The ids of the running turn and of those queued behind it."""
     stalled: bool = False
+    looping: str | None = None
+    """As `TurnInfo.looping`, for the running turn."""
     missed_permissions: int = 0
     """How many requests have timed out since a person last prompted it while nothing ran."""
     waiting: bool = False
@@ -125,7 +131,13 @@ class SessionInfo(VisibleSettings):
     attention: str | None = None
     """What it needs from a person, such as `approval` or `failed`. None if it needs nothing."""
     unsent: tuple[TurnInfo, ...] = ()
-    """The interrupted turns that never reached the agent. A new prompt drops them."""
+    """The interrupted turns that never reached the agent. `resume` sends them."""
+    unfinished: tuple[TurnInfo, ...] = ()
+    """The last turn of each prompt that never reached the agent, or has yet to pass its check."""
+    held_up_by: TurnInfo | None = None
+    """The turn that ended short of its check, if that has stopped the prompts behind it."""
+    task: str | None = None
+    """The start of the person's latest prompt."""
     archived: bool = False
     """Only its record is kept: it has no worktree, and takes no prompts."""
     waiting_reason: str | None = None

@@ -50,6 +50,11 @@ class Stage(StrEnum):
     MISCONFIGURED = "misconfigured"
     """As UNREACHABLE, for a cause that does not pass by itself."""
     LOST = "lost"
+    SILENT = "silent"
+    """The agent has said nothing for too long, with no tool call open."""
+    HUNG = "hung"
+    """The same, in a tool call."""
+    LOOP = "loop"
 
 
 @value
@@ -239,6 +244,13 @@ class Withdrawn(Message):
 @value
 class Stalled(Message):
     event: TurnStalled
+
+
+@value
+class Looping(Message):
+    """The agent keeps failing at the tool call with this title. With None, it has got past that."""
+
+    title: str | None
 
 
 @value

@@ -11,6 +11,7 @@ class Reason(StrEnum):
 
     # The turn completed.
     END_TURN = auto()
+    REFUSAL = auto()
     CHECK_FAILED = auto()
     INVALID_OUTPUT = auto()
     # Somebody cancelled it.
@@ -51,6 +52,7 @@ class Cause(StrEnum):
     RETRY = auto()
     CHECK = auto()
     FEEDBACK = auto()
+    FALLBACK = auto()
 
 
 class By(StrEnum):
@@ -87,6 +89,8 @@ class Code(StrEnum):
     MACHINE_LOST = auto()
     SETUP_FAILED = auto()
     OUTPUT_LIMIT = auto()
+    STALLED = auto()
+    LOOPING = auto()
     INTERNAL_ERROR = auto()
 
 
@@ -104,6 +108,9 @@ class Outcome(StrEnum):
     CANCELLED = "cancelled"
     STOPPED = "stopped"
     FAILED = "failed"
+
+
+BROKEN_OFF = (Outcome.STOPPED, Outcome.FAILED)
 
 
 class SessionState(StrEnum):

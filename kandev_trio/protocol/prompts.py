@@ -13,6 +13,8 @@ OUTPUT_IS_INVALID = "Your last message is not the JSON that was asked for: "
 """How the prompt begins that tells the agent why its typed answer was refused."""
 CHECK_AGAIN = "Run the check again: "
 """How the prompt of a turn begins that is only a check. No agent gets it."""
+STOPPED_AT_DENIAL = "You stopped because a request was denied: "
+"""How the prompt begins that asks an agent to find another way."""
 DEFAULT_ATTEMPTS = 3
 PROMPT_PREVIEW_CHARACTERS = 500
 CONTINUATION = (

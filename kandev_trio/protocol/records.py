@@ -1,5 +1,6 @@
 """What the store holds of sessions, turns and prompts. These classes are part of its format."""
 
+from collections.abc import Mapping
 from enum import StrEnum, auto
 from typing import Literal
 
@@ -102,6 +103,49 @@ class Placement:
 
 
 @value
+class Retry:
+    """When a retry may start, in seconds since the epoch, and why it is one."""
+
+    at: float
+    since: float
+    """When the first of these failures came. `retry_for` counts from then."""
+    latest: float
+    """The end of `retry_for`, as that was set when this was queued."""
+    code: str
+
+
+@value
+class ConversationRecord:
+    """The conversation that a session's agent processes carry on, one after another."""
+
+    id: str | None = None
+    """The agent's own id, once it has been prompted: most agents cannot load one before that."""
+    is_empty: bool = False
+    """The agent has been prompted in it, but has not answered anything."""
+    known_as: str | None = None
+    """The name that its agent gave for itself."""
+    instructions_given: str | None = None
+    """The instructions that have been sent in one of its prompts."""
+    needs_recap: bool = False
+    """It takes the place of one that could not go on, so its first prompt tells what was done."""
+    cost: CostCounter = attrs.field(factory=CostCounter)
+
+
+@value
+class FormerAgent:
+    """What a session goes back to if its fallback cannot start or log in."""
+
+    agent: str
+    command: tuple[str, ...] | None
+    model: str | None
+    mode: str | None
+    agent_options: Mapping[str, str]
+    conversation: ConversationRecord
+    retry: Retry | None
+    """The retry that it would have had with no fallback."""
+
+
+@value
 class SessionRecord:
     """A session's settings, and what it remembers from one agent process to the next."""
 
@@ -114,6 +158,7 @@ class SessionRecord:
     command: tuple[str, ...] | None = None
     created_by: str | None = None
     title: str | None = None
+    task: str | None = None
     archived: bool = False
 
     # Its files.
@@ -137,24 +182,15 @@ class SessionRecord:
     execution_id: str | None = None
     """Set from `agent.started` until `agent.stopped`."""
 
-    # Its conversation.
-    conversation_id: str | None = None
-    """The agent's own id, once it has been prompted: most agents cannot load one before that."""
-    conversation_is_empty: bool = False
-    """The agent has been prompted in it, but has not answered anything."""
-    known_as: str | None = None
-    """The name that the conversation's agent gave for itself."""
-    instructions_given: str | None = None
-    """The instructions that have been sent in one of the conversation's prompts."""
+    conversation: ConversationRecord = attrs.field(factory=ConversationRecord)
+    former: FormerAgent | None = None
+    """Set from the change to its fallback until that has shown that it works."""
 
     # What its turns have come to.
     missed_permissions: int = 0
     cancelled_run: int = 0
     """A run that the user cancelled after it was interrupted. It never resumes by itself."""
-    failed_check: str | None = None
-    """The id of the turn whose failed check ended the last run, if one did."""
     usage: Usage = attrs.field(factory=Usage)
-    cost: CostCounter = attrs.field(factory=CostCounter)
     told_cap_unenforced: bool = False
 
     @property
@@ -181,6 +217,19 @@ class Goal:
     timeout: float | None = None
     """For each turn."""
 
+    @property
+    def has_check(self) -> bool:
+        return self.until is not None or self.output is not None
+
+    def updated(self, given: "Goal") -> "Goal":
+        """This goal, with whatever `given` sets."""
+        return Goal(
+            until=given.until or self.until,
+            output=self.output if given.output is None else given.output,
+            max_attempts=(given if given.has_check else self).max_attempts,
+            timeout=given.timeout or self.timeout,
+        )
+
 
 @value
 class Attempts:
@@ -194,6 +243,12 @@ class Attempts:
     """Those among them that were not the provider's."""
     crashes: int = 0
     """How often it has been resumed unasked after a crash, which it may have caused."""
+    denials: int = 0
+    """How often its agent has been asked to go on after it gave up at a denial."""
+
+    def without_failures(self) -> "Attempts":
+        """After a turn that did not fail, its failures are no longer in a row."""
+        return Attempts(checks=self.checks, denials=self.denials)
 
 
 class Verdict(StrEnum):
@@ -225,18 +280,6 @@ class Chain:
         return self.verdict in (Verdict.CHECK_FAILED, Verdict.INVALID_OUTPUT)
 
 
-@value
-class Retry:
-    """When a retry may start, in seconds since the epoch, and why it is one."""
-
-    at: float
-    since: float
-    """When the first of these failures came. `retry_for` counts from then."""
-    latest: float
-    """The end of `retry_for`, as that was set when this was queued."""
-    code: str
-
-
 class TurnKind(StrEnum):
     """What a turn does."""
 
@@ -244,6 +287,15 @@ class TurnKind(StrEnum):
     """It prompts the agent, and then checks the work if its chain has a goal."""
     CHECK = auto()
     """It only runs the check. If that fails, a follow-up prompts the agent."""
+
+
+@value
+class Feedback:
+    """A person's words, for which a turn is interrupted."""
+
+    text: str
+    attachments: tuple[Attachment, ...] = ()
+    request_id: str | None = None
 
 
 @value
@@ -260,12 +312,12 @@ class TurnRecord:
     retry: Retry | None = None
     cancel: Reason | None = None
     """Why it was cancelled. It is stored at once, so that no crash revives the turn."""
-    feedback: str | None = None
+    feedback: Feedback | None = None
     """What the agent is to be told, once this turn has been cancelled for that."""
     request_id: str | None = None
     """The client's name for the request that queued it, by which a repeat is known."""
-    superseded: tuple[str, ...] = ()
-    """The ids of the unsent turns that were dropped for it."""
+    awaits_resume: bool = False
+    """It has ended its chain with the work undone, and nothing has taken that up since."""
 
     @property
     def place(self) -> int:
@@ -280,6 +332,14 @@ class TurnRecord:
     def started(self) -> bool:
         """Whether its prompt may have reached the agent."""
         return self.info.started_at is not None
+
+    @property
+    def is_unfinished(self) -> bool:
+        """For one that awaits a resume: whether no later prompt could take its work over.
+
+        That is so if the agent has never had its prompt, or if only its check can say it is done.
+        """
+        return self.chain.goal.has_check or not (self.started or self.info.continuation)
 
 
 @value

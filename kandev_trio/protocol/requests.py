@@ -37,6 +37,7 @@ _CHECKS: dict[str, Validator] = {
     "keep_turns": validation.check_amount,
     "max_attempts": validation.check_count,
     "message": validation.check_message,
+    "since": validation.check_amount,
     "setup": validation.check_shell_command,
     "until": validation.check_shell_command,
     "option_id": lambda text, what: None,  # Whatever the agent offered must be answerable.
@@ -56,6 +57,8 @@ class Nature(Flag):
     """Twice does no more than once, so a client sends it again if its answer was lost."""
     WRITES_NOTHING = auto()
     """It is answered even while the store is locked."""
+    SYNCS = auto()
+    """It takes effect in its turn. Its answer then waits for the disk, and holds nothing up."""
     READS = WRITES_NOTHING | REPEATABLE
 
 
@@ -116,7 +119,7 @@ class Queued:
     turn: TurnInfo
     session: SessionInfo
     unsent: tuple[TurnInfo, ...]
-    """The turns that were interrupted before they reached the agent, which this one supersedes."""
+    """The earlier prompts that never reached the agent, and still wait for a resume."""
 
 
 @value
@@ -140,7 +143,7 @@ class Report:
 
     session: SessionInfo
     turns: tuple[TurnInfo, ...]
-    """The latest 50 of `turn_count`, oldest first."""
+    """The latest 50 of `turn_count`, in the order in which they ran."""
     turn_count: int
     files_changed: tuple[str, ...]
     last_answer: str
@@ -151,6 +154,10 @@ class Report:
     """Opens the conversation in the agent's own tool."""
     agent_may_work_until: str | None = None
     """Its agent could not be told to stop. The machine's lease ends it by this time."""
+    denied: int = 0
+    """How many of its permission requests have been denied."""
+    last_denied: str | None = None
+    """The command, path or title of the latest of those."""
 
 
 @value
@@ -370,12 +377,14 @@ class ListSessions(Request[SessionList]):
     cwd: str | None = None
     all: bool = False
     """Whether to list archived sessions too."""
+    since: float | None = None
+    """Only those that were active in the last so many seconds, archived or not."""
 
 
 @value
 class SendPrompt(SessionRequest[Queued]):
     action = "session.prompt"
-    nature = Nature.REPEATABLE  # The daemon knows a repeat by its `request_id`.
+    nature = Nature.SYNCS | Nature.REPEATABLE  # The daemon knows a repeat by its `request_id`.
     prompt: str
     timeout: float | None = None
     attachments: tuple[Attachment, ...] = ()
@@ -385,6 +394,8 @@ class SendPrompt(SessionRequest[Queued]):
     until: str | None = None
     max_attempts: int | None = None
     output_schema: Json = attrs.field(default=None, repr=False)
+    interrupt: bool = False
+    """End the running turn, if there is one, and send this as its follow-up."""
 
     def __attrs_post_init__(self) -> None:
         Request.__attrs_post_init__(self)
@@ -398,20 +409,23 @@ class SendPrompt(SessionRequest[Queued]):
 @value
 class ResumeSession(SessionRequest[Resumed]):
     action = "session.resume"
+    nature = Nature.SYNCS
     fresh: bool = False
     env: Mapping[str, str] | None = attrs.field(default=None, repr=False)
 
 
 @value
 class CancelTurns(SessionRequest[Done]):
-    """Cancel the running turn and the queued ones.
+    """Cancel the running turn and the queued ones, and give up the unfinished prompts.
 
     `turn_id` names a chain. If that chain's open turn has not started, it is cancelled alone.
+    With `turn_id` or `keep_unfinished`, nothing is given up.
     """
 
     action = "session.cancel"
     nature = Nature.REPEATABLE
     turn_id: str | None = None
+    keep_unfinished: bool = False
 
 
 class StopAgent(SessionRequest[Done]):

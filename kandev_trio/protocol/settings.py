@@ -50,8 +50,6 @@ class Setting(NamedTuple):
     flag: str | None = None
     """As `--flag PLACEHOLDER`. The placeholder also selects how the command line reads it."""
     help: str = ""
-    on_resume: bool = True
-    """Whether `resume` takes the flag, as `run` and the bridges do."""
     check: Validator | None = None
     parse: Callable[[Json, str], object] | None = None
     """Requests carry it as JSON that people write, from which this makes the stored value."""
@@ -59,6 +57,8 @@ class Setting(NamedTuple):
     """An agent gets it only as it starts, so a change takes a new process."""
     fixed: bool = False
     """It never changes, so it is a field of `CreateSession` and not of `SettingChanges`."""
+    empty_is_off: bool = False
+    """An empty text turns it off. For any other setting, it brings the default back."""
     limits_agent: bool = True
     """It bears on what an agent may do or spend, so `mcp` prompts no session where it differs."""
 
@@ -71,25 +71,22 @@ class Setting(NamedTuple):
 class VisibleSettings:
     """The settings that any client may read. `Client.create_session` explains each.
 
-    `retry_for` and the caps are None where the session leaves them to `config.toml`, and 0 if off.
+    `retry_for`, `fallback` and the caps are None where the session leaves them to `config.toml`.
     """
 
     permissions: Policy = Setting(
         "--permissions POLICY",
         "How the agent's requests are answered. [default: ask]",
-        on_resume=False,
     ).with_default(Policy.ASK)
     model: str | None = Setting(
         "--model MODEL",
         "One of the agent's models.",
-        on_resume=False,
         restarts_agent=True,
         limits_agent=False,
     ).with_default(None)
     mode: str | None = Setting(
         "--mode MODE",
         "One of the agent's modes; some never ask.",
-        on_resume=False,
         restarts_agent=True,
     ).with_default(None)
     agent_options: Mapping[str, str] = Setting(
@@ -107,9 +104,14 @@ class VisibleSettings:
     ).with_default(None)
     retry_for: float | None = Setting(
         "--retry-for DURATION",
-        "Wait out rate limits and outages for this long, such as 8h. 0 is off.",
+        "Go on without me for this long, such as 8h: retry limits, outages and stalls. 0 is off.",
         check=validation.check_amount,
         limits_agent=False,
+    ).with_default(None)
+    fallback: str | None = Setting(
+        "--fallback AGENT",
+        "Go on with this agent when a plan is used up. '' is off.",
+        empty_is_off=True,
     ).with_default(None)
     max_cost: float | None = Setting(
         "--max-cost AMOUNT",
@@ -139,7 +141,6 @@ class Settings(VisibleSettings):
     mcp_servers: Mapping[str, McpServer] = Setting(
         "--mcp-config FILE",
         "MCP servers for the agent, as JSON with mcpServers.",
-        on_resume=False,
         parse=parse_mcp_servers,
         restarts_agent=True,
         limits_agent=False,
@@ -162,7 +163,7 @@ class Settings(VisibleSettings):
             if given is not None and setting.parse:
                 changes[name] = setting.parse(given or {}, name)
             elif given is not None:
-                changes[name] = None if given == "" else given
+                changes[name] = None if given == "" and not setting.empty_is_off else given
         return evolve(self, **changes)
 
 
@@ -176,6 +177,7 @@ class SettingChanges:
     agent_options: Mapping[str, str] | None = None
     instructions: str | None = None
     retry_for: float | Literal[""] | None = None
+    fallback: str | None = None
     max_cost: float | Literal[""] | None = None
     max_tokens: int | Literal[""] | None = None
     allow: tuple[str, ...] | None = None

@@ -36,6 +36,9 @@ class Listener:
     async def stored(self) -> None:
         """Return when all that it was told is safe. Until then this agent waits, and no other."""
 
+    async def before_start(self) -> None:
+        """The process is about to be started."""
+
     async def before_result(self) -> None:
         """The next frame says that a prompt or a process has ended."""
 
@@ -97,6 +100,8 @@ class Execution:
         self._unacknowledged_bytes = 0
         self._commands = 0
         self._unconfirmed: list[Command] = []
+        self._held: deque[int] = deque()
+        """The numbers of the commands that await `release`. Those behind them wait too."""
         self._is_linked = False
         self._is_known = False
         """agentctl may have heard of it."""
@@ -104,6 +109,7 @@ class Execution:
         self._is_replayed = False
         self._inbox: deque[Packet | _News | Fault] = deque()
         self._news = Changes()
+        self._reported = Changes()
         self._abort_fault: Fault | None = None
         self._listening = trio.CancelScope()
 
@@ -134,13 +140,28 @@ class Execution:
         is_cut_off = self._is_known and not self._is_linked
         return is_cut_off or self._is_holding_result or self._taken < self._backlog_ends
 
-    def send(self, message: link.Message, number: int | None = None) -> None:
+    def send(self, message: link.Message, number: int | None = None, *, hold: bool = False) -> None:
         """It takes effect once, however often the link breaks. A stored one has its own number."""
         command = Command(number or self._commands + 1, message)
         self._commands = max(self._commands, command.number)
         self._unconfirmed.append(command)
+        if hold:
+            self._held.append(command.number)
         if self._is_linked:
             self._transmit(command)
+
+    def release(self) -> None:
+        """Let the oldest command that is held go, with those that only waited behind it."""
+        first = self._held.popleft()
+        for command in self._unconfirmed if self._is_linked else ():
+            if command.number >= first:
+                self._transmit(command)
+
+    async def catch_up(self) -> None:
+        """Wait until the listener has had all that agentctl had sent when this was called."""
+        await self.runtime.confirm()
+        arrived = self._received
+        await self._reported.until(lambda: self._taken >= arrived or self.gone.is_set())
 
     def abort(self, fault: Fault | None) -> None:
         """Hear no more from the agent, and kill it. It is then gone, with this fault."""
@@ -232,7 +253,8 @@ class Execution:
         self._news.notify()
 
     def _transmit(self, command: Command) -> None:
-        self.runtime.send(Packet(self.id, command.number, 0, link.to_line(command.message)))
+        if not (self._held and self._held[0] <= command.number):
+            self.runtime.send(Packet(self.id, command.number, 0, link.to_line(command.message)))
 
     # Its own task.
 
@@ -241,6 +263,8 @@ class Execution:
             try:
                 if self.id not in self.runtime.members:
                     await self._until_stored()
+                    await self.listener.before_start()
+                    await self._unless_left_to_next_boot()
                     self.runtime.add(self.id, self)
                 while True:
                     await self._news.until(lambda: self._inbox)
@@ -296,6 +320,7 @@ class Execution:
                 if isinstance(last := items[-1], link.Gone):
                     return last
                 self._taken = news.number
+                self._reported.notify()
                 self._unacknowledged_bytes += a.weight(news.lines)
                 if self._taken == self._backlog_ends:
                     listener.on_caught_up()
@@ -335,6 +360,7 @@ class Execution:
         if self.gone.is_set():
             return
         self.gone.set()
+        self._reported.notify()
         if last is _News.NEVER_BEGAN:
             self.listener.on_never_began()
         else:

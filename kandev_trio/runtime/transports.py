@@ -20,6 +20,7 @@ import psutil
 import trio
 
 from kandev_trio.protocol import link
+from kandev_trio.protocol.agent import TAG_VARIABLE
 from kandev_trio.protocol.errors import StoreError, Unavailable
 from kandev_trio.protocol.link import Fault, Stage
 from kandev_trio.protocol.outcome import Reason
@@ -43,7 +44,7 @@ from kandev_trio.support.home import (
 )
 from kandev_trio.support.processes import Child, open_child
 from kandev_trio.support.shutdown import Shutdown
-from kandev_trio.support.sweep import TAG_VARIABLE, sweep
+from kandev_trio.support.sweep import sweep
 from kandev_trio.support.tasks import background
 
 log = logging.getLogger(__name__)

@@ -9,10 +9,11 @@ from collections.abc import Callable
 from enum import StrEnum, auto
 from typing import TYPE_CHECKING
 
-from kandev_trio.protocol.events import Failure
+from kandev_trio.protocol.events import Event, Failure, PermissionRequested, TurnEnded, TurnStalled
 from kandev_trio.protocol.info import SessionInfo
-from kandev_trio.protocol.outcome import Code, SessionState
+from kandev_trio.protocol.outcome import Code, Reason, SessionState
 from kandev_trio.protocol.payloads import QuestionPayload
+from kandev_trio.protocol.validation import spell_duration
 from kandev_trio.session.attention import Attention
 
 if TYPE_CHECKING:  # Every command imports this module, and value classes are slow to make.
@@ -41,6 +42,8 @@ _HINTS: dict[str, str] = {
     Code.SETUP_FAILED: "Fix the cause. This runs the setup command again: {again}",
     Code.OUTPUT_LIMIT: "Raise max_turn_bytes in config.toml if this much output is wanted. "
     "To continue: {again}",
+    Code.STALLED: "Start the agent again and continue: {again}",
+    Code.LOOPING: "See what it tried, and give it a hint; or continue: {again}",
     Code.INTERNAL_ERROR: "This is a bug in kandev-trio, and the daemon's log has its traceback. "
     "To continue: {again}",
 }
@@ -49,6 +52,7 @@ _ELSEWHERE = (
     "Start a new session, with --cwd for a folder on that machine, or with --worktree to send "
     "your repository. Or create the folder there, then: {again}"
 )
+_SUMMARY_CHARACTERS = 300
 _RESTART = "restart the supervisor"
 # Two of the classifier's rules, which need other advice than the rest of their code.
 _REFUSED_SETTINGS = "phase.settings"
@@ -80,9 +84,8 @@ def hint(
 ) -> str:
     """What to do about a session's failure. `restart` says how this supervisor is restarted."""
     if error.rule == _REFUSED_SETTINGS:
-        run = spell("run", "-s", session_name)
         flags = "--model, --mode, --agent-option or --mcp-config"
-        return f"Prompt again with a {flags} that the agent takes: {run} ..."
+        return f"Resume with a {flags} that the agent takes: {spell('resume', session_name)} ..."
     if error.rule == _NO_FOLDER_THERE:
         return _ELSEWHERE.format(again=spell("resume", session_name))
     return _hint_for_code(error, spell("resume", session_name), restart)
@@ -122,9 +125,9 @@ def urgent_step(session: SessionInfo) -> str | None:
         return Suggestion.FOLLOW
     if session.attention == Attention.BUDGET:
         return Suggestion.RAISE_CAP
-    if session.attention == Attention.CHECK_FAILED:
+    if session.attention in (Attention.CHECK_FAILED, Attention.UNFINISHED):
         return Suggestion.RESUME
-    if error and error.rule == _REFUSED_SETTINGS:  # `resume` would only be refused again.
+    if error and error.rule == _REFUSED_SETTINGS:  # A plain `resume` would be refused again.
         return Suggestion.CHANGE_SETTINGS
     if error and error.code in (Code.RESUME_FAILED, Code.CONTEXT_OVERFLOW):
         return Suggestion.RESUME_FRESH
@@ -137,7 +140,7 @@ def step_command(step: str, session: SessionInfo, spell: Spelling = command_line
     arguments = {
         Suggestion.APPROVE: ("approve", name, *_first_request(session)),
         Suggestion.FOLLOW: ("logs", name, "--follow"),
-        Suggestion.CHANGE_SETTINGS: ("run", "-s", name, *_settings_to_change(session), "..."),
+        Suggestion.CHANGE_SETTINGS: ("resume", name, *_settings_to_change(session)),
         Suggestion.RAISE_CAP: ("resume", name, *_caps_to_raise(session)),
         Suggestion.RESUME_FRESH: ("resume", name, "--fresh"),
         Suggestion.RESUME: ("resume", name),
@@ -177,12 +180,32 @@ def _caps_to_raise(session: SessionInfo) -> list[str]:
     return [word for flag in known or guessed for word in (flag, "TOTAL")]
 
 
+def summary(event: Event, session: SessionInfo) -> str:
+    """One sentence on an event that calls for a person."""
+    match event:
+        case PermissionRequested():
+            what = f"needs approval for {event.subject}"
+        case TurnStalled():
+            what = f"has been silent for {spell_duration(event.seconds)}"
+        case TurnEnded(error=Failure() as error):
+            what = f"failed ({error.code}): {error.message}"
+        case TurnEnded(reason=Reason.END_TURN) if not session.attention:
+            what = "has finished a prompt, and goes on" if session.open_turns else "is done"
+        case TurnEnded():
+            what = f"has a turn that ended {event.outcome} ({event.reason})"
+            what += f", and needs attention ({session.attention})" if session.attention else ""
+        case _:
+            what = f"keeps repeating a tool call that fails: {session.looping}"
+    line = " ".join(f"{session.name} {what}"[:_SUMMARY_CHARACTERS].split())
+    return "".join(filter(str.isprintable, line)).rstrip(".") + "."
+
+
 def take_over_command(session: "SessionRecord") -> str | None:
     """The command that opens the conversation in the agent's own tool, if we know one."""
     from kandev_trio.agents.presets import recognise  # Only the backend needs the presets.
 
-    agent = recognise(session.known_as)
-    if not (agent.take_over and session.conversation_id) or session.conversation_is_empty:
+    agent, conversation = recognise(session.conversation.known_as), session.conversation
+    if not (agent.take_over and conversation.id) or conversation.is_empty:
         return None
-    opening = shlex.join([*agent.take_over, session.conversation_id])
+    opening = shlex.join([*agent.take_over, conversation.id])
     return f"cd {shlex.quote(session.works_in)} && {opening}"

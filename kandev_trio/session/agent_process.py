@@ -55,9 +55,9 @@ def forget(draft: Draft, reason: str) -> None:
         draft.record = evolve(draft.record, execution_id=None)
 
 
-def leave_conversation(draft: Draft) -> None:
+def leave_conversation(draft: Draft, *, with_recap: bool) -> None:
     """Make the next turn start a new conversation, in a new process."""
-    draft.record = evolve(draft.record, conversation_id=None, conversation_is_empty=False)
+    draft.conversation = evolve(draft.conversation, id=None, is_empty=False, needs_recap=with_recap)
     retire(draft, Reason.FRESH_CONVERSATION)
 
 

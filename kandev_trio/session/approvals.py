@@ -10,7 +10,7 @@ from kandev_trio.protocol.outcome import By, Reason
 from kandev_trio.protocol.rules import check_allow_rules, check_deny_rules
 from kandev_trio.protocol.values import evolve
 from kandev_trio.session.draft import Draft, Notify
-from kandev_trio.session.state import Contact, Pending
+from kandev_trio.session.state import Contact, LastDenial, Pending
 
 
 def on_asked(draft: Draft, asked: link.Asked) -> None:
@@ -92,15 +92,21 @@ def resolve(draft: Draft, permission_id: str, answer: Answer) -> None:
             permissions_timed_out=info.permissions_timed_out + (by is By.TIMEOUT),
         )
         draft.save_info(turn, counted)
+        is_unasked = by in (By.RULE, By.POLICY, By.TIMEOUT)
+        if is_unasked and policy.denies(request, option_id, by):
+            state.last_denial = LastDenial(
+                tool_call_id=request.tool_call_id, subject=request.subject
+            )
     if state.agent:
-        draft.send(link.Permit(permission_id=permission_id, option_id=option_id))
+        permit = link.Permit(permission_id=permission_id, option_id=option_id)
+        draft.send(permit, once_synced=policy.allows(request, option_id))
 
 
 def _judge(draft: Draft, asked: link.Asked) -> Answer | None:
-    turn, context = draft.state.active_turn, draft.context
+    context = draft.context
     if context.shutting_down:
         return Answer(option_id=None, by=Reason.BACKEND_SHUTDOWN)
-    if turn and turn.cancel:
+    if draft.state.is_winding_down:
         return Answer(option_id=None, by=By.CANCEL)
     if _is_behind(draft):  # The frames that are still to come may withdraw the request.
         return None

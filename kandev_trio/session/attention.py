@@ -14,7 +14,9 @@ class Attention(StrEnum):
     BUDGET = auto()
     CHECK_FAILED = auto()
     STOPPED = auto()
+    UNFINISHED = auto()
     MISSED_APPROVAL = auto()
+    LOOPING = auto()
     STALLED = auto()
     DENIED = auto()
     ENDED_EARLY = auto()
@@ -43,7 +45,9 @@ def attention(session: SessionInfo) -> str | None:
         Attention.BUDGET: is_stopped and session.at_cap,
         Attention.CHECK_FAILED: session.failed_check,
         Attention.STOPPED: is_stopped,
+        Attention.UNFINISHED: session.unfinished and not session.open_turns,
         Attention.MISSED_APPROVAL: session.missed_permissions,
+        Attention.LOOPING: session.looping or (last and last.looping and not last.check_passed),
         Attention.STALLED: session.stalled,
         Attention.DENIED: last and all_denied(last),
         Attention.ENDED_EARLY: last and last.reason != Reason.END_TURN,

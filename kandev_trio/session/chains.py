@@ -1,6 +1,6 @@
 """What follows a turn's end: the queue goes on, it stops, or a follow-up is put at its head.
 
-A retry, a failed check and a denial with a message are one mechanism. The turn ends with its true
+A retry, a failed check, feedback and a fallback are one mechanism. The turn ends with its true
 outcome, and the same commit queues a *follow-up*. A prompt and its follow-ups are a *chain*, of
 which only the last turn counts for the session's state. A chain that was interrupted is taken up in
 the same way, by `resume` or at the next boot.
@@ -12,16 +12,19 @@ import attrs
 
 from kandev_trio.protocol.config import Config
 from kandev_trio.protocol.events import CheckEnded, Failure, timestamp
-from kandev_trio.protocol.outcome import HALTS, Cause, Code, Outcome, Reason
+from kandev_trio.protocol.link import Fault, Stage
+from kandev_trio.protocol.outcome import BROKEN_OFF, HALTS, Cause, Code, Outcome, Reason
 from kandev_trio.protocol.prompts import (
     CHECK_AGAIN,
     CHECK_HAS_FAILED,
     CONTINUATION,
     OUTPUT_IS_INVALID,
+    STOPPED_AT_DENIAL,
 )
 from kandev_trio.protocol.records import (
     Attempts,
     Chain,
+    ConversationRecord,
     PromptRecord,
     Retry,
     SessionRecord,
@@ -38,11 +41,21 @@ _FIRST_DELAY_SECONDS = 2.0
 _LONGEST_DELAY_SECONDS = 300.0
 _JITTER = 0.25
 _MOST_UNEXPLAINED = 3
+MOST_DENIALS = 3
+# Asked to continue, an agent first looks around. Only more than that shows that it gets anywhere.
+_CALLS_OF_REAL_WORK = 5
+_MOST_RETRIES_WITHOUT_REAL_WORK = 10
 # A retry that is due just inside `retry_for` must not be lost to the time that waking takes.
 _LATENESS_SECONDS = 0.5
 _TITLE_CHARACTERS_COMPARED = 24
 
 _TRANSIENT = (Code.RATE_LIMITED, Code.PROVIDER_UNAVAILABLE, Code.MACHINE_UNREACHABLE)
+_NEED_NEW_CONVERSATION = (Code.CONTEXT_OVERFLOW, Code.RESUME_FAILED)
+_ADVICE = {
+    Stage.SILENT: "Your last process was ended, because {}.",
+    Stage.HUNG: "Your last process was ended, because {}. Do not wait for that in the same way.",
+    Stage.LOOP: "You were interrupted, because {}. Do not repeat it: try another approach.",
+}
 _RETRIED_HALTS = (Reason.LEASE_EXPIRED, Reason.MACHINE_SHUTDOWN)
 _CRASHES = (Reason.BACKEND_CRASH, Reason.AGENTCTL_EXITED)
 
@@ -58,11 +71,23 @@ class End:
     prompt: PromptRecord | None = None
     """None if it ended in the queue. Nothing follows such a turn."""
     check: CheckEnded | None = None
-    made_progress: bool = False
-    """One of its tool calls completed."""
+    fault: Fault | None = None
+    calls_completed: int = 0
+    denied: str | None = None
+    """The agent gave up at the denial of this command or path, and is to be asked to go on."""
     halted: bool = False
     """Its execution was ended from outside, as by the end of its lease."""
-    halted_by_person: bool = False
+
+    @property
+    def leaves_work_undone(self) -> bool:
+        """Whether a resume would have something to do, if no follow-up came."""
+        chain = self.turn.chain
+        is_short = chain.goal.has_check and chain.verdict is not Verdict.PASSED
+        return self.outcome in BROKEN_OFF or (is_short and self.reason != Reason.USER)
+
+    @property
+    def halted_by_person(self) -> bool:
+        return self.halted and bool(self.fault and self.fault.for_good)
 
 
 @attrs.frozen(kw_only=True)
@@ -75,6 +100,9 @@ class NextTurn:
     cause: Cause = Cause.PROMPT
     follows: TurnRecord | None = None
     retry: Retry | None = None
+    request_id: str | None = None
+    starts_afresh: bool = False
+    """It needs a new conversation."""
 
 
 @attrs.frozen
@@ -84,32 +112,73 @@ class StopQueue:
     reason: Reason
 
 
-def after_turn(
-    end: End, *, retry_for: float = 0, now: float = 0, jitter: float = 0
-) -> NextTurn | StopQueue | None:
+@attrs.frozen(kw_only=True)
+class Remedies:
+    """What a session may do about a failure."""
+
+    retry_for: float = 0
+    has_fallback: bool = False
+    postponed: Retry | None = None
+    """The fallback has failed to begin, so the retry of the agent before it is due after all."""
+    now: float = 0
+    """In seconds since the epoch."""
+    jitter: float = 0
+    """A random number from 0 to 1."""
+
+
+def after_turn(end: End, remedies: Remedies) -> NextTurn | StopQueue | None:
     """A follow-up, or the end of the queue, or None if the queue goes on.
 
-    A queued prompt builds on the one before it, so it is not sent after work that went wrong.
-    `now` is in seconds since the epoch, and `jitter` is a random number from 0 to 1.
+    A queued prompt builds on the one before it, so it is not sent after work that is undone.
     """
-    turn, prompt, checks = end.turn, end.prompt, end.turn.chain.attempts.checks
-    if prompt and end.reason == Reason.FEEDBACK and turn.feedback:
-        feedback = _reworded(prompt, turn.feedback)
-        return _next_turn(turn, feedback, Cause.FEEDBACK, Attempts(checks=checks))
-    if prompt and turn.chain.has_failed_check:
-        if checks + 1 >= turn.chain.goal.max_attempts:
-            return StopQueue(Reason.EARLIER_TURN_FAILED)
-        complaint = _reworded(prompt, _complaint(turn.chain, end.check))
-        return _next_turn(turn, complaint, Cause.CHECK, Attempts(checks=checks + 1))
-    if prompt and (attempts := _attempts_with_retry(end)):
-        retry = _schedule_retry(end, attempts.retries, retry_for, now, jitter)
-        if retry.at <= retry.latest:
-            return attrs.evolve(_take_up(turn, prompt, Cause.RETRY, attempts), retry=retry)
+    if end.prompt and (then := _correction(end, end.prompt) or _new_try(end, end.prompt, remedies)):
+        return then
     if end.halted or end.reason in (Reason.AGENTCTL_EXITED, Reason.BUDGET):
         return StopQueue(Reason(end.reason))
-    if end.outcome is Outcome.FAILED or end.reason == Reason.RETRY_EXPIRED:
+    # Whatever else has stopped this turn, such as a shutdown, stops the others itself.
+    is_own_trouble = end.outcome is not Outcome.STOPPED or end.reason == Reason.RETRY_EXPIRED
+    if end.leaves_work_undone and is_own_trouble:
         return StopQueue(Reason.EARLIER_TURN_FAILED)
     return None
+
+
+def _correction(end: End, prompt: PromptRecord) -> NextTurn | None:
+    """The follow-up that tells the agent something: from the person, of a denial, or of a check."""
+    turn, attempts = end.turn, end.turn.chain.attempts.without_failures()
+    if end.reason == Reason.FEEDBACK and (said := turn.feedback):
+        feedback = evolve(_reworded(prompt, said.text), attachments=said.attachments)
+        follow_up = _next_turn(turn, feedback, Cause.FEEDBACK, attempts)
+        return attrs.evolve(follow_up, request_id=said.request_id)
+    if end.denied:
+        words = (
+            f"{STOPPED_AT_DENIAL}{end.denied}\n\nNobody is here to allow it, so do not ask again. "
+            "Finish the work in another way that is allowed, or say why that cannot be done."
+        )
+        attempts = evolve(attempts, denials=attempts.denials + 1)
+        return _next_turn(turn, _reworded(prompt, words), Cause.FEEDBACK, attempts)
+    if turn.chain.has_failed_check and attempts.checks + 1 < turn.chain.goal.max_attempts:
+        complaint = _reworded(prompt, _complaint(turn.chain, end.check))
+        return _next_turn(
+            turn, complaint, Cause.CHECK, evolve(attempts, checks=attempts.checks + 1)
+        )
+    return None
+
+
+def _new_try(end: End, prompt: PromptRecord, remedies: Remedies) -> NextTurn | None:
+    """The follow-up that goes on after a failure: with the fallback at once, or else as a retry."""
+    turn, retry = end.turn, remedies.postponed
+    attempts = turn.chain.attempts
+    if not retry and (counted := _attempts_with_retry(end)):
+        attempts, retry = counted, _schedule_retry(end, counted.retries, remedies)
+    if end.reason == Code.QUOTA_EXCEEDED and remedies.has_fallback:
+        return attrs.evolve(_take_up(turn, prompt, Cause.FALLBACK, attempts), retry=retry)
+    if retry is None:
+        return None
+    again = _take_up(turn, prompt, Cause.RETRY, attempts)
+    if end.error and end.fault and (advice := _ADVICE.get(end.fault.stage)):
+        text = f"{again.prompt.text}\n\n{advice.format(end.fault.message)}"
+        again = attrs.evolve(again, prompt=evolve(again.prompt, text=text))
+    return attrs.evolve(again, retry=retry, starts_afresh=end.reason in _NEED_NEW_CONVERSATION)
 
 
 # Retries.
@@ -133,25 +202,34 @@ def _attempts_with_retry(end: End) -> Attempts | None:
     """The chain's attempts with one more retry, or None if this end deserves none."""
     error, before = end.error, end.turn.chain.attempts
     if error:
-        is_retried = (error.retryable or error.retry_at) and error.code != Code.AGENTCTL_EXITED
+        can_pass = error.retryable or error.retry_at or error.code in _NEED_NEW_CONVERSATION
+        is_retried = can_pass and error.code != Code.AGENTCTL_EXITED
     else:
         is_retried = end.halted and end.reason in _RETRIED_HALTS and not end.halted_by_person
-    is_explained = end.reason in _TRANSIENT or (error and error.retry_at)
+    # Some agents wait out a rate limit in silence.
+    may_be_limited = end.fault and end.fault.stage is Stage.SILENT
+    is_explained = end.reason in _TRANSIENT or may_be_limited or (error and error.retry_at)
     unexplained = before.unexplained if is_explained else before.unexplained + 1
     if not is_retried or unexplained > _MOST_UNEXPLAINED:
         return None
-    retries = 1 if end.made_progress else before.retries + 1
-    return Attempts(checks=before.checks, retries=retries, unexplained=unexplained)
+    retries = 1 if end.calls_completed >= _CALLS_OF_REAL_WORK else before.retries + 1
+    return evolve(before.without_failures(), retries=retries, unexplained=unexplained)
 
 
-def _schedule_retry(end: End, attempt: int, retry_for: float, now: float, jitter: float) -> Retry:
-    """Back off exponentially, and wait at least until the provider says that its limit lifts."""
-    since = end.turn.retry.since if end.turn.retry and attempt > 1 else now
+def _schedule_retry(end: End, attempt: int, remedies: Remedies) -> Retry | None:
+    """Back off exponentially, and wait at least until the provider says that its limit lifts.
+
+    None if that is past `retry_for`, which counts from the last sign of progress.
+    """
+    now, last = remedies.now, end.turn.retry
+    has_progressed = end.calls_completed and attempt <= _MOST_RETRIES_WITHOUT_REAL_WORK
+    since = last.since if last and attempt > 1 and not has_progressed else now
     delay = _FIRST_DELAY_SECONDS * 2.0 ** min(attempt - 1, 16)
-    at = now + min(delay, _LONGEST_DELAY_SECONDS / (1 + _JITTER)) * (1 + _JITTER * jitter)
+    at = now + min(delay, _LONGEST_DELAY_SECONDS / (1 + _JITTER)) * (1 + _JITTER * remedies.jitter)
     if end.error and end.error.retry_at:
         at = max(at, datetime.fromisoformat(end.error.retry_at).timestamp())
-    return Retry(at=at, since=since, latest=since + retry_for, code=end.reason)
+    retry = Retry(at=at, since=since, latest=since + remedies.retry_for, code=end.reason)
+    return retry if retry.at <= retry.latest else None
 
 
 # Resuming.
@@ -170,7 +248,7 @@ def resume_unasked(turn: TurnRecord, prompt: PromptRecord, crashes: int = 0) -> 
     """Take a turn up as if nothing had happened: a retry that was waiting keeps its time."""
     retry, attempts = turn.retry, turn.chain.attempts
     if turn.started:
-        retry, attempts = None, Attempts(checks=attempts.checks)
+        retry, attempts = None, attempts.without_failures()
     resumed = _take_up(turn, prompt, Cause.RESUME, evolve(attempts, crashes=crashes))
     return attrs.evolve(resumed, retry=retry)
 
@@ -200,7 +278,7 @@ def _take_up(turn: TurnRecord, prompt: PromptRecord, cause: Cause, attempts: Att
         prompt = _reworded(prompt, _complaint(chain, None))
     elif chain.verdict in (Verdict.UNCHECKED, Verdict.CHECK_FAILED):
         kind, prompt = TurnKind.CHECK, _reworded(prompt, f"{CHECK_AGAIN}{chain.goal.until}")
-    elif turn.started:
+    elif turn.started and turn.info.reason != Reason.REFUSAL:  # The agent forgets a refused prompt.
         original = prompt.continues or prompt.text
         unseen = turn.info.reason in (*_CRASHES, *_RETRIED_HALTS, Code.MACHINE_LOST)
         prompt = evolve(
@@ -221,24 +299,27 @@ def _next_turn(
 # What the agent is told.
 
 
-def as_sent(prompt: PromptRecord, session: SessionRecord, *, is_same: bool) -> PromptRecord:
-    """What the agent gets. `is_same` says that it has the session's stored conversation."""
+def as_sent(
+    prompt: PromptRecord, conversation: ConversationRecord, *, is_same: bool
+) -> PromptRecord:
+    """What the agent gets. `is_same` says that it has this stored conversation."""
     if prompt.request and not is_same:  # A new conversation knows nothing of the work.
         text = f"{prompt.text}\n\nThe work began with this request:\n\n{prompt.request}"
         return evolve(prompt, text=text)
     if not prompt.continues:
         return prompt
     if not is_same:
-        return evolve(prompt, text=prompt.continues) if session.conversation_is_empty else prompt
-    if session.conversation_is_empty and prompt.may_be_unseen:
+        return evolve(prompt, text=prompt.continues) if conversation.is_empty else prompt
+    if conversation.is_empty and prompt.may_be_unseen:
         return prompt
     return evolve(prompt, attachments=())  # This conversation has had them.
 
 
 def is_our_own(title: str) -> bool:
     """Some agents title a conversation with the start of its latest prompt, which may be ours."""
-    ours = (CONTINUATION, CHECK_HAS_FAILED, OUTPUT_IS_INVALID, "<instructions>")
-    return title.startswith(tuple(words[:_TITLE_CHARACTERS_COMPARED] for words in ours))
+    ours = (CONTINUATION, CHECK_HAS_FAILED, OUTPUT_IS_INVALID, STOPPED_AT_DENIAL, CHECK_AGAIN)
+    starts = tuple(words[:_TITLE_CHARACTERS_COMPARED] for words in ours)
+    return title.startswith((*starts, "<instructions>", "<recap>"))
 
 
 def how_it_failed(exit_status: int | None) -> str:

@@ -11,7 +11,7 @@ from kandev_trio.protocol.config import Config
 from kandev_trio.protocol.events import Event, Failure
 from kandev_trio.protocol.info import TurnInfo
 from kandev_trio.protocol.packets import Command
-from kandev_trio.protocol.records import PromptRecord, SessionRecord, TurnRecord
+from kandev_trio.protocol.records import ConversationRecord, PromptRecord, SessionRecord, TurnRecord
 from kandev_trio.protocol.values import evolve
 from kandev_trio.session.state import Active, AgentState, Phase, State
 
@@ -27,6 +27,8 @@ class Send:
     """Send this command to the agent."""
 
     command: Command
+    once_synced: bool = False
+    """It sets the agent to work, so not even a power cut may make us forget that it was sent."""
 
 
 @attrs.frozen
@@ -86,6 +88,8 @@ class Context:
     """The same in seconds since the epoch, for what must outlast a restart or a sleep."""
     clock: float
     """Seconds, for all other deadlines."""
+    uptime: float
+    """Seconds on a clock that all this computer's processes share, and that nobody sets."""
     shutting_down: bool
     """The flag of a shutdown that stops the turns."""
     config: Config
@@ -117,8 +121,6 @@ class Draft:
         self.prompts: dict[int, PromptRecord] = {}
         """The prompts of the new turns."""
         self.effects: list[Effect] = []
-        self.is_durable = False
-        """It must outlast a power cut here, because the process that acts on it will."""
 
     @property
     def record(self) -> SessionRecord:
@@ -128,6 +130,14 @@ class Draft:
     def record(self, record: SessionRecord) -> None:
         # The time of the last event is not stored with each frame, only with other changes.
         self.state.record = evolve(record, updated_at=self.state.last_event_at or record.updated_at)
+
+    @property
+    def conversation(self) -> ConversationRecord:
+        return self.state.record.conversation
+
+    @conversation.setter
+    def conversation(self, conversation: ConversationRecord) -> None:
+        self.record = evolve(self.record, conversation=conversation)
 
     @property
     def agent(self) -> AgentState:
@@ -163,7 +173,9 @@ class Draft:
         state = self.state
         self.appended.append(Appended(state.last_seq + 1, events, turn))
         state.last_seq += len(events)
-        state.last_event_at, state.quiet_since = self.context.at, self.context.clock
+        state.quiet_since = self.context.clock
+        if turn:  # Stopping an idle agent, say, is no activity of the session's.
+            state.last_event_at = self.context.at
 
     def emit(self, event: E, turn: TurnRecord | None) -> E:
         """Add an event of our own to the journal, and return it as its readers will see it."""
@@ -179,12 +191,12 @@ class Draft:
     def do(self, effect: Effect) -> None:
         self.effects.append(effect)
 
-    def send(self, message: link.Message) -> None:
+    def send(self, message: link.Message, *, once_synced: bool = False) -> None:
         """Give the agent a command. It is stored first, so that it takes effect exactly once."""
         self.state.commands_sent += 1
         command = Command(self.state.commands_sent, message)
         self.state.unconfirmed += (command,)
-        self.do(Send(command))
+        self.do(Send(command, once_synced))
 
     def latest(self, turn: TurnRecord) -> TurnRecord:
         """The turn with all that this draft has changed in it so far."""

@@ -19,7 +19,7 @@ class Apply:
 
 @attrs.frozen
 class AwaitRetry:
-    """Wait for the retry's time, and for its place among those of other sessions."""
+    """Wait for the retry's time."""
 
     retry: Retry
 
@@ -49,6 +49,19 @@ class StartAgent:
 
 
 @attrs.frozen
+class GivePrompt:
+    """Give the agent its prompt. A retry first waits for its place among other sessions'."""
+
+    is_retry: bool
+    needs_recap: bool
+
+
+@attrs.frozen
+class MeetDeadline:
+    """Read what has already arrived, which may be in time after all, and only then act."""
+
+
+@attrs.frozen
 class JudgeOutput:
     """Compare the turn's last message with its schema."""
 
@@ -60,7 +73,18 @@ class Wait:
     """Wait for the session to change, or for its next deadline."""
 
 
-Step = Apply | AwaitRetry | BeginTurn | Prepare | RunCommand | StartAgent | JudgeOutput | Wait
+Step = (
+    Apply
+    | AwaitRetry
+    | BeginTurn
+    | Prepare
+    | RunCommand
+    | StartAgent
+    | GivePrompt
+    | MeetDeadline
+    | JudgeOutput
+    | Wait
+)
 
 
 @attrs.frozen(kw_only=True)
@@ -83,7 +107,7 @@ def next_step(state: State, now: Conditions) -> Step:
     if state.queue and not state.active and now.runtime_is_lost:
         return Apply(transitions.runtime_lost)
     if now.is_due:
-        return Apply(transitions.time_passed)
+        return MeetDeadline()
     if isinstance(state.phase, Judging):
         return JudgeOutput(state.queue[0])
     if state.retry_waits and state.waiting_retry:
@@ -104,5 +128,6 @@ def _what_to_start(state: State) -> Step | None:
         case Starting() if state.agent is None:
             return StartAgent()
         case Starting() if state.agent and state.agent.ready and not state.agent.stop_sent:
-            return Apply(transitions.send_prompt)
+            needs_recap = state.record.conversation.needs_recap and state.begins_conversation
+            return GivePrompt(state.queue[0].retry is not None, needs_recap)
     return None

@@ -5,6 +5,7 @@ from itertools import groupby
 from typing import cast
 
 import attrs
+import orjson
 
 from kandev_trio.agents import usage
 from kandev_trio.agents.presets import recognise
@@ -15,7 +16,7 @@ from kandev_trio.protocol.link import Fault, Stage
 from kandev_trio.protocol.masking import mask
 from kandev_trio.protocol.outcome import By, Code, Reason
 from kandev_trio.protocol.packets import Packet
-from kandev_trio.protocol.records import CostCounter
+from kandev_trio.protocol.records import ConversationRecord, CostCounter
 from kandev_trio.protocol.values import evolve
 from kandev_trio.session import agent_process, approvals, caps, chains, turns
 from kandev_trio.session.draft import Abort, Draft, KillCommand, LogStart, Notify
@@ -26,6 +27,7 @@ from kandev_trio.session.turns import Facts
 _ENVELOPE_BYTES = 120
 _SETUP_OUTPUT_CHARACTERS = 4000
 _TOOL_UPDATED = e.ToolUpdated.type.encode()
+_CHUNK = e.MessageChunk.type.encode()
 _SIGNS_OF_WORK = {each.type.encode() for each in (e.MessageChunk, e.ToolUpdated, e.PlanUpdated)}
 _CONVERSATION_REPLACED = e.AgentNotice(
     code="new_conversation",
@@ -76,9 +78,9 @@ def agent_gone(draft: Draft, fault: Fault | None, *, shutting_down: bool) -> Non
 
     cannot_load = fault is not None and stage is Stage.LOAD and not fault.auth_required
     is_our_bug = stage is Stage.INTERNAL and state.queue and not state.active
-    if cannot_load and state.depends_on_agent and draft.record.conversation_is_empty:
+    if cannot_load and state.depends_on_agent and draft.conversation.is_empty:
         # Nothing is lost with that conversation, so the turn goes on with another process.
-        draft.record = evolve(draft.record, conversation_id=None)
+        draft.conversation = evolve(draft.conversation, id=None)
         draft.emit(_CONVERSATION_REPLACED, state.active_turn)
     elif state.depends_on_agent or is_our_bug:
         is_unsent = stage is Stage.RUNTIME and not draft.head.started
@@ -176,12 +178,17 @@ def _on_output(draft: Draft, events: list[link.Encoded]) -> None:
     if turn and turn.chain.goal.output is not None and not state.depends_on_agent:
         turn = None  # The message that is judged must stay its last, whatever the agent adds.
     draft.append(events, turn)
-    if draft.record.conversation_is_empty and any(kind in _SIGNS_OF_WORK for kind, _ in events):
-        draft.record = evolve(draft.record, conversation_is_empty=False)
+    if draft.conversation.is_empty and any(kind in _SIGNS_OF_WORK for kind, _ in events):
+        draft.conversation = evolve(draft.conversation, is_empty=False)
     updates = [link.without_payload(fields) for kind, fields in events if kind == _TOOL_UPDATED]
+    if denial := state.last_denial:
+        calls = {update["tool_call_id"] for update in updates}
+        words = (orjson.loads(fields)["text"] for kind, fields in events if kind == _CHUNK)
+        if calls - {denial.tool_call_id, *state.open_calls} or any(map(str.strip, words)):
+            state.last_denial = None
     if updates and turn:
         state.open_calls = still_open(state.open_calls, updates)
-        state.made_progress |= any(update["status"] == "completed" for update in updates)
+        state.calls_completed += sum(update["status"] == "completed" for update in updates)
 
 
 def _on_message(draft: Draft, message: object) -> None:
@@ -197,8 +204,11 @@ def _on_message(draft: Draft, message: object) -> None:
         case link.Withdrawn() if message.permission_id in draft.state.requests:
             approvals.resolve(draft, message.permission_id, Answer(option_id=None, by=By.AGENT))
         case link.Stalled() if turn:
-            draft.state.stalled = True
+            quiet_since = draft.state.quiet_since  # Our own notice does not break its silence.
             draft.do(Notify(draft.emit(message.event, turn)))
+            draft.state.stalled, draft.state.quiet_since = True, quiet_since
+        case link.Looping() if turn and isinstance(phase, Prompted):
+            _on_looping(draft, message.title)
         case link.Titled() if not chains.is_our_own(message.title):
             draft.emit(e.SessionUpdated(title=message.title), turn)
             draft.record = evolve(draft.record, title=message.title)
@@ -209,12 +219,12 @@ def _on_message(draft: Draft, message: object) -> None:
             _on_metered(draft, message)
         # After an unexplained error, the engine behind an adapter may have died unsaved.
         case link.Gone(exited_cleanly=True) if draft.agent.stop_reason != Code.AGENT_RUNTIME_ERROR:
-            draft.record = evolve(draft.record, cost=usage.after_clean_exit(draft.record.cost))
+            _on_clean_exit(draft)
 
 
 def _on_ready(draft: Draft, ready: link.Ready) -> None:
     agent, turn = draft.agent, draft.state.active_turn
-    resumed = ready.conversation_id == draft.record.conversation_id
+    resumed = ready.conversation_id == draft.conversation.id
     draft.agent = evolve(agent, ready=ready)
     started = e.AgentStarted(
         execution_id=agent.execution_id,
@@ -225,26 +235,48 @@ def _on_ready(draft: Draft, ready: link.Ready) -> None:
         job_id=agent.placement.job_id,
     )
     draft.emit(started, turn)
-    cost = usage.after_load(draft.record.cost, recognise(ready.abilities.name))
+    cost = usage.after_load(draft.conversation.cost, recognise(ready.abilities.name))
     if not resumed:
         cost = CostCounter(starts_again=cost.starts_again)
-    draft.record = evolve(draft.record, execution_id=agent.execution_id, cost=cost)
+    draft.record = evolve(draft.record, execution_id=agent.execution_id)
+    draft.conversation = evolve(draft.conversation, cost=cost)
     draft.do(LogStart(ready.pid, turn.id if turn else None))
 
 
 def _on_answered(draft: Draft, phase: Prompted, answer: link.Answered) -> None:
     if answer.fault and answer.empty:  # Its only words, if any, were the error.
-        draft.record = evolve(draft.record, conversation_is_empty=phase.is_first_in_conversation)
+        draft.conversation = evolve(draft.conversation, is_empty=phase.is_first_in_conversation)
     elif answer.stop_reason not in (None, turns.AGENT_CANCELLED):
-        draft.record = evolve(draft.record, conversation_is_empty=False)
+        draft.conversation = evolve(draft.conversation, is_empty=False)
+        if answer.stop_reason == Reason.REFUSAL and phase.has_instructions:
+            # ACP says that the agent forgets a prompt that it has refused.
+            draft.conversation = evolve(draft.conversation, instructions_given=None)
         turn = draft.save_info(draft.head, evolve(draft.head.info, empty_answer=answer.empty))
         blind_cap = caps.unenforced(draft.record, draft.context.config)
         if blind_cap and not draft.record.told_cap_unenforced:
             draft.emit(blind_cap, turn)
             draft.record = evolve(draft.record, told_cap_unenforced=True)
         if phase.clears_conversation:
-            agent_process.leave_conversation(draft)
+            agent_process.leave_conversation(draft, with_recap=False)
     turns.on_answer(draft, answer.stop_reason, answer.fault)
+
+
+def _on_looping(draft: Draft, title: str | None) -> None:
+    turn = draft.save_info(draft.head, evolve(draft.head.info, looping=title))
+    if title and not chains.retry_window(draft.record, draft.context.config):
+        message = f"the agent keeps repeating a tool call that fails: {title}"
+        draft.do(Notify(draft.emit(e.AgentNotice(code=Code.LOOPING.value, message=message), turn)))
+
+
+def _on_clean_exit(draft: Draft) -> None:
+    def saved(conversation: ConversationRecord) -> ConversationRecord:
+        return evolve(conversation, cost=usage.after_clean_exit(conversation.cost))
+
+    if (former := draft.record.former) and draft.agent.stop_reason == Code.QUOTA_EXCEEDED:
+        former = evolve(former, conversation=saved(former.conversation))
+        draft.record = evolve(draft.record, former=former)
+    else:
+        draft.conversation = saved(draft.conversation)
 
 
 def _on_configured(draft: Draft, now: link.Configured) -> None:
@@ -265,10 +297,11 @@ def _on_configured(draft: Draft, now: link.Configured) -> None:
 
 def _on_metered(draft: Draft, report: link.Metered) -> None:
     turn = draft.state.active_turn
-    spent, cost = usage.spent(report, draft.record.cost)
+    spent, cost = usage.spent(report, draft.conversation.cost)
     total = usage.total(draft.record.usage, spent)
     used, size = report.context_used, report.context_size
     draft.emit(e.UsageUpdated(**codec.to_json(total), context_used=used, context_size=size), turn)
-    draft.record = evolve(draft.record, usage=total, cost=cost)
+    draft.record = evolve(draft.record, usage=total)
+    draft.conversation = evolve(draft.conversation, cost=cost)
     if turn:
         draft.save_info(turn, evolve(turn.info, usage=usage.total(turn.info.usage, spent)))

@@ -21,7 +21,7 @@ from kandev_trio.protocol.agent import Agent
 from kandev_trio.protocol.config import Config
 from kandev_trio.protocol.events import FINAL_TOOL_STATUSES, PermissionRequested, timestamp
 from kandev_trio.protocol.info import SessionInfo, TurnInfo
-from kandev_trio.protocol.outcome import Outcome, SessionState
+from kandev_trio.protocol.outcome import BROKEN_OFF, Reason, SessionState
 from kandev_trio.protocol.packets import Command
 from kandev_trio.protocol.records import Placement, PromptRecord, Retry, SessionRecord, TurnRecord
 from kandev_trio.protocol.values import Json, evolve, value
@@ -74,6 +74,10 @@ class Prompted:
     """It is a prompt such as `/clear`, after which the conversation's id loads the wrong one."""
     cap_deadline: float = inf
     """At a cap: until when the agent may still answer."""
+    has_instructions: bool = False
+    """The session's instructions went with the prompt."""
+    stuck: link.Fault | None = None
+    """We have given up on the agent. Whatever it answers now, the turn fails with this."""
 
 
 @value
@@ -150,6 +154,15 @@ class Pending:
         return self.asked.request
 
 
+@value
+class LastDenial:
+    """A request of the active turn that was denied with no person's word."""
+
+    tool_call_id: str | None
+    subject: str
+    """Its command, path or title."""
+
+
 class FolderUse(StrEnum):
     """What a request is doing to a session, for which it needs the folder to itself."""
 
@@ -172,7 +185,7 @@ class State:
     active: Active | None = None
     last_turn: TurnRecord | None = None
     interrupted: tuple[TurnRecord, ...] = ()
-    """What `resume` takes up: the last turn of each unfinished chain of the last run, in order."""
+    """The turns that `awaits_resume` marks, in order. Those of earlier runs are all unfinished."""
     agent: AgentState | None = None
     requests: Mapping[str, Pending] = attrs.field(factory=dict)
     folder_use: FolderUse | None = None
@@ -188,8 +201,10 @@ class State:
     """The commands that agentctl may not have had yet."""
     open_calls: Mapping[str, str] = attrs.field(factory=dict, eq=False)
     """The title of each of this turn's tool calls that has no final status yet, by its id."""
-    made_progress: bool = attrs.field(default=False, eq=False)
-    """One of this turn's tool calls has completed."""
+    calls_completed: int = attrs.field(default=0, eq=False)
+    """How many of this turn's tool calls have succeeded."""
+    last_denial: LastDenial | None = attrs.field(default=None, eq=False)
+    """Set until the agent says or tries anything more."""
     stored_bytes: int = attrs.field(default=0, eq=False)
 
     @property
@@ -225,8 +240,26 @@ class State:
 
     @property
     def unsent(self) -> tuple[TurnInfo, ...]:
-        """The prompts that `resume` would send, and that a new prompt would supersede."""
-        return () if self.queue else tuple(t.info for t in self.interrupted if not t.started)
+        """The prompts that `resume` would send as they are."""
+        return tuple(turn.info for turn in self.interrupted if not turn.started)
+
+    @property
+    def left_by_last_run(self) -> tuple[TurnRecord, ...]:
+        """The interrupted turns that decide the state of a session at rest."""
+        run = self.last_turn.run if self.last_turn and not self.queue else None
+        return tuple(turn for turn in self.interrupted if turn.run == run)
+
+    @property
+    def is_winding_down(self) -> bool:
+        """Whether the active turn's agent has been asked to give it up."""
+        turn, phase = self.active_turn, self.phase
+        return bool(turn and (turn.cancel or (isinstance(phase, Prompted) and phase.stuck)))
+
+    @property
+    def begins_conversation(self) -> bool:
+        """Whether the agent that is ready has yet to answer anything in its conversation."""
+        stored, ready = self.record.conversation, self.agent and self.agent.ready
+        return stored.is_empty or not (ready and ready.conversation_id == stored.id)
 
     def open_turn(self, turn_id: str | None) -> TurnRecord | None:
         return next((turn for turn in self.queue if turn.id == turn_id), None)
@@ -243,13 +276,24 @@ class State:
             seconds = min(seconds, _IDLE_JOB_SECONDS)
         return self.quiet_since + seconds
 
+    def stall_deadline(self, config: Config) -> float:
+        """When the agent's silence fails its turn. Never, unless a retry would help it on."""
+        agent, is_at_work = self.agent, isinstance(self.phase, Prompted) and not self.requests
+        if not (is_at_work and agent and agent.contact is Contact.LIVE) or self.is_winding_down:
+            return inf
+        if not (config.stall_timeout and chains.retry_window(self.record, config)):
+            return inf
+        return self.quiet_since + (
+            config.check_timeout if self.open_calls else config.stall_timeout
+        )
+
     def retry_expiry(self, config: Config) -> float:
         """When, by the wall clock, it is too late for the retry that waits."""
         retry = self.waiting_retry
         return chains.expires_at(retry, chains.retry_window(self.record, config)) if retry else inf
 
     def seconds_until_due(self, config: Config, *, clock: float, wall: float) -> float:
-        """How long until `transitions.time_passed` has something to do."""
+        """How long until `transitions.time_passed` may have something to do."""
         oldest_request = next(iter(self.requests.values()), None)
         deadline = min(
             self.active.deadline if self.active else inf,
@@ -258,6 +302,11 @@ class State:
             self.agent.abort_at if self.agent else inf,
             self.idle_deadline(config),
         )
+        if (stalls_at := self.stall_deadline(config)) < inf:
+            # A tool call that opens or ends can bring that forward, and wakes nobody.
+            deadline = min(
+                deadline, stalls_at, clock + min(config.stall_timeout, config.check_timeout)
+            )
         return min(deadline - clock, self.retry_expiry(config) - wall)
 
     def differs_beyond_output(self, other: "State") -> bool:
@@ -267,10 +316,11 @@ class State:
     def describe(self, config: Config, *, waiting: bool = False) -> SessionInfo:
         """The session as its readers see it. `waiting` says that it waits for a slot."""
         record, retry = self.record, self.waiting_retry
-        unfinished = () if self.queue else self.interrupted
-        first = next((t.info for t in unfinished if t.info.outcome is not Outcome.COMPLETED), None)
+        left = self.left_by_last_run
+        first = next((t.info for t in left if t.info.outcome in BROKEN_OFF), None)
         state = SessionState.RUNNING if self.queue else SessionState.IDLE
-        failed_checks = (t.info.reason for t in self.interrupted if t.id == record.failed_check)
+        is_held_up = any(turn.info.reason == Reason.EARLIER_TURN_FAILED for turn in left)
+        held_up_by = left[0] if is_held_up and left[0].chain.goal.has_check else None
         info = SessionInfo(
             id=record.id,
             name=record.name,
@@ -288,6 +338,7 @@ class State:
             title=record.title,
             open_turns=tuple(turn.id for turn in self.queue),
             stalled=self.stalled,
+            looping=self.queue[0].info.looping if self.queue else None,
             missed_permissions=record.missed_permissions,
             waiting=waiting,
             branch=record.worktree.branch if record.worktree else None,
@@ -295,12 +346,15 @@ class State:
             archived=record.archived,
             link_down=bool(self.queue and self.agent and self.agent.is_cut_off),
             created_by=record.created_by,
-            conversation_id=record.conversation_id,
+            conversation_id=record.conversation.id,
             retry_at=timestamp(retry.at) if retry else None,
             at_cap=caps.is_reached(record, config),
-            cancelled=bool(unfinished) and unfinished[0].run == record.cancelled_run,
+            cancelled=bool(left) and left[0].run == record.cancelled_run,
             unsent=self.unsent,
-            failed_check=next(failed_checks, None),
+            unfinished=tuple(turn.info for turn in self.interrupted if turn.is_unfinished),
+            held_up_by=held_up_by.info if held_up_by else None,
+            failed_check=next((t.info.reason for t in left if t.chain.has_failed_check), None),
+            task=record.task,
             **record.settings.visible(),
         )
         need = attention(info)

@@ -4,26 +4,28 @@ Each public function is one thing that can happen. It takes a `Draft`, changes t
 leaves there what to store and what to do. It refuses by raising, which changes nothing.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import inf
 
+from kandev_trio.agents import loops
 from kandev_trio.agents.presets import recognise
 from kandev_trio.permissions import policy
 from kandev_trio.permissions.policy import Answer
 from kandev_trio.protocol import events as e
 from kandev_trio.protocol import limits, link, outputs
 from kandev_trio.protocol.agent import Agent
+from kandev_trio.protocol.config import Config
 from kandev_trio.protocol.errors import InvalidRequest, Unavailable
 from kandev_trio.protocol.link import Fault, Stage
 from kandev_trio.protocol.mcp import check_name_is_free
-from kandev_trio.protocol.outcome import By, Cause, Reason
+from kandev_trio.protocol.outcome import BROKEN_OFF, By, Cause, Reason
 from kandev_trio.protocol.packets import START_NUMBER
-from kandev_trio.protocol.prompts import with_instructions
-from kandev_trio.protocol.records import Attempts, Chain, Goal, Placement, PromptRecord, TurnRecord
+from kandev_trio.protocol.prompts import PROMPT_PREVIEW_CHARACTERS, with_instructions
+from kandev_trio.protocol.records import Chain, Feedback, Goal, Placement, PromptRecord, TurnRecord
 from kandev_trio.protocol.settings import Settings
-from kandev_trio.protocol.validation import shorten
+from kandev_trio.protocol.validation import shorten, spell_duration
 from kandev_trio.protocol.values import evolve
-from kandev_trio.session import agent_process, approvals, chains, folder, turns
+from kandev_trio.session import agent_process, approvals, chains, folder, recap, turns, unfinished
 from kandev_trio.session.chains import NextTurn
 from kandev_trio.session.draft import Abort, Draft
 from kandev_trio.session.state import (
@@ -58,45 +60,73 @@ _TOOLS_LOST = e.AgentNotice(
 def prompt(
     draft: Draft, new: PromptRecord, goal: Goal, request_id: str | None = None
 ) -> TurnRecord:
-    """Queue a prompt, and return its turn. It supersedes the turns that were interrupted."""
-    state = draft.state
+    """Queue a prompt, and return its turn. The prompts that are unfinished stay so."""
     _admit_turns(draft)
-    if len(state.queue) > limits.QUEUED_TURNS:
+    if len(draft.state.queue) > limits.QUEUED_TURNS:
         raise InvalidRequest(
             f"the session has {limits.QUEUED_TURNS} turns queued, which is the limit"
         )
-    superseded = tuple(turn.id for turn in state.unsent)
-    if not state.queue:
+    if not draft.state.queue:
         draft.record = evolve(draft.record, missed_permissions=0)
-    turn = turns.enqueue(draft, NextTurn(prompt=new, chain=Chain(goal=goal)))
-    return draft.save_turn(evolve(turn, request_id=request_id, superseded=superseded))
+    draft.record = evolve(draft.record, task=new.text[:PROMPT_PREVIEW_CHARACTERS])
+    unfinished.take_over(draft)
+    return turns.enqueue(draft, NextTurn(prompt=new, chain=Chain(goal=goal), request_id=request_id))
+
+
+def interrupt(draft: Draft, feedback: Feedback, goal: Goal | None = None) -> TurnRecord | None:
+    """End the running turn, so that its follow-up tells the agent this. Return that turn, if any.
+
+    The chain keeps its goal, except for what `goal` sets.
+    """
+    _admit(draft)
+    turn = draft.state.active_turn
+    if not (turn and turn.started and turn.cancel in (None, Reason.FEEDBACK)):
+        return None
+    if earlier := turn.feedback:  # The agent has yet to stop for the last one.
+        if feedback.request_id and feedback.request_id == earlier.request_id:
+            return turn
+        text, files = (
+            f"{earlier.text}\n\n{feedback.text}",
+            earlier.attachments + feedback.attachments,
+        )
+        feedback = evolve(feedback, text=text, attachments=files)
+    chain = evolve(turn.chain, goal=turn.chain.goal.updated(goal)) if goal else turn.chain
+    turn = draft.save_turn(evolve(turn, feedback=feedback, chain=chain))
+    turns.interrupt(draft, turn, Reason.FEEDBACK)
+    return turn
 
 
 def resume(draft: Draft, again: Sequence[NextTurn], *, fresh: bool) -> list[TurnRecord]:
-    """Queue the turns that take up the interrupted ones, or start a waiting retry now.
+    """Queue the turns that take up interrupted ones, and start a waiting retry now.
 
     With `fresh`, a session in which no turn runs goes on in a new conversation in any case.
     """
-    state = draft.state
+    state, hurried = draft.state, list[TurnRecord]()
     _admit_turns(draft)
     if fresh and (state.waiting_retry or not state.queue):
-        agent_process.leave_conversation(draft)
+        agent_process.leave_conversation(draft, with_recap=bool(again or state.queue))
     if state.waiting_retry:
         # If it fails again, the back-off and `retry_for` begin anew.
-        chain = evolve(draft.head.chain, attempts=Attempts(checks=draft.head.chain.attempts.checks))
+        chain = evolve(draft.head.chain, attempts=draft.head.chain.attempts.without_failures())
         draft.save_turn(evolve(draft.head, retry=None, chain=chain))
-        state.retry_waits = False
-        return list(state.queue)
-    return [] if state.queue else [turns.enqueue(draft, each) for each in again]
+        state.retry_waits, hurried = False, list(state.queue)
+    unfinished.resumed(draft, {each.follows.number for each in again if each.follows})
+    return hurried + [turns.enqueue(draft, each) for each in again]
 
 
-def cancel(draft: Draft, place: int | None = None) -> None:
-    """Cancel every open turn. If a chain is named, and its open turn has not started, only that."""
+def cancel(draft: Draft, place: int | None = None, *, keep_unfinished: bool = False) -> None:
+    """Cancel every open turn. If a chain is named, and its open turn has not started, only that.
+
+    If none is named, the person has also given up the prompts that are unfinished.
+    """
     state = draft.state
+    if place is None and not keep_unfinished:
+        unfinished.give_up(draft)
     is_too_late = draft.context.shutting_down or not state.queue
-    if is_too_late and state.last_turn and (state.queue or state.interrupted):
+    left = state.queue or state.left_by_last_run
+    if is_too_late and left and left[0].info.outcome in (None, *BROKEN_OFF):
         # Its turns end `stopped` all the same, but they must not come back unasked.
-        draft.record = evolve(draft.record, cancelled_run=state.last_turn.run)
+        draft.record = evolve(draft.record, cancelled_run=left[0].run)
     if draft.context.shutting_down:
         return
     named = [turn for turn in state.queue if turn.place == place]
@@ -153,8 +183,10 @@ def respond(
     approvals.resolve(draft, permission_id, Answer(option_id=option_id, by=by))
     if rule is not None:
         approvals.keep_rule(draft, rule, allows=allows)
-    if message:
-        _give_feedback(draft, message)
+    if message and not interrupt(draft, Feedback(text=message)):  # It asked outside a turn.
+        _admit_turns(draft)
+        unfinished.take_over(draft)
+        turns.enqueue(draft, NextTurn(prompt=PromptRecord(text=message), cause=Cause.FEEDBACK))
 
 
 def change_settings(draft: Draft, settings: Settings) -> None:
@@ -203,7 +235,7 @@ def stop_for_removal(draft: Draft) -> None:
 
 
 def let_retry_go(draft: Draft) -> None:
-    """The retry at the head of the queue is due, and it is this session's turn to try."""
+    """The retry at the head of the queue is due."""
     draft.state.retry_waits = False
 
 
@@ -232,7 +264,7 @@ def agent_starting(
     """An agent process is being started for the active turn."""
     draft.agent = AgentState(execution_id=execution_id, agent=agent, placement=placement)
     draft.state.frames_stored, draft.state.commands_sent = 0, START_NUMBER
-    _before_acting(draft, placement)
+    folder.copy_may_change(draft)
     if placement.environment == "daemon" and draft.record.has_own_environment:
         gets = "the supervisor's whole environment"
         if placement.host:
@@ -243,35 +275,48 @@ def agent_starting(
         draft.emit(_TOOLS_LOST, draft.head)
 
 
-def send_prompt(draft: Draft) -> None:
-    """The agent is ready for the active turn. `turn.started` is stored before the prompt goes."""
-    ready, record = draft.agent.ready, draft.record
+def send_prompt(draft: Draft, history: recap.History | None = None) -> None:
+    """The agent is ready for the active turn. `turn.started` is on disk before the prompt goes.
+
+    `history` is given if the conversation needs a recap.
+    """
+    ready, conversation, prompt = draft.agent.ready, draft.conversation, draft.active.prompt
     assert ready is not None
-    is_same = ready.conversation_id == record.conversation_id
-    sent = chains.as_sent(draft.active.prompt, record, is_same=is_same)
+    if history:
+        # A full context may be the request's own doing. A used-up plan is not.
+        sent = recap.with_recap(prompt, history, attach_whole=draft.record.former is not None)
+    else:
+        sent = chains.as_sent(
+            prompt, conversation, is_same=ready.conversation_id == conversation.id
+        )
     if sent.has_images and "images" not in ready.abilities.capabilities:
         fail_turn(draft, Fault(stage=Stage.SETTINGS, message="the agent takes no images"))
         return
     turns.start(draft)
-    _before_acting(draft, draft.agent.placement)
-    is_first = record.conversation_is_empty or not is_same
-    clears = sent.text.split(maxsplit=1)[0] in recognise(ready.abilities.name).clearing_prompts
-    draft.enter(Prompted(is_first_in_conversation=is_first, clears_conversation=clears))
-    draft.record = evolve(
-        draft.record,
-        conversation_id=ready.conversation_id,
-        conversation_is_empty=is_first,
-        known_as=ready.abilities.name,
+    folder.copy_may_change(draft)
+    is_first, text = draft.state.begins_conversation, sent.text
+    clears = text.split(maxsplit=1)[0] in recognise(ready.abilities.name).clearing_prompts
+    conversation = evolve(
+        conversation, id=ready.conversation_id, is_empty=is_first, known_as=ready.abilities.name
     )
-    text, instructions = sent.text, record.settings.instructions
-    are_due = is_first or instructions != record.instructions_given
+    instructions = draft.record.settings.instructions
+    are_due = is_first or instructions != conversation.instructions_given
     if instructions and are_due and "system-prompt" not in ready.abilities.capabilities:
         text = with_instructions(instructions, text)
-        draft.record = evolve(draft.record, instructions_given=instructions)
+        conversation = evolve(conversation, instructions_given=instructions)
+    draft.conversation = conversation
+    draft.enter(
+        Prompted(
+            is_first_in_conversation=is_first,
+            clears_conversation=clears,
+            has_instructions=text != sent.text,
+        )
+    )
     if (schema := draft.head.chain.goal.output) is not None:
         text += outputs.request_for(schema)
     stall_notice = draft.context.config.stall_notice
-    draft.send(link.Prompt(text=text, attachments=sent.attachments, stall_notice=stall_notice))
+    order = link.Prompt(text=text, attachments=sent.attachments, stall_notice=stall_notice)
+    draft.send(order, once_synced=True)
 
 
 def output_judged(draft: Draft, problem: str | None) -> None:
@@ -287,7 +332,7 @@ def command_starting(draft: Draft, execution_id: str, placement: Placement) -> N
     assert isinstance(phase, AtCommand)
     process = CommandProcess(execution_id=execution_id, runtime=placement.runtime)
     draft.enter(evolve(phase, process=process, is_announced=True))
-    _before_acting(draft, placement)
+    folder.copy_may_change(draft)
     if phase.is_announced:
         return
     if isinstance(phase, Checking):
@@ -315,11 +360,13 @@ def time_passed(draft: Draft) -> None:
         turns.interrupt(draft, draft.head, Reason.BUDGET)
     if state.active and state.active.deadline <= clock:
         draft.active = evolve(state.active, deadline=inf)
-        if draft.head.cancel:
+        if state.is_winding_down:
             agent_process.retire(draft, Reason.CANCEL_IGNORED)
             agent_process.stop(draft, _STUBBORN_PATIENCE_SECONDS)
         else:
             turns.interrupt(draft, draft.head, Reason.TIMEOUT)
+    if state.stall_deadline(config) <= clock:
+        turns.give_up_on_agent(draft, _stall(state.open_calls, config))
     if state.retry_expiry(config) <= draft.context.wall:
         turns.end(draft, draft.head, turns.facts_now(draft, stopped_by=Reason.RETRY_EXPIRED))
     if state.idle_deadline(config) <= clock:
@@ -337,6 +384,8 @@ def settle(draft: Draft) -> None:
     turns.enforce_caps(draft)
     if state.agent is None:
         return
+    if isinstance(state.phase, Prompted) and draft.head.info.looping:
+        _break_loop(draft, draft.head.info.looping)
     if state.agent.is_cut_off:
         _give_up_if_asked_to(draft)
     if draft.agent.kept and draft.agent.is_replaceable and not (state.active or state.requests):
@@ -399,25 +448,19 @@ def _check_name_of_tools(draft: Draft) -> None:
         check_name_is_free(draft.record.settings.mcp_servers)
 
 
-def _before_acting(draft: Draft, placement: Placement) -> None:
-    """This draft makes a process act, and perhaps change files."""
-    draft.is_durable = placement.is_independent
-    folder.copy_may_change(draft)
+def _stall(open_calls: Mapping[str, str], config: Config) -> Fault:
+    if not open_calls:
+        silence = f"there was no output for {spell_duration(config.stall_timeout)}"
+        return Fault(stage=Stage.SILENT, message=silence)
+    title, limit = [*open_calls.values()][-1], spell_duration(config.check_timeout)
+    return Fault(stage=Stage.HUNG, message=f"this tool call gave no output for {limit}: {title}")
 
 
-def _give_feedback(draft: Draft, message: str) -> None:
-    turn = draft.state.active_turn
-    if turn and turn.started and not turn.cancel:
-        turns.interrupt(draft, draft.save_turn(evolve(turn, feedback=message)), Reason.FEEDBACK)
-        return
-    # It asked outside a turn, so there is none to interrupt.
-    _admit_turns(draft)
-    if draft.state.unsent:
-        raise InvalidRequest(
-            "the message would be a new prompt, and drop those that were never sent; "
-            "deny without one, or resume the session first"
-        )
-    turns.enqueue(draft, NextTurn(prompt=PromptRecord(text=message), cause=Cause.FEEDBACK))
+def _break_loop(draft: Draft, title: str) -> None:
+    """Only where a retry will help the agent on. Otherwise the loop just asks for attention."""
+    if chains.retry_window(draft.record, draft.context.config) and not draft.state.is_winding_down:
+        message = f"this tool call failed {loops.FAILURES} times with no edit between: {title}"
+        turns.give_up_on_agent(draft, Fault(stage=Stage.LOOP, message=message))
 
 
 def _give_up_if_asked_to(draft: Draft) -> None:

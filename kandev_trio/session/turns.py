@@ -2,15 +2,17 @@
 
 from math import inf
 
+import attrs
+
 from kandev_trio.permissions.policy import Answer
 from kandev_trio.protocol import events as e
 from kandev_trio.protocol.info import TurnInfo
 from kandev_trio.protocol.link import Fault, Stage
-from kandev_trio.protocol.outcome import By, Code, Outcome, Reason
+from kandev_trio.protocol.outcome import By, Cause, Code, Outcome, Reason
 from kandev_trio.protocol.prompts import PROMPT_PREVIEW_CHARACTERS
 from kandev_trio.protocol.records import TurnKind, TurnRecord, Verdict
 from kandev_trio.protocol.values import evolve, value
-from kandev_trio.session import agent_process, approvals, caps, chains
+from kandev_trio.session import agent_process, approvals, caps, chains, fallback, unfinished
 from kandev_trio.session.chains import End, NextTurn
 from kandev_trio.session.draft import Draft, FinishTurn, KillCommand, Notify
 from kandev_trio.session.state import Checking, Judging, Prompted, SettingUp, Starting
@@ -68,8 +70,7 @@ def enqueue(draft: Draft, new: NextTurn, name: tuple[int, str] | None = None) ->
     state, text, is_follow_up = draft.state, new.prompt.text, new.chain.first_turn is not None
     run = state.last_turn.run if state.last_turn else 0
     if not (state.queue or is_follow_up):
-        run, state.interrupted = run + 1, ()
-        draft.record = evolve(draft.record, failed_check=None)
+        run += 1
     number, turn_id = name or draft.context.name_turn()
     cause, follows = new.cause.value, new.follows.id if new.follows else None
     info = TurnInfo(
@@ -84,7 +85,13 @@ def enqueue(draft: Draft, new: NextTurn, name: tuple[int, str] | None = None) ->
         follows=follows,
     )
     turn = TurnRecord(
-        number=number, run=run, info=info, kind=new.kind, chain=new.chain, retry=new.retry
+        number=number,
+        run=run,
+        info=info,
+        kind=new.kind,
+        chain=new.chain,
+        retry=new.retry,
+        request_id=new.request_id,
     )
     draft.save_turn(turn)
     state.queue = (turn, *state.queue) if is_follow_up else (*state.queue, turn)
@@ -119,7 +126,8 @@ def begin_work(draft: Draft) -> None:
 def start(draft: Draft) -> None:
     """From here on the active turn is never sent again, and its timeout runs."""
     turn = draft.head
-    draft.save_info(turn, evolve(turn.info, started_at=draft.emit(e.TurnStarted(), turn).at))
+    started = draft.emit(e.TurnStarted(only_checks=turn.info.only_checked), turn)
+    draft.save_info(turn, evolve(turn.info, started_at=started.at))
     deadline = draft.context.clock + (turn.chain.goal.timeout or inf)
     draft.active = evolve(draft.active, deadline=deadline)
 
@@ -127,8 +135,12 @@ def start(draft: Draft) -> None:
 def on_answer(draft: Draft, stop_reason: str | None, fault: Fault | None) -> None:
     """The agent has answered. Only work that it calls finished is held against the goal."""
     turn, facts = draft.head, facts_now(draft, answer=stop_reason)
-    _, reason = decide(evolve(facts, cancel=turn.cancel))
-    if reason == Reason.END_TURN and turn.chain.goal.output is not None:
+    _, reason = decide(facts)
+    if draft.state.is_winding_down:
+        end(draft, turn, facts, fault)
+    elif reason in (Reason.END_TURN, Reason.AGENT) and (denied := _gave_up_at(draft)):
+        end(draft, turn, facts, denied=denied)
+    elif reason == Reason.END_TURN and turn.chain.goal.output is not None:
         draft.enter(Judging())
     elif reason == Reason.END_TURN and turn.chain.goal.until:
         _after_output(draft)
@@ -161,6 +173,14 @@ def on_checked(draft: Draft, check: e.CheckEnded) -> None:
         end(draft, turn, Facts(answer=Reason.CHECK_FAILED), check=check)
 
 
+def _gave_up_at(draft: Draft) -> str | None:
+    """What was denied last, if the agent has done nothing since and is meant to go on alone."""
+    denial, chain = draft.state.last_denial, draft.head.chain
+    is_unattended = chain.goal.has_check or chains.retry_window(draft.record, draft.context.config)
+    may_ask = is_unattended and chain.attempts.denials < chains.MOST_DENIALS
+    return denial.subject if denial and may_ask else None
+
+
 def _after_output(draft: Draft) -> None:
     if until := draft.head.chain.goal.until:
         _give_verdict(draft, Verdict.UNCHECKED)
@@ -172,6 +192,7 @@ def _after_output(draft: Draft) -> None:
 def _pass(draft: Draft, check: e.CheckEnded | None) -> None:
     _give_verdict(draft, Verdict.PASSED)
     draft.record = evolve(draft.record, missed_permissions=0)  # It is done, whatever was denied.
+    unfinished.settle_checks(draft, draft.head.chain.goal)
     end(draft, draft.head, Facts(answer=Reason.END_TURN), check=check)
 
 
@@ -205,6 +226,15 @@ def interrupt(draft: Draft, turn: TurnRecord, reason: Reason) -> None:
         end(draft, turn, facts_now(draft))
 
 
+def give_up_on_agent(draft: Draft, fault: Fault) -> None:
+    """The agent is stuck. Ask it to stop, and let the turn fail when it has."""
+    phase = draft.active.phase
+    assert isinstance(phase, Prompted)
+    deadline = draft.context.clock + CANCEL_SECONDS
+    draft.active = evolve(draft.active, phase=evolve(phase, stuck=fault), deadline=deadline)
+    agent_process.interrupt(draft, By.CANCEL, await_commands=fault.stage is Stage.LOOP)
+
+
 def enforce_caps(draft: Draft) -> None:
     """At a cap no turn starts, and one that has been prompted gets a moment to answer."""
     state, phase = draft.state, draft.state.phase
@@ -228,10 +258,14 @@ def end(
     facts: Facts,
     fault: Fault | None = None,
     check: e.CheckEnded | None = None,
+    denied: str | None = None,
 ) -> None:
     """End a turn, and queue what follows it. Every route to a turn's end comes through here."""
-    state, context = draft.state, draft.context
+    state, phase = draft.state, draft.state.phase
+    is_active = state.active is not None and draft.head.id == turn.id
     halted_by = fault.stopped_by if fault else None
+    if is_active and isinstance(phase, Prompted) and phase.stuck and not halted_by:
+        facts, fault = evolve(facts, answer=None), phase.stuck
     cancel = draft.latest(turn).cancel
     outcome, reason = decide(evolve(facts, cancel=cancel, stopped_by=facts.stopped_by or halted_by))
     for permission_id, pending in state.requests.items():
@@ -242,7 +276,6 @@ def end(
         unexplained = Fault(stage=Stage.EXIT, message="the agent stopped")
         error = agent_process.report_failure(draft, fault or unexplained, turn)
         reason = Code(error.code)
-    is_active = state.active is not None and draft.head.id == turn.id
     ended = End(
         turn=draft.latest(turn),
         outcome=outcome,
@@ -250,18 +283,18 @@ def end(
         error=error,
         prompt=draft.active.prompt if is_active else None,
         check=check,
-        made_progress=is_active and state.made_progress,
+        fault=fault,
+        calls_completed=state.calls_completed if is_active else 0,
+        denied=denied,
         halted=reason == halted_by,
-        halted_by_person=bool(fault and fault.for_good),
     )
-    if ended.halted and ended.halted_by_person:
+    if ended.halted_by_person:
         draft.emit(_JOB_CANCELLED, turn)
     if is_active:
         _deactivate(draft, reason, check)
 
-    retry_for = chains.retry_window(draft.record, context.config)
-    then = chains.after_turn(ended, retry_for=retry_for, now=context.wall, jitter=context.random())
-    name = context.name_turn() if isinstance(then, NextTurn) else None
+    then = _what_follows(draft, ended)
+    name = draft.context.name_turn() if isinstance(then, NextTurn) else None
     info = _record_end(draft, ended, followed_by=name[1] if name else None)
     is_suppressed = fault is not None and not halted_by and reason == Reason.BACKEND_SHUTDOWN
     draft.do(FinishTurn(info, is_suppressed))
@@ -277,6 +310,29 @@ def end_all(draft: Draft, facts: Facts) -> None:
         end(draft, draft.head, facts)
 
 
+def _what_follows(draft: Draft, ended: End) -> NextTurn | chains.StopQueue | None:
+    """Ask `chains.after_turn`, and give the session the agent and conversation that this needs."""
+    context, agent = draft.context, draft.state.agent
+    former = fallback.end_trial(draft, ended)
+    other_agent = fallback.agent_for(draft.record, context.config)
+    remedies = chains.Remedies(
+        retry_for=chains.retry_window(draft.record, context.config),
+        has_fallback=other_agent is not None,
+        postponed=former.retry if former else None,
+        now=context.wall,
+        jitter=context.random(),
+    )
+    then = chains.after_turn(ended, remedies)
+    if not isinstance(then, NextTurn):
+        return then
+    if other_agent and then.cause is Cause.FALLBACK:
+        fallback.switch(draft, other_agent, then.retry)
+        return attrs.evolve(then, retry=None)
+    if then.starts_afresh or (ended.reason == Code.STALLED and agent and not agent.is_replaceable):
+        agent_process.leave_conversation(draft, with_recap=True)
+    return then
+
+
 def _deactivate(draft: Draft, reason: str, check: e.CheckEnded | None) -> None:
     """The active turn is ending. Whatever of it is still open was cut short."""
     state, turn, phase = draft.state, draft.head, draft.active.phase
@@ -285,11 +341,11 @@ def _deactivate(draft: Draft, reason: str, check: e.CheckEnded | None) -> None:
     if state.command_process and not check:
         draft.do(KillCommand())
     if isinstance(phase, Checking) and phase.is_announced and not check:
-        draft.emit(e.CheckEnded(exit_status=None), turn)
+        draft.emit(e.CheckEnded(exit_status=None, interrupted=True), turn)
     if state.agent and not state.agent.ready and isinstance(reason, Reason | Code):
         agent_process.retire(draft, reason)  # Nobody waits for it to come up any more.
-    state.active, state.stalled, state.made_progress = None, False, False
-    state.open_calls, state.stored_bytes = {}, 0
+    state.active, state.stalled, state.last_denial = None, False, None
+    state.open_calls, state.calls_completed, state.stored_bytes = {}, 0, 0
 
 
 def _record_end(draft: Draft, ended: End, followed_by: str | None) -> TurnInfo:
@@ -297,17 +353,16 @@ def _record_end(draft: Draft, ended: End, followed_by: str | None) -> TurnInfo:
     event = e.TurnEnded(outcome=outcome, reason=reason, error=error, followed_by=followed_by)
     event = draft.emit(event, ended.turn)
     info = evolve(ended.turn.info, outcome=outcome, reason=reason, error=error)
-    turn = draft.save_info(ended.turn, evolve(info, followed_by=followed_by, ended_at=event.at))
+    info = evolve(info, followed_by=followed_by, ended_at=event.at)
+    turn = draft.save_turn(evolve(draft.latest(ended.turn), info=info, feedback=None))
     if draft.head.id == turn.id:
         state.retry_waits = False
     state.queue = tuple(each for each in state.queue if each.id != turn.id)
 
     # A turn with a follow-up is history: it does not count for the state, and rings no bell.
-    has_failed_check = turn.chain.has_failed_check and not followed_by
-    failed_check = turn.id if has_failed_check else draft.record.failed_check
-    draft.record = evolve(draft.record, failed_check=failed_check)
     if not followed_by:
-        if has_failed_check or outcome in (Outcome.FAILED, Outcome.STOPPED):
-            state.interrupted += (turn,)
+        if ended.leaves_work_undone:
+            unfinished.keep(draft, turn)
         draft.do(Notify(event))
+    draft.record = evolve(draft.record, updated_at=event.at)
     return turn.info

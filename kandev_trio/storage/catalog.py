@@ -66,14 +66,10 @@ def left_open(store: Store) -> list[Entry]:
 
 
 def interrupted(store: Store) -> list[Entry]:
-    """The sessions whose last run has turns that failed or were stopped, the oldest first."""
+    """The sessions that have turns to resume, the oldest first."""
     clause = """
         JOIN (
-            SELECT session, min(number) AS oldest FROM turns AS ended
-            WHERE outcome IN ('failed', 'stopped') AND run = (
-                SELECT run FROM turns WHERE session = ended.session ORDER BY number DESC LIMIT 1
-            )
-            GROUP BY session
+            SELECT session, min(number) AS oldest FROM turns WHERE awaits_resume GROUP BY session
         ) ON key = session ORDER BY oldest
     """
     return _entries(store, clause)

@@ -28,6 +28,15 @@ _SETTINGS = (
     "machine",
     "mcp_servers",
 )
+_CONVERSATION = {
+    "id": "conversation_id",
+    "is_empty": "conversation_is_empty",
+    "known_as": "known_as",
+    "instructions_given": "instructions_given",
+    "cost": "cost",
+}
+# Format 2's deadlines are times on the wall clock: that is, what was left when it showed 0.
+_SAVED_AT = {"saved_at": [_NEVER, 0]}
 _GOAL = ("until", "output", "max_attempts", "timeout")
 _MOVED_FROM_PROMPT = (*_GOAL, "checks_made", "crashes", "check_only")
 _KNOWN_AS = {
@@ -40,27 +49,53 @@ _KNOWN_AS = {
 
 def migrate(connection: sqlite3.Connection) -> None:
     """Rewrite every session and turn, and the progress of those that were left open."""
+    connection.execute("ALTER TABLE turns ADD COLUMN awaits_resume INTEGER NOT NULL DEFAULT 0")
     # No agentctl that these messages were for speaks our version of the link.
     connection.execute("DELETE FROM progress WHERE part LIKE 'command %'")
     for key, record in connection.execute("SELECT key, record FROM sessions").fetchall():
         session = orjson.loads(record)
         _convert_progress(connection, key, session)
         _convert_session(session)
+        session["task"] = _latest_task(connection, key)
+        _mark_interrupted(connection, key, session.get("failed_check"))
         update = "UPDATE sessions SET record = ? WHERE key = ?"
         connection.execute(update, (orjson.dumps(session), key))
 
     # A prompt may have megabytes of attachments, so SQLite picks out the few fields that move.
     paths = ", ".join(f"'$.{name}'" for name in _MOVED_FROM_PROMPT)
     select = f"""
-        SELECT turns.record, json_extract(CAST(prompts.record AS TEXT), {paths})
+        SELECT turns.record, awaits_resume, json_extract(CAST(prompts.record AS TEXT), {paths})
         FROM turns JOIN prompts ON turn = number WHERE number = ?
     """
     for (number,) in connection.execute("SELECT number FROM turns").fetchall():
-        record, moved = connection.execute(select, (number,)).fetchone()
-        turn = orjson.loads(record)
+        record, awaits_resume, moved = connection.execute(select, (number,)).fetchone()
+        turn = orjson.loads(record) | {"awaits_resume": bool(awaits_resume)}
         _convert_turn(turn, dict(zip(_MOVED_FROM_PROMPT, orjson.loads(moved), strict=True)))
         update = "UPDATE turns SET record = ? WHERE number = ?"
         connection.execute(update, (orjson.dumps(turn), number))
+    connection.execute("DROP INDEX broken_turns")
+    connection.execute("CREATE INDEX turns_to_resume ON turns (session) WHERE awaits_resume")
+
+
+def _latest_task(connection: sqlite3.Connection, key: int) -> str | None:
+    select = "SELECT record FROM turns WHERE session = ? AND chain IS NULL ORDER BY number DESC"
+    for (record,) in connection.execute(select, (key,)):
+        info = orjson.loads(record)["info"]
+        if info.get("cause", "prompt") == "prompt" and not info.get("continuation"):
+            return str(info["prompt"])[:500]
+    return None
+
+
+def _mark_interrupted(connection: sqlite3.Connection, key: int, failed_check: str | None) -> None:
+    """Format 2 resumed only the last run's broken chains, and its failed check."""
+    update = """
+        UPDATE turns SET awaits_resume = 1
+        WHERE session = ?1 AND outcome IN ('failed', 'stopped')
+        AND run = (SELECT run FROM turns WHERE session = ?1 ORDER BY number DESC LIMIT 1)
+        AND json_extract(CAST(record AS TEXT), '$.info.followed_by') IS NULL
+    """
+    connection.execute(update, (key,))
+    connection.execute("UPDATE turns SET awaits_resume = 1 WHERE id = ?", (failed_check,))
 
 
 def _convert_session(session: Json) -> None:
@@ -71,10 +106,14 @@ def _convert_session(session: Json) -> None:
         session["known_as"] = _KNOWN_AS.get(session["agent"])
     if (worktree := session["worktree"]) and not worktree.get("git_dir"):
         worktree["git_dir"] = worktree["repository"]  # Git finds the real one from there.
+    moved = {new: old for new, old in _CONVERSATION.items() if old in session}
+    session["conversation"] = {new: session.pop(old) for new, old in moved.items()}
 
 
 def _convert_turn(turn: Json, prompt: Json) -> None:
     retry = turn.get("retry") or {}
+    if feedback := turn.get("feedback"):
+        turn["feedback"] = {"text": feedback}
     turn["kind"] = "check" if prompt["check_only"] else "prompt"
     turn["chain"] = {
         "goal": {name: prompt[name] for name in _GOAL if prompt[name] is not None},
@@ -117,6 +156,10 @@ def _convert_progress(connection: sqlite3.Connection, key: int, session: Json) -
         agent["placement"] = placement | {"is_independent": bool(session.get("machine"))}
     if active := parts.get("active"):
         parts["active"] = {"deadline": active["deadline"], **_phase(active, head)}
+    if counts := parts.get("counts"):
+        counts["calls_completed"] = int(counts.pop("made_progress", False))
+    for name in parts.keys() - {"counts", "calls"}:
+        parts[name] |= _SAVED_AT
     # Not `REPLACE`: the order of the rows is the order in which requests were made.
     put = "INSERT INTO progress VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET record = excluded.record"
     connection.executemany(put, [(key, name, orjson.dumps(part)) for name, part in parts.items()])

@@ -1,7 +1,8 @@
 """The `progress` table: all that the next boot needs to go on in the middle of a turn.
 
 A state is stored as named parts, so that a frame rewrites only what it has changed: mostly the
-counts. Deadlines are stored as wall-clock times, since a boot's own clock ends with it.
+counts. A boot's own clock ends with it, so a deadline is stored as the seconds that were left, with
+the time at which they were.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -16,10 +17,10 @@ from kandev_trio.protocol.packets import Command
 from kandev_trio.protocol.records import PromptRecord, TurnRecord
 from kandev_trio.protocol.values import Json, evolve
 from kandev_trio.session.draft import Context, Draft
-from kandev_trio.session.state import Active, AgentState, Pending, Phase, State
+from kandev_trio.session.state import Active, AgentState, LastDenial, Pending, Phase, State
 from kandev_trio.storage.store import Row, Transaction
 
-_COUNTS = ("frames_stored", "commands_sent", "stored_bytes", "made_progress", "stalled")
+_COUNTS = ("frames_stored", "commands_sent", "stored_bytes", "calls_completed", "stalled")
 _DEADLINES = ("deadline", "cap_deadline", "abort_at", "deny_at")
 _PHASES = {phase.__name__: phase for phase in get_args(Phase)}
 _NEVER = 1e18  # JSON has no infinity.
@@ -59,6 +60,8 @@ def restore(
                 state = attrs.evolve(state, **orjson.loads(record))
             case ["calls"]:
                 state.open_calls = orjson.loads(record)
+            case ["denial"]:
+                state.last_denial = codec.decode(record, LastDenial)
             case ["agent"]:
                 state.agent = codec.structure(_decode(record, now), AgentState)
             case ["active"]:
@@ -85,6 +88,8 @@ def _parts(state: State, with_requests: bool) -> Iterator[tuple[str, object]]:
     yield "counts", {name: getattr(state, name) for name in _COUNTS}
     if state.open_calls:
         yield "calls", state.open_calls
+    if state.last_denial:
+        yield "denial", state.last_denial
     if state.agent:
         yield "agent", state.agent
     if state.active:
@@ -114,12 +119,15 @@ def _encode(part: object, now: Context) -> bytes:
             return codec.encode(part)
     for name in fields.keys() & _DEADLINES:
         is_set = fields[name] not in (None, inf)
-        fields[name] = fields[name] + now.wall - now.clock if is_set else _NEVER
-    return orjson.dumps(fields)
+        fields[name] = fields[name] - now.clock if is_set else _NEVER
+    return orjson.dumps(fields | {"saved_at": (now.uptime, now.wall)})
 
 
 def _decode(record: bytes, now: Context) -> Json:
     fields = orjson.loads(record)
+    uptime, wall = fields.pop("saved_at")
+    # The wall clock may have been set meanwhile, so it counts only if the computer has restarted.
+    elapsed = now.uptime - uptime if now.uptime >= uptime else max(0, now.wall - wall)
     for name in fields.keys() & _DEADLINES:
-        fields[name] = fields[name] + now.clock - now.wall if fields[name] < _NEVER else inf
+        fields[name] = fields[name] + now.clock - elapsed if fields[name] < _NEVER else inf
     return fields

@@ -22,13 +22,12 @@ class Repository:
 
     def load(self, record: SessionRecord, now: Context) -> State:
         """The session as it is stored. Anything that is open was left so by an earlier boot."""
-        last_turn = self._last_turn()
         state = State(
             record=record,
             last_seq=self.journal.last_seq,
-            last_turn=last_turn,
+            last_turn=self._last_turn(),
             queue=_in_place_order(self._turns("AND outcome IS NULL")),
-            interrupted=self._interrupted(last_turn.run, record.failed_check) if last_turn else (),
+            interrupted=_in_place_order(self._turns("AND awaits_resume")),
         )
         sql = "SELECT part, record FROM progress WHERE session = ? ORDER BY rowid"
         return progress.restore(state, self._store.query(sql, self._key), self.prompt_of, now)
@@ -46,9 +45,9 @@ class Repository:
         for turn in draft.turns.values():
             if prompt := draft.prompts.get(turn.number):
                 self._insert_turn(transaction, turn, prompt)
-            sql = "UPDATE turns SET outcome = ?, record = ? WHERE number = ?"
-            transaction.write(sql, (turn.info.outcome, codec.encode(turn), turn.number))
-        transaction.is_durable |= draft.is_durable
+            sql = "UPDATE turns SET outcome = ?, awaits_resume = ?, record = ? WHERE number = ?"
+            row = (turn.info.outcome, turn.awaits_resume, codec.encode(turn), turn.number)
+            transaction.write(sql, row)
         progress.save(transaction, self._key, draft)
         if draft.appended:
             self.journal.append(transaction, draft.appended, draft.context.at)
@@ -83,7 +82,7 @@ class Repository:
         self, transaction: Transaction, turn: TurnRecord, prompt: PromptRecord
     ) -> None:
         row = (turn.number, turn.id, self._key, turn.run, turn.request_id, turn.chain.first_turn)
-        transaction.write("INSERT INTO turns VALUES (?, ?, ?, ?, NULL, '', ?, ?)", row)
+        transaction.write("INSERT INTO turns VALUES (?, ?, ?, ?, NULL, '', ?, ?, 0)", row)
         if prompt.attachments_from:
             prompt = evolve(prompt, attachments=())
         transaction.write("INSERT INTO prompts VALUES (?, ?)", (turn.number, codec.encode(prompt)))
@@ -98,11 +97,6 @@ class Repository:
         if first is None or not first.info.followed_by:
             return first
         return self._turns("AND chain = ? ORDER BY number DESC LIMIT 1", first.number)[0]
-
-    def _interrupted(self, run: int, failed_check: str | None) -> tuple[TurnRecord, ...]:
-        turns = self._turns("AND run = ? AND outcome IN ('failed', 'stopped')", run)
-        turns += self._turns("AND id = ?", failed_check) if failed_check else ()
-        return _in_place_order(turn for turn in turns if not turn.info.followed_by)
 
     def _turns(self, clause: str, *params: object) -> tuple[TurnRecord, ...]:
         sql = f"SELECT record FROM turns WHERE session = ? {clause}"

@@ -76,8 +76,6 @@ class Transaction:
     def __init__(self) -> None:
         self.writes: list[tuple[str, Sequence[Row]]] = []
         self.callbacks: list[Callable[[bool], None]] = []
-        self.is_durable = False
-        """Its commit waits for the disk, so that not even a power cut undoes it."""
 
     def write(self, sql: str, *rows: Row) -> None:
         """Run the statement once for each row."""
@@ -105,7 +103,9 @@ class Store:
         self._backlog_changed = Changes()
         self._locked_since: float | None = None
         self._seconds_locked = 0.0
-        self._is_durable = False
+        self._sync_waiters: list[Callable[[], None]] = []
+        self._sync_wanted = Changes()
+        self._is_syncing = True
         self._is_lent = False
         with self.translating("open"):
             self.reserve = Reserve(home.path)
@@ -152,6 +152,21 @@ class Store:
         await self.caught_up()
         if not self.is_closed:
             self._check_in_place()
+        self.check()
+
+    def after_sync(self, callback: Callable[[], None]) -> None:
+        """Call back once all that is committed is on the disk, or `failure` says why it is not."""
+        if not self._is_syncing:  # The boot is over, and takes nothing that would need it.
+            return callback()
+        self._sync_waiters.append(callback)
+        self._sync_wanted.notify()
+
+    async def synced(self) -> None:
+        """Like `committed`, but wait until not even a power cut would undo the writes so far."""
+        await self.committed()
+        done = trio.Event()
+        self.after_sync(done.set)
+        await done.wait()
         self.check()
 
     def check(self) -> None:
@@ -212,11 +227,18 @@ class Store:
 
     @asynccontextmanager
     async def committing(self) -> AsyncIterator[None]:
-        """Retry the backlog during the block. After it, every transaction has had its answer."""
+        """Retry the backlog and sync during the block. After it, all have had their answers."""
         async with background() as nursery:
             self._shutdown.start_soon(nursery, self._watch)
+            self._shutdown.start_soon(nursery, self._sync_when_wanted)
             yield
             await self.flush()
+            with self._shutdown.shield_until(AGENTS):
+                await self._sync_wanted.until(lambda: not self._sync_waiters)
+        self._is_syncing = False
+        if self._sync_waiters:
+            self._fail(StoreError(f"cannot write {self.path}: the disk does not answer"))
+            self._wake_sync_waiters(len(self._sync_waiters))
 
     async def flush(self) -> None:
         """Commit the backlog or, if a shutdown can wait for the lock no longer, fail."""
@@ -235,6 +257,24 @@ class Store:
                 await self._backlog_changed.until(lambda: self._backlog)
             self._check_in_place()
             await self._ride_out_lock()
+
+    async def _sync_when_wanted(self) -> None:
+        """One sync serves all who wait. It runs in a thread, so commits go on meanwhile."""
+        while True:
+            await self._sync_wanted.until(lambda: self._sync_waiters)
+            count = len(self._sync_waiters)
+            try:
+                with self.translating("write"):
+                    await trio.to_thread.run_sync(_sync_log, self.path, abandon_on_cancel=True)
+            except StoreError as error:
+                self._fail(error)
+            self._wake_sync_waiters(count)
+
+    def _wake_sync_waiters(self, count: int) -> None:
+        served, self._sync_waiters = self._sync_waiters[:count], self._sync_waiters[count:]
+        for callback in served:
+            callback()
+        self._sync_wanted.notify()
 
     def _give_up_waiting(self) -> None:
         """Try the backlog once more. If the store is still locked, that is its failure."""
@@ -296,10 +336,6 @@ class Store:
         assert self._connection is not None
         try:
             with self.translating("write"), self._connection as connection:
-                if transaction.is_durable != self._is_durable:
-                    level = "FULL" if transaction.is_durable else "NORMAL"
-                    connection.execute(f"PRAGMA synchronous = {level}")
-                    self._is_durable = transaction.is_durable
                 for sql, rows in transaction.writes:
                     connection.executemany(sql, rows)
         except StoreError as error:
@@ -367,6 +403,15 @@ class Store:
                 "before, then start again."
             ) from error
         self.reserve.adjust()
+
+
+def _sync_log(path: Path) -> None:
+    """Commits go to the write-ahead log. What has moved on from there, SQLite has synced itself.
+
+    Its locks are on the other two files, so closing this one does not release them.
+    """
+    with Path(f"{path}-wal").open("rb") as log_file:
+        os.fsync(log_file)
 
 
 def open_read_only(path: Path) -> sqlite3.Connection:

@@ -6,7 +6,7 @@ import io
 import os
 import socket
 import stat
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import cached_property, partial
 from pathlib import Path
@@ -17,6 +17,7 @@ import cattrs
 import trio
 
 from kandev_trio.protocol import codec
+from kandev_trio.protocol.agent import TAG_VARIABLE
 from kandev_trio.protocol.config import Config, parse_config
 from kandev_trio.protocol.errors import HomeLocked, InvalidRequest, StoreError, Unavailable
 from kandev_trio.protocol.values import value
@@ -91,6 +92,14 @@ class Home:
         """Names this home in process tags. A copy of the folder is another home."""
         identity = b"%s %d" % (bytes(self.path), self.path.stat().st_ino)
         return hashlib.sha256(identity).hexdigest()[:16]
+
+    def has_started(self, env: Mapping[str, str]) -> bool:
+        """Whether this is the environment of one of its agents or checks, or of what those start.
+
+        A notification or a git hook has a tag too, but of no execution: it acts for the person.
+        """
+        parts = env.get(TAG_VARIABLE, "").split("/")
+        return parts[0] == self.tag and parts[-1].startswith("x_")
 
     @cached_property
     def is_default(self) -> bool:

@@ -12,7 +12,8 @@ import psutil
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from kandev_trio.support.sweep import TAG_VARIABLE, sweep
+from kandev_trio.protocol.agent import TAG_VARIABLE
+from kandev_trio.support.sweep import sweep
 from kandev_trio.support.tasks import plain_nursery
 
 _DRAIN_SECONDS = 0.25

@@ -17,12 +17,12 @@ import psutil
 import trio
 from trio.lowlevel import RunVar, enable_ki_protection
 
+from kandev_trio.protocol.agent import TAG_VARIABLE
 from kandev_trio.support.descriptors import is_shortage
 from kandev_trio.support.tasks import background
 
 log = logging.getLogger(__name__)
 
-TAG_VARIABLE = "KANDEV_TRIO_EXECUTION"
 _POLL_SECONDS = 0.005
 _KILL_SECONDS = 0.4
 _RETRY_SECONDS = 0.02

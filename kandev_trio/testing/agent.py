@@ -150,7 +150,8 @@ class ScriptPlayer:
             if key in prompt:
                 return script
         # What the supervisor puts around a prompt is no part of its script.
-        prompt = prompt.rpartition("</instructions>\n\n")[2].partition("\n\n<output-format>")[0]
+        prompt = prompt.rpartition("</instructions>\n\n")[2].rpartition("</recap>\n\n")[2]
+        prompt = prompt.partition("\n\n<output-format>")[0]
         return prompt if prompt.startswith("/") else "/introduce"
 
     def play(self, script: str) -> None:

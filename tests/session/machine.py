@@ -12,6 +12,7 @@ from pathlib import PurePath
 
 import orjson
 
+from kandev_trio.backend.digest import Digest
 from kandev_trio.protocol import codec, link
 from kandev_trio.protocol import events as e
 from kandev_trio.protocol.agent import Agent
@@ -108,6 +109,7 @@ class Driver:
         self.state = State(record=record)
         self.config = Config(**config)
         self.clock = 0.0
+        self.wall_offset = 0.0
         self.shutting_down = False
         self.placement = HERE
         self.effects = []
@@ -132,7 +134,8 @@ class Driver:
         return Context(
             at=f"{self.clock:g}",
             clock=self.clock,
-            wall=self.clock,
+            wall=self.clock + self.wall_offset,
+            uptime=self.clock,
             random=lambda: 0,
             shutting_down=self.shutting_down,
             config=self.config,
@@ -180,6 +183,10 @@ class Driver:
                 self.apply(transition)
             case steps.AwaitRetry(retry) if retry.at <= self.clock:
                 self.apply(transitions.let_retry_go)
+            case steps.MeetDeadline():
+                self.apply(transitions.time_passed)
+            case steps.GivePrompt(needs_recap=needs_recap):
+                self.apply(transitions.send_prompt, self.history if needs_recap else None)
             case steps.BeginTurn(turn):
                 self.apply(transitions.begin_turn, self.repository.prompt_of(turn))
             case steps.Prepare():
@@ -258,6 +265,13 @@ class Driver:
     def journal(self):
         rows = self._store.query("SELECT body FROM events ORDER BY place")
         return [codec.structure_event(orjson.loads(body)) for (body,) in rows]
+
+    @property
+    def history(self):
+        digest = Digest(self.state.record.cwd)
+        for (body,) in self._store.query("SELECT body FROM events ORDER BY place"):
+            digest.see(orjson.loads(body))
+        return digest.history
 
     @property
     def ends(self):

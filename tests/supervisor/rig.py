@@ -1,6 +1,7 @@
 """Runs the real supervisor, with its real store, on the runtime's twin and Trio's mock clock."""
 
 import functools
+import os
 import sqlite3
 from contextlib import asynccontextmanager, closing
 from unittest.mock import patch
@@ -48,6 +49,7 @@ def on_mock_clock(test):
     def run(*args, **kwargs):
         with (
             patch.object(trio.to_thread, "run_sync", in_line),
+            patch.object(os, "fsync", lambda file: None),
             patch.object(trio.from_thread, "check_cancelled", lambda: None),
         ):
             trio.run(main, args, kwargs, clock=MockClock(autojump_threshold=0))
@@ -91,6 +93,7 @@ class Rig:
             carryover=Carryover(),
             resume_stopped=resume_stopped,
             wall_clock=wall_clock,
+            uptime=trio.current_time,
             own_transport=self._own_transport,
             judge=lambda message, schema, tag: self.judge(message, schema),
         )

@@ -3,7 +3,7 @@
 import inspect
 import logging
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import trio
 from trio.lowlevel import enable_ki_protection
@@ -46,8 +46,11 @@ _ACTIONS: Mapping[type, Callable[[Boot, Any], Any]] = {
 
 
 @enable_ki_protection
-async def perform(boot: Boot, request: r.Request[R]) -> R:
-    """Raises only KandevError: a bug in one request is that request's failure."""
+async def perform(boot: Boot, request: r.Request[R], in_effect: trio.Event | None = None) -> R:
+    """Raises only KandevError: a bug in one request is that request's failure.
+
+    `in_effect` is set once a request that `SYNCS` has only its answer left to wait for.
+    """
     boot.last_request_at = trio.current_time()
     action = _ACTIONS.get(type(request))
     if action is None:
@@ -57,10 +60,15 @@ async def perform(boot: Boot, request: r.Request[R]) -> R:
             # A change begins from all that is stored, and a lock piles up no more of them.
             await boot.store.committed()
         outcome = action(boot, request)
-        answer: R = await outcome if inspect.isawaitable(outcome) else outcome
+        outcome = await outcome if inspect.isawaitable(outcome) else outcome
+        if isinstance(outcome, turns.Accepted):
+            if in_effect is not None:
+                in_effect.set()
+            await boot.store.synced()
+            outcome = await outcome.answer()
     except KandevError:
         raise
     except Exception as bug:
         log.exception("internal error in %s", request.action)
         raise KandevError(f"internal error: {bug!r}") from bug
-    return answer
+    return cast(R, outcome)

@@ -19,12 +19,13 @@ from kandev_trio.backend.live_session import LiveSession
 from kandev_trio.protocol import limits
 from kandev_trio.protocol import requests as r
 from kandev_trio.protocol.errors import InvalidRequest
+from kandev_trio.protocol.events import timestamp
 from kandev_trio.protocol.info import SessionInfo
 from kandev_trio.protocol.mcp import McpServer
 from kandev_trio.protocol.records import SessionRecord
 from kandev_trio.protocol.settings import Settings
 from kandev_trio.protocol.values import evolve
-from kandev_trio.session import folder, transitions
+from kandev_trio.session import fallback, folder, transitions
 from kandev_trio.session.state import FolderUse
 from kandev_trio.storage import catalog
 from kandev_trio.support.shutdown import AGENTS
@@ -36,7 +37,11 @@ def get(boot: Boot, request: r.GetSession) -> SessionInfo:
 
 
 async def list_all(boot: Boot, request: r.ListSessions) -> r.SessionList:
-    found = [session.info for session in await boot.sessions.every(archived_too=request.all)]
+    archived_too = request.all or request.since is not None
+    found = [session.info for session in await boot.sessions.every(archived_too=archived_too)]
+    if request.since is not None:
+        earliest = timestamp(max(0, boot.options.wall_clock() - request.since))
+        found = [each for each in found if each.open_turns or each.updated_at >= earliest]
     found.sort(key=lambda session: session.updated_at, reverse=True)
     if request.cwd is not None:
         found = [each for each in found if request.cwd in (each.cwd, each.origin)]
@@ -45,7 +50,10 @@ async def list_all(boot: Boot, request: r.ListSessions) -> r.SessionList:
 
 async def update(boot: Boot, request: r.UpdateSession) -> SessionInfo:
     session = boot.sessions.find(request.session_id)
-    session.apply(transitions.change_settings, session.state.record.settings.changed_by(request))
+    settings = session.state.record.settings.changed_by(request)
+    if settings != session.state.record.settings:
+        _check_settings(boot, evolve(session.state.record, settings=settings))
+    session.apply(transitions.change_settings, settings)
     boot.give_environment(session, request.env)
     await boot.store.committed()
     return session.info
@@ -132,7 +140,7 @@ async def _new_record(boot: Boot, session_id: str, request: r.CreateSession) -> 
         agent = Path(request.command[0]).name
     settings = Settings().changed_by(request)
     cwd, created_at = await _checked_cwd(boot, request, settings.machine), boot.now()
-    return SessionRecord(
+    record = SessionRecord(
         id=session_id,
         name=_new_name(boot, request.name, agent),
         agent=agent,
@@ -143,6 +151,17 @@ async def _new_record(boot: Boot, session_id: str, request: r.CreateSession) -> 
         created_at=created_at,
         updated_at=created_at,
     )
+    _check_settings(boot, record)
+    return record
+
+
+def _check_settings(boot: Boot, record: SessionRecord) -> None:
+    """Refuse now what would otherwise fail only in the night."""
+    if name := fallback.agent_for(record, boot.options.config):
+        try:
+            boot.config_file.agent(name)
+        except InvalidRequest as unknown:
+            raise InvalidRequest(f"fallback: {unknown}") from None
 
 
 async def _checked_cwd(boot: Boot, request: r.CreateSession, machine: str | None) -> str:

@@ -1,5 +1,8 @@
 """The requests that start, cancel, answer and wait for turns."""
 
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
+
 import trio
 
 from kandev_trio.backend.boot import Boot
@@ -11,44 +14,69 @@ from kandev_trio.protocol.errors import InvalidRequest
 from kandev_trio.protocol.info import SessionInfo, TurnInfo
 from kandev_trio.protocol.outcome import By
 from kandev_trio.protocol.prompts import DEFAULT_ATTEMPTS
-from kandev_trio.protocol.records import Goal, PromptRecord
+from kandev_trio.protocol.records import Feedback, Goal, PromptRecord
 from kandev_trio.session import chains, transitions
 
 
-async def prompt(boot: Boot, request: r.SendPrompt) -> r.Queued:
+class Accepted(NamedTuple):
+    """What a request that `SYNCS` gives once it has taken effect."""
+
+    answer: Callable[[], Awaitable[object]]
+    """To be called when that is on the disk."""
+
+
+async def prompt(boot: Boot, request: r.SendPrompt) -> Accepted:
     if request.output_schema is not None:
         await trio.to_thread.run_sync(
             outputs.check_schema, request.output_schema, abandon_on_cancel=True
         )
         await boot.store.committed()  # A repeat must find the first.
-    session = boot.sessions.find(request.session_id)
-    turn = session.repository.turn_of_request(request.request_id) if request.request_id else None
+    session, request_id = boot.sessions.find(request.session_id), request.request_id or None
+    turn = session.repository.turn_of_request(request_id) if request_id else None
+    interrupted = None
     if turn is None:
         _check_turns_can_run(boot)
-        prompt = PromptRecord(text=request.prompt, attachments=request.attachments)
+        text, attachments = request.prompt, request.attachments
         goal = Goal(
             output=request.output_schema,
             timeout=request.timeout,
             until=request.until,
             max_attempts=request.max_attempts or DEFAULT_ATTEMPTS,
         )
-        turn = session.apply(transitions.prompt, prompt, goal, request.request_id or None)
+        if request.interrupt:
+            feedback = Feedback(text=text, attachments=attachments, request_id=request_id)
+            interrupted = session.apply(transitions.interrupt, feedback, goal)
+        prompt = PromptRecord(text=text, attachments=attachments)
+        turn = interrupted or session.apply(transitions.prompt, prompt, goal, request_id)
         boot.give_environment(session, request.env)
-        await boot.store.committed()
-    superseded = map(session.repository.find_turn, turn.superseded)
-    unsent = tuple(each.info for each in superseded if each)
-    return r.Queued(turn_id=turn.id, turn=turn.info, session=session.info, unsent=unsent)
+
+    async def answer() -> r.Queued:
+        info = await _follow_up_of(boot, session, turn.id) if interrupted else turn.info
+        now = session.info
+        return r.Queued(turn_id=info.id, turn=info, session=now, unsent=now.unsent)
+
+    return Accepted(answer)
 
 
-async def resume(boot: Boot, request: r.ResumeSession) -> r.Resumed:
+async def _follow_up_of(boot: Boot, session: LiveSession, turn_id: str) -> TurnInfo:
+    """Wait for an interrupted turn to end. Give itself if a cancel has left it no follow-up."""
+    ended, _ = await _wait_for_one(boot, session, turn_id, text=False)
+    follow_up = session.repository.find_turn(ended.followed_by) if ended.followed_by else None
+    return follow_up.info if follow_up else ended
+
+
+def resume(boot: Boot, request: r.ResumeSession) -> Accepted:
     session = boot.sessions.find(request.session_id)
     _check_turns_can_run(boot)
     prompt_of = session.repository.prompt_of
     again = [chains.resume_by_person(turn, prompt_of(turn)) for turn in session.state.interrupted]
     turns = session.apply(transitions.resume, again, fresh=request.fresh)
     boot.give_environment(session, request.env)
-    await boot.store.committed()
-    return r.Resumed(turns=tuple(turn.info for turn in turns), session=session.info)
+
+    async def answer() -> r.Resumed:
+        return r.Resumed(turns=tuple(turn.info for turn in turns), session=session.info)
+
+    return Accepted(answer)
 
 
 async def withdraw(boot: Boot, request: r.WithdrawTurn) -> r.Done:
@@ -61,7 +89,8 @@ async def cancel(boot: Boot, request: r.CancelTurns) -> r.Done:
     named = session.repository.find_turn(request.turn_id) if request.turn_id else None
     # Once the store is closed nothing runs, and nothing can be recorded.
     if (named or request.turn_id is None) and not boot.store.is_closed:
-        await session.change(transitions.cancel, named.place if named else None)
+        place = named.place if named else None
+        await session.change(transitions.cancel, place, keep_unfinished=request.keep_unfinished)
     return r.Done()
 
 

@@ -24,7 +24,7 @@ from kandev_trio.protocol import requests as r
 from kandev_trio.protocol.errors import KandevError, Unavailable
 from kandev_trio.protocol.events import PermissionRequested, RetryScheduled, TurnEnded
 from kandev_trio.protocol.info import SessionInfo, TurnInfo
-from kandev_trio.protocol.outcome import FAILED_CHECKS, Outcome, Reason
+from kandev_trio.protocol.outcome import BROKEN_OFF, Outcome, Reason
 from kandev_trio.protocol.values import Json, evolve
 from kandev_trio.support.ending import Ending
 from kandev_trio.support.home import Home
@@ -104,9 +104,10 @@ class Follower:
 
     def _status(self) -> int:
         *earlier, last = map(self._last_of_chain, self._first_turns)
-        check_failed = any(turn.reason in FAILED_CHECKS for turn in earlier)
-        if check_failed and last.reason == Reason.EARLIER_TURN_FAILED:
-            return exits.CHECK_STILL_FAILS
+        ran = [turn for turn in earlier if turn.reason != Reason.EARLIER_TURN_FAILED]
+        # One that was neither stopped nor failed holds others up only by missing its check.
+        if last.reason == Reason.EARLIER_TURN_FAILED and ran and ran[-1].outcome not in BROKEN_OFF:
+            return exits.for_turn(ran[-1])
         return exits.for_turn(last)
 
     def _last_of_chain(self, turn: TurnInfo) -> TurnInfo:
@@ -211,13 +212,11 @@ class Follower:
         explained = turn.reason == Reason.EARLIER_TURN_FAILED and len(self._first_turns) > 1
         more_to_come = turn.outcome is Outcome.STOPPED and bool(self._unreported)
         advise = not (explained or more_to_come)
-        # The session's state may come after the event, and still show its queue as open.
         session = self._port.latest(self._session.id) or self._session
-        unsent = bool(session.unsent or set(session.open_turns) - {turn.id})
-        if turn.reason == Reason.BUDGET:  # For the same reason, it may not show the cap.
+        if turn.reason == Reason.BUDGET:  # That may come after the event, and not show the cap yet.
             with suppress(KandevError):
                 session = await self._port.call(r.GetSession(session_id=session.id))
-        self._screen.tell_lines(describe.turn_end(turn, session, advise=advise, unsent=unsent))
+        self._screen.tell_lines(describe.turn_end(turn, session, advise=advise))
 
 
 class ResultLine:

@@ -8,7 +8,7 @@ import click
 
 from kandev_trio.api.port import Port
 from kandev_trio.cli import exits
-from kandev_trio.cli.options import choice, complete_machine
+from kandev_trio.cli.options import Duration, choice, complete_machine
 from kandev_trio.cli.render import advice, describe, text
 from kandev_trio.cli.render.screen import Screen
 from kandev_trio.cli.render.text import Line
@@ -37,8 +37,11 @@ _KILLED_AT_LOGOUT = (
     help="Only sessions in this state. Repeatable.",
 )
 @click.option("--all", "archived_too", is_flag=True, help="Include archived sessions.")
-async def ls(port: Port, screen: Screen, states: Sequence[str], archived_too: bool) -> None:
-    sessions = (await port.call(r.ListSessions(all=archived_too))).sessions
+@click.option("--since", type=Duration(0), help="Only those active in this time, archived or not.")
+async def ls(
+    port: Port, screen: Screen, states: Sequence[str], archived_too: bool, since: float | None
+) -> None:
+    sessions = (await port.call(r.ListSessions(all=archived_too, since=since))).sessions
     if states:  # One that is waiting is running too.
         sessions = tuple(it for it in sessions if {it.state, describe.state(it)[0]} & {*states})
     if screen.format != "text":
@@ -49,6 +52,8 @@ async def ls(port: Port, screen: Screen, states: Sequence[str], archived_too: bo
             screen.line(f"Total cost: {total}")
     elif states:
         screen.tell(f"No session is {' or '.join(states)}.")
+    elif since is not None:
+        screen.tell("No session was active in that time.")
     else:
         screen.tell(f"No sessions yet. Try: {advice.command('run', '--agent', 'demo', 'hello')}")
     if not port.runtime.available:
@@ -71,17 +76,16 @@ def _total_cost(sessions: Sequence[SessionInfo]) -> str:
 
 
 def _session_rows(sessions: Sequence[SessionInfo]) -> list[list[Line]]:
-    rows = [_header("NAME", "STATE", "AGENT", "MACHINE", "AGE", "COST", "ATTENTION")]
+    rows = [_header("NAME", "ID", "STATE", "AGENT", "MACHINE", "AGE", "COST", "ATTENTION")]
     for session in sessions:
         note, style = describe.attention(session)
-        if session.archived:  # Another session may have its name by now.
-            note, style = session.id, "dim"
         # A name that is cut cannot be typed, but the id can.
         fits = text.width(session.name) <= _NAME_COLUMNS
         short = f"{text.one_line(session.name, _NAME_COLUMNS - len(session.id) - 1)} {session.id}"
         rows.append(
             [
                 (session.name if fits else short, None),
+                (session.id, "dim"),
                 describe.state(session),
                 (text.one_line(session.agent, 8), None),
                 (text.one_line(session.machine or "-", 16), None),
@@ -91,10 +95,16 @@ def _session_rows(sessions: Sequence[SessionInfo]) -> list[list[Line]]:
             ]
         )
     if not any(session.machine for session in sessions):
-        column = rows[0].index(("MACHINE", "dim"))
-        for row in rows:
-            del row[column]
+        _drop_column(rows, "MACHINE")
+    if not any(session.archived for session in sessions):  # Only such a one can lose its name.
+        _drop_column(rows, "ID")
     return rows
+
+
+def _drop_column(rows: list[list[Line]], title: str) -> None:
+    column = rows[0].index((title, "dim"))
+    for row in rows:
+        del row[column]
 
 
 def _header(*titles: str) -> list[Line]:

@@ -53,13 +53,18 @@ async def show(port: Port, screen: Screen, session: str) -> None:
 def _facts(report: r.Report) -> list[tuple[str, str, str | None]]:
     session, until = report.session, report.agent_may_work_until
     usage = " · ".join(filter(None, [text.tokens(session.usage), text.cost(session.usage)]))
+    looping = session.looping or (session.last_turn and session.last_turn.looping)
+    latest = text.one_line(report.last_denied or "", 200)
+    denied = report.denied and f"{text.counted(report.denied, 'request')}; the latest: {latest}"
     options = (f"{name}={chosen}" for name, chosen in session.agent_options.items())
     agent = " · ".join(filter(None, [session.agent, session.model, session.mode, *options]))
     facts = [
         ("session", f"{session.name} ({session.id})", "bold"),
         ("title", session.title and text.one_line(session.title, 68), None),
+        ("task", session.task and text.one_line(session.task, 68), None),
         ("state", *describe.state(session)),
         ("attention", *describe.attention(session)),
+        ("repeats", looping and text.one_line(looping, 200), "yellow"),
         ("retry after", _cause_of_retry(report), None),
         ("agent", f"{agent} · permissions: {session.permissions}", None),
         ("settings", _settings(session), None),
@@ -68,6 +73,7 @@ def _facts(report: r.Report) -> list[tuple[str, str, str | None]]:
     facts += [("allow", rule, None) for rule in session.allow]
     facts += [("deny", rule, None) for rule in session.deny]
     facts += [
+        ("denied", denied or None, "yellow"),
         ("machine", session.machine, None),
         ("warning", _NOT_ANSWERING if session.link_down else None, "yellow"),
         ("warning", until and _LEFT_WORKING.format(text.clock_time(until)), "yellow"),
@@ -92,6 +98,7 @@ def _settings(session: SessionInfo) -> str:
     """The retry time and the caps, except those that the session leaves to `config.toml`."""
     settings = (
         ("retry for", session.retry_for, spell_duration(session.retry_for or 0)),
+        ("fallback", session.fallback, session.fallback),
         ("max cost", session.max_cost, f"{session.max_cost or 0:,.15g}"),
         ("max tokens", session.max_tokens, f"{session.max_tokens or 0:,}"),
     )
@@ -152,8 +159,11 @@ def _sections(report: r.Report, failed: dict[str, list[Line]]) -> dict[str, list
         wanted = "an answer" if policy.is_question(request) else "approval"
         heading = f"Waiting for {wanted}: {request.permission_id}"
         sections[heading] = describe.permission_details(request) + describe.options(request)
-    sections["Unsent (resuming sends these; a new prompt drops them)"] = [
+    sections["Unsent (resuming sends these)"] = [
         (describe.prompt(turn, 200), None) for turn in session.unsent
+    ]
+    sections["Short of its check (resuming goes on with these)"] = [
+        (describe.prompt(turn, 200), None) for turn in session.unfinished if turn.started_at
     ]
     if report.take_over_command:
         steps: list[Line] = [(advice.command("cancel", session.name, "--stop-agent"), None)]
@@ -202,7 +212,7 @@ class _Failures:
                 self.by_command = {"": [(describe.notice(event), "yellow")]}
             case e.CheckStarted():
                 self._check = f"$ {event.command}"
-            case e.CheckEnded():
+            case e.CheckEnded(interrupted=False):
                 self.by_command.clear()  # The check has the last word on the work.
                 if event.exit_status != 0:
                     self._note(self._check, f"check: {describe.check_end(event)}", event.output)

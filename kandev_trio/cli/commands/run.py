@@ -31,6 +31,7 @@ from kandev_trio.protocol import limits, outputs
 from kandev_trio.protocol import requests as r
 from kandev_trio.protocol.errors import InvalidRequest, NoSuchSession, RuntimeUnavailable
 from kandev_trio.protocol.info import RUNTIME_UNAVAILABLE, SessionInfo
+from kandev_trio.protocol.outcome import Cause, SessionState
 from kandev_trio.protocol.prompts import Attachment
 from kandev_trio.protocol.validation import check_count, check_shell_command
 from kandev_trio.protocol.values import Json, evolve
@@ -55,6 +56,7 @@ class _Arguments(session_flags.SessionOptions):
     until: str | None
     output_schema: Path | None
     max_attempts: int | None
+    interrupt: bool
     detach: bool
     standalone: bool
     output_format: str
@@ -102,6 +104,7 @@ class _RunFlags(NamedTuple):
     help="Prompt again until the last message matches this JSON Schema.",
 )
 @click.option("--max-attempts", type=int, metavar="N", help="Give up after N checks. [default: 3]")
+@click.option("--interrupt", is_flag=True, help="End the running turn, and send this in its place.")
 @click.option("--detach", is_flag=True, help="Return once the prompt is stored.")
 @session_flags.standalone_option
 @format_or_result_option
@@ -159,6 +162,7 @@ def _read_request(given: _Arguments) -> r.SendPrompt:
         timeout=given["timeout"],
         until=given["until"],
         max_attempts=given["max_attempts"],
+        interrupt=given["interrupt"],
         env=r.sendable_environment(os.environ),
     )
 
@@ -218,11 +222,13 @@ async def _queue(port: Port, screen: Screen, flags: _RunFlags) -> r.Queued:
     session = await _continue_session(port, flags) or await _create_session(port, flags)
     _tell_where(screen, session, flags)
     queued = await port.call(evolve(flags.prompt, session_id=session.id))
-    for turn in queued.unsent:
-        screen.tell(f"Left unsent: {describe.prompt(turn, 66)}", "yellow")
-    if queued.unsent:
-        logs = advice.command("logs", session.name, "--after", str(queued.unsent[0].first_seq - 1))
-        screen.tell(f"The new prompt drops what was unsent. To send it again, copy it from: {logs}")
+    if session.state in (SessionState.FAILED, SessionState.STOPPED):
+        error = session.last_agent_error
+        why = f"failed ({error.code})" if error else "stopped"
+        screen.tell(f"{session.name} had {why}. This prompt goes on from there.", "yellow")
+    elif flags.prompt.interrupt and session.open_turns and queued.turn.cause == Cause.PROMPT:
+        screen.tell("No turn had started, so nothing was interrupted: this is queued.", "yellow")
+    screen.tell_lines(describe.unfinished(queued.session))
     if queued.session.waiting and not queued.session.waiting_reason:
         screen.note("Waiting for other sessions' turns to end (max_running_turns).", "dim")
     return queued

@@ -60,11 +60,11 @@ _READ_AS: dict[str, dict[str, Any]] = {
 }
 
 
-def setting_options(*, for_resume: bool) -> Decorator:
+def setting_options() -> Decorator:
     """The flag of each setting, as `read_settings` takes them."""
     options = []
     for name, setting in SETTINGS.items():
-        if setting.flag and (setting.on_resume or not for_resume):
+        if setting.flag:
             flag, placeholder = setting.flag.split()
             how: dict[str, Any] = {"metavar": placeholder} | _READ_AS.get(placeholder, {})
             options.append(click.option(flag, name, help=setting.help, **how))
@@ -89,7 +89,7 @@ session_options = together(
     click.option("--worktree", is_flag=True, help="Give a new session its own git worktree."),
     click.option("--base", metavar="REF", help="What the worktree starts from. [default: HEAD]"),
     click.option("--setup", metavar="COMMAND", help="Run this in the worktree, before the agent."),
-    setting_options(for_resume=False),
+    setting_options(),
 )
 standalone_option = click.option(
     "--standalone", is_flag=True, help="Use no daemon; nothing keeps running afterwards."

@@ -66,9 +66,9 @@ class Result(NamedTuple):
 
 
 @verb
-@sessions_or_all("Every stopped or failed session, unless cancelled or at a cap.")
+@sessions_or_all("Every stopped, failed or unfinished session, unless cancelled or at a cap.")
 @click.option("--fresh", is_flag=True, help="Continue in a new conversation.")
-@session_flags.setting_options(for_resume=True)
+@session_flags.setting_options()
 @session_flags.standalone_option
 @format_or_result_option
 def resume(
@@ -110,7 +110,8 @@ async def resume_sessions(
 
 def _is_due(session: SessionInfo) -> bool:
     interrupted = session.state in (SessionState.STOPPED, SessionState.FAILED)
-    return interrupted and not (session.cancelled or session.at_cap)
+    is_unfinished = session.attention == Attention.UNFINISHED
+    return (interrupted or is_unfinished) and not (session.cancelled or session.at_cap)
 
 
 def _why_no_turns(session: SessionInfo, fresh: bool) -> str:
@@ -200,7 +201,7 @@ async def _wait_for(audience: Audience, name: str, *, tell: bool) -> Result:
                 nursery.start_soon(audience.tell_of_delays, session.id, describe.waiting_retry)
                 nursery.start_soon(audience.tell_of_delays, session.id, describe.waiting_job)
             session = await port.call(r.WaitForSession(session_id=session.id))
-        data = await line.make(session, session.last_turn) or session
+        data = await line.make(session, session.held_up_by or session.last_turn) or session
     return Result(data, describe.session_end(session), exits.for_session(session))
 
 
@@ -225,10 +226,13 @@ async def _cancel(port: Port, screen: Screen, names: Sequence[str], stop_agent: 
         await port.call((r.StopAgent if stop_agent else r.CancelTurns)(session_id=session.id))
         said = "Nothing was running."
         if turns := session.open_turns:  # The queued ones have ended already.
-            ending = r.WaitForTurn(session_id=session.id, turn_id=turns[0], text=False)
-            session = (await port.call(ending)).session
+            await port.call(r.WaitForTurn(session_id=session.id, turn_id=turns[0], text=False))
             said = f"Cancelled {text.counted(len(turns), 'turn')}."
-        return Result(session, [(f"{said} The agent is stopped." if stop_agent else said, None)])
+        lines: list[Line] = [(f"{said} The agent is stopped." if stop_agent else said, None)]
+        after = await port.call(r.GetSession(session_id=session.id))
+        given_up = (turn for turn in session.unfinished if turn not in after.unfinished)
+        lines += [(f"Gave up: {describe.prompt(turn, 70)}", "yellow") for turn in given_up]
+        return Result(after, lines)
 
     chosen = names or [each.name for each in await _oldest_first(port) if each.open_turns]
     return await _act(screen, chosen, cancel_one, every=not names)

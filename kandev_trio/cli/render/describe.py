@@ -26,7 +26,7 @@ _REASONS: dict[str | None, str | None] = {
     Reason.CHECK_FAILED: "the check failed",
     Reason.INVALID_OUTPUT: "the output is invalid",
     Reason.BUDGET: "a cap was reached",
-    Reason.FEEDBACK: "denied with a message",
+    Reason.FEEDBACK: "interrupted with a message",
     Reason.RETRY_EXPIRED: "too late to retry",
     Reason.TIMEOUT: "timed out",
     Reason.AGENT: "by the agent",
@@ -40,8 +40,9 @@ _NEEDS: dict[str, str] = {
 }
 # A retry or a resume of such a follow-up has another `cause`, and no field of `turn.queued` says
 # what it repeats. So it is known, as a continuation is, by the constant that begins its prompt.
-_ABOUT_A_CHECK = {
+_OUR_FOLLOW_UPS = {
     prompts.CHECK_HAS_FAILED: "the agent is given the failed check",
+    prompts.STOPPED_AT_DENIAL: "the agent is asked to go on without what was denied",
     prompts.CHECK_AGAIN: "the check is run again",
     prompts.OUTPUT_IS_INVALID: "the agent is told what is wrong with its output",
 }
@@ -72,6 +73,8 @@ def attention(session: SessionInfo) -> Line:
             return "invalid output", "yellow"
         case Attention.STOPPED:
             return "can be resumed", None
+        case Attention.UNFINISHED:
+            return f"{len(session.unfinished)} unfinished", "yellow"
         case Attention.MISSED_APPROVAL:
             return f"{text.counted(missed, 'approval')} missed", "yellow"
         case Attention.ENDED_EARLY if session.last_turn:
@@ -138,10 +141,14 @@ def _follow_up(words: str, cause: str) -> str | None:
     """What a follow-up does, if its prompt has none of the user's words or only repeats them."""
     if cause == Cause.RETRY:
         return "the agent is asked to try again"
+    if cause == Cause.FALLBACK:
+        return "another agent takes over"
     if cause == Cause.PROMPT:
         return None
     request = words.removeprefix(prompts.CONTINUATION)
-    return next((what for start, what in _ABOUT_A_CHECK.items() if request.startswith(start)), None)
+    return next(
+        (what for start, what in _OUR_FOLLOW_UPS.items() if request.startswith(start)), None
+    )
 
 
 def prompt(turn: TurnInfo, columns: int) -> str:
@@ -165,7 +172,7 @@ def whole_prompt(queued: e.TurnQueued) -> list[Line]:
     if words.startswith(prompts.CONTINUATION):
         return [("↻ Resumed: the agent is asked to continue this request", "dim"), (quoted, "dim")]
     if cause == Cause.FEEDBACK:
-        return [("↻ Feedback: the agent is told why it was denied", "dim"), (quoted, "bold")]
+        return [("↻ Feedback: the agent is interrupted, and told this", "dim"), (quoted, "bold")]
     return [(quoted, "bold")]
 
 
@@ -206,19 +213,30 @@ def session_end(session: SessionInfo) -> list[Line]:
         reason = session.failed_check if is_check else session.attention
         if step := advice.at_limit(reason, session):
             return [*turn_end(turn, session, advise=False), (step, "bold")]
-    lines = turn_end(turn, session, unsent=bool(session.unsent))
+        if culprit := session.held_up_by:
+            lines = turn_end(culprit, session, advise=False)
+            held = f"Its check has not passed, so {text.counted(len(session.unsent), 'prompt')}"
+            step = advice.hint(error, session) if error else advice.to_continue(session)
+            return [*lines, (f"{held} behind it did not start. {step}", "bold")]
+    lines = turn_end(turn, session)
+    if session.attention == Attention.UNFINISHED:
+        lines += unfinished(session)
     if error and not turn.error:
         lines.append((f"{error.message}\n{advice.hint(error, session)}", None))
     return lines
 
 
-def turn_end(
-    turn: TurnInfo, session: SessionInfo, *, advise: bool = True, unsent: bool = False
-) -> list[Line]:
-    """One line of outcome, time, tokens and cost; then the error, and what to do next.
+def unfinished(session: SessionInfo) -> list[Line]:
+    """The prompts that still wait for a person, and the two things that can be done with them."""
+    if not session.unfinished:
+        return []
+    lines: list[Line] = [(f"Unfinished: {prompt(it, 66)}", "yellow") for it in session.unfinished]
+    resume, cancel = (advice.command(verb, session.name) for verb in ("resume", "cancel"))
+    return [*lines, (f"To finish: {resume}   To give up: {cancel}", None)]
 
-    `unsent` says that the session has other prompts which never reached the agent.
-    """
+
+def turn_end(turn: TurnInfo, session: SessionInfo, *, advise: bool = True) -> list[Line]:
+    """One line of outcome, time, tokens and cost; then the error, and what to do next."""
     facts = [outcome(turn), took(turn), text.tokens(turn.usage), text.cost(turn.usage)]
     style = "yellow" if turn.reason in FAILED_CHECKS else STYLES.get(turn.outcome or "")
     lines: list[Line] = [(" · ".join(filter(None, facts)), style)]
@@ -230,9 +248,7 @@ def turn_end(
     if step is not None:
         lines.append((step, "bold"))
     elif turn.outcome is Outcome.STOPPED:
-        if unsent or turn.started_at is None:
-            kept = "Unsent prompts are kept, but a new prompt would drop them."
-        elif turn.reason == Reason.BACKEND_CRASH:
+        if turn.reason == Reason.BACKEND_CRASH and turn.started_at:
             kept = "The agent's last output may be missing."
         else:
             kept = "Nothing is lost."

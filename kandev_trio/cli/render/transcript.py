@@ -15,6 +15,7 @@ from kandev_trio.protocol.payloads import EditPayload, Payload, PlanPayload, She
 from kandev_trio.protocol.values import Json
 
 _TOOL_MARKS = {"completed": ("✓", "green"), "failed": ("✗", "yellow"), "cancelled": ("-", "dim")}
+_ANNOUNCED = (Cause.CHECK, Cause.FEEDBACK, Cause.FALLBACK)
 _DIFF_LINES_SHOWN = 60
 _KEPT_CHARACTERS = 4000
 _TOLD_IN_SPITE_OF_QUIET = ("mcp_config", "cap_unenforced", "tools_lost", Reason.INVALID_OUTPUT)
@@ -166,7 +167,7 @@ class Transcript:
                     self._proposal(event)
             case e.PermissionResolved() if event.permission_id in self._questions:
                 self._resolved(self._questions.pop(event.permission_id), event)
-            case e.TurnQueued() if self._history or event.cause in (Cause.CHECK, Cause.FEEDBACK):
+            case e.TurnQueued() if self._history or event.cause in _ANNOUNCED:
                 self._queued[event.turn_id] = event
             case e.TurnStarted():
                 self._waiting_for = ""
@@ -181,6 +182,8 @@ class Transcript:
                 self._lines([(f"Check {event.attempt}: $ {command}", "dim")])
             case e.CheckEnded(exit_status=0):
                 self._lines([("✓ The check passed", "green")])
+            case e.CheckEnded(interrupted=True):
+                self._lines([("- The check was interrupted", "dim")])
             case e.CheckEnded():
                 self._lines([(f"✗ The check failed ({describe.check_end(event)})", "yellow")])
                 self._lines(describe.indented(describe.output_end(event.output)))

@@ -3,7 +3,7 @@
 import { afterFailure, wayToResume } from "./advice.js";
 import { capBanner } from "./caps.js";
 import { daemon } from "./daemon.js";
-import { button, h, icon } from "./dom.js";
+import { h, icon } from "./dom.js";
 import * as format from "./format.js";
 import { guarded } from "./guard.js";
 
@@ -18,9 +18,9 @@ const promptList = (turns) => h("ul.unsent", {}, turns.map((turn) => h("li.clip"
 /** The first line, less a last sentence that only leads to the lines below it. */
 const headline = (message) => message.split("\n")[0].replace(/(?<=\.) [^.]*:$/, "");
 
-function resumeButton({ last_agent_error: error }, resume, suffix = "") {
+function resumeButton({ last_agent_error: error }, resume) {
   const way = wayToResume(error);
-  return way && action(".primary", (way === "fresh" ? "Resume in a new conversation" : "Resume") + suffix, resume);
+  return way && action(".primary", way === "fresh" ? "Resume in a new conversation" : "Resume", resume);
 }
 
 /** A stop is nobody's fault, and is told calmly. Only a failure is red. */
@@ -48,6 +48,11 @@ export function interruption(session, { attempt, resume }) {
       h("div.banner-text", {}, h("p", {}, h("strong", {}, "Stopped. "), why, !waiting && " Nothing is lost."), waiting),
       resumeButton(session, resume));
   }
+  if (session.attention === "unfinished") {
+    return h("div.banner.needs", {}, icon("warning"),
+      h("div.banner-text", {}, h("p", {}, h("strong", {}, "Unfinished. "), "These were never sent, or their check has not passed:"), promptList(session.unfinished)),
+      resumeButton(session, resume));
+  }
   if (state !== "failed") return null;
   return h("div.banner.failed", {}, icon("error"),
     h("div.banner-text", {},
@@ -55,18 +60,4 @@ export function interruption(session, { attempt, resume }) {
       error && h("p", {}, afterFailure(session)),
       waiting),
     resumeButton(session, resume));
-}
-
-/** Asked before a new prompt takes the place of those that were never sent. */
-export function dropQuestion(session, { resumeAndSend, dropAndSend, back }) {
-  return h("div.banner.question", { role: "group", "aria-label": "Unsent prompts" },
-    h("div.banner-text", {},
-      h("strong", {}, `Sending now drops ${format.count(session.unsent.length, "prompt")} that the agent never got:`),
-      promptList(session.unsent),
-      session.at_cap && h("p", {}, "A cap has been reached, so no prompt can run. To lose none, choose Not now and raise it first.")),
-    h("div.request-actions", {},
-      // At a cap they would stop again at once, and the new prompt would drop them after all.
-      !session.at_cap && resumeButton(session, resumeAndSend, ", then send"),
-      action(".danger", "Drop and send", dropAndSend),
-      button("", "Not now", back)));
 }

@@ -22,7 +22,7 @@ export function composer(sessionId, act, onSubmit) {
   const draft = new Draft(sessionId);
   const box = h("textarea", { rows: 1, "aria-label": "Prompt", oninput: edited });
   const sendButton = h("button.primary", {}, "Send");
-  const cancel = guarded("", "Cancel", () => act("session.cancel"), { title: "Cancel the running turn and those queued" });
+  const cancel = guarded("", "Cancel", () => act("session.cancel", { keep_unfinished: true }), { title: "Cancel the running turn and those queued" });
   const check = new Options(CHECK, draft.check);
   const checkFields = h("fieldset.composer-check", { oninput: checkEdited }, check.row(".until", CHECK));
   const until = compactButton(".text", "Until…", "done", toggleCheck, { title: "Prompt again until a command passes" });

@@ -114,6 +114,7 @@ export function ours({ prompt, cause, retry }) {
     const what = prompt.startsWith(CONTINUATION) ? "the agent is asked to continue" : "the same prompt";
     return `Retry${retry ? ` ${retry.attempt}` : ""}: ${prompt.startsWith(CHECK_AGAIN) ? "the check runs again" : what}`;
   }
+  if (cause === "fallback") return "Fallback: another agent takes over";
   // Whatever the cause, because a journal of format 1 has none.
   if (prompt.startsWith(CONTINUATION)) return "Resumed: the agent is asked to continue";
   if (cause === "prompt" || cause === "feedback") return null;

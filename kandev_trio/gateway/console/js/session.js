@@ -1,7 +1,7 @@
 // One session: its heading, its transcript, and under that whatever needs the person.
 
 import { problemLine, wayToResume } from "./advice.js";
-import { dropQuestion, interruption } from "./banner.js";
+import { interruption } from "./banner.js";
 import { openChanges } from "./changes.js";
 import { composer } from "./composer.js";
 import { daemon } from "./daemon.js";
@@ -19,7 +19,6 @@ const EVENTS_SEARCHED_FOR_PLAN = 10_000;
 export function sessionPage(signal, session) {
   const problem = problemLine(signal);
   let dialog = null;
-  let askingToDrop = false;
 
   /** Return whether it was done; if not, the page says why. */
   async function attempt(request) {
@@ -34,7 +33,7 @@ export function sessionPage(signal, session) {
   }
 
   const act = (action, payload) => attempt(daemon.ask(action, { session_id: session.id, ...payload }));
-  const box = composer(session.id, act, () => (session.unsent.length ? askToDrop(true) : send()));
+  const box = composer(session.id, act, send);
   const foot = upcoming(act, box.focus);
   const feed = new Feed(session.id, signal, onEvents);
   // A worktree's folder on a machine is known only from its first turn on.
@@ -79,7 +78,6 @@ export function sessionPage(signal, session) {
 
   async function send() {
     if (!(await attempt(box.send()))) return;
-    askToDrop(false);
     scroller.followEnd();
   }
 
@@ -89,20 +87,12 @@ export function sessionPage(signal, session) {
     return resumed;
   }
 
-  function askToDrop(asking) {
-    askingToDrop = asking;
-    drawBanner();
-    if (asking) banner.focus();
-  }
-
   function drawBanner() {
     const hadFocus = banner.contains(document.activeElement);
-    askingToDrop &&= session.unsent.length > 0;
-    const answers = { resumeAndSend: async () => (await resume()) && send(), dropAndSend: send, back: () => askToDrop(false) };
     const caps = session.at_cap && [session.usage, session.max_cost, session.max_tokens];
-    const { state, attention, archived, last_agent_error: error, unsent } = session;
-    show(banner, [state, attention, archived, error, unsent, caps, daemon.canRunAgents, askingToDrop], () =>
-      (askingToDrop ? dropQuestion(session, answers) : interruption(session, { attempt, resume })));
+    const { state, attention, archived, last_agent_error: error, unsent, unfinished } = session;
+    show(banner, [state, attention, archived, error, unsent, unfinished, caps, daemon.canRunAgents], () =>
+      interruption(session, { attempt, resume }));
     if (hadFocus && !(banner.firstChild && banner.contains(document.activeElement))) box.focus();
   }
 

@@ -1,0 +1,94 @@
+"""Reads what a session has done, for a person's report or a new conversation's recap."""
+
+from collections import deque
+from contextlib import suppress
+from pathlib import Path
+
+import orjson
+import trio
+
+from kandev_trio.backend.boot import Boot
+from kandev_trio.backend.live_session import LiveSession
+from kandev_trio.permissions import policy
+from kandev_trio.protocol import codec
+from kandev_trio.protocol import events as e
+from kandev_trio.protocol.answer import LastAnswer
+from kandev_trio.protocol.outcome import Cause
+from kandev_trio.protocol.payloads import EditPayload
+from kandev_trio.protocol.values import Json
+from kandev_trio.session import chains, recap
+from kandev_trio.workspace.git import GitFailed
+from kandev_trio.workspace.work import WorkSummary
+
+_PROMPTS_KEPT = 20
+
+
+class Digest:
+    """Folds a journal's events into the few things that are asked of it."""
+
+    def __init__(self, cwd: str) -> None:
+        self.denied = 0
+        self.last_denied: str | None = None
+        self.work: WorkSummary | None = None
+        """What git says of the session's worktree, if it has one."""
+        self._cwd = Path(cwd)
+        self._answer = LastAnswer()
+        self._edited: set[Path] = set()
+        self._edits: dict[str, list[str]] = {}
+        self._requests: dict[str, Json] = {}
+        self._unsent: dict[str, str] = {}
+        self._prompts = deque[str](maxlen=_PROMPTS_KEPT)
+
+    @property
+    def history(self) -> recap.History:
+        inside = (
+            it.relative_to(self._cwd) if it.is_relative_to(self._cwd) else it for it in self._edited
+        )
+        files = self.work.files if self.work else sorted(set(map(str, inside)))
+        return recap.History(
+            prompts=tuple(self._prompts), last_answer=self._answer.text, files_changed=tuple(files)
+        )
+
+    def see(self, event: Json) -> None:
+        self._answer.see(event)
+        match event["type"]:
+            case e.ToolUpdated.type:
+                self._see_tool(event["tool_call_id"], event["status"], event.get("payload"))
+            case e.TurnQueued.type if _is_the_persons(event):
+                self._unsent[event["turn_id"]] = recap.cut(event["prompt"], recap.PROMPT_BYTES)
+            case e.TurnStarted.type if event["turn_id"] in self._unsent:
+                self._prompts.append(self._unsent.pop(event["turn_id"]))
+            case e.PermissionRequested.type:
+                self._requests[event["permission_id"]] = event
+            case e.PermissionResolved.type if event["permission_id"] in self._requests:
+                asked = self._requests.pop(event["permission_id"])
+                request = codec.structure(asked, e.PermissionRequested)
+                if policy.denies(request, event["option_id"], event["by"]):
+                    self.denied, self.last_denied = self.denied + 1, request.subject
+
+    def _see_tool(self, call_id: str, status: str, payload: Json) -> None:
+        if payload and payload["kind"] == EditPayload.kind:
+            self._edits[call_id] = [diff["path"] for diff in payload["diffs"]] or [payload["path"]]
+        if status == "completed":
+            self._edited.update(Path(path) for path in self._edits.pop(call_id, ()) if path)
+
+
+def _is_the_persons(queued: Json) -> bool:
+    return queued.get("cause") == Cause.PROMPT or not chains.is_our_own(queued["prompt"])
+
+
+async def read_digest(boot: Boot, session: LiveSession) -> Digest:
+    """Read the journal a page at a time, and ask git about the worktree."""
+    record, journal = session.committed.record, session.repository.journal
+    digest, after, last = Digest(record.works_in), 0, journal.last_seq
+    while after < last:
+        page = journal.page(after)
+        for body in page:
+            digest.see(orjson.loads(body))
+        after += len(page)
+        await trio.lowlevel.checkpoint()
+    if record.worktree:
+        with suppress(GitFailed):  # Removed by hand, say. The journal's account still stands.
+            env = boot.environment_of(session)
+            digest.work = await boot.worktrees.summarize(record.worktree, env)
+    return digest
