@@ -5,6 +5,7 @@ The pipe's first line is a token, which selects one session's tools.
 """
 
 import inspect
+import itertools
 import logging
 import re
 import secrets
@@ -38,6 +39,7 @@ if TYPE_CHECKING:  # `mcp` needs only `Tool`, and must not load the backend.
 log = logging.getLogger(__name__)
 
 _VERSIONS = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")
+_PROGRESS_SECONDS = 10
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,48}")
 _ARGUMENTS = re.compile(r"^(?:Args|Arguments):\n((?:[ \t].*\n?|\n)*)", re.MULTILINE)
 _ARGUMENT = re.compile(r"^([ \t]+)(\w+)(?: \(.*\))?:(.*(?:\n\1[ \t].*)*)", re.MULTILINE)
@@ -221,14 +223,23 @@ class _Connection:
                 self.rpc.respond(request_id, {"tools": listed})
             case "tools/call" if tool := self._tools.get(text_at(params, "name") or ""):
                 self._calls[repr(request_id)] = trio.CancelScope()
-                arguments = at(params, "arguments") or {}
-                self._nursery.start_soon(self._call, request_id, tool, arguments)
+                self._nursery.start_soon(self._call, request_id, tool, params)
             case "tools/call":
                 self.rpc.refuse(request_id, INVALID_PARAMS, "there is no such tool")
             case _:
                 self.rpc.refuse(request_id, METHOD_NOT_FOUND, "Method not found")
 
-    async def _call(self, request_id: Json, tool: Tool, arguments: Json) -> None:
+    async def _call(self, request_id: Json, tool: Tool, params: Json) -> None:
         with self._calls[repr(request_id)]:
-            self.rpc.respond(request_id, await tool.call(arguments))
+            async with background() as nursery:
+                if type(token := at(params, "_meta", "progressToken")) in (str, int):
+                    nursery.start_soon(self._report_progress, token)
+                result = await tool.call(at(params, "arguments") or {})
+            self.rpc.respond(request_id, result)
         self._calls.pop(repr(request_id), None)
+
+    async def _report_progress(self, token: str | int) -> None:
+        """Show that a call is alive. OpenCode gives up on one that is silent for a minute."""
+        for count in itertools.count(1):
+            await trio.sleep(_PROGRESS_SECONDS)
+            self.rpc.notify("notifications/progress", {"progressToken": token, "progress": count})

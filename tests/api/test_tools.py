@@ -10,10 +10,11 @@ from functools import partial
 import mcp
 import pytest
 import trio
+import trio.testing
 
 import kandev_trio
 from kandev_trio import InvalidRequest
-from kandev_trio.api.tools import Tool
+from kandev_trio.api.tools import Tool, _Connection
 from tests.harness import ends, eventually, of_type
 
 
@@ -197,3 +198,22 @@ async def test_the_tools_and_token_of_a_session_go_with_it(world, how):
         await getattr(session, how)()
         await eventually(is_forgotten)
         assert not await answer_to_ping(server_of(agent))
+
+
+async def test_a_slow_call_reports_progress_until_it_is_answered(nursery, mock_clock):
+    async def slow() -> None:
+        mock_clock.autojump_threshold = 0  # Not before: the arguments are read in a thread.
+        await trio.sleep(35)
+
+    ours, theirs = trio.testing.memory_stream_pair()
+    connection = _Connection({"slow": Tool(slow)}, nursery)
+    nursery.start_soon(connection.write, ours)
+    params = {"name": "slow", "_meta": {"progressToken": 0}}
+    connection.rpc.receive(json.dumps({"id": 1, "method": "tools/call", "params": params}).encode())
+    reports = []
+    while "result" not in (message := json.loads(await theirs.receive_some())):
+        reports.append(message["params"])
+    assert reports == [{"progressToken": 0, "progress": count} for count in (1, 2, 3)]
+    with trio.move_on_after(60) as silence:
+        await theirs.receive_some()
+    assert silence.cancelled_caught
