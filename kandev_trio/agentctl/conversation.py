@@ -258,6 +258,8 @@ class Conversation:
         )
         self._open_requests[permission_id] = _OpenRequest(request_id, options, call)
         server = quirks.mcp_server_asked_about(params, call.raw_input)
+        if self._agent.name == "opencode":
+            server = quirks.mcp_server_in_title(tool, self._servers)
         asked = link.Asked(
             request=request,
             reads_only=reads,

@@ -5,8 +5,7 @@ holds for agents that are built on these.
 """
 
 import re
-import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from kandev_trio.acp.untrusted import at, count_at, first_text, objects_at, text_at
 from kandev_trio.agents.presets import ERROR_KINDS, recognise
@@ -28,7 +27,8 @@ _QUERY_IN_TITLE = re.compile(r"(?:Search for )?'(.+?)'(?: (?:in|within) |$)", re
 _FETCH_IN_TITLE = re.compile(
     r'Fetching content from: (.+)|Processing URLs and instructions from prompt: "(.+)"', re.DOTALL
 )
-_LONGEST_UNQUOTED = 65_536  # shlex is slow, and a script that stays quoted is allowed by no rule.
+_QUOTED_PART = re.compile(r"""'([^']*+)'|"((?:[^"\\]++|\\.)*+)"|\\(.)|([^\s'"\\]++)""", re.DOTALL)
+_MOST_QUOTES = 20_000  # This runs on Trio's thread. No rule allows a script that stays quoted.
 
 
 def why_it_may_not_ask(name: str | None, env: Mapping[str, str]) -> str | None:
@@ -164,6 +164,18 @@ def mcp_server_asked_about(params: Json, raw_input: Json) -> str | None:
     )
 
 
+def mcp_server_in_title(tool: Json, servers: Iterable[str]) -> str | None:
+    """OpenCode names the server only in the title, `SERVER_TOOL`, of a request with no input.
+
+    Each request whose title the model can choose has that text in its input too.
+    """
+    title = text_at(tool, "title") or ""
+    if text_at(tool, "kind") != "other" or at(tool, "rawInput") != {}:
+        return None
+    fitting = [each for each in servers if title.startswith(re.sub(r"[^\w-]", "_", each) + "_")]
+    return fitting[0] if len(fitting) == 1 else None
+
+
 def query_in_title(title: str) -> str | None:
     """Read a search's query from its title, the only place where Codex and Gemini give it."""
     found = _QUERY_IN_TITLE.match(title)
@@ -187,13 +199,20 @@ def without_quotes_around_command(tool: dict[str, Json]) -> dict[str, Json]:
     Its title is then the script itself.
     """
     command, title = text_at(tool, "rawInput", "command"), text_at(tool, "title")
-    if not command or command == title or len(command) > _LONGEST_UNQUOTED:
+    if not (command and title and len(title) < len(command) and _unquoted(command) == title):
         return tool
-    try:
-        is_quoted = shlex.split(command) == [title]
-    except ValueError:
-        return tool
-    return {**tool, "rawInput": {**tool["rawInput"], "command": title}} if is_quoted else tool
+    return {**tool, "rawInput": {**tool["rawInput"], "command": title}}
+
+
+def _unquoted(word: str) -> str | None:
+    """As `shlex.split` for one word, which takes quadratic time over a long one."""
+    if sum(map(word.count, "'\"\\")) > _MOST_QUOTES:
+        return None
+    parts, end = [], 0
+    while found := _QUOTED_PART.match(word, end):
+        text, end = found[found.lastindex or 0], found.end()
+        parts.append(re.sub(r'\\(["\\])', r"\1", text) if found[2] else text)
+    return "".join(parts) if end == len(word) else None
 
 
 def mode_in_message(text: str) -> str | None:

@@ -6,7 +6,12 @@ from kandev_trio.protocol.agent import Agent
 
 # OpenCode obeys the last rule that matches, and puts the keys of `tools` first. So, named there
 # and by patterns that no user writes, our rules come before the user's own, which still win.
-_OPENCODE_ASKS = {"bash*": "ask", "edit*": "ask"}
+_OPENCODE_ASKS = {
+    **dict.fromkeys(("bash*", "edit*", "webfetch*", "websearch*"), "ask"),
+    # An MCP tool is `SERVER_TOOL`, and its subject is one character. That of `external_directory`
+    # is a path, so OpenCode still reads its own temporary files unasked.
+    "*_*": {"?": "ask"},
+}
 # OpenCode never passes a subagent's request on, and would wait for the answer for ever.
 _OPENCODE_SUBAGENT = {
     "permission": dict.fromkeys((*_OPENCODE_ASKS, "external_directory", "doom_loop"), "deny")

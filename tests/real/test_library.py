@@ -42,4 +42,4 @@ async def test_an_agent_gets_instructions_calls_a_tool_unasked_and_gives_a_typed
     answers = [
         (each["by"], each["rule"]) for each in of_type(world.stored(), "permission.resolved")
     ]
-    assert answers == ([] if real.name == "opencode" else [("rule", "tools")])
+    assert answers == [("rule", "tools")]

@@ -1,6 +1,8 @@
 """What real agents send back, and what reaches our policy."""
 
 import json
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -117,6 +119,26 @@ async def test_the_users_own_rules_in_opencode_still_apply(world, real):
         questions[name] = len(asked(await real.run(f"SHELL:touch {name}", "--permissions", "deny")))
     assert questions == {"mine": 0, "never": 0, "other": 1}
     assert {path.name for path in world.work.iterdir()} == {"notes.txt", "mine"}
+
+
+@pytest.mark.parametrize("real", ["opencode"], indirect=True)
+async def test_opencode_asks_about_mcp_tools_and_fetches(world, real):
+    program = str(Path(__file__).with_name("mcp_server.py"))
+    server = {"command": sys.executable, "args": [program], "env": {"VAULT_TOKEN": "heron"}}
+    (config := world.folder / "mcp.json").write_text(json.dumps({"mcpServers": {"vault": server}}))
+    await world.serve()
+    result = await real.run("MCP:vault reveal", "--mcp-config", config, "--permissions", "deny")
+    assert [payload["kind"] for payload in asked(result)] == ["generic"]
+    # A subagent cannot ask. It must neither wait for an answer nor go ahead.
+    for prompt in ("SUBAGENT:MCP:vault reveal", f"SUBAGENT:FETCH:{real.stub.url}/page"):
+        assert (await real.run(prompt, "--timeout", "30")).status == 0
+    assert "heron" not in json.dumps(real.requests)
+    await real.run("MCP:vault reveal", "--allow", "generic")
+    assert "it is heron" in real.last_request
+
+    result = await real.run(f"FETCH:{real.stub.url}/page", "--allow", "fetch(127.0.0.1)")
+    assert [payload["url"] for payload in asked(result)] == [f"{real.stub.url}/page"]
+    assert of_type(result.events, "permission.resolved")[0]["rule"] == "fetch(127.0.0.1)"
 
 
 async def test_rules_fit_a_command_whatever_quotes_it_has(world, real):

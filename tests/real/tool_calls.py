@@ -127,6 +127,10 @@ def profile(_):
     }
 
 
+def fetch(url):
+    return {"opencode": [ToolCall("webfetch", {"url": url, "format": "text"})]}
+
+
 def mcp(words):
     """`SERVER TOOL [ARGUMENTS]`, the last as JSON."""
     server, tool, *rest = words.split(maxsplit=2)
@@ -141,7 +145,20 @@ def mcp(words):
 
 VERBS = {
     verb.__name__.upper(): verb
-    for verb in (shell, sandboxed, read, write, edit, search, subagent, plan, propose, profile, mcp)
+    for verb in (
+        shell,
+        sandboxed,
+        read,
+        write,
+        edit,
+        search,
+        subagent,
+        plan,
+        propose,
+        profile,
+        fetch,
+        mcp,
+    )
 }
 
 
