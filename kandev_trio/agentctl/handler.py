@@ -24,6 +24,7 @@ import trio
 
 from kandev_trio.acp.rpc import LineSplitter, LineTooLong
 from kandev_trio.agentctl import children
+from kandev_trio.agentctl.asking import complete
 from kandev_trio.agentctl.conversation import Conversation
 from kandev_trio.agentctl.faults import StartFailed, local_zone
 from kandev_trio.agentctl.lease import Lease
@@ -35,7 +36,6 @@ from kandev_trio.protocol.link import Fault, Stage
 from kandev_trio.protocol.values import evolve
 from kandev_trio.support.processes import Spawn
 from kandev_trio.support.tasks import BulkLane, Changes, Outbox, background, plain_nursery
-from kandev_trio.workspace.paths import resolve_paths
 
 log = logging.getLogger(__name__)
 
@@ -94,8 +94,8 @@ class _AgentHandler:
     _held_failures: Outbox[link.Answered] = attrs.Factory(Outbox)
     _wound_down: trio.Event = attrs.Factory(trio.Event)
     """Set when the agent answers the cancel that the lease's end has caused."""
-    _unresolved: link.Asked | None = None
-    """A permission request whose paths must be resolved before the next line is handled."""
+    _incomplete: link.Asked | None = None
+    """A permission request that must be completed before the next line is handled."""
     _activity: Changes = attrs.Factory(Changes)
     _stall_notice: float = 0
     _silent_since: float = inf
@@ -221,6 +221,8 @@ class _AgentHandler:
                         self._conversation.cancel(command)
                     case link.Permit():
                         self._conversation.permit(command)
+                    case link.Landmarks():
+                        self._start = evolve(self._start, landmarks=command.paths)
                     case link.Stop():
                         self._end(command)
             self._note_activity()
@@ -262,16 +264,17 @@ class _AgentHandler:
                 if self._skipped_lines <= _SKIPPED_LINES_LOGGED:
                     shown = self._conversation.mask(line[:4000].decode(errors="replace"))[:200]
                     log.warning("agent %d: skipped a line on stdout: %r", self._agent.pid, shown)
-            elif self._unresolved:
-                await self._resolve_and_ask(self._unresolved)
+            elif asked := self._incomplete:
+                self._incomplete = None
+                self._channel.put(link.to_line(await complete(asked, self._start)))
 
     def _emit(self, item: Event | link.Message) -> None:
         if type(item) is link.Answered:
             self._on_answered(item)
-        elif type(item) is link.Asked and (item.reads_only or item.request.paths):
-            # Resolving paths takes a thread. `_handle` waits for that before it takes the next
+        elif type(item) is link.Asked:
+            # Completing it takes a thread. `_handle` waits for that before it takes the next
             # line, so the request keeps its place among the agent's messages.
-            self._unresolved = item
+            self._incomplete = item
         else:
             self._channel.put(link.to_line(item))
 
@@ -293,19 +296,6 @@ class _AgentHandler:
             if not self._lease.reason:
                 for answer in answers:
                     self._channel.put(link.to_line(answer))
-
-    async def _resolve_and_ask(self, asked: link.Asked) -> None:
-        self._unresolved = None
-        cwd, home = self._start.cwd, self._start.env.get("HOME")
-        homes = await resolve_paths([home], cwd) if home else None
-        resolved = evolve(
-            asked,
-            reads_only=asked.reads_only and await resolve_paths(asked.reads_only, cwd),
-            real_paths=await resolve_paths(asked.request.paths, cwd),
-            works_in=asked.works_in and await resolve_paths(asked.works_in, cwd),
-            user_home=homes[0] if homes else None,
-        )
-        self._channel.put(link.to_line(resolved))
 
     # Stalls.
 

@@ -57,17 +57,15 @@ class ToolState:
     """The plan that the call puts up for approval, if it does."""
     fitted: dict[str, tuple[Json, Json, bool]] = attrs.field(factory=dict)
     """The cache of `_Cutter.once`: JSON as it came, as it fits its limit, and if it was cut."""
+    joined: tuple[Json, str | None] = (None, None)
+    """The cache of `command`: an input, and its command."""
 
     @property
     def command(self) -> str | None:
         """The command line in the call's input, whether it came as text or as words."""
-        words = at(self.raw_input, "command")
-        command = shlex.join(words) if _are_words(words) else None
-        command = command or first_text(self.raw_input, "command", "cmd")
-        arguments = at(self.raw_input, "args")
-        if command and _are_words(arguments):
-            return f"{command} {shlex.join(arguments)}"
-        return command
+        if self.joined[0] is not self.raw_input:
+            self.joined = self.raw_input, _command_in(self.raw_input)
+        return self.joined[1]
 
     @property
     def command_folders(self) -> tuple[str, ...]:
@@ -111,6 +109,16 @@ class ToolState:
         if type(self.raw_output) is str and self.raw_output:
             return self.raw_output
         return self.text or first_text(self.raw_output, *quirks.OUTPUT_KEYS) or ""
+
+
+def _command_in(raw_input: Json) -> str | None:
+    words = at(raw_input, "command")
+    command = shlex.join(words) if _are_words(words) else None
+    command = command or first_text(raw_input, "command", "cmd")
+    arguments = at(raw_input, "args")
+    if command and _are_words(arguments):
+        return f"{command} {shlex.join(arguments)}"
+    return command
 
 
 def _are_words(items: Json) -> bool:

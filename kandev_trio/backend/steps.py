@@ -10,6 +10,7 @@ from kandev_trio.backend.boot import Boot
 from kandev_trio.backend.digest import read_digest
 from kandev_trio.backend.folders import folder_of
 from kandev_trio.backend.live_session import LiveSession
+from kandev_trio.permissions import policy
 from kandev_trio.protocol import link
 from kandev_trio.protocol.agent import Agent
 from kandev_trio.protocol.errors import InvalidRequest
@@ -166,6 +167,7 @@ class Steps:
             agent_options=settings.agent_options,
             instructions=settings.instructions,
             mcp_servers={**settings.mcp_servers, **session.tool_servers},
+            landmarks=policy.landmarks(record, self._boot.options.config),
         )
         execution.send(order)
         has_tools = bool(session.tool_servers)

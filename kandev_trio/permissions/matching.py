@@ -1,16 +1,15 @@
 """Says which rule, if any, fits a permission request.
 
 Doubt never allows: an allow rule must fit every part of a request for certain, while a deny rule
-that only might fit is reported too.
+that only might fit is reported too. This runs on Trio's thread, so it parses nothing: agentctl has
+read the request's command, and the rules come compiled.
 """
 
 import fnmatch
 import posixpath
 import re
 import shlex
-from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache
-from itertools import pairwise
+from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
@@ -18,15 +17,21 @@ from urllib.parse import urlsplit
 import attrs
 
 from kandev_trio.protocol.payloads import FetchPayload, ShellPayload
-from kandev_trio.protocol.rules import PATH_KINDS, Rule, parse_rule
-from kandev_trio.protocol.shell import SHELLS, UNKNOWN, Command, read_line
+from kandev_trio.protocol.rules import (
+    AGENTS_SETTINGS,
+    PATH_KINDS,
+    SEPARATOR,
+    PathRule,
+    Rule,
+    Rules,
+    ShellRule,
+    sift_allow_rules,
+)
+from kandev_trio.protocol.shell import UNKNOWN, Command, without_timeout
 
 if TYPE_CHECKING:
-    from pathspec import GitIgnoreSpec
-
     from kandev_trio.protocol import link
 
-_SEPARATOR = "\0"
 # Libraries disagree about anything fancier, such as a user name or a backslash before the host.
 _PLAIN_URL = re.compile(r"https?://[a-z0-9._-]+(?::\d+)?(?:[/?#]\S*)?", re.IGNORECASE)
 _LONGEST_SUGGESTION = 200
@@ -42,7 +47,7 @@ class Place:
 
     def is_within(self, path: PurePath) -> bool:
         """Whether a resolved path lies under `cwd`, and does not reach our home."""
-        reaches_home = path.is_relative_to(self.home) or self.home.is_relative_to(path)
+        reaches_home = _below(path, self.home) or _below(self.home, path)
         in_worktree = self.cwd.parent.is_relative_to(self.home / "worktrees")
         return path.is_relative_to(self.cwd) and (in_worktree or not reaches_home)
 
@@ -55,60 +60,43 @@ class Denial:
     certain: bool
 
 
-def denial(texts: Iterable[str], asked: "link.Asked", place: Place) -> Denial | None:
-    """Return the first deny rule that fits for certain, or else the first that might."""
-    payload = asked.request.payload
-    kinds = {payload.kind}
-    if payload.kind == "search":
-        kinds.add("read")
-    if asked.runs_command:
-        kinds.add("shell")
-    rules = [rule for rule in map(parse_rule, texts) if rule.kind in kinds]
-    if not rules:
-        return None
-    line = payload.command if isinstance(payload, ShellPayload) else ""
-    commands = _possible_commands(line) if line.strip() else [(UNKNOWN,)]
+def denial(lists: Sequence[Rules], asked: "link.Asked", place: Place) -> Denial | None:
+    """Return a deny rule that fits for certain, or else one that might."""
     doubtful = None
-    for rule in rules:
-        fits = _denies(rule, asked, place, commands)
+    for rule, fits in _denials(lists, asked, place):
         if fits:
             return Denial(rule.text, certain=True)
-        if fits is None or payload.truncated:
+        if fits is None or asked.request.payload.truncated:
             doubtful = doubtful or Denial(rule.text, certain=False)
     return doubtful
 
 
-def allowance(texts: Iterable[str], asked: "link.Asked", place: Place) -> str | None:
+def allowance(lists: Sequence[Rules], asked: "link.Asked", place: Place) -> str | None:
     """If these rules allow every part of the request, return the first part's rule."""
     payload = asked.request.payload
-    rules = [rule for rule in map(parse_rule, texts) if rule.kind == payload.kind]
+    rules = [rule for each in lists for rule in each.allow.of_kind(payload.kind)]
     # An agent can name a folder beside a command, which is as good as a `cd` before it.
-    if not rules or payload.truncated or not _may_allow(asked.works_in, place):
+    if not rules or payload.truncated or not _may_work_in(asked.works_in, place):
         return None
+    parts: list[Rule | None]
     if isinstance(payload, ShellPayload):
-        parts = [
-            [rule for rule in rules if _fits_command(rule.pattern, command)]
-            for command in _commands_to_allow(payload, place)
-        ]
+        parts = [_rule_for_command(lists, each) for each in _commands_to_allow(asked, place)]
     elif payload.kind in PATH_KINDS:
-        fits = _fits_file if payload.kind == "edit" else _fits_file_or_folder
         parts = [
-            [rule for rule in rules if fits(rule.pattern, path)]
-            for path in _paths_to_allow(asked, place)
+            _rule_for_path(rules, path, asked, place) for path in _paths_to_allow(asked, place)
         ]
     elif isinstance(payload, FetchPayload):
-        parts = [[rule for rule in rules if _fits_host(rule.pattern, payload.url)]]
+        parts = [next((rule for rule in rules if _fits_host(rule.pattern, payload.url)), None)]
     else:
-        parts = [] if asked.runs_command else [rules]
-    return parts[0][0].text if parts and all(parts) else None
+        parts = [] if asked.runs_command else [rules[0]]
+    return parts[0].text if parts and parts[0] and all(parts) else None
 
 
 def suggestion(asked: "link.Asked", place: Place) -> str | None:
     """Return the narrowest rule that would allow this request, if there is a short one."""
     payload, pattern = asked.request.payload, None
-    if isinstance(payload, ShellPayload) and len(payload.command) <= _LONGEST_SUGGESTION:
-        commands = _commands_to_allow(payload, place)
-        pattern = shlex.join(commands[0]) if commands else None
+    if isinstance(payload, ShellPayload):
+        pattern = next(map(_spelt, _commands_to_allow(asked, place)), None)
     elif payload.kind in PATH_KINDS:
         pattern = next((f"/{path}" for path in _paths_to_allow(asked, place)), None)
     elif isinstance(payload, FetchPayload):
@@ -117,61 +105,110 @@ def suggestion(asked: "link.Asked", place: Place) -> str | None:
     if not pattern or len(pattern) > _LONGEST_SUGGESTION or re.search(r"[*?\[\\]", pattern):
         return None
     rule = f"{payload.kind}({pattern})"
-    try:
-        return allowance([rule], asked, place) if rule.isprintable() else None
-    except ValueError:
-        return None
+    usable = sift_allow_rules((rule,)).usable if rule.isprintable() else ()
+    return allowance([Rules.compile(usable, ())], asked, place)
 
 
-def _denies(
-    rule: Rule, asked: "link.Asked", place: Place, commands: Sequence[Command]
-) -> bool | None:
-    """Whether a deny rule fits the request, or None if that cannot be told."""
-    if rule.pattern is None:
-        return True
-    if rule.kind == "fetch":
-        return _fits_host(rule.pattern, getattr(asked.request.payload, "url", None))
-    if rule.kind in PATH_KINDS:
-        return _denies_path(rule.pattern, asked, place)
-    # A program is the same wherever it is called from.
-    spellings = [*commands, *((PurePath(name).name, *rest) for name, *rest in commands)]
-    patterns = [each for each in (rule.pattern, rule.also_denies) if each]
-    if any(_fits_command(pattern, command) for pattern in patterns for command in spellings):
-        return True
-    return None if any(_may_fit(rule.pattern, command) for command in spellings) else False
+def _denials(
+    lists: Sequence[Rules], asked: "link.Asked", place: Place
+) -> Iterator[tuple[Rule, bool | None]]:
+    """Yield deny rules, each with whether it fits the request, or None if that cannot be told."""
+    payload = asked.request.payload
+    kinds = [payload.kind, "read"] if payload.kind == "search" else [payload.kind]
+    for rules in lists:
+        if asked.runs_command or payload.kind == "shell":
+            yield from _denials_of_script(rules, asked.script)
+        for rule in (
+            rule for kind in kinds if kind != "shell" for rule in rules.deny.of_kind(kind)
+        ):
+            if isinstance(rule, PathRule):
+                yield rule, _denies_path(rule, asked, place)
+            else:
+                yield rule, _fits_host(rule.pattern, getattr(payload, "url", None))
 
 
 # Commands.
 
 
-def _commands_to_allow(payload: ShellPayload, place: Place) -> list[Command]:
-    stays_here = (("cd", str(place.cwd)), ("cd", "."))
-    commands = _plain_commands(payload.command) or []
-    return [command for command in commands if command not in stays_here]
+def _commands_to_allow(asked: "link.Asked", place: Place) -> list["link.Invocation"]:
+    commands = asked.script.sure if asked.script else ()
+    return [each for each in commands if not _may_work_in(each.leads_to, place)]
 
 
-def _fits_command(pattern: str | None, command: Command) -> bool:
-    return pattern is None or bool(_command_regex(pattern).match(_SEPARATOR.join(command)))
+def _rule_for_command(lists: Sequence[Rules], command: "link.Invocation") -> Rule | None:
+    for words in dict.fromkeys((command.words, without_timeout(command.words))):
+        text = SEPARATOR.join(words)
+        for rule in (rule for each in lists for rule in each.allow.for_command(words)):
+            if rule.assignments == command.assignments and _fits_any(rule.globs, text):
+                return rule
+    return None
 
 
-def _may_fit(pattern: str, command: Command) -> bool:
-    """Whether some value of the command's unknown words would make the pattern fit."""
-    if UNKNOWN not in command:
+def _spelt(command: "link.Invocation") -> str:
+    pairs = (each.partition("=") for each in command.assignments)
+    assignments = "".join(f"{name}={shlex.quote(text)} " for name, _, text in pairs)
+    return assignments + shlex.join(without_timeout(command.words))
+
+
+def _denials_of_script(
+    rules: Rules, script: "link.Script | None"
+) -> Iterator[tuple[Rule, bool | None]]:
+    if not (all_of_them := rules.deny.of_kind("shell")):
+        return
+    yield all_of_them[0], False if script and script.is_complete else None
+    yield from ((rule, True) for rule in rules.deny.for_command(()) if rule.pattern is None)
+    if script is None:
+        return
+    # `export` and `env` assign too, so an assignment counts wherever the line has it.
+    assigned = set(script.assignments).union(*script.possible)
+    for words in script.possible:
+        text = SEPARATOR.join(words)
+        known = words[: words.index(UNKNOWN)] if UNKNOWN in words else None
+        for rule in rules.deny.for_command(words):
+            is_assigned = assigned.issuperset(rule.assignments)
+            if _fits_any(rule.deny_globs, text):
+                yield rule, is_assigned or (None if UNKNOWN in assigned else False)
+            elif known is not None and _may_fit(rule, known):
+                yield rule, None
+        if known is not None and (longer := rules.deny.going_on_from(known)):
+            yield longer, None
+
+
+def _may_fit(rule: ShellRule, known: Command) -> bool:
+    """Whether the rule fits some command that begins with these words."""
+    text = SEPARATOR.join(known)
+    return any(
+        start.startswith(text) or (rest and text.startswith(start))
+        for start, *rest in rule.deny_globs
+    )
+
+
+def _fits_any(globs: list[list[str]], text: str) -> bool:
+    return any(_fits(pieces, text) for pieces in globs)
+
+
+def _fits(pieces: list[str], text: str) -> bool:
+    """Only `*` is special: it fits any text, of any number of words. So nothing needs a regex."""
+    if len(pieces) == 1:
+        return text == pieces[0]
+    at, end = len(pieces[0]), len(text) - len(pieces[-1])
+    if at > end or not (text.startswith(pieces[0]) and text.endswith(pieces[-1])):
         return False
-    known = _SEPARATOR.join(command[: command.index(UNKNOWN)])
-    start, star, _ = _SEPARATOR.join(shlex.split(pattern)).partition("*")
-    return start.startswith(known) or bool(star and known.startswith(start))
-
-
-@lru_cache(maxsize=1024)
-def _command_regex(pattern: str) -> re.Pattern[str]:
-    """Compile a command pattern. Only `*` is special: it fits any text, of any number of words."""
-    glob = re.sub(r"[?\[]", r"[\g<0>]", _SEPARATOR.join(shlex.split(pattern)))
-    globs = {glob, glob.removesuffix(f"{_SEPARATOR}*")}
-    return re.compile("|".join(map(fnmatch.translate, sorted(globs))))
+    for piece in pieces[1:-1]:
+        if (at := text.find(piece, at, end)) < 0:
+            return False
+        at += len(piece)
+    return True
 
 
 # Paths.
+
+
+def _below(path: PurePath, folder: PurePath) -> str | None:
+    """The way from a folder to a path in it, whatever their case, which a Mac's disk ignores."""
+    depth = len(folder.parts)
+    is_inside = "/".join(path.parts[:depth]).casefold() == "/".join(folder.parts).casefold()
+    return ("/".join(path.parts[depth:]) or ".") if is_inside else None
 
 
 def _paths_to_allow(asked: "link.Asked", place: Place) -> list[str]:
@@ -187,46 +224,72 @@ def _touched(asked: "link.Asked") -> tuple[str, ...] | None:
     return asked.real_paths if asked.request.payload.kind == "edit" else asked.reads_only
 
 
-def _may_allow(paths: tuple[str, ...] | None, place: Place) -> bool:
-    """Whether the paths are known, and all in the session's folder but outside any `.git`."""
-    return paths is not None and all(
-        place.is_within(PurePath(path)) and ".git" not in path.lower().split("/") for path in paths
+def _named(asked: "link.Asked", place: Place) -> list[PurePath]:
+    return [PurePath(posixpath.normpath(place.cwd / path)) for path in asked.request.paths]
+
+
+def _may_allow(paths: tuple[str, ...], place: Place) -> bool:
+    """Whether the paths are all in the session's folder, but outside any `.git`."""
+    return all(
+        place.is_within(PurePath(path)) and ".git" not in path.casefold().split("/")
+        for path in paths
     )
 
 
-def _fits_file(pattern: str | None, path: str) -> bool:
-    # Unlike git, pathspec stops at a line break.
-    return pattern is None or _spec(pattern).match_file(path.replace("\n", UNKNOWN))
+def _may_work_in(folders: tuple[str, ...] | None, place: Place) -> bool:
+    if folders is None or not _may_allow(folders, place):
+        return False
+    return not any(_settings_in(PurePath(folder), place) for folder in folders)
 
 
-def _fits_file_or_folder(pattern: str | None, path: str) -> bool:
+def _settings_in(path: PurePath, place: Place) -> set[str]:
+    """Those of `AGENTS_SETTINGS` that a path in the session's folder goes through."""
+    return set((_below(path, place.cwd) or "").casefold().split("/")).intersection(AGENTS_SETTINGS)
+
+
+def _rule_for_path(rules: list[Rule], path: str, asked: "link.Asked", place: Place) -> Rule | None:
+    """A rule allows an agent's own settings only by name, whichever end of a link has that."""
+    real = place.cwd / path
+    guarded = _settings_in(real, place)
+    for name in AGENTS_SETTINGS:
+        if name in asked.landmarks and _below(real, PurePath(asked.landmarks[name])):
+            guarded.add(name)
+    for named in _named(asked, place):
+        if str(named) not in (asked.real_paths or ()):
+            guarded |= _settings_in(named, place)
+    spellings = _spellings(path, may_be_folder=asked.request.payload.kind != "edit")
+    for rule in rules:
+        if isinstance(rule, PathRule):
+            if guarded <= rule.names and any(map(rule.spec.match_file, spellings)):
+                return rule
+        elif not guarded:
+            return rule
+    return None
+
+
+def _spellings(path: str, *, may_be_folder: bool) -> list[str]:
+    path = path.replace("\n", UNKNOWN)  # Unlike git, pathspec stops at a line break.
     # `src/**` and `src/` fit a folder only by what is in it.
-    return _fits_file(pattern, path) or _fits_file(pattern, f"{path}/{UNKNOWN}")
+    return [path, f"{path}/{UNKNOWN}".removeprefix("./")] if may_be_folder else [path]
 
 
-def _denies_path(pattern: str, asked: "link.Asked", place: Place) -> bool | None:
-    """Try each path as it is named and as it resolves: a pattern may name either end of a link."""
-    named = [posixpath.normpath(place.cwd / path) for path in asked.request.paths]
-    resolved = _touched(asked)
-    base, is_anywhere = place.cwd, "/" not in pattern.rstrip("/") or pattern.startswith("**/")
-    if pattern.startswith("//"):
-        base, pattern = PurePath("/"), pattern[1:]
-    elif pattern.startswith("~/"):
-        if asked.user_home is None:
-            return None
-        base, pattern = PurePath(asked.user_home), pattern[1:]
-    for path in map(PurePath, (*named, *(asked.real_paths or ()), *(resolved or ()))):
-        root = base if path.is_relative_to(base) or not is_anywhere else PurePath("/")
-        if path.is_relative_to(root) and _fits_file_or_folder(pattern, str(path.relative_to(root))):
-            return True
+def _denies_path(rule: PathRule, asked: "link.Asked", place: Place) -> bool | None:
+    """Try each path as it is named and as it resolves, and by way of the rule's own links."""
+    base = {".": str(place.cwd), "/": "/", "~": asked.user_home}[rule.base]
+    if base is None:
+        return None
+    resolved, leads_to = _touched(asked), asked.landmarks.get(rule.landmark or "")
+    real = map(PurePath, (*(asked.real_paths or ()), *(resolved or ())))
+    for path in dict.fromkeys((*_named(asked, place), *real)):
+        ways = [_below(path, PurePath(base))]
+        if rule.is_anywhere and not ways[0]:
+            ways.append(_below(path, PurePath("/")))
+        if leads_to and (rest := _below(path, PurePath(leads_to))):
+            ways.append(str(PurePath(rule.stem, rest)))
+        for each in (each for way in ways if way for each in _spellings(way, may_be_folder=True)):
+            if rule.spec.match_file(each) or any(it.search(each) for it in rule.in_any_case):
+                return True
     return False if resolved else None
-
-
-@lru_cache(maxsize=1024)
-def _spec(pattern: str) -> "GitIgnoreSpec":
-    from pathspec import GitIgnoreSpec
-
-    return GitIgnoreSpec.from_lines([pattern])
 
 
 # Hosts.
@@ -241,162 +304,3 @@ def _fits_host(pattern: str | None, url: str | None) -> bool | None:
     if pattern is None:
         return True
     return fnmatch.fnmatchcase(host, pattern) if (host := _host(url)) else None
-
-
-# The commands behind those that run others, such as `sh -c`, `env` and `sudo`.
-#
-# The two readings err in opposite directions. An allow rule must cover all that a line is sure to
-# run, and gets nothing if that is in doubt. A deny rule is tried on all that it might run.
-
-# These run the command that follows their own options and assignments.
-_PREFIXES = {
-    "env",
-    "sudo",
-    "doas",
-    "command",
-    "builtin",
-    "exec",
-    "nohup",
-    "time",
-    "nice",
-    "ionice",
-    "timeout",
-    "setsid",
-    "stdbuf",
-    "xargs",
-    "busybox",
-    "watch",
-    "strace",
-    "unshare",
-}
-# Any of their arguments may begin a command, or be a line of them.
-_ANYWHERE = {"flock", "chroot", "su", "runuser", "script", "taskset", "trap", "alias", "parallel"}
-_FIND_ACTIONS = {"-exec", "-execdir", "-ok", "-okdir"}
-_OPTION_WITH_SCRIPT = re.compile(r"-[a-zA-Z]*c[a-zA-Z]*")
-_OPTION_FOR_STDIN = re.compile(r"-[a-zA-Z]*s[a-zA-Z]*")
-_OPTION_WITH_VALUE = re.compile(r"[-+][a-zA-Z]*[oO]|--rcfile|--init-file")
-_NOT_THE_COMMAND = re.compile(r"[-+]|\.?\d|.*=", re.DOTALL)
-_MAY_BE_A_LINE = re.compile(r"[\s;&|]")
-# These take a variable's name. They assign to it, and run any `$(...)` in its subscript.
-_TAKE_A_VARIABLE = {
-    "read",
-    "readarray",
-    "mapfile",
-    "getopts",
-    "let",
-    "declare",
-    "typeset",
-    "local",
-    "export",
-    "readonly",
-    "unset",
-}
-# Only the system's own shell is seen through: `./bash` may be anything.
-_USUAL_WRAPPER = re.compile(r"(?:(?:/usr)?/bin/)?(?:sh|bash|dash|zsh)(?: -l)? -l?c")
-_MOST_LOOKS = 64
-
-
-def _plain_commands(text: str) -> list[Command] | None:
-    """The commands that allow rules must cover, or None if no rule can allow this line.
-
-    The `bash -lc '...'` that agents put around a command is no command itself.
-    """
-    commands, todo = [], [text]
-    for _ in range(_MOST_LOOKS):
-        line = read_line(todo.pop())
-        if not line.plain or not line.commands:
-            return None
-        for command in line.commands:
-            if UNKNOWN in command[:1] or _names_a_variable(command):
-                return None
-            if _is_usual_wrapper(command):
-                todo.append(command[-1])
-            else:
-                commands.append(command)
-        if not todo:
-            return commands
-    return None
-
-
-def _possible_commands(text: str) -> list[Command]:
-    """List all that the line may run, for deny rules. `(UNKNOWN,)` stands for any command."""
-    found: list[Command] = []
-    todo = list(_commands_in(text))
-    looks = 0
-    while todo and looks < _MOST_LOOKS:
-        found.append(command := todo.pop())
-        if behind := list(_behind(command)):
-            todo, looks = todo + behind, looks + 1
-    return [*found, *todo, (UNKNOWN,)] if todo else found
-
-
-def _names_a_variable(command: Command) -> bool:
-    """Whether it is a builtin that may assign or substitute, though its line shows neither."""
-    match command:
-        case ("printf", first, *_):
-            return first.startswith(("-v", UNKNOWN))
-        case ("test" | "[", *arguments):
-            return "-v" in arguments or UNKNOWN in arguments
-        case ("wait", *arguments):
-            return any(word.startswith(("-", UNKNOWN)) for word in arguments)
-    return not _TAKE_A_VARIABLE.isdisjoint(command[:1])
-
-
-def _is_usual_wrapper(command: Command) -> bool:
-    *wrapper, script = command
-    is_known = script != UNKNOWN and not script.startswith(("-", "+"))
-    is_split = any(" " in word for word in wrapper)
-    return is_known and not is_split and bool(_USUAL_WRAPPER.fullmatch(" ".join(wrapper)))
-
-
-def _commands_in(text: str) -> Iterator[Command]:
-    line = read_line(text)
-    yield from filter(None, line.commands)
-    if not line.certain:
-        yield (UNKNOWN,)
-
-
-def _behind(command: Command) -> Iterator[Command]:
-    """Yield the commands that this one may run in its turn.
-
-    It errs towards too many, which spares it knowing each program's options.
-    """
-    name, arguments = PurePath(command[0]).name, command[1:]
-    if not arguments and _MAY_BE_A_LINE.search(command[0]):  # Codex may leave a script quoted.
-        yield from _commands_in(command[0])
-    if name == "eval":
-        yield from _commands_in(" ".join(arguments).removeprefix("-- "))
-    elif name in SHELLS or name in ("source", "."):
-        yield from _behind_shell(arguments)
-    elif name == "find":
-        starts = [place + 1 for place, word in enumerate(arguments) if word in _FIND_ACTIONS]
-        yield from (_with_unknown_files(arguments[start:]) for start in starts[:_MOST_LOOKS])
-    elif name in _PREFIXES or name in _ANYWHERE:
-        for place, word in enumerate(arguments[:_MOST_LOOKS]):
-            rest = arguments[place:]
-            yield _with_unknown_files(rest) if name == "xargs" else rest
-            if _MAY_BE_A_LINE.search(word):  # As for `env -S`, `watch` and `su -c`.
-                yield from _commands_in(re.sub(r"^-S|^[\w-]+=", "", word))
-            may_be_a_value = place > 0 and arguments[place - 1].startswith("-")
-            if not (name in _ANYWHERE or may_be_a_value or _NOT_THE_COMMAND.match(word)):
-                return
-        if len(arguments) > _MOST_LOOKS:
-            yield (UNKNOWN,)
-
-
-def _behind_shell(arguments: Command) -> Iterator[Command]:
-    operands = [
-        word
-        for before, word in pairwise(("", *arguments))
-        if not (word.startswith(("-", "+")) or _OPTION_WITH_VALUE.fullmatch(before))
-    ]
-    has_script_file = operands and not operands[0].startswith((UNKNOWN, "/dev/", "/proc/"))
-    if any(map(_OPTION_WITH_SCRIPT.fullmatch, arguments)):
-        for operand in operands[:_MOST_LOOKS]:
-            yield from _commands_in(operand)
-    elif not has_script_file or any(map(_OPTION_FOR_STDIN.fullmatch, arguments)):
-        yield (UNKNOWN,)  # It reads its commands from a pipe.
-
-
-def _with_unknown_files(command: Command) -> Command:
-    return (*(UNKNOWN if "{}" in word else word for word in command), UNKNOWN)

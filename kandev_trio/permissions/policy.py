@@ -43,7 +43,8 @@ def judge(
     request, place = asked.request, _place_of(session, home)
     policy = session.settings.permissions
     allow_once = None if is_question(request) else request.option("allow_once")
-    denial = matching.denial((*session.settings.deny, *config.deny), asked, place)
+    rules = (session.settings.rules, config.rules)
+    denial = matching.denial(rules, asked, place)
     if denial and (denial.certain or policy is Policy.ALLOW):
         notice = None if denial.certain else _unreadable(denial.rule)
         reject_once = request.option("reject_once")
@@ -51,13 +52,18 @@ def judge(
     if allow_once and not denial:
         if session.has_tools and asked.mcp_server == HOST_SERVER:  # To give a tool is to allow it.
             return Answer(option_id=allow_once, by=By.RULE, rule=_HOSTS_TOOLS)
-        if rule := matching.allowance((*session.settings.allow, *config.allow), asked, place):
+        if rule := matching.allowance(rules, asked, place):
             return Answer(option_id=allow_once, by=By.RULE, rule=rule)
         if policy is Policy.READS and reads_are_confined(asked.reads_only, place):
             return Answer(option_id=allow_once, by=By.POLICY)
     if policy in (Policy.ASK, Policy.READS):
         return None
     return _without_waiting(request, allow=policy is Policy.ALLOW)
+
+
+def landmarks(session: "SessionRecord", config: Config) -> tuple[str, ...]:
+    """The paths that `judge` needs to have resolved, beside a request's own."""
+    return tuple(dict.fromkeys((*session.settings.rules.landmarks, *config.rules.landmarks)))
 
 
 def suggest_rule(asked: "link.Asked", session: "SessionRecord", home: PurePath) -> str | None:

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Any
 
 import attrs
@@ -10,7 +11,7 @@ from attrs.validators import optional
 
 from kandev_trio.protocol import codec
 from kandev_trio.protocol.errors import InvalidRequest
-from kandev_trio.protocol.rules import check_allow_rules, check_deny_rules
+from kandev_trio.protocol.rules import Rules, check_allow_rules, check_deny_rules, sift_allow_rules
 from kandev_trio.protocol.validation import parse_duration
 from kandev_trio.protocol.values import fields, value
 
@@ -91,6 +92,10 @@ class Config:
     notify_command: tuple[str, ...] = ()
     agents: Mapping[str, AgentConfig] = attrs.field(factory=dict)
     machines: Mapping[str, MachineConfig] = attrs.field(factory=dict)
+
+    @cached_property
+    def rules(self) -> Rules:
+        return Rules.compile(sift_allow_rules(self.allow).usable, self.deny)
 
 
 def parse_config(text: str, source: str) -> Config:

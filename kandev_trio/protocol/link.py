@@ -149,6 +149,8 @@ class Start(Message):
     """`Ready` waits for the agent's report of its log-in, which a turn can do without."""
     agent: Agent | None = attrs.field(default=None, repr=False)
     """An agentctl on another machine makes the environment from its own, and only adds `env`."""
+    landmarks: tuple[str, ...] = ()
+    """The paths that rules name. Each request about files says where they lead just then."""
 
 
 @value
@@ -188,6 +190,13 @@ class Permit(Message):
 
 
 @value
+class Landmarks(Message):
+    """The rules have changed. These replace `Start.landmarks`."""
+
+    paths: tuple[str, ...]
+
+
+@value
 class Stop(Message):
     patience: float
     """Seconds for all the polite steps together."""
@@ -214,6 +223,29 @@ class Answered(Message):
 
 
 @value
+class Invocation:
+    """A command that a line runs, with its quotes removed."""
+
+    words: tuple[str, ...]
+    assignments: tuple[str, ...] = ()
+    leads_to: tuple[str, ...] | None = None
+    """For a `cd`: every folder in which it may end, if that can be told."""
+
+
+@value
+class Script:
+    """A shell line as `permissions.commands` reads it. By default, nothing is known of it."""
+
+    sure: tuple[Invocation, ...] = ()
+    """All that it does, for allow rules. It is empty if no rule can allow the line."""
+    possible: tuple[tuple[str, ...], ...] = ()
+    """All that it is seen to run, or to hand to a program that runs it, for deny rules."""
+    assignments: tuple[str, ...] = ()
+    is_complete: bool = False
+    """It can run nothing but `possible`."""
+
+
+@value
 class Asked(Message):
     """A permission request, with what the policy and the rules need to judge it.
 
@@ -230,6 +262,10 @@ class Asked(Message):
     """The folder that a command is to run in, if the agent names one other than the session's."""
     user_home: str | None = None
     """What `~` means to the agent."""
+    landmarks: Mapping[str, str] = attrs.field(factory=dict)
+    """Where each of `Start.landmarks` leads."""
+    script: Script | None = None
+    """The payload's command. It is read once, and there, so that no session waits for another's."""
     runs_command: bool = False
     """The tool runs a command, even if its payload does not show which."""
     mcp_server: str | None = None

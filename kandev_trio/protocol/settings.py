@@ -10,13 +10,14 @@ its type in a request in `SettingChanges`. A test fails if the two disagree.
 
 from collections.abc import Callable, Mapping
 from enum import StrEnum
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import attrs
 
 from kandev_trio.protocol import validation
 from kandev_trio.protocol.mcp import McpServer, parse_mcp_servers
-from kandev_trio.protocol.rules import check_allow_rules, check_deny_rules
+from kandev_trio.protocol.rules import Rules, check_allow_rules, check_deny_rules, sift_allow_rules
 from kandev_trio.protocol.values import FrozenMap, Json, evolve, fields, value
 
 Validator = Callable[[Any, str], object]
@@ -146,6 +147,10 @@ class Settings(VisibleSettings):
         limits_agent=False,
     ).with_default(FrozenMap({}))
 
+    @cached_property
+    def rules(self) -> Rules:
+        return Rules.compile(self.allow, self.deny)
+
     def visible(self) -> dict[str, Any]:
         """The fields of `SessionInfo` that come from here."""
         return {field.name: getattr(self, field.name) for field in fields(VisibleSettings)}
@@ -164,6 +169,8 @@ class Settings(VisibleSettings):
                 changes[name] = setting.parse(given or {}, name)
             elif given is not None:
                 changes[name] = None if given == "" and not setting.empty_is_off else given
+        if request.allow:
+            changes["allow"] = sift_allow_rules(request.allow).usable
         return evolve(self, **changes)
 
 

@@ -7,7 +7,7 @@ from kandev_trio.permissions.policy import Answer
 from kandev_trio.protocol import events as e
 from kandev_trio.protocol import link
 from kandev_trio.protocol.outcome import By, Reason
-from kandev_trio.protocol.rules import check_allow_rules, check_deny_rules
+from kandev_trio.protocol.rules import check_deny_rules, check_usable_allow_rule
 from kandev_trio.protocol.values import evolve
 from kandev_trio.session.draft import Draft, Notify
 from kandev_trio.session.state import Contact, LastDenial, Pending
@@ -17,7 +17,7 @@ def on_asked(draft: Draft, asked: link.Asked) -> None:
     """Answer a request by the rules and the policy, or else call for a person."""
     state, context, request = draft.state, draft.context, asked.request
     answer, is_held_back = _judge(draft, asked), _is_behind(draft)
-    if not (answer or policy.judge(asked, draft.record, context.config, context.home)):
+    if not (answer or (is_held_back and _by_policy(draft, asked))):
         suggested = policy.suggest_rule(asked, draft.record, context.home)
         request = evolve(request, suggested_rule=suggested)
     request = draft.emit(request, state.active_turn)
@@ -44,7 +44,9 @@ def notify_of_held_back(draft: Draft) -> None:
 
 
 def judge_again(draft: Draft) -> None:
-    """Answer each waiting request that the rules or the policy now cover."""
+    """The rules or the policy may have changed. Answer each waiting request that they cover."""
+    if draft.state.agent and (paths := policy.landmarks(draft.record, draft.context.config)):
+        draft.send(link.Landmarks(paths=paths))
     for permission_id, pending in draft.state.requests.items():
         if answer := _judge(draft, pending.asked):
             resolve(draft, permission_id, answer)
@@ -54,13 +56,18 @@ def keep_rule(draft: Draft, rule: str, *, allows: bool) -> None:
     """Add a rule to the session's own. Raises InvalidRequest if it cannot be read."""
     settings = draft.record.settings
     if allows:
-        check_allow_rules([rule], "rule")
+        check_usable_allow_rule(rule, "rule")
         settings = evolve(settings, allow=tuple(dict.fromkeys((*settings.allow, rule))))
     else:
         check_deny_rules([rule], "rule")
         settings = evolve(settings, deny=tuple(dict.fromkeys((*settings.deny, rule))))
     draft.record = evolve(draft.record, settings=settings)
     judge_again(draft)
+
+
+def tell_of_skipped_rules(draft: Draft, warning: str) -> None:
+    """Put the warning where the console and other clients will see it."""
+    draft.emit(e.AgentNotice(code="rules_skipped", message=warning), None)
 
 
 def cancel_all(draft: Draft, by: By | Reason) -> None:
@@ -103,14 +110,17 @@ def resolve(draft: Draft, permission_id: str, answer: Answer) -> None:
 
 
 def _judge(draft: Draft, asked: link.Asked) -> Answer | None:
-    context = draft.context
-    if context.shutting_down:
+    if draft.context.shutting_down:
         return Answer(option_id=None, by=Reason.BACKEND_SHUTDOWN)
     if draft.state.is_winding_down:
         return Answer(option_id=None, by=By.CANCEL)
     if _is_behind(draft):  # The frames that are still to come may withdraw the request.
         return None
-    return policy.judge(asked, draft.record, context.config, context.home)
+    return _by_policy(draft, asked)
+
+
+def _by_policy(draft: Draft, asked: link.Asked) -> Answer | None:
+    return policy.judge(asked, draft.record, draft.context.config, draft.context.home)
 
 
 def _is_behind(draft: Draft) -> bool:

@@ -24,11 +24,13 @@ class ConfigFile:
         self._home = home
         self._config = config
         self._text: str | None = None
+        home.warn_once(config, log.warning)
 
     def latest(self) -> Config:
         try:
             if (text := self._home.config_text()) != self._text:
                 self._config, self._text = self._home.parse_config(text), text
+                self._home.warn_once(self._config, log.warning)
             self.problem = None
         except InvalidRequest as error:
             problem = f"The latest settings could not be read: {error}"

@@ -20,6 +20,7 @@ from kandev_trio.protocol import codec
 from kandev_trio.protocol.agent import TAG_VARIABLE
 from kandev_trio.protocol.config import Config, parse_config
 from kandev_trio.protocol.errors import HomeLocked, InvalidRequest, StoreError, Unavailable
+from kandev_trio.protocol.rules import sift_allow_rules
 from kandev_trio.protocol.values import value
 from kandev_trio.support.files import read_text, replace_privately
 
@@ -32,6 +33,8 @@ Closable = TypeVar("Closable", io.FileIO, socket.socket)
 _LOCK_PATIENCE_SECONDS = 0.25
 _POLL_SECONDS = 0.01
 _START_SECONDS = 45
+_warnings_given: set[str] = set()
+"""A process reads `config.toml` many times, and as a command and its own supervisor at once."""
 
 
 @value
@@ -114,6 +117,13 @@ class Home:
 
     def parse_config(self, text: str) -> Config:
         return parse_config(text, str(self.config_file)) if text else Config()
+
+    def warn_once(self, config: Config, tell: Callable[[str], object]) -> None:
+        """Name the allow rules of `config.toml` that are skipped, unless this process has."""
+        warning = sift_allow_rules(config.allow).warning
+        if warning and (warning := f"{self.config_file}: {warning}") not in _warnings_given:
+            _warnings_given.add(warning)
+            tell(warning)
 
     def create(self) -> None:
         try:

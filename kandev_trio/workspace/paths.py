@@ -1,13 +1,15 @@
 """Resolves paths, always on a worker thread: a mount can hang, and a chain of links be long."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import trio
 
 from kandev_trio.protocol.errors import InvalidRequest
 
+T = TypeVar("T")
 _PATIENCE_SECONDS = 5
 
 
@@ -21,8 +23,19 @@ async def resolve_paths(named: Sequence[str], cwd: str) -> tuple[str, ...] | Non
     Permission rules judge the result, so this returns None unless every path has one certain
     meaning.
     """
+    return await _patiently(lambda: _resolve(named, cwd))
+
+
+async def resolve_each(named: Iterable[str], cwd: str) -> dict[str, str] | None:
+    """As `resolve_paths`, but leave out those with no certain meaning. None if a mount hangs."""
+    return await _patiently(
+        lambda: {path: found[0] for path in named if (found := _resolve([path], cwd))}
+    )
+
+
+async def _patiently(work: Callable[[], T]) -> T | None:
     with trio.move_on_after(_PATIENCE_SECONDS):
-        return await trio.to_thread.run_sync(_resolve, named, cwd, abandon_on_cancel=True)
+        return await trio.to_thread.run_sync(work, abandon_on_cancel=True)
     return None
 
 

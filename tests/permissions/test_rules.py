@@ -1,14 +1,17 @@
 """What a rule lets through, and what it stops."""
 
+import posixpath
+
 import pytest
 
 from kandev_trio.permissions import policy
+from kandev_trio.permissions.commands import read_script
 from kandev_trio.protocol import link
 from kandev_trio.protocol import payloads as p
 from kandev_trio.protocol.config import Config, parse_config
 from kandev_trio.protocol.errors import InvalidRequest
-from kandev_trio.protocol.rules import check_allow_rules
-from kandev_trio.protocol.settings import Policy
+from kandev_trio.protocol.rules import check_allow_rules, check_deny_rules, sift_allow_rules
+from kandev_trio.protocol.settings import Policy, SettingChanges, Settings
 from kandev_trio.protocol.values import evolve
 from kandev_trio.session import transitions
 from tests.session import machine as m
@@ -21,7 +24,14 @@ def asking(payload, paths=(), **facts):
 
 
 def shell(command):
-    return asking(p.ShellPayload(command=command), runs_command=True)
+    """As agentctl completes it, where no folder is a link."""
+    script = read_script(command, ("/project",))
+    sure = [
+        evolve(each, leads_to=each.leads_to and tuple(map(posixpath.normpath, each.leads_to)))
+        for each in script.sure
+    ]
+    script = evolve(script, sure=sure)
+    return asking(p.ShellPayload(command=command), runs_command=True, script=script)
 
 
 def edit(*paths, named=None):
@@ -44,6 +54,7 @@ def verdict(asked, permissions=Policy.ASK, **rules):
 
 
 ALLOWED = ("shell(git status)", "Bash(npm test:*)", "shell(git commit *)", "shell(head -?)")
+ALLOWED += ("shell(PYTHONPATH=. pytest *)", "shell(timeout 9 make)", "shell(sh)")
 
 
 @pytest.mark.parametrize(
@@ -57,6 +68,12 @@ ALLOWED = ("shell(git status)", "Bash(npm test:*)", "shell(git commit *)", "shel
         'git commit \\\n  -m "two\nlines"',
         "/bin/bash -lc 'git status | npm test'",
         "cd /project && (git status; npm test)",
+        'git commit -m "$(cat <<\'EOF\'\nDon\'t 1) `rm` $(rm) "a"\n\nMore\nEOF\n)"',
+        'git commit -F - <<-"E" && git status\n\t$(rm)\n\tE',
+        *("git status >/dev/null 2>&1", "git status 2> /dev/null", "(git status) &>/dev/null"),
+        *('npm test $? "status=$?"', "timeout 1.5m npm test", "timeout 9 make"),
+        *("cd src && npm test", "cd a && npm test && cd ../b && npm test", "(cd a; npm test)"),
+        *("timeout 5 bash -c 'cd a && git status'", "PYTHONPATH='.' timeout 60 pytest -q"),
     ],
 )
 def test_a_line_is_allowed_if_each_of_its_commands_is(line):
@@ -73,6 +90,16 @@ def test_a_line_is_allowed_if_each_of_its_commands_is(line):
         *("A=1 git status", "env git status", "./git status", "./bash -c 'git status'", "head -1"),
         *("git status\\\nrm", "git status '", "", "# git status", "cd /else && git status"),
         *("git() { rm; }; git status", "bash -c 'git status' more", "bash -c 'git status; rm'"),
+        *("git commit <<E\n$(rm)\nE", "git commit <<'E' >a\nE", "git commit <<'E'\nE\nrm"),
+        *("git commit $(cat <<'E'\na\nE\n)", "git commit \"$(cat <<'E'\nE\nrm\n)\""),
+        *("git commit \"$(cat <<'E'\nE)$(rm)\nE\n)\"", "git commit \"$(cat a <<'E'\nE\n)\""),
+        *("sh <<'E'\nrm\nE", "bash -c sh <<'E'\nrm\nE", "git status $?", "npm test $?$X"),
+        *("git status >/dev/null2", "npm test &>/dev/null rm", "npm test {a}>/dev/null"),
+        *(f"cd {to} && npm test" for to in ("..", "", "-", "~", "a/../..", ".git", ".claude", "*")),
+        *(f"{first} cd .. && npm test" for first in ("cd a;", "(cd a) &&", "! cd a &&", "cd a ||")),
+        *("CDPATH=/ cd etc && npm test", "cd a && bash -c 'cd ../.. && npm test'"),
+        *("timeout 5 rm", "timeout -s 1 npm test", "timeout 5 PYTHONPATH=. pytest", "make"),
+        *("pytest", "PYTHONPATH=/ pytest", "A=1 PYTHONPATH=. pytest", "'PYTHONPATH=.' pytest"),
     ],
 )
 def test_no_other_spelling_is(line):
@@ -99,6 +126,10 @@ def test_a_builtin_cannot_assign_or_substitute_in_the_shells_place(line):
         *("sudo sh -ec 'env rm a'", "ls | xargs -0 rm", "find . -exec rm {} +", "env -S 'rm a'"),
         *("if true; then rm a; fi", "A=$(rm a) ls", "cat <(rm a)", "git push origin", "! rm a"),
         *("eval -- rm a", "timeout .5 rm a", "bash -o pipefail -c 'rm a'"),
+        *("git >/dev/null push", "ls\n\\rm a", "cat <<E\n`rm a`\nE", "echo ${a:-$(rm a)}"),
+        *("git -C a push", "git -c a=b --no-pager push", 'sudo git --git-dir "$D" push'),
+        *("bash -euo pipefail <<'E'\nrm a\nE", "cat <<E | sudo sh\nrm a\nE", "sh <<<'rm a'"),
+        *("case a in (a|b) rm a;; esac", "f() { rm a; }", "a=(b $(rm a))", "[[ a && $(rm a) ]]"),
     ],
 )
 def test_a_line_is_denied_if_any_command_in_it_is(line):
@@ -110,8 +141,17 @@ def test_a_line_is_denied_if_any_command_in_it_is(line):
     "asked",
     [
         *map(shell, ("$CMD a", "r? a", "git $VERB", "echo rm | sh", "ls '", "", "sudo $CMD")),
-        *map(shell, ("git >/dev/null push", "ls\n\\rm a", "cat <<E\n`rm a`\nE", "git pu{sh,}")),
-        *map(shell, ("bash -euo pipefail <<'E'\nrm a\nE", "echo rm | bash -es a")),
+        *map(shell, ("git pu{sh,}", "git -C $D status", "git -c alias.p=push p", "sh <<E\n$A\nE")),
+        *map(
+            shell,
+            (
+                "bash <<'E' <a\nls\nE",
+                "echo rm | bash -es a",
+                "ls;" * 1001,
+                "ls" + " a" * 10_000,
+                "$(" * 5000,
+            ),
+        ),
         asking(p.ShellPayload(command="ls", truncated=True)),
         asking(p.GenericPayload(input={"script": "rm"}), runs_command=True),
         asking(p.EditPayload()),
@@ -132,6 +172,14 @@ def test_what_cannot_be_read_is_allowed_by_no_rule_and_beside_a_denial_by_no_pol
         *("echo rm $HOME > a", "git log $X", "env A=1 make $X", "sh build.sh", "grep -r rm *.py"),
         "git commit -m \"$(cat <<'E'\nUse `rm`\nE\n)\"",
         'for f in *.py; do wc -l "$f"; done',
+        *("python3 - <<'EOF'\nprint('rm')\nEOF", "bash <<'E'\nls\nE", "cat >a <<E\n$(date) rm\nE"),
+        *('git -C "$PWD" status', "git -C push log", "[ -f a ] && echo $((1 << 2)) ${#a[@]}"),
+        *(
+            "if [[ $a =~ ^(b|c)$ ]]; then ls; fi",
+            "for ((i=0; i<3; i++)); do ls; done",
+            "ls;" * 1000,
+        ),
+        *("while read -r a; do echo $'\\t'; done < <(ls)", "case $a in rm) ls;; *) ;; esac"),
     ],
 )
 def test_a_deny_rule_leaves_other_lines_to_the_policy(line):
@@ -149,6 +197,13 @@ def test_a_deny_rule_leaves_other_lines_to_the_policy(line):
         (read("/project/src", p.SearchPayload), "search(src/**)", True),
         (edit("/etc/passwd", named=("src/link",)), "edit(**)", False),
         (edit("src/.git/config"), "edit", False),
+        (edit(".claude/settings.json"), "edit(**)", False),
+        (edit("lib/.Codex/rules/a"), "edit", False),
+        (edit("opencode.json"), "edit(*.json)", False),
+        (edit("shared.json", named=(".mcp.json",)), "edit(**)", False),
+        (edit(".claude/.mcp.json"), "edit(.claude/**)", False),
+        (edit(".claude/settings.json"), "edit(.claude/**)", True),
+        (edit("opencode.jsonc"), "edit(/opencode.jsonc)", True),
         (read("/project/a"), "read", True),
         (read("/projects/a"), "Read(**)", False),
         (read("/project/a"), "edit", False),
@@ -164,6 +219,7 @@ def test_every_path_must_be_allowed_and_within_the_folder(asked, rule, allowed):
 def test_no_rule_allows_our_home_outside_the_sessions_own_worktree():
     token, own = read(f"{m.HOME}/daemon.json"), f"{m.HOME}/worktrees/a"
     assert verdict(token, allow=["read"], cwd="/users/me") is None
+    assert verdict(read("/users/me/.Kandev-Trio/a"), allow=["read"], cwd="/users/me") is None
     assert verdict(read(f"{own}/x"), allow=["read"], cwd=f"{m.HOME}/worktrees") is None
     assert verdict(read(f"{own}/x"), allow=["read"], cwd=own) == "allow"
 
@@ -173,6 +229,8 @@ def test_no_rule_allows_our_home_outside_the_sessions_own_worktree():
     [
         (edit("a.py", "deep/.env"), "edit(.env)", True),
         (edit("/elsewhere/.env"), "edit(.env)", True),
+        (edit(".ENV"), "edit(.env)", True),
+        (edit("/Project/secret/a"), "edit(Secret/**)", True),
         (edit("a\nb/.env"), "edit(.env)", True),
         (edit("/elsewhere/src/a"), "edit(src/**)", False),
         (edit("secret/a", named=("link",)), "edit(secret/**)", True),
@@ -203,13 +261,51 @@ def test_a_deny_rule_outranks_an_allow_rule_which_outranks_the_policy():
     [
         *("", "shell(", "shell()", "run(make)", "shell(a; b)", "shell(a > b)", "shell(a $X)"),
         *("shell(a ')", "shell(a &)", "edit(../a)", "edit(!a)", "edit(~/a)", "read(//etc)"),
-        *("fetch(https://a.org/b)", "subagent(a)", "question"),
+        *("fetch(https://a.org/b)", "subagent(a)", "question", "shel(ls)", "shell(A=* make)"),
     ],
 )
 def test_a_rule_that_cannot_work_is_refused_by_name(rule):
     with pytest.raises(InvalidRequest) as refusal:
         check_allow_rules([rule])
     assert repr(rule) in str(refusal.value)
+
+
+PASTED = ("Bash(cd a && make)", "Bash(export:*)", "mcp__a-b__c", "Read(~/.profile)", "WebSearch")
+
+
+def test_pasted_allow_rules_that_cannot_apply_are_skipped_and_all_named():
+    given = ("Bash(ls:*)", *PASTED)
+    check_allow_rules(given)
+    assert Settings().changed_by(SettingChanges(allow=given)).allow == ("Bash(ls:*)",)
+    assert all(repr(rule) in sift_allow_rules(given).warning for rule in PASTED)
+    assert policy.judge(shell("ls"), m.RECORD, Config(allow=given), m.HOME).rule == "Bash(ls:*)"
+
+
+def test_deny_rules_that_cannot_apply_are_refused_all_at_once():
+    with pytest.raises(InvalidRequest) as refusal:
+        check_deny_rules(PASTED)
+    assert [rule in str(refusal.value) for rule in PASTED] == [True, False, True, False, True]
+
+
+@pytest.mark.parametrize("check", [check_allow_rules, check_deny_rules])
+def test_two_rules_written_as_one_are_refused(check):
+    for rule in ("edit(.env), edit(secrets/**)", "Bash(a) Bash(b)", "Read, Edit", "Edit(a),Read"):
+        with pytest.raises(InvalidRequest, match="several rules"):
+            check([rule])
+    check(["edit(app/(auth)/(a) b(c)/**)", "shell(python -c 'f()), g(1)')"])
+
+
+def test_rules_that_an_earlier_release_stored_still_load():
+    stored = ["edit(.env), edit(secrets/**)", "shell(read *)", "shell((ls))", "edit(.git/**)"]
+    assert verdict(shell("make"), allow=[*stored, "shell(make)"], deny=stored) == "allow"
+
+
+@pytest.mark.parametrize(
+    ("line", "answer"),
+    [("B=2 A=1 make", "reject"), ("export A=1; make", "reject"), ("A=2 make", "allow")],
+)
+def test_a_denial_may_name_an_assignment(line, answer):
+    assert verdict(shell(line), Policy.ALLOW, deny=["shell(A=1 make *)"]) == answer
 
 
 @pytest.mark.parametrize(
@@ -236,6 +332,7 @@ def test_a_bad_rule_in_the_settings_is_named():
     ("asked", "rule"),
     [
         (shell("bash -lc 'make  test'"), "shell(make test)"),
+        (shell("cd a && A='b c' timeout 5 make"), "shell(A='b c' make)"),
         (edit("src/a.py"), "edit(/src/a.py)"),
         (fetch("https://python.org/a"), "fetch(python.org)"),
         *((shell(line), None) for line in ("make; ls", "echo '*'", "ls *.py", "ls > a")),

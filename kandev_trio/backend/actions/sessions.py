@@ -5,6 +5,7 @@ whose next turn finishes the checkout, and no clean-up has to guess what it may 
 """
 
 import hashlib
+import logging
 import re
 import secrets
 from collections.abc import Mapping
@@ -23,13 +24,16 @@ from kandev_trio.protocol.events import timestamp
 from kandev_trio.protocol.info import SessionInfo
 from kandev_trio.protocol.mcp import McpServer
 from kandev_trio.protocol.records import SessionRecord
-from kandev_trio.protocol.settings import Settings
+from kandev_trio.protocol.rules import sift_allow_rules
+from kandev_trio.protocol.settings import SettingChanges, Settings
 from kandev_trio.protocol.values import evolve
-from kandev_trio.session import fallback, folder, transitions
+from kandev_trio.session import approvals, fallback, folder, transitions
 from kandev_trio.session.state import FolderUse
 from kandev_trio.storage import catalog
 from kandev_trio.support.shutdown import AGENTS
 from kandev_trio.workspace.paths import existing_folder
+
+log = logging.getLogger(__name__)
 
 
 def get(boot: Boot, request: r.GetSession) -> SessionInfo:
@@ -54,6 +58,7 @@ async def update(boot: Boot, request: r.UpdateSession) -> SessionInfo:
     if settings != session.state.record.settings:
         _check_settings(boot, evolve(session.state.record, settings=settings))
     session.apply(transitions.change_settings, settings)
+    _tell_of_skipped_rules(session, request)
     boot.give_environment(session, request.env)
     await boot.store.committed()
     return session.info
@@ -91,6 +96,7 @@ async def _add_once(boot: Boot, request: r.CreateSession, wanted: trio.CancelSco
             )
         else:
             session = await boot.sessions.add(await _new_record(boot, session_id, request))
+            _tell_of_skipped_rules(session, request)
         boot.give_environment(session, request.env)
         return session.info
 
@@ -106,6 +112,7 @@ async def _add_with_worktree(
             evolve(record, worktree=worktree, cwd=cwd, pending_setup=request.setup)
         )
         boot.give_environment(session, request.env)
+        _tell_of_skipped_rules(session, request)
     try:
         with wanted:
             await WorktreeFolder(boot, session).check_out(is_new=True)
@@ -162,6 +169,12 @@ def _check_settings(boot: Boot, record: SessionRecord) -> None:
             boot.config_file.agent(name)
         except InvalidRequest as unknown:
             raise InvalidRequest(f"fallback: {unknown}") from None
+
+
+def _tell_of_skipped_rules(session: LiveSession, request: SettingChanges) -> None:
+    if warning := sift_allow_rules(request.allow or ()).warning:
+        log.warning("%s", warning, extra=session.log_fields())
+        session.apply(approvals.tell_of_skipped_rules, warning)
 
 
 async def _checked_cwd(boot: Boot, request: r.CreateSession, machine: str | None) -> str:

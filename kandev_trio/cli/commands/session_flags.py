@@ -8,6 +8,7 @@ import os
 import re
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple, TypedDict
 
@@ -27,11 +28,12 @@ from kandev_trio.protocol import limits
 from kandev_trio.protocol import requests as r
 from kandev_trio.protocol.errors import InvalidRequest
 from kandev_trio.protocol.info import SessionInfo
-from kandev_trio.protocol.rules import PATH_KINDS, parse_rule
+from kandev_trio.protocol.rules import PATH_KINDS, parse_rule, sift_allow_rules
 from kandev_trio.protocol.settings import SETTINGS, Policy, SettingChanges
 from kandev_trio.protocol.validation import check_size
-from kandev_trio.protocol.values import Json
+from kandev_trio.protocol.values import Json, evolve
 from kandev_trio.support.files import read_text
+from kandev_trio.support.home import Home
 
 
 def _split_pairs(_: click.Context, __: click.Parameter, typed: Sequence[str]) -> dict[str, str]:
@@ -154,7 +156,11 @@ def read_settings(options: Mapping[str, object]) -> SettingChanges:
             setting.check(found, setting.flag.split()[0])
     settings = SettingChanges(**given)
     _warn_of_weak_denials(settings.deny or ())
-    return settings
+    _warn_of_config()
+    sifted = sift_allow_rules(settings.allow or ())
+    if sifted.warning:
+        _warn(f"--allow: {sifted.warning}")
+    return evolve(settings, allow=sifted.usable or None)
 
 
 async def change_settings(
@@ -183,19 +189,29 @@ def _request_fields(settings: SettingChanges, session: SessionInfo | None) -> di
     return fields
 
 
+def _warn(warning: str) -> None:
+    click.echo(f"Warning: {warning}", err=True)
+
+
+def _warn_of_config() -> None:
+    """The daemon's own warning goes to its log, which nobody may be reading."""
+    context = click.get_current_context()
+    with suppress(InvalidRequest):  # Whoever needs the file refuses it.
+        home = Home(context.params.get("home") or context.obj)
+        home.warn_once(home.read_config(), _warn)
+
+
 def _warn_of_weak_denials(deny: Iterable[str]) -> None:
     for rule in map(parse_rule, deny):
         if rule.kind in ("read", "fetch"):
-            click.echo(
-                f"Warning: rules see only what the agent asks, and most agents {rule.kind} "
-                f"without asking, so {rule.text!r} may never apply.",
-                err=True,
+            _warn(
+                f"rules see only what the agent asks, and most agents {rule.kind} "
+                f"without asking, so {rule.text!r} may never apply."
             )
         if rule.kind in PATH_KINDS and _looks_absolute(rule.pattern or ""):
-            click.echo(
-                f"Warning: the path in {rule.text!r} starts at the session's folder. "
-                "For an absolute path, begin with //.",
-                err=True,
+            _warn(
+                f"the path in {rule.text!r} starts at the session's folder. "
+                "For an absolute path, begin with //."
             )
 
 
