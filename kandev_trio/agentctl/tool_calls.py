@@ -107,7 +107,7 @@ class ToolCalls:
             loops.failed(_identity(call), (call.command or call.title)[:_TITLE_CHARACTERS])
         elif call.status == "completed" and call.kind in ("edit", "delete", "move"):
             loops.edited()
-        elif call.status == "completed" and loops.are_counted:
+        elif call.status == "completed" and loops.looping:
             loops.succeeded(_identity(call))
         if loops.looping != before:
             self._emit(Looping(title=loops.looping))

@@ -18,18 +18,13 @@ class LoopDetector:
         self._culprit: Hashable = None
         self._counts = Counter[Hashable]()
 
-    @property
-    def are_counted(self) -> bool:
-        return bool(self._counts)
-
     def failed(self, key: Hashable, title: str) -> None:
         self._counts[key] += 1
         if self._counts[key] >= FAILURES and self.looping is None:
             self.looping, self._culprit = title, key
 
     def succeeded(self, key: Hashable) -> None:
-        """So it was only waiting, as for a server to come up."""
-        del self._counts[key]
+        """The agent may only have been waiting, as for a server to come up."""
         if key == self._culprit:
             self.looping = None
 

@@ -50,6 +50,7 @@ _MOMENT = re.compile(
     re.IGNORECASE | re.ASCII | re.VERBOSE,
 )
 _BEFORE_LATE_DAY = re.compile(r"\)?,? (?:on |(?=tomorrow))")
+_BEFORE_LATE_WAIT = re.compile(r",? ?\(?in (?:about |~)?")
 
 
 class _UnknownZone(Exception):
@@ -64,9 +65,12 @@ def in_text(text: str, now: datetime, zone: tzinfo) -> datetime | None:
     text = " ".join(text.split())
     # When the limit resets says more than when to retry, and the agent's own next try says least.
     cues = sorted(_CUE.finditer(text), key=lambda cue: (bool(cue["retry"]), bool(cue["own_retry"])))
-    for cue in cues:
+    # That `zone` is meant is only a guess, so first look for what the provider says without one.
+    readings: list[tuple[re.Match[str], tzinfo | None]]
+    readings = [(cue, None) for cue in cues if not cue["own_retry"]]
+    for cue, assumed in readings + [(cue, zone) for cue in cues]:
         try:
-            if found := _after_cue(cue[0], text[cue.end() : cue.end() + 100], now, zone):
+            if found := _after_cue(cue[0], text[cue.end() : cue.end() + 100], now, assumed):
                 return found
         except (ValueError, OverflowError):  # Such as February 30th.
             continue
@@ -75,7 +79,7 @@ def in_text(text: str, now: datetime, zone: tzinfo) -> datetime | None:
     return None
 
 
-def _after_cue(cue: str, rest: str, now: datetime, zone: tzinfo) -> datetime | None:
+def _after_cue(cue: str, rest: str, now: datetime, zone: tzinfo | None) -> datetime | None:
     if epoch := _EPOCH.match(rest):
         return from_epoch(int(epoch[1]), now)
     moment = _after_wait(rest, now) or _at_moment(rest, now, zone)
@@ -106,7 +110,7 @@ def _after_wait(text: str, now: datetime) -> datetime | None:
     return now.astimezone(UTC) + timedelta(seconds=seconds) if position else None
 
 
-def _at_moment(text: str, now: datetime, zone: tzinfo) -> datetime | None:
+def _at_moment(text: str, now: datetime, zone: tzinfo | None) -> datetime | None:
     """Read a date or a time of day at the start of `text`, and return its next occurrence."""
     said = _MOMENT.match(text)
     if not said or not (said["hour"] or said["iso"] or said["month"]):
@@ -119,6 +123,9 @@ def _at_moment(text: str, now: datetime, zone: tzinfo) -> datetime | None:
     if not _names_day(said) and (gap := _BEFORE_LATE_DAY.match(text, said.end())):
         dated = _MOMENT.match(text, gap.end()) or said  # As in "3pm on Monday".
     zone = _named_zone(said) or _named_zone(dated) or zone
+    if zone is None:
+        gap = _BEFORE_LATE_WAIT.match(text, dated.end())  # As in "3pm (in 2 hours)".
+        return _after_wait(text[gap.end() :], now) if gap else None
     moments = sorted(
         # When the clocks go back, an hour comes twice.
         datetime.combine(day, clock.replace(fold=fold), zone).astimezone(UTC)

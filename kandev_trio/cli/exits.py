@@ -9,7 +9,7 @@ from kandev_trio.protocol.errors import (
 )
 from kandev_trio.protocol.info import SessionInfo, TurnInfo
 from kandev_trio.protocol.outcome import FAILED_CHECKS, Outcome, Reason
-from kandev_trio.session.attention import Attention, all_denied
+from kandev_trio.session.attention import Attention, all_denied, was_given_up
 
 DONE = 0
 FAILED = 1
@@ -57,4 +57,4 @@ def for_session(session: SessionInfo) -> int:
         return CHECK_STILL_FAILS
     if session.attention == Attention.BUDGET:
         return AT_CAP
-    return for_turn(session.held_up_by or session.last_turn)
+    return CANCELLED if was_given_up(session) else for_turn(session.held_up_by or session.last_turn)

@@ -3,7 +3,7 @@
 from enum import StrEnum, auto
 
 from kandev_trio.protocol.info import SessionInfo, TurnInfo
-from kandev_trio.protocol.outcome import Outcome, Reason, SessionState
+from kandev_trio.protocol.outcome import BROKEN_OFF, FAILED_CHECKS, Outcome, Reason, SessionState
 
 
 class Attention(StrEnum):
@@ -33,11 +33,20 @@ def all_denied(turn: TurnInfo) -> bool:
     return turn.permissions_denied > 0 and not (turn.permissions_allowed or passed_its_checks(turn))
 
 
+def was_given_up(session: SessionInfo) -> bool:
+    """Whether the person has cancelled its last turn, or the work that this left undone."""
+    last = session.last_turn
+    if last is None or session.state is not SessionState.IDLE or session.failed_check:
+        return False
+    is_cancelled = last.outcome is Outcome.CANCELLED and last.reason == Reason.USER
+    return is_cancelled or last.outcome in BROKEN_OFF or last.reason in FAILED_CHECKS
+
+
 def attention(session: SessionInfo) -> str | None:
     """The most urgent `Attention` that applies, as the plain text that `SessionInfo` holds."""
-    last = session.last_turn if session.state is SessionState.IDLE else None
-    if last and last.outcome is Outcome.CANCELLED and last.reason == Reason.USER:
-        last = None  # Whoever cancelled the turn knows that it ended early.
+    # Whoever gave the work up knows that it ended early.
+    is_news = session.state is SessionState.IDLE and not was_given_up(session)
+    last = session.last_turn if is_news else None
     is_stopped = session.state is SessionState.STOPPED
     applies = {
         Attention.APPROVAL: session.pending_permissions,

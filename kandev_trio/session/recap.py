@@ -16,7 +16,10 @@ _FILES_BYTES = 1536
 _OUR_WORDS_BYTES = 1536
 _GAP = "\n[...]\n"
 _OPENING = "This work began in an earlier conversation, which cannot go on."
-_GO_ON = "Check what has been done already, then continue with the unfinished request."
+_GO_ON = (
+    "Your work on the unfinished request was interrupted. Check what has been done already, "
+    "then continue from there."
+)
 
 
 @attrs.frozen(kw_only=True)

@@ -227,7 +227,7 @@ def tools_given(draft: Draft) -> None:
 def stop_for_removal(draft: Draft) -> None:
     """Nothing would be lost that the person has not given up, so its turns and its agent go."""
     if draft.state.queue:
-        cancel(draft)
+        cancel(draft, keep_unfinished=True)  # The removal may yet be refused.
     agent_process.retire(draft, Reason.SESSION_REMOVED)
 
 

@@ -196,6 +196,5 @@ async def test_a_denials_message_outside_a_turn_drops_no_unsent_prompt(world, se
         await unsent.wait()
         (world.work / "checked").touch()
         asked = await first(session.events(), "permission.requested")
-        with pytest.raises(kandev_trio.InvalidRequest, match="never sent"):
-            await session.respond(asked.permission_id, "reject", message="No")
-        assert session.pending_permissions == (asked,)
+        await session.respond(asked.permission_id, "reject", message="No")
+        assert [turn.id for turn in (await session.wait()).unsent] == [unsent.id]

@@ -48,6 +48,9 @@ CASES = [
     (Fault(stage=Stage.SETUP, message="rate limit"), "setup_failed", "phase.setup"),
     (Fault(stage=Stage.INTERNAL, message="rate limit"), "internal_error", "phase.internal"),
     (Fault(stage=Stage.OUTPUT, message="too much"), "output_limit", "phase.output"),
+    (Fault(stage=Stage.SILENT, message="no output"), "stalled", "phase.stalled"),
+    (Fault(stage=Stage.HUNG, message="grep 'rate limit'"), "stalled", "phase.stalled"),
+    (Fault(stage=Stage.LOOP, message="curl: 429"), "looping", "phase.loop"),
     (error(code=-32000), "auth_required", "acp.auth_required"),
     (error(code=-32000, stage=Stage.LOAD), "auth_required", "acp.auth_required"),
     (error(errorName="ProviderAuthError"), "auth_required", "kind.auth"),
@@ -130,7 +133,7 @@ def test_a_fault_gets_its_code_and_a_hint(fault, code, rule):
     assert found.code == code
     assert found.rule == rule
     passing = ("rate_limited", "provider_unavailable", "machine_unreachable", "machine_lost")
-    may_pass = code.endswith("_exited") or code in (*passing, UNKNOWN[0])
+    may_pass = code.endswith("_exited") or code in (*passing, "stalled", "looping", UNKNOWN[0])
     assert found.retryable == (may_pass and rule != "phase.misconfigured")
     assert any(
         step in hint(found, "my session") for step in ("'my session'", "npm install", "update it")

@@ -1,4 +1,4 @@
-"""A program is told what is dropped or replaced, and can repeat a request safely."""
+"""A program is told what is unsent or replaced, and can repeat a request safely."""
 
 import os
 
@@ -11,7 +11,7 @@ async def test_a_repeated_prompt_gets_the_first_answer_also_after_a_restart(worl
     async with kandev_trio.open_supervisor(world.home) as supervisor:
         session = await supervisor.create_session(command=agent.command, name="a")
         await first((await session.prompt("/hang")).events(), "turn.started")
-        dropped = await session.prompt("never sent")
+        unsent = await session.prompt("never sent")
     answers = []
     for _ in range(2):
         async with kandev_trio.open_supervisor(world.home, serve_port=0):
@@ -20,11 +20,11 @@ async def test_a_repeated_prompt_gets_the_first_answer_also_after_a_restart(worl
                 sent = await api.act("session.prompt", session_id="a", prompt="hi", request_id="r")
                 answers.append((sent["turn_id"], [turn["id"] for turn in sent["unsent"]]))
             await api.act("session.wait", session_id="a")
-    assert answers == [(answers[0][0], [dropped.id])] * 4
+    assert answers == [(answers[0][0], [unsent.id])] * 4
     assert agent.prompts().count("hi") == 1
 
 
-async def test_a_new_prompt_names_those_that_it_drops(world):
+async def test_a_new_prompt_names_the_earlier_ones_that_are_unsent_and_drops_none(world):
     async with kandev_trio.open_supervisor(world.home) as supervisor:
         session = await supervisor.create_session(agent="demo")
         await session.prompt("/error -1 no")
@@ -33,7 +33,22 @@ async def test_a_new_prompt_names_those_that_it_drops(world):
         turn = await session.prompt("/say a")
         assert turn.unsent == (named,)
         assert named.prompt_truncated
+        await turn.wait()
+        assert session.info.attention == "unfinished"
+        await session.cancel()
         assert session.info.unsent == (await session.prompt("/say b")).unsent == ()
+
+
+async def test_an_interruption_gives_the_follow_up_whose_result_has_the_chains_check(world):
+    async with kandev_trio.open_supervisor(world.home) as supervisor:
+        session = await supervisor.create_session(agent="demo")
+        wrong = await session.prompt("/hang", until="true")
+        await first(wrong.events(), "turn.started")
+        result = await session.run("/say right", interrupt=True)
+        assert wrong.result.reason == "feedback"
+        assert not wrong.result.check_passed
+        assert result.text == "right"
+        assert result.check_passed
 
 
 async def test_an_environment_is_given_again_or_its_loss_is_told(world, monkeypatch):

@@ -17,6 +17,7 @@ EXAMPLES = {
     "mcp_servers": {"files": {"command": "serve-files"}},
     "instructions": "Be brief.",
     "retry_for": 60,
+    "fallback": "codex",
     "max_cost": 2,
     "max_tokens": 1000,
     "allow": ("shell(make)",),

@@ -8,6 +8,8 @@ import kandev_trio
 from kandev_trio.backend import notifier
 from tests.harness import eventually, first
 
+ADDED = ("summary", "attention", "running_sessions")
+
 
 def hook(world, script):
     return f"notify_command = {json.dumps(['sh', '-c', script, str(world.folder / 'told')])}\n"
@@ -35,7 +37,15 @@ async def test_notify_command_gets_each_event_that_needs_a_person_even_at_shutdo
             if event["type"] in {*kinds, "turn.ended"}
         ]
         got = [event for event in told(world) if event["session_name"] == name]
-        assert sorted(got, key=lambda event: event["seq"]) == expected
+        got.sort(key=lambda event: event["seq"])
+        added = [{key: event.pop(key) for key in ADDED} for event in got]
+        assert got == expected
+        assert added[-1]["attention"] == "stopped"
+    assert added[[event["type"] for event in got].index("permission.requested")] == {
+        "summary": "$(b) needs approval for make.",
+        "attention": "approval",
+        "running_sessions": 2,
+    }
 
 
 async def test_a_hook_that_hangs_is_bounded_and_in_no_turns_way(world, caplog, monkeypatch):

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 import trio
 from mcp import Client, StdioServerParameters
 
-from tests.harness import COMMAND, ends, make_repository
+from tests.harness import COMMAND, ends, eventually, make_repository, said
 
 FIELDS = {"session", "turn_id", "outcome", "reason", "error", "text", "final_text", "output"}
 
@@ -36,7 +36,7 @@ async def test_a_caller_starts_follows_and_cancels_tasks_but_approves_nothing(wo
     flags = "--agent-command", shlex.join(agent.command), "--retry-for", "1m", "--max-sessions", "2"
     async with open_caller(world, *flags) as call:
         assert {tool.name: list(tool.input_schema["properties"]) for tool in call.tools} == {
-            "run_agent": ["prompt", "session", "wait_seconds"],
+            "run_agent": ["prompt", "session", "wait_seconds", "interrupt"],
             "get_session": ["session", "wait_seconds"],
             "list_sessions": [],
             "cancel_session": ["session"],
@@ -68,6 +68,10 @@ async def test_a_caller_starts_follows_and_cancels_tasks_but_approves_nothing(wo
         failed = await call("run_agent", prompt="/error -32000 Log in", session=name)
         assert failed["outcome"] == "failed"
         assert failed["error"]["code"] == "auth_required"
+        await call("run_agent", prompt="/say wrong\n/hang", session=name, wait_seconds=0)
+        await eventually(lambda: "wrong" in said(world.stored(name)))
+        corrected = await call("run_agent", prompt="/say right", session=name, interrupt=True)
+        assert corrected["text"] == "right"
         await call("run_agent", prompt="/hang", session=name, wait_seconds=0)
         assert (await call("cancel_session", session=name))["outcome"] == "cancelled"
 

@@ -88,17 +88,6 @@ async def test_sigterm_in_mid_turn_is_stopped_and_resume_prints_every_turn(world
     assert "nothing to resume" in again.err
 
 
-async def test_a_new_prompt_supersedes_what_broke_off_and_names_the_prompts_left_unsent(world):
-    daemon = await world.serve()
-    await daemon.act("session.create", agent="demo", cwd=str(world.work), name="a")
-    for prompt in ("/hang", "write the changelog"):
-        await daemon.act("session.prompt", session_id="a", prompt=prompt)
-    await daemon.act("system.restart")
-    result = await world.cli("run", "-s", "a", "/say new")
-    assert result.status == 0
-    assert "Left unsent: write the changelog" in result.err
-
-
 async def test_ctrl_c_cancels_the_turn_but_a_closed_terminal_or_pipe_leaves_it_running(world):
     daemon = await world.serve()
     interrupted, hung_up = (

@@ -7,7 +7,7 @@ import pytest
 
 import kandev_trio
 from kandev_trio.protocol.prompts import CONTINUATION
-from tests.harness import COMMAND, first, git, make_repository, of_type
+from tests.harness import COMMAND, eventually, first, git, make_repository, of_type
 
 
 async def prompt(daemon, *prompts, wait=True):
@@ -75,18 +75,27 @@ async def test_a_worktree_session_is_not_continued_from_another_repository(world
         assert (made["cwd"] in result.err) == says_where
 
 
-async def test_unsent_prompts_are_listed_and_can_be_got_back_once_dropped(world, daemon):
+async def test_unsent_prompts_are_named_and_stay_until_they_are_resumed_or_given_up(world, daemon):
     long = "write the" + " " * 600 + "changelog"
-    await prompt(daemon, "/hang", long, wait=False)
-    await daemon.act("system.restart")
-    assert "  write the …\n" in (await world.cli("show", "a")).out.partition("\nUnsent")[2]
-    waited = (await world.cli("wait", "a")).err
-    assert "would drop them" in waited
-    assert "Nothing is lost" not in waited
-    dropped = (await world.cli("run", "-s", "a", "/say new")).err
-    assert "Left unsent: write the …" in dropped
-    advised = dropped.partition("copy it from: ")[2].partition("\n")[0]
-    assert long in (await world.cli(*shlex.split(advised)[1:])).out
+    for verb, words, times_queued in (
+        (("cancel", "a"), "Gave up: write the …", 1),
+        (("resume", "--all"), "completed", 3),
+    ):
+        await prompt(daemon, "/hang", wait=False)
+        await eventually(lambda: world.stored()[-1]["type"] == "turn.started")
+        await prompt(daemon, long, wait=False)
+        await daemon.act("system.restart")
+        assert "  write the …\n" in (await world.cli("show", "a")).out.partition("\nUnsent")[2]
+        told = (await world.cli("run", "-s", "a", "--detach", "/say new")).err
+        assert "a had stopped" in told
+        assert "Unfinished: write the …" in told
+        assert "Unfinished: write the …" in (await world.cli("wait", "a")).err
+        assert "1 unfinished" in (await world.cli("ls")).out
+        result = await world.cli(*verb)
+        assert words in result.out + result.err
+        assert (await daemon.act("session.get", session_id="a"))["attention"] is None
+        queued = of_type(world.stored(), "turn.queued")
+        assert [each["prompt"] for each in queued].count(long) == times_queued
 
 
 async def test_a_continuation_is_known_by_its_words_alone_and_not_shown_as_the_users(world):

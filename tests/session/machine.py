@@ -20,7 +20,7 @@ from kandev_trio.protocol.config import Config
 from kandev_trio.protocol.link import Fault, Stage
 from kandev_trio.protocol.packets import Packet
 from kandev_trio.protocol.payloads import MiscPayload
-from kandev_trio.protocol.records import Goal, Placement, PromptRecord, SessionRecord
+from kandev_trio.protocol.records import Feedback, Goal, Placement, PromptRecord, SessionRecord
 from kandev_trio.protocol.values import evolve
 from kandev_trio.session import chains, reports, transitions
 from kandev_trio.session import next_step as steps
@@ -43,6 +43,7 @@ DIED = Fault(stage=Stage.EXIT, message="the agent exited with status 1")
 RUNTIME_DIED = Fault(stage=Stage.RUNTIME, message="the agent runtime stopped")
 BUG = link.internal_fault(KeyError())
 RATE_LIMITED = Fault(stage=Stage.PROMPT, message="no", from_provider=True, provider_status=429)
+USED_UP = Fault(stage=Stage.PROMPT, message="Claude AI usage limit reached", from_provider=True)
 LOGGED_OUT = Fault(stage=Stage.PROMPT, message="no", auth_required=True)
 
 
@@ -148,6 +149,10 @@ class Driver:
     def prompt(self, text="go", attachments=(), **goal):
         prompt = PromptRecord(text=text, attachments=attachments)
         return self.apply(transitions.prompt, prompt, Goal(**goal))
+
+    def interrupt(self, text, request_id=None, **goal):
+        feedback = Feedback(text=text, request_id=request_id)
+        return self.apply(transitions.interrupt, feedback, Goal(**goal))
 
     def resume(self, *, fresh=False, how=chains.resume_by_person):
         again = [how(turn, self.repository.prompt_of(turn)) for turn in self.state.interrupted]
@@ -255,7 +260,8 @@ class Driver:
 
     @property
     def next_deadline(self):
-        return self.state.seconds_until_due(self.config, clock=0, wall=0)
+        now = self._context()
+        return now.clock + self.state.seconds_until_due(self.config, clock=now.clock, wall=now.wall)
 
     @property
     def info(self):

@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from kandev_trio.protocol.events import Failure
+from kandev_trio.protocol.events import AgentNotice, Failure, TurnEnded, TurnStalled
 from kandev_trio.protocol.outcome import Code, SessionState
 from kandev_trio.protocol.values import evolve
 from kandev_trio.session import advice
@@ -31,7 +31,7 @@ def test_every_code_has_a_hint(code):
     [
         (failure("auth_required", remedy="Set {KEY}."), "Set {KEY}. Then: kandev-trio resume fix"),
         (failure("context_overflow"), "kandev-trio resume fix --fresh"),
-        (failure("start_failed", rule="phase.settings"), "kandev-trio run -s fix ..."),
+        (failure("start_failed", rule="phase.settings"), "kandev-trio resume fix ..."),
         (failure("from_a_later_release"), "old"),
         (failure("auth_required", remedy=None), "old"),
     ],
@@ -55,11 +55,12 @@ def test_a_name_stays_one_word_in_a_shell():
         (info("running", pending_permissions=(request("a"), request("b"))), "approve fix a"),
         (info("running"), "logs fix --follow"),
         (info("stopped"), "resume fix"),
+        (info("idle", attention="unfinished"), "resume fix"),
         (info("failed", last_agent_error=failure("agent_exited")), "resume fix"),
         (info("failed", last_agent_error=failure("resume_failed")), "resume fix --fresh"),
         (
             info("failed", last_agent_error=failure("start_failed", rule="phase.settings")),
-            "run -s fix --model ... --mode ... ...",
+            "resume fix --model ... --mode ...",
         ),
         (
             info(
@@ -67,7 +68,7 @@ def test_a_name_stays_one_word_in_a_shell():
                 last_agent_error=failure("start_failed", rule="phase.settings"),
                 agent_options={"effort": "huge"},
             ),
-            "run -s fix --model ... --mode ... --agent-option effort=... ...",
+            "resume fix --model ... --mode ... --agent-option effort=...",
         ),
     ],
 )
@@ -77,3 +78,31 @@ def test_a_session_that_is_not_at_rest_has_a_next_command(session, command):
 
 def test_a_session_at_rest_needs_nothing():
     assert advice.urgent_step(info("idle")) is None
+
+
+DONE = TurnEnded(outcome="completed", reason="end_turn")
+SHOUTS = evolve(failure("agent_exited"), message="It\n\x1b[1mdied.")
+
+
+@pytest.mark.parametrize(
+    ("event", "fields", "sentence"),
+    [
+        (request(), {}, "fix needs approval for Run."),
+        (TurnStalled(seconds=300), {}, "fix has been silent for 5m."),
+        (DONE, {}, "fix is done."),
+        (DONE, {"open_turns": ("t2",)}, "fix has finished a prompt, and goes on."),
+        (
+            DONE,
+            {"attention": "unfinished"},
+            "fix has a turn that ended completed (end_turn), and needs attention (unfinished).",
+        ),
+        (evolve(DONE, error=SHOUTS), {}, "fix failed (agent_exited): It [1mdied."),
+        (
+            AgentNotice(code="looping", message=""),
+            {"looping": "make"},
+            "fix keeps repeating a tool call that fails: make.",
+        ),
+    ],
+)
+def test_a_summary_is_one_plain_sentence(event, fields, sentence):
+    assert advice.summary(event, info("idle", **fields)) == sentence

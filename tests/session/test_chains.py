@@ -95,11 +95,22 @@ def test_the_wait_doubles_until_retry_for_is_used_up():
     assert prompts(session)[-1] == CONTINUATION + "go"
 
 
-def test_a_completed_tool_call_starts_the_count_again():
+def test_real_work_starts_the_doubling_and_retry_for_again():
     session = at("started", retry_for=5)
-    for _ in range(5):
-        session.report(m.tool("a", "completed"), LIMITED)
+    for _ in range(12):
+        session.report(*(m.tool(name, "completed") for name in "abcde"), LIMITED)
         assert retry_when_due(session) == 2
+
+
+def test_a_provider_that_fails_after_each_tool_call_is_not_retried_for_ever():
+    session, waits = at("started", retry_for=600), []
+    for _ in range(20):
+        session.report(m.tool("a", "completed"), LIMITED)
+        if not session.state.waiting_retry:
+            break
+        waits.append(retry_when_due(session))
+    assert waits == [2, 4, 8, 16, 32, 64, 128, 240, 240, 240, 240]
+    assert session.info.state == "failed"
 
 
 @pytest.mark.parametrize(
@@ -120,7 +131,7 @@ def test_when_a_retry_starts(code, retryable, lifts_in, jitter, starts_in):
     error = e.Failure(code=code, message="", confidence="", rule="", retryable=retryable, hint="")
     error = evolve(error, retry_at=lifts_in and e.timestamp(1000 + lifts_in))
     end = chains.End(turn=turn(), outcome=Outcome.FAILED, reason=code, error=error, prompt=FIRST)
-    then = chains.after_turn(end, retry_for=100, now=1000, jitter=jitter)
+    then = chains.after_turn(end, chains.Remedies(retry_for=100, now=1000, jitter=jitter))
     assert (then.retry.at - 1000 if isinstance(then, chains.NextTurn) else None) == starts_in
 
 
@@ -261,7 +272,7 @@ def test_a_check_that_passes_outweighs_what_was_denied():
     session.start_turn()
     session.report(ASKED)
     session.wait(1)
-    session.report(END_TURN)
+    session.report(e.MessageChunk(text="I did without."), END_TURN)
     session.run_command(0)
     assert session.ends == ["t1 completed end_turn"]
     assert session.info.attention is None
@@ -299,10 +310,12 @@ def test_an_interrupted_check_is_killed_and_only_it_is_resumed(interrupt, end):
     session.command_gone()
     assert session.ends == [f"t1 {end}"]
     assert session.did(KillCommand)
-    assert [each.exit_status for each in session.events(e.CheckEnded)] == [None]
+    (check,) = session.events(e.CheckEnded)
+    assert check.exit_status is None
+    assert check.interrupted
     session.reboot()
     resumed = [(each.kind, each.chain.attempts.checks) for each in session.resume_unasked()]
-    assert resumed == ([("check", 0)] if "stopped" in end else [])
+    assert resumed == ([] if end == "cancelled user" else [("check", 0)])
 
 
 def test_a_check_does_not_need_the_agent():
@@ -318,6 +331,16 @@ def test_a_new_conversation_is_told_what_the_work_was():
     session.reboot()
     session.resume(fresh=True)
     session.start_turn()
+    assert "## The unfinished request\n\ngo\n</recap>" in prompts(session)[-1]
+
+
+def test_so_is_an_agent_that_cannot_load_the_old_one():
+    session = checked()
+    session.agent_gone(m.DIED)
+    session.run_command(1)
+    session.advance()
+    session.report(evolve(m.ready(), conversation_id="c_2"))
+    session.advance()
     assert prompts(session)[-1].endswith("this request:\n\ngo")
 
 

@@ -5,6 +5,7 @@ import pytest
 from kandev_trio.protocol import events as e
 from kandev_trio.protocol import link
 from kandev_trio.protocol.payloads import QuestionPayload
+from kandev_trio.protocol.records import ConversationRecord
 from kandev_trio.protocol.settings import Policy
 from kandev_trio.protocol.values import evolve
 from kandev_trio.session import advice
@@ -43,14 +44,14 @@ def test_a_conversation_is_empty_until_the_agent_answers_something(reports, is_e
     for each in reports:
         session.report(each)
     session.reboot()
-    assert session.state.record.conversation_is_empty is is_empty
+    assert session.state.record.conversation.is_empty is is_empty
 
 
 def test_a_later_refusal_does_not_make_a_conversation_empty():
     session = at("answered", turns=2)
     session.start_turn()
     session.report(REFUSED)
-    assert not session.state.record.conversation_is_empty
+    assert not session.state.record.conversation.is_empty
 
 
 def test_a_conversation_that_replaces_an_empty_one_gets_the_whole_prompt():
@@ -120,11 +121,15 @@ def test_a_policy_declines_at_once_what_only_a_person_can_answer(permissions, as
 
 
 def test_the_command_to_take_over_is_known_by_the_agents_own_name():
-    record = evolve(m.RECORD, cwd="/my project", conversation_id="c 1", known_as="gemini-cli")
-    assert advice.take_over_command(record) == "cd '/my project' && gemini --resume 'c 1'"
-    assert advice.take_over_command(evolve(record, known_as="another")) is None
-    assert advice.take_over_command(evolve(record, conversation_id=None)) is None
-    assert advice.take_over_command(evolve(record, conversation_is_empty=True)) is None
+    def command(**changes):
+        conversation = evolve(ConversationRecord(id="c 1", known_as="gemini-cli"), **changes)
+        record = evolve(m.RECORD, cwd="/my project", conversation=conversation)
+        return advice.take_over_command(record)
+
+    assert command() == "cd '/my project' && gemini --resume 'c 1'"
+    assert command(known_as="another") is None
+    assert command(id=None) is None
+    assert command(is_empty=True) is None
 
 
 def test_attachments_go_again_if_a_crash_may_have_kept_them_from_the_agent():

@@ -47,17 +47,17 @@ def active(phase, agent=None):
         # With no turn.
         (idle(), {}, s.Wait()),
         (idle(READY), LOST, s.Wait()),
-        (idle(READY), DUE, s.Apply(t.time_passed)),
+        (idle(READY), DUE, s.MeetDeadline()),
         # In the queue.
         (queued(), {}, s.BeginTurn(TURN)),
         (queued(), UNPREPARED, s.BeginTurn(TURN)),
         (queued(agent=READY), {}, s.BeginTurn(TURN)),
         (queued(), NO_SLOT, s.Wait()),
         (queued(agent=RETIRED), {}, s.Wait()),
-        (queued(), DUE, s.Apply(t.time_passed)),
+        (queued(), DUE, s.MeetDeadline()),
         (queued(), LOST | DUE | NO_SLOT, s.Apply(t.runtime_lost)),
         (queued(RETRY_TURN, retry_waits=True), {}, s.AwaitRetry(RETRY)),
-        (queued(RETRY_TURN, retry_waits=True), DUE, s.Apply(t.time_passed)),
+        (queued(RETRY_TURN, retry_waits=True), DUE, s.MeetDeadline()),
         (queued(RETRY_TURN, retry_waits=True), LOST, s.Apply(t.runtime_lost)),
         (queued(RETRY_TURN), {}, s.BeginTurn(RETRY_TURN)),
         # A phase that has yet to set a process to work.
@@ -66,8 +66,8 @@ def active(phase, agent=None):
         (active(phases.Checking(command="make")), {}, s.RunCommand("make")),
         (active(phases.Starting()), {}, s.StartAgent()),
         (active(phases.Starting()), LOST | DUE, s.StartAgent()),
-        (active(phases.Starting(), READY), {}, s.Apply(t.send_prompt)),
-        (active(phases.Starting(), RETIRED), {}, s.Apply(t.send_prompt)),
+        (active(phases.Starting(), READY), {}, s.GivePrompt(is_retry=False, needs_recap=False)),
+        (active(phases.Starting(), RETIRED), {}, s.GivePrompt(is_retry=False, needs_recap=False)),
         # The same in a later boot, or after a broken link.
         (active(phases.Checking(command="make")), UNPREPARED, s.Prepare()),
         (active(phases.Starting()), UNPREPARED, s.Prepare()),
@@ -76,12 +76,12 @@ def active(phase, agent=None):
         (active(phases.Starting(), COMING_UP), UNPREPARED, s.Wait()),
         (active(phases.Starting(), LEAVING), {}, s.Wait()),
         (active(phases.Prompted(), READY), UNPREPARED | LOST, s.Wait()),
-        (active(phases.Prompted(), READY), DUE, s.Apply(t.time_passed)),
+        (active(phases.Prompted(), READY), DUE, s.MeetDeadline()),
         (active(phases.Checking(command="make", process=PROCESS)), UNPREPARED, s.Wait()),
         (active(phases.SettingUp(command="npm ci", process=PROCESS)), {}, s.Wait()),
         # Judging needs no runtime.
         (active(phases.Judging()), UNPREPARED | LOST, s.JudgeOutput(TURN)),
-        (active(phases.Judging()), DUE, s.Apply(t.time_passed)),
+        (active(phases.Judging()), DUE, s.MeetDeadline()),
     ],
 )
 def test_the_next_step(state, conditions, step):

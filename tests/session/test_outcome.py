@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from kandev_trio.protocol.outcome import Outcome, Reason
-from kandev_trio.session.chains import End, StopQueue, after_turn
+from kandev_trio.session.chains import End, Remedies, StopQueue, after_turn
 from kandev_trio.session.turns import Facts, decide
 from tests.session.test_resuming import turn
 
@@ -59,5 +59,5 @@ def test_a_turn_fails_only_when_nothing_else_explains_its_end():
         (Outcome.FAILED, "agentctl_exited", StopQueue("agentctl_exited")),
     ],
 )
-def test_only_a_failure_stops_the_queue(outcome, reason, follows):
-    assert after_turn(End(turn=turn(), outcome=outcome, reason=reason)) == follows
+def test_with_no_check_only_a_failure_stops_the_queue(outcome, reason, follows):
+    assert after_turn(End(turn=turn(), outcome=outcome, reason=reason), Remedies()) == follows

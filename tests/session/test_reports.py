@@ -73,7 +73,7 @@ def test_agent_reported_counts_a_cost_as_saved_only_after_a_clean_exit(exited_cl
     session = at("started")
     session.report(link.Metered(cost=2), END_TURN)
     session.report(link.Gone(exited_cleanly=exited_cleanly))
-    assert session.state.record.cost.unsaved == unsaved
+    assert session.state.record.conversation.cost.unsaved == unsaved
 
 
 def test_agent_gone_in_a_shutdown_is_no_failure():

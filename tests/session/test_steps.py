@@ -9,6 +9,7 @@ from kandev_trio.protocol.mcp import HOST_SERVER, McpServer
 from kandev_trio.protocol.outcome import Reason
 from kandev_trio.protocol.values import evolve
 from kandev_trio.session import transitions as t
+from kandev_trio.session.draft import Send
 from kandev_trio.session.next_step import RunCommand
 from kandev_trio.session.state import Checking, Preparing, SettingUp, Starting
 from tests.session import machine as m
@@ -98,8 +99,9 @@ def test_respond_with_a_message_never_drops_the_prompts_that_were_not_sent():
     session = at("started", turns=2)
     session.report(LIMITED)
     session.report(ASKED)
-    with pytest.raises(InvalidRequest, match="never sent"):
-        session.apply(t.respond, "p_1", None, message="leave it")
+    session.apply(t.respond, "p_1", None, message="leave it")
+    assert [turn.info.prompt for turn in session.state.queue] == ["leave it"]
+    assert [turn.id for turn in session.info.unsent] == ["t2"]
 
 
 def test_resume_of_a_waiting_retry_begins_its_back_off_anew():
@@ -177,19 +179,19 @@ def test_agent_starting_tells_what_was_lost_with_the_last_supervisor(had, placem
     assert words in notice.message
 
 
-@pytest.mark.parametrize(("placement", "is_durable"), [(m.HERE, False), (m.FAR_AWAY, True)])
-def test_what_sets_a_process_to_work_outlasts_a_power_cut_if_the_process_would(
-    placement, is_durable
-):
-    session = prompted(placement=placement, until="make")
-    session.advance()
-    assert session.last_draft.is_durable is is_durable, "agent_starting"
-    session.report(m.ready())
-    session.advance()
-    assert session.last_draft.is_durable is is_durable, "send_prompt"
-    session.report(END_TURN)
-    session.advance()
-    assert session.last_draft.is_durable is is_durable, "command_starting"
+def test_only_what_sets_an_agent_to_work_waits_for_the_disk():
+    session = at("started")
+    for name, option in ("p_1", "allow_once"), ("p_2", "reject_once"):
+        session.report(link.Asked(request=m.request(name)))
+        session.apply(t.respond, name, option)
+    session.cancel()
+    sent = [(type(each.command.message), each.once_synced) for each in session.did(Send)]
+    assert sent == [
+        (link.Prompt, True),
+        (link.Permit, True),
+        (link.Permit, False),
+        (link.Cancel, False),
+    ]
 
 
 @pytest.mark.parametrize(

@@ -61,16 +61,6 @@ def test_the_queue_has_a_limit_behind_its_head():
         session.prompt()
 
 
-def test_a_new_prompt_supersedes_the_turns_that_were_never_sent():
-    session = at("started", turns=2)
-    session.agent_gone(m.DIED)
-    assert session.info.state == "failed"
-    superseded = session.prompt().superseded
-    assert list(superseded) == ["t2"]
-    assert session.info.state == "running"
-    assert session.state.interrupted == ()
-
-
 @pytest.mark.parametrize(
     "ask",
     [

@@ -33,7 +33,7 @@ def snapshot(state):
 # One transition.
 
 
-def check_draft(draft, *, in_shutdown):
+def check_draft(draft, *, in_shutdown, is_cancel):
     """`in_shutdown` is the flag as it stood when the cause of this transition was observed."""
     before, after = draft.before, draft.state
     events = [
@@ -64,6 +64,25 @@ def check_draft(draft, *, in_shutdown):
         assert set(ids(only(e.TurnQueued, events), "cause")) <= {"feedback"}
     for event in events:
         _check_cause(event, draft, in_shutdown)
+    for send in only(Send, draft.effects):
+        message = send.command.message
+        approves = isinstance(message, link.Permit) and "allow" in (message.option_id or "")
+        assert send.once_synced == (approves or isinstance(message, link.Prompt))
+    _no_prompt_is_dropped(draft, events, is_cancel)
+
+
+def _no_prompt_is_dropped(draft, events, is_cancel):
+    """One that is unsent, or short of its check, awaits a resume until somebody settles it."""
+    ended = [_turn_of(each, draft) for each in only(e.TurnEnded, events) if not each.followed_by]
+    resumed = ids(only(e.TurnQueued, events), "follows")
+    has_passed = any(turn.chain.verdict == "passed" for turn in ended)
+    for turn in (*draft.before.interrupted, *ended):
+        is_unsent = not (turn.started or turn.info.follows)
+        is_short = turn.chain.goal.has_check and turn.chain.verdict != "passed"
+        if (is_unsent or is_short) and turn not in draft.state.interrupted:
+            cancelled = is_cancel or turn.cancel == "user" or turn.run == draft.record.cancelled_run
+            is_outdated = has_passed and not is_unsent
+            assert cancelled or is_outdated or turn.id in resumed, "a prompt was dropped"
 
 
 def _turn_of(event, draft):
@@ -107,6 +126,7 @@ def check_journal(session, journal):
     _each_request_waits_or_is_resolved_once(state, journal)
     _a_turn_leaves_nothing_open_and_nothing_follows_its_end(state, journal)
     _there_are_never_two_agents(state, journal)
+    _a_session_that_asks_for_no_attention_is_done(session, turns)
 
 
 def _each_turn_is_open_or_has_ended_once(state, journal, turns):
@@ -156,6 +176,14 @@ def _there_are_never_two_agents(state, journal):
     stopped = ids(only(e.AgentStopped, journal), "execution_id")
     up = [state.agent.execution_id] if state.agent and state.agent.ready else []
     assert started == stopped + up
+
+
+def _a_session_that_asks_for_no_attention_is_done(session, turns):
+    """`check_draft` sees to it that a turn ceases to await a resume only for a good reason."""
+    state, info = session.state, session.info
+    assert list(state.interrupted) == [turn for turn in turns if turn.awaits_resume]
+    if not (info.attention or info.archived or state.queue):
+        assert not state.interrupted
 
 
 # The processes.

@@ -25,6 +25,7 @@ from kandev_trio.protocol import link
 from kandev_trio.protocol import requests as r
 from kandev_trio.protocol.errors import InvalidRequest, RuntimeUnavailable, Unavailable
 from kandev_trio.protocol.settings import Policy
+from kandev_trio.session import transitions
 from kandev_trio.support.tasks import plain_nursery
 from tests.session import machine as m
 from tests.supervisor import promises
@@ -34,7 +35,13 @@ from tests.supervisor.rig import GRACE, Rig, judge, on_mock_clock
 LONG_RUN = int(os.environ.get("ANY_ORDER_EXAMPLES", 0))
 NAMES = ("a", "b")
 REFUSALS = (InvalidRequest, RuntimeUnavailable, Unavailable)
-CONFIG = {"idle_agent_timeout": 10, "permission_timeout": 5, "max_turn_bytes": 8000}
+CONFIG = {
+    "idle_agent_timeout": 10,
+    "permission_timeout": 5,
+    "max_turn_bytes": 8000,
+    "stall_timeout": 7,
+    "check_timeout": 9,
+}
 GOALS = {
     "plain": {},
     "timeout": {"timeout": 4},
@@ -47,6 +54,8 @@ ANSWERS = {
     "cancelled": CANCELLED,
     "limited": link.Answered(fault=m.RATE_LIMITED),
     "logged out": link.Answered(fault=m.LOGGED_OUT),
+    "used up": link.Answered(fault=m.USED_UP),
+    "refusal": link.Answered(stop_reason="refusal"),
 }
 VICES = ("deaf", "slow judge", "no load", "slow start")
 
@@ -54,7 +63,9 @@ VICES = ("deaf", "slow judge", "no load", "slow start")
 HAPPENINGS = [
     *[("work", how) for how in ("well", "badly") * 6],
     *[("prompt", goal) for goal in GOALS],
-    *[("answer", answer) for answer in (*ANSWERS, "limited")],
+    *[("answer", answer) for answer in (*ANSWERS, "limited", "used up")],
+    *[("interrupt", goal) for goal in ("plain", "check")],
+    *[("get_stuck", how) for how in ("denial", "denial", "loop", "silence")],
     *[("report", what) for what in ("ask", "ask", "ask", "call", "finish", "withdraw", "other")],
     *[("respond", how) for how in ("allow_once", "reject_once", None, "unknown", "why", "why")],
     *[("cancel", which) for which in (None, 0, -1)],
@@ -212,7 +223,8 @@ class Run:
             with self.keeping_failures():
                 (draft,) = drafts
                 in_shutdown = kwargs.get("shutting_down", draft.context.shutting_down)
-                promises.check_draft(draft, in_shutdown=in_shutdown)
+                is_cancel = transition in (transitions.cancel, transitions.stop_agent)
+                promises.check_draft(draft, in_shutdown=in_shutdown, is_cancel=is_cancel)
                 self.check_done_events(session)
             return result
 
@@ -263,6 +275,10 @@ class Run:
         queued = await self.perform(r.SendPrompt(session_id=name, prompt="go", **GOALS[goal]))
         self.start_waiting(r.WaitForTurn(session_id=name, turn_id=queued.turn_id, chain=True))
         self.start_waiting(r.WaitForSession(session_id=name))
+
+    async def interrupt(self, name, goal):
+        request = r.SendPrompt(session_id=name, prompt="not so", interrupt=True, **GOALS[goal])
+        self.start_waiting(request)
 
     async def resume(self, name, fresh):
         await self.perform(r.ResumeSession(session_id=name, fresh=fresh))
@@ -345,6 +361,17 @@ class Run:
                 status = "in_progress" if what == "call" else "completed"
                 agent.report(m.tool(f"c{number % 2}", status))
 
+    async def get_stuck(self, name, how):
+        if how == "denial":
+            await self.change(name, Policy.DENY)
+            await self.report(name, "ask")
+            await self.answer(name, "cancelled")
+        for agent in (each for each in self.alive(name) if each.is_prompted):
+            if how == "loop":
+                agent.report(link.Looping(title="make"))
+            elif how == "silence" and not self.rig.boot.shutdown.begun:
+                await trio.sleep(CONFIG["stall_timeout"] + 1)
+
     async def misbehave(self, name, how):
         manners = self.rig.manners
         if how == "slow start":
@@ -402,13 +429,14 @@ async def broken_judge(message, schema):
     seed=st.random_module(),  # Trio has registered its scheduler with Hypothesis.
     slots=st.sampled_from([2, 1]),
     retry_for=st.sampled_from([30, 0]),
+    fallback=st.sampled_from(["demo", ""]),
     vices=st.lists(st.sampled_from(VICES), max_size=2, unique=True),
     goals=st.lists(st.sampled_from(list(GOALS)), min_size=1, max_size=3),
     lives=st.lists(lives, min_size=1, max_size=3),
 )
 @on_mock_clock
 async def test_the_promises_hold_in_any_order(
-    tmp_path, seed, slots, retry_for, vices, goals, lives
+    tmp_path, seed, slots, retry_for, fallback, vices, goals, lives
 ):
     rig = Rig(tmp_path)
     rig.home.database.unlink(missing_ok=True)  # The last example's.
@@ -417,7 +445,7 @@ async def test_the_promises_hold_in_any_order(
     async def begin_in_mid_turn():
         """That is where there is most to lose."""
         for name in NAMES:
-            await rig.create(name, retry_for=retry_for)
+            await rig.create(name, retry_for=retry_for, fallback=fallback)
         for vice in vices:
             await run.misbehave("a", vice)
         for goal in goals:

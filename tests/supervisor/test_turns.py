@@ -212,3 +212,17 @@ async def test_an_idle_agents_death_is_not_the_end_of_a_turn_that_is_still_prepa
         await turn.done.wait()
 
     assert turn.turn.reason == "end_turn"
+
+
+@on_mock_clock
+async def test_a_prompt_that_a_cap_stops_at_once_is_not_its_own_earlier_one(rig):
+    async with rig.booted(max_cost=1):
+        await rig.prompt()
+        rig.process().report(link.Metered(cost=1))
+        rig.process().answer()
+        await wait_all_tasks_blocked()
+        first, second = [
+            await rig.perform(r.SendPrompt(session_id="fix", prompt=it)) for it in "ab"
+        ]
+        assert first.unsent == ()
+        assert [turn.id for turn in second.unsent] == [first.turn_id]

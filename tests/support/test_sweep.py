@@ -6,7 +6,8 @@ import secrets
 import psutil
 import pytest
 
-from kandev_trio.support.sweep import TAG_VARIABLE, Scanner, Table, covers
+from kandev_trio.protocol.agent import TAG_VARIABLE
+from kandev_trio.support.sweep import Scanner, Table, covers
 from tests.harness import eventually
 
 

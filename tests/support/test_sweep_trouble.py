@@ -11,7 +11,8 @@ import pytest
 import trio
 from trio.testing import wait_all_tasks_blocked
 
-from kandev_trio.support.sweep import TAG_VARIABLE, Scanner, sweep
+from kandev_trio.protocol.agent import TAG_VARIABLE
+from kandev_trio.support.sweep import Scanner, sweep
 
 WITHOUT_DESCRIPTORS = """
 import os, resource, sys, trio

@@ -53,7 +53,8 @@ async def prompt(boot: Boot, request: r.SendPrompt) -> Accepted:
     async def answer() -> r.Queued:
         info = await _follow_up_of(boot, session, turn.id) if interrupted else turn.info
         now = session.info
-        return r.Queued(turn_id=info.id, turn=info, session=now, unsent=now.unsent)
+        earlier = tuple(each for each in now.unsent if each.first_seq < info.first_seq)
+        return r.Queued(turn_id=info.id, turn=info, session=now, unsent=earlier)
 
     return Accepted(answer)
 

@@ -110,7 +110,8 @@ async def resume_sessions(
 
 def _is_due(session: SessionInfo) -> bool:
     interrupted = session.state in (SessionState.STOPPED, SessionState.FAILED)
-    is_unfinished = session.attention == Attention.UNFINISHED
+    # A check that has only just failed at every attempt is no reason by itself.
+    is_unfinished = not session.open_turns and len(session.unfinished) > bool(session.failed_check)
     return (interrupted or is_unfinished) and not (session.cancelled or session.at_cap)
 
 

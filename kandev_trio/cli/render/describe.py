@@ -10,7 +10,7 @@ from kandev_trio.protocol import events as e
 from kandev_trio.protocol import payloads as p
 from kandev_trio.protocol.info import SessionInfo, TurnInfo
 from kandev_trio.protocol.outcome import FAILED_CHECKS, Cause, Code, Outcome, Reason
-from kandev_trio.session.attention import Attention, all_denied, passed_its_checks
+from kandev_trio.session.attention import Attention, all_denied, passed_its_checks, was_given_up
 
 # Only a failure is red.
 STYLES = {"completed": "green", "failed": "red", "running": "green", "stopped": "cyan"}
@@ -208,6 +208,8 @@ def session_end(session: SessionInfo) -> list[Line]:
     turn, error = session.last_turn, session.last_agent_error
     if turn is None:
         return []
+    if was_given_up(session):
+        return turn_end(turn, session, advise=False) + unfinished(session)
     if turn.reason == Reason.EARLIER_TURN_FAILED:  # Advise on the turn that was at fault.
         is_check = session.attention == Attention.CHECK_FAILED
         reason = session.failed_check if is_check else session.attention

@@ -90,7 +90,7 @@ def test_on_a_phone_the_end_of_a_command_stands_beside_its_buttons(console):
 
 
 def test_unsent_prompts_are_named_and_double_clicks_act_once(console):
-    console.serve(replies={"interrupted": "/say again\n/hang"})
+    console.serve()
     console.session("work", "/say begun\n/hang", "/say one", "/say two", "/say three")
     page = console.open("work")
     console.expects_refusals = True
@@ -105,19 +105,12 @@ def test_unsent_prompts_are_named_and_double_clicks_act_once(console):
     expect(page.get_by_role("button", name="Resume")).to_be_enabled()
     box.fill("/say new")
     box.press("Enter")
-    question = page.get_by_role("group", name="Unsent prompts")
-    expect(question.locator("li")).to_have_text(["/say one", "/say two"])
-    question.get_by_role("button", name="Resume, then send").dblclick(delay=100)
-    expect(queued.locator(".bubble")).to_have_text(["/say one", "/say two", "/say new"])
-
-    console.act("system.restart")
-    expect(page.locator(".banner.stopped li")).to_have_count(3)
+    expect(page.locator(".message").last).to_have_text("new")
+    expect(page.locator(".banner.needs li")).to_have_text(["/say one", "/say two"])
     expect(page.get_by_role("button", name="Resume")).to_be_enabled()
-    box.fill("/say instead")
-    box.press("Enter")
-    question.get_by_role("button", name="Drop and send").click()
-    expect(page.locator(".message").last).to_have_text("instead")
-    expect(queued).to_have_count(0)
+    page.get_by_role("button", name="Resume").dblclick(delay=100)
+    expect(page.locator(".message")).to_have_text(["begun", "new", "one", "two"])
+    expect(page.locator(".banner")).to_have_count(0)
 
 
 def test_a_send_that_is_repeated_after_an_outage_makes_one_session_and_one_turn(console):
