@@ -50,7 +50,7 @@ WITH_AN_AGENT = [
     (Repository, "save", ASK),
     (Journal, "append", ASK),
     (Execution, "send", ASK),
-    (Notifier, "post", ASK),
+    (Registry, "notify", ASK),
     (Registry, "context", ASK),
     (Registry, "announce", ASK),
 ]

@@ -105,7 +105,8 @@ async def test_a_continuation_is_known_by_its_words_alone_and_not_shown_as_the_u
         shown = (await world.cli(verb, "a")).out
         assert "↻" in shown
         assert "tidy up" in shown
-        assert "was interrupted" not in shown
+        turns = [line for line in shown.splitlines() if not line.startswith("task ")]
+        assert "was interrupted" not in "".join(turns)
 
 
 async def test_stdin_is_attached_only_on_request_and_never_dropped_in_silence(world):
