@@ -10,7 +10,6 @@ import trio
 
 import kandev_trio
 from kandev_trio.backend.boot import Boot
-from kandev_trio.backend.notifier import Notifier
 from kandev_trio.backend.registry import Registry
 from kandev_trio.permissions import policy
 from kandev_trio.protocol.packets import Packet
