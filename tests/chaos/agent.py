@@ -25,7 +25,12 @@ OPTIONS = [
     {"optionId": "yes", "name": "Yes", "kind": "allow_once"},
     {"optionId": "no", "name": "No", "kind": "reject_once"},
 ]
-ERRORS = {"error": "peer disconnected before response", "limit": "Rate limit reached"}
+ERRORS = {
+    "error": "peer disconnected before response",
+    "limit": "Rate limit reached",
+    "overflow": "Prompt is too long",
+    "quota": "Credit balance is too low",
+}
 
 
 class Interrupted(Exception):
@@ -155,7 +160,8 @@ class Agent:
     def turn(self, params):
         text = params["prompt"][0]["text"]
         self.number, self.chunks, self.tokens = self.number + 1, 0, 0
-        note("prompt", number=self.number, text=text, conversation=params["sessionId"])
+        heard = {"text": text, "conversation": params["sessionId"], "spare": "spare" in TRAITS}
+        note("prompt", number=self.number, **heard)
         if self.in_turn:
             note("overlap")
         os.close(os.open(f"{FOLDER}/{self.conversation}.kept", os.O_CREAT))
@@ -199,6 +205,11 @@ class Agent:
                 case "tool":
                     write(self.update(sessionUpdate="tool_call", status=argument, **call))
                     self.sent("tool.updated", tool_call_id=name, status=argument)
+                case "loop":
+                    note("loop", number=self.number)
+                    for n in range(argument):
+                        failed = call | {"toolCallId": f"{name}.{n}", "status": "failed"}
+                        write(self.update(sessionUpdate="tool_call", **failed))
                 case "ask":  # The answer that the driver is to give, and perhaps a command.
                     answer, _, command = argument.partition(" ")
                     call["title"] = name = f"{answer} {name} {command}".strip()
@@ -242,6 +253,7 @@ class Agent:
 
 def steps_in(text):
     """A prompt is `TOKEN ACT STEPS`. Any other text is easy, and so is an old or a known one."""
+    text = text.rpartition("</recap>\n\n")[2]
     quoted = text.rpartition("The request was:\n\n")[2]
     token, act, steps = quoted.split(" ", 2)
     if is_current(act):

@@ -23,6 +23,10 @@ _SAFE_TO_REPEAT = ("session.get", "session.cancel", "session.update", "permissio
 def play(plan, folder):
     stage = Stage(folder, plan.config)
     stage.note("plan", **dataclasses.asdict(plan))
+    for name, session in plan.sessions.items():
+        if fallback := session["settings"].get("fallback"):
+            command = stage.agent_command(name, [*session["traits"], "spare"])
+            stage.configure({f"agents.{fallback}.command": command})
     if any(getattr(gap, "cut", None) for act in plan.acts for gap in act.gaps):
         stage.env["PYTHONPATH"] += f"{os.pathsep}{HERE / 'fuse'}"
     try:
@@ -288,10 +292,12 @@ class Performance:
                     case ("uncap",):
                         settings = self.plan.sessions[session]["settings"]
                         for cap in {"max_cost", "max_tokens"} & set(settings):
-                            await self.request("session.update", session, **{cap: 1000})
+                            await self.request("session.update", session, **{cap: 0})
                     case ("remove", force):
                         if await self.request("session.remove", session, force=force) is not None:
                             self.stage.look("removed", session=session)
+                    case ("look",):
+                        await self.request("session.get", session)
                     case ("sleep", seconds):
                         await trio.sleep(seconds)
                     case ("cancel",):
@@ -317,12 +323,17 @@ class Performance:
         return info
 
     async def last_prompt(self, session, text):
-        await self.request("session.prompt", session, prompt=text, timeout=None)
-        info = await self.idle(session)
-        # Do as a user would: try again, afresh if the conversation is lost.
-        if error := info and info["last_agent_error"]:
-            await self.request("session.resume", session, fresh=error["code"] == "resume_failed")
-            await self.idle(session)
+        """Do as a user would: resume, afresh if need be, and give up old work that is in the way."""
+        for prompt in (text, f"Once more: {text}"):
+            await self.request("session.prompt", session, prompt=prompt, timeout=None)
+            info = await self.idle(session)
+            if error := info and info["last_agent_error"]:
+                fresh = error["code"] == "resume_failed"
+                await self.request("session.resume", session, fresh=fresh)
+                info = await self.idle(session)
+            if not info or info["state"] == "idle":
+                return
+            await self.request("session.cancel", session)
 
     async def await_progress(self, steps):
         """Until the agents have done this many things, or have fallen quiet."""

@@ -12,7 +12,10 @@ import json
 import random
 from dataclasses import dataclass, field
 
-FEATURES = ("retries", "checks", "caps", "rules", "messages", "withdrawals", "repeats", "removals")
+_BASICS = ("retries", "checks", "caps", "rules", "messages", "withdrawals", "repeats", "removals")
+# These only add to a plan, with random numbers of their own, and leave the rest of it as it is.
+_EXTRAS = ("unfinished", "interrupts", "stuck")
+FEATURES = (*_BASICS, *_EXTRAS)
 CHILDREN = (
     "plain",
     "setsid",
@@ -142,7 +145,9 @@ class _Planner(random.Random):
         self.config = {}
         self.flags = []
         self.has_gaps = False
-        self.features = [feature for feature in FEATURES if self.chance(0.4)]
+        self.features = [feature for feature in _BASICS if self.chance(0.4)]
+        self.extra = random.Random(f"{seed}/extras")
+        self.features += [feature for feature in _EXTRAS if self.extra.random() < 0.4]
         leases = (LONG_MACHINE_LEASE, LONG_MACHINE_LEASE, SHORT_MACHINE_LEASE)
         self.machines = {name: self.choice(leases) for name in BOXES if lab}
         self.sessions = {}
@@ -150,6 +155,9 @@ class _Planner(random.Random):
 
     def draws(self, feature, share):
         return feature in self.features and self.chance(share)
+
+    def adds(self, feature, share):
+        return feature in self.features and self.extra.random() < share
 
     def chance(self, share):
         return self.random() < share
@@ -171,13 +179,15 @@ class _Planner(random.Random):
         self.flags = [f for f in ("--resume-stopped", "--restart=auto") if self.chance(0.25)]
         if "checks" in self.features:
             self.config["check_timeout"] = self.choice((0.3, 1, 2))
+        if self.adds("stuck", 0.7):
+            self.config["stall_timeout"] = self.extra.choice((0.3, 1))
         if self.draws("rules", 0.3):
             which = self.choice(list(RULES))
             self.config[which] = RULES[which]
         places = [None] * self.randint(2, 4)
         if self.machines:
             places = ["ssh", "slurm", *self.sample(["ssh", "ssh", "slurm", None], len(places) - 2)]
-        self.sessions = {f"s{n}": self.session(place) for n, place in enumerate(places)}
+        self.sessions = {f"s{n}": self.session(n, place) for n, place in enumerate(places)}
         acts, still_runs = [], False
         storms = [self.lab_storm] if self.machines else [self.storm] * self.pick({1: 6, 2: 1})
         for make in [*storms, self.calm]:
@@ -191,7 +201,7 @@ class _Planner(random.Random):
         drawn = (self.flags, self.config, self.sessions, acts, self.features, self.machines)
         return Plan(self.number, grace, *drawn)
 
-    def session(self, machine):
+    def session(self, number, machine):
         traits = [trait for trait, share in TRAITS.items() if self.chance(share)]
         reaction = self.pick({"cancelled": 3, "end_turn": 1, "error": 2, "exit": 1})
         settings = {"permissions": self.pick({"ask": 4, "allow": 1, "deny": 1})}
@@ -202,6 +212,10 @@ class _Planner(random.Random):
         if self.draws("caps", 0.7):
             settings[self.choice(("max_cost", "max_tokens"))] = self.randint(1, 4)
         settings |= {which: rules for which, rules in RULES.items() if self.draws("rules", 0.7)}
+        if self.adds("stuck", 0.6):
+            settings.setdefault("retry_for", 60)
+        if not machine and self.adds("stuck", 0.7):
+            settings["fallback"] = f"spare{number}"
         return {"traits": [*traits, f"on-cancel:{reaction}"], "settings": settings}
 
     def scripts(self, act, kind):
@@ -335,6 +349,9 @@ class _Planner(random.Random):
             else:
                 script.append(("prompt", fields))
             script.append(("sleep", self.moment()))
+            if kind == "daemon" and self.adds("interrupts", 0.4):  # It would hold a host up.
+                words = {"prompt": f"Change course after <{self.prompts}>", "interrupt": True}
+                script += [("sleep", self.extra.choice((0, 0.1, 0.4))), ("prompt", words)]
             if self.draws("withdrawals", 0.4):
                 script.append(("withdraw", self.choice((0, -1, -1))))
             if self.chance(0.2):
@@ -346,6 +363,7 @@ class _Planner(random.Random):
                 blocked = step != ("cancel",)
             if not blocked and self.chance(0.4):
                 script += [("idle",)] + [("uncap",)] * self.draws("caps", 0.2)
+                script += [("cancel",), ("look",)] * self.adds("unfinished", 0.25)
                 script += [("resume",)] * self.chance(0.3)
                 blocked = script[-1] == ("resume",)  # It may send an unsent `hang` again.
         # Some session stays on each machine, to make the next contact with it.
@@ -370,6 +388,15 @@ class _Planner(random.Random):
             steps += [("ask", "ignore")] * self.chance(0.4) + [("hang", None)]
             if "max_running_turns" in self.config:  # It would hold up other sessions.
                 timeout = self.uniform(0.05, 0.5)
+        elif self.adds("unfinished", 0.4):  # It ends short of its check.
+            more = more or {"until": ["pass"], "max_attempts": 1}
+            if (ending := self.extra.choice(("refusal", "cancelled", "timeout"))) == "timeout":
+                steps, timeout = [*steps, ("drip", 30)], 0.1
+            else:
+                steps.append(("end", ending))
+        elif self.adds("stuck", 0.4):
+            loop = [("loop", 20), ("drip", 10)]
+            steps += self.extra.choice((loop, [("end", "overflow")], [("end", "quota")]))
         else:
             steps.append(("end", ending))
         fields = {"prompt": self.prompt(act, steps), "timeout": timeout, **more}

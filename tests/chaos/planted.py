@@ -88,8 +88,8 @@ FAULTS = {
         427,
         "chains",
         "session/chains.py",
-        right="end.reason == Reason.FEEDBACK and (said",
-        wrong="False and (said",
+        right="(said := turn.feedback)",
+        wrong="(said := None)",
     ),
     "withdrawal-cancels-all": Fault(
         "withdrawals",
@@ -130,6 +130,22 @@ FAULTS = {
         "session/reports.py",
         right="state.depends_on_agent and draft.conversation.is_empty:",
         wrong="state.depends_on_agent:",
+    ),
+    "unsent-prompt-is-dropped": Fault(
+        "unfinished",
+        1,
+        "finished",
+        "session/unfinished.py",
+        right="or not turn.is_unfinished)",
+        wrong="or not (turn.is_unfinished and turn.started))",
+    ),
+    "queue-passes-the-check": Fault(
+        "unfinished",
+        1,
+        "chains",
+        "session/chains.py",
+        right="if end.leaves_work_undone and is_own_trouble:",
+        wrong="if end.outcome in BROKEN_OFF and is_own_trouble:",
     ),
     "broken-link-is-given-up": Fault(
         "cut",

@@ -57,7 +57,8 @@ def _features(evidence):
     covered = Counter({"removed sessions": len(evidence.removed)})
     for turn in evidence.turns:
         if turn.cause in FOLLOW_UPS:
-            covered[f"follow-ups: {turn.cause}, {'' if turn.started_at else 'never '}started"] += 1
+            cause = "denial" if turn.answers_a_denial else turn.cause
+            covered[f"follow-ups: {cause}, {'' if turn.started_at else 'never '}started"] += 1
         for check in of_type(turn.events, "check.ended"):
             how = {0: "passed", None: "timed out"}.get(check["exit_status"], "failed")
             covered[f"checks: {how if turn.outcome == 'completed' else 'interrupted'}"] += 1
@@ -69,6 +70,10 @@ def _features(evidence):
     request_ids = set()
     for request in evidence.noted("request"):
         answer = "done" if "response" in request else "refused" if "error" in request else "cut off"
+        if request.get("interrupt"):
+            covered[f"interrupts: {answer}"] += 1
+        if attention := request.get("response", {}).get("attention"):
+            covered[f"attention seen: {attention}"] += 1
         if request["action"] in names:
             covered[f"{names[request['action']]}: {answer}"] += 1
         if request_id := request.get("request_id"):

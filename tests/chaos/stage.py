@@ -41,10 +41,13 @@ class Stage:
         for name in ("home", "work", "counts"):
             (folder / name).mkdir(parents=True)
         (folder / "gaps").touch()
-        lines = (f"{key} = {json.dumps(value)}\n" for key, value in config.items())
-        (self.home / "config.toml").write_text("".join(lines))
+        self.configure(config)
         # The product beside these tests is the one that runs, also in a copy of the tree.
         self.env = {"PATH": os.defpath, "HOME": str(folder), "PYTHONPATH": str(HERE.parent.parent)}
+
+    def configure(self, config):
+        with (self.home / "config.toml").open("a") as file:
+            file.writelines(f"{key} = {json.dumps(value)}\n" for key, value in config.items())
 
     def note(self, what, **fields):
         self.notes.append({"what": what, "at": time.time(), "run": self.run, **fields})

@@ -11,6 +11,7 @@ from tests.chaos.checker import violations
 from tests.chaos.checker.evidence import Evidence
 from tests.chaos.driver import play
 from tests.chaos.plan import FEATURES, make_plan
+from tests.chaos.planted import FAULTS, planted
 from tests.chaos.soak import growth_past_limits, soak
 from tests.chaos.stage import Stage
 
@@ -26,6 +27,11 @@ def test_the_five_promises_hold_through_random_stops(seed, tmp_path):
 
 def test_those_rounds_draw_every_feature():
     assert {each for seed in SEEDS for each in make_plan(seed).drawn} == {*FEATURES, "gaps"}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_each_fault_can_still_be_planted(name):
+    ast.parse(planted(FAULTS[name]))
 
 
 def test_the_checker_shares_no_code_with_the_product():

@@ -1,6 +1,6 @@
 """Judges a round's folder against the five promises. It imports nothing of the product."""
 
-from tests.chaos.checker import chains, clean, kept, meant, resumable, true, whole
+from tests.chaos.checker import chains, clean, finished, kept, meant, resumable, true, whole
 from tests.chaos.checker.evidence import Evidence
 
 RULES = {
@@ -11,6 +11,7 @@ RULES = {
     "meant": meant,
     "kept": kept,
     "chains": chains,
+    "finished": finished,
 }
 
 

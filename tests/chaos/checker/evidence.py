@@ -14,7 +14,13 @@ from datetime import datetime
 from math import inf
 
 SHUTDOWNS = ("SIGTERM", "SIGINT", "SIGHUP", "restart", "cancel", "raise", "leave")
-FOLLOW_UPS = ("retry", "check", "feedback")
+FOLLOW_UPS = ("retry", "check", "feedback", "fallback")
+STUCK = ("stalled", "looping")
+NEED_NEW_CONVERSATION = ("context_overflow", "resume_failed")
+RECAP_END = "</recap>\n\n"
+_RECAP_BYTES = 16 * 1024
+_TAKE_UP = ("resume", "retry", "fallback")
+_ADVICE = re.compile(r"\n\n(Your last process was ended|You were interrupted), because .*")
 _QUOTE = "The request was:\n\n"
 _REMINDER = "\n\nThe work began with this request:\n\n"
 
@@ -40,6 +46,7 @@ class Turn:
     number: int | None = None  # Which of that agent's prompts it is, if it started.
     opens_conversation: bool = False
     follows: "Turn | None" = None
+    has_check: bool = False
 
     def __str__(self):
         return f"{self.session} turn {self.token} ({self.id}, {self.outcome}/{self.reason})"
@@ -50,8 +57,22 @@ class Turn:
 
     @property
     def words(self):
-        """Its prompt, without a request to continue."""
-        return self.prompt.rpartition(_QUOTE)[2]
+        """Its prompt, without a request to continue or advice on how."""
+        return _ADVICE.sub("", self.prompt.rpartition(_QUOTE)[2])
+
+    @property
+    def first_seq(self):
+        return self.events[0]["seq"]
+
+    @property
+    def takes_up(self):
+        """Whether it goes on with the words of the turn before it."""
+        return bool(self.follows) and self.cause in _TAKE_UP
+
+    @property
+    def answers_a_denial(self):
+        """Feedback that is no person's."""
+        return bool(self.cause == "feedback" and self.follows and self.follows.reason != "feedback")
 
     @property
     def cause(self):
@@ -63,9 +84,13 @@ class Turn:
         return [*self.follows.chain, self] if self.follows and self.cause in FOLLOW_UPS else [self]
 
     @property
+    def lineage(self):
+        """From its prompt's turn up to itself, also through resumes."""
+        return [*self.follows.lineage, self] if self.follows else [self]
+
+    @property
     def origin(self):
-        """The turn of the prompt that it goes back to, also through resumes."""
-        return self.follows.origin if self.follows else self
+        return self.lineage[0]
 
     @property
     def token(self):
@@ -110,11 +135,17 @@ class Turn:
         return when(self.end) if self.outcome else inf
 
     @property
-    def replaced_conversation(self):
-        return bool(having(of_type(self.events, "agent.notice"), code="new_conversation"))
+    def conversation_replaced_at(self):
+        notices = having(of_type(self.events, "agent.notice"), code="new_conversation")
+        return next(map(when, notices), None)
 
     def may_be_sent_as(self, text):
         """A new conversation has nothing to continue, and knows nothing of the work."""
+        if text.startswith("<recap>"):
+            recap, _, rest = text.partition(RECAP_END)
+            has_its_words = rest == self.prompt or (self.takes_up and self.words in recap)
+            fits = len((recap + RECAP_END).strip().encode()) <= _RECAP_BYTES
+            return fits and has_its_words and self.origin.prompt in text
         others = (self.words, self.prompt + _REMINDER + self.origin.prompt)
         return text == self.prompt or (self.opens_conversation and text in others)
 
@@ -123,13 +154,30 @@ class Turn:
         """Whether the agent itself ended its part, by answering or dying."""
         by_agent = self.outcome in ("completed", "failed") or self.reason == "agent"
         is_lost = self.reason in ("agentctl_exited", "machine_lost")
-        return bool(self.check_started_at) or (by_agent and not is_lost)
+        return bool(self.check_started_at) or (by_agent and not (is_lost or self.reason in STUCK))
+
+    @property
+    def broke_off(self):
+        return self.outcome in ("failed", "stopped")
+
+    @property
+    def passed(self):
+        return bool(having(of_type(self.events, "check.ended"), exit_status=0))
+
+    @property
+    def was_sent(self):
+        return bool(self.started_at) or (self.takes_up and self.follows.was_sent)
+
+    @property
+    def is_undone(self):
+        """Whether it ended its chain with something left for `resume`."""
+        is_short = self.has_check and not self.passed and self.reason != "user"
+        return bool(self.outcome) and (self.broke_off or is_short) and not self.end["followed_by"]
 
     @property
     def is_unfinished(self):
-        """Whether `resume` has to take it up."""
-        went_wrong = self.outcome in ("failed", "stopped") or self.reason == "check_failed"
-        return went_wrong and not self.end["followed_by"]
+        """Whether it is undone in a way that no later prompt takes over."""
+        return self.is_undone and (self.has_check or not self.was_sent)
 
 
 class Evidence:
@@ -152,6 +200,8 @@ class Evidence:
         """Of a session that is gone, there is only what its reader saw."""
         self.turns = [turn for item in self.journals.items() for turn in _turns(*item)]
         self.removed_turns = [turn for item in self.removed.items() for turn in _turns(*item)]
+        for turn in self.turns:
+            turn.has_check = bool(self.asked_for(turn, "until"))
         self._skip_voided_prompts()
 
     def _read_store(self, path):
@@ -193,6 +243,11 @@ class Evidence:
     def heeded(self, action, session, **fields):
         """The requests that may have had an effect: all but those that were refused."""
         return [r for r in having(self.requests(action, session), **fields) if "error" not in r]
+
+    def over_at(self, request):
+        """When it can have no more effect. One that was cut off does not outlast its boot."""
+        boots = (note["at"] for note in self.noted("ready") if note["at"] > request["at"])
+        return request.get("answered") or min(boots, default=inf)
 
     def settings(self, session):
         return self.plan["sessions"][session]["settings"]
@@ -257,20 +312,20 @@ class Evidence:
         """A turn that is queued while none is open begins a new run, unless it is a follow-up."""
         runs = []
         for turn in (turn for turn in self.turns if turn.session == session):
-            at_rest = not runs or all(each.end["seq"] < turn.events[0]["seq"] for each in runs[-1])
+            at_rest = not runs or all(each.end["seq"] < turn.first_seq for each in runs[-1])
             if at_rest and len(turn.chain) == 1:
                 runs.append([])
             runs[-1].append(turn)
         return runs
 
 
-def unfinished(run):
+def undone(turns):
     """In the order of the queue, where a follow-up takes its prompt's place."""
-    return sorted((turn for turn in run if turn.is_unfinished), key=place)
+    return sorted((turn for turn in turns if turn.is_undone), key=place)
 
 
 def place(turn):
-    return turn.chain[0].events[0]["seq"]
+    return turn.chain[0].first_seq
 
 
 def _turns(session, events):

@@ -74,11 +74,12 @@ def _cancel_has_cause(evidence, turn):
         for each in evidence.heeded("permission.respond", session)
         if "message" in each and each["permission_id"] in ids
     ]
+    interrupts = evidence.heeded("session.prompt", session, interrupt=True)
     match turn.reason:
         case "timeout":
             return turn.started_at and turn.started_at + evidence.timeout_of(turn) <= in_time
         case "feedback":
-            requests = messages
+            requests = messages + interrupts
         case "user":
             requests = evidence.heeded("session.cancel", session)
             # A removal that is given up, as in a shutdown, may have cancelled turns by then.
@@ -95,17 +96,24 @@ def _prompts(evidence, session):
     turns = [turn for turn in evidence.turns + evidence.removed_turns if turn.session == session]
     sent = {request["prompt"] for request in evidence.requests("session.prompt", session)}
     told = {request.get("message") for request in evidence.requests("permission.respond", session)}
-    firsts = [turn for turn in turns if turn.cause in ("prompt", "feedback") or not turn.follows]
-    for turn in firsts:
-        if turn.prompt not in (told if turn.cause == "feedback" else sent):
-            yield f"{turn} has a prompt that nobody sent"
-    for prompt, count in Counter(turn.prompt for turn in firsts).items():
+    told |= {
+        r["prompt"] for r in having(evidence.requests("session.prompt", session), interrupt=True)
+    }
+    queued = Counter()
+    for turn in turns:
+        if (turn.cause == "feedback" or not turn.follows) and not turn.answers_a_denial:
+            texts = turn.prompt.split("\n\n")  # Feedback for one turn is sent together.
+            queued.update(texts)
+            if not set(texts) <= (told if turn.cause == "feedback" else sent):
+                yield f"{turn} has a prompt that nobody sent"
+    for prompt, count in queued.items():
         if count > 1:
             yield f"{session}: {prompt!r} was queued {count} times"
     # One that got no answer goes again if its conversation is lost. Resumable judges that.
     heard = evidence.done("prompt", session=session)
     for (text, _), count in Counter((each["text"], each["conversation"]) for each in heard).items():
-        if count > 1 and text in sent | told:
+        refusals = sum(turn.prompt == text and turn.reason == "refusal" for turn in turns)
+        if count > 1 + refusals and text in sent | told:
             yield f"{session}: {text!r} arrived {count} times"
     for turn in turns:
         if len(evidence.checks_in(turn, "check")) > 1:

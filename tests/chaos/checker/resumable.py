@@ -3,7 +3,7 @@
 from itertools import pairwise
 from math import inf
 
-from tests.chaos.checker.evidence import having, of_type, unfinished
+from tests.chaos.checker.evidence import NEED_NEW_CONVERSATION, RECAP_END, having, of_type, undone
 
 _RESUMED_AT_BOOT = (
     "backend_shutdown",
@@ -18,30 +18,47 @@ def check(evidence):
     for session in evidence.journals:
         runs = evidence.runs_of_turns(session)
         yield from _one_conversation(evidence, session)
-        yield from _resumed_turns(evidence, session, runs)
-        yield from _nothing_forgotten(evidence, session, runs)
+        yield from _fallback(evidence, session)
+        for run, following in pairwise([*runs, []]):
+            if undone(run):
+                yield from _resumed_unasked(evidence, session, run, following)
+            for turn in run:
+                if problem := turn.takes_up and _takes_up_wrongly(evidence, turn.follows, turn):
+                    yield f"{turn} {problem}"
         if not runs or runs[-1][-1].outcome != "completed":
             yield f"{session} could not be continued: {runs[-1][-1] if runs else 'no turn'}"
 
 
 def _one_conversation(evidence, session):
+    turns = [turn for turn in evidence.turns if turn.session == session]
     afresh = [
         note["at"] for note in having(evidence.requests("session.resume", session), fresh=True)
     ]
-    turns = [turn for turn in evidence.turns if turn.session == session]
+    afresh += [
+        turn.ended_at
+        for turn in turns
+        if turn.reason in (*NEED_NEW_CONVERSATION, "quota_exceeded") and turn.end["followed_by"]
+    ]
+    replaced = [turn.conversation_replaced_at for turn in turns if turn.conversation_replaced_at]
+    replaced += _fallbacks_undone(turns)
     for turn in turns:  # Only a conversation with no answer in it may be replaced.
-        if turn.replaced_conversation:
-            afresh.append(turn.started_at or inf)
-            since = max([0, *(at for at in afresh if at < turn.queued_at)])
-            until = turn.started_at or turn.ended_at
+        if until := turn.conversation_replaced_at:
+            since = max([0, *(at for at in afresh + replaced if at < until)])
             for before in turns:  # Not in the order of the queue, since a follow-up goes first.
                 was_in_it = since <= (before.started_at or inf) < until
                 if was_in_it and of_type(before.events, "message.chunk"):
                     yield f"{turn} left a conversation in which {before} had an answer"
     for earlier, later in pairwise(evidence.done("prompt", session=session)):
-        asked_for = any(earlier["at"] < at < later["at"] for at in afresh)
-        if earlier["conversation"] != later["conversation"] and not asked_for:
+        is_due, is_replaced = (
+            any(earlier["at"] < at < later["at"] for at in times) for times in (afresh, replaced)
+        )
+        if earlier["conversation"] == later["conversation"]:
+            if is_due and not is_replaced:
+                yield f"{session} went on in {later['conversation']}, which it had to leave"
+        elif not (is_due or is_replaced):
             yield f"{session} silently left its conversation for {later['conversation']}"
+        elif not (is_replaced or RECAP_END in later["text"]):
+            yield f"{session} began {later['conversation']} with no recap"
     # A crash between `turn.started` and the prompt's arrival leaves an id that had no prompt.
     started = {f"{session}-{turn.pid}" for turn in evidence.turns if turn.number}
     for load in evidence.done("load", session=session):
@@ -49,17 +66,21 @@ def _one_conversation(evidence, session):
             yield f"{session} loaded {load['conversation']}, in which no turn had started"
 
 
-def _resumed_turns(evidence, session, runs):
-    """`resume` takes up all that the run before it left unfinished, and nothing else."""
-    for before, run in pairwise([[], *runs]):
-        again = [turn for turn in run if turn.cause == "resume"]
-        if again and [turn.follows for turn in again] != unfinished(before):
-            left = [*map(str, unfinished(before))]
-            yield f"{session} resumed {[*map(str, again)]}, but {left} were unfinished"
-        for turn in run:
-            goes_on = turn.follows and turn.cause in ("resume", "retry")
-            if problem := goes_on and _takes_up_wrongly(evidence, turn.follows, turn):
-                yield f"{turn} {problem}"
+def _fallbacks_undone(turns):
+    """When a session may have gone back to its own agent, because the fallback did not start."""
+    since = min((turn.queued_at for turn in turns if turn.cause == "fallback"), default=inf)
+    return [t.ended_at for t in turns if t.reason == "start_failed" and since < t.ended_at]
+
+
+def _fallback(evidence, session):
+    """From the change on, all prompts go to the fallback, and none before."""
+    turns = [turn for turn in evidence.turns if turn.session == session]
+    changes = [(turn.queued_at, True) for turn in turns if turn.cause == "fallback"]
+    changes += [(0, False), *((at, False) for at in _fallbacks_undone(turns))]
+    for heard in evidence.done("prompt", session=session):
+        _, is_due = max(change for change in changes if change[0] < heard["at"])
+        if heard["spare"] != is_due:
+            yield f"{session}: the wrong agent got {heard['text']!r}"
 
 
 def _takes_up_wrongly(evidence, old, new):
@@ -69,29 +90,17 @@ def _takes_up_wrongly(evidence, old, new):
             return "only checks what the agent had not finished"
     elif old.check_started_at or old.only_checks:
         return "prompts the agent, though only the check was left"
+    elif old.reason == "refusal":
+        return new.prompt != old.prompt and "does not send again what the agent has refused"
     elif old.started_at and (new.words != old.words or new.prompt == old.words):
         return "does not quote the prompt that the agent may have acted on"
     elif not old.started_at and new.prompt != old.prompt:
         return "is not word for word what never reached the agent"
 
 
-def _nothing_forgotten(evidence, session, runs):
-    requests = evidence.requests("session.resume", session)
-    for run, following in pairwise([*runs, []]):
-        broken = unfinished(run)
-        if not broken:
-            continue
-        since = max(turn.ended_at for turn in run)
-        until = following[0].queued_at if following else inf
-        for request in requests:
-            if "response" in request and since < request["at"] < request["answered"] < until:
-                yield f"resume found nothing to take up after {broken[0]}"
-        yield from _resumed_unasked(evidence, session, run, following)
-
-
 def _resumed_unasked(evidence, session, run, following):
     """`--resume-stopped` takes up what a stop interrupted, unless it has been cancelled since."""
-    first = unfinished(run)[0]
+    first = undone(run)[0]
     until = following[0].queued_at if following else inf
     cancels = [
         cancel
@@ -112,7 +121,7 @@ def _resumed_unasked(evidence, session, run, following):
         request["at"] <= until <= request.get("answered", inf)
         for request in evidence.requests("session.resume", session)
     )
-    if following and following[0].follows is first and not asked:
+    if following and following[0].cause == "resume" and not asked:
         called_off = any(
             "response" in cancel and run[-1].queued_at < cancel["at"] < cancel["answered"] < until
             for cancel in having(cancels, action="session.cancel")

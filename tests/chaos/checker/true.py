@@ -1,11 +1,15 @@
 """True: every turn ends once, with its real cause. Shutdown is no failure; no failure is hidden."""
 
+from itertools import pairwise
+from math import inf
+
 from tests.chaos.checker import chains, machines
-from tests.chaos.checker.evidence import SHUTDOWNS, having, of_type, unfinished, when
+from tests.chaos.checker.evidence import SHUTDOWNS, having, of_type, when
 
 _CLASSIFIED = "agent failure classified for provider routing"
 # agentctl is given up after 15 s of silence.
 _FROZEN_SECONDS = 10
+_ERRORS = {"rate_limited": "limit", "context_overflow": "overflow", "quota_exceeded": "quota"}
 
 
 def check(evidence):
@@ -21,7 +25,6 @@ def check(evidence):
     for session, events in evidence.journals.items():
         yield from _pairs(session, events)
         yield from _agent_failures(evidence, session, events)
-        yield from _states(evidence, session)
     yield from _results(evidence)
     yield from _logs(evidence)
 
@@ -37,12 +40,15 @@ def _lacks_its_cause(evidence, turn):
         if not answer["provoked"] and answer["at"] <= in_time
     ]
     was_with_agent = turn.started_at and not turn.check_started_at
+    retry_for = evidence.settings(turn.session).get("retry_for")
     match turn.outcome, turn.reason:
         case _, reason if reason in machines.REASONS and evidence.machine_of(turn):
             is_failure = reason in ("machine_unreachable", "machine_lost")
             caused = machines.explain(evidence, turn.session, reason, until)
             caused = caused and turn.outcome == ("failed" if is_failure else "stopped")
-        case "completed", "end_turn" | "check_failed" if evidence.asked_for(turn, "until"):
+        case "completed", "end_turn" if turn.end["followed_by"]:
+            caused = "end_turn" in answers and not turn.check_started_at  # Chains judges why.
+        case "completed", "end_turn" | "check_failed" if turn.has_check:
             is_done = turn.only_checks or "end_turn" in answers
             caused = is_done and _was_so_checked(evidence, turn, in_time)
         case "completed", reason:
@@ -71,9 +77,9 @@ def _lacks_its_cause(evidence, turn):
             )
         case "stopped", "earlier_turn_failed":
             caused = not turn.started_at and any(
-                other.is_unfinished
+                other.is_undone
                 and (other.outcome != "stopped" or other.reason == "retry_expired")
-                and turn.events[0]["seq"] < other.end["seq"] < turn.end["seq"]
+                and turn.first_seq < other.end["seq"] < turn.end["seq"]
                 for other in evidence.turns
                 if other.session == turn.session
             )
@@ -84,8 +90,12 @@ def _lacks_its_cause(evidence, turn):
         case "failed", "resume_failed":
             refusals = evidence.done("load", session=turn.session, refused=True)
             caused = any(since <= refusal["at"] <= in_time for refusal in refusals)
-        case "failed", "rate_limited":
-            caused = "limit" in answers
+        case "failed", reason if reason in _ERRORS:
+            caused = _ERRORS[reason] in answers
+        case "failed", "stalled":
+            caused = retry_for and _was_silent(evidence.plan["config"], turn)
+        case "failed", "looping":
+            caused = retry_for and evidence.done_in(turn, "loop")
         case "failed", _:
             died = _agent_died(evidence, turn.session, turn.pid, since, in_time)
             caused = died or "error" in answers
@@ -107,6 +117,21 @@ def _was_so_checked(evidence, turn, in_time):
         verdict["at"] <= in_time and ends[0]["output"] == f"check {verdict['pid']}"
         for verdict in having(evidence.checks_in(turn, "verdict"), status=status)
     )
+
+
+def _was_silent(config, turn):
+    """For long enough, while it neither waited for an approval nor was detached."""
+    calls, waits = {}, 0
+    for event, following in pairwise(turn.events):
+        waits += event["type"] in ("permission.requested", "agent.detached")
+        waits -= event["type"] in ("permission.resolved", "agent.attached")
+        if event["type"] == "tool.updated":
+            calls[event["tool_call_id"]] = event["status"] in ("pending", "in_progress")
+        limit = config.get("check_timeout" if any(calls.values()) else "stall_timeout", inf)
+        is_at_work = (turn.started_at or inf) <= when(event) and waits <= 0
+        if is_at_work and when(following) - when(event) >= limit - chains.CLOCKS_DIFFER_SECONDS:
+            return True
+    return False
 
 
 def _fell_in_a_gap(evidence, turn):
@@ -218,21 +243,6 @@ def _agent_failures(evidence, session, events):
             run = evidence.run_at(since)
             if run != evidence.run_at(when(stopped)) and not evidence.was_killed(run):
                 yield f"{session}: agent {pid} was left open by a supervisor that was not killed"
-
-
-def _states(evidence, session):
-    runs = evidence.runs_of_turns(session)
-    for request in evidence.requests("session.get", session):
-        if not (info := request.get("response")):
-            continue
-        seq = info["last_seq"]
-        begun = [[turn for turn in run if turn.events[0]["seq"] <= seq] for run in runs]
-        last = next((run for run in reversed(begun) if run), [])
-        state = next((t.outcome for t in unfinished(last) if t.outcome != "completed"), "idle")
-        if any(turn.end["seq"] > seq for turn in last):
-            state = "running"
-        if (info["state"], info["last_agent_error"] is not None) != (state, state == "failed"):
-            yield f"{session} was {state} at seq {seq}, but was shown as {info['state']}"
 
 
 def _results(evidence):

@@ -55,10 +55,7 @@ def _is_of_the_boot_that_ended(evidence, event, dismissal):
 def _acknowledgements(evidence, session, events):
     queued = {event["turn_id"]: event["prompt"] for event in of_type(events, "turn.queued")}
     for request in evidence.requests("session.prompt", session):
-        if (
-            "response" in request
-            and queued.get(request["response"]["turn_id"]) != request["prompt"]
-        ):
+        if "response" in request and not _is_stored(evidence, request, queued):
             yield f"{session}: the acknowledged prompt {request['prompt']!r} is not stored"
         is_refused = not evidence.heeded("session.prompt", session, prompt=request["prompt"])
         if is_refused and request["prompt"] in queued.values():
@@ -67,6 +64,15 @@ def _acknowledgements(evidence, session, events):
         for turn in request.get("response", {}).get("turns", ()):
             if turn["id"] not in queued:
                 yield f"{session}: the acknowledged turn {turn['id']} is not stored"
+
+
+def _is_stored(evidence, request, queued):
+    """An interruption may share its follow-up with other feedback, or lose it to a cancel."""
+    turn_id = request["response"]["turn_id"]
+    if not request.get("interrupt"):
+        return queued.get(turn_id) == request["prompt"]
+    is_cancelled = any(turn.id == turn_id and turn.reason == "user" for turn in evidence.turns)
+    return is_cancelled or request["prompt"] in queued.get(turn_id, "").split("\n\n")
 
 
 def _permissions(evidence, session, events):
