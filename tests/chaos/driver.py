@@ -323,7 +323,7 @@ class Performance:
         return info
 
     async def last_prompt(self, session, text):
-        """Do as a user would: resume, afresh if need be, and give up old work that is in the way."""
+        """Do as a user would: resume, afresh if need be, and give up old work in the way."""
         for prompt in (text, f"Once more: {text}"):
             await self.request("session.prompt", session, prompt=prompt, timeout=None)
             info = await self.idle(session)

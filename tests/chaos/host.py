@@ -110,7 +110,8 @@ class Host:
             case "session.resume":
                 turns = await session.resume(**fields)
                 self.turns += turns
-                return {"turns": [{"id": turn.id} for turn in turns]}
+                ids = [{"id": turn.id} for turn in turns]
+                return {"turns": ids, "session": to_json(session.info)}
             case "session.cancel":
                 await session.cancel()
             case "session.update":

@@ -41,9 +41,9 @@ def check(evidence):
 
 def _is_built_on(evidence, turn):
     for other in evidence.turns if turn.is_undone else ():
-        if other.session == turn.session and other.first_seq < turn.end["seq"] < other.end["seq"]:
-            if other.started_at:
-                return f"left its work undone, and the queue went on with {other}"
+        was_behind = other.first_seq < turn.end["seq"] < other.end["seq"]
+        if other.session == turn.session and was_behind and other.started_at:
+            return f"left its work undone, and the queue went on with {other}"
 
 
 def _has_the_wrong_sequel(evidence, turn):

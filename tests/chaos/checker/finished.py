@@ -91,12 +91,11 @@ def _resumes(evidence, session):
         if not set(least) <= set(taken) or taken != [turn for turn in most if turn in taken]:
             yield f"{session} resumed {[*map(str, taken)]}, but {[*map(str, most)]} were left"
     for request in requests:
-        if "response" in request:
-            info, window = request["response"].get("session"), (request["at"], request["answered"])
-            if info and not request["response"]["turns"]:
-                for turn in Moment(evidence, session, info["last_seq"], *window).surely:
-                    if turn.ended_at < request["at"]:
-                        yield f"resume found nothing to take up after {turn}"
+        if "response" in request and not request["response"]["turns"]:
+            seq, since = request["response"]["session"]["last_seq"], request["at"]
+            for turn in Moment(evidence, session, seq, since, request["answered"]).surely:
+                if turn.ended_at < since:
+                    yield f"resume found nothing to take up after {turn}"
 
 
 def _state(now, info):
