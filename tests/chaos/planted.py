@@ -133,7 +133,7 @@ FAULTS = {
     ),
     "unsent-prompt-is-dropped": Fault(
         "unfinished",
-        1,
+        3691,
         "finished",
         "session/unfinished.py",
         right="or not turn.is_unfinished)",
@@ -141,7 +141,7 @@ FAULTS = {
     ),
     "queue-passes-the-check": Fault(
         "unfinished",
-        1,
+        3691,
         "chains",
         "session/chains.py",
         right="if end.leaves_work_undone and is_own_trouble:",

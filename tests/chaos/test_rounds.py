@@ -15,8 +15,8 @@ from tests.chaos.planted import FAULTS, planted
 from tests.chaos.soak import growth_past_limits, soak
 from tests.chaos.stage import Stage
 
-# Short plans: a daemon, a host app, and a gap.
-SEEDS = (39, 79, 997)
+# Short plans: a daemon, a host app, a gap, and agents that get stuck.
+SEEDS = (39, 79, 997, 591)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
