@@ -350,7 +350,7 @@ class _Planner(random.Random):
                 script.append(("prompt", fields))
             script.append(("sleep", self.moment()))
             if kind == "daemon" and self.adds("interrupts", 0.4):  # It would hold a host up.
-                words = {"prompt": f"Change course after <{self.prompts}>", "interrupt": True}
+                words = {"prompt": f"Change course after prompt {self.prompts}", "interrupt": True}
                 script += [("sleep", self.extra.choice((0, 0.1, 0.4))), ("prompt", words)]
             if self.draws("withdrawals", 0.4):
                 script.append(("withdraw", self.choice((0, -1, -1))))

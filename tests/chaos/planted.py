@@ -80,8 +80,8 @@ FAULTS = {
         312,
         "meant",
         "permissions/policy.py",
-        right="matching.allowance((*session.settings.allow, *config.allow), asked, place)",
-        wrong="next(iter(session.settings.allow), None)",
+        right="matching.allowance(rules, asked, place)",
+        wrong="next(iter(rules), None)",
     ),
     "message-is-dropped": Fault(
         "messages",
@@ -133,7 +133,7 @@ FAULTS = {
     ),
     "unsent-prompt-is-dropped": Fault(
         "unfinished",
-        3691,
+        3702,
         "finished",
         "session/unfinished.py",
         right="or not turn.is_unfinished)",
