@@ -81,7 +81,7 @@ FAULTS = {
         "meant",
         "permissions/policy.py",
         right="matching.allowance(rules, asked, place)",
-        wrong="next(iter(rules), None)",
+        wrong="next(iter(session.settings.allow), None)",
     ),
     "message-is-dropped": Fault(
         "messages",
