@@ -56,6 +56,11 @@ def parse_mcp_servers(given: Json, source: str) -> dict[str, McpServer]:
     entries = given[wrapper] if wrapper else given
     if not isinstance(entries, Mapping):
         raise InvalidRequest(f'{source}: expected {{"mcpServers": {{"NAME": {{...}}}}}}')
+    if not wrapper and isinstance(entries.get("mcp"), Mapping) and not _is_server(entries["mcp"]):
+        raise InvalidRequest(
+            f'{source} has its servers under "mcp", as OpenCode does. Write them as '
+            '{"mcpServers": {"NAME": {"command": "PROGRAM", "args": [...], "env": {...}}}}'
+        )
     servers = {
         name: _parse_server(entry, f"{source}: MCP server {shorten(name)!r}")
         for name, entry in entries.items()

@@ -301,7 +301,7 @@ def end(
     if isinstance(then, NextTurn):
         enqueue(draft, then, name)
     elif then:
-        end_all(draft, Facts(stopped_by=then.reason))
+        end_all(draft, Facts(shutting_down=facts.shutting_down, stopped_by=then.reason))
 
 
 def end_all(draft: Draft, facts: Facts) -> None:

@@ -36,6 +36,13 @@ def test_other_tools_spellings_are_honoured():
     }
 
 
+def test_opencodes_own_file_is_refused_with_what_to_write_instead():
+    servers = {"notes": {"type": "local", "command": ["notes", "--quiet"]}}
+    with pytest.raises(InvalidRequest, match=r"OpenCode.*mcpServers"):
+        parse_mcp_servers({"theme": "plain", "mcp": servers}, "opencode.json")
+    assert list(parse_mcp_servers({"mcp": {"command": "notes"}}, "file")) == ["mcp"]
+
+
 def test_a_file_cannot_set_our_own_fields():
     parsed = parse_mcp_servers({"a": X | {"variables": 1, "disabled": "no"}}, "f")
     assert parsed == {"a": McpServer(command="x", ignored_keys=("disabled", "variables"))}

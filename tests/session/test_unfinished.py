@@ -151,6 +151,14 @@ def test_a_chain_that_ends_short_of_its_check_stops_the_prompts_behind_it(end_ea
     assert unfinished(session) == ["t1", "t2"]
 
 
+def test_if_a_shutdown_has_begun_by_then_that_is_what_stops_them():
+    session = started(turns=2, until="make", timeout=9)
+    session.wait(9)
+    session.shutting_down = True
+    session.report(CANCELLED)
+    assert session.ends == ["t1 cancelled timeout", "t2 stopped backend_shutdown"]
+
+
 def test_with_nothing_behind_it_such_a_chain_is_unfinished():
     session = started(until="make", timeout=9)
     time_out(session)
