@@ -202,7 +202,7 @@ def check_processes(journal, processes):
 # The loader.
 
 # Not stored: who has the folder, when it was last heard, and whether a retry has been let go.
-_ENDS_WITH_THE_BOOT = ("being", "last_event_at", "quiet_since", "retry_waits")
+_ENDS_WITH_THE_BOOT = ("folder_use", "last_event_at", "quiet_since", "retry_waits")
 
 
 def check_loader(boot, session):
