@@ -22,7 +22,7 @@ PURE = ("session", "permissions", "agents", "protocol")
 PURE_MAY_IMPORT = (
     "attrs base64 cattrs collections contextlib dataclasses datetime enum fnmatch functools io "
     "itertools json jsonschema kandev_trio math operator orjson pathlib pathspec posixpath re "
-    "referencing shlex tomllib tree_sitter tree_sitter_bash types typing typing_extensions urllib "
+    "referencing shlex tomllib types typing typing_extensions urllib "
     "zoneinfo"
 )
 FILES = {

@@ -27,6 +27,8 @@ COMMAND_BYTES = 1 * MIB
 ENVIRONMENT_BYTES = 8 * MIB
 MCP_SERVERS_BYTES = 1 * MIB
 ITEMS = 100_000
+COMMANDS_IN_LINE = 1000
+WORDS_IN_LINE = 10_000
 LAST_SEQ = 2**63 - 1
 # Well inside what orjson encodes (255 levels) and what Python's stack allows.
 JSON_DEPTH = 100

@@ -113,8 +113,8 @@ class Unreadable(Exception):
 class Budget:
     """Bounds the work on one request, however often its parts wrap one another."""
 
-    commands: int = 1000
-    words: int = 10_000
+    commands: int = limits.COMMANDS_IN_LINE
+    words: int = limits.WORDS_IN_LINE
     characters: int = 16 * limits.TOOL_FIELD_BYTES
 
     def spend(self, *, commands: int = 0, words: int = 0, characters: int = 0) -> None:

@@ -27,8 +27,6 @@ _NEEDED = (
     "kandev_trio.agentctl.server",
     # A daemon imports these only when it meets its first rule.
     "pathspec",
-    "tree_sitter",
-    "tree_sitter_bash",
 )
 _PROGRAMS = ("__main__.py", "agentctl/__main__.py")
 
