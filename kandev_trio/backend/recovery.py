@@ -112,7 +112,7 @@ def _resume_unasked(session: LiveSession) -> None:
     if record.archived or not session.state.left_by_last_run:
         return
     first, *rest = session.state.left_by_last_run
-    if not chains.resumes_unasked(record, first):
+    if not chains.is_due_at_boot(record, first):
         return
     if (crashes := chains.crashes_so_far(first)) > chains.MOST_RESUMES_AFTER_CRASHES:
         message = "not resuming %r by itself: its turn has been through %d crashes"

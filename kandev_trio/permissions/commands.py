@@ -28,6 +28,7 @@ from kandev_trio.protocol.shell import (
 _PREFIXES = {
     *("env", "sudo", "doas", "command", "builtin", "exec", "nohup", "time", "nice", "ionice"),
     *("timeout", "setsid", "stdbuf", "xargs", "busybox", "watch", "strace", "unshare"),
+    *("noglob", "nocorrect", "repeat"),
 }
 # Any of their arguments may begin a command, or be a line of them.
 _ANYWHERE = {"flock", "chroot", "su", "runuser", "script", "taskset", "trap", "alias", "parallel"}
@@ -40,10 +41,13 @@ _GIT_OPTIONS_WITH_VALUE = {
 _GIT_ALIAS = re.compile(r"(?:--config-env=)?(?:alias\.|help\.autocorrect)", re.IGNORECASE)
 _SHORT_OPTIONS = re.compile(r"-[a-zA-Z]+")
 _OPTION_WITH_VALUE = re.compile(r"[-+][a-zA-Z]*[oO]|--rcfile|--init-file")
-_NOT_THE_COMMAND = re.compile(r"[-+]|\.?\d|.*=", re.DOTALL)
+_NOT_THE_COMMAND = re.compile(r"[-+]|\.?\d|inf|.*=", re.DOTALL)
+_MAY_BE_INPUT = re.compile(rf"{UNKNOWN}|^/[./]*+(?:dev|proc)/|\.\./(?:dev|proc)/")
 _MAY_BE_A_LINE = re.compile(r"[\s;&|]")
 # Only the system's own shell is seen through: `./bash` may be anything.
 _USUAL_WRAPPER = re.compile(r"(?:(?:/usr)?/bin/)?(?:sh|bash|dash|zsh)(?: -l)? -l?c")
+_TEXT_FORMAT = re.compile(r"%[-0-9.]*+[%sbqc]")
+_NUMBER = re.compile(r"-?[0-9.]+")
 _MOST_WRAPPERS = 20
 _MOST_FOLDERS = 32
 
@@ -177,7 +181,7 @@ class _Reading:
             rest = arguments[place:]
             self._add(_with_unknown_files(rest) if name == "xargs" else rest, stdin)
             if _MAY_BE_A_LINE.search(word):  # As for `env -S`, `watch` and `su -c`.
-                self._add_text(re.sub(r"^-S|^[\w-]++=", "", word))
+                self._add_text(re.sub(r"^-[iv]*S|^[\w-]++=", "", word))
             may_be_a_value = place > 0 and arguments[place - 1].startswith("-")
             if not (name in _ANYWHERE or may_be_a_value or _NOT_THE_COMMAND.match(word)):
                 return
@@ -185,12 +189,13 @@ class _Reading:
     def _look_behind_shell(self, arguments: Command, stdin: str) -> None:
         operands = _operands(arguments)
         if _has_option(arguments, "c"):
-            for operand in operands:
+            after_options = arguments[arguments.index("--") + 1 :] if "--" in arguments else ()
+            for operand in dict.fromkeys((*operands, *after_options)):
                 self._add_text(operand)
         elif _has_option(arguments, "s") or operands[:1] in ([], ["/dev/stdin"]):
             self.is_complete &= UNKNOWN not in arguments
             self._add_input(stdin)
-        elif operands[0].startswith((UNKNOWN, "/dev/", "/proc/")):
+        elif _MAY_BE_INPUT.search(operands[0]):
             self.is_complete = False
 
     def _add_input(self, script: str) -> None:
@@ -228,12 +233,20 @@ def _git_verb(arguments: Command) -> Command:
 
 
 def _names_a_variable(command: Command) -> bool:
-    """Whether it is a builtin that may assign or substitute, though its line shows neither."""
+    """Whether it is a builtin that may assign or substitute, though its line shows neither.
+
+    Where zsh wants a number it takes arithmetic, which can do both.
+    """
     match command:
-        case ("printf", first, *_):
-            return first.startswith(("-v", UNKNOWN))
+        case ("printf", first, *rest):
+            form, *values = rest if first == "--" and rest else (first, *rest)
+            is_sum = "%" in _TEXT_FORMAT.sub("", form) and not all(map(_NUMBER.fullmatch, values))
+            return is_sum or form.startswith(("-v", UNKNOWN))
         case ("test" | "[", *arguments):
-            return "-v" in arguments or UNKNOWN in arguments
+            is_sum = any(a == "-t" and not _NUMBER.fullmatch(b) for a, b in pairwise(arguments))
+            return is_sum or "-v" in arguments or UNKNOWN in arguments
+        case ("exit" | "return" | "shift" | "break" | "continue", *arguments):
+            return not all(map(_NUMBER.fullmatch, arguments))
         case ("wait", *arguments):
             return any(word.startswith(("-", UNKNOWN)) for word in arguments)
     return command[0] in TAKE_A_VARIABLE
@@ -252,7 +265,7 @@ def _runs_input(command: Command) -> bool:
     if name not in _RUN_A_SCRIPT or _has_option(arguments, "c"):
         return False
     script = next(iter(_operands(arguments)), UNKNOWN)
-    return _has_option(arguments, "s") or script.startswith((UNKNOWN, "/dev/", "/proc/"))
+    return _has_option(arguments, "s") or bool(_MAY_BE_INPUT.search(script))
 
 
 def _opens_a_shell(name: str, arguments: Command) -> bool:

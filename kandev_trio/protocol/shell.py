@@ -6,6 +6,7 @@ lenient just there, and take quadratic time over a here-document.
 """
 
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -33,7 +34,12 @@ SHELLS = POSIX_SHELLS | {"fish"}
 
 ASSIGNMENT = re.compile(r"[A-Za-z_]\w*+\+?=", re.ASCII)
 
+HAS_OLD_BASH = sys.platform == "darwin"
+"""A Mac's `bash` and `sh` are bash 3.2, which sees no here-document as it looks for a `)`."""
+
 _DEEPEST = 20
+_PAIR = re.compile(r"""(?<!\\)\(((?:[^()'"`\\#\n]|`[^()'"`\\#\n]*+`|(?<!\s)#)*+)\)""")
+_HIDES_A_BRACKET = re.compile(r"""[('"`\\#]""")
 _DURATION = re.compile(r"[0-9]++(?:\.[0-9]++)?[smhd]?")
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f]")
 # A line may be continued between words, but not inside a word or an operator.
@@ -148,6 +154,20 @@ def without_timeout(words: Command) -> Command:
 def _require(condition: object) -> None:
     if not condition:
         raise Unreadable
+
+
+def _suits_old_bash(inside: str, *, is_quoted: bool, is_last: bool) -> bool:
+    """Whether nothing more runs if brackets and quotes in a here-document move the end of `$(`.
+
+    `is_last` says that no `)` follows, so that to miss the true end is a syntax error.
+    """
+    if "\\\n" in inside:  # It joins these lines, which may then spell the delimiter.
+        return False
+    unpaired = _PAIR.sub(r"_\1_", _PAIR.sub(r"_\1_", inside))
+    _, may_end_early, rest = unpaired.partition(")")
+    if may_end_early and (not is_quoted or re.search(r'["$`\\]', rest)):
+        return False
+    return is_last or not _HIDES_A_BRACKET.search(re.sub(r"'\w++'", "", unpaired))
 
 
 class _Document(NamedTuple):
@@ -315,6 +335,7 @@ class _Reader:
             if found := self._take(_REDIRECTION):
                 self._read_redirection(command, found[1], found[2])
                 may_have_words &= not found[2].startswith("&")  # For dash, the `&` ends a command.
+                self._is_chained &= may_have_words
                 continue
             _require(may_have_words and not (is_at_start and self._sees(_KEYWORD)))
             is_assignment = not command.words and self._sees(ASSIGNMENT)
@@ -449,6 +470,7 @@ class _Reader:
         if not self._text.startswith(("$", "`"), self._at):
             return None
         if self._skip("$?"):
+            _require(not self._skip("["))  # For zsh that is a subscript, which may run commands.
             return UNKNOWN
         if self._skip("$(("):
             self._read_arithmetic()
@@ -477,6 +499,9 @@ class _Reader:
             self.read_list(")")
         self._documents, self._is_chained, self._in_substitution = outside
         _require(not self._documents or self._text.find("\n", start, self._at) < 0)
+        if HAS_OLD_BASH and "<<" in (inside := self._text[start : self._at - 1]):
+            is_last = self._text.find(")", self._at) < 0
+            _require(_suits_old_bash(inside, is_quoted=is_quoted, is_last=is_last))
         if may_be_text and len(line.commands) == count + 1:
             line.quoting.append(cat := line.commands.pop())
             return cat.stdin.rstrip("\n")

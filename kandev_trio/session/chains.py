@@ -253,7 +253,7 @@ def resume_unasked(turn: TurnRecord, prompt: PromptRecord, crashes: int = 0) -> 
     return attrs.evolve(resumed, retry=retry)
 
 
-def resumes_unasked(session: SessionRecord, first: TurnRecord) -> bool:
+def is_due_at_boot(session: SessionRecord, first: TurnRecord) -> bool:
     """For `--resume-stopped`: whether the supervisor's own end interrupted a run at `first`."""
     return first.info.reason in (*HALTS, *_CRASHES) and first.run != session.cancelled_run
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Container
 from kandev_trio.protocol.outcome import BROKEN_OFF
 from kandev_trio.protocol.records import Goal, TurnRecord
 from kandev_trio.protocol.values import evolve
+from kandev_trio.session import chains
 from kandev_trio.session.draft import Draft
 
 
@@ -38,6 +39,8 @@ def settle_checks(draft: Draft, passed: Goal) -> None:
     def is_settled(turn: TurnRecord) -> bool:
         chain = turn.chain
         if chain.goal.until and not passed.until:
+            return False
+        if not (turn.started or chains.is_our_own(turn.info.prompt)):  # A person's words.
             return False
         has_failed = chain.has_failed_check or chain.attempts.checks > 0
         was_sent = turn.started or turn.info.continuation

@@ -68,7 +68,7 @@ ALLOWED += ("shell(PYTHONPATH=. pytest *)", "shell(timeout 9 make)", "shell(sh)"
         'git commit \\\n  -m "two\nlines"',
         "/bin/bash -lc 'git status | npm test'",
         "cd /project && (git status; npm test)",
-        'git commit -m "$(cat <<\'EOF\'\nDon\'t 1) `rm` $(rm) "a"\n\nMore\nEOF\n)"',
+        'git commit -m "$(cat <<\'EOF\'\nDon\'t `rm` $(rm) "a"\n\n1) More\nEOF\n)"',
         'git commit -F - <<-"E" && git status\n\t$(rm)\n\tE',
         *("git status >/dev/null 2>&1", "git status 2> /dev/null", "(git status) &>/dev/null"),
         *('npm test $? "status=$?"', "timeout 1.5m npm test", "timeout 9 make"),
@@ -97,6 +97,7 @@ def test_a_line_is_allowed_if_each_of_its_commands_is(line):
         *("git status >/dev/null2", "npm test &>/dev/null rm", "npm test {a}>/dev/null"),
         *(f"cd {to} && npm test" for to in ("..", "", "-", "~", "a/../..", ".git", ".claude", "*")),
         *(f"{first} cd .. && npm test" for first in ("cd a;", "(cd a) &&", "! cd a &&", "cd a ||")),
+        *("cd a &>/dev/null && cd .. && npm test", 'npm test "$?[path[\\$(rm)]]"'),
         *("CDPATH=/ cd etc && npm test", "cd a && bash -c 'cd ../.. && npm test'"),
         *("timeout 5 rm", "timeout -s 1 npm test", "timeout 5 PYTHONPATH=. pytest", "make"),
         *("pytest", "PYTHONPATH=/ pytest", "A=1 PYTHONPATH=. pytest", "'PYTHONPATH=.' pytest"),
@@ -111,6 +112,7 @@ def test_no_other_spelling_is(line):
     [
         *("printf -v PATH .; ls", "printf -vPATH .", "printf -? PATH .", "read PATH", "let A=1"),
         *("test -v 'a[$(rm)]'", "test ! -v 'a[$(rm)]'", "'export' PATH=.", "wait -np PATH"),
+        *("printf %d 'path[$(rm)]'", "printf -- %n PATH", "test -t PATH=1", "exit 'path[$(rm)]'"),
     ],
 )
 def test_a_builtin_cannot_assign_or_substitute_in_the_shells_place(line):
@@ -125,6 +127,7 @@ def test_a_builtin_cannot_assign_or_substitute_in_the_shells_place(line):
         *("sh -c 'rm a'", "env A=1 rm a", "sudo -u me rm a", "timeout 5 nice rm a", "eval rm a"),
         *("sudo sh -ec 'env rm a'", "ls | xargs -0 rm", "find . -exec rm {} +", "env -S 'rm a'"),
         *("if true; then rm a; fi", "A=$(rm a) ls", "cat <(rm a)", "git push origin", "! rm a"),
+        *("noglob rm a", "repeat 2 rm a", "timeout inf rm a", "env -iS'rm a'", "sh -c -- '-x; rm'"),
         *("eval -- rm a", "timeout .5 rm a", "bash -o pipefail -c 'rm a'"),
         *("git >/dev/null push", "ls\n\\rm a", "cat <<E\n`rm a`\nE", "echo ${a:-$(rm a)}"),
         *("git -C a push", "git -c a=b --no-pager push", 'sudo git --git-dir "$D" push'),
@@ -147,6 +150,8 @@ def test_a_line_is_denied_if_any_command_in_it_is(line):
             (
                 "bash <<'E' <a\nls\nE",
                 "echo rm | bash -es a",
+                "bash //dev/stdin <<'E'\nrm\nE",
+                ". ../../dev/stdin <<'E'\nrm\nE",
                 "ls;" * 1001,
                 "ls" + " a" * 10_000,
                 "$(" * 5000,
@@ -314,6 +319,23 @@ def test_a_denial_may_name_an_assignment(line, answer):
 def test_a_denial_takes_a_colon_and_a_star_in_both_senses(script, answer):
     deny = ["Bash(npm run deploy:*)"]
     assert verdict(shell(f"npm run {script}"), Policy.ALLOW, deny=deny) == answer
+
+
+@pytest.mark.parametrize(
+    ("text", "after", "answer"),
+    [
+        ("fix(cli): don't `a` (as `b` does) (#1)\n\n1) More", "&& git status", "allow"),
+        *((text, "", None) for text in ("1) `rm`", "1) (`rm`)", 'a)"; rm; "(', "'(' ) $(rm)")),
+        ("(", "')$(rm)'", None),
+        ("\\\nE\\\n\nrm", "", None),
+    ],
+)
+def test_on_a_mac_a_here_document_may_not_move_the_end_of_its_substitution(
+    text, after, answer, monkeypatch
+):
+    monkeypatch.setattr("kandev_trio.protocol.shell.HAS_OLD_BASH", True)
+    line = f"git commit -m \"$(cat <<'E'\n{text}\nE\n)\" {after}"
+    assert verdict(shell(line), allow=ALLOWED) == answer
 
 
 def test_a_denial_on_suspicion_says_so():

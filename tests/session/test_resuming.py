@@ -44,7 +44,7 @@ def test_a_prompt_that_was_sent_is_only_quoted_and_only_once(started_at, prompt,
 )
 def test_only_what_the_supervisor_interrupted_resumes_unasked(reason, cancelled_run, resumes):
     session = evolve(RECORD, cancelled_run=cancelled_run)
-    assert chains.resumes_unasked(session, turn(reason=reason)) is resumes
+    assert chains.is_due_at_boot(session, turn(reason=reason)) is resumes
 
 
 @pytest.mark.parametrize(

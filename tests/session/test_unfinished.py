@@ -134,6 +134,16 @@ def test_a_check_that_never_ran_is_settled_only_by_itself_and_an_unsent_prompt_n
     assert unfinished(session) == left
 
 
+def test_no_later_check_settles_a_correction_that_was_never_sent():
+    session = checked()
+    session.run_command(1)
+    session.start_turn()
+    session.interrupt("also add docs")
+    session.reboot()
+    run(session, until="other")
+    assert [turn.prompt for turn in session.info.unsent] == ["also add docs"]
+
+
 def time_out(session):
     session.wait(9)
     session.report(CANCELLED)
