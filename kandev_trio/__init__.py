@@ -53,6 +53,7 @@ if TYPE_CHECKING:
         PermissionResolved,
         PlanEntry,
         PlanUpdated,
+        PlanWindow,
         RetryScheduled,
         SessionUpdated,
         ThoughtChunk,
@@ -65,7 +66,7 @@ if TYPE_CHECKING:
         Usage,
         UsageUpdated,
     )
-    from kandev_trio.protocol.info import Runtime, SessionInfo, TurnInfo, TurnResult
+    from kandev_trio.protocol.info import Cap, Runtime, SessionInfo, TurnInfo, TurnResult
     from kandev_trio.protocol.outcome import Outcome, SessionState
     from kandev_trio.protocol.payloads import (
         Diff,
@@ -104,6 +105,7 @@ __all__ = [
     "AgentStarted",
     "AgentStopped",
     "AgentUpdate",
+    "Cap",
     "ChangedFile",
     "CheckEnded",
     "CheckStarted",
@@ -131,6 +133,7 @@ __all__ = [
     "PlanEntry",
     "PlanPayload",
     "PlanUpdated",
+    "PlanWindow",
     "Policy",
     "QuestionPayload",
     "ReadPayload",

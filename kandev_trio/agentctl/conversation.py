@@ -8,8 +8,8 @@ from typing import NamedTuple
 import trio
 
 from kandev_trio.acp.rpc import INVALID_PARAMS, METHOD_NOT_FOUND, REQUEST_CANCELLED, Rpc
-from kandev_trio.acp.untrusted import at, count_at, objects_at, text_at
-from kandev_trio.agentctl import quirks
+from kandev_trio.acp.untrusted import at, objects_at, text_at
+from kandev_trio.agentctl import metering, quirks
 from kandev_trio.agentctl.faults import fault_from_error, with_reset_time
 from kandev_trio.agentctl.handshake import Handshake
 from kandev_trio.agentctl.tool_calls import ToolCall
@@ -54,6 +54,7 @@ class Conversation:
         self._emit = emit
         self._zone = zone
         self._cwd = start.cwd
+        self._has_budget = bool(start.cost_left)
         self._servers = frozenset(start.mcp_servers)
         self._secrets = secrets_in(start.env, start.mcp_servers.values())
         self._never_shown = [codec.encode(text)[1:-1] for text in mcp_secrets(start.mcp_servers)]
@@ -149,10 +150,8 @@ class Conversation:
             await answered.wait()
 
     def _on_answer(self, response: Json) -> None:
-        usage = at(response, "result", "usage")
-        read, written = count_at(usage, "inputTokens"), count_at(usage, "outputTokens")
-        if read is not None or written is not None:
-            self._emit(link.Metered(input_tokens=read, output_tokens=written))
+        if tokens := metering.in_answer(at(response, "result"), self._agent):
+            self._emit(tokens)
         self._held_answer = self._read_answer(response)
         self._release_answer()
 
@@ -160,6 +159,8 @@ class Conversation:
         stop_reason = text_at(response, "result", "stopReason")
         if at(response, "error", "code") == REQUEST_CANCELLED:
             return link.Answered(stop_reason="cancelled")
+        if self._has_budget and quirks.is_budget_used_up(at(response, "error")):
+            return link.Answered(is_over_budget=True)
         if fault := self._fault_in(response, stop_reason):
             return link.Answered(fault=self.masked(fault), empty=self._only_said(fault))
         empty = stop_reason == Reason.END_TURN and not (self.updates.did_something or self._cancel)

@@ -206,6 +206,8 @@ class Handshake:
         if self._start.instructions and "system-prompt" in self.abilities.capabilities:
             content = [{"type": "text", "text": self._start.instructions}]
             params["systemPrompt"] = {"mode": "append", "content": content}
+        if self._start.cost_left and recognise(self.abilities.name).takes_budget:
+            params["_meta"] = {"claudeCode": {"options": {"maxBudgetUsd": self._start.cost_left}}}
         if earlier := self._start.conversation_id:
             if not self.abilities.can_continue:
                 raise StartFailed.at(

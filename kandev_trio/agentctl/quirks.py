@@ -85,6 +85,11 @@ def provider_error(error: Json) -> tuple[bool, int | None, str | None]:
     return bool(status or kind) or name == "APIError", status, kind
 
 
+def is_budget_used_up(error: Json) -> bool:
+    """Whether Claude has stopped at the budget that it was started with. Only its text says so."""
+    return "Reached maximum budget" in (text_at(error, "message") or "")
+
+
 def rejected_limit(update: Json) -> Json:
     """Claude's account of a limit that stops it, if this `usage_update` has one."""
     limit = at(update, "_meta", "_claude/rateLimit")

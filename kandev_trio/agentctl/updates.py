@@ -7,8 +7,8 @@ import secrets
 from collections.abc import Callable
 from typing import ClassVar
 
-from kandev_trio.acp.untrusted import at, count_at, objects_at, text_at
-from kandev_trio.agentctl import quirks
+from kandev_trio.acp.untrusted import at, objects_at, text_at
+from kandev_trio.agentctl import metering, quirks
 from kandev_trio.agentctl.tool_calls import ToolCalls
 from kandev_trio.protocol.events import (
     AgentNotice,
@@ -20,7 +20,7 @@ from kandev_trio.protocol.events import (
     SessionUpdated,
     ThoughtChunk,
 )
-from kandev_trio.protocol.link import Configured, Message, Metered, Titled
+from kandev_trio.protocol.link import Configured, Message, Titled
 from kandev_trio.protocol.values import Json
 
 Update = dict[str, Json]
@@ -174,15 +174,7 @@ class Normaliser:
 
     def _usage(self, update: Update) -> None:
         self.rejected_limit = quirks.rejected_limit(update) or self.rejected_limit
-        amount = at(update, "cost", "amount")
-        self._emit(
-            Metered(
-                cost=amount if type(amount) in (int, float) and 0 <= amount < 1e15 else None,
-                currency=text_at(update, "cost", "currency"),
-                context_used=count_at(update, "used"),
-                context_size=count_at(update, "size"),
-            )
-        )
+        self._emit(metering.in_update(update))
 
     def _info(self, update: Update) -> None:
         if quirks.reports_failure(update):

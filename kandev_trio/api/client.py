@@ -101,6 +101,7 @@ class Client:
         fallback: str | None = None,
         max_cost: float | None = None,
         max_tokens: int | None = None,
+        max_plan: float | None = None,
         allow: Sequence[str] | None = None,
         deny: Sequence[str] | None = None,
     ) -> Session:
@@ -169,6 +170,7 @@ class Client:
             fallback=fallback,
             max_cost=max_cost,
             max_tokens=max_tokens,
+            max_plan=max_plan,
             allow=allow,
             deny=deny,
         )

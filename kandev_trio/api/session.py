@@ -218,6 +218,7 @@ class Session:
         fallback: str | None = None,
         max_cost: float | Literal[""] | None = None,
         max_tokens: int | Literal[""] | None = None,
+        max_plan: float | Literal[""] | None = None,
         allow: Sequence[str] | None = None,
         deny: Sequence[str] | None = None,
     ) -> None:
@@ -241,8 +242,9 @@ class Session:
                 and to help on an agent that stalls, loops or fills its context. For this and the
                 caps, 0 means off, and the default is that of `config.toml`.
             fallback: The agent to go on with when a plan is used up. Here `""` means off.
-            max_cost: Once the session has cost this much, in the agent's currency, no turn starts.
+            max_cost: Once the session has cost this much, in the agent's currency, it is stopped.
             max_tokens: The same for its input and output tokens together.
+            max_plan: The same for the percentage of its plan's week that the account has used.
             allow: Rules such as `"shell(make test)"` for requests to allow, whatever the policy.
             deny: Rules for requests to deny. They override allow rules and the policy.
 
@@ -264,6 +266,7 @@ class Session:
             fallback=fallback,
             max_cost=max_cost,
             max_tokens=max_tokens,
+            max_plan=max_plan,
             allow=allow,
             deny=deny,
         )

@@ -56,6 +56,7 @@ class Owner(Protocol):
 
     config: Config
     finish_turn: TurnFinisher
+    wall_clock: Callable[[], float]
 
     def context(self) -> Context:
         """The world outside the session, as it is now."""
@@ -101,7 +102,8 @@ class LiveSession:
 
     @property
     def info(self) -> SessionInfo:
-        info = self.committed.describe(self._owner.config, waiting=self.waiting)
+        wall = self._owner.wall_clock()
+        info = self.committed.describe(self._owner.config, wall=wall, waiting=self.waiting)
         reason = self.waiting_reason
         return evolve(info, waiting=True, waiting_reason=reason) if reason else info
 

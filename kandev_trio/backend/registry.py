@@ -57,7 +57,7 @@ class Registry:
         self._shutdown = shutdown
         self._notifier = notifier
         self._location_of = location_of
-        self._wall_clock = wall_clock
+        self.wall_clock = wall_clock
         self._uptime = uptime
         self._slots = defaultdict[str | None, Slots](Slots)
         """By the location's name."""
@@ -167,7 +167,7 @@ class Registry:
     # As the sessions' `Owner`.
 
     def context(self) -> Context:
-        wall, shutdown = self._wall_clock(), self._shutdown
+        wall, shutdown = self.wall_clock(), self._shutdown
         return Context(
             at=timestamp(wall),
             wall=wall,

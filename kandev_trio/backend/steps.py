@@ -19,8 +19,8 @@ from kandev_trio.protocol.records import Placement, Retry, TurnRecord
 from kandev_trio.protocol.values import evolve
 from kandev_trio.runtime.execution import Execution
 from kandev_trio.runtime.runtime import AgentRuntime, LinkDown
+from kandev_trio.session import caps, transitions
 from kandev_trio.session import next_step as steps
-from kandev_trio.session import transitions
 
 log = logging.getLogger(__name__)
 
@@ -166,6 +166,7 @@ class Steps:
             mode=settings.mode,
             agent_options=settings.agent_options,
             instructions=settings.instructions,
+            cost_left=caps.cost_left(record, self._boot.options.config),
             mcp_servers={**settings.mcp_servers, **session.tool_servers},
             landmarks=policy.landmarks(record, self._boot.options.config),
         )

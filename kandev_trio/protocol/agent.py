@@ -69,6 +69,14 @@ class Agent:
     """Why a log-in was refused is in its last message, and not in its error."""
     saves_cost: Literal["always", "at_exit"] | None = None
     """When it stores the running total of cost that a load carries on from, if we know."""
+    may_report_cost: bool = True
+    may_report_plan: bool = True
+    takes_budget: bool = False
+    """It reports cost only as a turn ends, but stops itself at a sum that it gets as it starts."""
+    input_includes_cache: bool = False
+    output_includes_thought: bool = False
+    counts_last_request_only: bool = False
+    """The tokens that it reports for a turn are those of the turn's last request."""
     is_builtin: bool = False
     """It comes with kandev-trio, so each machine has its own command for it."""
     install: str | None = None

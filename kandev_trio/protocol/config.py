@@ -28,6 +28,11 @@ def _positive(_: object, field: "attrs.Attribute[Any]", number: float) -> None:
         raise ValueError(f"{field.name} must be above 0, not {number:g}")
 
 
+def _percentage(_: object, field: "attrs.Attribute[Any]", number: float) -> None:
+    if not 0 <= number <= 100:
+        raise ValueError(f"{field.name} must be from 0 to 100, not {number:g}")
+
+
 def _duration(default: float, validator: Callable[..., None]) -> Any:
     """Declare a field of seconds, which the file may also give with units, as in "15m"."""
     return attrs.field(default=default, validator=validator, metadata={"duration": True})
@@ -86,6 +91,7 @@ class Config:
     fallback: str = ""
     max_cost: float = attrs.field(default=0.0, validator=_not_negative)
     max_tokens: int = attrs.field(default=0, validator=_not_negative)
+    max_plan: float = attrs.field(default=0.0, validator=_percentage)
     check_timeout: float = _duration(1800.0, _positive)
     allow: tuple[str, ...] = ()
     deny: tuple[str, ...] = ()

@@ -44,12 +44,25 @@ class Failure:
 
 
 @value
+class PlanWindow:
+    """One window of a subscription, as the agent last reported it.
+
+    Attributes:
+        used: The percentage that the whole account has used.
+        resets_at: When it begins again (RFC 3339, UTC), if the agent says.
+    """
+
+    used: float
+    resets_at: str | None = None
+
+
+@value
 class Usage:
     """The tokens and cost of a turn or a session. What the agent did not report is None.
 
     Attributes:
-        input_tokens: Tokens sent to the model.
-        output_tokens: Tokens that the model produced.
+        input_tokens: Tokens sent to the model, except those that it read from its cache.
+        output_tokens: Tokens that the model produced, its thinking included.
         cost: The cost, in `currency`.
         currency: The currency as the agent names it, such as `USD`.
     """

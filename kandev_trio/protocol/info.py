@@ -1,11 +1,12 @@
 """Sessions, turns and the runtime, as their readers see them."""
 
+from collections.abc import Mapping
 from typing import Any, Generic
 
 import attrs
 from typing_extensions import TypeVar
 
-from kandev_trio.protocol.events import Failure, PermissionRequested, Usage
+from kandev_trio.protocol.events import Failure, PermissionRequested, PlanWindow, Usage
 from kandev_trio.protocol.outcome import Cause, Outcome, SessionState
 from kandev_trio.protocol.settings import VisibleSettings
 from kandev_trio.protocol.values import left_out_if, value
@@ -87,6 +88,19 @@ class TurnResult(Generic[Output]):
 
 
 @value
+class Cap:
+    """A cap that a session has reached."""
+
+    name: str
+    """`max_cost`, `max_tokens` or `max_plan`."""
+    limit: float
+    used: float | None
+    """None if the agent reports nothing that it could count, which stops the session too."""
+    resets_at: str | None = None
+    """When it lifts by itself."""
+
+
+@value
 class SessionInfo(VisibleSettings):
     """All that is known of a session at one moment, as a frozen snapshot.
 
@@ -125,7 +139,12 @@ class SessionInfo(VisibleSettings):
     retry_at: str | None = None
     """Its next turn is a retry that waits until then."""
     at_cap: bool = False
-    """It has reached `max_cost` or `max_tokens`, so no turn starts."""
+    """It has reached a cap, so no turn starts."""
+    caps_reached: tuple[Cap, ...] = ()
+    estimated_tokens: int = 0
+    """Tokens that `usage` lacks, going by the growth of the context. `max_tokens` counts them."""
+    plan: Mapping[str, PlanWindow] | None = attrs.field(default=None, hash=False)
+    """The windows of the subscription that its agent reports, such as `five_hour`."""
     cancelled: bool = False
     """A person cancelled it after its turns were interrupted, so only `resume` continues them."""
     attention: str | None = None

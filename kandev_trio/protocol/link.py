@@ -14,7 +14,7 @@ import orjson
 from kandev_trio.protocol import codec
 from kandev_trio.protocol.agent import Abilities as Abilities
 from kandev_trio.protocol.agent import Agent
-from kandev_trio.protocol.events import Event, PermissionRequested, TurnStalled
+from kandev_trio.protocol.events import Event, PermissionRequested, PlanWindow, TurnStalled
 from kandev_trio.protocol.mcp import McpServer
 from kandev_trio.protocol.outcome import Reason
 from kandev_trio.protocol.prompts import Attachment
@@ -145,6 +145,8 @@ class Start(Message):
     mcp_servers: Mapping[str, McpServer] = attrs.field(factory=dict)
     agent_options: Mapping[str, str] = attrs.field(factory=dict)
     instructions: str | None = None
+    cost_left: float | None = None
+    """For an agent that can stop itself at a cost."""
     awaits_login: bool = False
     """`Ready` waits for the agent's report of its log-in, which a turn can do without."""
     agent: Agent | None = attrs.field(default=None, repr=False)
@@ -220,6 +222,8 @@ class Answered(Message):
     fault: Fault | None = None
     empty: bool = False
     """The agent said and did nothing at all, except perhaps to repeat the fault."""
+    is_over_budget: bool = False
+    """In place of either: it has stopped itself at `Start.cost_left`."""
 
 
 @value
@@ -313,6 +317,11 @@ class Metered(Message):
     currency: str | None = None
     context_used: int | None = None
     context_size: int | None = None
+    plan: Mapping[str, PlanWindow] = attrs.field(factory=dict)
+
+    @property
+    def has_tokens(self) -> bool:
+        return self.input_tokens is not None or self.output_tokens is not None
 
 
 @value

@@ -1,5 +1,6 @@
-"""The usual `mcpServers` JSON, or VS Code's `servers`, as people copy it from their other tools."""
+"""The usual `mcpServers` JSON, VS Code's `servers` or OpenCode's `mcp`, as people copy them."""
 
+import re
 from collections.abc import Container, Mapping
 
 import attrs
@@ -16,6 +17,8 @@ _TRANSPORTS = {
     "streamablehttp": "http",
     "sse": "sse",
 }
+_OPENCODE_TYPES = {"local": "stdio", "remote": "http"}
+_OPENCODE_VARIABLE = re.compile(r"(?<!\$)\{env:(\w+)\}")
 _STDIO_KEYS = frozenset({"type", "command", "args", "env"})
 _REMOTE_KEYS = frozenset({"type", "url", "headers"})
 _KEYS = _STDIO_KEYS | _REMOTE_KEYS
@@ -44,7 +47,7 @@ class McpServer:
 
 
 def parse_mcp_servers(given: Json, source: str) -> dict[str, McpServer]:
-    """Read `{name: server}`, with or without `mcpServers` or `servers` around it.
+    """Read `{name: server}`, with or without `mcpServers`, `servers` or `mcp` around it.
 
     Variables stay unfilled. Keys that we cannot honour are kept by name, to be warned of.
     """
@@ -54,13 +57,11 @@ def parse_mcp_servers(given: Json, source: str) -> dict[str, McpServer]:
         raise InvalidRequest(f"{source} cannot be sent: {error}") from None
     wrapper = _wrapper(given) if isinstance(given, Mapping) else None
     entries = given[wrapper] if wrapper else given
-    if not isinstance(entries, Mapping):
+    is_list_of_servers = isinstance(entries, Mapping) and (
+        wrapper or not entries or any(isinstance(each, Mapping) for each in entries.values())
+    )
+    if not is_list_of_servers:
         raise InvalidRequest(f'{source}: expected {{"mcpServers": {{"NAME": {{...}}}}}}')
-    if not wrapper and isinstance(entries.get("mcp"), Mapping) and not _is_server(entries["mcp"]):
-        raise InvalidRequest(
-            f'{source} has its servers under "mcp", as OpenCode does. Write them as '
-            '{"mcpServers": {"NAME": {"command": "PROGRAM", "args": [...], "env": {...}}}}'
-        )
     servers = {
         name: _parse_server(entry, f"{source}: MCP server {shorten(name)!r}")
         for name, entry in entries.items()
@@ -85,8 +86,9 @@ def _wrapper(given: Mapping[str, Json]) -> str | None:
     keys = {key.strip().lower(): key for key in reversed(list(given))}
     if "mcpservers" in keys:
         return keys["mcpservers"]
-    if "servers" in keys and not _is_server(given[keys["servers"]]):
-        return keys["servers"]
+    for name in ("servers", "mcp"):
+        if name in keys and not _is_server(given[keys[name]]):
+            return keys[name]
     return None
 
 
@@ -94,7 +96,9 @@ def _is_server(entry: Json) -> bool:
     """Tells a server that is named `servers` from a list of them, whose values are objects."""
     return isinstance(entry, Mapping) and (
         _is_off(entry)
-        or any(isinstance(entry.get(key), str) for key in ("command", "url", "httpUrl"))
+        or any(
+            isinstance(entry.get(key), str | list | tuple) for key in ("command", "url", "httpUrl")
+        )
     )
 
 
@@ -141,12 +145,31 @@ def _in_usual_form(given: Mapping[str, Json]) -> dict[str, Json]:
         del entry["disabled"]
     if entry.get("enabled") is True:
         del entry["enabled"]
+    if isinstance(kind := entry.get("type"), str) and kind in _OPENCODE_TYPES:
+        entry = _from_opencode(entry) | {"type": _OPENCODE_TYPES[kind]}
     if "httpUrl" in entry and "url" not in entry:  # Gemini CLI
         entry["url"] = entry.pop("httpUrl")
     if "serverUrl" in entry and not entry.keys() & {"url", "command"}:  # Windsurf
         entry["url"] = entry.pop("serverUrl")
     if isinstance(env := entry.get("env"), Mapping):  # VS Code allows "PORT": 3000.
         entry["env"] = {name: str(v) if type(v) is int else v for name, v in env.items()}
+    return entry
+
+
+def _from_opencode(given: Mapping[str, Json]) -> dict[str, Json]:
+    """OpenCode gives a command as one list, and writes a variable as `{env:NAME}`."""
+
+    def respelled(item: Json) -> Json:
+        return _OPENCODE_VARIABLE.sub(r"${\1}", item) if isinstance(item, str) else item
+
+    entry = {key: respelled(item) for key, item in given.items()}
+    if "environment" in entry and "env" not in entry:
+        entry["env"] = entry.pop("environment")
+    if isinstance(words := entry.get("command"), list | tuple) and "args" not in entry:
+        entry["command"], *entry["args"] = map(respelled, words or [""])
+    for key in ("env", "headers"):
+        if isinstance(pairs := entry.get(key), Mapping):
+            entry[key] = {name: respelled(text) for name, text in pairs.items()}
     return entry
 
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 import attrs
 
-from kandev_trio.protocol.events import Usage
+from kandev_trio.protocol.events import PlanWindow, Usage
 from kandev_trio.protocol.info import TurnInfo
 from kandev_trio.protocol.outcome import Reason
 from kandev_trio.protocol.prompts import DEFAULT_ATTEMPTS, Attachment
@@ -81,12 +81,31 @@ class CostCounter:
     """What the next report is counted from."""
     unsaved: float = 0
     """How much of the reading has come since the agent last exited cleanly."""
+    is_lost: bool = False
+    """The agent was seen to die, so what was `unsaved` stays so."""
+    maybe_saved: float = 0
+    """What was `unsaved` when the agent ended unseen. The next report shows what came of it."""
     in_doubt: bool = False
     """The reading is an earlier process's, and the next report shows whether it was carried on."""
     trusted: float = 0
     """The readings that have been taken, without proof, as carried on."""
     starts_again: bool = False
     """A load has shown that this agent's total does not survive one."""
+
+
+@value
+class Meter:
+    """What one agent has reported that caps can count. A fallback gets a meter of its own."""
+
+    has_cost: bool = False
+    has_tokens: bool = False
+    plan: Mapping[str, PlanWindow] = attrs.field(factory=dict)
+    context: int | None = None
+    """How many tokens its context held at the last report, if that is known."""
+    growth: int = 0
+    """How much the context has grown since the last prompt, until the turn's own figure comes."""
+    has_worked_uncounted: bool = False
+    """It has completed its last turn under caps for which it had never reported anything."""
 
 
 @value
@@ -129,6 +148,7 @@ class ConversationRecord:
     needs_recap: bool = False
     """It takes the place of one that could not go on, so its first prompt tells what was done."""
     cost: CostCounter = attrs.field(factory=CostCounter)
+    meter: Meter = attrs.field(factory=Meter)
 
 
 @value
@@ -191,6 +211,12 @@ class SessionRecord:
     cancelled_run: int = 0
     """A run that the user cancelled after it was interrupted. It never resumes by itself."""
     usage: Usage = attrs.field(factory=Usage)
+    estimated_tokens: int = 0
+    """Tokens that are in no figure of the agent's, going by the growth of its context."""
+    least_cost: float = 0
+    """The cap at which an agent has stopped itself. It has cost that much, whatever it reports."""
+    stopped_at_cap: bool = False
+    """Since its last prompt, its agent has been stopped for spending outside a turn."""
     told_cap_unenforced: bool = False
 
     @property

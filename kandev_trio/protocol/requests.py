@@ -120,6 +120,8 @@ class Queued:
     session: SessionInfo
     unsent: tuple[TurnInfo, ...]
     """The earlier prompts that never reached the agent, and still wait for a resume."""
+    warning: str | None = None
+    """That a cap is known not to bind the session's agent."""
 
 
 @value

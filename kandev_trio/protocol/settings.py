@@ -116,13 +116,18 @@ class VisibleSettings:
     ).with_default(None)
     max_cost: float | None = Setting(
         "--max-cost AMOUNT",
-        "Start no turn once the session has cost this much. 0 is off.",
+        "Stop once the session has cost this much. 0 is off.",
         check=validation.check_amount,
     ).with_default(None)
     max_tokens: int | None = Setting(
         "--max-tokens N",
-        "Start no turn once it has used this many input and output tokens. 0 is off.",
+        "Stop once it has used this many input and output tokens. 0 is off.",
         check=validation.check_amount,
+    ).with_default(None)
+    max_plan: float | None = Setting(
+        "--max-plan PERCENT",
+        "Stop once the account has used this much of its plan's week. 0 is off.",
+        check=validation.check_percentage,
     ).with_default(None)
     allow: tuple[str, ...] = Setting(
         "--allow RULE",
@@ -187,6 +192,7 @@ class SettingChanges:
     fallback: str | None = None
     max_cost: float | Literal[""] | None = None
     max_tokens: int | Literal[""] | None = None
+    max_plan: float | Literal[""] | None = None
     allow: tuple[str, ...] | None = None
     deny: tuple[str, ...] | None = None
     mcp_servers: Json = attrs.field(default=None, repr=False)

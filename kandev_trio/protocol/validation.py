@@ -94,6 +94,12 @@ def check_amount(amount: float | str, what: str) -> None:
         )
 
 
+def check_percentage(share: float | str, what: str) -> None:
+    """As `check_amount`, for a share."""
+    if not isinstance(share, str) and not 0 <= share <= 100:
+        raise InvalidRequest(f"{what} must be a number from 0 to 100, not {shorten(str(share))}")
+
+
 def check_count(count: int, what: str) -> None:
     if not 1 <= count <= limits.LARGEST_AMOUNT:
         raise InvalidRequest(f"{what} must be 1 or more, not {shorten(str(count))}")

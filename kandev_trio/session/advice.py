@@ -168,16 +168,12 @@ def _settings_to_change(session: SessionInfo) -> list[str]:
 
 
 def _caps_to_raise(session: SessionInfo) -> list[str]:
-    """The flags of the caps that may have been reached. One that is None is `config.toml`'s."""
-    from kandev_trio.session.caps import tokens
-
-    caps = (
-        ("--max-cost", session.max_cost, session.usage.cost),
-        ("--max-tokens", session.max_tokens, tokens(session.usage)),
-    )
-    known = [flag for flag, cap, used in caps if cap and used and used >= cap]
-    guessed = [flag for flag, cap, used in caps if cap is None and used]
-    return [word for flag in known or guessed for word in (flag, "TOTAL")]
+    """No sum would satisfy a cap that has nothing to count, so that is turned off."""
+    words = []
+    for cap in session.caps_reached:
+        higher = "PERCENT" if cap.name == "max_plan" else "TOTAL"
+        words += [f"--{cap.name.replace('_', '-')}", "0" if cap.used is None else higher]
+    return words
 
 
 def summary(event: Event, session: SessionInfo) -> str:

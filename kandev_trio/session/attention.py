@@ -42,8 +42,11 @@ def was_given_up(session: SessionInfo) -> bool:
     return is_cancelled or last.outcome in BROKEN_OFF or last.reason in FAILED_CHECKS
 
 
-def attention(session: SessionInfo) -> str | None:
-    """The most urgent `Attention` that applies, as the plain text that `SessionInfo` holds."""
+def attention(session: SessionInfo, *, stopped_at_cap: bool = False) -> str | None:
+    """The most urgent `Attention` that applies, as the plain text that `SessionInfo` holds.
+
+    `stopped_at_cap` says that a cap has stopped its agent between turns.
+    """
     # Whoever gave the work up knows that it ended early.
     is_news = session.state is SessionState.IDLE and not was_given_up(session)
     last = session.last_turn if is_news else None
@@ -51,7 +54,7 @@ def attention(session: SessionInfo) -> str | None:
     applies = {
         Attention.APPROVAL: session.pending_permissions,
         Attention.FAILED: session.state is SessionState.FAILED,
-        Attention.BUDGET: is_stopped and session.at_cap,
+        Attention.BUDGET: (is_stopped or stopped_at_cap) and session.at_cap,
         Attention.CHECK_FAILED: session.failed_check,
         Attention.STOPPED: is_stopped,
         Attention.UNFINISHED: session.unfinished and not session.open_turns,

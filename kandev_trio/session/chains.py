@@ -118,6 +118,8 @@ class Remedies:
 
     retry_for: float = 0
     has_fallback: bool = False
+    has_new_cap: bool = False
+    """Its agent process has an outdated cap, and the present one is not reached."""
     postponed: Retry | None = None
     """The fallback has failed to begin, so the retry of the agent before it is due after all."""
     now: float = 0
@@ -168,6 +170,8 @@ def _new_try(end: End, prompt: PromptRecord, remedies: Remedies) -> NextTurn | N
     """The follow-up that goes on after a failure: with the fallback at once, or else as a retry."""
     turn, retry = end.turn, remedies.postponed
     attempts = turn.chain.attempts
+    if end.reason == Reason.BUDGET and remedies.has_new_cap:
+        return _take_up(turn, prompt, Cause.RETRY, attempts)
     if not retry and (counted := _attempts_with_retry(end)):
         attempts, retry = counted, _schedule_retry(end, counted.retries, remedies)
     if end.reason == Code.QUOTA_EXCEEDED and remedies.has_fallback:

@@ -7,18 +7,15 @@ from typing import cast
 import attrs
 import orjson
 
-from kandev_trio.agents import usage
-from kandev_trio.agents.presets import recognise
 from kandev_trio.permissions.policy import Answer
-from kandev_trio.protocol import codec, link
 from kandev_trio.protocol import events as e
+from kandev_trio.protocol import link
 from kandev_trio.protocol.link import Fault, Stage
 from kandev_trio.protocol.masking import mask
 from kandev_trio.protocol.outcome import By, Code, Reason
 from kandev_trio.protocol.packets import Packet
-from kandev_trio.protocol.records import ConversationRecord, CostCounter
 from kandev_trio.protocol.values import evolve
-from kandev_trio.session import agent_process, approvals, caps, chains, turns
+from kandev_trio.session import agent_process, approvals, chains, metering, turns
 from kandev_trio.session.draft import Abort, Draft, KillCommand, LogStart, Notify
 from kandev_trio.session.state import AtCommand, Checking, Contact, Prompted, still_open
 from kandev_trio.session.turns import Facts
@@ -216,10 +213,9 @@ def _on_message(draft: Draft, message: object) -> None:
         case link.Configured() if turn and turn.started and not draft.agent.stop_reason:
             _on_configured(draft, message)
         case link.Metered():
-            _on_metered(draft, message)
-        # After an unexplained error, the engine behind an adapter may have died unsaved.
-        case link.Gone(exited_cleanly=True) if draft.agent.stop_reason != Code.AGENT_RUNTIME_ERROR:
-            _on_clean_exit(draft)
+            metering.on_metered(draft, message)
+        case link.Gone() if draft.agent.ready:
+            metering.on_exit(draft, message)
 
 
 def _on_ready(draft: Draft, ready: link.Ready) -> None:
@@ -235,11 +231,8 @@ def _on_ready(draft: Draft, ready: link.Ready) -> None:
         job_id=agent.placement.job_id,
     )
     draft.emit(started, turn)
-    cost = usage.after_load(draft.conversation.cost, recognise(ready.abilities.name))
-    if not resumed:
-        cost = CostCounter(starts_again=cost.starts_again)
+    metering.on_ready(draft, ready.abilities.name, resumed=resumed)
     draft.record = evolve(draft.record, execution_id=agent.execution_id)
-    draft.conversation = evolve(draft.conversation, cost=cost)
     draft.do(LogStart(ready.pid, turn.id if turn else None))
 
 
@@ -251,14 +244,16 @@ def _on_answered(draft: Draft, phase: Prompted, answer: link.Answered) -> None:
         if answer.stop_reason == Reason.REFUSAL and phase.has_instructions:
             # ACP says that the agent forgets a prompt that it has refused.
             draft.conversation = evolve(draft.conversation, instructions_given=None)
-        turn = draft.save_info(draft.head, evolve(draft.head.info, empty_answer=answer.empty))
-        blind_cap = caps.unenforced(draft.record, draft.context.config)
-        if blind_cap and not draft.record.told_cap_unenforced:
-            draft.emit(blind_cap, turn)
-            draft.record = evolve(draft.record, told_cap_unenforced=True)
+        draft.save_info(draft.head, evolve(draft.head.info, empty_answer=answer.empty))
+        if not draft.state.is_winding_down:
+            metering.on_completed(draft)
         if phase.clears_conversation:
             agent_process.leave_conversation(draft, with_recap=False)
-    turns.on_answer(draft, answer.stop_reason, answer.fault)
+    if answer.is_over_budget:
+        draft.record = evolve(draft.record, least_cost=draft.agent.max_cost)
+        turns.end(draft, draft.head, turns.facts_now(draft, stopped_by=Reason.BUDGET))
+    else:
+        turns.on_answer(draft, answer.stop_reason, answer.fault)
 
 
 def _on_looping(draft: Draft, title: str | None) -> None:
@@ -266,17 +261,6 @@ def _on_looping(draft: Draft, title: str | None) -> None:
     if title and not chains.retry_window(draft.record, draft.context.config):
         message = f"the agent keeps repeating a tool call that fails: {title}"
         draft.do(Notify(draft.emit(e.AgentNotice(code=Code.LOOPING.value, message=message), turn)))
-
-
-def _on_clean_exit(draft: Draft) -> None:
-    def saved(conversation: ConversationRecord) -> ConversationRecord:
-        return evolve(conversation, cost=usage.after_clean_exit(conversation.cost))
-
-    if (former := draft.record.former) and draft.agent.stop_reason == Code.QUOTA_EXCEEDED:
-        former = evolve(former, conversation=saved(former.conversation))
-        draft.record = evolve(draft.record, former=former)
-    else:
-        draft.conversation = saved(draft.conversation)
 
 
 def _on_configured(draft: Draft, now: link.Configured) -> None:
@@ -293,15 +277,3 @@ def _on_configured(draft: Draft, now: link.Configured) -> None:
         agent_options=options,
     )
     draft.record = evolve(draft.record, settings=settings)
-
-
-def _on_metered(draft: Draft, report: link.Metered) -> None:
-    turn = draft.state.active_turn
-    spent, cost = usage.spent(report, draft.conversation.cost)
-    total = usage.total(draft.record.usage, spent)
-    used, size = report.context_used, report.context_size
-    draft.emit(e.UsageUpdated(**codec.to_json(total), context_used=used, context_size=size), turn)
-    draft.record = evolve(draft.record, usage=total)
-    draft.conversation = evolve(draft.conversation, cost=cost)
-    if turn:
-        draft.save_info(turn, evolve(turn.info, usage=usage.total(turn.info.usage, spent)))

@@ -16,6 +16,7 @@ from operator import attrgetter
 
 import attrs
 
+from kandev_trio.agents.presets import recognise
 from kandev_trio.protocol import link
 from kandev_trio.protocol.agent import Agent
 from kandev_trio.protocol.config import Config
@@ -74,6 +75,8 @@ class Prompted:
     """It is a prompt such as `/clear`, after which the conversation's id loads the wrong one."""
     cap_deadline: float = inf
     """At a cap: until when the agent may still answer."""
+    reports_past_cap: int = 0
+    """How often it has since reported more spending."""
     has_instructions: bool = False
     """The session's instructions went with the prompt."""
     stuck: link.Fault | None = None
@@ -128,6 +131,14 @@ class AgentState:
     stop_sent: bool = False
     abort_at: float = inf
     """When to stop waiting for it to exit by itself."""
+    max_cost: float = 0
+    """The session's cap as it started."""
+
+    @property
+    def own_cap(self) -> float | None:
+        """The `max_cost` that it keeps to by itself, or 0. None if it is no agent that does."""
+        takes_budget = self.ready and recognise(self.ready.abilities.name).takes_budget
+        return self.max_cost if takes_budget and self.is_replaceable else None
 
     @property
     def is_replaceable(self) -> bool:
@@ -313,7 +324,7 @@ class State:
         """As `!=`, but tuples skip the fields that are the same object, which most are."""
         return bool(_COMPARED(self) != _COMPARED(other))
 
-    def describe(self, config: Config, *, waiting: bool = False) -> SessionInfo:
+    def describe(self, config: Config, *, wall: float, waiting: bool = False) -> SessionInfo:
         """The session as its readers see it. `waiting` says that it waits for a slot."""
         record, retry = self.record, self.waiting_retry
         left = self.left_by_last_run
@@ -321,6 +332,7 @@ class State:
         state = SessionState.RUNNING if self.queue else SessionState.IDLE
         is_held_up = any(turn.info.reason == Reason.EARLIER_TURN_FAILED for turn in left)
         held_up_by = left[0] if is_held_up and left[0].chain.goal.has_check else None
+        reached = caps.reached(record, config, wall)
         info = SessionInfo(
             id=record.id,
             name=record.name,
@@ -348,7 +360,10 @@ class State:
             created_by=record.created_by,
             conversation_id=record.conversation.id,
             retry_at=timestamp(retry.at) if retry else None,
-            at_cap=caps.is_reached(record, config),
+            at_cap=bool(reached),
+            caps_reached=reached,
+            estimated_tokens=record.estimated_tokens,
+            plan=record.conversation.meter.plan or None,
             cancelled=bool(left) and left[0].run == record.cancelled_run,
             unsent=self.unsent,
             unfinished=tuple(turn.info for turn in self.interrupted if turn.is_unfinished),
@@ -357,7 +372,7 @@ class State:
             task=record.task,
             **record.settings.visible(),
         )
-        need = attention(info)
+        need = attention(info, stopped_at_cap=record.stopped_at_cap)
         return evolve(info, attention=need) if need and not record.archived else info
 
 

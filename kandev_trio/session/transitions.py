@@ -25,7 +25,16 @@ from kandev_trio.protocol.records import Chain, Feedback, Goal, Placement, Promp
 from kandev_trio.protocol.settings import Settings
 from kandev_trio.protocol.validation import shorten, spell_duration
 from kandev_trio.protocol.values import evolve
-from kandev_trio.session import agent_process, approvals, chains, folder, recap, turns, unfinished
+from kandev_trio.session import (
+    agent_process,
+    approvals,
+    caps,
+    chains,
+    folder,
+    recap,
+    turns,
+    unfinished,
+)
 from kandev_trio.session.chains import NextTurn
 from kandev_trio.session.draft import Abort, Draft
 from kandev_trio.session.state import (
@@ -262,7 +271,10 @@ def agent_starting(
     draft: Draft, execution_id: str, agent: Agent, placement: Placement, *, has_tools: bool = False
 ) -> None:
     """An agent process is being started for the active turn."""
-    draft.agent = AgentState(execution_id=execution_id, agent=agent, placement=placement)
+    max_cost = caps.limits(draft.record, draft.context.config).max_cost
+    draft.agent = AgentState(
+        execution_id=execution_id, agent=agent, placement=placement, max_cost=max_cost
+    )
     draft.state.frames_stored, draft.state.commands_sent = 0, START_NUMBER
     folder.copy_may_change(draft)
     if placement.environment == "daemon" and draft.record.has_own_environment:
@@ -304,7 +316,8 @@ def send_prompt(draft: Draft, history: recap.History | None = None) -> None:
     if instructions and are_due and "system-prompt" not in ready.abilities.capabilities:
         text = with_instructions(instructions, text)
         conversation = evolve(conversation, instructions_given=instructions)
-    draft.conversation = conversation
+    draft.conversation = evolve(conversation, meter=evolve(conversation.meter, growth=0))
+    draft.record = evolve(draft.record, stopped_at_cap=False)
     draft.enter(
         Prompted(
             is_first_in_conversation=is_first,

@@ -237,18 +237,40 @@ def give_up_on_agent(draft: Draft, fault: Fault) -> None:
 
 def enforce_caps(draft: Draft) -> None:
     """At a cap no turn starts, and one that has been prompted gets a moment to answer."""
-    state, phase = draft.state, draft.state.phase
+    if draft.state.agent and _has_outdated_cap(draft):
+        _replace_for_new_cap(draft)
+    state, phase, clock = draft.state, draft.state.phase, draft.context.clock
     if not state.queue:
         return
-    is_at_cap = caps.is_reached(draft.record, draft.context.config)
+    is_at_cap = _is_at_cap(draft)
     if isinstance(phase, Prompted):
         if not is_at_cap and phase.cap_deadline < inf:  # The cap has been raised in time.
-            draft.enter(evolve(phase, cap_deadline=inf))
-        elif is_at_cap and phase.cap_deadline == inf and not draft.head.cancel:
-            draft.enter(evolve(phase, cap_deadline=draft.context.clock + caps.SECONDS_TO_ANSWER))
+            draft.enter(evolve(phase, cap_deadline=inf, reports_past_cap=0))
+        elif is_at_cap and not draft.head.cancel:
+            goes_on = phase.reports_past_cap > caps.REPORTS_TO_ANSWER
+            deadline = clock if goes_on else clock + caps.SECONDS_TO_ANSWER
+            draft.enter(evolve(phase, cap_deadline=min(phase.cap_deadline, deadline)))
     elif is_at_cap and phase is None:
         end_all(draft, Facts(stopped_by=Reason.BUDGET))
     elif is_at_cap and not draft.head.started:
+        interrupt(draft, draft.head, Reason.BUDGET)
+
+
+def _is_at_cap(draft: Draft) -> bool:
+    return bool(caps.reached(draft.record, draft.context.config, draft.context.wall))
+
+
+def _has_outdated_cap(draft: Draft) -> bool:
+    """Whether the agent stops itself at a cost, and the session's cap has changed since."""
+    own = draft.agent.own_cap
+    return own is not None and own != caps.limits(draft.record, draft.context.config).max_cost
+
+
+def _replace_for_new_cap(draft: Draft) -> None:
+    """Only a new process takes another cap. A lower one cannot wait for the end of the turn."""
+    agent_process.retire(draft, Reason.SETTINGS_CHANGED)
+    wanted = caps.limits(draft.record, draft.context.config).max_cost or inf
+    if isinstance(draft.state.phase, Prompted) and wanted < (draft.agent.own_cap or inf):
         interrupt(draft, draft.head, Reason.BUDGET)
 
 
@@ -290,6 +312,8 @@ def end(
     )
     if ended.halted_by_person:
         draft.emit(_JOB_CANCELLED, turn)
+    if reason == Reason.BUDGET and state.agent and state.agent.is_replaceable:
+        agent_process.retire(draft, Reason.BUDGET)  # Or it might work on in the background.
     if is_active:
         _deactivate(draft, reason, check)
 
@@ -318,6 +342,7 @@ def _what_follows(draft: Draft, ended: End) -> NextTurn | chains.StopQueue | Non
     remedies = chains.Remedies(
         retry_for=chains.retry_window(draft.record, context.config),
         has_fallback=other_agent is not None,
+        has_new_cap=agent is not None and _has_outdated_cap(draft) and not _is_at_cap(draft),
         postponed=former.retry if former else None,
         now=context.wall,
         jitter=context.random(),

@@ -108,6 +108,11 @@ def _convert_session(session: Json) -> None:
         worktree["git_dir"] = worktree["repository"]  # Git finds the real one from there.
     moved = {new: old for new, old in _CONVERSATION.items() if old in session}
     session["conversation"] = {new: session.pop(old) for new, old in moved.items()}
+    usage = session.get("usage", {})
+    session["conversation"]["meter"] = {
+        "has_cost": usage.get("cost") is not None,
+        "has_tokens": (usage.get("input_tokens"), usage.get("output_tokens")) != (None, None),
+    }
 
 
 def _convert_turn(turn: Json, prompt: Json) -> None:

@@ -126,3 +126,12 @@ def test_the_command_is_made_absolute_on_the_agents_path_and_folder(tmp_path):
 )
 def test_a_filled_secret_is_known_by_its_place_or_its_variable(server):
     assert mcp_secrets(fill({"s": server}, PLAIN=SECRET, GITHUB_PAT=SECRET)[0]) == [SECRET]
+
+
+def test_opencodes_own_file_is_understood():
+    local = {"type": "local", "command": ["true", "{env:A}"], "environment": {"X": "{env:A}"}}
+    remote = {"type": "remote", "url": "{env:A}", "headers": {"X": "{env:A}"}, "enabled": True}
+    servers, warnings = fill({"theme": "plain", "mcp": {"local": local, "remote": remote}})
+    assert values(servers) == {"north"}
+    assert (servers["local"].command.endswith("/true"), servers["remote"].type) == (True, "http")
+    assert warnings == "MCP config: ignoring 'theme', which ACP cannot pass on"

@@ -38,7 +38,8 @@ async def test_a_recorded_agent_gives_the_common_events(world, session_with, nam
         return [payload for payload in found if payload and payload["kind"] == kind]
 
     assert said(hello) == "hello there"
-    assert of_type(hello, "usage.updated")[-1]["input_tokens"] == 10
+    requests = 2 if name == "claude" else 1  # It also reports the one that makes its title.
+    assert of_type(hello, "usage.updated")[-1]["input_tokens"] == 10 * requests
     assert bool(session.info.title) == (name in ("claude", "codex"))
     assert (session.usage.cost is not None) == (name in ("claude", "opencode"))
 

@@ -26,14 +26,18 @@ AGENTS = {each.name: each for each in PRESETS} | {"other": recognise(None)}
         ("claude", "1 2 stop 3 4 kill 3 stop 4 kill 4", 7),
         ("claude", "1 kill 3 kill kill 5", 9),
         ("claude", "1 stop 1 stop 2", 2),
+        ("claude", "3 unseen 3.5", 3.5),
+        ("claude", "3 unseen 0.5", 3.5),
+        ("claude", "1 stop 3 unseen unseen 1.5 2", 4),
+        ("claude", "1 stop 3 unseen kill 4", 4),
     ],
 )
 def test_cost_is_added_up_across_the_agents_processes(agent, history, cost):
     counter, counted = CostCounter(), 0
     for step in history.split():
-        if step == "stop":
-            counter = usage.after_clean_exit(counter)
         if step in ("stop", "kill"):
+            counter = usage.after_exit(counter, is_saved=step == "stop")
+        if step.isalpha():
             counter = usage.after_load(counter, AGENTS[agent])
         else:
             spent, counter = usage.spent(Metered(cost=float(step)), counter)

@@ -20,6 +20,7 @@ EXAMPLES = {
     "fallback": "codex",
     "max_cost": 2,
     "max_tokens": 1000,
+    "max_plan": 80,
     "allow": ("shell(make)",),
     "deny": ("shell(rm *)",),
 }

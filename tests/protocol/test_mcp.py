@@ -19,6 +19,9 @@ X = {"command": "x"}
         ({"servers": {"disabled": True}, "a": X}, ["a"]),
         ({"off": X | {"enabled": False}, "a": X}, ["a"]),
         ({"mcpServers": {"servers": X}}, ["servers"]),
+        ({"mcp": {"a": {"type": "local", "command": ["x"]}}}, ["a"]),
+        ({"mcp": {"a": {"type": "local", "command": ("x",)}}}, ["a"]),  # As in a request.
+        ({"mcp": X}, ["mcp"]),
     ],
 )
 def test_servers_is_a_wrapper_unless_it_is_a_server(given, names):
@@ -34,13 +37,6 @@ def test_other_tools_spellings_are_honoured():
         "a": McpServer(command="x", env={"PORT": "80"}),
         "b": McpServer(type="http", url="u"),
     }
-
-
-def test_opencodes_own_file_is_refused_with_what_to_write_instead():
-    servers = {"notes": {"type": "local", "command": ["notes", "--quiet"]}}
-    with pytest.raises(InvalidRequest, match=r"OpenCode.*mcpServers"):
-        parse_mcp_servers({"theme": "plain", "mcp": servers}, "opencode.json")
-    assert list(parse_mcp_servers({"mcp": {"command": "notes"}}, "file")) == ["mcp"]
 
 
 def test_a_file_cannot_set_our_own_fields():

@@ -31,6 +31,22 @@ class Refusal(NamedTuple):
     headers: Iterable[tuple[str, str]] = ()
 
 
+class Tokens(NamedTuple):
+    """What one request is billed for."""
+
+    input: int = 10
+    output: int = 5
+    cache_read: int = 0
+
+    @property
+    def prompt(self) -> int:
+        return self.input + self.cache_read
+
+    @property
+    def total(self) -> int:
+        return self.prompt + self.output
+
+
 Reply = ToolCall | Iterable[str]
 
 
@@ -61,8 +77,11 @@ def history(body: Json) -> Iterator[tuple[str, str]]:
                     yield "user", part["text"]
 
 
-def anthropic(reply: Reply, model: str) -> Iterator[Json]:
-    usage = {"input_tokens": 10, "output_tokens": 5}
+def anthropic(reply: Reply, model: str, tokens: Tokens) -> Iterator[Json]:
+    usage = {"input_tokens": tokens.input, "output_tokens": tokens.output}
+    if tokens.cache_read:  # With a cache in use, nearly all new input is written to it.
+        usage |= {"input_tokens": 4, "cache_creation_input_tokens": tokens.input - 4}
+        usage |= {"cache_read_input_tokens": tokens.cache_read}
     message = {"id": new_id("msg"), "type": "message", "role": "assistant", "model": model}
     yield {"type": "message_start", "message": {**message, "content": [], "usage": usage}}
     deltas: Iterable[Json]
@@ -81,7 +100,7 @@ def anthropic(reply: Reply, model: str) -> Iterator[Json]:
     yield {"type": "message_stop"}
 
 
-def responses(reply: Reply, model: str) -> Iterator[Json]:
+def responses(reply: Reply, model: str, tokens: Tokens) -> Iterator[Json]:
     response = {"id": new_id("resp"), "model": model}
     yield {"type": "response.created", "response": response}
     if isinstance(reply, ToolCall):
@@ -100,11 +119,13 @@ def responses(reply: Reply, model: str) -> Iterator[Json]:
             yield {"type": "response.output_text.delta", "delta": piece, **where}
         item = {**item, "content": [{"type": "output_text", "text": text}]}
     yield {"type": "response.output_item.done", "output_index": 0, "item": item}
-    usage = {"input_tokens": 10, "output_tokens": 5, "total_tokens": 15}
+    usage: Json = {"input_tokens": tokens.prompt, "output_tokens": tokens.output}
+    usage["total_tokens"] = tokens.total
+    usage["input_tokens_details"] = {"cached_tokens": tokens.cache_read}
     yield {"type": "response.completed", "response": {**response, "usage": usage}}
 
 
-def chat(reply: Reply, model: str) -> Iterator[Json]:
+def chat(reply: Reply, model: str, tokens: Tokens) -> Iterator[Json]:
     head = {"id": new_id("chatcmpl"), "object": "chat.completion.chunk", "model": model}
 
     def chunk(delta: Json, finish: str | None = None) -> Json:
@@ -117,11 +138,13 @@ def chat(reply: Reply, model: str) -> Iterator[Json]:
     else:
         for piece in reply:
             yield chunk({"role": "assistant", "content": piece})
-    usage = {"prompt_tokens": 10, "completion_tokens": 5, "total_tokens": 15}
+    usage: Json = {"prompt_tokens": tokens.prompt, "completion_tokens": tokens.output}
+    usage["total_tokens"] = tokens.total
+    usage["prompt_tokens_details"] = {"cached_tokens": tokens.cache_read}
     yield {**chunk({}, "tool_calls" if isinstance(reply, ToolCall) else "stop"), "usage": usage}
 
 
-def gemini(reply: Reply, model: str) -> Iterator[Json]:
+def gemini(reply: Reply, model: str, tokens: Tokens) -> Iterator[Json]:
     def chunk(part: Json, **extra: str) -> Json:
         return {"candidates": [{"content": {"role": "model", "parts": [part]}, **extra}]}
 
@@ -131,11 +154,12 @@ def gemini(reply: Reply, model: str) -> Iterator[Json]:
     else:
         for piece in reply:
             yield chunk({"text": piece})
-    usage = {"promptTokenCount": 10, "candidatesTokenCount": 5, "totalTokenCount": 15}
+    usage = {"promptTokenCount": tokens.prompt, "candidatesTokenCount": tokens.output}
+    usage |= {"totalTokenCount": tokens.total, "cachedContentTokenCount": tokens.cache_read}
     yield {**chunk(last, finishReason="STOP"), "usageMetadata": usage}
 
 
-DIALECTS: dict[str, Callable[[Reply, str], Iterator[Json]]] = {
+DIALECTS: dict[str, Callable[[Reply, str, Tokens], Iterator[Json]]] = {
     "/messages": anthropic,
     "/responses": responses,
     "/chat/completions": chat,
@@ -169,3 +193,12 @@ def used_up(path: str, until: int) -> Refusal:
         return Refusal(429, error_body(path, 429, text=text))
     body = error_body(path, 429, "usage_limit_reached", "The usage limit has been reached")
     return Refusal(429, {"error": body["error"] | {"resets_at": until}})
+
+
+def plan_headers(weekly: float, resets_at: int) -> list[tuple[str, str]]:
+    """How Anthropic tells a subscriber which share of the week is used."""
+    facts = {"status": "allowed", "reset": resets_at, "representative-claim": "five_hour"}
+    for window, used in (("5h", 0.12), ("7d", weekly)):
+        facts |= {f"{window}-utilization": used, f"{window}-reset": resets_at}
+        facts |= {f"{window}-status": "allowed"}
+    return [(f"anthropic-ratelimit-unified-{name}", str(fact)) for name, fact in facts.items()]

@@ -7,6 +7,7 @@ The newest marker in the user's messages picks the reply. A marker is a whole li
     LIMIT:<epoch>   say that the plan is used up until then
     ERROR:<status> <code> <text>   fail with the provider's own code and text
     RECALL          answer "recall=<the earlier markers in the request>"
+    LOOP:<count>    run that many commands, one for each request, in a context that grows
     <VERB>:<words>  call the agent's own tool for a verb of tool_calls.py, then quote its result
 
 A request that offers no tools is the agent's own housekeeping, such as a title.
@@ -15,13 +16,18 @@ A request that offers no tools is the agent's own housekeeping, such as a title.
 import json
 import re
 import threading
+import time
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from tests.real.dialects import DIALECTS, Refusal, chat, error_body, history, used_up
+from tests.real.dialects import DIALECTS, Refusal, Tokens, chat, error_body, history, used_up
 from tests.real.tool_calls import VERBS, calls_for
 
-MARKER = re.compile(rf"^(?:(?:SAY|HTTP|LIMIT|ERROR|{'|'.join(VERBS)}):.+|RECALL)$", re.MULTILINE)
+MARKER = re.compile(rf"^(?:(?:SAY|HTTP|LIMIT|ERROR|LOOP|{'|'.join(VERBS)}):.+|RECALL)$", re.M)
+LOOP_STEP = Tokens(input=900, output=100)
+"""What each request of a loop adds. All that came before is read from the cache."""
+LOOP_SECONDS = 0.5
+"""How long the model takes over one. Real ones take several times as long."""
 
 
 def tool_names(body):
@@ -56,10 +62,21 @@ def decide(path, body):
         return Refusal(int(status), error_body(path, int(status), code, text))
     if verb == "RECALL":
         return [f"recall={json.dumps(markers[:-1])}"]
+    if verb == "LOOP":
+        (call,) = calls_for("SHELL", f"echo {len(results)}", tools, body)
+        return call if len(results) < int(argument) else ["the loop is done"]
     calls = calls_for(verb, argument, tools, body)
     if len(results) < len(calls):
         return calls[len(results)]
     return [f"tool said: {results[-1][-300:]}"]
+
+
+def tokens_for(body):
+    texts = list(history(body))
+    if not (tool_names(body) and any("LOOP:" in text for role, text in texts if role == "user")):
+        return Tokens()
+    time.sleep(LOOP_SECONDS)
+    return LOOP_STEP._replace(cache_read=LOOP_STEP.total * sum(role == "tool" for role, _ in texts))
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -94,7 +111,8 @@ class Handler(BaseHTTPRequestHandler):
             if isinstance(reply, Refusal):
                 self.send_json(*reply)
             else:
-                self.send_events(dialect(reply, body["model"]), done=dialect is chat)
+                events = dialect(reply, body["model"], tokens_for(body))
+                self.send_events(events, done=dialect is chat)
 
     def send_json(self, status, body, headers=()):
         data = json.dumps(body).encode()
@@ -110,6 +128,8 @@ class Handler(BaseHTTPRequestHandler):
     def send_events(self, events, *, done):
         self.send_response(200)
         self.send_header("Content-Type", "text/event-stream")
+        for header in self.server.more_headers():
+            self.send_header(*header)
         self.end_headers()
         for event in events:
             name = f"event: {event['type']}\n" if "type" in event else ""
@@ -125,11 +145,12 @@ class Handler(BaseHTTPRequestHandler):
 def open_model_stub():
     """Gives the server: `url`, and `requests`, the bodies of all but housekeeping requests.
 
-    While its `refuses_with` is an HTTP status, every request gets that.
+    While its `refuses_with` is an HTTP status, every request gets that. Each other reply has the
+    headers that `more_headers` returns.
     """
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.url, server.requests = f"http://127.0.0.1:{server.server_port}", []
-        server.refuses_with = None
+        server.refuses_with, server.more_headers = None, list
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:
             yield server

@@ -265,7 +265,7 @@ class Driver:
 
     @property
     def info(self):
-        return self.state.describe(self.config)
+        return self.state.describe(self.config, wall=self.clock + self.wall_offset)
 
     @property
     def journal(self):

@@ -406,6 +406,7 @@ def test_a_turn_that_answers_in_time_completes_and_no_other_starts(cap, report):
     assert len(prompts(session)) == 1
     session.change_settings(**dict.fromkeys(cap, 0))
     assert session.info.attention == "stopped"
+    session.agent_gone()
     session.resume()
     assert session.can_begin_turn
 
@@ -432,7 +433,8 @@ def test_a_cap_stops_follow_ups_too():
 
 
 def test_a_cap_that_nothing_counts_for_is_told_once():
-    session = at("answered", turns=2, max_cost=1)
+    session = at("started", turns=2, max_cost=1, max_tokens=99)
+    session.report(link.Metered(input_tokens=1), END_TURN)
     session.start_turn()
     session.report(END_TURN)
     assert session.notices == ["cap_unenforced"]

@@ -50,7 +50,8 @@ def check_draft(draft, *, in_shutdown, is_cancel):
     prompting = [each for each in starts if not _turn_of(each, draft).info.only_checked]
     assert len(only(link.Prompt, commands)) == len(prompting), "a prompt goes with turn.started"
     if starts:
-        assert not caps.is_reached(before.record, draft.context.config), "it started at a cap"
+        reached = caps.reached(before.record, draft.context.config, draft.context.wall)
+        assert not reached, "it started at a cap"
         retry = before.queue[0].retry
         assert not retry or retry.at <= draft.context.wall, "a retry started early"
     assert before.agent or not (commands or only(Abort, draft.effects)), "there is no agent to tell"
@@ -212,7 +213,7 @@ def check_loader(boot, session):
     repository = Repository(boot.store, entry.key, entry.id)
     loaded = repository.load(entry.record(), boot.sessions.context())
 
-    found, expected = loaded.describe(config), live.describe(config)
+    found, expected = loaded.describe(config, wall=0), live.describe(config, wall=0)
     if not session.is_at_rest:  # The time of the last event is not stored with each frame.
         found = evolve(found, updated_at=expected.updated_at)
     assert found == expected

@@ -9,6 +9,7 @@ import logging
 import re
 import secrets
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from kandev_trio.backend.folders import WorktreeFolder
 from kandev_trio.backend.live_session import LiveSession
 from kandev_trio.protocol import limits
 from kandev_trio.protocol import requests as r
+from kandev_trio.protocol.agent import Agent
 from kandev_trio.protocol.errors import InvalidRequest
 from kandev_trio.protocol.events import timestamp
 from kandev_trio.protocol.info import SessionInfo
@@ -27,7 +29,7 @@ from kandev_trio.protocol.records import SessionRecord
 from kandev_trio.protocol.rules import sift_allow_rules
 from kandev_trio.protocol.settings import SettingChanges, Settings
 from kandev_trio.protocol.values import evolve
-from kandev_trio.session import approvals, fallback, folder, transitions
+from kandev_trio.session import approvals, caps, fallback, folder, transitions
 from kandev_trio.session.state import FolderUse
 from kandev_trio.storage import catalog
 from kandev_trio.support.shutdown import AGENTS
@@ -169,6 +171,32 @@ def _check_settings(boot: Boot, record: SessionRecord) -> None:
             boot.config_file.agent(name)
         except InvalidRequest as unknown:
             raise InvalidRequest(f"fallback: {unknown}") from None
+    check_caps(boot, record)
+
+
+def check_caps(boot: Boot, record: SessionRecord) -> None:
+    """Refuse a cap that is known to have no effect on the session's agent, or on its fallback."""
+    config = boot.options.config
+    if caps.limits(record, config).max_cost:
+        for role, agent in _agents_of(boot, record).items():
+            caps.check_can_count(record, config, agent, role)
+
+
+def plan_warning(boot: Boot, record: SessionRecord) -> str | None:
+    """What to tell the sender of a prompt, if `max_plan` is known not to bind the agent."""
+    config = boot.options.config
+    agent = _agents_of(boot, record).get("agent") if caps.limits(record, config).max_plan else None
+    return caps.plan_warning(record, config, agent) if agent else None
+
+
+def _agents_of(boot: Boot, record: SessionRecord) -> dict[str, Agent]:
+    """By their roles. One that has left `config.toml` is left out: its turn will say so."""
+    agents = {}
+    with suppress(InvalidRequest):
+        agents["agent"] = boot.config_file.agent_of(record)
+        if name := fallback.agent_for(record, boot.options.config):
+            agents["fallback"] = boot.config_file.agent(name)
+    return agents
 
 
 def _tell_of_skipped_rules(session: LiveSession, request: SettingChanges) -> None:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import trio
 
+from kandev_trio.backend.actions.sessions import check_caps, plan_warning
 from kandev_trio.backend.boot import Boot
 from kandev_trio.backend.live_session import LiveSession
 from kandev_trio.protocol import outputs
@@ -35,7 +36,7 @@ async def prompt(boot: Boot, request: r.SendPrompt) -> Accepted:
     turn = session.repository.turn_of_request(request_id) if request_id else None
     interrupted = None
     if turn is None:
-        _check_turns_can_run(boot)
+        _check_turns_can_run(boot, session)
         text, attachments = request.prompt, request.attachments
         goal = Goal(
             output=request.output_schema,
@@ -52,9 +53,9 @@ async def prompt(boot: Boot, request: r.SendPrompt) -> Accepted:
 
     async def answer() -> r.Queued:
         info = await _follow_up_of(boot, session, turn.id) if interrupted else turn.info
-        now = session.info
+        now, warning = session.info, plan_warning(boot, session.state.record)
         earlier = tuple(each for each in now.unsent if each.first_seq < info.first_seq)
-        return r.Queued(turn_id=info.id, turn=info, session=now, unsent=earlier)
+        return r.Queued(turn_id=info.id, turn=info, session=now, unsent=earlier, warning=warning)
 
     return Accepted(answer)
 
@@ -68,7 +69,7 @@ async def _follow_up_of(boot: Boot, session: LiveSession, turn_id: str) -> TurnI
 
 def resume(boot: Boot, request: r.ResumeSession) -> Accepted:
     session = boot.sessions.find(request.session_id)
-    _check_turns_can_run(boot)
+    _check_turns_can_run(boot, session)
     prompt_of = session.repository.prompt_of
     again = [chains.resume_by_person(turn, prompt_of(turn)) for turn in session.state.interrupted]
     turns = session.apply(transitions.resume, again, fresh=request.fresh)
@@ -162,6 +163,7 @@ async def _wait_for_one(
     return ended, said
 
 
-def _check_turns_can_run(boot: Boot) -> None:
+def _check_turns_can_run(boot: Boot, session: LiveSession) -> None:
     boot.here.check()
     boot.store.check_room()
+    check_caps(boot, session.state.record)

@@ -16,7 +16,7 @@ from kandev_trio.permissions import policy
 from kandev_trio.protocol import codec
 from kandev_trio.protocol import events as e
 from kandev_trio.protocol import requests as r
-from kandev_trio.protocol.info import SessionInfo, TurnInfo
+from kandev_trio.protocol.info import Cap, SessionInfo, TurnInfo
 from kandev_trio.protocol.outcome import Outcome, Reason
 from kandev_trio.protocol.validation import spell_duration
 from kandev_trio.protocol.values import evolve
@@ -52,7 +52,8 @@ async def show(port: Port, screen: Screen, session: str) -> None:
 
 def _facts(report: r.Report) -> list[tuple[str, str, str | None]]:
     session, until = report.session, report.agent_may_work_until
-    usage = " · ".join(filter(None, [text.tokens(session.usage), text.cost(session.usage)]))
+    more = f"about {count:,} tokens unreported" if (count := session.estimated_tokens) else None
+    usage = " · ".join(filter(None, [text.tokens(session.usage), text.cost(session.usage), more]))
     looping = session.looping or (session.last_turn and session.last_turn.looping)
     latest = text.one_line(report.last_denied or "", 200)
     denied = report.denied and f"{text.counted(report.denied, 'request')}; the latest: {latest}"
@@ -83,7 +84,21 @@ def _facts(report: r.Report) -> list[tuple[str, str, str | None]]:
         ("conversation", session.conversation_id, None),
         ("usage", usage or "not reported", None),
     ]
+    facts += [("plan", _plan_window(*each), None) for each in (session.plan or {}).items()]
+    facts += [("at cap", _why_at_cap(cap), "yellow") for cap in session.caps_reached]
     return [(label, fact, style) for label, fact, style in facts if fact]
+
+
+def _plan_window(name: str, window: e.PlanWindow) -> str:
+    resets = f", resets at {text.clock_time(window.resets_at)}" if window.resets_at else ""
+    return f"{text.one_line(name, 40)}: {window.used:g}% used{resets}"
+
+
+def _why_at_cap(cap: Cap) -> str:
+    flag = f"--{cap.name.replace('_', '-')}"
+    if cap.used is None:
+        return f"the agent reports nothing that {flag} could count; {flag} 0 turns the cap off"
+    return f"{cap.used:,.10g} used of {flag} {cap.limit:,.10g}"
 
 
 def _cause_of_retry(report: r.Report) -> str | None:
@@ -101,6 +116,7 @@ def _settings(session: SessionInfo) -> str:
         ("fallback", session.fallback, session.fallback),
         ("max cost", session.max_cost, f"{session.max_cost or 0:,.15g}"),
         ("max tokens", session.max_tokens, f"{session.max_tokens or 0:,}"),
+        ("max plan", session.max_plan, f"{session.max_plan or 0:g}%"),
     )
     return " · ".join(
         f"{name}: {words if amount else 'off'}"

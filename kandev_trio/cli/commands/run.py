@@ -228,6 +228,8 @@ async def _queue(port: Port, screen: Screen, flags: _RunFlags) -> r.Queued:
         screen.tell(f"{session.name} had {why}. This prompt goes on from there.", "yellow")
     elif flags.prompt.interrupt and session.open_turns and queued.turn.cause == Cause.PROMPT:
         screen.tell("No turn had started, so nothing was interrupted: this is queued.", "yellow")
+    if queued.warning:
+        screen.tell(f"{queued.warning}.", "yellow")
     earlier = (it for it in queued.session.unfinished if it.first_seq < queued.turn.first_seq)
     screen.tell_lines(describe.unfinished(evolve(queued.session, unfinished=tuple(earlier))))
     if queued.session.waiting and not queued.session.waiting_reason:

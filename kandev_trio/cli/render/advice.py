@@ -10,6 +10,7 @@ from datetime import datetime
 
 import click
 
+from kandev_trio.cli.render import text
 from kandev_trio.protocol.errors import KandevError, NoSuchSession, RuntimeUnavailable
 from kandev_trio.protocol.events import Failure
 from kandev_trio.protocol.info import RUNTIME_UNAVAILABLE, SessionInfo
@@ -158,7 +159,15 @@ def at_limit(reason: str | None, session: SessionInfo) -> str | None:
 def at_cap(session: SessionInfo) -> str:
     """What to do about a session that has reached a cap."""
     step = advice.step_command(advice.Suggestion.RAISE_CAP, session, command)
-    return f"The session has reached its cap. To continue with a higher one: {step}"
+    if any(cap.used is None for cap in session.caps_reached):
+        why = "its agent reports nothing that the cap could count"
+        return f"The session is at its cap, because {why}. To continue without it: {step}"
+    higher = f"The session has reached its cap. To continue with a higher one: {step}"
+    resets = [cap.resets_at for cap in session.caps_reached]
+    if len(resets) == 1 and resets[0]:
+        later = command("resume", session.name)
+        return f"{higher}\nOr, after the plan resets at {text.clock_time(resets[0])}: {later}"
+    return higher
 
 
 def next_command(report: Report) -> str:
