@@ -25,6 +25,8 @@ const HINTS = {
   machine_lost: "Resume when the machine is back.",
   setup_failed: "Fix the cause. Resume runs the setup command again.",
   output_limit: "Raise `max_turn_bytes` in `config.toml` if this much output is wanted.",
+  stalled: RESTART_AGENT,
+  looping: "Give it a hint, or resume.",
   internal_error: "This is a bug in kandev-trio, and the daemon’s log has its traceback.",
 };
 
@@ -44,7 +46,7 @@ export function wayToResume(error) {
 
 export function afterFailure({ name, last_agent_error: error }) {
   if (!wayToResume(error)) {
-    return ["Prompt again with a --model, --mode, --agent-option or --mcp-config that the agent takes: ", command("run", "-s", name, "...")];
+    return ["Resume with a --model, --mode, --agent-option or --mcp-config that the agent takes: ", command("resume", name, "...")];
   }
   if (error.rule === NO_FOLDER_THERE) {
     return ["Start a new session, in a folder on that machine or in a git worktree. Or create the folder there, then resume."];

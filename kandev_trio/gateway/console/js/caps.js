@@ -7,14 +7,13 @@ import { guarded } from "./guard.js";
 import { Options } from "./options.js";
 import { tabStore } from "./storage.js";
 
-/** The caps to ask about. One that `config.toml` sets has no `size` here, and may be what was reached. */
-function reachedCaps({ usage, max_cost: cost, max_tokens: tokens }) {
-  const caps = [
-    { name: "max_cost", size: cost, used: usage.cost, words: (amount) => format.cost({ ...usage, cost: amount }) },
-    { name: "max_tokens", size: tokens, used: usage.input_tokens + usage.output_tokens, words: (number) => format.count(number, "token") },
-  ].filter(({ used }) => used);
-  const own = caps.filter(({ size, used }) => size && used >= size);
-  return own.length ? own : caps.filter(({ size }) => size === null);
+function reachedCaps({ usage, caps_reached: reached }) {
+  const words = {
+    max_cost: (amount) => format.cost({ ...usage, cost: amount }),
+    max_tokens: (number) => format.count(number, "token"),
+    max_plan: (percent) => `${percent}% of the week`,
+  };
+  return reached.map((cap) => ({ ...cap, words: words[cap.name] }));
 }
 
 export function capBanner(session, waiting, { attempt, resume }) {
@@ -24,12 +23,13 @@ export function capBanner(session, waiting, { attempt, resume }) {
   const typedKey = `caps.${session.id}`;
   const options = new Options(names, JSON.parse(tabStore.get(typedKey)) ?? {});
   const isStopped = session.attention === "budget";
-  const spent = caps.map(({ size, used, words }) => words(used) + (size ? ` of ${words(size)}` : "")).join(" and ");
+  const spent = caps.map(({ limit, used, words }) => `${used === null ? "an unreported part" : words(used)} of ${words(limit)}`).join(" and ");
 
   async function raise() {
     const raised = options.read();
     if (options.isEmpty) options.refuse(names[0], "needs a new total, or 0 for no cap.");
     for (const { name, used, words } of caps) {
+      if (raised[name] && used === null) options.refuse(name, "can only be 0, since the agent reports nothing to count.");
       if (raised[name] && raised[name] <= used) options.refuse(name, `is a total, so it must be above the ${words(used)} used so far.`);
     }
     const { at_cap: isAtCap } = await daemon.ask("session.update", { session_id: session.id, ...raised });

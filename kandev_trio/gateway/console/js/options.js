@@ -44,6 +44,7 @@ const FIELDS = {
   retry_for: { ...duration, label: "Retry for" },
   max_cost: { ...amount, label: "Cost cap" },
   max_tokens: { ...whole(0), label: "Token cap" },
+  max_plan: { ...amount, label: "Plan cap (%)" },
   allow: { ...rules, label: "Allow rules", placeholder: "One a line: edit(src/**)" },
   deny: { ...rules, label: "Deny rules", placeholder: "One a line: shell(rm *)" },
   base: { ...code, label: "Base", placeholder: "HEAD" },

@@ -89,7 +89,7 @@ export function sessionPage(signal, session) {
 
   function drawBanner() {
     const hadFocus = banner.contains(document.activeElement);
-    const caps = session.at_cap && [session.usage, session.max_cost, session.max_tokens];
+    const caps = session.caps_reached;
     const { state, attention, archived, last_agent_error: error, unsent, unfinished } = session;
     show(banner, [state, attention, archived, error, unsent, unfinished, caps, daemon.canRunAgents], () =>
       interruption(session, { attempt, resume }));
