@@ -169,9 +169,9 @@ class RemotePort:
 
     async def call(self, request: r.Request[R]) -> R:
         await trio.lowlevel.checkpoint_if_cancelled()
-        if isinstance(request, r.Respond) and self._home.has_started(os.environ):
-            raise InvalidRequest(_NOT_A_PERSON)
         before = self._sessions.get(getattr(request, "session_id", ""))
+        if isinstance(request, r.Respond | r.UpdateSession):
+            _refuse_an_agents_answer(request, before, self._home.session_running(os.environ))
         sender, receiver = trio.open_memory_channel[R | KandevError](1)
         key = self.send(request, sender.send_nowait)
         try:
@@ -368,6 +368,21 @@ class RemoteFeed:
         page, size = self._pages.popleft()
         self._buffered -= size
         return page
+
+
+def _refuse_an_agents_answer(
+    request: r.Respond | r.UpdateSession, session: SessionInfo | None, own_id: str | None
+) -> None:
+    """If we run inside the session `own_id`, refuse what would answer in a person's place.
+
+    Other rules are such an answer too: to the requests that wait, and to all of the agent's own.
+    """
+    if own_id and isinstance(request, r.Respond):
+        raise InvalidRequest(_NOT_A_PERSON)
+    if own_id and session and (session.pending_permissions or session.id == own_id):
+        for name in ("permissions", "allow", "deny", "mode"):
+            if getattr(request, name) not in (None, getattr(session, name)):
+                raise InvalidRequest(f"{_NOT_A_PERSON}, so it cannot change {name} of that session")
 
 
 async def _recover_answer(

@@ -61,6 +61,8 @@ class TurnInfo:
     """It had an output schema, and the last message matches it."""
     only_checked: bool = False
     """It ran just the check for the turn that it `follows`, and prompted no agent."""
+    task: str | None = None
+    """The start of the person's prompt that began its work, unless that is `prompt` itself."""
     looping: str | None = None
     """The title of a tool call that the agent has repeated in vain, and has not got past."""
 
@@ -154,7 +156,10 @@ class SessionInfo(VisibleSettings):
     unfinished: tuple[TurnInfo, ...] = ()
     """The last turn of each prompt that never reached the agent, or has yet to pass its check."""
     held_up_by: TurnInfo | None = None
-    """The turn that ended short of its check, if that has stopped the prompts behind it."""
+    """The turn that speaks for a session at rest in place of `last_turn`, which never started.
+
+    It ended short of its check and stopped those behind it, or it ran on after they were withdrawn.
+    """
     task: str | None = None
     """The start of the person's latest prompt."""
     archived: bool = False

@@ -145,8 +145,9 @@ def _in_usual_form(given: Mapping[str, Json]) -> dict[str, Json]:
         del entry["disabled"]
     if entry.get("enabled") is True:
         del entry["enabled"]
-    if isinstance(kind := entry.get("type"), str) and kind in _OPENCODE_TYPES:
-        entry = _from_opencode(entry) | {"type": _OPENCODE_TYPES[kind]}
+    kind = str(entry.get("type", "local" if isinstance(entry.get("command"), list | tuple) else ""))
+    if usual_type := _OPENCODE_TYPES.get(kind.strip().lower()):
+        entry = _from_opencode(entry) | {"type": usual_type}
     if "httpUrl" in entry and "url" not in entry:  # Gemini CLI
         entry["url"] = entry.pop("httpUrl")
     if "serverUrl" in entry and not entry.keys() & {"url", "command"}:  # Windsurf

@@ -208,6 +208,8 @@ class SessionRecord:
 
     # What its turns have come to.
     missed_permissions: int = 0
+    outlasted: TurnInfo | None = None
+    """The last turn to end, if the prompts behind it had been withdrawn by then."""
     cancelled_run: int = 0
     """A run that the user cancelled after it was interrupted. It never resumes by itself."""
     usage: Usage = attrs.field(factory=Usage)
@@ -321,7 +323,8 @@ class Feedback:
 
     text: str
     attachments: tuple[Attachment, ...] = ()
-    request_id: str | None = None
+    request_ids: tuple[str, ...] = ()
+    """Several, if the person spoke again before the agent had stopped."""
 
 
 @value

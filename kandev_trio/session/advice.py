@@ -9,7 +9,14 @@ from collections.abc import Callable
 from enum import StrEnum, auto
 from typing import TYPE_CHECKING
 
-from kandev_trio.protocol.events import Event, Failure, PermissionRequested, TurnEnded, TurnStalled
+from kandev_trio.protocol.events import (
+    AgentNotice,
+    Event,
+    Failure,
+    PermissionRequested,
+    TurnEnded,
+    TurnStalled,
+)
 from kandev_trio.protocol.info import SessionInfo
 from kandev_trio.protocol.outcome import Code, Reason, SessionState
 from kandev_trio.protocol.payloads import QuestionPayload
@@ -53,6 +60,15 @@ _ELSEWHERE = (
     "your repository. Or create the folder there, then: {again}"
 )
 _SUMMARY_CHARACTERS = 300
+_NEEDS: dict[str | None, str] = {
+    Attention.BUDGET: "has reached a cap",
+    Attention.CHECK_FAILED: "still fails its check",
+    Attention.UNFINISHED: "has a prompt that is not finished",
+    Attention.MISSED_APPROVAL: "went on without an approval that nobody gave in time",
+    Attention.LOOPING: "kept repeating a tool call that failed",
+    Attention.DENIED: "was denied all that it asked for",
+    Attention.EMPTY_ANSWER: "gave an empty answer",
+}
 _RESTART = "restart the supervisor"
 # Two of the classifier's rules, which need other advice than the rest of their code.
 _REFUSED_SETTINGS = "phase.settings"
@@ -131,6 +147,8 @@ def urgent_step(session: SessionInfo) -> str | None:
         return Suggestion.CHANGE_SETTINGS
     if error and error.code in (Code.RESUME_FAILED, Code.CONTEXT_OVERFLOW):
         return Suggestion.RESUME_FRESH
+    if session.at_cap and session.state is SessionState.IDLE and not session.branch:
+        return Suggestion.RAISE_CAP  # A prompt would only be stopped. Work can still be merged.
     return None if session.state is SessionState.IDLE else Suggestion.RESUME
 
 
@@ -185,13 +203,15 @@ def summary(event: Event, session: SessionInfo) -> str:
             what = f"has been silent for {spell_duration(event.seconds)}"
         case TurnEnded(error=Failure() as error):
             what = f"failed ({error.code}): {error.message}"
-        case TurnEnded(reason=Reason.END_TURN) if not session.attention:
+        case TurnEnded() if session.attention in _NEEDS:
+            what = _NEEDS[session.attention]
+        case TurnEnded(reason=Reason.END_TURN):
             what = "has finished a prompt, and goes on" if session.open_turns else "is done"
         case TurnEnded():
-            what = f"has a turn that ended {event.outcome} ({event.reason})"
-            what += f", and needs attention ({session.attention})" if session.attention else ""
+            what = f"has had a turn {event.outcome} ({event.reason})"
         case _:
-            what = f"keeps repeating a tool call that fails: {session.looping}"
+            assert isinstance(event, AgentNotice)
+            what = f"needs attention: {event.message}"
     line = " ".join(f"{session.name} {what}"[:_SUMMARY_CHARACTERS].split())
     return "".join(filter(str.isprintable, line)).rstrip(".") + "."
 

@@ -35,7 +35,7 @@ def all_denied(turn: TurnInfo) -> bool:
 
 def was_given_up(session: SessionInfo) -> bool:
     """Whether the person has cancelled its last turn, or the work that this left undone."""
-    last = session.last_turn
+    last = session.held_up_by or session.last_turn
     if last is None or session.state is not SessionState.IDLE or session.failed_check:
         return False
     is_cancelled = last.outcome is Outcome.CANCELLED and last.reason == Reason.USER
@@ -49,7 +49,7 @@ def attention(session: SessionInfo, *, stopped_at_cap: bool = False) -> str | No
     """
     # Whoever gave the work up knows that it ended early.
     is_news = session.state is SessionState.IDLE and not was_given_up(session)
-    last = session.last_turn if is_news else None
+    last = (session.held_up_by or session.last_turn) if is_news else None
     is_stopped = session.state is SessionState.STOPPED
     applies = {
         Attention.APPROVAL: session.pending_permissions,

@@ -150,7 +150,7 @@ def _correction(end: End, prompt: PromptRecord) -> NextTurn | None:
     if end.reason == Reason.FEEDBACK and (said := turn.feedback):
         feedback = evolve(_reworded(prompt, said.text), attachments=said.attachments)
         follow_up = _next_turn(turn, feedback, Cause.FEEDBACK, attempts)
-        return attrs.evolve(follow_up, request_id=said.request_id)
+        return attrs.evolve(follow_up, request_id=next(iter(said.request_ids), None))
     if end.denied:
         words = (
             f"{STOPPED_AT_DENIAL}{end.denied}\n\nNobody is here to allow it, so do not ask again. "

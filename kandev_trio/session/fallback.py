@@ -5,6 +5,7 @@ without a login, and say so only when they are prompted.
 """
 
 from kandev_trio.protocol.config import Config
+from kandev_trio.protocol.events import Failure
 from kandev_trio.protocol.outcome import Code
 from kandev_trio.protocol.records import (
     ConversationRecord,
@@ -46,6 +47,14 @@ def switch(draft: Draft, agent: str, retry: Retry | None) -> None:
         conversation=ConversationRecord(needs_recap=True),
         former=former,
     )
+
+
+def explained(session: SessionRecord, error: Failure) -> Failure:
+    """A fallback that cannot begin is about to be undone, so its error must say whose it is."""
+    if not (session.former and error.code in _CANNOT_BEGIN):
+        return error
+    why = f"the plan of {session.former.agent} is used up, and its fallback {session.agent} failed"
+    return evolve(error, message=f"{why}: {error.message}")
 
 
 def end_trial(draft: Draft, end: End) -> FormerAgent | None:

@@ -20,6 +20,7 @@ _GO_ON = (
     "Your work on the unfinished request was interrupted. Check what has been done already, "
     "then continue from there."
 )
+_SINCE_THEN = " Since that request, you have been told:\n\n"
 
 
 @attrs.frozen(kw_only=True)
@@ -39,7 +40,8 @@ def with_recap(prompt: PromptRecord, history: History, *, attach_whole: bool) ->
     into the recap also goes along as a file.
     """
     request = prompt.request or prompt.continues or ""
-    earlier = [each for each in history.prompts if each != cut(request, PROMPT_BYTES)]
+    told_below = {cut(each or "", PROMPT_BYTES) for each in (request, prompt.continues)}
+    earlier = [each for each in history.prompts if each not in told_below]
     parts = {
         "Earlier requests, oldest first": cut("\n\n".join(earlier), _PROMPTS_BYTES),
         "The last answer": cut(history.last_answer, _ANSWER_BYTES),
@@ -49,8 +51,9 @@ def with_recap(prompt: PromptRecord, history: History, *, attach_whole: bool) ->
     parts["The unfinished request"] = shown = cut(request, room)
     sections = "".join(f"\n\n## {heading}\n\n{part}" for heading, part in parts.items() if part)
     text, attachments = prompt.text, prompt.attachments
-    if prompt.continues and not prompt.request:
-        text = _GO_ON + text.removeprefix(CONTINUATION + request)
+    if prompt.continues:
+        latest = f"{_SINCE_THEN}{prompt.continues}" if prompt.request else ""
+        text = _GO_ON + latest + text.removeprefix(CONTINUATION + prompt.continues)
     if attach_whole and shown != request:
         attachments += (Attachment(uri="request.md", media_type="text/plain", data=request),)
     text = f"<recap>\n{_OPENING}{sections}\n</recap>\n\n{text}"

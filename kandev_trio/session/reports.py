@@ -261,6 +261,8 @@ def _on_looping(draft: Draft, title: str | None) -> None:
     if title and not chains.retry_window(draft.record, draft.context.config):
         message = f"the agent keeps repeating a tool call that fails: {title}"
         draft.do(Notify(draft.emit(e.AgentNotice(code=Code.LOOPING.value, message=message), turn)))
+    if not draft.context.shutting_down:
+        turns.break_loop(draft)  # At once: the agent's answer may be in this very frame.
 
 
 def _on_configured(draft: Draft, now: link.Configured) -> None:

@@ -330,6 +330,7 @@ class State:
         left = self.left_by_last_run
         first = next((t.info for t in left if t.info.outcome in BROKEN_OFF), None)
         state = SessionState.RUNNING if self.queue else SessionState.IDLE
+        outlasted = None if self.queue or left else record.outlasted
         is_held_up = any(turn.info.reason == Reason.EARLIER_TURN_FAILED for turn in left)
         held_up_by = left[0] if is_held_up and left[0].chain.goal.has_check else None
         reached = caps.reached(record, config, wall)
@@ -367,7 +368,7 @@ class State:
             cancelled=bool(left) and left[0].run == record.cancelled_run,
             unsent=self.unsent,
             unfinished=tuple(turn.info for turn in self.interrupted if turn.is_unfinished),
-            held_up_by=held_up_by.info if held_up_by else None,
+            held_up_by=held_up_by.info if held_up_by else outlasted,
             failed_check=next((t.info.reason for t in left if t.chain.has_failed_check), None),
             task=record.task,
             **record.settings.visible(),

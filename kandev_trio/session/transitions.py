@@ -7,7 +7,6 @@ leaves there what to store and what to do. It refuses by raising, which changes 
 from collections.abc import Mapping, Sequence
 from math import inf
 
-from kandev_trio.agents import loops
 from kandev_trio.agents.presets import recognise
 from kandev_trio.permissions import policy
 from kandev_trio.permissions.policy import Answer
@@ -92,13 +91,15 @@ def interrupt(draft: Draft, feedback: Feedback, goal: Goal | None = None) -> Tur
     if not (turn and turn.started and turn.cancel in (None, Reason.FEEDBACK)):
         return None
     if earlier := turn.feedback:  # The agent has yet to stop for the last one.
-        if feedback.request_id and feedback.request_id == earlier.request_id:
+        if set(feedback.request_ids) & set(earlier.request_ids):
             return turn
         text, files = (
             f"{earlier.text}\n\n{feedback.text}",
             earlier.attachments + feedback.attachments,
         )
-        feedback = evolve(feedback, text=text, attachments=files)
+        feedback = Feedback(
+            text=text, attachments=files, request_ids=earlier.request_ids + feedback.request_ids
+        )
     chain = evolve(turn.chain, goal=turn.chain.goal.updated(goal)) if goal else turn.chain
     turn = draft.save_turn(evolve(turn, feedback=feedback, chain=chain))
     turns.interrupt(draft, turn, Reason.FEEDBACK)
@@ -397,8 +398,7 @@ def settle(draft: Draft) -> None:
     turns.enforce_caps(draft)
     if state.agent is None:
         return
-    if isinstance(state.phase, Prompted) and draft.head.info.looping:
-        _break_loop(draft, draft.head.info.looping)
+    turns.break_loop(draft)  # `retry_for` may have been set just now.
     if state.agent.is_cut_off:
         _give_up_if_asked_to(draft)
     if draft.agent.kept and draft.agent.is_replaceable and not (state.active or state.requests):
@@ -467,13 +467,6 @@ def _stall(open_calls: Mapping[str, str], config: Config) -> Fault:
         return Fault(stage=Stage.SILENT, message=silence)
     title, limit = [*open_calls.values()][-1], spell_duration(config.check_timeout)
     return Fault(stage=Stage.HUNG, message=f"this tool call gave no output for {limit}: {title}")
-
-
-def _break_loop(draft: Draft, title: str) -> None:
-    """Only where a retry will help the agent on. Otherwise the loop just asks for attention."""
-    if chains.retry_window(draft.record, draft.context.config) and not draft.state.is_winding_down:
-        message = f"this tool call failed {loops.FAILURES} times with no edit between: {title}"
-        turns.give_up_on_agent(draft, Fault(stage=Stage.LOOP, message=message))
 
 
 def _give_up_if_asked_to(draft: Draft) -> None:

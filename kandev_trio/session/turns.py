@@ -4,6 +4,7 @@ from math import inf
 
 import attrs
 
+from kandev_trio.agents import loops
 from kandev_trio.permissions.policy import Answer
 from kandev_trio.protocol import events as e
 from kandev_trio.protocol.info import TurnInfo
@@ -73,6 +74,7 @@ def enqueue(draft: Draft, new: NextTurn, name: tuple[int, str] | None = None) ->
         run += 1
     number, turn_id = name or draft.context.name_turn()
     cause, follows = new.cause.value, new.follows.id if new.follows else None
+    task = new.prompt.request or new.prompt.continues
     info = TurnInfo(
         id=turn_id,
         session_id=draft.record.id,
@@ -83,6 +85,7 @@ def enqueue(draft: Draft, new: NextTurn, name: tuple[int, str] | None = None) ->
         continuation=new.prompt.continues is not None,
         cause=cause,
         follows=follows,
+        task=task and task[:PROMPT_PREVIEW_CHARACTERS],
     )
     turn = TurnRecord(
         number=number,
@@ -226,6 +229,19 @@ def interrupt(draft: Draft, turn: TurnRecord, reason: Reason) -> None:
         end(draft, turn, facts_now(draft))
 
 
+def break_loop(draft: Draft) -> None:
+    """Fail a turn that loops, if a retry will help it on. Otherwise it only asks for attention."""
+    state = draft.state
+    title = isinstance(state.phase, Prompted) and draft.head.info.looping
+    if (
+        title
+        and chains.retry_window(draft.record, draft.context.config)
+        and not state.is_winding_down
+    ):
+        message = f"this tool call failed {loops.FAILURES} times with no edit between: {title}"
+        give_up_on_agent(draft, Fault(stage=Stage.LOOP, message=message))
+
+
 def give_up_on_agent(draft: Draft, fault: Fault) -> None:
     """The agent is stuck. Ask it to stop, and let the turn fail when it has."""
     phase = draft.active.phase
@@ -297,7 +313,7 @@ def end(
     if reason is None:
         unexplained = Fault(stage=Stage.EXIT, message="the agent stopped")
         error = agent_process.report_failure(draft, fault or unexplained, turn)
-        reason = Code(error.code)
+        error, reason = fallback.explained(draft.record, error), Code(error.code)
     ended = End(
         turn=draft.latest(turn),
         outcome=outcome,
@@ -389,5 +405,7 @@ def _record_end(draft: Draft, ended: End, followed_by: str | None) -> TurnInfo:
         if ended.leaves_work_undone:
             unfinished.keep(draft, turn)
         draft.do(Notify(event))
-    draft.record = evolve(draft.record, updated_at=event.at)
+    is_outlasting = turn.started and not (followed_by or state.queue) and state.last_turn != turn
+    outlasted = turn.info if is_outlasting else None
+    draft.record = evolve(draft.record, updated_at=event.at, outlasted=outlasted)
     return turn.info

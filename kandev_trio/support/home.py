@@ -96,13 +96,13 @@ class Home:
         identity = b"%s %d" % (bytes(self.path), self.path.stat().st_ino)
         return hashlib.sha256(identity).hexdigest()[:16]
 
-    def has_started(self, env: Mapping[str, str]) -> bool:
-        """Whether this is the environment of one of its agents or checks, or of what those start.
+    def session_running(self, env: Mapping[str, str]) -> str | None:
+        """The id of the session whose agent or check has this environment, or passed it on.
 
         A notification or a git hook has a tag too, but of no execution: it acts for the person.
         """
         parts = env.get(TAG_VARIABLE, "").split("/")
-        return parts[0] == self.tag and parts[-1].startswith("x_")
+        return parts[-2] if parts[0] == self.tag and parts[-1].startswith("x_") else None
 
     @cached_property
     def is_default(self) -> bool:

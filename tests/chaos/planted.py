@@ -72,8 +72,8 @@ FAULTS = {
         341,
         "chains",
         "session/caps.py",
-        right="(used or 0) >= cap",
-        wrong="(used or 0) > cap",
+        right="cap.limit <= (cap.used or 0)",
+        wrong="cap.limit < (cap.used or 0)",
     ),
     "rule-allows-anything": Fault(
         "rules",

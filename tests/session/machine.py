@@ -151,7 +151,7 @@ class Driver:
         return self.apply(transitions.prompt, prompt, Goal(**goal))
 
     def interrupt(self, text, request_id=None, **goal):
-        feedback = Feedback(text=text, request_id=request_id)
+        feedback = Feedback(text=text, request_ids=(request_id,) if request_id else ())
         return self.apply(transitions.interrupt, feedback, Goal(**goal))
 
     def resume(self, *, fresh=False, how=chains.resume_by_person):

@@ -94,13 +94,13 @@ SHOUTS = evolve(failure("agent_exited"), message="It\n\x1b[1mdied.")
         (
             DONE,
             {"attention": "unfinished"},
-            "fix has a turn that ended completed (end_turn), and needs attention (unfinished).",
+            "fix has a prompt that is not finished.",
         ),
         (evolve(DONE, error=SHOUTS), {}, "fix failed (agent_exited): It [1mdied."),
         (
-            AgentNotice(code="looping", message=""),
+            AgentNotice(code="looping", message="it loops"),
             {"looping": "make"},
-            "fix keeps repeating a tool call that fails: make.",
+            "fix needs attention: it loops.",
         ),
     ],
 )

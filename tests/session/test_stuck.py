@@ -308,3 +308,17 @@ def test_after_a_restart_of_the_computer_the_wall_clock_says_how_much_time_is_le
     session.clock, session.wall_offset = 5, 1040
     session.reload()
     assert session.next_deadline == 5 + 15
+
+
+def test_a_loop_fails_the_turn_even_if_the_answer_is_in_the_same_frame():
+    session = m.Driver(retry_for=NIGHT)
+    session.prompt()
+    session.start_turn()
+    session.report(LOOPS, link.Answered(stop_reason="end_turn"))
+    assert session.ends == ["t1 failed looping"]
+
+
+def test_the_error_of_a_fallback_that_cannot_begin_names_both_agents():
+    session = used_up()
+    cannot_log_in(session)
+    assert "plan of mock is used up, and its fallback" in session.info.last_agent_error.message

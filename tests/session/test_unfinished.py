@@ -261,7 +261,7 @@ def test_an_interruption_ends_a_check_too_and_can_replace_it():
 
 def test_interruptions_in_quick_succession_are_all_told_once():
     session = started()
-    for text in ("one", "one", "two"):
+    for text in ("one", "one", "two", "one"):
         session.interrupt(text, request_id=text)
     session.report(CANCELLED)
     session.start_turn()
@@ -292,3 +292,29 @@ def test_stopping_an_idle_agent_is_no_activity():
     session.agent_gone()
     assert session.journal[-1].at == "60"
     assert session.info.updated_at == "0"
+
+
+def test_withdrawing_the_last_prompt_does_not_hide_how_the_running_one_ends():
+    session = started(turns=2)
+    session.apply(t.withdraw, "t2")
+    session.report(link.Answered(stop_reason="max_tokens"))
+    session.reload()
+    assert (session.info.attention, session.info.held_up_by.id) == ("ended_early", "t1")
+    run(session)
+    assert (session.info.attention, session.info.held_up_by) == (None, None)
+
+
+def test_a_recap_after_an_interruption_has_the_task_and_then_the_correction():
+    session = started(turns=1)
+    session.interrupt("use ninja")
+    session.report(CANCELLED)
+    session.start_turn()
+    session.report(LIMITED)
+    (resumed,) = session.resume(fresh=True)
+    session.agent_gone()
+    session.start_turn()
+    recap, order = prompts(session)[-1].split("</recap>")
+    assert resumed.info.task == "go"
+    assert "The unfinished request\n\ngo" in recap
+    assert "ninja" not in recap
+    assert order.endswith("you have been told:\n\nuse ninja")

@@ -170,7 +170,8 @@ def _check_settings(boot: Boot, record: SessionRecord) -> None:
         try:
             boot.config_file.agent(name)
         except InvalidRequest as unknown:
-            raise InvalidRequest(f"fallback: {unknown}") from None
+            origin = " in config.toml" if record.settings.fallback is None else ""
+            raise InvalidRequest(f"fallback{origin}: {unknown}") from None
     check_caps(boot, record)
 
 

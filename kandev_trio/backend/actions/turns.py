@@ -45,7 +45,8 @@ async def prompt(boot: Boot, request: r.SendPrompt) -> Accepted:
             max_attempts=request.max_attempts or DEFAULT_ATTEMPTS,
         )
         if request.interrupt:
-            feedback = Feedback(text=text, attachments=attachments, request_id=request_id)
+            ids = (request_id,) if request_id else ()
+            feedback = Feedback(text=text, attachments=attachments, request_ids=ids)
             interrupted = session.apply(transitions.interrupt, feedback, goal)
         prompt = PromptRecord(text=text, attachments=attachments)
         turn = interrupted or session.apply(transitions.prompt, prompt, goal, request_id)

@@ -98,7 +98,8 @@ def _why_at_cap(cap: Cap) -> str:
     flag = f"--{cap.name.replace('_', '-')}"
     if cap.used is None:
         return f"the agent reports nothing that {flag} could count; {flag} 0 turns the cap off"
-    return f"{cap.used:,.10g} used of {flag} {cap.limit:,.10g}"
+    unit = "%" if cap.name == "max_plan" else ""
+    return f"{cap.used:,.10g}{unit} used of {flag} {cap.limit:,.10g}"
 
 
 def _cause_of_retry(report: r.Report) -> str | None:
@@ -176,10 +177,10 @@ def _sections(report: r.Report, failed: dict[str, list[Line]]) -> dict[str, list
         heading = f"Waiting for {wanted}: {request.permission_id}"
         sections[heading] = describe.permission_details(request) + describe.options(request)
     sections["Unsent (resuming sends these)"] = [
-        (describe.prompt(turn, 200), None) for turn in session.unsent
+        (describe.task(turn, 200), None) for turn in session.unsent
     ]
     sections["Short of its check (resuming goes on with these)"] = [
-        (describe.prompt(turn, 200), None) for turn in session.unfinished if turn.started_at
+        (describe.task(turn, 200), None) for turn in session.unfinished if turn.started_at
     ]
     if report.take_over_command:
         steps: list[Line] = [(advice.command("cancel", session.name, "--stop-agent"), None)]

@@ -50,7 +50,7 @@ def _split_pairs(_: click.Context, __: click.Parameter, typed: Sequence[str]) ->
 _READ_AS: dict[str, dict[str, Any]] = {
     "DURATION": {"type": OrDefault(Duration(0))},
     "AMOUNT": {"type": OrDefault(click.FLOAT)},
-    "PERCENT": {"type": OrDefault(click.FLOAT)},
+    "PERCENT": {"type": OrDefault(lambda word, *at: click.FLOAT(word.removesuffix("%"), *at))},
     "N": {"type": OrDefault(click.INT)},
     "RULE": {"multiple": True},
     "ID=VALUE": {"multiple": True, "callback": _split_pairs},

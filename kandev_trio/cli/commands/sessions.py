@@ -232,7 +232,7 @@ async def _cancel(port: Port, screen: Screen, names: Sequence[str], stop_agent: 
         lines: list[Line] = [(f"{said} The agent is stopped." if stop_agent else said, None)]
         after = await port.call(r.GetSession(session_id=session.id))
         given_up = (turn for turn in session.unfinished if turn not in after.unfinished)
-        lines += [(f"Gave up: {describe.prompt(turn, 70)}", "yellow") for turn in given_up]
+        lines += [(f"Gave up: {describe.task(turn, 70)}", "yellow") for turn in given_up]
         return Result(after, lines)
 
     chosen = names or [each.name for each in await _oldest_first(port) if each.open_turns]

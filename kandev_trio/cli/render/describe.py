@@ -163,6 +163,11 @@ def prompt(turn: TurnInfo, columns: int) -> str:
     return text.one_line(words, columns)
 
 
+def task(turn: TurnInfo, columns: int) -> str:
+    """What the person asked for, even if this turn is only a follow-up of that."""
+    return text.one_line(turn.task, columns) if turn.task else prompt(turn, columns)
+
+
 def whole_prompt(queued: e.TurnQueued) -> list[Line]:
     """A prompt as a transcript shows it. Only what the user wrote is quoted."""
     words, cause = queued.prompt, queued.cause
@@ -208,19 +213,23 @@ def session_end(session: SessionInfo) -> list[Line]:
     turn, error = session.last_turn, session.last_agent_error
     if turn is None:
         return []
+    if turn.reason == Reason.USER:
+        turn = session.held_up_by or turn
     if was_given_up(session):
         return turn_end(turn, session, advise=False) + unfinished(session)
     if turn.reason == Reason.EARLIER_TURN_FAILED:  # Advise on the turn that was at fault.
         is_check = session.attention == Attention.CHECK_FAILED
         reason = session.failed_check if is_check else session.attention
         if step := advice.at_limit(reason, session):
-            return [*turn_end(turn, session, advise=False), (step, "bold")]
+            return [*turn_end(session.held_up_by or turn, session, advise=False), (step, "bold")]
         if culprit := session.held_up_by:
             lines = turn_end(culprit, session, advise=False)
             held = f"Its check has not passed, so {text.counted(len(session.unsent), 'prompt')}"
             step = advice.hint(error, session) if error else advice.to_continue(session)
             return [*lines, (f"{held} behind it did not start. {step}", "bold")]
-    lines = turn_end(turn, session)
+    lines = turn_end(turn, session, advise=bool(turn.error or not error))
+    if session.attention == Attention.BUDGET and turn.reason != Reason.BUDGET:
+        lines.append((advice.at_cap(session), "bold"))
     if session.attention == Attention.UNFINISHED:
         lines += unfinished(session)
     if error and not turn.error:
@@ -232,7 +241,7 @@ def unfinished(session: SessionInfo) -> list[Line]:
     """The prompts that still wait for a person, and the two things that can be done with them."""
     if not session.unfinished:
         return []
-    lines: list[Line] = [(f"Unfinished: {prompt(it, 66)}", "yellow") for it in session.unfinished]
+    lines: list[Line] = [(f"Unfinished: {task(it, 66)}", "yellow") for it in session.unfinished]
     resume, cancel = (advice.command(verb, session.name) for verb in ("resume", "cancel"))
     return [*lines, (f"To finish: {resume}   To give up: {cancel}", None)]
 
