@@ -82,10 +82,8 @@ async def test_what_an_agent_starts_cannot_approve_but_a_notify_command_can(worl
     hook = f"grep -q permission.requested || exit 0; until [ -e go ]; do sleep 0.1; done; {approve}"
     world.configure(f"notify_command = {json.dumps(['sh', '-c', hook])}")
     widen = shlex.join([COMMAND, "resume", "a", "--allow", "shell", "--home", str(world.home)])
-    tries = (
-        f"{approve} 2>refusal; echo $? >status; {widen}; echo $? >>status"
+    tries = f"{approve} 2>refusal; echo $? >status; {widen}; echo $? >>status"
     tries += f"; touch {world.home}/go"
-    )
     agent = shlex.join(["sh", "-c", f"{tries}; exec {shlex.join(world.agent().command)}"])
     await run("--agent", "demo", "--detach", "/ask git push")
     await eventually(lambda: of_type(world.stored(), "permission.requested"))

@@ -2,15 +2,13 @@
 
 import json
 import os
-import threading
-from http.server import ThreadingHTTPServer
 
 import pytest
 
 from tests.backend.machines import DONE
 from tests.cluster.lab import HEAD_ADDRESS
 from tests.harness import ROOT, ends, git, make_repository, of_type
-from tests.real.model_stub import Handler
+from tests.real.model_stub import open_model_stub
 from tests.real.setups import SETUPS
 
 pytestmark = pytest.mark.cluster
@@ -20,11 +18,8 @@ TOOLS = ROOT / ".tools"
 
 @pytest.fixture
 def stub_url(tmp_path):
-    with ThreadingHTTPServer((HEAD_ADDRESS, 0), Handler) as server:
-        server.requests, server.refuses_with = [], None
-        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+    with open_model_stub(HEAD_ADDRESS) as server:
         yield f"http://{HEAD_ADDRESS}:{server.server_port}"
-        server.shutdown()
 
 
 @pytest.mark.parametrize(("way", "agent"), [("ssh", "claude"), ("slurm", "codex")])

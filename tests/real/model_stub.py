@@ -142,13 +142,13 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def open_model_stub():
+def open_model_stub(address="127.0.0.1"):
     """Gives the server: `url`, and `requests`, the bodies of all but housekeeping requests.
 
     While its `refuses_with` is an HTTP status, every request gets that. Each other reply has the
     headers that `more_headers` returns.
     """
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with ThreadingHTTPServer((address, 0), Handler) as server:
         server.url, server.requests = f"http://127.0.0.1:{server.server_port}", []
         server.refuses_with, server.more_headers = None, list
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
