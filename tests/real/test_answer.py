@@ -19,8 +19,8 @@ def notices(events, code):
 
 @pytest.mark.parametrize("real", ["gemini"], indirect=True)
 async def test_only_the_retry_of_a_broken_stream_is_the_last_answer(world, real, monkeypatch):
-    def breaks_once(reply, model):
-        chunks = list(dialects.gemini(reply, model))
+    def breaks_once(*arguments):
+        chunks = list(dialects.gemini(*arguments))
         return chunks[:1] if len(real.requests) == 1 else chunks
 
     monkeypatch.setitem(dialects.DIALECTS, ":streamGenerateContent", breaks_once)

@@ -36,7 +36,8 @@ async def test_a_turn_completes_and_only_an_approved_command_runs(world, real):
     await world.serve()
     answer = await real.run("SAY:hello there")
     assert (answer.status, said(answer.events)) == (0, "hello there")
-    assert of_type(answer.events, "usage.updated")[-1]["output_tokens"] == 5
+    # Claude Code's figure also has its request for a title, if that has been answered by then.
+    assert of_type(answer.events, "usage.updated")[-1]["output_tokens"] in (5, 10)
 
     for verb, status in (("approve", 0), ("deny", 5)):
         running = real.start(f"SHELL:touch {verb}")

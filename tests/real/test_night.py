@@ -24,8 +24,10 @@ async def test_the_work_is_finished_unaided_and_merged(world, real):
     real.stub.refuses_with = None
 
     await world.serve("--resume-stopped")
-    assert (await world.cli("wait", "s")).status == 5  # The last prompt was denied.
-    events = world.stored()
+    status, events = (await world.cli("wait", "s")).status, world.stored()
+    # The last prompt is denied. An agent that gives up there is asked on, and then completes.
+    was_asked_on = of_type(events, "turn.queued")[-1]["cause"] == "feedback"
+    assert status == (0 if was_asked_on else 5)
     assert ends(events)[0] == ("failed", "rate_limited")
     assert [each["exit_status"] for each in of_type(events, "check.ended")] == [1, 0]
     answered_by = [each["rule"] for each in of_type(events, "permission.resolved")]
