@@ -10,7 +10,7 @@ from kandev_trio.protocol.values import value
 
 @value
 class ChangedFile:
-    """One file that differs from the session's base.
+    """One file that a merge changes.
 
     `path` is relative to the worktree's top, and `status` is `added`, `modified` or `deleted`.
     `added` and `removed` count lines, and are None for a binary file.
@@ -24,7 +24,7 @@ class ChangedFile:
 
 @value
 class SessionDiff:
-    """All that a session has changed since its base, committed or not.
+    """What merging the session would change in its target, the branch `into`.
 
     `git apply` takes `patch`, encoded as UTF-8 and with its line ends untouched. If `truncated`,
     it leaves out whole files that were too large for it. `files` always lists them all.
@@ -33,6 +33,13 @@ class SessionDiff:
     patch: str
     files: tuple[ChangedFile, ...]
     truncated: bool
+    into: str | None = None
+    tree: str | None = None
+    """The id of the merged tree, which `merge` takes as `expect`. None if there are conflicts."""
+    commits: tuple[str, ...] = ()
+    """The subjects of the session's commits that the target lacks, oldest first."""
+    conflicts: tuple[str, ...] = ()
+    """If there are any, the patch has the session's own changes since the merge base."""
     warning: str | None = None
     """Why newer work on the session's machine may be missing."""
 

@@ -3,10 +3,12 @@
 `worktrees` is the way in. It holds the locks, and follows a home that has moved. Below it:
 
 - `checkout` makes a worktree whole, and `links` reads the files that tie it to its repository.
-- `work` reads what a session has done: its diff, its summary, and what a removal would lose.
-- `merging` takes that work into the user's branch. Nothing else changes the user's checkout.
+- `work` sums up what a session has done, and what a removal would lose; `trash` keeps the rest.
+- `preview` works out what a merge would do to the branch that `targets` finds. `diffs` shows that.
+- `merging` does it in the session's folder, and `protected` says which files must stay as they are.
+- `landing` then moves the target, with a `swap` of files. Nothing else changes the user's checkout.
 - `copies` keeps a session's repository on a machine, and the local worktree that mirrors it.
-- `snapshot` turns files into git trees and back, and `git` runs the commands.
+- `snapshot` turns files into git trees and back, without the `strays`. `git` runs the commands.
 
 `paths` resolves paths that clients and agents name.
 """

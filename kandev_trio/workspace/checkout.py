@@ -53,7 +53,7 @@ async def fill(git: Git, worktree: Worktree, admin: Path) -> list[str]:
         missing = await git.raw(folder, "ls-files", "--deleted", "-z")
         await git.raw(folder, "checkout-index", "--index", "-z", "--stdin", stdin=missing)
     # A mirror's `.gitmodules` comes from its machine, and could name any place.
-    warnings = [] if worktree.synced else await _fill_submodules(git, folder)
+    warnings = [] if worktree.synced else await fill_submodules(git, folder)
     warnings += await _copy_included(git, Path(worktree.repository), folder)
     try:
         await _run_hook(git, worktree)
@@ -89,7 +89,7 @@ async def _attach_submodules(git: Git, admin: Path, former: Path, folder: Path) 
             await git.text("/", *setting, "core.worktree", str(now))
 
 
-async def _fill_submodules(git: Git, folder: Path) -> list[str]:
+async def fill_submodules(git: Git, folder: Path) -> list[str]:
     """Check out the submodules that the user has initialized, and warn of the others."""
     submodules = await work.submodules(git, folder)
     if not submodules:
@@ -107,20 +107,30 @@ async def _fill_submodules(git: Git, folder: Path) -> list[str]:
     ]
 
 
-async def find_hook(git: Git, worktree: Worktree, name: str) -> Path | None:
-    """Return the user's hook of this name, if they have one."""
-    hook = await git.path(Path(worktree.path), f"hooks/{name}")
-    # A relative `core.hooksPath` may name an ignored folder, which only the user's checkout has.
-    with suppress(GitFailed):
-        hook = await git.path(Path(worktree.repository), f"hooks/{name}")
-    return hook if await on_thread(os.access, hook, os.X_OK) else None
+async def with_users_hooks(git: Git, worktree: Worktree, checkout: Path) -> Git:
+    """Return a git that runs, in the worktree, the hooks that it would run in the user's checkout.
+
+    A relative `core.hooksPath` may name an ignored folder, as husky's does, which a worktree lacks.
+    And if it names a tracked one, the agent's edits there are not to be run.
+    """
+    _, setting = await git.ask(checkout, "config", "-z", "--type=path", "--get", "core.hooksPath")
+    if setting and (worktree.synced or await on_thread((checkout / setting[0]).exists)):
+        return git.with_settings({"core.hooksPath": str(checkout / setting[0])})
+    return git
 
 
 async def _run_hook(git: Git, worktree: Worktree) -> None:
     """Run `post-checkout`, with the arguments that `git worktree add` would give it."""
-    if hook := await find_hook(git, worktree, "post-checkout"):
-        head = await git.text(worktree.path, "rev-parse", "HEAD")
-        await git.hook(hook, Path(worktree.path), "0" * len(head), head, "1")
+    if worktree.synced:  # A machine has written a mirror's files.
+        return
+    folder = Path(worktree.path)
+    with suppress(GitFailed):  # The checkout that it was made from may be gone.
+        git = await with_users_hooks(git, worktree, Path(worktree.repository))
+    head = await git.text(folder, "rev-parse", "HEAD")
+    if await git.version() >= (2, 36):
+        await git.hook(folder, "post-checkout", "0" * len(head), head, "1")
+    else:  # It has no `git hook`. This changes nothing, and runs the hook with HEAD as both ends.
+        await git.raw(folder, "checkout", "--quiet", "HEAD")
 
 
 # The ignored files, such as `.env`, that the user's `.worktreeinclude` names.

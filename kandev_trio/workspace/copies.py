@@ -23,8 +23,9 @@ from kandev_trio.protocol import operations as ops
 from kandev_trio.protocol.operations import RepositoryConfig
 from kandev_trio.protocol.records import Snapshot, Worktree
 from kandev_trio.workspace import checkout, links, snapshot, work
-from kandev_trio.workspace.git import NO_HOOKS, Git, GitFailed, PathLocks, on_thread
+from kandev_trio.workspace.git import NO_HOOKS, OBJECT_ID, Git, GitFailed, PathLocks, on_thread
 
+_MADE = ".git/kandev-trio-made"
 _MOST_LOSSES = 100
 _MOST_COMMITS_OFFERED = 100
 _NO_SUBMODULES = "submodules are not sent to a machine, so their folders are empty there"
@@ -90,6 +91,7 @@ class Copies:
         await git.raw(draft, *NO_HOOKS, "reset", "--hard", "--quiet", wanted.tip)
         await snapshot.change_files(git, draft, wanted.tip, wanted.tree)
         await on_thread(_extract, self._transfer_path(operation.included), draft)
+        await on_thread((draft / _MADE).touch)
 
     async def _update(self, git: Git, folder: Path, operation: ops.UpdateCopy) -> None:
         old, new = operation.old, operation.new
@@ -104,7 +106,7 @@ class Copies:
         if now != since:
             await on_thread(partial(file.parent.mkdir, 0o700, parents=True, exist_ok=True))
             await snapshot.pack(git, folder, now, (since.tip, since.tree), file)
-        lost = await work.losses_beside_head(git, folder)
+        lost = await work.losses_beside_head(git, folder, await on_thread(_made_at, folder))
         return ops.Packed(snapshot=now, only_there=tuple(lost[:_MOST_LOSSES]))
 
     async def _add_to_object_store(self, git: Git, store: Path, operation: ops.MakeCopy) -> None:
@@ -130,6 +132,11 @@ class Copies:
 async def _init(git: Git, folder: Path, config: ops.RepositoryConfig, *options: str) -> None:
     object_format = f"--object-format={config.object_format}"
     await git.raw("/", "init", "--quiet", "--template=", object_format, *options, str(folder))
+
+
+def _made_at(copy: Path) -> int:
+    """When the copy was whole, by its own file system's clock. 0 if that has been forgotten."""
+    return (copy / _MADE).stat().st_mtime_ns if (copy / _MADE).exists() else 0
 
 
 def _publish_object_store(draft: Path, store: Path, shallow: str) -> None:
@@ -229,7 +236,7 @@ class Mirror:
     async def import_work(self, theirs: Snapshot, pack: Path) -> None:
         """Bring the copy's work in. This is refused if it would undo what the user did here."""
         git, folder, branch = self._git, self._folder, f"refs/heads/{self._worktree.branch}"
-        if not all(map(snapshot.OBJECT_ID.fullmatch, (theirs.tip, theirs.tree))):
+        if not all(map(OBJECT_ID.fullmatch, (theirs.tip, theirs.tree))):
             raise GitFailed("the machine has named no commit")
         if await git.text(folder, "rev-parse", "--symbolic-full-name", "HEAD") != branch:
             raise GitFailed(f"{folder} must have {self._worktree.branch} checked out")

@@ -1,20 +1,27 @@
-"""Runs git, and its hooks, with the environment of a session's client.
+"""Runs git with the environment of a session's client.
 
-Each command is a `run_command`, so no hook or filter that it starts outlives it, even after a
-cancel.
+No hook or filter outlives the command that started it, even after a cancel. But the sweep that
+sees to that reads every process on the machine, which takes far longer than most commands. So git
+is asked for a trace (its "trace2" events), and is swept only if that shows another program.
 """
 
 import copy
 import os
+import re
 import secrets
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+import tempfile
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import TypeVar, TypeVarTuple
+from typing import IO, TypeVar, TypeVarTuple
 from weakref import WeakValueDictionary
 
+import orjson
 import trio
 
+from kandev_trio.protocol import limits
 from kandev_trio.protocol.errors import InvalidRequest
 from kandev_trio.support.home import StrPath
 from kandev_trio.support.processes import Finished, Spawn, run_command
@@ -33,12 +40,30 @@ _OVERRIDING_VARIABLES = (
     "GIT_ICASE_PATHSPECS",
 )
 NO_HOOKS = ("-c", "core.hooksPath=/dev/null")
+OBJECT_ID = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
+_OPTIONS = (
+    "--no-optional-locks",  # Or a mere `status` could take the index's lock from under the agent.
+    "--no-replace-objects",  # What is shown, checked and merged is the objects themselves.
+    "-c",
+    "maintenance.auto=false",  # It would go on in the background, and be swept half-way.
+)
 _SECONDS = 600
+_DELETE_SECONDS = 1
+_HOOK_OUTPUT_CHARACTERS = 8000
+_MOST_PATHSPECS = 64
 _TERMINATE_SECONDS = 0.25
 
 
 class GitFailed(InvalidRequest):
     """Git, a hook, or a change to git's files has failed. The message says how."""
+
+
+class HookFailed(GitFailed):
+    """A command has failed because one of the user's hooks did. The message has its output."""
+
+    def __init__(self, hook: str, output: str) -> None:
+        super().__init__(f"the {hook} hook failed: {output}")
+        self.hook = hook
 
 
 class Git:
@@ -51,8 +76,7 @@ class Git:
         self._spawn = spawn
         self._tag = tag
         self._program = ""
-        # Or a mere `status` could take the index's lock from under the agent's own git.
-        self._options: tuple[str, ...] = ("--no-optional-locks",)
+        self._options: tuple[str, ...] = _OPTIONS
         dropped = (*_LOCATING_VARIABLES, *_OVERRIDING_VARIABLES)
         self._env = {name: text for name, text in given.items() if name not in dropped}
         self._env["GIT_TERMINAL_PROMPT"] = "0"
@@ -63,11 +87,48 @@ class Git:
         other._env = self._env | variables
         return other
 
-    def without_hooks(self) -> "Git":
-        """Return a copy that runs no hooks, and finds none."""
+    def with_settings(self, settings: Mapping[str, str]) -> "Git":
+        """Return a copy whose commands take these in place of what git's config says."""
         other = copy.copy(self)
-        other._options += NO_HOOKS
+        for name, text in settings.items():
+            other._options += ("-c", f"{name}={text}")
         return other
+
+    def without_hooks(self) -> "Git":
+        """Return a copy that finds no hooks in any folder."""
+        return self.with_settings({"core.hooksPath": os.devnull})
+
+    async def version(self) -> tuple[int, ...]:
+        return tuple(map(int, re.findall(r"\d+", await self.text("/", "version"))[:2]))
+
+    async def settings(self, folder: Path, pattern: str) -> dict[str, str]:
+        """Read those of git's settings whose names match a regular expression."""
+        _, entries = await self.ask(folder, "config", "-z", "--get-regexp", pattern)
+        return {name: text for name, _, text in (entry.partition("\n") for entry in entries)}
+
+    async def ids(self, folder: StrPath, *names: str) -> list[str | None]:
+        """Return the id of each named object, or None where there is no such object."""
+        asked = os.fsencode("".join(f"{name}\n" for name in names))
+        said = await self.raw(folder, "cat-file", "--batch-check=%(objectname)", stdin=asked)
+        lines = os.fsdecode(said).split("\n")[:-1]
+        return [line if OBJECT_ID.fullmatch(line) else None for line in lines]
+
+    async def sizes(self, folder: Path, ids: Collection[str]) -> dict[str, int]:
+        """Return the size of each object, by its id."""
+        asked = "".join(f"{each}\n" for each in ids).encode()
+        said = await self.raw(folder, "cat-file", "--batch-check=%(objectsize)", stdin=asked)
+        return dict(zip(ids, map(int, said.split()), strict=True))
+
+    async def blobs(self, folder: Path, ids: Collection[str]) -> dict[str, bytes]:
+        """Return the content of each object, by its id."""
+        asked = "".join(f"{each}\n" for each in ids).encode()
+        said = await self.raw(folder, "cat-file", "--batch=%(objectsize)", stdin=asked)
+        contents, start = {}, 0
+        for each in ids:
+            body = said.index(b"\n", start) + 1
+            end = body + int(said[start:body])
+            contents[each], start = said[body:end], end + 1
+        return contents
 
     async def path(self, folder: Path, name: str) -> Path:
         """Return where git keeps the file `name` for the checkout in `folder`."""
@@ -86,30 +147,29 @@ class Git:
         return _split(await self.raw(folder, *arguments, stdin=stdin))
 
     async def raw(self, folder: StrPath, *arguments: str, stdin: bytes = b"") -> bytes:
-        return (await self._run("git", await self._words(folder, arguments), stdin=stdin)).stdout
+        return (await self._run(await self._words(folder, arguments), stdin=stdin)).stdout
 
     async def ask(
         self, folder: StrPath, *arguments: str, stdin: bytes = b""
     ) -> tuple[bool, list[str]]:
         """Run a command that says no by exiting 1. Return its answer and its `-z` entries."""
         words = await self._words(folder, arguments)
-        finished = await self._run("git", words, stdin=stdin, statuses=(0, 1))
+        finished = await self._run(words, stdin=stdin, statuses=(0, 1))
         return finished.status == 0, _split(finished.stdout)
 
     async def into_file(self, file: Path, folder: StrPath, *arguments: str, stdin: bytes) -> None:
         """Run a command whose output may be too large for memory, and write it to `file`."""
         words = ["/bin/sh", "-c", 'exec "$@" >"$0"', str(file)]
-        await self._run("git", words + await self._words(folder, arguments), stdin=stdin)
+        await self._run(words + await self._words(folder, arguments), stdin=stdin)
 
     async def from_file(self, file: Path, folder: StrPath, *arguments: str) -> None:
         """Run a command with `file` as its input."""
         words = ["/bin/sh", "-c", 'exec "$@" <"$0"', str(file)]
-        await self._run("git", words + await self._words(folder, arguments))
+        await self._run(words + await self._words(folder, arguments))
 
-    async def hook(self, program: Path, folder: Path, *arguments: str) -> None:
-        """Run a hook as git does: one with no `#!` line is a shell script."""
-        words = ["/bin/sh", "-c", '"$0" "$@"', str(program), *arguments]
-        await self._run(f"the {program.name} hook", words, cwd=folder)
+    async def hook(self, folder: Path, name: str, *arguments: str) -> None:
+        """Run the user's hooks for an event, wherever they are defined. Raises HookFailed."""
+        await self.raw(folder, "hook", "run", "--ignore-missing", name, "--", *arguments)
 
     async def _words(self, folder: StrPath, arguments: Sequence[str]) -> list[str]:
         self._program = self._program or await on_thread(self._find_program)
@@ -120,33 +180,56 @@ class Git:
         return shutil.which("git", path=self._env.get("PATH")) or shutil.which("git") or "git"
 
     async def _run(
-        self,
-        what: str,
-        words: Sequence[str],
-        cwd: Path | None = None,
-        stdin: bytes = b"",
-        statuses: Sequence[int] = (0,),
+        self, words: Sequence[str], stdin: bytes = b"", statuses: Sequence[int] = (0,)
     ) -> Finished:
         try:
-            finished = await run_command(
-                words,
-                # A tag of its own, so that its sweep ends no other git that runs meanwhile.
-                tag=f"{self._tag}/{secrets.token_hex(4)}",
-                env=self._env,
-                seconds=_SECONDS,
-                cwd=cwd,
-                stdin=stdin,
-                patience=_TERMINATE_SECONDS,
-                spawn=self._spawn,
-            )
+            with tempfile.NamedTemporaryFile(prefix="kandev-trio-trace-") as trace:
+                finished = await run_command(
+                    words,
+                    # A tag of its own, so that its sweep ends no other git that runs meanwhile.
+                    tag=f"{self._tag}/{secrets.token_hex(4)}",
+                    env=self._env | {"GIT_TRACE2_EVENT": trace.name},
+                    seconds=_SECONDS,
+                    stdin=stdin,
+                    patience=_TERMINATE_SECONDS,
+                    spawn=self._spawn,
+                    was_alone=partial(_was_alone, trace),
+                )
+                if finished.status in statuses:
+                    return finished
+                hook = await on_thread(_failed_hook, Path(trace.name))
         except OSError as error:
-            raise GitFailed(f"cannot run {what}: {error.strerror}") from None
+            raise GitFailed(f"cannot run git: {error.strerror}") from None
         if finished.status is None:
-            raise GitFailed(f"{what} was stopped after {_SECONDS} s")
-        if finished.status not in statuses:
-            said = (finished.stderr or finished.stdout).decode(errors="replace").strip()[-1000:]
-            raise GitFailed(f"{what} failed: {said or f'exit status {finished.status}'}")
-        return finished
+            raise GitFailed(f"git was stopped after {_SECONDS} s")
+        said = (finished.stderr or finished.stdout).decode(errors="replace").strip()
+        said = said or f"exit status {finished.status}"
+        if hook:
+            raise HookFailed(hook, said[-_HOOK_OUTPUT_CHARACTERS:])
+        raise GitFailed(f"git failed: {said[-1000:]}")
+
+
+def _was_alone(trace: IO[bytes]) -> bool:
+    """Whether the trace is whole, and shows that git has started no other program."""
+    events = trace.read(limits.MIB)
+    is_whole = len(events) < limits.MIB and b'"event":"atexit"' in events
+    return is_whole and b'"event":"child_start"' not in events
+
+
+def _failed_hook(trace: Path) -> str | None:
+    """Name the hook that has failed, if one has. Any git that it ran is in the trace as well."""
+    ours, hooks = None, {}
+    with trace.open("rb") as lines:
+        for line in lines:
+            with suppress(ValueError):  # Cut short, or with a path that is not UTF-8.
+                event = orjson.loads(line.decode(errors="replace"))
+                ours = ours or event["sid"]
+                if event["sid"] == ours and event["event"] == "child_start":
+                    hooks[event["child_id"]] = event.get("hook_name")
+                elif event["sid"] == ours and event["event"] == "child_exit":
+                    if event["code"] and (hook := hooks.get(event["child_id"])):
+                        return str(hook)
+    return None
 
 
 class PathLocks:
@@ -161,6 +244,19 @@ class PathLocks:
 
 def _split(output: bytes) -> list[str]:
     return [os.fsdecode(entry) for entry in output.split(b"\0") if entry]
+
+
+def joined(paths: Iterable[str]) -> bytes:
+    """Make the input for a command's `-z --stdin`."""
+    return b"".join(os.fsencode(path) + b"\0" for path in paths)
+
+
+def narrowed_to(paths: Collection[str]) -> list[str]:
+    """Make pathspecs that spare a command from reading other paths. It may still list those.
+
+    Git tries each pathspec on each path, so with many it is quicker to give none.
+    """
+    return [f":(literal){path}" for path in paths] if len(paths) <= _MOST_PATHSPECS else []
 
 
 def shown(path: str) -> str:
@@ -178,3 +274,28 @@ async def on_thread(function: Callable[[*Ts], T], *arguments: *Ts) -> T:
         return await trio.to_thread.run_sync(function, *arguments, abandon_on_cancel=True)
     except OSError as error:
         raise GitFailed(str(error)) from None
+
+
+async def to_the_end(function: Callable[[*Ts], T], *arguments: *Ts) -> T:
+    """As `on_thread`, but a cancel waits. This is for a brief change that clean-up will undo.
+
+    If its thread were abandoned, the change could come after the undo.
+    """
+    try:
+        return await trio.to_thread.run_sync(function, *arguments)
+    except OSError as error:
+        raise GitFailed(str(error)) from None
+
+
+@asynccontextmanager
+async def scratch_folder() -> AsyncIterator[Path]:
+    """Make a private folder, and delete it when the block ends."""
+    try:
+        folder = tempfile.mkdtemp(prefix="kandev-trio-")
+    except OSError as error:
+        raise GitFailed(f"cannot make a temporary folder: {error}") from None
+    try:
+        yield Path(folder)
+    finally:
+        with trio.move_on_after(_DELETE_SECONDS, shield=True):  # The thread goes on after that.
+            await on_thread(partial(shutil.rmtree, folder, ignore_errors=True))

@@ -1,325 +1,484 @@
-"""Merges a worktree's work into the user's branch.
+"""One merge, in the steps between which its caller runs the check.
 
-All that can refuse comes first: `Merge.plan` makes the commits where no branch points at them, and
-changes neither checkout. `Merge.apply` then only has to move the two branches forward.
+    prepare -> [before_check -> undo_writes] -> land -> settle -> forget
+
+`prepare` leaves the result in the session's folder, where its dependencies are installed. It makes
+the target's next commit with a real `git commit` on top of the target. So hooks run as git runs
+them, on the merged files, and see as staged all that would land, whoever committed it and how.
+
+Before a step changes anything, it stores an `Intent` beside the folder. However the merge ends, by
+a refusal, a cancel or a crash, `settle` reads that and does the same: it keeps all if the target
+has moved, and otherwise puts everything back.
 """
 
 import os
-import re
-from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
-from functools import partial
+import shutil
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
-import attrs
-import trio
+from kandev_trio.protocol import codec
+from kandev_trio.protocol.merges import MergeOrder, MergePlan, MergeRefused, Refusal, listed
+from kandev_trio.protocol.records import Worktree
+from kandev_trio.protocol.values import evolve, value
+from kandev_trio.support.files import replace_privately
+from kandev_trio.workspace import (
+    checkout,
+    diffs,
+    landing,
+    links,
+    preview,
+    protected,
+    snapshot,
+    strays,
+    swap,
+    targets,
+    trash,
+    work,
+)
+from kandev_trio.workspace.diffs import ABSENT, LINK, SUBMODULE, Changes
+from kandev_trio.workspace.git import (
+    Git,
+    GitFailed,
+    HookFailed,
+    joined,
+    narrowed_to,
+    on_thread,
+    scratch_folder,
+    shown,
+    to_the_end,
+)
+from kandev_trio.workspace.preview import Preview
+from kandev_trio.workspace.snapshot import QUIETLY, Staged
+from kandev_trio.workspace.targets import HEADS, Head
 
-from kandev_trio.protocol.errors import InvalidRequest
-from kandev_trio.protocol.records import Squash, Worktree
-from kandev_trio.support.tasks import background
-from kandev_trio.workspace import checkout, snapshot, work
-from kandev_trio.workspace.git import NO_HOOKS, Git, GitFailed, on_thread, shown
+SUFFIX = ".merge"
+"""A worktree's path with this added is the folder of its `Intent`."""
 
-_FALLBACK_IDENTITY = {"name": "kandev-trio", "email": "kandev-trio@localhost"}
-_UNDER_WAY = {
-    "MERGE_HEAD": "a merge",
-    "CHERRY_PICK_HEAD": "a cherry-pick",
-    "REVERT_HEAD": "a revert",
-    "rebase-merge": "a rebase",
-    "rebase-apply": "a rebase",
-}
-# Each of these overrides a setting of the user's that would make a fast-forward do more.
-_ONLY_FORWARD = ("--ff-only", "--no-squash", "--no-autostash", "--no-overwrite-ignore")
-_FAST_FORWARD = ("-c", "maintenance.auto=false", "merge", "--quiet", *_ONLY_FORWARD)
-_COMMIT_TREE = ("-c", "i18n.commitEncoding=UTF-8", "commit-tree")
-_GRACE_SECONDS = 1
-_LISTED = 20
+_COMMIT = ("-c", "i18n.commitEncoding=UTF-8", "commit", "--quiet", "--allow-empty")
+# Each `--no` overrides a setting of the user's.
+_OPEN = ("merge", "--no-commit", "--no-ff", "--no-squash", "--no-autostash")
 
 
-@attrs.frozen
-class Head:
-    """The branch and the commit that are checked out in a folder."""
+@value
+class Intent:
+    """What a merge has begun to change, and how the session's folder stood before."""
 
-    folder: Path
     branch: str
     commit: str
-
-
-@attrs.frozen
-class MergePlan:
-    """Where the session's branch and the user's are, and where each is to go."""
-
-    source: Head
-    saved: str
-    """The session's last commit, once all its files are committed."""
-    target: Head
-    commit: str | None
-    """The user's new commit, or None if their branch has all the work."""
-    squash: Squash | None
+    merging: str | None
+    files: str
+    """The tree of its files."""
+    merged: str
+    """The tree that they are being changed to."""
+    onto: str
+    left_out: tuple[str, ...] = ()
+    plan: MergePlan | None = None
+    is_being_checked: bool = False
+    is_landing: bool = False
+    checkout: str | None = None
+    """The checkout that has the target, as it lands."""
 
 
 class Merge:
-    """One merge. Its methods raise InvalidRequest, and have then changed nothing."""
+    """A session's merge. It holds no state of its own, so another boot can go on with a new one.
 
-    def __init__(self, git: Git, worktree: Worktree, *, squash: bool) -> None:
+    Its methods raise MergeRefused, GitFailed or Overtaken, after which `settle` is due.
+    """
+
+    def __init__(self, git: Git, worktree: Worktree) -> None:
         self._git = git
+        self._quiet = git.without_hooks()
         self._worktree = worktree
         self._folder = Path(worktree.path)
-        self._squash = squash
+        self._place = Path(worktree.path + SUFFIX)
 
-    async def plan(self, into: Path, subject: str, message: str | None) -> MergePlan:
-        """Make the commits of the merge, running the user's hooks, but move no branch.
+    async def prepare(self, into: str, order: MergeOrder, subject: str) -> MergePlan:
+        """Bring the target in, and make its next commit. `subject` is the default message."""
+        folder, message = self._folder, order.message or subject
+        users = await targets.users_checkout(self._git, self._worktree)
+        head = await self._read_head(into)
+        async with scratch_folder() as scratch:
+            staged, seen = await self._preview(head, into, scratch)
+            _check(seen, into, order)
+            changes, size = await diffs.measure(self._git, folder, seen.onto, seen.tree)
+            has_commits = seen.base != head.commit or head.merging is not None
+            keeps_commits = has_commits and not order.squash
+            # So that no hook and no check runs for a merge that could not land anyway.
+            has_work = bool(changes) or keeps_commits
+            if has_work and (there := await targets.checkout_with(self._git, users, into)):
+                await landing.check_way_is_clear(self._git, there, into, seen.onto, changes)
+            intent = await self._begin(head, staged, seen)
 
-        `subject` describes the work, for commits that the user gave no `message` for.
-        """
-        await self._check_version()
-        target = await _read_head(self._git, into)
-        source = await _read_head(self._git, self._folder)
-        await self._find_identity(into)
-        ours = await self._with_squashed_history(target)
-        with snapshot.scratch_folder() as scratch:
-            staged = await snapshot.stage_all(self._git, self._folder, scratch)
-            await self._check_none_nested(staged)
-            saved = await self._draft(staged, source)
-            tree = await self._combine(target, ours, saved)  # Before any hook can touch a file.
-            make_commit = partial(self._commit, staged, scratch / "message")
-            if has_unsaved := saved != source.commit:
-                await self._hook(staged, "pre-commit")
-                files = await snapshot.write_tree(staged, self._folder)
-                saved = await make_commit(files, message or subject, source.commit)
-                tree = await self._combine(target, ours, saved)
+        commit, tree, tip, warnings = seen.onto, seen.tree, head, list[str]()
+        git = await self._as_the_user(users)
+        if keeps_commits and (head.merging or staged.tree != head.tree):
+            tip = await self._commit(git, message)
+            seen = await preview.of_files(git, folder, self._worktree, tip, tip.tree, seen.onto)
+            intent = await self._store(evolve(intent, files=tip.tree, merged=seen.tree))
+            _check(seen, into, order)
+        warnings += await self._change_files(seen)
+        if has_work:
+            # The session's one commit can be the target's next, if that is its first parent.
+            is_ready = keeps_commits and tip.parents[:1] == (seen.onto,) and len(tip.parents) < 3
+            is_ready = is_ready and not (order.message and tip is head)
+            made = await self._commit_on_target(git, seen, tip, message, keeps_commits, is_ready)
+            commit, tree = made.commit, made.tree
+            _check_expected(tree, order)
+        if tree != seen.tree or tip is not head:  # A hook may have changed what lands.
+            changes, size = await diffs.measure(git, folder, seen.onto, tree)
 
-            commit: str | None
-            if await work.contains(self._git, into, ours, saved):
-                return MergePlan(source, saved, target, None, None)
-            if self._squash and tree == await self._tree_of(target.commit):
-                commit = None
-            elif self._squash:
-                commit = await make_commit(tree, message or subject, target.commit)
-            elif (has_unsaved or not message) and await work.contains(self._git, into, saved, ours):
-                commit = saved
-            else:
-                await self._hook(staged, "pre-merge-commit")
-                text = message or f"Merge branch '{source.branch}'"
-                commit = await make_commit(tree, text, target.commit, saved)
-        squash = Squash(tip=saved, commit=commit or target.commit) if self._squash else None
-        return MergePlan(source, saved, target, commit, squash)
-
-    async def apply(
-        self, plan: MergePlan, shield: Callable[[], AbstractContextManager[object]]
-    ) -> None:
-        """Move both branches. `shield` protects the clean-up, for as long as it may take."""
-        git, target = self._git, plan.target
-        for head in (target, plan.source):
-            if await _read_head(git, head.folder) != head:
-                raise InvalidRequest(f"HEAD has moved in {head.folder} meanwhile; merge again")
-        if plan.commit is None:
-            with shield():
-                await self._save(plan)
-            return
-        await _check_nothing_overwritten(git, target, plan.commit)
-        failure = GitFailed("git did not move the branch")
-        has_moved = False
-        try:
-            await _fast_forward(git, target, plan.commit)
-        except GitFailed as error:  # A hook may also fail once the branch has moved.
-            failure = error
-        finally:
-            with shield():
-                if has_moved := await _finish_or_undo(git, target, plan.commit):
-                    await self._save(plan)
-        if not has_moved:
-            raise failure
-
-    async def _save(self, plan: MergePlan) -> None:
-        """Move the session's own branch to the commit that holds its uncommitted files."""
-        if plan.saved != plan.source.commit:
-            move = ("update-ref", "-m", "commit: for a merge", "HEAD", plan.saved)
-            # The work is merged. At worst it stays uncommitted here as well, which loses nothing.
-            with suppress(GitFailed):
-                await self._git.raw(self._folder, *NO_HOOKS, *move, plan.source.commit)
-                await self._git.raw(self._folder, *NO_HOOKS, "reset", "--quiet")
-
-    async def _combine(self, target: Head, ours: str, theirs: str) -> str:
-        """Return the merged tree, or refuse if it has conflicts or cannot be checked out."""
-        merge = ("merge-tree", "--write-tree", "--name-only", "--no-messages", "-z", ours, theirs)
-        is_clean, entries = await self._git.ask(target.folder, *merge)
-        if not is_clean:
-            raise InvalidRequest(
-                f"the work would conflict with {target.branch}; merge {target.branch} into "
-                f"{self._folder} and resolve that there, or have the agent do it:"
-                + _listed(entries[1:])
-            )
-        await _check_nothing_overwritten(self._git, target, entries[0])
-        return entries[0]
-
-    async def _with_squashed_history(self, target: Head) -> str:
-        """Return the target's commit, or a temporary one that also descends from what was squashed.
-
-        Without that, work that goes on after a squash would conflict with its own earlier half.
-        """
-        tips = await work.squashed(self._git, target.folder, self._worktree, target.commit)
-        if not tips:
-            return target.commit
-        tree = await self._tree_of(target.commit)
-        return await self._commit_tree(tree, (target.commit, *tips), "-m", "Stand-in")
-
-    async def _draft(self, staged: Git, source: Head) -> str:
-        """Return a commit with all the staged files, to try the merge before any hook runs."""
-        tree = await snapshot.write_tree(staged, self._folder)
-        if tree == await self._tree_of(source.commit):
-            return source.commit
-        return await self._commit_tree(tree, (source.commit,), "-m", "Stand-in")
-
-    async def _commit(self, staged: Git, file: Path, tree: str, text: str, *parents: str) -> str:
-        """Make a commit that is to stay. Its message goes by way of `file`, for the user's hook."""
-        await on_thread(file.write_bytes, text.strip().encode() + b"\n")
-        await self._hook(staged, "commit-msg", str(file))
-        setting = ("config", "--type=bool", "--default=false", "commit.gpgSign")
-        sign = ["-S"] if await self._git.text(self._folder, *setting) == "true" else []
-        return await self._commit_tree(tree, parents, *sign, "-F", str(file))
-
-    async def _commit_tree(self, tree: str, parents: tuple[str, ...], *options: str) -> str:
-        links = [word for parent in parents for word in ("-p", parent)]
-        return await self._git.text(self._folder, *_COMMIT_TREE, tree, *links, *options)
-
-    async def _hook(self, staged: Git, name: str, *arguments: str) -> None:
-        if hook := await checkout.find_hook(self._git, self._worktree, name):
-            await staged.hook(hook, self._folder, *arguments)
-
-    async def _tree_of(self, commit: str) -> str:
-        return await self._git.text(self._folder, "rev-parse", f"{commit}^{{tree}}")
-
-    async def _check_none_nested(self, staged: Git) -> None:
-        """Git would commit just a pointer to a repository that goes with the worktree."""
-        known = await work.submodules(self._git, self._folder)
-        if nested := [n for n in await work.submodules(staged, self._folder) if n not in known]:
-            raise InvalidRequest(
-                f"these folders in {self._folder} are repositories of their own, so their files "
-                "would be left out; delete their .git, or ignore them:" + _listed(nested)
-            )
-
-    async def _check_version(self) -> None:
-        version = await self._git.text("/", "version")
-        if tuple(map(int, re.findall(r"\d+", version)[:2])) < (2, 38):
-            raise InvalidRequest(f"merge needs git 2.38 or newer, and this is {version}")
-
-    async def _find_identity(self, into: Path) -> None:
-        """Where git knows of nobody, as on a fresh server, the commits are in our name."""
-        for role in ("AUTHOR", "COMMITTER"):
-            try:
-                await self._git.text(self._folder, "var", f"GIT_{role}_IDENT")
-            except GitFailed:
-                for part, fallback in _FALLBACK_IDENTITY.items():
-                    known = await self._git.text(into, "config", "--default=", f"user.{part}")
-                    variable = {f"GIT_{role}_{part.upper()}": known or fallback}
-                    self._git = self._git.with_variables(**variable)
-
-
-# Moving the user's checkout forward: wholly, or not at all.
-
-
-async def _read_head(git: Git, folder: Path) -> Head:
-    """Read what is checked out. Refuse unless it is a branch, with nothing half done."""
-    git_dir = (await git.path(folder, "HEAD")).parent
-    for name, what in _UNDER_WAY.items():
-        if await on_thread((git_dir / name).exists):
-            raise InvalidRequest(f"{what} is in progress in {folder}; finish or abort it first")
-    if await git.raw(folder, "ls-files", "--unmerged"):
-        raise InvalidRequest(f"{folder} has unresolved conflicts; resolve them first")
-    if not (branch := await git.text(folder, "branch", "--show-current")):
-        raise InvalidRequest(f"HEAD is detached in {folder}; check out a branch there first")
-    return Head(folder, branch, await git.text(folder, "rev-parse", "--verify", "HEAD"))
-
-
-async def _check_nothing_overwritten(git: Git, head: Head, tree: str) -> None:
-    """Refuse if checking out `tree` would overwrite something that is not committed."""
-    changed = await work.changed_paths(git, head.folder, head.commit, tree)
-    status = ("status", "--porcelain", "-z", "-uno", "--no-renames", "--ignore-submodules=all")
-    edited = {entry[3:] for entry in await git.entries(head.folder, *status)}
-
-    def is_taken(path: str) -> bool:
-        if any(str(parent) in changed for parent in Path(path).parents):
-            return False  # What is seen there lies behind a link, which is to go.
-        place = head.folder / path
-        return place.is_symlink() or place.is_file()
-
-    new = [path for path, letter in changed.items() if letter == "A"]
-    taken = await on_thread(lambda: set(filter(is_taken, new)))
-    if in_the_way := sorted(taken | edited.intersection(changed)):
-        raise InvalidRequest(
-            f"local changes in {head.folder} are in the way; commit, stash or move them first:"
-            + _listed(in_the_way)
+        own = commit
+        if has_commits and order.squash and (has_work or tip.branch != self._worktree.branch):
+            # Until it has landed, the session keeps its commits. Any other branch does for good.
+            is_own = tip.branch == self._worktree.branch
+            parents = (head.commit, seen.to_bring_in if is_own else commit)
+            own = await preview.commit_tree(git, folder, tree, *parents, message=message)
+        if own != commit or not has_work:
+            await self._move_head(head.git_dir, own)
+        warnings += await self._warn_of_strays(staged.left_out, changes)
+        plan = MergePlan(
+            into=into,
+            onto=seen.onto,
+            commit=commit,
+            tree=tree,
+            head=own,
+            size=size,
+            warnings=tuple(warnings),
         )
+        await self._store(evolve(intent, merged=tree, plan=plan))
+        return plan
+
+    async def breaches(self, patterns: Sequence[str], plan: MergePlan) -> list[str]:
+        """List the protected files that the plan changes, or that its check would see changed."""
+        return await protected.breaches(self._git, self._folder, patterns, plan.onto, plan.tree)
+
+    async def before_check(self) -> None:
+        """Make the files exactly the planned tree, whatever a hook has left lying about."""
+        intent = await self._intent()
+        await self._restore(intent, None)
+        await self._store(evolve(intent, is_being_checked=True))
+
+    async def undo_writes(self) -> None:
+        """Undo what the check has written, outside the ignored paths."""
+        intent = await self._intent()
+        if intent.is_being_checked:
+            await self._restore(intent, None)
+            await self._store(evolve(intent, is_being_checked=False))
+
+    async def land(self) -> Path | None:
+        """Move the target, and return the checkout that has it."""
+        intent = await self._intent()
+        assert (plan := intent.plan) is not None
+        users = await targets.users_checkout(self._git, self._worktree)
+        there = await targets.checkout_with(self._git, users, plan.into)
+        await self._store(evolve(intent, is_landing=True, checkout=there and str(there)))
+        also = ""
+        if plan.head != plan.commit and intent.branch == self._worktree.branch:
+            also = f"update {HEADS}{intent.branch} {plan.commit} {plan.head}\n"
+        if plan.commit != plan.onto:
+            await landing.land(self._git, users, there, plan, also)
+        return there
+
+    async def after_landing(self, there: Path) -> None:
+        await landing.after_landing(self._git, there)
+
+    async def settle(self, trash_folder: Path | None = None) -> Intent | None:
+        """Return the intent if the target has moved, or else undo all that the merge has done.
+
+        Give `trash_folder` if a person may have worked in the folder since. What cannot be told
+        from the check's writes then goes there.
+        """
+        intent = await on_thread(self._read_intent)
+        if intent and intent.plan and intent.is_landing:
+            there = Path(intent.checkout) if intent.checkout else None
+            repository = Path(self._worktree.git_dir)
+            if await landing.settle(self._git, repository, there, intent.plan):
+                return intent
+        if intent and await on_thread((self._folder / ".git").exists):
+            head = await targets.read_head(self._git, self._folder)
+            await on_thread(links.delete, head.git_dir / "index.lock")  # Of a git that we killed.
+            if trash_folder is None or _is_as_left(head, intent):
+                if intent.is_being_checked:
+                    await self._restore(intent, trash_folder)
+                    await self._store(evolve(intent, is_being_checked=False))
+                await self._rewind(head.git_dir, intent)
+        await self.forget()
+        return None
+
+    async def forget(self) -> None:
+        """Keep the folder as it is now."""
+        await on_thread(self._delete_intent)
+
+    async def is_unsettled(self) -> bool:
+        return await on_thread(self._place.exists)
+
+    # For an agent that is to fix the work.
+
+    async def open(self, into: str, message: str) -> None:
+        """Commit the work, and begin a `git merge` of the target that the agent can finish."""
+        head = await self._read_head(into)
+        async with scratch_folder() as scratch:
+            staged, seen = await self._preview(head, into, scratch)
+            if seen.has_unresolved or seen.base == seen.to_bring_in:
+                return
+            await self._begin(head, staged, seen)
+        git = await self._as_the_user(await targets.users_checkout(self._git, self._worktree))
+        if head.merging or staged.tree != head.tree:
+            await self._commit(git, message)
+        theirs = HEADS + into if seen.to_bring_in == seen.onto else seen.to_bring_in
+        carefully = ("--no-verify-signatures", "--no-overwrite-ignore")
+        await git.ask(self._folder, *_OPEN, *carefully, theirs)
+        await self._follow_submodules(await diffs.changes(git, self._folder, seen.files, seen.tree))
+        await self.forget()
+
+    async def abort(self) -> None:
+        """Abort an open merge, also if the agent has edited its files and staged nothing."""
+        git, folder = self._quiet, self._folder
+        if (await targets.read_head(git, folder)).merging:
+            touched = await git.raw(folder, "diff-index", "--cached", "--name-only", "-z", "HEAD")
+            staging = ("update-index", "--add", "--remove", "-z", "--stdin")
+            await git.raw(folder, *QUIETLY, *staging, stdin=touched)
+            await git.raw(folder, "merge", "--abort")
+            if not self._worktree.synced:
+                await checkout.fill_submodules(git, folder)
+
+    # The parts of `prepare`.
+
+    async def _read_head(self, into: str) -> Head:
+        head = await targets.read_head(self._git, self._folder)
+        if head.under_way and (not head.merging or not head.branch):
+            advice = "finish or abort it first"
+            raise MergeRefused(f"{head.under_way} is in progress in {self._folder}; {advice}")
+        if head.branch in (None, into):
+            what = f"{into} itself is checked out" if head.branch else "HEAD is detached"
+            advice = f"check out {self._worktree.branch} there first"
+            raise MergeRefused(f"{what} in {self._folder}; {advice}")
+        return head
+
+    async def _preview(self, head: Head, into: str, scratch: Path) -> tuple[Staged, Preview]:
+        git, folder = self._git, self._folder
+        if not (onto := await work.tip_of(git, folder, into)):
+            raise MergeRefused(f"there is no branch {into}; name another with --into")
+        staged = await snapshot.stage(git, folder, scratch)
+        if nested := await on_thread(_with_files, folder, staged.nested):
+            raise MergeRefused(
+                f"these folders in {folder} are repositories of their own, so their files would "
+                f"be left out; delete their .git, or ignore them:{listed(nested)}",
+                paths=nested,
+            )
+        return staged, await preview.of_files(git, folder, self._worktree, head, staged.tree, onto)
+
+    async def _begin(self, head: Head, staged: Staged, seen: Preview) -> Intent:
+        """Store the way back, and then stage all of the work."""
+        assert head.branch is not None
+        await to_the_end(_copy_whole, head.git_dir / "index", self._place / "index")
+        intent = Intent(
+            branch=head.branch,
+            commit=head.commit,
+            merging=head.merging,
+            files=seen.files,
+            merged=seen.files,
+            onto=seen.onto,
+            left_out=tuple(map(shown, staged.left_out)),
+        )
+        changes = await diffs.changes(self._git, self._folder, seen.files, seen.tree)
+        if taken := await on_thread(swap.untracked_in_the_way, self._folder, changes):
+            paths = [shown(path) for path in taken]
+            problem = f"the target would overwrite these ignored files in {self._folder}"
+            raise MergeRefused(f"{problem}; move them first:{listed(paths)}", paths=paths)
+        intent = await self._store(evolve(intent, merged=seen.tree))
+        await to_the_end(_copy_whole, staged.index, head.git_dir / "index")
+        return intent
+
+    async def _change_files(self, seen: Preview) -> list[str]:
+        """Bring the target's changes into the folder, and return warnings for the user."""
+        if seen.files == seen.tree:
+            return []
+        merge = ("read-tree", "-m", "-u", "--no-recurse-submodules", seen.files, seen.tree)
+        await self._quiet.raw(self._folder, *merge)
+        if not await on_thread((self._folder / ".gitmodules").exists):
+            return []
+        changes = await diffs.changes(self._git, self._folder, seen.files, seen.tree)
+        return await self._follow_submodules(changes)
+
+    async def _follow_submodules(self, changes: Changes) -> list[str]:
+        """A submodule that stayed behind would pass for a change of the session's."""
+        has_moved = any(it.old_mode == it.new_mode == SUBMODULE for it in changes.values())
+        if self._worktree.synced or not has_moved:
+            return []
+        return await checkout.fill_submodules(self._quiet, self._folder)
+
+    async def _as_the_user(self, users: Path) -> Git:
+        """Return a git with the user's hooks. Where it knows of nobody, it commits in our name."""
+        git, folder = await checkout.with_users_hooks(self._git, self._worktree, users), self._folder
+        known = await git.settings(folder, r"^user\.(name|email)$")
+        for role in ("AUTHOR", "COMMITTER") if len(known) < 2 else ():
+            try:
+                await git.raw(folder, "var", f"GIT_{role}_IDENT")
+            except GitFailed:
+                for part, ours in preview.OUR_IDENTITY.items():
+                    theirs = known.get(f"user.{part.lower()}")
+                    git = git.with_variables(**{f"GIT_{role}_{part}": theirs or ours})
+        return git
+
+    async def _commit_on_target(
+        self, git: Git, seen: Preview, tip: Head, message: str, keeps_commits: bool, is_ready: bool
+    ) -> Head:
+        """Commit what is staged as a child of the target. If `is_ready`, that is `tip` once more."""
+        second_parent = tip.commit if keeps_commits else None
+        if is_ready:
+            second_parent = tip.parents[1] if len(tip.parents) > 1 else None
+        await self._move_head(tip.git_dir, seen.onto, second_parent)
+        if not (second_parent is None and seen.onto in (tip.commit, *tip.parents[:1])):
+            try:
+                await git.hook(self._folder, "pre-merge-commit")
+            except GitFailed:
+                await preview.check_version(git)
+                raise
+        if not is_ready:
+            return await self._commit(git, message)
+        await git.raw(self._folder, *_COMMIT, "--cleanup=verbatim", "--reuse-message", tip.commit)
+        made = await targets.read_head(git, self._folder)
+        contents = ("log", "--no-walk=unsorted", "--no-show-signature", "-z", "--format=%T%B")
+        if len(set(await git.entries(self._folder, *contents, made.commit, tip.commit))) > 1:
+            return made
+        await self._move_head(tip.git_dir, tip.commit)  # The hooks have changed nothing.
+        return tip
+
+    async def _commit(self, git: Git, message: str) -> Head:
+        options = ("--cleanup=whitespace", "--file=-")
+        await git.raw(self._folder, *_COMMIT, *options, stdin=message.encode())
+        return await targets.read_head(git, self._folder)
+
+    async def _move_head(self, git_dir: Path, commit: str, merging: str | None = None) -> None:
+        """Move the branch that is checked out, and no file."""
+        await self._quiet.raw(self._folder, "update-ref", "-m", "reset: to merge", "HEAD", commit)
+        await to_the_end(snapshot.set_merge_head, git_dir, merging)
+
+    async def _warn_of_strays(self, left_out: Sequence[str], changes: Changes) -> list[str]:
+        added = {path: change for path, change in changes.items() if change.old_mode == ABSENT}
+        doubtful = {it for it in strays.folders_of(added) if Path(it).name in strays.CACHE_NAMES}
+        doubtful.update(path for path in added if Path(path).name in (".env", "pyvenv.cfg"))
+        if pointers := {path: it.new_id for path, it in changes.items() if it.new_mode == LINK}:
+            blobs = await self._git.blobs(self._folder, set(pointers.values()))
+            leads_to = {path: os.fsdecode(blobs[blob]) for path, blob in pointers.items()}
+            doubtful.update(path for path in pointers if strays.leads_outside(path, leads_to[path]))
+        found = {
+            "left out, as caches or links that point outside the repository; `git add` keeps one": (
+                left_out
+            ),
+            "merged, but perhaps not meant for the repository": strays.outermost(doubtful),
+        }
+        return [f"{what}:{listed([*map(shown, paths)])}" for what, paths in found.items() if paths]
+
+    # Putting things back.
+
+    async def _restore(self, intent: Intent, trash_folder: Path | None) -> None:
+        """Make the folder the planned commit again. Not `reset --hard` and `clean`, which would
+        also take the edits that git is told to overlook, and the files that were there before."""
+        assert intent.plan is not None
+        git, folder = self._quiet, self._folder
+        await git.raw(folder, "symbolic-ref", "HEAD", HEADS + intent.branch)
+        await git.raw(folder, "reset", "--quiet", intent.plan.head, "--")
+        if edited := await git.entries(folder, "ls-files", "--modified", "-z"):
+            if trash_folder:
+                files = await on_thread(lambda: [it for it in edited if swap.stamp(folder, it)])
+                await on_thread(trash.put, trash_folder, folder, files)
+            await self._check_out(git, edited)
+        untracked = strays.without(intent.left_out, await git.entries(folder, *snapshot.UNTRACKED))
+        await on_thread(self._delete_new, untracked, trash_folder)
+
+    def _delete_new(self, untracked: Sequence[str], trash_folder: Path | None) -> None:
+        """A file that is older than the merge has only ceased to be ignored."""
+        began, folder = (self._place / "index").stat().st_ctime_ns, self._folder
+        paths = (path.removesuffix("/") for path in untracked)
+        new = [path for path in paths if (folder / path).lstat().st_ctime_ns >= began]
+        if trash_folder:
+            trash.put(trash_folder, folder, new)
+        for path in new:
+            links.delete(folder / path)
+            swap.prune(folder, path)
+
+    async def _rewind(self, git_dir: Path, intent: Intent) -> None:
+        """Take the target's changes out again. A file that a hook or a person has edited stays."""
+        git, folder = self._quiet, self._folder
+        changes = await diffs.changes(git, folder, intent.files, intent.merged)
+        if changes:
+            await to_the_end(_copy_whole, self._place / "index", git_dir / "index")
+            await git.raw(folder, "read-tree", "--reset", "-i", intent.merged)
+            unlike = await git.entries(folder, "ls-files", "-mz", "--", *narrowed_to(changes))
+            edited = await on_thread(lambda: {path for path in unlike if swap.stamp(folder, path)})
+            ours = [path for path in changes if path not in edited]
+            new = [path for path in ours if changes[path].old_mode == ABSENT]
+            await on_thread(swap.delete_files, folder, new)
+            await git.raw(folder, "read-tree", "--reset", "-i", intent.files)
+            await self._check_out(git, [path for path in ours if changes[path].old_mode != ABSENT])
+            await self._follow_submodules(changes)
+        await git.raw(folder, "symbolic-ref", "HEAD", HEADS + intent.branch)
+        await self._move_head(git_dir, intent.commit, intent.merging)
+        await to_the_end(_copy_whole, self._place / "index", git_dir / "index")
+
+    async def _check_out(self, git: Git, paths: Sequence[str]) -> None:
+        writing = ("checkout-index", "--force", "--index", "-z", "--stdin")
+        await git.raw(self._folder, *writing, stdin=joined(paths))
+
+    # The intent.
+
+    async def _store(self, intent: Intent) -> Intent:
+        await to_the_end(replace_privately, self._place / "intent", [codec.encode(intent)])
+        return intent
+
+    async def _intent(self) -> Intent:
+        if (intent := await on_thread(self._read_intent)) is None:
+            raise landing.Overtaken  # It has been settled meanwhile, as by another boot.
+        return intent
+
+    def _read_intent(self) -> Intent | None:
+        with suppress(FileNotFoundError):
+            return codec.decode((self._place / "intent").read_bytes(), Intent)
+        return None
+
+    def _delete_intent(self) -> None:
+        links.delete(self._place / "intent")
+        links.delete(self._place)
 
 
-async def _fast_forward(git: Git, head: Head, commit: str) -> None:
-    """Move the checkout to `commit`. Follow this with `_finish_or_undo`, however it ends.
-
-    Killing git in the middle leaves half a checkout, so a cancel first gives it a moment to finish.
-    """
-    finishing = trio.CancelScope(shield=True)
-
-    async def limit_after_cancel() -> None:
-        try:
-            await trio.sleep_forever()
-        finally:
-            finishing.relative_deadline = _GRACE_SECONDS
-
-    async with background() as nursery:
-        nursery.start_soon(limit_after_cancel)
-        with finishing:
-            await git.raw(head.folder, *_FAST_FORWARD, commit)
+def as_refusal(error: GitFailed) -> MergeRefused:
+    """Say why a merge did not happen, given how git has failed."""
+    return MergeRefused(str(error), Refusal.HOOK if isinstance(error, HookFailed) else Refusal.OTHER)
 
 
-async def _finish_or_undo(git: Git, head: Head, commit: str) -> bool:
-    """Return whether the branch has `commit`. If git stopped half-way, undo what it wrote."""
-    folder = head.folder
-    if not await git.text(folder, "rev-list", "-1", commit, "--not", "HEAD", "--"):
-        return True
-    if await git.text(folder, "rev-parse", "HEAD") == head.commit:
-        try:
-            await _put_back(git, head, commit)
-        except GitFailed as error:
-            raise GitFailed(f"the merge stopped half-way; see `git status`. {error}") from None
-    return False
+def _check(seen: Preview, into: str, order: MergeOrder) -> None:
+    if paths := [shown(path) for path in seen.conflicts]:
+        problem = f"the work would conflict with {into}"
+        if seen.has_unresolved:
+            problem = f"the work has an unresolved conflict with {into}"
+        raise MergeRefused(f"{problem}:{listed(paths)}", Refusal.CONFLICT, paths)
+    _check_expected(seen.tree, order)
 
 
-def _listed(paths: list[str]) -> str:
-    """Format paths as indented lines, to follow a sentence."""
-    lines = [shown(path) for path in paths[:_LISTED]]
-    if len(paths) > _LISTED:
-        lines.append(f"and {len(paths) - _LISTED} more")
-    return "".join(f"\n  {line}" for line in lines)
+def _check_expected(tree: str, order: MergeOrder) -> None:
+    if order.expect not in (None, tree):
+        problem = "the merge would now give other files than were shown; look at its diff again"
+        raise MergeRefused(problem, Refusal.CHANGED)
 
 
-async def _put_back(git: Git, head: Head, commit: str) -> None:
-    """Restore the files of an interrupted checkout to `head`.
-
-    Only those that are missing or exactly as in `commit` are touched, so no edit that the user has
-    made meanwhile is lost.
-    """
-    folder = head.folder
-    changed = await work.changed_paths(git, folder, head.commit, commit)
-    with snapshot.scratch_folder() as scratch:
-        theirs = git.with_variables(GIT_INDEX_FILE=str(scratch / "index"))
-        await theirs.raw(folder, *NO_HOOKS, "read-tree", commit)
-        await theirs.raw(folder, *NO_HOOKS, "update-index", "-q", "--refresh")
-        unlike = set(await theirs.entries(folder, "diff-files", "--name-only", "-z"))
-    missing = await on_thread(lambda: {p for p in changed if not os.path.lexists(folder / p)})
-    tagged = await git.entries(folder, "ls-files", "-t", "-z")
-    missing -= {entry[2:] for entry in tagged if entry[0] == "S"}  # Outside a sparse checkout.
-    written = {path for path, letter in changed.items() if letter != "D" and path not in unlike}
-    new = {path for path, letter in changed.items() if letter == "A"}
-    for path in written & new:
-        if not await on_thread(os.path.isdir, folder / path):
-            await on_thread((folder / path).unlink)
-    await _run_on_paths(git, folder, written & new, "reset")
-    await _run_on_paths(git, folder, (written | missing) - new, "checkout", "HEAD")
+def _is_as_left(head: Head, intent: Intent) -> bool:
+    """Whether nobody has switched branches or committed in the folder since the merge broke off."""
+    ours = {intent.commit, intent.onto}
+    if intent.plan:
+        return head.branch == intent.branch and head.commit in {*ours, intent.plan.head}
+    return head.branch == intent.branch and not ours.isdisjoint((head.commit, *head.parents[:1]))
 
 
-async def _run_on_paths(git: Git, folder: Path, paths: set[str], *command: str) -> None:
-    if paths:  # Given none, git would act on the whole checkout.
-        given = ("--quiet", "--pathspec-from-file=-", "--pathspec-file-nul")
-        names = b"\0".join(map(os.fsencode, paths))
-        await git.raw(folder, *NO_HOOKS, "--literal-pathspecs", *command, *given, stdin=names)
+def _with_files(folder: Path, repositories: Sequence[str]) -> list[str]:
+    return [shown(path) for path in repositories if os.listdir(folder / path) != [".git"]]
+
+
+def _copy_whole(source: Path, destination: Path) -> None:
+    """Copy an index with its time, so that it appears whole or not at all."""
+    destination.parent.mkdir(exist_ok=True)
+    draft = destination.with_name("index.kandev-trio")
+    shutil.copy2(source, draft)
+    draft.replace(destination)

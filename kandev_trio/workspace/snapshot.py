@@ -1,63 +1,84 @@
 """Turns a worktree's files into a git tree and back, through an index that is not its own."""
 
-import re
 import shutil
-import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import Path
 
+import attrs
+
 from kandev_trio.protocol.records import Snapshot
-from kandev_trio.workspace.git import NO_HOOKS, Git, GitFailed, on_thread
+from kandev_trio.workspace import strays
+from kandev_trio.workspace.git import NO_HOOKS, OBJECT_ID, Git, joined, on_thread, scratch_folder
 
-OBJECT_ID = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 # A split index would write into the repository, and `safecrlf` would refuse the agent's files.
-_QUIETLY = (*NO_HOOKS, "-c", "core.splitIndex=false", "-c", "core.safecrlf=false")
+QUIETLY = (*NO_HOOKS, "-c", "core.splitIndex=false", "-c", "core.safecrlf=false")
+UNTRACKED = ("ls-files", "--others", "--exclude-standard", "-z")
 
 
-@contextmanager
-def scratch_folder() -> Iterator[Path]:
-    """Make a private folder, and delete it when the block ends."""
-    try:
-        folder = tempfile.TemporaryDirectory(prefix="kandev-trio-", ignore_cleanup_errors=True)
-    except OSError as error:
-        raise GitFailed(f"cannot make a temporary folder: {error}") from None
-    with folder as path:
-        yield Path(path)
+@attrs.frozen
+class Staged:
+    """A checkout's files, staged in a copy of its index."""
+
+    index: Path
+    tree: str
+    nested: tuple[str, ...]
+    """The folders that are repositories of their own, whose files git cannot stage."""
+    left_out: tuple[str, ...]
+    """What `strays.among` has found."""
 
 
-async def stage_all(git: Git, folder: Path, scratch: Path, tracking: str | None = None) -> Git:
-    """Stage all but the ignored files in an index in `scratch`, and return a git that uses it.
+async def copy_index(git: Git, index: Path, scratch: Path) -> Git:
+    """Copy an index into `scratch`, and return a git that uses the copy."""
+    # `copy2` keeps the file's time, by which git knows which of its entries it cannot trust.
+    await on_thread(shutil.copy2, index, scratch / "index")
+    return git.with_variables(GIT_INDEX_FILE=str(scratch / "index"))
+
+
+async def stage(
+    git: Git, folder: Path, scratch: Path, tracking: str | None = None, *, with_strays: bool = False
+) -> Staged:
+    """Stage all but the ignored files in an index in `scratch`.
 
     The files of the tree `tracking` count as tracked, in place of those in the folder's own index.
     """
-    index = scratch / "index"
-    # `copy2` keeps the file's time, by which git knows which of its entries it cannot trust.
-    await on_thread(shutil.copy2, await git.path(folder, "index"), index)
-    staged = git.with_variables(GIT_INDEX_FILE=str(index))
+    git = await copy_index(git, await git.path(folder, "index"), scratch)
     if tracking:
-        await staged.raw(folder, *_QUIETLY, "read-tree", "--reset", "-i", tracking)
-    await staged.raw(folder, *_QUIETLY, "add", "--all", "--sparse")
-    return staged
-
-
-async def write_tree(staged: Git, folder: Path) -> str:
-    """Write the tree that is staged, and return its id."""
-    return await staged.text(folder, *_QUIETLY, "write-tree")
+        await git.raw(folder, *QUIETLY, "read-tree", "--reset", "-i", tracking)
+    # Not `add --all`, which fails at a repository that has no commit yet.
+    await git.raw(folder, *QUIETLY, "add", "--update", "--sparse")
+    untracked = await git.entries(folder, *UNTRACKED)
+    left_out = [] if with_strays else await strays.among(git, folder, untracked)
+    untracked = await on_thread(strays.without, left_out, untracked)
+    if new := [path for path in untracked if not path.endswith("/")]:
+        adding = ("update-index", "--add", "--remove", "--replace", "-z", "--stdin")
+        await git.raw(folder, *QUIETLY, *adding, stdin=joined(new))
+    return Staged(
+        index=scratch / "index",
+        tree=await git.text(folder, *QUIETLY, "write-tree"),
+        nested=tuple(path[:-1] for path in untracked if path.endswith("/")),
+        left_out=tuple(left_out),
+    )
 
 
 async def take(git: Git, folder: Path, tracking: str | None = None) -> Snapshot:
-    """Record the checkout's commit and its present files. See `stage_all` for `tracking`."""
-    with scratch_folder() as scratch:
-        tree = await write_tree(await stage_all(git, folder, scratch, tracking), folder)
-    return Snapshot(tip=await git.text(folder, "rev-parse", "--verify", "HEAD"), tree=tree)
+    """Record the checkout's commit and its present files. See `stage` for `tracking`."""
+    async with scratch_folder() as scratch:
+        staged = await stage(git, folder, scratch, tracking, with_strays=True)
+    return Snapshot(tip=await git.text(folder, "rev-parse", "--verify", "HEAD"), tree=staged.tree)
+
+
+def set_merge_head(git_dir: Path, commit: str | None) -> None:
+    """Say what the next commit's second parent is. Git has no command for just that. It blocks."""
+    for name, text in (("MERGE_MODE", "no-ff"), ("MERGE_HEAD", f"{commit}\n")):
+        if commit:
+            (git_dir / name).write_text(text)
+        else:
+            (git_dir / name).unlink(missing_ok=True)
 
 
 async def existing(git: Git, folder: Path, ids: Iterable[str]) -> list[str]:
     """Return those of `ids` that the repository has. No ref keeps a snapshot from being pruned."""
-    asked = "".join(f"{each}\n" for each in ids if OBJECT_ID.fullmatch(each)).encode()
-    said = await git.raw(folder, "cat-file", "--batch-check=%(objectname)", stdin=asked)
-    return list(filter(OBJECT_ID.fullmatch, said.decode().splitlines()))
+    return list(filter(None, await git.ids(folder, *filter(OBJECT_ID.fullmatch, ids))))
 
 
 async def pack(git: Git, folder: Path, wanted: Snapshot, known: Iterable[str], file: Path) -> None:
@@ -78,10 +99,10 @@ async def change_files(git: Git, folder: Path, old: str, new: str) -> None:
 
     Raises GitFailed, having changed nothing, if they would overwrite one of those.
     """
-    with scratch_folder() as scratch:
-        staged = await stage_all(git, folder, scratch, old)
+    async with scratch_folder() as scratch:
+        staged = await stage(git, folder, scratch, old, with_strays=True)
         merge = ("read-tree", "-m", "-u", "--no-recurse-submodules", old, new)
-        await staged.raw(folder, *_QUIETLY, *merge)
+        await git.with_variables(GIT_INDEX_FILE=str(staged.index)).raw(folder, *QUIETLY, *merge)
 
 
 async def move_branch(git: Git, folder: Path, ref: str, old: str, new: str) -> None:

@@ -1,30 +1,25 @@
-"""Reads the work in a worktree: its summary, what a removal would lose, and its diff.
+"""Reads the work in a worktree: its summary, and what a removal would lose.
 
 Nothing here changes a file, a ref or an object of the worktree or its repository.
 """
 
-import base64
-import os
 import re
-import string
-import zlib
 from pathlib import Path
 
 import attrs
-import orjson
 
-from kandev_trio.protocol import limits
 from kandev_trio.protocol.records import Worktree
 from kandev_trio.protocol.values import evolve
-from kandev_trio.protocol.work import ChangedFile, Loss, SessionDiff
-from kandev_trio.workspace import links, snapshot
-from kandev_trio.workspace.git import NO_HOOKS, Git, on_thread, shown
+from kandev_trio.protocol.work import Loss
+from kandev_trio.workspace import diffs, links, strays
+from kandev_trio.workspace.git import NO_HOOKS, Git, on_thread, scratch_folder, shown
 from kandev_trio.workspace.links import Links
+from kandev_trio.workspace.snapshot import UNTRACKED
 
 BRANCH_PREFIX = "kandev-trio/"
 
 _USERS_BRANCHES = (f"--exclude={BRANCH_PREFIX}*", "--branches")
-_UNTRACKED = ("ls-files", "--others", "--exclude-standard", "-z")
+_IGNORED = (*UNTRACKED, "--ignored", "--directory")
 _GITLINK = "160000 "
 _SHORT_ID = 12
 # The entries of HEAD's reflog that make a commit, as opposed to moving to one.
@@ -33,14 +28,6 @@ _MAKES_COMMIT = re.compile(
 )
 # So that git never takes a repository further up for a broken one here.
 _HERE = "--git-dir=.git"
-
-# Plumbing, which the user's settings for `git diff` do not reach, except for these two.
-_PATCH_FORMAT = ("-c", "core.quotePath=true", "-c", "diff.suppressBlankEmpty=false")
-_DIFF = (*_PATCH_FORMAT, "diff-tree", "-r", "--no-renames", "--ignore-submodules=none")
-_STATUSES = {"A": "added", "D": "deleted"}
-_BLOBS = re.compile(rb"^index (\w+)\.\.(\w+).*\n", re.MULTILINE)
-# A line of a binary patch holds up to 52 bytes, and begins with a letter that says how many.
-_LENGTHS = string.ascii_uppercase + string.ascii_lowercase
 
 
 # Questions about history.
@@ -55,6 +42,12 @@ async def tip_of(git: Git, repository: Path, branch: str) -> str:
 async def contains(git: Git, folder: Path, descendant: str, commit: str) -> bool:
     """Whether `commit` is `descendant`, or in its history."""
     return (await git.ask(folder, "merge-base", "--is-ancestor", commit, descendant))[0]
+
+
+async def subjects(git: Git, folder: Path, since: str, *tips: str) -> tuple[str, ...]:
+    """List the subjects of the commits that `tips` have and `since` lacks, oldest first."""
+    log = ("log", "--no-show-signature", "--encoding=UTF-8", "--reverse", "--format=%s")
+    return tuple(await git.lines(folder, *log, *tips, "--not", since, "--"))
 
 
 async def squashed(git: Git, folder: Path, worktree: Worktree, *branches: str) -> list[str]:
@@ -83,6 +76,14 @@ async def submodules(git: Git, folder: Path) -> list[str]:
     return sorted({entry.partition("\t")[2] for entry in staged if entry.startswith(_GITLINK)})
 
 
+async def _status(git: Git, folder: Path, option: str) -> dict[str, str]:
+    """Return git's two letters for each path that is not committed, except for the strays."""
+    status = ("status", "--porcelain", "-z", "-uall", "--no-renames", option)
+    found = {entry[3:]: entry[:2] for entry in await git.entries(folder, _HERE, *status)}
+    left_out = await strays.among(git, folder, [path for path in found if found[path] == "??"])
+    return {path: found[path] for path in await on_thread(strays.without, left_out, found)}
+
+
 async def _commits(git: Git, folder: Path, *revisions: str) -> list[Loss]:
     """List each commit by its short id and subject. A revision that does not exist is left out."""
     log = ("log", "--no-show-signature", "--format=%H %s", "--ignore-missing", *revisions, "--")
@@ -109,13 +110,13 @@ async def summarize(git: Git, worktree: Worktree) -> WorkSummary:
     """Sum up the session's work. Commits that came from the user's branches are no part of it."""
     folder, base = Path(worktree.path), worktree.base
     branch = await git.text(folder, "branch", "--show-current")
-    own = await _own_commits(git, folder, base)
+    own = await own_commits(git, folder, base)
     names = ("--name-only", "--no-renames", "-z")
     each = ("diff-tree", "--stdin", "-r", "-c", "--root", "--no-commit-id", *names)
     committed = await git.entries(folder, *each, stdin="".join(f"{c}\n" for c in own).encode())
-    since_base = await git.entries(folder, "diff", *names, base, "--")
-    unsaved = await git.entries(folder, "diff", *names, "--ignore-submodules=none", "HEAD", "--")
-    unsaved += await git.entries(folder, *_UNTRACKED)
+    since_base = await diffs.changes(git, folder, base, "HEAD")
+    # Not `git diff`, which rewrites the index even when it is told to take no optional locks.
+    unsaved = list(await _status(git, folder, "--ignore-submodules=none"))
     files = set(committed).intersection(since_base).union(unsaved)
 
     merged = await squashed(git, folder, worktree, *_USERS_BRANCHES)
@@ -129,7 +130,7 @@ async def summarize(git: Git, worktree: Worktree) -> WorkSummary:
     return WorkSummary(checked_out, tuple(sorted(map(shown, files))), bool(unsaved), to_merge)
 
 
-async def _own_commits(git: Git, folder: Path, base: str) -> set[str]:
+async def own_commits(git: Git, folder: Path, base: str) -> set[str]:
     """Find HEAD's commits that no other branch has, or that were made here and shared since."""
     since_base = ("rev-list", "HEAD", "--not", base)
     remotes = (f"--exclude=*/{BRANCH_PREFIX}*", "--remotes")
@@ -143,14 +144,30 @@ async def _own_commits(git: Git, folder: Path, base: str) -> set[str]:
 # What a removal would lose.
 
 
-async def losses_beside_head(git: Git, folder: Path) -> list[Loss]:
-    """List what a copy has that no snapshot holds: other branches, a stash, inner repositories."""
+async def unkept_files(git: Git, folder: Path) -> list[str]:
+    """List the files and folders that no commit would hold: the ignored ones, and the strays."""
+    ignored = [path.removesuffix("/") for path in await git.entries(folder, _HERE, *_IGNORED)]
+    found = await strays.among(git, folder, await git.entries(folder, _HERE, *UNTRACKED))
+    for name in await submodules(git, folder):
+        if await on_thread((folder / name / ".git").exists):
+            found += (f"{name}/{path}" for path in await unkept_files(git, folder / name))
+    return await on_thread(strays.outermost, ignored + found)
+
+
+async def losses_beside_head(git: Git, folder: Path, made_at: int) -> list[Loss]:
+    """List what a copy has that no snapshot holds: other branches, a stash, ignored files.
+
+    Ignored files that have not changed since `made_at` were sent along, so we have them too.
+    """
     lost = await _commits(git, folder, "--branches", "refs/stash", "--not", "HEAD")
-    inner = [name for name in await git.entries(folder, *_UNTRACKED) if name.endswith("/")]
+    inner = [name for name in await git.entries(folder, *UNTRACKED) if name.endswith("/")]
     for name in await submodules(git, folder):
         if await on_thread((folder / name / ".git").exists):
             inner.append(name)
-    return lost + [_file(name, "a repository of its own") for name in inner]
+    lost += [_file(name, "a repository of its own") for name in inner]
+    ignored = strays.outermost(it.removesuffix("/") for it in await git.entries(folder, *_IGNORED))
+    ignored = await on_thread(lambda: [it for it in ignored if strays.has_work(folder / it, made_at)])
+    return lost + [_file(name, "ignored") for name in ignored]
 
 
 async def losses(git: Git, worktree: Worktree, found: Links, into: list[Loss]) -> None:
@@ -187,11 +204,10 @@ async def _unsaved_files(
 
     A submodule that has its own `.git` folder is added to `repositories`, for `_unpushed` to read.
     """
-    status = ("status", "--porcelain", "-z", "-uall", "--no-renames", "--ignore-submodules=dirty")
     found = [
-        _file(prefix + entry[3:], _change(entry[:2]))
-        for entry in await git.entries(folder, _HERE, *status)
-        if not (is_unfinished and entry.startswith(" D"))  # Not checked out yet.
+        _file(prefix + path, _change(status))
+        for path, status in (await _status(git, folder, "--ignore-submodules=dirty")).items()
+        if not (is_unfinished and status == " D")  # Not checked out yet.
     ]
     hidden = (_file(prefix + name, "changed") for name in await _hidden_edits(git, folder))
     found += [each for each in hidden if each not in found]
@@ -213,7 +229,7 @@ async def _hidden_edits(git: Git, folder: Path) -> list[str]:
     marked = {entry[2:] for entry in tagged if entry[0] == "S" or entry[0].islower()}
     if not marked:
         return []
-    with snapshot.scratch_folder() as scratch:
+    async with scratch_folder() as scratch:
         unmarked = git.with_variables(GIT_INDEX_FILE=str(scratch / "index"))
         await unmarked.raw(folder, _HERE, *NO_HOOKS, "read-tree", "HEAD")
         changed = ("diff", "--name-only", "--diff-filter=MT", "-z")
@@ -243,108 +259,3 @@ def _change(status: str) -> str:
 
 def _file(name: str, detail: str) -> Loss:
     return Loss(kind="file", name=shown(name), detail=detail)
-
-
-# The diff.
-
-
-async def diff_folder(git: Git, folder: Path, base: str, *, with_patch: bool) -> SessionDiff:
-    """Compare `base` with the files as they are now.
-
-    The objects that this takes go to a scratch folder, so that looking never grows the repository.
-    """
-    with snapshot.scratch_folder() as scratch:
-        await on_thread(os.makedirs, scratch / "objects/info")
-        stored = bytes(await git.path(folder, "objects"))
-        await on_thread((scratch / "objects/info/alternates").write_bytes, stored + b"\n")
-        git = git.with_variables(GIT_OBJECT_DIRECTORY=str(scratch / "objects"))
-        tree = await snapshot.write_tree(await snapshot.stage_all(git, folder, scratch), folder)
-        return await diff_trees(git, folder, base, tree, with_patch=with_patch)
-
-
-async def diff_trees(
-    git: Git, folder: Path, old: str, new: str, *, with_patch: bool
-) -> SessionDiff:
-    """Compare one commit or tree with another."""
-    statuses = await changed_paths(git, folder, old, new)
-    counts = await git.entries(folder, *_DIFF, "--numstat", "-z", old, new, "--")
-    files = tuple(
-        ChangedFile(
-            path=shown(path),
-            status=_STATUSES.get(statuses[path], "modified"),
-            added=None if added == "-" else int(added),
-            removed=None if removed == "-" else int(removed),
-        )
-        for added, removed, path in (entry.split("\t", 2) for entry in counts)
-    )
-    patch, truncated = await _patch(git, folder, old, new) if with_patch else ("", False)
-    return SessionDiff(patch=patch, files=files, truncated=truncated)
-
-
-async def changed_paths(git: Git, folder: Path, old: str, new: str) -> dict[str, str]:
-    """Return git's status letter for each path that differs."""
-    entries = await git.entries(folder, *_DIFF, "--name-status", "-z", old, new, "--")
-    return dict(zip(entries[1::2], entries[::2], strict=True))
-
-
-async def _patch(git: Git, folder: Path, old: str, new: str) -> tuple[str, bool]:
-    """Return the patch, of whole files only, and whether any was left out for its size."""
-    with snapshot.scratch_folder() as scratch:
-        options = ("--patch", "--binary", "--full-index", f"--output={scratch / 'patch'}")
-        await git.raw(folder, *_DIFF, *options, old, new, "--")
-        sections, truncated = await on_thread(_read_sections, scratch / "patch")
-    kept, room = [], limits.PATCH_BYTES
-    for section in sections:
-        try:
-            text = section.decode()
-        except UnicodeDecodeError:
-            text = await _as_binary(git, folder, section)
-        if text and (size := len(orjson.dumps(text))) <= room:
-            kept.append(text)
-            room -= size
-        else:
-            truncated = True
-    return "".join(kept), truncated
-
-
-def _read_sections(path: Path) -> tuple[list[bytes], bool]:
-    """Read each file's part of a patch, as far as there is room. Also say if any was left out."""
-    spans: list[int] = []
-    with path.open("rb") as file:
-        offset, at_start = 0, True
-        while piece := file.readline(limits.MIB):
-            if at_start and piece.startswith(b"diff --git "):
-                spans.append(offset)
-            offset, at_start = offset + len(piece), piece.endswith(b"\n")
-        sections, room = [], limits.PATCH_BYTES
-        for start, end in zip(spans, [*spans[1:], offset], strict=False):
-            if end - start <= room:
-                file.seek(start)
-                sections.append(file.read(end - start))
-                room -= end - start
-    return sections, len(sections) < len(spans)
-
-
-async def _as_binary(git: Git, folder: Path, section: bytes) -> str:
-    """Restate a change to a file that is not UTF-8, which JSON cannot carry, as a binary patch.
-
-    That holds the whole of the new file and then of the old. It is empty if either is too large.
-    """
-    blobs = _BLOBS.search(section)
-    assert blobs is not None
-    text = section[: blobs.end()].decode() + "GIT binary patch\n"
-    for blob in (blobs[2].decode(), blobs[1].decode()):
-        content = b""
-        if blob.strip("0"):
-            if int(await git.text(folder, "cat-file", "-s", blob)) > limits.PATCH_BYTES:
-                return ""
-            content = await git.raw(folder, "cat-file", "blob", blob)
-        text += await on_thread(_literal, content)
-    return text
-
-
-def _literal(content: bytes) -> str:
-    packed, width = zlib.compress(content), len(_LENGTHS)
-    rows = (packed[start : start + width] for start in range(0, len(packed), width))
-    lines = (_LENGTHS[len(row) - 1] + base64.b85encode(row, pad=True).decode() for row in rows)
-    return "\n".join([f"literal {len(content)}", *lines, "", ""])

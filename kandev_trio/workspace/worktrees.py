@@ -12,14 +12,16 @@ import attrs
 import trio
 
 from kandev_trio.protocol.errors import InvalidRequest
-from kandev_trio.protocol.records import SessionRecord, Worktree
+from kandev_trio.protocol.records import Merged, SessionRecord, Worktree
 from kandev_trio.protocol.validation import shorten
 from kandev_trio.protocol.values import evolve
 from kandev_trio.protocol.work import Loss, SessionDiff
 from kandev_trio.support.home import Home
-from kandev_trio.workspace import checkout, links, work
+from kandev_trio.protocol.merges import Measurement, MergeRefused
+from kandev_trio.workspace import checkout, diffs, links, merging, preview, protected, snapshot, targets, trash, work
+from kandev_trio.workspace.preview import Preview
 from kandev_trio.workspace.copies import Mirror
-from kandev_trio.workspace.git import Git, GitFailed, PathLocks, on_thread
+from kandev_trio.workspace.git import Git, GitFailed, PathLocks, on_thread, scratch_folder, shown
 from kandev_trio.workspace.links import Links
 from kandev_trio.workspace.merging import Merge
 from kandev_trio.workspace.work import BRANCH_PREFIX, WorkSummary
@@ -36,6 +38,9 @@ class Source:
     git_dir: str
     base: str
     branches: frozenset[str]
+    base_branch: str | None
+    """The session's branch that `base` was named by, if it was."""
+    target: str | None
 
 
 @attrs.frozen
@@ -57,17 +62,22 @@ class Worktrees:
 
     def __init__(self, home: Home) -> None:
         self._folder = home.worktrees
+        self._trash = home.trash
         self._tag = f"{home.tag}/git"
         self._locks = PathLocks()
         self._preparing: dict[str, trio.CancelScope] = {}
 
-    async def inspect_source(self, cwd: str, base: str | None, env: Env) -> Source:
+    async def inspect_source(self, cwd: str, base: str | None, into: str | None, env: Env) -> Source:
         """Read the checkout at `cwd`. Raises InvalidRequest if no worktree can be made from it."""
         git = Git(self._tag, env)
         try:
             repository = await git.text(cwd, "rev-parse", "--show-toplevel")
         except GitFailed as error:
             raise InvalidRequest(f"a worktree needs a git repository at {cwd}: {error}") from None
+        if into is not None:
+            await targets.check_name(git, into)
+            if base is None and await work.tip_of(git, Path(repository), into):
+                base = targets.HEADS + into
         try:
             verify = ("rev-parse", "--verify", "--end-of-options")
             # In two steps, as a ref such as `:/text` would take the suffix for part of itself.
@@ -84,7 +94,33 @@ class Worktrees:
         listing = ("for-each-ref", "--format=%(refname:lstrip=2)", f"refs/heads/{BRANCH_PREFIX}")
         branches = frozenset(await git.lines(cwd, *listing))
         real_git_dir = await on_thread(lambda: os.path.realpath(git_dir))
-        return Source(cwd, repository, real_git_dir, commit, branches)
+        target = into or await targets.default_target(git, Path(repository), base)
+        named_branch = (base or "").removeprefix(targets.HEADS)
+        base_branch = named_branch if named_branch in branches else None
+        return Source(cwd, repository, real_git_dir, commit, branches, base_branch, target)
+
+    async def make_target(self, worktree: Worktree, into: str, env: Env) -> None:
+        """Make the branch that a new session names as its target, if there is none."""
+        git, repository = Git(self._tag, env), Path(worktree.repository)
+        async with self._locks[Path(worktree.git_dir)]:
+            if not await work.tip_of(git, repository, into):
+                await git.raw(repository, "branch", "--no-track", into, worktree.base)
+
+    async def commit_all(self, worktree: Worktree, env: Env, message: str) -> str | None:
+        """Commit what is uncommitted, so that another session can start from it. Return the commit.
+
+        None if the folder is not simply on its branch. Hooks will see this work when it is merged.
+        """
+        git, folder = self._git(worktree, env), Path(worktree.path)
+        async with self._locks[folder], scratch_folder() as scratch:
+            head = await targets.read_head(git, folder)
+            if head.under_way or head.branch != worktree.branch:
+                return None
+            if (files := (await snapshot.stage(git, folder, scratch)).tree) == head.tree:
+                return head.commit
+            commit = await preview.commit_tree(git, folder, files, head.commit, message=message)
+            await snapshot.move_branch(git, folder, "HEAD", head.commit, commit)
+            return commit
 
     def plan(self, source: Source, name: str, taken: Collection[str]) -> tuple[Worktree, str]:
         """Name a new worktree and its branch, avoiding the paths in `taken`. Nothing is made yet.
@@ -102,6 +138,7 @@ class Worktrees:
             origin=source.folder,
             base=source.base,
             git_dir=source.git_dir,
+            target=source.target,
         )
         inside = os.path.relpath(source.folder, source.repository)
         if os.pardir in Path(inside).parts:
@@ -144,26 +181,95 @@ class Worktrees:
         return await work.summarize(git, worktree)
 
     async def diff(self, worktree: Worktree, env: Env, *, with_patch: bool) -> SessionDiff:
-        """Compare a worktree with its base. If its folder is gone, compare its branch."""
-        git = self._git(worktree, env)
-        found = await self._read_links(git, worktree)
-        base = worktree.base
-        if found.has_folder and not found.is_unfinished:
-            return await work.diff_folder(git, Path(worktree.path), base, with_patch=with_patch)
-        if not (tip := await work.tip_of(git, found.repository, worktree.branch)):
-            raise InvalidRequest(f"{worktree.path} and the branch {worktree.branch} are both gone")
-        return await work.diff_trees(git, found.repository, base, tip, with_patch=with_patch)
+        """Show what a merge would change. If the worktree's folder is gone, go by its branch."""
+        async with self._previewing(worktree, env) as (git, folder, into, seen):
+            found = await diffs.compare(git, folder, *seen.compared, with_patch=with_patch)
+            commits = await work.subjects(git, folder, seen.to_bring_in, *seen.tips)
+        tree, conflicts = None if seen.conflicts else seen.tree, tuple(map(shown, seen.conflicts))
+        return evolve(found, into=into, tree=tree, commits=commits, conflicts=conflicts)
 
-    @asynccontextmanager
-    async def merging(
-        self, worktree: Worktree, env: Env, *, squash: bool
-    ) -> AsyncIterator[tuple[Merge, Path]]:
-        """Yield a merge and the checkout to merge into. Other merges there wait for the block."""
+    async def diff_merged(self, merged: Merged, env: Env, *, with_patch: bool) -> SessionDiff:
+        """Show what a merge has changed. That needs no worktree."""
+        git, folder = Git(self._tag, env), Path(merged.git_dir)
+        found = await diffs.compare(git, folder, merged.onto, merged.commit, with_patch=with_patch)
+        commits = await work.subjects(git, folder, merged.onto, merged.commit)
+        return evolve(found, into=merged.into, tree=merged.tree, commits=commits)
+
+    async def measure(self, worktree: Worktree, env: Env) -> Measurement:
+        """Say how the session's files stand against its target. Raises InvalidRequest."""
+        async with self._previewing(worktree, env) as (git, folder, _, seen):
+            _, size = await diffs.measure(git, folder, *seen.compared)
+            has_changed = bool(size.files or seen.conflicts)
+            if not has_changed:  # It may have been merged by hand, or only have caught up.
+                ours, first = await git.ids(folder, f"{seen.tips[0]}^{{tree}}", f"{worktree.base}^{{tree}}")
+                has_changed = seen.files != first and (
+                    seen.files != ours or bool(await work.own_commits(git, folder, worktree.base))
+                )
+        return Measurement(
+            tree=seen.files, size=size, has_conflicts=bool(seen.conflicts), has_changed=has_changed
+        )
+
+    async def breaches(
+        self, worktree: Worktree, env: Env, patterns: Sequence[str]
+    ) -> tuple[str, list[str]]:
+        """Return the merge base with the target, and the protected files that differ from it."""
+        async with self._previewing(worktree, env) as (git, folder, _, seen):
+            return seen.base, await protected.breaches(git, folder, patterns, seen.base, seen.files)
+
+    async def choose_target(self, worktree: Worktree, env: Env, into: str | None) -> str:
+        """Return the branch for a merge that a person asks for. Raises InvalidRequest."""
         git = Git(self._tag, env)
-        async with self._locks[Path(worktree.path)]:
-            into = await _target_checkout(git, worktree)
-            async with self._locks[into / "HEAD"]:
-                yield Merge(git, worktree, squash=squash), into
+        if into is not None:
+            await targets.check_name(git, into)
+            if not await work.tip_of(git, Path(worktree.git_dir), into):
+                raise MergeRefused(f"there is no branch {shorten(into)} in {worktree.repository}")
+            return into
+        if worktree.target and worktree.is_target_named:
+            return worktree.target
+        users = await targets.users_checkout(git, worktree)
+        current = await targets.checked_out(git, users)
+        if current and worktree.target not in (None, current):
+            raise MergeRefused(
+                f"the session's target is {worktree.target}, but {users} has {current} checked "
+                "out; say with --into which one you mean"
+            )
+        if target := worktree.target or current:
+            return target
+        raise MergeRefused(f"HEAD is detached in {users}; name a branch with --into")
+
+    async def current_target(self, worktree: Worktree, env: Env) -> str | None:
+        """Return its target, or the branch that stands for one. None if `HEAD` is detached."""
+        git = Git(self._tag, env)
+        return worktree.target or await targets.checked_out(git, await targets.users_checkout(git, worktree))
+
+    async def git_dir_of(self, cwd: str) -> str:
+        """Return what all the checkouts of a repository share. Raises InvalidRequest."""
+        try:
+            named = await Git(self._tag, None).text(cwd, "rev-parse", "--git-common-dir")
+        except GitFailed as error:
+            raise InvalidRequest(f"{cwd} is not in a git repository: {error}") from None
+        return await on_thread(lambda: os.path.realpath(Path(cwd, named)))
+
+    def merge(self, worktree: Worktree, env: Env) -> Merge:
+        """Return the steps of a merge. The caller must have the session's folder to itself."""
+        return Merge(Git(self._tag, env), worktree)
+
+    async def unsettled(self) -> list[str]:
+        """List the paths of the worktrees whose merges have broken off."""
+        intents = await on_thread(lambda: list(self._folder.glob(f"*{merging.SUFFIX}")))
+        return [str(each).removesuffix(merging.SUFFIX) for each in intents]
+
+    async def move_unkept_to_trash(self, worktree: Worktree, env: Env) -> Path | None:
+        """Save from a removal the files that no commit holds. Return where they are, if any."""
+        git, folder = self._git(worktree, env), Path(worktree.path)
+        found = await on_thread(links.read, worktree)
+        if not (found.has_folder and found.is_attached):
+            return None
+        return await on_thread(trash.put, self._trash, folder, await work.unkept_files(git, folder))
+
+    async def empty_trash(self, older_than: float) -> bool:
+        """Return whether there was anything to delete. Raises GitFailed."""
+        return await on_thread(trash.empty, self._trash, older_than)
 
     def mirror(self, worktree: Worktree, env: Env) -> Mirror:
         """Return the mirror for a session on a machine. Its worktree must have been prepared."""
@@ -175,6 +281,7 @@ class Worktrees:
             found = await on_thread(links.read, worktree)
             async with self._locks[found.repository]:
                 await on_thread(links.delete, Path(worktree.path))
+                await on_thread(links.delete, Path(worktree.path + merging.SUFFIX))
                 if found.admin:
                     await on_thread(links.delete, found.admin)
                 with suppress(GitFailed):  # Gone already, or checked out and so still wanted.
@@ -200,6 +307,34 @@ class Worktrees:
             raise InvalidRequest(f"{worktree.origin} is not a folder at HEAD: {error}") from None
         return Prepared(was_missing, found.is_unfinished, tuple(warnings))
 
+    @asynccontextmanager
+    async def _previewing(
+        self, worktree: Worktree, env: Env
+    ) -> AsyncIterator[tuple[Git, Path, str | None, Preview]]:
+        """Yield a git that knows the preview's objects, where to run it, the target, and the preview.
+
+        With no target to be found, the work is compared with its base.
+        """
+        git = self._git(worktree, env)
+        found = await self._read_links(git, worktree)
+        has_files = found.has_folder and not found.is_unfinished
+        folder = Path(worktree.path) if has_files else found.repository
+        into = await self.current_target(worktree, env)
+        onto = into and await work.tip_of(git, folder, into)
+        into, onto = (into, onto) if onto else (None, worktree.base)
+        async with preview.looking(git, folder) as (git, scratch):
+            if has_files:
+                head = await targets.read_head(git, folder)
+                files = (await snapshot.stage(git, folder, scratch)).tree
+                seen = await preview.of_files(git, folder, worktree, head, files, onto)
+            else:
+                branch = targets.HEADS + worktree.branch
+                tip, tree = await git.ids(folder, branch, f"{branch}^{{tree}}")
+                if not (tip and tree):
+                    raise InvalidRequest(f"{worktree.path} and the branch {worktree.branch} are both gone")
+                seen = await preview.of_commit(git, folder, worktree, tip, tree, onto)
+            yield git, folder, into, seen
+
     async def _read_links(self, git: Git, worktree: Worktree) -> Links:
         """Make git safe to run in the folder, but never bring back one that has been removed."""
         found = await on_thread(links.read, worktree)
@@ -221,14 +356,6 @@ class Worktrees:
         """Make the git for a worktree. A mirror's runs no hooks: a machine wrote its files."""
         git = Git(self._tag, env)
         return git.without_hooks() if worktree.synced else git
-
-
-async def _target_checkout(git: Git, worktree: Worktree) -> Path:
-    """Return the checkout that a worktree was made from, or the main one if that is gone."""
-    if await on_thread(Path(worktree.repository, ".git").exists):
-        return Path(worktree.repository)
-    listed = await git.lines(worktree.path, "worktree", "list", "--porcelain")
-    return Path(listed[0].removeprefix("worktree "))
 
 
 # A home that has been moved or copied.

@@ -13,46 +13,13 @@ import kandev_trio
 from kandev_trio import InvalidRequest, Unavailable
 from kandev_trio.protocol import limits
 from tests.harness import COMMAND, eventually, first, git, make_repository, of_type
+from tests.workspace.repositories import commit, files_of, hook, state_of, write
 
 
 @pytest.fixture(autouse=True)
 def repository(world):
     make_repository(world.work)
     commit(world.work, {"a.txt": "one\n", "z.txt": "last\n"})
-
-
-def write(folder, files):
-    for name, content in files.items():
-        path = Path(folder, name)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content if isinstance(content, bytes) else content.encode())
-
-
-def commit(folder, files):
-    write(folder, files)
-    git(folder, "add", ".")
-    git(folder, "commit", "-m", "Change")
-
-
-def hook(world, name, script):
-    write(world.work, {f".git/hooks/{name}": f"#!/bin/sh\n{script}\n"})
-    (world.work / ".git/hooks" / name).chmod(0o755)
-
-
-def files_of(folder, *, with_git=False):
-    """Each file's content and whether it is executable, or a link's target."""
-    return {
-        str(path.relative_to(folder)): (
-            path.readlink() if path.is_symlink() else (path.read_bytes(), os.access(path, os.X_OK))
-        )
-        for path in Path(folder).rglob("*")
-        if (path.is_symlink() or path.is_file()) and (with_git or ".git" not in path.parts)
-    }
-
-
-def state_of(*folders):
-    looks = (("ls-files", "--stage"), ("show-ref", "--head"), ("status", "--porcelain"))
-    return [(files_of(each), [git(each, *look) for look in looks]) for each in folders]
 
 
 async def create(supervisor, world, name="s", **more):
@@ -189,9 +156,9 @@ OBSTACLES = {
     "in the way.*\n  new.txt": lambda world: write(world.work, {"new.txt": "mine"}),
     "conflict with main.*\n  a.txt": lambda world: commit(world.work, {"a.txt": "mine\n"}),
     "a merge is in progress": begin_a_merge,
-    "pre-commit hook failed: no": lambda world: hook(world, "pre-commit", "echo no; false"),
-    "commit-msg hook failed": lambda world: hook(world, "commit-msg", "false"),
-    "aborted by hook": lambda world: hook(world, "reference-transaction", "! grep -q heads/main"),
+    "pre-commit hook failed: no": lambda world: hook(world.work, "pre-commit", "echo no; false"),
+    "commit-msg hook failed": lambda world: hook(world.work, "commit-msg", "false"),
+    "aborted by hook": lambda world: hook(world.work, "reference-transaction", "! grep -q heads/main"),
     "index.lock": lambda world: write(world.work, {".git/index.lock": ""}),
     "smudge filter": fail_to_write_the_last_file,
 }
@@ -252,7 +219,7 @@ async def test_a_link_can_become_a_folder_and_a_refusal_by_git_puts_nothing_back
 
 
 async def test_a_turn_and_a_merge_never_overlap(world):
-    hook(world, "pre-commit", f"cd {world.folder}; touch busy; until [ -e go ]; do sleep .02; done")
+    hook(world.work, "pre-commit", f"cd {world.folder}; touch busy; until [ -e go ]; do sleep .02; done")
     async with kandev_trio.open_supervisor(world.home) as supervisor:
         session = await create(supervisor, world)
         write(session.cwd, {"new.txt": ""})
@@ -274,7 +241,7 @@ async def test_a_turn_and_a_merge_never_overlap(world):
 
 async def test_twelve_merges_at_once_all_land_with_no_identity_and_keep_local_changes(world):
     git(world.work, "config", "user.useConfigOnly", "true")
-    hook(world, "post-merge", "false")
+    hook(world.work, "post-merge", "false")
     write(world.work, {"a.txt": "staged"})
     git(world.work, "add", ".")
     write(world.work, {"z.txt": "edited"})
@@ -333,7 +300,7 @@ async def test_a_shutdown_in_a_merge_leaves_all_of_it_or_none(world, name, when,
         session = await create(supervisor, world)
         write(session.cwd, {"a.txt": "two\n", "new.txt": ""})
         before = state_of(world.work, session.cwd)
-        hook(world, name, f"if {when}; then touch {world.folder}/busy; sleep 600; fi")
+        hook(world.work, name, f"if {when}; then touch {world.folder}/busy; sleep 600; fi")
         nursery.start_soon(merge)
         await eventually((world.folder / "busy").exists)
         supervisor.begin_shutdown()
