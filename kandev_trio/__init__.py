@@ -30,6 +30,7 @@ if TYPE_CHECKING:
         HomeLocked,
         InvalidRequest,
         KandevError,
+        MergeRefused,
         NoSuchSession,
         StoreError,
         Unavailable,
@@ -67,6 +68,7 @@ if TYPE_CHECKING:
         UsageUpdated,
     )
     from kandev_trio.protocol.info import Cap, Runtime, SessionInfo, TurnInfo, TurnResult
+    from kandev_trio.protocol.merges import Work
     from kandev_trio.protocol.outcome import Outcome, SessionState
     from kandev_trio.protocol.payloads import (
         Diff,
@@ -121,6 +123,7 @@ __all__ = [
     "KandevError",
     "MachineInfo",
     "MachineReport",
+    "MergeRefused",
     "MergeResult",
     "MessageChunk",
     "MiscPayload",
@@ -166,6 +169,7 @@ __all__ = [
     "Unsupported",
     "Usage",
     "UsageUpdated",
+    "Work",
     "connect",
     "open_supervisor",
     "to_json",

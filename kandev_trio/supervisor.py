@@ -24,7 +24,7 @@ The rest of a shutdown is no more than leaving the blocks of the tree, from the 
                 `- shutdown scope
                    |- session   one task for each session that has work, and in it
                    |  `- turn   a cancel scope for each turn
-                   `- task      a creation, a merge, a removal, a host program's callback
+                   `- task      a creation, a removal, a host program's callback
 
 A shutdown that *keeps* the turns, as for a reload, has the same flag and scope. It only leaves out
 what stops things: nothing more is said to the agents, and the next boot goes on from the store.
@@ -209,8 +209,9 @@ async def _run_turn(session: LiveSession, steps: Steps, shutdown: Shutdown) -> N
     turn = session.open_turn(session.state.queue[0].id)
     try:
         with turn.scope, steps.location.reserved():
-            while session.state.active:
-                await steps.take_next()
+            async with steps.merger.turn():  # A merge that is cut short is undone on the way out.
+                while session.state.active:
+                    await steps.take_next()
     except trio.Cancelled:
         if not shutdown.keeps_turns:
             await _stop_turn(session, turn, shutdown)

@@ -88,6 +88,7 @@ class Client:
         env: Mapping[str, str] | None = None,
         worktree: bool = False,
         base: str | None = None,
+        into: str | None = None,
         setup: str | None = None,
         tools: Tools | None = None,
         machine: str | None = None,
@@ -104,6 +105,9 @@ class Client:
         max_plan: float | None = None,
         allow: Sequence[str] | None = None,
         deny: Sequence[str] | None = None,
+        auto_merge: bool | None = None,
+        squash: bool | None = None,
+        protect: Sequence[str] | None = None,
     ) -> Session:
         """Create and store a session. Its first turn starts the agent.
 
@@ -127,6 +131,9 @@ class Client:
                 `os.environ | {...}`. The default is the supervisor's.
             worktree: Work in a new Git worktree and branch of the repository that holds `cwd`.
             base: The branch, tag or commit that the worktree starts from. The default is `HEAD`.
+            into: The branch that the work is for, which is made if there is none. Without `base`,
+                the worktree starts from it. The default is `base` if that is a local branch, and
+                else the branch that is checked out.
             setup: A shell command to run in the new worktree before the agent starts. If it fails,
                 so does the first turn, and `Session.resume` runs it again.
             tools: Your functions, sync or async, for this session's agent to call. Each needs
@@ -158,6 +165,7 @@ class Client:
             env=env,
             worktree=worktree,
             base=base,
+            into=into,
             setup=setup,
             machine=machine,
             permissions=permissions,
@@ -173,6 +181,9 @@ class Client:
             max_plan=max_plan,
             allow=allow,
             deny=deny,
+            auto_merge=auto_merge,
+            squash=squash,
+            protect=protect,
         )
         return await self._session(request, on_permission, tools)
 

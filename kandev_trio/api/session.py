@@ -19,7 +19,7 @@ from kandev_trio.protocol.info import Output, SessionInfo, TurnInfo, TurnResult
 from kandev_trio.protocol.outcome import SessionState
 from kandev_trio.protocol.settings import Permissions
 from kandev_trio.protocol.values import Json
-from kandev_trio.protocol.work import MergeResult, SessionDiff
+from kandev_trio.protocol.work import MergeResult, SessionDiff, result_of_merge
 from kandev_trio.support.files import read_attachment
 from kandev_trio.support.home import StrPath
 
@@ -186,7 +186,7 @@ class Session:
         )
         waiting = r.WaitForTurn(session_id=self.id, turn_id=queued.turn_id, chain=True)
         ended = await self._port.call(waiting)
-        return result_of(ended.turn, ended.text, ended.final_text, output)
+        return result_of(ended.turn, ended.text, ended.final_text, output, ended.answered)
 
     async def _send(self, attachments: Iterable[StrPath], output: Any, **fields: Json) -> r.Queued:
         """Queue a prompt. `fields` go into the request as they are."""
@@ -221,6 +221,9 @@ class Session:
         max_plan: float | Literal[""] | None = None,
         allow: Sequence[str] | None = None,
         deny: Sequence[str] | None = None,
+        auto_merge: bool | None = None,
+        squash: bool | None = None,
+        protect: Sequence[str] | None = None,
     ) -> None:
         """Change the settings that are not None. `Client.create_session` takes them too.
 
@@ -247,6 +250,10 @@ class Session:
             max_plan: The same for the percentage of its plan's week that the account has used.
             allow: Rules such as `"shell(make test)"` for requests to allow, whatever the policy.
             deny: Rules for requests to deny. They override allow rules and the policy.
+            auto_merge: Do `merge(fix=True)` whenever the work is done. It needs a worktree, and a
+                check from `until`.
+            squash: Have the automatic merge put all the work into one commit.
+            protect: Gitignore patterns for files that may not change. If one does, the check fails.
 
         Raises:
             InvalidRequest: A value is bad, or the agent cannot take its conversation to a new
@@ -269,6 +276,9 @@ class Session:
             max_plan=max_plan,
             allow=allow,
             deny=deny,
+            auto_merge=auto_merge,
+            squash=squash,
+            protect=protect,
         )
 
     async def wait(self) -> SessionInfo:
@@ -295,7 +305,7 @@ class Session:
         kind = r.StopAgent if stop_agent else r.CancelTurns
         await self._port.call(kind(session_id=self.id))
 
-    async def resume(self, *, fresh: bool = False) -> list[Turn]:
+    async def resume(self, *, fresh: bool = False, setup: str | None = None) -> list[Turn]:
         """Continue the turns that a failure or a shutdown interrupted, and all unfinished prompts.
 
         The agent is asked to go on with the turn that it had begun, and is then sent the prompts
@@ -304,6 +314,7 @@ class Session:
 
         Args:
             fresh: Do so in a new conversation, which is given a recap of the old one.
+            setup: The command to run in place of a set-up command that has failed.
 
         Returns:
             The new turns in order, or an empty list if there is nothing to resume.
@@ -311,7 +322,7 @@ class Session:
         Raises:
             Unavailable: The supervisor is shutting down, or its agent runtime is down.
         """
-        resumed = await self._port.call(r.ResumeSession(session_id=self.id, fresh=fresh))
+        resumed = await self._ask(r.ResumeSession, "resume", fresh=fresh, setup=setup)
         return await resumed_turns(self._port, resumed.turns)
 
     async def respond(
@@ -345,32 +356,61 @@ class Session:
             rule=rule,
         )
 
-    async def diff(self) -> SessionDiff:
-        """Return all that has changed in its worktree since its base, and change nothing.
+    async def diff(self, *, merged: bool = False) -> SessionDiff:
+        """Return what `merge` would change in the target, and change nothing.
 
         Uncommitted and new files are included, and ignored ones are not.
 
+        Args:
+            merged: Return what its last merge has changed. That works once it is archived, too.
+
         Raises:
-            InvalidRequest: The session has no worktree, or git cannot read it.
+            InvalidRequest: The session has no worktree or no such merge, or git cannot read it.
         """
-        return await self._port.call(r.DiffSession(session_id=self.id))
+        return await self._ask(r.DiffSession, "diff", merged=merged)
 
-    async def merge(self, *, squash: bool = False, message: str | None = None) -> MergeResult:
-        """Commit what is uncommitted in its worktree, and merge its branch into yours.
+    async def merge(
+        self,
+        *,
+        into: str | None = None,
+        squash: bool = False,
+        message: str | None = None,
+        check: str | bool | None = None,
+        fix: bool = False,
+        max_attempts: int | None = None,
+        expect: str | None = None,
+    ) -> MergeResult:
+        """Bring the target into its folder, run its check there, and only then move the target.
 
-        Yours is the one that is now checked out where the session was made. Cancelling this call
-        does not stop the merge.
+        The merge is a turn. Cancelling this call leaves it running; see `cancel`.
 
         Args:
-            squash: Put all the work into one commit on your branch.
-            message: The message of the commits that this makes.
+            into: An existing branch, which is the session's target from now on.
+            squash: Put all the work into one commit, which keeps none of the session's own.
+            message: The message of the commit. The default is the session's title or prompt.
+            check: A shell command, which is the session's check from now on. False runs no check,
+                and lets protected files change.
+            fix: Give a conflict, a hook's refusal or a failed check to the agent, and start over.
+            max_attempts: How many fixes it may be asked for. The default is 3.
+            expect: The `tree` of a `diff`. Any other result is refused. It does not go with `fix`.
 
         Raises:
-            InvalidRequest: The session runs or has no worktree, `HEAD` is detached, local changes
-                are in the way, there would be a conflict, or a hook refuses. Nothing has changed.
-            Unavailable: The supervisor is shutting down.
+            MergeRefused: The target has not moved. Its `reason` and `paths` say why.
+            Unavailable: The supervisor is shutting down. `resume` goes on with the merge.
         """
-        return await self._ask(r.MergeSession, "merge", squash=squash, message=message)
+        queued = await self._ask(
+            r.StartMerge,
+            "merge",
+            into=into,
+            squash=squash,
+            message=message,
+            check=check,
+            fix=fix,
+            max_attempts=max_attempts,
+            expect=expect,
+        )
+        waiting = r.WaitForTurn(session_id=self.id, turn_id=queued.turn_id, text=False, chain=True)
+        return result_of_merge((await self._port.call(waiting)).turn)
 
     async def archive(self, *, force: bool = False) -> r.Removed:
         """Stop the agent and delete the worktree, but keep the session's record and events.
@@ -385,6 +425,7 @@ class Session:
 
         Args:
             force: Cancel its open turns, and discard unsaved or unmerged work in its worktree.
+                Without it, the files that git ignores are kept in the home's trash for seven days.
 
         Returns:
             What was given up, and what had to be left on the session's machine.

@@ -183,18 +183,26 @@ def schema_for(output: Any) -> Json:
     return schemas.schema_of(output, "output")
 
 
-def result_of(turn: TurnInfo, text: str, final_text: str, output: Any = None) -> TurnResult:
-    """The result of a turn that has ended. `output` is as the prompt was given it."""
+def result_of(
+    turn: TurnInfo, text: str, final_text: str, output: Any = None, answered: TurnInfo | None = None
+) -> TurnResult:
+    """The result of a turn that has ended. `output` is as the prompt was given it.
+
+    If `turn` is a merge, `answered` is the turn from which the texts are.
+    """
+    answered = answered or turn
     assert turn.outcome is not None and turn.reason is not None, "the turn is still open"
     return TurnResult(
         outcome=turn.outcome,
         reason=turn.reason,
         error=turn.error,
         text=text,
-        usage=turn.usage,
+        usage=answered.usage,
         final_text=final_text,
         check_passed=turn.check_passed,
-        output=_as_asked(outputs.of(turn, final_text), output) if turn.output_fits else None,
+        output=_as_asked(outputs.of(answered, final_text), output)
+        if answered.output_fits
+        else None,
     )
 
 
@@ -223,7 +231,7 @@ def summary(session: SessionInfo, turn: TurnInfo | None, ended: r.Ended | None) 
             "text": ended.text if ended else "",
             "final_text": ended.final_text if ended else "",
             "output": ended and ended.output,
-            "usage": turn.usage if turn else session.usage,
+            "usage": ((ended and ended.answered) or turn).usage if turn else session.usage,
         }
     )
 

@@ -16,6 +16,7 @@ from kandev_trio.backend.notifier import Notifier
 from kandev_trio.backend.registry import Registry
 from kandev_trio.backend.subscriptions import Subscriptions
 from kandev_trio.backend.tasks import Tasks
+from kandev_trio.backend.trash import Trash
 from kandev_trio.protocol import requests as r
 from kandev_trio.protocol.config import Config
 from kandev_trio.protocol.events import timestamp
@@ -94,6 +95,7 @@ class Boot:
         )
         self.subscriptions = Subscriptions(self.sessions, self.here, store)
         self.worktrees = Worktrees(home)
+        self.trash = Trash(home.trash, store, options.wall_clock)
         self.reclaimer = Reclaimer(store)
         self.id = self.here.boot_id
         self.started_at = self.now()
@@ -137,6 +139,7 @@ class Boot:
         """Remember a client's environment for the session's agents. None changes nothing."""
         if env is not None:
             self.here.set_environment(session.id, env)
+            session.merge_environment = None
             session.apply(transitions.environment_given)
 
     async def publish_outage(self) -> None:

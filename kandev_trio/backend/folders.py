@@ -6,7 +6,7 @@ where `diff` and `merge` read it, and to be released. Every method can simply be
 
 import os
 import shlex
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 
 import trio
@@ -19,11 +19,13 @@ from kandev_trio.protocol.errors import InvalidRequest
 from kandev_trio.protocol.link import Fault, FaultError, Stage
 from kandev_trio.protocol.records import SessionRecord
 from kandev_trio.runtime.runtime import AgentRuntime, LinkDown
-from kandev_trio.session import folder
+from kandev_trio.session import folder, merges
 from kandev_trio.session.state import FolderUse
 from kandev_trio.support.tasks import background
+from kandev_trio.workspace.merging import Merge
 
 _HURRIED_SECONDS = 5
+_MEASURE_SECONDS = 30
 
 
 def folder_of(boot: Boot, session: LiveSession) -> "Folder":
@@ -54,6 +56,10 @@ class Folder:
         """
         return None
 
+    async def breaches(self, runtime: AgentRuntime) -> list[str]:
+        """List the protected files that have changed. Raises InvalidRequest or FaultError."""
+        return []
+
     async def release(self) -> str | None:
         """Delete all that was made for the session. Return what had to be left, if anything."""
         return None
@@ -76,6 +82,8 @@ class WorktreeFolder(Folder):
     async def prepare(self, runtime: AgentRuntime) -> None:
         try:
             await self.check_out()
+            if not self._session.state.is_merging:
+                await self.settle(is_late=True)
         except InvalidRequest as error:
             message = f"the session's worktree cannot be checked out: {error}"
             raise FaultError(Fault(stage=Stage.START, message=message)) from None
@@ -91,6 +99,59 @@ class WorktreeFolder(Folder):
             self._session.apply(
                 folder.worktree_prepared, found.warnings, restored=restored, filled=filled
             )
+
+    async def bring_back_result(self, runtime: AgentRuntime) -> None:
+        if self._session.state.active and not self._session.state.is_merging:
+            await self.measure()
+
+    async def measure(self) -> None:
+        """Bring the session's `work` up to date. If that is cut short, it is unknown."""
+        worktree, found = folder.worktree_of(self._record), None
+        try:
+            with trio.move_on_after(_MEASURE_SECONDS), suppress(InvalidRequest):
+                env = self._boot.environment_of(self._session)
+                found = await self._boot.worktrees.measure(worktree, env)
+        finally:
+            if self._record.worktree and self._session.id in self._boot.sessions.loaded:
+                self._session.apply(folder.measured, found)
+
+    async def breaches(self, runtime: AgentRuntime) -> list[str]:
+        worktree, env = folder.worktree_of(self._record), self._boot.environment_of(self._session)
+        base, here = await self._boot.worktrees.breaches(
+            worktree, env, self._record.settings.protect
+        )
+        return sorted({*here, *await self.breaches_there(runtime, base)})
+
+    async def breaches_there(self, runtime: AgentRuntime, base: str) -> list[str]:
+        """As `breaches`, for the files that a check sees, if those are not the worktree's own."""
+        return []
+
+    @property
+    def merge_environment(self) -> Mapping[str, str] | None:
+        return self._session.merge_environment or self._boot.environment_of(self._session)
+
+    def merge(self) -> Merge:
+        return self._boot.worktrees.merge(folder.worktree_of(self._record), self.merge_environment)
+
+    async def settle(self, *, is_late: bool = False) -> None:
+        """Record a merge that has moved its target, or undo it. Raises InvalidRequest.
+
+        `is_late` says that it broke off some time ago, so a person may have worked here since.
+        """
+        session, merge = self._session, self.merge()
+        if await merge.is_unsettled():
+            if not is_late and folder.worktree_of(self._record).unfetched:
+                await self.bring_back(hurry=True)  # What a check has written, to be undone.
+            landed = await merge.settle(self._boot.options.home.trash if is_late else None)
+            if is_late:
+                self._boot.trash.filled()
+            if landed and landed.plan:
+                session.apply(merges.landed, landed.plan, landed.checkout)
+                await self._boot.store.committed()
+                await merge.forget()
+                return
+        if session.state.is_merging and not session.state.has_landed:
+            session.apply(merges.start_over)
 
     async def release(self) -> str | None:
         env = self._boot.environment_of(self._session)
@@ -134,6 +195,21 @@ class PrivateCopy(WorktreeFolder):
                         await self._fetch(via, is_all=True)
             except InvalidRequest as problem:
                 self._session.apply(folder.fetch_failed, str(problem))
+        if not folder.worktree_of(self._record).unfetched:
+            await super().bring_back_result(runtime)
+        elif self._session.state.active:  # The mirror is not what a check has seen.
+            self._session.apply(folder.measured, None)
+
+    async def breaches_there(self, runtime: AgentRuntime, base: str) -> list[str]:
+        if not (patterns := self._record.settings.protect):
+            return []
+        finding = operations.FindBreaches(
+            copy=copy_name(self._record), patterns=patterns, base=base
+        )
+        try:
+            return list((await runtime.call(finding)).paths)
+        except LinkDown:
+            raise FaultError(link.unreachable(self._location.name, "the link broke")) from None
 
     async def bring_back(self, *, insist: bool = False, hurry: bool = False) -> str | None:
         is_unfetched = folder.worktree_of(self._record).unfetched
@@ -141,7 +217,9 @@ class PrivateCopy(WorktreeFolder):
         if self._record.last_runtime and (insist or is_unfetched or self._at_hand()):
             try:
                 async with self._connected() as runtime, self._hurried_when(lambda: hurry):
-                    await self._fetch(runtime, is_all=not self._session.state.active)
+                    state = self._session.state
+                    is_quiet = not state.active or (state.is_merging and not self._session.command)
+                    await self._fetch(runtime, is_all=is_quiet)
             except FaultError as problem:
                 return f"{may_lack}: {problem}" if is_unfetched else None
             except InvalidRequest as problem:

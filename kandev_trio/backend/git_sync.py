@@ -11,7 +11,7 @@ from kandev_trio.runtime import transfer
 from kandev_trio.runtime.runtime import AgentRuntime
 from kandev_trio.session import folder
 from kandev_trio.support.shutdown import FETCHES
-from kandev_trio.workspace.snapshot import scratch_folder
+from kandev_trio.workspace.git import scratch_folder
 
 
 def copy_name(record: SessionRecord) -> str:
@@ -41,7 +41,7 @@ class GitSync:
             await self.fetch(is_all=True)
         old, new = self._worktree.last_synced, await self._mirror.take_snapshot()
         if new != old:
-            with scratch_folder() as scratch:
+            async with scratch_folder() as scratch:
                 await self._mirror.pack(new, (old.tip, old.tree), scratch / "pack")
                 await transfer.send(self._runtime, scratch / "pack", self._pack)
             update = operations.UpdateCopy(copy=self._copy, old=old, new=new, pack=self._pack)
@@ -61,7 +61,7 @@ class GitSync:
             raise InvalidRequest(
                 "its copy is not there; it was deleted, or the machine has changed"
             )
-        with scratch_folder() as scratch:
+        async with scratch_folder() as scratch:
             if has_changed := packed.snapshot != since:
                 await transfer.fetch(self._runtime, self._pack, scratch / "pack")
                 await self._delete(self._pack)
@@ -79,7 +79,7 @@ class GitSync:
 
     async def _make_copy(self, store: str, commits_there: tuple[str, ...]) -> None:
         mirror, included = self._mirror, f"{self._runtime.id}/{self._session.id}.tar"
-        with scratch_folder() as scratch:
+        async with scratch_folder() as scratch:
             await mirror.pack(
                 wanted := await mirror.take_snapshot(), commits_there, scratch / "pack"
             )

@@ -92,6 +92,8 @@ class LiveSession:
         """The execution of its check or set-up command, while one runs."""
         self.tool_servers: Mapping[str, McpServer] = {}
         """The MCP servers through which its agents call a host program's tools."""
+        self.merge_environment: Mapping[str, str] | None = None
+        """What the client gave for the merge that it has asked for. It is never stored."""
         self.waiting = False
         """Its next turn waits for a slot."""
         self.waiting_reason: str | None = None

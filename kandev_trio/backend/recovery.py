@@ -7,8 +7,9 @@ import trio
 
 from kandev_trio.backend import listeners
 from kandev_trio.backend.boot import Boot
+from kandev_trio.backend.folders import WorktreeFolder
 from kandev_trio.backend.live_session import LiveSession
-from kandev_trio.protocol.errors import Unavailable
+from kandev_trio.protocol.errors import InvalidRequest, Unavailable
 from kandev_trio.protocol.info import DISK_FULL
 from kandev_trio.protocol.packets import START_NUMBER
 from kandev_trio.session import chains, folder, reports, transitions
@@ -17,6 +18,8 @@ from kandev_trio.support.shutdown import AT_ONCE
 from kandev_trio.workspace import worktrees
 
 log = logging.getLogger(__name__)
+
+_SETTLE_SECONDS = 10
 
 
 async def recover(boot: Boot) -> None:
@@ -28,14 +31,17 @@ async def recover(boot: Boot) -> None:
         await boot.store.synced()
     await boot.here.start()
     boot.machines.start()  # After the sweep of the home, which would end its client programs.
+    await _settle_merges(boot)  # Before their turns are closed: one may have landed.
     for session in left_open:
         if session in adopted:
             await _close_what_has_ended(boot, session)
         else:
             session.apply(transitions.recover)
     await _follow_the_home(boot)
+    await _settle_merges(boot)  # Those whose checks have turned out to be over.
     with boot.shutdown.move_on_at(AT_ONCE):
         await boot.store.caught_up()
+    await boot.trash.make_room()
     await boot.here.until_ready()
     for session in left_open:
         for execution in session.executions:
@@ -49,6 +55,8 @@ def open_for_requests(boot: Boot) -> None:
         return
     boot.tasks.start_soon(partial(boot.shutdown.guard, boot.publish_outage))
     boot.tasks.start_soon(boot.reclaimer.run)
+    boot.tasks.start_soon(boot.trash.run)
+    boot.tasks.start_soon(partial(_measure_unknown_work, boot))
     if boot.store.disk_is_full():
         log.error("%s", DISK_FULL)
     elif boot.options.resume_stopped:
@@ -83,6 +91,27 @@ async def _close_what_has_ended(boot: Boot, session: LiveSession) -> None:
             await execution.replay()
     if queue_stops:
         session.apply(transitions.recover, queue_stops)
+
+
+async def _settle_merges(boot: Boot) -> None:
+    """Complete or undo each merge that has broken off. What takes long is left to the next turn."""
+    for path in boot.worktrees.unsettled():
+        for session in map(boot.sessions.load, catalog.mentioning(boot.store, path)):
+            worktree = session.state.record.worktree
+            if worktree and worktree.path == path and not session.state.command_process:
+                try:
+                    with trio.move_on_after(_SETTLE_SECONDS):
+                        await WorktreeFolder(boot, session).settle(is_late=True)
+                except InvalidRequest as problem:
+                    about = session.log_fields()
+                    log.warning("a merge has yet to be undone: %s", problem, extra=about)
+
+
+async def _measure_unknown_work(boot: Boot) -> None:
+    """After a crash or an upgrade. A session that runs is measured when its turn ends."""
+    for session in list(map(boot.sessions.load, catalog.unmeasured(boot.store))):
+        if session.state.record.worktree and not (session.state.queue or session.state.folder_use):
+            await WorktreeFolder(boot, session).measure()
 
 
 async def _follow_the_home(boot: Boot) -> None:

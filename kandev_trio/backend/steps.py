@@ -10,6 +10,7 @@ from kandev_trio.backend.boot import Boot
 from kandev_trio.backend.digest import read_digest
 from kandev_trio.backend.folders import folder_of
 from kandev_trio.backend.live_session import LiveSession
+from kandev_trio.backend.merges import Merger, cannot_check
 from kandev_trio.permissions import policy
 from kandev_trio.protocol import link
 from kandev_trio.protocol.agent import Agent
@@ -19,7 +20,7 @@ from kandev_trio.protocol.records import Placement, Retry, TurnRecord
 from kandev_trio.protocol.values import evolve
 from kandev_trio.runtime.execution import Execution
 from kandev_trio.runtime.runtime import AgentRuntime, LinkDown
-from kandev_trio.session import caps, transitions
+from kandev_trio.session import caps, chains, transitions
 from kandev_trio.session import next_step as steps
 
 log = logging.getLogger(__name__)
@@ -35,6 +36,7 @@ class Steps:
 
     def __init__(self, boot: Boot, session: LiveSession) -> None:
         self.location = boot.location_of(session.state.record)
+        self.merger = Merger(boot, session)
         self._boot = boot
         self._session = session
         self._runtime: AgentRuntime | None = None
@@ -54,7 +56,9 @@ class Steps:
             try:
                 await self._take(steps.next_step(session.state, self._conditions()))
             except FaultError as failure:
-                if session.state.active:
+                if session.state.is_merging:
+                    await self.merger.refuse(cannot_check(failure.fault.message))
+                elif session.state.active:
                     session.apply(transitions.fail_turn, failure.fault)
 
     async def contain(self, bug: Exception) -> None:
@@ -90,6 +94,16 @@ class Steps:
                 session.apply(transitions.begin_turn, session.repository.prompt_of(turn))
             case steps.Prepare():
                 await self._prepare()
+            case steps.FindBreaches():
+                await self._guard()
+            case steps.AdvanceMerge():
+                await self.merger.take_step()
+            case steps.FinishMerge():
+                await self.merger.finish()
+            case steps.RunCommand(command) if session.state.is_merging:
+                assert self._runtime is not None
+                if await self.merger.may_check(self._runtime):
+                    self._run_command(command)
             case steps.RunCommand(command):
                 self._run_command(command)
             case steps.StartAgent():
@@ -133,6 +147,7 @@ class Steps:
         session, location = self._session, self.location
         agent_runtime = session.execution.runtime if session.execution else None
         is_at_work = agent_runtime is not None and session.state.queue[0].started
+        is_at_work = is_at_work and not session.state.is_merging  # That has changed the files.
         try:
             last_id = session.state.record.last_runtime
             runtime = await location.connect(agent_runtime, last_id, session.set_waiting_reason)
@@ -182,10 +197,13 @@ class Steps:
         """It gets the agent's environment, but is an execution of its own, with its own tag."""
         session = self._session
         agent, execution, placement = self._new_execution()
+        env = session.merge_environment if session.state.is_merging else None
         order = link.Run(
             command=command,
             cwd=session.state.record.works_in,
-            env=execution.runtime.transport.environment(agent, self._boot.environment_of(session)),
+            env=execution.runtime.transport.environment(
+                agent, env or self._boot.environment_of(session)
+            ),
             agent=agent,
             tag=execution.tag,
             timeout=self._boot.options.config.check_timeout,
@@ -205,6 +223,15 @@ class Steps:
         has_own = self._boot.environment_of(session) is not None
         placement = runtime.transport.placement(has_client_environment=has_own)
         return agent, self._boot.new_execution(runtime, session.id), placement
+
+    async def _guard(self) -> None:
+        assert self._runtime is not None
+        try:
+            paths = await folder_of(self._boot, self._session).breaches(self._runtime)
+            problem = chains.breach(paths) if paths else None
+        except InvalidRequest as error:  # The agent may have broken its repository.
+            problem = f"the protected files cannot be compared: {error}"
+        self._session.apply(transitions.guarded, problem)
 
     async def _judge_output(self, turn: TurnRecord) -> None:
         session, options = self._session, self._boot.options

@@ -8,8 +8,9 @@ from kandev_trio.protocol.errors import (
     Unavailable,
 )
 from kandev_trio.protocol.info import SessionInfo, TurnInfo
-from kandev_trio.protocol.outcome import FAILED_CHECKS, Outcome, Reason
-from kandev_trio.session.attention import Attention, all_denied, was_given_up
+from kandev_trio.protocol.merges import Refusal
+from kandev_trio.protocol.outcome import FAILED_CHECKS, Outcome, Reason, SessionState
+from kandev_trio.session.attention import Attention, all_denied, has_changed_nothing, was_given_up
 
 DONE = 0
 FAILED = 1
@@ -36,6 +37,9 @@ def for_turn(turn: TurnInfo | None) -> int:
     if turn is None:
         return DONE
     match turn.outcome:
+        case Outcome.COMPLETED if turn.merge and turn.merge.refusal:
+            has_failed = turn.merge.refusal in (Refusal.CHECK_FAILED, Refusal.PROTECTED)
+            return CHECK_STILL_FAILS if has_failed else BAD_USAGE
         case Outcome.COMPLETED if turn.reason in FAILED_CHECKS:
             return CHECK_STILL_FAILS
         case Outcome.COMPLETED if turn.reason == Reason.END_TURN and not all_denied(turn):
@@ -57,4 +61,15 @@ def for_session(session: SessionInfo) -> int:
         return CHECK_STILL_FAILS
     if session.attention == Attention.BUDGET:
         return AT_CAP
-    return CANCELLED if was_given_up(session) else for_turn(session.held_up_by or session.last_turn)
+    if was_given_up(session):
+        return CANCELLED
+    # A merge that a person has asked for leaves the last prompt's outcome standing.
+    is_interrupted = session.state in (SessionState.FAILED, SessionState.STOPPED)
+    earlier = for_turn(session.before_merge) if is_interrupted else DONE
+    return earlier or for_turn(session.held_up_by or session.last_turn) or for_work(session)
+
+
+def for_work(session: SessionInfo) -> int:
+    """For a session whose turns went well: with `--merge`, changing nothing is a failure."""
+    has_nothing = session.auto_merge and session.last_turn and has_changed_nothing(session)
+    return CHECK_STILL_FAILS if has_nothing else DONE

@@ -29,7 +29,7 @@ _VERBS = {
     "review.show": "Say what a session did and cost, and what to type next.",
     "review.logs": "Print a session's transcript.",
     "review.diff": "Print a worktree session's changes, as a patch.",
-    "review.merge": "Merge a worktree session's work into your branch.",
+    "merge.merge": "Check worktree sessions' work, and merge it into their targets.",
     "sessions.resume": "Continue the turns that were stopped or failed.",
     "sessions.wait": "Wait until nothing is queued or running. Exits with the last turn's status.",
     "sessions.cancel": "Cancel the running turn and the queued ones.",

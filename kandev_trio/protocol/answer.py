@@ -83,6 +83,7 @@ class LastAnswer:
 
     def __init__(self) -> None:
         self._earlier = ""
+        self._merge_id: str | None = None
         self._begin_turn()
 
     def _begin_turn(self) -> None:
@@ -102,6 +103,10 @@ class LastAnswer:
 
     def see(self, event: Json) -> None:
         """Take the journal's next event."""
+        if event.get("for_merge"):
+            self._merge_id = event["turn_id"]
+        if self._merge_id and event["turn_id"] == self._merge_id:
+            return
         match event["type"]:
             case MessageChunk.type:
                 if (message_id := event.get("message_id")) != self._id:

@@ -1,7 +1,7 @@
 """The few exceptions that cross our boundaries. Each has a `code`, which names it on the wire."""
 
-from collections.abc import Mapping
-from typing import ClassVar
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar
 
 
 class KandevError(Exception):
@@ -70,6 +70,21 @@ class WouldLoseWork(InvalidRequest):
     reason = "would_lose_work"
 
 
+class MergeRefused(InvalidRequest):
+    """A merge did not happen, and its target has not moved.
+
+    Attributes:
+        reason: `conflict`, `hook`, `check_failed`, `protected`, `changed` (the result is not the
+            tree that was expected), `checkout_busy`, `running` or `other`.
+        paths: The files that conflict, are protected, or are in the way.
+    """
+
+    def __init__(self, message: str, reason: str = "other", paths: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.reason = str(reason)
+        self.paths = tuple(paths)
+
+
 class RuntimeUnavailable(Unavailable):
     """agentctl has died, and no agent can run until the supervisor restarts."""
 
@@ -81,14 +96,18 @@ _KINDS = (InvalidRequest, NoSuchSession, Unavailable, Unsupported, HomeLocked, S
 _BY_CODE: Mapping[str, type[KandevError]] = {error.code: error for error in _KINDS}
 
 
-def error_to_wire(error: KandevError) -> dict[str, str]:
+def error_to_wire(error: KandevError) -> dict[str, Any]:
     """An error as the API sends it."""
-    fields = {"code": error.code, "message": str(error)}
+    fields: dict[str, Any] = {"code": error.code, "message": str(error)}
+    if isinstance(error, MergeRefused):
+        fields["paths"] = list(error.paths)
     return fields | {"reason": error.reason} if error.reason else fields
 
 
-def error_from_wire(fields: Mapping[str, str]) -> KandevError:
+def error_from_wire(fields: Mapping[str, Any]) -> KandevError:
     """Rebuild an error that a daemon sent. An unknown code gives a plain `KandevError`."""
+    if "paths" in fields:
+        return MergeRefused(fields["message"], fields["reason"], fields["paths"])
     error = _BY_CODE.get(fields["code"], KandevError)(fields["message"])
     error.reason = fields.get("reason")
     return error

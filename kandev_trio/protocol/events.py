@@ -151,10 +151,12 @@ class TurnStarted(Event):
 
     Attributes:
         only_checks: This turn runs an earlier turn's check again, and prompts no agent.
+        for_merge: This turn is a merge, or a fix for one. Nothing in it answers a person's prompt.
     """
 
     type = "turn.started"
     only_checks: bool = left_out_if(False)
+    for_merge: bool = left_out_if(False)
 
 
 @value

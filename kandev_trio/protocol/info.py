@@ -7,6 +7,7 @@ import attrs
 from typing_extensions import TypeVar
 
 from kandev_trio.protocol.events import Failure, PermissionRequested, PlanWindow, Usage
+from kandev_trio.protocol.merges import MergeReport, Work
 from kandev_trio.protocol.outcome import Cause, Outcome, SessionState
 from kandev_trio.protocol.settings import VisibleSettings
 from kandev_trio.protocol.values import left_out_if, value
@@ -50,7 +51,7 @@ class TurnInfo:
     empty_answer: bool = False
     """The agent ended it without a word or a tool call."""
     cause: str = Cause.PROMPT.value
-    """`prompt`, `resume`, or for a follow-up `retry`, `check`, `feedback` or `fallback`."""
+    """`prompt`, `resume`, `merge`, or `retry`, `check`, `feedback`, `fallback` or `fix`."""
     follows: str | None = None
     """The id of the turn that it continues."""
     followed_by: str | None = None
@@ -65,6 +66,10 @@ class TurnInfo:
     """The start of the person's prompt that began its work, unless that is `prompt` itself."""
     looping: str | None = None
     """The title of a tool call that the agent has repeated in vain, and has not got past."""
+    merge: MergeReport | None = None
+    """Set if the turn is a merge."""
+    answer_in: str | None = None
+    """For a merge or its fix: the id of the prompt's turn, whose answer still stands."""
 
 
 @value
@@ -172,6 +177,17 @@ class SessionInfo(VisibleSettings):
     """`check_failed` or `invalid_output`, if its last run of turns ended at such a check."""
     link_down: bool = False
     """It is running, and its agent's machine does not answer. The agent may still work."""
+    target: str | None = None
+    """The branch that its work is merged into. With None, that is the one that is checked out."""
+    repository: str | None = None
+    """With a worktree: the git folder that all the repository's checkouts share."""
+    check: str | None = None
+    """The command that its work must pass to be merged."""
+    work: Work | None = None
+    before_merge: TurnInfo | None = None
+    """If `last_turn` is a merge or its fix: the last turn of the latest prompt."""
+    merge_failed: bool = False
+    """Its automatic merge has failed for good, and `resume` tries it again."""
 
 
 @value

@@ -1,9 +1,8 @@
 """A merge as it is ordered, planned and reported, and a session's work at a glance."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from enum import StrEnum, auto
 
-from kandev_trio.protocol.errors import InvalidRequest
 from kandev_trio.protocol.prompts import DEFAULT_ATTEMPTS
 from kandev_trio.protocol.values import value
 
@@ -23,19 +22,58 @@ class Refusal(StrEnum):
     OTHER = auto()
 
 
-class MergeRefused(InvalidRequest):
-    """A merge did not happen, and its target has not moved."""
+class WorkStatus(StrEnum):
+    """The values of `Work.status`."""
 
-    def __init__(self, message: str, reason: str = "other", paths: Iterable[str] = ()) -> None:
-        super().__init__(message)
-        self.reason = str(reason)
-        self.paths = tuple(paths)
+    NONE = auto()
+    UNCHECKED = auto()
+    PASSED = auto()
+    FAILED = auto()
+    CONFLICT = auto()
+    MERGED = auto()
+
+
+@value
+class Work:
+    """A worktree session's work, as of its last turn or merge.
+
+    `status` is `none` if it has changed nothing, and `merged` if its target has all of it.
+    Otherwise it is `conflict` if its last merge met one, `passed` or `failed` if its check has seen
+    exactly these files, and else `unchecked`. `files`, `added` and `removed` count the files and
+    lines that a merge would change, or once it is merged those that the last one did.
+    """
+
+    status: str
+    files: int
+    added: int
+    removed: int
+    commit: str | None
+    """The target's commit after its last merge."""
+
+
+@value
+class MergeReport:
+    """What a merge's turn has come to so far."""
+
+    into: str | None = None
+    has_landed: bool = False
+    """The target has all of the work."""
+    commit: str | None = None
+    """The target's new commit, if it has moved."""
+    checkout: str | None = None
+    refusal: str | None = None
+    """A `Refusal`, which `message` and `paths` explain."""
+    message: str = ""
+    paths: tuple[str, ...] = ()
+    warning: str | None = None
 
 
 @value
 class MergeOrder:
     """What was asked of a merge. It holds for each of its tries, and for the fixes between them."""
 
+    into: str | None = None
+    """None stands for the session's target."""
     squash: bool = False
     message: str | None = None
     checks: bool = True

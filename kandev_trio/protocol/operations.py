@@ -180,8 +180,22 @@ class PackCopy(Operation[Packed]):
 
 
 @value
+class Breaches:
+    paths: tuple[str, ...]
+
+
+@value
+class FindBreaches(Operation[Breaches]):
+    """List the protected files in a copy that differ from the commit `base`."""
+
+    copy: str
+    patterns: tuple[str, ...]
+    base: str
+
+
+@value
 class RemoveCopy(Operation[NoResult]):
     copy: str
 
 
-CopyOperation = InspectCopy | MakeCopy | UpdateCopy | PackCopy | RemoveCopy
+CopyOperation = InspectCopy | MakeCopy | UpdateCopy | PackCopy | FindBreaches | RemoveCopy

@@ -14,6 +14,7 @@ class Reason(StrEnum):
     REFUSAL = auto()
     CHECK_FAILED = auto()
     INVALID_OUTPUT = auto()
+    MERGE_FAILED = auto()
     # Somebody cancelled it.
     USER = auto()
     AGENT = auto()
@@ -45,7 +46,7 @@ HALTS = (Reason.BACKEND_SHUTDOWN, Reason.LEASE_EXPIRED, Reason.MACHINE_SHUTDOWN)
 
 
 class Cause(StrEnum):
-    """Why a turn was queued. All but the first two make it a follow-up."""
+    """Why a turn was queued. All make it a follow-up but the first two, and a person's merge."""
 
     PROMPT = auto()
     RESUME = auto()
@@ -53,6 +54,8 @@ class Cause(StrEnum):
     CHECK = auto()
     FEEDBACK = auto()
     FALLBACK = auto()
+    MERGE = auto()
+    FIX = auto()
 
 
 class By(StrEnum):

@@ -15,6 +15,10 @@ CHECK_AGAIN = "Run the check again: "
 """How the prompt of a turn begins that is only a check. No agent gets it."""
 STOPPED_AT_DENIAL = "You stopped because a request was denied: "
 """How the prompt begins that asks an agent to find another way."""
+MERGE = "Merge the work into its target."
+"""The prompt of a turn that is a merge. No agent gets it."""
+NOT_MERGED = "Your work could not be merged: "
+"""How the prompt begins that asks an agent to fix what has stopped a merge."""
 DEFAULT_ATTEMPTS = 3
 PROMPT_PREVIEW_CHARACTERS = 500
 CONTINUATION = (

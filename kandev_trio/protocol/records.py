@@ -8,6 +8,7 @@ import attrs
 
 from kandev_trio.protocol.events import PlanWindow, Usage
 from kandev_trio.protocol.info import TurnInfo
+from kandev_trio.protocol.merges import Measurement, MergeOrder, MergePlan
 from kandev_trio.protocol.outcome import Reason
 from kandev_trio.protocol.prompts import DEFAULT_ATTEMPTS, Attachment
 from kandev_trio.protocol.settings import Settings
@@ -17,7 +18,10 @@ from kandev_trio.protocol.work import Loss
 
 @value
 class Squash:
-    """The work up to the session's commit `tip` is in every branch that has `commit`."""
+    """The work up to the session's commit `tip` is in every branch that has `commit`.
+
+    Only earlier releases have left such squashes. Now the session's branch follows its target.
+    """
 
     tip: str
     commit: str
@@ -29,6 +33,10 @@ class Snapshot:
 
     tip: str
     tree: str
+    merging: str | None = None
+    """The commit that an open merge is bringing in."""
+    unmerged: str = ""
+    """Its conflicts, as `git ls-files --unmerged -z` lists them, read as Latin-1."""
 
 
 @value
@@ -52,6 +60,10 @@ class Worktree:
     """The commit that the branch began at."""
     git_dir: str
     """The git folder that all the repository's checkouts share. It outlives `repository`."""
+    target: str | None = None
+    """The branch that its work is for. With None, that is whichever is checked out."""
+    is_target_named: bool = False
+    """The person has named it, so it holds whatever is checked out."""
     former_paths: tuple[str, ...] = ()
     """Where it was before its home was moved. Git may still know it by one of these."""
     copied_from: str | None = None
@@ -71,6 +83,35 @@ class Worktree:
     @property
     def last_synced(self) -> Snapshot:
         return self.synced or Snapshot(tip=self.base, tree=self.base)
+
+
+@value
+class Checked:
+    """A check's verdict, with all that it depends on."""
+
+    command: str
+    tree: str
+    passed: bool
+
+
+@value
+class Merged:
+    """A merge that has moved its target, in the repository with this git folder."""
+
+    git_dir: str
+    plan: MergePlan
+
+
+@value
+class WorkRecord:
+    """What is known of a worktree's work. It is kept when the session is archived."""
+
+    measured: Measurement | None = None
+    """None while that is not known."""
+    checked: tuple[Checked, ...] = ()
+    merged: Merged | None = None
+    met_conflict: bool = False
+    """Its last merge did."""
 
 
 @value
@@ -189,6 +230,9 @@ class SessionRecord:
     pending_setup: str | None = None
     """The set-up command, until it has succeeded."""
     there: RemotePaths | None = None
+    work: WorkRecord | None = None
+    check: str | None = None
+    """The latest `until`, or the command that a merge was given."""
 
     # Its processes.
     has_tools: bool = False
@@ -273,10 +317,12 @@ class Attempts:
     """How often it has been resumed unasked after a crash, which it may have caused."""
     denials: int = 0
     """How often its agent has been asked to go on after it gave up at a denial."""
+    fixes: int = 0
+    """How often its agent has been asked to fix what stopped its merge."""
 
     def without_failures(self) -> "Attempts":
         """After a turn that did not fail, its failures are no longer in a row."""
-        return Attempts(checks=self.checks, denials=self.denials)
+        return Attempts(checks=self.checks, denials=self.denials, fixes=self.fixes)
 
 
 class Verdict(StrEnum):
@@ -302,6 +348,8 @@ class Chain:
     """With `INVALID_OUTPUT`: why the last message did not fit."""
     first_turn: int | None = None
     """The number of its first turn, if that is an earlier one."""
+    merge: MergeOrder | None = None
+    """Set from the chain's first merge on: for each try, and each fix between them."""
 
     @property
     def has_failed_check(self) -> bool:
@@ -315,6 +363,8 @@ class TurnKind(StrEnum):
     """It prompts the agent, and then checks the work if its chain has a goal."""
     CHECK = auto()
     """It only runs the check. If that fails, a follow-up prompts the agent."""
+    MERGE = auto()
+    """It takes the work to its target, and needs no agent, no slot and no budget."""
 
 
 @value
@@ -368,6 +418,8 @@ class TurnRecord:
 
         That is so if the agent has never had its prompt, or if only its check can say it is done.
         """
+        if self.chain.merge:
+            return False
         return self.chain.goal.has_check or not (self.started or self.info.continuation)
 
 

@@ -32,6 +32,9 @@ _CHECKS: dict[str, Validator] = {
     **{name: partial(check_setting, name) for name in SETTINGS},
     "after": validation.check_seq,
     "by": partial(validation.check_choice, choices=(By.USER, By.NOBODY)),
+    "check": lambda it, what: (
+        None if isinstance(it, bool) else validation.check_shell_command(it, what)
+    ),
     "command": validation.check_command,
     "env": validation.check_environment,
     "keep_turns": validation.check_amount,
@@ -137,6 +140,8 @@ class Ended:
     text: str
     final_text: str = ""
     output: Json = None
+    answered: TurnInfo | None = None
+    """If `turn` is a merge or its fix: the prompt's turn, from which the texts are."""
 
 
 @value
@@ -176,6 +181,8 @@ class Removed:
     losses: tuple[Loss, ...] = ()
     left: str | None = None
     """What could not be deleted on the session's machine, and why."""
+    trash: str | None = None
+    """The folder that keeps its ignored files for seven days, if it had any."""
 
 
 @value
@@ -289,6 +296,8 @@ class CreateSession(SettingChanges, Request[SessionInfo]):
     worktree: bool = False
     base: str | None = None
     """The branch, tag or commit that the worktree starts from, in place of `HEAD`."""
+    into: str | None = None
+    """Its target, and by default its base. If there is no such branch, it is made."""
     setup: str | None = None
     """A shell command to run in the new worktree, before the agent."""
     request_id: str | None = None
@@ -297,7 +306,7 @@ class CreateSession(SettingChanges, Request[SessionInfo]):
 
     def __attrs_post_init__(self) -> None:
         Request.__attrs_post_init__(self)
-        for name in ("base", "setup"):
+        for name in ("base", "into", "setup"):
             if getattr(self, name) is not None and not self.worktree:
                 raise InvalidRequest(f"{name} needs worktree, which is not given")
 
@@ -358,16 +367,42 @@ class DiffSession(SessionRequest[SessionDiff]):
     nature = Nature.READS | Nature.WAITS
     patch: bool = True
     """False if only the list of files is wanted."""
+    merged: bool = False
+    """Show what its last merge has changed, and not what the next one would."""
 
 
 @value
-class MergeSession(SessionRequest[MergeResult]):
-    action = "session.merge"
-    nature = Nature.WAITS
+class MergeFields:
+    """What both of the requests for a merge take. `Session.merge` explains each."""
+
+    session_id: str
+    into: str | None = None
     squash: bool = False
     message: str | None = None
+    check: str | bool | None = None
+    fix: bool = False
+    max_attempts: int | None = None
+    expect: str | None = None
     env: Mapping[str, str] | None = attrs.field(default=None, repr=False)
-    """The environment of git and its hooks, for this merge only. The default is the session's."""
+    """For this merge's git, hooks and check. The default is the session's environment."""
+    request_id: str | None = None
+    """A repeat of a request with this id gets the first one's merge, and makes no other."""
+
+
+@value
+class MergeSession(MergeFields, Request[MergeResult]):
+    """Merge, and answer when that has happened or been refused."""
+
+    action = "session.merge"
+    nature = Nature.WAITS
+
+
+@value
+class StartMerge(MergeFields, Request[Queued]):
+    """Queue a merge, and answer with its turn, which can be followed and cancelled as any other."""
+
+    action = "session.start_merge"
+    nature = Nature.WAITS | Nature.REPEATABLE
 
 
 @value
@@ -413,6 +448,8 @@ class ResumeSession(SessionRequest[Resumed]):
     action = "session.resume"
     nature = Nature.SYNCS
     fresh: bool = False
+    setup: str | None = None
+    """Takes the place of a set-up command that has failed."""
     env: Mapping[str, str] | None = attrs.field(default=None, repr=False)
 
 

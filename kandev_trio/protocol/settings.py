@@ -49,7 +49,7 @@ class Setting(NamedTuple):
     """All that is declared of one setting, beside its name, type and default."""
 
     flag: str | None = None
-    """As `--flag PLACEHOLDER`. The placeholder also selects how the command line reads it."""
+    """As `--on/--off`, or `--flag PLACEHOLDER`, where that also selects how it is read."""
     help: str = ""
     check: Validator | None = None
     parse: Callable[[Json, str], object] | None = None
@@ -137,6 +137,20 @@ class VisibleSettings:
     deny: tuple[str, ...] = Setting(
         "--deny RULE", "Deny matching requests. Overrides --allow.", check=check_deny_rules
     ).with_default(())
+    auto_merge: bool = Setting(
+        "--merge/--no-merge",
+        "Merge the work once its check has passed, and have the agent fix what stops that.",
+    ).with_default(False)
+    squash: bool = Setting(
+        "--squash/--no-squash",
+        "With --merge: put all the work into one commit.",
+        limits_agent=False,
+    ).with_default(False)
+    protect: tuple[str, ...] = Setting(
+        "--protect PATTERN",
+        "Fail the check if a file that matches this gitignore pattern is changed.",
+        check=validation.check_patterns,
+    ).with_default(())
     machine: str | None = Setting(fixed=True).with_default(None)
 
 
@@ -195,6 +209,9 @@ class SettingChanges:
     max_plan: float | Literal[""] | None = None
     allow: tuple[str, ...] | None = None
     deny: tuple[str, ...] | None = None
+    auto_merge: bool | None = None
+    squash: bool | None = None
+    protect: tuple[str, ...] | None = None
     mcp_servers: Json = attrs.field(default=None, repr=False)
 
 

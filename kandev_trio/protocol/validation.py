@@ -113,6 +113,17 @@ def check_shell_command(command: str, what: str) -> None:
         raise InvalidRequest(f"{what} is too long; the limit is 100 KiB")
 
 
+def check_patterns(patterns: Sequence[str], what: str) -> None:
+    check_size(sum(map(len, patterns)), what, limits.FIELD_CHARACTERS)
+    for pattern in patterns:
+        check_text(pattern, what)
+        if not pattern.strip("/ ") or "\n" in pattern or pattern.startswith(("./", "../")):
+            raise InvalidRequest(
+                f"{what}: {shorten(pattern)!r} can match no file; give a gitignore pattern from "
+                "the top of the repository, such as 'tests/**'"
+            )
+
+
 def check_message(text: str, what: str) -> None:
     if not text.strip():
         raise InvalidRequest(f"{what} is empty")

@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Sequence
 from typing import Protocol
 
-from kandev_trio.protocol.errors import WouldLoseWork
+from kandev_trio.protocol.errors import MergeRefused, Unavailable, WouldLoseWork
 from kandev_trio.protocol.info import TurnInfo
+from kandev_trio.protocol.outcome import Outcome, Reason
 from kandev_trio.protocol.values import value
 
 
@@ -46,16 +47,33 @@ class SessionDiff:
 
 @value
 class MergeResult:
-    """The session's work is now in the branch `into`, which is checked out in `checkout`.
+    """The session's work is now in the branch `into`.
 
-    `commit` is that branch's new tip, or None if it had all of the work already.
+    `commit` is that branch's new tip, or None if it had all of the work already. `checkout` is
+    where the branch is checked out, or None if it is nowhere.
     """
 
     into: str
-    checkout: str
+    checkout: str | None
     commit: str | None
     warning: str | None = None
-    """Why newer work on the session's machine may be missing."""
+    """The session needed attention, files were left out, or work on its machine may be missing."""
+
+
+def result_of_merge(last: TurnInfo) -> MergeResult:
+    """Read the last turn of a merge's chain. Raises MergeRefused, or Unavailable for a stop."""
+    report = last.merge
+    if report and report.has_landed and report.into:
+        return MergeResult(
+            into=report.into, checkout=report.checkout, commit=report.commit, warning=report.warning
+        )
+    if report and report.refusal:
+        raise MergeRefused(report.message, report.refusal, report.paths)
+    what = "the merge" if report else "the agent's fix for the merge"
+    ended = f"{what} has ended {last.outcome} ({last.reason})"
+    if last.outcome is Outcome.STOPPED and last.reason != Reason.BUDGET:
+        raise Unavailable(f"{ended}; a resume goes on with it")
+    raise MergeRefused(f"{ended}: {last.error.message}" if last.error else ended)
 
 
 _LISTED_OF_A_KIND = 20

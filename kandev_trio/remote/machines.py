@@ -30,7 +30,7 @@ from kandev_trio.runtime.runtime import AgentRuntime, LinkDown
 from kandev_trio.support.config_file import ConfigFile
 from kandev_trio.support.home import Home
 from kandev_trio.support.shutdown import AT_ONCE, Shutdown
-from kandev_trio.workspace.snapshot import scratch_folder
+from kandev_trio.workspace.git import scratch_folder
 
 _MARGIN_SECONDS = 60
 """Beyond its lease, after which an agentctl that nobody can ask has certainly ended."""
@@ -177,9 +177,12 @@ class Machines:
         with self.reserved(target := _target_of(record)):
             via = (await self.reach(target, lambda reason: None)).runtime
             await via.call(operations.Sweep(tag=record.tag))
-            with scratch_folder() as scratch, suppress(ValueError):
-                await transfer.fetch(via, f"{record.id}/{operations.LEFTOVERS}", scratch / "left")
-                return Leftovers.decode(await trio.Path(scratch / "left").read_bytes())
+            async with scratch_folder() as scratch:
+                with suppress(ValueError):
+                    await transfer.fetch(
+                        via, f"{record.id}/{operations.LEFTOVERS}", scratch / "left"
+                    )
+                    return Leftovers.decode(await trio.Path(scratch / "left").read_bytes())
         return None
 
     def on_dismissed(self, transport: HostTransport) -> None:

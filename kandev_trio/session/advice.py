@@ -141,7 +141,7 @@ def urgent_step(session: SessionInfo) -> str | None:
         return Suggestion.FOLLOW
     if session.attention == Attention.BUDGET:
         return Suggestion.RAISE_CAP
-    if session.attention in (Attention.CHECK_FAILED, Attention.UNFINISHED):
+    if session.attention in (Attention.MERGE_FAILED, Attention.CHECK_FAILED, Attention.UNFINISHED):
         return Suggestion.RESUME
     if error and error.rule == _REFUSED_SETTINGS:  # A plain `resume` would be refused again.
         return Suggestion.CHANGE_SETTINGS
@@ -196,6 +196,8 @@ def _caps_to_raise(session: SessionInfo) -> list[str]:
 
 def summary(event: Event, session: SessionInfo) -> str:
     """One sentence on an event that calls for a person."""
+    last = session.last_turn
+    merge = last.merge if last and last.id == event.turn_id else None
     match event:
         case PermissionRequested():
             what = f"needs approval for {event.subject}"
@@ -203,6 +205,10 @@ def summary(event: Event, session: SessionInfo) -> str:
             what = f"has been silent for {spell_duration(event.seconds)}"
         case TurnEnded(error=Failure() as error):
             what = f"failed ({error.code}): {error.message}"
+        case TurnEnded(reason=Reason.MERGE_FAILED) if merge:
+            what = f"was not merged: {merge.message}"
+        case TurnEnded() if merge and merge.commit:
+            what = f"is merged into {merge.into}"
         case TurnEnded() if session.attention in _NEEDS:
             what = _NEEDS[session.attention]
         case TurnEnded(reason=Reason.END_TURN):

@@ -3,6 +3,7 @@
 from enum import StrEnum, auto
 
 from kandev_trio.protocol.info import SessionInfo, TurnInfo
+from kandev_trio.protocol.merges import WorkStatus
 from kandev_trio.protocol.outcome import BROKEN_OFF, FAILED_CHECKS, Outcome, Reason, SessionState
 
 
@@ -12,6 +13,7 @@ class Attention(StrEnum):
     APPROVAL = auto()
     FAILED = auto()
     BUDGET = auto()
+    MERGE_FAILED = auto()
     CHECK_FAILED = auto()
     STOPPED = auto()
     UNFINISHED = auto()
@@ -20,6 +22,7 @@ class Attention(StrEnum):
     STALLED = auto()
     DENIED = auto()
     ENDED_EARLY = auto()
+    NO_CHANGES = auto()
     EMPTY_ANSWER = auto()
 
 
@@ -33,9 +36,19 @@ def all_denied(turn: TurnInfo) -> bool:
     return turn.permissions_denied > 0 and not (turn.permissions_allowed or passed_its_checks(turn))
 
 
+def last_prompted(session: SessionInfo) -> TurnInfo | None:
+    """The last turn of its latest prompt. A later merge changes nothing about that."""
+    last = session.last_turn
+    return session.held_up_by or session.before_merge or (None if last and last.merge else last)
+
+
+def has_changed_nothing(session: SessionInfo) -> bool:
+    return session.work is not None and session.work.status == WorkStatus.NONE
+
+
 def was_given_up(session: SessionInfo) -> bool:
     """Whether the person has cancelled its last turn, or the work that this left undone."""
-    last = session.held_up_by or session.last_turn
+    last = last_prompted(session)
     if last is None or session.state is not SessionState.IDLE or session.failed_check:
         return False
     is_cancelled = last.outcome is Outcome.CANCELLED and last.reason == Reason.USER
@@ -49,12 +62,13 @@ def attention(session: SessionInfo, *, stopped_at_cap: bool = False) -> str | No
     """
     # Whoever gave the work up knows that it ended early.
     is_news = session.state is SessionState.IDLE and not was_given_up(session)
-    last = (session.held_up_by or session.last_turn) if is_news else None
+    last = last_prompted(session) if is_news else None
     is_stopped = session.state is SessionState.STOPPED
     applies = {
         Attention.APPROVAL: session.pending_permissions,
         Attention.FAILED: session.state is SessionState.FAILED,
         Attention.BUDGET: (is_stopped or stopped_at_cap) and session.at_cap,
+        Attention.MERGE_FAILED: session.merge_failed,
         Attention.CHECK_FAILED: session.failed_check,
         Attention.STOPPED: is_stopped,
         Attention.UNFINISHED: session.unfinished and not session.open_turns,
@@ -63,6 +77,7 @@ def attention(session: SessionInfo, *, stopped_at_cap: bool = False) -> str | No
         Attention.STALLED: session.stalled,
         Attention.DENIED: last and all_denied(last),
         Attention.ENDED_EARLY: last and last.reason != Reason.END_TURN,
+        Attention.NO_CHANGES: last and last.check_passed and has_changed_nothing(session),
         Attention.EMPTY_ANSWER: last and last.empty_answer and not passed_its_checks(last),
     }
     return next((each.value for each, holds in applies.items() if holds), None)

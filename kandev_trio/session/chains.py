@@ -1,11 +1,14 @@
 """What follows a turn's end: the queue goes on, it stops, or a follow-up is put at its head.
 
-A retry, a failed check, feedback and a fallback are one mechanism. The turn ends with its true
-outcome, and the same commit queues a *follow-up*. A prompt and its follow-ups are a *chain*, of
+A retry, a failed check, feedback, a fallback, an automatic merge and its fixes are one mechanism.
+The turn ends with its true outcome, and the same commit queues a *follow-up*.
+
+A prompt and its follow-ups are a *chain*, of
 which only the last turn counts for the session's state. A chain that was interrupted is taken up in
 the same way, by `resume` or at the next boot.
 """
 
+from collections.abc import Sequence
 from datetime import datetime
 
 import attrs
@@ -13,11 +16,14 @@ import attrs
 from kandev_trio.protocol.config import Config
 from kandev_trio.protocol.events import CheckEnded, Failure, timestamp
 from kandev_trio.protocol.link import Fault, Stage
+from kandev_trio.protocol.merges import MergeOrder, Refusal, listed
 from kandev_trio.protocol.outcome import BROKEN_OFF, HALTS, Cause, Code, Outcome, Reason
 from kandev_trio.protocol.prompts import (
     CHECK_AGAIN,
     CHECK_HAS_FAILED,
     CONTINUATION,
+    MERGE,
+    NOT_MERGED,
     OUTPUT_IS_INVALID,
     STOPPED_AT_DENIAL,
 )
@@ -25,6 +31,7 @@ from kandev_trio.protocol.records import (
     Attempts,
     Chain,
     ConversationRecord,
+    Goal,
     PromptRecord,
     Retry,
     SessionRecord,
@@ -56,6 +63,14 @@ _ADVICE = {
     Stage.HUNG: "Your last process was ended, because {}. Do not wait for that in the same way.",
     Stage.LOOP: "You were interrupted, because {}. Do not repeat it: try another approach.",
 }
+_FIXES: dict[str | None, str] = {
+    Refusal.CONFLICT: "Resolve each conflict so that both sides' changes keep their purpose, and "
+    "leave no conflict markers. Stage with `git add` or `git rm` any file that has none, such as a "
+    "binary or a deleted one. Do not abort the merge; it will be committed for you.",
+    Refusal.HOOK: "Fix the cause in the files. Do not bypass or change the hook.",
+    Refusal.CHECK_FAILED: "Those changes are in your folder now. Fix the cause, so that it passes.",
+    Refusal.PROTECTED: "",  # The refusal says what to do.
+}
 _RETRIED_HALTS = (Reason.LEASE_EXPIRED, Reason.MACHINE_SHUTDOWN)
 _CRASHES = (Reason.BACKEND_CRASH, Reason.AGENTCTL_EXITED)
 
@@ -83,6 +98,8 @@ class End:
         """Whether a resume would have something to do, if no follow-up came."""
         chain = self.turn.chain
         is_short = chain.goal.has_check and chain.verdict is not Verdict.PASSED
+        if chain.merge:  # A person who has asked for a merge has been told of its refusal.
+            is_short = chain.merge.is_automatic and self.reason != Reason.END_TURN
         return self.outcome in BROKEN_OFF or (is_short and self.reason != Reason.USER)
 
     @property
@@ -120,6 +137,10 @@ class Remedies:
     has_fallback: bool = False
     has_new_cap: bool = False
     """Its agent process has an outdated cap, and the present one is not reached."""
+    merge: MergeOrder | None = None
+    """The automatic merge that is due if this turn has done its work."""
+    check: str | None = None
+    """The session's check."""
     postponed: Retry | None = None
     """The fallback has failed to begin, so the retry of the agent before it is due after all."""
     now: float = 0
@@ -135,11 +156,13 @@ def after_turn(end: End, remedies: Remedies) -> NextTurn | StopQueue | None:
     """
     if end.prompt and (then := _correction(end, end.prompt) or _new_try(end, end.prompt, remedies)):
         return then
+    if end.prompt and (then := _merge_or_fix(end, end.prompt, remedies)):
+        return then
     if end.halted or end.reason in (Reason.AGENTCTL_EXITED, Reason.BUDGET):
         return StopQueue(Reason(end.reason))
     # Whatever else has stopped this turn, such as a shutdown, stops the others itself.
     is_own_trouble = end.outcome is not Outcome.STOPPED or end.reason == Reason.RETRY_EXPIRED
-    if end.leaves_work_undone and is_own_trouble:
+    if end.leaves_work_undone and is_own_trouble and end.turn.kind is not TurnKind.MERGE:
         return StopQueue(Reason.EARLIER_TURN_FAILED)
     return None
 
@@ -183,6 +206,48 @@ def _new_try(end: End, prompt: PromptRecord, remedies: Remedies) -> NextTurn | N
         text = f"{again.prompt.text}\n\n{advice.format(end.fault.message)}"
         again = attrs.evolve(again, prompt=evolve(again.prompt, text=text))
     return attrs.evolve(again, retry=retry, starts_afresh=end.reason in _NEED_NEW_CONVERSATION)
+
+
+# Merges.
+
+
+def wants_fix(chain: Chain, refusal: str | None) -> bool:
+    """Whether the agent is to be asked to remove this cause of a refusal."""
+    order = chain.merge
+    return (
+        bool(order and order.fix and chain.attempts.fixes < order.max_attempts)
+        and refusal in _FIXES
+    )
+
+
+def _merge_or_fix(end: End, prompt: PromptRecord, remedies: Remedies) -> NextTurn | None:
+    """A merge follows work that is done, or a fix. A fix follows a merge that was refused."""
+    turn, report = end.turn, end.turn.info.merge
+    if end.outcome is not Outcome.COMPLETED:
+        return None
+    attempts = turn.chain.attempts.without_failures()
+    if report and wants_fix(turn.chain, report.refusal):
+        words = f"{NOT_MERGED}{report.message}\n\n{_FIXES[report.refusal]}".rstrip()
+        if end.check:
+            words += f"\n\nThe check is:\n\n{remedies.check}\n\n{_output_of(end.check)}"
+        attempts = evolve(attempts, fixes=attempts.fixes + 1)
+        return _next_turn(turn, _reworded(prompt, words), Cause.FIX, attempts)
+    order = turn.chain.merge or remedies.merge
+    if report or order is None or end.reason != Reason.END_TURN:
+        return None
+    # The prompt's goal has been met. Only its timeout goes on, for the fixes.
+    goal, attempts = Goal(timeout=turn.chain.goal.timeout), Attempts(fixes=attempts.fixes)
+    chain = Chain(goal=goal, attempts=attempts, first_turn=turn.place, merge=order)
+    prompt = _reworded(prompt, MERGE)
+    return NextTurn(
+        prompt=prompt, chain=chain, kind=TurnKind.MERGE, cause=Cause.MERGE, follows=turn
+    )
+
+
+def breach(paths: Sequence[str]) -> str:
+    """Words for the agent, and for a person, on protected files that have changed."""
+    advice = "put them back as they were, and delete any that are new"
+    return f"these files are protected, so {advice}:{listed(paths)}"
 
 
 # Retries.
@@ -276,6 +341,8 @@ def _take_up(turn: TurnRecord, prompt: PromptRecord, cause: Cause, attempts: Att
     the agent's part was done, only the check is left.
     """
     kind, chain = turn.kind, turn.chain
+    if kind is TurnKind.MERGE:
+        return attrs.evolve(_next_turn(turn, prompt, cause, attempts), kind=kind, cause=Cause.MERGE)
     if prompt.attachments:
         prompt = evolve(prompt, attachments_from=prompt.attachments_from or turn.number)
     if chain.verdict is Verdict.INVALID_OUTPUT:  # Nothing but another answer can change that.
@@ -296,7 +363,9 @@ def _next_turn(
 ) -> NextTurn:
     """A follow-up keeps its prompt's place in the queue. A resumed turn gets a new one."""
     first_turn = None if cause is Cause.RESUME else turn.place
-    chain = Chain(goal=turn.chain.goal, attempts=attempts, first_turn=first_turn)
+    chain = Chain(
+        goal=turn.chain.goal, attempts=attempts, first_turn=first_turn, merge=turn.chain.merge
+    )
     return NextTurn(prompt=prompt, chain=chain, cause=cause, follows=turn)
 
 
@@ -321,7 +390,15 @@ def as_sent(
 
 def is_our_own(title: str) -> bool:
     """Some agents title a conversation with the start of its latest prompt, which may be ours."""
-    ours = (CONTINUATION, CHECK_HAS_FAILED, OUTPUT_IS_INVALID, STOPPED_AT_DENIAL, CHECK_AGAIN)
+    ours = (
+        CONTINUATION,
+        CHECK_HAS_FAILED,
+        OUTPUT_IS_INVALID,
+        STOPPED_AT_DENIAL,
+        CHECK_AGAIN,
+        MERGE,
+        NOT_MERGED,
+    )
     starts = tuple(words[:_TITLE_CHARACTERS_COMPARED] for words in ours)
     return title.startswith((*starts, "<instructions>", "<recap>"))
 
@@ -340,8 +417,12 @@ def _complaint(chain: Chain, check: CheckEnded | None) -> str:
     """The prompt that gives the agent a failed `check`, or else its invalid output."""
     if check is None:
         return f"{OUTPUT_IS_INVALID}{chain.output_problem}. Answer again, with only the JSON."
-    output = f"Its output ends:\n\n{check.output}" if check.output else "It printed nothing."
+    output = _output_of(check)
     return (
         f"{CHECK_HAS_FAILED}{how_it_failed(check.exit_status)}. Fix the cause, so that it passes."
         f"\n\nThe check is:\n\n{chain.goal.until}\n\n{output}"
     )
+
+
+def _output_of(check: CheckEnded) -> str:
+    return f"Its output ends:\n\n{check.output}" if check.output else "It printed nothing."

@@ -213,4 +213,8 @@ class Draft:
         state.queue = tuple(turn if each.number == turn.number else each for each in state.queue)
         if last is None or (last.place, last.number) <= (turn.place, turn.number):
             state.last_turn = turn
+        last = state.last_prompted
+        is_later = last is None or (last.place, last.number) <= (turn.place, turn.number)
+        if is_later and not turn.chain.merge:
+            state.last_prompted = turn
         return turn

@@ -1,4 +1,4 @@
-"""The transitions that concern a session's files: its worktree, a private copy, merge and removal.
+"""The transitions that concern a session's files: its worktree, a private copy, and removal.
 
 A *private copy* is the agent's own repository, where it cannot use the person's. The session's
 worktree is then only a *mirror* of that copy, and `Worktree.synced` is what both last had.
@@ -8,11 +8,12 @@ from collections.abc import Sequence
 
 from kandev_trio.protocol.errors import InvalidRequest
 from kandev_trio.protocol.events import AgentNotice
+from kandev_trio.protocol.merges import Measurement
 from kandev_trio.protocol.outcome import Reason
-from kandev_trio.protocol.records import RemotePaths, SessionRecord, Snapshot, Squash, Worktree
+from kandev_trio.protocol.records import RemotePaths, SessionRecord, Snapshot, Worktree
 from kandev_trio.protocol.values import evolve
 from kandev_trio.protocol.work import Loss
-from kandev_trio.session import agent_process
+from kandev_trio.session import agent_process, work
 from kandev_trio.session.draft import Draft
 from kandev_trio.session.state import FolderUse
 
@@ -54,6 +55,21 @@ def tell_warnings(draft: Draft) -> None:
         for warning in worktree.warnings:
             draft.emit(AgentNotice(code="worktree", message=warning), draft.head)
         _save(draft, evolve(worktree, warnings=()))
+
+
+def measured(draft: Draft, found: Measurement | None) -> None:
+    """Git has said how the work stands, or with None it could not."""
+    draft.record = work.with_measurement(draft.record, found)
+
+
+def replace_setup(draft: Draft, command: str) -> None:
+    """Correct a set-up command that has not succeeded."""
+    worktree = worktree_of(draft.record)
+    if draft.record.pending_setup is None or draft.state.active:
+        raise InvalidRequest(f"{draft.record.name} has no failed setup command to replace")
+    draft.record = evolve(
+        draft.record, worktree=evolve(worktree, setup=command), pending_setup=command
+    )
 
 
 def relocated(draft: Draft, record: SessionRecord) -> None:
@@ -106,31 +122,23 @@ def fetch_failed(draft: Draft, problem: str) -> None:
     draft.emit(AgentNotice(code="worktree", message=message), draft.state.active_turn)
 
 
-# A merge or a removal. Each has the folder to itself, from `occupy` until `vacate`.
+# A removal. It has the folder to itself, from `occupy` until `vacate`.
 
 
 def check_is_free(draft: Draft) -> None:
-    """Raise InvalidRequest if a merge or a removal has the folder."""
+    """Raise InvalidRequest if a removal has the folder."""
     if draft.state.folder_use:
         raise InvalidRequest(f"{draft.record.name} is being {draft.state.folder_use}")
 
 
 def occupy(draft: Draft, use: FolderUse) -> None:
-    """Take no more turns, so that what is checked stays true until it is merged or deleted."""
+    """Take no more turns, so that what is checked stays true until it is deleted."""
     check_is_free(draft)
-    if use is FolderUse.MERGED and draft.state.queue:
-        raise InvalidRequest(f"{draft.record.name} is running; wait for it, or cancel it")
     draft.state.folder_use = use
 
 
 def vacate(draft: Draft) -> None:
     draft.state.folder_use = None
-
-
-def squashing(draft: Draft, squash: Squash) -> None:
-    """Git keeps no trace of which commits a squash stands for, so the session does."""
-    worktree = worktree_of(draft.record)
-    _save(draft, evolve(worktree, squashes=(*worktree.squashes, squash)))
 
 
 def archive(draft: Draft) -> None:

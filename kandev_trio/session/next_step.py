@@ -7,7 +7,16 @@ import attrs
 from kandev_trio.protocol.records import Retry, TurnRecord
 from kandev_trio.session import transitions
 from kandev_trio.session.draft import Draft
-from kandev_trio.session.state import AtCommand, Judging, Preparing, Starting, State
+from kandev_trio.session.state import (
+    AtCommand,
+    Guarding,
+    Judging,
+    Landing,
+    Merging,
+    Preparing,
+    Starting,
+    State,
+)
 
 
 @attrs.frozen
@@ -69,6 +78,21 @@ class JudgeOutput:
 
 
 @attrs.frozen
+class FindBreaches:
+    """Compare the protected files with the merge base."""
+
+
+@attrs.frozen
+class AdvanceMerge:
+    """Bring the target in, or move it."""
+
+
+@attrs.frozen
+class FinishMerge:
+    """End a merge that has landed or was cancelled, once nothing of it is half done."""
+
+
+@attrs.frozen
 class Wait:
     """Wait for the session to change, or for its next deadline."""
 
@@ -83,6 +107,9 @@ Step = (
     | GivePrompt
     | MeetDeadline
     | JudgeOutput
+    | FindBreaches
+    | AdvanceMerge
+    | FinishMerge
     | Wait
 )
 
@@ -102,9 +129,14 @@ class Conditions:
 
 def next_step(state: State, now: Conditions) -> Step:
     """The first line that applies wins."""
+    is_merge_over = state.is_merging and (state.has_landed or state.queue[0].cancel)
+    if is_merge_over and not state.command_process:
+        return FinishMerge()
+    if isinstance(state.phase, Merging | Landing):
+        return AdvanceMerge()
     if start := _what_to_start(state):
         return start if now.is_prepared else Prepare()
-    if state.queue and not state.active and now.runtime_is_lost:
+    if state.queue and not state.active and now.runtime_is_lost and not state.is_merge_next:
         return Apply(transitions.runtime_lost)
     if now.is_due:
         return MeetDeadline()
@@ -123,6 +155,8 @@ def _what_to_start(state: State) -> Step | None:
     match state.phase:
         case Preparing():
             return Prepare()
+        case Guarding():
+            return FindBreaches()
         case AtCommand(command=command, process=None):
             return RunCommand(command)
         case Starting() if state.agent is None:

@@ -15,9 +15,16 @@ from kandev_trio.protocol.masking import mask
 from kandev_trio.protocol.outcome import By, Code, Reason
 from kandev_trio.protocol.packets import Packet
 from kandev_trio.protocol.values import evolve
-from kandev_trio.session import agent_process, approvals, chains, metering, turns
+from kandev_trio.session import agent_process, approvals, chains, merges, metering, turns
 from kandev_trio.session.draft import Abort, Draft, KillCommand, LogStart, Notify
-from kandev_trio.session.state import AtCommand, Checking, Contact, Prompted, still_open
+from kandev_trio.session.state import (
+    AtCommand,
+    Checking,
+    CheckingMerge,
+    Contact,
+    Prompted,
+    still_open,
+)
 from kandev_trio.session.turns import Facts
 
 # About what the journal adds to each event: its number, session, turn and time.
@@ -98,7 +105,13 @@ def command_gone(
     if not draft.state.command_process:
         return  # Its turn has ended without waiting for it, as in a shutdown.
     turn, facts = draft.head, Facts(shutting_down=shutting_down)
-    if ran is None or shutting_down or turn.cancel:
+    phase = draft.active.phase
+    if isinstance(phase, CheckingMerge) and not shutting_down and (ran or turn.cancel):
+        ended = e.CheckEnded(exit_status=None, interrupted=True)
+        if ran and not turn.cancel:
+            ended = e.CheckEnded(exit_status=ran.exit_status, output=ran.output)
+        merges.on_checked(draft, phase, ended)
+    elif ran is None or shutting_down or turn.cancel:
         if fault and fault.stage is Stage.RUNTIME:
             facts = evolve(facts, stopped_by=Reason.AGENTCTL_EXITED)
         turns.end(draft, turn, facts, fault)

@@ -3,7 +3,9 @@
 A session has a queue of turns, and at most one agent process. The head of the queue is *active*
 once it has a slot, and then goes through these phases. It can end in any of them.
 
-    Preparing -> [SettingUp] -> Starting -> Prompted -> [Judging] -> [Checking]
+    Preparing -> [SettingUp] -> Starting -> Prompted -> [Judging] -> [Guarding] -> [Checking]
+
+A merge has phases of its own: see `session.merges`.
 
 Phases are data, not places in a coroutine, because a kept turn goes on from the store in another
 process. All deadlines here are on `Context.clock`.
@@ -20,13 +22,26 @@ from kandev_trio.agents.presets import recognise
 from kandev_trio.protocol import link
 from kandev_trio.protocol.agent import Agent
 from kandev_trio.protocol.config import Config
-from kandev_trio.protocol.events import FINAL_TOOL_STATUSES, PermissionRequested, timestamp
+from kandev_trio.protocol.events import (
+    FINAL_TOOL_STATUSES,
+    CheckEnded,
+    PermissionRequested,
+    timestamp,
+)
 from kandev_trio.protocol.info import SessionInfo, TurnInfo
+from kandev_trio.protocol.merges import MergePlan
 from kandev_trio.protocol.outcome import BROKEN_OFF, Reason, SessionState
 from kandev_trio.protocol.packets import Command
-from kandev_trio.protocol.records import Placement, PromptRecord, Retry, SessionRecord, TurnRecord
+from kandev_trio.protocol.records import (
+    Placement,
+    PromptRecord,
+    Retry,
+    SessionRecord,
+    TurnKind,
+    TurnRecord,
+)
 from kandev_trio.protocol.values import Json, evolve, value
-from kandev_trio.session import caps, chains
+from kandev_trio.session import caps, chains, work
 from kandev_trio.session.attention import attention
 
 # An idle agent in a Slurm job holds CPUs that other jobs wait for.
@@ -93,7 +108,43 @@ class Checking(AtCommand):
     """The agent's part is done, and the `until` command runs."""
 
 
-Phase = Preparing | SettingUp | Starting | Prompted | Judging | Checking
+@value
+class Guarding:
+    """The protected files are being compared, before the `until` command may run."""
+
+
+@value
+class Merging:
+    """The target is being brought into the session's folder, and its next commit made."""
+
+
+@value
+class CheckingMerge(Checking):
+    """The session's check runs on the merged files."""
+
+    plan: MergePlan
+
+
+@value
+class Landing:
+    """What the check has written is undone, and unless it has failed, the target is moved."""
+
+    plan: MergePlan
+    failed_check: CheckEnded | None = None
+
+
+Phase = (
+    Preparing
+    | SettingUp
+    | Starting
+    | Prompted
+    | Judging
+    | Guarding
+    | Checking
+    | Merging
+    | CheckingMerge
+    | Landing
+)
 
 
 @value
@@ -177,7 +228,6 @@ class LastDenial:
 class FolderUse(StrEnum):
     """What a request is doing to a session, for which it needs the folder to itself."""
 
-    MERGED = auto()
     REMOVED = auto()
 
 
@@ -195,6 +245,8 @@ class State:
     """The head of the queue is a retry whose time has not come, so it wants no slot."""
     active: Active | None = None
     last_turn: TurnRecord | None = None
+    last_prompted: TurnRecord | None = None
+    """The last turn that is neither a merge nor its fix. Its answer and its outcome still stand."""
     interrupted: tuple[TurnRecord, ...] = ()
     """The turns that `awaits_resume` marks, in order. Those of earlier runs are all unfinished."""
     agent: AgentState | None = None
@@ -239,7 +291,22 @@ class State:
 
     @property
     def wants_slot(self) -> bool:
-        return bool(self.queue) and not self.retry_waits
+        return bool(self.queue) and not (self.retry_waits or self.is_merge_next)
+
+    @property
+    def is_merge_next(self) -> bool:
+        """Whether the head of the queue is a merge, active or not."""
+        return bool(self.queue) and self.queue[0].kind is TurnKind.MERGE
+
+    @property
+    def is_merging(self) -> bool:
+        return self.active is not None and self.is_merge_next
+
+    @property
+    def has_landed(self) -> bool:
+        """Whether the active turn is a merge that has happened, whatever may end the turn now."""
+        report = self.queue[0].info.merge if self.active else None
+        return report is not None and report.has_landed
 
     @property
     def depends_on_agent(self) -> bool:
@@ -252,7 +319,9 @@ class State:
     @property
     def unsent(self) -> tuple[TurnInfo, ...]:
         """The prompts that `resume` would send as they are."""
-        return tuple(turn.info for turn in self.interrupted if not turn.started)
+        return tuple(
+            turn.info for turn in self.interrupted if not (turn.started or turn.chain.merge)
+        )
 
     @property
     def left_by_last_run(self) -> tuple[TurnRecord, ...]:
@@ -334,6 +403,7 @@ class State:
         is_held_up = any(turn.info.reason == Reason.EARLIER_TURN_FAILED for turn in left)
         held_up_by = left[0] if is_held_up and left[0].chain.goal.has_check else None
         reached = caps.reached(record, config, wall)
+        before_merge = self.last_prompted if self.last_turn and self.last_turn.chain.merge else None
         info = SessionInfo(
             id=record.id,
             name=record.name,
@@ -371,6 +441,12 @@ class State:
             held_up_by=held_up_by.info if held_up_by else outlasted,
             failed_check=next((t.info.reason for t in left if t.chain.has_failed_check), None),
             task=record.task,
+            target=record.worktree.target if record.worktree else None,
+            repository=record.worktree.git_dir if record.worktree else None,
+            check=record.check,
+            work=work.describe(record),
+            before_merge=before_merge.info if before_merge else None,
+            merge_failed=any(t.chain.merge and t.info.outcome not in BROKEN_OFF for t in left),
             **record.settings.visible(),
         )
         need = attention(info, stopped_at_cap=record.stopped_at_cap)

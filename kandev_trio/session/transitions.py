@@ -41,9 +41,12 @@ from kandev_trio.session.state import (
     AgentState,
     AtCommand,
     Checking,
+    CheckingMerge,
     CommandProcess,
     FolderUse,
+    Guarding,
     Judging,
+    Merging,
     Preparing,
     Prompted,
     Starting,
@@ -69,13 +72,16 @@ def prompt(
     draft: Draft, new: PromptRecord, goal: Goal, request_id: str | None = None
 ) -> TurnRecord:
     """Queue a prompt, and return its turn. The prompts that are unfinished stay so."""
-    _admit_turns(draft)
+    admit_turns(draft)
     if len(draft.state.queue) > limits.QUEUED_TURNS:
         raise InvalidRequest(
             f"the session has {limits.QUEUED_TURNS} turns queued, which is the limit"
         )
     if not draft.state.queue:
         draft.record = evolve(draft.record, missed_permissions=0)
+    draft.record = evolve(draft.record, check=goal.until or draft.record.check)
+    if draft.record.settings.auto_merge and not draft.record.check:
+        raise InvalidRequest("auto_merge needs a check, and the session has none; give until")
     draft.record = evolve(draft.record, task=new.text[:PROMPT_PREVIEW_CHARACTERS])
     unfinished.take_over(draft)
     return turns.enqueue(draft, NextTurn(prompt=new, chain=Chain(goal=goal), request_id=request_id))
@@ -90,6 +96,10 @@ def interrupt(draft: Draft, feedback: Feedback, goal: Goal | None = None) -> Tur
     turn = draft.state.active_turn
     if not (turn and turn.started and turn.cancel in (None, Reason.FEEDBACK)):
         return None
+    if draft.state.is_merging:  # There is no agent to interrupt.
+        return None
+    if goal and goal.until:
+        draft.record = evolve(draft.record, check=goal.until)
     if earlier := turn.feedback:  # The agent has yet to stop for the last one.
         if set(feedback.request_ids) & set(earlier.request_ids):
             return turn
@@ -112,7 +122,7 @@ def resume(draft: Draft, again: Sequence[NextTurn], *, fresh: bool) -> list[Turn
     With `fresh`, a session in which no turn runs goes on in a new conversation in any case.
     """
     state, hurried = draft.state, list[TurnRecord]()
-    _admit_turns(draft)
+    admit_turns(draft)
     if fresh and (state.waiting_retry or not state.queue):
         agent_process.leave_conversation(draft, with_recap=bool(again or state.queue))
     if state.waiting_retry:
@@ -194,7 +204,7 @@ def respond(
     if rule is not None:
         approvals.keep_rule(draft, rule, allows=allows)
     if message and not interrupt(draft, Feedback(text=message)):  # It asked outside a turn.
-        _admit_turns(draft)
+        admit_turns(draft)
         unfinished.take_over(draft)
         turns.enqueue(draft, NextTurn(prompt=PromptRecord(text=message), cause=Cause.FEEDBACK))
 
@@ -205,6 +215,8 @@ def change_settings(draft: Draft, settings: Settings) -> None:
     before = draft.record.settings
     draft.record = evolve(draft.record, settings=settings)
     _check_name_of_tools(draft)
+    if before.auto_merge and not settings.auto_merge:
+        unfinished.drop_merges(draft)
     if settings.need_another_agent_than(before):
         if draft.state.agent and not draft.agent.is_replaceable:
             raise InvalidRequest(
@@ -253,6 +265,9 @@ def begin_turn(draft: Draft, its_prompt: PromptRecord) -> None:
     """The head of the queue has a slot."""
     draft.active = Active(prompt=its_prompt, phase=Preparing())
     draft.state.stored_bytes = 0
+    if draft.state.is_merging:  # It needs a runtime only if it comes to a check.
+        draft.enter(Merging())
+        turns.start(draft)
     folder.tell_warnings(draft)
 
 
@@ -264,7 +279,8 @@ def connected(draft: Draft, runtime_id: str) -> None:
 def prepared(draft: Draft) -> None:
     """The active turn's runtime and folder are ready: at last, or again after a broken link."""
     folder.tell_warnings(draft)
-    if not draft.head.started:
+    needs_setup = isinstance(draft.active.phase, CheckingMerge) and draft.record.pending_setup
+    if needs_setup or not draft.head.started:
         turns.begin_work(draft)
 
 
@@ -340,6 +356,12 @@ def output_judged(draft: Draft, problem: str | None) -> None:
         turns.on_judged(draft, problem)
 
 
+def guarded(draft: Draft, problem: str | None) -> None:
+    """The protected files have been compared, unless the turn has ended meanwhile."""
+    if isinstance(draft.state.phase, Guarding) and not draft.context.shutting_down:
+        turns.on_guarded(draft, problem)
+
+
 def command_starting(draft: Draft, execution_id: str, placement: Placement) -> None:
     """The active turn's set-up command or check is being started."""
     phase, turn = draft.active.phase, draft.head
@@ -350,7 +372,8 @@ def command_starting(draft: Draft, execution_id: str, placement: Placement) -> N
     if phase.is_announced:
         return
     if isinstance(phase, Checking):
-        attempt = turn.chain.attempts.checks + 1
+        attempts = turn.chain.attempts
+        attempt = (attempts.fixes if isinstance(phase, CheckingMerge) else attempts.checks) + 1
         draft.emit(e.CheckStarted(command=phase.command, attempt=attempt), turn)
     else:
         draft.emit(e.AgentNotice(code="setup", message=f"setting up: {phase.command}"), turn)
@@ -436,6 +459,8 @@ def recover(draft: Draft, reason: Reason = Reason.BACKEND_CRASH) -> None:
     if (retry := draft.state.waiting_retry) and retry.code == reason:
         return  # It is the retry after this very end.
     approvals.cancel_all(draft, reason)
+    if draft.state.active and draft.record.worktree and not draft.state.has_landed:
+        folder.measured(draft, None)
     turns.end_all(draft, Facts(stopped_by=reason))
     agent_process.forget(draft, reason)
 
@@ -448,7 +473,7 @@ def _admit(draft: Draft) -> None:
         raise Unavailable("the supervisor is shutting down")
 
 
-def _admit_turns(draft: Draft) -> None:
+def admit_turns(draft: Draft) -> None:
     if draft.record.archived:
         raise InvalidRequest(f"{draft.record.name} is archived, and takes no prompts")
     folder.check_is_free(draft)

@@ -9,14 +9,23 @@ from kandev_trio.permissions.policy import Answer
 from kandev_trio.protocol import events as e
 from kandev_trio.protocol.info import TurnInfo
 from kandev_trio.protocol.link import Fault, Stage
+from kandev_trio.protocol.merges import MergeOrder, MergeReport
 from kandev_trio.protocol.outcome import By, Cause, Code, Outcome, Reason
 from kandev_trio.protocol.prompts import PROMPT_PREVIEW_CHARACTERS
 from kandev_trio.protocol.records import TurnKind, TurnRecord, Verdict
 from kandev_trio.protocol.values import evolve, value
-from kandev_trio.session import agent_process, approvals, caps, chains, fallback, unfinished
+from kandev_trio.session import agent_process, approvals, caps, chains, fallback, unfinished, work
 from kandev_trio.session.chains import End, NextTurn
 from kandev_trio.session.draft import Draft, FinishTurn, KillCommand, Notify
-from kandev_trio.session.state import Checking, Judging, Prompted, SettingUp, Starting
+from kandev_trio.session.state import (
+    Checking,
+    Guarding,
+    Judging,
+    Merging,
+    Prompted,
+    SettingUp,
+    Starting,
+)
 
 CANCEL_SECONDS = 3.0
 AGENT_CANCELLED = "cancelled"
@@ -70,7 +79,8 @@ def enqueue(draft: Draft, new: NextTurn, name: tuple[int, str] | None = None) ->
     """
     state, text, is_follow_up = draft.state, new.prompt.text, new.chain.first_turn is not None
     run = state.last_turn.run if state.last_turn else 0
-    if not (state.queue or is_follow_up):
+    # A merge joins the last run, so that whatever that has left still decides the session's state.
+    if not (state.queue or is_follow_up or (new.chain.merge and not new.follows)):
         run += 1
     number, turn_id = name or draft.context.name_turn()
     cause, follows = new.cause.value, new.follows.id if new.follows else None
@@ -86,6 +96,8 @@ def enqueue(draft: Draft, new: NextTurn, name: tuple[int, str] | None = None) ->
         cause=cause,
         follows=follows,
         task=task and task[:PROMPT_PREVIEW_CHARACTERS],
+        merge=MergeReport() if new.kind is TurnKind.MERGE else None,
+        answer_in=state.last_prompted.id if new.chain.merge and state.last_prompted else None,
     )
     turn = TurnRecord(
         number=number,
@@ -117,6 +129,8 @@ def begin_work(draft: Draft) -> None:
     if setup := draft.record.pending_setup:
         if not isinstance(draft.active.phase, SettingUp):
             draft.enter(SettingUp(command=setup))
+    elif turn.kind is TurnKind.MERGE:
+        draft.enter(Merging())
     elif turn.kind is TurnKind.CHECK:
         fits = turn.chain.goal.output is not None  # The output is judged before any check.
         draft.save_info(turn, evolve(turn.info, only_checked=True, output_fits=fits))
@@ -129,9 +143,12 @@ def begin_work(draft: Draft) -> None:
 def start(draft: Draft) -> None:
     """From here on the active turn is never sent again, and its timeout runs."""
     turn = draft.head
-    started = draft.emit(e.TurnStarted(only_checks=turn.info.only_checked), turn)
+    started = draft.emit(
+        e.TurnStarted(only_checks=turn.info.only_checked, for_merge=bool(turn.chain.merge)), turn
+    )
     draft.save_info(turn, evolve(turn.info, started_at=started.at))
-    deadline = draft.context.clock + (turn.chain.goal.timeout or inf)
+    timeout = None if turn.kind is TurnKind.MERGE else turn.chain.goal.timeout
+    deadline = draft.context.clock + (timeout or inf)
     draft.active = evolve(draft.active, deadline=deadline)
 
 
@@ -164,10 +181,23 @@ def on_judged(draft: Draft, problem: str | None) -> None:
         _after_output(draft)
 
 
+def on_guarded(draft: Draft, problem: str | None) -> None:
+    """A protected file that has changed fails the check, before its command could vouch for it."""
+    turn, until = draft.head, draft.head.chain.goal.until
+    assert until is not None
+    if problem:
+        draft.emit(e.CheckStarted(command=until, attempt=turn.chain.attempts.checks + 1), turn)
+        on_checked(draft, e.CheckEnded(exit_status=1, output=f"It was not run: {problem}"))
+    else:
+        draft.enter(Checking(command=until))
+
+
 def on_checked(draft: Draft, check: e.CheckEnded) -> None:
     """The check has run to its end, and decides how the turn ends."""
     turn = draft.head
     draft.emit(check, turn)
+    if until := turn.chain.goal.until:
+        draft.record = work.with_verdict(draft.record, until, passed=check.exit_status == 0)
     if check.exit_status == 0:
         draft.save_info(turn, evolve(turn.info, check_passed=True))
         _pass(draft, check)
@@ -187,7 +217,7 @@ def _gave_up_at(draft: Draft) -> str | None:
 def _after_output(draft: Draft) -> None:
     if until := draft.head.chain.goal.until:
         _give_verdict(draft, Verdict.UNCHECKED)
-        draft.enter(Checking(command=until))
+        draft.enter(Guarding() if draft.record.settings.protect else Checking(command=until))
     else:
         _pass(draft, None)
 
@@ -222,6 +252,8 @@ def interrupt(draft: Draft, turn: TurnRecord, reason: Reason) -> None:
     if is_head and state.command_process:
         draft.active = evolve(draft.active, deadline=inf)
         draft.do(KillCommand())
+    elif is_head and state.is_merging:
+        pass  # Git is at work on it. The session's task ends the turn when all of that is undone.
     elif is_head and isinstance(state.phase, Prompted):
         draft.active = evolve(draft.active, deadline=draft.context.clock + CANCEL_SECONDS)
         agent_process.interrupt(draft, By.CANCEL, await_commands=True)
@@ -256,7 +288,7 @@ def enforce_caps(draft: Draft) -> None:
     if draft.state.agent and _has_outdated_cap(draft):
         _replace_for_new_cap(draft)
     state, phase, clock = draft.state, draft.state.phase, draft.context.clock
-    if not state.queue:
+    if not state.queue or state.is_merge_next:
         return
     is_at_cap = _is_at_cap(draft)
     if isinstance(phase, Prompted):
@@ -305,6 +337,8 @@ def end(
     if is_active and isinstance(phase, Prompted) and phase.stuck and not halted_by:
         facts, fault = evolve(facts, answer=None), phase.stuck
     cancel = draft.latest(turn).cancel
+    if is_active and state.has_landed:  # The target has moved, so nothing can stop it any more.
+        facts, cancel = Facts(answer=Reason.END_TURN), None
     outcome, reason = decide(evolve(facts, cancel=cancel, stopped_by=facts.stopped_by or halted_by))
     for permission_id, pending in state.requests.items():
         if pending.request.turn_id == turn.id:
@@ -359,6 +393,8 @@ def _what_follows(draft: Draft, ended: End) -> NextTurn | chains.StopQueue | Non
         retry_for=chains.retry_window(draft.record, context.config),
         has_fallback=other_agent is not None,
         has_new_cap=agent is not None and _has_outdated_cap(draft) and not _is_at_cap(draft),
+        merge=_automatic_merge(draft, ended.turn),
+        check=draft.record.check,
         postponed=former.retry if former else None,
         now=context.wall,
         jitter=context.random(),
@@ -372,6 +408,18 @@ def _what_follows(draft: Draft, ended: End) -> NextTurn | chains.StopQueue | Non
     if then.starts_afresh or (ended.reason == Code.STALLED and agent and not agent.is_replaceable):
         agent_process.leave_conversation(draft, with_recap=True)
     return then
+
+
+def _automatic_merge(draft: Draft, turn: TurnRecord) -> MergeOrder | None:
+    """The merge that this turn's success would begin, if it is the last of the session's work."""
+    state, settings = draft.state, draft.record.settings
+    is_last = len(state.queue) == 1 and not any(each.is_unfinished for each in state.interrupted)
+    if not (
+        settings.auto_merge and draft.record.check and is_last and work.has_changes(draft.record)
+    ):
+        return None
+    attempts = turn.chain.goal.max_attempts
+    return MergeOrder(squash=settings.squash, fix=True, max_attempts=attempts, is_automatic=True)
 
 
 def _deactivate(draft: Draft, reason: str, check: e.CheckEnded | None) -> None:

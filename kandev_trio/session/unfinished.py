@@ -1,4 +1,4 @@
-"""The turns that await a resume, and the three ways in which they cease to.
+"""The turns that await a resume, and the ways in which they cease to.
 
 A turn that ends its chain with the work undone stays in `State.interrupted`. It leaves when it is
 resumed, when a later prompt does its work, or when the person gives it up. Nothing else drops it.
@@ -47,6 +47,11 @@ def settle_checks(draft: Draft, passed: Goal) -> None:
         return has_failed or (was_sent and bool(passed.until) and chain.goal.until == passed.until)
 
     _release(draft, is_settled)
+
+
+def drop_merges(draft: Draft) -> None:
+    """Another merge takes the place of any that has failed or broken off."""
+    _release(draft, lambda turn: turn.chain.merge is not None)
 
 
 def give_up(draft: Draft) -> None:

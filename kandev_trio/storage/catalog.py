@@ -75,6 +75,15 @@ def interrupted(store: Store) -> list[Entry]:
     return _entries(store, clause)
 
 
+def unmeasured(store: Store) -> list[Entry]:
+    """The sessions that have a worktree, and do not know how its work stands."""
+    clause = """
+        WHERE json_extract(CAST(record AS TEXT), '$.worktree.path') IS NOT NULL
+        AND json_extract(CAST(record AS TEXT), '$.work.measured') IS NULL
+    """
+    return _entries(store, clause)
+
+
 def worktree_paths(store: Store) -> set[str]:
     """Where the sessions' worktrees are, or will be."""
     column = "json_extract(CAST(record AS TEXT), '$.worktree.path')"

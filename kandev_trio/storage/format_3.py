@@ -57,6 +57,8 @@ def migrate(connection: sqlite3.Connection) -> None:
         _convert_progress(connection, key, session)
         _convert_session(session)
         session["task"] = _latest_task(connection, key)
+        session["check"] = _latest_check(connection, key)
+        session["work"] = {} if session["worktree"] else None  # A boot measures it.
         _mark_interrupted(connection, key, session.get("failed_check"))
         update = "UPDATE sessions SET record = ? WHERE key = ?"
         connection.execute(update, (orjson.dumps(session), key))
@@ -84,6 +86,16 @@ def _latest_task(connection: sqlite3.Connection, key: int) -> str | None:
         if info.get("cause", "prompt") == "prompt" and not info.get("continuation"):
             return str(info["prompt"])[:500]
     return None
+
+
+def _latest_check(connection: sqlite3.Connection, key: int) -> str | None:
+    select = """
+        SELECT json_extract(CAST(prompts.record AS TEXT), '$.until') AS until
+        FROM turns JOIN prompts ON turn = number
+        WHERE session = ? AND until IS NOT NULL ORDER BY number DESC LIMIT 1
+    """
+    row = connection.execute(select, (key,)).fetchone()
+    return str(row[0]) if row else None
 
 
 def _mark_interrupted(connection: sqlite3.Connection, key: int, failed_check: str | None) -> None:

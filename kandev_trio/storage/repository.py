@@ -29,6 +29,11 @@ class Repository:
             queue=_in_place_order(self._turns("AND outcome IS NULL")),
             interrupted=_in_place_order(self._turns("AND awaits_resume")),
         )
+        state.last_prompted = state.last_turn
+        if state.last_turn and state.last_turn.chain.merge:
+            no_merge = "AND json_extract(CAST(record AS TEXT), '$.chain.merge') IS NULL"
+            latest = "ORDER BY ifnull(chain, number) DESC, number DESC LIMIT 1"
+            state.last_prompted = next(iter(self._turns(f"{no_merge} {latest}")), None)
         sql = "SELECT part, record FROM progress WHERE session = ? ORDER BY rowid"
         return progress.restore(state, self._store.query(sql, self._key), self.prompt_of, now)
 

@@ -116,10 +116,12 @@ async def run_command(
     kept_bytes: int | None = None,
     merge_stderr: bool = False,
     spawn: Spawn = trio.lowlevel.open_process,
+    was_alone: Callable[[], bool] | None = None,
 ) -> Finished:
     """Run a child for at most `seconds`, and collect its output. It raises as `open_child` does.
 
-    With `kept_bytes`, only so much of the end of each output is kept.
+    With `kept_bytes`, only so much of the end of each output is kept. `was_alone` is asked once
+    it has exited, and spares it the sweep by saying that it has never started another process.
     """
     stdout, stderr, status = bytearray(), bytearray(), None
     errors_to = STDOUT if merge_stderr else PIPE
@@ -133,6 +135,8 @@ async def run_command(
         try:
             with trio.move_on_after(seconds):
                 status = await process.wait()
+                if was_alone and was_alone():
+                    child.release()
         finally:
             await child.end(patience)  # While the pipes are read, so that last words are kept.
         # Whatever escaped the sweep may hold a pipe open for ever.

@@ -114,7 +114,8 @@ async def with_users_hooks(git: Git, worktree: Worktree, checkout: Path) -> Git:
     And if it names a tracked one, the agent's edits there are not to be run.
     """
     _, setting = await git.ask(checkout, "config", "-z", "--type=path", "--get", "core.hooksPath")
-    if setting and (worktree.synced or await on_thread((checkout / setting[0]).exists)):
+    is_mirror = worktree.synced is not None
+    if len(setting) == 1 and (is_mirror or await on_thread((checkout / setting[0]).exists)):
         return git.with_settings({"core.hooksPath": str(checkout / setting[0])})
     return git
 

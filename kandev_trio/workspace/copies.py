@@ -22,7 +22,7 @@ import attrs
 from kandev_trio.protocol import operations as ops
 from kandev_trio.protocol.operations import RepositoryConfig
 from kandev_trio.protocol.records import Snapshot, Worktree
-from kandev_trio.workspace import checkout, links, snapshot, work
+from kandev_trio.workspace import checkout, links, protected, snapshot, work
 from kandev_trio.workspace.git import NO_HOOKS, OBJECT_ID, Git, GitFailed, PathLocks, on_thread
 
 _MADE = ".git/kandev-trio-made"
@@ -67,6 +67,9 @@ class Copies:
                     return await self._pack(confined, folder, operation)
                 case ops.PackCopy():
                     return ops.Packed(snapshot=operation.since, only_there=(), has_copy=False)
+                case ops.FindBreaches(patterns=patterns, base=base):
+                    found = await protected.breaches(confined, folder, patterns, base, base)
+                    return ops.Breaches(paths=tuple(found))
                 case ops.RemoveCopy():
                     await on_thread(links.delete, draft)
                     await on_thread(links.delete, folder)
@@ -90,6 +93,7 @@ class Copies:
             await git.raw(draft, "config", key, text)
         await git.raw(draft, *NO_HOOKS, "reset", "--hard", "--quiet", wanted.tip)
         await snapshot.change_files(git, draft, wanted.tip, wanted.tree)
+        await snapshot.change_open_merge(git, draft, wanted, wanted)
         await on_thread(_extract, self._transfer_path(operation.included), draft)
         await on_thread((draft / _MADE).touch)
 
@@ -99,6 +103,7 @@ class Copies:
         await snapshot.change_files(git, folder, old.tree, new.tree)
         if new.tip not in (old.tip, await git.text(folder, "rev-parse", "HEAD")):
             await snapshot.move_branch(git, folder, "HEAD", old.tip, new.tip)
+        await snapshot.change_open_merge(git, folder, old, new)
 
     async def _pack(self, git: Git, folder: Path, operation: ops.PackCopy) -> ops.Packed:
         since, file = operation.since, self._transfer_path(operation.pack)
@@ -236,15 +241,18 @@ class Mirror:
     async def import_work(self, theirs: Snapshot, pack: Path) -> None:
         """Bring the copy's work in. This is refused if it would undo what the user did here."""
         git, folder, branch = self._git, self._folder, f"refs/heads/{self._worktree.branch}"
-        if not all(map(OBJECT_ID.fullmatch, (theirs.tip, theirs.tree))):
+        commits = (theirs.tip, theirs.merging or theirs.tip)
+        if not all(map(OBJECT_ID.fullmatch, (*commits, theirs.tree))):
             raise GitFailed("the machine has named no commit")
         if await git.text(folder, "rev-parse", "--symbolic-full-name", "HEAD") != branch:
             raise GitFailed(f"{folder} must have {self._worktree.branch} checked out")
         ours = await self.take_snapshot()
         await snapshot.unpack(git, folder, pack, "--strict")
         # This fails unless the pack has brought every object that the snapshot needs.
-        whole = (f"{theirs.tip}^{{commit}}", f"{theirs.tree}^{{tree}}", "--not", self._synced.tip)
-        await git.raw(folder, "rev-list", "--quiet", "--objects", *whole, "--")
+        whole = (*(f"{each}^{{commit}}" for each in commits), f"{theirs.tree}^{{tree}}")
+        await git.raw(
+            folder, "rev-list", "--quiet", "--objects", *whole, "--not", self._synced.tip, "--"
+        )
         moves = theirs.tip not in (self._synced.tip, ours.tip)
         if moves and await work.has_unmerged(git, self._worktree, ours.tip, self._synced.tip):
             raise GitFailed(
@@ -253,6 +261,7 @@ class Mirror:
         await snapshot.change_files(git, folder, self._synced.tree, theirs.tree)
         if moves:
             await snapshot.move_branch(git, folder, branch, ours.tip, theirs.tip)
+        await snapshot.change_open_merge(git, folder, self._synced, theirs)
 
     async def _read(self, name: str) -> str:
         file = await self._git.path(self._folder, name)

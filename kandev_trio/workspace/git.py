@@ -227,7 +227,8 @@ def _failed_hook(trace: Path) -> str | None:
                 if event["sid"] == ours and event["event"] == "child_start":
                     hooks[event["child_id"]] = event.get("hook_name")
                 elif event["sid"] == ours and event["event"] == "child_exit":
-                    if event["code"] and (hook := hooks.get(event["child_id"])):
+                    hook = hooks.get(event["child_id"])
+                    if hook and event["code"]:
                         return str(hook)
     return None
 

@@ -18,7 +18,15 @@ from pathlib import Path
 from kandev_trio.protocol.merges import MergePlan, listed
 from kandev_trio.workspace import diffs, links, swap, targets, work
 from kandev_trio.workspace.diffs import ABSENT, SUBMODULE, Changes
-from kandev_trio.workspace.git import Git, GitFailed, joined, narrowed_to, on_thread, shown, to_the_end
+from kandev_trio.workspace.git import (
+    Git,
+    GitFailed,
+    joined,
+    narrowed_to,
+    on_thread,
+    shown,
+    to_the_end,
+)
 from kandev_trio.workspace.swap import Swap
 from kandev_trio.workspace.targets import HEADS, busy
 
@@ -29,7 +37,9 @@ class Overtaken(Exception):
     """Somebody has moved the target, or checked it out elsewhere. The merge must start over."""
 
 
-async def check_way_is_clear(git: Git, checkout: Path, branch: str, onto: str, changes: Changes) -> None:
+async def check_way_is_clear(
+    git: Git, checkout: Path, branch: str, onto: str, changes: Changes
+) -> None:
     """Raise MergeRefused or Overtaken if the checkout could not take these changes now."""
     await _check_head(git, checkout, branch, onto)
     await _check_files(git, checkout, changes)
@@ -60,7 +70,7 @@ async def settle(git: Git, folder: Path, checkout: Path | None, plan: MergePlan)
     has_landed = bool(
         tip and commit and (tip == commit or await work.contains(git, folder, tip, commit))
     )
-    if checkout and await on_thread((checkout / ".git").exists):
+    if checkout is not None and await on_thread((checkout / ".git").exists):
         exchange = await on_thread(_swap_for, checkout, plan)
         if not has_landed:
             await _undo(git.without_hooks(), exchange, plan)
@@ -150,9 +160,9 @@ def _sort_out(checkout: Path, changes: Changes, entries: list[str]) -> tuple[set
         if change := changes.get(path):
             tag, mode, blob, stage = about.split()
             tracked.add(path)
-            if (mode, blob, stage) != (change.old_mode, change.old_id, "0"):
-                edited.add(path)
-            elif tag.upper() == "C" and mode != SUBMODULE:
+            if (mode, blob, stage) != (change.old_mode, change.old_id, "0") or (
+                tag.upper() == "C" and mode != SUBMODULE
+            ):
                 edited.add(path)
             elif tag != "H" and (checkout / path).is_file() and not (checkout / path).is_symlink():
                 overlooked.append(path)

@@ -18,7 +18,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from kandev_trio.protocol import codec
-from kandev_trio.protocol.merges import MergeOrder, MergePlan, MergeRefused, Refusal, listed
+from kandev_trio.protocol.errors import MergeRefused
+from kandev_trio.protocol.merges import MergeOrder, MergePlan, Refusal, listed
 from kandev_trio.protocol.records import Worktree
 from kandev_trio.protocol.values import evolve, value
 from kandev_trio.support.files import replace_privately
@@ -40,7 +41,6 @@ from kandev_trio.workspace.diffs import ABSENT, LINK, SUBMODULE, Changes
 from kandev_trio.workspace.git import (
     Git,
     GitFailed,
-    HookFailed,
     joined,
     narrowed_to,
     on_thread,
@@ -169,10 +169,11 @@ class Merge:
     async def land(self) -> Path | None:
         """Move the target, and return the checkout that has it."""
         intent = await self._intent()
-        assert (plan := intent.plan) is not None
+        plan = intent.plan
+        assert plan is not None
         users = await targets.users_checkout(self._git, self._worktree)
         there = await targets.checkout_with(self._git, users, plan.into)
-        await self._store(evolve(intent, is_landing=True, checkout=there and str(there)))
+        await self._store(evolve(intent, is_landing=True, checkout=str(there) if there else None))
         also = ""
         if plan.head != plan.commit and intent.branch == self._worktree.branch:
             also = f"update {HEADS}{intent.branch} {plan.commit} {plan.head}\n"
@@ -195,7 +196,8 @@ class Merge:
             repository = Path(self._worktree.git_dir)
             if await landing.settle(self._git, repository, there, intent.plan):
                 return intent
-        if intent and await on_thread((self._folder / ".git").exists):
+        has_folder = await on_thread((self._folder / ".git").exists)
+        if intent and has_folder:
             head = await targets.read_head(self._git, self._folder)
             await on_thread(links.delete, head.git_dir / "index.lock")  # Of a git that we killed.
             if trash_folder is None or _is_as_left(head, intent):
@@ -311,7 +313,10 @@ class Merge:
 
     async def _as_the_user(self, users: Path) -> Git:
         """Return a git with the user's hooks. Where it knows of nobody, it commits in our name."""
-        git, folder = await checkout.with_users_hooks(self._git, self._worktree, users), self._folder
+        git, folder = (
+            await checkout.with_users_hooks(self._git, self._worktree, users),
+            self._folder,
+        )
         known = await git.settings(folder, r"^user\.(name|email)$")
         for role in ("AUTHOR", "COMMITTER") if len(known) < 2 else ():
             try:
@@ -325,7 +330,7 @@ class Merge:
     async def _commit_on_target(
         self, git: Git, seen: Preview, tip: Head, message: str, keeps_commits: bool, is_ready: bool
     ) -> Head:
-        """Commit what is staged as a child of the target. If `is_ready`, that is `tip` once more."""
+        """Commit what is staged as a child of the target. If `is_ready`, that is `tip`."""
         second_parent = tip.commit if keeps_commits else None
         if is_ready:
             second_parent = tip.parents[1] if len(tip.parents) > 1 else None
@@ -375,8 +380,11 @@ class Merge:
     # Putting things back.
 
     async def _restore(self, intent: Intent, trash_folder: Path | None) -> None:
-        """Make the folder the planned commit again. Not `reset --hard` and `clean`, which would
-        also take the edits that git is told to overlook, and the files that were there before."""
+        """Make the folder the planned commit again.
+
+        `reset --hard` and `clean` would also take edits that git is told to overlook, and files
+        that were there before.
+        """
         assert intent.plan is not None
         git, folder = self._quiet, self._folder
         await git.raw(folder, "symbolic-ref", "HEAD", HEADS + intent.branch)
@@ -444,11 +452,6 @@ class Merge:
         links.delete(self._place)
 
 
-def as_refusal(error: GitFailed) -> MergeRefused:
-    """Say why a merge did not happen, given how git has failed."""
-    return MergeRefused(str(error), Refusal.HOOK if isinstance(error, HookFailed) else Refusal.OTHER)
-
-
 def _check(seen: Preview, into: str, order: MergeOrder) -> None:
     if paths := [shown(path) for path in seen.conflicts]:
         problem = f"the work would conflict with {into}"
@@ -473,7 +476,7 @@ def _is_as_left(head: Head, intent: Intent) -> bool:
 
 
 def _with_files(folder: Path, repositories: Sequence[str]) -> list[str]:
-    return [shown(path) for path in repositories if os.listdir(folder / path) != [".git"]]
+    return [shown(path) for path in repositories if len([*(folder / path).iterdir()]) > 1]
 
 
 def _copy_whole(source: Path, destination: Path) -> None:

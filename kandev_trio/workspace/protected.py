@@ -110,7 +110,8 @@ def _is_intact(folder: Path, path: str, entry: _Entry) -> bool:
         return hashlib.new(algorithm, b"blob %d\0" % len(content) + content).hexdigest() == entry.id
 
     if entry.mode == diffs.LINK:
-        return stat.S_ISLNK(found.mode) and is_the_blob(os.readlink(bytes(file)))
+        read = os.readlink  # Unlike a Path, it keeps the target exactly as it is spelled.
+        return stat.S_ISLNK(found.mode) and is_the_blob(read(bytes(file)))
     if not stat.S_ISREG(found.mode) or (found.mode ^ int(entry.mode, 8)) & stat.S_IXUSR:
         return False
     with file.open("rb") as stream:

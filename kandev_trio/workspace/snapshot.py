@@ -8,7 +8,15 @@ import attrs
 
 from kandev_trio.protocol.records import Snapshot
 from kandev_trio.workspace import strays
-from kandev_trio.workspace.git import NO_HOOKS, OBJECT_ID, Git, joined, on_thread, scratch_folder
+from kandev_trio.workspace.git import (
+    NO_HOOKS,
+    OBJECT_ID,
+    Git,
+    GitFailed,
+    joined,
+    on_thread,
+    scratch_folder,
+)
 
 # A split index would write into the repository, and `safecrlf` would refuse the agent's files.
 QUIETLY = (*NO_HOOKS, "-c", "core.splitIndex=false", "-c", "core.safecrlf=false")
@@ -64,7 +72,11 @@ async def take(git: Git, folder: Path, tracking: str | None = None) -> Snapshot:
     """Record the checkout's commit and its present files. See `stage` for `tracking`."""
     async with scratch_folder() as scratch:
         staged = await stage(git, folder, scratch, tracking, with_strays=True)
-    return Snapshot(tip=await git.text(folder, "rev-parse", "--verify", "HEAD"), tree=staged.tree)
+    tip, merging = await git.ids(folder, "HEAD", "MERGE_HEAD")
+    if tip is None:
+        raise GitFailed(f"{folder} has no commit checked out")
+    unmerged = await git.raw(folder, "ls-files", "--unmerged", "-z") if merging else b""
+    return Snapshot(tip=tip, tree=staged.tree, merging=merging, unmerged=unmerged.decode("latin-1"))
 
 
 def set_merge_head(git_dir: Path, commit: str | None) -> None:
@@ -84,7 +96,8 @@ async def existing(git: Git, folder: Path, ids: Iterable[str]) -> list[str]:
 async def pack(git: Git, folder: Path, wanted: Snapshot, known: Iterable[str], file: Path) -> None:
     """Write a pack of the objects that a repository with `known` needs to have `wanted`."""
     known = await existing(git, folder, known)
-    revisions = "".join(f"{each}\n" for each in (wanted.tip, wanted.tree, "--not", *known))
+    needed = (wanted.tip, wanted.tree, wanted.merging or wanted.tip)
+    revisions = "".join(f"{each}\n" for each in (*needed, "--not", *known))
     packing = ("pack-objects", "--quiet", "--revs", "--thin", "--delta-base-offset", "--stdout")
     await git.into_file(file, folder, *packing, stdin=revisions.encode())
 
@@ -109,3 +122,17 @@ async def move_branch(git: Git, folder: Path, ref: str, old: str, new: str) -> N
     """Move the ref that is checked out, and the index with it, but no file."""
     await git.raw(folder, *NO_HOOKS, "update-ref", "-m", "commit: by kandev-trio", ref, new, old)
     await git.raw(folder, *NO_HOOKS, "reset", "--quiet")
+
+
+async def change_open_merge(git: Git, folder: Path, old: Snapshot, new: Snapshot) -> None:
+    """Open, update or close a merge as the other side has, once the files are those of `new`."""
+    if not new.merging:
+        if old.merging:
+            await git.raw(folder, *NO_HOOKS, "reset", "--quiet")
+        return
+    entries = new.unmerged.encode("latin-1", errors="replace")
+    paths = {entry.partition(b"\t")[2] for entry in entries.split(b"\0") if entry}
+    removals = b"".join(b"0 %s\t%s\0" % (b"0" * len(new.tip), path) for path in paths)
+    await git.raw(folder, *QUIETLY, "read-tree", "--reset", "-i", new.tree)
+    await git.raw(folder, *QUIETLY, "update-index", "-z", "--index-info", stdin=removals + entries)
+    await on_thread(set_merge_head, (await git.path(folder, "index")).parent, new.merging)

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import attrs
 
-from kandev_trio.protocol.errors import InvalidRequest
-from kandev_trio.protocol.merges import MergeRefused, Refusal
+from kandev_trio.protocol.errors import InvalidRequest, MergeRefused
+from kandev_trio.protocol.merges import Refusal
 from kandev_trio.protocol.records import Worktree
 from kandev_trio.protocol.validation import shorten
 from kandev_trio.workspace import links
@@ -104,7 +104,9 @@ async def checkout_with(git: Git, folder: Path, branch: str) -> Path | None:
         if its_branch == branch and await on_thread((checkout / ".git").exists):
             having.append(checkout)
         elif its_branch is None and await on_thread(_is_rebasing, checkout, branch):
-            raise busy(f"a rebase of {branch} is in progress in {checkout}; finish or abort it first")
+            raise busy(
+                f"a rebase of {branch} is in progress in {checkout}; finish or abort it first"
+            )
     if len(having) > 1:
         raise busy(f"{branch} is checked out both in {having[0]} and in {having[1]}")
     return having[0] if having else None

@@ -166,7 +166,9 @@ async def losses_beside_head(git: Git, folder: Path, made_at: int) -> list[Loss]
             inner.append(name)
     lost += [_file(name, "a repository of its own") for name in inner]
     ignored = strays.outermost(it.removesuffix("/") for it in await git.entries(folder, *_IGNORED))
-    ignored = await on_thread(lambda: [it for it in ignored if strays.has_work(folder / it, made_at)])
+    ignored = await on_thread(
+        lambda: [it for it in ignored if strays.has_work(folder / it, made_at)]
+    )
     return lost + [_file(name, "ignored") for name in ignored]
 
 

@@ -11,19 +11,30 @@ from pathlib import Path
 import attrs
 import trio
 
-from kandev_trio.protocol.errors import InvalidRequest
+from kandev_trio.protocol.errors import InvalidRequest, MergeRefused
+from kandev_trio.protocol.merges import Measurement
 from kandev_trio.protocol.records import Merged, SessionRecord, Worktree
 from kandev_trio.protocol.validation import shorten
 from kandev_trio.protocol.values import evolve
 from kandev_trio.protocol.work import Loss, SessionDiff
 from kandev_trio.support.home import Home
-from kandev_trio.protocol.merges import Measurement, MergeRefused
-from kandev_trio.workspace import checkout, diffs, links, merging, preview, protected, snapshot, targets, trash, work
-from kandev_trio.workspace.preview import Preview
+from kandev_trio.workspace import (
+    checkout,
+    diffs,
+    links,
+    merging,
+    preview,
+    protected,
+    snapshot,
+    targets,
+    trash,
+    work,
+)
 from kandev_trio.workspace.copies import Mirror
 from kandev_trio.workspace.git import Git, GitFailed, PathLocks, on_thread, scratch_folder, shown
 from kandev_trio.workspace.links import Links
 from kandev_trio.workspace.merging import Merge
+from kandev_trio.workspace.preview import Preview
 from kandev_trio.workspace.work import BRANCH_PREFIX, WorkSummary
 
 Env = Mapping[str, str] | None
@@ -67,7 +78,9 @@ class Worktrees:
         self._locks = PathLocks()
         self._preparing: dict[str, trio.CancelScope] = {}
 
-    async def inspect_source(self, cwd: str, base: str | None, into: str | None, env: Env) -> Source:
+    async def inspect_source(
+        self, cwd: str, base: str | None, into: str | None, env: Env
+    ) -> Source:
         """Read the checkout at `cwd`. Raises InvalidRequest if no worktree can be made from it."""
         git = Git(self._tag, env)
         try:
@@ -190,10 +203,10 @@ class Worktrees:
 
     async def diff_merged(self, merged: Merged, env: Env, *, with_patch: bool) -> SessionDiff:
         """Show what a merge has changed. That needs no worktree."""
-        git, folder = Git(self._tag, env), Path(merged.git_dir)
-        found = await diffs.compare(git, folder, merged.onto, merged.commit, with_patch=with_patch)
-        commits = await work.subjects(git, folder, merged.onto, merged.commit)
-        return evolve(found, into=merged.into, tree=merged.tree, commits=commits)
+        git, folder, plan = Git(self._tag, env), Path(merged.git_dir), merged.plan
+        found = await diffs.compare(git, folder, plan.onto, plan.commit, with_patch=with_patch)
+        commits = await work.subjects(git, folder, plan.onto, plan.commit)
+        return evolve(found, into=plan.into, tree=plan.tree, commits=commits)
 
     async def measure(self, worktree: Worktree, env: Env) -> Measurement:
         """Say how the session's files stand against its target. Raises InvalidRequest."""
@@ -201,7 +214,9 @@ class Worktrees:
             _, size = await diffs.measure(git, folder, *seen.compared)
             has_changed = bool(size.files or seen.conflicts)
             if not has_changed:  # It may have been merged by hand, or only have caught up.
-                ours, first = await git.ids(folder, f"{seen.tips[0]}^{{tree}}", f"{worktree.base}^{{tree}}")
+                ours, first = await git.ids(
+                    folder, f"{seen.tips[0]}^{{tree}}", f"{worktree.base}^{{tree}}"
+                )
                 has_changed = seen.files != first and (
                     seen.files != ours or bool(await work.own_commits(git, folder, worktree.base))
                 )
@@ -240,23 +255,17 @@ class Worktrees:
     async def current_target(self, worktree: Worktree, env: Env) -> str | None:
         """Return its target, or the branch that stands for one. None if `HEAD` is detached."""
         git = Git(self._tag, env)
-        return worktree.target or await targets.checked_out(git, await targets.users_checkout(git, worktree))
-
-    async def git_dir_of(self, cwd: str) -> str:
-        """Return what all the checkouts of a repository share. Raises InvalidRequest."""
-        try:
-            named = await Git(self._tag, None).text(cwd, "rev-parse", "--git-common-dir")
-        except GitFailed as error:
-            raise InvalidRequest(f"{cwd} is not in a git repository: {error}") from None
-        return await on_thread(lambda: os.path.realpath(Path(cwd, named)))
+        return worktree.target or await targets.checked_out(
+            git, await targets.users_checkout(git, worktree)
+        )
 
     def merge(self, worktree: Worktree, env: Env) -> Merge:
         """Return the steps of a merge. The caller must have the session's folder to itself."""
         return Merge(Git(self._tag, env), worktree)
 
-    async def unsettled(self) -> list[str]:
-        """List the paths of the worktrees whose merges have broken off."""
-        intents = await on_thread(lambda: list(self._folder.glob(f"*{merging.SUFFIX}")))
+    def unsettled(self) -> list[str]:
+        """For a boot: list the paths of the worktrees whose merges have broken off."""
+        intents = self._folder.glob(f"*{merging.SUFFIX}")
         return [str(each).removesuffix(merging.SUFFIX) for each in intents]
 
     async def move_unkept_to_trash(self, worktree: Worktree, env: Env) -> Path | None:
@@ -265,11 +274,11 @@ class Worktrees:
         found = await on_thread(links.read, worktree)
         if not (found.has_folder and found.is_attached):
             return None
-        return await on_thread(trash.put, self._trash, folder, await work.unkept_files(git, folder))
-
-    async def empty_trash(self, older_than: float) -> bool:
-        """Return whether there was anything to delete. Raises GitFailed."""
-        return await on_thread(trash.empty, self._trash, older_than)
+        try:
+            paths = await work.unkept_files(git, folder)
+        except GitFailed:  # Then its losses were unknown, and have been given up.
+            return None
+        return await on_thread(trash.put, self._trash, folder, paths)
 
     def mirror(self, worktree: Worktree, env: Env) -> Mirror:
         """Return the mirror for a session on a machine. Its worktree must have been prepared."""
@@ -311,7 +320,7 @@ class Worktrees:
     async def _previewing(
         self, worktree: Worktree, env: Env
     ) -> AsyncIterator[tuple[Git, Path, str | None, Preview]]:
-        """Yield a git that knows the preview's objects, where to run it, the target, and the preview.
+        """Yield a git with the preview's objects, where to run it, the target, and the preview.
 
         With no target to be found, the work is compared with its base.
         """
@@ -331,7 +340,9 @@ class Worktrees:
                 branch = targets.HEADS + worktree.branch
                 tip, tree = await git.ids(folder, branch, f"{branch}^{{tree}}")
                 if not (tip and tree):
-                    raise InvalidRequest(f"{worktree.path} and the branch {worktree.branch} are both gone")
+                    raise InvalidRequest(
+                        f"{worktree.path} and the branch {worktree.branch} are both gone"
+                    )
                 seen = await preview.of_commit(git, folder, worktree, tip, tree, onto)
             yield git, folder, into, seen
 

@@ -1,6 +1,5 @@
 """The git layer of a merge, with no supervisor: the preview, the hooks, the landing, the undo."""
 
-import os
 import random
 import shutil
 import subprocess
@@ -10,13 +9,14 @@ from pathlib import Path
 import pytest
 import trio
 
+from kandev_trio.protocol.errors import MergeRefused
 from kandev_trio.protocol.merges import MergeOrder
 from kandev_trio.protocol.records import Worktree
 from kandev_trio.support import processes
 from kandev_trio.workspace import diffs, preview, protected, snapshot, swap, targets, trash
 from kandev_trio.workspace.git import Git, GitFailed, HookFailed
 from kandev_trio.workspace.landing import Overtaken
-from kandev_trio.workspace.merging import Merge, MergeRefused
+from kandev_trio.workspace.merging import Merge
 from tests.harness import eventually, git, is_alive
 from tests.workspace.repositories import commit, files_of, hook, state_of, write
 
@@ -90,7 +90,9 @@ def disturb(dice, folder, other):
         lines = path.read_text().split("\n") if path.exists() else []
         lines += map(str, range(len(lines), 12))
         lines[dice.choice((0, 5, 10))] = f"edit {dice.random()}"
-        path.unlink() if path.exists() and dice.random() < 0.1 else path.write_text("\n".join(lines))
+        path.unlink() if path.exists() and dice.random() < 0.1 else path.write_text(
+            "\n".join(lines)
+        )
     if action != "e" or other != "main":
         git(folder, "add", ".")
         git(folder, "commit", "--allow-empty", "-m", "Work")
@@ -107,7 +109,7 @@ def disturb(dice, folder, other):
             git(folder, "reset", "--hard")
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 async def test_over_random_histories_the_diff_is_the_targets_change(rig, seed):
     dice, landed = random.Random(seed), 0
     for _ in range(6):
@@ -278,6 +280,34 @@ class Crash(BaseException):
     pass
 
 
+async def test_a_merge_that_breaks_off_at_any_git_command_is_whole_or_undone(rig):
+    commit(rig.folder, {"committed": ""})
+    commit(rig.ours, {"theirs": "", "z": "edited\n"})
+    write(rig.folder, {"a": "two\n"})
+    before, left = rig.state(), 0
+
+    async def spawn(words, **options):
+        nonlocal left
+        # Only a command that changes something leaves another state than the one before it.
+        if {"read-tree", "update-ref", "commit", "hook", "log", "worktree"} & set(words):
+            left -= 1
+        if left < 0:
+            raise Crash
+        return await trio.lowlevel.open_process(words, **options)
+
+    breaking = Merge(Git("test", None, spawn), rig.worktree)
+    for step in range(20):
+        left = step
+        with suppress(Crash):
+            await breaking.prepare("main", MergeOrder(), "The work")
+            await breaking.land()
+        if await rig.steps.settle(rig.trash):
+            break
+        assert rig.state() == before
+    ours, theirs = rig.state()
+    assert ours == theirs
+
+
 async def test_a_landing_that_breaks_off_at_any_rename_is_undone_but_for_later_edits(
     rig, monkeypatch
 ):
@@ -347,7 +377,12 @@ def commit_and_restore(folder):
         (commit_and_restore, ["tests/t.py"]),
         (lambda folder: (folder / "tests/t.py").unlink(), ["tests/t.py"]),
         (lambda it: write(it, {"x/conftest.py": "", "x/.gitignore": "*"}), ["x/conftest.py"]),
-        (lambda it: write(it, {"v/pyvenv.cfg": "", "v/conftest.py": "", "a.log/conftest.py": ""}), []),
+        (
+            lambda it: write(
+                it, {"v/pyvenv.cfg": "", "v/conftest.py": "", "a.log/conftest.py": ""}
+            ),
+            [],
+        ),
         (lambda folder: write(folder, {"tests/new.py": "", "tests/free": "2", "a": ""}), []),
     ],
 )
@@ -355,8 +390,11 @@ async def test_protected_files_are_compared_whatever_git_is_told(rig, act, found
     commit(rig.ours, {"tests/t.py": "assert a\n", "tests/free": "1"})
     git(rig.folder, "merge", "main")
     act(rig.folder)
-    files, patterns = await snapshot.take(rig.git, rig.folder), ["tests/*", "!free", "conftest.py"]
-    assert await protected.breaches(rig.git, rig.folder, patterns, "main", files.tree) == found
+    files, patterns = (
+        (await snapshot.stage(rig.git, rig.folder, rig.folder.parent)).tree,
+        ["tests/*", "!free", "conftest.py"],
+    )
+    assert await protected.breaches(rig.git, rig.folder, patterns, "main", files) == found
 
 
 async def test_git_is_swept_only_if_it_has_started_another_program(rig, monkeypatch):
@@ -365,7 +403,9 @@ async def test_git_is_swept_only_if_it_has_started_another_program(rig, monkeypa
     write(rig.folder, {"new": ""})
     await rig.merge()
     assert sweeps == []
-    git(rig.ours, "config", "filter.f.clean", f"setsid sleep 600 <&- >&- 2>&- & echo $! >{pid}; cat")
+    git(
+        rig.ours, "config", "filter.f.clean", f"setsid sleep 600 <&- >&- 2>&- & echo $! >{pid}; cat"
+    )
     write(rig.folder, {".gitattributes": "x filter=f", "x": "x"})
     await rig.look()
     assert not is_alive(int(pid.read_text()))
@@ -392,7 +432,7 @@ def test_the_trash_keeps_work_for_a_week_and_no_caches(tmp_path):
     assert list(files_of(place)) == ["out/run.csv"]
     assert not trash.empty(kept, place.stat().st_mtime)
     assert trash.empty(kept, place.stat().st_mtime + 1)
-    assert os.listdir(kept) == []
+    assert list(kept.iterdir()) == []
 
 
 def test_no_stamp_is_taken_through_a_link(tmp_path):

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -121,7 +122,7 @@ async def test_the_piped_patch_remakes_the_worktree_and_diff_changes_nothing(wor
     assert (await world.cli("merge", "s")).err.startswith("Merged s into main")
     assert files_of(world.work) == files_of(copy)
     write(folder, {"a.txt": "three\n"})
-    git(world.work, "switch", "--detach")
+    git(world.work, "switch", "-c", "other")
     assert (await world.cli("merge", "s")).status == 2
 
 
@@ -151,14 +152,16 @@ def fail_to_write_the_last_file(world):
 
 
 OBSTACLES = {
-    "detached": lambda world: git(world.work, "switch", "--detach"),
+    "target is main.*other checked out": lambda world: git(world.work, "switch", "-c", "other"),
     "in the way.*\n  a.txt": lambda world: write(world.work, {"a.txt": "mine"}),
     "in the way.*\n  new.txt": lambda world: write(world.work, {"new.txt": "mine"}),
     "conflict with main.*\n  a.txt": lambda world: commit(world.work, {"a.txt": "mine\n"}),
     "a merge is in progress": begin_a_merge,
     "pre-commit hook failed: no": lambda world: hook(world.work, "pre-commit", "echo no; false"),
     "commit-msg hook failed": lambda world: hook(world.work, "commit-msg", "false"),
-    "aborted by hook": lambda world: hook(world.work, "reference-transaction", "! grep -q heads/main"),
+    "aborted by hook": lambda world: hook(
+        world.work, "reference-transaction", "! grep -q heads/main"
+    ),
     "index.lock": lambda world: write(world.work, {".git/index.lock": ""}),
     "smudge filter": fail_to_write_the_last_file,
 }
@@ -189,7 +192,7 @@ async def test_files_and_folders_trade_places_but_none_is_lost_on_either_side(wo
         shutil.rmtree(f"{session.cwd}/a.txt/.git")
         write(world.work, {"d/my.env": "ignored"})
         before = state_of(world.work, session.cwd)
-        with pytest.raises(InvalidRequest, match="untracked files"):
+        with pytest.raises(InvalidRequest, match=r"in the way.*\n  d/my.env"):
             await session.merge()
         assert state_of(world.work, session.cwd) == before
         (world.work / "d/my.env").unlink()
@@ -208,7 +211,7 @@ async def test_a_link_can_become_a_folder_and_a_refusal_by_git_puts_nothing_back
         git(world.work, "sparse-checkout", "set", "--no-cone", "/*", "!/far/")
         (lock := world.work / ".git/index.lock").touch()
         before = state_of(world.work, folder)
-        with pytest.raises(InvalidRequest, match=r"^git failed: .*index\.lock"):
+        with pytest.raises(InvalidRequest, match=r"index\.lock"):
             await session.merge()
         assert state_of(world.work, folder) == before
         lock.unlink()
@@ -219,7 +222,11 @@ async def test_a_link_can_become_a_folder_and_a_refusal_by_git_puts_nothing_back
 
 
 async def test_a_turn_and_a_merge_never_overlap(world):
-    hook(world.work, "pre-commit", f"cd {world.folder}; touch busy; until [ -e go ]; do sleep .02; done")
+    hook(
+        world.work,
+        "pre-commit",
+        f"cd {world.folder}; touch busy; until [ -e go ]; do sleep .02; done",
+    )
     async with kandev_trio.open_supervisor(world.home) as supervisor:
         session = await create(supervisor, world)
         write(session.cwd, {"new.txt": ""})
@@ -231,12 +238,11 @@ async def test_a_turn_and_a_merge_never_overlap(world):
         async with trio.open_nursery() as nursery:
             nursery.start_soon(session.merge)
             await eventually((world.folder / "busy").exists)
-            with pytest.raises(InvalidRequest, match="being merged"):
-                await session.prompt("/say a")
-            with pytest.raises(InvalidRequest, match="being merged"):
-                await session.remove(force=True)
+            turn = await session.prompt("/say a")
+            with pytest.raises(InvalidRequest, match="is running"):
+                await session.remove()
             (world.folder / "go").touch()
-        assert (await session.run("/say a")).text == "a"
+        assert (await turn.wait()).text == "a"
 
 
 async def test_twelve_merges_at_once_all_land_with_no_identity_and_keep_local_changes(world):
@@ -290,7 +296,7 @@ async def test_squashed_work_is_merged_for_as_long_as_the_branch_has_it(world):
 )
 async def test_a_shutdown_in_a_merge_leaves_all_of_it_or_none(world, name, when, lands):
     async def merge():
-        with pytest.raises(Unavailable):
+        with nullcontext() if lands else pytest.raises(Unavailable):
             await session.merge()
 
     async with (

@@ -34,6 +34,7 @@ _ACTIONS: Mapping[type, Callable[[Boot, Any], Any]] = {
     r.WaitForTurn: turns.wait_for_turn,
     r.DiffSession: work.diff,
     r.MergeSession: work.merge,
+    r.StartMerge: work.start_merge,
     r.ListLosses: work.list_losses,
     r.RemoveSession: work.remove,
     r.ArchiveSession: work.remove,
@@ -59,6 +60,7 @@ async def perform(boot: Boot, request: r.Request[R], in_effect: trio.Event | Non
         if r.Nature.WRITES_NOTHING not in request.nature:
             # A change begins from all that is stored, and a lock piles up no more of them.
             await boot.store.committed()
+            await boot.trash.make_room()
         outcome = action(boot, request)
         outcome = await outcome if inspect.isawaitable(outcome) else outcome
         if isinstance(outcome, turns.Accepted):

@@ -13,6 +13,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+import attrs
 import trio
 
 from kandev_trio.backend.boot import Boot
@@ -25,15 +26,17 @@ from kandev_trio.protocol.errors import InvalidRequest
 from kandev_trio.protocol.events import timestamp
 from kandev_trio.protocol.info import SessionInfo
 from kandev_trio.protocol.mcp import McpServer
-from kandev_trio.protocol.records import SessionRecord
+from kandev_trio.protocol.merges import Measurement
+from kandev_trio.protocol.records import SessionRecord, WorkRecord
 from kandev_trio.protocol.rules import sift_allow_rules
 from kandev_trio.protocol.settings import SettingChanges, Settings
 from kandev_trio.protocol.values import evolve
-from kandev_trio.session import approvals, caps, fallback, folder, transitions
+from kandev_trio.session import approvals, caps, fallback, folder, transitions, work
 from kandev_trio.session.state import FolderUse
 from kandev_trio.storage import catalog
 from kandev_trio.support.shutdown import AGENTS
 from kandev_trio.workspace.paths import existing_folder
+from kandev_trio.workspace.worktrees import Source
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +60,7 @@ async def list_all(boot: Boot, request: r.ListSessions) -> r.SessionList:
 async def update(boot: Boot, request: r.UpdateSession) -> SessionInfo:
     session = boot.sessions.find(request.session_id)
     settings = session.state.record.settings.changed_by(request)
+    _check_has_worktree(settings, has_worktree=session.state.record.worktree is not None)
     if settings != session.state.record.settings:
         _check_settings(boot, evolve(session.state.record, settings=settings))
     session.apply(transitions.change_settings, settings)
@@ -106,10 +110,16 @@ async def _add_once(boot: Boot, request: r.CreateSession, wanted: trio.CancelSco
 async def _add_with_worktree(
     boot: Boot, record: SessionRecord, request: r.CreateSession, wanted: trio.CancelScope
 ) -> SessionInfo:
-    source = await boot.worktrees.inspect_source(record.cwd, request.base, request.env)
+    source = await boot.worktrees.inspect_source(
+        record.cwd, request.base, request.into, request.env
+    )
+    source, warnings = await _with_uncommitted_work(boot, source)
     async with boot.lock("worktree paths"):  # From choosing a path until it is stored.
         worktree, cwd = boot.worktrees.plan(source, record.name, catalog.worktree_paths(boot.store))
-        worktree = evolve(worktree, setup=request.setup)
+        worktree = evolve(
+            worktree, setup=request.setup, is_target_named=bool(request.into), warnings=warnings
+        )
+        record = evolve(record, work=WorkRecord(measured=Measurement(tree="", has_changed=False)))
         session = await boot.sessions.add(
             evolve(record, worktree=worktree, cwd=cwd, pending_setup=request.setup)
         )
@@ -118,12 +128,29 @@ async def _add_with_worktree(
     try:
         with wanted:
             await WorktreeFolder(boot, session).check_out(is_new=True)
+            if request.into:
+                await boot.worktrees.make_target(worktree, request.into, request.env)
             return session.info
         raise InvalidRequest("the client gave up while the worktree was being made")
     except BaseException:
         with boot.shutdown.shield_until(AGENTS):
             await _take_back(boot, session)
         raise
+
+
+async def _with_uncommitted_work(boot: Boot, source: Source) -> tuple[Source, tuple[str, ...]]:
+    """If the base is another session's branch, commit its work first, or else warn."""
+    entries = catalog.mentioning(boot.store, source.base_branch) if source.base_branch else []
+    for other in list(map(boot.sessions.load, entries)):
+        record, worktree = other.state.record, other.state.record.worktree
+        if worktree and (worktree.branch, worktree.git_dir) == (source.base_branch, source.git_dir):
+            if not (other.state.queue or other.state.folder_use):
+                env, subject = boot.environment_of(other), work.subject(record)
+                with suppress(InvalidRequest):  # Its folder may be gone.
+                    if commit := await boot.worktrees.commit_all(worktree, env, subject):
+                        return attrs.evolve(source, base=commit), ()
+            return source, (f"this starts without what {record.name} has not committed yet",)
+    return source, ()
 
 
 async def _take_back(boot: Boot, session: LiveSession) -> None:
@@ -148,6 +175,7 @@ async def _new_record(boot: Boot, session_id: str, request: r.CreateSession) -> 
     else:
         agent = Path(request.command[0]).name
     settings = Settings().changed_by(request)
+    _check_has_worktree(settings, has_worktree=request.worktree)
     cwd, created_at = await _checked_cwd(boot, request, settings.machine), boot.now()
     record = SessionRecord(
         id=session_id,
@@ -162,6 +190,12 @@ async def _new_record(boot: Boot, session_id: str, request: r.CreateSession) -> 
     )
     _check_settings(boot, record)
     return record
+
+
+def _check_has_worktree(settings: Settings, *, has_worktree: bool) -> None:
+    for name in ("auto_merge", "protect"):
+        if getattr(settings, name) and not has_worktree:
+            raise InvalidRequest(f"{name} needs a worktree, and the session has none")
 
 
 def _check_settings(boot: Boot, record: SessionRecord) -> None:

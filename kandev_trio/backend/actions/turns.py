@@ -131,7 +131,10 @@ async def wait_for_turn(boot: Boot, request: r.WaitForTurn) -> r.Ended:
     turn, said = await _wait_for_one(boot, session, request.turn_id, text=request.text)
     while request.chain and turn.followed_by:
         turn, said = await _wait_for_one(boot, session, turn.followed_by, text=request.text)
-    final_text, answered = said.last_message, turn
+    prompted = None
+    if request.text and turn.answer_in:
+        prompted, said = await _wait_for_one(boot, session, turn.answer_in, text=True)
+    final_text, answered = said.last_message, prompted or turn
     while request.text and answered.only_checked and answered.follows:
         answered, earlier = await _wait_for_one(boot, session, answered.follows, text=True)
         final_text = earlier.last_message
@@ -140,7 +143,8 @@ async def wait_for_turn(boot: Boot, request: r.WaitForTurn) -> r.Ended:
         session=session.info,
         text=said.text,
         final_text=final_text,
-        output=outputs.of(turn, final_text),
+        output=outputs.of(prompted or turn, final_text),
+        answered=prompted,
     )
 
 

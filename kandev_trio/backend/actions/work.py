@@ -2,23 +2,32 @@
 
 from functools import partial
 
+from kandev_trio.backend.actions import turns as turn_actions
 from kandev_trio.backend.boot import Boot
-from kandev_trio.backend.folders import Folder, WorktreeFolder, folder_of
+from kandev_trio.backend.folders import Folder, folder_of
 from kandev_trio.backend.live_session import LiveSession
 from kandev_trio.protocol import requests as r
 from kandev_trio.protocol import work
-from kandev_trio.protocol.errors import InvalidRequest
+from kandev_trio.protocol.errors import InvalidRequest, MergeRefused
+from kandev_trio.protocol.merges import MergeOrder
+from kandev_trio.protocol.prompts import DEFAULT_ATTEMPTS
+from kandev_trio.protocol.records import TurnRecord
 from kandev_trio.protocol.values import evolve
 from kandev_trio.protocol.work import Loss, MergeResult, SessionDiff
-from kandev_trio.session import folder, transitions
+from kandev_trio.session import folder, merges, transitions
+from kandev_trio.session.attention import Attention
 from kandev_trio.session.state import FolderUse
-from kandev_trio.support.shutdown import AGENTS
 
 Removal = r.RemoveSession | r.ArchiveSession
 
 
 async def diff(boot: Boot, request: r.DiffSession) -> SessionDiff:
     session = boot.sessions.find(request.session_id)
+    if request.merged:
+        record, env = session.state.record, boot.environment_of(session)
+        if not (record.work and record.work.merged):
+            raise InvalidRequest(f"{record.name} has not been merged")
+        return await boot.worktrees.diff_merged(record.work.merged, env, with_patch=request.patch)
     worktree, env = folder.worktree_of(session.state.record), boot.environment_of(session)
     warning = await folder_of(boot, session).bring_back()
     found = await boot.worktrees.diff(worktree, env, with_patch=request.patch)
@@ -26,26 +35,62 @@ async def diff(boot: Boot, request: r.DiffSession) -> SessionDiff:
 
 
 async def merge(boot: Boot, request: r.MergeSession) -> MergeResult:
-    return await boot.tasks.run_to_completion(partial(_merge, boot, request))
-
-
-async def _merge(boot: Boot, request: r.MergeSession) -> MergeResult:
-    session = boot.sessions.find(request.session_id)
-    record = session.state.record
-    worktree = folder.worktree_of(record)
-    env = boot.environment_of(session) if request.env is None else request.env
-    with session.occupied(FolderUse.MERGED):
-        await WorktreeFolder(boot, session).check_out()  # It may be gone.
-        warning = await folder_of(boot, session).bring_back()
-        async with boot.worktrees.merging(worktree, env, squash=request.squash) as (merging, into):
-            subject = record.title or f"Work of the session {record.name}"
-            plan = await merging.plan(into, subject, request.message)
-            if plan.squash:  # First, in case of a crash. It counts only once the branch has moved.
-                await session.change(folder.squashing, plan.squash)
-            await merging.apply(plan, partial(boot.shutdown.shield_until, AGENTS))
-    return MergeResult(
-        into=plan.target.branch, checkout=str(into), commit=plan.commit, warning=warning
+    queued = await start_merge(boot, request)
+    waiting = r.WaitForTurn(
+        session_id=queued.session.id, turn_id=queued.turn_id, text=False, chain=True
     )
+    return work.result_of_merge((await turn_actions.wait_for_turn(boot, waiting)).turn)
+
+
+async def start_merge(boot: Boot, request: r.MergeFields) -> r.Queued:
+    if request.fix and request.expect is not None:
+        raise InvalidRequest("expect does not go with fix, which changes the result")
+    if request.max_attempts is not None and not request.fix:
+        raise InvalidRequest("max_attempts needs fix, which is not given")
+    session = boot.sessions.find(request.session_id)
+    async with boot.lock(f"merge {session.id}"):  # A repeat waits for the first.
+        turn = (
+            session.repository.turn_of_request(request.request_id) if request.request_id else None
+        )
+        try:
+            turn = turn or await _queue_merge(boot, session, request)
+        except MergeRefused:
+            raise
+        except InvalidRequest as problem:
+            raise MergeRefused(str(problem)) from None
+    return r.Queued(turn_id=turn.id, turn=turn.info, session=session.info, unsent=())
+
+
+async def _queue_merge(boot: Boot, session: LiveSession, request: r.MergeFields) -> TurnRecord:
+    boot.shutdown.admit()
+    boot.store.check_room()
+    merges.check_is_at_rest(session.state)
+    worktree, env = folder.worktree_of(session.state.record), boot.environment_of(session)
+    into = await boot.worktrees.choose_target(worktree, request.env or env, request.into)
+    need = session.info.attention
+    is_doubtful = need not in (None, Attention.MERGE_FAILED)
+    order = MergeOrder(
+        into=into,
+        squash=request.squash,
+        message=request.message,
+        checks=request.check is not False,
+        fix=request.fix,
+        max_attempts=request.max_attempts or DEFAULT_ATTEMPTS,
+        expect=request.expect,
+        warning=f"its work may be unfinished: {need}".replace("_", " ") if is_doubtful else None,
+    )
+    turn = session.apply(
+        merges.queue,
+        order,
+        names_target=request.into is not None,
+        check=request.check if isinstance(request.check, str) else None,
+        request_id=request.request_id,
+    )
+    session.merge_environment = request.env
+    if request.fix and env is None:  # Its own has ended with an earlier supervisor.
+        boot.give_environment(session, request.env)
+    await boot.store.committed()
+    return turn
 
 
 async def list_losses(boot: Boot, request: r.ListLosses) -> r.Losses:
@@ -95,7 +140,13 @@ async def _stop_and_release(
     if not (was_at_rest or warning):  # The agent may have written as it went.
         warning = await bring_back()
     lost = await _given_up(boot, session, request, warning)
-    return r.Removed(losses=turns + lost, left=await files.release())
+    trash = None
+    if not request.force or request.expect is not None:  # Nobody has given up the ignored files.
+        trash = await boot.worktrees.move_unkept_to_trash(worktree, boot.environment_of(session))
+        boot.trash.filled()
+    return r.Removed(
+        losses=turns + lost, left=await files.release(), trash=str(trash) if trash else None
+    )
 
 
 async def _given_up(

@@ -100,7 +100,17 @@ class Follower:
                 # The daemon did not wait for our slow reader, but may have told us how it ended.
                 await self._report_unseen_ends()
             last = self._last_of_chain(self._first_turns[-1])
-            return self._status(), await result.make(session, last)
+            status = self._status()
+            if status == exits.DONE and session.auto_merge and not last.merge:
+                status = await self._status_without_merge()
+            return status, await result.make(session, last)
+
+    async def _status_without_merge(self) -> int:
+        session = await self._port.call(r.GetSession(session_id=self._session.id))
+        if session.open_turns:  # The merge comes after the last of those.
+            return exits.DONE
+        self._screen.tell_lines(describe.not_merged(session))
+        return exits.for_work(session)
 
     def _status(self) -> int:
         *earlier, last = map(self._last_of_chain, self._first_turns)
@@ -207,7 +217,7 @@ class Follower:
         else:
             self._unreported.remove(turn.id)
         is_fine = turn.followed_by or exits.for_turn(turn) == exits.DONE
-        if self._screen.format != "text" and is_fine:
+        if self._screen.format != "text" and is_fine and not (turn.merge and turn.merge.warning):
             return
         explained = turn.reason == Reason.EARLIER_TURN_FAILED and len(self._first_turns) > 1
         more_to_come = turn.outcome is Outcome.STOPPED and bool(self._unreported)

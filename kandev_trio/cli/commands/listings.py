@@ -76,7 +76,7 @@ def _total_cost(sessions: Sequence[SessionInfo]) -> str:
 
 
 def _session_rows(sessions: Sequence[SessionInfo]) -> list[list[Line]]:
-    rows = [_header("NAME", "ID", "STATE", "AGENT", "MACHINE", "AGE", "COST", "ATTENTION")]
+    rows = [_header("NAME", "ID", "STATE", "AGENT", "MACHINE", "AGE", "COST", "WORK", "ATTENTION")]
     for session in sessions:
         note, style = describe.attention(session)
         # A name that is cut cannot be typed, but the id can.
@@ -91,11 +91,14 @@ def _session_rows(sessions: Sequence[SessionInfo]) -> list[list[Line]]:
                 (text.one_line(session.machine or "-", 16), None),
                 (text.age(session.updated_at), None),
                 (text.one_line(text.cost(session.usage) or "-", 8), None),
+                describe.work(session),
                 (text.one_line(note, 20), style),
             ]
         )
     if not any(session.machine for session in sessions):
         _drop_column(rows, "MACHINE")
+    if not any(session.work for session in sessions):
+        _drop_column(rows, "WORK")
     if not any(session.archived for session in sessions):  # Only such a one can lose its name.
         _drop_column(rows, "ID")
     return rows

@@ -1,4 +1,4 @@
-"""The verbs that review one session's work, and take it: `show`, `logs`, `diff` and `merge`."""
+"""The verbs that review one session's work: `show`, `logs` and `diff`."""
 
 import os
 
@@ -17,6 +17,7 @@ from kandev_trio.protocol import codec
 from kandev_trio.protocol import events as e
 from kandev_trio.protocol import requests as r
 from kandev_trio.protocol.info import Cap, SessionInfo, TurnInfo
+from kandev_trio.protocol.merges import listed
 from kandev_trio.protocol.outcome import Outcome, Reason
 from kandev_trio.protocol.validation import spell_duration
 from kandev_trio.protocol.values import evolve
@@ -28,7 +29,6 @@ _ANSWER_CHARACTERS = 2000
 _NOT_ANSWERING = "the machine is not answering; its agent may work on until the lease ends"
 _LEFT_WORKING = "its agent may work on until the lease ends, at {}: the machine was unreachable"
 _PATCH_STYLES = describe.DIFF_STYLES | {"d": "bold"}  # A file begins with `diff --git`.
-_SHORT_ID = 12
 _ABOUT_COMMANDS = {
     each.type for each in (e.ToolUpdated, e.ToolOutput, e.CheckStarted, e.CheckEnded, e.AgentNotice)
 }
@@ -80,6 +80,14 @@ def _facts(report: r.Report) -> list[tuple[str, str, str | None]]:
         ("warning", until and _LEFT_WORKING.format(text.clock_time(until)), "yellow"),
         ("folder", session.cwd, None),
         ("branch", session.branch, None),
+        (
+            "target",
+            session.target and session.target + (" (--merge)" if session.auto_merge else ""),
+            None,
+        ),
+        ("work", describe.work(session)[0] if session.work else None, describe.work(session)[1]),
+        ("check", session.check and text.one_line(session.check, 200), None),
+        ("protect", ", ".join(session.protect), None),
         ("created by", session.created_by, None),
         ("conversation", session.conversation_id, None),
         ("usage", usage or "not reported", None),
@@ -160,16 +168,18 @@ def _turn_row(number: int, turn: TurnInfo, session: SessionInfo) -> list[Line]:
 
 def _sections(report: r.Report, failed: dict[str, list[Line]]) -> dict[str, list[Line]]:
     session, files = report.session, report.files_changed
-    listed: list[Line] = [(path, None) for path in files[:_FILES_LISTED]]
+    shown: list[Line] = [(path, None) for path in files[:_FILES_LISTED]]
     if (more := len(files) - _FILES_LISTED) > 0:
-        listed.append((f"… and {more} more", "dim"))
-    sections = {"Files changed": listed}
+        shown.append((f"… and {more} more", "dim"))
+    sections = {"Files changed": shown}
     if answer := report.last_answer:
         tail = "\n".join(answer[-_ANSWER_CHARACTERS:].split("\n")[-_ANSWER_LINES:])
         sections["Last answer"] = [(tail if tail == answer else f"…\n{tail}", None)]
     elif session.last_turn and session.last_turn.empty_answer:
         sections["Last answer"] = [("(empty; the agent's stderr is in the log)", "yellow")]
     sections |= failed
+    if (merge := session.last_turn and session.last_turn.merge) and merge.refusal:
+        sections["Not merged"] = [(merge.message, "yellow")]
     if error := session.last_agent_error:
         sections["Error"] = [(error.message, None), (advice.hint(error, session), None)]
     for request in session.pending_permissions:
@@ -270,12 +280,22 @@ async def logs(port: Port, screen: Screen, session: str, follow: bool, after: in
 @client_verb
 @session_argument
 @click.option("--stat", is_flag=True, help="List only the files, with their line counts.")
-async def diff(port: Port, screen: Screen, session: str, stat: bool) -> int:
-    found = await port.call(r.DiffSession(session_id=session, patch=not stat))
+@click.option("--merged", is_flag=True, help="Show what its last merge has changed.")
+async def diff(port: Port, screen: Screen, session: str, stat: bool, merged: bool) -> int:
+    found = await port.call(r.DiffSession(session_id=session, patch=not stat, merged=merged))
+    if found.conflicts:
+        own = "These are the session's own changes"
+        screen.tell(
+            f"{own}. They conflict with {found.into} in:{listed(found.conflicts)}", "yellow"
+        )
+    elif found.into:
+        screen.tell(f"{'Merged' if merged else 'To be merged'} into {found.into}:", "dim")
+    else:
+        screen.tell("It has no target, so this is all that differs from its base:", "dim")
     if screen.format == "json":
         screen.json(found)
     elif not found.files:
-        screen.report(found, "Nothing has changed.")
+        screen.report(found, "Nothing has changed." if merged else "Nothing would change.")
     elif stat:
         _show_stat(found.files, screen)
     elif os.isatty(STDOUT):
@@ -288,28 +308,6 @@ async def diff(port: Port, screen: Screen, session: str, stat: bool) -> int:
     if found.truncated:
         screen.tell("The patch leaves out files that are too large for it; --stat lists them all.")
     return exits.FAILED if found.truncated else exits.DONE
-
-
-@client_verb
-@session_argument
-@click.option("--squash", is_flag=True, help="Put all the work into one commit.")
-@click.option("-m", "--message", metavar="TEXT", help="The commit message.")
-async def merge(
-    port: Port, screen: Screen, session: str, squash: bool, message: str | None
-) -> None:
-    env = r.sendable_environment(os.environ)
-    before = await port.call(r.GetSession(session_id=session))
-    request = r.MergeSession(session_id=session, squash=squash, message=message, env=env)
-    done = await port.call(request)
-    where = f"{done.into} in {done.checkout}"
-    said = f"Nothing to merge: {where} has all the work of {session}."
-    if done.commit:
-        said = f"Merged {session} into {where}, which is now at {done.commit[:_SHORT_ID]}."
-    screen.report(done, said)
-    if done.warning:
-        screen.warn(done.warning)
-    if done.commit and before.attention:
-        screen.tell(f"Its work may be unfinished: {describe.attention(before)[0]}.", "yellow")
 
 
 def _show_stat(files: tuple[ChangedFile, ...], screen: Screen) -> None:

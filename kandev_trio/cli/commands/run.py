@@ -7,11 +7,9 @@ import sys
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from subprocess import DEVNULL, CalledProcessError
 from typing import NamedTuple, Unpack
 
 import click
-import trio
 
 from kandev_trio.api.port import Port
 from kandev_trio.cli import exits
@@ -37,10 +35,6 @@ from kandev_trio.protocol.validation import check_count, check_shell_command
 from kandev_trio.protocol.values import Json, evolve
 from kandev_trio.support.files import decode_text, read_attachment, read_stdin_attachment
 from kandev_trio.support.home import Home
-
-_GIT_SECONDS = 10
-# Git sets these for its hooks, and they would give every folder the same repository.
-_GIT_OVERRIDES = ("GIT_DIR", "GIT_COMMON_DIR", "GIT_WORK_TREE")
 
 
 class _Arguments(session_flags.SessionOptions):
@@ -139,7 +133,7 @@ def _check_usage(given: _Arguments) -> None:
     ):
         if clash:
             raise InvalidRequest(f"{both} cannot be used together")
-    for name in ("base", "setup"):
+    for name in ("base", "into", "setup"):
         if given[name] is not None and not given["worktree"]:
             raise InvalidRequest(f"--{name} needs --worktree, which is not given")
     if given["max_attempts"] is not None:
@@ -222,6 +216,11 @@ async def _queue(port: Port, screen: Screen, flags: _RunFlags) -> r.Queued:
     session = await _continue_session(port, flags) or await _create_session(port, flags)
     _tell_where(screen, session, flags)
     queued = await port.call(evolve(flags.prompt, session_id=session.id))
+    if session.branch and session.check and flags.prompt.until not in (None, session.check):
+        screen.tell(
+            f"The session's check was `{session.check}`, and is now `{flags.prompt.until}`.",
+            "yellow",
+        )
     if session.state in (SessionState.FAILED, SessionState.STOPPED):
         error = session.last_agent_error
         why = f"failed ({error.code})" if error else "stopped"
@@ -284,10 +283,25 @@ async def _continue_session(port: Port, flags: _RunFlags) -> SessionInfo | None:
     if mismatch := await _mismatch(session, flags.session):
         remove = advice.command("rm", session.name)
         raise InvalidRequest(f"{mismatch}; use another name, or first run `{remove}`")
+    _check_can_merge(flags, session)
     return await session_flags.change_settings(port, session, flags.session.settings)
 
 
+def _check_can_merge(flags: _RunFlags, session: SessionInfo | None) -> None:
+    """Refuse before a session is made or changed."""
+    settings = flags.session.settings
+    has_worktree = session.branch if session else flags.session.create.worktree
+    for flag, given in (("--merge", settings.auto_merge), ("--protect", settings.protect)):
+        if given and not has_worktree:
+            raise InvalidRequest(f"{flag} needs a session with --worktree")
+    if settings.auto_merge and not (flags.prompt.until or (session and session.check)):
+        raise InvalidRequest("--merge needs a check; give one with --until")
+    if settings.squash and not (settings.auto_merge or (session and session.auto_merge)):
+        raise InvalidRequest("--squash needs --merge, which is not given")
+
+
 async def _create_session(port: Port, flags: _RunFlags) -> SessionInfo:
+    _check_can_merge(flags, None)
     try:
         return await port.call(evolve(flags.session.create, name=flags.name))
     except InvalidRequest:
@@ -320,6 +334,8 @@ async def _mismatch(session: SessionInfo, flags: session_flags.SessionFlags) -> 
     if wanted.base is not None or wanted.setup is not None:
         flag = "--setup" if wanted.base is None else "--base"
         return f"{flag} is for a new session, and {name} exists"
+    if wanted.into not in (None, session.target):
+        return f"session {name} has the target {session.target}, which only `merge --into` changes"
     if wanted.worktree and not session.branch:
         return f"session {name} has no worktree"
     if wanted.worktree and await _is_in_another_repository(wanted.cwd, session):
@@ -330,18 +346,6 @@ async def _mismatch(session: SessionInfo, flags: session_flags.SessionFlags) -> 
 async def _is_in_another_repository(folder: str, session: SessionInfo) -> bool:
     worktree = None if session.machine else session.cwd
     own = [each for each in (worktree, session.origin) if each]  # Either may have been deleted.
-    if folder in own or (here := await _repository_of(folder)) is None:
+    if folder in own or (here := await session_flags.repository_of(folder)) is None:
         return False
-    return here not in [await _repository_of(each) for each in own]
-
-
-async def _repository_of(folder: str) -> trio.Path | None:
-    """The git folder that all worktrees of the folder's repository share, or None if in none."""
-    command = ("git", "-C", folder, "rev-parse", "--git-common-dir")
-    env = {name: it for name, it in os.environ.items() if name not in _GIT_OVERRIDES}
-    with trio.move_on_after(_GIT_SECONDS) as waiting, suppress(OSError, CalledProcessError):
-        found = await trio.run_process(command, capture_stdout=True, stderr=DEVNULL, env=env)
-        return await trio.Path(folder, os.fsdecode(found.stdout.removesuffix(b"\n"))).resolve()
-    if waiting.cancelled_caught:
-        raise InvalidRequest(f"git has not answered about {folder} in {_GIT_SECONDS} s")
-    return None
+    return here not in [await session_flags.repository_of(each) for each in own]

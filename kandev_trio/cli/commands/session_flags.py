@@ -10,10 +10,12 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path, PurePath
+from subprocess import DEVNULL, CalledProcessError
 from typing import Any, NamedTuple, TypedDict
 
 import click
 import orjson
+import trio
 
 from kandev_trio.api.port import Port
 from kandev_trio.cli.options import (
@@ -35,6 +37,10 @@ from kandev_trio.protocol.values import Json, evolve
 from kandev_trio.support.files import read_text
 from kandev_trio.support.home import Home
 
+_GIT_SECONDS = 10
+# Git sets these for its hooks, and they would give every folder the same repository.
+_GIT_OVERRIDES = ("GIT_DIR", "GIT_COMMON_DIR", "GIT_WORK_TREE")
+
 
 def _split_pairs(_: click.Context, __: click.Parameter, typed: Sequence[str]) -> dict[str, str]:
     pairs = {}
@@ -52,6 +58,8 @@ _READ_AS: dict[str, dict[str, Any]] = {
     "AMOUNT": {"type": OrDefault(click.FLOAT)},
     "PERCENT": {"type": OrDefault(lambda word, *at: click.FLOAT(word.removesuffix("%"), *at))},
     "N": {"type": OrDefault(click.INT)},
+    "": {"default": None},
+    "PATTERN": {"multiple": True},
     "RULE": {"multiple": True},
     "ID=VALUE": {"multiple": True, "callback": _split_pairs},
     "FILE": {"type": click.Path(path_type=Path)},
@@ -68,8 +76,8 @@ def setting_options() -> Decorator:
     options = []
     for name, setting in SETTINGS.items():
         if setting.flag:
-            flag, placeholder = setting.flag.split()
-            how: dict[str, Any] = {"metavar": placeholder} | _READ_AS.get(placeholder, {})
+            flag, _, placeholder = setting.flag.partition(" ")
+            how: dict[str, Any] = {"metavar": placeholder or None} | _READ_AS.get(placeholder, {})
             options.append(click.option(flag, name, help=setting.help, **how))
     return together(*options)
 
@@ -91,6 +99,9 @@ session_options = together(
     ),
     click.option("--worktree", is_flag=True, help="Give a new session its own git worktree."),
     click.option("--base", metavar="REF", help="What the worktree starts from. [default: HEAD]"),
+    click.option(
+        "--into", metavar="BRANCH", help="The branch to merge into; it is made if need be."
+    ),
     click.option("--setup", metavar="COMMAND", help="Run this in the worktree, before the agent."),
     setting_options(),
 )
@@ -108,6 +119,7 @@ class SessionOptions(TypedDict):
     cwd: str | None
     worktree: bool
     base: str | None
+    into: str | None
     setup: str | None
 
 
@@ -135,6 +147,7 @@ def read_session_flags(options: SessionOptions) -> SessionFlags:
         cwd=folder_here(options["cwd"]) if is_here else _folder_there(options["cwd"]),
         worktree=options["worktree"],
         base=options["base"],
+        into=options["into"],
         setup=options["setup"],
         env=r.sendable_environment(os.environ),
         **_request_fields(settings, None),
@@ -280,3 +293,15 @@ def _parse_commented_json(source: str, path: Path) -> Json:
             place = f"{path}, line {found[1]}, column {found[3]}"
             raise InvalidRequest(f"{place}: not valid JSON: {found[2]}") from None
         raise InvalidRequest(f"{path}: not valid JSON: {error}") from None
+
+
+async def repository_of(folder: str) -> trio.Path | None:
+    """The git folder that all worktrees of the folder's repository share, or None if in none."""
+    command = ("git", "-C", folder, "rev-parse", "--git-common-dir")
+    env = {name: it for name, it in os.environ.items() if name not in _GIT_OVERRIDES}
+    with trio.move_on_after(_GIT_SECONDS) as waiting, suppress(OSError, CalledProcessError):
+        found = await trio.run_process(command, capture_stdout=True, stderr=DEVNULL, env=env)
+        return await trio.Path(folder, os.fsdecode(found.stdout.removesuffix(b"\n"))).resolve()
+    if waiting.cancelled_caught:
+        raise InvalidRequest(f"git has not answered about {folder} in {_GIT_SECONDS} s")
+    return None

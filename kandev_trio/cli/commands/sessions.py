@@ -6,6 +6,7 @@ Given several, a verb does all that it can, and prints one outcome for each.
 import os
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import click
@@ -28,7 +29,6 @@ from kandev_trio.cli.options import (
     format_or_result_option,
     sessions_argument,
     sessions_or_all,
-    together,
 )
 from kandev_trio.cli.render import advice, describe, text
 from kandev_trio.cli.render.screen import Screen
@@ -38,6 +38,7 @@ from kandev_trio.protocol import codec, work
 from kandev_trio.protocol import requests as r
 from kandev_trio.protocol.errors import InvalidRequest, KandevError, WouldLoseWork
 from kandev_trio.protocol.info import SessionInfo
+from kandev_trio.protocol.merges import WorkStatus
 from kandev_trio.protocol.outcome import SessionState
 from kandev_trio.protocol.settings import SettingChanges
 from kandev_trio.protocol.values import Json
@@ -49,11 +50,8 @@ T = TypeVar("T")
 _Start = Callable[[str], Awaitable[r.Resumed]]
 
 _RESULT_FIELDS = ("turn_id", "outcome", "reason", "error", "text", "final_text", "output", "usage")
-_removal_options = together(
-    sessions_argument(metavar="SESSION...", required=True),
-    click.option(
-        "--force", is_flag=True, help="Do it even if the session is running, or work would be lost."
-    ),
+_force_option = click.option(
+    "--force", is_flag=True, help="Do it even if the session is running, or work would be lost."
 )
 
 
@@ -68,6 +66,7 @@ class Result(NamedTuple):
 @verb
 @sessions_or_all("Every stopped, failed or unfinished session, unless cancelled or at a cap.")
 @click.option("--fresh", is_flag=True, help="Continue in a new conversation.")
+@click.option("--setup", metavar="COMMAND", help="Run this in place of a set-up that has failed.")
 @session_flags.setting_options()
 @session_flags.standalone_option
 @format_or_result_option
@@ -76,17 +75,24 @@ def resume(
     names: Sequence[str],
     every: bool,
     fresh: bool,
+    setup: str | None,
     standalone: bool,
     output_format: str,
     **settings: object,
 ) -> int | None:
     check_sessions_or_all(names, every)
-    resuming = partial(resume_sessions, names, fresh, session_flags.read_settings(settings))
+    resuming = partial(
+        resume_sessions, names, fresh, session_flags.read_settings(settings), setup=setup
+    )
     return run_with_audience(home, output_format, resuming, standalone=standalone)
 
 
 async def resume_sessions(
-    names: Sequence[str], fresh: bool, settings: SettingChanges, audience: Audience
+    names: Sequence[str],
+    fresh: bool,
+    settings: SettingChanges,
+    audience: Audience,
+    setup: str | None = None,
 ) -> int:
     """With no names, resume every session that is due."""
     port = audience.port
@@ -95,7 +101,9 @@ async def resume_sessions(
         session = await port.call(r.GetSession(session_id=name))
         await session_flags.change_settings(port, session, settings)
         env = r.sendable_environment(os.environ)
-        return await port.call(r.ResumeSession(session_id=session.id, fresh=fresh, env=env))
+        return await port.call(
+            r.ResumeSession(session_id=session.id, fresh=fresh, setup=setup, env=env)
+        )
 
     if len(names) == 1:
         return await _resume_one(audience, names[0], start, fresh)
@@ -240,7 +248,8 @@ async def _cancel(port: Port, screen: Screen, names: Sequence[str], stop_agent: 
 
 
 @client_verb
-@_removal_options
+@sessions_argument(metavar="SESSION...", required=True)
+@_force_option
 async def rm(port: Port, screen: Screen, names: Sequence[str], force: bool) -> int:
     async def remove_one(name: str) -> Result:
         session, removed = await _remove(port, "rm", name, force)
@@ -251,8 +260,18 @@ async def rm(port: Port, screen: Screen, names: Sequence[str], force: bool) -> i
 
 
 @client_verb
-@_removal_options
-async def archive(port: Port, screen: Screen, names: Sequence[str], force: bool) -> int:
+@sessions_argument(metavar="SESSION...|--merged")
+@click.option("--merged", is_flag=True, help="Every merged one here that needs no attention.")
+@_force_option
+async def archive(
+    port: Port, screen: Screen, names: Sequence[str], merged: bool, force: bool
+) -> int:
+    if merged == bool(names):
+        raise InvalidRequest("give either SESSION or --merged")
+    if merged:
+        found = await of_this_repository(port, WorkStatus.MERGED)
+        names = [each.name for each in found if not each.attention]
+
     async def archive_one(name: str) -> Result:
         session, removed = await _remove(port, "archive", name, force)
         said = f"Archived {session.name} ({session.id})"
@@ -260,7 +279,7 @@ async def archive(port: Port, screen: Screen, names: Sequence[str], force: bool)
             said += f", and removed its worktree and the branch {session.branch}"
         return _removal(await port.call(r.GetSession(session_id=session.id)), removed, f"{said}.")
 
-    return await _act(screen, names, archive_one, at_once=False)
+    return await _act(screen, names, archive_one, every=merged, at_once=False)
 
 
 def _has_worktree(session: SessionInfo) -> bool:
@@ -283,6 +302,10 @@ async def _remove(port: Port, how: str, name: str, force: bool) -> tuple[Session
 def _removal(session: SessionInfo, removed: r.Removed, message: str) -> Result:
     went = f" This was lost:\n{work.describe(removed.losses)}" if removed.losses else ""
     lines: list[Line] = [(message + went, None)]
+    if removed.trash:
+        lines.append(
+            (f"The files that git ignored are kept for seven days in {removed.trash}", None)
+        )
     if removed.left:
         lines.append((f"Warning: {removed.left}", "yellow"))
     return Result(codec.to_json(session) | codec.to_json(removed), lines)
@@ -291,6 +314,20 @@ def _removal(session: SessionInfo, removed: r.Removed, message: str) -> Result:
 async def _oldest_first(port: Port) -> list[SessionInfo]:
     """The sessions from which `--all` chooses."""
     return sorted((await port.call(r.ListSessions())).sessions, key=lambda each: each.created_at)
+
+
+async def of_this_repository(port: Port, status: WorkStatus) -> list[SessionInfo]:
+    """The current repository's sessions that are at rest with such work, the oldest first."""
+    here = session_flags.folder_here(None)
+    if (git_dir := await session_flags.repository_of(here)) is None:
+        raise InvalidRequest(f"{here} is not in a git repository")
+    return [
+        each
+        for each in await _oldest_first(port)
+        if each.work and each.work.status == status and not each.open_turns
+        if each.repository
+        and Path(git_dir) in (Path(each.repository), Path(each.repository, ".git"))
+    ]
 
 
 async def _attempt_each(

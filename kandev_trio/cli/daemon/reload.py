@@ -157,10 +157,10 @@ class Replacement:
                 return
 
     async def _until_at_rest(self) -> None:
-        """No merge, removal or creation is half done, and no commit waits for the store's lock."""
+        """No removal or creation is half done, and no commit waits for the store's lock."""
         await self._boot.store.committed()
         while self._boot.tasks.is_busy:
-            log.info("the %s waits for a merge, removal or creation", self.kind)
+            log.info("the %s waits for a removal or creation", self.kind)
             await self._boot.tasks.until_not_busy()
             await self._boot.store.committed()
 

@@ -1,5 +1,6 @@
 """Words for sessions, turns, tool calls, permission requests and plans."""
 
+import shlex
 from collections.abc import Iterable
 
 from kandev_trio.cli import exits
@@ -9,6 +10,7 @@ from kandev_trio.protocol import codec, prompts
 from kandev_trio.protocol import events as e
 from kandev_trio.protocol import payloads as p
 from kandev_trio.protocol.info import SessionInfo, TurnInfo
+from kandev_trio.protocol.merges import MergeReport, Refusal, WorkStatus
 from kandev_trio.protocol.outcome import FAILED_CHECKS, Cause, Code, Outcome, Reason
 from kandev_trio.session.attention import Attention, all_denied, passed_its_checks, was_given_up
 
@@ -25,6 +27,7 @@ _REASONS: dict[str | None, str | None] = {
     Reason.EARLIER_TURN_FAILED: "an earlier turn failed",
     Reason.CHECK_FAILED: "the check failed",
     Reason.INVALID_OUTPUT: "the output is invalid",
+    Reason.MERGE_FAILED: "not merged",
     Reason.BUDGET: "a cap was reached",
     Reason.FEEDBACK: "interrupted with a message",
     Reason.RETRY_EXPIRED: "too late to retry",
@@ -43,9 +46,18 @@ _NEEDS: dict[str, str] = {
 _OUR_FOLLOW_UPS = {
     prompts.CHECK_HAS_FAILED: "the agent is given the failed check",
     prompts.STOPPED_AT_DENIAL: "the agent is asked to go on without what was denied",
+    prompts.MERGE: "the work is merged into its target",
+    prompts.NOT_MERGED: "the agent is told what has stopped the merge",
     prompts.CHECK_AGAIN: "the check is run again",
     prompts.OUTPUT_IS_INVALID: "the agent is told what is wrong with its output",
 }
+_WORK_STYLES: dict[str, str] = {
+    WorkStatus.PASSED: "green",
+    WorkStatus.FAILED: "yellow",
+    WorkStatus.CONFLICT: "yellow",
+    WorkStatus.MERGED: "dim",
+}
+_FIXABLE = (Refusal.CONFLICT, Refusal.HOOK, Refusal.CHECK_FAILED, Refusal.PROTECTED)
 _OUTPUT_LINES = 10
 _PLAN_MARKS = {"completed": ("[x]", "dim"), "in_progress": ("[>]", "bold")}
 DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
@@ -77,8 +89,8 @@ def attention(session: SessionInfo) -> Line:
             return f"{len(session.unfinished)} unfinished", "yellow"
         case Attention.MISSED_APPROVAL:
             return f"{text.counted(missed, 'approval')} missed", "yellow"
-        case Attention.ENDED_EARLY if session.last_turn:
-            return f"ended: {session.last_turn.reason}", "yellow"
+        case Attention.ENDED_EARLY if last := session.before_merge or session.last_turn:
+            return f"ended: {last.reason}", "yellow"
         case code:
             return _NEEDS.get(code, code.replace("_", " ")), "yellow"
 
@@ -94,6 +106,14 @@ def _progress(session: SessionInfo) -> str:
     if queued := session.open_turns[1:]:
         notes.append(f"{len(queued)} queued")
     return ", ".join(notes)
+
+
+def work(session: SessionInfo) -> Line:
+    """How a worktree session's work stands, and how large it is."""
+    if (found := session.work) is None:
+        return "-", None
+    size = f" +{found.added} -{found.removed}" if found.files else ""
+    return found.status + size, _WORK_STYLES.get(found.status)
 
 
 def place(session: SessionInfo) -> str:
@@ -117,7 +137,9 @@ def waiting_retry(session: SessionInfo) -> str | None:
 def outcome(turn: TurnInfo) -> str:
     """How a turn ended, with the one fact about it that matters most."""
     reason = _REASONS.get(turn.reason, turn.reason)
-    if turn.check_passed:
+    if turn.merge and turn.merge.has_landed:
+        reason = "merged" if turn.merge.commit else "nothing to merge"
+    elif turn.check_passed:
         reason = "the check passed"
     elif passed_its_checks(turn):
         reason = "the output fits"
@@ -230,6 +252,8 @@ def session_end(session: SessionInfo) -> list[Line]:
     lines = turn_end(turn, session, advise=bool(turn.error or not error))
     if session.attention == Attention.BUDGET and turn.reason != Reason.BUDGET:
         lines.append((advice.at_cap(session), "bold"))
+    if session.auto_merge and not turn.merge and session.attention != Attention.UNFINISHED:
+        lines += not_merged(session)
     if session.attention == Attention.UNFINISHED:
         lines += unfinished(session)
     if error and not turn.error:
@@ -248,6 +272,8 @@ def unfinished(session: SessionInfo) -> list[Line]:
 
 def turn_end(turn: TurnInfo, session: SessionInfo, *, advise: bool = True) -> list[Line]:
     """One line of outcome, time, tokens and cost; then the error, and what to do next."""
+    if turn.merge and turn.outcome is Outcome.COMPLETED:
+        return _merge_end(turn.merge, session, advise=advise and not turn.followed_by)
     facts = [outcome(turn), took(turn), text.tokens(turn.usage), text.cost(turn.usage)]
     style = "yellow" if turn.reason in FAILED_CHECKS else STYLES.get(turn.outcome or "")
     lines: list[Line] = [(" · ".join(filter(None, facts)), style)]
@@ -265,6 +291,39 @@ def turn_end(turn: TurnInfo, session: SessionInfo, *, advise: bool = True) -> li
             kept = "Nothing is lost."
         lines.append((f"{kept} {advice.to_continue(session)}", None))
     return lines
+
+
+def _merge_end(merge: MergeReport, session: SessionInfo, *, advise: bool) -> list[Line]:
+    name, where = (
+        session.name,
+        f"{merge.into} in {merge.checkout}" if merge.checkout else merge.into,
+    )
+    if merge.refusal:
+        lines: list[Line] = [(f"{name} is not merged: {merge.message}", "yellow")]
+        if advise and merge.refusal in _FIXABLE:
+            fix = advice.command("merge", name, "--fix")
+            lines.append((f"To have the agent fix that: {fix}", "bold"))
+        if advise and merge.refusal == Refusal.CONFLICT and session.target and not session.machine:
+            by_hand = f"git add -A; git commit -m Work; git merge {shlex.quote(session.target)}"
+            lines.append(
+                (f"Or resolve it yourself: cd {shlex.quote(session.cwd)} && {{ {by_hand}; }}", None)
+            )
+        return lines
+    said = f"Nothing to merge: {where} has all the work of {name}."
+    if merge.commit:
+        said = f"Merged {name} into {where}, which is now at {merge.commit[:12]}."
+    return (
+        [(said, None), (f"Warning: {merge.warning}", "yellow")] if merge.warning else [(said, None)]
+    )
+
+
+def not_merged(session: SessionInfo) -> list[Line]:
+    """Why no automatic merge has followed, where nothing else says so."""
+    if exits.for_work(session):
+        return [("Nothing is merged, since the session has changed no file.", "yellow")]
+    if session.unfinished:
+        return [("Nothing is merged while a prompt is unfinished.", "yellow")]
+    return []
 
 
 def turn_end_for_editor(end: e.TurnEnded, session: SessionInfo) -> str:

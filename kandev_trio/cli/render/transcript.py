@@ -15,7 +15,7 @@ from kandev_trio.protocol.payloads import EditPayload, Payload, PlanPayload, She
 from kandev_trio.protocol.values import Json
 
 _TOOL_MARKS = {"completed": ("✓", "green"), "failed": ("✗", "yellow"), "cancelled": ("-", "dim")}
-_ANNOUNCED = (Cause.CHECK, Cause.FEEDBACK, Cause.FALLBACK)
+_ANNOUNCED = (Cause.FIX, Cause.CHECK, Cause.FEEDBACK, Cause.FALLBACK)
 _DIFF_LINES_SHOWN = 60
 _KEPT_CHARACTERS = 4000
 _TOLD_IN_SPITE_OF_QUIET = ("mcp_config", "cap_unenforced", "tools_lost", Reason.INVALID_OUTPUT)
@@ -192,6 +192,8 @@ class Transcript:
                 self._aside(f"The agent has been silent for {text.duration(event.seconds)}{busy}.")
             case e.AgentNotice() if event.code == Reason.INVALID_OUTPUT:
                 self._lines([(f"✗ {describe.notice(event)}", "yellow")])
+            case e.AgentNotice(code="merge") if not self._history:
+                pass  # Whoever follows the turn tells its end.
             case e.AgentNotice():
                 self._aside(describe.notice(event))
             case e.AgentStarted() if event.host:
