@@ -12,9 +12,7 @@ from kandev_trio.testing import ScriptedAgent
 JOBS = {name: f"/touch {name}.txt\n/say Done" for name in ("docs", "lint", "tests")}
 
 
-async def work(
-    supervisor: kandev_trio.aio.Supervisor, repository: Path, name: str, merging: asyncio.Lock
-) -> None:
+async def work(supervisor: kandev_trio.aio.Supervisor, repository: Path, name: str) -> None:
     agent = ScriptedAgent(repository.with_name(name))
     session = await supervisor.create_session(
         command=agent.command, name=name, cwd=repository, worktree=True, permissions="allow"
@@ -24,18 +22,16 @@ async def work(
         print(f"{name}: {result.outcome} ({result.reason})")
         return
     changed = [file.path for file in (await session.diff()).files]
-    async with merging:
-        merged = await session.merge(squash=True, message=f"Finish {name}")
+    merged = await session.merge(squash=True, message=f"Finish {name}")
     await session.archive()
     print(f"{name}: merged {', '.join(changed)} into {merged.into}")
 
 
 async def serve(home: Path, repository: Path) -> None:
-    merging = asyncio.Lock()
     # However this block is left, turns in flight are recorded as stopped, and their agents end.
     async with kandev_trio.aio.open_supervisor(home) as supervisor, asyncio.TaskGroup() as tasks:
         for name in JOBS:
-            tasks.create_task(work(supervisor, repository, name, merging))
+            tasks.create_task(work(supervisor, repository, name))
 
 
 def new_repository(path: Path) -> Path:

@@ -106,14 +106,17 @@ class WorktreeFolder(Folder):
 
     async def measure(self) -> None:
         """Bring the session's `work` up to date. If that is cut short, it is unknown."""
-        worktree, found = folder.worktree_of(self._record), None
+        session, worktree, found = self._session, folder.worktree_of(self._record), None
+        was_at_rest, seq = not session.state.queue, session.state.last_seq
         try:
             with trio.move_on_after(_MEASURE_SECONDS), suppress(InvalidRequest):
                 env = self._boot.environment_of(self._session)
                 found = await self._boot.worktrees.measure(worktree, env)
         finally:
-            if self._record.worktree and self._session.id in self._boot.sessions.loaded:
-                self._session.apply(folder.measured, found)
+            is_overtaken = was_at_rest and (session.state.last_seq != seq or not found)
+            is_gone = not self._record.worktree or session.id not in self._boot.sessions.loaded
+            if not (is_overtaken or is_gone):
+                session.apply(folder.measured, found)
 
     async def breaches(self, runtime: AgentRuntime) -> list[str]:
         worktree, env = folder.worktree_of(self._record), self._boot.environment_of(self._session)

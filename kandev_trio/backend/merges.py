@@ -70,9 +70,10 @@ class Merger:
         async with background() as nursery:
             nursery.start_soon(watch)
             try:
-                await self._plan_or_land()
-            except Overtaken:
-                await self._files.settle()
+                try:
+                    await self._plan_or_land()
+                except Overtaken:
+                    await self._files.settle()
             except InvalidRequest as problem:
                 await self.refuse(problem)
 
@@ -121,7 +122,7 @@ class Merger:
     async def _plan(self) -> None:
         session, files, order = self._session, self._files, self._order
         await files.check_out()  # It may be gone.
-        await files.settle()
+        await files.settle(is_late=True)
         warning = await files.bring_back()
         into = await self._target()
         await self._hold(into)

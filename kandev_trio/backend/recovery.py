@@ -29,6 +29,7 @@ async def recover(boot: Boot) -> None:
     adopted = {session for session in left_open if _adopt(boot, session)}
     if adopted:  # What the last boot stored for them is about to be sent.
         await boot.store.synced()
+    await boot.worktrees.end_earlier_gits()
     await boot.here.start()
     boot.machines.start()  # After the sweep of the home, which would end its client programs.
     await _settle_merges(boot)  # Before their turns are closed: one may have landed.

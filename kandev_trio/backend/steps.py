@@ -94,7 +94,7 @@ class Steps:
                 session.apply(transitions.begin_turn, session.repository.prompt_of(turn))
             case steps.Prepare():
                 await self._prepare()
-            case steps.FindBreaches():
+            case steps.Guard():
                 await self._guard()
             case steps.AdvanceMerge():
                 await self.merger.take_step()

@@ -44,9 +44,9 @@ def _members(kind: Any) -> tuple[Any, ...]:
 
 
 def _is_scalar(kind: Any) -> bool:
-    """Whether it is one of JSON's scalars, perhaps with None or "" as alternatives."""
+    """Whether it is one of JSON's scalars, or text that may be a flag; perhaps also None or ""."""
     others = set(_members(kind)) - {NoneType, _EMPTY_TEXT}
-    return len(others) == 1 and others.pop() in _SCALARS
+    return others == {str, bool} or (len(others) == 1 and others.pop() in _SCALARS)
 
 
 def _is_generic(origin: object) -> Callable[[Any], bool]:
@@ -55,7 +55,7 @@ def _is_generic(origin: object) -> Callable[[Any], bool]:
 
 def _scalar_hook(kind: Any) -> _Hook:
     members = frozenset(_members(kind))
-    (expected,) = members & _SCALARS.keys()
+    (expected,) = {str} if str in members else members & _SCALARS.keys()
 
     def structure_scalar(item: Json, _: Any) -> Any:
         if type(item) in members:

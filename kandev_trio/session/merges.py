@@ -109,7 +109,7 @@ def landed(draft: Draft, plan: MergePlan, checkout: str | None) -> None:
     # The session's branch has the target's history now, so no record of a squash is needed.
     draft.record = evolve(draft.record, work=now, worktree=evolve(worktree, squashes=()))
     unfinished.drop_merges(draft)
-    if draft.state.is_merging:
+    if isinstance(draft.state.phase, Landing):
         report = evolve(draft.head.info.merge or MergeReport(), into=plan.into, checkout=checkout)
         _report(draft, evolve(report, has_landed=True, commit=plan.commit if has_moved else None))
         has_passed = has_moved and bool(work.verdict_on(draft.record, plan.tree))

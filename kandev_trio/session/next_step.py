@@ -78,7 +78,7 @@ class JudgeOutput:
 
 
 @attrs.frozen
-class FindBreaches:
+class Guard:
     """Compare the protected files with the merge base."""
 
 
@@ -107,7 +107,7 @@ Step = (
     | GivePrompt
     | MeetDeadline
     | JudgeOutput
-    | FindBreaches
+    | Guard
     | AdvanceMerge
     | FinishMerge
     | Wait
@@ -156,7 +156,7 @@ def _what_to_start(state: State) -> Step | None:
         case Preparing():
             return Prepare()
         case Guarding():
-            return FindBreaches()
+            return Guard()
         case AtCommand(command=command, process=None):
             return RunCommand(command)
         case Starting() if state.agent is None:

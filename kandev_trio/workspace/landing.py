@@ -70,6 +70,8 @@ async def settle(git: Git, folder: Path, checkout: Path | None, plan: MergePlan)
     has_landed = bool(
         tip and commit and (tip == commit or await work.contains(git, folder, tip, commit))
     )
+    if not has_landed:
+        await on_thread(_release_ref_locks, await git.path(folder, HEADS), checkout, plan)
     if checkout is not None and await on_thread((checkout / ".git").exists):
         exchange = await on_thread(_swap_for, checkout, plan)
         if not has_landed:
@@ -179,6 +181,16 @@ async def _undo(git: Git, exchange: Swap, plan: MergePlan) -> None:
         if ours := set(paths).difference(await git.entries(checkout, *unlike)):
             given = ("--quiet", "--pathspec-from-file=-", "--pathspec-file-nul")
             await git.raw(checkout, "--literal-pathspecs", "reset", *given, stdin=joined(ours))
+
+
+def _release_ref_locks(heads: Path, checkout: Path | None, plan: MergePlan) -> None:
+    """Delete the locks of an `update-ref` of ours that was killed. They hold our commit's id."""
+    ours = [it for it in heads.rglob("*.lock") if it.read_bytes().strip() == plan.commit.encode()]
+    if ours and checkout:
+        git_dir = _swap_for(checkout, plan).git_dir
+        ours = [git_dir / "HEAD.lock", git_dir / "ORIG_HEAD.lock", *ours]
+    for lock in ours:
+        lock.unlink(missing_ok=True)
 
 
 def _swap_for(checkout: Path, plan: MergePlan) -> Swap:

@@ -18,6 +18,7 @@ from kandev_trio.protocol.validation import shorten
 from kandev_trio.protocol.values import evolve
 from kandev_trio.protocol.work import Loss, SessionDiff
 from kandev_trio.support.home import Home
+from kandev_trio.support.sweep import sweep
 from kandev_trio.workspace import (
     checkout,
     diffs,
@@ -38,6 +39,8 @@ from kandev_trio.workspace.preview import Preview
 from kandev_trio.workspace.work import BRANCH_PREFIX, WorkSummary
 
 Env = Mapping[str, str] | None
+
+_TERMINATE_SECONDS = 1
 
 
 @attrs.frozen
@@ -262,6 +265,11 @@ class Worktrees:
     def merge(self, worktree: Worktree, env: Env) -> Merge:
         """Return the steps of a merge. The caller must have the session's folder to itself."""
         return Merge(Git(self._tag, env), worktree)
+
+    async def end_earlier_gits(self) -> None:
+        """For a boot, before its own sweep kills them: a git that gets SIGTERM frees its locks."""
+        if self.unsettled():
+            await sweep(self._tag, patience=_TERMINATE_SECONDS)
 
     def unsettled(self) -> list[str]:
         """For a boot: list the paths of the worktrees whose merges have broken off."""

@@ -98,9 +98,8 @@ async def test_a_request_under_way_takes_effect_once(world, lost):
         assert (await hanging.wait()).outcome == "cancelled"
 
         git(session.cwd, "commit", "--allow-empty", "-m", "Work")
-        with pytest.raises(kandev_trio.Unavailable, match=r"session\.merge, which may or may not"):
-            await relay.lose(lost, session.merge())
-        assert ("Work" in git(world.work, "log")) == (lost == "answer")
+        merged = await relay.lose(lost, session.merge())
+        assert merged.commit == git(world.work, "rev-parse", "HEAD")
 
         await relay.lose(lost, session.archive(force=True))
         assert session.info.archived

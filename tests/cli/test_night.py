@@ -72,7 +72,10 @@ async def test_all_twelve_finish_and_one_merge_each_lands_them(world):
     landed = {file.name: file.read_text() for file in world.work.glob("*.txt")}
     assert landed == {f"{name}{part}.txt": "right\n" for name in JOBS for part in "ab"}
     assert git(world.work, "status", "--porcelain") == ""
-    assert "may be unfinished: check failed" in (await world.cli("merge", "hopeless")).err
+    assert (
+        "may be unfinished: check failed"
+        in (await world.cli("merge", "hopeless", "--no-check")).err
+    )
     assert (await world.cli("archive", *JOBS)).status == 0
 
     assert (await daemon.stop()).status == 0

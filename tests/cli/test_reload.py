@@ -197,7 +197,7 @@ async def test_nobody_is_refused_and_waits_are_sent_on(world):
     await finish_turn(world, gaps=1)
 
 
-async def test_it_waits_for_a_merge_and_serves_meanwhile(world):
+async def test_a_merge_starts_over_after_it(world):
     make_repository(world.work)
     daemon = await world.serve()
     await world.cli("run", "-s", "w", "--worktree", "--agent", "demo", "/say done")
@@ -211,11 +211,9 @@ async def test_it_waits_for_a_merge_and_serves_meanwhile(world):
     git(world.work, "config", "user.email", "test@example.com")
     before, merging = await boot_id(daemon), world.start("merge", "w")
     await eventually(reached.exists)
-    reloading = world.start("reload")
-    await daemon.running.prints("waits for")
-    assert await boot_id(daemon) == before
+    assert (await world.cli("reload")).status == 0
     go.touch()
-    assert [(await each.finished()).status for each in (merging, reloading)] == [0, 0]
+    assert (await merging.finished()).status == 0
     assert (world.work / "new.txt").exists()
     assert await boot_id(daemon) != before
 

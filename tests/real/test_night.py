@@ -34,3 +34,16 @@ async def test_the_work_is_finished_unaided_and_merged(world, real):
     assert answered_by == ["shell(touch *)", "shell(touch *)", "shell(rm *)"]
     assert (await world.cli("merge", "s")).status == 0
     assert git(world.work, "ls-files").split() == ["first", "second"]
+
+
+@pytest.mark.timeout(300)
+async def test_two_sessions_that_break_together_are_fixed_and_merged_unaided(world, real):
+    make_repository(world.work)
+    check = "test -e glue || ! test -e a -a -e b || { echo 'SHELL:touch glue'; exit 1; }"
+    night = ("--agent", real.name, "--worktree", "--allow", "shell(touch *)", "--until", check)
+    for name in "ab":  # Each starts from main, so neither sees the other's file before its merge.
+        flags = ("-s", name, *night, "--merge", "--base", "main", "--into", "night", "--detach")
+        assert (await world.cli("run", *flags, f"SHELL:touch {name}")).status == 0
+    assert (await world.cli("wait", "--all")).status == 0
+    assert git(world.work, "ls-tree", "--name-only", "night").split() == ["a", "b", "glue"]
+    assert git(world.work, "rev-list", "--count", "--first-parent", "main..night") == "2"

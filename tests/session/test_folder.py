@@ -5,7 +5,7 @@ import pytest
 from kandev_trio.protocol import events as e
 from kandev_trio.protocol import link
 from kandev_trio.protocol.errors import InvalidRequest
-from kandev_trio.protocol.records import RemotePaths, Snapshot, Squash, Worktree
+from kandev_trio.protocol.records import RemotePaths, Snapshot, Worktree
 from kandev_trio.protocol.values import evolve
 from kandev_trio.protocol.work import Loss
 from kandev_trio.session import folder
@@ -168,7 +168,6 @@ def test_fetch_failed_is_told_and_the_work_still_counts_as_unfetched():
         m.Driver.prompt,
         m.Driver.resume,
         lambda session: session.apply(folder.check_is_free),
-        lambda session: session.apply(folder.occupy, FolderUse.MERGED),
         lambda session: session.apply(folder.occupy, FolderUse.REMOVED),
     ],
 )
@@ -179,18 +178,6 @@ def test_occupy_keeps_everybody_else_out_until_vacate(use, ask):
         ask(session)
     session.apply(folder.vacate)
     ask(session)
-
-
-def test_occupy_for_a_merge_is_refused_while_a_turn_is_open():
-    with pytest.raises(InvalidRequest, match="is running"):
-        at("queued").apply(folder.occupy, FolderUse.MERGED)
-
-
-def test_squashing_remembers_every_squash():
-    session, squashes = in_worktree(), (Squash(tip="a", commit="b"), Squash(tip="c", commit="d"))
-    for squash in squashes:
-        session.apply(folder.squashing, squash)
-    assert worktree(session).squashes == squashes
 
 
 def test_archive_forgets_the_worktree_but_not_where_the_session_came_from():

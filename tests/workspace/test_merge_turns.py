@@ -11,7 +11,7 @@ import pytest
 
 import kandev_trio
 from kandev_trio import MergeRefused
-from tests.harness import eventually, git, make_repository, of_type
+from tests.harness import COMMAND, eventually, git, make_repository, of_type
 from tests.workspace.repositories import commit, files_of, hook, write
 
 CHECK = "sh tests/check"
@@ -166,7 +166,8 @@ async def test_a_daemon_that_is_killed_leaves_all_of_a_merge_or_none(world, step
 
 
 async def test_a_session_on_a_machine_gets_its_conflict_to_resolve_there(world):
-    world.configure(f'[machines.m]\ncommand = ["env"]\nfolder = "{world.folder}/far"\n')
+    there = f'program = "{COMMAND}"\nfolder = "{world.folder}/far"'
+    world.configure(f'[machines.m]\ncommand = ["env"]\n{there}\n')
     fix = "git rev-parse MERGE_HEAD && git ls-files -u | grep shared && echo both > shared"
     async with kandev_trio.open_supervisor(world.home) as supervisor:
         session = await create(supervisor, world, "s", fix, machine="m", protect=["tests/"])
