@@ -67,6 +67,7 @@ _NEEDS: dict[str | None, str] = {
     Attention.MISSED_APPROVAL: "went on without an approval that nobody gave in time",
     Attention.LOOPING: "kept repeating a tool call that failed",
     Attention.DENIED: "was denied all that it asked for",
+    Attention.NO_CHANGES: "has changed no file",
     Attention.EMPTY_ANSWER: "gave an empty answer",
 }
 _RESTART = "restart the supervisor"
