@@ -46,9 +46,9 @@ class Steps:
     async def take_next(self) -> None:
         """Do one step, or wait until there may be one."""
         session, store = self._session, self._boot.store
-        if session.is_behind or store.has_backlog:
+        if self._must_catch_up() or store.has_backlog:
             # Nothing is decided on old news. A deadline may have been met in what is still to come.
-            await session.changes.until(lambda: not session.is_behind)
+            await session.changes.until(lambda: not self._must_catch_up())
             await store.caught_up()
         elif self._boot.shutdown.begun:
             await trio.sleep_forever()  # The flag is set, so the scope's cancel is on its way.
@@ -73,10 +73,17 @@ class Steps:
             session.apply(transitions.fail_turn, fault)
         await trio.lowlevel.checkpoint()
 
+    def _must_catch_up(self) -> bool:
+        """A merge does not wait for an idle agent whose machine is out of reach."""
+        session = self._session
+        if session.state.is_merge_next and not session.command:
+            return session.is_catching_up
+        return session.is_behind
+
     def _conditions(self) -> steps.Conditions:
         is_lost = self.location.is_lost  # Then a process is still started, and fails at once.
         return steps.Conditions(
-            is_due=self._seconds_until_due() <= 0,
+            is_due=self._seconds_until_due() <= 0 and not self._session.is_behind,
             runtime_is_lost=is_lost,
             may_begin=not (self._session.waiting or self._session.command),
             is_prepared=self._runtime is not None and (self._runtime.is_usable or is_lost),
@@ -148,6 +155,8 @@ class Steps:
         agent_runtime = session.execution.runtime if session.execution else None
         is_at_work = agent_runtime is not None and session.state.queue[0].started
         is_at_work = is_at_work and not session.state.is_merging  # That has changed the files.
+        if session.state.is_merging and agent_runtime and not agent_runtime.is_linked:
+            raise FaultError(link.unreachable(location.name, "the link is down"))
         try:
             last_id = session.state.record.last_runtime
             runtime = await location.connect(agent_runtime, last_id, session.set_waiting_reason)

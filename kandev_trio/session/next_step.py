@@ -145,6 +145,8 @@ def next_step(state: State, now: Conditions) -> Step:
     if state.retry_waits and state.waiting_retry:
         return AwaitRetry(state.waiting_retry)
     is_agent_leaving = state.agent and state.agent.stop_reason
+    if state.is_merge_next and state.agent and state.agent.is_cut_off:
+        is_agent_leaving = None  # It may never be heard to go, and a merge needs no agent.
     if state.queue and not state.active and now.may_begin and not is_agent_leaving:
         return BeginTurn(state.queue[0])
     return Wait()

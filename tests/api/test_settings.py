@@ -10,6 +10,9 @@ from kandev_trio.protocol.settings import SETTINGS
 
 FIXED = {name for name, setting in SETTINGS.items() if setting.fixed}
 EXAMPLES = {
+    "auto_merge": True,
+    "squash": True,
+    "protect": ("tests/**",),
     "permissions": "reads",
     "model": "large",
     "mode": "plan",
