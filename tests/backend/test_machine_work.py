@@ -55,13 +55,13 @@ async def test_work_is_done_there_and_is_merged_here_with_the_machine_off(world,
     assert await changed(far) == ({"a b": "added", "old": "deleted", "set-up": "added"}, None)
     await far.act("session.merge")
     assert (world.work / "set-up").read_text() == "secret" and not (world.work / "old").exists()
-    assert git(world.work, "log", "--format=%an %s", "-1", "HEAD^") == "Pat Mine"
+    assert git(world.work, "log", "--format=%an %s", "-1", "HEAD^2^") == "Pat Mine"
 
     far.mend()
     await do(far, 'test -z "$(git status --porcelain)" && echo more >>"a b"')
     await far.act("session.merge")
     assert (world.work / "a b").read_text() == "new\nmore\n"
-    assert await far.act("session.remove") == {"losses": [], "left": None}
+    assert await far.act("session.remove") == {"losses": [], "left": None, "trash": None}
     assert not there.exists()
     await far.finish(None)
 

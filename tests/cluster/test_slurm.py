@@ -124,7 +124,7 @@ async def test_a_worktree_task_gives_its_job_back_when_idle_and_is_merged(world,
     await slurm.act("session.merge")
     assert git(world.work, "show", "main:job") == (await slurm.stores("agent.started"))["job_id"]
     assert "/touch made" in (await slurm.run("/recall"))["text"]
-    assert await slurm.act("session.remove") == {"losses": [], "left": None}
+    assert await slurm.act("session.remove") == {"losses": [], "left": None, "trash": None}
     assert list(slurm.folder.glob("worktrees/*")) == []
     await patiently(lambda: not jobs())
     await slurm.finish(None)

@@ -34,7 +34,7 @@ async def test_a_worktree_task_with_nothing_shared_is_merged_with_the_host_off(w
     await ssh.act("session.merge")
     assert git(world.work, "show", "main:set-up") == "box1"
     await BOX1.boot()
-    assert await ssh.act("session.remove") == {"losses": [], "left": None}
+    assert await ssh.act("session.remove") == {"losses": [], "left": None, "trash": None}
     assert list(ssh.folder.glob("worktrees/*")) == []
     await ssh.finish(None)
 
