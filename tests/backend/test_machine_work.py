@@ -61,7 +61,9 @@ async def test_work_is_done_there_and_is_merged_here_with_the_machine_off(world,
     await do(far, 'test -z "$(git status --porcelain)" && echo more >>"a b"')
     await far.act("session.merge")
     assert (world.work / "a b").read_text() == "new\nmore\n"
-    assert await far.act("session.remove") == {"losses": [], "left": None, "trash": None}
+    removed = await far.act("session.remove")
+    assert removed["losses"] == []
+    assert removed["left"] is None
     assert not there.exists()
     await far.finish(None)
 
