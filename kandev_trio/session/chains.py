@@ -162,7 +162,9 @@ def after_turn(end: End, remedies: Remedies) -> NextTurn | StopQueue | None:
         return StopQueue(Reason(end.reason))
     # Whatever else has stopped this turn, such as a shutdown, stops the others itself.
     is_own_trouble = end.outcome is not Outcome.STOPPED or end.reason == Reason.RETRY_EXPIRED
-    if end.leaves_work_undone and is_own_trouble and end.turn.kind is not TurnKind.MERGE:
+    if end.turn.kind is TurnKind.MERGE:  # The prompts behind it do not depend on the target.
+        return None
+    if end.leaves_work_undone and is_own_trouble:
         return StopQueue(Reason.EARLIER_TURN_FAILED)
     return None
 
