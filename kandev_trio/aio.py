@@ -11,9 +11,17 @@ The supervisor runs in a thread of its own. Cancelling a call cancels it there. 
 import asyncio
 import contextvars
 import functools
+import sys
+import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from concurrent.futures import Future
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    asynccontextmanager,
+    nullcontext,
+    suppress,
+)
 from typing import Any, Literal
 
 import trio
@@ -55,9 +63,13 @@ def _awaiting(method: Method[P, Awaitable[T]]) -> Method[P, Coroutine[Any, Any, 
 
 async def _settled(future: Future[Any]) -> None:
     """Wait for another thread's future. A cancel leaves it as it is."""
+    await _event_for(future).wait()
+
+
+def _event_for(future: Future[Any]) -> asyncio.Event:
     loop, settled = asyncio.get_running_loop(), asyncio.Event()
     future.add_done_callback(lambda _: _soon(loop, settled.set))
-    await settled.wait()
+    return settled
 
 
 def _soon(loop: asyncio.AbstractEventLoop, function: Callable[[], object]) -> None:
@@ -101,9 +113,22 @@ async def _without_exit(answer: Awaitable[T]) -> T:
         raise RuntimeError(f"it called exit({error.code!r})") from error
 
 
-def run_on_a_new_loop(answer: Awaitable[T]) -> T:
-    """Await `answer` for `kandev_trio.sync`, whose caller has no loop."""
-    return asyncio.run(_without_exit(answer))
+class LoopThread(threading.Thread):
+    """A loop for the async functions of `kandev_trio.sync`, whose caller has none.
+
+    It lasts as long as the process, as do the connections that those functions may keep on it.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(name="kandev-trio-asyncio", daemon=True)
+        self._loop = asyncio.new_event_loop()
+        self.await_ = functools.partial(_await_on, self._loop)
+
+    def run(self) -> None:
+        while True:
+            # No signal reaches this thread. A task has raised it, and so has failed its own call.
+            with suppress(KeyboardInterrupt, SystemExit):
+                self._loop.run_forever()
 
 
 class _Events(threaded.EventsView):
@@ -208,17 +233,25 @@ async def _inside(block: AbstractAsyncContextManager[T], wrap: Wrap[T, U]) -> As
 async def _leave(thread: TrioThread) -> Future[None]:
     """Wait until the block has been left. A shutdown has a deadline, so a second cancel waits."""
     left = thread.leave()
-    cancelled = None
-    # Wait even if it has been left already, so that the loop first sets each turn's `done`.
-    while not thread.is_forked:
-        try:
-            await _settled(left)
-            break
-        except asyncio.CancelledError as error:
-            cancelled = error
+    if thread.is_forked:
+        return left
+    # The loop sets this after each turn's `done`, so wait for it even if the block has been left.
+    over, cancelled = _event_for(left), None
+    with _shielded_from_anyio():
+        while not over.is_set():
+            try:
+                await over.wait()
+            except asyncio.CancelledError as error:
+                cancelled = error
     if cancelled:
         raise cancelled
     return left
+
+
+def _shielded_from_anyio() -> AbstractContextManager[object]:
+    """An anyio scope, as in Starlette, would cancel the wait anew on each pass of the loop."""
+    anyio = sys.modules.get("anyio")
+    return anyio.CancelScope(shield=True) if anyio else nullcontext()
 
 
 def open_supervisor(

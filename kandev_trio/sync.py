@@ -5,7 +5,7 @@
         print(session.run("Hello").final_text)
 
 The supervisor runs in a thread of its own, so turns go on between your calls, and any thread may
-call. Your tools and `on_permission` run in worker threads.
+call. Your tools and `on_permission` run in worker threads, or if async on one asyncio loop.
 """
 
 import contextvars
@@ -14,23 +14,29 @@ import threading
 from collections.abc import Awaitable, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import kandev_trio as core
 from kandev_trio.api import threaded
-from kandev_trio.api.callbacks import in_worker_thread
 from kandev_trio.api.threaded import Method, P, T, TrioThread, U, Wrap, each
 from kandev_trio.protocol.info import Output
 from kandev_trio.support.home import StrPath
 
+if TYPE_CHECKING:
+    from kandev_trio.aio import LoopThread
+
 __all__ = ["Client", "Session", "Supervisor", "Turn", "connect", "open_supervisor"]
+
+_loops: "list[LoopThread]" = []
+_choosing_a_loop = threading.Lock()
+_waiting_for_turns: set[threading.Thread] = set()
 
 
 def _blocking_as(method: Method[P, Awaitable[T]], wrap: Wrap[T, U]) -> Method[P, U]:
     """Make a blocking method from a Trio handle's, with `wrap` applied to what it returns."""
 
     def blocking(self: threaded.View, /, *args: P.args, **kwargs: P.kwargs) -> U:
-        call = self._call(method, _await_in_a_thread, args, kwargs)
+        call = self._call(method, _await_on_our_loop, args, kwargs)
         try:
             return wrap(self._thread, call.future.result())
         finally:
@@ -43,11 +49,29 @@ def _blocking(method: Method[P, Awaitable[T]]) -> Method[P, T]:
     return _blocking_as(method, lambda _, result: result)
 
 
-async def _await_in_a_thread(answer: Awaitable[Any], context: contextvars.Context) -> Any:
-    """Await what a plain program's `async def` returned, on an asyncio loop of its own."""
-    from kandev_trio.aio import run_on_a_new_loop
+async def _await_on_our_loop(answer: Awaitable[Any], context: contextvars.Context) -> Any:
+    """Await what a plain program's `async def` returned.
 
-    return await in_worker_thread(functools.partial(context.run, run_on_a_new_loop, answer))
+    All calls share one asyncio loop, so that they can share a connection. Only while a function
+    blocks that loop to wait for a turn do they get another, since that turn may need one of them.
+    """
+    from kandev_trio.aio import LoopThread
+
+    with _choosing_a_loop:
+        usable = (each for each in _loops if each.is_alive() and each not in _waiting_for_turns)
+        if (loop := next(usable, None)) is None:
+            _loops.append(loop := LoopThread())
+            loop.start()
+    return await loop.await_(answer, context)
+
+
+@contextmanager
+def _waiting_for_a_turn() -> Iterator[None]:
+    _waiting_for_turns.add(threading.current_thread())
+    try:
+        yield
+    finally:
+        _waiting_for_turns.discard(threading.current_thread())
 
 
 class _Events(threaded.EventsView):
@@ -56,7 +80,8 @@ class _Events(threaded.EventsView):
 
     def __next__(self) -> core.Event:
         if fetching := self._to_wait_for():
-            fetching.exception()
+            with _waiting_for_a_turn():
+                fetching.exception()
         return self._take(StopIteration)
 
 
@@ -67,6 +92,7 @@ class _Done(threading.Event):
         super().__init__()
         self._thread = thread
 
+    @_waiting_for_a_turn()
     def wait(self, timeout: float | None = None) -> bool:
         if not self.is_set():
             self._thread.refuse_if_forked()
@@ -98,9 +124,9 @@ class Session(threaded.SessionView):
 
     prompt = _blocking_as(core.Session.prompt, Turn)
     resume = _blocking_as(core.Session.resume, each(Turn))
-    run = _blocking(core.Session.run)
+    run = _waiting_for_a_turn()(_blocking(core.Session.run))
     update = _blocking(core.Session.update)
-    wait = _blocking(core.Session.wait)
+    wait = _waiting_for_a_turn()(_blocking(core.Session.wait))
     report = _blocking(core.Session.report)
     cancel = _blocking(core.Session.cancel)
     respond = _blocking(core.Session.respond)

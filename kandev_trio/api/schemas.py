@@ -1,196 +1,171 @@
-"""Turns a program's types into JSON Schemas, and JSON that fits one back into its type."""
+"""Turns a program's types into JSON Schemas, and JSON back into those types, through pydantic.
+
+pydantic is slow to import, so import this module only when a type is given, and off Trio's thread.
+
+pydantic knows neither attrs classes nor a description written as `Annotated[int, "The amount"]`.
+So it is not shown a plain class, but a *stand-in*: a `TypedDict` of the class's fields, from which
+the class is then built. A tool's arguments are such a `TypedDict` too.
+"""
 
 import dataclasses
 import inspect
-from collections import abc
-from datetime import date, datetime
-from decimal import Decimal
-from enum import Enum
-from functools import cache
-from pathlib import PurePath
-from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+from collections.abc import Iterable, Iterator, Mapping
+from types import UnionType
+from typing import Annotated, Any, NotRequired, Required, Union, get_args, get_origin
 
 import attrs
-import cattrs
-from cattrs.preconf.json import make_converter
-from typing_extensions import is_typeddict
+import orjson
+from pydantic import AfterValidator, ConfigDict, Field, PydanticUserError, TypeAdapter
+from pydantic.dataclasses import is_pydantic_dataclass
+from pydantic.fields import FieldInfo
+from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import ValidationError, to_jsonable_python
+from typing_extensions import TypedDict, get_type_hints, is_typeddict
 
-from kandev_trio.protocol import outputs
+from kandev_trio.protocol import codec, outputs
 from kandev_trio.protocol.errors import InvalidRequest
 from kandev_trio.protocol.values import Json
 
-_SIMPLE: dict[Any, Json] = {
-    Any: {},
-    object: {},
-    NoneType: {"type": "null"},
-    str: {"type": "string"},
-    bool: {"type": "boolean"},
-    int: {"type": "integer"},
-    float: {"type": "number"},
-    date: {"type": "string", "format": "date"},
-    datetime: {"type": "string", "format": "date-time"},
-}
-_ARRAYS = (list, tuple, set, frozenset, abc.Sequence)
-_MAPPINGS = (dict, abc.Mapping)
-
-Fields = abc.Mapping[str, tuple[Any, bool]]
-"""Each field's type, and whether it is required."""
+_STRICT_OBJECT = ConfigDict(extra="forbid", allow_inf_nan=False)
 
 
-def schema_of(kind: Any, what: str) -> Json:
-    """The schema of a type. Raises InvalidRequest, naming `what`, if JSON cannot hold it."""
-    schemas = _Schemas(what)
-    return schemas.with_definitions(schemas.of(kind, ""))
+class Mismatch(Exception):
+    """JSON that is not of the type. The message says where and why, in words for an agent."""
 
 
-def schema_of_fields(fields: Fields, what: str) -> Json:
-    """As `schema_of`, for an object with exactly these fields, such as a tool's arguments."""
-    schemas = _Schemas(what)
-    return schemas.with_definitions(schemas.object(fields, ""))
+class JsonType:
+    """A type as an agent sees it: `schema` describes its JSON, and `build` reads that.
+
+    Raises InvalidRequest, naming `what`, if JSON cannot hold the type.
+    """
+
+    def __init__(self, kind: Any, what: str) -> None:
+        try:
+            self._adapter = TypeAdapter[Any](_for_pydantic(kind, {}))
+            self.schema: Json = self._adapter.json_schema(schema_generator=_WithoutTitles)
+        except (PydanticUserError, NameError, TypeError, SyntaxError) as error:
+            why = str(error).partition("\n")[0].partition(". ")[0]
+            raise InvalidRequest(f"{what} has no JSON form: {why}") from None
+
+    def build(self, item: Json) -> Any:
+        """Raises Mismatch. It runs the type's own validators, which may raise anything else."""
+        try:
+            # As JSON text, in which even a strict model takes a string for a date.
+            return self._adapter.validate_json(codec.encode(item))
+        except ValidationError as error:
+            mistakes = error.errors()[: outputs.MISTAKES_TOLD]
+            told = (f"at {_path(each['loc'])}, {each['msg']}" for each in mistakes)
+            raise Mismatch("; ".join(told)) from error
 
 
-def structure(item: Json, kind: Any) -> Any:
-    """Build a `kind` from JSON that fits its schema. Its own validators may raise anything."""
-    return _converter().structure(item, kind)
-
-
-def unstructure(item: object) -> Json:
-    """Turn a program's object, such as a tool's result, into plain dicts and lists."""
-    return _converter().unstructure(item)
-
-
-def hints_of(owner: Any, what: str) -> dict[str, Any]:
-    """The resolved annotations of a class or function. Raises InvalidRequest, naming `what`."""
+def arguments_type(function: Any, parameters: Iterable[inspect.Parameter], what: str) -> JsonType:
+    """The type of a dict of these arguments of `function`. Raises InvalidRequest, naming `what`."""
     try:
-        return get_type_hints(owner, include_extras=True)
+        hints = get_type_hints(function, include_extras=True)
     except (NameError, TypeError) as error:
         raise InvalidRequest(f"{what}: cannot read its annotations: {error}") from None
+    fields = {}
+    for each in parameters:
+        if each.kind not in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY):
+            raise InvalidRequest(f"{what}: {each.name} cannot be passed by name")
+        if each.name not in hints:
+            raise InvalidRequest(f"{what}: {each.name} needs a type annotation")
+        fields[each.name] = _field(hints[each.name], each.default)
+    return JsonType(_typed_dict("Arguments", fields), what)
 
 
-@cache
-def _converter() -> cattrs.Converter:
-    converter = make_converter(use_alias=False)
-    converter.register_structure_hook_func(lambda kind: kind is object, lambda item, _: item)
-    converter.register_structure_hook_factory(_is_a_choice, _first_that_fits)
-    converter.register_structure_hook_func(_has_fields, _instance)
-    converter.register_unstructure_hook(bytes, lambda item: item)  # To be refused, not encoded.
-    converter.register_unstructure_hook(Decimal, str)
-    return converter
+def encode(item: object) -> str:
+    """A program's object, such as a tool's result, as JSON. Raises TypeError."""
+    return orjson.dumps(item, default=_plainer, option=orjson.OPT_NON_STR_KEYS).decode()
 
 
-def _has_fields(kind: Any) -> bool:
-    return inspect.isclass(kind) and (attrs.has(kind) or dataclasses.is_dataclass(kind))
+def _plainer(item: Any) -> Any:
+    if attrs.has(type(item)):
+        return attrs.asdict(item, recurse=False)
+    if isinstance(item, Mapping):
+        return dict(item)
+    if isinstance(item, bytes | Iterator):  # pydantic would guess an encoding, or never finish.
+        raise TypeError
+    return to_jsonable_python(item, fallback=_plainer)
 
 
-def _instance(item: Json, cls: Any) -> Any:
-    """Build a class by the hints of its schema. cattrs cannot resolve a `list["Node"]`."""
-    hints = hints_of(cls, cls.__name__)
-    aliases = {each.name: each.alias for each in attrs.fields(cls)} if attrs.has(cls) else {}
-    return cls(**{aliases.get(k, k): structure(it, hints.get(k, Any)) for k, it in item.items()})
+def _for_pydantic(kind: Any, stand_ins: dict[type, Any]) -> Any:
+    """The same type, with a stand-in for each plain class and a `Field` for each description."""
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin is Annotated:
+        inner, *notes = arguments
+        notes = [Field(description=each) if isinstance(each, str) else each for each in notes]
+        return Annotated[_for_pydantic(inner, stand_ins), *notes]
+    if origin:
+        inside = tuple(_for_pydantic(each, stand_ins) for each in arguments)
+        if inside == arguments:
+            return kind
+        generic: Any = Union if origin is UnionType else origin
+        return generic[inside if len(inside) > 1 else inside[0]]
+    if _is_plain_class(kind):
+        return stand_ins.get(kind) or _stand_in(kind, stand_ins)
+    return kind
 
 
-def _is_a_choice(kind: Any) -> bool:
-    return (
-        get_origin(kind) in (Union, UnionType)
-        and sum(it is not NoneType for it in get_args(kind)) > 1
-    )
+def _is_plain_class(kind: Any) -> bool:
+    if not inspect.isclass(kind) or is_pydantic_dataclass(kind):
+        return False
+    return attrs.has(kind) or dataclasses.is_dataclass(kind) or is_typeddict(kind)
 
 
-def _first_that_fits(union: Any) -> abc.Callable[[Json, Any], Any]:
-    """Make a hook that picks a union's member by its schema. cattrs can tell only some apart."""
-    members = [(each, schema_of(each, "a union")) for each in get_args(union)]
+def _stand_in(cls: Any, stand_ins: dict[type, Any]) -> Any:
+    form = _typed_dict(cls.__name__, {})
+    form.__pydantic_config__ = getattr(cls, "__pydantic_config__", _STRICT_OBJECT)
+    # A dataclass with no docstring gets its signature as one.
+    if (said := vars(cls).get("__doc__")) and not said.startswith(f"{cls.__name__}("):
+        form.__doc__ = said
+    keywords = {each.name: each.alias for each in attrs.fields(cls)} if attrs.has(cls) else {}
 
-    def choose(item: Json, _: Any) -> Any:
-        if type(item) in get_args(union):
-            return item
-        fitting = [kind for kind, schema in members if not outputs.mistakes_in(item, schema)]
-        return structure(item, fitting[0])
+    def build(given: dict[str, Any]) -> Any:
+        return cls(**{keywords.get(name, name): item for name, item in given.items()})
 
-    return choose
+    # It is known before its fields are looked at, because one of them may hold the class itself.
+    stand_ins[cls] = Annotated[form, AfterValidator(build)]
+    form.__annotations__ = {name: _for_pydantic(it, stand_ins) for name, it in _fields_of(cls)}
+    return stand_ins[cls]
 
 
-@attrs.define
-class _Schemas:
-    """Builds one schema. A class is written out in place; one that holds itself is in `$defs`."""
+def _fields_of(cls: Any) -> Iterator[tuple[str, Any]]:
+    """The name and the `_field` of each value that the class is built from."""
+    hints = get_type_hints(cls, include_extras=True)
+    if is_typeddict(cls):
+        for name, hint in hints.items():
+            # With postponed annotations, the class itself has not seen a `NotRequired`.
+            mark: object = get_origin(hint)
+            is_required = name in cls.__required_keys__ and mark is not NotRequired
+            yield name, Required[hint] if is_required else hint
+        return
+    names = {each.alias: each.name for each in attrs.fields(cls)} if attrs.has(cls) else {}
+    for keyword, parameter in inspect.signature(cls).parameters.items():
+        name = names.get(keyword, keyword)
+        hint = hints.get(name, Any)
+        is_init_only = isinstance(hint, dataclasses.InitVar)
+        yield name, _field(hint.type if is_init_only else hint, parameter.default)
 
-    _what: str
-    _open: list[type] = attrs.Factory(list)
-    """The classes whose fields are being written out, outermost first."""
-    _recursive: dict[type, Json] = attrs.Factory(dict)
 
-    def with_definitions(self, schema: Json) -> Json:
-        definitions = {cls.__name__: each for cls, each in self._recursive.items()}
-        return schema | {"$defs": definitions} if definitions else schema
+def _field(hint: Any, default: Any) -> Any:
+    """A parameter as a `TypedDict`'s field. If it is left out, its own default applies."""
+    if isinstance(default, FieldInfo):  # pydantic then sees to its default, if it has one.
+        return Required[Annotated[hint, default]]
+    return Required[hint] if default is inspect.Parameter.empty else NotRequired[hint]
 
-    def of(self, kind: Any, path: str) -> Json:
-        origin, arguments = get_origin(kind) or kind, get_args(kind)
-        if origin is Annotated:
-            notes = [each for each in arguments[1:] if isinstance(each, str)]
-            return self.of(arguments[0], path) | ({"description": notes[0]} if notes else {})
-        if origin is Literal:
-            return {"enum": [each.value if isinstance(each, Enum) else each for each in arguments]}
-        if origin in (Union, UnionType):
-            return {"anyOf": [self.of(each, path) for each in arguments]}
-        if origin is tuple and arguments and arguments[-1] is not ...:
-            items, count = [self.of(each, path) for each in arguments], len(arguments)
-            return {"type": "array", "prefixItems": items, "minItems": count, "maxItems": count}
-        if origin in _ARRAYS:
-            return {"type": "array", "items": self.of(arguments[0] if arguments else Any, path)}
-        if origin in _MAPPINGS and arguments[:1] in ((), (str,)):
-            values = self.of(arguments[1] if arguments else Any, path)
-            return {"type": "object", "additionalProperties": values}
-        if inspect.isclass(kind) or kind is Any:
-            return self._of_class(kind, path)
-        raise self._refusal(kind, path)
 
-    def object(self, fields: Fields, path: str) -> Json:
-        return {
-            "type": "object",
-            "properties": {name: self.of(it, f"{path}.{name}") for name, (it, _) in fields.items()},
-            "required": [name for name, (_, is_required) in fields.items() if is_required],
-            "additionalProperties": False,
-        }
+def _typed_dict(name: str, fields: dict[str, Any]) -> Any:
+    """A field is optional unless it is marked `Required`."""
+    return TypedDict(name, fields, total=False)  # type: ignore[operator]
 
-    def _of_class(self, cls: type, path: str) -> Json:
-        if cls in _SIMPLE:
-            return dict(_SIMPLE[cls])
-        if issubclass(cls, Enum):
-            return {"enum": [member.value for member in cls]}
-        if issubclass(cls, PurePath):
-            return dict(_SIMPLE[str])
-        if cls in self._open:
-            self._recursive[cls] = None
-            return {"$ref": f"#/$defs/{cls.__name__}"}
-        self._open.append(cls)
-        schema = self.object(self._fields_of(cls, path), path)
-        self._open.pop()
-        # A dataclass with no docstring gets its signature as one.
-        if (said := vars(cls).get("__doc__")) and not said.startswith(f"{cls.__name__}("):
-            schema["description"] = inspect.cleandoc(said)
-        if cls in self._recursive:
-            self._recursive[cls] = schema
-        return schema
 
-    def _fields_of(self, cls: Any, path: str) -> Fields:
-        if attrs.has(cls):
-            hints = hints_of(cls, self._what)
-            own = (each for each in attrs.fields(cls) if each.init)
-            return {it.name: (hints.get(it.name, Any), it.default is attrs.NOTHING) for it in own}
-        if dataclasses.is_dataclass(cls):
-            hints, missing = hints_of(cls, self._what), dataclasses.MISSING
-            return {
-                each.name: (hints[each.name], each.default is each.default_factory is missing)
-                for each in dataclasses.fields(cls)
-                if each.init
-            }
-        if is_typeddict(cls):
-            hints = get_type_hints(cls)
-            return {name: (hint, name in cls.__required_keys__) for name, hint in hints.items()}
-        raise self._refusal(cls, path)
+def _path(steps: tuple[int | str, ...]) -> str:
+    return "$" + "".join(f"[{each}]" if isinstance(each, int) else f".{each}" for each in steps)
 
-    def _refusal(self, kind: Any, path: str) -> InvalidRequest:
-        return InvalidRequest(
-            f"{self._what}{path}: {kind!r} has no JSON form; use attrs classes, dataclasses, "
-            "enums, literals, lists, dicts and plain values"
-        )
+
+class _WithoutTitles(GenerateJsonSchema):
+    """A field's title would only repeat its name, at a cost in tokens."""
+
+    def field_title_should_be_set(self, schema: object) -> bool:
+        return False

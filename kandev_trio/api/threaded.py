@@ -204,17 +204,26 @@ class TrioThread:
 
 def _for_trio(function: Any, awaiter: Awaiter) -> Any:
     """Wrap a tool or an `on_permission` as a Trio function, run in the context that gave it."""
+    if isinstance(function, functools.partial):  # It stays one, to show what it has bound.
+        inner = _for_trio(function.func, awaiter)
+        bound = functools.partial(inner, *function.args, **function.keywords)
+        vars(bound).update(vars(function))
+        return bound
     given_in = contextvars.copy_context()
 
     async def call(*args: Any, **kwargs: Any) -> Any:
         context = given_in.copy()
-        bound = functools.partial(function, *args, **kwargs)
+        ready = functools.partial(function, *args, **kwargs)
         if not inspect.iscoroutinefunction(function):
-            bound = functools.partial(context.run, bound)
-        answer = await call_without_blocking(bound)
+            ready = functools.partial(context.run, ready)
+        answer = await call_without_blocking(ready)
         return await awaiter(answer, context) if inspect.isawaitable(answer) else answer
 
     return functools.wraps(function)(call) if callable(function) else function
+
+
+def _has_a_name(tool: object) -> bool:
+    return hasattr(tool.func if isinstance(tool, functools.partial) else tool, "__name__")
 
 
 def each(wrap: Wrap[T, U]) -> Wrap[list[T], list[U]]:
@@ -238,8 +247,7 @@ class View:
             kwargs["on_permission"] = _for_trio(kwargs["on_permission"], awaiter)
         if isinstance(kwargs.get("tools"), Iterable):
             kwargs["tools"] = [
-                _for_trio(tool, awaiter) if hasattr(tool, "__name__") else tool
-                for tool in kwargs["tools"]
+                _for_trio(tool, awaiter) if _has_a_name(tool) else tool for tool in kwargs["tools"]
             ]
         return self._thread.call(functools.partial(method, self._handle, *args, **kwargs))
 

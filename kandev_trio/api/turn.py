@@ -180,7 +180,7 @@ def schema_for(output: Any) -> Json:
         return output
     from kandev_trio.api import schemas
 
-    return schemas.schema_of(output, "output")
+    return schemas.JsonType(output, "output").schema
 
 
 def result_of(
@@ -213,7 +213,7 @@ def _as_asked(item: Json, output: Any) -> Any:
     from kandev_trio.api import schemas
 
     try:
-        return schemas.structure(item, output)
+        return schemas.JsonType(output, "output").build(item)
     except Exception:  # A validator of the class knows more than its schema says.
         log.exception("the output fits its schema, but %r refuses it", output)
         return None

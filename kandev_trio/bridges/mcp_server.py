@@ -85,7 +85,7 @@ async def _call(
     try:
         if call.name not in tools:
             raise InvalidRequest(f"there is no tool {shorten(call.name)!r}")
-        if mistakes := outputs.mistakes_in(arguments, tools[call.name].schema):
+        if mistakes := outputs.mistakes_in(arguments, tools[call.name].arguments.schema):
             raise InvalidRequest(f"wrong arguments: {'; '.join(mistakes)}")
         with trio.move_on_after(_CALL_SECONDS):
             answer = codec.to_json(await tools[call.name].function(**arguments))

@@ -4,10 +4,10 @@
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from datetime import date, datetime
-from functools import partial
+from functools import lru_cache, partial
 from itertools import islice
 from typing import TYPE_CHECKING
 
@@ -16,22 +16,23 @@ import orjson
 from kandev_trio.protocol import codec, limits
 from kandev_trio.protocol.errors import InvalidRequest
 from kandev_trio.protocol.info import TurnInfo
-from kandev_trio.protocol.validation import check_size
+from kandev_trio.protocol.validation import check_size, shorten
 from kandev_trio.protocol.values import Json
 
 if TYPE_CHECKING:
+    from jsonschema import ValidationError
     from jsonschema.protocols import Validator
 
-_MISTAKES_TOLD = 10
+MISTAKES_TOLD = 10
 _MISTAKE_CHARACTERS = 300
 
 
 def request_for(schema: Json) -> str:
     """The text that asks for such an answer. It is added to the prompt: ACP has no field for it."""
+    text = codec.encode(_unwrapped(schema)).decode()
     return (
         "\n\n<output-format>\nWhen you are done, your last message must be one JSON value and "
-        f"nothing else. It must fit this JSON Schema:\n{codec.encode(schema).decode()}\n"
-        "</output-format>"
+        f"nothing else. It must fit this JSON Schema:\n{text}\n</output-format>"
     )
 
 
@@ -63,7 +64,7 @@ def problem_with(message: str, schema: Json) -> str | None:
 def mistakes_in(item: Json, schema: Json) -> list[str]:
     """The first few ways in which `item` breaks the schema, each with its JSON path."""
     try:
-        errors = list(islice(_validator(schema).iter_errors(item), _MISTAKES_TOLD))
+        errors = list(islice(_validator(schema).iter_errors(item), MISTAKES_TOLD))
     except RecursionError:
         return ["it is nested too deeply, or the schema refers to itself without end"]
     return [f"at {each.json_path}, {each.message[-_MISTAKE_CHARACTERS:]}" for each in errors]
@@ -87,9 +88,10 @@ def check_schema(schema: Json, what: str = "output_schema") -> None:
     from referencing.jsonschema import DRAFT202012
 
     check_shape(schema, what)
-    plain = codec.to_json(schema)
+    plain = _unwrapped(schema)
     try:
-        _validator_class(plain).check_schema(plain)
+        # With no formats, because that of a pattern would be Python's. Patterns are checked below.
+        _validator_class(plain).check_schema(plain, format_checker=None)  # type: ignore[call-arg]
     except SchemaError as error:
         problem = f"at {error.json_path}, {error.message[:_MISTAKE_CHARACTERS]}"
         raise InvalidRequest(f"{what} is not a valid JSON Schema: {problem}") from None
@@ -102,6 +104,7 @@ def check_schema(schema: Json, what: str = "output_schema") -> None:
         resource, resolver = todo.pop()
         todo += [(each, resolver.in_subresource(each)) for each in resource.subresources()]
         contents = resource.contents if isinstance(resource.contents, dict) else {}
+        _check_patterns(contents, what)
         for reference in (contents.get("$ref"), contents.get("$dynamicRef")):
             try:
                 if isinstance(reference, str):
@@ -114,16 +117,65 @@ def check_schema(schema: Json, what: str = "output_schema") -> None:
 
 
 def warning_about(schema: Json, what: str) -> str | None:
-    """A warning if the schema demands nothing, as when it is really a sample answer or a wrapper.
+    """A warning if the schema demands nothing, as when it is really a sample answer.
 
     JSON Schema ignores unknown keywords, so those are valid schemas, which any answer fits.
     """
     from jsonschema import Draft202012Validator
 
-    if schema and schema.keys().isdisjoint(Draft202012Validator.VALIDATORS):
+    if schema and _unwrapped(schema).keys().isdisjoint(Draft202012Validator.VALIDATORS):
         keywords = 'no keyword such as "type" or "properties"'
         return f"{what} has {keywords} at its top, so any JSON may fit it."
     return None
+
+
+def _unwrapped(schema: Json) -> Json:
+    """The schema as plain JSON, and without OpenAI's wrapper, which any answer would fit."""
+    match plain := codec.to_json(schema):
+        case {"type": "json_schema", "json_schema": {"schema": dict(inner)}}:
+            return inner
+        case {"schema": dict(inner), **rest} if rest.get("type", "json_schema") == "json_schema":
+            return inner if rest.keys() <= {"type", "name", "description", "strict"} else plain
+    return plain
+
+
+def _check_patterns(schema: Json, what: str) -> None:
+    """Raise InvalidRequest unless we can apply the patterns at the top of this schema."""
+    try:
+        if isinstance(pattern := schema.get("pattern"), str):
+            _matcher(pattern)
+        for pattern in schema.get("patternProperties", ()):
+            re.compile(pattern)
+    except (re.error, OverflowError) as error:
+        raise InvalidRequest(
+            f"{what} has the pattern {shorten(pattern)!r}, which Python cannot read: {error}"
+        ) from None
+
+
+@lru_cache
+def _matcher(pattern: str) -> Callable[[str], object]:
+    r"""A function that says whether a text has a match. Raises `re.error`.
+
+    A schema's patterns are JavaScript's. Python lacks its `\p{L}` and `(?<name>...)`, which
+    pydantic's engine has. That one lacks look-around, so it is only the second choice.
+    """
+    try:
+        return re.compile(pattern).search
+    except re.error:
+        from pydantic_core import SchemaError, SchemaValidator, core_schema
+
+        with suppress(SchemaError):
+            return SchemaValidator(core_schema.str_schema(pattern=pattern)).isinstance_python
+        raise
+
+
+def _pattern_keyword(
+    _: object, pattern: str, item: Json, schema: Json
+) -> "Iterator[ValidationError]":
+    from jsonschema import ValidationError
+
+    if isinstance(item, str) and not _matcher(pattern)(item):
+        yield ValidationError(f"{item!r} does not match {pattern!r}")
 
 
 def _fenced_blocks(message: str) -> Iterator[str]:
@@ -148,15 +200,18 @@ def _validator_class(plain: Json) -> "type[Validator]":
 
 
 def _validator(schema: Json) -> "Validator":
-    from jsonschema import FormatChecker
+    from jsonschema import FormatChecker, validators
     from referencing import Registry
 
-    formats = FormatChecker(())
+    formats = FormatChecker(["uuid"])
     formats.checks("date", ValueError)(partial(_reads_as, date))
     formats.checks("date-time", ValueError)(partial(_reads_as, datetime))
-    plain = codec.to_json(schema)
+    plain = _unwrapped(schema)
+    extend: Callable[..., type[Validator]] = validators.extend
+    cls = extend(_validator_class(plain), {"pattern": _pattern_keyword})
+    plain.pop("$schema", None)  # Or a `$ref` to the root would go back to the plain class.
     registry = Registry[Json]()  # The default one would fetch.
-    return _validator_class(plain)(plain, registry=registry, format_checker=formats)
+    return cls(plain, registry=registry, format_checker=formats)
 
 
 def _reads_as(kind: type[date], item: object) -> bool:

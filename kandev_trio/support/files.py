@@ -3,6 +3,7 @@
 import base64
 import io
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -10,12 +11,12 @@ from kandev_trio.protocol import limits
 from kandev_trio.protocol.errors import InvalidRequest
 from kandev_trio.protocol.prompts import Attachment
 
+# By their first bytes. A suffix can lie, and a provider refuses an image of the wrong type.
 _IMAGE_TYPES = {
-    ".png": "image/png",
-    ".jpg": "image/jpeg",
-    ".jpeg": "image/jpeg",
-    ".gif": "image/gif",
-    ".webp": "image/webp",
+    rb"\x89PNG": "image/png",
+    rb"\xff\xd8\xff": "image/jpeg",
+    rb"GIF8[79]a": "image/gif",
+    rb"RIFF....WEBP": "image/webp",
 }
 
 
@@ -34,23 +35,34 @@ def read_text(path: Path) -> str:
 
 
 def read_attachment(path: Path) -> Attachment:
-    """Read an image, known by its suffix, or a text file. Raises InvalidRequest for all else."""
+    """Read an image or a text file. Raises InvalidRequest for all else."""
     uri, data = path.absolute().as_uri(), _read(path)
-    if media_type := _IMAGE_TYPES.get(path.suffix.lower()):
+    if media_type := image_type(data):
         return Attachment(uri=uri, media_type=media_type, data=base64.b64encode(data).decode())
     if b"\0" in data:
-        images = ", ".join(_IMAGE_TYPES)
-        raise InvalidRequest(f"cannot attach {path}: it is neither UTF-8 text nor one of {images}")
+        raise InvalidRequest(
+            f"cannot attach {path}: it is neither UTF-8 text nor a PNG, JPEG, GIF or WebP image"
+        )
     return Attachment(uri=uri, media_type="text/plain", data=decode_text(data, str(path)))
 
 
+def image_type(data: bytes) -> str | None:
+    """The media type of an image that agents take, or None for anything else."""
+    found = (kind for start, kind in _IMAGE_TYPES.items() if re.match(start, data, re.DOTALL))
+    return next(found, None)
+
+
 def read_stdin_attachment() -> Attachment:
-    """Read all of stdin as text. Raises InvalidRequest if it is not text."""
+    r"""Read all of stdin as text. Raises InvalidRequest if it is binary.
+
+    A diff or a log may mix encodings, so a byte that is not UTF-8 is written out, as in `caf\xe9`.
+    """
     data = _read(None)
     if b"\0" in data:
         raise InvalidRequest("cannot attach stdin: it is not UTF-8 text")
+    text = decode_text(data.decode(errors="backslashreplace").encode(), "stdin")
     # Not file:///dev/stdin, which an agent might open, and so read its own.
-    return Attachment(uri="stdin:", media_type="text/plain", data=decode_text(data, "stdin"))
+    return Attachment(uri="stdin:", media_type="text/plain", data=text)
 
 
 def replace_privately(path: Path, pieces: Iterable[bytes]) -> None:

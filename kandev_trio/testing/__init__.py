@@ -18,8 +18,8 @@ class ScriptedAgent:
         agent = ScriptedAgent(tmp_path / "agent", replies={"deploy": "/ask make\\n/say Bye"})
         session = await supervisor.create_session(command=agent.command)
 
-    A script is text with one step a line, such as `/say TEXT`, `/ask COMMAND`, `/hang`,
-    `/error CODE MESSAGE` or `/exit`; docs/testing.md lists them all. A mistake in a script becomes
+    A script is text with one step a line, such as `/say TEXT`, `/write PATH TEXT`, `/ask
+    COMMAND` or `/error CODE MESSAGE`; docs/testing.md lists them all. A mistake in a script becomes
     an error answer that quotes the line.
 
     Args:
@@ -27,6 +27,8 @@ class ScriptedAgent:
             Give each agent its own.
         replies: Scripts for prompts. The first whose key occurs in the prompt is run. Failing
             that, a prompt that starts with `/` is its own script, and any other gets `/introduce`.
+        follow_ups: Scripts for follow-ups, by their cause, such as `check`, `retry`, `resume` or
+            `fix`. They come before `replies`.
         on: Scripts for other moments: an ACP method such as `session/new` or `session/cancel`,
             or `eof` for the end of its input.
         capabilities: Its `agentCapabilities`. By default it can load and close conversations,
@@ -41,6 +43,7 @@ class ScriptedAgent:
         folder: str | os.PathLike[str],
         *,
         replies: Mapping[str, str] | None = None,
+        follow_ups: Mapping[str, str] | None = None,
         on: Mapping[str, str] | None = None,
         capabilities: Mapping[str, Any] | None = None,
     ) -> None:
@@ -48,6 +51,7 @@ class ScriptedAgent:
         self._folder.mkdir(parents=True, exist_ok=True)
         script = {
             "replies": dict(replies or {}),
+            "follow_ups": dict(follow_ups or {}),
             "on": dict(on or {}),
             "capabilities": capabilities,
         }

@@ -11,7 +11,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -49,6 +49,7 @@ class ScriptPlayer:
         self.inbox: queue.Queue[Json] = queue.Queue()
         self.numbers = itertools.count()
         self.session_id = ""
+        self.cwd = Path.cwd()
         self.unanswered: Json = None
         self.prompt_request: Json = None
         self.earlier: list[str] = []
@@ -88,6 +89,7 @@ class ScriptPlayer:
     def serve(self, method: str, request: Json) -> None:
         params, self.unanswered = request.get("params") or {}, request
         self.session_id = params.get("sessionId", self.session_id)
+        self.cwd = Path(params.get("cwd", self.cwd))
         self.servers = params.get("mcpServers", self.servers)
         if method == "session/new":
             self.session_id = f"scripted-{os.urandom(6).hex()}"
@@ -99,7 +101,8 @@ class ScriptPlayer:
                 history.write(json.dumps(prompt) + "\n")
         self.play(self.script.get("on", {}).get(method, ""))
         if method == "session/prompt" and self.unanswered:
-            self.play(self.script_for(prompt))
+            cause = params.get("_meta", {}).get("kandev-trio", {}).get("cause")
+            self.play(self.script_for(prompt, cause))
         self.answer(**self.usual_answer(method))
 
     def usual_answer(self, method: str) -> dict[str, Json]:
@@ -144,7 +147,9 @@ class ScriptPlayer:
         lines = self.history_file.read_text().split("\n")[:-1] if self.history_file.exists() else []
         return [json.loads(line) for line in lines]
 
-    def script_for(self, prompt: str) -> str:
+    def script_for(self, prompt: str, cause: str | None) -> str:
+        if cause in self.script.get("follow_ups", {}):
+            return str(self.script["follow_ups"][cause])
         replies: dict[str, str] = self.script.get("replies", {})
         for key, script in replies.items():
             if key in prompt:
@@ -163,7 +168,9 @@ class ScriptPlayer:
                 if name not in known:
                     raise ValueError(f"unknown step; known: {' '.join(known)}")
                 known[name](self, argument)
-            except (ValueError, TypeError, KeyError) as error:
+            except BrokenPipeError:
+                raise
+            except (ValueError, TypeError, KeyError, OSError) as error:
                 self.answer(error={"code": -32602, "message": f"{line[:80]}: {error}"})
                 return
 
@@ -203,8 +210,11 @@ class ScriptPlayer:
     def update(self, **update: Json) -> None:
         self.send(method="session/update", params={"sessionId": self.session_id, "update": update})
 
-    def chunk(self, kind: str, text: str) -> None:
-        self.update(sessionUpdate=kind, content={"type": "text", "text": text})
+    def new_id(self) -> str:
+        return f"call-{os.getpid()}-{next(self.numbers)}"
+
+    def chunk(self, kind: str, text: str, **more: Json) -> None:
+        self.update(sessionUpdate=kind, content={"type": "text", "text": text}, **more)
 
     def say(self, text: str) -> None:
         self.chunk("agent_message_chunk", text)
@@ -235,7 +245,7 @@ class ScriptPlayer:
 
     def ask(self, argument: str) -> None:
         """`/ask COMMAND`, or `/ask {toolCall}`, which may hold other `options`. Nothing is run."""
-        call: Json = {"toolCallId": f"call-{os.getpid()}-{next(self.numbers)}", "title": argument}
+        call: Json = {"toolCallId": self.new_id(), "title": argument}
         shell = {"kind": "execute", "rawInput": {"command": argument}}
         call |= json.loads(argument) if argument.startswith("{") else shell
         options = call.pop("options", OPTIONS)
@@ -250,6 +260,26 @@ class ScriptPlayer:
         if chosen == "cancelled":
             self.wait(None)
         self.say(f"permission: {chosen}\n")
+
+    def edit(self, argument: str) -> None:
+        """`/write PATH TEXT`: replaces a file in the session's folder, and asks nothing."""
+        name, _, text = argument.partition(" ")
+        folder, text = self.cwd.resolve(), text.replace("\\n", "\n")
+        path = (folder / name).resolve()
+        if folder not in path.parents or ".git" in path.relative_to(folder).parts:
+            raise ValueError("it writes only inside the session's folder, and not in .git")
+        before = path.read_text(errors="replace") if path.exists() else None
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(text.encode())
+        self.update(
+            sessionUpdate="tool_call",
+            toolCallId=self.new_id(),
+            title=f"Write {name}",
+            kind="edit",
+            status="completed",
+            locations=[{"path": str(path)}],
+            content=[{"type": "diff", "path": str(path), "oldText": before, "newText": text}],
+        )
 
     def error(self, argument: str) -> None:
         """`/error CODE MESSAGE`, or `/error {error}`"""
@@ -288,22 +318,37 @@ class ScriptPlayer:
         )
         if not (self.servers and "command" in (server := self.servers[-1])):
             raise ValueError("the session has no MCP server on stdio")
-        call: Json = {"toolCallId": f"call-{os.getpid()}-{next(self.numbers)}", "title": name}
+        call: Json = {"toolCallId": self.new_id(), "title": name}
         self.update(sessionUpdate="tool_call", status="in_progress", rawInput=tool, **call)
         env = os.environ | {each["name"]: each["value"] for each in server["env"]}
         command, pipe = [server["command"], *server["args"]], subprocess.PIPE
+        key = call["toolCallId"]
+
+        def pass_answer_on(lines: Iterable[str]) -> None:
+            answers = (each for each in map(json.loads, lines) if each.get("id") == 2)
+            answer = next(answers, {"error": {"message": "the server has exited"}})
+            self.inbox.put(answer | {"id": key})
+
         with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=env, text=True) as process:
             assert process.stdin and process.stdout
             lines = (json.dumps({"jsonrpc": "2.0", **each}) for each in messages)
             print(*lines, sep="\n", file=process.stdin, flush=True)
-            answers = (each for each in map(json.loads, process.stdout) if each.get("id") == 2)
-            answer: Any = next(answers, {"error": {"message": "the server has exited"}})
+            reader = threading.Thread(target=pass_answer_on, args=(process.stdout,), daemon=True)
+            reader.start()
+            try:
+                self.wait(None, lambda: key in self.answers)
+            finally:  # Also after a cancel, which hangs up on the server.
+                process.stdin.close()
+                reader.join()
+        answer = self.answers.pop(key)
         result = answer.get("result") or {"content": [{"text": answer["error"]["message"]}]}
         failed = "error" in answer or result.get("isError")
         status = "failed" if failed else "completed"
         self.update(sessionUpdate="tool_call_update", status=status, **call)
         text = "".join(block.get("text", "") for block in result["content"])
-        self.say(f"{'error' if failed else name}: {text}\n")
+        # A message of its own, so that what the script says next can be a typed answer.
+        said = f"{'error' if failed else name}: {text}\n"
+        self.chunk("agent_message_chunk", said, messageId=call["toolCallId"])
 
     def repeat(self, argument: str) -> None:
         """`/repeat N STEP`, where `{n}` in the step is the round."""
@@ -325,6 +370,7 @@ DEMO_STEPS: dict[str, Step] = {
     "/recall": lambda agent, _: agent.say(json.dumps(agent.earlier)),
     "/count": ScriptPlayer.count,
     "/ask": ScriptPlayer.ask,
+    "/write": ScriptPlayer.edit,
     "/sleep": lambda agent, seconds: agent.wait(float(seconds)),
     "/hang": lambda agent, _: agent.wait(None),
     "/update": lambda agent, update: agent.update(**json.loads(update)),

@@ -38,7 +38,7 @@ async def test_an_agent_on_the_sdk_completes_a_turn_a_permission_and_a_cancel(wo
 
 async def test_every_message_that_we_send_fits_the_schema(world, session_with):
     (world.work / "a.txt").write_text("text")
-    (world.work / "b.png").write_bytes(b"png")
+    (world.work / "b.png").write_bytes(b"\x89PNG")
     servers = SERVERS | {"events": {"type": "sse", "url": "http://localhost/sse"}}
     messages = []
     for more in ({}, {"resume": {}}):

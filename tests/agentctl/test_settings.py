@@ -40,7 +40,7 @@ async def test_model_mode_and_mcp_servers_survive_a_restart(world, session_with)
 
 async def test_what_the_agent_does_not_offer_fails_the_turn_unsent(world):
     agent, image = world.agent(capabilities={}), world.work / "a.png"
-    image.write_bytes(b"png")
+    image.write_bytes(b"\x89PNG")
     cases = [
         ({"model": "huge"}, [], "no model 'huge'; it offers small, large"),
         ({"mode": "yolo"}, [], "no mode 'yolo'; it offers default, plan"),

@@ -6,6 +6,7 @@ import functools
 import signal
 import sys
 
+import anyio
 import pytest
 
 import kandev_trio
@@ -209,3 +210,13 @@ asyncio.run(main())
 async def test_a_forked_child_is_refused_and_leaves_the_block_to_its_parent(world):
     result = await world.spawn(sys.executable, "-c", FORKING).finished()
     assert result.out.splitlines() == [*["refused False"] * 3, "left", "parent 1"]
+
+
+@on_asyncio
+async def test_a_block_that_an_anyio_scope_cancels_is_left(world):
+    with anyio.CancelScope() as scope:
+        async with aio.open_supervisor():
+            scope.cancel()
+            await asyncio.Event().wait()
+    assert scope.cancelled_caught
+    assert world.processes() == []

@@ -10,6 +10,7 @@ from typing import Annotated, Literal
 
 import attrs
 import psutil
+import pydantic
 import pytest
 
 import kandev_trio
@@ -43,6 +44,10 @@ class Triage:
     severity: Literal["low", "high"]
     team: Annotated[Team | None, "Who owns it"] = None
     part: Part | None = None
+
+
+def build(item, kind):
+    return schemas.JsonType(kind, "output").build(item)
 
 
 @pytest.fixture(params=["embedded", "daemon"])
@@ -149,8 +154,10 @@ async def test_an_endless_pattern_holds_up_neither_a_reload_nor_a_cancel(world):
     [
         ({"$ref": "http://127.0.0.1:1/other.json"}, "Nothing is fetched"),
         ({"items": {"$ref": "#/$defs/missing"}}, "which is not in it"),
+        ({"pattern": "("}, "which Python cannot read"),
+        ({"patternProperties": {r"\p{L}": {}}}, "which Python cannot read"),
         ({"type": "thing"}, "not a valid JSON Schema"),
-        (attrs.make_class("Odd", {"when": attrs.field(type=bytes)}), "has no JSON form"),
+        (attrs.make_class("Odd", {"when": attrs.field(type=Exception)}), "has no JSON form"),
         ("a string", "has no JSON form"),
     ],
 )
@@ -173,7 +180,7 @@ def test_a_bad_schema_is_refused(output, words):
     ],
 )
 def test_json_counts_bare_or_fenced(message, problem):
-    found = outputs.problem_with(message, schemas.schema_of(Triage, "output"))
+    found = outputs.problem_with(message, schema_for(Triage))
     assert problem in found if problem else found is None
 
 
@@ -183,7 +190,7 @@ def test_what_fits_a_types_schema_becomes_that_type():
     items = [["a"], {"name": "b"}, {"name": 1}, "2026-01-02", None]
     expected = [["a"], Part("b"), Numbered(1), datetime.date(2026, 1, 2), None]
     assert outputs.mistakes_in(items, schema_for(kind)) == []
-    assert schemas.structure(items, kind) == expected
+    assert build(items, kind) == expected
     assert outputs.mistakes_in(["tomorrow"], schema_for(kind))
 
 
@@ -243,7 +250,7 @@ def test_to_json_gives_back_the_json_that_an_output_was_made_from():
     inner = {"path": "/a/b", "tags": ["x"], "part": {"name": "p", "parts": []}, "folders": []}
     given = inner | {"path": "/a", "folders": [inner]}
     ended = {"outcome": "completed", "reason": "end_turn", "error": None, "text": ""}
-    output = schemas.structure(given, Folder)
+    output = build(given, Folder)
     result = kandev_trio.TurnResult(**ended, usage=kandev_trio.Usage(), output=output)
     assert kandev_trio.to_json(result)["output"] == given
 
@@ -253,9 +260,34 @@ def test_a_class_may_name_itself_and_a_date_must_be_one(caplog):
         return {"since": since, "nodes": list(nodes)}
 
     day = datetime.date(2026, 1, 2)
-    assert schemas.structure(node(str(day), node(str(day))), Node) == Node(day, [Node(day, [])])
+    assert build(node(str(day), node(str(day))), Node) == Node(day, [Node(day, [])])
     assert outputs.mistakes_in(node(str(day), node("2026-13-45")), schema_for(Node)) == [
         "at $.nodes[0].since, '2026-13-45' is not a 'date'"
     ]
     schema_for({"severity": "string"})
     assert "any JSON may fit it" in caplog.text
+
+
+@dataclasses.dataclass
+class Review:
+    score: Annotated[int, pydantic.Field(le=10)]
+
+
+NUMBER = {"type": "integer"}
+
+
+@pytest.mark.parametrize(
+    ("output", "right", "wrong"),
+    [
+        (Review, {"score": 10}, {"score": 11}),
+        (pydantic.create_model("Model", n=(int, pydantic.Field(ge=1))), {"n": 1}, {"n": 0}),
+        ({"name": "n", "strict": True, "schema": NUMBER}, 1, "one"),
+        ({"type": "json_schema", "json_schema": {"name": "n", "schema": NUMBER}}, 1, "one"),
+        ({"pattern": r"^(?<word>\p{L}+)$"}, "Zoë", "R2"),
+        ({"pattern": r"^(?!a)"}, "b", "a"),
+    ],
+)
+def test_an_output_demands_all_that_its_author_wrote(output, right, wrong):
+    outputs.check_schema(schema := schema_for(output))
+    assert outputs.mistakes_in(right, schema) == []
+    assert outputs.mistakes_in(wrong, schema) != []

@@ -1,6 +1,8 @@
 """`kandev_trio.sync`: the same objects and promises for plain programs."""
 
+import asyncio
 import contextvars
+import functools
 import signal
 import subprocess
 import sys
@@ -64,6 +66,23 @@ def test_callbacks_run_in_worker_threads_and_may_use_the_library(world):
             supervisor.session("other")
         with pytest.raises(kandev_trio.HomeLocked), sync.open_supervisor():
             pass
+
+
+def test_async_tools_share_a_loop_and_one_may_wait_for_a_turn_that_needs_another(world):
+    async def note(loops: list) -> None:
+        loops.append(asyncio.get_running_loop())
+
+    async def delegate() -> str:
+        return inner.run("/call note").text
+
+    loops = []
+    with sync.open_supervisor() as supervisor:
+        tools = [functools.partial(note, loops), delegate]
+        inner, outer = (
+            supervisor.create_session(command=world.agent().command, tools=tools) for _ in "io"
+        )
+        assert "delegate: note: null" in outer.run("/call note\n/call delegate\n/call note").text
+    assert loops[0] is loops[2]
 
 
 def test_a_callback_that_exits_has_only_denied(world):

@@ -6,8 +6,10 @@ import json
 import subprocess
 import weakref
 from functools import partial
+from typing import Annotated
 
 import mcp
+import pydantic
 import pytest
 import trio
 import trio.testing
@@ -64,12 +66,13 @@ async def test_an_agent_calls_its_own_sessions_tools_and_hears_of_their_errors(w
     agent, other = world.agent(), world.agent()
     async with kandev_trio.open_supervisor() as supervisor:
         session = await supervisor.create_session(command=agent.command, tools=[lookup, fail])
-        script = """/call lookup {"number": 12}
+        script = """/call lookup {"number": "12"}
             /call lookup {"number": "x"}
             /call fail {"ticket": {"number": 1, "title": "gone"}}"""
         assert (await session.run(script)).text.splitlines() == [
             'lookup: {"number":12,"title":"login"}',
-            "error: Wrong arguments: at $.number, 'x' is not of type 'integer'",
+            "error: Wrong arguments: at $.number, Input should be a valid integer, "
+            "unable to parse string as an integer",
             "error: LookupError: gone",
         ]
         second = await supervisor.create_session(command=other.command, tools=[fail])
@@ -78,8 +81,12 @@ async def test_an_agent_calls_its_own_sessions_tools_and_hears_of_their_errors(w
         )
 
         server = server_of(agent)
-        async with mcp.Client(server) as official:
-            listed = (await official.list_tools()).tools[0]
+        for mode in ("legacy", "auto", "2026-07-28"):
+            async with mcp.Client(server, mode=mode) as official:
+                listed = (await official.list_tools()).tools[0]
+                assert (
+                    "login" in (await official.call_tool("lookup", {"number": 1})).content[0].text
+                )
         assert listed.description.startswith("Find a ticket.")
         assert listed.input_schema["required"] == ["number"]
         assert listed.input_schema["properties"]["number"] == {
@@ -206,7 +213,7 @@ async def test_a_slow_call_reports_progress_until_it_is_answered(nursery, mock_c
         await trio.sleep(35)
 
     ours, theirs = trio.testing.memory_stream_pair()
-    connection = _Connection({"slow": Tool(slow)}, nursery)
+    connection = _Connection({"slow": Tool(slow)}, trio.sleep_forever, nursery)
     nursery.start_soon(connection.write, ours)
     params = {"name": "slow", "_meta": {"progressToken": 0}}
     connection.rpc.receive(json.dumps({"id": 1, "method": "tools/call", "params": params}).encode())
@@ -217,3 +224,78 @@ async def test_a_slow_call_reports_progress_until_it_is_answered(nursery, mock_c
     with trio.move_on_after(60) as silence:
         await theirs.receive_some()
     assert silence.cancelled_caught
+
+
+class Refund(pydantic.BaseModel):
+    euros: int = pydantic.Field(le=50)
+
+
+def refund(
+    shop: str,
+    first: Refund,
+    extra: Annotated[int, "A tip", pydantic.Field(le=5)] = 0,
+    times: int = pydantic.Field(2, ge=1),
+    *,
+    user: str,
+) -> list:
+    """Pay back."""
+    return [shop, user, first, extra, times]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ({}, '["web","ann",{"euros":1},0,2]'),
+        ({"first": {"euros": 51}}, "at $.first.euros, Input should be less"),
+        ({"extra": 6}, "at $.extra, Input should be less"),
+        ({"times": 0}, "at $.times, Input should be greater"),
+        ({"user": "root"}, "at $.user, Extra inputs"),
+    ],
+)
+async def test_pydantics_bounds_hold_and_so_does_what_a_partial_has_bound(arguments, words):
+    tool = Tool(partial(refund, "web", user="ann"))
+    assert tool.listed()["description"] == "Pay back."
+    assert tool.listed()["inputSchema"]["required"] == ["first"]
+    assert words in (await tool.call({"first": {"euros": 1}} | arguments))["content"][0]["text"]
+
+
+@pytest.mark.parametrize(
+    ("answer", "is_passed_on"),
+    [
+        ({"content": [{"type": "text", "text": "Declined"}], "isError": True}, True),
+        ({"content": [{"type": "image", "mimeType": "image/png", "data": "AAAA"}]}, True),
+        ({"content": [{"type": "resource", "resource": {"uri": "a:b", "text": ""}}]}, True),
+        ({"content": [{"type": "image", "mimeType": "image/png", "data": "?"}]}, False),
+        ({"content": [{"type": "text", "text": "a", "author": "b"}]}, False),
+        ({"content": [{"type": "text", "text": "a"}], "title": "b"}, False),
+        ({"content": "a"}, False),
+    ],
+)
+async def test_only_a_result_in_exactly_mcps_form_is_passed_on(answer, is_passed_on):
+    def give() -> dict:
+        return answer
+
+    result = await Tool(give).call({})
+    assert (result if is_passed_on else json.loads(result["content"][0]["text"])) == answer
+
+
+async def test_the_end_of_a_turn_cancels_a_call_that_its_agent_has_left_open(world):
+    agent, called = world.agent(), trio.Event()
+
+    async def slow() -> None:
+        called.set()
+        await trio.sleep_forever()
+
+    async def cancel_once_called():
+        await called.wait()
+        await session.cancel()
+
+    async with kandev_trio.open_supervisor() as supervisor, trio.open_nursery() as nursery:
+        session = await supervisor.create_session(command=agent.command, tools=[slow])
+        async for event in (await session.prompt("/say up\n/hang")).events():
+            if event.type == "message.chunk":
+                break
+        nursery.start_soon(cancel_once_called)
+        async with mcp.Client(server_of(agent)) as silent:
+            for _ in ("in the turn", "too late for it"):
+                assert "its turn has ended" in (await silent.call_tool("slow")).content[0].text

@@ -3,6 +3,7 @@
 import pytest
 
 from kandev_trio import InvalidRequest
+from kandev_trio.support.files import read_attachment
 from kandev_trio.support.home import Home
 
 CLEAN = 'default_agent = "café"\n[agents."café"]\ncommand = ["agent"]\nenv = { A = "é" }\n'
@@ -48,3 +49,16 @@ def test_config_as_saved_gives_the_clean_result(tmp_path, saved):
 def test_a_mistake_in_config_is_named(tmp_path, data, cause):
     with pytest.raises(InvalidRequest, match=f"config.toml.*{cause}"):
         read(tmp_path, data)
+
+
+@pytest.mark.parametrize(
+    ("data", "media_type"),
+    [
+        (b"\xff\xd8\xff\xe0", "image/jpeg"),
+        (b"RIFF\n\0\0\0WEBP", "image/webp"),
+        (b"404", "text/plain"),
+    ],
+)
+def test_an_attachments_type_is_that_of_its_bytes(tmp_path, data, media_type):
+    (tmp_path / "shot.png").write_bytes(data)
+    assert read_attachment(tmp_path / "shot.png").media_type == media_type
