@@ -6,11 +6,13 @@ import trio
 
 import kandev_trio
 
+from stand_in import agent_command
+
 
 async def agent_service(home: str, task_status: trio.TaskStatus[kandev_trio.Turn]) -> None:
     async with kandev_trio.open_supervisor(home=home) as supervisor:
-        session = await supervisor.create_session(agent="demo")
-        task_status.started(await session.prompt("/count 1000"))
+        session = await supervisor.create_session(command=agent_command(home))
+        task_status.started(await session.prompt("Review this folder."))
         await trio.sleep_forever()
 
 
@@ -19,7 +21,7 @@ async def main() -> None:
         async with trio.open_nursery() as app:
             turn = await app.start(agent_service, home)
             async for event in turn.events():
-                if isinstance(event, kandev_trio.MessageChunk) and event.text == "3 ":
+                if isinstance(event, kandev_trio.MessageChunk):
                     app.cancel_scope.cancel()
     print(f"done is set: {turn.done.is_set()}")
     print(f"{turn.result.outcome} ({turn.result.reason}) after saying: {turn.result.text}")

@@ -6,19 +6,19 @@ import tempfile
 from pathlib import Path
 
 import kandev_trio.aio
-from kandev_trio.testing import ScriptedAgent
 
-# Prompts for a scripted agent, which needs no account. Tell a real one what you want done.
-JOBS = {name: f"/touch {name}.txt\n/say Done" for name in ("docs", "lint", "tests")}
+from stand_in import agent_command
 
 
-async def work(supervisor: kandev_trio.aio.Supervisor, repository: Path, name: str) -> None:
-    agent = ScriptedAgent(repository.with_name(name))
+async def work(
+    supervisor: kandev_trio.aio.Supervisor, agent: list[str], repository: Path, name: str
+) -> None:
     session = await supervisor.create_session(
-        command=agent.command, name=name, cwd=repository, worktree=True, permissions="allow"
+        command=agent, name=name, cwd=repository, worktree=True, permissions="allow"
     )
-    result = await session.run(JOBS[name], until=f"test -e {name}.txt")
-    if result.reason != "end_turn":
+    task = f"Write {name}.txt, with advice on how to keep a project's {name} in order."
+    result = await session.run(task, until=f"test -e {name}.txt")
+    if not result.check_passed:
         print(f"{name}: {result.outcome} ({result.reason})")
         return
     changed = [file.path for file in (await session.diff()).files]
@@ -27,11 +27,11 @@ async def work(supervisor: kandev_trio.aio.Supervisor, repository: Path, name: s
     print(f"{name}: merged {', '.join(changed)} into {merged.into}")
 
 
-async def serve(home: Path, repository: Path) -> None:
+async def serve(home: Path, agent: list[str], repository: Path) -> None:
     # However this block is left, turns in flight are recorded as stopped, and their agents end.
     async with kandev_trio.aio.open_supervisor(home) as supervisor, asyncio.TaskGroup() as tasks:
-        for name in JOBS:
-            tasks.create_task(work(supervisor, repository, name))
+        for name in ("docs", "lint", "tests"):
+            tasks.create_task(work(supervisor, agent, repository, name))
 
 
 def new_repository(path: Path) -> Path:
@@ -47,4 +47,5 @@ def new_repository(path: Path) -> Path:
 
 
 with tempfile.TemporaryDirectory() as folder:
-    asyncio.run(serve(Path(folder, "home"), new_repository(Path(folder, "repository"))))
+    project = new_repository(Path(folder, "repository"))
+    asyncio.run(serve(Path(folder, "home"), agent_command(folder), project))

@@ -6,6 +6,8 @@ import trio
 
 import kandev_trio
 
+from stand_in import agent_command
+
 turns: dict[str, kandev_trio.Turn] = {}
 
 
@@ -16,10 +18,11 @@ async def print_answer(name: str, turn: kandev_trio.Turn) -> None:
 
 
 async def main(home: str) -> None:
+    command = agent_command(home)
     async with kandev_trio.open_supervisor(home=home) as supervisor, trio.open_nursery() as nursery:
         for name in ("docs", "lint", "tests"):
-            session = await supervisor.create_session(agent="demo", name=name)
-            turns[name] = await session.prompt("/count 100 0.5")
+            session = await supervisor.create_session(command=command, name=name)
+            turns[name] = await session.prompt(f"Review the {name}.")
             nursery.start_soon(print_answer, name, turns[name])
 
 

@@ -18,7 +18,7 @@ async def test_one_turn(world):
 
 async def test_a_host_that_is_cancelled(world):
     result = await example(world, "cancelled_host.py").finished()
-    assert "done is set: True\nstopped (backend_shutdown) after saying: 1 2 3" in result.out
+    assert "done is set: True\nstopped (backend_shutdown) after saying: 1" in result.out
 
 
 async def test_parallel_agents_and_ctrl_c(world):

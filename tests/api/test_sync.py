@@ -31,7 +31,12 @@ def test_an_adapter_has_each_member_of_trios_class_with_a_docstring(adapter, nam
 
 
 def test_a_users_program_passes_mypy_strict():
-    programs = ["tests/api/typed_program.py", "examples/triage_bot.py", "examples/fan_out.py"]
+    programs = [
+        "tests/api/typed_program.py",
+        "examples/triage_bot.py",
+        "examples/fan_out.py",
+        "examples/service.py",
+    ]
     command = [sys.executable, "-m", "mypy", "--strict", *programs]
     checked = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert checked.returncode == 0, checked.stdout

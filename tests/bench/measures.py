@@ -7,6 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from functools import partial
+from pathlib import Path
 from statistics import median
 
 from tests.bench.contender import resident_mib, wait_for
@@ -234,3 +235,7 @@ def _fill(ours, turns):
             _answered(ours.turn(session, "chunks 100").data)
         session[1].close()
     return session[0]
+
+
+def library(ours):
+    return json.loads(ours.output_of(sys.executable, "-P", Path(__file__).with_name("library.py")))

@@ -33,6 +33,17 @@ TITLES = {
     "reload flood extra": "The same while they flood, s",
     "spool": "agentctl's growth in a gap, MiB an agent",
 }
+LIBRARY = {
+    "turn": "An empty turn",
+    "tool": "A call of a plain tool",
+    "async tool": "A call of an async tool",
+    "answer": "A typed answer",
+}
+TITLES |= {
+    f"{way} {what}": f"{title} through {way}, ms"
+    for what, title in LIBRARY.items()
+    for way in ("Trio", "aio", "sync")
+}
 FASTEST_PEER = object()
 # A title, our figure, and the figure that divides it, with whose that is.
 RATIOS = (
@@ -44,6 +55,11 @@ RATIOS = (
     ("Chunks a second, to the fastest peer's", "chunks", "chunks", FASTEST_PEER),
     ("`ls` with 5,000 sessions, to 500", "ls 5000", "ls 500", OURS),
     ("The console's list with 5,000 sessions, to 500", "list 5000", "list 500", OURS),
+    *(
+        (f"{title} through {way}, to Trio", f"{way} {what}", f"Trio {what}", OURS)
+        for what, title in LIBRARY.items()
+        for way in ("aio", "sync")
+    ),
 )
 
 

@@ -30,6 +30,7 @@ MEASURES = {
     "scale": (),
     "sessions": (),
     "history": (),
+    "library": (),
     "reload": (),
     "spool": (),
 }
