@@ -54,6 +54,7 @@ class Conversation:
         self._emit = emit
         self._zone = zone
         self._cwd = start.cwd
+        self._env = start.env
         self._has_budget = bool(start.cost_left)
         self._servers = frozenset(start.mcp_servers)
         self._secrets = secrets_in(start.env, start.mcp_servers.values())
@@ -98,6 +99,8 @@ class Conversation:
 
     def ready(self, pid: int) -> link.Ready:
         handshake, (logged_in, account) = self.handshake, self._login
+        if not logged_in and (key := quirks.unreported_login(handshake.abilities.name, self._env)):
+            logged_in, account = True, key
         abilities = evolve(handshake.abilities, logged_in=logged_in, account=account)
         return link.Ready(pid=pid, conversation_id=handshake.conversation_id, abilities=abilities)
 

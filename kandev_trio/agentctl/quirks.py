@@ -56,6 +56,12 @@ def login(params: Json) -> tuple[bool, str | None]:
     return text_at(params, "authStatus", "kind") != "none", text_at(params, "authStatus", "label")
 
 
+def unreported_login(name: str | None, env: Mapping[str, str]) -> str | None:
+    """The variable that logs this agent in, though it says that it is not: as Claude's token."""
+    variable = "CLAUDE_CODE_OAUTH_TOKEN"
+    return variable if recognise(name).name == "claude" and env.get(variable) else None
+
+
 def reports_failure(update: Json) -> bool:
     """Whether Codex has failed. It then sends the error as text, and answers `end_turn`."""
     return text_at(update, "_meta", "codex", "threadStatus", "type") == "systemError"

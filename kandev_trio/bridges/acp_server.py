@@ -4,11 +4,13 @@ One task reads the editor's messages, and one writes ours. Each request is answe
 own, and these start in the order in which the editor sent them.
 """
 
+import base64
 import logging
 import os
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import NoReturn
 
 import attrs
 import trio
@@ -24,6 +26,7 @@ from kandev_trio.protocol.mcp import with_mcp_servers
 from kandev_trio.protocol.prompts import Attachment
 from kandev_trio.protocol.validation import check_text, shorten
 from kandev_trio.protocol.values import Json, evolve
+from kandev_trio.support.files import decode_mixed_text, image_type
 from kandev_trio.support.tasks import Outbox, background, plain_nursery
 from kandev_trio.version import VERSION
 
@@ -235,12 +238,16 @@ def _prompt(params: Json) -> tuple[str, tuple[Attachment, ...]]:
                 words = _joined(words, _text(block, "text"))
             case "resource_link":
                 words = _joined(words, f"[{_text(block, 'name')}]({_text(block, 'uri')})")
-            case "resource":
-                attachments.append(_resource(block))
+            case "resource" if attachment := _resource(block):
+                attachments.append(attachment)
                 if words and number < last_text:  # It was a word in a sentence.
-                    words = _joined(words, attachments[-1].uri)
+                    words = _joined(words, attachment.uri)
+            case "resource":
+                words = _joined(words, _link_to_file(_text(block, "resource", "uri")))
             case "image":
-                attachments.append(_image(f"image-{len(attachments) + 1}", block, "data"))
+                name = f"image-{len(attachments) + 1}"
+                attachment = _from_base64(name, block, "data")
+                attachments.append(attachment or _refuse_binary(name))
             case _:
                 raise InvalidRequest(f"a prompt cannot hold content of type {shorten(kind)!r}")
     if attachments and not words.strip():
@@ -261,18 +268,41 @@ def _joined(before: str, after: str) -> str:
     return f"{before}\n{after}" if touch else before + after
 
 
-def _resource(block: Json) -> Attachment:
+def _resource(block: Json) -> Attachment | None:
+    """An embedded file, or None if it is neither text nor an image."""
     uri, resource = _text(block, "resource", "uri"), block["resource"]
-    if "blob" in resource:
-        return _image(uri, resource, "blob")
-    media_type = text_at(resource, "mimeType")
+    if resource.get("blob") is not None:
+        return _from_base64(uri, resource, "blob")
+    return _text_file(uri, resource, _text(block, "resource", "text"))
+
+
+def _from_base64(uri: str, item: Json, key: str) -> Attachment | None:
+    """The bytes say what it is. ACP lets an editor leave the type out, and send text like this."""
+    encoded, stated = _text(item, key), text_at(item, "mimeType") or ""
+    try:
+        data = base64.b64decode("".join(encoded.split()), validate=True)
+    except ValueError:
+        raise InvalidRequest(f"{shorten(uri)}: {key} must be base64") from None
+    if media_type := image_type(data):
+        return Attachment(uri=uri, media_type=media_type, data=encoded)
+    if b"\0" not in data and stated != "application/pdf":
+        return _text_file(uri, item, decode_mixed_text(data))
+    if stated.startswith("image/"):  # Of a kind that we do not know. The agent may.
+        return Attachment(uri=uri, media_type=stated, data=encoded)
+    return None
+
+
+def _text_file(uri: str, item: Json, text: str) -> Attachment:
+    media_type = text_at(item, "mimeType")
     if not media_type or media_type.startswith("image/"):  # An SVG file's source is text.
         media_type = "text/plain"
-    return Attachment(uri=uri, media_type=media_type, data=_text(block, "resource", "text"))
+    return Attachment(uri=uri, media_type=media_type, data=text)
 
 
-def _image(uri: str, item: Json, key: str) -> Attachment:
-    media_type = text_at(item, "mimeType") or ""
-    if not media_type.startswith("image/"):
-        raise InvalidRequest(f"{shorten(uri)} cannot be attached: it is neither text nor an image")
-    return Attachment(uri=uri, media_type=media_type, data=_text(item, key))
+def _link_to_file(uri: str) -> str:
+    """A binary file, such as a PDF, cannot be attached. The agent can open it if it is on disk."""
+    return f"[{Path(uri).name}]({uri})" if uri.startswith("file:") else _refuse_binary(uri)
+
+
+def _refuse_binary(name: str) -> NoReturn:
+    raise InvalidRequest(f"{shorten(name)} cannot be attached: it is neither text nor an image")

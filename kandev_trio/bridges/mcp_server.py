@@ -5,23 +5,30 @@ are what the calling agent reads.
 """
 
 import os
+import secrets
 import signal
-from collections.abc import Iterator, Mapping
+from collections.abc import AsyncIterable, Iterator, Mapping
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import partial
 
+import anyio
 import attrs
 import psutil
 import trio
+from anyio.abc import ObjectSendStream
 from mcp import types
+from mcp.server.context import ServerRequestContext
 from mcp.server.lowlevel import Server
 from mcp.server.stdio import stdio_server
+from mcp.shared.message import SessionMessage
 
 from kandev_trio.api.port import Port
+from kandev_trio.api.schemas import Mismatch
 from kandev_trio.api.tools import Tool, tools_of
 from kandev_trio.api.turn import summary_of
 from kandev_trio.bridges.connection import LazyConnection
-from kandev_trio.protocol import codec, outputs
+from kandev_trio.protocol import codec
 from kandev_trio.protocol import requests as r
 from kandev_trio.protocol.agent import TAG_VARIABLE
 from kandev_trio.protocol.errors import (
@@ -36,6 +43,7 @@ from kandev_trio.protocol.prompts import check_prompt
 from kandev_trio.protocol.settings import SETTINGS, Settings
 from kandev_trio.protocol.validation import shorten
 from kandev_trio.protocol.values import Json, evolve
+from kandev_trio.support.tasks import background
 from kandev_trio.version import VERSION
 
 _CREATOR = "mcp"
@@ -45,6 +53,11 @@ _DEPTH_LIMIT = 3
 _LONGEST_WAIT_SECONDS = 45
 _CALL_SECONDS = 55
 _CANCEL_SECONDS = 10
+# MCP takes an unmarked tool for destructive, and Codex asks a person before each call of one.
+_ONLY_READ = ("get_session", "list_sessions")
+
+_Incoming = SessionMessage | Exception
+_call_id = ContextVar[str]("call_id")
 
 
 async def serve(connection: LazyConnection, new_session: r.CreateSession, most: int) -> None:
@@ -60,6 +73,8 @@ async def serve(connection: LazyConnection, new_session: r.CreateSession, most: 
 
     async def list_tools(*_: object) -> types.ListToolsResult:
         listed = [types.Tool.model_validate(tool.listed()) for tool in offered.values()]
+        for tool in listed:
+            tool.annotations = types.ToolAnnotations(read_only_hint=tool.name in _ONLY_READ)
         return types.ListToolsResult(tools=listed)
 
     server = Server(
@@ -72,21 +87,41 @@ async def serve(connection: LazyConnection, new_session: r.CreateSession, most: 
     if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
-        async with stdio_server() as (reading, writing):
+        async with stdio_server() as (stdin, writing), background() as nursery:
+            passing_on, reading = anyio.create_memory_object_stream[_Incoming]()
+            nursery.start_soon(_note_cancels, stdin, passing_on, tools.cancelled_calls)
             await server.run(reading, writing, server.create_initialization_options())
     except* BrokenPipeError:
         pass  # The caller has gone.
 
 
+async def _note_cancels(
+    messages: AsyncIterable[_Incoming], server: ObjectSendStream[_Incoming], cancelled: set[str]
+) -> None:
+    """Note which calls the caller cancels. To a handler, its leaving would look just the same."""
+    async with server:
+        async for each in messages:
+            match each:
+                case SessionMessage(
+                    message=types.JSONRPCNotification(
+                        method="notifications/cancelled", params={"requestId": call_id}
+                    )
+                ):
+                    cancelled.add(str(call_id))
+            await server.send(each)
+
+
 async def _call(
-    tools: Mapping[str, Tool], _: object, call: types.CallToolRequestParams
+    tools: Mapping[str, Tool], context: ServerRequestContext, call: types.CallToolRequestParams
 ) -> types.CallToolResult:
-    arguments = call.arguments or {}
+    _call_id.set(str(context.request_id))
     try:
         if call.name not in tools:
             raise InvalidRequest(f"there is no tool {shorten(call.name)!r}")
-        if mistakes := outputs.mistakes_in(arguments, tools[call.name].arguments.schema):
-            raise InvalidRequest(f"wrong arguments: {'; '.join(mistakes)}")
+        try:
+            arguments = tools[call.name].arguments.build(call.arguments or {})
+        except Mismatch as mistakes:
+            raise InvalidRequest(f"wrong arguments: {mistakes}") from None
         with trio.move_on_after(_CALL_SECONDS):
             answer = codec.to_json(await tools[call.name].function(**arguments))
             text = types.TextContent(type="text", text=codec.encode(answer).decode())
@@ -111,6 +146,7 @@ class _Tools:
     _places_taken: int = 0
     """How many of the `_most` sessions have been made, or are being made."""
     _made: set[str] = attrs.Factory(set)
+    cancelled_calls: set[str] = attrs.Factory(set)
 
     async def run_agent(
         self,
@@ -142,10 +178,20 @@ class _Tools:
             raise RuntimeUnavailable(RUNTIME_UNAVAILABLE)
         found = await self._find(port, session) if session else await self._create(port)
         await self._check_settings(port, found)
-        env = self._new_session.env
-        request = r.SendPrompt(session_id=found.id, prompt=prompt, env=env, interrupt=interrupt)
-        queued = await port.call(request)
-        return await _result(port, queued.session, queued.turn, deadline)
+        request = r.SendPrompt(
+            session_id=found.id,
+            prompt=prompt,
+            env=self._new_session.env,
+            interrupt=interrupt,
+            request_id=secrets.token_hex(16),
+        )
+        try:
+            queued = await port.call(request)
+            return await _result(port, queued.session, queued.turn, deadline)
+        except trio.Cancelled:
+            if _call_id.get() in self.cancelled_calls:
+                await _take_back(port, request)
+            raise
 
     async def get_session(self, session: str, wait_seconds: float = 0) -> Json:
         """Get the result of a session's latest task. `outcome` is null while the agent is at work.
@@ -236,6 +282,13 @@ class _Tools:
                 f"session {session.name} has other settings than this server's flags "
                 f"({', '.join(other)}); leave `session` out, to make a new one"
             )
+
+
+async def _take_back(port: Port, prompt: r.SendPrompt) -> None:
+    """Cancel a prompt's turn. Its answer may not have come, so a repeat asks which turn that is."""
+    with trio.move_on_after(_CANCEL_SECONDS, shield=True), suppress(KandevError):
+        queued = await port.call(prompt)
+        await port.call(r.CancelTurns(session_id=prompt.session_id, turn_id=queued.turn_id))
 
 
 async def _default_agent(port: Port) -> str | None:

@@ -6,6 +6,7 @@ has been typed.
 
 import gc
 import os
+import re
 import signal
 import sys
 from contextlib import suppress
@@ -19,6 +20,7 @@ from kandev_trio.version import VERSION
 
 _RELAY = "kandev_trio.agentctl.relay"
 _FORWARDED = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT}
+_DASH_HINT = "A prompt that begins with a dash needs `--` before it. Or give `-`, and use stdin."
 
 # Each verb's help, by its module in `commands` and its name.
 _VERBS = {
@@ -63,7 +65,12 @@ class _LazyVerb(click.Command):
         module = import_module(f"kandev_trio.cli.commands.{self._module}")
         verb: click.Command = getattr(module, str(self.name))
         verb.help = self.help
-        return verb.make_context(*args, **kwargs)
+        try:
+            return verb.make_context(*args, **kwargs)
+        except click.NoSuchOption as error:
+            if self.name != "run" or re.fullmatch(r"--?\w[\w-]*", error.option_name):
+                raise
+            raise click.UsageError(_DASH_HINT, error.ctx) from None
 
 
 @click.group(

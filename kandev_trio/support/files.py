@@ -29,6 +29,11 @@ def decode_text(data: bytes, source: str) -> str:
         raise InvalidRequest(f"{source}, line {line}: not UTF-8 text; save it as UTF-8") from None
 
 
+def decode_mixed_text(data: bytes) -> str:
+    r"""For what nobody can save anew, such as a diff. A byte that is not UTF-8 becomes `\xe9`."""
+    return io.StringIO(data.decode("utf-8-sig", "backslashreplace"), newline=None).read()
+
+
 def read_text(path: Path) -> str:
     """Read a UTF-8 file, or raise InvalidRequest naming the cause."""
     return decode_text(_read(path), str(path))
@@ -53,16 +58,12 @@ def image_type(data: bytes) -> str | None:
 
 
 def read_stdin_attachment() -> Attachment:
-    r"""Read all of stdin as text. Raises InvalidRequest if it is binary.
-
-    A diff or a log may mix encodings, so a byte that is not UTF-8 is written out, as in `caf\xe9`.
-    """
+    """Read all of stdin as text. Raises InvalidRequest if it is binary."""
     data = _read(None)
     if b"\0" in data:
         raise InvalidRequest("cannot attach stdin: it is not UTF-8 text")
-    text = decode_text(data.decode(errors="backslashreplace").encode(), "stdin")
     # Not file:///dev/stdin, which an agent might open, and so read its own.
-    return Attachment(uri="stdin:", media_type="text/plain", data=text)
+    return Attachment(uri="stdin:", media_type="text/plain", data=decode_mixed_text(data))
 
 
 def replace_privately(path: Path, pieces: Iterable[bytes]) -> None:

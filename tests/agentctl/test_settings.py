@@ -7,6 +7,8 @@ import pytest
 
 import kandev_trio
 from kandev_trio import InvalidRequest, Usage
+from kandev_trio.agentctl.quirks import unreported_login
+from kandev_trio.agents.presets import PRESETS
 from kandev_trio.protocol.mcp import parse_mcp_servers
 from tests.agentctl.helpers import finish, text_content, update
 from tests.harness import of_type
@@ -173,6 +175,11 @@ async def test_check_waits_for_a_log_in_report_that_comes_after_the_conversation
     result = await world.cli("agents", "--check", "silent")
     assert result.status == 0
     assert "only a prompt can prove it" in result.out
+
+
+@pytest.mark.parametrize(("preset", "counts"), [(PRESETS[0], True), (PRESETS[1], False)])
+def test_claudes_token_is_a_login_only_for_claude(preset, counts):
+    assert bool(unreported_login(preset.known_as, {"CLAUDE_CODE_OAUTH_TOKEN": "made-up"})) is counts
 
 
 async def test_agents_lists_what_is_installed_and_how_to_install_the_rest(world):

@@ -1,10 +1,12 @@
 """`kandev-trio acp`, as an editor meets it."""
 
+import base64
 import json
 import shlex
 import sys
 from pathlib import Path
 
+from kandev_trio.bridges.acp_server import _prompt
 from tests.backend.machines import Far
 from tests.bridges.editor import choice, open_editor
 from tests.harness import COMMAND, Api, ends, of_type
@@ -184,3 +186,17 @@ async def test_a_session_runs_in_the_named_folder_of_a_machine(world):
     assert editor.said().strip() == f"PWD={far.user}/project"
     assert listed["sessionId"] == session
     await world.cli("shutdown")
+
+
+def test_a_file_that_comes_as_a_blob_is_taken_for_what_its_bytes_are():
+    files = {"a.txt": b"caf\xe9", "b.png": b"\xff\xd8\xff\0", "c.pdf": b"%PDF\0"}
+    blobs = [
+        {"uri": f"file:///{name}", "blob": base64.b64encode(it).decode()}
+        for name, it in files.items()
+    ]
+    words, (text, image) = _prompt(
+        {"prompt": [{"type": "resource", "resource": it} for it in blobs]}
+    )
+    assert text.data == r"caf\xe9"
+    assert image.media_type == "image/jpeg"
+    assert words == "[c.pdf](file:///c.pdf)"

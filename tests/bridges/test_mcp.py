@@ -5,6 +5,7 @@ import os
 import shlex
 import sys
 from contextlib import asynccontextmanager
+from functools import partial
 
 import trio
 from mcp import Client, StdioServerParameters
@@ -41,6 +42,8 @@ async def test_a_caller_starts_follows_and_cancels_tasks_but_approves_nothing(wo
             "list_sessions": [],
             "cancel_session": ["session"],
         }
+        reading = {tool.name for tool in call.tools if tool.annotations.read_only_hint}
+        assert reading == {"get_session", "list_sessions"}
         assert "the prompt is empty" in await call("run_agent", prompt=" ")
         assert "permissions" in await call("run_agent", prompt="x", permissions="allow")
 
@@ -74,6 +77,12 @@ async def test_a_caller_starts_follows_and_cancels_tasks_but_approves_nothing(wo
         assert corrected["text"] == "right"
         await call("run_agent", prompt="/hang", session=name, wait_seconds=0)
         assert (await call("cancel_session", session=name))["outcome"] == "cancelled"
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(partial(call, "run_agent", prompt="/ask deploy", session=name))
+            await world.start("logs", name, "--follow", "--format", "json").prints("deploy")
+            nursery.cancel_scope.cancel()
+        assert (await call("get_session", session=name, wait_seconds=30))["outcome"] == "cancelled"
 
         answers = []
 
