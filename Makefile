@@ -3,11 +3,12 @@ WORKERS ?= 6
 BIN := .venv/bin
 INSTALLED := .venv/installed
 LOWEST := .venv-lowest
-# The gateway, the store, the codec, rules, the command line with a real turn, and the sweep.
+# The gateway, the store, the codec, rules, types, the command line with a real turn, and the sweep.
 LOWEST_TESTS := tests/gateway/test_auth.py tests/backend/test_migrations.py \
 	tests/protocol/test_link.py tests/protocol/test_request_checks.py tests/protocol/test_mcp.py \
 	tests/cli/test_cli.py::test_the_three_formats_and_continuing_a_session \
-	tests/permissions/test_rules.py tests/protocol/test_values.py tests/support/test_sweep.py
+	tests/permissions/test_rules.py tests/protocol/test_values.py tests/support/test_sweep.py \
+	tests/api/test_answers.py::test_an_output_demands_all_that_its_author_wrote
 
 .PHONY: run test lint format test-lowest test-agents test-cluster chaos soak bench clean
 

@@ -163,7 +163,7 @@ class Turn(threaded.TurnView[asyncio.Event, Output]):
         self._when_done(functools.partial(_soon, asyncio.get_running_loop(), self._done.set))
 
     async def wait(self) -> core.TurnResult[Output]:
-        """Wait for the turn to end, and return its result. See `kandev_trio.Turn.wait`."""
+        """Wait for the chain to end, and return its result. See `kandev_trio.Turn.wait`."""
         await self.done.wait()
         future = self._result_soon()
         await _settled(future)
@@ -172,7 +172,7 @@ class Turn(threaded.TurnView[asyncio.Event, Output]):
     withdraw = _awaiting(core.Turn.withdraw)
 
     def events(self) -> AsyncIterator[core.Event]:
-        """Iterate over this turn's events, from `TurnQueued` to `TurnEnded`."""
+        """Iterate over the chain's events, from its first `TurnQueued` to its last `TurnEnded`."""
         return _Events(self._thread, self._handle.events)
 
 
@@ -182,6 +182,7 @@ class Session(threaded.SessionView):
     prompt = _awaiting_as(core.Session.prompt, Turn)
     resume = _awaiting_as(core.Session.resume, each(Turn))
     run = _awaiting(core.Session.run)
+    result = _awaiting(core.Session.result)
     update = _awaiting(core.Session.update)
     wait = _awaiting(core.Session.wait)
     report = _awaiting(core.Session.report)
@@ -192,9 +193,9 @@ class Session(threaded.SessionView):
     archive = _awaiting(core.Session.archive)
     remove = _awaiting(core.Session.remove)
 
-    def events(self, after: int = 0) -> AsyncIterator[core.Event]:
-        """Iterate over the events after that `seq`: the stored ones, then each as it happens."""
-        return _Events(self._thread, functools.partial(self._handle.events, after))
+    def events(self, after: int = 0, *, follow: bool = True) -> AsyncIterator[core.Event]:
+        """Iterate over the stored events after that `seq`, and with `follow` each new one."""
+        return _Events(self._thread, functools.partial(self._handle.events, after, follow=follow))
 
 
 class Client(threaded.ClientView):
@@ -255,14 +256,21 @@ def _shielded_from_anyio() -> AbstractContextManager[object]:
 
 
 def open_supervisor(
-    home: StrPath | None = None, *, grace: float = 5, serve_port: int | None = None
+    home: StrPath | None = None,
+    *,
+    grace: float = 5,
+    serve_port: int | None = None,
+    resume_stopped: bool = False,
 ) -> AbstractAsyncContextManager[Supervisor]:
     """Run a supervisor for an `async with` block. See `kandev_trio.open_supervisor`.
 
     Leaving the block, by its end, an exception, a cancel or Ctrl-C, is a shutdown: turns in flight
     are recorded `stopped`, and no process that an agent started is left running.
     """
-    return _inside(core.open_supervisor(home, grace=grace, serve_port=serve_port), Supervisor)
+    block = core.open_supervisor(
+        home, grace=grace, serve_port=serve_port, resume_stopped=resume_stopped
+    )
+    return _inside(block, Supervisor)
 
 
 def connect(home: StrPath | None = None) -> AbstractAsyncContextManager[Client]:

@@ -108,14 +108,14 @@ class Turn(threaded.TurnView[threading.Event, Output]):
         self._when_done(self._done.set)
 
     def wait(self) -> core.TurnResult[Output]:
-        """Wait for the turn to end, and return its result. See `kandev_trio.Turn.wait`."""
+        """Wait for the chain to end, and return its result. See `kandev_trio.Turn.wait`."""
         self.done.wait()
         return self._result_soon().result()
 
     withdraw = _blocking(core.Turn.withdraw)
 
     def events(self) -> Iterator[core.Event]:
-        """Iterate over this turn's events, from `TurnQueued` to `TurnEnded`."""
+        """Iterate over the chain's events, from its first `TurnQueued` to its last `TurnEnded`."""
         return _Events(self._thread, self._handle.events)
 
 
@@ -125,6 +125,7 @@ class Session(threaded.SessionView):
     prompt = _blocking_as(core.Session.prompt, Turn)
     resume = _blocking_as(core.Session.resume, each(Turn))
     run = _waiting_for_a_turn()(_blocking(core.Session.run))
+    result = _blocking(core.Session.result)
     update = _blocking(core.Session.update)
     wait = _waiting_for_a_turn()(_blocking(core.Session.wait))
     report = _blocking(core.Session.report)
@@ -135,9 +136,9 @@ class Session(threaded.SessionView):
     archive = _blocking(core.Session.archive)
     remove = _blocking(core.Session.remove)
 
-    def events(self, after: int = 0) -> Iterator[core.Event]:
-        """Iterate over the events after that `seq`: the stored ones, then each as it happens."""
-        return _Events(self._thread, functools.partial(self._handle.events, after))
+    def events(self, after: int = 0, *, follow: bool = True) -> Iterator[core.Event]:
+        """Iterate over the stored events after that `seq`, and with `follow` each new one."""
+        return _Events(self._thread, functools.partial(self._handle.events, after, follow=follow))
 
 
 class Client(threaded.ClientView):
@@ -188,14 +189,21 @@ def _leave(thread: TrioThread) -> Future[None]:
 
 
 def open_supervisor(
-    home: StrPath | None = None, *, grace: float = 5, serve_port: int | None = None
+    home: StrPath | None = None,
+    *,
+    grace: float = 5,
+    serve_port: int | None = None,
+    resume_stopped: bool = False,
 ) -> AbstractContextManager[Supervisor]:
     """Run a supervisor for a `with` block. See `kandev_trio.open_supervisor`.
 
     Leaving the block, by its end, an exception or Ctrl-C, is a shutdown: turns in flight are
     recorded `stopped`, and no process that an agent started is left running.
     """
-    return _inside(core.open_supervisor(home, grace=grace, serve_port=serve_port), Supervisor)
+    block = core.open_supervisor(
+        home, grace=grace, serve_port=serve_port, resume_stopped=resume_stopped
+    )
+    return _inside(block, Supervisor)
 
 
 def connect(home: StrPath | None = None) -> AbstractContextManager[Client]:

@@ -110,6 +110,10 @@ class Conversation:
         self.updates.begin_turn()
         if warning := self.handshake.warning:
             self._emit(AgentNotice(code="may_not_ask", message=self.mask(warning)))
+        while self.handshake.servers_left_out:
+            self._emit(
+                AgentNotice(code="mcp_config", message=self.handshake.servers_left_out.pop())
+            )
         abilities = self.handshake.abilities
         embed = "embedded-text" in abilities.capabilities and not (
             self._agent.drops_images_beside_resources
@@ -118,6 +122,8 @@ class Conversation:
         blocks = [{"type": "text", "text": prompt.text}]
         blocks += [_block(each, embed=embed) for each in prompt.attachments]
         params = {**self._session_params, "prompt": blocks}
+        if prompt.cause:
+            params["_meta"] = {"kandev-trio": {"cause": prompt.cause}}
         self.rpc.request("session/prompt", params, self._on_answer)
 
     def cancel(self, cancel: link.Cancel) -> None:

@@ -106,6 +106,8 @@ class Handshake:
         self.will_report_login = False
         self.warning: str | None = None
         """Why the agent may act without asking, if it may."""
+        self.servers_left_out: list[str] = []
+        """A notice for each MCP server that the agent cannot use."""
 
     @property
     def stage(self) -> Stage:
@@ -201,7 +203,9 @@ class Handshake:
         await self._call(Stage.START, "authenticate", {"methodId": method})
 
     async def _open_conversation(self) -> Json:
-        servers = [self._mcp_server(*entry) for entry in self._start.mcp_servers.items()]
+        servers = [
+            _for_acp(*each) for each in self._start.mcp_servers.items() if self._can_use(*each)
+        ]
         params: Json = {"cwd": self._start.cwd, "mcpServers": servers}
         if self._start.instructions and "system-prompt" in self.abilities.capabilities:
             content = [{"type": "text", "text": self._start.instructions}]
@@ -225,16 +229,15 @@ class Handshake:
         self.conversation_id = new
         return conversation
 
-    def _mcp_server(self, name: str, server: McpServer) -> Json:
-        if server.type == "stdio":
-            env = [{"name": key, "value": text} for key, text in server.env.items()]
-            return {"name": name, "command": server.command, "args": server.args, "env": env}
-        if f"mcp-{server.type}" not in self.abilities.capabilities:
-            raise StartFailed.at(
-                Stage.SETTINGS, f"the agent cannot use {name!r}, an {server.type} MCP server"
-            )
-        headers = [{"name": key, "value": text} for key, text in server.headers.items()]
-        return {"name": name, "type": server.type, "url": server.url, "headers": headers}
+    def _can_use(self, name: str, server: McpServer) -> bool:
+        """Raises StartFailed for a server that the agent cannot use, and may not do without."""
+        if server.type == "stdio" or f"mcp-{server.type}" in self.abilities.capabilities:
+            return True
+        problem = f"the agent cannot use {name!r}, an {server.type} MCP server"
+        if not self._start.skips_unusable_servers:
+            raise StartFailed.at(Stage.SETTINGS, problem)
+        self.servers_left_out.append(f"{problem}, and works without it")
+        return False
 
     def _option(self, name: str) -> _Choice:
         offered = _other_options(self._offer)
@@ -273,6 +276,14 @@ class Handshake:
         fault = fault_from_error(error, stage, self.abilities.auth_methods)
         fault = with_reset_time(fault, self._zone, error)
         raise StartFailed(evolve(fault, message=f"{method}: {fault.message}"))
+
+
+def _for_acp(name: str, server: McpServer) -> Json:
+    if server.type == "stdio":
+        env = [{"name": key, "value": text} for key, text in server.env.items()]
+        return {"name": name, "command": server.command, "args": server.args, "env": env}
+    headers = [{"name": key, "value": text} for key, text in server.headers.items()]
+    return {"name": name, "type": server.type, "url": server.url, "headers": headers}
 
 
 def _describe_login(method: Json) -> str:

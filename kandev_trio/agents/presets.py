@@ -97,6 +97,7 @@ PRESETS = (
         command=("opencode", "acp"),
         known_as="OpenCode",
         asking_variables=("OPENCODE_PERMISSION", "OPENCODE_CONFIG_CONTENT"),
+        keeps_first_folder=True,
         take_over=("opencode", "run", "--session"),
         # Both, so that it asks even if the user has set one of them.
         default_env={

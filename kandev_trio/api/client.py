@@ -92,6 +92,7 @@ class Client:
         setup: str | None = None,
         tools: Tools | None = None,
         machine: str | None = None,
+        request_id: str | None = None,
         permissions: Permissions = "ask",
         model: str | None = None,
         mode: str | None = None,
@@ -143,6 +144,8 @@ class Client:
             machine: The name of a machine in `config.toml`, where the agent then always runs. With
                 `worktree`, the repository is sent there. The agent gets that machine's environment,
                 and of `env` only what `pass_env` names. If it cannot be reached, the turn fails.
+            request_id: Your own name for this call. A repeat, also after a restart, gives the
+                session that exists, with the `env`, `tools` and `on_permission` of the repeat.
 
         Raises:
             InvalidRequest: An argument is bad, the name is taken, or the worktree cannot be made.
@@ -168,6 +171,7 @@ class Client:
             into=into,
             setup=setup,
             machine=machine,
+            request_id=request_id,
             permissions=permissions,
             model=model,
             mode=mode,
@@ -291,11 +295,14 @@ class Client:
     async def _ask_to_shut_down(self) -> None:
         await self._port.call(r.ShutDown())
 
-    def _prepare_tools(self, tools: Tools) -> Callable[[str], Awaitable[None]]:
+    async def _prepare_tools(self, tools: Tools) -> Callable[[str], Awaitable[None]]:
         """Check tools before anything is stored. Return a function that gives them to a session."""
         raise InvalidRequest(
             "tools need open_supervisor: a daemon's turns outlive this program and its functions"
         )
+
+    def _on_equipped(self, session_id: str) -> None:
+        """The session now has all that this call has given it."""
 
     async def _session(
         self,
@@ -306,7 +313,7 @@ class Client:
         """Get a session by `request`, and give it the program's functions, checking those first."""
         if on_permission is not None and not callable(on_permission):
             raise InvalidRequest("on_permission must be a function; for a policy, use permissions")
-        give_tools = self._prepare_tools(tools) if tools else None
+        give_tools = await self._prepare_tools(tools) if tools else None
         info = await self._port.call(request)
         if on_permission:
             if info.id not in self._callbacks:
@@ -314,6 +321,7 @@ class Client:
             self._callbacks[info.id] = on_permission
         if give_tools:
             await give_tools(info.id)
+        self._on_equipped(info.id)
         return Session(self._port, info)
 
 

@@ -8,6 +8,8 @@ import trio
 from kandev_trio.backend import actions
 from kandev_trio.backend.actions.sessions import offer_tools
 from kandev_trio.backend.boot import Boot
+from kandev_trio.backend.recovery import resume_if_equipped
+from kandev_trio.backend.results import follow_chain
 from kandev_trio.backend.subscriptions import Cursor
 from kandev_trio.protocol import codec
 from kandev_trio.protocol.errors import KandevError, as_documented
@@ -28,8 +30,10 @@ class LocalPort:
         self.session_changed = boot.subscriptions.session_changed
         self.latest = boot.subscriptions.latest
         self.follow = boot.subscriptions.ending
+        self.follow_chain = partial(follow_chain, boot)
         self.start_soon = boot.tasks.start_soon
         self.offer_tools = partial(offer_tools, boot)
+        self.resume_if_equipped = partial(resume_if_equipped, boot)
         self._boot = boot
 
     @property

@@ -57,6 +57,9 @@ class Port(Protocol):
         Call it straight after the request that queued the turn, before any of that can be missed.
         """
 
+    async def follow_chain(self, turn: TurnInfo) -> Ending:
+        """Watch for the end of the turn's last follow-up, and for the chain's answer."""
+
     def feed(self, session_id: str, after: int) -> Feed:
         """Read the session's events whose `seq` is above `after`: stored ones, then live."""
 

@@ -192,6 +192,12 @@ class RemotePort:
         return self._sessions.get(session_id)
 
     def follow(self, turn: TurnInfo, *, text: bool) -> Ending:
+        return self._ending(r.WaitForTurn(session_id=turn.session_id, turn_id=turn.id, text=text))
+
+    async def follow_chain(self, turn: TurnInfo) -> Ending:
+        return self._ending(r.WaitForTurn(session_id=turn.session_id, turn_id=turn.id, chain=True))
+
+    def _ending(self, request: r.WaitForTurn) -> Ending:
         ending = Ending()
 
         def on_answer(answer: r.Ended | KandevError) -> None:
@@ -201,9 +207,10 @@ class RemotePort:
                 ending.turn = answer.turn
                 ending.text = answer.text
                 ending.final_text = answer.final_text
+                ending.answered = answer.answered
                 ending.done.set()
 
-        self.send(r.WaitForTurn(session_id=turn.session_id, turn_id=turn.id, text=text), on_answer)
+        self.send(request, on_answer)
         return ending
 
     def feed(self, session_id: str, after: int) -> "RemoteFeed":

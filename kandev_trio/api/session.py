@@ -1,8 +1,10 @@
 """A session as a Python program holds it, alike in process and over a connection."""
 
+import logging
 import os
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -10,8 +12,8 @@ import trio
 
 from kandev_trio.api.callbacks import in_worker_thread
 from kandev_trio.api.port import Port
-from kandev_trio.api.turn import EventStream, Turn, result_of, resumed_turns, schema_for
-from kandev_trio.protocol import codec
+from kandev_trio.api.turn import EventStream, History, Turn, result_of, type_of
+from kandev_trio.protocol import codec, outputs
 from kandev_trio.protocol import requests as r
 from kandev_trio.protocol.errors import InvalidRequest
 from kandev_trio.protocol.events import Event, Failure, PermissionRequested, Usage
@@ -22,6 +24,8 @@ from kandev_trio.protocol.values import Json
 from kandev_trio.protocol.work import MergeResult, SessionDiff, result_of_merge
 from kandev_trio.support.files import read_attachment
 from kandev_trio.support.home import StrPath
+
+log = logging.getLogger(__name__)
 
 R = TypeVar("R")
 
@@ -118,6 +122,7 @@ class Session:
         max_attempts: int | None = None,
         output: type[Output] | Mapping[str, Any] | None = None,
         interrupt: bool = False,
+        request_id: str | None = None,
     ) -> Turn[Output]:
         """Queue a prompt, and return its turn once it is stored.
 
@@ -137,26 +142,52 @@ class Session:
                 folder once the agent has answered. If it does not exit 0, the turn ends with the
                 reason `check_failed`, and a follow-up gives the agent its output.
             max_attempts: How many checks are made before giving up. The default is 3.
-            output: An attrs class, a dataclass, or a JSON Schema as a dict. The agent's last
-                message must be JSON that matches it, and is then the result's `output`. This is a
-                check like `until`, made first, with the reason `invalid_output`.
+            output: A dataclass, attrs class or pydantic model, or a JSON Schema as a dict. The
+                agent's last message must be JSON that matches it, and is then the result's
+                `output`. This is a check like `until`, made first, with the reason
+                `invalid_output`.
             interrupt: End the running turn, and send the text as its follow-up. That chain keeps
                 its check, and the queue stays. If no turn is running, this changes nothing.
+            request_id: Your own name for this prompt. A repeat, also after a restart, queues
+                nothing, and gives that prompt's chain as far as it has been resumed.
 
         Raises:
             InvalidRequest: An argument is bad, a file cannot be attached, or the queue is full.
             Unavailable: The supervisor is shutting down, or its agent runtime is down.
         """
-        queued = await self._send(
-            attachments,
-            output,
-            prompt=text,
-            timeout=timeout,
-            until=until,
-            max_attempts=max_attempts,
-            interrupt=interrupt,
-        )
-        return Turn(self._port, queued.turn, queued.unsent, output)
+        if isinstance(attachments, (str, os.PathLike)):
+            raise InvalidRequest("attachments must be a list of paths")
+        paths = [Path(path) for path in attachments]
+
+        def build(schema: Json) -> r.SendPrompt:
+            request = make_request(
+                r.SendPrompt,
+                "prompt",
+                session_id=self.id,
+                prompt=text,
+                timeout=timeout,
+                attachments=[codec.to_json(read_attachment(path)) for path in paths],
+                until=until,
+                max_attempts=max_attempts,
+                output_schema=schema,
+                interrupt=interrupt,
+                request_id=request_id,
+            )
+            if isinstance(output, Mapping) and (warning := outputs.warning_about(output, "output")):
+                log.warning("%s", warning)
+            return request
+
+        # After the block, `sync` and `aio` give each call a Trio run, and runs can share no lock.
+        async with nullcontext() if self._port.is_closed else self._prompting:
+            output_type = await type_of(output)
+            schema = output_type.schema if output_type else output
+            # A file may be slow to read, and the first schema imports a large library.
+            may_block = bool(paths) or schema is not None
+            request = await in_worker_thread(partial(build, schema)) if may_block else build(schema)
+            queued = await self._port.call(request)
+        latest = queued.resumed_as or queued.turn
+        ending = await self._port.follow_chain(latest)
+        return Turn(self._port, queued.turn, latest, ending, output_type, queued.unsent)
 
     async def run(
         self,
@@ -168,42 +199,20 @@ class Session:
         max_attempts: int | None = None,
         output: type[Output] | Mapping[str, Any] | None = None,
         interrupt: bool = False,
+        request_id: str | None = None,
     ) -> TurnResult[Output]:
-        """Send a prompt, wait for it and for all its follow-ups, and return the last one's result.
-
-        Follow-ups are the turns that retry a failure, answer a failed check, give feedback or go on
-        with the fallback. The arguments and errors are those of `prompt` and `Turn.wait`.
-        Cancelling this call leaves the work running; see `cancel`.
-        """
-        queued = await self._send(
-            attachments,
-            output,
-            prompt=text,
+        """`prompt`, and then `Turn.wait`. Cancelling it leaves the work running; see `cancel`."""
+        turn = await self.prompt(
+            text,
             timeout=timeout,
+            attachments=attachments,
             until=until,
             max_attempts=max_attempts,
+            output=output,
             interrupt=interrupt,
+            request_id=request_id,
         )
-        waiting = r.WaitForTurn(session_id=self.id, turn_id=queued.turn_id, chain=True)
-        ended = await self._port.call(waiting)
-        return result_of(ended.turn, ended.text, ended.final_text, output, ended.answered)
-
-    async def _send(self, attachments: Iterable[StrPath], output: Any, **fields: Json) -> r.Queued:
-        """Queue a prompt. `fields` go into the request as they are."""
-        if isinstance(attachments, (str, os.PathLike)):
-            raise InvalidRequest("attachments must be a list of paths")
-        paths = [Path(path) for path in attachments]
-
-        def build() -> r.SendPrompt:
-            fields["attachments"] = [codec.to_json(read_attachment(path)) for path in paths]
-            fields["output_schema"] = schema_for(output)
-            return make_request(r.SendPrompt, "prompt", session_id=self.id, **fields)
-
-        # A file may be slow to read, and the first schema imports a large library.
-        may_block = bool(paths) or output is not None
-        # After the block, `sync` and `aio` give each call a Trio run, and runs can share no lock.
-        async with nullcontext() if self._port.is_closed else self._prompting:
-            return await self._port.call(await in_worker_thread(build) if may_block else build())
+        return await turn.wait()
 
     async def update(
         self,
@@ -305,7 +314,13 @@ class Session:
         kind = r.StopAgent if stop_agent else r.CancelTurns
         await self._port.call(kind(session_id=self.id))
 
-    async def resume(self, *, fresh: bool = False, setup: str | None = None) -> list[Turn]:
+    async def resume(
+        self,
+        *,
+        fresh: bool = False,
+        setup: str | None = None,
+        output: type[Output] | Mapping[str, Any] | None = None,
+    ) -> list[Turn[Output]]:
         """Continue the turns that a failure or a shutdown interrupted, and all unfinished prompts.
 
         The agent is asked to go on with the turn that it had begun, and is then sent the prompts
@@ -314,6 +329,8 @@ class Session:
 
         Args:
             fresh: Do so in a new conversation, which is given a recap of the old one.
+            output: The class that the prompt was given. Only its schema is stored, so without
+                this an answer is plain JSON.
             setup: The command to run in place of a set-up command that has failed.
 
         Returns:
@@ -322,8 +339,22 @@ class Session:
         Raises:
             Unavailable: The supervisor is shutting down, or its agent runtime is down.
         """
+        port, output_type = self._port, await type_of(output)
         resumed = await self._ask(r.ResumeSession, "resume", fresh=fresh, setup=setup)
-        return await resumed_turns(self._port, resumed.turns)
+        return [
+            Turn(port, it, it, await port.follow_chain(it), output_type) for it in resumed.turns
+        ]
+
+    async def result(
+        self, output: type[Output] | Mapping[str, Any] | None = None
+    ) -> TurnResult[Output] | None:
+        """Return the stored result of the latest prompt, or None while that is open or if none was.
+
+        It needs no `Turn`, so it also works after a restart. `output` is as for `resume`.
+        """
+        output_type = await type_of(output)
+        ended = (await self._port.call(r.GetResult(session_id=self.id))).ended
+        return result_of(ended, output_type) if ended else None
 
     async def respond(
         self,
@@ -438,7 +469,7 @@ class Session:
         self._info = self.info  # The port is about to forget it.
         return await self._port.call(r.RemoveSession(session_id=self.id, force=force))
 
-    def events(self, after: int = 0) -> AsyncIterator[Event]:
+    def events(self, after: int = 0, *, follow: bool = True) -> AsyncIterator[Event]:
         """Iterate over the session's events: first the stored ones, then each as it happens.
 
         The iteration ends when the supervisor stops. The iterator needs no closing: it is safe to
@@ -446,13 +477,15 @@ class Session:
 
         Args:
             after: Start with the event after this `seq`. With 0 you get the whole history.
+            follow: If false, end with the stored events.
 
         Raises:
             NoSuchSession: The session has been removed.
             Unavailable: The connection to the daemon was lost.
             StoreError: The events cannot be read.
         """
-        return EventStream(self._port.feed(self.id, max(after, 0)))
+        port, after = self._port, max(after, 0)
+        return EventStream(port.feed(self.id, after) if follow else History(port, self.id, after))
 
     async def _ask(self, cls: type[r.Request[R]], method: str, **fields: Json) -> R:
         """Make a request about this session from a method's arguments, and return its answer."""

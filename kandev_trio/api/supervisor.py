@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from trio.lowlevel import enable_ki_protection
 
+from kandev_trio.api.callbacks import in_worker_thread
 from kandev_trio.api.client import Client, Tools, require_trio
 from kandev_trio.api.local import LocalPort
 from kandev_trio.backend.boot import Boot, BootOptions
@@ -19,7 +20,7 @@ from kandev_trio.support.shutdown import Shutdown
 from kandev_trio.support.tasks import Eventual
 
 if TYPE_CHECKING:
-    from kandev_trio.api.tools import ToolServer
+    from kandev_trio.api.tools import Tool, ToolServer
 
 
 class Supervisor(Client):
@@ -62,18 +63,31 @@ class Supervisor(Client):
     async def _ask_to_shut_down(self) -> None:
         self.begin_shutdown()
 
-    def _prepare_tools(self, tools: Tools) -> Callable[[str], Awaitable[None]]:
-        from kandev_trio.api.tools import ToolServer, tools_of
+    async def _prepare_tools(self, tools: Tools) -> Callable[[str], Awaitable[None]]:
+        checked = await in_worker_thread(partial(_check_tools, tools))
+        from kandev_trio.api.tools import ToolServer
 
-        checked = tools_of(tools)
         server = self._tool_server = self._tool_server or ToolServer(self._port)
         return partial(server.give, checked)
+
+    def _on_equipped(self, session_id: str) -> None:
+        self._port.resume_if_equipped(session_id)
+
+
+def _check_tools(tools: Tools) -> "dict[str, Tool]":
+    from kandev_trio.api.tools import tools_of  # It imports pydantic, which is slow.
+
+    return tools_of(tools)
 
 
 @asynccontextmanager
 @enable_ki_protection
 async def open_supervisor(
-    home: StrPath | None = None, *, grace: float = 5, serve_port: int | None = None
+    home: StrPath | None = None,
+    *,
+    grace: float = 5,
+    serve_port: int | None = None,
+    resume_stopped: bool = False,
 ) -> AsyncIterator[Supervisor]:
     """Run a supervisor for the block. Leaving it, in any way, shuts down within `grace` + 1 s.
 
@@ -86,6 +100,8 @@ async def open_supervisor(
         grace: How many seconds a shutdown may wait for agents before it kills them.
         serve_port: If given, also serve the API and the console on this loopback port, so that the
             `kandev-trio` command and `connect` work with this home. 0 picks a free one.
+        resume_stopped: Resume the turns that a shutdown or a crash has interrupted. A retry keeps
+            its time. A session that had tools or an `env` waits until it is given them again.
 
     Raises:
         HomeLocked: If another supervisor holds the home.
@@ -97,7 +113,9 @@ async def open_supervisor(
     if not 0 <= grace < inf:
         raise InvalidRequest(f"grace must be 0 or more seconds, not {grace}")
     folder = Home(home)
-    options = BootOptions(folder, folder.read_config())
+    options = BootOptions(
+        folder, folder.read_config(), resume_stopped=resume_stopped, has_host=True
+    )
     if serve_port is None:
         async with (
             folder.hold(serves_api=False),

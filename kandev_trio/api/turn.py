@@ -7,50 +7,43 @@ line and `mcp` get it as the JSON of `summary`.
 import logging
 from collections import deque
 from collections.abc import AsyncIterator, Mapping
-from typing import Any, Generic
+from typing import TYPE_CHECKING, Any, Generic
 
 import trio
 
+from kandev_trio.api.callbacks import in_worker_thread
 from kandev_trio.api.port import Feed, Port
 from kandev_trio.protocol import codec, outputs
 from kandev_trio.protocol import requests as r
 from kandev_trio.protocol.errors import Unavailable
-from kandev_trio.protocol.events import Event, TurnEnded
+from kandev_trio.protocol.events import Event, TurnEnded, TurnQueued
 from kandev_trio.protocol.info import Output, SessionInfo, TurnInfo, TurnResult
 from kandev_trio.protocol.values import Json
+from kandev_trio.support.ending import Ending
+
+if TYPE_CHECKING:
+    from kandev_trio.api.schemas import JsonType
 
 log = logging.getLogger(__name__)
 
 
 class EventStream:
-    """The events of a feed, or with `turn_id` those of one turn.
+    """The events of a feed. Not a generator, so that it is safe to `break` out of or to cancel."""
 
-    An iterator, not a generator, so that it is safe to `break` out of or to cancel.
-    """
-
-    def __init__(self, feed: Feed, turn_id: str | None = None) -> None:
+    def __init__(self, feed: Feed) -> None:
         self._feed = feed
-        self._turn_id = turn_id
         self._page: deque[Json] = deque()
-        self._finished = False
 
     def __aiter__(self) -> "EventStream":
         return self
 
     async def __anext__(self) -> Event:
         await trio.lowlevel.checkpoint_if_cancelled()
-        while not self._page:
-            if self._finished:
-                raise StopAsyncIteration
-            page = await self._feed.next_page()
-            if not page and self._turn_id:
-                raise Unavailable("the supervisor stopped before the turn's end could be read")
-            self._finished = not page
-            self._page.extend(each for each in page if self._turn_id in (None, each["turn_id"]))
-        event = codec.structure_event(self._page.popleft())
-        if self._turn_id and isinstance(event, TurnEnded):
-            self._finished = True
-        return event
+        if not self._page:
+            self._page.extend(await self._feed.next_page())
+        if not self._page:
+            raise StopAsyncIteration
+        return codec.structure_event(self._page.popleft())
 
     async def next_batch(self) -> list[Event]:
         """The next event, with those that were read with it. Empty at the end."""
@@ -62,27 +55,85 @@ class EventStream:
         return batch
 
 
+class History:
+    """A `Feed` that ends with the events that were stored when it was first read."""
+
+    def __init__(self, port: Port, session_id: str, after: int) -> None:
+        self._port = port
+        self._session_id = session_id
+        self._feed = port.feed(session_id, after)
+        self._seq = after
+        self._last_seq: int | None = None
+
+    async def next_page(self) -> list[Json]:
+        if self._last_seq is None:
+            session = await self._port.call(r.GetSession(session_id=self._session_id))
+            self._last_seq = session.last_seq
+        if self._seq >= self._last_seq:
+            return []
+        page = (await self._feed.next_page())[: self._last_seq - self._seq]
+        self._seq += len(page)
+        return page
+
+
+class _ChainFeed:
+    """A `Feed` of one chain's events, among which the session's other turns may have theirs."""
+
+    def __init__(self, port: Port, first: TurnInfo, latest: TurnInfo, ending: Ending) -> None:
+        self._feed = port.feed(first.session_id, first.first_seq - 1)
+        self._turn_id = first.id
+        self._latest_seq = latest.first_seq
+        self._ending = ending
+        self._is_over = False
+
+    async def next_page(self) -> list[Json]:
+        while not self._is_over:
+            if not (page := await self._feed.next_page()):
+                raise Unavailable("the supervisor stopped before the turn's end could be read")
+            if ours := [event for event in page if self._take(event)]:
+                return ours
+        await self._ending.done.wait()  # Over a connection, the result may be a moment later.
+        return []
+
+    def _take(self, event: Json) -> bool:
+        """Whether the event is the chain's. It moves on to each follow-up as that is queued."""
+        if event["type"] == TurnQueued.type and event.get("follows") == self._turn_id:
+            self._turn_id = event["turn_id"]
+        if self._is_over or event["turn_id"] != self._turn_id:
+            return False
+        if event["type"] == TurnEnded.type and not event.get("followed_by"):
+            self._is_over = event["seq"] > self._latest_seq  # Or else it has been resumed.
+        return True
+
+
 class Turn(Generic[Output]):
-    """One prompt and the agent's work on it.
+    """One prompt and all the work on it: its chain of retries, corrections and an automatic merge.
 
     `Session.prompt` and `Session.resume` give you turns; do not construct one. A turn runs
-    whether or not you wait for it, and ends exactly once.
+    whether or not you wait for it, and ends exactly once. Cancelling a wait does not end it.
     """
 
     def __init__(
-        self, port: Port, info: TurnInfo, unsent: tuple[TurnInfo, ...] = (), output: Any = None
+        self,
+        port: Port,
+        first: TurnInfo,
+        latest: TurnInfo,
+        ending: Ending,
+        output_type: "JsonType | None",
+        unsent: tuple[TurnInfo, ...] = (),
     ) -> None:
-        self._output = output
-        self._earlier_answer = ""
-        self._result: TurnResult[Output] | None = None
+        """`latest` is `first`, or the turn by which its chain was last resumed."""
         self._port = port
+        self._info = first
+        self._latest = latest
+        self._ending = ending
+        self._output_type = output_type
         self._unsent = unsent
-        self._info = info
-        self._ending = port.follow(info, text=True)
+        self._result: TurnResult[Output] | None = None
 
     @property
     def id(self) -> str:
-        """The turn's id, which its events have as `turn_id`."""
+        """The id of the chain's first turn. A follow-up's events have another `turn_id`."""
         return self._info.id
 
     @property
@@ -115,12 +166,11 @@ class Turn(Generic[Output]):
         """
         ending = self._ending
         if ending.turn and not self._result:
-            answer = self._earlier_answer if ending.turn.only_checked else ending.final_text
-            self._result = result_of(ending.turn, ending.text, answer, self._output)
+            self._result = result_of(ending, self._output_type)
         return self._result
 
     async def wait(self) -> TurnResult[Output]:
-        """Wait for the turn to end, and return its outcome, text and usage.
+        """Wait for the chain to end, and return its outcome and the agent's last answer.
 
         A turn that failed, was cancelled or was stopped is a result, not an exception. Any number
         of tasks may wait. Cancelling this call leaves the turn running; see `Session.cancel`.
@@ -139,10 +189,10 @@ class Turn(Generic[Output]):
         Raises:
             InvalidRequest: It has started or ended. Nothing has changed.
         """
-        await self._port.call(r.WithdrawTurn(session_id=self.session_id, turn_id=self.id))
+        await self._port.call(r.WithdrawTurn(session_id=self.session_id, turn_id=self._latest.id))
 
     def events(self) -> AsyncIterator[Event]:
-        """Iterate over this turn's events, from `TurnQueued` to `TurnEnded`.
+        """Iterate over the chain's events, from its first `TurnQueued` to its last `TurnEnded`.
 
         Each call starts from the first event, so nothing is missed by calling late. The iterator
         needs no closing: it is safe to `break` out of or to cancel.
@@ -152,70 +202,48 @@ class Turn(Generic[Output]):
             Unavailable: The supervisor or the connection ended before the last event was read.
             StoreError: The events cannot be read.
         """
-        return EventStream(self._port.feed(self.session_id, self._info.first_seq - 1), self.id)
+        return EventStream(_ChainFeed(self._port, self._info, self._latest, self._ending))
 
     def __repr__(self) -> str:
         return f"<Turn {self.id}>"
 
 
-async def resumed_turns(port: Port, infos: tuple[TurnInfo, ...]) -> list[Turn]:
-    """Make handles for the turns that a `resume` has queued.
+async def type_of(output: Any) -> "JsonType | None":
+    """What builds the class that `output=` names, if it names one. Raises InvalidRequest."""
 
-    One may only run a check, and prompt no agent. Its answer is then that of the turn that it
-    follows, which is fetched now because `Turn.result` cannot wait.
-    """
-    turns = [Turn(port, info) for info in infos]
-    for turn, info in zip(turns, infos, strict=True):
-        if info.follows:
-            earlier = r.WaitForTurn(session_id=info.session_id, turn_id=info.follows)
-            turn._earlier_answer = (await port.call(earlier)).final_text
-    return turns
+    def make() -> "JsonType":
+        from kandev_trio.api.schemas import JsonType  # It imports pydantic, which is slow.
+
+        return JsonType(output, "output")
+
+    return None if output is None or isinstance(output, Mapping) else await in_worker_thread(make)
 
 
-def schema_for(output: Any) -> Json:
-    """The JSON Schema for a prompt's `output=`, or None. Raises InvalidRequest."""
-    if isinstance(output, Mapping) and (warning := outputs.warning_about(output, "output")):
-        log.warning("%s", warning)
-    if output is None or isinstance(output, Mapping):
-        return output
-    from kandev_trio.api import schemas
-
-    return schemas.JsonType(output, "output").schema
-
-
-def result_of(
-    turn: TurnInfo, text: str, final_text: str, output: Any = None, answered: TurnInfo | None = None
-) -> TurnResult:
-    """The result of a turn that has ended. `output` is as the prompt was given it.
-
-    If `turn` is a merge, `answered` is the turn from which the texts are.
-    """
-    answered = answered or turn
-    assert turn.outcome is not None and turn.reason is not None, "the turn is still open"
+def result_of(ended: Ending | r.Ended, output_type: "JsonType | None") -> TurnResult:
+    """A chain's result: the end of its last turn, and the answer to its prompt."""
+    turn = ended.turn
+    assert turn and turn.outcome and turn.reason, "the turn is still open"
+    answered, output = ended.answered or turn, None
+    if answered.output_fits:
+        output = _as_asked(outputs.of(answered, ended.final_text), output_type)
     return TurnResult(
         outcome=turn.outcome,
         reason=turn.reason,
         error=turn.error,
-        text=text,
+        text=ended.text,
         usage=answered.usage,
-        final_text=final_text,
+        final_text=ended.final_text,
         check_passed=turn.check_passed,
-        output=_as_asked(outputs.of(answered, final_text), output)
-        if answered.output_fits
-        else None,
+        output=output,
     )
 
 
-def _as_asked(item: Json, output: Any) -> Any:
+def _as_asked(item: Json, output_type: "JsonType | None") -> Any:
     """Build the class that `output=` named from the agent's JSON. None if the class refuses it."""
-    if output is None or isinstance(output, Mapping):
-        return item
-    from kandev_trio.api import schemas
-
     try:
-        return schemas.JsonType(output, "output").build(item)
+        return output_type.build(item) if output_type else item
     except Exception:  # A validator of the class knows more than its schema says.
-        log.exception("the output fits its schema, but %r refuses it", output)
+        log.exception("the output fits its schema, but its class refuses it")
         return None
 
 

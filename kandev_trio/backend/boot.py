@@ -46,6 +46,8 @@ class BootOptions:
     config: Config
     carryover: Carryover | None = None
     resume_stopped: bool = False
+    has_host: bool = False
+    """It runs inside a program, which can give a session its tools and its environment again."""
     wall_clock: Callable[[], float] = time.time
     uptime: Callable[[], float] = time.monotonic
     own_transport: Callable[..., OwnTransport] = OwnTransport
@@ -100,6 +102,8 @@ class Boot:
         self.id = self.here.boot_id
         self.started_at = self.now()
         self.last_request_at = trio.current_time()
+        self.held_back: set[str] = set()
+        """The sessions that `resume_stopped` resumes once their host has equipped them again."""
         self._executions = executions
         self._lane = BulkLane()
         self._locks: WeakValueDictionary[str, trio.Lock] = WeakValueDictionary()

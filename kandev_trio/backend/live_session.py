@@ -39,6 +39,7 @@ class OpenTurn(Ending):
     """What the tasks know of a turn that has not ended: its `done` event, and its cancel scope."""
 
     scope: trio.CancelScope = attrs.field(factory=trio.CancelScope)
+    on_end: set[Callable[["OpenTurn"], None]] = attrs.field(factory=set)
 
     def record(self, end: TurnInfo | KandevError) -> None:
         """Put its result where waiters will find it."""
@@ -46,6 +47,8 @@ class OpenTurn(Ending):
             self.error = end
         else:
             self.turn, self.text, self.final_text = end, self.said.text, self.said.last_message
+        while self.on_end:
+            self.on_end.pop()(self)
 
 
 TurnFinisher = Callable[[OpenTurn, TurnInfo | KandevError], None]
@@ -177,7 +180,7 @@ class LiveSession:
             self._open_turns[turn_id] = OpenTurn()
         return self._open_turns[turn_id]
 
-    def ending(self, turn_id: str, *, text: bool) -> Ending | None:
+    def ending(self, turn_id: str, *, text: bool) -> OpenTurn | None:
         """The end of a turn, if that is open. With `text`, it collects what is said from now on."""
         if self.committed.open_turn(turn_id) is None:
             return None

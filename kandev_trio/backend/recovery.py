@@ -130,11 +130,24 @@ def _resume_what_we_interrupted(boot: Boot) -> None:
     """For `--resume-stopped`. A session that cannot be resumed stays stopped, and alone."""
     for entry in catalog.interrupted(boot.store):
         try:
-            _resume_unasked(boot.sessions.load(entry))
+            boot.held_back.add(boot.sessions.load(entry).id)
+            resume_if_equipped(boot, entry.id)
         except Unavailable:
             return  # The shutdown has begun.
         except Exception:
             log.exception("internal error; not resuming", extra={"session_id": entry.id})
+
+
+def resume_if_equipped(boot: Boot, session_id: str) -> None:
+    """Resume a session that is held back, unless it still lacks what its host had given it."""
+    session = boot.sessions.find(session_id)
+    record = session.state.record
+    lacks_tools = record.has_tools and not session.tool_servers
+    lacks_environment = record.has_own_environment and boot.environment_of(session) is None
+    must_wait = boot.options.has_host and (lacks_tools or lacks_environment)
+    if session_id in boot.held_back and not must_wait:
+        boot.held_back.remove(session_id)
+        _resume_unasked(session)
 
 
 def _resume_unasked(session: LiveSession) -> None:

@@ -192,6 +192,7 @@ class Steps:
             instructions=settings.instructions,
             cost_left=caps.cost_left(record, self._boot.options.config),
             mcp_servers={**settings.mcp_servers, **session.tool_servers},
+            skips_unusable_servers=record.created_by == "acp",
             landmarks=policy.landmarks(record, self._boot.options.config),
         )
         execution.send(order)

@@ -85,8 +85,8 @@ class Subscriptions:
     def ending(self, turn: TurnInfo, *, text: bool) -> Ending:
         """The end of a turn that has only just been queued."""
         session = self._sessions.find(turn.session_id)
-        if ending := session.ending(turn.id, text=text):
-            return ending
+        if open_turn := session.ending(turn.id, text=text):
+            return open_turn
         # It ended, unsent, in the same backlog in which it was queued.
         ending, stored = Ending(), session.repository.find_turn(turn.id)
         assert stored is not None

@@ -57,6 +57,8 @@ class Agent:
     """Once a plan is approved, it reports its new mode as a chunk of its answer."""
     drops_images_beside_resources: bool = False
     """It drops a prompt's images, without a word, if that also has an embedded resource."""
+    keeps_first_folder: bool = False
+    """It ignores the folder of a load, and goes on where the conversation began."""
     clearing_prompts: tuple[str, ...] = ()
     """Prompts that begin a new conversation under the same id, though a load gives the old one."""
     take_over: tuple[str, ...] = ()

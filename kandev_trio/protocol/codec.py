@@ -210,6 +210,8 @@ def _by_content(item: Any) -> Json:
         item = attrs.asdict(item, recurse=False)
     elif dataclasses.is_dataclass(item):
         item = {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
+    elif hasattr(item, "model_dump"):  # A pydantic model.
+        return item.model_dump(mode="json", by_alias=True)
     if isinstance(item, Mapping):
         return {key: _by_content(child) for key, child in item.items()}
     if isinstance(item, (list, tuple, set, frozenset)):

@@ -143,6 +143,8 @@ class Start(Message):
     asking_mode: str | None = None
     """The mode in which the agent asks before it acts. An explicit `mode` outranks it."""
     mcp_servers: Mapping[str, McpServer] = attrs.field(factory=dict)
+    skips_unusable_servers: bool = False
+    """An editor gives every agent all its servers, so one that this agent lacks is no error."""
     agent_options: Mapping[str, str] = attrs.field(factory=dict)
     instructions: str | None = None
     cost_left: float | None = None
@@ -172,6 +174,8 @@ class Prompt(Message):
     text: str
     attachments: tuple[Attachment, ...]
     stall_notice: float
+    cause: str | None = None
+    """Why it is sent, unless it is a person's own prompt."""
 
 
 @value

@@ -123,6 +123,8 @@ class Queued:
     session: SessionInfo
     unsent: tuple[TurnInfo, ...]
     """The earlier prompts that never reached the agent, and still wait for a resume."""
+    resumed_as: TurnInfo | None = None
+    """For a repeat: the turn by which its chain was last resumed, if it was."""
     warning: str | None = None
     """That a cap is known not to bind the session's agent."""
 
@@ -142,6 +144,12 @@ class Ended:
     output: Json = None
     answered: TurnInfo | None = None
     """If `turn` is a merge or its fix: the prompt's turn, from which the texts are."""
+
+
+@value
+class LatestResult:
+    ended: Ended | None
+    """None before the first prompt, and while the latest is open."""
 
 
 @value
@@ -495,6 +503,13 @@ class WaitForTurn(SessionRequest[Ended]):
     text: bool = True
     chain: bool = False
     """Wait for its follow-ups too, and answer for the last of them."""
+
+
+class GetResult(SessionRequest[LatestResult]):
+    """How the latest prompt has ended, after all its follow-ups and resumes."""
+
+    action = "session.result"
+    nature = Nature.READS | Nature.WAITS
 
 
 @value

@@ -6,6 +6,7 @@ worktree is then only a *mirror* of that copy, and `Worktree.synced` is what bot
 
 from collections.abc import Sequence
 
+from kandev_trio.agents.presets import recognise
 from kandev_trio.protocol.errors import InvalidRequest
 from kandev_trio.protocol.events import AgentNotice
 from kandev_trio.protocol.merges import Measurement
@@ -74,7 +75,11 @@ def replace_setup(draft: Draft, command: str) -> None:
 
 def relocated(draft: Draft, record: SessionRecord) -> None:
     """The home has been moved or copied, and `record` has the session's paths in it."""
+    before, conversation = draft.record.works_in, draft.conversation
     draft.record = evolve(draft.record, cwd=record.cwd, worktree=record.worktree)
+    is_tied = conversation.id and recognise(conversation.known_as).keeps_first_folder
+    if is_tied and draft.record.works_in != before:
+        agent_process.leave_conversation(draft, with_recap=True)
 
 
 def located(draft: Draft, there: RemotePaths) -> None:

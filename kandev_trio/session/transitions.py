@@ -345,7 +345,10 @@ def send_prompt(draft: Draft, history: recap.History | None = None) -> None:
     if (schema := draft.head.chain.goal.output) is not None:
         text += outputs.request_for(schema)
     stall_notice = draft.context.config.stall_notice
-    order = link.Prompt(text=text, attachments=sent.attachments, stall_notice=stall_notice)
+    cause = None if draft.head.info.cause == Cause.PROMPT else draft.head.info.cause
+    order = link.Prompt(
+        text=text, attachments=sent.attachments, stall_notice=stall_notice, cause=cause
+    )
     draft.send(order, once_synced=True)
 
 

@@ -11,6 +11,9 @@ from kandev_trio.storage import progress
 from kandev_trio.storage.journal import Journal
 from kandev_trio.storage.store import Store, Transaction
 
+_FOLLOWS = "json_extract(CAST(record AS TEXT), '$.info.follows')"
+_MERGE = "json_extract(CAST(record AS TEXT), '$.chain.merge')"
+
 
 class Repository:
     """Reads and writes one session. Queries see only commits: see `Store.caught_up`."""
@@ -31,9 +34,8 @@ class Repository:
         )
         state.last_prompted = state.last_turn
         if state.last_turn and state.last_turn.chain.merge:
-            no_merge = "AND json_extract(CAST(record AS TEXT), '$.chain.merge') IS NULL"
             latest = "ORDER BY ifnull(chain, number) DESC, number DESC LIMIT 1"
-            state.last_prompted = next(iter(self._turns(f"{no_merge} {latest}")), None)
+            state.last_prompted = next(iter(self._turns(f"AND {_MERGE} IS NULL {latest}")), None)
         sql = "SELECT part, record FROM progress WHERE session = ? ORDER BY rowid"
         return progress.restore(state, self._store.query(sql, self._key), self.prompt_of, now)
 
@@ -74,6 +76,16 @@ class Repository:
 
     def turn_of_request(self, request_id: str) -> TurnRecord | None:
         return next(iter(self._turns("AND request_id = ?", request_id)), None)
+
+    def resumption_of(self, turn: TurnRecord) -> TurnRecord | None:
+        """The turn that a resume has queued to go on from this one."""
+        clause = f"AND chain IS NULL AND number > ? AND {_FOLLOWS} = ? LIMIT 1"
+        return next(iter(self._turns(clause, turn.number, turn.id)), None)
+
+    def latest_prompt(self) -> TurnRecord | None:
+        """The first turn of the latest prompt. Neither a resume nor a merge is a prompt."""
+        clause = f"AND chain IS NULL AND {_FOLLOWS} IS NULL AND {_MERGE} IS NULL"
+        return next(iter(self._turns(f"{clause} ORDER BY number DESC LIMIT 1")), None)
 
     def latest_turns(self, count: int) -> tuple[TurnRecord, ...]:
         """The latest turns, oldest first."""

@@ -17,6 +17,8 @@ class Ending:
     error: KandevError | None = None
     text: str = ""
     final_text: str = ""
+    answered: TurnInfo | None = None
+    """The turn from which the texts are, which is an earlier one if `turn` is a merge or a fix."""
     said: Said = attrs.field(factory=Said)
     text_after: int | None = None
     """If set, `said` collects what the agent says after the event with this `seq`."""
@@ -35,6 +37,10 @@ class Ending:
     async def wait(self) -> TurnInfo:
         """Return the ended turn, or raise the error."""
         await self.done.wait()
+        return self.outcome()
+
+    def outcome(self) -> TurnInfo:
+        """As `wait`, once it has ended."""
         if self.error:
             # A copy, or the tracebacks of all the waiters would pile up on one exception.
             raise type(self.error)(*self.error.args)

@@ -16,7 +16,6 @@ import pytest
 import kandev_trio
 from kandev_trio import InvalidRequest
 from kandev_trio.api import schemas
-from kandev_trio.api.turn import schema_for
 from kandev_trio.backend import judge
 from kandev_trio.cli import exits
 from kandev_trio.cli.render import describe
@@ -44,6 +43,10 @@ class Triage:
     severity: Literal["low", "high"]
     team: Annotated[Team | None, "Who owns it"] = None
     part: Part | None = None
+
+
+def schema_for(output):
+    return output if isinstance(output, dict) else schemas.JsonType(output, "output").schema
 
 
 def build(item, kind):
@@ -255,7 +258,7 @@ def test_to_json_gives_back_the_json_that_an_output_was_made_from():
     assert kandev_trio.to_json(result)["output"] == given
 
 
-def test_a_class_may_name_itself_and_a_date_must_be_one(caplog):
+def test_a_class_may_name_itself_and_a_date_must_be_one():
     def node(since, *nodes):
         return {"since": since, "nodes": list(nodes)}
 
@@ -264,8 +267,10 @@ def test_a_class_may_name_itself_and_a_date_must_be_one(caplog):
     assert outputs.mistakes_in(node(str(day), node("2026-13-45")), schema_for(Node)) == [
         "at $.nodes[0].since, '2026-13-45' is not a 'date'"
     ]
-    schema_for({"severity": "string"})
-    assert "any JSON may fit it" in caplog.text
+
+
+def test_a_sample_answer_in_place_of_a_schema_gets_a_warning():
+    assert "any JSON may fit it" in outputs.warning_about({"severity": "string"}, "output")
 
 
 @dataclasses.dataclass

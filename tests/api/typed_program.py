@@ -27,6 +27,8 @@ def plain() -> None:
         assert_type(session.run("Go", output=Triage).output, Triage | None)
         turn = session.prompt("Go", output=Triage)
         assert_type(turn.wait().output, Triage | None)
+        assert_type(session.resume(output=Triage), list[sync.Turn[Triage]])
+        assert_type(session.result(Triage), kandev_trio.TurnResult[Triage] | None)
         assert_type(turn.done.wait(1), bool)
         assert_type(next(turn.events()), kandev_trio.Event)
         supervisor.create_session(permissions="always")  # type: ignore[arg-type]

@@ -67,7 +67,9 @@ async def test_the_editors_input_reaches_the_agent_and_the_agents_work_the_edito
         image,
     ]
     async with open_editor(world, *flags(agent), "--mcp-config", config) as editor:
-        session = await editor.new([server])
+        session = await editor.new(
+            [server, {"type": "sse", "name": "old", "url": "http://localhost/sse", "headers": []}]
+        )
         assert await editor.prompt(session, blocks) == DONE
         (listed,) = (await editor.call("session/list"))["sessions"]
         assert await editor.call("session/list", cwd=str(world.user)) == {"sessions": []}
@@ -80,6 +82,7 @@ async def test_the_editors_input_reaches_the_agent_and_the_agents_work_the_edito
     assert prompted["params"]["prompt"] == [text, blocks[3], image]
     assert editor.said() == "Done"
     assert editor.said("user_message") == ""
+    assert "cannot use 'old'" in editor.said("agent_thought")
     assert editor.updates("plan")[0]["entries"][0]["content"] == "Look"
     calls = {}
     for each in editor.updates("tool_call", "tool_call_update"):

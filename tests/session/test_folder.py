@@ -5,7 +5,7 @@ import pytest
 from kandev_trio.protocol import events as e
 from kandev_trio.protocol import link
 from kandev_trio.protocol.errors import InvalidRequest
-from kandev_trio.protocol.records import RemotePaths, Snapshot, Worktree
+from kandev_trio.protocol.records import ConversationRecord, RemotePaths, Snapshot, Worktree
 from kandev_trio.protocol.values import evolve
 from kandev_trio.protocol.work import Loss
 from kandev_trio.session import folder
@@ -99,6 +99,15 @@ def test_relocated_changes_the_paths_and_nothing_else():
     assert worktree(session) == moved
     assert session.info.cwd == "/new/fix"
     assert session.info.name == "fix"
+
+
+@pytest.mark.parametrize(("known_as", "kept"), [("OpenCode", None), ("gemini-cli", "c")])
+def test_an_agent_that_would_stay_in_the_old_folder_gets_a_new_conversation(known_as, kept):
+    session = in_worktree()
+    session.apply(setattr, "conversation", ConversationRecord(id="c", known_as=known_as))
+    session.apply(folder.relocated, evolve(m.RECORD, cwd="/new/fix", worktree=WORKTREE))
+    assert session.info.conversation_id == kept
+    assert session.state.record.conversation.needs_recap is (kept is None)
 
 
 def test_located_shows_the_folder_as_the_agent_knows_it():

@@ -31,6 +31,7 @@ _ACTIONS: Mapping[type, Callable[[Boot, Any], Any]] = {
     r.WithdrawTurn: turns.withdraw,
     r.Respond: turns.respond,
     r.WaitForSession: turns.wait_for_session,
+    r.GetResult: turns.latest_result,
     r.WaitForTurn: turns.wait_for_turn,
     r.DiffSession: work.diff,
     r.MergeSession: work.merge,

@@ -5,13 +5,12 @@ from typing import NamedTuple
 
 import trio
 
+from kandev_trio.backend import results
 from kandev_trio.backend.actions.sessions import check_caps, plan_warning
 from kandev_trio.backend.boot import Boot
 from kandev_trio.backend.live_session import LiveSession
 from kandev_trio.protocol import outputs
 from kandev_trio.protocol import requests as r
-from kandev_trio.protocol.answer import Said
-from kandev_trio.protocol.errors import InvalidRequest
 from kandev_trio.protocol.info import SessionInfo, TurnInfo
 from kandev_trio.protocol.outcome import By
 from kandev_trio.protocol.prompts import DEFAULT_ATTEMPTS
@@ -56,14 +55,23 @@ async def prompt(boot: Boot, request: r.SendPrompt) -> Accepted:
         info = await _follow_up_of(boot, session, turn.id) if interrupted else turn.info
         now, warning = session.info, plan_warning(boot, session.state.record)
         earlier = tuple(each for each in now.unsent if each.first_seq < info.first_seq)
-        return r.Queued(turn_id=info.id, turn=info, session=now, unsent=earlier, warning=warning)
+        resumption = results.last_resumption(session, results.find_turn(session, info.id))
+        return r.Queued(
+            turn_id=info.id,
+            turn=info,
+            session=now,
+            unsent=earlier,
+            warning=warning,
+            resumed_as=resumption.info if resumption else None,
+        )
 
     return Accepted(answer)
 
 
 async def _follow_up_of(boot: Boot, session: LiveSession, turn_id: str) -> TurnInfo:
     """Wait for an interrupted turn to end. Give itself if a cancel has left it no follow-up."""
-    ended, _ = await _wait_for_one(boot, session, turn_id, text=False)
+    waiting = r.WaitForTurn(session_id=session.id, turn_id=turn_id, text=False)
+    ended = (await wait_for_turn(boot, waiting)).turn
     follow_up = session.repository.find_turn(ended.followed_by) if ended.followed_by else None
     return follow_up.info if follow_up else ended
 
@@ -128,44 +136,31 @@ async def wait_for_session(boot: Boot, request: r.WaitForSession) -> SessionInfo
 
 async def wait_for_turn(boot: Boot, request: r.WaitForTurn) -> r.Ended:
     session = boot.sessions.find(request.session_id)
-    turn, said = await _wait_for_one(boot, session, request.turn_id, text=request.text)
-    while request.chain and turn.followed_by:
-        turn, said = await _wait_for_one(boot, session, turn.followed_by, text=request.text)
-    prompted = None
-    if request.text and turn.answer_in:
-        prompted, said = await _wait_for_one(boot, session, turn.answer_in, text=True)
-    final_text, answered = said.last_message, prompted or turn
-    while request.text and answered.only_checked and answered.follows:
-        answered, earlier = await _wait_for_one(boot, session, answered.follows, text=True)
-        final_text = earlier.last_message
+    boot.store.check()
+    ending = results.ChainEnding(session, text=request.text, chain=request.chain)
+    try:
+        await ending.begin(results.find_turn(session, request.turn_id))
+        turn = await ending.wait()
+    finally:
+        ending.abandon()
     return r.Ended(
         turn=turn,
         session=session.info,
-        text=said.text,
-        final_text=final_text,
-        output=outputs.of(prompted or turn, final_text),
-        answered=prompted,
+        text=ending.text,
+        final_text=ending.final_text,
+        output=outputs.of(ending.answered or turn, ending.final_text),
+        answered=ending.answered if turn.answer_in else None,
     )
 
 
-async def _wait_for_one(
-    boot: Boot, session: LiveSession, turn_id: str, *, text: bool
-) -> tuple[TurnInfo, Said]:
-    boot.store.check()
-    turn, journal = session.repository.find_turn(turn_id), session.repository.journal
-    if turn is None:
-        raise InvalidRequest(f"the session has no turn {turn_id!r}")
-    # What it says from now on is collected in memory: the session may be removed, or the store
-    # closed, as soon as the turn has ended. What it has said is read meanwhile.
-    ending = session.ending(turn.id, text=text)
-    collected_after = (ending and ending.text_after) or journal.last_seq
-    said = await journal.said_in(turn, collected_after) if text else Said()
-    if ending is None:
-        return turn.info, said
-    ended = await ending.wait()
-    if text:
-        said.extend(ending.said)
-    return ended, said
+async def latest_result(boot: Boot, request: r.GetResult) -> r.LatestResult:
+    session = boot.sessions.find(request.session_id)
+    if first := session.repository.latest_prompt():
+        last = results.last_of_chain(session, results.last_resumption(session, first) or first)
+        if last.info.outcome:
+            waiting = r.WaitForTurn(session_id=session.id, turn_id=last.id)
+            return r.LatestResult(ended=await wait_for_turn(boot, waiting))
+    return r.LatestResult(ended=None)
 
 
 def _check_turns_can_run(boot: Boot, session: LiveSession) -> None:
