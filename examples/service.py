@@ -77,18 +77,19 @@ class Service:
         return {"reason": result.reason, **asdict(result.output)}
 
 
-async def main(home: str, repository: str, queue: str, check: str, *agent: str) -> None:
+async def main(home: str, repository: str, queue: str, check: str, agent: list[str]) -> None:
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
         # Leaving this block records the turns in flight as stopped. The next start resumes them.
         async with (
             kandev_trio.open_supervisor(home, resume_stopped=True) as supervisor,
             trio.open_nursery() as nursery,
         ):
-            service = Service(supervisor, repository, check, list(agent))
+            service = Service(supervisor, repository, check, agent)
             nursery.start_soon(service.watch, trio.Path(queue))
             await anext(signals)
             nursery.cancel_scope.cancel()
 
 
 if __name__ == "__main__":
-    trio.run(main, *sys.argv[1:])
+    home, repository, queue, check, *agent = sys.argv[1:]
+    trio.run(main, home, repository, queue, check, agent)

@@ -321,7 +321,8 @@ class Client:
             self._callbacks[info.id] = on_permission
         if give_tools:
             await give_tools(info.id)
-        self._on_equipped(info.id)
+        if give_tools or getattr(request, "env", None) is not None:
+            self._on_equipped(info.id)
         return Session(self._port, info)
 
 

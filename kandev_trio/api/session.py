@@ -12,7 +12,7 @@ import trio
 
 from kandev_trio.api.callbacks import in_worker_thread
 from kandev_trio.api.port import Port
-from kandev_trio.api.turn import EventStream, History, Turn, result_of, type_of
+from kandev_trio.api.turn import EventStream, HistoryFeed, Turn, result_of, type_of
 from kandev_trio.protocol import codec, outputs
 from kandev_trio.protocol import requests as r
 from kandev_trio.protocol.errors import InvalidRequest
@@ -485,7 +485,7 @@ class Session:
             StoreError: The events cannot be read.
         """
         port, after = self._port, max(after, 0)
-        return EventStream(port.feed(self.id, after) if follow else History(port, self.id, after))
+        return EventStream(port.feed(self.id, after) if follow else HistoryFeed(port, self.id, after))
 
     async def _ask(self, cls: type[r.Request[R]], method: str, **fields: Json) -> R:
         """Make a request about this session from a method's arguments, and return its answer."""

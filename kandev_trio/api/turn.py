@@ -55,7 +55,7 @@ class EventStream:
         return batch
 
 
-class History:
+class HistoryFeed:
     """A `Feed` that ends with the events that were stored when it was first read."""
 
     def __init__(self, port: Port, session_id: str, after: int) -> None:

@@ -45,8 +45,8 @@ async def test_an_interruption_gives_the_follow_up_whose_result_has_the_chains_c
         wrong = await session.prompt("/hang", until="true")
         await first(wrong.events(), "turn.started")
         result = await session.run("/say right", interrupt=True)
-        assert wrong.result.reason == "feedback"
-        assert not wrong.result.check_passed
+        assert (await first(wrong.events(), "turn.ended")).reason == "feedback"
+        assert wrong.result == result
         assert result.text == "right"
         assert result.check_passed
 

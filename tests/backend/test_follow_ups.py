@@ -58,7 +58,7 @@ async def test_a_waiting_retry_holds_no_slot_and_keeps_its_place_and_files_over_
         session = await supervisor.create_session(agent="one", name="a", retry_for=1000)
         failed = await session.prompt(LIMITED, attachments=[brief])
         behind = await session.prompt("/say behind")
-        await failed.wait()
+        await first(failed.events(), "turn.ended")
         assert (await (await supervisor.create_session(agent="demo")).run("/say b")).text == "b"
         assert session.info.retry_at and session.last_turn.id == behind.id
     async with kandev_trio.open_supervisor(world.home) as supervisor:

@@ -249,6 +249,8 @@ def _results(evidence):
     turns = {turn.id: turn for turn in evidence.turns}
     for note in evidence.noted("result"):
         if turn := turns.get(note["turn"]):
+            while turn.end and turn.end.get("followed_by"):  # A handle stands for the whole chain.
+                turn = turns[turn.end["followed_by"]]
             text = "".join(event["text"] for event in of_type(turn.events, "message.chunk"))
             if not note["done"] or note["result"] != [turn.outcome, turn.reason, text]:
                 yield f"{turn}: the host had done={note['done']}, {str(note['result'])[:80]}"
