@@ -485,7 +485,9 @@ class Session:
             StoreError: The events cannot be read.
         """
         port, after = self._port, max(after, 0)
-        return EventStream(port.feed(self.id, after) if follow else HistoryFeed(port, self.id, after))
+        return EventStream(
+            port.feed(self.id, after) if follow else HistoryFeed(port, self.id, after)
+        )
 
     async def _ask(self, cls: type[r.Request[R]], method: str, **fields: Json) -> R:
         """Make a request about this session from a method's arguments, and return its answer."""
