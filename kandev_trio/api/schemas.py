@@ -11,7 +11,7 @@ import dataclasses
 import inspect
 from collections.abc import Iterable, Iterator, Mapping
 from types import UnionType
-from typing import Annotated, Any, NotRequired, Required, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, NotRequired, Required, Union, get_args, get_origin
 
 import attrs
 import orjson
@@ -96,6 +96,10 @@ def _for_pydantic(kind: Any, stand_ins: dict[type, Any]) -> Any:
         inner, *notes = arguments
         notes = [Field(description=each) if isinstance(each, str) else each for each in notes]
         return Annotated[_for_pydantic(inner, stand_ins), *notes]
+    if origin is Literal and not all(isinstance(each, str | int | None) for each in arguments):
+        # pydantic would compare JSON with an enum's members, not with their values.
+        members = {getattr(each, "value", each): each for each in arguments}
+        return Annotated[Literal[*members], AfterValidator(lambda value: members[value])]
     if origin:
         inside = tuple(_for_pydantic(each, stand_ins) for each in arguments)
         if inside == arguments:

@@ -194,6 +194,7 @@ def test_what_fits_a_types_schema_becomes_that_type():
     expected = [["a"], Part("b"), Numbered(1), datetime.date(2026, 1, 2), None]
     assert outputs.mistakes_in(items, schema_for(kind)) == []
     assert build(items, kind) == expected
+    assert build("web", Literal[Team.WEB]) is Team.WEB
     assert outputs.mistakes_in(["tomorrow"], schema_for(kind))
 
 

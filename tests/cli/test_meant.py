@@ -117,14 +117,17 @@ async def test_stdin_is_attached_only_on_request_and_never_dropped_in_silence(wo
     unread = await world.spawn("sh", "-c", script).finished()
     assert "--attach -" in unread.err
     assert unread.out.endswith("kept\n")
-    attached = await world.cli(*run, "--attach", "-", "/say hi", stdin="\ufeff+é\r\n".encode())
+    attached = await world.cli(
+        *run, "--attach", "-", "/say hi", stdin="\ufeff+é\r\n".encode() + b"\xe9"
+    )
     assert attached.status == 0
     assert "not read" not in attached.err
     received = next(world.folder.glob("agent*/received.jsonl")).read_text().splitlines()
     sent = [m for m in map(json.loads, received) if m.get("method") == "session/prompt"]
-    assert sent[-1]["params"]["prompt"][-1]["resource"]["text"] == "+é\n"
+    assert sent[-1]["params"]["prompt"][-1]["resource"]["text"] == "+é\n\\xe9"
     for arguments, stdin in (("-", b"text"), ("/say hi", b"\0\1")):
         assert (await world.cli(*run, "--attach", "-", arguments, stdin=stdin)).status == 2
+    assert "needs `--` before it" in (await world.cli(*run, "---\ntitle: Tidy\n---")).err
 
 
 async def test_a_providers_error_is_never_the_last_answer(daemon):
