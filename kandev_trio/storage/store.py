@@ -60,9 +60,10 @@ class Reserve:
             self.release()
         elif held < self.size:
             # Random, or a file system that compresses would set nothing aside.
-            filling = os.urandom(_BLOCK_BYTES) * (self.size // _BLOCK_BYTES + 1)
+            block = os.urandom(_BLOCK_BYTES)
             with suppress(OSError), open_private(self._file) as file:
-                file.write(filling[: self.size])
+                # In pieces, or the allocator may keep all that memory for good.
+                file.writelines(block[: self.size - at] for at in range(0, self.size, len(block)))
         return is_full
 
     def release(self) -> None:
