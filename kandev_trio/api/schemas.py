@@ -57,6 +57,12 @@ class JsonType:
             told = (f"at {_path(each['loc'])}, {each['msg']}" for each in mistakes)
             raise Mismatch("; ".join(told)) from error
 
+    def convert(self, item: Json) -> Any:
+        """`build` for JSON that has not been checked. It refuses what has no single reading."""
+        if mistakes := outputs.mistakes_in(item, self.schema, only_ambiguous=True):
+            raise Mismatch("; ".join(mistakes))
+        return self.build(item)
+
 
 def arguments_type(function: Any, parameters: Iterable[inspect.Parameter], what: str) -> JsonType:
     """The type of a dict of these arguments of `function`. Raises InvalidRequest, naming `what`."""
@@ -76,12 +82,15 @@ def arguments_type(function: Any, parameters: Iterable[inspect.Parameter], what:
 
 def encode(item: object) -> str:
     """A program's object, such as a tool's result, as JSON. Raises TypeError."""
-    return orjson.dumps(item, default=_plainer, option=orjson.OPT_NON_STR_KEYS).decode()
+    options = orjson.OPT_NON_STR_KEYS | orjson.OPT_PASSTHROUGH_DATACLASS
+    return orjson.dumps(item, default=_plainer, option=options).decode()
 
 
 def _plainer(item: Any) -> Any:
     if attrs.has(type(item)):
         return attrs.asdict(item, recurse=False)
+    if dataclasses.is_dataclass(type(item)):  # orjson would write its `__dict__`, not its fields.
+        return {each.name: getattr(item, each.name) for each in dataclasses.fields(item)}
     if isinstance(item, Mapping):
         return dict(item)
     if isinstance(item, bytes | Iterator):  # pydantic would guess an encoding, or never finish.

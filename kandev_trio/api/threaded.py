@@ -223,7 +223,9 @@ def _for_trio(function: Any, awaiter: Awaiter) -> Any:
 
 
 def _has_a_name(tool: object) -> bool:
-    return hasattr(tool.func if isinstance(tool, functools.partial) else tool, "__name__")
+    while isinstance(tool, functools.partial):
+        tool = tool.func
+    return hasattr(tool, "__name__")
 
 
 def each(wrap: Wrap[T, U]) -> Wrap[list[T], list[U]]:

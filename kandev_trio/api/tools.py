@@ -60,7 +60,9 @@ class Tool:
     def __init__(self, function: Callable[..., Any]) -> None:
         if not callable(function):
             raise InvalidRequest(f"tools: {function!r} must be a function with a plain name")
-        bound = function if isinstance(function, partial) else partial(function)
+        bound = partial(function)
+        while isinstance(inner := bound.func, partial):  # Python joins only some by itself.
+            bound = partial(inner.func, *inner.args, *bound.args, **inner.keywords | bound.keywords)
         named = function if hasattr(function, "__name__") else bound.func
         self.name: str = getattr(named, "__name__", "")
         if not _NAME.fullmatch(self.name):
@@ -85,7 +87,7 @@ class Tool:
     async def call(self, arguments: Json) -> Json:
         """Answer a `tools/call`. Whatever goes wrong is told to the agent, and goes no further."""
         try:
-            given = await in_worker_thread(partial(self.arguments.build, arguments))
+            given = await in_worker_thread(partial(self.arguments.convert, arguments))
             with only_exceptions():
                 answer = await call_without_blocking(partial(self.function, **given))
                 return _result_of(await answer if inspect.isawaitable(answer) else answer)
@@ -262,8 +264,9 @@ class _Connection:
                 listed = {"tools": [tool.listed() for tool in self._tools.values()]}
                 respond(listed | _NOT_CACHED if version else listed)
             case "tools/call" if tool := self._tools.get(text_at(params, "name") or ""):
-                self._calls[repr(request_id)] = trio.CancelScope()
-                self._nursery.start_soon(self._call, repr(request_id), tool, params, respond)
+                key = repr(request_id)
+                scope = self._calls[key] = trio.CancelScope()
+                self._nursery.start_soon(self._call, key, scope, tool, params, respond)
             case "tools/call":
                 self.rpc.refuse(request_id, INVALID_PARAMS, "there is no such tool")
             case _:
@@ -276,10 +279,15 @@ class _Connection:
         self.rpc.respond(request_id, result)
 
     async def _call(
-        self, key: str, tool: Tool, params: Json, respond: Callable[[Json], None]
+        self,
+        key: str,
+        scope: trio.CancelScope,
+        tool: Tool,
+        params: Json,
+        respond: Callable[[Json], None],
     ) -> None:
         result = _text_result("The call was cancelled, because its turn has ended.", failed=True)
-        with self._calls[key]:  # A call that the agent itself cancels gets no answer.
+        with scope:  # A call that the agent itself cancels gets no answer.
             async with background() as nursery:
                 nursery.start_soon(self._cancel_with_turn, nursery.cancel_scope)
                 if type(token := at(params, "_meta", "progressToken")) in (str, int):

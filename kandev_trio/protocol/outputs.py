@@ -61,10 +61,15 @@ def problem_with(message: str, schema: Json) -> str | None:
         return str(error)
 
 
-def mistakes_in(item: Json, schema: Json) -> list[str]:
-    """The first few ways in which `item` breaks the schema, each with its JSON path."""
+def mistakes_in(item: Json, schema: Json, *, only_ambiguous: bool = False) -> list[str]:
+    """The first few ways in which `item` breaks the schema, each with its JSON path.
+
+    With `only_ambiguous`, just those where a conversion would be a guess.
+    """
     try:
-        errors = list(islice(_validator(schema).iter_errors(item), MISTAKES_TOLD))
+        found = _validator(schema).iter_errors(item)
+        kept = filter(_is_ambiguous, found) if only_ambiguous else found
+        errors = list(islice(kept, MISTAKES_TOLD))
     except RecursionError:
         return ["it is nested too deeply, or the schema refers to itself without end"]
     return [f"at {each.json_path}, {each.message[-_MISTAKE_CHARACTERS:]}" for each in errors]
@@ -127,6 +132,13 @@ def warning_about(schema: Json, what: str) -> str | None:
         keywords = 'no keyword such as "type" or "properties"'
         return f"{what} has {keywords} at its top, so any JSON may fit it."
     return None
+
+
+def _is_ambiguous(error: "ValidationError") -> bool:
+    """pydantic would read `true` as 1, and the year 2024 as a moment in 1970."""
+    wanted = error.schema.get("format") if isinstance(error.schema, dict) else None
+    is_guess = isinstance(error.instance, bool) or wanted in ("date", "date-time")
+    return is_guess or any(map(_is_ambiguous, error.context or ()))
 
 
 def _unwrapped(schema: Json) -> Json:
@@ -216,4 +228,7 @@ def _validator(schema: Json) -> "Validator":
 
 def _reads_as(kind: type[date], item: object) -> bool:
     """Raise ValueError unless text is a `kind`. A program gets these formats as objects."""
-    return not isinstance(item, str) or bool(kind.fromisoformat(item))
+    if not isinstance(item, str):
+        return True
+    # Python also reads 20240101, which pydantic takes for seconds since 1970.
+    return bool(kind.fromisoformat(item) and re.match(r"\d{4}-\d\d-\d\d", item))

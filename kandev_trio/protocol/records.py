@@ -395,6 +395,8 @@ class TurnRecord:
     """What the agent is to be told, once this turn has been cancelled for that."""
     request_id: str | None = None
     """The client's name for the request that queued it, by which a repeat is known."""
+    joined_request_ids: tuple[str, ...] = ()
+    """Those of later interruptions, whose words this turn sends too."""
     awaits_resume: bool = False
     """It has ended its chain with the work undone, and nothing has taken that up since."""
 

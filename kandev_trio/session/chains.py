@@ -118,6 +118,7 @@ class NextTurn:
     follows: TurnRecord | None = None
     retry: Retry | None = None
     request_id: str | None = None
+    joined_request_ids: tuple[str, ...] = ()
     starts_afresh: bool = False
     """It needs a new conversation."""
 
@@ -175,7 +176,8 @@ def _correction(end: End, prompt: PromptRecord) -> NextTurn | None:
     if end.reason == Reason.FEEDBACK and (said := turn.feedback):
         feedback = evolve(_reworded(prompt, said.text), attachments=said.attachments)
         follow_up = _next_turn(turn, feedback, Cause.FEEDBACK, attempts)
-        return attrs.evolve(follow_up, request_id=next(iter(said.request_ids), None))
+        first, joined = next(iter(said.request_ids), None), said.request_ids[1:]
+        return attrs.evolve(follow_up, request_id=first, joined_request_ids=joined)
     if end.denied:
         words = (
             f"{STOPPED_AT_DENIAL}{end.denied}\n\nNobody is here to allow it, so do not ask again. "

@@ -107,6 +107,7 @@ def enqueue(draft: Draft, new: NextTurn, name: tuple[int, str] | None = None) ->
         chain=new.chain,
         retry=new.retry,
         request_id=new.request_id,
+        joined_request_ids=new.joined_request_ids,
     )
     draft.save_turn(turn)
     state.queue = (turn, *state.queue) if is_follow_up else (*state.queue, turn)

@@ -77,6 +77,11 @@ class Repository:
     def turn_of_request(self, request_id: str) -> TurnRecord | None:
         return next(iter(self._turns("AND request_id = ?", request_id)), None)
 
+    def turn_joined_by(self, request_id: str) -> TurnRecord | None:
+        """The follow-up that sends this interruption's words behind an earlier one's."""
+        ids = "SELECT value FROM json_each(CAST(record AS TEXT), '$.joined_request_ids')"
+        return next(iter(self._turns(f"AND chain NOT NULL AND ? IN ({ids})", request_id)), None)
+
     def resumption_of(self, turn: TurnRecord) -> TurnRecord | None:
         """The turn that a resume has queued to go on from this one."""
         clause = f"AND chain IS NULL AND number > ? AND {_FOLLOWS} = ? LIMIT 1"

@@ -4,6 +4,7 @@ import dataclasses
 import os
 
 import pytest
+import trio
 
 import kandev_trio
 from tests.harness import make_repository
@@ -100,3 +101,22 @@ async def test_a_program_that_starts_over_gets_its_chain_once_it_has_given_all_a
         assert await causes(turn) == ["prompt", "check", "resume"]
         assert turn.result.output == Answer("s")
         assert await session.result(Answer) == turn.result
+
+
+async def test_interruptions_that_share_a_follow_up_can_each_be_repeated(world):
+    ids = []
+
+    async def interrupt(request_id):
+        own = await supervisor.session(session.id)
+        ids.append((await own.prompt("/say x", interrupt=True, request_id=request_id)).id)
+
+    async with kandev_trio.open_supervisor() as supervisor:
+        session = await supervisor.create_session(command=world.agent().command)
+        await until_it_speaks(await session.prompt("/say up\n/hang"))
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(interrupt, "a")
+            nursery.start_soon(interrupt, "b")
+        await session.wait()
+        await interrupt("a")
+        await interrupt("b")
+    assert set(ids[2:]) == set(ids[:2])

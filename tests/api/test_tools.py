@@ -5,7 +5,8 @@ import gc
 import json
 import subprocess
 import weakref
-from functools import partial
+from datetime import date, datetime
+from functools import partial, update_wrapper
 from typing import Annotated
 
 import mcp
@@ -16,6 +17,7 @@ import trio.testing
 
 import kandev_trio
 from kandev_trio import InvalidRequest
+from kandev_trio.api import schemas
 from kandev_trio.api.tools import Tool, _Connection
 from tests.harness import ends, eventually, of_type
 
@@ -299,3 +301,46 @@ async def test_the_end_of_a_turn_cancels_a_call_that_its_agent_has_left_open(wor
         async with mcp.Client(server_of(agent)) as silent:
             for _ in ("in the turn", "too late for it"):
                 assert "its turn has ended" in (await silent.call_tool("slow")).content[0].text
+
+
+@pytest.mark.parametrize(
+    ("kind", "given"),
+    [(int, True), (float | None, True), (date, 0), (datetime | None, 2024), (datetime, "20240101")],
+)
+async def test_an_argument_is_not_converted_by_a_guess(kind, given):
+    def tool(x: kind) -> None: ...
+
+    result = await Tool(tool).call({"x": given})
+    assert result["content"][0]["text"].startswith("Wrong arguments: at $.x")
+
+
+def test_a_partial_of_a_partial_hides_what_both_have_bound():
+    def tool(user: str, shop: str, euros: int) -> None: ...
+
+    inner = update_wrapper(partial(tool, user="u"), tool)
+    assert list(Tool(partial(inner, shop="s")).arguments.schema["properties"]) == ["euros"]
+
+
+def test_a_dataclass_in_a_result_is_its_fields():
+    @dataclasses.dataclass
+    class Row:
+        _id: int
+
+        def __post_init__(self):
+            self.token = "private"
+
+    assert schemas.encode(Row(1)) == '{"_id":1}'
+
+
+async def test_two_calls_with_one_id_both_run():
+    calls = []
+
+    async def note() -> None:
+        calls.append(None)
+
+    call = json.dumps({"id": 1, "method": "tools/call", "params": {"name": "note"}}).encode()
+    async with trio.open_nursery() as nursery:
+        connection = _Connection({"note": Tool(note)}, trio.sleep_forever, nursery)
+        connection.rpc.receive(call)
+        connection.rpc.receive(call)
+    assert len(calls) == 2

@@ -33,6 +33,8 @@ async def prompt(boot: Boot, request: r.SendPrompt) -> Accepted:
         await boot.store.committed()  # A repeat must find the first.
     session, request_id = boot.sessions.find(request.session_id), request.request_id or None
     turn = session.repository.turn_of_request(request_id) if request_id else None
+    if turn is None and request_id and request.interrupt:
+        turn = session.repository.turn_joined_by(request_id)
     interrupted = None
     if turn is None:
         _check_turns_can_run(boot, session)
