@@ -3,6 +3,7 @@
 Usage: service.py HOME REPOSITORY QUEUE CHECK AGENT_COMMAND...
 
 A job is a file `NAME.job` in the folder QUEUE, and its outcome takes its place as `NAME.json`.
+The same NAME with the same text is the same job, and is done only once.
 The service may be stopped or killed at any moment. It keeps no state of its own: each start simply
 asks for every job again, and `request_id` turns that into the session and the turn that exist.
 """
@@ -11,6 +12,7 @@ import json
 import signal
 import sys
 from dataclasses import asdict, dataclass
+from hashlib import sha256
 from typing import Literal
 
 import trio
@@ -47,14 +49,15 @@ class Service:
     async def do(self, job: trio.Path) -> None:
         try:
             outcome = await self.work(job.stem, await job.read_text())
-        except kandev_trio.InvalidRequest as error:  # Such as an empty job. The others go on.
+        except (kandev_trio.InvalidRequest, UnicodeError) as error:  # A bad job. The others go on.
             outcome = {"reason": "refused", "error": str(error)}
         await job.with_suffix(".json").write_text(json.dumps(outcome))
         await job.unlink()  # Last, so that whatever comes before is done again after a kill.
 
     async def work(self, name: str, task: str) -> dict[str, object]:
+        job_id = f"{name} {sha256(task.encode()).hexdigest()}"
         session = await self.supervisor.create_session(
-            request_id=name,
+            request_id=job_id,
             name=name,
             command=self.agent,
             cwd=self.repository,
@@ -63,7 +66,7 @@ class Service:
             permissions="allow",
             retry_for=8 * 3600,
         )
-        turn = await session.prompt(task, request_id=name, until=self.check, output=Report)
+        turn = await session.prompt(task, request_id=job_id, until=self.check, output=Report)
         async for event in turn.events():  # Through retries, failed checks and the merge.
             match event:
                 case kandev_trio.TurnQueued(cause=cause):

@@ -259,7 +259,7 @@ class ScriptPlayer:
         self.update(sessionUpdate="tool_call_update", toolCallId=call["toolCallId"], status=status)
         if chosen == "cancelled":
             self.wait(None)
-        self.say(f"permission: {chosen}\n")
+        self.chunk("agent_message_chunk", f"permission: {chosen}\n", messageId=call["toolCallId"])
 
     def edit(self, argument: str) -> None:
         """`/write PATH TEXT`: replaces a file in the session's folder, and asks nothing."""

@@ -103,6 +103,7 @@ async def test_an_output_counts_as_a_check_despite_denials_and_prompts_behind_it
     async with kandev_trio.open_supervisor() as supervisor:
         session = await supervisor.create_session(command=world.agent().command, permissions="deny")
         assert (await session.run(f"/ask make\n{CALL}\n/say 1", output={})).output == 1
+        assert (await session.run("/ask make\n/say 1", output={})).output == 1
         assert session.info.attention is None
         assert exits.for_session(session.info) == 0
         await session.prompt(f"/await {world.work}/queued\n/say no", output={}, max_attempts=1)

@@ -31,4 +31,4 @@ async def test_a_full_week_is_shown_and_says_when_to_resume(world):
     assert "after the plan resets at" in run.err
     shown = (await world.cli("show", "a")).out
     assert "seven_day: 85% used, resets at" in shown
-    assert "85 used of --max-plan 80" in shown
+    assert "85% used of --max-plan 80" in shown

@@ -32,7 +32,7 @@ def test_a_reload_shows_nothing_and_a_prompt_sent_in_it_runs_once(console):
     held[0].continue_()
     expect(prompt).to_have_value("")
     assert wait(console.world.cli("approve", "work")).status == 0
-    shown = ["before", "permission: allow\nafter", "typed"]
+    shown = ["before", "permission: allow", "after", "typed"]
     expect(page.locator(".message")).to_have_text(shown, use_inner_text=True)
     assert page.evaluate("window.trouble") == []
 
