@@ -157,7 +157,10 @@ class Merge:
         """Make the files exactly the planned tree, whatever a hook has left lying about."""
         intent = await self._intent()
         await self._restore(intent, None)
-        await self._store(evolve(intent, is_being_checked=True))
+        # What is still untracked is the session's own, even if the check touches it.
+        untracked = await self._quiet.entries(self._folder, *snapshot.UNTRACKED)
+        left_out = (*intent.left_out, *map(shown, strays.without(intent.left_out, untracked)))
+        await self._store(evolve(intent, left_out=left_out, is_being_checked=True))
 
     async def undo_writes(self) -> None:
         """Undo what the check has written, outside the ignored paths."""
@@ -421,7 +424,7 @@ class Merge:
             new = [path for path in ours if changes[path].old_mode == ABSENT]
             await on_thread(swap.delete_files, folder, new)
             await git.raw(folder, "read-tree", "--reset", "-i", intent.files)
-            await self._check_out(git, [path for path in ours if changes[path].old_mode != ABSENT])
+            await self._check_out(git, await on_thread(_restorable, folder, changes, ours))
             await self._follow_submodules(changes)
         await git.raw(folder, "symbolic-ref", "HEAD", HEADS + intent.branch)
         await self._move_head(git_dir, intent.commit, intent.merging)
@@ -473,6 +476,17 @@ def _is_as_left(head: Head, intent: Intent) -> bool:
     if intent.plan:
         return head.branch == intent.branch and head.commit in {*ours, intent.plan.head}
     return head.branch == intent.branch and not ours.isdisjoint((head.commit, *head.parents[:1]))
+
+
+def _restorable(folder: Path, changes: Changes, unedited: Sequence[str]) -> list[str]:
+    """List the old files whose place is empty, or holds the version that the merge wrote."""
+    return [
+        path
+        for path in unedited
+        if changes[path].old_mode != ABSENT
+        if swap.is_free(folder, path)
+        or (changes[path].new_mode != ABSENT and swap.stamp(folder, path))
+    ]
 
 
 def _with_files(folder: Path, repositories: Sequence[str]) -> list[str]:

@@ -21,6 +21,7 @@ _PLAINLY = {
     "core.sparseCheckout": "false",
     "core.splitIndex": "false",
     "core.fsmonitor": "false",
+    "core.useReplaceRefs": "false",
     "core.excludesFile": os.devnull,
 }
 _WILDCARD = re.compile(r"(?<!\\)[*?[]")

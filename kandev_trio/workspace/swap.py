@@ -82,6 +82,11 @@ def untracked_in_the_way(top: Path, changes: Changes) -> list[str]:
     return sorted(found)
 
 
+def is_free(top: Path, path: str) -> bool:
+    """Whether a file can be put at `path` without taking the place of any other."""
+    return not (stamp(top, path) or _non_folder_above(top, path) or links.files_in(top / path))
+
+
 def delete_files(top: Path, paths: Iterable[str]) -> None:
     """Delete files, and the folders that this leaves empty."""
     for path in paths:
@@ -155,8 +160,7 @@ class Swap:
         delete_files(top, (it for it in ours if manifest[it] == list(stamp(top, it) or ())))
         for path, number in ours.items():
             kept = self._place / f"old/{number}"
-            is_free = not (stamp(top, path) or _non_folder_above(top, path))
-            if os.path.lexists(kept) and is_free and not links.files_in(top / path):
+            if os.path.lexists(kept) and is_free(top, path):
                 self._put(kept, path)
         return list(ours)
 

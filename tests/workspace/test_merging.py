@@ -440,3 +440,32 @@ def test_no_stamp_is_taken_through_a_link(tmp_path):
     (tmp_path / "link").symlink_to("real")
     assert swap.stamp(tmp_path, "real/file") is not None
     assert swap.stamp(tmp_path, "link/file") is None
+
+
+@pytest.mark.parametrize("name", ["z", "z/notes", "a/notes"])
+async def test_a_late_undo_spares_what_was_put_in_the_place_of_a_file(rig, name):
+    (rig.ours / "z").unlink()
+    commit(rig.ours, {"a": "two\n"})
+    write(rig.folder, {"new": ""})
+    await rig.prepare()
+    (rig.folder / Path(name).parts[0]).unlink(missing_ok=True)
+    write(rig.folder, {name: "mine"})
+    await rig.steps.settle(rig.trash)
+    assert (rig.folder / name).read_text() == "mine"
+
+
+async def test_a_file_that_ceased_to_be_ignored_outlives_a_check_that_touches_it(rig):
+    commit(rig.ours, {".gitignore": ""})
+    write(rig.folder, {"night.log": "results", "new": ""})
+    await rig.prepare()
+    await rig.steps.before_check()
+    (rig.folder / "night.log").touch()
+    await rig.steps.undo_writes()
+    assert (rig.folder / "night.log").read_text() == "results"
+
+
+async def test_a_replaced_object_does_not_hide_a_protected_change(rig):
+    write(rig.folder, {"a": "changed\n"})
+    files = (await snapshot.stage(rig.git, rig.folder, rig.folder.parent)).tree
+    git(rig.folder, "replace", "main^{tree}", files)
+    assert await protected.breaches(rig.git, rig.folder, ["a"], "main", files) == ["a"]
