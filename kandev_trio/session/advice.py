@@ -46,7 +46,8 @@ _HINTS: dict[str, str] = {
     Code.AGENT_RUNTIME_ERROR: "Start the agent again and continue: {again}",
     Code.MACHINE_UNREACHABLE: "Fix the cause that the message names. Then: {again}",
     Code.MACHINE_LOST: "When the machine is back, continue: {again}",
-    Code.SETUP_FAILED: "Fix the cause. This runs the setup command again: {again}",
+    Code.SETUP_FAILED: "Fix the cause. This runs the setup command again: {again} "
+    "(add --setup COMMAND to correct it)",
     Code.OUTPUT_LIMIT: "Raise max_turn_bytes in config.toml if this much output is wanted. "
     "To continue: {again}",
     Code.STALLED: "Start the agent again and continue: {again}",

@@ -116,13 +116,17 @@ def interrupt(draft: Draft, feedback: Feedback, goal: Goal | None = None) -> Tur
     return turn
 
 
-def resume(draft: Draft, again: Sequence[NextTurn], *, fresh: bool) -> list[TurnRecord]:
+def resume(
+    draft: Draft, again: Sequence[NextTurn], *, fresh: bool, setup: str | None = None
+) -> list[TurnRecord]:
     """Queue the turns that take up interrupted ones, and start a waiting retry now.
 
     With `fresh`, a session in which no turn runs goes on in a new conversation in any case.
     """
     state, hurried = draft.state, list[TurnRecord]()
     admit_turns(draft)
+    if setup is not None:
+        folder.replace_setup(draft, setup)
     if fresh and (state.waiting_retry or not state.queue):
         agent_process.leave_conversation(draft, with_recap=bool(again or state.queue))
     if state.waiting_retry:

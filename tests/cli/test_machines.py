@@ -6,7 +6,7 @@ from kandev_trio.cli.render import describe
 from kandev_trio.protocol import codec
 from kandev_trio.protocol.info import SessionInfo
 from tests.backend.machines import Far
-from tests.harness import COMMAND, make_repository
+from tests.harness import COMMAND, git, make_repository
 
 
 async def serve(world, **table):
@@ -139,3 +139,20 @@ async def test_show_gives_the_cause_of_a_retry_that_waits(world):
     assert "cannot reach the machine far: no route to far" in shown
     await far.act("session.cancel")
     await far.finish()
+
+
+async def test_with_its_machine_off_work_is_merged_only_without_its_check(world):
+    make_repository(world.work)
+    far = await serve(world)
+    flags = ("-s", "s", "--agent", "mine", "--machine", "far", "--worktree", "--until", "true")
+    assert (await world.cli("run", *flags, "/touch made")).status == 0
+    (world.work / "other").touch()  # The merged tree is then one that no check has seen.
+    git(world.work, "add", "other")
+    git(world.work, "commit", "-m", "Move on")
+    far.cut()
+    refused = await world.cli("merge", "s")
+    assert refused.status == 2
+    assert "--no-check" in refused.err
+    assert not (world.work / "made").exists()
+    assert (await world.cli("merge", "s", "--no-check")).status == 0
+    assert (world.work / "made").exists()

@@ -83,7 +83,7 @@ def resume(boot: Boot, request: r.ResumeSession) -> Accepted:
     _check_turns_can_run(boot, session)
     prompt_of = session.repository.prompt_of
     again = [chains.resume_by_person(turn, prompt_of(turn)) for turn in session.state.interrupted]
-    turns = session.apply(transitions.resume, again, fresh=request.fresh)
+    turns = session.apply(transitions.resume, again, fresh=request.fresh, setup=request.setup)
     boot.give_environment(session, request.env)
 
     async def answer() -> r.Resumed:
