@@ -250,7 +250,7 @@ def _merge_or_fix(end: End, prompt: PromptRecord, remedies: Remedies) -> NextTur
 
 def breach(paths: Sequence[str]) -> str:
     """Words for the agent, and for a person, on protected files that have changed."""
-    advice = "put them back as they were, and delete any that are new"
+    advice = "put them back as they were, or delete those that were not there"
     return f"these files are protected, so {advice}:{listed(paths)}"
 
 

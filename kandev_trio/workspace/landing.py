@@ -185,7 +185,11 @@ async def _undo(git: Git, exchange: Swap, plan: MergePlan) -> None:
 
 def _release_ref_locks(heads: Path, checkout: Path | None, plan: MergePlan) -> None:
     """Delete the locks of an `update-ref` of ours that was killed. They hold our commit's id."""
-    ours = [it for it in heads.rglob("*.lock") if it.read_bytes().strip() == plan.commit.encode()]
+    ours = []
+    for lock in heads.rglob("*.lock"):
+        with suppress(FileNotFoundError):  # Another git's, which has finished.
+            if lock.read_bytes().strip() == plan.commit.encode():
+                ours.append(lock)
     if ours and checkout:
         git_dir = _swap_for(checkout, plan).git_dir
         ours = [git_dir / "HEAD.lock", git_dir / "ORIG_HEAD.lock", *ours]

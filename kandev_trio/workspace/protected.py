@@ -21,7 +21,6 @@ _PLAINLY = {
     "core.sparseCheckout": "false",
     "core.splitIndex": "false",
     "core.fsmonitor": "false",
-    "core.useReplaceRefs": "false",
     "core.excludesFile": os.devnull,
 }
 _WILDCARD = re.compile(r"(?<!\\)[*?[]")

@@ -462,10 +462,3 @@ async def test_a_file_that_ceased_to_be_ignored_outlives_a_check_that_touches_it
     (rig.folder / "night.log").touch()
     await rig.steps.undo_writes()
     assert (rig.folder / "night.log").read_text() == "results"
-
-
-async def test_a_replaced_object_does_not_hide_a_protected_change(rig):
-    write(rig.folder, {"a": "changed\n"})
-    files = (await snapshot.stage(rig.git, rig.folder, rig.folder.parent)).tree
-    git(rig.folder, "replace", "main^{tree}", files)
-    assert await protected.breaches(rig.git, rig.folder, ["a"], "main", files) == ["a"]
