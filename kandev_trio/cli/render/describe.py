@@ -273,7 +273,7 @@ def unfinished(session: SessionInfo) -> list[Line]:
 def turn_end(turn: TurnInfo, session: SessionInfo, *, advise: bool = True) -> list[Line]:
     """One line of outcome, time, tokens and cost; then the error, and what to do next."""
     if turn.merge and turn.outcome is Outcome.COMPLETED:
-        return _merge_end(turn.merge, session, advise=advise and not turn.followed_by)
+        return _merge_end(turn, turn.merge, session, advise=advise and not turn.followed_by)
     facts = [outcome(turn), took(turn), text.tokens(turn.usage), text.cost(turn.usage)]
     style = "yellow" if turn.reason in FAILED_CHECKS else STYLES.get(turn.outcome or "")
     lines: list[Line] = [(" · ".join(filter(None, facts)), style)]
@@ -293,7 +293,9 @@ def turn_end(turn: TurnInfo, session: SessionInfo, *, advise: bool = True) -> li
     return lines
 
 
-def _merge_end(merge: MergeReport, session: SessionInfo, *, advise: bool) -> list[Line]:
+def _merge_end(
+    turn: TurnInfo, merge: MergeReport, session: SessionInfo, *, advise: bool
+) -> list[Line]:
     name, where = (
         session.name,
         f"{merge.into} in {merge.checkout}" if merge.checkout else merge.into,
@@ -302,7 +304,13 @@ def _merge_end(merge: MergeReport, session: SessionInfo, *, advise: bool) -> lis
         lines: list[Line] = [(f"{name} is not merged: {merge.message}", "yellow")]
         if advise and merge.refusal in _FIXABLE:
             fix = advice.command("merge", name, "--fix")
-            lines.append((f"To have the agent fix that: {fix}", "bold"))
+            step = "To have the agent fix that"
+            if turn.follows and turn.cause == Cause.MERGE:
+                step = "The agent has used up its attempts to fix that. To give it more"
+            lines.append((f"{step}: {fix}", "bold"))
+        if advise and merge.refusal == Refusal.PROTECTED:
+            unchecked = advice.command("merge", name, "--no-check")
+            lines.append((f"If that change is wanted, merge with no check: {unchecked}", None))
         if advise and merge.refusal == Refusal.CONFLICT and session.target and not session.machine:
             by_hand = f"git add -A; git commit -m Work; git merge {shlex.quote(session.target)}"
             lines.append(
