@@ -20,7 +20,7 @@ from kandev_trio.protocol.link import Fault, FaultError, Stage
 from kandev_trio.protocol.records import SessionRecord
 from kandev_trio.runtime.runtime import AgentRuntime, LinkDown
 from kandev_trio.session import folder, merges
-from kandev_trio.session.state import FolderUse
+from kandev_trio.session.state import CheckingMerge, FolderUse
 from kandev_trio.support.tasks import background
 from kandev_trio.workspace.merging import Merge
 
@@ -142,6 +142,9 @@ class WorktreeFolder(Folder):
         `is_late` says that it broke off some time ago, so a person may have worked here since.
         """
         session, merge = self._session, self.merge()
+        if isinstance(session.state.phase, CheckingMerge):
+            # First: if the undo is cut short, no check may take what is left for the planned tree.
+            session.apply(merges.start_over)
         if await merge.is_unsettled():
             if not is_late and folder.worktree_of(self._record).unfetched:
                 await self.bring_back(hurry=True)  # What a check has written, to be undone.

@@ -104,6 +104,7 @@ class Steps:
             case steps.Guard():
                 await self._guard()
             case steps.AdvanceMerge():
+                self._runtime = None  # The files change, so a private copy must get them again.
                 await self.merger.take_step()
             case steps.FinishMerge():
                 await self.merger.finish()

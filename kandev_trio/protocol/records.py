@@ -108,6 +108,8 @@ class WorkRecord:
 
     measured: Measurement | None = None
     """None while that is not known."""
+    is_outdated: bool = False
+    """The agent has been prompted since that."""
     checked: tuple[Checked, ...] = ()
     merged: Merged | None = None
     met_conflict: bool = False

@@ -140,6 +140,8 @@ class Remedies:
     """Its agent process has an outdated cap, and the present one is not reached."""
     merge: MergeOrder | None = None
     """The automatic merge that is due if this turn has done its work."""
+    auto_merge: bool = True
+    """False calls off an automatic merge that would start over after its fix."""
     check: str | None = None
     """The session's check."""
     postponed: Retry | None = None
@@ -238,6 +240,8 @@ def _merge_or_fix(end: End, prompt: PromptRecord, remedies: Remedies) -> NextTur
         return _next_turn(turn, _reworded(prompt, words), Cause.FIX, attempts)
     order = turn.chain.merge or remedies.merge
     if report or order is None or end.reason != Reason.END_TURN:
+        return None
+    if order.is_automatic and not remedies.auto_merge:
         return None
     # The prompt's goal has been met. Only its timeout goes on, for the fixes.
     goal, attempts = Goal(timeout=turn.chain.goal.timeout), Attempts(fixes=attempts.fixes)

@@ -49,7 +49,7 @@ def queue(
     if names_target:
         worktree = evolve(worktree, target=order.into, is_target_named=True)
     draft.record = evolve(draft.record, worktree=worktree, check=check or draft.record.check)
-    unfinished.drop_merges(draft)
+    unfinished.replace_merge(draft)
     merge = chains.NextTurn(
         prompt=PromptRecord(text=MERGE, request=draft.record.task),
         chain=Chain(merge=order),

@@ -33,6 +33,7 @@ from kandev_trio.session import (
     recap,
     turns,
     unfinished,
+    work,
 )
 from kandev_trio.session.chains import NextTurn
 from kandev_trio.session.draft import Abort, Draft
@@ -327,6 +328,7 @@ def send_prompt(draft: Draft, history: recap.History | None = None) -> None:
         return
     turns.start(draft)
     folder.copy_may_change(draft)
+    draft.record = work.outdated(draft.record)
     is_first, text = draft.state.begins_conversation, sent.text
     clears = text.split(maxsplit=1)[0] in recognise(ready.abilities.name).clearing_prompts
     conversation = evolve(

@@ -97,7 +97,7 @@ def enqueue(draft: Draft, new: NextTurn, name: tuple[int, str] | None = None) ->
         follows=follows,
         task=task and task[:PROMPT_PREVIEW_CHARACTERS],
         merge=MergeReport() if new.kind is TurnKind.MERGE else None,
-        answer_in=state.last_prompted.id if new.chain.merge and state.last_prompted else None,
+        answer_in=_answer_before(draft, new) if new.chain.merge else None,
     )
     turn = TurnRecord(
         number=number,
@@ -119,6 +119,14 @@ def enqueue(draft: Draft, new: NextTurn, name: tuple[int, str] | None = None) ->
         at, attempt = e.timestamp(retry.at), new.chain.attempts.retries
         draft.emit(e.RetryScheduled(retry_at=at, attempt=attempt, code=retry.code), turn)
     return turn
+
+
+def _answer_before(draft: Draft, new: NextTurn) -> str | None:
+    """The turn whose answer a merge or a fix leaves standing. A later prompt may be queued."""
+    before = new.follows or draft.state.last_prompted
+    if before is None:
+        return None
+    return before.info.answer_in if before.chain.merge else before.id
 
 
 # From phase to phase.
@@ -148,6 +156,8 @@ def start(draft: Draft) -> None:
         e.TurnStarted(only_checks=turn.info.only_checked, for_merge=bool(turn.chain.merge)), turn
     )
     draft.save_info(turn, evolve(turn.info, started_at=started.at))
+    if not turn.chain.merge:  # A resume of an earlier merge would take this turn's work along.
+        unfinished.drop_merges(draft)
     timeout = None if turn.kind is TurnKind.MERGE else turn.chain.goal.timeout
     deadline = draft.context.clock + (timeout or inf)
     draft.active = evolve(draft.active, deadline=deadline)
@@ -395,6 +405,7 @@ def _what_follows(draft: Draft, ended: End) -> NextTurn | chains.StopQueue | Non
         has_fallback=other_agent is not None,
         has_new_cap=agent is not None and _has_outdated_cap(draft) and not _is_at_cap(draft),
         merge=_automatic_merge(draft, ended.turn),
+        auto_merge=draft.record.settings.auto_merge,
         check=draft.record.check,
         postponed=former.retry if former else None,
         now=context.wall,
@@ -434,6 +445,8 @@ def _deactivate(draft: Draft, reason: str, check: e.CheckEnded | None) -> None:
         draft.emit(e.CheckEnded(exit_status=None, interrupted=True), turn)
     if state.agent and not state.agent.ready and isinstance(reason, Reason | Code):
         agent_process.retire(draft, reason)  # Nobody waits for it to come up any more.
+    if draft.record.work and draft.record.work.is_outdated:  # Its agent's end was never heard.
+        draft.record = work.with_measurement(draft.record, None)
     state.active, state.stalled, state.last_denial = None, False, None
     state.open_calls, state.calls_completed, state.stored_bytes = {}, 0, 0
 
@@ -455,6 +468,7 @@ def _record_end(draft: Draft, ended: End, followed_by: str | None) -> TurnInfo:
             unfinished.keep(draft, turn)
         draft.do(Notify(event))
     is_outlasting = turn.started and not (followed_by or state.queue) and state.last_turn != turn
-    outlasted = turn.info if is_outlasting else None
+    standing = draft.record.outlasted if turn.chain.merge else None
+    outlasted = turn.info if is_outlasting else standing
     draft.record = evolve(draft.record, updated_at=event.at, outlasted=outlasted)
     return turn.info

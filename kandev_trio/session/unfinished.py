@@ -50,8 +50,13 @@ def settle_checks(draft: Draft, passed: Goal) -> None:
 
 
 def drop_merges(draft: Draft) -> None:
-    """Another merge takes the place of any that has failed or broken off."""
+    """No merge that has failed or broken off is to be tried again."""
     _release(draft, lambda turn: turn.chain.merge is not None)
+
+
+def replace_merge(draft: Draft) -> None:
+    """A person's merge takes the place of their last. An automatic one stays until one lands."""
+    _release(draft, lambda turn: bool(turn.chain.merge and not turn.chain.merge.is_automatic))
 
 
 def give_up(draft: Draft) -> None:

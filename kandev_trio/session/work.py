@@ -67,7 +67,13 @@ def with_verdict(
 
 def with_measurement(session: SessionRecord, measured: Measurement | None) -> SessionRecord:
     """With None, the files may have changed and git cannot say how."""
-    return evolve(session, work=evolve(session.work or WorkRecord(), measured=measured))
+    work = evolve(session.work or WorkRecord(), measured=measured, is_outdated=False)
+    return evolve(session, work=work)
+
+
+def outdated(session: SessionRecord) -> SessionRecord:
+    """The agent is set to work, so the measurement must not outlast this turn."""
+    return evolve(session, work=evolve(session.work, is_outdated=True)) if session.work else session
 
 
 def subject(session: SessionRecord) -> str:

@@ -20,6 +20,7 @@ from kandev_trio.workspace.targets import Head
 OUR_IDENTITY = {"NAME": "kandev-trio", "EMAIL": "kandev-trio@localhost"}
 
 _MARKER_SIZE = 7
+_BYTES_THAT_GIT_SNIFFS = 8000
 _ANY_MARKER = "^(<{7,}|>{7,})([ \r]|$)"
 _MERGE_TREE = ("merge-tree", "--write-tree", "--name-only", "--no-messages", "-z")
 
@@ -150,7 +151,8 @@ async def _unmarkable_conflicts(git: Git, folder: Path, ours: str, theirs: str) 
 
 async def _with_new_markers(git: Git, folder: Path, old: str, new: str) -> list[str]:
     """List the text files that have more conflict markers in `new` than they had in `old`."""
-    search = ("diff-tree", "-r", "-z", "--find-renames", "--diff-filter=d", f"-G{_ANY_MARKER}")
+    # Without `--text` it would skip files with the attribute `-diff`, which do get markers.
+    search = ("diff-tree", "-r", "-z", "-M", "--text", "--diff-filter=d", f"-G{_ANY_MARKER}")
     entries, suspects = iter(await git.entries(folder, *search, old, new, "--")), {}
     for change in map(Change.parse, entries):
         if change.status.startswith("R"):
@@ -168,7 +170,8 @@ async def _with_new_markers(git: Git, folder: Path, old: str, new: str) -> list[
         width = int(size) if size.isdecimal() else _MARKER_SIZE
         marker = re.compile(rb"^(?:<{%d}|>{%d})(?:[ \r]|$)" % (width, width), re.MULTILINE)
         before, after = blobs.get(change.old_id, b""), blobs[change.new_id]
-        return len(marker.findall(after)) > len(marker.findall(before))
+        is_text = b"\0" not in after[:_BYTES_THAT_GIT_SNIFFS]
+        return is_text and len(marker.findall(after)) > len(marker.findall(before))
 
     pairs = list(zip(suspects, sizes, strict=True))
     return await on_thread(lambda: [path for path, size in pairs if has_more(suspects[path], size)])

@@ -1,9 +1,21 @@
 """The pure rules of merges: what follows one, and what `work` says."""
 
+from unittest.mock import AsyncMock, Mock
+
 import pytest
 
+from kandev_trio.backend.folders import WorktreeFolder
+from kandev_trio.protocol import link
+from kandev_trio.protocol.errors import MergeRefused
 from kandev_trio.protocol.info import TurnInfo
-from kandev_trio.protocol.merges import Measurement, MergeOrder, MergeReport, Refusal, Size
+from kandev_trio.protocol.merges import (
+    Measurement,
+    MergeOrder,
+    MergePlan,
+    MergeReport,
+    Refusal,
+    Size,
+)
 from kandev_trio.protocol.outcome import Outcome
 from kandev_trio.protocol.records import (
     Attempts,
@@ -14,8 +26,13 @@ from kandev_trio.protocol.records import (
     TurnKind,
     TurnRecord,
     WorkRecord,
+    Worktree,
 )
-from kandev_trio.session import chains, work
+from kandev_trio.protocol.values import evolve
+from kandev_trio.session import chains, folder, merges, transitions, work
+from kandev_trio.session.next_step import AdvanceMerge
+from kandev_trio.workspace.git import GitFailed
+from tests.session.machine import DIED, RUNTIME_DIED, Driver, record_with
 
 FIXING = MergeOrder(fix=True, max_attempts=2)
 CHANGED = Measurement(tree="t", size=Size(files=1))
@@ -63,3 +80,103 @@ def test_a_verdict_counts_only_for_its_command_and_its_files(measured, checked, 
     known = WorkRecord(measured=measured, checked=verdicts)
     names = dict.fromkeys(("id", "name", "agent", "cwd", "created_at", "updated_at"), "s")
     assert work.describe(SessionRecord(**names, check="make", work=known)).status == status
+
+
+def at_work(**settings):
+    """A worktree session whose agent has its first prompt."""
+    names = dict.fromkeys(("path", "branch", "repository", "origin", "base", "git_dir"), "/w")
+    record = record_with(retry_for=0, **settings)
+    session = Driver(evolve(record, worktree=Worktree(**names), work=WorkRecord(), check="make"))
+    session.prompt()
+    session.start_turn()
+    return session
+
+
+def answer(session, stop_reason="end_turn"):
+    session.apply(folder.measured, CHANGED)
+    session.report(link.Answered(stop_reason=stop_reason))
+    session.advance()
+
+
+def refuse(session, reason=Refusal.CHECKOUT_BUSY):
+    session.advance()
+    assert session.state.is_merging
+    session.apply(merges.refused, MergeRefused("no", reason))
+    session.advance()
+
+
+@pytest.mark.parametrize("end", ["shutdown", "agentctl"])
+def test_work_that_was_cut_off_unmeasured_is_not_shown_as_passed(end):
+    session = at_work()
+    answer(session)
+    session.prompt(until="make")
+    session.start_turn()
+    answer(session)
+    session.run_command(0)
+    session.prompt("change more")
+    session.start_turn()
+    session.reload()
+    assert session.info.work.status == "passed"
+    if end == "shutdown":
+        session.apply(transitions.record_all_stopped)
+    else:
+        session.agent_gone(RUNTIME_DIED)
+    assert session.info.work.status == "unchecked"
+
+
+def test_a_resume_does_not_merge_the_half_done_work_of_a_later_prompt():
+    session = at_work(auto_merge=True)
+    answer(session)
+    session.prompt("more", until="make")
+    refuse(session)
+    session.agent_gone(DIED)
+    assert [turn.kind for turn in session.resume()] == [TurnKind.PROMPT]
+
+
+def test_no_automatic_merge_follows_a_fix_once_it_is_turned_off():
+    session = at_work(auto_merge=True)
+    answer(session)
+    refuse(session, Refusal.CONFLICT)
+    session.change_settings(auto_merge=False)
+    answer(session)
+    assert not session.state.queue
+
+
+def test_a_refused_merge_leaves_the_failure_of_an_automatic_one_standing():
+    session = at_work(auto_merge=True)
+    answer(session)
+    refuse(session)
+    session.apply(merges.queue, MergeOrder())
+    refuse(session)
+    assert session.info.attention == "merge_failed"
+
+
+def test_a_fix_keeps_the_answer_of_its_own_prompt_and_not_of_one_that_is_queued():
+    session = at_work(auto_merge=True)
+    answer(session)
+    session.prompt("more")
+    refuse(session, Refusal.CONFLICT)
+    assert session.state.active_turn.info.answer_in == "t1"
+
+
+def test_a_merge_leaves_standing_an_early_end_that_came_after_a_withdrawal():
+    session = at_work()
+    session.apply(transitions.withdraw, session.prompt("more").id)
+    answer(session, "max_tokens")
+    assert session.info.attention == "ended_early"
+    session.apply(merges.queue, MergeOrder())
+    refuse(session)
+    assert session.info.attention == "ended_early"
+
+
+async def test_no_check_runs_on_what_an_undo_that_was_cut_short_has_left():
+    session = at_work(auto_merge=True)
+    answer(session)
+    session.apply(merges.planned, MergePlan(into="m", onto="a", commit="b", tree="t", head="b"), "")
+    session.merge_environment = None
+    boot = Mock(
+        **{"worktrees.merge.return_value": AsyncMock(**{"settle.side_effect": GitFailed("")})}
+    )
+    with pytest.raises(GitFailed):
+        await WorktreeFolder(boot, session).settle(is_late=True)
+    assert session.next_step == AdvanceMerge()

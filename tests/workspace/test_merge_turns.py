@@ -178,3 +178,28 @@ async def test_a_session_on_a_machine_gets_its_conflict_to_resolve_there(world):
         assert (world.work / "shared").read_text() == "both\n"
         with pytest.raises(kandev_trio.InvalidRequest, match="out: ignored"):
             await session.remove()
+
+
+async def test_a_merge_that_starts_over_is_checked_on_the_new_files_on_a_machine_too(world):
+    there = f'program = "{COMMAND}"\nfolder = "{world.folder}/far"'
+    world.configure(f'[machines.m]\ncommand = ["env"]\n{there}\n')
+    commit(world.work, {"b": ""})
+    moved = git(world.work, "rev-parse", "HEAD").strip()
+    git(world.work, "reset", "--hard", "HEAD^")
+    async with kandev_trio.open_supervisor(world.home) as supervisor:
+        session = await create(supervisor, world, "s", machine="m", into="night")
+        await session.run("$ touch a")
+        overtake = f"git -C {world.work} update-ref refs/heads/night {moved}"
+        with pytest.raises(MergeRefused) as caught:
+            await session.merge(check=f"{overtake} && {CHECK}")
+        assert caught.value.reason == "check_failed"
+    assert git(world.work, "rev-parse", "night").strip() == moved
+
+
+async def test_markers_are_a_conflict_in_a_file_that_has_no_diff_but_not_in_a_binary(world):
+    commit(world.work, {".gitattributes": "*.lock -diff\n"})
+    markers = "<<<<<<< HEAD\n1\n=======\n2\n>>>>>>> main\n"
+    async with kandev_trio.open_supervisor(world.home) as supervisor:
+        session = await create(supervisor, world, "s")
+        write(session.cwd, {"uv.lock": markers, "data": f"\0\n{markers}"})
+        assert (await session.diff()).conflicts == ("uv.lock",)
