@@ -133,6 +133,8 @@ class Merger:
         patterns = session.state.record.settings.protect if order.checks else ()
         if patterns and (paths := await self._steps.breaches(patterns, plan)):
             return await self._breached(plan, paths)
+        if order.checks and session.state.record.check and plan.commit != plan.onto:
+            await self._steps.check_nothing_is_overlooked()
         if merges.needs_check(session.state, plan):
             if self._boot.location_of(session.state.record).is_lost:
                 raise cannot_check("the agent runtime is down")

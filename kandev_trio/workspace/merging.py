@@ -153,6 +153,13 @@ class Merge:
         """List the protected files that the plan changes, or that its check would see changed."""
         return await protected.breaches(self._git, self._folder, patterns, plan.onto, plan.tree)
 
+    async def check_nothing_is_overlooked(self) -> None:
+        """A check would speak for files that are not those that land."""
+        if paths := await protected.overlooked(self._git, self._folder):
+            problem = "the check sees changes that git is told to overlook, and would not merge"
+            advice = "undo them, clear the mark with `git update-index`, or use --no-check"
+            raise MergeRefused(f"{problem}; {advice}:{listed(paths)}", paths=paths)
+
     async def before_check(self) -> None:
         """Make the files exactly the planned tree, whatever a hook has left lying about."""
         intent = await self._intent()

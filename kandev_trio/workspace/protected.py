@@ -1,4 +1,4 @@
-"""Finds the protected files that a session has changed.
+"""Finds the protected files that a session has changed, and the changes that git overlooks.
 
 The agent can set all that git would consult for this: the index and its flags, filters, attributes
 and lists of ignored files. So git only matches the patterns against the base commit. We read the
@@ -58,6 +58,20 @@ async def breaches(
             in_tree = await git.entries(folder, *matching, "--cached")
             found.update(path for path in in_tree if path in changed and Path(path).name in names)
     return sorted(map(shown, found))
+
+
+async def overlooked(git: Git, folder: Path) -> list[str]:
+    """List the files that differ from the index, but are marked so that git does not look."""
+    tagged = await git.entries(folder, "ls-files", "-z", "-v", "--stage")
+    assumed = _parse([each[2:] for each in tagged if each[0] == "h"])
+    skipped = _parse([each[2:] for each in tagged if each[0] in "Ss"])
+
+    def compare() -> list[str]:
+        # A sparse checkout leaves files out with the same mark.
+        present = {path: it for path, it in skipped.items() if swap.stamp(folder, path)}
+        return _changed_on_disk(folder, assumed | present)
+
+    return sorted(map(shown, await on_thread(compare)))
 
 
 def _literal_names(patterns: Sequence[str]) -> set[str]:

@@ -203,3 +203,15 @@ async def test_markers_are_a_conflict_in_a_file_that_has_no_diff_but_not_in_a_bi
         session = await create(supervisor, world, "s")
         write(session.cwd, {"uv.lock": markers, "data": f"\0\n{markers}"})
         assert (await session.diff()).conflicts == ("uv.lock",)
+
+
+@pytest.mark.parametrize("mark", ["--assume-unchanged", "--skip-worktree"])
+async def test_a_check_that_passed_on_an_overlooked_change_lands_nothing(world, mark):
+    async with kandev_trio.open_supervisor(world.home) as supervisor:
+        session = await create(supervisor, world, "s")
+        task = f"$ touch a; git update-index {mark} shared; echo ok > shared"
+        assert (await session.run(task, until="grep ok shared")).check_passed
+        with pytest.raises(MergeRefused) as caught:
+            await session.merge()
+    assert list(caught.value.paths) == ["shared"]
+    assert not (world.work / "a").exists()
