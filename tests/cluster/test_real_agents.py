@@ -38,4 +38,4 @@ async def test_a_worktree_task_is_done_there_and_merged_here(world, request, stu
     events = await far.finish()
     (started,) = of_type(events, "agent.started")
     assert git(world.work, "show", "main:host") == started["host"] != "head"
-    assert (ends(events), "job_id" in started) == ([DONE], way == "slurm")
+    assert (ends(events), "job_id" in started) == ([DONE, DONE], way == "slurm")  # And the merge.

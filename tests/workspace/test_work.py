@@ -159,9 +159,7 @@ OBSTACLES = {
     "a merge is in progress": begin_a_merge,
     "pre-commit hook failed: no": lambda world: hook(world.work, "pre-commit", "echo no; false"),
     "commit-msg hook failed": lambda world: hook(world.work, "commit-msg", "false"),
-    "aborted by": lambda world: hook(
-        world.work, "reference-transaction", "! grep -q heads/main"
-    ),
+    "aborted by": lambda world: hook(world.work, "reference-transaction", "! grep -q heads/main"),
     "index.lock": lambda world: write(world.work, {".git/index.lock": ""}),
     "smudge filter": fail_to_write_the_last_file,
 }
