@@ -467,7 +467,8 @@ def _record_end(draft: Draft, ended: End, followed_by: str | None) -> TurnInfo:
         if ended.leaves_work_undone:
             unfinished.keep(draft, turn)
         draft.do(Notify(event))
-    is_outlasting = turn.started and not (followed_by or state.queue) and state.last_turn != turn
+    is_final = turn.started and not (followed_by or state.queue or ended.leaves_work_undone)
+    is_outlasting = is_final and state.last_turn != turn
     standing = draft.record.outlasted if turn.chain.merge else None
     outlasted = turn.info if is_outlasting else standing
     draft.record = evolve(draft.record, updated_at=event.at, outlasted=outlasted)

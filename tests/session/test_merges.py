@@ -169,6 +169,22 @@ def test_a_merge_leaves_standing_an_early_end_that_came_after_a_withdrawal():
     assert session.info.attention == "ended_early"
 
 
+def test_a_merge_that_was_stopped_no_longer_speaks_for_the_session_once_it_is_resumed():
+    session = at_work(auto_merge=True)
+    answer(session)
+    assert session.state.active_turn.started
+    session.shutting_down = True
+    session.apply(transitions.record_all_stopped)
+    session.reboot()
+    session.resume()
+    session.advance()
+    plan = MergePlan(into="m", onto="a", commit="a", tree="t", head="a")
+    session.apply(merges.planned, plan, "")
+    session.apply(merges.landed, plan, None)
+    session.apply(merges.finish)
+    assert (session.info.state, session.info.held_up_by) == ("idle", None)
+
+
 async def test_no_check_runs_on_what_an_undo_that_was_cut_short_has_left():
     session = at_work(auto_merge=True)
     answer(session)
