@@ -19,6 +19,7 @@ from kandev_trio.protocol.errors import InvalidRequest
 from kandev_trio.protocol.events import Event, Failure, PermissionRequested, Usage
 from kandev_trio.protocol.info import Output, SessionInfo, TurnInfo, TurnResult
 from kandev_trio.protocol.outcome import SessionState
+from kandev_trio.protocol.prompts import within_limit
 from kandev_trio.protocol.settings import Permissions
 from kandev_trio.protocol.values import Json
 from kandev_trio.protocol.work import MergeResult, SessionDiff, result_of_merge
@@ -166,7 +167,7 @@ class Session:
                 session_id=self.id,
                 prompt=text,
                 timeout=timeout,
-                attachments=[codec.to_json(read_attachment(path)) for path in paths],
+                attachments=codec.to_json(list(within_limit(map(read_attachment, paths)))),
                 until=until,
                 max_attempts=max_attempts,
                 output_schema=schema,

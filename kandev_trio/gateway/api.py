@@ -13,7 +13,7 @@ from kandev_trio.gateway.drain import Drain
 from kandev_trio.gateway.endpoint import Endpoint
 from kandev_trio.protocol import codec
 from kandev_trio.protocol import requests as r
-from kandev_trio.protocol.errors import InvalidRequest, Unavailable
+from kandev_trio.protocol.errors import InvalidRequest, KandevError, Unavailable, error_to_wire
 from kandev_trio.protocol.values import Json, evolve
 from kandev_trio.session.advice import Suggestion
 
@@ -70,6 +70,20 @@ class Caller:
                 is_of_no_use = report.next_step == Suggestion.RESTART
                 return evolve(report, next_command="") if is_of_no_use else report
         return await actions.perform(self.boot, request, in_effect)
+
+
+def refusal(error: KandevError) -> dict[str, Any]:
+    """An error as the client gets it. It lets go of its frames, and so of the refused request.
+
+    Validators tie their errors into cycles, and the collector, which counts objects and not their
+    size, would let gigabytes gather.
+    """
+    linked: list[BaseException | None] = [error]
+    while linked:
+        if (each := linked.pop()) and each.__traceback__:
+            each.__traceback__ = None
+            linked += each.__cause__, each.__context__, *getattr(each, "exceptions", ())
+    return error_to_wire(error)
 
 
 def parse_request(action: Json, payload: Json) -> r.Request[Any]:

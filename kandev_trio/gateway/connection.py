@@ -8,7 +8,7 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from trio.lowlevel import enable_ki_protection
 
 from kandev_trio.backend.subscriptions import Cursor
-from kandev_trio.gateway.api import AskAgain, Caller, parse_request
+from kandev_trio.gateway.api import AskAgain, Caller, parse_request, refusal
 from kandev_trio.protocol import codec, limits
 from kandev_trio.protocol import requests as r
 from kandev_trio.protocol.errors import InvalidRequest, KandevError, error_to_wire
@@ -108,7 +108,7 @@ class Connection:
                 elif not self._subscribe(frame, request, replies):
                     await self._answer(frame, request)
             except KandevError as error:
-                self._reply(frame, "error", error_to_wire(error))
+                self._reply(frame, "error", refusal(error))
 
     def _reply(self, frame: dict[str, Json], kind: str, payload: Any) -> None:
         frame_id, action = (_scalar(frame.get(key)) for key in ("id", "action"))
@@ -123,7 +123,7 @@ class Connection:
         except AskAgain:
             pass  # The close code says so.
         except KandevError as error:
-            self._reply(frame, "error", error_to_wire(error))
+            self._reply(frame, "error", refusal(error))
         if in_effect is not None:  # It may have been refused.
             in_effect.set()
 

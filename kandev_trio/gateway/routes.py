@@ -1,6 +1,7 @@
 """The HTTP routes, and the console's static files, which like `/health` need no token."""
 
 import hashlib
+from contextlib import aclosing
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,11 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route, WebSocketRoute
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocket
 from trio.lowlevel import enable_ki_protection
 
-from kandev_trio.gateway.api import Caller, parse_request
+from kandev_trio.gateway.api import Caller, parse_request, refusal
 from kandev_trio.gateway.auth import SUBPROTOCOL, TICKET_PATH, guarded
 from kandev_trio.gateway.connection import Connection
 from kandev_trio.protocol import codec, limits
@@ -101,14 +102,25 @@ async def credential(request: Request) -> Response:
     return _json({"token": _caller(request).endpoint.token})
 
 
-async def action(request: Request) -> Response:
+async def _refuse_body(scope: Scope, receive: Receive, send: Send) -> None:
+    """Answer at once, but end only with the body: a reset would cost the client that answer."""
+    answer = _json(error_to_wire(InvalidRequest("the body exceeds the limit of 32 MiB")), 413)
+    await send({"type": "http.response.start", "status": 413, "headers": answer.raw_headers})
+    await send({"type": "http.response.body", "body": answer.body, "more_body": True})
+    while (await receive()).get("more_body"):
+        pass
+    await send({"type": "http.response.body"})
+
+
+async def action(request: Request) -> ASGIApp:
+    if int(request.headers.get("content-length", 0)) > limits.FRAME_BYTES:
+        return _refuse_body
     body = bytearray()
-    async for data in request.stream():
-        # The excess is read and dropped: a client that is still sending would never see the answer.
-        if len(body) <= limits.FRAME_BYTES:
+    async with aclosing(request.stream()) as pieces:
+        async for data in pieces:
             body += data
-    if len(body) > limits.FRAME_BYTES:
-        return _json(error_to_wire(InvalidRequest("the body exceeds the limit of 32 MiB")), 413)
+            if len(body) > limits.FRAME_BYTES:
+                return _refuse_body
     try:
         payload = orjson.loads(body.strip() or b"{}")
     except orjson.JSONDecodeError as error:
@@ -154,7 +166,7 @@ async def _cancel_on_disconnect(request: Request, scope: trio.CancelScope) -> No
 
 
 async def _on_error(request: Request, error: KandevError) -> Response:
-    return _json(error_to_wire(error), _STATUSES.get(error.code, 500))
+    return _json(refusal(error), _STATUSES.get(error.code, 500))
 
 
 async def _on_bad_route(request: Request, error: HTTPException) -> Response:

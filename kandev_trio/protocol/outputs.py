@@ -17,7 +17,7 @@ from kandev_trio.protocol import codec, limits
 from kandev_trio.protocol.errors import InvalidRequest
 from kandev_trio.protocol.info import TurnInfo
 from kandev_trio.protocol.validation import check_size, shorten
-from kandev_trio.protocol.values import Json
+from kandev_trio.protocol.values import TOO_DEEP, Json, freeze
 
 if TYPE_CHECKING:
     from jsonschema import ValidationError
@@ -80,9 +80,12 @@ def check_shape(schema: Json, what: str) -> None:
     if not isinstance(schema, Mapping):
         raise InvalidRequest(f"{what} must be a JSON Schema, which is an object")
     try:
-        check_size(len(codec.encode(schema)), what, limits.MIB)
+        encoded = codec.encode(freeze(schema))  # As a request carries it.
     except TypeError as error:
         raise InvalidRequest(f"{what} is not JSON: {error}") from None
+    check_size(len(encoded), what, limits.MIB)
+    if codec.encode(TOO_DEEP) in encoded:
+        raise InvalidRequest(f"{what} is nested too deeply: over {limits.JSON_DEPTH} levels")
 
 
 def check_schema(schema: Json, what: str = "output_schema") -> None:

@@ -1,6 +1,7 @@
 """What a prompt is made of, and how large it may be."""
 
 import base64
+from collections.abc import Iterable, Iterator
 
 from kandev_trio.protocol import limits
 from kandev_trio.protocol.errors import InvalidRequest
@@ -62,6 +63,15 @@ def check_prompt(text: str, attachments: tuple[Attachment, ...]) -> None:
         raise InvalidRequest(
             f"the prompt and its attachments have {size:,} bytes; the limit is 20 MiB"
         )
+
+
+def within_limit(attachments: Iterable[Attachment]) -> Iterator[Attachment]:
+    """Pass on attachments as they are read, and raise InvalidRequest once they are too large."""
+    size = 0
+    for attachment in attachments:
+        if (size := size + attachment.size) > limits.PROMPT_WITH_ATTACHMENTS_BYTES:
+            raise InvalidRequest("the attachments are too large; the limit is 20 MiB")
+        yield attachment
 
 
 def _check_attachment(attachment: Attachment, what: str) -> None:

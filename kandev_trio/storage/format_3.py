@@ -14,6 +14,13 @@ from kandev_trio.protocol.values import Json
 
 _SEQ_BITS = 40
 _NEVER = 1e18
+IS_MILESTONE = """(
+    type IN ('turn.queued', 'turn.started', 'turn.ended')
+    OR type IN ('permission.requested', 'permission.resolved')
+    OR type = 'tool.updated'
+        AND ifnull(json_extract(CAST(body AS TEXT), '$.payload.kind'), 'edit') = 'edit'
+)"""
+"""The few events that a summary needs. An update with no payload may complete an edit."""
 _SETTINGS = (
     "permissions",
     "model",
@@ -77,6 +84,7 @@ def migrate(connection: sqlite3.Connection) -> None:
         connection.execute(update, (orjson.dumps(turn), number))
     connection.execute("DROP INDEX broken_turns")
     connection.execute("CREATE INDEX turns_to_resume ON turns (session) WHERE awaits_resume")
+    connection.execute(f"CREATE INDEX milestones ON events (place) WHERE {IS_MILESTONE}")
 
 
 def _latest_task(connection: sqlite3.Connection, key: int) -> str | None:

@@ -1,6 +1,6 @@
 """One session's events: append, commit, then wake the readers. Each reader is only a cursor."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import orjson
@@ -9,15 +9,19 @@ import trio
 from kandev_trio.protocol import limits
 from kandev_trio.protocol.answer import Said
 from kandev_trio.protocol.errors import NoSuchSession
-from kandev_trio.protocol.events import MessageChunk, TurnEnded
+from kandev_trio.protocol.events import MessageChunk, TurnEnded, TurnStarted
 from kandev_trio.protocol.records import TurnRecord
+from kandev_trio.protocol.values import Json
 from kandev_trio.session.draft import Appended
+from kandev_trio.storage.format_3 import IS_MILESTONE
 from kandev_trio.storage.formats import SEQ_BITS
 from kandev_trio.storage.store import Store, Transaction
 from kandev_trio.support.tasks import Changes
 
 _PAGE_EVENTS = 2000
 _PAGE_BYTES = 256 * limits.KIB
+_ALL = "events WHERE place > ? AND place <= ?"
+_MILESTONES = f"events INDEXED BY milestones WHERE {IS_MILESTONE} AND place > ? AND place <= ?"
 
 Body = bytes | bytearray
 """An event as JSON. It is encoded once, and these bytes go into SQLite and on to clients."""
@@ -35,10 +39,10 @@ class Journal:
 
     def __init__(self, store: Store, key: int, session_id: str) -> None:
         self._store = store
-        self._first, self._last = places(key)
+        self._first, end = places(key)
         self._session_id = session_id
         sql = "SELECT max(place) FROM events WHERE place BETWEEN ? AND ?"
-        ((last,),) = store.query(sql, self._first, self._last)
+        ((last,),) = store.query(sql, self._first, end)
         self.last_seq: int = last - self._first if last else 0
         self.grew = Changes()
         self._removed = False
@@ -53,40 +57,66 @@ class Journal:
 
     def page(self, after: int) -> Sequence[Body]:
         """The next events, as they were encoded: a bounded amount, but at least one if any."""
-        if self._removed:
-            raise NoSuchSession(f"session {self._session_id} has been removed")
+        self._check_exists()
         if after >= self.last_seq:
             return []
         if after + len(self._newest) == self.last_seq:
             return self._newest
-        page: list[bytes] = []
-        size = 0
-        sql = "SELECT body FROM events WHERE place > ? AND place <= ? ORDER BY place LIMIT ?"
-        with self._store.cursor(sql, self._first + after, self._last, _PAGE_EVENTS) as rows:
-            for (body,) in rows:
-                size += len(body)
-                if page and size > _PAGE_BYTES:
-                    break
-                page.append(body)
-        return page
+        return self._select(_ALL, after, self.last_seq)
+
+    async def read(
+        self, see: Callable[[list[Json]], None], after: int, until: int, *, milestones: bool = False
+    ) -> None:
+        """Give `see` the events between two numbers, a page at a time; or only the milestones."""
+        while page := self._select(_MILESTONES if milestones else _ALL, after, until):
+            see(events := [orjson.loads(body) for body in page])
+            after = events[-1]["seq"]
+            await trio.lowlevel.checkpoint()
 
     async def said_in(self, turn: TurnRecord, until_seq: int) -> Said:
-        """What the agent said in a turn, up to an event. It is read a page at a time."""
-        said, after = Said(), turn.info.first_seq
-        while after < until_seq:
-            page = self.page(after)[: until_seq - after]
-            after += len(page)
-            events = [event for event in map(orjson.loads, page) if event["turn_id"] == turn.id]
-            said.hear(event for event in events if event["type"] == MessageChunk.type)
-            if events and events[-1]["type"] == TurnEnded.type:
-                break
-            await trio.lowlevel.checkpoint()
+        """What the agent said in a turn, up to an event."""
+        said = Said()
+
+        def hear(events: list[Json]) -> None:
+            its_own = (event for event in events if event["turn_id"] == turn.id)
+            said.hear(event for event in its_own if event["type"] == MessageChunk.type)
+
+        # Pass over the turns that ran while it was queued, and those after it.
+        after, has_started = turn.info.first_seq, False
+        sql = f"SELECT seq, type, turn FROM {_MILESTONES} AND type IN (?, ?) ORDER BY place"
+        kinds = TurnStarted.type, TurnEnded.type
+        with self._store.cursor(sql, self._first + after, self._first + until_seq, *kinds) as rows:
+            for seq, kind, number in rows:
+                if number == turn.number and kind == TurnEnded.type:
+                    until_seq = seq
+                    break
+                has_started |= number == turn.number
+                if kind == TurnEnded.type and not has_started:
+                    after = seq
+        await self.read(hear, after, until_seq)
         return said
 
     def mark_removed(self) -> None:
         """Make every reader raise NoSuchSession. The reclaimer deletes the events later."""
         self._removed = True
         self.grew.notify()
+
+    def _check_exists(self) -> None:
+        if self._removed:
+            raise NoSuchSession(f"session {self._session_id} has been removed")
+
+    def _select(self, source: str, after: int, until: int) -> list[bytes]:
+        self._check_exists()
+        page: list[bytes] = []
+        size = 0
+        sql = f"SELECT body FROM {source} ORDER BY place LIMIT {_PAGE_EVENTS}"
+        with self._store.cursor(sql, self._first + after, self._first + until) as rows:
+            for (body,) in rows:
+                size += len(body)
+                if page and size > _PAGE_BYTES:
+                    break
+                page.append(body)
+        return page
 
     def _rows(self, batch: Appended, at: str) -> list[tuple[int, int | None, str, bytearray]]:
         number, turn_id = (batch.turn.number, batch.turn.id) if batch.turn else (None, None)

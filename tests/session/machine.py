@@ -16,6 +16,7 @@ from kandev_trio.backend.digest import Digest
 from kandev_trio.protocol import codec, link
 from kandev_trio.protocol import events as e
 from kandev_trio.protocol.agent import Agent
+from kandev_trio.protocol.answer import LastAnswer
 from kandev_trio.protocol.config import Config
 from kandev_trio.protocol.link import Fault, Stage
 from kandev_trio.protocol.packets import Packet
@@ -274,10 +275,11 @@ class Driver:
 
     @property
     def history(self):
-        digest = Digest(self.state.record.cwd)
+        digest, answer = Digest(self.state.record.cwd), LastAnswer()
         for (body,) in self._store.query("SELECT body FROM events ORDER BY place"):
             digest.see(orjson.loads(body))
-        return digest.history
+            answer.see(orjson.loads(body))
+        return evolve(digest.history, last_answer=answer.text)
 
     @property
     def ends(self):

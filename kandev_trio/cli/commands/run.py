@@ -25,13 +25,13 @@ from kandev_trio.cli.options import Duration, complete_session, format_or_result
 from kandev_trio.cli.render import advice, describe
 from kandev_trio.cli.render.screen import Screen
 from kandev_trio.cli.runner import verb
-from kandev_trio.protocol import limits, outputs
+from kandev_trio.protocol import codec, limits, outputs
 from kandev_trio.protocol import requests as r
 from kandev_trio.protocol.errors import InvalidRequest, NoSuchSession, RuntimeUnavailable
 from kandev_trio.protocol.info import RUNTIME_UNAVAILABLE, SessionInfo
 from kandev_trio.protocol.outcome import Cause, SessionState
-from kandev_trio.protocol.prompts import Attachment
-from kandev_trio.protocol.validation import check_count, check_shell_command
+from kandev_trio.protocol.prompts import Attachment, within_limit
+from kandev_trio.protocol.validation import check_count, check_shell_command, check_size
 from kandev_trio.protocol.values import Json, evolve
 from kandev_trio.support.files import decode_text, read_attachment, read_stdin_attachment
 from kandev_trio.support.home import Home
@@ -106,6 +106,8 @@ def run(home: Home, **given: Unpack[_Arguments]) -> int | None:
     _check_usage(given)
     session = session_flags.read_session_flags(given)
     prompt = _read_request(given)
+    if not given["standalone"]:
+        _check_fits_a_frame(prompt)
     flags = _RunFlags(given["name"], given["latest"], session, prompt, given["detach"])
     stdin_was_read = "-" in (given["prompt"], *given["attach"])
     if not stdin_was_read:
@@ -150,7 +152,7 @@ def _check_usage(given: _Arguments) -> None:
 def _read_request(given: _Arguments) -> r.SendPrompt:
     return r.SendPrompt(
         session_id="",
-        attachments=tuple(map(_read_attachment, given["attach"])),
+        attachments=tuple(within_limit(map(_read_attachment, given["attach"]))),
         output_schema=given["output_schema"] and _read_schema(given["output_schema"]),
         prompt=_read_prompt(given["prompt"]),
         timeout=given["timeout"],
@@ -159,6 +161,12 @@ def _read_request(given: _Arguments) -> r.SendPrompt:
         interrupt=given["interrupt"],
         env=r.sendable_environment(os.environ),
     )
+
+
+def _check_fits_a_frame(prompt: r.SendPrompt) -> None:
+    """The connection would refuse it too, but only after its session has been made or changed."""
+    size = len(codec.encode_request(prompt)) + limits.KIB  # With the ids that are yet to come.
+    check_size(size, "the request, with its control characters escaped,", limits.FRAME_BYTES)
 
 
 def _read_attachment(argument: str) -> Attachment:

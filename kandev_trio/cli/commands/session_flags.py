@@ -32,7 +32,6 @@ from kandev_trio.protocol.errors import InvalidRequest
 from kandev_trio.protocol.info import SessionInfo
 from kandev_trio.protocol.rules import PATH_KINDS, parse_rule, sift_allow_rules
 from kandev_trio.protocol.settings import SETTINGS, Policy, SettingChanges
-from kandev_trio.protocol.validation import check_size
 from kandev_trio.protocol.values import Json, evolve
 from kandev_trio.support.files import read_text
 from kandev_trio.support.home import Home
@@ -270,29 +269,31 @@ def _split_command(typed: str, machine: str | None) -> tuple[str, ...]:
 
 def read_json(path: Path) -> Json:
     """Read a file of JSON, which may have comments and trailing commas."""
-    source = read_text(path)
-    try:
-        return orjson.loads(source)
-    except orjson.JSONDecodeError:  # json5 is too slow for a large file that does not need it.
-        return _parse_commented_json(source, path)
-
-
-def _parse_commented_json(source: str, path: Path) -> Json:
     import json
 
-    import json5
+    import pyjson5
 
-    check_size(len(source), str(path), limits.MCP_SERVERS_BYTES)
+    source = read_text(path)
     try:
-        # Through JSON again, because json5 leaves an escaped surrogate pair in two halves.
-        return orjson.loads(json.dumps(json5.loads(source)))
-    except RecursionError:
+        # Through JSON again, which has no NaN, and no integer that we could not send.
+        return orjson.loads(json.dumps(pyjson5.decode(source, maxdepth=limits.JSON_DEPTH)))
+    except pyjson5.Json5NestingTooDeep:
         raise InvalidRequest(f"{path}: not valid JSON: nested too deeply") from None
+    except pyjson5.Json5DecoderException as error:
+        raise InvalidRequest(f"{path}{_explain_json5(error.message or '', source)}") from None
     except ValueError as error:
-        if found := re.fullmatch(r"<string>:(\d+) (.*) at column (\d+)", str(error), re.S):
-            place = f"{path}, line {found[1]}, column {found[3]}"
-            raise InvalidRequest(f"{place}: not valid JSON: {found[2]}") from None
         raise InvalidRequest(f"{path}: not valid JSON: {error}") from None
+
+
+def _explain_json5(message: str, source: str) -> str:
+    """Put "Expected b'comma' or U+007d near 18" into a person's terms."""
+    place = ""
+    if found := re.search(r"( starting)? near (\d+)", message):
+        before = source[: max(0, int(found[2]) - 1)].split("\n")
+        place = f", line {len(before)}, column {len(before[-1]) + 1}"
+        message = re.sub(r"\bb'([^']*)'", r"\1", message.replace(found[0], ""))
+    message = re.sub(r"U\+([0-9a-f]+)", lambda code: repr(chr(int(code[1], 16))), message)
+    return f"{place}: not valid JSON: {message}"
 
 
 async def repository_of(folder: str) -> trio.Path | None:

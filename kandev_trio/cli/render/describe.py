@@ -370,15 +370,15 @@ def tool(title: str, payload: p.Payload | None) -> str:
 
 
 def diffs(changes: Iterable[p.Diff]) -> list[Line]:
-    import difflib  # `ls` imports this module, and shows no diff.
+    from kandev_trio.cli.render.patch import hunks  # Slow to import, and seldom needed.
 
     lines: list[Line] = []
     for change in changes:
         old, new = (change.old_text or "").splitlines(), change.new_text.splitlines()
         source = "/dev/null" if change.old_text is None else change.path
-        patch = difflib.unified_diff(old, new, source, change.path, lineterm="")
-        for number, line in enumerate(patch):
-            lines.append((line, "bold" if number < 2 else DIFF_STYLES.get(line[:1])))
+        if old != new:
+            lines += [(f"--- {source}", "bold"), (f"+++ {change.path}", "bold")]
+            lines += [(line, DIFF_STYLES.get(line[:1])) for line in hunks(old, new)]
     return lines
 
 
