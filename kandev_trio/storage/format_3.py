@@ -14,9 +14,10 @@ from kandev_trio.protocol.values import Json
 
 _SEQ_BITS = 40
 _NEVER = 1e18
+# Not with IN, for which SQLite would build a table at every insert.
 IS_MILESTONE = """(
-    type IN ('turn.queued', 'turn.started', 'turn.ended')
-    OR type IN ('permission.requested', 'permission.resolved')
+    type = 'turn.queued' OR type = 'turn.started' OR type = 'turn.ended'
+    OR type = 'permission.requested' OR type = 'permission.resolved'
     OR type = 'tool.updated'
         AND ifnull(json_extract(CAST(body AS TEXT), '$.payload.kind'), 'edit') = 'edit'
 )"""
