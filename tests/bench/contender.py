@@ -9,6 +9,7 @@ import tempfile
 import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from types import MappingProxyType
 
 import psutil
 
@@ -34,6 +35,7 @@ class Contender:
     """A subclass has `start()`, `session()`, and `turn(session, prompt, stall)` -> Recording."""
 
     name = ""
+    repeats = MappingProxyType({})  # For `Recording.doubled`.
 
     def __enter__(self):
         self.folder = Path(tempfile.mkdtemp(prefix="bench-")).resolve()

@@ -41,32 +41,37 @@ def _timed(work, *arguments):
     return time.perf_counter() - began
 
 
-def _lost(contender, recording, sent, kind):
-    """For us, an event that is not in the journal is lost too."""
-    kept = recording.delivered
+def _faults(name, contender, recording, sent, kind):
+    """The events that were lost, and those that came twice. For us, the journal counts too."""
+    copies = [recording]
     if isinstance(contender, Ours):
-        kept = min(kept, Recording(pieces=[(0, b"".join(contender.stored(kind)))]).delivered)
-    return sent - kept
+        stored = b"".join(contender.stored(kind, last_turn_only=True))
+        copies.append(Recording(pieces=[(0, stored)]))
+    return {
+        f"{name} lost": sent - min(each.delivered for each in copies),
+        f"{name} doubled": max(each.doubled(contender.repeats) for each in copies),
+    }
 
 
 def chunks(contender):
     contender.start()
     recording = contender.turn(_warm_session(contender), f"chunks {CHUNKS}")
-    lost = _lost(contender, recording, CHUNKS, "message.chunk")
-    return {"chunks": recording.delivered / recording.seconds, "chunks lost": lost}
+    faults = _faults("chunks", contender, recording, CHUNKS, "message.chunk")
+    return {"chunks": recording.delivered / recording.seconds, **faults}
 
 
 def tools(contender):
     contender.start()
     recording = contender.turn(_warm_session(contender), f"tools {TOOL_CALLS}")
-    lost = _lost(contender, recording, 2 * TOOL_CALLS, "tool.updated")
-    return {"tools": recording.delivered / recording.seconds, "tools lost": lost}
+    faults = _faults("tools", contender, recording, 2 * TOOL_CALLS, "tool.updated")
+    return {"tools": recording.delivered / recording.seconds, **faults}
 
 
 def latency(contender):
     contender.start()
-    latencies = contender.turn(_warm_session(contender), f"paced {PACED_CHUNKS} 2000").latencies_ms
-    return {"latency": median(latencies), "latency lost": PACED_CHUNKS - len(latencies)}
+    recording = contender.turn(_warm_session(contender), f"paced {PACED_CHUNKS} 2000")
+    faults = _faults("latency", contender, recording, PACED_CHUNKS, "message.chunk")
+    return {"latency": median(recording.latencies_ms), **faults}
 
 
 def _in_turns(repeats, works):
@@ -104,8 +109,8 @@ def stall(contender):
         while not turn.done():
             peak = max(peak, resident_mib(contender.own_processes()))
             time.sleep(0.1)
-    lost = _lost(contender, turn.result(), STALL_CHUNKS, "message.chunk")
-    return {"stall": peak - before, "stall lost": lost}
+    faults = _faults("stall", contender, turn.result(), STALL_CHUNKS, "message.chunk")
+    return {"stall": peak - before, **faults}
 
 
 def _hang(ours, session):

@@ -7,6 +7,7 @@ import sys
 import tempfile
 from contextlib import closing
 from pathlib import Path
+from types import MappingProxyType
 from urllib.parse import urlsplit
 
 from tests.bench.contender import AGENT, AGENT_LINE, HERE, Contender, wait_for
@@ -19,6 +20,7 @@ ENDED = b'"turn.ended"'
 class Ours(Contender):
     name = "kandev-trio"
     tree = HERE.parent.parent
+    repeats = MappingProxyType({"a": 2, "b": 1, "c": 1, "p": 1})  # Both updates have the title.
 
     def __enter__(self):
         super().__enter__()
@@ -73,11 +75,14 @@ class Ours(Contender):
     def first_answer(self):
         return self.command("chunks 1")
 
-    def stored(self, kind):
+    def stored(self, kind, *, last_turn_only=False):
         """One at a time: a flood leaves millions."""
         uri = f"{(self.home / 'state.db').as_uri()}?mode=ro"
         with closing(sqlite3.connect(uri, uri=True)) as database:
-            for (body,) in database.execute("SELECT body FROM events WHERE type = ?", (kind,)):
+            sql = "SELECT body FROM events WHERE type = ?"
+            if last_turn_only:
+                sql += " AND turn = (SELECT max(number) FROM turns)"
+            for (body,) in database.execute(sql, (kind,)):
                 yield body
 
 

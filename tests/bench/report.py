@@ -5,6 +5,7 @@ from statistics import median
 from xml.sax.saxutils import escape
 
 OURS = "kandev-trio"
+FAULTS = (" lost", " doubled")
 TITLES = {
     "chunks": "Message chunks a second",
     "tools": "Tool updates a second",
@@ -76,8 +77,11 @@ def medians(results, key):
     return {name: median(rounds.values()) for name, rounds in _rounds(results, key).items()}
 
 
-def _worst_losses(results, key):
-    return {name: max(lost.values()) for name, lost in _rounds(results, f"{key} lost").items()}
+def _worst_faults(results, key, name):
+    """What to put behind a figure, such as " (3 lost)"."""
+    counts = {it: max(_rounds(results, key + it)[name].values(), default=0) for it in FAULTS}
+    faults = ", ".join(f"{count:,}{fault}" for fault, count in counts.items() if count)
+    return faults and f" ({faults})"
 
 
 def _figure(number):
@@ -99,8 +103,7 @@ def table(results):
     names, rows = list(dict.fromkeys(result["contender"] for result in results)), []
     for key, title in TITLES.items():
         if cells := {name: _figure(number) for name, number in medians(results, key).items()}:
-            for name, lost in _worst_losses(results, key).items():
-                cells[name] += f" ({lost:,} lost)" if lost else ""
+            cells = {name: it + _worst_faults(results, key, name) for name, it in cells.items()}
             rows.append([title, *(cells.get(name, "") for name in names)])
     return _markdown(["Measure", *names], rows)
 
@@ -127,11 +130,10 @@ def chart(results):
     for key in keys:
         y += 24
         shapes.append(f'<text x="16" y="{y}" font-weight="bold">{TITLES[key]}</text>')
-        losses = _worst_losses(results, key)
         for name, number in sorted(medians(results, key).items(), key=lambda bar: -bar[1]):
             y += 24
             width, colour = 390 * number / longest, "#0969da" if name == OURS else "#afb8c1"
-            label = _figure(number) + (f" ({losses[name]:,} lost)" if losses[name] else "")
+            label = _figure(number) + _worst_faults(results, key, name)
             shapes += [
                 f'<text x="136" y="{y}" text-anchor="end">{escape(name)}</text>',
                 f'<rect x="144" y="{y - 13}" width="{width:.1f}" height="17" fill="{colour}"/>',

@@ -102,9 +102,9 @@ def take(measure, kind):
 
 
 def has_failed(result):
-    """A peer's loss is a figure, but one of ours is a broken promise."""
-    losses = (count for key, count in result["figures"].items() if key.endswith(" lost"))
-    return "error" in result or (result["contender"] == Ours.name and any(losses))
+    """A peer's lost or doubled event is a figure, but one of ours is a broken promise."""
+    faults = (count for key, count in result["figures"].items() if key.endswith(report.FAULTS))
+    return "error" in result or (result["contender"] == Ours.name and any(faults))
 
 
 def main():
@@ -125,7 +125,7 @@ def main():
     print(report.table(results), report.ratios(results), sep="\n\n")
     once = f", and one round of {', '.join(options.once)}" if options.once else ""
     print(
-        f"\nMedians of {options.rounds}{once}; losses are the worst round's. "
+        f"\nMedians of {options.rounds}{once}; faults are the worst round's. "
         f"{os.cpu_count()} cores, {platform.system()} {platform.machine()}, "
         f"Python {platform.python_version()}, load average {load:.1f} at the start. "
         f"It took {(time.monotonic() - began) / 60:.1f} minutes."
@@ -133,7 +133,9 @@ def main():
     if options.chart:
         options.chart.write_text(report.chart(results))
     if failed := [report.progress(result) for result in results if has_failed(result)]:
-        sys.exit("\n".join(["These gave no figures, or kandev-trio lost something:", *failed]))
+        sys.exit(
+            "\n".join(["These gave no figures, or kandev-trio lost or doubled something:", *failed])
+        )
 
 
 if __name__ == "__main__":

@@ -6,13 +6,15 @@ import re
 import socket
 import struct
 import time
+from collections import Counter, defaultdict
 from contextlib import closing
 from dataclasses import dataclass, field
+from statistics import mode
 
 PATIENCE_SECONDS = 120
 # A peer may drop a turn's end along with its events.
 SILENCE_SECONDS = 10
-_MARKER = re.compile(rb"@[abc]\d{8}")
+_MARKER = re.compile(rb"@[abcp]\d{8}")
 _STAMP = re.compile(rb"@p\d{8}:(\d+);")
 
 
@@ -48,6 +50,17 @@ class Recording:
     @property
     def delivered(self):
         return len(set(_MARKER.findall(self.data)))
+
+    def doubled(self, repeats):
+        """How many markers came too often. `repeats` has the right count for each kind's letter.
+
+        Without one, the kind's most common count is taken, since an event may repeat its text.
+        """
+        counts = defaultdict(list)
+        for marker, count in Counter(_MARKER.findall(self.data)).items():
+            counts[chr(marker[1])].append(count)
+        right = {kind: repeats.get(kind) or mode(each) for kind, each in counts.items()}
+        return sum(count > right[kind] for kind, each in counts.items() for count in each)
 
     @property
     def latencies_ms(self):
