@@ -154,6 +154,7 @@ async def test_a_prompt_that_cannot_be_sent_is_refused_before_anything_is_made(w
     (deep := world.folder / "deep").write_text('{"properties": {"a": ' * 55 + "{}" + "}}" * 55)
     for flags, cause in ((("--attach", log), "32 MiB"), (("--output-schema", deep), "too deeply")):
         refused = await world.cli("run", "--agent", "demo", "--worktree", *flags, "hi")
-        assert (refused.status, cause in refused.err) == (2, True)
+        assert refused.status == 2
+        assert cause in refused.err
     assert not git(world.work, "branch", "--list", "kandev-trio/*")
     assert not (world.home / "state.db").exists()

@@ -22,7 +22,7 @@ PURE = ("session", "permissions", "agents", "protocol")
 PURE_MAY_IMPORT = (
     "attrs base64 cattrs collections contextlib dataclasses datetime enum fnmatch functools io "
     "itertools json jsonschema kandev_trio math operator orjson pathlib pathspec posixpath re "
-    "pydantic_core referencing shlex sys tomllib types typing typing_extensions urllib "
+    "pydantic_core referencing shlex sys threading tomllib types typing typing_extensions urllib "
     "zoneinfo"
 )
 FILES = {

@@ -3,9 +3,10 @@
 So a value can be handed to any task, or to a user, and nobody needs to ask who owns it.
 """
 
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from enum import EnumType
-from functools import cache
+from functools import cache, partial
 from operator import attrgetter
 from types import UnionType
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast, dataclass_transform, get_args
@@ -119,18 +120,45 @@ def _repr(self: object) -> str:
     return f"{type(self).__name__}({', '.join(shown)})"
 
 
+_build = partial(
+    attrs.frozen,
+    slots=False,
+    kw_only=True,
+    eq=False,
+    repr=False,
+    auto_detect=False,
+    field_transformer=_freeze_fields,
+)
+_building = threading.RLock()
+
+
+class _Unbuilt:
+    """Stands in for an attribute that attrs will add to a class, and has it built on first use.
+
+    A command imports a hundred classes and uses a dozen. Building all took an eighth of its time.
+    """
+
+    def __init__(self, cls: type, name: str) -> None:
+        self._cls, self._name = cls, name
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        with _building:
+            if vars(self._cls)[self._name] is self:
+                # With no slots, attrs changes the class in place, and so replaces the stand-ins.
+                _build(self._cls)
+        built = getattr(self._cls, self._name)
+        return built if instance is None or not callable(built) else built.__get__(instance)
+
+
 @dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(attrs.field,))
 def value(cls: type[T]) -> type[T]:
     """Make `cls` a frozen attrs class whose containers, at any depth, are frozen too."""
-    # attrs would compile these three for each class. A command defines a hundred classes, and
-    # that would be an eighth of its time.
+    # attrs would compile these three for each class.
     for name, method in (("__eq__", _equals), ("__hash__", _hash), ("__repr__", _repr)):
         if name not in vars(cls):
             setattr(cls, name, method)
-    # With slots, attrs would also make each class twice.
-    cls = attrs.frozen(
-        cls, slots=False, kw_only=True, eq=False, repr=False, field_transformer=_freeze_fields
-    )
+    for name in ("__attrs_attrs__", "__init__", "__setattr__", "__delattr__"):
+        setattr(cls, name, _Unbuilt(cls, name))
     _frozen_types.add(cls)
     return cls
 

@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import subprocess
+import sys
 from collections.abc import Mapping
 from typing import Literal
 
@@ -128,3 +130,30 @@ class Progress:
 @pytest.mark.parametrize("now", [Starting(), Checking(attempt=2), None])
 def test_a_union_of_values_is_told_apart_by_a_literal_field(now):
     assert codec.decode(codec.encode(Progress(now=now)), Progress).now == now
+
+
+@pytest.mark.parametrize("first_use", ["subclass", "unpickle"])
+def test_a_class_is_frozen_however_it_is_first_used(first_use):
+    @value
+    class Fresh:
+        size: int = attrs.field(default=1)
+
+    if first_use == "subclass":
+        item = attrs.define(type("Wider", (Fresh,), {}))()
+    else:
+        item = Fresh.__new__(Fresh)
+    with pytest.raises(attrs.exceptions.FrozenInstanceError):
+        item.size = 2
+    assert Fresh().size == 1
+
+
+def test_a_command_builds_few_classes_as_it_starts_and_all_can_be_built():
+    program = """
+import attrs, kandev_trio.cli.commands.run
+from kandev_trio.protocol.values import _frozen_types
+declared = lambda: [cls for cls in _frozen_types if "__attrs_attrs__" in vars(cls)]
+print(sum(isinstance(vars(cls)["__attrs_attrs__"], tuple) for cls in declared()))
+import kandev_trio.cli.daemon.serve, kandev_trio.agentctl.machine
+list(map(attrs.fields, declared()))
+"""
+    assert int(subprocess.check_output([sys.executable, "-c", program])) < 10
