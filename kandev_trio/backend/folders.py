@@ -23,6 +23,7 @@ from kandev_trio.session import folder, merges
 from kandev_trio.session.state import CheckingMerge, FolderUse
 from kandev_trio.support.tasks import background
 from kandev_trio.workspace.merging import Merge
+from kandev_trio.workspace.paths import resolve_each
 
 _HURRIED_SECONDS = 5
 _MEASURE_SECONDS = 30
@@ -36,7 +37,7 @@ def folder_of(boot: Boot, session: LiveSession) -> "Folder":
 
 
 class Folder:
-    """A plain folder on this machine. It is the person's own, so there is nothing to do."""
+    """A plain folder on this machine. It is the person's own, so there is little to do."""
 
     def __init__(self, boot: Boot, session: LiveSession) -> None:
         self._boot = boot
@@ -44,6 +45,10 @@ class Folder:
 
     async def prepare(self, runtime: AgentRuntime) -> None:
         """Make it ready for a turn there. Raises FaultError, InvalidRequest or LinkDown."""
+        # Rules are matched against real paths, so the session follows a project that has moved.
+        real = await resolve_each(folder.projects_paths(self._record), "/") or {}
+        if any(stored != now for stored, now in real.items()):
+            self._session.apply(folder.followed, real)
 
     async def bring_back_result(self, runtime: AgentRuntime) -> None:
         """Something has ended on that runtime. Bring its work back, if a link is up for that."""
@@ -80,6 +85,7 @@ class WorktreeFolder(Folder):
     """A git worktree of the session's own. It is checked out again if it is not whole."""
 
     async def prepare(self, runtime: AgentRuntime) -> None:
+        await super().prepare(runtime)
         try:
             await self.check_out()
             if not self._session.state.is_merging:

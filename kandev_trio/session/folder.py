@@ -4,7 +4,7 @@ A *private copy* is the agent's own repository, where it cannot use the person's
 worktree is then only a *mirror* of that copy, and `Worktree.synced` is what both last had.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from kandev_trio.agents.presets import recognise
 from kandev_trio.protocol.errors import InvalidRequest
@@ -80,6 +80,23 @@ def relocated(draft: Draft, record: SessionRecord) -> None:
     is_tied = conversation.id and recognise(conversation.known_as).keeps_first_folder
     if is_tied and draft.record.works_in != before:
         agent_process.leave_conversation(draft, with_recap=True)
+
+
+def followed(draft: Draft, real: Mapping[str, str]) -> None:
+    """The project has moved, and left a link. `real` says where its stored paths now lead."""
+    record = draft.record
+    if worktree := record.worktree:
+        repository, origin, git_dir = (real.get(it, it) for it in projects_paths(record))
+        worktree = evolve(worktree, repository=repository, origin=origin, git_dir=git_dir)
+        relocated(draft, evolve(record, worktree=worktree))
+    else:
+        relocated(draft, evolve(record, cwd=real.get(record.cwd, record.cwd)))
+
+
+def projects_paths(record: SessionRecord) -> tuple[str, ...]:
+    """The stored paths that lie in the person's project."""
+    worktree = record.worktree
+    return (worktree.repository, worktree.origin, worktree.git_dir) if worktree else (record.cwd,)
 
 
 def located(draft: Draft, there: RemotePaths) -> None:

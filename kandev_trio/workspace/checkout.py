@@ -8,17 +8,22 @@ needs the repository to itself, and `fill` runs filters and hooks, which may han
 import os
 import re
 import shutil
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from kandev_trio.protocol.records import Worktree
-from kandev_trio.workspace import links, work
+from kandev_trio.workspace import links, strays, work
 from kandev_trio.workspace.git import Git, GitFailed, on_thread, shown
 from kandev_trio.workspace.links import UNFINISHED, Links
 
 _INCLUDE_FILE = ".worktreeinclude"
 _MOST_WARNINGS = 10
+_RUNS_OTHER_CODE = (
+    "would run the code in your checkout, not the session's. Make a virtual environment with "
+    "--setup, such as `uv sync` or `python3 -m venv .venv && .venv/bin/pip install -e .`"
+)
 # In UTF-16, or with CR alone between its lines, that file would silently match nothing.
 _UNREADABLE = re.compile(rb"\0|\r[^\r\n]")
 
@@ -38,6 +43,7 @@ async def attach(git: Git, worktree: Worktree, found: Links) -> None:
         await on_thread(copy, source / "modules", admin / "modules")
     if former := await on_thread(links.folder_of, source):
         await _attach_submodules(git, admin, former, folder)
+    await on_thread(_share_git_crypt_keys, Path(worktree.repository), found.repository, admin)
     await on_thread(links.tie, folder, admin)
     await on_thread(links.delete, links.staging(worktree))
 
@@ -74,6 +80,14 @@ async def _register(git: Git, worktree: Worktree, found: Links) -> Path:
         how = ["-b", worktree.branch, str(place), start or worktree.base]
     await git.text(found.repository, "worktree", "add", "--quiet", "--no-checkout", *how)
     return Path(await git.text(place, "rev-parse", "--absolute-git-dir"))
+
+
+def _share_git_crypt_keys(checkout: Path, common: Path, admin: Path) -> None:
+    """git-crypt looks in each checkout's own git folder. Through a link, its `lock` covers ours."""
+    folders = (links.follow(checkout / ".git") or checkout / ".git", common)
+    keys = next((it / "git-crypt" for it in folders if (it / "git-crypt").is_dir()), None)
+    if keys and not os.path.lexists(admin / "git-crypt"):
+        (admin / "git-crypt").symlink_to(os.path.relpath(keys.resolve(), admin.resolve()))
 
 
 async def _attach_submodules(git: Git, admin: Path, former: Path, folder: Path) -> None:
@@ -113,7 +127,8 @@ async def with_users_hooks(git: Git, worktree: Worktree, checkout: Path) -> Git:
     A relative `core.hooksPath` may name an ignored folder, as husky's does, which a worktree lacks.
     And if it names a tracked one, the agent's edits there are not to be run.
     """
-    _, setting = await git.ask(checkout, "config", "-z", "--type=path", "--get", "core.hooksPath")
+    asking = ("config", "-z", "--type=path", "--get", "core.hooksPath")
+    _, setting = await git.in_git_folders().ask(checkout, *asking)
     is_mirror = worktree.synced is not None
     if len(setting) == 1 and (is_mirror or await on_thread((checkout / setting[0]).exists)):
         return git.with_settings({"core.hooksPath": str(checkout / setting[0])})
@@ -168,13 +183,31 @@ async def _try_to_copy(git: Git, source: Path, folder: Path) -> list[tuple[str, 
     if _UNREADABLE.search(await on_thread((source / _INCLUDE_FILE).read_bytes)):
         raise GitFailed("git cannot read it, so save it as UTF-8 with LF or CRLF line ends")
     names = await included_files(git, source, source)
+    environments = await on_thread(_python_environments, source, names)
+    names = strays.without(environments, names)
     obstacles = await on_thread(lambda: {name: _obstacle(source, folder, name) for name in names})
     clear = [name for name in names if not obstacles[name]]
     # The worktree's `.gitignore` may be older, and a secret must not become part of the work.
     ignored = set(await _ignored(git, folder, clear))
     obstacles |= {name: "the worktree does not ignore it" for name in clear if name not in ignored}
     obstacles |= await on_thread(_copy_files, source, folder, sorted(ignored))
-    return [(name, why) for name, why in obstacles.items() if why]
+    left_out = dict.fromkeys(environments, f"it {_RUNS_OTHER_CODE}") | obstacles
+    return [(name, why) for name, why in left_out.items() if why]
+
+
+def environment_warnings(source: Path, env: Mapping[str, str]) -> tuple[str, ...]:
+    """Warn if the active environment has `source` installed in place, by `pip install -e`."""
+    if active := env.get("VIRTUAL_ENV") or env.get("CONDA_PREFIX"):
+        for record in Path(active).glob("lib/python*/site-packages/*/direct_url.json"):
+            text = record.read_text(errors="replace")
+            if '"editable"' in text and re.search(re.escape(source.as_uri()) + '["/]', text):
+                return (f"the active environment {active} {_RUNS_OTHER_CODE}",)
+    return ()
+
+
+def _python_environments(source: Path, names: list[str]) -> list[str]:
+    folders = strays.folders_of(names)
+    return strays.outermost(it for it in folders if strays.is_environment(source / it))
 
 
 async def _ignored(git: Git, folder: Path, names: list[str]) -> list[str]:

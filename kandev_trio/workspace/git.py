@@ -98,6 +98,13 @@ class Git:
         """Return a copy that finds no hooks in any folder."""
         return self.with_settings({"core.hooksPath": os.devnull})
 
+    def in_git_folders(self) -> "Git":
+        """Return a copy that may be run in a repository's git folder, as if that were named.
+
+        `safe.bareRepository` guards against one that a project holds among its files.
+        """
+        return self.with_settings({"safe.bareRepository": "all"})
+
     async def version(self) -> tuple[int, ...]:
         return tuple(map(int, re.findall(r"\d+", await self.text("/", "version"))[:2]))
 

@@ -47,6 +47,7 @@ async def check_way_is_clear(
 
 async def land(git: Git, folder: Path, checkout: Path | None, plan: MergePlan, also: str) -> None:
     """Take the three steps. `also` has further lines for `update-ref`, which go with the third."""
+    git = git.in_git_folders()  # With no checkout left, `folder` is a bare repository.
     if await work.tip_of(git, folder, plan.into) != plan.onto:
         raise Overtaken
     updates = f"update {HEADS}{plan.into} {plan.commit} {plan.onto}\n{also}"

@@ -204,7 +204,7 @@ class Merge:
         if intent and intent.plan and intent.is_landing:
             there = Path(intent.checkout) if intent.checkout else None
             repository = Path(self._worktree.git_dir)
-            if await landing.settle(self._git, repository, there, intent.plan):
+            if await landing.settle(self._git.in_git_folders(), repository, there, intent.plan):
                 return intent
         has_folder = await on_thread((self._folder / ".git").exists)
         if intent and has_folder:

@@ -11,7 +11,6 @@ from pathlib import Path
 from kandev_trio.workspace.git import Git, narrowed_to, on_thread
 
 CACHE_NAMES = frozenset({"node_modules", "__pycache__"})
-_CACHE_MARKS = ("pyvenv.cfg", "CACHEDIR.TAG", "conda-meta")
 
 
 async def among(git: Git, folder: Path, untracked: Sequence[str]) -> list[str]:
@@ -29,7 +28,13 @@ def is_cache(folder: Path) -> bool:
     """Whether a tool would simply make this folder again. It blocks."""
     if folder.is_symlink() or not folder.is_dir():
         return False
-    return folder.name in CACHE_NAMES or any(os.path.lexists(folder / it) for it in _CACHE_MARKS)
+    is_marked = folder.name in CACHE_NAMES or os.path.lexists(folder / "CACHEDIR.TAG")
+    return is_marked or is_environment(folder)
+
+
+def is_environment(folder: Path) -> bool:
+    """Whether it is a virtual environment, of Python's or conda's. It blocks."""
+    return any(os.path.lexists(folder / mark) for mark in ("pyvenv.cfg", "conda-meta"))
 
 
 def has_work(path: Path, since: int = 0) -> bool:

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 import attrs
+import trio
 
 from kandev_trio.protocol.errors import InvalidRequest, MergeRefused
 from kandev_trio.protocol.merges import Refusal
@@ -58,6 +59,24 @@ async def read_head(git: Git, folder: Path) -> Head:
         merging=merging,
         under_way=next((what for what, holds in begun.items() if holds), None),
     )
+
+
+async def checkout_at(git: Git, cwd: str) -> tuple[str, str]:
+    """Return the top of the checkout at `cwd`, and the way from there to `cwd`.
+
+    A bare repository stands for the checkout that has its `HEAD`'s branch, or else for itself.
+    """
+    try:
+        top = await git.text(cwd, "rev-parse", "--show-toplevel")
+        return top, os.path.relpath(cwd, top)
+    except GitFailed:
+        if await git.text(cwd, "rev-parse", "--is-bare-repository") != "true":
+            raise
+    branch = await git.text(cwd, "branch", "--show-current")
+    having = [path for path, its in await _checkouts(git, Path(cwd)) if its == branch]
+    if having and await trio.Path(having[0]).exists():
+        return str(having[0]), os.curdir
+    return cwd, os.curdir
 
 
 async def check_name(git: Git, branch: str) -> None:
@@ -119,7 +138,8 @@ def busy(message: str, paths: tuple[str, ...] = ()) -> MergeRefused:
 async def _checkouts(git: Git, folder: Path) -> list[tuple[Path, str | None]]:
     """List a repository's checkouts with their branches, the main one first."""
     found: list[tuple[Path, str | None]] = []
-    for line in os.fsdecode(await git.raw(folder, "worktree", "list", "--porcelain")).split("\n"):
+    listing = await git.in_git_folders().raw(folder, "worktree", "list", "--porcelain")
+    for line in os.fsdecode(listing).split("\n"):
         key, _, text = line.partition(" ")
         if key == "worktree":
             found.append((Path(text), None))
@@ -128,9 +148,9 @@ async def _checkouts(git: Git, folder: Path) -> list[tuple[Path, str | None]]:
     if not found:
         raise GitFailed(f"git lists no checkout for {folder}")
     # Git takes the main one to be where its git folder is. For a submodule, or after
-    # `--separate-git-dir`, that is wrong.
+    # `--separate-git-dir`, that is wrong. A bare one has no branch.
     main, branch = found[0]
-    if await on_thread(_stands_in_for, main, folder):
+    if branch is not None and await on_thread(_stands_in_for, main, folder):
         found[0] = (folder, branch)
     return found
 

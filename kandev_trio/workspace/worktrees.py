@@ -49,6 +49,8 @@ class Source:
 
     folder: str
     repository: str
+    inside: str
+    """The way from the top of a checkout to the folder in which the agent is to work."""
     git_dir: str
     base: str
     branches: frozenset[str]
@@ -87,7 +89,7 @@ class Worktrees:
         """Read the checkout at `cwd`. Raises InvalidRequest if no worktree can be made from it."""
         git = Git(self._tag, env)
         try:
-            repository = await git.text(cwd, "rev-parse", "--show-toplevel")
+            repository, inside = await targets.checkout_at(git, cwd)
         except GitFailed as error:
             raise InvalidRequest(f"a worktree needs a git repository at {cwd}: {error}") from None
         if into is not None:
@@ -113,7 +115,7 @@ class Worktrees:
         target = into or await targets.default_target(git, Path(repository), base)
         named_branch = (base or "").removeprefix(targets.HEADS)
         base_branch = named_branch if named_branch in branches else None
-        return Source(cwd, repository, real_git_dir, commit, branches, base_branch, target)
+        return Source(cwd, repository, inside, real_git_dir, commit, branches, base_branch, target)
 
     async def make_target(self, worktree: Worktree, into: str, env: Env) -> None:
         """Make the branch that a new session names as its target, if there is none."""
@@ -156,10 +158,9 @@ class Worktrees:
             git_dir=source.git_dir,
             target=source.target,
         )
-        inside = os.path.relpath(source.folder, source.repository)
-        if os.pardir in Path(inside).parts:
+        if os.pardir in Path(source.inside).parts:
             raise InvalidRequest(f"{source.folder} is outside its checkout, {source.repository}")
-        return worktree, str(self._folder / leaf / inside)
+        return worktree, str(self._folder / leaf / source.inside)
 
     async def prepare(self, worktree: Worktree, cwd: str, env: Env) -> Prepared:
         """Make a worktree ready for an agent, from whatever is left. Raises InvalidRequest."""
@@ -180,7 +181,7 @@ class Worktrees:
 
     async def losses(self, worktree: Worktree, env: Env) -> tuple[Loss, ...]:
         """List the work that exists only in this worktree or on its branch."""
-        git = self._git(worktree, env)
+        git = self._git(worktree, env).in_git_folders()
         lost: list[Loss] = []
         try:
             await work.losses(git, worktree, await self._read_links(git, worktree), lost)
@@ -206,7 +207,7 @@ class Worktrees:
 
     async def diff_merged(self, merged: Merged, env: Env, *, with_patch: bool) -> SessionDiff:
         """Show what a merge has changed. That needs no worktree."""
-        git, folder, plan = Git(self._tag, env), Path(merged.git_dir), merged.plan
+        git, folder, plan = Git(self._tag, env).in_git_folders(), Path(merged.git_dir), merged.plan
         found = await diffs.compare(git, folder, plan.onto, plan.commit, with_patch=with_patch)
         commits = await work.subjects(git, folder, plan.onto, plan.commit)
         return evolve(found, into=plan.into, tree=plan.tree, commits=commits)
@@ -236,7 +237,7 @@ class Worktrees:
 
     async def choose_target(self, worktree: Worktree, env: Env, into: str | None) -> str:
         """Return the branch for a merge that a person asks for. Raises InvalidRequest."""
-        git = Git(self._tag, env)
+        git = Git(self._tag, env).in_git_folders()
         if into is not None:
             await targets.check_name(git, into)
             if not await work.tip_of(git, Path(worktree.git_dir), into):
@@ -257,7 +258,7 @@ class Worktrees:
 
     async def current_target(self, worktree: Worktree, env: Env) -> str | None:
         """Return its target, or the branch that stands for one. None if `HEAD` is detached."""
-        git = Git(self._tag, env)
+        git = Git(self._tag, env).in_git_folders()
         return worktree.target or await targets.checked_out(
             git, await targets.users_checkout(git, worktree)
         )
@@ -303,7 +304,7 @@ class Worktrees:
                     await on_thread(links.delete, found.admin)
                 with suppress(GitFailed):  # Gone already, or checked out and so still wanted.
                     delete = ("branch", "-D", worktree.branch)
-                    await Git(self._tag, env).text(found.repository, *delete)
+                    await Git(self._tag, env).in_git_folders().text(found.repository, *delete)
 
     async def _prepare(self, git: Git, worktree: Worktree, cwd: Path) -> Prepared:
         before = await on_thread(links.read, worktree)
@@ -335,7 +336,9 @@ class Worktrees:
         git = self._git(worktree, env)
         found = await self._read_links(git, worktree)
         has_files = found.has_folder and not found.is_unfinished
-        folder = Path(worktree.path) if has_files else found.repository
+        git, folder = (
+            (git, Path(worktree.path)) if has_files else (git.in_git_folders(), found.repository)
+        )
         into = await self.current_target(worktree, env)
         onto = into and await work.tip_of(git, folder, into)
         into, onto = (into, onto) if onto else (None, worktree.base)
@@ -368,7 +371,7 @@ class Worktrees:
         async with self._locks[found.repository]:
             found = await on_thread(links.read, worktree)  # Another task may have been first.
             if is_due(found):
-                await checkout.attach(git, worktree, found)
+                await checkout.attach(git.in_git_folders(), worktree, found)
             return await on_thread(links.read, worktree)
 
     def _git(self, worktree: Worktree, env: Env) -> Git:

@@ -6,6 +6,7 @@ whose next turn finishes the checkout, and no clean-up has to guess what it may 
 
 import hashlib
 import logging
+import os
 import re
 import secrets
 from collections.abc import Mapping
@@ -35,7 +36,9 @@ from kandev_trio.session import approvals, caps, fallback, folder, transitions, 
 from kandev_trio.session.state import FolderUse
 from kandev_trio.storage import catalog
 from kandev_trio.support.shutdown import AGENTS
-from kandev_trio.workspace.paths import existing_folder
+from kandev_trio.workspace.checkout import environment_warnings
+from kandev_trio.workspace.git import on_thread
+from kandev_trio.workspace.paths import existing_folder, resolve_each
 from kandev_trio.workspace.worktrees import Source
 
 log = logging.getLogger(__name__)
@@ -53,7 +56,11 @@ async def list_all(boot: Boot, request: r.ListSessions) -> r.SessionList:
         found = [each for each in found if each.open_turns or each.updated_at >= earliest]
     found.sort(key=lambda session: session.updated_at, reverse=True)
     if request.cwd is not None:
-        found = [each for each in found if request.cwd in (each.cwd, each.origin)]
+        # A project may have moved, and left a link in its place.
+        stored = {path for each in found for path in (each.cwd, each.origin) if path}
+        real = await resolve_each(stored, "/") or {}
+        names = {request.cwd, *(path for path in real if real[path] == request.cwd)}
+        found = [each for each in found if not names.isdisjoint((each.cwd, each.origin))]
     return r.SessionList(sessions=tuple(found))
 
 
@@ -114,6 +121,9 @@ async def _add_with_worktree(
         record.cwd, request.base, request.into, request.env
     )
     source, warnings = await _with_uncommitted_work(boot, source)
+    if not (request.setup or request.machine):
+        env = os.environ if request.env is None else request.env
+        warnings += await on_thread(environment_warnings, Path(source.repository), env)
     async with boot.lock("worktree paths"):  # From choosing a path until it is stored.
         worktree, cwd = boot.worktrees.plan(source, record.name, catalog.worktree_paths(boot.store))
         worktree = evolve(

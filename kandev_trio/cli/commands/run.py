@@ -246,7 +246,7 @@ def _tell_where(screen: Screen, session: SessionInfo, flags: _RunFlags) -> None:
     if session.branch and not session.last_turn:
         where = f"on the machine {session.machine}" if session.machine else f"in {session.cwd}"
         screen.tell(f"branch {session.branch}, {where}", "dim")
-    elif session.cwd != flags.session.create.cwd:
+    elif not _is_one_of(flags.session.create.cwd, session.cwd):
         screen.tell(f"Continuing {session.name} in its own folder, {place}", "yellow")
         if flags.session.settings.permissions:
             screen.tell(f"Its permissions are now: {session.permissions}", "yellow")
@@ -329,7 +329,7 @@ async def _mismatch(session: SessionInfo, flags: session_flags.SessionFlags) -> 
     if wanted.machine not in (None, session.machine):
         where = f"the machine {session.machine}" if session.machine else "this machine"
         return f"session {name} runs on {where}"
-    if flags.cwd_was_named and wanted.cwd not in (session.cwd, session.origin):
+    if flags.cwd_was_named and not _is_one_of(wanted.cwd, session.cwd, session.origin):
         return f"session {name} works in {describe.place(session)}"
     if wanted.base is not None or wanted.setup is not None:
         flag = "--setup" if wanted.base is None else "--base"
@@ -341,6 +341,11 @@ async def _mismatch(session: SessionInfo, flags: session_flags.SessionFlags) -> 
     if wanted.worktree and await _is_in_another_repository(wanted.cwd, session):
         return f"session {name} belongs to another repository, at {session.origin}"
     return None
+
+
+def _is_one_of(folder: str, *stored: str | None) -> bool:
+    """A project may have moved since its path was stored, and left a link in its place."""
+    return any(folder in (path, os.path.realpath(path)) for path in stored if path)
 
 
 async def _is_in_another_repository(folder: str, session: SessionInfo) -> bool:

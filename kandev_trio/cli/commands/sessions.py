@@ -6,7 +6,6 @@ Given several, a verb does all that it can, and prints one outcome for each.
 import os
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import click
@@ -326,7 +325,7 @@ async def of_this_repository(port: Port, status: WorkStatus) -> list[SessionInfo
         for each in await _oldest_first(port)
         if each.work and each.work.status == status and not each.open_turns
         if each.repository
-        and Path(git_dir) in (Path(each.repository), Path(each.repository, ".git"))
+        and await trio.Path(each.repository).resolve() in (git_dir, git_dir.parent)
     ]
 
 
