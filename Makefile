@@ -1,6 +1,10 @@
-PYTHON ?= python3
+# A Mac's own python3 is 3.9, so take the first one that is new enough.
+IS_NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null
+PYTHON ?= $(shell for each in python3 python3.14 python3.13 python3.12 python3.11; do \
+	$$each $(IS_NEW_ENOUGH) && echo $$each && exit; done; echo python3)
 WORKERS ?= 6
 BIN := .venv/bin
+RUNNABLE := .venv/runnable
 INSTALLED := .venv/installed
 LOWEST := .venv-lowest
 # The gateway, the store, the codec, rules, types, the command line with a real turn, and the sweep.
@@ -12,7 +16,7 @@ LOWEST_TESTS := tests/gateway/test_auth.py tests/backend/test_migrations.py \
 
 .PHONY: run test lint format test-lowest test-agents test-cluster chaos soak bench clean
 
-run: $(INSTALLED)
+run: $(RUNNABLE)
 	@$(BIN)/python examples/stop_and_continue.py
 
 # More workers than cores, since tests often wait. Tests are handed out one by one, so no worker is
@@ -25,6 +29,7 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
+	$(BIN)/mypy --strict --platform darwin --cache-dir .mypy_cache/darwin
 
 format: $(INSTALLED)
 	$(BIN)/ruff format .
@@ -57,10 +62,24 @@ bench: $(INSTALLED)
 clean:
 	rm -rf .venv $(LOWEST) .tools dist .mypy_cache .pytest_cache .ruff_cache .hypothesis
 
-$(INSTALLED): pyproject.toml
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[dev]'
+# An environment of an older Python is made anew, since `venv` would keep its interpreter.
+define make_venv
+@$(PYTHON) $(IS_NEW_ENOUGH) || $(BIN)/python $(IS_NEW_ENOUGH) || { \
+	echo "kandev-trio needs Python 3.11 or later, and $(PYTHON) is $$($(PYTHON) -V 2>&1)."; \
+	echo "Install one (on a Mac: brew install python), or name it: make PYTHON=/path/to/python"; \
+	exit 1; } >&2
+@{ $(BIN)/python $(IS_NEW_ENOUGH) && test -x $(BIN)/pip; } || $(PYTHON) -m venv --clear .venv
+endef
+
+$(RUNNABLE): pyproject.toml
+	$(make_venv)
+	$(BIN)/pip install --quiet --editable .
 	@touch $@
+
+$(INSTALLED): pyproject.toml
+	$(make_venv)
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	@touch $@ $(RUNNABLE)
 
 $(LOWEST)/installed: pyproject.toml tests/lowest.py
 	$(PYTHON) -m venv --clear $(LOWEST)

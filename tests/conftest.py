@@ -47,6 +47,11 @@ def pytest_collection():
         gc.enable()
 
 
+def pytest_runtest_setup(item):
+    if sys.platform != "linux" and (mark := item.get_closest_marker("linux")):
+        pytest.skip(f"needs Linux, for {mark.args[0]}")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def default_signals():
     """Give every child the default signals, however the suite was started.

@@ -15,7 +15,9 @@ def main() -> None:
     import trio
 
     from kandev_trio.agentctl.server import serve_parent
+    from kandev_trio.support.system import raise_descriptor_limit
 
+    raise_descriptor_limit()
     gc.freeze()
     gc.set_threshold(50_000)
     gc.enable()

@@ -4,7 +4,6 @@ Every child is owned by an `open_child` block, which ends it and all that it sta
 adds what only agentctl needs: a reaper to spawn under, and the polite steps that stop an agent.
 """
 
-import ctypes
 import errno
 import os
 import signal
@@ -24,12 +23,12 @@ from kandev_trio.protocol.events import AgentNotice
 from kandev_trio.protocol.link import Stage
 from kandev_trio.protocol.mcp import McpServer
 from kandev_trio.protocol.shell import SHELLS
-from kandev_trio.support import descriptors
+from kandev_trio.support import descriptors, system
 from kandev_trio.support.processes import Child, Spawn, open_child, run_command
-from kandev_trio.support.sweep import read_process_table, sweep
+from kandev_trio.support.sweep import active_tracker, read_process_table, sweep
 from kandev_trio.support.tasks import Outbox, background
+from kandev_trio.support.tracker import Tracker
 
-_PR_SET_CHILD_SUBREAPER = 36
 SWEEP_SECONDS = 0.25
 """How long a sweep waits between SIGTERM and SIGKILL."""
 _STDERR_KEPT_BYTES = 16 * limits.KIB
@@ -45,22 +44,25 @@ _COMMAND_CHARACTERS = 200
 
 @asynccontextmanager
 async def open_reaper() -> AsyncIterator[Spawn]:
-    """Adopt orphaned descendants, on Linux, and kill those that are left when the block ends.
+    """Adopt orphaned descendants, or else track them, and kill those left when the block ends.
 
     Otherwise a process that dropped its tag and lost its parent would be beyond any sweep.
 
     Start every child with the function that this yields. Any other would be taken for an orphan,
     and lose its exit status.
     """
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    tracker = None if system.adopt_orphans() else Tracker()
+    active_tracker.set(tracker)
     reaper = _Reaper()
     try:
         async with background() as nursery:
-            await nursery.start(reaper.run)
-            yield reaper.spawn
+            if tracker:
+                nursery.start_soon(tracker.run)
+            else:
+                await nursery.start(reaper.run)
+            yield tracker.spawn if tracker else reaper.spawn
     finally:
-        await sweep("", psutil.Process().children())
+        await sweep("", tracker.look() if tracker else psutil.Process().children())
         reaper.reap()
 
 

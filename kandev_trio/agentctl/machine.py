@@ -14,7 +14,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import platformdirs
 import trio
 
 from kandev_trio.agentctl.children import SWEEP_SECONDS
@@ -29,6 +28,7 @@ from kandev_trio.protocol.packets import DetachedStart, Perform, Reply
 from kandev_trio.protocol.records import RemotePaths
 from kandev_trio.protocol.requests import sendable_environment
 from kandev_trio.protocol.values import evolve
+from kandev_trio.support import system
 from kandev_trio.support.demo import demo_agent
 from kandev_trio.support.processes import Spawn
 from kandev_trio.support.sweep import covers, sweep
@@ -42,8 +42,8 @@ from kandev_trio.workspace.paths import MissingFolder, existing_folder
 async def serve_detached(start: DetachedStart) -> None:
     """Run until the lease ends. Nothing of it stays but its leftovers, if there are any."""
     # Not a home: this machine's own daemon must not take its worktrees for strays.
-    folder = Path(start.folder or platformdirs.user_data_dir("kandev-trio-machine"))
-    machine = ThisMachine(Path.home() / folder.expanduser(), start.tag)
+    folder = Path(start.folder or system.data_folder("kandev-trio-machine")).expanduser()
+    machine = ThisMachine(folder if folder.is_absolute() else Path.home() / folder, start.tag)
     leftovers = machine.transfer_path(f"{start.runtime}/{ops.LEFTOVERS}")
     private = Path(socket_folder(start.runtime))
     private.mkdir(0o700)

@@ -29,6 +29,7 @@ _BYTES = 256 * 1024
 _POLL_SECONDS = 0.02
 _LEAVING_SECONDS = 10
 _FLUSH_SECONDS = 5
+_HANG_UP_SECONDS = 0.5
 
 
 def socket_folder(runtime: str) -> str:
@@ -144,10 +145,17 @@ def _copy_until_hang_up(link: socket.socket) -> None:
     outward = threading.Thread(target=_copy, args=(link.fileno(), 1, link))
     inward.start()
     outward.start()
-    hang_up = select.poll()
-    hang_up.register(link, select.POLLHUP)
-    hang_up.poll()
+    # `outward` ends with the link, unless it is stuck on a pipe that nobody reads.
+    while outward.is_alive() and not _has_hung_up(link):
+        outward.join(_HANG_UP_SECONDS)
     outward.join(_FLUSH_SECONDS)
+
+
+def _has_hung_up(link: socket.socket) -> bool:
+    """Look without waiting. On macOS the first data uses a wait up, and it then never returns."""
+    poll = select.poll()
+    poll.register(link, select.POLLHUP)
+    return bool(poll.poll(0))
 
 
 def _copy(source: int, target: int, link: socket.socket) -> None:

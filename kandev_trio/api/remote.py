@@ -15,6 +15,7 @@ from trio_websocket import ConnectionClosed, WebSocketConnection
 
 from kandev_trio.protocol import codec, limits
 from kandev_trio.protocol import requests as r
+from kandev_trio.protocol.agent import UMASK_VARIABLE
 from kandev_trio.protocol.errors import (
     InvalidRequest,
     KandevError,
@@ -26,6 +27,7 @@ from kandev_trio.protocol.events import PermissionResolved
 from kandev_trio.protocol.info import Runtime, SessionInfo, TurnInfo
 from kandev_trio.protocol.outcome import Cause
 from kandev_trio.protocol.values import Json, evolve, fields
+from kandev_trio.support import system
 from kandev_trio.support.ending import Ending
 from kandev_trio.support.home import Home
 from kandev_trio.support.tasks import Changes, Outbox, background
@@ -157,6 +159,8 @@ class RemotePort:
             on_answer(self.lost)
             return key
         payload = _without_defaults(request)
+        if env := payload.get("env"):
+            payload["env"] = {UMASK_VARIABLE: f"{system.read_umask():03o}", **env}
         if self._reconnects and getattr(request, "request_id", "") is None:
             payload["request_id"] = os.urandom(16).hex()  # By this the daemon knows a repeat.
         data = encode_frame(key, request.action, payload)

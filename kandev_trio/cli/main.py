@@ -89,6 +89,7 @@ def cli(context: click.Context, home: str | None) -> None:
 
 
 def main() -> None:
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If left ignored, every child seems to exit 0.
     if sys.argv[1:2] == ["agentctl"]:  # A daemon on another machine is calling.
         os.execv(sys.executable, [sys.executable, "-P", "-m", _RELAY, *sys.argv[2:]])
     # If stdin, stdout or stderr is closed, the next file that we opened would take its place.

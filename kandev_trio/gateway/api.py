@@ -52,7 +52,7 @@ class Caller:
                 replaced = control.restart(asked_while_booting=self.came_while_booting)
                 return r.Restarting(replaces=replaced)
             case r.Reload():
-                return r.Restarting(replaces=await control.reload())
+                return r.Restarting(replaces=await control.reload(request.python))
             case r.ShutDown(hand_over=True):
                 await control.hand_over(request.keep_turns, request.link_version)
                 return r.Done()

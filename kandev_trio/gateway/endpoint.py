@@ -40,7 +40,7 @@ class Control:
         """Begin a restart, or join the one under way. Return the id of the boot it replaces."""
         raise Unsupported(self.restart_unsupported)
 
-    async def reload(self) -> str:
+    async def reload(self, python: str | None) -> str:
         """Begin a reload, or join the one under way, and wait until nothing can refuse it."""
         raise Unsupported(self.restart_unsupported)
 

@@ -1,5 +1,6 @@
 """How an agent is started, and what it says that it can do."""
 
+import re
 from collections.abc import Mapping
 from typing import Literal
 
@@ -9,6 +10,17 @@ from kandev_trio.protocol.values import value
 
 TAG_VARIABLE = "KANDEV_TRIO_EXECUTION"
 """Marks every process that a home starts, as `home/runtime/session/execution` for an agent."""
+UMASK_VARIABLE = "KANDEV_TRIO_UMASK"
+"""Carries a client's umask in its environment. A child gets the umask, and not the variable."""
+
+
+def umask_of(env: Mapping[str, str]) -> int | None:
+    """The umask that an environment carries, if any. Raises ValueError."""
+    if (text := env.get(UMASK_VARIABLE)) is None:
+        return None
+    if not re.fullmatch(r"0?[0-7]{1,3}", text):
+        raise ValueError(f"{UMASK_VARIABLE} must be an octal number such as 022, not {text!r:.40}")
+    return int(text, 8)
 
 
 @value

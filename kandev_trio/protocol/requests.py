@@ -276,6 +276,8 @@ class Status:
     can_restart: bool = True
     keep_turns: float = 0
     """For how many seconds agents work on after this daemon's crash or SIGTERM."""
+    python: str | None = None
+    """The interpreter that runs it, which says where it is installed."""
 
 
 @value
@@ -563,11 +565,14 @@ class Restart(Request[Restarting]):
     action = "system.restart"
 
 
+@value
 class Reload(Request[Restarting]):
     """Answered when nothing can refuse it any more. Any later connection reaches the new boot."""
 
     action = "system.reload"
     nature = Nature.WAITS
+    python: str | None = None
+    """The interpreter whose installation to load. By default, or if there is none, its own."""
 
 
 @value

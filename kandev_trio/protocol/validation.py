@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from kandev_trio.protocol import limits
+from kandev_trio.protocol.agent import umask_of
 from kandev_trio.protocol.errors import InvalidRequest
 
 _SHOWN_CHARACTERS = 80
@@ -61,6 +62,10 @@ def check_environment(env: Mapping[str, str], what: str) -> None:
         check_no_nul(text, f"{what}.{shorten(name)}")
         size += utf8_size(f"{name}={text}", what)
     check_size(size, what, limits.ENVIRONMENT_BYTES)
+    try:
+        umask_of(env)
+    except ValueError as error:
+        raise InvalidRequest(f"{what}: {error}") from None
 
 
 def check_seconds(seconds: float, what: str) -> None:

@@ -109,6 +109,7 @@ class Reclaimer:
                 trio.from_thread.check_cancelled, _INSTRUCTIONS_BETWEEN_LOOKS
             )
             connection.execute("PRAGMA synchronous = NORMAL")
+            connection.execute("PRAGMA fullfsync = ON")
             # Some builds overwrite each freed page, which would send all of them through the WAL.
             connection.execute("PRAGMA secure_delete = FAST")
             connection.execute("PRAGMA wal_checkpoint(PASSIVE)")  # So that the WAL starts over.

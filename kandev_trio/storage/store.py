@@ -22,6 +22,7 @@ from kandev_trio.protocol import limits
 from kandev_trio.protocol.errors import StoreError, Unavailable
 from kandev_trio.protocol.info import DISK_FULL
 from kandev_trio.storage import formats
+from kandev_trio.support import system
 from kandev_trio.support.home import Home, open_private
 from kandev_trio.support.shutdown import AGENTS, Shutdown
 from kandev_trio.support.tasks import Changes, background
@@ -378,6 +379,7 @@ class Store:
                 connection.execute("PRAGMA auto_vacuum = INCREMENTAL")  # So that it can shrink.
             connection.execute("PRAGMA journal_mode = WAL")
             connection.execute("PRAGMA synchronous = NORMAL")
+            connection.execute("PRAGMA fullfsync = ON")  # For macOS, as in `sync_to_disk`.
             # On a full disk, the reserve must be enough to move the WAL into the file.
             connection.execute(
                 f"PRAGMA wal_autocheckpoint = {self.reserve.size // 2 // PAGE_BYTES}"
@@ -412,7 +414,7 @@ def _sync_log(path: Path) -> None:
     Its locks are on the other two files, so closing this one does not release them.
     """
     with Path(f"{path}-wal").open("rb") as log_file:
-        os.fsync(log_file)
+        system.sync_to_disk(log_file)
 
 
 def open_read_only(path: Path) -> sqlite3.Connection:

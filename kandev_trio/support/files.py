@@ -2,14 +2,17 @@
 
 import base64
 import io
-import os
 import re
+import stat
 from collections.abc import Iterable
+from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 
 from kandev_trio.protocol import limits
 from kandev_trio.protocol.errors import InvalidRequest
 from kandev_trio.protocol.prompts import Attachment
+from kandev_trio.support import system
 
 # By their first bytes. A suffix can lie, and a provider refuses an image of the wrong type.
 _IMAGE_TYPES = {
@@ -74,8 +77,18 @@ def replace_privately(path: Path, pieces: Iterable[bytes]) -> None:
     with draft.open("wb") as file:
         file.writelines(pieces)
         file.flush()
-        os.fsync(file.fileno())
+        system.sync_to_disk(file)
     draft.replace(path)
+
+
+def make_folders(path: Path, umask: int | None) -> None:
+    """Make a folder and those above it, as a process with this umask would. Raises OSError."""
+    missing = list(takewhile(lambda folder: not folder.is_dir(), (path, *path.parents)))
+    for folder in reversed(missing):
+        folder.mkdir(exist_ok=True)
+        if umask is not None:
+            with suppress(OSError):  # Some file systems have no modes.
+                folder.chmod(folder.stat().st_mode & stat.S_ISGID | 0o777 & ~umask)
 
 
 def _read(path: Path | None) -> bytes:

@@ -12,7 +12,8 @@ import psutil
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from kandev_trio.protocol.agent import TAG_VARIABLE
+from kandev_trio.protocol.agent import TAG_VARIABLE, UMASK_VARIABLE, umask_of
+from kandev_trio.support import system
 from kandev_trio.support.sweep import sweep
 from kandev_trio.support.tasks import plain_nursery
 
@@ -76,8 +77,11 @@ async def open_child(
 ) -> AsyncIterator[Child]:
     """Start a program. However the block is left, `Child.end` is called, with this `patience`.
 
-    Raises OSError or ValueError if it cannot be started.
+    It gets the umask that `env` carries. Raises OSError or ValueError if it cannot be started.
     """
+    system.keep_exit_statuses()  # A host program may ignore SIGCHLD at any time.
+    umask = umask_of(env)
+    env = {name: text for name, text in env.items() if name != UMASK_VARIABLE}
     process = await spawn(
         words,
         stdin=stdin,
@@ -85,6 +89,7 @@ async def open_child(
         stderr=stderr,
         cwd=cwd,
         env={**env, TAG_VARIABLE: tag},
+        umask=-1 if umask is None else umask,
         # So it has no terminal: it cannot ask for a password, and a Ctrl-C reaches us alone.
         start_new_session=True,
     )

@@ -2,7 +2,8 @@
 
 Real agents put their commands in sessions of their own, beyond `killpg`. So each execution has a
 tag in its environment, `HOME/BOOT/EXECUTION`, and a process is ours by tag, by descent from one
-of ours, or by being in a process session that one of ours leads.
+of ours, or by being in a process session that one of ours leads. Where the system hides those, a
+`Tracker` supplies the tag.
 """
 
 import logging
@@ -10,7 +11,7 @@ import os
 import signal
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 import psutil
@@ -20,6 +21,7 @@ from trio.lowlevel import RunVar, enable_ki_protection
 from kandev_trio.protocol.agent import TAG_VARIABLE
 from kandev_trio.support.descriptors import is_shortage
 from kandev_trio.support.tasks import background
+from kandev_trio.support.tracker import Tracker
 
 log = logging.getLogger(__name__)
 
@@ -119,6 +121,12 @@ class Table:
         self._in_exec = [process for process in self._in_exec if not self._read_tag(process)]
         return not self._in_exec
 
+    def add_tags(self, tags: Mapping[psutil.Process, str]) -> None:
+        """Give these tags to the processes that show none."""
+        for process, tag in tags.items():
+            if self._processes.get(process.pid) == process:
+                self._tags.setdefault(process.pid, tag)
+
     def find(
         self,
         tag: str,
@@ -179,13 +187,17 @@ class Scanner:
 
 
 _scanner: RunVar[Scanner | None] = RunVar("scanner", default=None)
+active_tracker: RunVar[Tracker | None] = RunVar("tracker", default=None)
 
 
 async def read_process_table() -> Table:
     """Take one look, which may be shared with the sweeps that run at the same time."""
     if (scanner := _scanner.get()) is None:
         _scanner.set(scanner := Scanner())
-    return await scanner.look()
+    table = await scanner.look()
+    if tracker := active_tracker.get():
+        table.add_tags(tracker.look())
+    return table
 
 
 async def _read_in_thread() -> Table:

@@ -22,6 +22,7 @@ import orjson
 import trio
 
 from kandev_trio.protocol import limits
+from kandev_trio.protocol.agent import umask_of
 from kandev_trio.protocol.errors import InvalidRequest
 from kandev_trio.support.home import StrPath
 from kandev_trio.support.processes import Finished, Spawn, run_command
@@ -73,6 +74,7 @@ class Git:
         self, tag: str, env: Mapping[str, str] | None, spawn: Spawn = trio.lowlevel.open_process
     ) -> None:
         given = os.environ if env is None else env
+        self.umask = umask_of(given)
         self._spawn = spawn
         self._tag = tag
         self._program = ""

@@ -74,7 +74,7 @@ async def settle(git: Git, folder: Path, checkout: Path | None, plan: MergePlan)
     if not has_landed:
         await on_thread(_release_ref_locks, await git.path(folder, HEADS), checkout, plan)
     if checkout is not None and await on_thread((checkout / ".git").exists):
-        exchange = await on_thread(_swap_for, checkout, plan)
+        exchange = await on_thread(_swap_for, checkout, plan, git.umask)
         if not has_landed:
             await _undo(git.without_hooks(), exchange, plan)
         await on_thread(exchange.discard)
@@ -91,7 +91,7 @@ async def after_landing(git: Git, checkout: Path) -> None:
 
 async def _swap_files(git: Git, checkout: Path, plan: MergePlan) -> None:
     changes = await diffs.changes(git, checkout, plan.onto, plan.commit)
-    exchange = await on_thread(_swap_for, checkout, plan)
+    exchange = await on_thread(_swap_for, checkout, plan, git.umask)
     for _ in range(_TRIES):
         # Stamped before they are examined, so that no edit can come unseen in between.
         index = await to_the_end(exchange.begin)
@@ -198,6 +198,6 @@ def _release_ref_locks(heads: Path, checkout: Path | None, plan: MergePlan) -> N
         lock.unlink(missing_ok=True)
 
 
-def _swap_for(checkout: Path, plan: MergePlan) -> Swap:
+def _swap_for(checkout: Path, plan: MergePlan, umask: int | None = None) -> Swap:
     git_dir = links.follow(checkout / ".git") or checkout / ".git"
-    return Swap(checkout, git_dir, f"kandev-trio-{plan.commit[:12]}")
+    return Swap(checkout, git_dir, f"kandev-trio-{plan.commit[:12]}", umask)

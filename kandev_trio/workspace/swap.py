@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import attrs
 
-from kandev_trio.support.files import replace_privately
+from kandev_trio.support.files import make_folders, replace_privately
 from kandev_trio.workspace import links, strays
 from kandev_trio.workspace.diffs import ABSENT, SUBMODULE, Changes
 
@@ -109,6 +109,8 @@ class Swap:
     checkout: Path
     git_dir: Path
     name: str
+    umask: int | None = None
+    """For the folders that it makes in the checkout."""
 
     @property
     def new_files(self) -> Path:
@@ -143,7 +145,7 @@ class Swap:
                 if new[path]:
                     self._put(self.new_files / path, path)
                 elif changes[path].new_mode == SUBMODULE:
-                    (top / path).mkdir(parents=True, exist_ok=True)
+                    make_folders(top / path, self.umask)
                 elif old[path] or changes[path].old_mode == SUBMODULE:
                     prune(top, path if old[path] else f"{path}/.git")
             # Git distrusts entries that are as new as their index, and has not seen their files.
@@ -179,7 +181,7 @@ class Swap:
 
     def _put(self, file: Path, path: str) -> None:
         place = self.checkout / path
-        place.parent.mkdir(parents=True, exist_ok=True)
+        make_folders(place.parent, self.umask)
         for folder, _, _ in os.walk(place, topdown=False):  # Empty ones may be left in its place.
             Path(folder).rmdir()
         file.rename(place)

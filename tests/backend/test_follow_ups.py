@@ -72,6 +72,7 @@ async def test_a_waiting_retry_holds_no_slot_and_keeps_its_place_and_files_over_
     assert_well_formed(world.stored("a"))
 
 
+@pytest.mark.linux("setsid")
 async def test_a_check_runs_as_the_agent_would_and_leaves_nothing(world):
     agent = world.agent(replies=RECOVERS)
     check = LEAVES_A_CHILD + 'seq 99999; echo "$WHO" >&2; test -e seen || ! touch seen'
@@ -95,6 +96,7 @@ async def test_a_check_runs_as_the_agent_would_and_leaves_nothing(world):
         ("check_timeout", ("completed", "check_failed")),
     ],
 )
+@pytest.mark.linux("setsid")
 async def test_a_check_is_supervised_like_an_agent(world, how, end):
     world.configure("check_timeout = 0.2" if how == "check_timeout" else "")
     async with kandev_trio.open_supervisor(world.home) as supervisor:

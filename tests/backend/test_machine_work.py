@@ -229,6 +229,7 @@ async def test_a_link_that_breaks_whenever_the_repository_is_sent_fails_the_turn
     await far.finish()
 
 
+@pytest.mark.linux("/dev/full")
 async def test_a_full_disk_here_is_no_internal_error():
     class Runtime:
         async def call(self, operation):

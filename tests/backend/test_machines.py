@@ -173,7 +173,7 @@ async def test_faults_of_the_set_up_are_told_plainly(world):
         ({}, {"command": ["no-agent"]}, "agent_not_found", "far: command not found: no-agent"),
         ({"program": "no-trio"}, {}, "machine_unreachable", "no-trio was not found there"),
         ({"command": ["no-door"]}, {}, "machine_unreachable", "cannot run no-door"),
-        ({"folder": "/proc/x"}, {}, "start_failed", "cannot use /proc/x as `folder`"),
+        ({"folder": "/dev/null/x"}, {}, "start_failed", "cannot use /dev/null/x as `folder`"),
     ]
     for number, (table, options, code, words) in enumerate(cases):
         far.configure(**table)
@@ -183,6 +183,7 @@ async def test_faults_of_the_set_up_are_told_plainly(world):
     await far.finish("s0", hosts=2)  # The runtime for the first cases lingers beside the last.
 
 
+@pytest.mark.linux("unshare")
 async def test_a_check_names_the_agents_there_and_sees_what_survives_a_log_out(world):
     far = Far(world)
     await far.serve()

@@ -48,6 +48,7 @@ async def test_notify_command_gets_each_event_that_needs_a_person_even_at_shutdo
     }
 
 
+@pytest.mark.linux("setsid")
 async def test_a_hook_that_hangs_is_bounded_and_in_no_turns_way(world, caplog, monkeypatch):
     monkeypatch.setattr(notifier, "MOST_WAITING", 2)
     world.configure(hook(world, 'echo {} >> "$0"; setsid sleep 600 & wait'))

@@ -82,6 +82,7 @@ async def test_a_really_full_disk_sets_every_done_and_raises_store_error(world):
         assert_well_formed(world.stored())
 
 
+@pytest.mark.linux("another process's limits")
 async def test_a_daemon_that_cannot_commit_shuts_down_and_nobody_saw_what_was_lost(world):
     world.configure(flood=world.agent(replies={"go": FLOOD}))
     daemon = await world.serve()

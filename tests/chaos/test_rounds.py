@@ -20,6 +20,7 @@ SEEDS = (39, 79, 997, 591)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.linux("the checker's view of processes")
 def test_the_five_promises_hold_through_random_stops(seed, tmp_path):
     play(make_plan(seed), tmp_path.resolve())
     assert violations(Evidence(tmp_path)) == []
@@ -46,6 +47,7 @@ def test_the_checker_shares_no_code_with_the_product():
     assert outside - sys.stdlib_module_names == {"psutil"}
 
 
+@pytest.mark.linux("the checker's view of processes")
 def test_turns_and_agent_starts_leave_no_file_task_or_object_behind(tmp_path):
     stage = Stage(tmp_path.resolve(), {})
     try:

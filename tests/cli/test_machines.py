@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from kandev_trio.cli.render import describe
 from kandev_trio.protocol import codec
 from kandev_trio.protocol.info import SessionInfo
@@ -56,6 +58,7 @@ async def test_a_session_keeps_its_machine_and_its_folder_there(world):
     await far.finish()
 
 
+@pytest.mark.linux("unshare")
 async def test_machines_are_listed_checked_and_completed(world):
     far = await serve(world)
     assert (await world.cli("machines")).out.splitlines()[1].split()[:5] == [

@@ -78,7 +78,7 @@ async def test_new_code_and_settings_run_in_the_same_process_and_stop_no_turn(wo
     installed.restore("cli/daemon/options.py")  # And back, to code that lacks that field.
     again = await world.cli("reload")
     assert again.status == 0
-    assert "so it is installed elsewhere" in again.err
+    assert "is installed elsewhere" in again.err
     installed.restore("version.py")
     assert (await world.cli("reload")).status == 0
     await finish_turn(world, gaps=3)
@@ -266,6 +266,7 @@ async def test_a_restart_calls_it_off_and_settings_spoilt_too_late_do_no_harm(wo
     assert (await daemon.act("system.status"))["pid"] == daemon.pid
 
 
+@pytest.mark.linux("/proc")
 async def test_a_daemon_on_demand_stays_one_and_gathers_no_descriptors_or_zombies(world):
     await begin_turn(world)
     process = psutil.Process(Api(world.home).pid)

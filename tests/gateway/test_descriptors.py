@@ -3,7 +3,6 @@
 import json
 import resource
 import socket
-import sys
 from contextlib import ExitStack
 
 import psutil
@@ -13,7 +12,7 @@ import trio
 from tests.harness import eventually
 
 SHORT = "short of file descriptors"
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="sets another process's limit")
+linux_only = pytest.mark.linux("another process's limits")
 
 
 async def hanging(world):

@@ -17,7 +17,9 @@ from kandev_trio.protocol.settings import Policy
 from tests.permissions.test_rules import shell, verdict
 
 BASH = shutil.which("bash")
-pytestmark = pytest.mark.skipif(not BASH, reason="needs bash")
+# A Mac's own is 3.2, which has no `command_not_found_handle` for the recorder.
+IS_RECENT = BASH and subprocess.run([BASH, "-c", "((BASH_VERSINFO >= 4))"]).returncode == 0
+pytestmark = pytest.mark.skipif(not IS_RECENT, reason="needs bash 4 or later")
 
 # `timeout` is a function, so that the command behind it is recorded like any other.
 RECORDER = """

@@ -27,6 +27,7 @@ def test_a_tag_covers_only_what_lies_below_it(tag, found, covered):
     assert covers(tag, found) is covered
 
 
+@pytest.mark.linux("the environment of sh and sleep")
 async def test_it_finds_by_tag_and_by_descent_and_passes_over_the_rest(world):
     tag = secrets.token_hex(8)
     script = "env -i setsid sh -c 'echo up; exec sleep 600' & wait"
@@ -45,6 +46,7 @@ def test_it_never_finds_this_process_or_its_ancestors():
     assert Table().find("", [psutil.Process(), psutil.Process(os.getppid())]) == set()
 
 
+@pytest.mark.linux("the environment of sh and sleep")
 async def test_a_shared_look_is_never_older_than_the_request(world):
     scanner, tag = Scanner(), secrets.token_hex(8)
     assert (await scanner.look()).find(tag) == set()
@@ -53,6 +55,7 @@ async def test_a_shared_look_is_never_older_than_the_request(world):
     assert [process.pid for process in (await scanner.look()).find(tag)] == [late.pid]
 
 
+@pytest.mark.linux("the environment of sh and sleep")
 async def test_a_process_is_found_even_in_the_middle_of_an_exec(world, monkeypatch):
     monkeypatch.setattr("kandev_trio.support.sweep.EXEC_SECONDS", 30)
     tag, again = secrets.token_hex(8), 'exec sh -c "$0" "$0" $(($1 + 1))'

@@ -14,6 +14,8 @@ from trio.testing import wait_all_tasks_blocked
 from kandev_trio.protocol.agent import TAG_VARIABLE
 from kandev_trio.support.sweep import Scanner, sweep
 
+pytestmark = pytest.mark.linux("the environment of sh and sleep")
+
 WITHOUT_DESCRIPTORS = """
 import os, resource, sys, trio
 from kandev_trio.support.sweep import sweep

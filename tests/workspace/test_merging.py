@@ -397,6 +397,7 @@ async def test_protected_files_are_compared_whatever_git_is_told(rig, act, found
     assert await protected.breaches(rig.git, rig.folder, patterns, "main", files) == found
 
 
+@pytest.mark.linux("setsid")
 async def test_git_is_swept_only_if_it_has_started_another_program(rig, monkeypatch):
     sweeps, sweep, pid = [], processes.sweep, rig.folder.with_name("pid")
     monkeypatch.setattr(processes, "sweep", lambda *given: sweeps.append(1) or sweep(*given))

@@ -79,6 +79,7 @@ async def test_a_list_of_included_files_that_git_cannot_read_is_not_silent(world
     assert "save it as UTF-8 with LF" in notice["message"]
 
 
+@pytest.mark.linux("file names that are not UTF-8")
 async def test_the_piped_patch_remakes_the_worktree_and_diff_changes_nothing(world):
     old = {"latin": b"caf\xe9\n", "crlf": "a\r\n\r\nb\r\n", "blob": b"\0\1", "gone": b"\xff\n"}
     commit(world.work, old | {"kind": "file", "run": "", "gap": "a\n\nb\n"})

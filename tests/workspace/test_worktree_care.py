@@ -73,6 +73,7 @@ async def at_stake(session):
     return [(loss.kind, loss.name) for loss in (await call(session, r.ListLosses)).losses]
 
 
+@pytest.mark.linux("file names that are not UTF-8")
 async def test_a_removal_goes_ahead_only_with_what_was_shown(world):
     async with kandev_trio.open_supervisor(world.home) as supervisor:
         session = await create(supervisor, world.work)

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 from collections.abc import Mapping, Sequence
 
 import trio
@@ -33,6 +34,7 @@ def status(boot: Boot, _: r.GetStatus) -> r.Status:
         runtime=boot.here.status,
         running_sessions=len(boot.sessions.running),
         shutting_down=boot.shutdown.begun,
+        python=sys.executable,
         home=None if home.is_default else str(home.path),
         disk_full=boot.store.disk_is_full(),
         keep_turns=boot.here.carryover.lease,

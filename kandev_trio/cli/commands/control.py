@@ -4,6 +4,7 @@
 sees that it is of another, and replaces it.
 """
 
+import sys
 import time
 from contextlib import suppress
 from functools import partial
@@ -137,7 +138,8 @@ async def restart(home: Home, screen: Screen) -> None:
 async def reload(home: Home, screen: Screen) -> None:
     async with reach(home) as daemon:
         try:
-            await daemon.port.call(r.Reload())
+            # A daemon that names no interpreter of its own would refuse the field.
+            await daemon.port.call(r.Reload(python=daemon.status.python and sys.executable))
         except InvalidRequest as refusal:
             raise InvalidRequest(advice.refused_reload(refusal)) from None
         except Unsupported as refusal:
@@ -147,8 +149,8 @@ async def reload(home: Home, screen: Screen) -> None:
             raise Unsupported(f"{refusal}\n{advice.other_version(daemon.status.version)}") from None
     booted = await _next_boot(home, screen, "reload")  # The old one accepts no more connections.
     screen.report(booted, f"Reloaded; version {booted.version}, boot {booted.boot_id}.")
-    if booted.version != VERSION:
-        screen.note(advice.other_installation(), "yellow")
+    if booted.version != VERSION or booted.python != sys.executable:
+        screen.note(advice.other_installation(booted.python), "yellow")
 
 
 async def _next_boot(home: Home, screen: Screen, occasion: str) -> r.Status:

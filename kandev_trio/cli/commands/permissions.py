@@ -21,6 +21,7 @@ from kandev_trio.protocol.errors import InvalidRequest, KandevError
 from kandev_trio.protocol.events import PermissionOption, PermissionRequested
 from kandev_trio.protocol.info import SessionInfo
 from kandev_trio.protocol.payloads import PlanPayload
+from kandev_trio.support import system
 
 STDIN = 0
 _ANSWERS = (("yes", "allow_once"), ("no", "reject_once"), ("always", "allow_always"))
@@ -268,7 +269,7 @@ class Audience:
         try:
             while True:
                 self.screen.write(self.screen.paint_err(menu, "yellow"), STDERR)
-                await trio.lowlevel.wait_readable(keyboard)
+                await system.wait_for_typing(keyboard)
                 typed = os.read(keyboard, 1024).decode(errors="replace")
                 if not typed:
                     raise EOFError

@@ -22,6 +22,7 @@ from kandev_trio.cli.render.screen import STDERR, open_screen
 from kandev_trio.cli.runner import Work
 from kandev_trio.protocol import limits
 from kandev_trio.supervisor import open_boot
+from kandev_trio.support import system
 from kandev_trio.support.home import Home
 from kandev_trio.support.shutdown import Shutdown
 from kandev_trio.support.tasks import background
@@ -36,6 +37,7 @@ _IDS = ("session_id", "turn_id")
 async def as_supervisor(home: Home, output_format: str, work: Work) -> int | None:
     # A CI job's log should have the warnings. At a terminal they would only repeat the outcome.
     start_logging(logging.ERROR if text.is_terminal(STDERR) else logging.WARNING)
+    system.raise_descriptor_limit()
     config = home.read_config()
     shutdown = StopSignals().new_shutdown(GRACE_SECONDS)
     async with (

@@ -6,7 +6,6 @@ is a `serve` that finds a daemon which was started on demand.
 
 import logging
 import os
-import sys
 import tempfile
 from collections.abc import Mapping
 from typing import IO, Literal, NoReturn
@@ -30,7 +29,7 @@ log = logging.getLogger(__name__)
 LEASE_SECONDS = 60
 TRIAL_SECONDS = 30
 # -P: a `trio.py` in the current folder must not be imported in place of Trio.
-PYTHON = (sys.executable, "-P", "-m")
+_RUN_MODULE = ("-P", "-m")
 
 
 @value
@@ -54,8 +53,8 @@ class ExecState:
     environments: Mapping[str, Mapping[str, str]] = attrs.field(factory=dict, repr=False)
 
 
-def exec_installed_code(home: Home, state: ExecState) -> NoReturn:
-    """Become the installed code's daemon, or raise OSError with nothing changed."""
+def exec_installed_code(home: Home, python: str, state: ExecState) -> NoReturn:
+    """Become the daemon that is installed for `python`, or raise OSError with nothing changed."""
     with _nameless_file(home) as file:
         file.write(codec.encode(state))
         file.seek(0)
@@ -63,7 +62,7 @@ def exec_installed_code(home: Home, state: ExecState) -> NoReturn:
         try:
             os.set_inheritable(file.fileno(), True)
             serve = ("serve", "--home", str(home.path), "--inherit", str(file.fileno()))
-            os.execv(sys.executable, [*PYTHON, "kandev_trio", *serve])
+            os.execv(python, [python, *_RUN_MODULE, "kandev_trio", *serve])
         finally:
             _let_cross(state, False)
 
@@ -104,6 +103,8 @@ class Replacement:
     _home: Home
     _options: ServeOptions
     """Those of the daemon that will have the turns."""
+    python: str
+    """For a reload, the interpreter of the installation to load."""
     decided: bool = False
     refusal: KandevError | None = None
     config: str = attrs.field(default="", repr=False)
@@ -151,7 +152,7 @@ class Replacement:
             if is_take_over:
                 return
             self.config = home.config_text()
-            await _try_installed_code(home, self._options, self.config)
+            await _try_installed_code(home, self.python, self._options, self.config)
             # Whoever joined may have changed it. And no long wait may follow the trial.
             if self.config == home.config_text() and not self._boot.tasks.is_busy:
                 return
@@ -165,13 +166,13 @@ class Replacement:
             await self._boot.store.committed()
 
 
-async def _try_installed_code(home: Home, options: ServeOptions, config: str) -> None:
+async def _try_installed_code(home: Home, python: str, options: ServeOptions, config: str) -> None:
     question = trial.Question(
         home=str(home.path), options=options, config=config, link_version=link.VERSION
     )
     try:
         tried = await run_command(
-            [*PYTHON, trial.__name__],
+            [python, *_RUN_MODULE, trial.__name__],
             tag=f"{home.tag}/trial",
             env=os.environ,
             seconds=TRIAL_SECONDS,

@@ -1,9 +1,12 @@
 """`serve`: holds the home and the port, and runs one boot after another."""
 
 import logging
+import os
 import socket
+import sys
 from contextlib import AsyncExitStack, suppress
 from functools import partial
+from pathlib import Path
 from typing import Literal
 
 import attrs
@@ -35,6 +38,7 @@ from kandev_trio.protocol.requests import ShutDown
 from kandev_trio.protocol.values import evolve
 from kandev_trio.runtime.local import Carryover
 from kandev_trio.supervisor import open_boot
+from kandev_trio.support import system
 from kandev_trio.support.home import HeldByDaemon, Home, NoDaemon
 from kandev_trio.support.tasks import background
 
@@ -55,6 +59,7 @@ async def run_daemon(home: Home, options: ServeOptions, inherited_fd: int | None
     log_file = home.log_file if options.on_demand else None
     with home.writing():
         start_logging(logging.INFO, options.log_format, log_file)
+    system.raise_descriptor_limit()
     signals = StopSignals()
     config = home.parse_config(before_exec.config) if before_exec else home.read_config()
     await Daemon(home, options, signals, config).run(before_exec)
@@ -140,19 +145,19 @@ class Daemon(Control):
         self._carryover.tokens = self._boot.here.tokens
         if self._decided.kind == "reload":
             try:
-                self._exec(endpoint, self._decided.config)
+                self._exec(endpoint, self._decided)
             except OSError as error:
                 log.error("continuing with the old code, since the new cannot be run: %s", error)
                 return True
         # The order to stop came too late for that boot, so one more has to carry it out.
         return self._told_to_stop or self._signals.stops_turns
 
-    def _exec(self, endpoint: Endpoint, config: str) -> None:
+    def _exec(self, endpoint: Endpoint, reload: Replacement) -> None:
         with self._signals.held_back() as signals_fd:
             if not self._stopping:
                 before_exec = ExecState(
                     options=self._options,
-                    config=config,
+                    config=reload.config,
                     lock_fd=self._home.lock_fd,
                     listener_fd=endpoint.socket.fileno(),
                     signals_fd=signals_fd,
@@ -161,7 +166,7 @@ class Daemon(Control):
                     runtime_tokens=self._carryover.tokens,
                     environments=self._carryover.environments,
                 )
-                exec_installed_code(self._home, before_exec)
+                exec_installed_code(self._home, reload.python, before_exec)
 
     async def _run_boot(self, endpoint: Endpoint, publish_in: AsyncExitStack | None) -> None:
         self._leaving_to = self._replacement = None
@@ -193,6 +198,11 @@ class Daemon(Control):
             log.error("staying unavailable after %s; `%s` tries again", limit, again)
             return
         await trio.sleep(delay)
+        try:
+            _check_still_installed()
+        except InvalidRequest as error:
+            log.error("staying unavailable: %s", error)
+            return
         with suppress(InvalidRequest):  # Nobody is here to fix it, and the last settings worked.
             self._config = self._home.read_config()
         if not (boot.shutdown.begun or self._decided):
@@ -245,6 +255,7 @@ class Daemon(Control):
         if self._replaced_boot_id and (self._leaving_to or asked_while_booting):
             return self._replaced_boot_id
         try:
+            _check_still_installed()
             self._config = self._home.read_config()
         except InvalidRequest as error:
             raise InvalidRequest(f"not restarting: {error}") from None
@@ -256,12 +267,14 @@ class Daemon(Control):
         self._boot.shutdown.begin()
         return self._boot.id
 
-    async def reload(self) -> str:
+    async def reload(self, python: str | None) -> str:
         if self.restart_unsupported:
             raise Unsupported(self.restart_unsupported)
         boot_id = self._boot.id
+        if not (python and os.access(python, os.X_OK)):  # The client may be outside our container.
+            python = sys.executable
         try:
-            attempt = self._attempt or self._replace("reload", self._options)
+            attempt = self._attempt or self._replace("reload", self._options, python)
             if attempt.kind != "reload":
                 raise Unavailable("another daemon is taking over")
             await attempt.wait()
@@ -269,10 +282,12 @@ class Daemon(Control):
             raise type(error)(f"not reloading: {error}") from None
         return boot_id
 
-    def _replace(self, kind: Literal["reload", "take-over"], options: ServeOptions) -> Replacement:
+    def _replace(
+        self, kind: Literal["reload", "take-over"], options: ServeOptions, python: str = ""
+    ) -> Replacement:
         if self._attempt:
             raise InvalidRequest(f"a {self._attempt.kind} is under way")
-        attempt = Replacement(kind, self._boot, self._drain, self._home, options)
+        attempt = Replacement(kind, self._boot, self._drain, self._home, options, python)
         self._boot.tasks.start_soon(attempt.run)
         self._replacement = attempt
         return attempt
@@ -310,6 +325,15 @@ class Daemon(Control):
     def shut_down(self) -> None:
         self._told_to_stop = True
         self._boot.shutdown.begin()
+
+
+def _check_still_installed() -> None:
+    """Homebrew and Nix remove the old version's folder. A new boot could then start no agentctl."""
+    if not (os.access(sys.executable, os.X_OK) and Path(__file__).exists()):
+        raise InvalidRequest(
+            f"the daemon's installation, {sys.prefix}, has been removed; "
+            f"`{advice.command('reload')}` loads the new one"
+        )
 
 
 async def _ask_to_leave(home: Home, options: ServeOptions) -> None:

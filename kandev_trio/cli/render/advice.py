@@ -107,11 +107,11 @@ def refused_reload(refusal: KandevError) -> str:
     )
 
 
-def other_installation() -> str:
-    """Why a reload has left the daemon at another version than the client's."""
+def other_installation(daemon_python: str | None) -> str:
+    """What to do if a reload could not load the client's own code."""
     return (
-        f"This client is version {VERSION}, so it is installed elsewhere: a reload loads the code "
-        f"in the daemon's own environment. To use this client's, {_start_anew()}"
+        f"The daemon has loaded the code of {daemon_python or 'its own Python'}, and this client, "
+        f"version {VERSION}, is installed elsewhere. To use this client's, {_start_anew()}"
     )
 
 
