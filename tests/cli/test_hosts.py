@@ -6,6 +6,7 @@ import resource
 import shlex
 import shutil
 import site
+import socket
 import stat
 import subprocess
 import sys
@@ -44,6 +45,14 @@ signal.signal(signal.SIGCHLD, signal.SIG_IGN)
 print(trio.run(run).status)
 signal.signal(signal.SIGCHLD, signal.SIG_IGN)
 print(ThreadPoolExecutor().submit(trio.run, run).result().status)
+"""
+RELAY = """
+import os, socket, sys
+from kandev_trio.agentctl import relay
+
+relay._FLUSH_SECONDS = 0
+relay._copy_until_hang_up(socket.socket(fileno=int(sys.argv[1])))
+os._exit(0)
 """
 
 
@@ -140,10 +149,32 @@ async def test_after_an_upgrade_into_another_folder_restart_is_refused_and_reloa
     shutil.rmtree(world.folder / "old")
     refused = await world.cli("restart")
     assert refused.status == 2
-    assert "has been removed; `kandev-trio reload`" in refused.err
+    assert "reload` loads the new one" in refused.err
     reloaded = await world.cli("reload")
     assert reloaded.status == 0
     assert "elsewhere" not in reloaded.err
     assert psutil.Process(Api(world.home).pid).cmdline()[0] == sys.executable
     assert (await world.cli("approve", "a")).status == 0
     assert (await running.finished()).status == 0
+
+
+@pytest.mark.linux("a socket that holds more than a pipe")
+@pytest.mark.parametrize("is_read", [True, False])
+async def test_a_relay_exits_when_agentctl_hangs_up_even_if_its_output_is_stuck(world, is_read):
+    ours, theirs = socket.socketpair()
+    reading, writing = os.pipe()
+    with ours, theirs, open(reading, "rb") as _, open(writing, "wb") as pipe:
+        relay = await trio.lowlevel.open_process(
+            [sys.executable, "-c", RELAY, str(theirs.fileno())],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL if is_read else pipe,
+            pass_fds=[theirs.fileno()],
+        )
+        try:
+            await trio.to_thread.run_sync(ours.sendall, bytes(70_000))  # More than a pipe holds.
+            ours.close()
+            await eventually(lambda: relay.poll() is not None)
+            assert relay.returncode == 0
+        finally:
+            relay.kill()
+            await relay.stdin.aclose()
