@@ -163,7 +163,7 @@ async def test_after_an_upgrade_into_another_folder_restart_is_refused_and_reloa
 async def test_a_relay_exits_when_agentctl_hangs_up_even_if_its_output_is_stuck(world, is_read):
     ours, theirs = socket.socketpair()
     reading, writing = os.pipe()
-    with ours, theirs, open(reading, "rb") as _, open(writing, "wb") as pipe:
+    with ours, theirs, os.fdopen(reading, "rb"), os.fdopen(writing, "wb") as pipe:
         relay = await trio.lowlevel.open_process(
             [sys.executable, "-c", RELAY, str(theirs.fileno())],
             stdin=subprocess.PIPE,
