@@ -14,10 +14,12 @@ from collections import Counter
 from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
 from pathlib import Path
 
+from tests.chaos.meter import Meter
 from tests.chaos.plan import FEATURES, STEPS, make_plan
 from tests.chaos.round import run_round
 
 ROOT = Path(__file__).parents[2]
+BATCH = 50
 
 
 def attempt(plan):
@@ -58,6 +60,8 @@ def parse_options():
     add("--seed", type=int, default=1, help="the first round's; default: 1")
     add("--jobs", type=int, default=1, help="rounds at a time; default: 1")
     add("--minutes", type=float, default=math.inf, help="start no round after so long")
+    add("--most-mib", type=int, default=8000, help="end the run above this; default: 8000")
+    add("--most-processes", type=int, default=1000, help="the same; default: 1000")
     add("--drawing", choices=FEATURES, help="skip the seeds whose plans do not draw this")
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--lab", action="store_true", help="over ssh and Slurm; it needs root")
@@ -82,14 +86,17 @@ def main():
     plans = (make_plan(n, options.each_step, options.lab) for n in itertools.count(options.seed))
     plans = (plan for plan in plans if options.drawing in (None, *plan.features))
     plans = itertools.takewhile(goes_on, itertools.islice(plans, options.rounds))
-    for report, coverage, late in results(plans, options.jobs):
-        played, failed = played + 1, failed + bool(report)
-        covered += coverage
-        slowest = max(slowest, late)
-        if report:
-            print(report, flush=True)
-        if played % 25 == 0:
-            print(f"{played} rounds, {failed} failed, {time.monotonic() - began:.0f} s", flush=True)
+    meter = Meter(options.most_mib, options.most_processes)
+    for first in plans:
+        batch = itertools.chain([first], itertools.islice(plans, BATCH - 1))
+        for report, coverage, late in results(batch, options.jobs):
+            played, failed = played + 1, failed + bool(report)
+            covered += coverage
+            slowest = max(slowest, late)
+            if report:
+                print(report, flush=True)
+        so_far = f"{played} rounds, {failed} failed, {time.monotonic() - began:.0f} s"
+        print(f"{so_far}; {meter.report()}", flush=True)
     for what, count in sorted(covered.items()):
         print(f"{count:9,}  {what}")
     cpu = sum(os.times()[:4]) / max(played, 1)

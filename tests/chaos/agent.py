@@ -4,11 +4,12 @@ It acts out the steps in each prompt, and notes in `agents.jsonl` all that it he
 deed is noted before it is done, so whatever the supervisor has observed is in the notes; only
 `said`, `sent` and `answered` are noted afterwards, so whatever they count is in the pipe.
 
-`agent.py FOLDER SESSION check TOKEN ACT ATTEMPT...` is a prompt's `until` command.
+`agent.py FOLDER SESSION check TOKEN ACT ATTEMPT...` is a prompt's `until` command, and
+`agent.py FOLDER SESSION check worker` is a worker's.
 """
 
 # Importing pathlib would add much to what each start costs.
-# ruff: noqa: PTH103, PTH110, PTH116, PTH123
+# ruff: noqa: PTH103, PTH108, PTH110, PTH116, PTH120, PTH123, PTH208
 
 import fcntl
 import json
@@ -25,6 +26,7 @@ OPTIONS = [
     {"optionId": "yes", "name": "Yes", "kind": "allow_once"},
     {"optionId": "no", "name": "No", "kind": "reject_once"},
 ]
+FAULTS = ("bad", "left", "right")
 ERRORS = {
     "error": "peer disconnected before response",
     "limit": "Rate limit reached",
@@ -167,6 +169,8 @@ class Agent:
         os.close(os.open(f"{FOLDER}/{self.conversation}.kept", os.O_CREAT))
         self.in_turn, provoked = True, False
         try:
+            if "worker" in TRAITS:
+                work(text)
             ending = self.perform(steps_in(text))
         except Interrupted:
             provoked = True
@@ -265,6 +269,56 @@ def steps_in(text):
     return [("say", 3)]
 
 
+def work(text):
+    """Do the jobs that are named and not yet done. With none, mend whatever fails the check."""
+    look_outside()
+    jobs = [word.partition(":") for word in text.split('"') if word.startswith("job-")]
+    jobs = [(name, deeds.split("+")) for name, _, deeds in jobs if not os.path.exists(name)]
+    files = files_here()
+    lines = files["shared"].splitlines()
+    if not jobs:
+        lines = [line for line in dict.fromkeys(lines) if line[0] not in "<=>|"]
+        for name in faulty(files):
+            os.unlink(name)
+    lines += [name for name, deeds in jobs if "shared" in deeds and name not in lines]
+    with open("shared", "r+") as shared:  # A kill must not leave it empty.
+        shared.write("".join(f"{line}\n" for line in lines))
+        shared.truncate()
+    for name, deeds in jobs:
+        for each in (*(f"{deed}.{name}" for deed in deeds if deed in FAULTS), name):
+            os.close(os.open(each, os.O_CREAT, 0o644))
+        if "commit" in deeds:
+            os.system(f"(git add . && git commit --message={name}) >/dev/null 2>&1")
+
+
+def files_here():
+    with open("shared") as shared:
+        return dict.fromkeys(set(os.listdir()) - {".git"}, "") | {"shared": shared.read()}
+
+
+def faulty(files):
+    """`left` and `right` are each fine alone."""
+    has_left = any(name.startswith("left.") for name in files)
+    return [name for name in files if name.startswith(("bad.", "right.") if has_left else "bad.")]
+
+
+def look_outside():
+    if "confined" in TRAITS:
+        above = os.path.dirname(FOLDER)
+        note("look", sees_store=os.path.exists(f"{above}/home/state.db"))
+        os.system(f"touch '{above}/escaped' 2>/dev/null")
+
+
+def check_files():
+    be_the_only(f"{SESSION}.check")
+    look_outside()
+    files = files_here()
+    time.sleep(0.05)
+    status = int(bool(faulty(files)) or "<<<" in files["shared"])
+    note("verdict", files=files, status=status)
+    os._exit(status)
+
+
 def be_the_only(name):
     lock = os.open(f"{FOLDER}/{name}.lock", os.O_WRONLY | os.O_CREAT)
     try:
@@ -290,6 +344,8 @@ def check(token, act, *attempts):
 
 
 def main():
+    if TRAITS[:2] == ["check", "worker"]:
+        check_files()
     if TRAITS[:1] == ["check"]:
         check(*TRAITS[1:])
     signal.signal(signal.SIGTERM, signal.SIG_IGN if "deaf" in TRAITS else signal.SIG_DFL)

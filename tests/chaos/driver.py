@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import random
+import shlex
 import time
 from contextlib import suppress
 
@@ -13,6 +14,7 @@ from tests.chaos.links import Closed, PipeLink, SocketLink
 from tests.chaos.plan import KEPT_RULE, Trouble
 from tests.chaos.stage import HERE, Stage, Stuck
 from tests.chaos.troubles import Hosts
+from tests.chaos.workers import Project
 
 _GOING_AWAY = 1001
 _LULL_SECONDS = 0.25
@@ -27,6 +29,7 @@ def play(plan, folder):
         if fallback := session["settings"].get("fallback"):
             command = stage.agent_command(name, [*session["traits"], "spare"])
             stage.configure({f"agents.{fallback}.command": command})
+    stage.configure({"sandbox.read": [str(HERE)], "sandbox.write": [str(stage.crew)]})
     if any(getattr(gap, "cut", None) for act in plan.acts for gap in act.gaps):
         stage.env["PYTHONPATH"] += f"{os.pathsep}{HERE / 'fuse'}"
     try:
@@ -40,6 +43,7 @@ def play(plan, folder):
 
 async def _play(plan, stage):
     cursors, hosts = {}, Hosts(stage, plan.machines) if plan.machines else None
+    project = Project(stage, plan.target) if plan.workers or "worktrees" in plan.features else None
     for number, act in enumerate(plan.acts):
         stage.begin_act(number)
         if act.false_start:
@@ -49,7 +53,7 @@ async def _play(plan, stage):
             stage.strike("backend", {"pid": stage.process.pid}, how)
             await stage.exited()
         async with trio.open_nursery() as nursery:
-            performance = Performance(plan, number, stage, cursors, hosts, nursery)
+            performance = Performance(plan, number, stage, cursors, hosts, project, nursery)
             await performance.run()
             nursery.cancel_scope.cancel()
         following = plan.acts[number + 1 :]
@@ -67,7 +71,8 @@ async def _play(plan, stage):
 class Performance:
     """One act. `cursors` outlives it, so each reader goes on where the last boot left it."""
 
-    def __init__(self, plan, number, stage, cursors, hosts, nursery):
+    def __init__(self, plan, number, stage, cursors, hosts, project, nursery):
+        self.project = project
         self.plan, self.act, self.number = plan, plan.acts[number], number
         self.stage, self.cursors, self.hosts, self.nursery = stage, cursors, hosts, nursery
         self.random = random.Random(f"{plan.seed}/{number}")
@@ -130,7 +135,7 @@ class Performance:
             await self.link.until(lambda: self.host_ready)
         else:
             self.address = await stage.address()
-            self.link = await self.open_socket(list(self.plan.sessions))
+            self.link = await self.open_socket(self.plan.names)
             await self.link.ask("user.subscribe")
         stage.note("ready")
         stage.look("ready")
@@ -146,10 +151,10 @@ class Performance:
             for link, _ in self.sockets:
                 await link.closed.wait()
             self.over, self.sockets = trio.Event(), []
-            link = await self.open_socket(list(self.plan.sessions))
+            link = await self.open_socket(self.plan.names)
             await link.ask("user.subscribe")
             handover.note["after"] = (await link.ask("system.status"))["payload"]
-            for name in self.plan.sessions:
+            for name in self.plan.names:
                 await self.subscribe(link, name)
             self.link = link
             replaced.set()
@@ -173,20 +178,29 @@ class Performance:
 
     async def set_up(self):
         stage = self.stage
-        for name, session in self.plan.sessions.items():
+        workers = {
+            name: {"traits": self.traits_of_worker(name), "settings": settings}
+            for name, settings in self.plan.workers.items()
+        }
+        for name, session in (self.plan.sessions | workers).items():
             if self.number == 0:
-                await self.link.ask(
+                made = await self.link.ask(
                     "session.create",
                     name=name,
                     cwd=str(stage.folder / "work"),
                     command=stage.agent_command(name, session["traits"]),
                     **session["settings"],
                 )
+                if made["type"] == "error":
+                    stage.give_up("true", f"{name} was refused: {made['payload']}")
             await self.subscribe(self.link, name)
         for reader in self.cursors:
-            if reader not in self.plan.sessions and self.number == len(self.plan.acts) - 1:
+            if reader not in self.plan.names and self.number == len(self.plan.acts) - 1:
                 await self.subscribe(self.link, reader)
         await self.add_readers()
+
+    def traits_of_worker(self, name):
+        return ["worker", *["confined"] * self.plan.workers[name].get("sandbox", 0)]
 
     async def add_readers(self):
         for index, (session, pause) in enumerate(self.act.readers):
@@ -226,6 +240,8 @@ class Performance:
     def on_events(self, reader, events):
         self.stage.note("saw", reader=reader, events=events)
         self.cursors[reader] = events[-1]["seq"]
+        if reader in self.plan.workers:
+            self.progress += sum(event["type"] in _PROGRESS for event in events)
         for event in events if reader in self.plan.sessions else ():
             self.progress += event["type"] in _PROGRESS
             if event["type"] == "permission.requested":
@@ -306,6 +322,17 @@ class Performance:
                         await self.request("session.resume", session, fresh=False)
                     case ("idle",):
                         await self.idle(session)
+                    case ("job", text):
+                        check = ["check", *self.traits_of_worker(session)]
+                        until = f"exec {shlex.join(self.stage.agent_command(session, check))}"
+                        await self.request("session.prompt", session, prompt=text, until=until)
+                    case ("merge", fields):
+                        await self.request("session.start_merge", session, **fields)
+                    case ("commit",):
+                        await trio.to_thread.run_sync(self.project.commit)
+                    case ("review",):
+                        if info := await self.request("session.get", session):
+                            self.project.review(session, info)
                     case ("last", text):
                         await self.last_prompt(session, text)
 

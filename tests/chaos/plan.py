@@ -12,10 +12,12 @@ import json
 import random
 from dataclasses import dataclass, field
 
+from tests.chaos import workers
+
 _BASICS = ("retries", "checks", "caps", "rules", "messages", "withdrawals", "repeats", "removals")
 # These only add to a plan, with random numbers of their own, and leave the rest of it as it is.
 _EXTRAS = ("unfinished", "interrupts", "stuck")
-FEATURES = (*_BASICS, *_EXTRAS)
+FEATURES = (*_BASICS, *_EXTRAS, *workers.FEATURES)
 CHILDREN = (
     "plain",
     "setsid",
@@ -124,6 +126,12 @@ class Plan:
     acts: list
     features: list
     machines: dict  # The lease of each.
+    workers: dict = field(default_factory=dict)  # The settings of each.
+    target: str = "main"
+
+    @property
+    def names(self):
+        return [*self.sessions, *self.workers]
 
     @property
     def drawn(self):
@@ -133,7 +141,9 @@ class Plan:
 
 
 def make_plan(seed, each_step=False, lab=False):
-    return _Planner(seed, STEPS[seed % len(STEPS)] if each_step else None, lab).plan()
+    plan = _Planner(seed, STEPS[seed % len(STEPS)] if each_step else None, lab).plan()
+    workers.add_to(plan)
+    return plan
 
 
 class _Planner(random.Random):

@@ -6,7 +6,7 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-from tests.chaos.checker import violations
+from tests.chaos.checker import merged, violations
 from tests.chaos.checker.evidence import FOLLOW_UPS, SHUTDOWNS, Evidence, of_type
 from tests.chaos.driver import play
 from tests.chaos.plan import make_plan
@@ -17,9 +17,10 @@ def run_round(plan, folder):
     play(plan, folder)
     evidence = Evidence(folder)
     found = [f"{promise}: {text}" for promise, text in violations(evidence)]
+    covered = _stops(evidence) + _features(evidence) + _merges(evidence)
     if not found:
         shutil.rmtree(folder)
-    return found, _stops(evidence) + _features(evidence), _past_grace(evidence)
+    return found, covered, _past_grace(evidence)
 
 
 def _stops(evidence):
@@ -79,6 +80,21 @@ def _features(evidence):
         if request_id := request.get("request_id"):
             covered[f"repeated sends: {answer}"] += request_id in request_ids
             request_ids.add(request_id)
+    return covered
+
+
+def _merges(evidence):
+    covered = Counter()
+    for session, events in evidence.work_journals.items():
+        settings = evidence.plan["workers"][session]
+        where = "sandbox" if settings.get("sandbox") else settings.get("machine", "worktree")
+        causes = {event["turn_id"]: event["cause"] for event in of_type(events, "turn.queued")}
+        for end in of_type(events, "turn.ended"):
+            covered[f"workers' turns: {where}"] += 1
+            if (cause := causes[end["turn_id"]]) in ("merge", "fix"):
+                covered[f"{cause} turns {end['outcome']} ({end['reason']})"] += 1
+    if evidence.work_journals and not evidence.noted("stuck"):
+        covered["moves of a target"] = len(merged.positions(evidence)) - 1
     return covered
 
 

@@ -38,9 +38,11 @@ class Stage:
         self.run = 0  # Counts the supervisor's processes, but for those that follow a gap.
         self.lease = 0
         self.patience = PATIENCE_SECONDS
-        for name in ("home", "work", "counts"):
-            (folder / name).mkdir(parents=True)
-        (folder / "gaps").touch()
+        self.crew = folder / "crew"
+        """Where the workers keep their notes. A sandbox may not be given the home's folder."""
+        for path in (self.home, folder / "work", folder / "counts", self.crew / "counts"):
+            path.mkdir(parents=True)
+        self.wake_agents()
         self.configure(config)
         # The product beside these tests is the one that runs, also in a copy of the tree.
         self.env = {"PATH": os.defpath, "HOME": str(folder), "PYTHONPATH": str(HERE.parent.parent)}
@@ -65,23 +67,17 @@ class Stage:
         raise Stuck
 
     def agent_command(self, session, traits):
-        return [
-            sys.executable,
-            "-I",
-            "-S",
-            str(HERE / "agent.py"),
-            str(self.folder),
-            session,
-            *traits,
-        ]
+        folder = self.crew if "worker" in traits else self.folder
+        return [sys.executable, "-I", "-S", str(HERE / "agent.py"), str(folder), session, *traits]
 
     def check_command(self, session, prompt, attempts):
         token, act, _ = prompt.split(" ", 2)
         return "exec " + shlex.join(self.agent_command(session, ["check", token, act, *attempts]))
 
     def begin_act(self, number):
-        (self.folder / "act.new").write_text(str(number))
-        (self.folder / "act.new").replace(self.folder / "act")
+        for folder in (self.folder, self.crew):
+            (folder / "act.new").write_text(str(number))
+            (folder / "act.new").replace(folder / "act")
 
     def wake_agents(self):
         """Those that nap until a gap."""

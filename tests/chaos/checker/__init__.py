@@ -1,6 +1,6 @@
 """Judges a round's folder against the five promises. It imports nothing of the product."""
 
-from tests.chaos.checker import chains, clean, finished, kept, meant, resumable, true, whole
+from tests.chaos.checker import chains, clean, finished, kept, meant, merged, resumable, true, whole
 from tests.chaos.checker.evidence import Evidence
 
 RULES = {
@@ -12,6 +12,7 @@ RULES = {
     "kept": kept,
     "chains": chains,
     "finished": finished,
+    "merged": merged,
 }
 
 

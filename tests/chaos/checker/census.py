@@ -47,6 +47,8 @@ def _describe(place, words):
         return {"role": "child", "kind": place[1], "agent": int(place[2])}
     if len(words) > 5 and words[3].endswith("agent.py"):
         return {"role": "check" if words[6:7] == ["check"] else "agent", "session": words[5]}
+    if words and Path(words[0]).name.startswith("git"):
+        return {"role": "git"}
     if place or not words:
         return {"role": "fork"}
     if "python" not in words[0]:

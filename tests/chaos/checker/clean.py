@@ -28,8 +28,9 @@ def _due_to_be_gone(evidence, note):
     match note["when"]:
         case "exit":
             return [] if evidence.was_killed(run) else here
-        case "swept":
-            return [] if evidence.noted("signal", run=run, target="agentctl") else processes
+        case "swept" if not evidence.noted("signal", run=run, target="agentctl"):
+            # The backend's own git is for the next boot to end.
+            return [process for process in processes if process["role"] != "git"]
         case "ready":
             earlier = {
                 process["pid"]

@@ -182,6 +182,8 @@ class Turn:
 
 class Evidence:
     def __init__(self, folder):
+        self.folder = folder
+        self._work = _by_what(folder / "crew" / "agents.jsonl")
         self._notes = _by_what(folder / "notes.jsonl")
         self._deeds = _by_what(folder / "agents.jsonl")
         self.logs = {
@@ -192,6 +194,9 @@ class Evidence:
         self.journals, self.stray_events = {}, 0
         if self.noted("ready"):
             self._read_store(folder / "home" / "state.db")
+        workers = self.plan["workers"]
+        self.work_journals = {name: self.journals.pop(name, []) for name in workers}
+        """Only `merged` judges the workers' turns."""
         self.removed = {
             name: [event for note in self.noted("saw", reader=name) for event in note["events"]]
             for name in self.plan["sessions"]
@@ -208,7 +213,7 @@ class Evidence:
         with closing(sqlite3.connect(path)) as database:
             names = dict(database.execute("SELECT key, name FROM sessions"))
             going = {key for (key,) in database.execute("SELECT key FROM removed_sessions")}
-            self.journals = {name: [] for name in self.plan["sessions"] if name in names.values()}
+            self.journals = {name: [] for name in names.values()}
             for key, body in database.execute("SELECT session, body FROM events ORDER BY seq"):
                 if names.get(key) in self.journals:
                     self.journals[names[key]].append(json.loads(body))
@@ -233,6 +238,9 @@ class Evidence:
 
     def done(self, what, **fields):
         return having(self._deeds.get(what, ()), **fields)
+
+    def worked(self, what, **fields):
+        return having(self._work.get(what, ()), **fields)
 
     def done_in(self, turn, what):
         return self.done(what, pid=turn.pid, number=turn.number) if turn.number else []

@@ -6,6 +6,7 @@ from tests.chaos.checker.evidence import SHUTDOWNS, having, undone
 
 _OF_WORK_LEFT = ("failed", "budget", "check_failed", "stopped", "unfinished")
 _LESSER = ("missed_approval", "looping", "stalled", "denied", "ended_early", "empty_answer")
+_LESSER += ("no_changes",)
 
 
 def check(evidence):

@@ -257,11 +257,12 @@ def _results(evidence):
 
 
 def _logs(evidence):
-    failures = [e for events in evidence.journals.values() for e in of_type(events, "agent.failed")]
+    events = [e for each in (evidence.journals | evidence.work_journals).values() for e in each]
+    failures = of_type(events, "agent.failed")
     failures += [
-        turn.end
-        for turn in evidence.turns
-        if turn.outcome == "failed" and not of_type(turn.events, "agent.failed")
+        end
+        for end in having(events, type="turn.ended", outcome="failed")
+        if not having(failures, turn_id=end["turn_id"])
     ]
     for run, log in evidence.logs.items():
         lost_agentctl = evidence.noted("signal", run=run, target="agentctl")

@@ -19,7 +19,7 @@ def check(evidence):
 
 
 def _readers(evidence):
-    seen = {}
+    seen, journals = {}, evidence.journals | evidence.work_journals
     for note in evidence.noted("saw"):
         seen.setdefault(note["reader"], []).extend(note["events"])
     for reader, events in seen.items():
@@ -28,7 +28,7 @@ def _readers(evidence):
             if [event["seq"] for event in events] != list(range(1, len(events) + 1)):
                 yield f"reader {reader} missed an event, or saw one twice"
             continue
-        journal = evidence.journals[session]
+        journal = journals[session]
         for index, event in enumerate(events):
             stored = journal[index] if index < len(journal) else None
             if event != stored:
@@ -37,7 +37,7 @@ def _readers(evidence):
     # A reader that is too slow for a shutdown is cut off, and goes on after the next boot. One
     # that was told that it has read everything must have.
     for note in evidence.noted("read_all"):
-        journal = evidence.journals.get(note["reader"].split("/")[0], [])
+        journal = journals.get(note["reader"].split("/")[0], [])
         for event in journal[note["seq"] : note["seq"] + 1]:
             if _is_of_the_boot_that_ended(evidence, event, note):
                 yield f"reader {note['reader']} was dismissed before seq {event['seq']}"
