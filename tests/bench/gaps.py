@@ -110,29 +110,17 @@ def _through_reloads(ours, block, reloads):
     return list(follower.pauses.values()), sent, follower.faults(sent)
 
 
-def _cold_start(kind):
-    with kind() as fresh:
-        began = time.perf_counter()
-        fresh.first_answer()
-        return time.perf_counter() - began
-
-
 def reload(ours):
-    colds = [_cold_start(type(ours)) for _ in range(2)]
     with type(ours)() as quiet:
         pauses, _, faults = _through_reloads(quiet, 1, QUIET_RELOADS)
-    cold = median([*colds, _cold_start(type(ours))])
     flooded, sent, lost = _through_reloads(ours, FLOOD_BLOCK, RELOADS)
     return {
-        "reload cold": cold,
         "reload pause": median(pauses),
         "reload worst pause": max(pauses),
-        "reload extra": median(pauses) - cold,
-        "reload extra lost": faults,
+        "reload pause lost": faults,
         "reload flood pause": median(flooded),
         "reload flood worst pause": max(flooded),
-        "reload flood extra": median(flooded) - cold,
-        "reload flood extra lost": lost,
+        "reload flood pause lost": lost,
         "reload chunks": sent,
         "reload faults": lost,
     }

@@ -30,8 +30,8 @@ TITLES = {
     "history turn": "A turn with ten times the history, time ratio",
     "reload chunks": "Chunks sent in 50 floods, through 20 reloads",
     "reload faults": "Of those, lost or doubled",
-    "reload extra": "A reload's pause with 50 agents, less a cold start, s",
-    "reload flood extra": "The same while they flood, s",
+    "reload pause": "A reload's pause with 50 agents, s",
+    "reload flood pause": "The same while they flood, s",
     "spool": "agentctl's growth in a gap, MiB an agent",
 }
 LIBRARY = {
