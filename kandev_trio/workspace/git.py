@@ -22,6 +22,7 @@ import orjson
 import trio
 
 from kandev_trio.protocol import limits
+from kandev_trio.protocol.agent import umask_of
 from kandev_trio.protocol.errors import InvalidRequest
 from kandev_trio.support.home import StrPath
 from kandev_trio.support.processes import Finished, Spawn, run_command
@@ -73,6 +74,7 @@ class Git:
         self, tag: str, env: Mapping[str, str] | None, spawn: Spawn = trio.lowlevel.open_process
     ) -> None:
         given = os.environ if env is None else env
+        self.umask = umask_of(given)
         self._spawn = spawn
         self._tag = tag
         self._program = ""
@@ -97,6 +99,13 @@ class Git:
     def without_hooks(self) -> "Git":
         """Return a copy that finds no hooks in any folder."""
         return self.with_settings({"core.hooksPath": os.devnull})
+
+    def in_git_folders(self) -> "Git":
+        """Return a copy that may be run in a repository's git folder, as if that were named.
+
+        `safe.bareRepository` guards against one that a project holds among its files.
+        """
+        return self.with_settings({"safe.bareRepository": "all"})
 
     async def version(self) -> tuple[int, ...]:
         return tuple(map(int, re.findall(r"\d+", await self.text("/", "version"))[:2]))
