@@ -29,7 +29,8 @@ def play(plan, folder):
         if fallback := session["settings"].get("fallback"):
             command = stage.agent_command(name, [*session["traits"], "spare"])
             stage.configure({f"agents.{fallback}.command": command})
-    stage.configure({"sandbox.read": [str(HERE)], "sandbox.write": [str(stage.crew)]})
+    if "sandbox" in plan.features:
+        stage.configure({"sandbox.read": [str(HERE)], "sandbox.write": [str(stage.crew)]})
     if any(getattr(gap, "cut", None) for act in plan.acts for gap in act.gaps):
         stage.env["PYTHONPATH"] += f"{os.pathsep}{HERE / 'fuse'}"
     try:
