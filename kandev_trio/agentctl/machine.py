@@ -28,8 +28,8 @@ from kandev_trio.protocol.packets import DetachedStart, Perform, Reply
 from kandev_trio.protocol.records import RemotePaths
 from kandev_trio.protocol.requests import sendable_environment
 from kandev_trio.protocol.values import evolve
-from kandev_trio.support import system
 from kandev_trio.support.demo import demo_agent
+from kandev_trio.support.home_path import data_folder
 from kandev_trio.support.processes import Spawn
 from kandev_trio.support.sweep import covers, sweep
 from kandev_trio.version import VERSION
@@ -42,7 +42,7 @@ from kandev_trio.workspace.paths import MissingFolder, existing_folder
 async def serve_detached(start: DetachedStart) -> None:
     """Run until the lease ends. Nothing of it stays but its leftovers, if there are any."""
     # Not a home: this machine's own daemon must not take its worktrees for strays.
-    folder = Path(start.folder or system.data_folder("kandev-trio-machine")).expanduser()
+    folder = Path(start.folder or data_folder("kandev-trio-machine")).expanduser()
     machine = ThisMachine(folder if folder.is_absolute() else Path.home() / folder, start.tag)
     leftovers = machine.transfer_path(f"{start.runtime}/{ops.LEFTOVERS}")
     private = Path(socket_folder(start.runtime))

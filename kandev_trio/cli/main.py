@@ -1,7 +1,7 @@
 """The entry point, and the list of verbs.
 
-Start-up time is felt, so this module imports only click. A verb's module is imported once that verb
-has been typed.
+Start-up time is felt, so this module imports little but click. A verb's module is imported once
+that verb has been typed.
 """
 
 import gc
@@ -11,10 +11,12 @@ import signal
 import sys
 from contextlib import suppress
 from importlib import import_module
+from itertools import pairwise
 from typing import Any, NoReturn
 
 import click
 
+from kandev_trio.cli.launch import head_start
 from kandev_trio.cli.options import home_option
 from kandev_trio.version import VERSION
 
@@ -61,12 +63,23 @@ class _LazyVerb(click.Command):
         self._module, name = place.split(".")
         super().__init__(name, help=summary)
 
-    def make_context(self, *args: Any, **kwargs: Any) -> click.Context:
+    def make_context(
+        self,
+        info_name: str | None,
+        args: list[str],
+        parent: click.Context | None = None,
+        **extra: Any,
+    ) -> click.Context:
+        needs_daemon = self.name == "run" and "--standalone" not in args
+        if needs_daemon and parent and not parent.resilient_parsing:
+            # Only a guess at the home, since the flags are not parsed yet. A wrong one is harmless.
+            named = (path for flag, path in pairwise(args) if flag == "--home")
+            parent.with_resource(head_start(next(named, parent.obj)))
         module = import_module(f"kandev_trio.cli.commands.{self._module}")
         verb: click.Command = getattr(module, str(self.name))
         verb.help = self.help
         try:
-            return verb.make_context(*args, **kwargs)
+            return verb.make_context(info_name, args, parent, **extra)
         except click.NoSuchOption as error:
             if self.name != "run" or re.fullmatch(r"--?\w[\w-]*", error.option_name):
                 raise

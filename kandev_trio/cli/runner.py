@@ -9,7 +9,6 @@ import functools
 import gc
 import os
 import shutil
-import subprocess
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
@@ -21,6 +20,7 @@ import trio
 from kandev_trio.api.connect import DaemonConnection, reach, wait_for_another
 from kandev_trio.api.port import Port
 from kandev_trio.cli import exits
+from kandev_trio.cli.launch import launch
 from kandev_trio.cli.options import format_option, home_option
 from kandev_trio.cli.render import advice, text
 from kandev_trio.cli.render.screen import OutputClosed, Screen, open_screen
@@ -30,38 +30,6 @@ from kandev_trio.protocol.validation import spell_duration
 from kandev_trio.support.home import Home, open_private
 from kandev_trio.version import VERSION
 
-# The daemon outlives this shell and serves others, so it must not keep this one's keys.
-_KEPT = (
-    "PATH",
-    "HOME",
-    "USER",
-    "LOGNAME",
-    "SHELL",
-    "TMPDIR",
-    "TZ",
-    "LANG",
-    "LANGUAGE",
-    "PYTHONPATH",
-    "PYTHONHOME",
-    "LD_LIBRARY_PATH",
-    "DISPLAY",
-    "WAYLAND_DISPLAY",
-    "DBUS_SESSION_BUS_ADDRESS",
-    "KANDEV_TRIO_EXECUTION",  # A daemon that an agent starts is a descendant like any other.
-)
-# Where ssh, Slurm and the like find their own services. Only a home with machines needs them.
-_KEPT_FOR_MACHINES = (
-    "SSH_AUTH_SOCK",
-    "KRB5CCNAME",
-    "SLURM_CONF",
-    "KUBECONFIG",
-    "DOCKER_HOST",
-    "DOCKER_CONTEXT",
-    "CONTAINER_HOST",
-)
-_KEPT_PREFIXES = ("LC_", "XDG_")
-_SERVE = (sys.executable, "-P", "-m", "kandev_trio", "serve")
-IDLE_SECONDS = 600
 _POLL_SECONDS = 0.01
 _ERROR_PREFIX = "kandev-trio: "
 
@@ -169,25 +137,14 @@ async def start_daemon(home: Home) -> None:
         return await wait_for_another(home)
     async with home.starting():
         if home.holder() is None:
-            kept = _KEPT + _KEPT_FOR_MACHINES if config.machines else _KEPT
             with home.writing():
-                await _spawn(home, kept)
+                await _spawn(home, with_machines=bool(config.machines))
 
 
-async def _spawn(home: Home, kept: tuple[str, ...]) -> None:
-    kept += tuple(name for name in os.environ if name.startswith(_KEPT_PREFIXES))
+async def _spawn(home: Home, *, with_machines: bool) -> None:
     with open_private(home.log_file, os.O_APPEND) as log:
         start_of_log = log.seek(0, os.SEEK_END)
-        # Not Trio's: this process is meant to outlive us.
-        daemon = subprocess.Popen(
-            [*_SERVE, "--home", home.path, "--on-demand", str(IDLE_SECONDS)],
-            cwd=home.path,
-            env={name: os.environ[name] for name in kept if name in os.environ},
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,
-        )
+        daemon = launch(home.path, with_machines=with_machines)
         while daemon.poll() is None:
             if (holder := home.holder()) and home.address(holder):
                 return

@@ -4,7 +4,6 @@ import fcntl
 import hashlib
 import io
 import os
-import shlex
 import socket
 import stat
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
@@ -23,11 +22,9 @@ from kandev_trio.protocol.config import Config, parse_config
 from kandev_trio.protocol.errors import HomeLocked, InvalidRequest, StoreError, Unavailable
 from kandev_trio.protocol.rules import sift_allow_rules
 from kandev_trio.protocol.values import value
-from kandev_trio.support import system
+from kandev_trio.support import home_path
 from kandev_trio.support.files import read_text, replace_privately
 
-HOME_VARIABLE = "KANDEV_TRIO_HOME"
-_NAME = "kandev-trio"
 StrPath = str | os.PathLike[str]
 T = TypeVar("T")
 Closable = TypeVar("Closable", io.FileIO, socket.socket)
@@ -76,17 +73,13 @@ class Home:
     """The folder at `path`, else the one that the environment or the platform names."""
 
     def __init__(self, path: StrPath | None = None) -> None:
-        path = path or os.environ.get(HOME_VARIABLE) or _find_default()
-        try:
-            self.path = Path(path).expanduser().resolve()
-        except (OSError, RuntimeError, ValueError) as error:
-            raise InvalidRequest(f"cannot use {path} as the home: {error}") from None
+        self.path = home_path.find(path)
         self.database = self.path / "state.db"
         self.config_file = self.path / "config.toml"
         self.worktrees = self.path / "worktrees"
         self.trash = self.path / "trash"
         self.log_file = self.path / "daemon.log"
-        self._address_file = self.path / "daemon.json"
+        self._address_file = self.path / home_path.ADDRESS_FILE
         self._lock_file = self.path / "lock"
         self._start_lock_file = self.path / "start.lock"
         self._port_file = self.path / "last-port"
@@ -111,9 +104,7 @@ class Home:
     @cached_property
     def is_default(self) -> bool:
         """Whether this is the home that a command finds with no flag and no variable."""
-        with suppress(RuntimeError):
-            return self.path == Path(os.path.realpath(system.data_folder(_NAME)))
-        return False
+        return home_path.is_default(self.path)
 
     def read_config(self) -> Config:
         return self.parse_config(self.config_text())
@@ -265,26 +256,6 @@ class Home:
             yield
         except OSError as error:
             raise StoreError(f"cannot write in {self.path}: {error.strerror}") from None
-
-
-def _find_default() -> Path:
-    """Return the default home, unless using it would hide the sessions in 0.1.0's on a Mac."""
-    try:
-        path = system.data_folder(_NAME)
-    except RuntimeError:
-        raise InvalidRequest(
-            f"this user has no home folder; set HOME or {HOME_VARIABLE}, or give --home"
-        ) from None
-    with suppress(OSError, RuntimeError):
-        former = Path.home() / "Library/Application Support" / _NAME
-        if (former / "state.db").exists() and not (path / "state.db").exists():
-            old, new = shlex.quote(str(former)), shlex.quote(str(path))
-            raise InvalidRequest(
-                f"the default home is now {path}, but your sessions are in {former}. To keep them "
-                f"there, set {HOME_VARIABLE} to that folder. To move them:\n"
-                f"  kandev-trio shutdown --home {old} && mkdir -p {new} && mv -i {old}/* {new}"
-            )
-    return path
 
 
 def _write_holder(lock: io.FileIO, holder: Holder) -> None:

@@ -23,15 +23,6 @@ _WANTED_DESCRIPTORS = 10240
 _POLL_SECONDS = 0.02
 
 
-def data_folder(name: str) -> Path:
-    """Return the XDG data folder. Raises RuntimeError if this user has no home folder.
-
-    A Mac's own, `Application Support`, would put a space in each worktree's path.
-    """
-    given = os.environ.get("XDG_DATA_HOME", "")
-    return Path(given if given.startswith("/") else "~/.local/share", name).expanduser()
-
-
 def sync_to_disk(file: IO[bytes]) -> None:
     """Make a file outlast a power cut. On macOS, `fsync` leaves it in the drive's cache."""
     if sys.platform == "darwin":

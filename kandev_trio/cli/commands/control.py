@@ -4,6 +4,7 @@
 sees that it is of another, and replaces it.
 """
 
+import os
 import sys
 import time
 from contextlib import suppress
@@ -15,6 +16,7 @@ import trio
 
 from kandev_trio.api.connect import reach
 from kandev_trio.api.port import Port
+from kandev_trio.cli import launch
 from kandev_trio.cli.options import Duration, choice
 from kandev_trio.cli.render import advice, text
 from kandev_trio.cli.render.screen import Screen
@@ -37,7 +39,7 @@ from kandev_trio.protocol.errors import (
 from kandev_trio.protocol.events import timestamp
 from kandev_trio.protocol.info import RUNTIME_UNAVAILABLE
 from kandev_trio.protocol.validation import spell_duration
-from kandev_trio.support.home import Home, NoDaemon
+from kandev_trio.support.home import Home, NoDaemon, open_private
 from kandev_trio.version import VERSION
 
 _POLL_SECONDS = 0.01
@@ -76,10 +78,19 @@ _option_with_default = partial(click.option, show_default=True)
 )
 @click.option("--on-demand", type=Duration(0, min_open=True), hidden=True)
 @click.option("--inherit", type=click.IntRange(3, 2**31 - 1), hidden=True)
-def serve(home: Home, inherit: int | None, **options: Any) -> None:
+@click.option("--launched", is_flag=True, hidden=True)
+def serve(home: Home, inherit: int | None, launched: bool, **options: Any) -> None:
     from kandev_trio.cli.daemon.options import ServeOptions
     from kandev_trio.cli.daemon.serve import run_daemon
 
+    if launched:
+        if (variables := launch.await_release()) is None:
+            return
+        os.environ.update(variables)
+        with home.writing(), open_private(home.log_file, os.O_APPEND) as log:
+            os.chdir(home.path)
+            os.dup2(log.fileno(), sys.stdout.fileno())
+            os.dup2(log.fileno(), sys.stderr.fileno())
     trio.run(run_daemon, home, ServeOptions(**options), inherit)
 
 
