@@ -168,8 +168,8 @@ FAULTS = {
         3,
         "merged",
         "session/turns.py",
-        right="is_last = len(state.queue) == 1",
-        wrong="is_last = not draft.record.work.merged and len(state.queue) == 1",
+        right="and is_last and",
+        wrong="and is_last and not draft.record.work.merged and",
     ),
     "broken-link-is-given-up": Fault(
         "cut",
