@@ -136,6 +136,11 @@ class WorktreeFolder(Folder):
         return []
 
     @property
+    def is_at_hand(self) -> bool:
+        """Whether a check could start now, with no wait for a machine or a job."""
+        return True
+
+    @property
     def merge_environment(self) -> Mapping[str, str] | None:
         return self._session.merge_environment or self._boot.environment_of(self._session)
 
@@ -152,8 +157,8 @@ class WorktreeFolder(Folder):
             # First: if the undo is cut short, no check may take what is left for the planned tree.
             session.apply(merges.start_over)
         if await merge.is_unsettled():
-            if not is_late and folder.worktree_of(self._record).unfetched:
-                await self.bring_back(hurry=True)  # What a check has written, to be undone.
+            if not is_late and folder.worktree_of(self._record).is_lent:
+                await self.bring_back(hurry=True)  # That undoes what a check has written there.
             landed = await merge.settle(self._boot.options.home.trash if is_late else None)
             if is_late:
                 self._boot.trash.filled()
@@ -200,7 +205,8 @@ class PrivateCopy(WorktreeFolder):
             return state.folder_use is FolderUse.REMOVED or bool(turn and turn.cancel)
 
         via = runtime if runtime.is_linked else self._location.at_hand()
-        if via and folder.worktree_of(self._record).unfetched:
+        worktree = folder.worktree_of(self._record)
+        if via and (worktree.unfetched or worktree.is_lent):
             try:
                 with suppress(LinkDown), self._location.reserved():  # The journal tells of a break.
                     async with self._hurried_when(is_being_stopped):
@@ -230,7 +236,8 @@ class PrivateCopy(WorktreeFolder):
             try:
                 async with self._connected() as runtime, self._hurried_when(lambda: hurry):
                     state = self._session.state
-                    is_quiet = not state.active or (state.is_merging and not self._session.command)
+                    may_run = self._session.command or isinstance(state.phase, CheckingMerge)
+                    is_quiet = not state.active or (state.is_merging and not may_run)
                     await self._fetch(runtime, is_all=is_quiet)
             except FaultError as problem:
                 return f"{may_lack}: {problem}" if is_unfetched else None
@@ -257,6 +264,10 @@ class PrivateCopy(WorktreeFolder):
         async with self._lock:
             await self.check_out()  # The mirror may be gone.
             await GitSync(self._boot, self._session, runtime).fetch(is_all=is_all)
+
+    @property
+    def is_at_hand(self) -> bool:
+        return self._at_hand() is not None
 
     def _at_hand(self) -> AgentRuntime | None:
         execution = self._session.execution

@@ -12,6 +12,7 @@ from kandev_trio.runtime.runtime import AgentRuntime
 from kandev_trio.session import folder
 from kandev_trio.support.shutdown import FETCHES
 from kandev_trio.workspace.git import scratch_folder
+from kandev_trio.workspace.mirror import Mirror
 
 
 def copy_name(record: SessionRecord) -> str:
@@ -24,10 +25,9 @@ class GitSync:
     """Each method raises LinkDown or InvalidRequest, and can simply be called again."""
 
     def __init__(self, boot: Boot, session: LiveSession, runtime: AgentRuntime) -> None:
-        self._shutdown = boot.shutdown
+        self._boot = boot
         self._session = session
         self._runtime = runtime
-        self._mirror = boot.worktrees.mirror(self._worktree, boot.environment_of(session))
         self._copy = copy_name(session.state.record)
         self._pack = f"{runtime.id}/{session.id}.pack"
 
@@ -37,41 +37,78 @@ class GitSync:
         found = await self._runtime.call(operations.InspectCopy(copy=self._copy, store=store))
         if not found.has_copy:
             return await self._make_copy(store, found.commits)
-        if self._worktree.unfetched:
-            await self.fetch(is_all=True)
-        old, new = self._worktree.last_synced, await self._mirror.take_snapshot()
-        if new != old:
-            async with scratch_folder() as scratch:
-                await self._mirror.pack(new, (old.tip, old.tree), scratch / "pack")
-                await transfer.send(self._runtime, scratch / "pack", self._pack)
-            update = operations.UpdateCopy(copy=self._copy, old=old, new=new, pack=self._pack)
-            await self._runtime.call(update)
-        # Also with no change: a crash may have kept the making of the copy from being recorded.
-        self._session.apply(folder.copy_updated, new)
-        if new != old:
-            await self._delete(self._pack)
+        try:
+            if self._worktree.unfetched or self._worktree.is_lent:
+                await self.fetch(is_all=True)
+            await self._update(found.target)
+        except InvalidRequest as problem:
+            if self._session.state.is_merging:  # Its check would see other files than are merged.
+                raise
+            self._session.apply(folder.update_failed, str(problem))
 
     async def fetch(self, *, is_all: bool) -> None:
         """Bring the copy's commit and files back. `is_all` says that nothing is changing them."""
+        if self._worktree.is_lent:
+            return await self._restore() if is_all else None
         since, was_unfetched = self._worktree.last_synced, self._worktree.unfetched
-        packed = await self._runtime.call(
-            operations.PackCopy(copy=self._copy, since=since, pack=self._pack)
-        )
-        if was_unfetched and not packed.has_copy:
-            raise InvalidRequest(
-                "its copy is not there; it was deleted, or the machine has changed"
-            )
         async with scratch_folder() as scratch:
-            if has_changed := packed.snapshot != since:
-                await transfer.fetch(self._runtime, self._pack, scratch / "pack")
-                await self._delete(self._pack)
-            # Half of the changes would pass for the person's own, and be in the way of later ones.
-            with self._shutdown.shield_until(FETCHES):
-                if has_changed:
-                    await self._mirror.import_work(packed.snapshot, scratch / "pack")
-                self._session.apply(
-                    folder.fetched, packed.snapshot, packed.only_there, is_all=is_all
+            try:
+                packed = await self._runtime.call(
+                    operations.PackCopy(copy=self._copy, since=since, pack=self._pack)
                 )
+                if packed.snapshot != since:
+                    await transfer.fetch(self._runtime, self._pack, scratch / "pack")
+                    await self._delete(self._pack)
+            except InvalidRequest:
+                if was_unfetched:
+                    self._session.apply(folder.fetch_is_incomplete)
+                raise
+            if was_unfetched and not packed.has_copy:
+                raise InvalidRequest(
+                    "its copy is not there; it was deleted, or the machine has changed"
+                )
+            # Half of the changes would pass for the person's own, and be in the way of later ones.
+            with self._boot.shutdown.shield_until(FETCHES):
+                if packed.snapshot != since:
+                    self._session.apply(folder.fetch_is_incomplete)
+                await self._mirror.import_work(packed, scratch / "pack")
+                self._session.apply(
+                    folder.fetched, packed.snapshot, packed.only_there, packed.state, is_all=is_all
+                )
+
+    async def _update(self, target_there: str | None) -> None:
+        old, new = self._worktree.last_synced, await self._mirror.take_snapshot()
+        target = await self._mirror.target()
+        if has_news := new != old or (target is not None and target.commit != target_there):
+            async with scratch_folder() as scratch:
+                known = (*old.objects, target_there or old.tip)
+                await self._mirror.pack(new, target, known, scratch / "pack")
+                await transfer.send(self._runtime, scratch / "pack", self._pack)
+            if self._session.state.is_merging:  # If it ends here, the update is undone too.
+                self._session.apply(folder.copy_may_change)
+            await self._runtime.call(
+                operations.UpdateCopy(
+                    copy=self._copy, old=old, new=new, target=target, pack=self._pack
+                )
+            )
+        # Also with no change: a crash may have kept the making of the copy from being recorded.
+        self._session.apply(folder.copy_updated, new)
+        if has_news:
+            await self._delete(self._pack)
+
+    async def _restore(self) -> None:
+        wanted, branch = self._worktree.last_synced, self._worktree.copy_state.branch
+        await self._runtime.call(
+            operations.RestoreCopy(
+                copy=self._copy, snapshot=wanted, branch=branch or self._worktree.branch
+            )
+        )
+        self._session.apply(folder.copy_restored)
+
+    @property
+    def _mirror(self) -> Mirror:
+        """Made anew, because each fetch changes what the two sides have in common."""
+        return self._boot.worktrees.mirror(self._worktree, self._boot.environment_of(self._session))
 
     @property
     def _worktree(self) -> Worktree:
@@ -80,9 +117,8 @@ class GitSync:
     async def _make_copy(self, store: str, commits_there: tuple[str, ...]) -> None:
         mirror, included = self._mirror, f"{self._runtime.id}/{self._session.id}.tar"
         async with scratch_folder() as scratch:
-            await mirror.pack(
-                wanted := await mirror.take_snapshot(), commits_there, scratch / "pack"
-            )
+            wanted, target = await mirror.take_snapshot(), await mirror.target()
+            await mirror.pack(wanted, target, commits_there, scratch / "pack")
             config = await mirror.repository_config(await mirror.pack_included(scratch / "tar"))
             await transfer.send(self._runtime, scratch / "pack", self._pack)
             await transfer.send(self._runtime, scratch / "tar", included)
@@ -91,6 +127,7 @@ class GitSync:
             store=store,
             repository_config=config,
             snapshot=wanted,
+            target=target,
             pack=self._pack,
             included=included,
         )

@@ -2,7 +2,7 @@
 
 One session at a time holds a target, from bringing it in until moving it, so nobody's check is
 outdated by another's merge. The hold ends with the turn. A fix is the next turn, so an agent that
-repairs its work keeps nobody waiting.
+repairs its work keeps nobody waiting. Nor does a merge whose check has yet to reach its machine.
 """
 
 import logging
@@ -53,22 +53,28 @@ class Merger:
                 if is_merge:
                     await self._leave()
             finally:
-                if self._held:
-                    self._held.release()
-                self._held = None
+                self._let_go()
 
-    async def take_step(self) -> None:
-        """Plan the merge, or land it. A person's cancel cuts that short, and `finish` follows."""
+    @asynccontextmanager
+    async def until_cancelled(self) -> AsyncIterator[trio.CancelScope]:
+        """A person's cancel of a merge cuts the block short, and `finish` follows."""
         session = self._session
 
         async def watch() -> None:
             await session.changes.until(
                 lambda: not session.state.queue or session.state.queue[0].cancel
             )
-            nursery.cancel_scope.cancel()
+            scope.cancel()
 
         async with background() as nursery:
-            nursery.start_soon(watch)
+            with trio.CancelScope() as scope:
+                if session.state.is_merging:
+                    nursery.start_soon(watch)
+                yield scope
+
+    async def take_step(self) -> None:
+        """Plan the merge, or land it."""
+        async with self.until_cancelled():
             try:
                 try:
                     await self._plan_or_land()
@@ -101,6 +107,8 @@ class Merger:
         phase = self._session.state.phase
         if isinstance(phase, CheckingMerge):
             try:
+                if not self._held and not await self._hold_again(phase.plan):
+                    return False
                 paths = await self._files.breaches_there(runtime, phase.plan.onto)
             except InvalidRequest as problem:
                 await self.refuse(problem)
@@ -125,6 +133,7 @@ class Merger:
         await files.settle(is_late=True)
         warning = await files.bring_back()
         into = await self._target()
+        folder.check_copy_can_merge(session.state.record, into, warning)
         await self._hold(into)
         self._starts += 1
         if self._starts > _MOST_STARTS:
@@ -139,6 +148,8 @@ class Merger:
             if self._boot.location_of(session.state.record).is_lost:
                 raise cannot_check("the agent runtime is down")
             await self._steps.before_check()
+            if not files.is_at_hand:  # A Slurm job may be pending for hours.
+                self._let_go()
         session.apply(merges.planned, plan, warning)
 
     async def _land(self, plan: MergePlan, failed: CheckEnded | None) -> None:
@@ -199,6 +210,20 @@ class Merger:
             lock = self._boot.lock(f"target {into} {git_dir}")
             await lock.acquire()
             self._held = lock
+
+    async def _hold_again(self, plan: MergePlan) -> bool:
+        """Return whether the plan still stands. If the target has moved, the merge starts over."""
+        async with self.until_cancelled():
+            await self._hold(plan.into)
+        if self._held and await self._steps.is_outdated(plan):
+            await self._files.settle()
+            return False
+        return self._held is not None
+
+    def _let_go(self) -> None:
+        if self._held:
+            self._held.release()
+        self._held = None
 
     async def _target(self) -> str:
         worktree, env = (

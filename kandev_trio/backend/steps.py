@@ -160,7 +160,10 @@ class Steps:
             raise FaultError(link.unreachable(location.name, "the link is down"))
         try:
             last_id = session.state.record.last_runtime
-            runtime = await location.connect(agent_runtime, last_id, session.set_waiting_reason)
+            async with self.merger.until_cancelled() as waiting:
+                runtime = await location.connect(agent_runtime, last_id, session.set_waiting_reason)
+            if waiting.cancelled_caught:
+                return
             if runtime.id != last_id or session.state.record.left_working:
                 session.apply(transitions.connected, runtime.id)
             if not is_at_work:

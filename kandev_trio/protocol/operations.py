@@ -14,7 +14,7 @@ import attrs
 
 from kandev_trio.protocol.agent import Agent
 from kandev_trio.protocol.limits import KIB
-from kandev_trio.protocol.records import RemotePaths, Snapshot
+from kandev_trio.protocol.records import CopyState, RemotePaths, Snapshot
 from kandev_trio.protocol.values import value
 from kandev_trio.protocol.work import Loss
 
@@ -64,6 +64,8 @@ class CopyStatus:
     has_copy: bool
     commits: tuple[str, ...]
     """Commits that the object store has, with all their history. They need not be sent."""
+    target: str | None = None
+    """The commit that the copy was last given as the target's."""
 
 
 @value
@@ -71,6 +73,9 @@ class Packed:
     snapshot: Snapshot
     only_there: tuple[Loss, ...]
     has_copy: bool = True
+    state: CopyState = CopyState()
+    added: str = ""
+    """The new files in its index, as git lists them with `-z`, read as Latin-1."""
 
 
 @value
@@ -144,7 +149,13 @@ class RepositoryConfig:
     object_format: str
     shallow: str
     exclude: str
-    identity: Mapping[str, str]
+    settings: Mapping[str, str]
+
+
+@value
+class Branch:
+    name: str
+    commit: str
 
 
 @value
@@ -155,6 +166,7 @@ class MakeCopy(Operation[NoResult]):
     store: str
     repository_config: RepositoryConfig
     snapshot: Snapshot
+    target: Branch | None
     pack: str
     included: str
     """The transfer file with a tar archive of what `.worktreeinclude` names."""
@@ -167,7 +179,17 @@ class UpdateCopy(Operation[NoResult]):
     copy: str
     old: Snapshot
     new: Snapshot
+    target: Branch | None
     pack: str
+
+
+@value
+class RestoreCopy(Operation[NoResult]):
+    """Undo all that has changed in a copy since `snapshot`, outside the ignored paths."""
+
+    copy: str
+    snapshot: Snapshot
+    branch: str
 
 
 @value
@@ -198,4 +220,6 @@ class RemoveCopy(Operation[NoResult]):
     copy: str
 
 
-CopyOperation = InspectCopy | MakeCopy | UpdateCopy | PackCopy | FindBreaches | RemoveCopy
+CopyOperation = (
+    InspectCopy | MakeCopy | UpdateCopy | RestoreCopy | PackCopy | FindBreaches | RemoveCopy
+)

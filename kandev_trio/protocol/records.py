@@ -38,6 +38,24 @@ class Snapshot:
     unmerged: str = ""
     """Its conflicts, as `git ls-files --unmerged -z` lists them, read as Latin-1."""
 
+    @property
+    def objects(self) -> tuple[str, ...]:
+        return (self.tip, self.tree, *filter(None, [self.merging]))
+
+
+@value
+class CopyState:
+    """What a merge must know of a private copy, and no snapshot carries to the mirror."""
+
+    branch: str | None = None
+    is_detached: bool = False
+    under_way: str | None = None
+    """Such as "a rebase". An open merge on a branch is no obstacle, and is in the snapshot."""
+    nested: tuple[str, ...] = ()
+    """The folders that are repositories of their own."""
+    overlooked: tuple[str, ...] = ()
+    """The edited files that git is told not to look at."""
+
 
 @value
 class RemotePaths:
@@ -77,6 +95,11 @@ class Worktree:
     """What the mirror and the copy last had in common."""
     unfetched: bool = False
     """Something has run in the copy since then."""
+    is_partial: bool = False
+    """Some of that work has come back, or has failed to. Nothing is merged until all has."""
+    is_lent: bool = False
+    """A merge has had the copy for its check. All that has changed there is to be undone."""
+    copy_state: CopyState = CopyState()
     only_there: tuple[Loss, ...] = ()
     """The copy's work that no snapshot holds, such as its stash."""
 

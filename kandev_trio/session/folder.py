@@ -7,16 +7,16 @@ worktree is then only a *mirror* of that copy, and `Worktree.synced` is what bot
 from collections.abc import Mapping, Sequence
 
 from kandev_trio.agents.presets import recognise
-from kandev_trio.protocol.errors import InvalidRequest
+from kandev_trio.protocol.errors import InvalidRequest, MergeRefused
 from kandev_trio.protocol.events import AgentNotice
-from kandev_trio.protocol.merges import Measurement
+from kandev_trio.protocol.merges import Measurement, listed
 from kandev_trio.protocol.outcome import Reason
-from kandev_trio.protocol.records import RemotePaths, SessionRecord, Snapshot, Worktree
+from kandev_trio.protocol.records import CopyState, RemotePaths, SessionRecord, Snapshot, Worktree
 from kandev_trio.protocol.values import evolve
 from kandev_trio.protocol.work import Loss
 from kandev_trio.session import agent_process, work
 from kandev_trio.session.draft import Draft
-from kandev_trio.session.state import FolderUse
+from kandev_trio.session.state import CheckingMerge, FolderUse
 
 _RESTORED = "the session's folder was gone, and has been checked out again without unsaved changes"
 _COPY_RESTORED = (
@@ -46,7 +46,8 @@ def worktree_prepared(
             _retire_agent_of_deleted_folder(draft)
     elif filled:  # Only the mirror was gone. The next fetch brings all that it lacks.
         bare = Snapshot(tip=worktree.synced.tip, tree=worktree.synced.tip)
-        _save(draft, evolve(worktree, synced=bare, unfetched=True))
+        has_run = worktree.unfetched or bool(draft.record.last_runtime or draft.state.agent)
+        _save(draft, evolve(worktree, synced=bare, unfetched=has_run, is_lent=False))
 
 
 def tell_warnings(draft: Draft) -> None:
@@ -112,7 +113,8 @@ def copy_made(draft: Draft, snapshot: Snapshot, warnings: Sequence[str]) -> None
     _warn(draft, (_COPY_RESTORED, *warnings) if draft.record.there else warnings)
     tell_warnings(draft)
     worktree = worktree_of(draft.record)
-    _save(draft, evolve(worktree, synced=snapshot, unfetched=False, only_there=()))
+    _save(draft, evolve(worktree, is_lent=False))
+    fetched(draft, snapshot, (), is_all=True)
     draft.record = evolve(draft.record, pending_setup=worktree.setup)
     _retire_agent_of_deleted_folder(draft)
 
@@ -125,23 +127,68 @@ def copy_updated(draft: Draft, snapshot: Snapshot) -> None:
 def copy_may_change(draft: Draft) -> None:
     """Something is about to run in the session's folder. If that is a copy, the mirror will lag."""
     if (worktree := draft.record.worktree) and worktree.synced:
-        _save(draft, evolve(worktree, unfetched=True))
+        is_lent = isinstance(draft.state.phase, CheckingMerge)
+        _save(draft, evolve(worktree, unfetched=worktree.unfetched or not is_lent, is_lent=is_lent))
 
 
-def fetched(draft: Draft, snapshot: Snapshot, only_there: Sequence[Loss], *, is_all: bool) -> None:
+def copy_restored(draft: Draft) -> None:
+    """The copy is again as it was before a merge's check."""
+    _save(draft, evolve(worktree_of(draft.record), is_lent=False))
+
+
+def fetch_is_incomplete(draft: Draft) -> None:
+    """The copy has work that the mirror lacks, or has only in part. That holds until `fetched`."""
+    if worktree := draft.record.worktree:
+        _save(draft, evolve(worktree, unfetched=True, is_partial=True))
+
+
+def fetched(
+    draft: Draft,
+    snapshot: Snapshot,
+    only_there: Sequence[Loss],
+    state: CopyState | None = None,
+    *,
+    is_all: bool,
+) -> None:
     """The mirror has taken up the copy's work. That is not all if something still runs there."""
     if worktree := draft.record.worktree:
-        unfetched = worktree.unfetched and not is_all
-        _save(
-            draft,
-            evolve(worktree, synced=snapshot, only_there=tuple(only_there), unfetched=unfetched),
-        )
+        worktree = evolve(worktree, synced=snapshot, only_there=tuple(only_there))
+        if is_all:
+            worktree = evolve(worktree, unfetched=False, is_partial=False)
+        _save(draft, evolve(worktree, copy_state=state or CopyState()))
 
 
 def fetch_failed(draft: Draft, problem: str) -> None:
     """The work stays in the copy, and the next turn or `diff` tries again."""
     message = f"the work could not be brought back from the machine: {problem}"
     draft.emit(AgentNotice(code="worktree", message=message), draft.state.active_turn)
+
+
+def update_failed(draft: Draft, problem: str) -> None:
+    """The turn goes on with the copy as it is, so that its agent can be asked to mend that."""
+    message = f"the session's copy could not be brought up to date: {problem}"
+    draft.emit(AgentNotice(code="worktree", message=message), draft.state.active_turn)
+
+
+def check_copy_can_merge(record: SessionRecord, into: str, why_unfetched: str | None) -> None:
+    """Raise MergeRefused if the mirror lacks work, or a worktree in the copy's state would be."""
+    worktree, paths = worktree_of(record), tuple[str, ...]()
+    copy, where = worktree.copy_state, record.works_in
+    if worktree.is_partial:
+        problem = f"only a part of the work in {where} has come back; {why_unfetched}"
+    elif copy.under_way:
+        problem = f"{copy.under_way} is in progress in {where}; finish or abort it first"
+    elif copy.is_detached or copy.branch == into:
+        what = "HEAD is detached" if copy.is_detached else f"{into} itself is checked out"
+        problem = f"{what} in {where}; check out {worktree.branch} there first"
+    elif paths := copy.nested:
+        problem = (
+            f"these folders in {where} are repositories of their own, so their files would be left "
+            f"out; delete their .git, or ignore them:{listed(paths)}"
+        )
+    else:
+        return
+    raise MergeRefused(problem, paths=paths)
 
 
 # A removal. It has the folder to itself, from `occupy` until `vacate`.

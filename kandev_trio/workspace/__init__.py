@@ -7,7 +7,7 @@
 - `preview` works out what a merge would do to the branch that `targets` finds. `diffs` shows that.
 - `merging` does it in the session's folder, and `protected` says which files must stay as they are.
 - `landing` then moves the target, with a `swap` of files. Nothing else changes the user's checkout.
-- `copies` keeps a session's repository on a machine, and the local worktree that mirrors it.
+- `copies` keeps a session's repository on a machine, and `mirror` its worktree here.
 - `snapshot` turns files into git trees and back, without the `strays`. `git` runs the commands.
 
 `paths` resolves paths that clients and agents name.

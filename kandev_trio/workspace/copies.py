@@ -1,37 +1,31 @@
-"""A session on another machine: its copy of the repository there, and its mirror here.
+"""A session's private copy of the repository, in which its agent works. This runs in agentctl.
 
 Each *copy* is a repository of its own, so that one agent's branches and stash are nobody else's. It
 borrows its first objects from an object store, a bare repository that all copies of the same
-repository share.
-
-The *mirror* is the session's local worktree. `diff`, `merge` and `rm` read it as they read any
-worktree, also while the machine is off. What comes from the machine is untrusted: git checks each
-object, and only the session's branch moves.
+repository share. Once an agent has had a copy, only the given `Git` changes it, or reads anything
+that is then sent: a link that the agent has made must lead no further than that git may go.
 """
 
-import hashlib
 import os
-import re
 import tarfile
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 import attrs
 
 from kandev_trio.protocol import operations as ops
-from kandev_trio.protocol.operations import RepositoryConfig
-from kandev_trio.protocol.records import Snapshot, Worktree
-from kandev_trio.workspace import checkout, links, protected, snapshot, work
-from kandev_trio.workspace.git import NO_HOOKS, OBJECT_ID, Git, GitFailed, PathLocks, on_thread
+from kandev_trio.protocol.records import CopyState, Snapshot
+from kandev_trio.workspace import links, preview, protected, snapshot, targets, work
+from kandev_trio.workspace.git import Git, GitFailed, PathLocks, on_thread, scratch_folder, shown
+from kandev_trio.workspace.targets import HEADS
+from kandev_trio.workspace.work import SENT
 
 _MADE = ".git/kandev-trio-made"
-_MOST_LOSSES = 100
+_TARGET = f"{SENT}target"
+_MOST_LISTED = 100
 _MOST_COMMITS_OFFERED = 100
-_NO_SUBMODULES = "submodules are not sent to a machine, so their folders are empty there"
-
-
-# There, in agentctl.
 
 
 @attrs.frozen
@@ -50,19 +44,27 @@ class Copies:
         folder = self.path(operation.copy)
         # A copy is built under another name, so that it appears whole or not at all.
         draft = folder.with_name(f"{folder.name}.new")
+        git = git.without_hooks()
         # If an agent has deleted `.git`, git would otherwise use one further up.
         confined = git.with_variables(GIT_CEILING_DIRECTORIES=str(folder.parent))
         async with self._locks[folder]:
             has_copy = await on_thread(folder.exists)
             match operation:
+                case ops.InspectCopy() if has_copy:
+                    target = None
+                    with suppress(GitFailed):  # The agent can still be asked to mend it.
+                        (target,) = await confined.ids(folder, _TARGET)
+                    return ops.CopyStatus(has_copy=True, commits=(), target=target)
                 case ops.InspectCopy():
-                    commits = () if has_copy else await self._stored_commits(git, operation.store)
-                    return ops.CopyStatus(has_copy=has_copy, commits=commits)
+                    commits = await self._stored_commits(git, operation.store)
+                    return ops.CopyStatus(has_copy=False, commits=commits)
                 case ops.MakeCopy() if not has_copy:
                     await self._build(git, draft, operation)
                     await on_thread(draft.rename, folder)
                 case ops.UpdateCopy():
                     await self._update(confined, folder, operation)
+                case ops.RestoreCopy() if has_copy:
+                    await _restore(confined, folder, operation.snapshot, operation.branch)
                 case ops.PackCopy() if has_copy:
                     return await self._pack(confined, folder, operation)
                 case ops.PackCopy():
@@ -80,39 +82,47 @@ class Copies:
         if not await on_thread(store.exists):
             return ()
         newest = ("--sort=-committerdate", f"--count={_MOST_COMMITS_OFFERED}")
-        return tuple(await git.lines(store, "for-each-ref", *newest, "--format=%(objectname)"))
+        listing = ("for-each-ref", *newest, "--format=%(objectname)")
+        return tuple(await git.in_git_folders().lines(store, *listing))
 
     async def _build(self, git: Git, draft: Path, operation: ops.MakeCopy) -> None:
         config, wanted = operation.repository_config, operation.snapshot
         store = self._object_store(operation.store)
-        await self._add_to_object_store(git, store, operation)
+        await self._add_to_object_store(git.in_git_folders(), store, operation)
         await on_thread(links.delete, draft)
         await _init(git, draft, config, f"--initial-branch={config.branch}")
         await on_thread(_write_git_files, draft / ".git", store, config)
-        for key, text in config.identity.items():
+        for key, text in config.settings.items():
             await git.raw(draft, "config", key, text)
-        await git.raw(draft, *NO_HOOKS, "reset", "--hard", "--quiet", wanted.tip)
-        await snapshot.change_files(git, draft, wanted.tip, wanted.tree)
-        await snapshot.change_open_merge(git, draft, wanted, wanted)
+        await git.raw(draft, "reset", "--hard", "--quiet", wanted.tip)
+        await snapshot.change(git, draft, Snapshot(tip=wanted.tip, tree=wanted.tip), wanted, None)
+        await _follow_target(git, draft, operation.target)
         await on_thread(_extract, self._transfer_path(operation.included), draft)
         await on_thread((draft / _MADE).touch)
 
     async def _update(self, git: Git, folder: Path, operation: ops.UpdateCopy) -> None:
         old, new = operation.old, operation.new
         await snapshot.unpack(git, folder, self._transfer_path(operation.pack))
-        await snapshot.change_files(git, folder, old.tree, new.tree)
-        if new.tip not in (old.tip, await git.text(folder, "rev-parse", "HEAD")):
-            await snapshot.move_branch(git, folder, "HEAD", old.tip, new.tip)
-        await snapshot.change_open_merge(git, folder, old, new)
+        await _follow_target(git, folder, operation.target)
+        if new != old:
+            moves = new.tip not in (old.tip, await git.text(folder, "rev-parse", "HEAD"))
+            await snapshot.change(git, folder, old, new, old.tip if moves else None)
 
     async def _pack(self, git: Git, folder: Path, operation: ops.PackCopy) -> ops.Packed:
         since, file = operation.since, self._transfer_path(operation.pack)
-        now = await snapshot.take(git, folder)
+        now, nested = await snapshot.take_with_nested(git, folder)
         if now != since:
             await on_thread(partial(file.parent.mkdir, 0o700, parents=True, exist_ok=True))
-            await snapshot.pack(git, folder, now, (since.tip, since.tree), file)
+            known = (*since.objects, *filter(None, await git.ids(folder, _TARGET)))
+            await snapshot.pack(git, folder, now.objects, known, file)
         lost = await work.losses_beside_head(git, folder, await on_thread(_made_at, folder))
-        return ops.Packed(snapshot=now, only_there=tuple(lost[:_MOST_LOSSES]))
+        new = ("diff-index", "--cached", "--name-only", "--diff-filter=A", "-z", "HEAD", "--")
+        return ops.Packed(
+            snapshot=now,
+            only_there=tuple(lost[:_MOST_LISTED]),
+            state=await _read_state(git, folder, nested),
+            added=(await git.raw(folder, *new)).decode("latin-1"),
+        )
 
     async def _add_to_object_store(self, git: Git, store: Path, operation: ops.MakeCopy) -> None:
         """Unpack the objects that were sent, making the object store if there is none.
@@ -128,10 +138,50 @@ class Copies:
                 await on_thread(_publish_object_store, draft, store, config.shallow)
             await snapshot.unpack(git, store, self._transfer_path(operation.pack))
             tip = operation.snapshot.tip
-            await git.raw(store, "update-ref", f"refs/sent/{operation.copy}", tip)
+            await git.raw(store, "update-ref", SENT + operation.copy, tip)
 
     def _object_store(self, name: str) -> Path:
         return self._folder / "repositories" / f"{name}.git"
+
+
+async def _read_state(git: Git, folder: Path, nested: Iterable[str]) -> CopyState:
+    head = await targets.read_head(git, folder)
+    return CopyState(
+        branch=head.branch and shown(head.branch),
+        is_detached=head.branch is None,
+        under_way=None if head.merging and head.branch else head.under_way,
+        nested=tuple(map(shown, nested))[:_MOST_LISTED],
+        overlooked=tuple(await protected.overlooked(git, folder))[:_MOST_LISTED],
+    )
+
+
+async def _follow_target(git: Git, folder: Path, target: ops.Branch | None) -> None:
+    """Move the copy's branch of the target's name, unless the agent has made that its own."""
+    if target:
+        sent, there = await git.ids(folder, _TARGET, HEADS + target.name)
+        if there in (None, sent):
+            with suppress(GitFailed):  # It is checked out, or another branch is in its name's way.
+                await git.raw(folder, "branch", "--force", "--", target.name, target.commit)
+        await git.raw(folder, "update-ref", _TARGET, target.commit)
+
+
+async def _restore(git: Git, folder: Path, wanted: Snapshot, branch: str) -> None:
+    """Undo a check's writes. A person may have worked here since, so `refs/undone` keeps them."""
+    now = await snapshot.take(git, folder)
+    await git.raw(folder, "symbolic-ref", "HEAD", HEADS + branch)
+    if now != wanted:
+        undone = await preview.commit_tree(git, folder, now.tree, now.tip)
+        await git.raw(folder, "update-ref", "--create-reflog", "refs/undone", undone)
+        async with scratch_folder() as scratch:  # First, so that the right files are ignored.
+            aside = await snapshot.with_index_copy(git, folder, scratch)
+            resetting = ("read-tree", "--reset", "-u", "--no-recurse-submodules", wanted.tree)
+            await aside.raw(folder, *snapshot.QUIETLY, *resetting)
+    await git.raw(folder, "reset", "--quiet", wanted.tip, "--")
+    now, nested = await snapshot.take_with_nested(git, folder, wanted.tree)
+    if now != wanted:
+        await snapshot.change(git, folder, now, wanted, None)
+    if nested:  # With one of these there before, the merge would have been refused.
+        await git.raw(folder, "--literal-pathspecs", "clean", "-ffdq", "--", *nested)
 
 
 async def _init(git: Git, folder: Path, config: ops.RepositoryConfig, *options: str) -> None:
@@ -175,104 +225,3 @@ def _extract(file: Path, folder: Path) -> None:
             archive.extractall(folder)
     except tarfile.TarError as error:
         raise GitFailed(f"the included files cannot be unpacked: {error}") from None
-
-
-# Here, in the backend.
-
-
-class Mirror:
-    """Packs a worktree for its copy, and takes the copy's work in. Its methods raise GitFailed."""
-
-    def __init__(self, git: Git, worktree: Worktree) -> None:
-        self._git = git
-        self._worktree = worktree
-        self._folder = Path(worktree.path)
-        self._synced = worktree.last_synced
-
-    async def store_name(self) -> str:
-        """Name the object store that this copy shares with others on its machine.
-
-        The name is the same for all sessions of one repository, until a shallow one is deepened.
-        """
-        identity = f"{os.uname().nodename} {self._worktree.git_dir} {await self._read('shallow')}"
-        return hashlib.sha256(os.fsencode(identity)).hexdigest()[:16]
-
-    async def take_snapshot(self) -> Snapshot:
-        """Take a snapshot of the mirror, with whatever the user has done in it."""
-        if not await snapshot.existing(self._git, self._folder, [self._synced.tree]):
-            # Git has pruned that tree. If the files are unchanged, this writes it again.
-            await snapshot.take(self._git, self._folder)
-        return await snapshot.take(self._git, self._folder, self._synced.tree)
-
-    async def pack(self, wanted: Snapshot, known: Iterable[str], file: Path) -> None:
-        await snapshot.pack(self._git, self._folder, wanted, known, file)
-
-    async def pack_included(self, file: Path) -> list[str]:
-        """Write a tar file of what `.worktreeinclude` names, and return the names."""
-        source = Path(self._worktree.repository)
-        names = await checkout.included_files(self._git, source, self._folder)
-        await on_thread(_write_tar, file, self._folder, names)
-        return names
-
-    async def repository_config(self, ignored: Iterable[str]) -> RepositoryConfig:
-        """Gather what a copy needs of the repository, beside its objects.
-
-        The files in `ignored` are excluded by name, because the user's global list of ignored files
-        is not on the machine.
-        """
-        git, folder = self._git, self._folder
-        patterns = ("/" + re.sub(r"([^\w./-])", r"\\\1", _as_text(name)) for name in ignored)
-        identity = {
-            key: await git.text(folder, "config", "--default=", key)
-            for key in ("user.name", "user.email")
-        }
-        return RepositoryConfig(
-            branch=self._worktree.branch,
-            object_format="sha1" if len(self._worktree.base) == 40 else "sha256",
-            shallow=await self._read("shallow"),
-            exclude="\n".join([await self._read("info/exclude"), *patterns, ""]),
-            identity={key: text for key, text in identity.items() if text},
-        )
-
-    async def warnings(self) -> list[str]:
-        """Tell the user what the copy will lack."""
-        return [_NO_SUBMODULES] if await work.submodules(self._git, self._folder) else []
-
-    async def import_work(self, theirs: Snapshot, pack: Path) -> None:
-        """Bring the copy's work in. This is refused if it would undo what the user did here."""
-        git, folder, branch = self._git, self._folder, f"refs/heads/{self._worktree.branch}"
-        commits = (theirs.tip, theirs.merging or theirs.tip)
-        if not all(map(OBJECT_ID.fullmatch, (*commits, theirs.tree))):
-            raise GitFailed("the machine has named no commit")
-        if await git.text(folder, "rev-parse", "--symbolic-full-name", "HEAD") != branch:
-            raise GitFailed(f"{folder} must have {self._worktree.branch} checked out")
-        ours = await self.take_snapshot()
-        await snapshot.unpack(git, folder, pack, "--strict")
-        # This fails unless the pack has brought every object that the snapshot needs.
-        whole = (*(f"{each}^{{commit}}" for each in commits), f"{theirs.tree}^{{tree}}")
-        await git.raw(
-            folder, "rev-list", "--quiet", "--objects", *whole, "--not", self._synced.tip, "--"
-        )
-        moves = theirs.tip not in (self._synced.tip, ours.tip)
-        if moves and await work.has_unmerged(git, self._worktree, ours.tip, self._synced.tip):
-            raise GitFailed(
-                f"there are new commits both there and in {folder}; drop or merge these"
-            )
-        await snapshot.change_files(git, folder, self._synced.tree, theirs.tree)
-        if moves:
-            await snapshot.move_branch(git, folder, branch, ours.tip, theirs.tip)
-        await snapshot.change_open_merge(git, folder, self._synced, theirs)
-
-    async def _read(self, name: str) -> str:
-        file = await self._git.path(self._folder, name)
-        return await on_thread(lambda: file.read_text(errors="replace") if file.exists() else "")
-
-
-def _as_text(name: str) -> str:
-    return os.fsencode(name).decode(errors="replace")
-
-
-def _write_tar(file: Path, folder: Path, names: Iterable[str]) -> None:
-    with tarfile.open(file, "w") as archive:
-        for name in names:
-            archive.add(folder / name, name, recursive=False)

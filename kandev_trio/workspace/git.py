@@ -28,6 +28,7 @@ from kandev_trio.support.processes import Finished, Spawn, run_command
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
+Settings = Mapping[str, str]
 
 # Inherited from a git hook, say, these would point git at another repository.
 _LOCATING_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")
@@ -39,7 +40,6 @@ _OVERRIDING_VARIABLES = (
     "GIT_NOGLOB_PATHSPECS",
     "GIT_ICASE_PATHSPECS",
 )
-NO_HOOKS = ("-c", "core.hooksPath=/dev/null")
 OBJECT_ID = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 _OPTIONS = (
     "--no-optional-locks",  # Or a mere `status` could take the index's lock from under the agent.
@@ -47,6 +47,8 @@ _OPTIONS = (
     "-c",
     "maintenance.auto=false",  # It would go on in the background, and be swept half-way.
 )
+_NO_HOOKS = {"core.hooksPath": os.devnull, "core.fsmonitor": "false"}
+_NAMING_PROGRAMS = r"^(hook\..*\.event|filter\..*\.(clean|smudge|process)|merge\..*\.driver)$"
 _SECONDS = 600
 _DELETE_SECONDS = 1
 _HOOK_OUTPUT_CHARACTERS = 8000
@@ -77,6 +79,10 @@ class Git:
         self._tag = tag
         self._program = ""
         self._options: tuple[str, ...] = _OPTIONS
+        self._has_hooks = True
+        self._replacements: dict[Path, Callable[[Settings], Settings]] = {}
+        self._named_programs: dict[Path, Settings] = {}
+        """What each folder's config says, read once for this git and its copies."""
         dropped = (*_LOCATING_VARIABLES, *_OVERRIDING_VARIABLES)
         self._env = {name: text for name, text in given.items() if name not in dropped}
         self._env["GIT_TERMINAL_PROMPT"] = "0"
@@ -87,16 +93,26 @@ class Git:
         other._env = self._env | variables
         return other
 
-    def with_settings(self, settings: Mapping[str, str]) -> "Git":
+    def with_settings(self, settings: Settings) -> "Git":
         """Return a copy whose commands take these in place of what git's config says."""
         other = copy.copy(self)
-        for name, text in settings.items():
-            other._options += ("-c", f"{name}={text}")
+        other._options += _as_options(settings)
         return other
 
     def without_hooks(self) -> "Git":
-        """Return a copy that finds no hooks in any folder."""
-        return self.with_settings({"core.hooksPath": os.devnull})
+        """Return a copy that runs no hook: none from a folder or from the config, no fsmonitor."""
+        other = self.with_settings(_NO_HOOKS)
+        other._has_hooks = False
+        return other
+
+    def replacing_programs(self, folder: Path, replace: Callable[[Settings], Settings]) -> "Git":
+        """Return a copy that has other filters and merge drivers in `folder`.
+
+        `replace` gets the settings that name those, and returns what is to override them.
+        """
+        other = copy.copy(self)
+        other._replacements = self._replacements | {folder: replace}
+        return other
 
     def in_git_folders(self) -> "Git":
         """Return a copy that may be run in a repository's git folder, as if that were named.
@@ -174,20 +190,49 @@ class Git:
         words = ["/bin/sh", "-c", 'exec "$@" <"$0"', str(file)]
         await self._run(words + await self._words(folder, arguments))
 
+    async def script(self, folder: Path, text: str, *words: StrPath, stdin: bytes = b"") -> bytes:
+        """Run lines of `sh` that leave no process behind, wherever git would run.
+
+        This is for the files that git has no command for. If git is confined, so are these lines,
+        and a link that an agent has made leads them nowhere else.
+        """
+        git = self.with_variables(PATH=f"{self._env.get('PATH') or os.defpath}:{os.defpath}")
+        shell = ["/bin/sh", "-ec", f'cd "$0"; {text}', *map(str, (folder, *words))]
+        return (await git._run(shell, stdin=stdin, is_git=False)).stdout
+
     async def hook(self, folder: Path, name: str, *arguments: str) -> None:
         """Run the user's hooks for an event, wherever they are defined. Raises HookFailed."""
         await self.raw(folder, "hook", "run", "--ignore-missing", name, "--", *arguments)
 
     async def _words(self, folder: StrPath, arguments: Sequence[str]) -> list[str]:
         self._program = self._program or await on_thread(self._find_program)
-        return [self._program, *self._options, "-C", str(folder), *arguments]
+        overrides = _as_options(await self._overrides(Path(folder)))
+        return [self._program, *self._options, *overrides, "-C", str(folder), *arguments]
+
+    async def _overrides(self, folder: Path) -> Settings:
+        """Git has no switch for all the hooks or filters in its config, so each must be named."""
+        replace = self._replacements.get(folder)
+        if self._has_hooks and not replace:
+            return {}
+        if folder not in self._named_programs:
+            plain = copy.copy(self)
+            plain._has_hooks, plain._replacements = True, {}
+            self._named_programs[folder] = await plain.settings(folder, _NAMING_PROGRAMS)
+        named = self._named_programs[folder]
+        hooks = [] if self._has_hooks else [name for name in named if name.startswith("hook.")]
+        disabled = {name.removesuffix("event") + "enabled": "false" for name in hooks}
+        return {**disabled, **(replace(named) if replace else {})}
 
     def _find_program(self) -> str:
         """An environment that was made narrow for the agent may have no git on its PATH."""
         return shutil.which("git", path=self._env.get("PATH")) or shutil.which("git") or "git"
 
     async def _run(
-        self, words: Sequence[str], stdin: bytes = b"", statuses: Sequence[int] = (0,)
+        self,
+        words: Sequence[str],
+        stdin: bytes = b"",
+        statuses: Sequence[int] = (0,),
+        is_git: bool = True,
     ) -> Finished:
         try:
             with tempfile.NamedTemporaryFile(prefix="kandev-trio-trace-") as trace:
@@ -200,7 +245,7 @@ class Git:
                     stdin=stdin,
                     patience=_TERMINATE_SECONDS,
                     spawn=self._spawn,
-                    was_alone=partial(_was_alone, trace),
+                    was_alone=lambda: not is_git or _was_alone(trace),
                 )
                 if finished.status in statuses:
                     return finished
@@ -213,7 +258,11 @@ class Git:
         said = said or f"exit status {finished.status}"
         if hook:
             raise HookFailed(hook, said[-_HOOK_OUTPUT_CHARACTERS:])
-        raise GitFailed(f"git failed: {said[-1000:]}")
+        raise GitFailed(f"git failed: {said[-1000:]}" if is_git else said[-1000:])
+
+
+def _as_options(settings: Settings) -> tuple[str, ...]:
+    return tuple(word for name, text in settings.items() for word in ("-c", f"{name}={text}"))
 
 
 def _was_alone(trace: IO[bytes]) -> bool:

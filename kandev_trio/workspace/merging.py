@@ -155,10 +155,14 @@ class Merge:
 
     async def check_nothing_is_overlooked(self) -> None:
         """A check would speak for files that are not those that land."""
-        if paths := await protected.overlooked(self._git, self._folder):
+        paths = await protected.overlooked(self._git, self._folder)
+        if paths := [*paths, *self._worktree.copy_state.overlooked]:
             problem = "the check sees changes that git is told to overlook, and would not merge"
             advice = "undo them, clear the mark with `git update-index`, or use --no-check"
             raise MergeRefused(f"{problem}; {advice}:{listed(paths)}", paths=paths)
+
+    async def is_outdated(self, plan: MergePlan) -> bool:
+        return await work.tip_of(self._git, self._folder, plan.into) != plan.onto
 
     async def before_check(self) -> None:
         """Make the files exactly the planned tree, whatever a hook has left lying about."""
@@ -273,7 +277,7 @@ class Merge:
         if not (onto := await work.tip_of(git, folder, into)):
             raise MergeRefused(f"there is no branch {into}; name another with --into")
         staged = await snapshot.stage(git, folder, scratch)
-        if nested := await on_thread(_with_files, folder, staged.nested):
+        if nested := [*map(shown, staged.nested)]:
             raise MergeRefused(
                 f"these folders in {folder} are repositories of their own, so their files would "
                 f"be left out; delete their .git, or ignore them:{listed(nested)}",
@@ -494,10 +498,6 @@ def _restorable(folder: Path, changes: Changes, unedited: Sequence[str]) -> list
         if swap.is_free(folder, path)
         or (changes[path].new_mode != ABSENT and swap.stamp(folder, path))
     ]
-
-
-def _with_files(folder: Path, repositories: Sequence[str]) -> list[str]:
-    return [shown(path) for path in repositories if len([*(folder / path).iterdir()]) > 1]
 
 
 def _copy_whole(source: Path, destination: Path) -> None:

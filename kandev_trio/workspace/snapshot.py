@@ -1,26 +1,23 @@
 """Turns a worktree's files into a git tree and back, through an index that is not its own."""
 
-import shutil
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import attrs
 
 from kandev_trio.protocol.records import Snapshot
-from kandev_trio.workspace import strays
-from kandev_trio.workspace.git import (
-    NO_HOOKS,
-    OBJECT_ID,
-    Git,
-    GitFailed,
-    joined,
-    on_thread,
-    scratch_folder,
-)
+from kandev_trio.workspace import diffs, strays
+from kandev_trio.workspace.diffs import SUBMODULE, Change
+from kandev_trio.workspace.git import OBJECT_ID, Git, GitFailed, joined, on_thread, scratch_folder
 
 # A split index would write into the repository, and `safecrlf` would refuse the agent's files.
-QUIETLY = (*NO_HOOKS, "-c", "core.splitIndex=false", "-c", "core.safecrlf=false")
+QUIETLY = ("-c", "core.splitIndex=false", "-c", "core.safecrlf=false")
 UNTRACKED = ("ls-files", "--others", "--exclude-standard", "-z")
+_OPEN_MERGE = """
+cd "$1"; printf no-ff >MERGE_MODE; echo "$2" >MERGE_HEAD
+[ -e MERGE_MSG ] || echo "Merge commit '$2'" >MERGE_MSG
+"""
 
 
 @attrs.frozen
@@ -30,16 +27,17 @@ class Staged:
     index: Path
     tree: str
     nested: tuple[str, ...]
-    """The folders that are repositories of their own, whose files git cannot stage."""
+    """The folders that are repositories of their own, and have files, which git cannot stage."""
     left_out: tuple[str, ...]
     """What `strays.among` has found."""
 
 
-async def copy_index(git: Git, index: Path, scratch: Path) -> Git:
-    """Copy an index into `scratch`, and return a git that uses the copy."""
-    # `copy2` keeps the file's time, by which git knows which of its entries it cannot trust.
-    await on_thread(shutil.copy2, index, scratch / "index")
-    return git.with_variables(GIT_INDEX_FILE=str(scratch / "index"))
+async def with_index_copy(git: Git, folder: Path, scratch: Path) -> Git:
+    """Copy a checkout's index into `scratch`, and return a git without hooks that uses the copy."""
+    # It keeps its time, by which git knows which of its entries it cannot trust.
+    copying = 'touch -r "$1" "$2.time"; cat "$1" >"$2"; touch -r "$2.time" "$2"'
+    await git.script(folder, copying, await git.path(folder, "index"), scratch / "index")
+    return git.without_hooks().with_variables(GIT_INDEX_FILE=str(scratch / "index"))
 
 
 async def stage(
@@ -49,9 +47,14 @@ async def stage(
 
     The files of the tree `tracking` count as tracked, in place of those in the folder's own index.
     """
-    git = await copy_index(git, await git.path(folder, "index"), scratch)
+    git = await with_index_copy(git, folder, scratch)
     if tracking:
+        # Of a submodule that is not checked out, only the index says which commit it is at.
+        comparing = ("diff-index", "--cached", "--ignore-submodules=none", "-z", tracking, "--")
+        unlike = await git.entries(folder, *comparing)
+        changes = dict(zip(unlike[1::2], map(Change.parse, unlike[::2]), strict=True))
         await git.raw(folder, *QUIETLY, "read-tree", "--reset", "-i", tracking)
+        await _put(git, folder, {p: it for p, it in changes.items() if it.new_mode == SUBMODULE})
     # Not `add --all`, which fails at a repository that has no commit yet.
     await git.raw(folder, *QUIETLY, "add", "--update", "--sparse")
     untracked = await git.entries(folder, *UNTRACKED)
@@ -63,20 +66,33 @@ async def stage(
     return Staged(
         index=scratch / "index",
         tree=await git.text(folder, *QUIETLY, "write-tree"),
-        nested=tuple(path[:-1] for path in untracked if path.endswith("/")),
+        nested=await on_thread(_nested, folder, untracked),
         left_out=tuple(left_out),
     )
 
 
+def _nested(folder: Path, untracked: Iterable[str]) -> tuple[str, ...]:
+    repositories = (path[:-1] for path in untracked if path.endswith("/"))
+    return tuple(path for path in repositories if len([*(folder / path).iterdir()]) > 1)
+
+
 async def take(git: Git, folder: Path, tracking: str | None = None) -> Snapshot:
     """Record the checkout's commit and its present files. See `stage` for `tracking`."""
+    return (await take_with_nested(git, folder, tracking))[0]
+
+
+async def take_with_nested(
+    git: Git, folder: Path, tracking: str | None = None
+) -> tuple[Snapshot, tuple[str, ...]]:
+    """As `take`, and also list the nested repositories, which no snapshot can hold."""
     async with scratch_folder() as scratch:
         staged = await stage(git, folder, scratch, tracking, with_strays=True)
     tip, merging = await git.ids(folder, "HEAD", "MERGE_HEAD")
     if tip is None:
         raise GitFailed(f"{folder} has no commit checked out")
     unmerged = await git.raw(folder, "ls-files", "--unmerged", "-z") if merging else b""
-    return Snapshot(tip=tip, tree=staged.tree, merging=merging, unmerged=unmerged.decode("latin-1"))
+    now = Snapshot(tip=tip, tree=staged.tree, merging=merging, unmerged=unmerged.decode("latin-1"))
+    return now, staged.nested
 
 
 def set_merge_head(git_dir: Path, commit: str | None) -> None:
@@ -93,11 +109,12 @@ async def existing(git: Git, folder: Path, ids: Iterable[str]) -> list[str]:
     return list(filter(None, await git.ids(folder, *filter(OBJECT_ID.fullmatch, ids))))
 
 
-async def pack(git: Git, folder: Path, wanted: Snapshot, known: Iterable[str], file: Path) -> None:
+async def pack(
+    git: Git, folder: Path, wanted: Iterable[str], known: Iterable[str], file: Path
+) -> None:
     """Write a pack of the objects that a repository with `known` needs to have `wanted`."""
     known = await existing(git, folder, known)
-    needed = (wanted.tip, wanted.tree, wanted.merging or wanted.tip)
-    revisions = "".join(f"{each}\n" for each in (*needed, "--not", *known))
+    revisions = "".join(f"{each}\n" for each in (*wanted, "--not", *known))
     packing = ("pack-objects", "--quiet", "--revs", "--thin", "--delta-base-offset", "--stdout")
     await git.into_file(file, folder, *packing, stdin=revisions.encode())
 
@@ -107,6 +124,17 @@ async def unpack(git: Git, folder: Path, file: Path, *options: str) -> None:
     await git.from_file(file, folder, "index-pack", "--stdin", "--fix-thin", *options)
 
 
+async def change(git: Git, folder: Path, old: Snapshot, new: Snapshot, tip: str | None) -> None:
+    """Make the changes between two snapshots. If `tip` is given, HEAD moves from there."""
+    await change_files(git, folder, old.tree, new.tree)
+    if tip:
+        await move_branch(git, folder, "HEAD", tip, new.tip)
+    await change_open_merge(git, folder, old, new)
+    for before in (old.tree, new.tip):  # `move_branch` forgets what was not committed.
+        changes = (await diffs.changes(git, folder, before, new.tree)).items()
+        await _put(git, folder, {p: it for p, it in changes if SUBMODULE in it[:2]})
+
+
 async def change_files(git: Git, folder: Path, old: str, new: str) -> None:
     """Make the changes between two trees, and keep the folder's others. It can be repeated.
 
@@ -114,25 +142,48 @@ async def change_files(git: Git, folder: Path, old: str, new: str) -> None:
     """
     async with scratch_folder() as scratch:
         staged = await stage(git, folder, scratch, old, with_strays=True)
-        merge = ("read-tree", "-m", "-u", "--no-recurse-submodules", old, new)
-        await git.with_variables(GIT_INDEX_FILE=str(staged.index)).raw(folder, *QUIETLY, *merge)
+        git = git.without_hooks().with_variables(GIT_INDEX_FILE=str(staged.index))
+        reading = (*QUIETLY, "read-tree", "--no-recurse-submodules")
+        await git.raw(folder, *reading, "-m", "-u", "--dry-run", old, new)
+        try:
+            await git.raw(folder, *reading, "-m", "-u", old, new)
+        except GitFailed:
+            # As on a full disk. Half a file would pass for an edit, and be in the next try's way.
+            with suppress(GitFailed):
+                await git.raw(folder, *reading, "-m", "-i", old, new)
+                await git.raw(folder, *reading, "--reset", "-u", staged.tree)
+            raise
+
+
+async def track(git: Git, folder: Path, now: Snapshot, paths: Collection[str]) -> None:
+    """Do as `git add --force` has done on the other side, to those of `paths` that `now` has."""
+    if paths:
+        changes = await diffs.changes(git, folder, now.tip, now.tree)
+        await _put(git, folder, {path: changes[path] for path in paths if path in changes})
+
+
+async def _put(git: Git, folder: Path, changes: diffs.Changes) -> None:
+    """Make these changes in the index alone."""
+    if entries := joined(f"{it.new_mode} {it.new_id}\t{path}" for path, it in changes.items()):
+        await git.raw(folder, *QUIETLY, "update-index", "-z", "--index-info", stdin=entries)
 
 
 async def move_branch(git: Git, folder: Path, ref: str, old: str, new: str) -> None:
     """Move the ref that is checked out, and the index with it, but no file."""
-    await git.raw(folder, *NO_HOOKS, "update-ref", "-m", "commit: by kandev-trio", ref, new, old)
-    await git.raw(folder, *NO_HOOKS, "reset", "--quiet")
+    git = git.without_hooks()
+    await git.raw(folder, "update-ref", "-m", "commit: by kandev-trio", ref, new, old)
+    await git.raw(folder, "reset", "--quiet")
 
 
 async def change_open_merge(git: Git, folder: Path, old: Snapshot, new: Snapshot) -> None:
     """Open, update or close a merge as the other side has, once the files are those of `new`."""
     if not new.merging:
         if old.merging:
-            await git.raw(folder, *NO_HOOKS, "reset", "--quiet")
+            await git.raw(folder, "reset", "--quiet")
         return
     entries = new.unmerged.encode("latin-1", errors="replace")
     paths = {entry.partition(b"\t")[2] for entry in entries.split(b"\0") if entry}
     removals = b"".join(b"0 %s\t%s\0" % (b"0" * len(new.tip), path) for path in paths)
     await git.raw(folder, *QUIETLY, "read-tree", "--reset", "-i", new.tree)
     await git.raw(folder, *QUIETLY, "update-index", "-z", "--index-info", stdin=removals + entries)
-    await on_thread(set_merge_head, (await git.path(folder, "index")).parent, new.merging)
+    await git.script(folder, _OPEN_MERGE, (await git.path(folder, "index")).parent, new.merging)

@@ -12,11 +12,14 @@ from kandev_trio.protocol.records import Worktree
 from kandev_trio.protocol.values import evolve
 from kandev_trio.protocol.work import Loss
 from kandev_trio.workspace import diffs, links, strays
-from kandev_trio.workspace.git import NO_HOOKS, Git, on_thread, scratch_folder, shown
+from kandev_trio.workspace.git import Git, on_thread, scratch_folder, shown
 from kandev_trio.workspace.links import Links
 from kandev_trio.workspace.snapshot import UNTRACKED
 
 BRANCH_PREFIX = "kandev-trio/"
+
+SENT = "refs/sent/"
+"""In a copy, the refs below this mark what it was sent, and so what is not its own work."""
 
 _USERS_BRANCHES = (f"--exclude={BRANCH_PREFIX}*", "--branches")
 _IGNORED = (*UNTRACKED, "--ignored", "--directory")
@@ -71,9 +74,14 @@ async def has_unmerged(git: Git, worktree: Worktree, tip: str, since: str) -> bo
 
 
 async def submodules(git: Git, folder: Path) -> list[str]:
-    """List the paths of a checkout's own submodules."""
+    """List the paths of a checkout's own submodules, but for those that a link has replaced."""
     staged = await git.entries(folder, _HERE, "ls-files", "--stage", "-z")
-    return sorted({entry.partition("\t")[2] for entry in staged if entry.startswith(_GITLINK)})
+    names = sorted({entry.partition("\t")[2] for entry in staged if entry.startswith(_GITLINK)})
+    return await on_thread(lambda: [name for name in names if not _has_link(folder, name)])
+
+
+def _has_link(folder: Path, name: str) -> bool:
+    return any((folder / each).is_symlink() for each in (name, *strays.parents(name)))
 
 
 async def _status(git: Git, folder: Path, option: str) -> dict[str, str]:
@@ -159,12 +167,16 @@ async def losses_beside_head(git: Git, folder: Path, made_at: int) -> list[Loss]
 
     Ignored files that have not changed since `made_at` were sent along, so we have them too.
     """
-    lost = await _commits(git, folder, "--branches", "refs/stash", "--not", "HEAD")
+    kept = ("--not", "--remotes", f"--glob={SENT}*")
+    lost = await _commits(git, folder, "--branches", "refs/stash", *kept, "HEAD")
     inner = [name for name in await git.entries(folder, *UNTRACKED) if name.endswith("/")]
-    for name in await submodules(git, folder):
-        if await on_thread((folder / name / ".git").exists):
-            inner.append(name)
     lost += [_file(name, "a repository of its own") for name in inner]
+    repositories: list[Path] = []
+    lost += await _unseen_files(git, folder, "", repositories, is_unfinished=False)
+    for each in repositories:
+        for commit in await _commits(git, each.parent, "HEAD", "--branches", "refs/stash", *kept):
+            name = f"{shown(each.parent.name)}@{commit.name}"
+            lost.append(evolve(commit, kind="submodule", name=name))
     ignored = strays.outermost(it.removesuffix("/") for it in await git.entries(folder, *_IGNORED))
     ignored = await on_thread(
         lambda: [it for it in ignored if strays.has_work(folder / it, made_at)]
@@ -211,8 +223,15 @@ async def _unsaved_files(
         for path, status in (await _status(git, folder, "--ignore-submodules=dirty")).items()
         if not (is_unfinished and status == " D")  # Not checked out yet.
     ]
-    hidden = (_file(prefix + name, "changed") for name in await _hidden_edits(git, folder))
-    found += [each for each in hidden if each not in found]
+    unseen = await _unseen_files(git, folder, prefix, repositories, is_unfinished)
+    return list(dict.fromkeys(found + unseen))
+
+
+async def _unseen_files(
+    git: Git, folder: Path, prefix: str, repositories: list[Path], is_unfinished: bool
+) -> list[Loss]:
+    """List those of `_unsaved_files` that `git add` would not see."""
+    found = [_file(prefix + name, "changed") for name in await _hidden_edits(git, folder)]
     for name in await submodules(git, folder):
         inner, inner_prefix = folder / name, f"{prefix}{name}/"
         if not await on_thread((inner / ".git").exists):  # Git never looks in here.
@@ -232,8 +251,8 @@ async def _hidden_edits(git: Git, folder: Path) -> list[str]:
     if not marked:
         return []
     async with scratch_folder() as scratch:
-        unmarked = git.with_variables(GIT_INDEX_FILE=str(scratch / "index"))
-        await unmarked.raw(folder, _HERE, *NO_HOOKS, "read-tree", "HEAD")
+        unmarked = git.without_hooks().with_variables(GIT_INDEX_FILE=str(scratch / "index"))
+        await unmarked.raw(folder, _HERE, "read-tree", "HEAD")
         changed = ("diff", "--name-only", "--diff-filter=MT", "-z")
         return sorted(marked.intersection(await unmarked.entries(folder, _HERE, *changed)))
 

@@ -31,10 +31,10 @@ from kandev_trio.workspace import (
     trash,
     work,
 )
-from kandev_trio.workspace.copies import Mirror
 from kandev_trio.workspace.git import Git, GitFailed, PathLocks, on_thread, scratch_folder, shown
 from kandev_trio.workspace.links import Links
 from kandev_trio.workspace.merging import Merge
+from kandev_trio.workspace.mirror import Mirror, distrusting
 from kandev_trio.workspace.preview import Preview
 from kandev_trio.workspace.work import BRANCH_PREFIX, WorkSummary
 
@@ -265,7 +265,7 @@ class Worktrees:
 
     def merge(self, worktree: Worktree, env: Env) -> Merge:
         """Return the steps of a merge. The caller must have the session's folder to itself."""
-        return Merge(Git(self._tag, env), worktree)
+        return Merge(distrusting(Git(self._tag, env), worktree), worktree)
 
     async def end_earlier_gits(self) -> None:
         """For a boot, before its own sweep kills them: a git that gets SIGTERM frees its locks."""
@@ -376,7 +376,7 @@ class Worktrees:
 
     def _git(self, worktree: Worktree, env: Env) -> Git:
         """Make the git for a worktree. A mirror's runs no hooks: a machine wrote its files."""
-        git = Git(self._tag, env)
+        git = distrusting(Git(self._tag, env), worktree)
         return git.without_hooks() if worktree.synced else git
 
 

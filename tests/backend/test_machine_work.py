@@ -12,6 +12,8 @@ from kandev_trio.protocol.errors import InvalidRequest
 from kandev_trio.runtime import transfer
 from tests.backend.machines import DONE, Far
 from tests.harness import COMMAND, ends, eventually, git, make_repository, of_type
+from tests.workspace.repositories import commit, hook
+from tests.workspace.test_merge_turns import agent
 
 
 @pytest.fixture
@@ -42,9 +44,15 @@ async def changed(far):
     return {each["path"]: each["status"] for each in diff["files"]}, diff["warning"]
 
 
-async def refusal(far, action):
-    _, body = await far.daemon.http("POST", f"/api/v1/actions/{action}", {"session_id": "s"})
+async def refusal(far, action, session="s", **payload):
+    payload["session_id"] = session
+    status, body = await far.daemon.http("POST", f"/api/v1/actions/{action}", payload)
+    assert status >= 400, body
     return str(body)
+
+
+def last_notice(world):
+    return of_type(world.stored(), "agent.notice")[-1]["message"]
 
 
 async def test_work_is_done_there_and_is_merged_here_with_the_machine_off(world, far):
@@ -127,7 +135,7 @@ async def test_either_side_is_made_again_from_the_other_and_edits_here_go_there(
 async def test_a_machine_moves_no_other_ref_and_writes_nowhere_else(world, far):
     await far.create(worktree=True)
     before = git(world.work, "rev-parse", "main")
-    await do(far, "git commit -qm One --allow-empty && git branch main && git tag v1")
+    await do(far, "git commit -qm One --allow-empty && git branch -f main && git tag v1")
     refs = git(world.work, "for-each-ref", "--format=%(refname:short)").split()
     assert (refs, git(world.work, "rev-parse", "main")) == (["kandev-trio/s", "main"], before)
     # A commit with a folder named `..`, which git itself would never make.
@@ -139,7 +147,7 @@ async def test_a_machine_moves_no_other_ref_and_writes_nowhere_else(world, far):
         git update-ref HEAD $(git commit-tree -p HEAD -m Two $tree)
         """,
     )
-    assert "could not be brought back" in of_type(world.stored(), "agent.notice")[-1]["message"]
+    assert "could not be brought back" in last_notice(world)
     assert git(world.work, "log", "-1", "--format=%s", "kandev-trio/s") == "One"
     assert not list(world.home.rglob("escaped"))
     await far.finish()
@@ -192,7 +200,7 @@ async def test_a_cancel_and_a_forced_rm_do_not_wait_for_work_that_will_not_come(
     await eventually(stuck.exists)
     await far.act("session.cancel")
     await far.act("session.wait")
-    assert "could not be brought back" in of_type(world.stored(), "agent.notice")[-1]["message"]
+    assert "could not be brought back" in last_notice(world)
     assert (await far.act("session.remove", force=True))["left"] is None and not there.exists()
     await far.finish(None)
 
@@ -201,8 +209,8 @@ async def test_a_diff_that_is_given_up_does_not_leave_the_mirror_half_changed(wo
     reached, go, mirror = world.folder / "reached", world.folder / "go", world.home / "worktrees/s"
     await far.create(worktree=True)
     there = await do(far, "echo 'z filter=slow' >.gitattributes")
-    wait = f"touch {reached}; until [ -e {go} ]; do sleep 0.02; done; cat"
-    git(world.work, "config", "filter.slow.smudge", wait)
+    wait = f"git lfs version >&2; touch {reached}; until [ -e {go} ]; do sleep 0.02; done; cat"
+    git(world.work, "config", "filter.slow.smudge", wait)  # Only git-lfs runs in a mirror.
     await far.act("session.prompt", prompt=f"/say a\n/await {far.gate}")
     await far.stores("message.chunk", 2)
     for name in ("old", "z"):
@@ -227,6 +235,150 @@ async def test_a_link_that_breaks_whenever_the_repository_is_sent_fails_the_turn
     await far.create("second")
     await far.run("/say little", "second")
     await far.finish()
+
+
+async def test_no_program_in_gits_config_runs_a_machines_script_here(world, far):
+    ran, mirror = world.folder / "ran", world.home / "worktrees/s"
+    rot13 = "tr a-z n-za-m"
+    settings = {
+        "hook.lint.event": "post-index-change",  # Since git 2.54.
+        "hook.lint.command": "sh ./script </dev/null",
+        "core.fsmonitor": "sh ./script </dev/null; false",
+        "filter.f.clean": "sh ./script",
+        "filter.f.smudge": "sh ./script",
+        "merge.m.driver": "sh ./script </dev/null",
+    }
+    commit(world.work, {"script": rot13, "two": "1\n\n\n\n2\n"})
+    await far.create(worktree=True)
+    commit(world.work, {"two": "one\n\n\n\n2\n"})
+    for name, text in settings.items():
+        git(world.work, "config", name, text)
+    await do(
+        far,
+        f"""
+        echo 'touch {ran}; cat' >script; printf '*.f filter=f\\ntwo merge=m' >.gitattributes
+        echo sent >a.f; sed -i s/2/two/ two; git add .; git commit -qm Work
+        """,
+    )
+    assert "+two" in (await far.act("session.diff"))["patch"]
+    (mirror / "mine.f").write_text("secret")
+    await do(far, f"grep -qx sent a.f && test $({rot13} <mine.f) = secret")
+    await far.act("session.remove", force=True)
+    assert not ran.exists()
+    await far.finish(None)
+
+
+async def test_a_copy_is_refused_for_what_a_worktree_would_be_also_with_the_machine_off(world, far):
+    (far.user / ".gitconfig").write_text("[safe]\nbareRepository = explicit")
+    await far.create(worktree=True)
+    conflict = "git switch -qc other; echo 2 >old; git commit -qam 2; git switch -q -; echo 3 >old"
+    faults = {
+        f"{conflict}; git commit -qam 3; ! git rebase other": "a rebase is in progress",
+        "git rebase --abort; ! git merge other": "unresolved conflict",
+        "git merge --abort; git switch -q --detach": "HEAD is detached",
+        "git switch -q -; git init -q inner; touch inner/a": "repositories of their own",
+        "rm -rf inner; git update-index --assume-unchanged big; echo >big": "told to overlook",
+    }
+    for fault, why in faults.items():
+        await do(far, fault)
+        assert why in await refusal(far, "session.merge")
+    assert "big: changed" in await refusal(far, "session.remove")
+    await do(far, "git update-index --no-assume-unchanged big; git add -f .env; ln -s / out")
+    far.cut()
+    assert "left out" in (await far.act("session.merge"))["warning"]
+    assert git(world.work, "diff", "--name-only", "HEAD^").split() == [".env", "big", "old"]
+    far.mend()
+    await do(far, "git cherry-pick other; test -e .git/CHERRY_PICK_HEAD")
+    far.cut()
+    assert "a cherry-pick is in progress" in await refusal(far, "session.merge")
+    far.mend()
+    await do(far, "git cherry-pick --abort")
+    await far.finish()
+
+
+async def test_work_that_cannot_come_back_is_not_merged_and_the_agent_can_mend_it(world, far):
+    await far.create(worktree=True, command=agent())
+    await far.run("$ echo 1 >first")
+    await far.run("$ echo 2 >second; mv .git ../away")
+    assert "could not be brought back" in last_notice(world)
+    assert "only a part of the work" in await refusal(far, "session.merge")
+    await far.run("$ mv ../away .git")
+    await far.act("session.merge")
+    assert git(world.work, "diff", "--name-only", "HEAD^").split() == ["first", "second"]
+    assert ends(await far.finish()).count(DONE) == 4
+
+
+async def test_a_merge_is_fixed_checked_and_protected_there(world, far):
+    check = "touch junk; echo spoilt >>big; git commit -qam Junk; ! grep -q bad old"
+    fix = """
+    if test -e .git/MERGE_HEAD; then echo bad >old; git rm -q gone; git commit -qa --no-edit
+    elif ! git diff --quiet main -- guard; then git checkout main -- guard
+    elif test -e draft; then rm draft
+    else echo both >old; fi
+    """
+    commit(world.work, {"guard": "", "gone": "1"})
+    hook(world.work, "pre-commit", "! test -e draft")
+    await far.create(worktree=True, command=agent(fix), protect=["guard"])
+    ended = await far.run("$ echo theirs >old; echo 2 >gone; echo 2 >guard")
+    there = Path(ended["session"]["cwd"])
+    (world.work / "gone").unlink()
+    commit(world.work, {"old": "mine\n"})
+    assert (await far.act("session.diff"))["conflicts"] == ["gone", "old"]
+    assert "'reason': 'conflict'" in await refusal(far, "session.merge")
+    await far.act("session.merge", fix=True, check=check)
+    assert git(world.work, "diff", "--name-only", "HEAD^") == "old"
+    assert git(world.work, "show", "HEAD:old") == "both"
+    assert git(there, "rev-parse", "HEAD") == git(world.work, "rev-parse", "HEAD")
+    assert git(there, "status", "--porcelain") == ""
+
+    await far.run("$ touch draft new")
+    assert "'reason': 'hook'" in await refusal(far, "session.merge")
+    await far.act("session.update", auto_merge=True, squash=True)
+    await far.run("$ git add new; git commit -qm New", until="true")
+    assert (await far.act("session.wait"))["session"]["work"]["status"] == "merged"
+    assert git(world.work, "diff", "--name-only", "HEAD^") == "new"
+    assert (await far.act("session.remove"))["losses"] == []
+    await far.finish(None)
+
+
+async def test_what_a_check_wrote_stays_away_if_it_was_cancelled_with_the_link_down(world, far):
+    await far.create(worktree=True)
+    there = await do(far, "touch work")
+    commit(world.work, {"theirs": ""})
+    writes = f"echo 2 >old; rm .gitignore; git init -q inner; touch inner/a junk {far.gate}"
+    merging = world.start("merge", "s", "--check", f"{writes}; sleep 1000")
+    await eventually(far.gate.exists)
+    far.cut()
+    await far.act("session.cancel")
+    await merging.finished()
+    assert "--no-check" in await refusal(far, "session.merge")
+    far.mend()
+    await do(far, "test -e .env && ! test -e junk -o -e inner -o -e theirs")
+    assert await changed(far) == ({"work": "added"}, None)
+    assert git(there, "show", "refs/undone:old") == "2"
+    await far.finish()
+
+
+async def test_a_merge_that_waits_for_its_machine_holds_no_target_and_can_be_cancelled(world, far):
+    await far.create(worktree=True)
+    await do(far, "touch work")
+    waits = f'touch {far.gate}.met; until [ -e {far.gate} ]; do sleep .02; done; exec "$0" "$@"'
+    far.configure(program=["sh", "-c", waits, COMMAND])
+    await far.daemon.act(
+        "session.create", name="b", agent="demo", cwd=str(world.work), worktree=True
+    )
+    (world.home / "worktrees/b/other").touch()
+    merging = world.start("merge", "s", "--check", "test -e other")
+    await eventually(far.gate.with_suffix(".met").exists)
+    await far.act("session.cancel")
+    await merging.finished()
+    assert ends(world.stored())[-1] == ("cancelled", "user")
+    await far.act("session.start_merge")
+    await eventually((world.home / "worktrees/s.merge/intent").exists)
+    await far.act("session.merge", "b")
+    far.gate.touch()
+    assert (await far.act("session.wait"))["session"]["work"]["status"] == "merged"
+    assert len(of_type(await far.finish(hosts=2), "check.started")) == 2
 
 
 async def test_a_full_disk_here_is_no_internal_error():

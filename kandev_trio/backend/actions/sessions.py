@@ -129,6 +129,8 @@ async def _add_with_worktree(
         worktree = evolve(
             worktree, setup=request.setup, is_target_named=bool(request.into), warnings=warnings
         )
+        if request.machine:  # It is a mirror from its first checkout on.
+            worktree = evolve(worktree, synced=worktree.last_synced)
         record = evolve(record, work=WorkRecord(measured=Measurement(tree="", has_changed=False)))
         session = await boot.sessions.add(
             evolve(record, worktree=worktree, cwd=cwd, pending_setup=request.setup)

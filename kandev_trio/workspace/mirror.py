@@ -1,0 +1,175 @@
+"""The mirror: the local worktree of a session whose agent works in a private copy.
+
+`diff`, `merge` and `rm` read it as they read any worktree, also while the machine is off. What
+comes from the copy is untrusted: git checks each object, only the session's branch moves, and
+`distrusting` keeps its files from choosing a program to run here.
+"""
+
+import hashlib
+import os
+import re
+import shlex
+import tarfile
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+
+from kandev_trio.protocol.operations import Branch, Packed, RepositoryConfig
+from kandev_trio.protocol.records import Snapshot, Worktree
+from kandev_trio.workspace import checkout, snapshot, work
+from kandev_trio.workspace.git import OBJECT_ID, Git, GitFailed, Settings, on_thread
+
+_NO_SUBMODULES = "submodules are not sent to a machine, so their folders are empty there"
+_GIT_LFS = re.compile(r"(\S*/)?git[- ]lfs ")
+_TEXT_MERGE = "git merge-file --marker-size=%L -L ours -L base -L theirs %A %O %B || exit 1"
+# What has come from the copy is a blob already. Anything else is the user's own edit, and must not
+# be committed unfiltered: it may be a secret that git-crypt is to encrypt.
+_CLEAN_EDITS_ONLY = """
+given=$(mktemp) && trap 'rm "$given"' EXIT && cat >"$given" || exit
+if git cat-file -e "$(git hash-object --no-filters "$given")"; then cat "$given"; exit; fi
+cd {checkout} && ({command}
+) <"$given"
+"""
+
+
+def distrusting(git: Git, worktree: Worktree) -> Git:
+    """Return a git that runs no filter, merge driver or fsmonitor on what a copy has sent.
+
+    Any of them may be a script in the work tree. So a mirror has its files as git stores them.
+    Only a merge uses this with hooks. For a worktree that is no mirror, it is just `git`.
+    """
+    if not worktree.synced:
+        return git
+    return git.replacing_programs(Path(worktree.path), partial(_harmless, worktree.repository))
+
+
+def _harmless(users_checkout: str, programs: Settings) -> Settings:
+    instead = {"core.fsmonitor": "false", "submodule.recurse": "false"}
+    for name, command in programs.items():
+        driver, _, role = name.rpartition(".")
+        if role == "event" or command in ("", "true"):
+            continue
+        if role == "driver":
+            instead[name] = _TEXT_MERGE
+        elif _GIT_LFS.match(command):  # With this, it asks no server that `.lfsconfig` names.
+            instead[name] = f"export GIT_LFS_SKIP_SMUDGE=1; {command}"
+        elif role == "process":
+            instead |= {name: "", f"{driver}.required": "false"}
+        elif role == "smudge":
+            instead[name] = "cat"
+        else:
+            folder = shlex.quote(users_checkout).replace("%", "%%")
+            instead[name] = _CLEAN_EDITS_ONLY.format(checkout=folder, command=command)
+    return instead
+
+
+class Mirror:
+    """Packs a worktree for its copy, and takes the copy's work in. Its methods raise GitFailed."""
+
+    def __init__(self, git: Git, worktree: Worktree) -> None:
+        self._git = git
+        self._worktree = worktree
+        self._folder = Path(worktree.path)
+        self._synced = worktree.last_synced
+
+    async def store_name(self) -> str:
+        """Name the object store that this copy shares with others on its machine.
+
+        The name is the same for all sessions of one repository, until a shallow one is deepened.
+        """
+        identity = f"{os.uname().nodename} {self._worktree.git_dir} {await self._read('shallow')}"
+        return hashlib.sha256(os.fsencode(identity)).hexdigest()[:16]
+
+    async def take_snapshot(self) -> Snapshot:
+        """Take a snapshot of the mirror, with whatever the user has done in it."""
+        if not await snapshot.existing(self._git, self._folder, [self._synced.tree]):
+            # Git has pruned that tree. If the files are unchanged, this writes it again.
+            await snapshot.take(self._git, self._folder)
+        return await snapshot.take(self._git, self._folder, self._synced.tree)
+
+    async def target(self) -> Branch | None:
+        """Return the session's target, which its agent may want to compare with or to merge."""
+        git, folder, name = self._git, self._folder, self._worktree.target
+        if name and (commit := await work.tip_of(git, folder, name)):
+            are_related, _ = await git.ask(folder, "merge-base", commit, "HEAD")
+            return Branch(name=name, commit=commit) if are_related else None
+        return None
+
+    async def pack(
+        self, wanted: Snapshot, target: Branch | None, known: Iterable[str], file: Path
+    ) -> None:
+        needed = (*wanted.objects, target.commit if target else wanted.tip)
+        await snapshot.pack(self._git, self._folder, needed, known, file)
+
+    async def pack_included(self, file: Path) -> list[str]:
+        """Write a tar file of what `.worktreeinclude` names, and return the names."""
+        source = Path(self._worktree.repository)
+        names = await checkout.included_files(self._git, source, self._folder)
+        await on_thread(_write_tar, file, self._folder, names)
+        return names
+
+    async def repository_config(self, ignored: Iterable[str]) -> RepositoryConfig:
+        """Gather what a copy needs of the repository, beside its objects.
+
+        The files in `ignored` are excluded by name, because the user's global list of ignored files
+        is not on the machine.
+        """
+        git, folder = self._git, self._folder
+        patterns = ("/" + re.sub(r"([^\w./-])", r"\\\1", _as_text(name)) for name in ignored)
+        identity = {
+            key: await git.text(folder, "config", "--default=", key)
+            for key in ("user.name", "user.email")
+        }
+        return RepositoryConfig(
+            branch=self._worktree.branch,
+            object_format="sha1" if len(self._worktree.base) == 40 else "sha256",
+            shallow=await self._read("shallow"),
+            exclude="\n".join([await self._read("info/exclude"), *patterns, ""]),
+            settings={key: text for key, text in identity.items() if text},
+        )
+
+    async def warnings(self) -> list[str]:
+        """Tell the user what the copy will lack."""
+        return [_NO_SUBMODULES] if await work.submodules(self._git, self._folder) else []
+
+    async def import_work(self, packed: Packed, pack: Path) -> None:
+        """Bring the copy's work in. This is refused if it would undo what the user did here."""
+        if packed.snapshot != self._synced:
+            await self._import(packed.snapshot, pack)
+        added = os.fsdecode(packed.added.encode("latin-1", errors="replace")).split("\0")[:-1]
+        await snapshot.track(self._git, self._folder, packed.snapshot, added)
+
+    async def _import(self, theirs: Snapshot, pack: Path) -> None:
+        git, folder, branch = self._git, self._folder, f"refs/heads/{self._worktree.branch}"
+        commits = (theirs.tip, theirs.merging or theirs.tip)
+        if not all(map(OBJECT_ID.fullmatch, (*commits, theirs.tree))):
+            raise GitFailed("the machine has named no commit")
+        if await git.text(folder, "rev-parse", "--symbolic-full-name", "HEAD") != branch:
+            raise GitFailed(f"{folder} must have {self._worktree.branch} checked out")
+        ours = await self.take_snapshot()
+        await snapshot.unpack(git, folder, pack, "--strict")
+        # This fails unless the pack has brought every object that the snapshot needs.
+        whole = (*(f"{each}^{{commit}}" for each in commits), f"{theirs.tree}^{{tree}}")
+        await git.raw(
+            folder, "rev-list", "--quiet", "--objects", *whole, "--not", self._synced.tip, "--"
+        )
+        moves = theirs.tip not in (self._synced.tip, ours.tip)
+        if moves and await work.has_unmerged(git, self._worktree, ours.tip, self._synced.tip):
+            raise GitFailed(
+                f"there are new commits both there and in {folder}; drop or merge these"
+            )
+        await snapshot.change(git, folder, self._synced, theirs, ours.tip if moves else None)
+
+    async def _read(self, name: str) -> str:
+        file = await self._git.path(self._folder, name)
+        return await on_thread(lambda: file.read_text(errors="replace") if file.exists() else "")
+
+
+def _as_text(name: str) -> str:
+    return os.fsencode(name).decode(errors="replace")
+
+
+def _write_tar(file: Path, folder: Path, names: Iterable[str]) -> None:
+    with tarfile.open(file, "w") as archive:
+        for name in names:
+            archive.add(folder / name, name, recursive=False)
