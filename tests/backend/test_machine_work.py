@@ -51,6 +51,11 @@ async def refusal(far, action, session="s", **payload):
     return str(body)
 
 
+async def work_at_rest(far):
+    await far.act("session.wait")
+    return (await far.act("session.get"))["work"]["status"]
+
+
 def last_notice(world):
     return of_type(world.stored(), "agent.notice")[-1]["message"]
 
@@ -283,10 +288,11 @@ async def test_a_copy_is_refused_for_what_a_worktree_would_be_also_with_the_mach
         await do(far, fault)
         assert why in await refusal(far, "session.merge")
     assert "big: changed" in await refusal(far, "session.remove")
-    await do(far, "git update-index --no-assume-unchanged big; git add -f .env; ln -s / out")
+    forced = "mkdir a; touch a/.env; git add -f a/.env"
+    await do(far, f"git update-index --no-assume-unchanged big; {forced}; ln -s / out")
     far.cut()
     assert "left out" in (await far.act("session.merge"))["warning"]
-    assert git(world.work, "diff", "--name-only", "HEAD^").split() == [".env", "big", "old"]
+    assert git(world.work, "diff", "--name-only", "HEAD^").split() == ["a/.env", "big", "old"]
     far.mend()
     await do(far, "git cherry-pick other; test -e .git/CHERRY_PICK_HEAD")
     far.cut()
@@ -335,7 +341,7 @@ async def test_a_merge_is_fixed_checked_and_protected_there(world, far):
     assert "'reason': 'hook'" in await refusal(far, "session.merge")
     await far.act("session.update", auto_merge=True, squash=True)
     await far.run("$ git add new; git commit -qm New", until="true")
-    assert (await far.act("session.wait"))["session"]["work"]["status"] == "merged"
+    assert await work_at_rest(far) == "merged"
     assert git(world.work, "diff", "--name-only", "HEAD^") == "new"
     assert (await far.act("session.remove"))["losses"] == []
     await far.finish(None)
@@ -364,6 +370,7 @@ async def test_a_merge_that_waits_for_its_machine_holds_no_target_and_can_be_can
     await do(far, "touch work")
     waits = f'touch {far.gate}.met; until [ -e {far.gate} ]; do sleep .02; done; exec "$0" "$@"'
     far.configure(program=["sh", "-c", waits, COMMAND])
+    await far.act("session.stop_agent")
     await far.daemon.act(
         "session.create", name="b", agent="demo", cwd=str(world.work), worktree=True
     )
@@ -377,7 +384,7 @@ async def test_a_merge_that_waits_for_its_machine_holds_no_target_and_can_be_can
     await eventually((world.home / "worktrees/s.merge/intent").exists)
     await far.act("session.merge", "b")
     far.gate.touch()
-    assert (await far.act("session.wait"))["session"]["work"]["status"] == "merged"
+    assert await work_at_rest(far) == "merged"
     assert len(of_type(await far.finish(hosts=2), "check.started")) == 2
 
 
