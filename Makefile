@@ -44,6 +44,8 @@ test-cluster: $(INSTALLED)
 	tests/real/install.sh
 	$(BIN)/pytest -m cluster --dist worksteal \
 		--tx '4*popen//python=tests/cluster/lab.sh $(CURDIR)/$(BIN)/python' tests/cluster $(ARGS)
+	LAB_RELEASE=trixie $(BIN)/pytest -m cluster --dist worksteal \
+		--tx '4*popen//python=tests/cluster/lab.sh $(CURDIR)/$(BIN)/python' tests/cluster/test_slurm.py $(ARGS)
 
 chaos: $(INSTALLED)
 	tests/isolated.sh $(BIN)/python -m tests.chaos $(ARGS)

@@ -19,7 +19,8 @@ import trio
 
 from kandev_trio.agentctl.children import SWEEP_SECONDS
 from kandev_trio.agentctl.lease import Lease
-from kandev_trio.agentctl.relay import socket_folder
+from kandev_trio.agentctl.login import login_path
+from kandev_trio.agentctl.relay import SSH_AGENT, socket_folder
 from kandev_trio.agentctl.server import Order, serve
 from kandev_trio.protocol import codec, link
 from kandev_trio.protocol import operations as ops
@@ -53,6 +54,10 @@ async def serve_detached(start: DetachedStart) -> None:
         socket = trio.socket.socket(trio.socket.AF_UNIX)
         await socket.bind(str(private / "link"))
         socket.listen()
+        if start.asks_login_shell:
+            os.environ["PATH"] = await login_path(os.environ, f"{start.tag}/login")
+        if start.has_ssh_agent:
+            os.environ["SSH_AUTH_SOCK"] = str(private / SSH_AGENT)
         os.chdir("/")
         # The relay that started us reads our stderr, and takes its end to mean that we listen.
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
@@ -103,7 +108,7 @@ class ThisMachine:
                 return await self._locate_folder(operation)
             # A backend may sweep the processes of its own home, and no others.
             case ops.Sweep() if covers(self._tag.partition("/")[0], operation.tag):
-                await sweep(operation.tag, patience=SWEEP_SECONDS)
+                await sweep(operation.tag, patience=operation.patience or SWEEP_SECONDS)
             case ops.WritePiece():
                 await on_thread(self._write_piece, operation)
             case ops.ReadPiece():

@@ -24,6 +24,7 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 MARK = b"kandev-trio relay\n"
+SSH_AGENT = "ssh-agent"
 _TAG_VARIABLE = "KANDEV_TRIO_EXECUTION"
 _BYTES = 256 * 1024
 _POLL_SECONDS = 0.02
@@ -72,6 +73,7 @@ def _relay() -> NoReturn:
     answer = {"host": os.uname().nodename, "state": state, "problem": problem}
     os.write(1, json.dumps(answer).encode() + b"\n")
     if link:
+        _point_at_ssh_agent(f"{socket_folder(order['runtime'])}/{SSH_AGENT}")
         _copy_until_hang_up(link)
     os._exit(0)  # A thread may be stuck on a pipe whose other end is out of reach.
 
@@ -90,6 +92,13 @@ def _find_agentctl(order: dict[str, Any]) -> socket.socket | None:
     if not (link or order["wait"]):
         _wait_for_exit(folder)
     return link
+
+
+def _point_at_ssh_agent(name: str) -> None:
+    """A forwarded agent's socket ends with its connection, so this link leads to the newest."""
+    with suppress(KeyError, OSError):
+        os.symlink(os.environ["SSH_AUTH_SOCK"], draft := f"{name}.{os.getpid()}")  # noqa: PTH211
+        os.replace(draft, name)  # noqa: PTH105 (pathlib is slow to import)
 
 
 def _connect(folder: str) -> socket.socket | None:

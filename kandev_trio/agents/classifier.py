@@ -222,7 +222,8 @@ def _remedy(code: Code, fault: Fault, agent: Agent | None) -> str | None:
         return login + offers
     if code is Code.AGENT_NOT_FOUND:
         if agent and agent.install:
-            return f"Install it{f' on {machine}' if machine else ''}: {agent.install}"
+            where = f" on {machine}, or put it on your login PATH there" if machine else ""
+            return f"Install it{where}: {agent.install}"
         if machine:
             return f"Give its full path on {machine}, or put it on the PATH that agents get there."
         return "Check the command, and that its program is on your PATH."

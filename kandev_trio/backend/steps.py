@@ -165,6 +165,8 @@ class Steps:
                 session.apply(transitions.connected, runtime.id)
             if not is_at_work:
                 await folder_of(self._boot, session).prepare(runtime)
+            if session.state.active and session.state.queue[0].chain.late_answer:
+                await folder_of(self._boot, session).bring_back_result(runtime)
         except LinkDown:
             self._broken_links += 1
             if self._broken_links >= _MOST_BROKEN_LINKS:

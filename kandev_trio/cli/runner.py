@@ -24,6 +24,7 @@ from kandev_trio.cli import exits
 from kandev_trio.cli.options import format_option, home_option
 from kandev_trio.cli.render import advice, text
 from kandev_trio.cli.render.screen import OutputClosed, Screen, open_screen
+from kandev_trio.protocol.config import SLURM_VARIABLES
 from kandev_trio.protocol.errors import InvalidRequest, KandevError, StoreError, Unavailable
 from kandev_trio.protocol.requests import Status
 from kandev_trio.protocol.validation import spell_duration
@@ -53,7 +54,7 @@ _KEPT = (
 _KEPT_FOR_MACHINES = (
     "SSH_AUTH_SOCK",
     "KRB5CCNAME",
-    "SLURM_CONF",
+    *SLURM_VARIABLES,
     "KUBECONFIG",
     "DOCKER_HOST",
     "DOCKER_CONTEXT",

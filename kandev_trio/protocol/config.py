@@ -16,6 +16,15 @@ from kandev_trio.protocol.validation import parse_duration
 from kandev_trio.protocol.values import fields, value
 
 _MACHINE_KINDS = ("ssh", "slurm", "command")
+# By default Slurm gives a node up 300 s after its last answer to a ping. Pings can be 200 s apart,
+# and the verdict comes one round of 100 s late, so that may be only 200 s after a cut.
+_SLURM_KEEP_TURNS_SECONDS = 180
+SLURM_VARIABLES = (
+    *("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_SACK_SOCKET"),
+    *("SBATCH_ACCOUNT", "SBATCH_WCKEY", "SBATCH_QOS", "SBATCH_TIMELIMIT"),
+    *("SBATCH_PARTITION", "SBATCH_RESERVATION", "SBATCH_CONSTRAINT"),
+)
+"""Those that Slurm's programs get: where the controller is, who pays, and where a job may run."""
 
 
 def _not_negative(_: object, field: "attrs.Attribute[Any]", number: float) -> None:
@@ -60,6 +69,7 @@ class MachineConfig:
     pass_env: tuple[str, ...] = ()
     max_running_turns: int | None = attrs.field(default=None, validator=optional(_not_negative))
     keep_turns: float = _duration(600.0, _not_negative)
+    forward_agent: bool = False
 
     @property
     def kind(self) -> str:
@@ -119,6 +129,8 @@ def parse_config(text: str, source: str) -> Config:
             _to_seconds(machine, MachineConfig, f"{source}: machines.{name}.")
             if isinstance(machine.get("program"), str):
                 machine["program"] = [machine["program"]]
+            if "slurm" in machine:
+                machine.setdefault("keep_turns", _SLURM_KEEP_TURNS_SECONDS)
     config = codec.validate(table, Config, source)
     check_allow_rules(config.allow, f"{source}: allow")
     check_deny_rules(config.deny, f"{source}: deny")
@@ -160,6 +172,8 @@ def _problem_with(name: str, machine: MachineConfig) -> str | None:
         return " needs exactly one of ssh, slurm and command"
     if machine.ssh is not None and not re.fullmatch(r"[^\s-]\S*", machine.ssh):
         return '.ssh must be one destination, such as "me@host"; options go in ~/.ssh/config'
+    if machine.forward_agent and not machine.ssh:
+        return ".forward_agent is only for ssh"
     if any("\0" in word for word in words):
         return " has a NUL character in it"
     for key in ("command", "program"):

@@ -150,7 +150,7 @@ class TurnStarted(Event):
     """The prompt goes to the agent. A turn that ends before that has no such event.
 
     Attributes:
-        only_checks: This turn runs an earlier turn's check again, and prompts no agent.
+        only_checks: This turn prompts no agent, since an earlier turn has done that part.
         for_merge: This turn is a merge, or a fix for one. Nothing in it answers a person's prompt.
     """
 

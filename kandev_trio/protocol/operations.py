@@ -104,6 +104,8 @@ class Sweep(Operation[NoResult]):
     """End the processes with this tag."""
 
     tag: str
+    patience: float | None = None
+    """Seconds from SIGTERM to SIGKILL, if they need more than a moment."""
 
 
 @value

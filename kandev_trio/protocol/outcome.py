@@ -40,6 +40,8 @@ class Reason(StrEnum):
     SETTINGS_CHANGED = auto()
 
 
+AGENT_CANCELLED = "cancelled"
+"""ACP's stop reason for a turn that the agent gave up, whether or not we asked."""
 FAILED_CHECKS = (Reason.CHECK_FAILED, Reason.INVALID_OUTPUT)
 HALTS = (Reason.BACKEND_SHUTDOWN, Reason.LEASE_EXPIRED, Reason.MACHINE_SHUTDOWN)
 """The reasons for which an agentctl ends all its executions, and exits."""

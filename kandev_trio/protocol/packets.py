@@ -270,6 +270,9 @@ class DetachedStart:
     token_hash: str
     lease: float
     folder: str | None
+    asks_login_shell: bool = False
+    """It was started by no login, as under sshd, and so must ask for the user's `PATH`."""
+    has_ssh_agent: bool = False
 
 
 MOST_FRAMES_UNREAD = 256

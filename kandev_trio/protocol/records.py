@@ -209,6 +209,19 @@ class FormerAgent:
 
 
 @value
+class Unheard:
+    """An agent that was out of reach when its turn was given up, and so may have finished it."""
+
+    runtime: str
+    execution_id: str
+    frames_stored: int
+    turn_id: str
+    """That turn, or else the latest that has taken it up."""
+    after_seq: int
+    """The journal has none of these words up to here."""
+
+
+@value
 class SessionRecord:
     """A session's settings, and what it remembers from one agent process to the next."""
 
@@ -245,6 +258,8 @@ class SessionRecord:
     """The id of the runtime that it last used, where some process of it may be left."""
     left_working: bool = False
     """Its last agent was given up while it was out of reach, and so may still be at work."""
+    unheard: Unheard | None = None
+    """Set until what its agentctl kept has been read."""
     execution_id: str | None = None
     """Set from `agent.started` until `agent.stopped`."""
 
@@ -340,6 +355,16 @@ class Verdict(StrEnum):
 
 
 @value
+class LateAnswer:
+    """The agent had finished a turn that we had given up."""
+
+    stop_reason: str
+    after_seq: int
+    last_seq: int
+    """The words that we had missed are between these two events."""
+
+
+@value
 class Chain:
     """A prompt and its follow-ups, as of one of its turns. Each follow-up gets the next value."""
 
@@ -352,6 +377,8 @@ class Chain:
     """The number of its first turn, if that is an earlier one."""
     merge: MergeOrder | None = None
     """Set from the chain's first merge on: for each try, and each fix between them."""
+    late_answer: LateAnswer | None = None
+    """With this, the turn that goes on does not prompt the agent."""
 
     @property
     def has_failed_check(self) -> bool:

@@ -18,6 +18,7 @@ from kandev_trio.protocol.packets import DetachedStart
 from kandev_trio.protocol.values import evolve
 
 NOT_FOUND_STATUS = 127
+_CANNOT_RUN_STATUS = 126
 _SQUEUE_FORMAT = "--Format=JobID:0|,State:0|,exit_code:0|,Name:0|,Reason:0"
 SQUEUE = ("squeue", "--me", "--all", "--noheader", "--states=all", _SQUEUE_FORMAT)
 _SSH_OPTIONS = (
@@ -26,13 +27,21 @@ _SSH_OPTIONS = (
     "ConnectTimeout=10",
     "ServerAliveInterval=5",
     "ServerAliveCountMax=3",
+    "LogLevel=ERROR",  # With QUIET, a refused key could not be told from a host that is off.
     # Meant for log-ins, these would refuse our command, or hold a port that the person needs.
     "RemoteCommand=none",
     "ClearAllForwardings=yes",
 )
-_WAITING = ("PENDING", "CONFIGURING", "SUSPENDED", "STOPPED", "RESV_DEL_HOLD")
-_ALIVE = (*_WAITING, "RUNNING", "COMPLETING", "SIGNALING", "RESIZING", "STAGE_OUT")
+# Slurm 22.05 prints a wait status. Later ones print STATUS:SIGNAL, or nothing if there is none yet.
+_ROW = re.compile(r"(\d+)\|([A-Z_]+)\|(?:(\d+):\d+|(\d*))\|([^|]*)\|(.*)")
+_AT_WORK = ("RUNNING", "COMPLETING", "SIGNALING", "RESIZING", "STAGE_OUT")
+_QUEUED = ("PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "SPECIAL_EXIT", "EXPEDITING")
 _ENDED_BY_SLURM = ("TIMEOUT", "PREEMPTED", "DEADLINE")
+# Slurm keeps adding states. One that is not listed waits, so that its job is still cancelled.
+_ENDED = (
+    *_ENDED_BY_SLURM,
+    *("COMPLETED", "CANCELLED", "FAILED", "NODE_FAIL", "BOOT_FAIL", "OUT_OF_MEMORY", "REVOKED"),
+)
 # ssh has one exit status for all failures, so only its words tell these from a host that is off.
 _SSH_SET_UP_FAULT = re.compile(
     r"Host key verification failed|Permission denied \(|Too many authentication failures"
@@ -52,21 +61,26 @@ class Job:
 
     id: str
     state: str
-    wait_status: int
+    exit_status: int
     name: str
     reason: str
 
     @property
     def is_waiting(self) -> bool:
-        return self.state in _WAITING
+        return self.is_alive and self.state not in _AT_WORK
+
+    @property
+    def is_queued(self) -> bool:
+        """Whether it has no node: not yet, or no longer."""
+        return self.state in _QUEUED
 
     @property
     def is_alive(self) -> bool:
-        return self.state in _ALIVE
+        return self.state not in _ENDED
 
     @property
     def lacked_its_program(self) -> bool:
-        return self.wait_status >> 8 == NOT_FOUND_STATUS
+        return self.exit_status == NOT_FOUND_STATUS
 
     @property
     def can_be_cancelled(self) -> bool:
@@ -79,7 +93,11 @@ def relay_command(machine: MachineConfig, job_id: str | None) -> list[str]:
         return [*machine.command, *machine.program, "agentctl", "relay"]
     line = _for_a_shell(machine.program, "relay")
     if machine.ssh:
-        options = (word for option in _SSH_OPTIONS for word in ("-o", option))
+        forwarding = f"ForwardAgent={'yes' if machine.forward_agent else 'no'}"
+        options = (word for option in (*_SSH_OPTIONS, forwarding) for word in ("-o", option))
+        # The user's shell may be tcsh, which exits with 1 if a program is missing, and which
+        # takes a `!` for its history even inside quotes.
+        line = """exec /bin/sh -c 'exec "$@"' sh """ + line.replace("!", "'\\!'")
         return ["ssh", "-T", *options, "--", machine.ssh, line]
     step = (f"--jobid={job_id}", "--overlap", "--unbuffered", "--export=NONE", "--chdir=/")
     return ["srun", *step, "/bin/bash", "-lc", f"exec {line}"]
@@ -105,19 +123,25 @@ def _for_a_shell(program: Sequence[str], *arguments: str) -> str:
     return home + shlex.join([first.removeprefix(home), *rest, "agentctl", *arguments])
 
 
-def read_jobs(listing: str, prefix: str) -> list[Job]:
-    """Those whose names have this prefix. The user's other jobs may have any name at all."""
-    rows = (line.strip().split("|", 4) for line in listing.splitlines())
-    return [
-        Job(row[0], row[1], int(row[2]), row[3], row[4])
-        for row in rows
-        if len(row) == 5 and row[0].isdigit() and row[2].isdigit() and row[3].startswith(prefix)
-    ]
+def read_jobs(listing: str, prefix: str) -> tuple[list[Job], list[str]]:
+    """The jobs whose names have this prefix, and the lines that have it but cannot be read.
+
+    The user's other jobs may have any name at all.
+    """
+    jobs, unreadable = [], []
+    for line in (line.strip() for line in listing.splitlines() if prefix in line):
+        if row := _ROW.fullmatch(line):
+            job_id, state, status, wait_status, name, reason = row.groups()
+            exit_status = int(status) if status else int(wait_status or 0) >> 8
+            jobs.append(Job(job_id, state, exit_status, name, reason))
+        else:
+            unreadable.append(line)
+    return [job for job in jobs if job.name.startswith(prefix)], unreadable
 
 
 def halt_by(job: Job | None) -> Fault | None:
     """How its turns stop, if it is Slurm that has ended the job."""
-    if job and job.state in ("CANCELLED", *_ENDED_BY_SLURM):
+    if job and job.state in ("CANCELLED", *_ENDED_BY_SLURM, *_QUEUED):
         return evolve(link.halted(Reason.MACHINE_SHUTDOWN), for_good=job.state == "CANCELLED")
     return None
 
@@ -128,7 +152,7 @@ def describe_end(job: Job | None, machine: MachineConfig) -> str:
         return "its job has ended, and Slurm no longer knows how"
     if job.lacked_its_program:
         return f"job {job.id} could not start. {not_installed(machine)}"
-    ended, status = f"job {job.id} has ended as {job.state}", job.wait_status >> 8
+    ended, status = f"job {job.id} has ended as {job.state}", job.exit_status
     return f"{ended}, with status {status}" if status else ended
 
 
@@ -147,7 +171,8 @@ def is_too_old(said: str) -> bool:
 
 def is_set_up_fault(status: int | None, said: str) -> bool:
     """Whether a `relay_command` that has ended so would fail again, until a person acts."""
-    return status == NOT_FOUND_STATUS or is_too_old(said) or bool(_SSH_SET_UP_FAULT.search(said))
+    cannot_run = status in (NOT_FOUND_STATUS, _CANNOT_RUN_STATUS)
+    return cannot_run or is_too_old(said) or bool(_SSH_SET_UP_FAULT.search(said))
 
 
 def is_refusal(said: str) -> bool:

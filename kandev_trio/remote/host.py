@@ -334,6 +334,8 @@ class HostTransport(Transport):
             token_hash=websocket.hash_of(record.token.encode()),
             lease=max(self.runtime.lease, _FIRST_LEASE_SECONDS),
             folder=record.config.folder,
+            asks_login_shell=record.config.kind == "ssh",
+            has_ssh_agent=record.config.forward_agent,
         )
 
     def _awaits_news(self) -> bool:

@@ -7,7 +7,7 @@ earlier boots left are picked up. On a host they take no new agents.
 import secrets
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from math import inf
 
@@ -18,14 +18,14 @@ from kandev_trio.protocol import link, operations
 from kandev_trio.protocol.errors import InvalidRequest, StoreError
 from kandev_trio.protocol.link import FaultError
 from kandev_trio.protocol.outcome import Reason
-from kandev_trio.protocol.packets import Leftovers
+from kandev_trio.protocol.packets import Leftovers, Packet
 from kandev_trio.protocol.values import evolve
 from kandev_trio.remote import commands
 from kandev_trio.remote.host import DIAL_BEATS, HostTransport, RemoteRecord, remote_records
-from kandev_trio.remote.slurm import Slurm, SlurmFailed
+from kandev_trio.remote.slurm import Slurm, SlurmFailed, UnreadableRow
 from kandev_trio.remote.slurm_job import JobTransport
 from kandev_trio.runtime import transfer
-from kandev_trio.runtime.manager import Location, OnWaiting, Runtimes
+from kandev_trio.runtime.manager import HearOut, Location, OnWaiting, Runtimes
 from kandev_trio.runtime.runtime import AgentRuntime, LinkDown
 from kandev_trio.support.config_file import ConfigFile
 from kandev_trio.support.home import Home
@@ -36,6 +36,7 @@ _MARGIN_SECONDS = 60
 """Beyond its lease, after which an agentctl that nobody can ask has certainly ended."""
 _REQUEST_SECONDS = 12
 _LOOK_SECONDS = 1
+_LEAVING_SECONDS = 8
 
 
 @attrs.frozen
@@ -58,6 +59,7 @@ class Machines:
         home: Home,
         config: ConfigFile,
         shutdown: Shutdown,
+        hear_out: HearOut,
         *,
         picks_up: bool,
     ) -> None:
@@ -67,6 +69,7 @@ class Machines:
         self.picks_up = picks_up
         self.slurm = Slurm(home.tag, self._job_names)
         self._runtimes = runtimes
+        self._hear_out = hear_out
         self._reservations = Counter[Target]()
         self._ended: dict[str, RemoteRecord] = {}
         """The runtimes that we no longer dial, but of which something may be left."""
@@ -159,6 +162,20 @@ class Machines:
         ends_by = record.ends_by if record else self.ends_by(runtime_id)
         return max(0, ends_by + _MARGIN_SECONDS - time.time()) if ends_by else 0
 
+    async def hear_out(self, record: RemoteRecord, via: HostTransport) -> None:
+        """Store what a runtime that was given up had to say. Raises LinkDown or InvalidRequest."""
+
+        async def fetch() -> Sequence[Packet]:
+            # Its lease may have only just ended, and it writes its leftovers last.
+            ending = operations.Sweep(tag=f"{record.tag}/agentctl", patience=_LEAVING_SECONDS)
+            await via.runtime.call(ending)
+            left = await _fetch_leftovers(via.runtime, record)
+            return left.frames if left else ()
+
+        transport = self.transport_of(record.id)
+        if not (transport and transport.runtime.is_usable):
+            await self._hear_out(record.id, via, fetch)
+
     # As the transports' `Fleet`.
 
     def is_current(self, transport: HostTransport) -> bool:
@@ -177,13 +194,7 @@ class Machines:
         with self.reserved(target := _target_of(record)):
             via = (await self.reach(target, lambda reason: None)).runtime
             await via.call(operations.Sweep(tag=record.tag))
-            async with scratch_folder() as scratch:
-                with suppress(ValueError):
-                    await transfer.fetch(
-                        via, f"{record.id}/{operations.LEFTOVERS}", scratch / "left"
-                    )
-                    return Leftovers.decode(await trio.Path(scratch / "left").read_bytes())
-        return None
+            return await _fetch_leftovers(via, record)
 
     def on_dismissed(self, transport: HostTransport) -> None:
         """If it has not ended yet, its record tells the next boot that a stop is owed."""
@@ -211,6 +222,7 @@ class Machines:
                 is_elsewhere and self.certainly_ended_in(record.id)
             ):
                 continue
+            await self.hear_out(record, via)
             await via.runtime.call(operations.Sweep(tag=record.tag))
             with suppress(InvalidRequest):
                 await via.runtime.call(operations.DeleteFile(file=record.id))
@@ -279,6 +291,8 @@ class OtherMachine:
             # The machine's name leads to another host by now, from where no sweep reaches.
             while seconds := self._machines.certainly_ended_in(earlier.id):  # noqa: ASYNC110
                 await trio.sleep(min(seconds, _LOOK_SECONDS))
+        if earlier:
+            await self._machines.hear_out(earlier, transport)
         await self.sweep_earlier(transport.runtime, last_id)
         return transport.runtime
 
@@ -318,9 +332,12 @@ class OtherMachine:
         with trio.move_on_after(machines.certainly_ended_in(last_id) or lease + _MARGIN_SECONDS):
             machines.slurm.hurry()
             try:
-                with suppress(SlurmFailed):  # Then `sbatch` will say what is wrong.
-                    while earlier := await self._earlier_job():
-                        on_waiting(f"its earlier job, {earlier.id}, has not ended")
+                while earlier := await self._earlier_job():
+                    on_waiting(f"its earlier job, {earlier.id}, has not ended")
+            except UnreadableRow as problem:
+                raise FaultError(link.unreachable(self.name, problem, lasts=True)) from None
+            except SlurmFailed:
+                pass  # `sbatch` will say what is wrong.
             finally:
                 on_waiting(None)
 
@@ -331,6 +348,14 @@ class OtherMachine:
         usable = (each for each in self._machines.transports() if each.runtime.is_usable)
         in_use = {each.name for each in usable if isinstance(each, JobTransport)}
         return next((job for job in jobs if job.is_alive and job.name not in in_use), None)
+
+
+async def _fetch_leftovers(via: AgentRuntime, record: RemoteRecord) -> Leftovers | None:
+    async with scratch_folder() as scratch:
+        with suppress(ValueError):
+            await transfer.fetch(via, f"{record.id}/{operations.LEFTOVERS}", scratch / "left")
+            return Leftovers.decode(await trio.Path(scratch / "left").read_bytes())
+    return None
 
 
 def _target_of(record: RemoteRecord) -> Target:

@@ -9,6 +9,7 @@ import cattrs
 import trio
 
 from kandev_trio.protocol import codec
+from kandev_trio.protocol.config import SLURM_VARIABLES
 from kandev_trio.protocol.packets import DetachedStart
 from kandev_trio.protocol.values import value
 from kandev_trio.support.processes import open_child
@@ -20,6 +21,7 @@ _STDERR_KEPT_BYTES = 1000
 _EXIT_SECONDS = 0.1
 _LAST_WORDS_SECONDS = 2
 # Some of these corrupt a step's bytes, hide jobs, or tie a new job to the one that we run in.
+# And sbatch passes each `SLURM_` one on to the agent, even the token in `SLURM_JWT`.
 _SLURM_PREFIXES = ("SLURM_", "SRUN_", "SBATCH_", "SQUEUE_", "SCANCEL_")
 
 
@@ -60,7 +62,7 @@ def client_environment() -> dict[str, str]:
     return {
         name: text
         for name, text in os.environ.items()
-        if name == "SLURM_CONF" or not name.startswith(_SLURM_PREFIXES)
+        if name in SLURM_VARIABLES or not name.startswith(_SLURM_PREFIXES)
     }
 
 

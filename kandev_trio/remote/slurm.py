@@ -31,6 +31,13 @@ class SlurmFailed(OSError):
         """It would fail again, until a person acts."""
 
 
+class UnreadableRow(SlurmFailed):
+    """`squeue` lists a job of ours in a form that we do not know. It may be in any state."""
+
+    def __init__(self, row: str) -> None:
+        super().__init__(f"cannot read this line of squeue's: {row[:200]!r}", lasts=True)
+
+
 class Slurm:
     """Each look also cancels *strays*: this home's jobs whose names are not among `owned`."""
 
@@ -39,6 +46,7 @@ class Slurm:
         self._tag = f"{home_tag}/slurm"
         self._owned = owned
         self._jobs: list[Job] = []
+        self._unreadable: list[str] = []
         self._failure: SlurmFailed | None = None
         self._to_cancel: set[str] = set()
         self._cancelling = trio.Lock()
@@ -82,6 +90,8 @@ class Slurm:
         await self._changes.until(lambda: self._looks_ended >= wanted)
         if self._failure:
             raise SlurmFailed(*self._failure.args)
+        if row := next((row for row in self._unreadable if name in row), None):
+            raise UnreadableRow(row)
         return [job for job in self._jobs if job.name.startswith(name)]
 
     def hurry(self) -> None:
@@ -121,7 +131,8 @@ class Slurm:
             listing, self._failure = await self._run(commands.SQUEUE), None
         except SlurmFailed as failure:
             listing, self._failure = "", failure
-        jobs = self._jobs = commands.read_jobs(listing, self._prefix)
+        jobs, self._unreadable = commands.read_jobs(listing, self._prefix)
+        self._jobs = jobs
         self._looks_ended += 1
         self._changes.notify()
         owned = self._owned()

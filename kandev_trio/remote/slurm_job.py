@@ -1,6 +1,7 @@
 """The transport to an agentctl that is a Slurm job, and serves one session."""
 
 import time
+from contextlib import suppress
 
 import trio
 
@@ -10,7 +11,7 @@ from kandev_trio.remote import commands
 from kandev_trio.remote.commands import Job
 from kandev_trio.remote.host import DIAL_BEATS, STOPPED, Fleet, HostTransport, RemoteRecord
 from kandev_trio.remote.relay import RelayOrder
-from kandev_trio.remote.slurm import Slurm, SlurmFailed
+from kandev_trio.remote.slurm import Slurm, SlurmFailed, UnreadableRow
 from kandev_trio.runtime.runtime import Exit, OtherVersion
 
 _EXIT_SECONDS = 1
@@ -61,8 +62,10 @@ class JobTransport(HostTransport):
         try:
             job = await self._until_it_waits_no_more()
         except SlurmFailed as failure:
+            if not self.record.host:
+                return self._cannot_use(failure, lasts=failure.lasts)
             return await self._try_again_within_lease(failure)
-        if job is None or not job.is_alive:
+        if job is None or not job.is_alive or job.is_queued:
             return await self._after_its_end(job)
         was_running, self._is_running = self._is_running, job.state == "RUNNING" and not leaving
         if self.runtime.silent_beats < DIAL_BEATS and not (was_running and self.record.host):
@@ -105,19 +108,22 @@ class JobTransport(HostTransport):
                 self.remember(evolve(self.record, job_id=job_id))
 
     async def _until_it_waits_no_more(self) -> Job | None:
-        """A job that is pending outwaits a controller that is down."""
+        """A job that is pending outwaits a controller that is down.
+
+        One that has run and is back in the queue is not waited for, since its agentctl has ended.
+        """
         while True:
             try:
                 job = next(iter(await self._slurm.look(self.name)), None)
-            except SlurmFailed:
-                if self.record.host:
+            except SlurmFailed as failure:
+                if self.record.host or isinstance(failure, UnreadableRow):
                     raise
                 self._wait_for("the controller does not answer")
                 continue
             if job:
                 # An earlier boot may have died before it could.
                 self.remember(evolve(self.record, job_id=job.id))
-            if job and job.is_waiting:
+            if job and job.is_waiting and not (job.is_queued and self.record.host):
                 self._wait_for(job.reason if job.reason != "None" else job.state.capitalize())
             else:
                 self._wait_for(None)
@@ -131,6 +137,9 @@ class JobTransport(HostTransport):
 
     async def _after_its_end(self, job: Job | None) -> Exit:
         self._may_exist, self._ended_at, runtime = False, time.time(), self.runtime
+        if job and job.is_queued:
+            with suppress(SlurmFailed):  # Then it is cancelled later, as a stray.
+                await self._slurm.cancel(self.name)
         halt, how = commands.halt_by(job), commands.describe_end(job, self.record.config)
         if not self.record.host:
             lasts = job is not None and job.lacked_its_program

@@ -349,6 +349,10 @@ def _take_up(turn: TurnRecord, prompt: PromptRecord, cause: Cause, attempts: Att
     the agent's part was done, only the check is left.
     """
     kind, chain = turn.kind, turn.chain
+    has_answer_to_take = chain.verdict is Verdict.UNFINISHED and (
+        not turn.started or turn.info.outcome in (None, *BROKEN_OFF)
+    )
+    late_answer = chain.late_answer if has_answer_to_take else None
     if kind is TurnKind.MERGE:
         return attrs.evolve(_next_turn(turn, prompt, cause, attempts), kind=kind, cause=Cause.MERGE)
     if prompt.attachments:
@@ -363,7 +367,8 @@ def _take_up(turn: TurnRecord, prompt: PromptRecord, cause: Cause, attempts: Att
         prompt = evolve(
             prompt, text=CONTINUATION + original, continues=original, may_be_unseen=unseen
         )
-    return attrs.evolve(_next_turn(turn, prompt, cause, attempts), kind=kind)
+    again = _next_turn(turn, prompt, cause, attempts)
+    return attrs.evolve(again, kind=kind, chain=evolve(again.chain, late_answer=late_answer))
 
 
 def _next_turn(

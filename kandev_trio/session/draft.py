@@ -211,6 +211,9 @@ class Draft:
         state, last = self.state, self.state.last_turn
         self.turns[turn.number] = turn
         state.queue = tuple(turn if each.number == turn.number else each for each in state.queue)
+        state.interrupted = tuple(
+            turn if each.number == turn.number else each for each in state.interrupted
+        )
         if last is None or (last.place, last.number) <= (turn.place, turn.number):
             state.last_turn = turn
         last = state.last_prompted

@@ -7,7 +7,7 @@ from kandev_trio.agents.presets import recognise
 from kandev_trio.protocol import codec, link
 from kandev_trio.protocol.events import UsageUpdated
 from kandev_trio.protocol.outcome import Code, Reason
-from kandev_trio.protocol.records import ConversationRecord, CostCounter
+from kandev_trio.protocol.records import ConversationRecord, CostCounter, TurnRecord
 from kandev_trio.protocol.values import evolve
 from kandev_trio.session import agent_process, caps
 from kandev_trio.session.draft import Draft
@@ -27,7 +27,7 @@ def on_metered(draft: Draft, report: link.Metered) -> None:
     """Count a report. An agent that spends on past a cap has used up its time to answer."""
     config, now, phase = draft.context.config, draft.context.wall, draft.state.phase
     before, estimate = caps.reached(draft.record, config, now), draft.record.estimated_tokens
-    _count(draft, report)
+    count(draft, report, draft.state.active_turn)
     after = caps.reached(draft.record, config, now)
     if not after or (after == before and draft.record.estimated_tokens <= estimate):
         return
@@ -58,8 +58,9 @@ def on_exit(draft: Draft, gone: link.Gone) -> None:
         replace(evolve(conversation, cost=usage.after_exit(conversation.cost, is_saved=is_saved)))
 
 
-def _count(draft: Draft, report: link.Metered) -> None:
-    turn, (conversation, replace) = draft.state.active_turn, _own_conversation(draft)
+def count(draft: Draft, report: link.Metered, turn: TurnRecord | None) -> None:
+    """Add a report to the session's usage, and to this turn's."""
+    turn, (conversation, replace) = turn and draft.latest(turn), _own_conversation(draft)
     spent, cost = usage.spent(report, conversation.cost)
     is_cut_short = turn is not None and turn.cancel is Reason.BUDGET
     is_partial = is_cut_short or recognise(conversation.known_as).counts_last_request_only
@@ -78,7 +79,8 @@ def _own_conversation(
     draft: Draft,
 ) -> tuple[ConversationRecord, Callable[[ConversationRecord], None]]:
     """The running agent's conversation, and how to replace it. A fallback may have displaced it."""
-    former = draft.record.former if draft.agent.stop_reason == Code.QUOTA_EXCEEDED else None
+    agent = draft.state.agent
+    former = draft.record.former if agent and agent.stop_reason == Code.QUOTA_EXCEEDED else None
 
     def replace(conversation: ConversationRecord) -> None:
         if former:

@@ -12,7 +12,7 @@ from kandev_trio.protocol import events as e
 from kandev_trio.protocol import link
 from kandev_trio.protocol.link import Fault, Stage
 from kandev_trio.protocol.masking import mask
-from kandev_trio.protocol.outcome import By, Code, Reason
+from kandev_trio.protocol.outcome import AGENT_CANCELLED, By, Code, Reason
 from kandev_trio.protocol.packets import Packet
 from kandev_trio.protocol.values import evolve
 from kandev_trio.session import agent_process, approvals, chains, merges, metering, turns
@@ -252,7 +252,7 @@ def _on_ready(draft: Draft, ready: link.Ready) -> None:
 def _on_answered(draft: Draft, phase: Prompted, answer: link.Answered) -> None:
     if answer.fault and answer.empty:  # Its only words, if any, were the error.
         draft.conversation = evolve(draft.conversation, is_empty=phase.is_first_in_conversation)
-    elif answer.stop_reason not in (None, turns.AGENT_CANCELLED):
+    elif answer.stop_reason not in (None, AGENT_CANCELLED):
         draft.conversation = evolve(draft.conversation, is_empty=False)
         if answer.stop_reason == Reason.REFUSAL and phase.has_instructions:
             # ACP says that the agent forgets a prompt that it has refused.

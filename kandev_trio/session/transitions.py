@@ -30,6 +30,7 @@ from kandev_trio.session import (
     caps,
     chains,
     folder,
+    late,
     recap,
     turns,
     unfinished,
@@ -298,6 +299,7 @@ def agent_starting(
         execution_id=execution_id, agent=agent, placement=placement, max_cost=max_cost
     )
     draft.state.frames_stored, draft.state.commands_sent = 0, START_NUMBER
+    late.all_heard(draft)
     folder.copy_may_change(draft)
     if placement.environment == "daemon" and draft.record.has_own_environment:
         gets = "the supervisor's whole environment"

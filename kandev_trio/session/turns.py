@@ -10,11 +10,29 @@ from kandev_trio.protocol import events as e
 from kandev_trio.protocol.info import TurnInfo
 from kandev_trio.protocol.link import Fault, Stage
 from kandev_trio.protocol.merges import MergeOrder, MergeReport
-from kandev_trio.protocol.outcome import By, Cause, Code, Outcome, Reason
+from kandev_trio.protocol.outcome import (
+    AGENT_CANCELLED,
+    BROKEN_OFF,
+    By,
+    Cause,
+    Code,
+    Outcome,
+    Reason,
+)
 from kandev_trio.protocol.prompts import PROMPT_PREVIEW_CHARACTERS
 from kandev_trio.protocol.records import TurnKind, TurnRecord, Verdict
 from kandev_trio.protocol.values import evolve, value
-from kandev_trio.session import agent_process, approvals, caps, chains, fallback, unfinished, work
+from kandev_trio.session import (
+    agent_process,
+    approvals,
+    caps,
+    chains,
+    fallback,
+    late,
+    metering,
+    unfinished,
+    work,
+)
 from kandev_trio.session.chains import End, NextTurn
 from kandev_trio.session.draft import Draft, FinishTurn, KillCommand, Notify
 from kandev_trio.session.state import (
@@ -28,9 +46,11 @@ from kandev_trio.session.state import (
 )
 
 CANCEL_SECONDS = 3.0
-AGENT_CANCELLED = "cancelled"
-"""ACP's stop reason for a turn that the agent gave up, whether or not we asked."""
 _JOB_CANCELLED = e.AgentNotice(code="job_cancelled", message="somebody cancelled its Slurm job")
+_FINISHED_UNHEARD = e.AgentNotice(
+    code="late_answer",
+    message="the agent had finished while its machine was out of reach, and is not asked again",
+)
 
 
 @value
@@ -112,6 +132,7 @@ def enqueue(draft: Draft, new: NextTurn, name: tuple[int, str] | None = None) ->
     draft.save_turn(turn)
     state.queue = (turn, *state.queue) if is_follow_up else (*state.queue, turn)
     draft.prompts[number] = new.prompt
+    late.pass_on(draft, turn)
     names = tuple(attachment.uri for attachment in new.prompt.attachments)
     draft.emit(e.TurnQueued(prompt=text, attachments=names, cause=cause, follows=follows), turn)
     if retry := new.retry:
@@ -145,6 +166,11 @@ def begin_work(draft: Draft) -> None:
         draft.save_info(turn, evolve(turn.info, only_checked=True, output_fits=fits))
         start(draft)
         _after_output(draft)
+    elif answer := turn.chain.late_answer:
+        start(draft)
+        draft.emit(_FINISHED_UNHEARD, turn)
+        metering.on_completed(draft)
+        on_answer(draft, answer.stop_reason, None)
     else:
         draft.enter(Starting())
 
@@ -152,8 +178,9 @@ def begin_work(draft: Draft) -> None:
 def start(draft: Draft) -> None:
     """From here on the active turn is never sent again, and its timeout runs."""
     turn = draft.head
+    only_checks = turn.info.only_checked or turn.chain.late_answer is not None
     started = draft.emit(
-        e.TurnStarted(only_checks=turn.info.only_checked, for_merge=bool(turn.chain.merge)), turn
+        e.TurnStarted(only_checks=only_checks, for_merge=bool(turn.chain.merge)), turn
     )
     draft.save_info(turn, evolve(turn.info, started_at=started.at))
     if not turn.chain.merge:  # A resume of an earlier merge would take this turn's work along.
@@ -375,6 +402,8 @@ def end(
         draft.emit(_JOB_CANCELLED, turn)
     if reason == Reason.BUDGET and state.agent and state.agent.is_replaceable:
         agent_process.retire(draft, Reason.BUDGET)  # Or it might work on in the background.
+    if is_active and outcome in BROKEN_OFF:
+        late.expect(draft)
     if is_active:
         _deactivate(draft, reason, check)
 

@@ -73,15 +73,22 @@ class Journal:
     async def said_in(self, turn: TurnRecord, until_seq: int) -> Said:
         """What the agent said in a turn, up to an event. It is read a page at a time."""
         said, after = Said(), turn.info.first_seq
+        if late := turn.chain.late_answer:  # It may have been stored before this turn was queued.
+            await self._hear(said, late.after_seq, min(late.last_seq, after), None)
+        await self._hear(said, after, until_seq, turn.id)
+        return said
+
+    async def _hear(self, said: Said, after: int, until_seq: int, turn_id: str | None) -> None:
+        """With no `turn_id`, all that was said between the two events."""
         while after < until_seq:
             page = self.page(after)[: until_seq - after]
             after += len(page)
-            events = [event for event in map(orjson.loads, page) if event["turn_id"] == turn.id]
+            decoded = map(orjson.loads, page)
+            events = [event for event in decoded if turn_id in (None, event["turn_id"])]
             said.hear(event for event in events if event["type"] == MessageChunk.type)
-            if events and events[-1]["type"] == TurnEnded.type:
+            if turn_id and events and events[-1]["type"] == TurnEnded.type:
                 break
             await trio.lowlevel.checkpoint()
-        return said
 
     def mark_removed(self) -> None:
         """Make every reader raise NoSuchSession. The reclaimer deletes the events later."""

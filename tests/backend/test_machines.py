@@ -8,7 +8,7 @@ import trio.testing
 
 from kandev_trio import open_supervisor
 from tests.backend.machines import DONE, Far
-from tests.harness import COMMAND, ends, eventually, is_alive, of_type, said
+from tests.harness import COMMAND, ends, eventually, is_alive, make_repository, of_type, said
 
 GAP = ["agent.detached", "agent.attached"]
 
@@ -57,6 +57,33 @@ async def test_a_machine_that_stays_away_is_lost_and_is_retried_when_it_is_back(
     assert "no route to far" in unreached["error"]["message"] and not is_alive(first)
     far.mend()
     assert ends(await far.finish())[-1] == DONE
+
+
+async def test_turns_that_finish_in_a_long_cut_keep_their_answers_and_are_not_sent_again(world):
+    """The first contact is for `retried`, and must not cost `s` its answer."""
+    make_repository(world.work)
+    far = Far(world, keep_turns="3s")
+    await far.serve()
+    prompt = f"/say a\n/await {far.gate}\n/touch made\n/say b"
+    for name, options in (("s", {}), ("retried", {"retry_for": 120})):
+        await far.create(name, worktree=True, **options)
+        queued = await far.act("session.prompt", name, prompt=prompt, until="test -e made")
+    await eventually(lambda: said(world.stored("s")) and said(world.stored("retried")))
+    far.cut()
+    far.gate.touch()
+    await far.stores("turn.ended")
+    far.mend()
+    retried = await far.act("turn.wait", "retried", turn_id=queued["turn_id"], chain=True)
+    assert said(world.stored("s")) == "ab"
+    (turn,) = (await far.act("session.resume"))["turns"]
+    resumed = await far.act("turn.wait", turn_id=turn["id"], chain=True)
+    await far.finish()
+    for name, ended in (("s", resumed), ("retried", retried)):
+        assert (ended["text"], ended["turn"]["check_passed"]) == ("b", True)
+        assert ended["session"]["work"]["status"] == "passed"
+        events = world.stored(name)
+        assert (said(events), len(of_type(events, "agent.started"))) == ("ab", 1)
+        assert (ends(events)[0], ends(events)[-1]) == (("failed", "machine_lost"), DONE)
 
 
 @pytest.mark.parametrize(

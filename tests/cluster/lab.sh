@@ -1,7 +1,8 @@
 #!/bin/bash
 # lab.sh COMMAND...: runs COMMAND on "head", beside two hosts, box1 and box2, that each run a real
 # sshd and slurmd. It all lives in new PID, mount and network namespaces with no way out, and ends
-# with COMMAND. It needs root. docs/testing.md says what is in it.
+# with COMMAND. It needs root. With LAB_RELEASE=trixie, it runs Debian 13's sshd and Slurm.
+# docs/testing.md says what is in it.
 set -eu
 PATH=$PATH:/usr/sbin:/sbin
 self=$(realpath "$0")
@@ -20,16 +21,15 @@ fi
 if [ -z "${LAB:-}" ]; then
     lab=$(mktemp -d) status=0
     chmod 755 "$lab"
-    env -i "LAB=$lab" "HOME=$lab/shared/home" "PATH=$PATH" LANG=C.UTF-8 \
+    env -i "LAB=$lab" "LAB_RELEASE=${LAB_RELEASE:-}" "HOME=$lab/shared/home" "PATH=$PATH" LANG=C.UTF-8 \
         unshare --net --pid --uts --fork --kill-child --mount-proc "$self" "$@" || status=$?
     rm -rf "$lab"
     exit $status
 fi
 
-unpacked=$(dirname "$self")/../../.tools/cluster
-if [ -d "$unpacked" ]; then
-    mount -t overlay none -o "lowerdir=/usr:$(realpath "$unpacked")/usr" /usr
-fi
+# On top, because another release brings the newer libraries that it needs, libc among them.
+unpacked=$(realpath "$(dirname "$self")/../../.tools/cluster${LAB_RELEASE:+-$LAB_RELEASE}")
+mount -t overlay none -o "lowerdir=$unpacked/usr:/usr" /usr
 
 hostname head
 mount -t tmpfs none /run

@@ -172,13 +172,16 @@ async def test_a_job_that_somebody_cancels_is_not_retried(world, slurm):
     assert ends(events) == [HALTED, DONE] and not of_type(events, "retry.scheduled")
 
 
-@pytest.mark.parametrize("cause", ["time limit", "SIGTERM"])
+@pytest.mark.parametrize("cause", ["time limit", "SIGTERM", "requeue"])
 async def test_a_job_that_is_ended_otherwise_is_retried_in_a_new_one(world, slurm, cause):
     slurm.configure(slurm=["--time=10"])
     await slurm.begin(retry_for=120)
     (job,) = jobs()
     if cause == "SIGTERM":
         slurm.signal_agentctl(signal.SIGTERM)
+    elif cause == "requeue":
+        lab.run("scontrol", "update", f"JobId={job}", "Requeue=1")
+        lab.run("scontrol", "requeuehold", job)
     else:
         lab.run("scontrol", "update", f"JobId={job}", "EndTime=now+1")
     await patiently(lambda: ends(world.stored()), 70)  # Slurm looks at its limits every 30 s.
@@ -196,6 +199,34 @@ async def test_the_turn_of_a_dead_node_is_retried_on_another(world, slurm):
     await slurm.act("session.wait")
     assert ends(world.stored()) == [("failed", "machine_lost"), DONE]
     await patiently(lambda: not (jobs() or slurm.processes()))
+
+
+async def test_a_turn_that_finishes_on_a_node_that_is_cut_off_is_not_sent_again(world, slurm):
+    slurm.configure(keep_turns=5)
+    await slurm.begin("/say b", retry_for=120)
+    box = Box((await slurm.stores("agent.started"))["host"])
+    slurm.configure(slurm=[f"--exclude={box.name}"])
+    box.cut()
+    slurm.gate.touch()
+    await patiently(lambda: ends(world.stored()), 90)
+    await box.kill()
+    lab.run("scontrol", "update", f"NodeName={box.name}", "State=DOWN", "Reason=dead")
+    await slurm.act("session.wait")
+    events = world.stored()
+    assert (ends(events), said(events)) == ([("failed", "machine_lost"), DONE], "ab")
+    assert len(of_type(events, "agent.started")) == 1
+
+
+async def test_a_job_whose_row_cannot_be_read_fails_its_turn_and_is_cancelled(world, slurm):
+    slurm.configure(slurm=["--hold"])
+    env = watch(world, "squeue", "")
+    (world.folder / "bin/squeue").write_text(
+        f'#!/bin/sh\n{shutil.which("squeue")} "$@" | tr "|" " "\n'
+    )
+    slurm.daemon = await world.serve(env=env)
+    code, message = await slurm.failure("s", retry_for=600)
+    assert (code, "cannot read this line" in message) == ("machine_unreachable", True), message
+    await slurm.finish()
 
 
 @pytest.mark.parametrize(("finishes", "end"), [(True, DONE), (False, ("stopped", "lease_expired"))])
@@ -232,7 +263,7 @@ async def test_no_key_is_shown_and_slurms_own_variables_do_no_harm(world, slurm)
     (slurm.user / ".bash_profile").write_text("echo Welcome")
     slurm.configure(pass_env=["KEY"])
     settings = {"KEY": key, "SLURM_LABELIO": "1", "SQUEUE_STATES": "PD", "SBATCH_PARTITION": "no"}
-    slurm.daemon = await world.serve(env=settings)
+    slurm.daemon = await world.serve(env=settings | {"SBATCH_ACCOUNT": "payer"})
     await slurm.start("s", "/env KEY", env={"KEY": key})
     await slurm.stores("message.chunk")
     (job,), (record,) = jobs(), world.home.glob("machines/*.json")
@@ -242,7 +273,7 @@ async def test_no_key_is_shown_and_slurms_own_variables_do_no_harm(world, slurm)
         *(" ".join(each.info["cmdline"] or ()) for each in psutil.process_iter(["cmdline"])),
         *(path.read_text("latin-1") for path in LAB.glob(f"slurm/hash.*/job.{job}/*")),
     ]
-    assert "agentctl serve" in shown[1]
+    assert "Account=payer" in shown[0] and "agentctl serve" in shown[1]
     for secret in (key, json.loads(record.read_text())["token"], slurm.daemon.token):
         assert not [text for text in shown if secret in text]
     slurm.gate.touch()

@@ -1,6 +1,7 @@
 """A host that a real `ssh` reaches."""
 
 import shutil
+import subprocess
 import time
 
 import pytest
@@ -103,6 +104,7 @@ async def test_a_shutdown_does_not_wait_for_a_cut_cable_and_the_stop_is_owed(wor
 
 async def test_faults_of_the_set_up_are_told_plainly_and_at_once(world, ssh):
     configure_ssh(
+        "LogLevel QUIET\n"
         "Host stranger\n HostName box1\n HostKeyAlias stranger\n"
         "Host password\n HostName box1\n PreferredAuthentications password\n"
     )
@@ -134,6 +136,30 @@ async def test_faults_of_the_set_up_are_told_plainly_and_at_once(world, ssh):
     assert "no such folder" in (await ssh.failure("s", cwd=str(world.work)))[1]
     assert "no-agent" in (await ssh.failure("lacks", command=["no-agent"]))[1]
     await ssh.finish()
+
+
+async def test_the_login_path_is_used_and_keys_are_forwarded_only_if_asked(world, ssh):
+    configure_ssh("ForwardAgent yes\n")
+    (BOX1.home / ".profile").write_text("PATH=$HOME/bin:$PATH")
+    (BOX1.home / "bin").mkdir()
+    (BOX1.home / "bin/my-agent").symlink_to(shutil.which("env"))
+    keys = {"SSH_AUTH_SOCK": str(world.folder / "keys")}
+    with subprocess.Popen(["ssh-agent", "-D", "-a", keys["SSH_AUTH_SOCK"]]) as agent:
+        try:
+            ssh.daemon = await world.serve(env=keys)
+            await ssh.create("plain", command=["my-agent", *ssh.agent.command])
+            assert (await ssh.run("/env SSH_AUTH_SOCK", "plain"))["text"] == "SSH_AUTH_SOCK=None\n"
+            ssh.configure(forward_agent=True)
+            await ssh.create()
+            await ssh.run("/say a")
+            for relay in ssh.processes("kandev_trio.agentctl.relay"):
+                relay.kill()  # The forwarded socket ends with its connection.
+            await ssh.stores("agent.attached")
+            ended = await ssh.run("/say b", until="ssh-add -l | grep 'no identities'")
+            assert ended["turn"]["check_passed"]
+            await ssh.finish(hosts=2)
+        finally:
+            agent.kill()
 
 
 async def test_a_banner_and_settings_meant_for_log_ins_do_no_harm(ssh):

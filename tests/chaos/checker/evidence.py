@@ -101,6 +101,18 @@ class Turn:
         return self.prompt.startswith("Run the check again: ")
 
     @property
+    def takes_late_answer(self):
+        """Whether it began with what the agent had answered in a cut, and prompted no agent."""
+        return bool(having(of_type(self.events, "turn.started"), only_checks=True)) and (
+            not self.only_checks
+        )
+
+    @property
+    def last_sent(self):
+        """The latest turn up to itself whose prompt went to an agent, or else itself."""
+        return next((turn for turn in reversed(self.lineage) if turn.number), self)
+
+    @property
     def check_started_at(self):
         return next(map(when, of_type(self.events, "check.started")), None)
 
@@ -339,7 +351,7 @@ def _turns(session, events):
             turn.events.append(event)
             if kind == "turn.queued":
                 turn.follows = turns.get(event["follows"])
-            elif kind == "turn.started" and not turn.only_checks:
+            elif kind == "turn.started" and not (turn.only_checks or turn.takes_late_answer):
                 prompts += 1
                 turn.pid, turn.number = pid, prompts
                 turn.opens_conversation = is_new and prompts == 1

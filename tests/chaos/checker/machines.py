@@ -2,7 +2,7 @@
 
 from math import inf
 
-from tests.chaos.checker.evidence import when
+from tests.chaos.checker.evidence import having, when
 
 REASONS = ("machine_unreachable", "machine_lost", "machine_shutdown", "lease_expired")
 _CAUSES = {
@@ -52,3 +52,15 @@ def explain(evidence, session, reason, until):
 
 def explain_failure(evidence, session, failure):
     return explain(evidence, session, failure["error"]["code"], when(failure))
+
+
+def was_finished_in_a_cut(evidence, turn, until):
+    """Whether a lost turn's agent had answered well within the lease, with its agentctl spared."""
+    known = troubles(evidence, turn.session, until) if turn.reason == "machine_lost" else []
+    if not known or any(trouble["how"] != "cut" for trouble in known):
+        return False
+    silences = [note["at"] for note in known + gaps(evidence, turn.session, until)]
+    safe = min(silences) + evidence.plan["machines"][evidence.machine_of(turn)] / 2
+    answers = having(evidence.done_in(turn, "answered"), provoked=False, ending="end_turn")
+    is_called_off = evidence.heeded("session.cancel", turn.session)
+    return not is_called_off and any(answer["at"] < safe for answer in answers)

@@ -3,6 +3,7 @@
 from itertools import pairwise
 from math import inf
 
+from tests.chaos.checker import machines
 from tests.chaos.checker.evidence import NEED_NEW_CONVERSATION, RECAP_END, having, of_type, undone
 
 _RESUMED_AT_BOOT = (
@@ -84,8 +85,10 @@ def _fallback(evidence, session):
 
 
 def _takes_up_wrongly(evidence, old, new):
+    if new.number and machines.was_finished_in_a_cut(evidence, old.last_sent, new.started_at):
+        return "prompts the agent, which had finished during the cut"
     if new.only_checks:
-        answers = having(evidence.done_in(old, "answer"), ending="end_turn")
+        answers = having(evidence.done_in(old.last_sent, "answer"), ending="end_turn")
         if not (old.only_checks or answers):
             return "only checks what the agent had not finished"
     elif old.check_started_at or old.only_checks:

@@ -36,7 +36,7 @@ def _lacks_its_cause(evidence, turn):
     in_time = min(until, evidence.shutdown_certain(turn.queued_at))
     answers = [
         answer["ending"]
-        for answer in evidence.done_in(turn, "answer")
+        for answer in evidence.done_in(turn.last_sent if turn.takes_late_answer else turn, "answer")
         if not answer["provoked"] and answer["at"] <= in_time
     ]
     was_with_agent = turn.started_at and not turn.check_started_at

@@ -107,14 +107,17 @@ def _deliveries(evidence):
 
 def _chunks(evidence, session, events):
     """Each answer's chunks are numbered, and stored in order, once, and in no other turn."""
-    owners = {f"{turn.pid}.{turn.number}": turn.id for turn in evidence.turns}
+    owners = {(f"{turn.pid}.{turn.number}", turn.id) for turn in evidence.turns}
+    owners |= {  # What was said in a long cut may be stored in a turn that takes it up.
+        (f"{turn.last_sent.pid}.{turn.last_sent.number}", turn.id)
+        for turn in evidence.turns
+        if turn.takes_up and evidence.machine_of(turn)
+    }
     counts = {}
     for event in of_type(events, "message.chunk"):
         answer, _, number = event["text"].partition(":")
-        if number != str(counts.get(answer, 0)) or event["turn_id"] not in (
-            None,
-            owners.get(answer),
-        ):
+        is_in_place = event["turn_id"] is None or (answer, event["turn_id"]) in owners
+        if number != str(counts.get(answer, 0)) or not is_in_place:
             yield f"{session}: chunk {event['text']!r} is out of place at seq {event['seq']}"
             return
         counts[answer] = int(number) + 1
