@@ -10,17 +10,18 @@ unpack() {
     [ ! -d "$target" ] || return 0
     rm -rf "$draft"
     mkdir -p "$draft/apt/archives/partial" "$draft/apt/lists/partial"
-    if [ -n "${2:-}" ]; then
+    apt-get -qq update
+    if [ -n "${2:-}" ]; then # From the mirror that the machine itself uses.
         mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | head -n 1)
         echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $2 main" >"$draft/apt/sources.list"
         set -- -o "Dir::Etc::SourceList=$draft/apt/sources.list" -o Dir::Etc::SourceParts=- \
             -o "Dir::State::lists=$draft/apt/lists"
+        apt-get -qq -o "Dir::Cache=$draft/apt" -o APT::Sandbox::User=root "$@" update
     else
         set --
     fi
-    set -- -qq -o "Dir::Cache=$draft/apt" -o APT::Sandbox::User=root "$@"
-    apt-get "$@" update
-    apt-get "$@" install -y --download-only --reinstall --no-install-recommends \
+    apt-get -qq -o "Dir::Cache=$draft/apt" -o APT::Sandbox::User=root "$@" \
+        install -y --download-only --reinstall --no-install-recommends \
         openssh-server openssh-client slurmctld slurmd slurm-client munge
     for package in "$draft"/apt/archives/*.deb; do
         dpkg --extract "$package" "$draft"
