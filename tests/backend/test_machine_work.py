@@ -388,6 +388,7 @@ async def test_a_merge_that_waits_for_its_machine_holds_no_target_and_can_be_can
     assert len(of_type(await far.finish(hosts=2), "check.started")) == 2
 
 
+@pytest.mark.linux("/dev/full")
 async def test_a_full_disk_here_is_no_internal_error():
     class Runtime:
         async def call(self, operation):
