@@ -34,16 +34,6 @@ _KEPT = (
     "DBUS_SESSION_BUS_ADDRESS",
     "KANDEV_TRIO_EXECUTION",  # A daemon that an agent starts is a descendant like any other.
 )
-# Where ssh, Slurm and the like find their own services. Only a home with machines needs them.
-_KEPT_FOR_MACHINES = (
-    "SSH_AUTH_SOCK",
-    "KRB5CCNAME",
-    "SLURM_CONF",
-    "KUBECONFIG",
-    "DOCKER_HOST",
-    "DOCKER_CONTEXT",
-    "CONTAINER_HOST",
-)
 _KEPT_PREFIXES = ("LC_", "XDG_")
 _SERVE = (sys.executable, "-P", "-m", "kandev_trio", "serve")
 _IDLE_SECONDS = 600
@@ -65,13 +55,12 @@ def head_start(named_home: str | None) -> Iterator[None]:
                 unused.kill()
 
 
-def launch(home: Path, *, with_machines: bool) -> subprocess.Popen[bytes]:
-    """Release the process that waits for this home, or a new one."""
+def launch(home: Path, also_kept: tuple[str, ...]) -> subprocess.Popen[bytes]:
+    """Release the process that waits for this home, or a new one, with these variables too."""
     daemon = _waiting.pop(home, None) or _start_process(home)
-    more = _variables(*_KEPT_FOR_MACHINES) if with_machines else {}
     assert daemon.stdin is not None
     with suppress(BrokenPipeError), daemon.stdin:  # The caller sees that it has exited.
-        daemon.stdin.write(json.dumps(more).encode())
+        daemon.stdin.write(json.dumps(_variables(*also_kept)).encode())
     return daemon
 
 
