@@ -89,6 +89,17 @@ class MergeOrder:
 
 
 @value
+class CommitOrder:
+    """How to commit what is staged."""
+
+    message: str = ""
+    like: str | None = None
+    """A commit whose message is taken instead. With no `message`, so is its author."""
+    is_merge: bool = False
+    """It joins two lines of work, so the hook `pre-merge-commit` runs first."""
+
+
+@value
 class Size:
     """How many files differ, and by how many lines."""
 

@@ -2,9 +2,7 @@
 
     prepare -> [before_check -> undo_writes] -> land -> settle -> forget
 
-`prepare` leaves the result in the session's folder, where its dependencies are installed. It makes
-the target's next commit with a real `git commit` on top of the target. So hooks run as git runs
-them, on the merged files, and see as staged all that would land, whoever committed it and how.
+`prepare` leaves the result in the session's folder, where its dependencies are installed.
 
 Before a step changes anything, it stores an `Intent` beside the folder. However the merge ends, by
 a refusal, a cancel or a crash, `settle` reads that and does the same: it keeps all if the target
@@ -19,12 +17,13 @@ from pathlib import Path
 
 from kandev_trio.protocol import codec
 from kandev_trio.protocol.errors import MergeRefused
-from kandev_trio.protocol.merges import MergeOrder, MergePlan, Refusal, listed
+from kandev_trio.protocol.merges import CommitOrder, MergeOrder, MergePlan, Refusal, listed
 from kandev_trio.protocol.records import Worktree
 from kandev_trio.protocol.values import evolve, value
 from kandev_trio.support.files import replace_privately
 from kandev_trio.workspace import (
     checkout,
+    committing,
     diffs,
     landing,
     links,
@@ -37,10 +36,10 @@ from kandev_trio.workspace import (
     trash,
     work,
 )
+from kandev_trio.workspace.committing import CommitInside, Committer
 from kandev_trio.workspace.diffs import ABSENT, LINK, SUBMODULE, Changes
 from kandev_trio.workspace.git import (
     Git,
-    GitFailed,
     joined,
     narrowed_to,
     on_thread,
@@ -55,7 +54,6 @@ from kandev_trio.workspace.targets import HEADS, Head
 SUFFIX = ".merge"
 """A worktree's path with this added is the folder of its `Intent`."""
 
-_COMMIT = ("-c", "i18n.commitEncoding=UTF-8", "commit", "--quiet", "--allow-empty")
 # Each `--no` overrides a setting of the user's.
 _OPEN = ("merge", "--no-commit", "--no-ff", "--no-squash", "--no-autostash")
 
@@ -86,8 +84,9 @@ class Merge:
     Its methods raise MergeRefused, GitFailed or Overtaken, after which `settle` is due.
     """
 
-    def __init__(self, git: Git, worktree: Worktree) -> None:
+    def __init__(self, git: Git, worktree: Worktree, inside: CommitInside | None = None) -> None:
         self._git = git
+        self._inside = inside
         self._quiet = git.without_hooks()
         self._worktree = worktree
         self._folder = Path(worktree.path)
@@ -95,47 +94,54 @@ class Merge:
 
     async def prepare(self, into: str, order: MergeOrder, subject: str) -> MergePlan:
         """Bring the target in, and make its next commit. `subject` is the default message."""
-        folder, message = self._folder, order.message or subject
-        users = await targets.users_checkout(self._git, self._worktree)
-        head = await self._read_head(into)
+        git, folder, message = self._git, self._folder, order.message or subject
+        users = await targets.users_checkout(git, self._worktree)
+        head = tip = await self._read_head(into)
         async with scratch_folder() as scratch:
             staged, seen = await self._preview(head, into, scratch)
             _check(seen, into, order)
-            changes, size = await diffs.measure(self._git, folder, seen.onto, seen.tree)
+            changes, size = await diffs.measure(git, folder, seen.onto, seen.tree)
+            measured = seen.tree
             has_commits = seen.base != head.commit or head.merging is not None
             keeps_commits = has_commits and not order.squash
-            # So that no hook and no check runs for a merge that could not land anyway.
             has_work = bool(changes) or keeps_commits
-            if has_work and (there := await targets.checkout_with(self._git, users, into)):
-                await landing.check_way_is_clear(self._git, there, into, seen.onto, changes)
+            # So that no hook and no check runs for a merge that could not land anyway.
+            if has_work and (there := await targets.checkout_with(git, users, into)):
+                await landing.check_way_is_clear(git, there, into, seen.onto, changes)
             intent = await self._begin(head, staged, seen)
 
-        commit, tree, tip, warnings = seen.onto, seen.tree, head, list[str]()
-        git = await self._as_the_user(users)
+        # 1. Where the session's commits are kept, what is uncommitted becomes the last of them.
+        committer = await self._committer(users)
         if keeps_commits and (head.merging or staged.tree != head.tree):
-            tip = await self._commit(git, message)
+            tip = await committer.commit(CommitOrder(message=message))
             seen = await preview.of_files(git, folder, self._worktree, tip, tip.tree, seen.onto)
             intent = await self._store(evolve(intent, files=tip.tree, merged=seen.tree))
             _check(seen, into, order)
-        warnings += await self._change_files(seen)
+
+        # 2. The folder gets the merged files, and the target's next commit is made of them.
+        warnings = await self._change_files(seen)
+        commit, tree = seen.onto, seen.tree
         if has_work:
-            # The session's one commit can be the target's next, if that is its first parent.
-            is_ready = keeps_commits and tip.parents[:1] == (seen.onto,) and len(tip.parents) < 3
-            is_ready = is_ready and not (order.message and tip is head)
-            made = await self._commit_on_target(git, seen, tip, message, keeps_commits, is_ready)
+            is_reworded = bool(order.message) and tip is head
+            if keeps_commits and _could_follow(tip, seen.onto) and not is_reworded:
+                made = await committer.commit_again(tip)
+            else:
+                made = await committer.commit_on(
+                    seen.onto, tip, message, keeps_commits=keeps_commits
+                )
             commit, tree = made.commit, made.tree
             _check_expected(tree, order)
-        if tree != seen.tree or tip is not head:  # A hook may have changed what lands.
+        if tree != measured:  # A hook has changed what lands.
             changes, size = await diffs.measure(git, folder, seen.onto, tree)
 
-        own = commit
-        if has_commits and order.squash and (has_work or tip.branch != self._worktree.branch):
-            # Until it has landed, the session keeps its commits. Any other branch does for good.
-            is_own = tip.branch == self._worktree.branch
-            parents = (head.commit, seen.to_bring_in if is_own else commit)
+        # 3. Until a squash has landed, the session keeps its commits. Any other branch always does.
+        own, is_own_branch = commit, head.branch == self._worktree.branch
+        if has_commits and order.squash and (has_work or not is_own_branch):
+            parents = (head.commit, seen.to_bring_in if is_own_branch else commit)
             own = await preview.commit_tree(git, folder, tree, *parents, message=message)
         if own != commit or not has_work:
-            await self._move_head(head.git_dir, own)
+            await committing.move_head(git, folder, head.git_dir, own)
+
         warnings += await self._warn_of_strays(staged.left_out, changes)
         plan = MergePlan(
             into=into,
@@ -235,9 +241,10 @@ class Merge:
             if seen.has_unresolved or seen.base == seen.to_bring_in:
                 return
             await self._begin(head, staged, seen)
-        git = await self._as_the_user(await targets.users_checkout(self._git, self._worktree))
+        committer = await self._committer(await targets.users_checkout(self._git, self._worktree))
+        git = committer.git
         if head.merging or staged.tree != head.tree:
-            await self._commit(git, message)
+            await committer.commit(CommitOrder(message=message))
         theirs = HEADS + into if seen.to_bring_in == seen.onto else seen.to_bring_in
         carefully = ("--no-verify-signatures", "--no-overwrite-ignore")
         await git.ask(self._folder, *_OPEN, *carefully, theirs)
@@ -321,55 +328,12 @@ class Merge:
             return []
         return await checkout.fill_submodules(self._quiet, self._folder)
 
-    async def _as_the_user(self, users: Path) -> Git:
-        """Return a git with the user's hooks. Where it knows of nobody, it commits in our name."""
-        git, folder = (
-            await checkout.with_users_hooks(self._git, self._worktree, users),
-            self._folder,
-        )
-        known = await git.settings(folder, r"^user\.(name|email)$")
-        for role in ("AUTHOR", "COMMITTER") if len(known) < 2 else ():
-            try:
-                await git.raw(folder, "var", f"GIT_{role}_IDENT")
-            except GitFailed:
-                for part, ours in preview.OUR_IDENTITY.items():
-                    theirs = known.get(f"user.{part.lower()}")
-                    git = git.with_variables(**{f"GIT_{role}_{part}": theirs or ours})
-        return git
-
-    async def _commit_on_target(
-        self, git: Git, seen: Preview, tip: Head, message: str, keeps_commits: bool, is_ready: bool
-    ) -> Head:
-        """Commit what is staged as a child of the target. If `is_ready`, that is `tip`."""
-        second_parent = tip.commit if keeps_commits else None
-        if is_ready:
-            second_parent = tip.parents[1] if len(tip.parents) > 1 else None
-        await self._move_head(tip.git_dir, seen.onto, second_parent)
-        if not (second_parent is None and seen.onto in (tip.commit, *tip.parents[:1])):
-            try:
-                await git.hook(self._folder, "pre-merge-commit")
-            except GitFailed:
-                await preview.check_version(git)
-                raise
-        if not is_ready:
-            return await self._commit(git, message)
-        await git.raw(self._folder, *_COMMIT, "--cleanup=verbatim", "--reuse-message", tip.commit)
-        made = await targets.read_head(git, self._folder)
-        contents = ("log", "--no-walk=unsorted", "--no-show-signature", "-z", "--format=%T%B")
-        if len(set(await git.entries(self._folder, *contents, made.commit, tip.commit))) > 1:
-            return made
-        await self._move_head(tip.git_dir, tip.commit)  # The hooks have changed nothing.
-        return tip
-
-    async def _commit(self, git: Git, message: str) -> Head:
-        options = ("--cleanup=whitespace", "--file=-")
-        await git.raw(self._folder, *_COMMIT, *options, stdin=message.encode())
-        return await targets.read_head(git, self._folder)
-
-    async def _move_head(self, git_dir: Path, commit: str, merging: str | None = None) -> None:
-        """Move the branch that is checked out, and no file."""
-        await self._quiet.raw(self._folder, "update-ref", "-m", "reset: to merge", "HEAD", commit)
-        await to_the_end(snapshot.set_merge_head, git_dir, merging)
+    async def _committer(self, users: Path) -> Committer:
+        git = self._git
+        if not self._inside:
+            git = await checkout.with_users_hooks(git, self._worktree, users)
+        git = await committing.with_identity(git, self._folder)
+        return Committer(git, self._folder, self._inside)
 
     async def _warn_of_strays(self, left_out: Sequence[str], changes: Changes) -> list[str]:
         added = {path: change for path, change in changes.items() if change.old_mode == ABSENT}
@@ -434,7 +398,7 @@ class Merge:
             await self._check_out(git, await on_thread(_restorable, folder, changes, ours))
             await self._follow_submodules(changes)
         await git.raw(folder, "symbolic-ref", "HEAD", HEADS + intent.branch)
-        await self._move_head(git_dir, intent.commit, intent.merging)
+        await committing.move_head(git, folder, git_dir, intent.commit, intent.merging)
         await to_the_end(_copy_whole, self._place / "index", git_dir / "index")
 
     async def _check_out(self, git: Git, paths: Sequence[str]) -> None:
@@ -475,6 +439,11 @@ def _check_expected(tree: str, order: MergeOrder) -> None:
     if order.expect not in (None, tree):
         problem = "the merge would now give other files than were shown; look at its diff again"
         raise MergeRefused(problem, Refusal.CHANGED)
+
+
+def _could_follow(tip: Head, onto: str) -> bool:
+    """Whether the session's last commit could itself be the target's next."""
+    return tip.parents[:1] == (onto,) and len(tip.parents) < 3
 
 
 def _is_as_left(head: Head, intent: Intent) -> bool:
