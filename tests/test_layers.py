@@ -15,7 +15,7 @@ PACKAGE = ROOT / "kandev_trio"
 # Each part may import only those after it.
 LAYERS = (
     "cli bridges sync aio api gateway supervisor backend remote agentctl runtime storage workspace "
-    "acp support session permissions agents protocol version testing"
+    "acp sandbox support session permissions agents protocol version testing"
 )
 PURE = ("session", "permissions", "agents", "protocol")
 # None of these reads a clock, a file or a socket for us. `datetime` could, which is checked apart.
@@ -114,6 +114,12 @@ def test_a_pure_part_imports_nothing_that_does_io(part):
         layer(name) for module in FILES if layer(module) == part for name in imported_by(module)
     }
     assert used - set(PURE_MAY_IMPORT.split()) == set()
+
+
+@pytest.mark.parametrize("module", ["sandbox.policy", "sandbox.hosts"])
+def test_the_sandboxs_policy_is_pure(module):
+    assert set(map(layer, imported_by(module))) - set(PURE_MAY_IMPORT.split()) <= {"ipaddress"}
+    assert {other for other in IMPORTS[module] if layer(other) not in PURE} <= {"sandbox.hosts"}
 
 
 def test_no_pure_part_asks_datetime_for_the_time():

@@ -20,12 +20,15 @@ import trio
 
 from kandev_trio.agentctl.faults import StartFailed
 from kandev_trio.protocol import limits, link
-from kandev_trio.protocol.events import AgentNotice
+from kandev_trio.protocol.errors import SandboxUnavailable
+from kandev_trio.protocol.events import AgentNotice, BlockedHost
 from kandev_trio.protocol.link import Stage
 from kandev_trio.protocol.mcp import McpServer
 from kandev_trio.protocol.shell import SHELLS
+from kandev_trio.sandbox.confine import open_sandbox
+from kandev_trio.sandbox.proxy import NewRules, OnBlocked
 from kandev_trio.support import descriptors
-from kandev_trio.support.processes import Child, Spawn, open_child, run_command
+from kandev_trio.support.processes import Child, Spawn, open_child, open_process, run_command
 from kandev_trio.support.sweep import read_process_table, sweep
 from kandev_trio.support.tasks import Outbox, background
 
@@ -83,7 +86,7 @@ class _Reaper:
         # meanwhile, or that exit would look like an orphan's.
         self._spawns_in_flight += 1
         try:
-            process = await trio.lowlevel.open_process(words, **options)
+            process = await open_process(words, **options)
             self._children[process.pid] = process
             return process
         finally:
@@ -103,42 +106,70 @@ class _Reaper:
                     os.waitpid(exited.si_pid, 0)
 
 
+# Where a child runs.
+
+
+@asynccontextmanager
+async def _place_of(
+    order: link.Start | link.Run, spawn: Spawn, on_blocked: OnBlocked, new_rules: NewRules
+) -> AsyncIterator[tuple[Spawn, dict[str, str]]]:
+    """Yield how to start the order's process, and its environment. Raises StartFailed."""
+    if order.sandbox is None:
+        yield spawn, {**order.env, "PWD": order.cwd}
+        return
+    try:
+        async with open_sandbox(order.sandbox, spawn, on_blocked, new_rules) as inside:
+            yield inside.spawn, {"PWD": order.cwd}
+    except SandboxUnavailable as error:
+        raise StartFailed.at(Stage.SANDBOX, str(error)) from None
+
+
 # Shell commands.
 
 
-async def run_shell(run: link.Run, spawn: Spawn) -> link.Ran:
+async def run_shell(run: link.Run, spawn: Spawn, new_rules: NewRules) -> link.Ran:
     """Run a check or a set-up command, and leave nothing of it. Raises StartFailed."""
+    blocked: list[BlockedHost] = []
     try:
-        finished = await run_command(
-            ["/bin/sh", "-c", run.command],
-            tag=run.tag,
-            env={**run.env, "PWD": run.cwd},
-            seconds=run.timeout,
-            cwd=Path(run.cwd),
-            patience=SWEEP_SECONDS,
-            kept_bytes=limits.CHECK_OUTPUT_BYTES,
-            merge_stderr=True,
-            spawn=spawn,
-        )
+        async with _place_of(run, spawn, blocked.append, new_rules) as (spawn_there, env):
+            finished = await run_command(
+                ["/bin/sh", "-c", run.command],
+                tag=run.tag,
+                env=env,
+                seconds=run.timeout,
+                cwd=Path(run.cwd),
+                patience=SWEEP_SECONDS,
+                kept_bytes=limits.CHECK_OUTPUT_BYTES,
+                merge_stderr=True,
+                spawn=spawn_there,
+            )
     except (OSError, ValueError) as error:
         raise StartFailed.at(Stage.START, f"cannot run sh: {error}") from None
     status = finished.status
     if status is not None and status < 0:
         status = 128 - status  # As a shell reports a signal.
-    return link.Ran(exit_status=status, output=finished.stdout.decode(errors="replace"))
+    output = finished.stdout.decode(errors="replace")
+    return link.Ran(exit_status=status, output=output, blocked=tuple(blocked))
 
 
 # Agents.
 
 
 @asynccontextmanager
-async def open_agent(start: link.Start, spawn: Spawn) -> AsyncIterator["AgentProcess"]:
+async def open_agent(
+    start: link.Start, spawn: Spawn, on_blocked: OnBlocked, new_rules: NewRules
+) -> AsyncIterator["AgentProcess"]:
     """Start an agent, or raise StartFailed. Nothing that it starts outlives the block."""
-    env = {**start.env, "PWD": start.cwd}
-    opening = open_child(
-        start.command, tag=start.tag, env=env, cwd=start.cwd, patience=SWEEP_SECONDS, spawn=spawn
-    )
-    async with AsyncExitStack() as stack:
+    place = _place_of(start, spawn, on_blocked, new_rules)
+    async with place as (there, env), AsyncExitStack() as stack:
+        opening = open_child(
+            start.command,
+            tag=start.tag,
+            env=env,
+            cwd=start.cwd,
+            patience=SWEEP_SECONDS,
+            spawn=there,
+        )
         try:  # Only the spawn: an OSError from the block is a bug, not a failure to start.
             if descriptors.free() < _DESCRIPTORS_TO_SPAWN:
                 advice = f"stop some agents, or raise ulimit -n from {descriptors.limit()}"

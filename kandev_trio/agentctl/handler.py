@@ -31,7 +31,7 @@ from kandev_trio.agentctl.lease import Lease
 from kandev_trio.agentctl.mcp_servers import fill_mcp_servers
 from kandev_trio.agentctl.spool import Channel
 from kandev_trio.protocol import link
-from kandev_trio.protocol.events import Event, TurnStalled
+from kandev_trio.protocol.events import BlockedHost, Event, TurnStalled
 from kandev_trio.protocol.link import Fault, Stage
 from kandev_trio.protocol.values import evolve
 from kandev_trio.support.processes import Spawn
@@ -67,7 +67,11 @@ async def run_agent(
     if looking.cancelled_caught:
         late = f"could not look up MCP commands and the time zone within {start.timeout:g} s"
         raise StartFailed.at(Stage.START, f"{late} (start_timeout)")
-    async with children.open_agent(start, spawn) as agent:
+
+    def on_blocked(blocked: BlockedHost) -> None:
+        channel.put(link.to_line(link.Blocked(what=blocked)))
+
+    async with children.open_agent(start, spawn, on_blocked, lambda: channel.host_rules) as agent:
         for notice in notices:
             channel.put(link.to_line(notice))
         fault = await _AgentHandler(start, zone, agent, channel, lane, lease).run()
@@ -148,12 +152,19 @@ class _AgentHandler:
         self._activity.notify()
 
     async def _watch_exit(self) -> None:
-        status = await self._agent.process.wait()
-        if status >= 0:
+        await self._agent.process.wait()
+        if (status := self._status) >= 0:
             message = f"the agent exited with status {status}"
         else:
             message = f"the agent was killed by signal {-status} ({signal.strsignal(-status)})"
         self._end(Fault(stage=Stage.EXIT, message=message))
+
+    @property
+    def _status(self) -> int:
+        """Negative for a signal. bubblewrap reports one as a shell does."""
+        status = self._agent.process.returncode or 0
+        is_signal = self._start.sandbox and status - 128 in signal.valid_signals()
+        return 128 - status if is_signal else status
 
     async def _watch_lease(self) -> None:
         """When the lease ends, do as a shutdown does: cancel the turn, and then stop the agent."""
@@ -336,7 +347,7 @@ class _AgentHandler:
         if fault.stage is Stage.EXIT and not self._is_ready:
             handshake = self._conversation.handshake
             # A kill from outside says nothing against the conversation that it was loading.
-            was_killed = (self._agent.process.returncode or 0) < 0
+            was_killed = self._status < 0
             fault = Fault(
                 stage=Stage.START if was_killed else handshake.stage,
                 message=f"{fault.message} before it answered {handshake.step}",

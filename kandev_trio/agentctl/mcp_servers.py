@@ -42,7 +42,9 @@ def fill_mcp_servers(start: Start) -> tuple[Start, list[AgentNotice]]:
         if problems := "; ".join(dict.fromkeys(filler.problems)):
             warnings.append(f"MCP server {shorten(name)!r}: {problems}")
     notices = [AgentNotice(code="mcp_config", message=warning) for warning in warnings]
-    return evolve(start, mcp_servers=servers), notices
+    commands = tuple((each.command, *each.args) for each in servers.values() if each.command)
+    sandbox = start.sandbox and evolve(start.sandbox, commands=commands)
+    return evolve(start, mcp_servers=servers, sandbox=sandbox), notices
 
 
 def _ignoring(keys: Iterable[str]) -> str:

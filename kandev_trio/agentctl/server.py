@@ -214,7 +214,7 @@ class _ExecutionTable:
         order = self._adapt(order)
         if isinstance(order, link.Start):
             return [await run_agent(order, channel, self._spawn, self._lane, self._lease)]
-        ran = await run_shell(order, self._spawn)
+        ran = await run_shell(order, self._spawn, lambda: channel.host_rules)
         if ran.exit_status:
             await self._lease.wait_for_pending_signal()
         return [ran, link.Gone()]
@@ -358,6 +358,8 @@ class _LinkServer:
                 channels[message.execution].acknowledge(message.number)
             case packets.Resume() if message.execution in channels:
                 channels[message.execution].resume(message.after)
+            case packets.SetHostRules() if message.execution in channels:
+                channels[message.execution].host_rules = message.rules
             case packets.Drop():
                 self._executions.drop(message.execution)
             case packets.Beat():

@@ -13,6 +13,7 @@ import trio
 from kandev_trio.protocol import link
 from kandev_trio.protocol.limits import KIB
 from kandev_trio.protocol.packets import START_NUMBER, WINDOW_BYTES, Held, Packet, weight
+from kandev_trio.protocol.sandbox import HostRules
 from kandev_trio.support.tasks import Changes, Outbox
 
 SPOOL_BYTES = 8 * KIB * KIB
@@ -99,6 +100,8 @@ class Channel:
         self.commands: Outbox[link.Message] = Outbox()
         self.cancel_scope = trio.CancelScope()
         """The scope in which the execution's task runs."""
+        self.host_rules: HostRules | None = None
+        """For its sandbox, if they have changed since the order to start."""
         self._spool = Spool()
         self._obeyed = START_NUMBER
         self._on_unsent = on_unsent

@@ -92,8 +92,9 @@ class Client:
         setup: str | None = None,
         tools: Tools | None = None,
         machine: str | None = None,
+        sandbox: bool = False,
         request_id: str | None = None,
-        permissions: Permissions = "ask",
+        permissions: Permissions | None = None,
         model: str | None = None,
         mode: str | None = None,
         agent_options: Mapping[str, str] | None = None,
@@ -144,6 +145,8 @@ class Client:
             machine: The name of a machine in `config.toml`, where the agent then always runs. With
                 `worktree`, the repository is sent there. The agent gets that machine's environment,
                 and of `env` only what `pass_env` names. If it cannot be reached, the turn fails.
+            sandbox: Confine the agent, `setup`, checks and git hooks, on Linux with bubblewrap. It
+                implies `worktree`, and the default `permissions` is then `"allow"`, not `"ask"`.
             request_id: Your own name for this call. A repeat, also after a restart, gives the
                 session that exists, with the `env`, `tools` and `on_permission` of the repeat.
 
@@ -171,6 +174,7 @@ class Client:
             into=into,
             setup=setup,
             machine=machine,
+            sandbox=sandbox,
             request_id=request_id,
             permissions=permissions,
             model=model,

@@ -48,6 +48,7 @@ class BootOptions:
     resume_stopped: bool = False
     has_host: bool = False
     """It runs inside a program, which can give a session its tools and its environment again."""
+    api_port: int | None = None
     wall_clock: Callable[[], float] = time.time
     uptime: Callable[[], float] = time.monotonic
     own_transport: Callable[..., OwnTransport] = OwnTransport
@@ -114,6 +115,11 @@ class Boot:
         if self.subscriptions.clients or self.sessions.running:
             return None
         return max(self.subscriptions.last_used, self.last_request_at, self.sessions.last_ran)
+
+    @property
+    def own_ports(self) -> tuple[int, ...]:
+        """Where the API and the agentctls of this machine listen. No sandbox may reach them."""
+        return tuple(filter(None, (self.options.api_port, *self.here.ports)))
 
     def now(self) -> str:
         return timestamp(self.options.wall_clock())

@@ -5,7 +5,7 @@ from functools import partial
 
 import trio
 
-from kandev_trio.backend import listeners
+from kandev_trio.backend import listeners, sandboxes
 from kandev_trio.backend.boot import Boot
 from kandev_trio.backend.folders import WorktreeFolder
 from kandev_trio.backend.live_session import LiveSession
@@ -45,6 +45,7 @@ async def recover(boot: Boot) -> None:
     await boot.trash.make_room()
     await boot.here.until_ready()
     for session in left_open:
+        sandboxes.tell_rules(boot, session)
         for execution in session.executions:
             boot.start_execution(execution)
 

@@ -5,7 +5,7 @@ from math import inf
 
 import trio
 
-from kandev_trio.backend import listeners
+from kandev_trio.backend import listeners, sandboxes
 from kandev_trio.backend.boot import Boot
 from kandev_trio.backend.digest import read_digest
 from kandev_trio.backend.folders import folder_of
@@ -14,7 +14,7 @@ from kandev_trio.backend.merges import Merger, cannot_check
 from kandev_trio.permissions import policy
 from kandev_trio.protocol import link
 from kandev_trio.protocol.agent import Agent
-from kandev_trio.protocol.errors import InvalidRequest
+from kandev_trio.protocol.errors import InvalidRequest, SandboxUnavailable
 from kandev_trio.protocol.link import Fault, FaultError, Stage
 from kandev_trio.protocol.records import Placement, Retry, TurnRecord
 from kandev_trio.protocol.values import evolve
@@ -22,6 +22,7 @@ from kandev_trio.runtime.execution import Execution
 from kandev_trio.runtime.runtime import AgentRuntime, LinkDown
 from kandev_trio.session import caps, chains, transitions
 from kandev_trio.session import next_step as steps
+from kandev_trio.session.state import SettingUp
 
 log = logging.getLogger(__name__)
 
@@ -171,6 +172,8 @@ class Steps:
                 raise FaultError(
                     link.unreachable(location.name, "the link keeps breaking")
                 ) from None
+        except SandboxUnavailable as error:
+            raise FaultError(Fault(stage=Stage.SANDBOX, message=str(error))) from None
         except InvalidRequest as error:
             message = f"on the machine {location.name}: {error}"
             raise FaultError(Fault(stage=Stage.START, message=message)) from None
@@ -196,6 +199,10 @@ class Steps:
             skips_unusable_servers=record.created_by == "acp",
             landmarks=policy.landmarks(record, self._boot.options.config),
         )
+        if settings.sandbox:
+            box = sandboxes.sandbox_of(self._boot, session)
+            box = sandboxes.for_agent(box, session.tool_servers)
+            order = evolve(order, sandbox=box, command=box.agent.command)
         execution.send(order)
         has_tools = bool(session.tool_servers)
         session.apply(
@@ -219,6 +226,12 @@ class Steps:
             tag=execution.tag,
             timeout=self._boot.options.config.check_timeout,
         )
+        if session.state.record.settings.sandbox:
+            # Later, a set-up command would run what the agent has written.
+            is_open = isinstance(session.state.phase, SettingUp)
+            is_open = is_open and not session.state.record.was_prompted
+            box = sandboxes.sandbox_of(self._boot, session, env)
+            order = evolve(order, env={}, sandbox=evolve(box, reaches_any_public_host=is_open))
         execution.send(order)
         session.apply(transitions.command_starting, execution.id, placement)
         listeners.listen_to_command(self._boot, session, execution)

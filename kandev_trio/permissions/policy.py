@@ -66,6 +66,12 @@ def landmarks(session: "SessionRecord", config: Config) -> tuple[str, ...]:
     return tuple(dict.fromkeys((*session.settings.rules.landmarks, *config.rules.landmarks)))
 
 
+def host_patterns(session: "SessionRecord", config: Config, *, allow: bool) -> tuple[str, ...]:
+    """The hosts that the `fetch` rules name, which a sandbox opens or closes."""
+    lists = (each.allow if allow else each.deny for each in (session.settings.rules, config.rules))
+    return tuple(rule.pattern or "*" for each in lists for rule in each.of_kind("fetch"))
+
+
 def suggest_rule(asked: "link.Asked", session: "SessionRecord", home: PurePath) -> str | None:
     """A rule that a person who approves this request may want to keep."""
     return matching.suggestion(asked, _place_of(session, home))

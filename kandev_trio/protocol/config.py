@@ -16,6 +16,9 @@ from kandev_trio.protocol.validation import parse_duration
 from kandev_trio.protocol.values import fields, value
 
 _MACHINE_KINDS = ("ssh", "slurm", "command")
+FIRST_UNPRIVILEGED_PORT = 1024
+"""Nothing inside a sandbox can listen below it."""
+_MOST_PORTS = 200  # One message carries all their sockets, and Linux lets it have 253.
 
 
 def _not_negative(_: object, field: "attrs.Attribute[Any]", number: float) -> None:
@@ -75,6 +78,25 @@ class MachineConfig:
 
 
 @value
+class SandboxConfig:
+    """The `[sandbox]` table: what every sandbox gets beyond the defaults."""
+
+    read: tuple[str, ...] = ()
+    write: tuple[str, ...] = ()
+    pass_env: tuple[str, ...] = ()
+    ports: tuple[int, ...] = ()
+
+    def __attrs_post_init__(self) -> None:
+        for path in (*self.read, *self.write):
+            if "\0" in path or not (path == "~" or path.startswith(("/", "~/"))):
+                raise ValueError(f"the path {path!r} must begin with / or ~/")
+        if not all(FIRST_UNPRIVILEGED_PORT <= port < 2**16 for port in self.ports):
+            raise ValueError(f"ports must be from {FIRST_UNPRIVILEGED_PORT} to 65535")
+        if len(self.ports) > _MOST_PORTS:
+            raise ValueError(f"ports may have at most {_MOST_PORTS} entries")
+
+
+@value
 class Config:
     """The whole file. docs/configuration.md explains each key."""
 
@@ -98,6 +120,7 @@ class Config:
     notify_command: tuple[str, ...] = ()
     agents: Mapping[str, AgentConfig] = attrs.field(factory=dict)
     machines: Mapping[str, MachineConfig] = attrs.field(factory=dict)
+    sandbox: SandboxConfig = SandboxConfig()
 
     @cached_property
     def rules(self) -> Rules:

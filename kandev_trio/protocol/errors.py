@@ -70,6 +70,12 @@ class WouldLoseWork(InvalidRequest):
     reason = "would_lose_work"
 
 
+class SandboxUnavailable(InvalidRequest):
+    """Nothing has run, because it could not be confined. The message has the fix."""
+
+    reason = "sandbox_unavailable"
+
+
 class MergeRefused(InvalidRequest):
     """A merge did not happen, and its target has not moved.
 

@@ -325,11 +325,35 @@ class AgentNotice(Event):
     Attributes:
         code: Its kind, such as `empty_answer`, `may_not_ask` or `provider_retry`.
         message: The text to show.
+        host: For `host_blocked`, the host that the sandbox has refused.
+        rule: For `host_blocked`, the allow rule that would admit it, if any would.
     """
 
     type = "agent.notice"
     code: str
     message: str
+    host: str | None = left_out_if(None)
+    rule: str | None = left_out_if(None)
+
+
+@value
+class BlockedHost:
+    """A host that a session's sandbox has refused.
+
+    Attributes:
+        host: Its name or address. If only one port was refused, it is `HOST:PORT`.
+        rule: The allow rule that would admit it, or None if none would.
+    """
+
+    host: str
+    rule: str | None
+
+    @property
+    def message(self) -> str:
+        """A sentence for the person, and for the agent."""
+        why = "a deny rule has it, or it is the daemon's own port or an IPv6 address"
+        how = f"to allow it: --allow '{self.rule}'" if self.rule else f"no rule can allow it: {why}"
+        return f"the sandbox has blocked {self.host}; {how}"
 
 
 @value

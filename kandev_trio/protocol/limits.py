@@ -32,3 +32,5 @@ WORDS_IN_LINE = 10_000
 LAST_SEQ = 2**63 - 1
 # Well inside what orjson encodes (255 levels) and what Python's stack allows.
 JSON_DEPTH = 100
+BLOCKED_HOSTS = 100
+"""How many of the hosts that a sandbox refuses are told of."""

@@ -14,10 +14,17 @@ import orjson
 from kandev_trio.protocol import codec
 from kandev_trio.protocol.agent import Abilities as Abilities
 from kandev_trio.protocol.agent import Agent
-from kandev_trio.protocol.events import Event, PermissionRequested, PlanWindow, TurnStalled
+from kandev_trio.protocol.events import (
+    BlockedHost,
+    Event,
+    PermissionRequested,
+    PlanWindow,
+    TurnStalled,
+)
 from kandev_trio.protocol.mcp import McpServer
 from kandev_trio.protocol.outcome import Reason
 from kandev_trio.protocol.prompts import Attachment
+from kandev_trio.protocol.sandbox import Sandbox
 from kandev_trio.protocol.values import Json, value
 
 VERSION = 2
@@ -43,6 +50,7 @@ class Stage(StrEnum):
     """The session's folder is not on its machine."""
     RUNTIME = "runtime"
     SETUP = "setup"
+    SANDBOX = "sandbox"
     OUTPUT = "output"
     INTERNAL = "internal"
     HALTED = "halted"
@@ -155,6 +163,8 @@ class Start(Message):
     """An agentctl on another machine makes the environment from its own, and only adds `env`."""
     landmarks: tuple[str, ...] = ()
     """The paths that rules name. Each request about files says where they lead just then."""
+    sandbox: Sandbox | None = None
+    """With one, `env` stays outside, to fill in MCP servers and to mask secrets."""
 
 
 @value
@@ -167,6 +177,7 @@ class Run(Message):
     tag: str
     timeout: float
     agent: Agent | None = attrs.field(default=None, repr=False)
+    sandbox: Sandbox | None = None
 
 
 @value
@@ -334,6 +345,14 @@ class Ran(Message):
 
     exit_status: int | None
     output: str
+    blocked: tuple[BlockedHost, ...] = ()
+
+
+@value
+class Blocked(Message):
+    """The agent's sandbox has refused a host."""
+
+    what: BlockedHost
 
 
 @value

@@ -91,6 +91,7 @@ class Code(StrEnum):
     MACHINE_UNREACHABLE = auto()
     MACHINE_LOST = auto()
     SETUP_FAILED = auto()
+    SANDBOX_UNAVAILABLE = auto()
     OUTPUT_LIMIT = auto()
     STALLED = auto()
     LOOPING = auto()

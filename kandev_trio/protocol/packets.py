@@ -18,6 +18,7 @@ import attrs
 from kandev_trio.protocol import link
 from kandev_trio.protocol.limits import KIB
 from kandev_trio.protocol.link import Message
+from kandev_trio.protocol.sandbox import HostRules
 from kandev_trio.protocol.values import Json, evolve, value
 
 BEAT_SECONDS = 1.0
@@ -145,6 +146,14 @@ class Drop(Message):
     """Forget this execution, and kill whatever is left of it."""
 
     execution: str
+
+
+@value
+class SetHostRules(Message):
+    """Replace the rules of an execution's sandbox. It is sent again after each break."""
+
+    execution: str
+    rules: HostRules
 
 
 @value

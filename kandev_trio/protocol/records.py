@@ -6,7 +6,7 @@ from typing import Literal
 
 import attrs
 
-from kandev_trio.protocol.events import PlanWindow, Usage
+from kandev_trio.protocol.events import BlockedHost, PlanWindow, Usage
 from kandev_trio.protocol.info import TurnInfo
 from kandev_trio.protocol.merges import Measurement, MergeOrder, MergePlan
 from kandev_trio.protocol.outcome import Reason
@@ -266,6 +266,9 @@ class SessionRecord:
     stopped_at_cap: bool = False
     """Since its last prompt, its agent has been stopped for spending outside a turn."""
     told_cap_unenforced: bool = False
+    blocked_hosts: tuple[BlockedHost, ...] = ()
+    was_prompted: bool = False
+    """Its agent may have written something, so a sandbox's set-up is held to the rules."""
 
     @property
     def account(self) -> tuple[str, ...]:

@@ -15,7 +15,7 @@ import attrs
 from kandev_trio.protocol import outputs, validation
 from kandev_trio.protocol.agent import Abilities
 from kandev_trio.protocol.errors import InvalidRequest
-from kandev_trio.protocol.events import Failure
+from kandev_trio.protocol.events import BlockedHost, Failure
 from kandev_trio.protocol.info import Runtime, SessionInfo, TurnInfo
 from kandev_trio.protocol.outcome import By
 from kandev_trio.protocol.prompts import Attachment, check_prompt
@@ -173,6 +173,8 @@ class Report:
     """How many of its permission requests have been denied."""
     last_denied: str | None = None
     """The command, path or title of the latest of those."""
+    blocked_hosts: tuple[BlockedHost, ...] = ()
+    """The hosts that its sandbox has refused, and that no rule has allowed since."""
 
 
 @value
@@ -297,6 +299,8 @@ class CreateSession(SettingChanges, Request[SessionInfo]):
     cwd: str
     """With a `machine` and no `worktree`, it is a folder there."""
     machine: str | None = None
+    sandbox: bool = False
+    """It implies `worktree`, and makes `allow` the default of `permissions`."""
     agent: str | None = None
     command: tuple[str, ...] | None = None
     name: str | None = None
@@ -314,6 +318,10 @@ class CreateSession(SettingChanges, Request[SessionInfo]):
 
     def __attrs_post_init__(self) -> None:
         Request.__attrs_post_init__(self)
+        if self.sandbox:
+            if self.machine is not None:
+                raise InvalidRequest("a sandbox is on this machine, so it does not go with machine")
+            object.__setattr__(self, "worktree", True)
         for name in ("base", "into", "setup"):
             if getattr(self, name) is not None and not self.worktree:
                 raise InvalidRequest(f"{name} needs worktree, which is not given")
@@ -539,6 +547,7 @@ class CheckAgent(Request[AgentReport]):
     agent: str
     cwd: str
     env: Mapping[str, str] | None = attrs.field(default=None, repr=False)
+    sandbox: bool = False
 
 
 class ListMachines(Request[MachineList]):

@@ -77,7 +77,7 @@ class VisibleSettings:
 
     permissions: Policy = Setting(
         "--permissions POLICY",
-        "How the agent's requests are answered. [default: ask]",
+        "How the agent's requests are answered. [default: ask; with --sandbox, allow]",
     ).with_default(Policy.ASK)
     model: str | None = Setting(
         "--model MODEL",
@@ -152,6 +152,7 @@ class VisibleSettings:
         check=validation.check_patterns,
     ).with_default(())
     machine: str | None = Setting(fixed=True).with_default(None)
+    sandbox: bool = Setting(fixed=True).with_default(False)
 
 
 @value

@@ -19,6 +19,7 @@ from kandev_trio.protocol.agent import Agent
 from kandev_trio.protocol.link import Fault, FaultError
 from kandev_trio.protocol.outcome import Reason
 from kandev_trio.protocol.packets import START_NUMBER, Command, Packet
+from kandev_trio.protocol.sandbox import HostRules
 from kandev_trio.runtime.runtime import AgentRuntime, Exit
 from kandev_trio.support.shutdown import AGENTS, Shutdown
 from kandev_trio.support.tasks import BulkLane, Changes
@@ -112,6 +113,7 @@ class Execution:
         self._reported = Changes()
         self._abort_fault: Fault | None = None
         self._listening = trio.CancelScope()
+        self._host_rules: a.SetHostRules | None = None
 
     def adopt(self, frames: int, commands: int, unconfirmed: Sequence[Command]) -> None:
         """Go on with one that an earlier boot started, from the counts that it stored."""
@@ -149,6 +151,12 @@ class Execution:
             self._held.append(command.number)
         if self._is_linked:
             self._transmit(command)
+
+    def set_host_rules(self, rules: HostRules) -> None:
+        """Only the latest count, so unlike a command they need no number, and are not stored."""
+        self._host_rules = a.SetHostRules(execution=self.id, rules=rules)
+        if self._is_linked:
+            self.runtime.tell(self._host_rules)
 
     def release(self) -> None:
         """Let the oldest command that is held go, with those that only waited behind it."""
@@ -221,6 +229,8 @@ class Execution:
             self._is_linked = self._is_known = True
             for command in a.to_resend(self._unconfirmed, held.obeyed if held else 0):
                 self._transmit(command)
+            if self._host_rules:
+                self.runtime.tell(self._host_rules)
 
     def on_detached(self) -> None:
         self._is_linked = False

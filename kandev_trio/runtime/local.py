@@ -86,6 +86,11 @@ class LocalMachine:
         running = (each for each in (self._own, *self._kept) if each.runtime in self._runtimes.all)
         return {each.runtime.id: each.token for each in running if each.token}
 
+    @property
+    def ports(self) -> list[int]:
+        running = (each for each in (self._own, *self._kept) if each.runtime in self._runtimes.all)
+        return [each.port for each in running if each.port]
+
     async def start(self) -> None:
         """Start our own agentctl, attach to what earlier boots kept, and sweep all the rest."""
         self._runtimes.start(self.own)

@@ -113,6 +113,7 @@ class LocalTransport(Transport):
     def __init__(self, home: Home, runtime_id: str, token: str | None, lease: float) -> None:
         super().__init__(runtime_id, f"{home.tag}/{runtime_id}", lease)
         self.token = token
+        self.port: int | None = None
         self._home = home
         self._usual_lease = lease
         self._leftovers = _folder(home) / f"{runtime_id}.left"
@@ -223,6 +224,7 @@ class OwnTransport(LocalTransport):
             self.start_problem = f"it exited with status {status}: {self._last_words}"
             self.runtime.end(RUNTIME_STOPPED)
             return
+        self.port = port
         self.record = LocalRecord(
             id=self.runtime.id,
             home=self._home.tag,
@@ -332,7 +334,7 @@ class KeptTransport(LocalTransport):
 
     def __init__(self, home: Home, record: LocalRecord, token: str | None, lease: float) -> None:
         super().__init__(home, record.id, token, lease)
-        self.record = record
+        self.record, self.port = record, record.port
         self.runtime.lease = max(record.lease, lease)
 
     async def after_disconnect(self, problem: Exception | None) -> Exit | None:

@@ -48,6 +48,7 @@ _HINTS: dict[str, str] = {
     Code.MACHINE_LOST: "When the machine is back, continue: {again}",
     Code.SETUP_FAILED: "Fix the cause. This runs the setup command again: {again} "
     "(add --setup COMMAND to correct it)",
+    Code.SANDBOX_UNAVAILABLE: "Fix the cause that the message names. Then: {again}",
     Code.OUTPUT_LIMIT: "Raise max_turn_bytes in config.toml if this much output is wanted. "
     "To continue: {again}",
     Code.STALLED: "Start the agent again and continue: {again}",

@@ -5,7 +5,7 @@ from math import inf
 from kandev_trio.permissions import policy
 from kandev_trio.permissions.policy import Answer
 from kandev_trio.protocol import events as e
-from kandev_trio.protocol import link
+from kandev_trio.protocol import limits, link
 from kandev_trio.protocol.outcome import By, Reason
 from kandev_trio.protocol.rules import check_deny_rules, check_usable_allow_rule
 from kandev_trio.protocol.values import evolve
@@ -50,6 +50,17 @@ def judge_again(draft: Draft) -> None:
     for permission_id, pending in draft.state.requests.items():
         if answer := _judge(draft, pending.asked):
             resolve(draft, permission_id, answer)
+
+
+def host_blocked(draft: Draft, blocked: e.BlockedHost) -> None:
+    """Tell of a host that the sandbox has refused, once."""
+    known = draft.record.blocked_hosts
+    if len(known) < limits.BLOCKED_HOSTS and all(each.host != blocked.host for each in known):
+        draft.record = evolve(draft.record, blocked_hosts=(*known, blocked))
+        notice = e.AgentNotice(
+            code="host_blocked", message=blocked.message, host=blocked.host, rule=blocked.rule
+        )
+        draft.emit(notice, draft.state.active_turn)
 
 
 def keep_rule(draft: Draft, rule: str, *, allows: bool) -> None:

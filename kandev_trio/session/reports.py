@@ -104,6 +104,8 @@ def command_gone(
     """A set-up command or check, and all that it started, has ended. Cut short, it has no `ran`."""
     if not draft.state.command_process:
         return  # Its turn has ended without waiting for it, as in a shutdown.
+    for blocked in ran.blocked if ran else ():
+        approvals.host_blocked(draft, blocked)
     turn, facts = draft.head, Facts(shutting_down=shutting_down)
     phase = draft.active.phase
     if isinstance(phase, CheckingMerge) and not shutting_down and (ran or turn.cancel):
@@ -225,6 +227,8 @@ def _on_message(draft: Draft, message: object) -> None:
         # For a retired agent, the person may have chosen anew meanwhile.
         case link.Configured() if turn and turn.started and not draft.agent.stop_reason:
             _on_configured(draft, message)
+        case link.Blocked():
+            approvals.host_blocked(draft, message.what)
         case link.Metered():
             metering.on_metered(draft, message)
         case link.Gone() if draft.agent.ready:

@@ -328,7 +328,7 @@ def send_prompt(draft: Draft, history: recap.History | None = None) -> None:
         return
     turns.start(draft)
     folder.copy_may_change(draft)
-    draft.record = work.outdated(draft.record)
+    draft.record = evolve(work.outdated(draft.record), was_prompted=True)
     is_first, text = draft.state.begins_conversation, sent.text
     clears = text.split(maxsplit=1)[0] in recognise(ready.abilities.name).clearing_prompts
     conversation = evolve(

@@ -81,6 +81,7 @@ class Home:
         self.database = self.path / "state.db"
         self.config_file = self.path / "config.toml"
         self.worktrees = self.path / "worktrees"
+        self.sandboxes = self.path / "sandboxes"
         self.trash = self.path / "trash"
         self.log_file = self.path / "daemon.log"
         self._address_file = self.path / "daemon.json"

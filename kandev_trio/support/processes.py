@@ -5,8 +5,8 @@ import signal
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-from subprocess import PIPE, STDOUT
-from typing import NamedTuple
+from subprocess import PIPE, STDOUT, Popen
+from typing import Any, NamedTuple
 
 import psutil
 import trio
@@ -20,6 +20,26 @@ _DRAIN_SECONDS = 0.25
 _EXIT_SECONDS = 0.1
 
 Spawn = Callable[..., Awaitable[trio.Process]]
+
+
+async def open_process(
+    words: Sequence[str], *, from_this_thread: bool = False, **options: Any
+) -> trio.Process:
+    """Trio's `open_process`, with one more option, for a child that asks to die with its parent.
+
+    To Linux, that parent is the thread that started it, and Trio's workers end after ten idle
+    seconds. Trio's own thread lasts. Give no `cwd` that could hang.
+    """
+    if not from_this_thread:
+        return await trio.lowlevel.open_process(words, **options)
+    await trio.lowlevel.checkpoint_if_cancelled()
+    popen = Popen(words, **options)
+    streams: list[Any] = []
+    for pipe in (popen.stdin, popen.stdout, popen.stderr):
+        streams.append(pipe and trio.lowlevel.FdStream(os.dup(pipe.fileno())))
+        if pipe:
+            pipe.close()
+    return trio.Process._create(popen, *streams)  # Trio has no public way to adopt a child.
 
 
 class Child:

@@ -1,5 +1,6 @@
 """What a session has done, for the person who comes back to it."""
 
+from kandev_trio.backend import sandboxes
 from kandev_trio.backend.boot import Boot
 from kandev_trio.backend.digest import read_digest
 from kandev_trio.protocol.events import timestamp
@@ -32,6 +33,7 @@ async def report(boot: Boot, request: ReportSession) -> Report:
         last_answer=history.last_answer,
         denied=digest.denied,
         last_denied=digest.last_denied,
+        blocked_hosts=sandboxes.still_blocked(boot, now),
         next_step=step.value,
         take_over_command=advice.take_over_command(session.committed.record),
         next_command=advice.step_command(step, info),

@@ -17,6 +17,7 @@ from pathlib import Path
 import attrs
 import trio
 
+from kandev_trio.backend import sandboxes
 from kandev_trio.backend.boot import Boot
 from kandev_trio.backend.folders import WorktreeFolder
 from kandev_trio.backend.live_session import LiveSession
@@ -30,7 +31,7 @@ from kandev_trio.protocol.mcp import McpServer
 from kandev_trio.protocol.merges import Measurement
 from kandev_trio.protocol.records import SessionRecord, WorkRecord
 from kandev_trio.protocol.rules import sift_allow_rules
-from kandev_trio.protocol.settings import SettingChanges, Settings
+from kandev_trio.protocol.settings import Policy, SettingChanges, Settings
 from kandev_trio.protocol.values import evolve
 from kandev_trio.session import approvals, caps, fallback, folder, transitions, work
 from kandev_trio.session.state import FolderUse
@@ -74,6 +75,7 @@ async def update(boot: Boot, request: r.UpdateSession) -> SessionInfo:
     _tell_of_skipped_rules(session, request)
     boot.give_environment(session, request.env)
     await boot.store.committed()
+    sandboxes.tell_rules(boot, session)
     return session.info
 
 
@@ -184,7 +186,8 @@ async def _new_record(boot: Boot, session_id: str, request: r.CreateSession) -> 
         raise InvalidRequest("the agent's command is empty")
     else:
         agent = Path(request.command[0]).name
-    settings = Settings().changed_by(request)
+    policy = Policy.ALLOW if request.sandbox else Policy.ASK
+    settings = Settings(permissions=policy).changed_by(request)
     _check_has_worktree(settings, has_worktree=request.worktree)
     cwd, created_at = await _checked_cwd(boot, request, settings.machine), boot.now()
     record = SessionRecord(

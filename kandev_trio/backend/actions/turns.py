@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import trio
 
-from kandev_trio.backend import results
+from kandev_trio.backend import results, sandboxes
 from kandev_trio.backend.actions.sessions import check_caps, plan_warning
 from kandev_trio.backend.boot import Boot
 from kandev_trio.backend.live_session import LiveSession
@@ -126,6 +126,7 @@ async def respond(boot: Boot, request: r.Respond) -> r.Done:
         request.message,
         request.rule,
     )
+    sandboxes.tell_rules(boot, session)
     return r.Done()
 
 

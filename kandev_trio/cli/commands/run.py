@@ -134,7 +134,7 @@ def _check_usage(given: _Arguments) -> None:
         if clash:
             raise InvalidRequest(f"{both} cannot be used together")
     for name in ("base", "into", "setup"):
-        if given[name] is not None and not given["worktree"]:
+        if given[name] is not None and not (given["worktree"] or given["sandbox"]):
             raise InvalidRequest(f"--{name} needs --worktree, which is not given")
     if given["max_attempts"] is not None:
         if given["until"] is None and given["output_schema"] is None:
@@ -336,6 +336,8 @@ async def _mismatch(session: SessionInfo, flags: session_flags.SessionFlags) -> 
         return f"{flag} is for a new session, and {name} exists"
     if wanted.into not in (None, session.target):
         return f"session {name} has the target {session.target}, which only `merge --into` changes"
+    if wanted.sandbox and not session.sandbox:
+        return f"session {name} has no sandbox, and only a new session can get one"
     if wanted.worktree and not session.branch:
         return f"session {name} has no worktree"
     if wanted.worktree and await _is_in_another_repository(wanted.cwd, session):

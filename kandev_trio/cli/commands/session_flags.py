@@ -98,6 +98,11 @@ session_options = together(
         "[default: here]",
     ),
     click.option("--worktree", is_flag=True, help="Give a new session its own git worktree."),
+    click.option(
+        "--sandbox",
+        is_flag=True,
+        help="Confine a new session, and allow all that it does inside. Implies --worktree.",
+    ),
     click.option("--base", metavar="REF", help="What the worktree starts from. [default: HEAD]"),
     click.option(
         "--into", metavar="BRANCH", help="The branch to merge into; it is made if need be."
@@ -118,6 +123,7 @@ class SessionOptions(TypedDict):
     machine: str | None
     cwd: str | None
     worktree: bool
+    sandbox: bool
     base: str | None
     into: str | None
     setup: str | None
@@ -138,6 +144,8 @@ def read_session_flags(options: SessionOptions) -> SessionFlags:
     agent, command, machine = options["agent"], options["agent_command"], options["machine"]
     if agent is not None and command is not None:
         raise InvalidRequest("--agent and --agent-command cannot be used together")
+    if options["sandbox"] and machine is not None:
+        raise InvalidRequest("--sandbox and --machine cannot be used together")
     is_here = machine is None or options["worktree"]
     settings = read_settings(options)
     create = r.CreateSession(
@@ -146,6 +154,7 @@ def read_session_flags(options: SessionOptions) -> SessionFlags:
         machine=machine,
         cwd=folder_here(options["cwd"]) if is_here else _folder_there(options["cwd"]),
         worktree=options["worktree"],
+        sandbox=options["sandbox"],
         base=options["base"],
         into=options["into"],
         setup=options["setup"],

@@ -171,7 +171,9 @@ class Daemon(Control):
         self._drain = Drain(lambda: shutdown.keeps_turns)
         serve = partial(endpoint.serve, drain=self._drain)
         resume = self._options.resume_stopped
-        options = BootOptions(self._home, self._config, self._carryover, resume)
+        options = BootOptions(
+            self._home, self._config, self._carryover, resume, api_port=endpoint.port
+        )
         async with open_boot(options, shutdown, serve) as boot, background() as nursery:
             self._boot = boot
             if self._options.restart == "auto":

@@ -1,0 +1,347 @@
+"""What a sandbox holds: a pure function from a `Sandbox` and this machine's files to a `Plan`.
+
+The root starts empty, and only what is listed here is added. A list of what to hide would fail
+open, and to mount something read-only is not enough: that does not stop `connect` on a socket.
+
+Nothing is ever mounted inside a folder that the agent can write. It could put a link there, which
+the next start would follow. So the person's settings are mounted at their own paths, and the
+launcher, which is inside already, links to them from the session's `HOME`.
+"""
+
+import posixpath
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from enum import Enum, auto
+from fnmatch import fnmatchcase
+from pathlib import PurePosixPath
+from typing import NamedTuple, Protocol
+
+import attrs
+
+from kandev_trio.agents.needs import Needs, needs_of
+from kandev_trio.protocol.errors import SandboxUnavailable
+from kandev_trio.protocol.sandbox import Sandbox
+from kandev_trio.protocol.values import Json
+from kandev_trio.sandbox import hosts
+
+_SYSTEM = (
+    *("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/etc", "/opt", "/sys"),
+    *("/nix/store", "/gnu/store", "/snap", "/home/linuxbrew/.linuxbrew", "/var/lib/dpkg"),
+)
+_HAVE_SOCKETS = ("/tmp", "/run", "/var/tmp", "/var/lib", "/dev", "/proc")
+# Each with the variable that moves it, and the parts that hold no credentials.
+_TOOLCHAINS = (
+    ("PYENV_ROOT", ".pyenv", ("",)),
+    ("CARGO_HOME", ".cargo", ("bin",)),
+    ("RUSTUP_HOME", ".rustup", ("toolchains", "settings.toml")),
+    ("UV_TOOL_DIR", ".local/share/uv/tools", ("",)),
+    ("UV_PYTHON_INSTALL_DIR", ".local/share/uv/python", ("",)),
+    ("PIPX_HOME", ".local/share/pipx", ("venvs", "shared")),
+)
+_BESIDE_BIN = ("lib", "lib64", "libexec", "include")
+_NAME_A_PATH = (
+    *("VIRTUAL_ENV", "CONDA_PREFIX", "JAVA_HOME", "GOROOT"),
+    *("SSL_CERT_FILE", "SSL_CERT_DIR", "NODE_EXTRA_CA_CERTS", "REQUESTS_CA_BUNDLE"),
+)
+_ALWAYS_PASSED = (
+    *("PATH", "LANG", "LANGUAGE", "LC_*", "TZ", "GIT_AUTHOR_*", "GIT_COMMITTER_*"),
+    *("PYENV_VERSION", "RUSTUP_TOOLCHAIN", "CONDA_DEFAULT_ENV", *_NAME_A_PATH),
+)
+_BASE_URL = re.compile(r"(?i).*base_?url")
+_NAMES_A_VARIABLE = ("env_key", "env_vars", "bearer_token_env_var")
+_REFERENCE = re.compile(r"(?:\$\{?|\{env:)([A-Z_][A-Z0-9_]*)")
+
+
+class Files(Protocol):
+    """All that the policy asks of this machine."""
+
+    user_homes: Sequence[str]
+    """The person's home, and then any other that may be theirs."""
+    python: str
+    own_paths: Sequence[str]
+    """kandev-trio's package and libraries, which run inside as well."""
+
+    def real(self, path: str) -> str:
+        """The path with its links resolved, whether or not it exists."""
+
+    def exists(self, path: str) -> bool: ...
+
+    def is_file(self, path: str) -> bool: ...
+
+    def names_in(self, folder: str) -> Sequence[str]: ...
+
+    def settings_in(self, file: str) -> Json:
+        """The contents of a file of settings, or None."""
+
+    def only_for_root(self) -> Sequence[str]:
+        """If we are root, what other users cannot read in `/etc`."""
+
+
+class Access(Enum):
+    HIDE = auto()
+    READ = auto()
+    WRITE = auto()
+    LINK = auto()
+
+
+class Mount(NamedTuple):
+    """What is at `path` inside. `source` is a path outside, or a link's target."""
+
+    access: Access
+    path: str
+    source: str = ""
+
+
+@attrs.define
+class Plan:
+    """The mounts are in order, the outer ones first."""
+
+    env: dict[str, str] = attrs.field(repr=False)
+    mounts: list[Mount] = attrs.Factory(list)
+    own_folders: list[str] = attrs.Factory(list)
+    """The writable ones in our home, which must be made first."""
+    folders: list[str] = attrs.Factory(list)
+    """For the launcher to make, as are `links` and `servers`."""
+    links: dict[str, str] = attrs.Factory(dict)
+    servers: dict[str, Json] = attrs.field(factory=dict, repr=False)
+    """For each JSON file, the `mcpServers` to put in it."""
+    provider: list[str] = attrs.Factory(list)
+    ports: list[int] = attrs.Factory(list)
+    lacks_login: bool = False
+
+
+def plan_for(box: Sandbox, files: Files) -> Plan:
+    """Raises SandboxUnavailable if `[sandbox]` would expose our home."""
+    needs, given = needs_of(box.agent), box.agent.environment(box.env)
+    settings = _settings(needs, given, files)
+    servers = _servers(needs, given, files)
+    said = [pair for file in settings.values() for pair in _texts(files.settings_in(file))]
+    said += _texts(servers)
+    own = _own_variables(box, needs, given, said)
+
+    plan = Plan(env=_matching(box.env, (*_ALWAYS_PASSED, *box.config.pass_env)))
+    plan.env["PATH"] = search_path = given.get("PATH", "/usr/local/bin:/usr/bin:/bin")
+    plan.own_folders = [box.work, box.home, *box.shared]
+    wanted = [*files.own_paths, *_toolchains(box, plan, files)]
+    commands: list[Sequence[str]] = [[files.python], *box.commands]
+    if box.is_for_agent:
+        plan.env |= own
+        _give_state(box, needs, plan, settings, servers)
+        wanted += settings.values()
+        commands += [box.agent.command, [text for key, text in said if key in ("command", "args")]]
+        plan.lacks_login = _lacks_login(box, needs, [*plan.env.items(), *said], files)
+    plan.env["HOME"] = box.home
+    for command in commands:
+        wanted += _files_of(command, search_path, files)
+
+    plan.mounts = _in_order(_mounts(box, plan, wanted, files))
+    urls = (text for key, text in (*own.items(), *said) if _BASE_URL.fullmatch(key))
+    names, ports = hosts.places_of(urls)
+    plan.provider = [*needs.hosts, *names]
+    plan.ports = sorted({*ports, *box.config.ports} - set(box.rules.own_ports))
+    return plan
+
+
+# The agent's own.
+
+
+def _outside(path: str, needs: Needs, env: Mapping[str, str], files: Files) -> str:
+    """Where the person keeps what the agent would look for at `~/PATH`."""
+    top, _, rest = path.partition("/")
+    for variable, moves in needs.moved_by.items():
+        if env.get(variable) and top in moves:
+            return posixpath.normpath(posixpath.join(env[variable], moves[top], rest))
+    return posixpath.join(files.user_homes[0], path)
+
+
+def _settings(needs: Needs, env: Mapping[str, str], files: Files) -> dict[str, str]:
+    """The person's settings: where the agent looks for each, and where it is."""
+    found: dict[str, str] = {}
+    for entry in needs.settings:
+        path = entry.removesuffix("/*")
+        outside = _outside(path, needs, env, files)
+        if path != entry:
+            names = (name for name in files.names_in(outside) if not name.startswith("."))
+            found |= {f"{path}/{name}": f"{outside}/{name}" for name in names}
+        elif files.exists(outside):
+            found[path] = outside
+    return found
+
+
+def _servers(needs: Needs, env: Mapping[str, str], files: Files) -> Json:
+    if not needs.servers_file:
+        return None
+    content = files.settings_in(_outside(needs.servers_file, needs, env, files))
+    return content.get("mcpServers") if isinstance(content, dict) else None
+
+
+def _texts(item: Json, key: str = "") -> Iterator[tuple[str, str]]:
+    """Every text in some settings, at any depth, with the key that it stands under."""
+    if isinstance(item, str):
+        yield key, item
+    elif isinstance(item, list):
+        for each in item:
+            yield from _texts(each, key)
+    elif isinstance(item, dict):
+        for name, each in item.items():
+            yield from _texts(each, name)
+
+
+def _own_variables(
+    box: Sandbox, needs: Needs, given: Mapping[str, str], said: Iterable[tuple[str, str]]
+) -> dict[str, str]:
+    """Those that the agent is known to read, that its settings name, and that its table sets."""
+    names = {*needs.variables, *box.agent.env}
+    for key, text in said:
+        is_name = key in _NAMES_A_VARIABLE and text.isidentifier()
+        names.update([text] if is_name else _REFERENCE.findall(text))
+    own = _matching(given, names)
+    return {name: text for name, text in own.items() if name not in needs.moved_by}
+
+
+def _matching(env: Mapping[str, str], patterns: Iterable[str]) -> dict[str, str]:
+    return {name: env[name] for pattern in patterns for name in env if fnmatchcase(name, pattern)}
+
+
+def _give_state(
+    box: Sandbox, needs: Needs, plan: Plan, settings: Mapping[str, str], servers: Json
+) -> None:
+    plan.own_folders.append(box.agent_state)
+    plan.folders += [f"{box.agent_state}/{path}" for path in needs.state if path.endswith("/")]
+    for path in (each.rstrip("/") for each in needs.state):
+        plan.links[f"{box.home}/{path}"] = f"{box.agent_state}/{path}"
+    plan.links |= {f"{box.home}/{path}": outside for path, outside in settings.items()}
+    if needs.servers_file:
+        plan.servers[f"{box.home}/{needs.servers_file}"] = servers or {}
+    if needs.login_file:
+        plan.own_folders.append(box.login)
+        if needs.login_variable:
+            plan.env[needs.login_variable] = box.login
+        else:
+            plan.links[f"{box.home}/{needs.login_file}"] = login_file(box.login, needs)
+
+
+def login_file(folder: str, needs: Needs) -> str:
+    return f"{folder}/{posixpath.basename(needs.login_file or '')}"
+
+
+def _lacks_login(box: Sandbox, needs: Needs, said: Iterable[tuple[str, str]], files: Files) -> bool:
+    has_key = _matching({key: text for key, text in said if text}, needs.keys)
+    return bool(needs.keys) and not has_key and not files.exists(login_file(box.login, needs))
+
+
+# Programs.
+
+
+def _toolchains(box: Sandbox, plan: Plan, files: Files) -> Iterator[str]:
+    """Yield the person's toolchains. Tools look for them in `HOME`, so `plan` gets links there."""
+    for variable, default, parts in _TOOLCHAINS:
+        root = box.env.get(variable) or f"{files.user_homes[0]}/{default}"
+        for part in parts:
+            if files.exists(path := posixpath.normpath(f"{root}/{part}")):
+                yield path
+                if variable == "PYENV_ROOT":
+                    plan.env[variable] = path
+                elif variable == "RUSTUP_HOME":
+                    plan.links[f"{box.home}/{default}/{part}"] = path
+                elif variable == "UV_PYTHON_INSTALL_DIR":  # One by one: uv may add its own.
+                    names = (name for name in files.names_in(path) if not name.startswith("."))
+                    plan.links |= {f"{box.home}/{default}/{it}": f"{path}/{it}" for it in names}
+    yield from _matching(box.env, _NAME_A_PATH).values()
+    for folder in plan.env["PATH"].split(":"):
+        yield from _installation(posixpath.normpath(folder), files)
+
+
+def _installation(folder: str, files: Files) -> Iterator[str]:
+    """A folder of programs, and what those need. Not its parent, which may hold credentials."""
+    yield folder
+    parent, name = posixpath.split(folder)
+    if files.exists(f"{parent}/conda-meta"):
+        yield parent
+    elif files.exists(f"{parent}/pyvenv.cfg"):
+        yield parent
+        base = posixpath.dirname(files.real(f"{folder}/python"))
+        yield from (base, *(posixpath.join(posixpath.dirname(base), it) for it in _BESIDE_BIN))
+    elif name == "bin" and parent not in files.user_homes:
+        yield from (posixpath.join(parent, each) for each in _BESIDE_BIN)
+
+
+def _files_of(command: Sequence[str], search_path: str, files: Files) -> Iterator[str]:
+    """The files that a command names, and the packages that they are part of."""
+    found = [f"{folder}/{word}" for word in command[:1] for folder in search_path.split(":")]
+    named = [word for word in (*found, *command) if word.startswith("/") and files.is_file(word)]
+    for file in (*named, *map(files.real, named)):
+        yield file
+        packages, is_packaged, _ = file.partition("/node_modules/")
+        if is_packaged:
+            yield f"{packages}/node_modules"
+        elif posixpath.basename(folder := posixpath.dirname(file)) == "bin":
+            yield from _installation(folder, files)
+
+
+# Mounts.
+
+
+def _is_in(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+def _configured(paths: Iterable[str], key: str, box: Sandbox, files: Files) -> Iterator[str]:
+    for each in paths:
+        path = files.user_homes[0] + each[1:] if each.startswith("~") else each
+        real = files.real(path)
+        if _is_in(box.our_home, real) or _is_in(real, box.our_home) or _is_in(real, "/proc"):
+            raise SandboxUnavailable(
+                f"sandbox.{key} in config.toml has {each}, which would expose kandev-trio's home, "
+                f"{box.our_home}; name narrower paths"
+            )
+        yield path
+
+
+def _mounts(box: Sandbox, plan: Plan, wanted: Iterable[str], files: Files) -> Iterator[Mount]:
+    """Of two at one path, the later counts."""
+    private = {files.real(path) for path in (*files.user_homes, *box.checkout, box.our_home)}
+    read = list(_configured(box.config.read, "read", box, files))
+    write = list(_configured(box.config.write, "write", box, files))
+    writable = {*plan.own_folders, *write, *map(files.real, write)}
+
+    def is_harmless(path: str) -> bool:
+        """Nobody has asked for these by name, so `~` on the `PATH` must not bring all of it."""
+        real = files.real(path)
+        holds_more = any(_is_in(each, real) for each in (*private, *_HAVE_SOCKETS))
+        is_ours = _is_in(real, box.our_home) or _is_in(real, "/proc") or _is_in(real, "/dev")
+        return not (holds_more or is_ours)
+
+    def visible(paths: Iterable[str], access: Access) -> Iterator[Mount]:
+        for path in map(posixpath.normpath, paths):
+            # The agent could have made such a path a link to anything.
+            is_agents = any(_is_in(path, each) and path != each for each in writable)
+            if files.exists(path) and not is_agents:
+                real = files.real(path)
+                yield Mount(Access.LINK, path, real)
+                yield Mount(access, real, real)
+
+    tools = (path for path in dict.fromkeys(wanted) if path.startswith("/") and is_harmless(path))
+    yield from visible((*_SYSTEM, *tools), Access.READ)
+    for path in private - {"/", "/tmp", *_SYSTEM}:
+        yield Mount(Access.HIDE, path)
+    for path in files.only_for_root():
+        is_file = files.is_file(path)
+        yield Mount(Access.READ, path, "/dev/null") if is_file else Mount(Access.HIDE, path)
+    yield Mount(Access.READ, files.real("/etc/passwd"), box.passwd)
+    yield from visible((*read, *box.readable), Access.READ)
+    yield from visible(write, Access.WRITE)
+    yield from (Mount(Access.WRITE, folder, folder) for folder in plan.own_folders)
+
+
+def _in_order(mounts: Iterable[Mount]) -> list[Mount]:
+    """Sort them from the root down, and leave out those that add nothing to the one around them."""
+    kept: dict[str, Mount] = {}
+    for path, mount in sorted({mount.path: mount for mount in mounts}.items()):
+        parents = (kept.get(str(parent)) for parent in PurePosixPath(path).parents)
+        around = next((each.access for each in parents if each), Access.HIDE)
+        is_plain_read = mount.access is Access.READ and mount.source == path
+        adds_nothing = around is not Access.HIDE and (is_plain_read or mount.access is Access.LINK)
+        if not (adds_nothing or around is Access.LINK):
+            kept[path] = mount
+    return list(kept.values())
