@@ -27,6 +27,8 @@ class Needs:
     """Variables with which the person keeps those elsewhere: each path, and where it is then."""
     keys: tuple[str, ...] = ()
     """Patterns for variables and settings that make a login needless. With none, we cannot tell."""
+    with_key: Mapping[str, str] = attrs.field(factory=dict)
+    """The variables that make it use a key in its environment."""
     login_file: str | None = None
     login_variable: str | None = None
     """Names the folder of `login_file`. An agent without one gets a link."""
@@ -76,6 +78,7 @@ NEEDS = {
         ),
         moved_by={"CODEX_HOME": {".codex": "."}, "CODEX_SQLITE_HOME": {}},
         keys=("OPENAI_API_KEY", "CODEX_API_KEY", "model_provider"),
+        with_key={"DEFAULT_AUTH_REQUEST": '{"methodId": "api-key"}'},
         login_file=".codex/auth.json",
         login_arguments=("cli", "login"),
     ),

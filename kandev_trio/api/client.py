@@ -241,14 +241,18 @@ class Client:
         """Return the presets and the agents of `config.toml`, and where each is installed."""
         return (await self._port.call(r.ListAgents())).agents
 
-    async def check_agent(self, name: str, *, cwd: StrPath = ".") -> r.AgentReport:
+    async def check_agent(
+        self, name: str, *, cwd: StrPath = ".", sandbox: bool = False
+    ) -> r.AgentReport:
         """Start an agent as far as a new conversation, and return what it offers or its error.
+
+        With `sandbox`, it starts inside one, in an empty folder.
 
         Raises:
             InvalidRequest: There is no such agent or folder.
         """
         folder = str(Path(cwd).absolute())
-        request = make_request(r.CheckAgent, "check_agent", agent=name, cwd=folder)
+        request = make_request(r.CheckAgent, "check_agent", agent=name, cwd=folder, sandbox=sandbox)
         return await self._port.call(request)
 
     async def machines(self) -> tuple[r.MachineInfo, ...]:

@@ -28,7 +28,7 @@ from kandev_trio.runtime.local import Carryover, LocalMachine
 from kandev_trio.runtime.manager import Location, Runtimes
 from kandev_trio.runtime.runtime import AgentRuntime
 from kandev_trio.runtime.transports import OwnTransport
-from kandev_trio.session import transitions
+from kandev_trio.session import advice, transitions
 from kandev_trio.storage.reclaim import Reclaimer
 from kandev_trio.storage.store import Store
 from kandev_trio.support.config_file import ConfigFile
@@ -123,6 +123,13 @@ class Boot:
 
     def now(self) -> str:
         return timestamp(self.options.wall_clock())
+
+    def spell(self, *arguments: str) -> str:
+        """A command of ours, for this home."""
+        home = self.options.home
+        return advice.command_line(
+            *(() if home.is_default else ("--home", str(home.path))), *arguments
+        )
 
     def lock(self, name: str) -> trio.Lock:
         """The lock with this name. It lasts as long as somebody holds it or waits for it."""

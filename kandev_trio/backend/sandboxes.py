@@ -6,6 +6,7 @@ from contextlib import AbstractAsyncContextManager, suppress
 from functools import partial
 from pathlib import Path
 
+from kandev_trio.agents.needs import needs_of
 from kandev_trio.backend.boot import Boot
 from kandev_trio.backend.live_session import LiveSession
 from kandev_trio.permissions import policy
@@ -16,9 +17,10 @@ from kandev_trio.protocol.mcp import McpServer
 from kandev_trio.protocol.records import SessionRecord
 from kandev_trio.protocol.requests import sendable_environment
 from kandev_trio.protocol.sandbox import HostRules, Sandbox
+from kandev_trio.protocol.settings import Settings
 from kandev_trio.protocol.values import evolve
 from kandev_trio.sandbox import hosts
-from kandev_trio.sandbox.confine import Inside, open_sandbox
+from kandev_trio.sandbox.confine import Inside, open_sandbox, plan_here
 from kandev_trio.session import approvals, folder
 from kandev_trio.support.demo import demo_agent
 from kandev_trio.workspace import links
@@ -27,12 +29,15 @@ from kandev_trio.workspace.git import on_thread
 
 def sandbox_of(boot: Boot, session: LiveSession, env: Mapping[str, str] | None = None) -> Sandbox:
     """The sandbox of the session's set-up, checks and hooks. `env` replaces its client's."""
-    record = session.state.record
+    env = boot.environment_of(session) if env is None else env
+    return _describe(boot, session.state.record, env)
+
+
+def _describe(boot: Boot, record: SessionRecord, env: Mapping[str, str] | None) -> Sandbox:
     worktree, own = folder.worktree_of(record), folder_for(boot, record)
     agent = Agent(name=record.agent, command=())
     with suppress(InvalidRequest):  # It may have left `config.toml`. Git's work needs none.
         agent = boot.config_file.agent_of(record)
-    env = boot.environment_of(session) if env is None else env
     return Sandbox(
         folder=str(own),
         work=str(own / "worktrees" / Path(worktree.path).name),
@@ -42,7 +47,7 @@ def sandbox_of(boot: Boot, session: LiveSession, env: Mapping[str, str] | None =
         agent=agent,
         env=sendable_environment(os.environ) if env is None else env,
         config=boot.config_file.latest().sandbox,
-        rules=host_rules(boot, record),
+        rules=host_rules(boot, record.settings),
     )
 
 
@@ -51,23 +56,50 @@ def open_for(boot: Boot, session: LiveSession, box: Sandbox) -> AbstractAsyncCon
     return open_sandbox(
         box,
         on_blocked=lambda blocked: session.apply(approvals.host_blocked, blocked),
-        new_rules=lambda: host_rules(boot, session.state.record),
+        new_rules=lambda: host_rules(boot, session.state.record.settings),
     )
 
 
-def for_agent(box: Sandbox, tool_servers: Mapping[str, McpServer]) -> Sandbox:
+def for_agent(boot: Boot, box: Sandbox, tool_servers: Mapping[str, McpServer]) -> Sandbox:
     """The agent's own view. A host program's tools are reached through their socket."""
     agent = box.agent
+    if needs_of(agent).login_file:
+        login = boot.spell("agents", "--login", agent.name)
+        agent = evolve(
+            agent, login=f"A sandbox needs an API key, or a login of its own: `{login}`."
+        )
     if agent.is_builtin:  # It keeps its conversations in our home, which it cannot see.
         agent = evolve(agent, command=demo_agent(Path(box.home)).command)
     sockets = (server.args[-1] for server in tool_servers.values())
     return evolve(box, agent=agent, is_for_agent=True, readable=(*box.readable, *sockets))
 
 
-def host_rules(boot: Boot, record: SessionRecord) -> HostRules:
+def for_trial(boot: Boot, agent: Agent, env: Mapping[str, str] | None, name: str) -> Sandbox:
+    """An agent's sandbox with no session. Whoever starts it deletes its folder."""
+    own = boot.options.home.sandboxes / name
+    box = Sandbox(
+        folder=str(own),
+        work=str(own / "work"),
+        our_home=str(boot.options.home.path),
+        agent=agent,
+        env=sendable_environment(os.environ) if env is None else env,
+        config=boot.config_file.latest().sandbox,
+        rules=host_rules(boot, Settings()),
+    )
+    return for_agent(boot, box, {})
+
+
+async def check_can_start(boot: Boot, record: SessionRecord, env: Mapping[str, str] | None) -> None:
+    """Refuse now what would fail only when nobody watches. Raises InvalidRequest."""
+    box = for_trial(boot, boot.config_file.agent_of(record), env, record.id)
+    if (await on_thread(plan_here, box)).lacks_login:
+        raise InvalidRequest(f"{box.agent.name} has no key and no login. {box.agent.login}")
+
+
+def host_rules(boot: Boot, settings: Settings) -> HostRules:
     return HostRules(
-        allow=policy.host_patterns(record, boot.options.config, allow=True),
-        deny=policy.host_patterns(record, boot.options.config, allow=False),
+        allow=policy.host_patterns(settings, boot.options.config, allow=True),
+        deny=policy.host_patterns(settings, boot.options.config, allow=False),
         own_ports=boot.own_ports,
     )
 
@@ -76,12 +108,12 @@ def tell_rules(boot: Boot, session: LiveSession) -> None:
     """The session's rules, or our ports, may have changed. Its running processes go by them now."""
     if session.state.record.settings.sandbox:
         for execution in session.executions:
-            execution.set_host_rules(host_rules(boot, session.state.record))
+            execution.set_host_rules(host_rules(boot, session.state.record.settings))
 
 
 def still_blocked(boot: Boot, record: SessionRecord) -> tuple[BlockedHost, ...]:
     """The hosts that were refused, but for those that a rule has named since."""
-    rules = host_rules(boot, record)
+    rules = host_rules(boot, record.settings)
     is_open = partial(hosts.reach_of, rules=rules, provider=(), any_public=False)
     return tuple(each for each in record.blocked_hosts if is_open(each.host) is not hosts.Reach.ANY)
 

@@ -201,8 +201,9 @@ class Steps:
         )
         if settings.sandbox:
             box = sandboxes.sandbox_of(self._boot, session)
-            box = sandboxes.for_agent(box, session.tool_servers)
-            order = evolve(order, sandbox=box, command=box.agent.command)
+            box = sandboxes.for_agent(self._boot, box, session.tool_servers)
+            agent = box.agent
+            order = evolve(order, sandbox=box, command=agent.command)
         execution.send(order)
         has_tools = bool(session.tool_servers)
         session.apply(

@@ -32,6 +32,7 @@ _VERBS = {
     "review.logs": "Print a session's transcript.",
     "review.diff": "Print a worktree session's changes, as a patch.",
     "merge.merge": "Check worktree sessions' work, and merge it into their targets.",
+    "inside.exec": "Run a command, or a shell, in a session's folder, and inside its sandbox.",
     "sessions.resume": "Continue the turns that were stopped or failed.",
     "sessions.wait": "Wait until nothing is queued or running. Exits with the last turn's status.",
     "sessions.cancel": "Cancel the running turn and the queued ones.",

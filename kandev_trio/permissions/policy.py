@@ -10,7 +10,7 @@ from kandev_trio.protocol.events import AgentNotice, PermissionRequested
 from kandev_trio.protocol.mcp import HOST_SERVER
 from kandev_trio.protocol.outcome import By, Reason
 from kandev_trio.protocol.payloads import QuestionPayload
-from kandev_trio.protocol.settings import Policy
+from kandev_trio.protocol.settings import Policy, Settings
 from kandev_trio.protocol.values import value
 
 if TYPE_CHECKING:  # Every command imports this module, and value classes are slow to make.
@@ -66,9 +66,9 @@ def landmarks(session: "SessionRecord", config: Config) -> tuple[str, ...]:
     return tuple(dict.fromkeys((*session.settings.rules.landmarks, *config.rules.landmarks)))
 
 
-def host_patterns(session: "SessionRecord", config: Config, *, allow: bool) -> tuple[str, ...]:
+def host_patterns(settings: Settings, config: Config, *, allow: bool) -> tuple[str, ...]:
     """The hosts that the `fetch` rules name, which a sandbox opens or closes."""
-    lists = (each.allow if allow else each.deny for each in (session.settings.rules, config.rules))
+    lists = (each.allow if allow else each.deny for each in (settings.rules, config.rules))
     return tuple(rule.pattern or "*" for each in lists for rule in each.of_kind("fetch"))
 
 

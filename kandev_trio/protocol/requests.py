@@ -19,6 +19,7 @@ from kandev_trio.protocol.events import BlockedHost, Failure
 from kandev_trio.protocol.info import Runtime, SessionInfo, TurnInfo
 from kandev_trio.protocol.outcome import By
 from kandev_trio.protocol.prompts import Attachment, check_prompt
+from kandev_trio.protocol.sandbox import Sandbox
 from kandev_trio.protocol.settings import SETTINGS, SettingChanges, Validator, check_setting
 from kandev_trio.protocol.values import Json, fields, value
 from kandev_trio.protocol.work import Loss, MergeResult, SessionDiff
@@ -349,6 +350,28 @@ class GetSession(SessionRequest[SessionInfo]):
 class ReportSession(SessionRequest[Report]):
     action = "session.report"
     nature = Nature.READS | Nature.WAITS
+
+
+@value
+class Entry:
+    """Where a command of the person's runs. The sandbox holds no variable of anybody's."""
+
+    cwd: str
+    sandbox: Sandbox | None
+
+
+class EnterSession(SessionRequest[Entry]):
+    """Make a local session's folder ready for a command that the client runs there."""
+
+    action = "session.enter"
+    nature = Nature.WAITS | Nature.REPEATABLE
+
+
+class LeaveSession(SessionRequest[Done]):
+    """That command has ended. What it has changed is the session's work."""
+
+    action = "session.leave"
+    nature = Nature.WAITS | Nature.REPEATABLE
 
 
 class ListLosses(SessionRequest[Losses]):

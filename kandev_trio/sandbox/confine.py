@@ -91,7 +91,7 @@ class Inside:
         Raises SandboxUnavailable, or an OSError if the program or `cwd` is not there inside.
         """
         plan = self.plan
-        order: dict[str, Any] = {"ports": plan.ports}
+        order: dict[str, Any] = {"ports": plan.ports, "folder": plan.folder}
         order |= {"env": {**plan.env, **env}, "cwd": str(cwd or "/"), "has_terminal": has_terminal}
         order |= {"folders": plan.folders, "links": plan.links, "servers": plan.servers}
         ours, theirs = socket.socketpair()
@@ -172,6 +172,12 @@ def _id_inside(outside: int) -> int:
     return outside or _USER_IN_PLACE_OF_ROOT
 
 
+def plan_here(box: Sandbox) -> Plan:
+    """Plan for this machine, and change nothing. This blocks, and raises SandboxUnavailable."""
+    _find_bubblewrap()
+    return plan_for(box, HostFiles(box.env))
+
+
 def _prepare(box: Sandbox) -> tuple[str, Plan]:
     """Find bubblewrap, and make the plan and the session's folders. This blocks."""
     program = _find_bubblewrap()
@@ -245,7 +251,7 @@ async def _last_words(process: trio.Process) -> str:
         await process.wait()
         if pipe := process.stderr or process.stdout:
             said = bytes(await pipe.receive_some())
-    return said.decode(errors="replace").strip()[-500:] or "it said nothing"
+    return said.decode(errors="replace").strip()[-500:] or "it has not started"
 
 
 def _why_it_failed(said: str) -> str:

@@ -16,8 +16,10 @@ import os
 import sys
 
 
-def _furnish(folders: list[str], links: dict[str, str], servers: dict[str, object]) -> None:
-    """Whatever the agent has put in the way stays: the mess is its own."""
+def _furnish(
+    own: str, folders: list[str], links: dict[str, str], servers: dict[str, object]
+) -> None:
+    """What fails is skipped, or a mess in `HOME` could keep even `exec` from starting."""
     for folder in folders:
         try:
             os.makedirs(folder, exist_ok=True)
@@ -25,10 +27,13 @@ def _furnish(folders: list[str], links: dict[str, str], servers: dict[str, objec
             continue
     for path, target in links.items():
         try:
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            if not (os.path.islink(path) and os.readlink(path) == target):
+            if os.path.islink(path) and os.readlink(path) == target:
+                continue
+            # Otherwise an earlier link has led into a folder of the person's.
+            if os.path.realpath(os.path.dirname(path)).startswith(f"{own}/"):
+                os.makedirs(os.path.dirname(path), exist_ok=True)
                 if os.path.lexists(path):
-                    os.unlink(path)
+                    os.replace(path, f"{path}.replaced")
                 os.symlink(target, path)
         except OSError:
             continue
@@ -57,7 +62,7 @@ def main(descriptor: int, command: list[str]) -> None:
     os.set_inheritable(descriptor, False)  # So its end tells our parent that the exec has worked.
     channel = _socket.socket(fileno=descriptor)
     order = marshal.loads(b"".join(iter(lambda: channel.recv(65536), b"")))
-    _furnish(order["folders"], order["links"], order["servers"])
+    _furnish(order["folder"], order["folders"], order["links"], order["servers"])
 
     listeners = [_listen(port) for port in (*order["ports"], 0)]
     numbers = b"".join(each.fileno().to_bytes(4, sys.byteorder) for each in listeners)
@@ -69,8 +74,11 @@ def main(descriptor: int, command: list[str]) -> None:
     env["NODE_USE_ENV_PROXY"] = "1"
 
     if order["has_terminal"]:
+        import fcntl
+        import termios
+
         os.setsid()
-        os.close(os.open("/dev/stdin", os.O_RDWR))  # A session's first terminal becomes its own.
+        fcntl.ioctl(0, termios.TIOCSCTTY, 0)
     for ignored in (_signal.SIGTERM, _signal.SIGPIPE, _signal.SIGXFSZ):
         _signal.signal(ignored, _signal.SIG_DFL)
     try:

@@ -49,7 +49,8 @@ _ALWAYS_PASSED = (
 )
 _BASE_URL = re.compile(r"(?i).*base_?url")
 _NAMES_A_VARIABLE = ("env_key", "env_vars", "bearer_token_env_var")
-_REFERENCE = re.compile(r"(?:\$\{?|\{env:)([A-Z_][A-Z0-9_]*)")
+_REFERENCE = re.compile(r"(?:^\$|\$\{|\{env:)([A-Z_][A-Z0-9_]*)")
+_HOLD_RULES = ("allow", "ask", "deny")  # These may name a variable in order to keep it away.
 
 
 class Files(Protocol):
@@ -96,6 +97,7 @@ class Mount(NamedTuple):
 class Plan:
     """The mounts are in order, the outer ones first."""
 
+    folder: str
     env: dict[str, str] = attrs.field(repr=False)
     mounts: list[Mount] = attrs.Factory(list)
     own_folders: list[str] = attrs.Factory(list)
@@ -119,17 +121,20 @@ def plan_for(box: Sandbox, files: Files) -> Plan:
     said += _texts(servers)
     own = _own_variables(box, needs, given, said)
 
-    plan = Plan(env=_matching(box.env, (*_ALWAYS_PASSED, *box.config.pass_env)))
+    plan = Plan(box.folder, _matching(box.env, (*_ALWAYS_PASSED, *box.config.pass_env)))
     plan.env["PATH"] = search_path = given.get("PATH", "/usr/local/bin:/usr/bin:/bin")
     plan.own_folders = [box.work, box.home, *box.shared]
     wanted = [*files.own_paths, *_toolchains(box, plan, files)]
+    for path in (*box.config.read, *box.config.write):
+        if _is_in(path := _expanded(path, files), files.user_homes[0]):  # So that `~` finds it.
+            plan.links[box.home + path.removeprefix(files.user_homes[0])] = path
     commands: list[Sequence[str]] = [[files.python], *box.commands]
     if box.is_for_agent:
         plan.env |= own
         _give_state(box, needs, plan, settings, servers)
         wanted += settings.values()
         commands += [box.agent.command, [text for key, text in said if key in ("command", "args")]]
-        plan.lacks_login = _lacks_login(box, needs, [*plan.env.items(), *said], files)
+        _give_login(box, needs, plan, said, files)
     plan.env["HOME"] = box.home
     for command in commands:
         wanted += _files_of(command, search_path, files)
@@ -193,8 +198,10 @@ def _own_variables(
     """Those that the agent is known to read, that its settings name, and that its table sets."""
     names = {*needs.variables, *box.agent.env}
     for key, text in said:
-        is_name = key in _NAMES_A_VARIABLE and text.isidentifier()
-        names.update([text] if is_name else _REFERENCE.findall(text))
+        if key in _NAMES_A_VARIABLE and text.isidentifier():
+            names.add(text)
+        elif key not in _HOLD_RULES:
+            names.update(_REFERENCE.findall(text))
     own = _matching(given, names)
     return {name: text for name, text in own.items() if name not in needs.moved_by}
 
@@ -213,21 +220,26 @@ def _give_state(
     plan.links |= {f"{box.home}/{path}": outside for path, outside in settings.items()}
     if needs.servers_file:
         plan.servers[f"{box.home}/{needs.servers_file}"] = servers or {}
-    if needs.login_file:
+
+
+def _give_login(
+    box: Sandbox, needs: Needs, plan: Plan, said: Iterable[tuple[str, str]], files: Files
+) -> None:
+    """With no login there is no folder for one either, so that no key is stored there for all."""
+    if needs.login_file and files.exists(login_file(box.login, needs)):
         plan.own_folders.append(box.login)
         if needs.login_variable:
             plan.env[needs.login_variable] = box.login
         else:
             plan.links[f"{box.home}/{needs.login_file}"] = login_file(box.login, needs)
+    elif _matching({name: text for name, text in plan.env.items() if text}, needs.keys):
+        plan.env = {**needs.with_key, **plan.env}
+    else:
+        plan.lacks_login = bool(needs.keys) and not _matching(dict(said), needs.keys)
 
 
 def login_file(folder: str, needs: Needs) -> str:
     return f"{folder}/{posixpath.basename(needs.login_file or '')}"
-
-
-def _lacks_login(box: Sandbox, needs: Needs, said: Iterable[tuple[str, str]], files: Files) -> bool:
-    has_key = _matching({key: text for key, text in said if text}, needs.keys)
-    return bool(needs.keys) and not has_key and not files.exists(login_file(box.login, needs))
 
 
 # Programs.
@@ -286,9 +298,13 @@ def _is_in(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder.rstrip("/") + "/")
 
 
+def _expanded(path: str, files: Files) -> str:
+    return posixpath.normpath(files.user_homes[0] + path[1:] if path.startswith("~") else path)
+
+
 def _configured(paths: Iterable[str], key: str, box: Sandbox, files: Files) -> Iterator[str]:
     for each in paths:
-        path = files.user_homes[0] + each[1:] if each.startswith("~") else each
+        path = _expanded(each, files)
         real = files.real(path)
         if _is_in(box.our_home, real) or _is_in(real, box.our_home) or _is_in(real, "/proc"):
             raise SandboxUnavailable(

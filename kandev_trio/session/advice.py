@@ -5,7 +5,7 @@ line calls the same functions with a `Spelling` of its own, which repeats the `-
 """
 
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import StrEnum, auto
 from typing import TYPE_CHECKING
 
@@ -111,10 +111,13 @@ def hint(
 
 
 def hint_after_check(
-    error: Failure, agent_name: str, spell: Spelling = command_line, restart: str = _RESTART
+    error: Failure,
+    arguments: Sequence[str],
+    spell: Spelling = command_line,
+    restart: str = _RESTART,
 ) -> str:
-    """What to do about an agent that failed `agents --check`."""
-    return _hint_for_code(error, spell("agents", "--check", agent_name), restart)
+    """What to do about an agent that failed `agents --check` with these arguments."""
+    return _hint_for_code(error, spell("agents", "--check", *arguments), restart)
 
 
 def hint_after_machine_check(error: Failure, machine: str, spell: Spelling = command_line) -> str:
@@ -225,12 +228,14 @@ def summary(event: Event, session: SessionInfo) -> str:
     return "".join(filter(str.isprintable, line)).rstrip(".") + "."
 
 
-def take_over_command(session: "SessionRecord") -> str | None:
+def take_over_command(session: "SessionRecord", spell: Spelling = command_line) -> str | None:
     """The command that opens the conversation in the agent's own tool, if we know one."""
     from kandev_trio.agents.presets import recognise  # Only the backend needs the presets.
 
     agent, conversation = recognise(session.conversation.known_as), session.conversation
     if not (agent.take_over and conversation.id) or conversation.is_empty:
         return None
+    if session.settings.sandbox:  # Outside, the tool would run hooks that the agent has written.
+        return spell("exec", session.name, "--", *agent.take_over, conversation.id)
     opening = shlex.join([*agent.take_over, conversation.id])
     return f"cd {shlex.quote(session.works_in)} && {opening}"

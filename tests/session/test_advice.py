@@ -41,7 +41,9 @@ def test_a_hint_ends_with_what_to_type(error, ending):
 
 
 def test_the_hint_after_a_check_is_to_check_again_as_the_caller_spells_it():
-    hint = advice.hint_after_check(failure("rate_limited"), "codex", lambda *words: "+".join(words))
+    hint = advice.hint_after_check(
+        failure("rate_limited"), ["codex"], lambda *words: "+".join(words)
+    )
     assert hint.endswith("agents+--check+codex")
 
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from kandev_trio.backend.actions import probes, report, sessions, turns, work
+from kandev_trio.backend.actions import entering, probes, report, sessions, turns, work
 from kandev_trio.backend.boot import Boot
 from kandev_trio.protocol import requests as r
 from kandev_trio.protocol.errors import KandevError, Unsupported
@@ -24,6 +24,8 @@ _ACTIONS: Mapping[type, Callable[[Boot, Any], Any]] = {
     r.GetSession: sessions.get,
     r.ListSessions: sessions.list_all,
     r.ReportSession: report.report,
+    r.EnterSession: entering.enter,
+    r.LeaveSession: entering.leave,
     r.SendPrompt: turns.prompt,
     r.ResumeSession: turns.resume,
     r.CancelTurns: turns.cancel,

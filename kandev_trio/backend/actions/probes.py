@@ -3,10 +3,12 @@
 import os
 import shutil
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import trio
 
 from kandev_trio.agents.classifier import classify
+from kandev_trio.backend import sandboxes
 from kandev_trio.backend.boot import Boot
 from kandev_trio.backend.live_session import log_failure
 from kandev_trio.protocol import link
@@ -20,6 +22,8 @@ from kandev_trio.runtime.execution import Execution, Listener
 from kandev_trio.session import advice
 from kandev_trio.session.agent_process import STOP_PATIENCE_SECONDS
 from kandev_trio.version import VERSION
+from kandev_trio.workspace import links
+from kandev_trio.workspace.git import on_thread
 from kandev_trio.workspace.paths import existing_folder
 
 
@@ -64,9 +68,12 @@ async def check_agent(boot: Boot, request: r.CheckAgent) -> r.AgentReport:
     cwd, timeout = await existing_folder(request.cwd), boot.options.config.start_timeout
     execution = boot.new_execution(boot.here.own, "check")
     execution.listener = probe = _Probe(execution)
-    execution.send(
-        evolve(execution.start_order(agent, cwd, request.env, timeout), awaits_login=True)
-    )
+    order = evolve(execution.start_order(agent, cwd, request.env, timeout), awaits_login=True)
+    box = sandboxes.for_trial(boot, agent, request.env, execution.id) if request.sandbox else None
+    if box:
+        agent = box.agent
+        order = evolve(order, sandbox=box, cwd=box.work, command=agent.command)
+    execution.send(order)
 
     async def run() -> None:
         boot.start_execution(execution)
@@ -77,13 +84,16 @@ async def check_agent(boot: Boot, request: r.CheckAgent) -> r.AgentReport:
                 await execution.stop_for_shutdown()
             execution.abandon()
             raise
+        if box:
+            await on_thread(links.delete, Path(box.folder))
 
     await boot.tasks.run_to_completion(run)
     boot.shutdown.admit()  # Or the shutdown may be why it did not come up.
     error = None
     if probe.fault:
         error = classify(probe.fault, agent)
-        error = evolve(error, hint=advice.hint_after_check(error, agent.name))
+        arguments = (agent.name, "--sandbox") if box else (agent.name,)
+        error = evolve(error, hint=advice.hint_after_check(error, arguments))
         log_failure(error, None)
     described = _describe_agent(boot, agent, request.env)
     return r.AgentReport(agent=described, abilities=probe.abilities, error=error)

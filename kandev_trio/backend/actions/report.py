@@ -35,7 +35,7 @@ async def report(boot: Boot, request: ReportSession) -> Report:
         last_denied=digest.last_denied,
         blocked_hosts=sandboxes.still_blocked(boot, now),
         next_step=step.value,
-        take_over_command=advice.take_over_command(session.committed.record),
+        take_over_command=advice.take_over_command(session.committed.record, boot.spell),
         next_command=advice.step_command(step, info),
         agent_may_work_until=timestamp(lease_ends) if lease_ends else None,
     )

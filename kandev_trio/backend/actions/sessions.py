@@ -202,6 +202,8 @@ async def _new_record(boot: Boot, session_id: str, request: r.CreateSession) -> 
         updated_at=created_at,
     )
     _check_settings(boot, record)
+    if settings.sandbox:
+        await sandboxes.check_can_start(boot, record, request.env)
     return record
 
 

@@ -31,6 +31,11 @@ async def prompt(boot: Boot, request: r.SendPrompt) -> Accepted:
             outputs.check_schema, request.output_schema, abandon_on_cancel=True
         )
         await boot.store.committed()  # A repeat must find the first.
+    session = boot.sessions.find(request.session_id)
+    if session.state.record.settings.sandbox and not session.state.agent:
+        env = boot.environment_of(session) if request.env is None else request.env
+        await sandboxes.check_can_start(boot, session.state.record, env)
+        await boot.store.committed()
     session, request_id = boot.sessions.find(request.session_id), request.request_id or None
     turn = session.repository.turn_of_request(request_id) if request_id else None
     if turn is None and request_id and request.interrupt:

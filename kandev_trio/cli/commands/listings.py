@@ -3,20 +3,24 @@
 import os
 import shlex
 from collections.abc import Sequence
+from functools import partial
 
 import click
+import trio
 
 from kandev_trio.api.port import Port
 from kandev_trio.cli import exits
-from kandev_trio.cli.options import Duration, choice, complete_machine
+from kandev_trio.cli.options import Duration, choice, complete_machine, format_option
 from kandev_trio.cli.render import advice, describe, text
 from kandev_trio.cli.render.screen import Screen
 from kandev_trio.cli.render.text import Line
-from kandev_trio.cli.runner import client_verb
+from kandev_trio.cli.runner import as_client, client_verb, verb
 from kandev_trio.protocol import requests as r
 from kandev_trio.protocol.agent import Abilities
+from kandev_trio.protocol.errors import InvalidRequest
 from kandev_trio.protocol.events import Usage
 from kandev_trio.protocol.info import SessionInfo
+from kandev_trio.support.home import Home
 
 _NAME_COLUMNS = 24
 _NO_MACHINES = (
@@ -114,11 +118,28 @@ def _header(*titles: str) -> list[Line]:
     return [(title, "dim") for title in titles]
 
 
-@client_verb
+@format_option
+@verb
 @click.option("--check", "name", metavar="NAME", help="Start this agent and report what it offers.")
-async def agents(port: Port, screen: Screen, name: str | None) -> int:
+@click.option("--sandbox", is_flag=True, help="With --check: start it inside a sandbox.")
+@click.option("--login", metavar="NAME", help="Log this agent in for sandboxes.")
+def agents(
+    home: Home, output_format: str, name: str | None, sandbox: bool, login: str | None
+) -> int | None:
+    if login is not None:
+        if name is not None:
+            raise InvalidRequest("--check and --login cannot be used together")
+        from kandev_trio.cli.commands.inside import log_in
+
+        return log_in(home, login)
     if name is not None:
-        return await _check_agent(port, screen, name)
+        return trio.run(as_client, home, output_format, partial(_check_agent, name, sandbox))
+    if sandbox:
+        raise InvalidRequest("--sandbox needs --check, which is not given")
+    return trio.run(as_client, home, output_format, _list_agents)
+
+
+async def _list_agents(port: Port, screen: Screen) -> int:
     found = (await port.call(r.ListAgents(env=r.sendable_environment(os.environ)))).agents
     if screen.format != "text":
         _list_for_programs(screen, found, [text.safe(agent.name) for agent in found if agent.path])
@@ -137,23 +158,25 @@ def _agent_row(agent: r.AgentInfo) -> list[Line]:
     return [name, ("missing", "yellow"), (text.safe(remedy), None)]
 
 
-async def _check_agent(port: Port, screen: Screen, name: str) -> int:
+async def _check_agent(name: str, sandbox: bool, port: Port, screen: Screen) -> int:
     from kandev_trio.cli.commands.session_flags import folder_here
 
     cwd, env = folder_here(None), r.sendable_environment(os.environ)
-    report = await port.call(r.CheckAgent(agent=name, cwd=cwd, env=env))
+    report = await port.call(r.CheckAgent(agent=name, cwd=cwd, env=env, sandbox=sandbox))
     if screen.format == "json":
         screen.json(report)
     elif screen.format == "text" and report.abilities:
         screen.facts((*fact, None) for fact in _agent_facts(report.agent, report.abilities))
+    flags = ("--sandbox",) if sandbox else ()
     if report.error:
+        hint = advice.hint_after_check(report.error, name, *flags)
         screen.tell(f"{name} does not start ({report.error.code})", "red")
-        screen.tell(f"{report.error.message}\n{advice.hint_after_check(report.error, name)}")
+        screen.tell(f"{report.error.message}\n{hint}")
         return exits.FAILED
     if report.abilities and report.abilities.logged_in is False:
         screen.tell(report.agent.login or "Log in with the agent's own command.", "yellow")
         return exits.FAILED
-    screen.note(f"Next: {advice.command('run', '--agent', name, 'your prompt')}")
+    screen.note(f"Next: {advice.command('run', '--agent', name, *flags, 'your prompt')}")
     return exits.DONE
 
 

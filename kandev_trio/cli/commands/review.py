@@ -7,7 +7,7 @@ import click
 from kandev_trio.api.port import Port
 from kandev_trio.cli import exits
 from kandev_trio.cli.options import session_argument
-from kandev_trio.cli.render import advice, describe, text
+from kandev_trio.cli.render import advice, describe, obstacles, text
 from kandev_trio.cli.render.screen import STDOUT, Screen
 from kandev_trio.cli.render.text import Line
 from kandev_trio.cli.render.transcript import SeenCall, Transcript
@@ -28,6 +28,7 @@ _ANSWER_LINES = 20
 _ANSWER_CHARACTERS = 2000
 _NOT_ANSWERING = "the machine is not answering; its agent may work on until the lease ends"
 _LEFT_WORKING = "its agent may work on until the lease ends, at {}: the machine was unreachable"
+_SANDBOXED = "yes; fetch rules open hosts, and [sandbox] in config.toml opens the rest"
 _PATCH_STYLES = describe.DIFF_STYLES | {"d": "bold"}  # A file begins with `diff --git`.
 _ABOUT_COMMANDS = {
     each.type for each in (e.ToolUpdated, e.ToolOutput, e.CheckStarted, e.CheckEnded, e.AgentNotice)
@@ -76,6 +77,7 @@ def _facts(report: r.Report) -> list[tuple[str, str, str | None]]:
     facts += [
         ("denied", denied or None, "yellow"),
         ("machine", session.machine, None),
+        ("sandbox", _SANDBOXED if session.sandbox else None, None),
         ("warning", _NOT_ANSWERING if session.link_down else None, "yellow"),
         ("warning", until and _LEFT_WORKING.format(text.clock_time(until)), "yellow"),
         ("folder", session.cwd, None),
@@ -182,6 +184,12 @@ def _sections(report: r.Report, failed: dict[str, list[Line]]) -> dict[str, list
         sections["Not merged"] = [(merge.message, "yellow")]
     if error := session.last_agent_error:
         sections["Error"] = [(error.message, None), (advice.hint(error, session), None)]
+    sections["Blocked by the sandbox"] = obstacles.blocked_hosts(report)
+    if session.sandbox:
+        output = [line for lines in failed.values() for line, _ in lines]
+        output += error.message.split("\n") if error else ()
+        heading = "If the sandbox was in the way, add under [sandbox] in config.toml"
+        sections[heading] = obstacles.config_lines(output, advice.own_home().path)
     for request in session.pending_permissions:
         wanted = "an answer" if policy.is_question(request) else "approval"
         heading = f"Waiting for {wanted}: {request.permission_id}"

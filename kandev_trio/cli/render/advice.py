@@ -26,8 +26,12 @@ _CAN_RESTART = "kandev_trio.can_restart"
 
 def command(*arguments: str) -> str:
     """A command of ours, for the home that this one was given."""
-    home = _given_home()
-    return advice.command_line(*(("--home", home) if home else ()), *arguments)
+    given = _given_home()
+    return advice.command_line(*(("--home", given) if given else ()), *arguments)
+
+
+def own_home() -> Home:
+    return Home(_given_home())
 
 
 def _given_home() -> str | None:
@@ -128,9 +132,9 @@ def hint(error: Failure, session: SessionInfo) -> str:
     return step
 
 
-def hint_after_check(error: Failure, agent_name: str) -> str:
+def hint_after_check(error: Failure, *arguments: str) -> str:
     """What to do about an agent that failed `agents --check`."""
-    return advice.hint_after_check(error, agent_name, command, _how_to_restart())
+    return advice.hint_after_check(error, arguments, command, _how_to_restart())
 
 
 def hint_after_machine_check(error: Failure, machine: str) -> str:

@@ -18,7 +18,13 @@ _TOOL_MARKS = {"completed": ("✓", "green"), "failed": ("✗", "yellow"), "canc
 _ANNOUNCED = (Cause.FIX, Cause.CHECK, Cause.FEEDBACK, Cause.FALLBACK)
 _DIFF_LINES_SHOWN = 60
 _KEPT_CHARACTERS = 4000
-_TOLD_IN_SPITE_OF_QUIET = ("mcp_config", "cap_unenforced", "tools_lost", Reason.INVALID_OUTPUT)
+_TOLD_IN_SPITE_OF_QUIET = (
+    "mcp_config",
+    "cap_unenforced",
+    "tools_lost",
+    "host_blocked",
+    Reason.INVALID_OUTPUT,
+)
 
 
 @attrs.define
