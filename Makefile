@@ -10,7 +10,7 @@ LOWEST_TESTS := tests/gateway/test_auth.py tests/backend/test_migrations.py \
 	tests/permissions/test_rules.py tests/protocol/test_values.py tests/support/test_sweep.py \
 	tests/api/test_answers.py::test_an_output_demands_all_that_its_author_wrote
 
-.PHONY: run test lint format test-lowest test-agents test-cluster chaos soak bench clean
+.PHONY: run test lint format test-lowest test-sandbox test-agents test-cluster chaos soak bench clean
 
 run: $(INSTALLED)
 	@$(BIN)/python examples/stop_and_continue.py
@@ -32,6 +32,10 @@ format: $(INSTALLED)
 
 test-lowest: $(LOWEST)/installed
 	tests/isolated.sh $(LOWEST)/bin/pytest -n 2 $(LOWEST_TESTS) $(ARGS)
+
+# `test` skips those that use the network, since they may have only a loopback.
+test-sandbox: $(INSTALLED)
+	tests/real/offline.sh $(BIN)/pytest -n 2 tests/sandbox $(ARGS)
 
 test-agents: $(INSTALLED)
 	tests/real/install.sh

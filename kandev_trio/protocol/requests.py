@@ -353,14 +353,14 @@ class ReportSession(SessionRequest[Report]):
 
 
 @value
-class Entry:
+class Entrance:
     """Where a command of the person's runs. The sandbox holds no variable of anybody's."""
 
     cwd: str
     sandbox: Sandbox | None
 
 
-class EnterSession(SessionRequest[Entry]):
+class EnterSession(SessionRequest[Entrance]):
     """Make a local session's folder ready for a command that the client runs there."""
 
     action = "session.enter"

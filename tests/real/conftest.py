@@ -46,7 +46,7 @@ class Real:
 
 @pytest.fixture(params=SETUPS)
 def real(request, world, monkeypatch):
-    if _has_routes():
+    if has_routes():
         pytest.fail("real agents call out: run them through tests/real/offline.sh")
     # OpenCode downloads ripgrep unless it finds one, and Codex brings one.
     ripgrep = [path.parent for path in TOOLS.glob("agents/node_modules/@openai/*/vendor/*/*/rg")]
@@ -66,7 +66,7 @@ def real(request, world, monkeypatch):
         yield Real(world, request.param, stub)
 
 
-def _has_routes():
+def has_routes():
     """A new network namespace may hold idle tunnel devices beside loopback, but has no route."""
     with open("/proc/net/route") as ipv4, open("/proc/net/ipv6_route") as ipv6:  # noqa: PTH123
         return len(ipv4.readlines()) > 1 or any(line.split()[-1] != "lo" for line in ipv6)

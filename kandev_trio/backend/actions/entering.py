@@ -10,7 +10,7 @@ from kandev_trio.protocol.values import evolve
 from kandev_trio.session import folder
 
 
-async def enter(boot: Boot, request: r.EnterSession) -> r.Entry:
+async def enter(boot: Boot, request: r.EnterSession) -> r.Entrance:
     session = boot.sessions.find(request.session_id)
     record = session.state.record
     if record.archived:
@@ -24,11 +24,11 @@ async def enter(boot: Boot, request: r.EnterSession) -> r.Entry:
         except FaultError as problem:
             raise InvalidRequest(str(problem)) from None
     if not record.settings.sandbox:
-        return r.Entry(cwd=record.cwd, sandbox=None)
+        return r.Entrance(cwd=record.cwd, sandbox=None)
     await session.change(folder.copy_may_change)
     box = sandboxes.for_agent(boot, sandboxes.sandbox_of(boot, session, {}), {})
     without_keys = evolve(box, agent=evolve(box.agent, env={}))
-    return r.Entry(cwd=session.state.record.works_in, sandbox=without_keys)
+    return r.Entrance(cwd=session.state.record.works_in, sandbox=without_keys)
 
 
 async def leave(boot: Boot, request: r.LeaveSession) -> r.Done:

@@ -1,0 +1,199 @@
+"""The policy, on files that exist only here."""
+
+import posixpath
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kandev_trio.protocol.agent import Agent
+from kandev_trio.protocol.config import SandboxConfig, parse_config
+from kandev_trio.protocol.errors import InvalidRequest, SandboxUnavailable
+from kandev_trio.protocol.sandbox import HostRules, Sandbox
+from kandev_trio.sandbox.confine import advice_for
+from kandev_trio.sandbox.policy import Access, plan_for
+
+OURS = "/home/u/.local/share/kandev-trio"
+CLAUDE = Agent(name="claude", command=("claude-agent-acp",))
+CODEX = Agent(name="codex", command=("codex-acp",))
+SECRETS = (
+    *("/home/u/.ssh/id", "/home/u/.cargo/credentials.toml", "/home/u/.claude/.credentials.json"),
+    *("/home/u/project/.env", f"{OURS}/daemon.json", f"{OURS}/sandboxes/other/home/x"),
+    *("/run/docker.sock", "/tmp/ssh-1/agent", "/home/u/.claude.json"),
+)
+
+
+class Machine:
+    user_homes = ("/home/u",)
+    python = "/usr/bin/python3"
+    own_paths = ()
+
+    def __init__(self, *files, links=None, settings=None):
+        self.links, self.settings = links or {}, settings or {}
+        self.files = {self.python, "/etc/passwd", *SECRETS, *files, *self.settings}
+
+    def real(self, path):
+        for link, target in self.links.items():
+            if f"{path}/".startswith(f"{link}/"):
+                return self.real(target + path.removeprefix(link))
+        return posixpath.normpath(path)
+
+    def exists(self, path):
+        return any(f"{file}/".startswith(self.real(path).rstrip("/") + "/") for file in self.files)
+
+    def is_file(self, path):
+        return self.real(path) in self.files
+
+    def names_in(self, folder):
+        below = (each.removeprefix(f"{folder}/") for each in self.files)
+        return sorted({each.split("/")[0] for each in below} - {""})
+
+    def settings_in(self, file):
+        return self.settings.get(file)
+
+    def only_for_root(self):
+        return ()
+
+
+def plan(machine, env=None, **fields):
+    usual = {"agent": CLAUDE, "is_for_agent": True, "checkout": ("/home/u/project",)}
+    own = f"{OURS}/sandboxes/s"
+    env = {"PATH": "/usr/bin"} | (env or {})
+    box = Sandbox(folder=own, work=f"{own}/work", our_home=OURS, env=env, **usual | fields)
+    return plan_for(box, machine)
+
+
+def access(planned, path):
+    """As the kernel would have it: the last mount above a path counts."""
+    above = [it for it in planned.mounts if f"{path}/".startswith(it.path.rstrip("/") + "/")]
+    if above and above[-1].access is Access.LINK:
+        return access(planned, above[-1].source + path.removeprefix(above[-1].path))
+    return above[-1].access if above else Access.HIDE
+
+
+FOLDERS = ["/", "/home", "/home/u", "/home/u/.local", "/home/u/.local/share", "/home/u/project"]
+FOLDERS += ["/home/u/.local/bin", "/home/u/.cargo/bin", "/home/u/bin", "/home/u/link", "/tmp"]
+FOLDERS += ["/run", OURS, f"{OURS}/sandboxes/other", ".", "", "/usr/../home/u", "/home/u/"]
+
+
+@given(st.lists(st.sampled_from(FOLDERS)), st.sampled_from(FOLDERS), st.booleans())
+def test_no_path_or_variable_brings_in_what_is_private(path, folder, is_for_agent):
+    tools = (f"/home/u/{each}/tool" for each in ("bin", ".local/bin", ".cargo/bin"))
+    machine = Machine(*tools, links={"/home/u/link": "/home/u"})
+    env = {"PATH": ":".join(path), "PYENV_ROOT": folder, "VIRTUAL_ENV": folder}
+    planned = plan(machine, env, is_for_agent=is_for_agent)
+    assert [each for each in SECRETS if access(planned, each) is not Access.HIDE] == []
+    written = [each.path for each in planned.mounts if each.access is Access.WRITE]
+    assert all(each.startswith(f"{OURS}/sandboxes/s/") for each in written)
+    assert not [it for it in planned.mounts for each in written if it.path.startswith(f"{each}/")]
+
+
+@pytest.mark.parametrize(
+    ("folder", "marker", "needed"),
+    [
+        (".pyenv/shims", "", ".pyenv/versions/3.12/bin/python"),
+        (".cargo/bin", "", ".rustup/toolchains/stable/bin/rustc"),
+        (".nvm/versions/node/v22/bin", "", ".nvm/versions/node/v22/lib/node_modules/npm/cli.js"),
+        ("conda/envs/ml/bin", "conda/envs/ml/conda-meta/history", "conda/envs/ml/share/x"),
+        (".local/bin", "", ".local/share/uv/tools/ruff/bin/ruff"),
+        (".local/bin", "", ".local/share/pipx/venvs/black/bin/black"),
+        ("project/.venv/bin", "project/.venv/pyvenv.cfg", "project/.venv/lib/site.py"),
+    ],
+)
+def test_a_toolchain_in_the_persons_home_can_be_read(folder, marker, needed):
+    machine = Machine(*(f"/home/u/{each}" for each in (f"{folder}/tool", marker or "x", needed)))
+    planned = plan(machine, {"PATH": f"/home/u/{folder}"}, is_for_agent=False)
+    assert access(planned, f"/home/u/{folder}/tool") is Access.READ
+    assert access(planned, f"/home/u/{needed}") is Access.READ
+
+
+def test_a_checkout_among_the_systems_files_is_hidden_all_the_same():
+    planned = plan(Machine("/opt/app/.env", "/opt/tool"), checkout=("/opt/app",))
+    assert access(planned, "/opt/app/.env") is Access.HIDE
+    assert access(planned, "/opt/tool") is Access.READ
+
+
+@pytest.mark.parametrize("key", ["read", "write"])
+@pytest.mark.parametrize("path", ["~", "/", "~/.local", f"{OURS}/logins", "~/link", "/proc/1/root"])
+def test_a_configured_path_that_would_expose_our_home_is_refused(key, path):
+    machine = Machine(links={"/home/u/link": "/home/u/.local/share"})
+    with pytest.raises(SandboxUnavailable, match=f"sandbox.{key}"):
+        plan(machine, config=SandboxConfig(**{key: (path,)}))
+
+
+def test_a_link_in_a_folder_that_the_agent_can_write_is_not_followed():
+    machine = Machine("/home/u/cache/x", links={"/home/u/cache/bin": "/home/u/.ssh"})
+    config = SandboxConfig(write=("~/cache",))
+    planned = plan(machine, {"PATH": "/home/u/cache/bin"}, config=config)
+    assert access(planned, "/home/u/cache/x") is Access.WRITE
+    assert access(planned, "/home/u/.ssh/id") is Access.HIDE
+
+
+def test_only_the_agent_gets_its_keys_settings_and_login():
+    said = {"model_providers": {"p": {"env_key": "P_KEY", "base_url": "https://llm.example/v1"}}}
+    login = f"{OURS}/logins/codex/auth.json"
+    machine = Machine(login, settings={"/home/u/.codex/config.toml": said})
+    env = {"OPENAI_API_KEY": "1", "P_KEY": "2", "AWS_SECRET": "3", "CI": "4", "LC_ALL": "C"}
+    agent = Agent(name="codex", command=CODEX.command, env={"OWN": "5"})
+    fields = {"agent": agent, "config": SandboxConfig(pass_env=("CI",))}
+    agents, checks = (plan(machine, env, is_for_agent=it, **fields) for it in (True, False))
+    assert set(checks.env) == {"PATH", "HOME", "LC_ALL", "CI"}
+    assert set(agents.env) - set(checks.env) == {"OPENAI_API_KEY", "P_KEY", "OWN"}
+    paths = (login, "/home/u/.codex/config.toml", f"{OURS}/sandboxes/s/agent/x")
+    assert [access(agents, each) for each in paths] == [Access.WRITE, Access.READ, Access.WRITE]
+    assert {access(checks, each) for each in paths} == {Access.HIDE}
+    assert "llm.example" in agents.provider
+
+
+def test_of_claudes_private_file_only_the_servers_come_in():
+    servers = {"db": {"command": "node", "args": ["/home/u/db.js"], "env": {"T": "${DB_TOKEN}"}}}
+    settings = {
+        "/home/u/.claude.json": {"mcpServers": servers, "projects": {"private": {}}},
+        "/home/u/.claude/settings.json": {"permissions": {"deny": ["Bash(echo ${SECRET})"]}},
+    }
+    planned = plan(Machine("/home/u/db.js", settings=settings), {"DB_TOKEN": "1", "SECRET": "2"})
+    assert list(planned.servers.values()) == [servers]
+    assert access(planned, "/home/u/db.js") is Access.READ
+    assert {"DB_TOKEN", "SECRET"} & set(planned.env) == {"DB_TOKEN"}
+
+
+def test_settings_are_found_where_the_person_has_moved_them():
+    planned = plan(Machine("/home/u/work/settings.json"), {"CLAUDE_CONFIG_DIR": "/home/u/work"})
+    assert "/home/u/work/settings.json" in planned.links.values()
+    assert "CLAUDE_CONFIG_DIR" not in planned.env
+
+
+@pytest.mark.parametrize(
+    ("machine", "env", "lacks_login"),
+    [
+        (Machine(), {}, True),
+        (Machine(), {"ANTHROPIC_API_KEY": ""}, True),
+        (Machine(), {"CLAUDE_CODE_OAUTH_TOKEN": "t"}, False),
+        (Machine(f"{OURS}/logins/claude/.credentials.json"), {}, False),
+        (Machine(settings={"/home/u/.claude/settings.json": {"apiKeyHelper": "x"}}), {}, False),
+    ],
+)
+def test_the_persons_own_login_does_not_count(machine, env, lacks_login):
+    assert plan(machine, env).lacks_login is lacks_login
+
+
+def test_a_provider_on_the_loopback_gets_its_port_but_the_daemon_never():
+    fields = {"config": SandboxConfig(ports=(5432, 7000)), "rules": HostRules(own_ports=(7000,))}
+    planned = plan(Machine(), {"ANTHROPIC_BASE_URL": "http://localhost:4000"}, **fields)
+    assert planned.ports == [4000, 5432]
+    assert "localhost" not in planned.provider
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [('read = ["data"]', "must begin with /"), ("ports = [80]", "1024"), ("raed = []", "raed")],
+)
+def test_a_mistake_in_the_table_is_named(line, cause):
+    with pytest.raises(InvalidRequest, match=cause):
+        parse_config(f"[sandbox]\n{line}", "config.toml")
+
+
+def test_the_fix_is_the_one_for_this_system():
+    assert "apparmor_parser" in advice_for("no", is_restricted=True, is_container=False)
+    assert "--security-opt" not in advice_for("no", is_restricted=True, is_container=False)
+    assert "--security-opt" in advice_for("no", is_restricted=False, is_container=True)
