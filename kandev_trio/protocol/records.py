@@ -38,6 +38,24 @@ class Snapshot:
     unmerged: str = ""
     """Its conflicts, as `git ls-files --unmerged -z` lists them, read as Latin-1."""
 
+    @property
+    def objects(self) -> tuple[str, ...]:
+        return (self.tip, self.tree, *filter(None, [self.merging]))
+
+
+@value
+class CopyState:
+    """What a merge must know of a private copy, and no snapshot carries to the mirror."""
+
+    branch: str | None = None
+    is_detached: bool = False
+    under_way: str | None = None
+    """Such as "a rebase". An open merge on a branch is no obstacle, and is in the snapshot."""
+    nested: tuple[str, ...] = ()
+    """The folders that are repositories of their own."""
+    overlooked: tuple[str, ...] = ()
+    """The edited files that git is told not to look at."""
+
 
 @value
 class RemotePaths:
@@ -77,6 +95,11 @@ class Worktree:
     """What the mirror and the copy last had in common."""
     unfetched: bool = False
     """Something has run in the copy since then."""
+    is_partial: bool = False
+    """Some of that work has come back, or has failed to. Nothing is merged until all has."""
+    is_lent: bool = False
+    """A merge has had the copy for its check. All that has changed there is to be undone."""
+    copy_state: CopyState = CopyState()
     only_there: tuple[Loss, ...] = ()
     """The copy's work that no snapshot holds, such as its stash."""
 
@@ -209,6 +232,19 @@ class FormerAgent:
 
 
 @value
+class Unheard:
+    """An agent that was out of reach when its turn was given up, and so may have finished it."""
+
+    runtime: str
+    execution_id: str
+    frames_stored: int
+    turn_id: str
+    """That turn, or else the latest that has taken it up."""
+    after_seq: int
+    """The journal has none of these words up to here."""
+
+
+@value
 class SessionRecord:
     """A session's settings, and what it remembers from one agent process to the next."""
 
@@ -245,6 +281,8 @@ class SessionRecord:
     """The id of the runtime that it last used, where some process of it may be left."""
     left_working: bool = False
     """Its last agent was given up while it was out of reach, and so may still be at work."""
+    unheard: Unheard | None = None
+    """Set until what its agentctl kept has been read."""
     execution_id: str | None = None
     """Set from `agent.started` until `agent.stopped`."""
 
@@ -343,6 +381,16 @@ class Verdict(StrEnum):
 
 
 @value
+class LateAnswer:
+    """The agent had finished a turn that we had given up."""
+
+    stop_reason: str
+    after_seq: int
+    last_seq: int
+    """The words that we had missed are between these two events."""
+
+
+@value
 class Chain:
     """A prompt and its follow-ups, as of one of its turns. Each follow-up gets the next value."""
 
@@ -355,6 +403,8 @@ class Chain:
     """The number of its first turn, if that is an earlier one."""
     merge: MergeOrder | None = None
     """Set from the chain's first merge on: for each try, and each fix between them."""
+    late_answer: LateAnswer | None = None
+    """With this, the turn that goes on does not prompt the agent."""
 
     @property
     def has_failed_check(self) -> bool:

@@ -119,7 +119,7 @@ async def test_each_row_of_the_table_holds_for_the_agent_set_up_a_check_and_a_ho
     (home,) = world.home.glob("sandboxes/*/home")
     found = {it: set((home / it).read_text().split()) for it in ("setup", "check", "hook", "agent")}
     assert found.pop("agent") == {*FOR_ALL.split(), "key", "table", "read-settings"}
-    assert found == dict.fromkeys(found, set(FOR_ALL.split()))
+    assert found == {role: set(FOR_ALL.split()) for role in found}
     assert (user / "cache/x").exists()
     report = (await world.cli("show", "s", "--format", "json")).json
     assert report["session"]["sandbox"] is True
