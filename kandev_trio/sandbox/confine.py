@@ -74,6 +74,7 @@ class Inside:
         self.plan = plan
         self._proxy = proxy
         self._words = [*_IGNORING_SIGTERM, program, *_options(plan.mounts)]
+        self._umask = -1 if plan.umask is None else plan.umask
         self._spawn = spawn
         self._serving = serving
 
@@ -106,7 +107,7 @@ class Inside:
                     pass_fds=[theirs.fileno()],
                     from_this_thread=True,
                     # With our terminal, it could type commands for the person's shell.
-                    **options | {"start_new_session": True},
+                    **options | {"start_new_session": True, "umask": self._umask},
                 )
             try:
                 with trio.move_on_after(_START_SECONDS):

@@ -19,6 +19,7 @@ from typing import NamedTuple, Protocol
 import attrs
 
 from kandev_trio.agents.needs import Needs, needs_of
+from kandev_trio.protocol.agent import umask_of
 from kandev_trio.protocol.errors import SandboxUnavailable
 from kandev_trio.protocol.sandbox import Sandbox
 from kandev_trio.protocol.values import Json
@@ -109,6 +110,7 @@ class Plan:
     """For each JSON file, the `mcpServers` to put in it."""
     provider: list[str] = attrs.Factory(list)
     ports: list[int] = attrs.Factory(list)
+    umask: int | None = None
     lacks_login: bool = False
 
 
@@ -123,6 +125,7 @@ def plan_for(box: Sandbox, files: Files) -> Plan:
 
     plan = Plan(box.folder, _matching(box.env, (*_ALWAYS_PASSED, *box.config.pass_env)))
     plan.env["PATH"] = search_path = given.get("PATH", "/usr/local/bin:/usr/bin:/bin")
+    plan.umask = umask_of(given)
     plan.own_folders = [box.work, box.home, *box.shared]
     wanted = [*files.own_paths, *_toolchains(box, plan, files)]
     for path in (*box.config.read, *box.config.write):

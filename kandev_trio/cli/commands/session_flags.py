@@ -178,7 +178,7 @@ def read_settings(options: Mapping[str, object]) -> SettingChanges:
         elif setting.check and not isinstance(found, dict):  # Pairs are checked once merged.
             setting.check(found, setting.flag.split()[0])
     settings = SettingChanges(**given)
-    _warn_of_weak_denials(settings.deny or ())
+    _warn_of_weak_denials(settings.deny or (), is_sandboxed=bool(options.get("sandbox")))
     _warn_of_config()
     sifted = sift_allow_rules(settings.allow or ())
     if sifted.warning:
@@ -224,9 +224,9 @@ def _warn_of_config() -> None:
         home.warn_once(home.read_config(), _warn)
 
 
-def _warn_of_weak_denials(deny: Iterable[str]) -> None:
+def _warn_of_weak_denials(deny: Iterable[str], *, is_sandboxed: bool) -> None:
     for rule in map(parse_rule, deny):
-        if rule.kind in ("read", "fetch"):
+        if rule.kind == "read" or (rule.kind == "fetch" and not is_sandboxed):
             _warn(
                 f"rules see only what the agent asks, and most agents {rule.kind} "
                 f"without asking, so {rule.text!r} may never apply."
