@@ -55,7 +55,7 @@ async def looking(git: Git, folder: Path) -> AsyncIterator[tuple[Git, Path]]:
     """Yield a scratch folder, and a git that writes objects there: a look grows no repository."""
     async with scratch_folder() as scratch:
         stored = await git.path(folder, "objects")
-        await on_thread(_borrow, scratch / "objects", stored)
+        await on_thread(borrow, scratch / "objects", stored)
         yield git.with_variables(GIT_OBJECT_DIRECTORY=str(scratch / "objects")), scratch
 
 
@@ -177,6 +177,7 @@ async def _with_new_markers(git: Git, folder: Path, old: str, new: str) -> list[
     return await on_thread(lambda: [path for path, size in pairs if has_more(suspects[path], size)])
 
 
-def _borrow(objects: Path, stored: Path) -> None:
+def borrow(objects: Path, stored: Path) -> None:
+    """Make an object folder through which git also reads those in `stored`. It blocks."""
     (objects / "info").mkdir(parents=True)
     (objects / "info/alternates").write_bytes(bytes(stored) + b"\n")
