@@ -14,12 +14,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import platformdirs
 import trio
 
 from kandev_trio.agentctl.children import SWEEP_SECONDS
 from kandev_trio.agentctl.lease import Lease
-from kandev_trio.agentctl.relay import socket_folder
+from kandev_trio.agentctl.login import login_path
+from kandev_trio.agentctl.relay import SSH_AGENT, socket_folder
 from kandev_trio.agentctl.server import Order, serve
 from kandev_trio.protocol import codec, link
 from kandev_trio.protocol import operations as ops
@@ -29,6 +29,7 @@ from kandev_trio.protocol.packets import DetachedStart, Perform, Reply
 from kandev_trio.protocol.records import RemotePaths
 from kandev_trio.protocol.requests import sendable_environment
 from kandev_trio.protocol.values import evolve
+from kandev_trio.support import system
 from kandev_trio.support.demo import demo_agent
 from kandev_trio.support.processes import Spawn
 from kandev_trio.support.sweep import covers, sweep
@@ -42,8 +43,8 @@ from kandev_trio.workspace.paths import MissingFolder, existing_folder
 async def serve_detached(start: DetachedStart) -> None:
     """Run until the lease ends. Nothing of it stays but its leftovers, if there are any."""
     # Not a home: this machine's own daemon must not take its worktrees for strays.
-    folder = Path(start.folder or platformdirs.user_data_dir("kandev-trio-machine"))
-    machine = ThisMachine(Path.home() / folder.expanduser(), start.tag)
+    folder = Path(start.folder or system.data_folder("kandev-trio-machine")).expanduser()
+    machine = ThisMachine(folder if folder.is_absolute() else Path.home() / folder, start.tag)
     leftovers = machine.transfer_path(f"{start.runtime}/{ops.LEFTOVERS}")
     private = Path(socket_folder(start.runtime))
     private.mkdir(0o700)
@@ -53,6 +54,10 @@ async def serve_detached(start: DetachedStart) -> None:
         socket = trio.socket.socket(trio.socket.AF_UNIX)
         await socket.bind(str(private / "link"))
         socket.listen()
+        if start.asks_login_shell:
+            os.environ["PATH"] = await login_path(os.environ, f"{start.tag}/login")
+        if start.has_ssh_agent:
+            os.environ["SSH_AUTH_SOCK"] = str(private / SSH_AGENT)
         os.chdir("/")
         # The relay that started us reads our stderr, and takes its end to mean that we listen.
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
@@ -103,7 +108,7 @@ class ThisMachine:
                 return await self._locate_folder(operation)
             # A backend may sweep the processes of its own home, and no others.
             case ops.Sweep() if covers(self._tag.partition("/")[0], operation.tag):
-                await sweep(operation.tag, patience=SWEEP_SECONDS)
+                await sweep(operation.tag, patience=operation.patience or SWEEP_SECONDS)
             case ops.WritePiece():
                 await on_thread(self._write_piece, operation)
             case ops.ReadPiece():

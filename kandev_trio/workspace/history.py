@@ -2,8 +2,8 @@
 
 Packing a whole history for each session would be slow and large. So a cache holds one pack for each
 commit that has been lent, with just what its ancestors' packs lack. A sandbox gets hard links to
-the packs of its commit's ancestors. Unlike a shared object store, these show it nothing that another
-sandbox was given, and they outlast the cache.
+the packs of its commit's ancestors. Unlike a shared object store, these show it nothing that
+another sandbox was given, and they outlast the cache.
 """
 
 import hashlib
