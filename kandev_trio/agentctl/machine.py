@@ -5,7 +5,6 @@ backend would do for itself at home: it performs the operations on folders, file
 gives agents the environment of this machine.
 """
 
-import base64
 import fcntl
 import os
 import shutil
@@ -35,7 +34,7 @@ from kandev_trio.support.processes import Spawn
 from kandev_trio.support.sweep import covers, sweep
 from kandev_trio.version import VERSION
 from kandev_trio.workspace import links
-from kandev_trio.workspace.copies import Copies
+from kandev_trio.workspace.copies import Copies, read_piece, write_piece
 from kandev_trio.workspace.git import Git, on_thread
 from kandev_trio.workspace.paths import MissingFolder, existing_folder
 
@@ -110,9 +109,10 @@ class ThisMachine:
             case ops.Sweep() if covers(self._tag.partition("/")[0], operation.tag):
                 await sweep(operation.tag, patience=operation.patience or SWEEP_SECONDS)
             case ops.WritePiece():
-                await on_thread(self._write_piece, operation)
+                await on_thread(self._make_folder)
+                await on_thread(write_piece, self.transfer_path(operation.file), operation)
             case ops.ReadPiece():
-                return await on_thread(self._read_piece, operation)
+                return await on_thread(read_piece, self.transfer_path(operation.file), operation)
             case ops.DeleteFile():
                 await on_thread(links.delete, self.transfer_path(operation.file))
             case _ if isinstance(operation, ops.CopyOperation):
@@ -145,21 +145,6 @@ class ThisMachine:
         except OSError as error:
             raise InvalidRequest(f"cannot use {self._folder} as `folder`: {error}") from None
         return os.path.realpath(self._folder)
-
-    def _write_piece(self, operation: ops.WritePiece) -> None:
-        self._make_folder()
-        file = self.transfer_path(operation.file)
-        file.parent.mkdir(0o700, parents=True, exist_ok=True)
-        with file.open("ab") as stream:
-            stream.truncate(operation.offset)  # The piece may be a repeat.
-            stream.write(base64.b64decode(operation.data))
-
-    def _read_piece(self, operation: ops.ReadPiece) -> ops.Piece:
-        if not (file := self.transfer_path(operation.file)).exists():
-            return ops.Piece(data="")
-        with file.open("rb") as stream:
-            stream.seek(operation.offset)
-            return ops.Piece(data=base64.b64encode(stream.read(ops.PIECE_BYTES)).decode())
 
     def _command(self, agent: Agent) -> tuple[str, ...]:
         return demo_agent(self._folder).command if agent.is_builtin else agent.command

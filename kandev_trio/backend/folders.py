@@ -8,20 +8,26 @@ import os
 import shlex
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
+from pathlib import Path
 
 import trio
 
 from kandev_trio.backend.boot import Boot
 from kandev_trio.backend.git_sync import GitSync, copy_name
 from kandev_trio.backend.live_session import LiveSession
+from kandev_trio.backend.sandbox_git import SandboxGit
 from kandev_trio.protocol import link, operations
-from kandev_trio.protocol.errors import InvalidRequest
+from kandev_trio.protocol.errors import InvalidRequest, SandboxUnavailable
 from kandev_trio.protocol.link import Fault, FaultError, Stage
-from kandev_trio.protocol.records import SessionRecord
+from kandev_trio.protocol.merges import CommitOrder
+from kandev_trio.protocol.records import RemotePaths, SessionRecord
 from kandev_trio.runtime.runtime import AgentRuntime, LinkDown
+from kandev_trio.runtime.transfer import Performer
 from kandev_trio.session import folder, merges
 from kandev_trio.session.state import CheckingMerge, FolderUse
 from kandev_trio.support.tasks import background
+from kandev_trio.workspace.git import GitFailed
+from kandev_trio.workspace.hooks import Hooks
 from kandev_trio.workspace.merging import Merge
 from kandev_trio.workspace.paths import resolve_each
 
@@ -33,6 +39,8 @@ def folder_of(boot: Boot, session: LiveSession) -> "Folder":
     record = session.state.record
     if record.settings.machine:
         return PrivateCopy(boot, session) if record.worktree else RemoteFolder(boot, session)
+    if record.settings.sandbox and record.worktree:
+        return SandboxedCopy(boot, session)
     return WorktreeFolder(boot, session) if record.worktree else Folder(boot, session)
 
 
@@ -64,6 +72,10 @@ class Folder:
     async def breaches(self, runtime: AgentRuntime) -> list[str]:
         """List the protected files that have changed. Raises InvalidRequest or FaultError."""
         return []
+
+    async def move_unkept_to_trash(self) -> Path | None:
+        """Save from `release` the files that no commit holds. Return where they are, if any."""
+        return None
 
     async def release(self) -> str | None:
         """Delete all that was made for the session. Return what had to be left, if anything."""
@@ -170,6 +182,13 @@ class WorktreeFolder(Folder):
         if session.state.is_merging and not session.state.has_landed:
             session.apply(merges.start_over)
 
+    async def show_merge(self) -> None:
+        """A merge has changed the worktree. Bring that to where a person sees the files."""
+
+    async def move_unkept_to_trash(self) -> Path | None:
+        worktree, env = folder.worktree_of(self._record), self._boot.environment_of(self._session)
+        return await self._boot.worktrees.move_unkept_to_trash(worktree, env)
+
     async def release(self) -> str | None:
         env = self._boot.environment_of(self._session)
         await self._boot.worktrees.remove(folder.worktree_of(self._record), env)
@@ -189,6 +208,9 @@ class PrivateCopy(WorktreeFolder):
 
     async def prepare(self, runtime: AgentRuntime) -> None:
         await super().prepare(runtime)
+        await self._send(runtime)
+
+    async def _send(self, runtime: AgentRuntime) -> None:
         async with self._lock:
             await GitSync(self._boot, self._session, runtime).send()
         inside = os.path.relpath(self._record.cwd, folder.worktree_of(self._record).path)
@@ -225,14 +247,17 @@ class PrivateCopy(WorktreeFolder):
             copy=copy_name(self._record), patterns=patterns, base=base
         )
         try:
-            return list((await runtime.call(finding)).paths)
+            return list((await self._performer(runtime).call(finding)).paths)
         except LinkDown:
             raise FaultError(link.unreachable(self._location.name, "the link broke")) from None
 
     async def bring_back(self, *, insist: bool = False, hurry: bool = False) -> str | None:
         is_unfetched = folder.worktree_of(self._record).unfetched
-        may_lack = f"newer work on the machine {self._location.name} may be missing"
-        if self._record.last_runtime and (insist or is_unfetched or self._at_hand()):
+        machine = self._location.name
+        where = f"on the machine {machine}" if machine else "in the sandbox"
+        may_lack = f"newer work {where} may be missing"
+        may_have_news = self._record.last_runtime and (insist or is_unfetched or self._at_hand())
+        if may_have_news or not machine:  # A person may edit a sandbox's copy at any time.
             try:
                 async with self._connected() as runtime, self._hurried_when(lambda: hurry):
                     state = self._session.state
@@ -263,7 +288,10 @@ class PrivateCopy(WorktreeFolder):
     async def _fetch(self, runtime: AgentRuntime, *, is_all: bool) -> None:
         async with self._lock:
             await self.check_out()  # The mirror may be gone.
-            await GitSync(self._boot, self._session, runtime).fetch(is_all=is_all)
+            await GitSync(self._boot, self._session, self._performer(runtime)).fetch(is_all=is_all)
+
+    def _performer(self, runtime: AgentRuntime) -> Performer:
+        return runtime
 
     @property
     def is_at_hand(self) -> bool:
@@ -304,6 +332,80 @@ class PrivateCopy(WorktreeFolder):
                 yield
         if scope.cancelled_caught:
             raise InvalidRequest(f"it has not come in {_HURRIED_SECONDS} s")
+
+
+class SandboxedCopy(PrivateCopy):
+    """A private copy in our home, which only its sandbox reads and writes.
+
+    It is the folder that the person sees. So it is made with the session, and follows each merge.
+    """
+
+    def __init__(self, boot: Boot, session: LiveSession) -> None:
+        super().__init__(boot, session)
+        self._git = SandboxGit(boot, session, self.merge_environment)
+        self._sync = GitSync(boot, session, self._git)
+
+    async def send(self) -> None:
+        """Make the copy, or bring it up to date. Raises InvalidRequest."""
+        inside = os.path.relpath(self._record.cwd, folder.worktree_of(self._record).path)
+        cwd = self._git.copy / inside
+        async with self._lock:
+            is_new = not (self._record.there and await self._git.has_copy())
+            await self._sync.send()
+            await self._git.make_folder(cwd)
+            if is_new:
+                try:
+                    await self._git.run_post_checkout()
+                except GitFailed as error:
+                    self._session.apply(folder.warn, [f"the worktree is checked out, but {error}"])
+        there = RemotePaths(cwd=str(cwd), home=str(self._boot.options.home.path))
+        if there != self._record.there:
+            self._session.apply(folder.located, there)
+
+    def merge(self) -> Merge:
+        worktree = folder.worktree_of(self._record)
+        return self._boot.worktrees.merge(worktree, self.merge_environment, self._commit)
+
+    async def settle(self, *, is_late: bool = False) -> None:
+        is_unsettled = await self.merge().is_unsettled()
+        if is_unsettled and folder.worktree_of(self._record).unfetched:
+            await self.bring_back(hurry=True)  # What a hook has committed must be undone too.
+        await super().settle(is_late=is_late)
+        if is_unsettled:
+            await self.show_merge()
+
+    async def show_merge(self) -> None:
+        try:
+            await self.send()
+        except InvalidRequest as problem:  # The next turn tries again.
+            self._session.apply(folder.update_failed, str(problem))
+
+    async def move_unkept_to_trash(self) -> Path | None:
+        if await self._git.has_copy():
+            return await self._git.move_unkept_to_trash()
+        return await super().move_unkept_to_trash()
+
+    async def release(self) -> str | None:
+        await self._git.remove()
+        return await WorktreeFolder.release(self)
+
+    async def _commit(self, hooks: Hooks, order: CommitOrder) -> None:
+        async with self._lock:
+            await self._sync.send()
+            await self._git.commit(hooks, order)
+            await self._sync.fetch(is_all=True)
+
+    async def _send(self, runtime: AgentRuntime) -> None:
+        try:
+            await self.send()
+        except SandboxUnavailable:
+            raise
+        except InvalidRequest as error:
+            message = f"the sandbox's copy cannot be prepared: {error}"
+            raise FaultError(Fault(stage=Stage.START, message=message)) from None
+
+    def _performer(self, runtime: AgentRuntime) -> Performer:
+        return self._git
 
 
 async def _locate(

@@ -1,6 +1,7 @@
 """Carries a session's work, as git packs, between its mirror here and its private copy."""
 
 from contextlib import suppress
+from pathlib import Path
 
 from kandev_trio.backend.boot import Boot
 from kandev_trio.backend.live_session import LiveSession
@@ -8,7 +9,6 @@ from kandev_trio.protocol import operations
 from kandev_trio.protocol.errors import InvalidRequest
 from kandev_trio.protocol.records import SessionRecord, Worktree
 from kandev_trio.runtime import transfer
-from kandev_trio.runtime.runtime import AgentRuntime
 from kandev_trio.session import folder
 from kandev_trio.support.shutdown import FETCHES
 from kandev_trio.workspace.git import scratch_folder
@@ -16,7 +16,9 @@ from kandev_trio.workspace.mirror import Mirror
 
 
 def copy_name(record: SessionRecord) -> str:
-    """It has the branch in it, which differs in a copy of the home, so that the two never meet."""
+    """On a machine it has the branch in it, so that a home and a copy of that never meet there."""
+    if record.settings.sandbox:
+        return Path(folder.worktree_of(record).path).name
     leaf = folder.worktree_of(record).branch.rpartition("/")[2]
     return f"{leaf}-{record.id.removeprefix('s_')}"
 
@@ -24,7 +26,7 @@ def copy_name(record: SessionRecord) -> str:
 class GitSync:
     """Each method raises LinkDown or InvalidRequest, and can simply be called again."""
 
-    def __init__(self, boot: Boot, session: LiveSession, runtime: AgentRuntime) -> None:
+    def __init__(self, boot: Boot, session: LiveSession, runtime: transfer.Performer) -> None:
         self._boot = boot
         self._session = session
         self._runtime = runtime

@@ -173,6 +173,7 @@ class Merger:
     async def _keep_target_merged_in(self) -> None:
         """So that whoever repairs the work sees what the check has seen."""
         await self._steps.forget()
+        await self._files.show_merge()
         await self._files.measure()
 
     async def _open_or_abort(self, problem: InvalidRequest, refusal: MergeRefused) -> None:
@@ -184,6 +185,7 @@ class Merger:
                 await self._steps.open(await self._target(), message)
         elif order.fix and state.queue[0].chain.attempts.fixes:
             await self._steps.abort()
+            await self._files.show_merge()
 
     async def _leave(self) -> None:
         session, shutdown = self._session, self._boot.shutdown

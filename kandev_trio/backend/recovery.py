@@ -7,7 +7,7 @@ import trio
 
 from kandev_trio.backend import listeners, sandboxes
 from kandev_trio.backend.boot import Boot
-from kandev_trio.backend.folders import WorktreeFolder
+from kandev_trio.backend.folders import WorktreeFolder, folder_of
 from kandev_trio.backend.live_session import LiveSession
 from kandev_trio.protocol.errors import InvalidRequest, Unavailable
 from kandev_trio.protocol.info import DISK_FULL
@@ -99,11 +99,12 @@ async def _settle_merges(boot: Boot) -> None:
     """Complete or undo each merge that has broken off. What takes long is left to the next turn."""
     for path in boot.worktrees.unsettled():
         for session in map(boot.sessions.load, catalog.mentioning(boot.store, path)):
-            worktree = session.state.record.worktree
+            worktree, files = session.state.record.worktree, folder_of(boot, session)
             if worktree and worktree.path == path and not session.state.command_process:
+                assert isinstance(files, WorktreeFolder)
                 try:
                     with trio.move_on_after(_SETTLE_SECONDS):
-                        await WorktreeFolder(boot, session).settle(is_late=True)
+                        await files.settle(is_late=True)
                 except InvalidRequest as problem:
                     about = session.log_fields()
                     log.warning("a merge has yet to be undone: %s", problem, extra=about)

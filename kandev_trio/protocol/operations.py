@@ -14,8 +14,9 @@ import attrs
 
 from kandev_trio.protocol.agent import Agent
 from kandev_trio.protocol.limits import KIB
+from kandev_trio.protocol.merges import CommitOrder
 from kandev_trio.protocol.records import CopyState, RemotePaths, Snapshot
-from kandev_trio.protocol.values import value
+from kandev_trio.protocol.values import Json, value
 from kandev_trio.protocol.work import Loss
 
 R = TypeVar("R")
@@ -225,3 +226,45 @@ class RemoveCopy(Operation[NoResult]):
 CopyOperation = (
     InspectCopy | MakeCopy | UpdateCopy | RestoreCopy | PackCopy | FindBreaches | RemoveCopy
 )
+
+
+# Only for a sandbox's copy. `hooks` are the settings by which git runs the user's hooks there.
+
+
+@value
+class PostCheckout(Operation[NoResult]):
+    copy: str
+    hooks: tuple[str, ...]
+    head: str
+
+
+@value
+class CommitInCopy(Operation[NoResult]):
+    """Commit the tree `staged`, whose objects are in `pack`."""
+
+    copy: str
+    hooks: tuple[str, ...]
+    order: CommitOrder
+    staged: str
+    pack: str
+
+
+@value
+class Gathered:
+    name: str | None
+
+
+@value
+class GatherUnkept(Operation[Gathered]):
+    """Move the files that no commit holds, if there are any, into a new folder in the copy."""
+
+    copy: str
+
+
+@value
+class Answer:
+    """An operation's result, or its problem. With `hook`, that is the output of one that failed."""
+
+    result: Json = None
+    problem: str | None = None
+    hook: str | None = None

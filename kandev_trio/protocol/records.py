@@ -67,7 +67,7 @@ class RemotePaths:
 
 @value
 class Worktree:
-    """A session's own git worktree. On a machine the agent has a copy, and this mirrors it."""
+    """A session's own git worktree. On a machine or in a sandbox, it mirrors the agent's copy."""
 
     path: str
     branch: str
@@ -91,6 +91,8 @@ class Worktree:
     setup: str | None = None
     """The command to run whenever it has been checked out anew."""
     squashes: tuple[Squash, ...] = ()
+    is_sandboxed: bool = False
+    """Nothing that is in it may make git run a program."""
     synced: Snapshot | None = None
     """What the mirror and the copy last had in common."""
     unfetched: bool = False

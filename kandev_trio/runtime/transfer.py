@@ -4,18 +4,28 @@ import base64
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Protocol, TypeVar
 
 import trio
 
 from kandev_trio.protocol.errors import InvalidRequest
-from kandev_trio.protocol.operations import PIECE_BYTES, ReadPiece, WritePiece
-from kandev_trio.runtime.runtime import AgentRuntime
+from kandev_trio.protocol.operations import PIECE_BYTES, Operation, ReadPiece, WritePiece
+
+R = TypeVar("R")
 
 _MOST_BYTES = 4 * 2**30
 
 
-async def send(runtime: AgentRuntime, file: Path, name_there: str) -> None:
+class Performer(Protocol):
+    """Performs operations where a session's files are: a machine's agentctl, or a sandbox."""
+
+    id: str
+
+    async def call(self, operation: Operation[R]) -> R:
+        """Raises LinkDown or InvalidRequest."""
+
+
+async def send(runtime: Performer, file: Path, name_there: str) -> None:
     """Raises LinkDown or InvalidRequest."""
     async with _opened(file, "rb") as source:
         offset = 0
@@ -25,7 +35,7 @@ async def send(runtime: AgentRuntime, file: Path, name_there: str) -> None:
             offset += PIECE_BYTES
 
 
-async def fetch(runtime: AgentRuntime, name_there: str, file: Path) -> None:
+async def fetch(runtime: Performer, name_there: str, file: Path) -> None:
     """Raises LinkDown or InvalidRequest. A file that is not there comes as an empty one."""
     async with _opened(file, "wb") as target:
         for offset in range(0, _MOST_BYTES, PIECE_BYTES):

@@ -37,7 +37,7 @@ def worktree_prepared(
     draft: Draft, warnings: Sequence[str], *, restored: bool, filled: bool
 ) -> None:
     """Git has had to mend the worktree: it was gone (`restored`), or had no files (`filled`)."""
-    _warn(draft, (_RESTORED, *warnings) if restored else warnings)
+    warn(draft, (_RESTORED, *warnings) if restored else warnings)
     worktree = worktree_of(draft.record)
     if worktree.synced is None:
         if filled:
@@ -110,7 +110,7 @@ def located(draft: Draft, there: RemotePaths) -> None:
 
 def copy_made(draft: Draft, snapshot: Snapshot, warnings: Sequence[str]) -> None:
     """There was no private copy. Now there is, and it needs its set-up."""
-    _warn(draft, (_COPY_RESTORED, *warnings) if draft.record.there else warnings)
+    warn(draft, (_COPY_RESTORED, *warnings) if draft.record.there else warnings)
     tell_warnings(draft)
     worktree = worktree_of(draft.record)
     _save(draft, evolve(worktree, is_lent=False))
@@ -222,7 +222,7 @@ def _retire_agent_of_deleted_folder(draft: Draft) -> None:
         agent_process.retire(draft, Reason.FOLDER_RESTORED)
 
 
-def _warn(draft: Draft, warnings: Sequence[str]) -> None:
+def warn(draft: Draft, warnings: Sequence[str]) -> None:
     """Keep warnings until `tell_warnings`."""
     worktree = worktree_of(draft.record)
     _save(draft, evolve(worktree, warnings=(*worktree.warnings, *warnings)))

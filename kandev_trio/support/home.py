@@ -85,6 +85,7 @@ class Home:
         self.config_file = self.path / "config.toml"
         self.worktrees = self.path / "worktrees"
         self.sandboxes = self.path / "sandboxes"
+        self.histories = self.path / "histories"
         self.trash = self.path / "trash"
         self.log_file = self.path / "daemon.log"
         self._address_file = self.path / "daemon.json"

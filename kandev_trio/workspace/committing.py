@@ -15,9 +15,6 @@ from kandev_trio.workspace import preview, snapshot, targets
 from kandev_trio.workspace.git import Git, GitFailed, to_the_end
 from kandev_trio.workspace.targets import Head
 
-CommitInside = Callable[[CommitOrder], Awaitable[bool]]
-"""Commits in a sandbox's copy, and brings that commit back. False if there is no hook to run."""
-
 _COMMIT = ("-c", "i18n.commitEncoding=UTF-8", "commit", "--quiet", "--allow-empty")
 
 
@@ -27,18 +24,19 @@ class Committer:
 
     git: Git
     _folder: Path
-    _inside: CommitInside | None
+    _inside: Callable[[CommitOrder], Awaitable[None]] | None = None
+    """Runs the hooks instead, by committing in a sandbox's copy. It brings that commit back."""
 
     async def commit(self, order: CommitOrder) -> Head:
         git, folder = self.git, self._folder
         if self._inside:
             before = await targets.read_head(git, folder)
-            if await self._inside(order):
-                # A sandbox decides only the files and the message. The parents are ours to name,
-                # and the key that signs is out here.
-                made = await git.text(folder, "rev-parse", "HEAD")
-                await move_head(git, folder, before.git_dir, before.commit, before.merging)
-                order = evolve(order, like=made)
+            await self._inside(order)
+            # A sandbox decides only the files and the message. The parents are ours to name, and
+            # the key that signs is out here.
+            made = await git.text(folder, "rev-parse", "HEAD")
+            await move_head(git, folder, before.git_dir, before.commit, before.merging)
+            order = evolve(order, like=made)
         await commit(git, folder, order)
         return await targets.read_head(git, folder)
 

@@ -6,6 +6,7 @@ repository share. Once an agent has had a copy, only the given `Git` changes it,
 that is then sent: a link that the agent has made must lead no further than that git may go.
 """
 
+import base64
 import os
 import tarfile
 from collections.abc import Callable, Iterable
@@ -34,6 +35,8 @@ class Copies:
 
     _folder: Path
     _transfer_path: Callable[[str], Path]
+    _lists_ignored: bool = True
+    """False if a removal keeps the ignored files, which are then no loss."""
     _locks: PathLocks = attrs.Factory(PathLocks)
 
     def path(self, copy: str) -> Path:
@@ -115,7 +118,8 @@ class Copies:
             await on_thread(partial(file.parent.mkdir, 0o700, parents=True, exist_ok=True))
             known = (*since.objects, *filter(None, await git.ids(folder, _TARGET)))
             await snapshot.pack(git, folder, now.objects, known, file)
-        lost = await work.losses_beside_head(git, folder, await on_thread(_made_at, folder))
+        made_at = await on_thread(_made_at, folder) if self._lists_ignored else None
+        lost = await work.losses_beside_head(git, folder, made_at)
         new = ("diff-index", "--cached", "--name-only", "--diff-filter=A", "-z", "HEAD", "--")
         return ops.Packed(
             snapshot=now,
@@ -125,23 +129,49 @@ class Copies:
         )
 
     async def _add_to_object_store(self, git: Git, store: Path, operation: ops.MakeCopy) -> None:
-        """Unpack the objects that were sent, making the object store if there is none.
-
-        Our lock does not reach other Slurm jobs, which may be making it at this moment. So it too
-        is built under another name, and the first rename wins.
-        """
-        config = operation.repository_config
         async with self._locks[store]:
-            if not await on_thread(store.exists):
-                draft = store.with_name(f"{operation.copy}.new")
-                await _init(git, draft, config, "--bare")
-                await on_thread(_publish_object_store, draft, store, config.shallow)
+            await self.make_object_store(git, operation)
             await snapshot.unpack(git, store, self._transfer_path(operation.pack))
             tip = operation.snapshot.tip
             await git.raw(store, "update-ref", SENT + operation.copy, tip)
 
+    async def make_object_store(self, git: Git, operation: ops.MakeCopy) -> Path:
+        """Make the copy's object store if there is none, and return it.
+
+        Our lock does not reach other Slurm jobs, which may be making it at this moment. So it too
+        is built under another name, and the first rename wins.
+        """
+        config, store = operation.repository_config, self._object_store(operation.store)
+        if not await on_thread(store.exists):
+            draft = store.with_name(f"{operation.copy}.new")
+            await _init(git, draft, config, "--bare")
+            await on_thread(_publish_object_store, draft, store, config.shallow)
+        return store
+
     def _object_store(self, name: str) -> Path:
         return self._folder / "repositories" / f"{name}.git"
+
+
+def write_piece(file: Path, piece: ops.WritePiece) -> None:
+    """Write to a transfer file, but not through a link. It blocks."""
+    file.parent.mkdir(0o700, parents=True, exist_ok=True)
+    if not piece.offset:
+        links.delete(file)
+    with open(file, "ab", opener=_open_plain_file) as stream:
+        stream.truncate(piece.offset)  # The piece may be a repeat.
+        stream.write(base64.b64decode(piece.data))
+
+
+def read_piece(file: Path, piece: ops.ReadPiece) -> ops.Piece:
+    """Read from a transfer file, but not through a link. It blocks."""
+    with suppress(FileNotFoundError), open(file, "rb", opener=_open_plain_file) as stream:
+        stream.seek(piece.offset)
+        return ops.Piece(data=base64.b64encode(stream.read(ops.PIECE_BYTES)).decode())
+    return ops.Piece(data="")
+
+
+def _open_plain_file(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666)  # A FIFO would hang.
 
 
 async def _read_state(git: Git, folder: Path, nested: Iterable[str]) -> CopyState:

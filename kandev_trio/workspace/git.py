@@ -67,6 +67,7 @@ class HookFailed(GitFailed):
     def __init__(self, hook: str, output: str) -> None:
         super().__init__(f"the {hook} hook failed: {output}")
         self.hook = hook
+        self.output = output
 
 
 class Git:
@@ -114,6 +115,14 @@ class Git:
         """
         other = copy.copy(self)
         other._replacements = self._replacements | {folder: replace}
+        return other
+
+    def searching_no_relative_folder(self) -> "Git":
+        """Return a copy whose programs and libraries are never found in the folder it works in."""
+        other = self.with_variables()
+        for name in {"PATH", "LD_LIBRARY_PATH"}.intersection(self._env):
+            folders = filter(os.path.isabs, self._env[name].split(":"))
+            other._env[name] = ":".join(folders) or os.devnull
         return other
 
     def in_git_folders(self) -> "Git":

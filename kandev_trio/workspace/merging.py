@@ -11,8 +11,9 @@ has moved, and otherwise puts everything back.
 
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from kandev_trio.protocol import codec
@@ -25,6 +26,7 @@ from kandev_trio.workspace import (
     checkout,
     committing,
     diffs,
+    hooks,
     landing,
     links,
     preview,
@@ -36,7 +38,7 @@ from kandev_trio.workspace import (
     trash,
     work,
 )
-from kandev_trio.workspace.committing import CommitInside, Committer
+from kandev_trio.workspace.committing import Committer
 from kandev_trio.workspace.diffs import ABSENT, LINK, SUBMODULE, Changes
 from kandev_trio.workspace.git import (
     Git,
@@ -54,6 +56,10 @@ from kandev_trio.workspace.targets import HEADS, Head
 SUFFIX = ".merge"
 """A worktree's path with this added is the folder of its `Intent`."""
 
+InSandbox = Callable[[hooks.Hooks, CommitOrder], Awaitable[None]]
+"""Commits with these hooks in a sandbox's copy what its mirror has staged, and brings that back."""
+
+_NO_POST_MERGE = "the post-merge hook was not run, since it would run outside the sandbox"
 # Each `--no` overrides a setting of the user's.
 _OPEN = ("merge", "--no-commit", "--no-ff", "--no-squash", "--no-autostash")
 
@@ -84,8 +90,9 @@ class Merge:
     Its methods raise MergeRefused, GitFailed or Overtaken, after which `settle` is due.
     """
 
-    def __init__(self, git: Git, worktree: Worktree, inside: CommitInside | None = None) -> None:
-        self._git = git
+    def __init__(self, git: Git, worktree: Worktree, inside: InSandbox | None = None) -> None:
+        self._with_hooks = git
+        self._git = git.without_hooks() if worktree.is_sandboxed else git
         self._inside = inside
         self._quiet = git.without_hooks()
         self._worktree = worktree
@@ -106,7 +113,7 @@ class Merge:
             keeps_commits = has_commits and not order.squash
             has_work = bool(changes) or keeps_commits
             # So that no hook and no check runs for a merge that could not land anyway.
-            if has_work and (there := await targets.checkout_with(git, users, into)):
+            if there := await targets.checkout_with(git, users, into) if has_work else None:
                 await landing.check_way_is_clear(git, there, into, seen.onto, changes)
             intent = await self._begin(head, staged, seen)
 
@@ -143,6 +150,8 @@ class Merge:
             await committing.move_head(git, folder, head.git_dir, own)
 
         warnings += await self._warn_of_strays(staged.left_out, changes)
+        if there and await self._skips_post_merge(there):
+            warnings.append(_NO_POST_MERGE)
         plan = MergePlan(
             into=into,
             onto=seen.onto,
@@ -202,7 +211,9 @@ class Merge:
         return there
 
     async def after_landing(self, there: Path) -> None:
-        await landing.after_landing(self._git, there)
+        # A hook, or the filter that a refresh runs, could now be a script that an agent wrote.
+        if not self._worktree.is_sandboxed:
+            await landing.after_landing(self._git, there)
 
     async def settle(self, trash_folder: Path | None = None) -> Intent | None:
         """Return the intent if the target has moved, or else undo all that the merge has done.
@@ -333,11 +344,18 @@ class Merge:
         return await checkout.fill_submodules(self._quiet, self._folder)
 
     async def _committer(self, users: Path) -> Committer:
-        git = self._git
-        if not self._inside:
-            git = await checkout.with_users_hooks(git, self._worktree, users)
-        git = await committing.with_identity(git, self._folder)
-        return Committer(git, self._folder, self._inside)
+        git, folder = await committing.with_identity(self._git, self._folder), self._folder
+        if not self._worktree.is_sandboxed:
+            return Committer(await checkout.with_users_hooks(git, self._worktree, users), folder)
+        assert self._inside is not None
+        found = await hooks.find(self._with_hooks, users)
+        has_hooks = found.has_any(*hooks.OF_A_COMMIT)
+        return Committer(git, folder, partial(self._inside, found) if has_hooks else None)
+
+    async def _skips_post_merge(self, checkout: Path) -> bool:
+        if not self._worktree.is_sandboxed:
+            return False
+        return (await hooks.find(self._with_hooks, checkout)).has_any("post-merge")
 
     async def _warn_of_strays(self, left_out: Sequence[str], changes: Changes) -> list[str]:
         added = {path: change for path, change in changes.items() if change.old_mode == ABSENT}

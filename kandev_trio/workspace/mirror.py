@@ -40,7 +40,18 @@ def distrusting(git: Git, worktree: Worktree) -> Git:
     """
     if not worktree.synced:
         return git
+    if worktree.is_sandboxed:  # A preview is made in the repository if the mirror is gone.
+        for folder in (worktree.path, worktree.git_dir):
+            git = git.replacing_programs(Path(folder), _none)
+        return git.searching_no_relative_folder()
     return git.replacing_programs(Path(worktree.path), partial(_harmless, worktree.repository))
+
+
+def _none(programs: Settings) -> Settings:
+    """Nobody edits a sandbox's mirror, since its copy is at hand. So it needs no filter at all."""
+    filters = [name for name in programs if name.startswith("filter.")]
+    optional = {f"{name.rpartition('.')[0]}.required": "false" for name in filters}
+    return {**_harmless("", programs), **dict.fromkeys(filters, ""), **optional}
 
 
 def _harmless(users_checkout: str, programs: Settings) -> Settings:

@@ -162,10 +162,11 @@ async def unkept_files(git: Git, folder: Path) -> list[str]:
     return await on_thread(strays.outermost, ignored + found)
 
 
-async def losses_beside_head(git: Git, folder: Path, made_at: int) -> list[Loss]:
+async def losses_beside_head(git: Git, folder: Path, made_at: int | None) -> list[Loss]:
     """List what a copy has that no snapshot holds: other branches, a stash, ignored files.
 
-    Ignored files that have not changed since `made_at` were sent along, so we have them too.
+    Ignored files that have not changed since `made_at` were sent along, so we have them too. With
+    None, no ignored file is listed.
     """
     kept = ("--not", "--remotes", f"--glob={SENT}*")
     lost = await _commits(git, folder, "--branches", "refs/stash", *kept, "HEAD")
@@ -177,6 +178,8 @@ async def losses_beside_head(git: Git, folder: Path, made_at: int) -> list[Loss]
         for commit in await _commits(git, each.parent, "HEAD", "--branches", "refs/stash", *kept):
             name = f"{shown(each.parent.name)}@{commit.name}"
             lost.append(evolve(commit, kind="submodule", name=name))
+    if made_at is None:
+        return lost
     ignored = strays.outermost(it.removesuffix("/") for it in await git.entries(folder, *_IGNORED))
     ignored = await on_thread(
         lambda: [it for it in ignored if strays.has_work(folder / it, made_at)]

@@ -119,7 +119,7 @@ class Worktrees:
 
     async def make_target(self, worktree: Worktree, into: str, env: Env) -> None:
         """Make the branch that a new session names as its target, if there is none."""
-        git, repository = Git(self._tag, env), Path(worktree.repository)
+        git, repository = self.git_for(worktree, env), Path(worktree.repository)
         async with self._locks[Path(worktree.git_dir)]:
             if not await work.tip_of(git, repository, into):
                 await git.raw(repository, "branch", "--no-track", into, worktree.base)
@@ -129,7 +129,7 @@ class Worktrees:
 
         None if the folder is not simply on its branch. Hooks will see this work when it is merged.
         """
-        git, folder = self._git(worktree, env), Path(worktree.path)
+        git, folder = self.git_for(worktree, env), Path(worktree.path)
         async with self._locks[folder], scratch_folder() as scratch:
             head = await targets.read_head(git, folder)
             if head.under_way or head.branch != worktree.branch:
@@ -167,7 +167,7 @@ class Worktrees:
         async with self._locks[Path(worktree.path)]:
             with trio.CancelScope() as self._preparing[worktree.path]:
                 try:
-                    return await self._prepare(self._git(worktree, env), worktree, Path(cwd))
+                    return await self._prepare(self.git_for(worktree, env), worktree, Path(cwd))
                 finally:
                     del self._preparing[worktree.path]
         raise InvalidRequest("the session was removed while its worktree was being made")
@@ -181,7 +181,7 @@ class Worktrees:
 
     async def losses(self, worktree: Worktree, env: Env) -> tuple[Loss, ...]:
         """List the work that exists only in this worktree or on its branch."""
-        git = self._git(worktree, env).in_git_folders()
+        git = self.git_for(worktree, env).in_git_folders()
         lost: list[Loss] = []
         try:
             await work.losses(git, worktree, await self._read_links(git, worktree), lost)
@@ -191,7 +191,7 @@ class Worktrees:
 
     async def summarize(self, worktree: Worktree, env: Env) -> WorkSummary:
         """Sum up the session's work. Raises GitFailed, as when the folder is gone."""
-        git = self._git(worktree, env)
+        git = self.git_for(worktree, env)
         found = await self._read_links(git, worktree)
         if not found.has_folder or found.is_unfinished:
             raise GitFailed(f"{worktree.path} is not checked out")
@@ -263,9 +263,9 @@ class Worktrees:
             git, await targets.users_checkout(git, worktree)
         )
 
-    def merge(self, worktree: Worktree, env: Env) -> Merge:
+    def merge(self, worktree: Worktree, env: Env, inside: merging.InSandbox | None = None) -> Merge:
         """Return the steps of a merge. The caller must have the session's folder to itself."""
-        return Merge(distrusting(Git(self._tag, env), worktree), worktree)
+        return Merge(distrusting(Git(self._tag, env), worktree), worktree, inside)
 
     async def end_earlier_gits(self) -> None:
         """For a boot, before its own sweep kills them: a git that gets SIGTERM frees its locks."""
@@ -279,7 +279,7 @@ class Worktrees:
 
     async def move_unkept_to_trash(self, worktree: Worktree, env: Env) -> Path | None:
         """Save from a removal the files that no commit holds. Return where they are, if any."""
-        git, folder = self._git(worktree, env), Path(worktree.path)
+        git, folder = self.git_for(worktree, env), Path(worktree.path)
         found = await on_thread(links.read, worktree)
         if not (found.has_folder and found.is_attached):
             return None
@@ -291,7 +291,7 @@ class Worktrees:
 
     def mirror(self, worktree: Worktree, env: Env) -> Mirror:
         """Return the mirror for a session on a machine. Its worktree must have been prepared."""
-        return Mirror(self._git(worktree, env), worktree)
+        return Mirror(self.git_for(worktree, env), worktree)
 
     async def remove(self, worktree: Worktree, env: Env) -> None:
         """Remove whatever is left of a worktree and its branch, saved or not."""
@@ -304,7 +304,8 @@ class Worktrees:
                     await on_thread(links.delete, found.admin)
                 with suppress(GitFailed):  # Gone already, or checked out and so still wanted.
                     delete = ("branch", "-D", worktree.branch)
-                    await Git(self._tag, env).in_git_folders().text(found.repository, *delete)
+                    git = self.git_for(worktree, env).in_git_folders()
+                    await git.text(found.repository, *delete)
 
     async def _prepare(self, git: Git, worktree: Worktree, cwd: Path) -> Prepared:
         before = await on_thread(links.read, worktree)
@@ -333,7 +334,7 @@ class Worktrees:
 
         With no target to be found, the work is compared with its base.
         """
-        git = self._git(worktree, env)
+        git = self.git_for(worktree, env)
         found = await self._read_links(git, worktree)
         has_files = found.has_folder and not found.is_unfinished
         git, folder = (
@@ -374,7 +375,7 @@ class Worktrees:
                 await checkout.attach(git.in_git_folders(), worktree, found)
             return await on_thread(links.read, worktree)
 
-    def _git(self, worktree: Worktree, env: Env) -> Git:
+    def git_for(self, worktree: Worktree, env: Env) -> Git:
         """Make the git for a worktree. A mirror's runs no hooks: a machine wrote its files."""
         git = distrusting(Git(self._tag, env), worktree)
         return git.without_hooks() if worktree.synced else git

@@ -111,13 +111,15 @@ async def test_each_row_of_the_table_holds_for_the_agent_set_up_a_check_and_a_ho
         ports = {"forwarded": forwarded, "other": other, "daemon": daemon.port}
         write(user / "bin/probe", "#!/bin/sh" + PROBE.format(**vars(world), **ports))
         write(world.work / ".git/hooks/post-checkout", "#!/bin/sh\nprobe >~/hook")
-        flags = ("--setup", "probe >~/setup", "--until", "probe >~/check")
+        write(world.work / ".git/hooks/pre-commit", "#!/bin/sh\nprobe >~/merge")
+        flags = ("--merge", "--setup", "probe >~/setup", "--until", "probe >~/check")
         flags += ("--allow", "fetch(localhost)", "--agent", "claude")
-        result = await world.cli(*RUN, *flags, "probe >~/agent", env=env)
+        result = await world.cli(*RUN, *flags, "probe >~/agent; touch new", env=env)
     assert result.status == 0, result.err
 
     (home,) = world.home.glob("sandboxes/*/home")
-    found = {it: set((home / it).read_text().split()) for it in ("setup", "check", "hook", "agent")}
+    roles = ("setup", "check", "hook", "merge", "agent")
+    found = {it: set((home / it).read_text().split()) for it in roles}
     assert found.pop("agent") == {*FOR_ALL.split(), "key", "table", "read-settings"}
     assert found == {role: set(FOR_ALL.split()) for role in found}
     assert (user / "cache/x").exists()

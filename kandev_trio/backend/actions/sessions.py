@@ -19,7 +19,7 @@ import trio
 
 from kandev_trio.backend import sandboxes
 from kandev_trio.backend.boot import Boot
-from kandev_trio.backend.folders import WorktreeFolder
+from kandev_trio.backend.folders import SandboxedCopy, WorktreeFolder, folder_of
 from kandev_trio.backend.live_session import LiveSession
 from kandev_trio.protocol import limits
 from kandev_trio.protocol import requests as r
@@ -131,8 +131,8 @@ async def _add_with_worktree(
         worktree = evolve(
             worktree, setup=request.setup, is_target_named=bool(request.into), warnings=warnings
         )
-        if request.machine:  # It is a mirror from its first checkout on.
-            worktree = evolve(worktree, synced=worktree.last_synced)
+        if request.machine or request.sandbox:  # It is a mirror from its first checkout on.
+            worktree = evolve(worktree, synced=worktree.last_synced, is_sandboxed=request.sandbox)
         record = evolve(record, work=WorkRecord(measured=Measurement(tree="", has_changed=False)))
         session = await boot.sessions.add(
             evolve(record, worktree=worktree, cwd=cwd, pending_setup=request.setup)
@@ -144,6 +144,8 @@ async def _add_with_worktree(
             await WorktreeFolder(boot, session).check_out(is_new=True)
             if request.into:
                 await boot.worktrees.make_target(worktree, request.into, request.env)
+            if request.sandbox:
+                await SandboxedCopy(boot, session).send()
             return session.info
         raise InvalidRequest("the client gave up while the worktree was being made")
     except BaseException:
@@ -174,7 +176,7 @@ async def _take_back(boot: Boot, session: LiveSession) -> None:
         return
     with session.occupied(FolderUse.REMOVED):
         if not (await boot.worktrees.losses(worktree, env) or boot.sessions.guests_of(session)):
-            await WorktreeFolder(boot, session).release()
+            await folder_of(boot, session).release()
             await boot.sessions.remove(session)
             boot.here.set_environment(session.id, None)
 
@@ -262,7 +264,13 @@ async def _checked_cwd(boot: Boot, request: r.CreateSession, machine: str | None
     if machine is not None:
         boot.config_file.machine(machine)
     if machine is None or request.worktree:
-        return await existing_folder(request.cwd)
+        cwd = await existing_folder(request.cwd)
+        if Path(cwd).is_relative_to(boot.options.home.sandboxes):
+            # Git, or the agent, would run whatever that folder's settings name.
+            raise InvalidRequest(
+                f"{cwd} is a sandbox's; to build on its work, use its branch as the base"
+            )
+        return cwd
     if not request.cwd.startswith(("/", "~")):
         raise InvalidRequest(f"cwd must be an absolute path, or begin with ~: {request.cwd!r}")
     return request.cwd

@@ -142,7 +142,7 @@ async def _stop_and_release(
     lost = await _given_up(boot, session, request, warning)
     trash = None
     if not request.force or request.expect is not None:  # Nobody has given up the ignored files.
-        trash = await boot.worktrees.move_unkept_to_trash(worktree, boot.environment_of(session))
+        trash = await files.move_unkept_to_trash()
         boot.trash.filled()
     return r.Removed(
         losses=turns + lost, left=await files.release(), trash=str(trash) if trash else None

@@ -351,7 +351,7 @@ def _is_one_of(folder: str, *stored: str | None) -> bool:
 
 
 async def _is_in_another_repository(folder: str, session: SessionInfo) -> bool:
-    worktree = None if session.machine else session.cwd
+    worktree = None if session.machine or session.sandbox else session.cwd
     own = [each for each in (worktree, session.origin) if each]  # Either may have been deleted.
     if folder in own or (here := await session_flags.repository_of(folder)) is None:
         return False
