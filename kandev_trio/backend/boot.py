@@ -28,7 +28,7 @@ from kandev_trio.runtime.local import Carryover, LocalMachine
 from kandev_trio.runtime.manager import FetchFrames, Location, Runtimes
 from kandev_trio.runtime.runtime import AgentRuntime, Transport
 from kandev_trio.runtime.transports import OwnTransport
-from kandev_trio.session import transitions
+from kandev_trio.session import advice, transitions
 from kandev_trio.storage.reclaim import Reclaimer
 from kandev_trio.storage.store import Store
 from kandev_trio.support.config_file import ConfigFile
@@ -48,6 +48,7 @@ class BootOptions:
     resume_stopped: bool = False
     has_host: bool = False
     """It runs inside a program, which can give a session its tools and its environment again."""
+    api_port: int | None = None
     wall_clock: Callable[[], float] = time.time
     uptime: Callable[[], float] = time.monotonic
     own_transport: Callable[..., OwnTransport] = OwnTransport
@@ -120,8 +121,20 @@ class Boot:
             return None
         return max(self.subscriptions.last_used, self.last_request_at, self.sessions.last_ran)
 
+    @property
+    def own_ports(self) -> tuple[int, ...]:
+        """Where the API and the agentctls of this machine listen. No sandbox may reach them."""
+        return tuple(filter(None, (self.options.api_port, *self.here.ports)))
+
     def now(self) -> str:
         return timestamp(self.options.wall_clock())
+
+    def spell(self, *arguments: str) -> str:
+        """A command of ours, for this home."""
+        home = self.options.home
+        return advice.command_line(
+            *(() if home.is_default else ("--home", str(home.path))), *arguments
+        )
 
     def lock(self, name: str) -> trio.Lock:
         """The lock with this name. It lasts as long as somebody holds it or waits for it."""

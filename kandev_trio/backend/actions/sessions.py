@@ -17,8 +17,9 @@ from pathlib import Path
 import attrs
 import trio
 
+from kandev_trio.backend import sandboxes
 from kandev_trio.backend.boot import Boot
-from kandev_trio.backend.folders import WorktreeFolder
+from kandev_trio.backend.folders import SandboxedCopy, WorktreeFolder, folder_of
 from kandev_trio.backend.live_session import LiveSession
 from kandev_trio.protocol import limits
 from kandev_trio.protocol import requests as r
@@ -30,7 +31,7 @@ from kandev_trio.protocol.mcp import McpServer
 from kandev_trio.protocol.merges import Measurement
 from kandev_trio.protocol.records import SessionRecord, WorkRecord
 from kandev_trio.protocol.rules import sift_allow_rules
-from kandev_trio.protocol.settings import SettingChanges, Settings
+from kandev_trio.protocol.settings import Policy, SettingChanges, Settings
 from kandev_trio.protocol.values import evolve
 from kandev_trio.session import approvals, caps, fallback, folder, transitions, work
 from kandev_trio.session.state import FolderUse
@@ -74,6 +75,7 @@ async def update(boot: Boot, request: r.UpdateSession) -> SessionInfo:
     _tell_of_skipped_rules(session, request)
     boot.give_environment(session, request.env)
     await boot.store.committed()
+    sandboxes.tell_rules(boot, session)
     return session.info
 
 
@@ -129,8 +131,8 @@ async def _add_with_worktree(
         worktree = evolve(
             worktree, setup=request.setup, is_target_named=bool(request.into), warnings=warnings
         )
-        if request.machine:  # It is a mirror from its first checkout on.
-            worktree = evolve(worktree, synced=worktree.last_synced)
+        if request.machine or request.sandbox:  # It is a mirror from its first checkout on.
+            worktree = evolve(worktree, synced=worktree.last_synced, is_sandboxed=request.sandbox)
         record = evolve(record, work=WorkRecord(measured=Measurement(tree="", has_changed=False)))
         session = await boot.sessions.add(
             evolve(record, worktree=worktree, cwd=cwd, pending_setup=request.setup)
@@ -142,6 +144,8 @@ async def _add_with_worktree(
             await WorktreeFolder(boot, session).check_out(is_new=True)
             if request.into:
                 await boot.worktrees.make_target(worktree, request.into, request.env)
+            if request.sandbox:
+                await SandboxedCopy(boot, session).send()
             return session.info
         raise InvalidRequest("the client gave up while the worktree was being made")
     except BaseException:
@@ -172,7 +176,7 @@ async def _take_back(boot: Boot, session: LiveSession) -> None:
         return
     with session.occupied(FolderUse.REMOVED):
         if not (await boot.worktrees.losses(worktree, env) or boot.sessions.guests_of(session)):
-            await WorktreeFolder(boot, session).release()
+            await folder_of(boot, session).release()
             await boot.sessions.remove(session)
             boot.here.set_environment(session.id, None)
 
@@ -186,7 +190,8 @@ async def _new_record(boot: Boot, session_id: str, request: r.CreateSession) -> 
         raise InvalidRequest("the agent's command is empty")
     else:
         agent = Path(request.command[0]).name
-    settings = Settings().changed_by(request)
+    policy = Policy.ALLOW if request.sandbox else Policy.ASK
+    settings = Settings(permissions=policy).changed_by(request)
     _check_has_worktree(settings, has_worktree=request.worktree)
     cwd, created_at = await _checked_cwd(boot, request, settings.machine), boot.now()
     record = SessionRecord(
@@ -201,6 +206,8 @@ async def _new_record(boot: Boot, session_id: str, request: r.CreateSession) -> 
         updated_at=created_at,
     )
     _check_settings(boot, record)
+    if settings.sandbox:
+        await sandboxes.check_can_start(boot, record, request.env)
     return record
 
 
@@ -257,7 +264,13 @@ async def _checked_cwd(boot: Boot, request: r.CreateSession, machine: str | None
     if machine is not None:
         boot.config_file.machine(machine)
     if machine is None or request.worktree:
-        return await existing_folder(request.cwd)
+        cwd = await existing_folder(request.cwd)
+        if Path(cwd).is_relative_to(boot.options.home.sandboxes):
+            # Git, or the agent, would run whatever that folder's settings name.
+            raise InvalidRequest(
+                f"{cwd} is a sandbox's; to build on its work, use its branch as the base"
+            )
+        return cwd
     if not request.cwd.startswith(("/", "~")):
         raise InvalidRequest(f"cwd must be an absolute path, or begin with ~: {request.cwd!r}")
     return request.cwd
