@@ -196,7 +196,9 @@ def _edit(tool: ToolState, cut: _Cutter) -> Payload:
         )
         for diff in tool.diffs or quirks.diffs_in_input(tool.raw_input)
     )
-    return EditPayload(path=_path(tool, cut), diffs=diffs, output=cut.text(tool.output))
+    action = tool.kind if tool.kind in ("delete", "move") else None
+    path, output = _path(tool, cut), cut.text(tool.output)
+    return EditPayload(path=path, diffs=diffs, output=output, action=action)
 
 
 def _shell(tool: ToolState, cut: _Cutter) -> Payload:

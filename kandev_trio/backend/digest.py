@@ -13,10 +13,9 @@ from kandev_trio.permissions import policy
 from kandev_trio.protocol import codec
 from kandev_trio.protocol import events as e
 from kandev_trio.protocol.answer import LastAnswer
-from kandev_trio.protocol.outcome import Cause
 from kandev_trio.protocol.payloads import EditPayload
 from kandev_trio.protocol.values import Json
-from kandev_trio.session import chains, recap
+from kandev_trio.session import recap
 from kandev_trio.workspace.git import GitFailed
 from kandev_trio.workspace.work import WorkSummary
 
@@ -54,7 +53,9 @@ class Digest:
         match event["type"]:
             case e.ToolUpdated.type:
                 self._see_tool(event["tool_call_id"], event["status"], event.get("payload"))
-            case e.TurnQueued.type if _is_the_persons(event):
+            case e.TurnQueued.type if event.get("follows") in self._unsent:
+                self._unsent[event["turn_id"]] = self._unsent.pop(event["follows"])
+            case e.TurnQueued.type if not event.get("purpose"):
                 self._unsent[event["turn_id"]] = recap.cut(event["prompt"], recap.PROMPT_BYTES)
             case e.TurnStarted.type if event["turn_id"] in self._unsent:
                 self._prompts.append(self._unsent.pop(event["turn_id"]))
@@ -71,10 +72,6 @@ class Digest:
             self._edits[call_id] = [diff["path"] for diff in payload["diffs"]] or [payload["path"]]
         if status == "completed":
             self._edited.update(Path(path) for path in self._edits.pop(call_id, ()) if path)
-
-
-def _is_the_persons(queued: Json) -> bool:
-    return queued.get("cause") == Cause.PROMPT or not chains.is_our_own(queued["prompt"])
 
 
 async def read_digest(boot: Boot, session: LiveSession) -> Digest:

@@ -48,6 +48,8 @@ class Caller:
         """Answer requests about the daemon's process here, and pass the others to the backend."""
         control = self.endpoint.control
         match request:
+            case r.Restart(boot_id=str() as meant) if meant != self.boot.id:
+                return r.Restarting(replaces=meant)
             case r.Restart():
                 replaced = control.restart(asked_while_booting=self.came_while_booting)
                 return r.Restarting(replaces=replaced)
@@ -63,8 +65,12 @@ class Caller:
                 return r.ConsoleLink(url=self.endpoint.console_url())
             case r.GetStatus():
                 status = await actions.perform(self.boot, request)
-                can_restart = not control.restart_unsupported
-                return evolve(status, coming_back=control.coming_back, can_restart=can_restart)
+                return evolve(
+                    status,
+                    coming_back=control.coming_back,
+                    can_restart=not control.restart_unsupported,
+                    on_demand=control.on_demand,
+                )
             case r.ReportSession() if control.restart_unsupported:
                 report = await actions.perform(self.boot, request)
                 is_of_no_use = report.next_step == Suggestion.RESTART

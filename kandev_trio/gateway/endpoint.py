@@ -36,6 +36,10 @@ class Control:
         """Whether the boot is ending and another will follow, for which clients should wait."""
         return False
 
+    @property
+    def on_demand(self) -> bool:
+        return False
+
     def restart(self, *, asked_while_booting: bool) -> str:
         """Begin a restart, or join the one under way. Return the id of the boot it replaces."""
         raise Unsupported(self.restart_unsupported)

@@ -93,7 +93,8 @@ async def restart_capability(request: Request) -> Response:
 
 
 async def restart(request: Request) -> Response:
-    return _json(await _caller(request).perform(r.Restart()), 202)
+    meant = r.Restart(boot_id=request.query_params.get("boot_id"))
+    return _json(await _caller(request).perform(meant), 202)
 
 
 async def credential(request: Request) -> Response:

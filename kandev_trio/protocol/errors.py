@@ -70,6 +70,12 @@ class WouldLoseWork(InvalidRequest):
     reason = "would_lose_work"
 
 
+class TooLate(InvalidRequest):
+    """The permission request or the queued turn no longer waits."""
+
+    reason = "too_late"
+
+
 class MergeRefused(InvalidRequest):
     """A merge did not happen, and its target has not moved.
 

@@ -136,6 +136,9 @@ class TurnQueued(Event):
         cause: Why there is this turn: a person's `prompt`, a `resume`, or a follow-up that we
             made for a `retry`, a failed `check`, `feedback` or a `fallback` to another agent.
         follows: The id of the turn that it continues, unless its cause is `prompt`.
+        purpose: What the turn is for, in words to show in place of a prompt that we wrote, or
+            that a retry repeats. None if the prompt is to be shown as the person's.
+        task: The start of the person's prompt that began the work, unless that is `prompt`.
     """
 
     type = "turn.queued"
@@ -143,6 +146,8 @@ class TurnQueued(Event):
     attachments: tuple[str, ...] = ()
     cause: str = Cause.PROMPT.value
     follows: str | None = None
+    purpose: str | None = left_out_if(None)
+    task: str | None = left_out_if(None)
 
 
 @value
@@ -325,11 +330,14 @@ class AgentNotice(Event):
     Attributes:
         code: Its kind, such as `empty_answer`, `may_not_ask` or `provider_retry`.
         message: The text to show.
+        detail: The part of it that is not our words: the command of `setup`, or the problem of
+            `invalid_output`.
     """
 
     type = "agent.notice"
     code: str
     message: str
+    detail: str | None = left_out_if(None)
 
 
 @value

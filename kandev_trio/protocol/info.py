@@ -64,6 +64,8 @@ class TurnInfo:
     """It ran just the check for the turn that it `follows`, and prompted no agent."""
     task: str | None = None
     """The start of the person's prompt that began its work, unless that is `prompt` itself."""
+    purpose: str | None = None
+    """As in its `turn.queued` event: words to show in place of `prompt`."""
     looping: str | None = None
     """The title of a tool call that the agent has repeated in vain, and has not got past."""
     merge: MergeReport | None = None
@@ -156,6 +158,10 @@ class SessionInfo(VisibleSettings):
     """A person cancelled it after its turns were interrupted, so only `resume` continues them."""
     attention: str | None = None
     """What it needs from a person, such as `approval` or `failed`. None if it needs nothing."""
+    next_step: str | None = None
+    """What is to be done now, such as `resume` or `raise_cap`. None if it is simply at rest."""
+    cancelling: str | None = None
+    """Why its running turn has been told to end, such as `user`, until it has ended."""
     unsent: tuple[TurnInfo, ...] = ()
     """The interrupted turns that never reached the agent. `resume` sends them."""
     unfinished: tuple[TurnInfo, ...] = ()

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import ClassVar
 
-from kandev_trio.protocol.values import Json, value
+from kandev_trio.protocol.values import Json, left_out_if, value
 
 
 @value
@@ -60,12 +60,14 @@ class EditPayload(Payload):
         path: The file, or the first if the call names several.
         diffs: The changes, as far as the agent reports them.
         output: What the tool said.
+        action: `delete` or `move`, if the agent says that it is one of those.
     """
 
     kind = "edit"
     path: str | None = None
     diffs: tuple[Diff, ...] = ()
     output: str = ""
+    action: str | None = left_out_if(None)
 
 
 @value

@@ -1,6 +1,7 @@
 """What a prompt is made of, and how large it may be."""
 
 import base64
+from enum import StrEnum
 
 from kandev_trio.protocol import limits
 from kandev_trio.protocol.errors import InvalidRequest
@@ -25,6 +26,19 @@ CONTINUATION = (
     "Your work on the request below was interrupted. Check what has been done already, "
     "then continue from there.\n\nThe request was:\n\n"
 )
+
+
+class Purpose(StrEnum):
+    """What a prompt of our own is for, in the words that every face shows in its place."""
+
+    CONTINUE = "the agent is asked to continue"
+    TRY_AGAIN = "the agent is asked to try again"
+    FAILED_CHECK = "the agent is given the failed check"
+    INVALID_OUTPUT = "the agent is told what is wrong with its output"
+    DENIAL = "the agent is asked to go on without what was denied"
+    CHECK_AGAIN = "the check runs again"
+    MERGE = "the work goes to its target"
+    FIX = "the agent is told what has stopped the merge"
 
 
 @value

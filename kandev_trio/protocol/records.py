@@ -399,6 +399,8 @@ class TurnRecord:
     """The client's name for the request that queued it, by which a repeat is known."""
     joined_request_ids: tuple[str, ...] = ()
     """Those of later interruptions, whose words this turn sends too."""
+    has_our_words: bool = False
+    """We wrote its prompt. Otherwise a person did, even if this turn only sends that again."""
     awaits_resume: bool = False
     """It has ended its chain with the work undone, and nothing has taken that up since."""
 
@@ -441,6 +443,8 @@ class PromptRecord:
     """The turn that it continues ended in a crash of ours, perhaps before its prompt arrived."""
     request: str | None = None
     """If the text is our own or a person's feedback: the prompt that began the work."""
+    purpose: str | None = None
+    """A `Purpose`, if we wrote the text, or the one that it `continues`."""
 
     @property
     def has_images(self) -> bool:

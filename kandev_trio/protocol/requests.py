@@ -274,6 +274,8 @@ class Status:
     coming_back: bool = False
     """It is leaving to restart, to hand over, or because it was idle: a client should try again."""
     can_restart: bool = True
+    on_demand: bool = False
+    """A command started it, so any command may start the next. Otherwise its owner will."""
     keep_turns: float = 0
     """For how many seconds agents work on after this daemon's crash or SIGTERM."""
 
@@ -523,6 +525,8 @@ class Respond(SessionRequest[Done]):
     """With a denial: interrupt the turn, and tell the agent this."""
     rule: str | None = None
     """A rule to keep for the session: to allow if this approves, and otherwise to deny."""
+    request_id: str | None = None
+    """Names the `message`. A repeat succeeds, and does nothing, if that has arrived."""
 
 
 @value
@@ -559,8 +563,11 @@ class GetStatus(Request[Status]):
     nature = Nature.READS
 
 
+@value
 class Restart(Request[Restarting]):
     action = "system.restart"
+    boot_id: str | None = None
+    """The boot that is meant. If another has replaced it already, nothing is done."""
 
 
 class Reload(Request[Restarting]):

@@ -141,9 +141,12 @@ def urgent_step(session: SessionInfo) -> str | None:
         return Suggestion.APPROVE
     if session.state is SessionState.RUNNING:
         return Suggestion.FOLLOW
-    if session.attention == Attention.BUDGET:
+    if session.attention == Attention.MERGE_FAILED:  # A merge ignores caps.
+        return Suggestion.RESUME
+    is_undone = session.attention in (Attention.CHECK_FAILED, Attention.UNFINISHED)
+    if session.at_cap and (is_undone or session.attention in (Attention.BUDGET, Attention.FAILED)):
         return Suggestion.RAISE_CAP
-    if session.attention in (Attention.MERGE_FAILED, Attention.CHECK_FAILED, Attention.UNFINISHED):
+    if is_undone:
         return Suggestion.RESUME
     if error and error.rule == _REFUSED_SETTINGS:  # A plain `resume` would be refused again.
         return Suggestion.CHANGE_SETTINGS

@@ -26,6 +26,7 @@ from kandev_trio.protocol.prompts import (
     NOT_MERGED,
     OUTPUT_IS_INVALID,
     STOPPED_AT_DENIAL,
+    Purpose,
 )
 from kandev_trio.protocol.records import (
     Attempts,
@@ -122,6 +123,14 @@ class NextTurn:
     starts_afresh: bool = False
     """It needs a new conversation."""
 
+    def purpose(self, agent: str) -> str | None:
+        """What it is for, unless its prompt is best shown as the person's own."""
+        if self.cause is Cause.FALLBACK:
+            return f"{agent} takes over"
+        if self.cause is Cause.RETRY and self.kind is TurnKind.PROMPT:
+            return Purpose.TRY_AGAIN.value
+        return self.prompt.purpose or (Purpose.CONTINUE.value if self.prompt.continues else None)
+
 
 @attrs.frozen
 class StopQueue:
@@ -176,7 +185,7 @@ def _correction(end: End, prompt: PromptRecord) -> NextTurn | None:
     """The follow-up that tells the agent something: from the person, of a denial, or of a check."""
     turn, attempts = end.turn, end.turn.chain.attempts.without_failures()
     if end.reason == Reason.FEEDBACK and (said := turn.feedback):
-        feedback = evolve(_reworded(prompt, said.text), attachments=said.attachments)
+        feedback = evolve(_reworded(prompt, said.text, None), attachments=said.attachments)
         follow_up = _next_turn(turn, feedback, Cause.FEEDBACK, attempts)
         first, joined = next(iter(said.request_ids), None), said.request_ids[1:]
         return attrs.evolve(follow_up, request_id=first, joined_request_ids=joined)
@@ -186,9 +195,9 @@ def _correction(end: End, prompt: PromptRecord) -> NextTurn | None:
             "Finish the work in another way that is allowed, or say why that cannot be done."
         )
         attempts = evolve(attempts, denials=attempts.denials + 1)
-        return _next_turn(turn, _reworded(prompt, words), Cause.FEEDBACK, attempts)
+        return _next_turn(turn, _reworded(prompt, words, Purpose.DENIAL), Cause.FEEDBACK, attempts)
     if turn.chain.has_failed_check and attempts.checks + 1 < turn.chain.goal.max_attempts:
-        complaint = _reworded(prompt, _complaint(turn.chain, end.check))
+        complaint = _complaint(prompt, turn.chain, end.check)
         return _next_turn(
             turn, complaint, Cause.CHECK, evolve(attempts, checks=attempts.checks + 1)
         )
@@ -237,7 +246,7 @@ def _merge_or_fix(end: End, prompt: PromptRecord, remedies: Remedies) -> NextTur
         if end.check:
             words += f"\n\nThe check is:\n\n{remedies.check}\n\n{_output_of(end.check)}"
         attempts = evolve(attempts, fixes=attempts.fixes + 1)
-        return _next_turn(turn, _reworded(prompt, words), Cause.FIX, attempts)
+        return _next_turn(turn, _reworded(prompt, words, Purpose.FIX), Cause.FIX, attempts)
     order = turn.chain.merge or remedies.merge
     if report or order is None or end.reason != Reason.END_TURN:
         return None
@@ -246,7 +255,7 @@ def _merge_or_fix(end: End, prompt: PromptRecord, remedies: Remedies) -> NextTur
     # The prompt's goal has been met. Only its timeout goes on, for the fixes.
     goal, attempts = Goal(timeout=turn.chain.goal.timeout), Attempts(fixes=attempts.fixes)
     chain = Chain(goal=goal, attempts=attempts, first_turn=turn.place, merge=order)
-    prompt = _reworded(prompt, MERGE)
+    prompt = _reworded(prompt, MERGE, Purpose.MERGE)
     return NextTurn(
         prompt=prompt, chain=chain, kind=TurnKind.MERGE, cause=Cause.MERGE, follows=turn
     )
@@ -354,9 +363,10 @@ def _take_up(turn: TurnRecord, prompt: PromptRecord, cause: Cause, attempts: Att
     if prompt.attachments:
         prompt = evolve(prompt, attachments_from=prompt.attachments_from or turn.number)
     if chain.verdict is Verdict.INVALID_OUTPUT:  # Nothing but another answer can change that.
-        prompt = _reworded(prompt, _complaint(chain, None))
+        prompt = _complaint(prompt, chain, None)
     elif chain.verdict in (Verdict.UNCHECKED, Verdict.CHECK_FAILED):
-        kind, prompt = TurnKind.CHECK, _reworded(prompt, f"{CHECK_AGAIN}{chain.goal.until}")
+        kind = TurnKind.CHECK
+        prompt = _reworded(prompt, f"{CHECK_AGAIN}{chain.goal.until}", Purpose.CHECK_AGAIN)
     elif turn.started and turn.info.reason != Reason.REFUSAL:  # The agent forgets a refused prompt.
         original = prompt.continues or prompt.text
         unseen = turn.info.reason in (*_CRASHES, *_RETRIED_HALTS, Code.MACHINE_LOST)
@@ -416,20 +426,22 @@ def how_it_failed(exit_status: int | None) -> str:
     return "timed out" if exit_status is None else f"exited with status {exit_status}"
 
 
-def _reworded(prompt: PromptRecord, text: str) -> PromptRecord:
+def _reworded(prompt: PromptRecord, text: str, purpose: Purpose | None) -> PromptRecord:
     """A prompt with other words, which remembers the request that began the work."""
-    return PromptRecord(text=text, request=prompt.request or prompt.continues or prompt.text)
+    request = prompt.request or prompt.continues or prompt.text
+    return PromptRecord(text=text, request=request, purpose=purpose.value if purpose else None)
 
 
-def _complaint(chain: Chain, check: CheckEnded | None) -> str:
+def _complaint(prompt: PromptRecord, chain: Chain, check: CheckEnded | None) -> PromptRecord:
     """The prompt that gives the agent a failed `check`, or else its invalid output."""
     if check is None:
-        return f"{OUTPUT_IS_INVALID}{chain.output_problem}. Answer again, with only the JSON."
-    output = _output_of(check)
-    return (
+        words = f"{OUTPUT_IS_INVALID}{chain.output_problem}. Answer again, with only the JSON."
+        return _reworded(prompt, words, Purpose.INVALID_OUTPUT)
+    words = (
         f"{CHECK_HAS_FAILED}{how_it_failed(check.exit_status)}. Fix the cause, so that it passes."
-        f"\n\nThe check is:\n\n{chain.goal.until}\n\n{output}"
+        f"\n\nThe check is:\n\n{chain.goal.until}\n\n{_output_of(check)}"
     )
+    return _reworded(prompt, words, Purpose.FAILED_CHECK)
 
 
 def _output_of(check: CheckEnded) -> str:

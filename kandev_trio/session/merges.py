@@ -13,7 +13,7 @@ from kandev_trio.protocol import events as e
 from kandev_trio.protocol.errors import MergeRefused
 from kandev_trio.protocol.merges import Measurement, MergeOrder, MergePlan, MergeReport, Refusal
 from kandev_trio.protocol.outcome import Cause, Reason
-from kandev_trio.protocol.prompts import MERGE
+from kandev_trio.protocol.prompts import MERGE, Purpose
 from kandev_trio.protocol.records import (
     Chain,
     Merged,
@@ -51,7 +51,7 @@ def queue(
     draft.record = evolve(draft.record, worktree=worktree, check=check or draft.record.check)
     unfinished.replace_merge(draft)
     merge = chains.NextTurn(
-        prompt=PromptRecord(text=MERGE, request=draft.record.task),
+        prompt=PromptRecord(text=MERGE, request=draft.record.task, purpose=Purpose.MERGE.value),
         chain=Chain(merge=order),
         kind=TurnKind.MERGE,
         cause=Cause.MERGE,

@@ -41,7 +41,7 @@ from kandev_trio.protocol.records import (
     TurnRecord,
 )
 from kandev_trio.protocol.values import Json, evolve, value
-from kandev_trio.session import caps, chains, work
+from kandev_trio.session import advice, caps, chains, work
 from kandev_trio.session.attention import attention
 
 # An idle agent in a Slurm job holds CPUs that other jobs wait for.
@@ -403,6 +403,7 @@ class State:
         is_held_up = any(turn.info.reason == Reason.EARLIER_TURN_FAILED for turn in left)
         held_up_by = left[0] if is_held_up and left[0].chain.goal.has_check else None
         reached = caps.reached(record, config, wall)
+        cancel = self.queue[0].cancel if self.queue else None
         before_merge = self.last_prompted if self.last_turn and self.last_turn.chain.merge else None
         info = SessionInfo(
             id=record.id,
@@ -436,6 +437,7 @@ class State:
             estimated_tokens=record.estimated_tokens,
             plan=record.conversation.meter.plan or None,
             cancelled=bool(left) and left[0].run == record.cancelled_run,
+            cancelling=cancel.value if cancel else None,
             unsent=self.unsent,
             unfinished=tuple(turn.info for turn in self.interrupted if turn.is_unfinished),
             held_up_by=held_up_by.info if held_up_by else outlasted,
@@ -450,7 +452,10 @@ class State:
             **record.settings.visible(),
         )
         need = attention(info, stopped_at_cap=record.stopped_at_cap)
-        return evolve(info, attention=need) if need and not record.archived else info
+        if need and not record.archived:
+            info = evolve(info, attention=need)
+        step = advice.urgent_step(info)
+        return evolve(info, next_step=str(step)) if step else info
 
 
 _COMPARED = attrgetter(*(field.name for field in attrs.fields(State) if field.eq))

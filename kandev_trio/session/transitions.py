@@ -14,7 +14,7 @@ from kandev_trio.protocol import events as e
 from kandev_trio.protocol import limits, link, outputs
 from kandev_trio.protocol.agent import Agent
 from kandev_trio.protocol.config import Config
-from kandev_trio.protocol.errors import InvalidRequest, Unavailable
+from kandev_trio.protocol.errors import InvalidRequest, TooLate, Unavailable
 from kandev_trio.protocol.link import Fault, Stage
 from kandev_trio.protocol.mcp import check_name_is_free
 from kandev_trio.protocol.outcome import BROKEN_OFF, By, Cause, Reason
@@ -177,7 +177,7 @@ def withdraw(draft: Draft, turn_id: str) -> None:
     turn = draft.state.open_turn(turn_id)
     if turn is None or turn.started:
         why = "has started already" if turn else "is not queued"
-        raise InvalidRequest(f"turn {shorten(turn_id)!r} {why}, so it cannot be withdrawn")
+        raise TooLate(f"turn {shorten(turn_id)!r} {why}, so it cannot be withdrawn")
     turns.interrupt(draft, turn, Reason.USER)
 
 
@@ -188,6 +188,7 @@ def respond(
     by: By = By.USER,
     message: str | None = None,
     rule: str | None = None,
+    request_id: str | None = None,
 ) -> None:
     """A client answers a permission request: for a person, or because there is nobody to ask.
 
@@ -195,9 +196,12 @@ def respond(
     A `rule` is kept for the session: as an allow rule with an approval, else as a deny rule.
     """
     _admit(draft)
+    turn = draft.state.active_turn
+    if turn and turn.feedback and request_id in turn.feedback.request_ids:
+        return
     pending = draft.state.requests.get(permission_id)
     if pending is None:
-        raise InvalidRequest(f"no permission request {permission_id!r} is waiting")
+        raise TooLate(f"no permission request {permission_id!r} is waiting")
     offered = [option.option_id for option in pending.request.options]
     if option_id is not None and option_id not in offered:
         raise InvalidRequest(f"no option {shorten(option_id)!r}; offered: {', '.join(offered)}")
@@ -208,10 +212,12 @@ def respond(
     approvals.resolve(draft, permission_id, Answer(option_id=option_id, by=by))
     if rule is not None:
         approvals.keep_rule(draft, rule, allows=allows)
-    if message and not interrupt(draft, Feedback(text=message)):  # It asked outside a turn.
-        admit_turns(draft)
+    ids = (request_id,) if request_id else ()
+    if message and not interrupt(draft, Feedback(text=message, request_ids=ids)):
+        admit_turns(draft)  # It asked outside a turn.
         unfinished.take_over(draft)
-        turns.enqueue(draft, NextTurn(prompt=PromptRecord(text=message), cause=Cause.FEEDBACK))
+        said = PromptRecord(text=message)
+        turns.enqueue(draft, NextTurn(prompt=said, cause=Cause.FEEDBACK, request_id=request_id))
 
 
 def change_settings(draft: Draft, settings: Settings) -> None:
@@ -385,7 +391,8 @@ def command_starting(draft: Draft, execution_id: str, placement: Placement) -> N
         attempt = (attempts.fixes if isinstance(phase, CheckingMerge) else attempts.checks) + 1
         draft.emit(e.CheckStarted(command=phase.command, attempt=attempt), turn)
     else:
-        draft.emit(e.AgentNotice(code="setup", message=f"setting up: {phase.command}"), turn)
+        message = f"setting up: {phase.command}"
+        draft.emit(e.AgentNotice(code="setup", message=message, detail=phase.command), turn)
 
 
 def fail_turn(draft: Draft, fault: Fault) -> None:

@@ -96,6 +96,7 @@ def enqueue(draft: Draft, new: NextTurn, name: tuple[int, str] | None = None) ->
         cause=cause,
         follows=follows,
         task=task and task[:PROMPT_PREVIEW_CHARACTERS],
+        purpose=new.purpose(draft.record.agent),
         merge=MergeReport() if new.kind is TurnKind.MERGE else None,
         answer_in=_answer_before(draft, new) if new.chain.merge else None,
     )
@@ -108,12 +109,14 @@ def enqueue(draft: Draft, new: NextTurn, name: tuple[int, str] | None = None) ->
         retry=new.retry,
         request_id=new.request_id,
         joined_request_ids=new.joined_request_ids,
+        has_our_words=bool(new.prompt.purpose or new.prompt.continues),
     )
     draft.save_turn(turn)
     state.queue = (turn, *state.queue) if is_follow_up else (*state.queue, turn)
     draft.prompts[number] = new.prompt
     names = tuple(attachment.uri for attachment in new.prompt.attachments)
-    draft.emit(e.TurnQueued(prompt=text, attachments=names, cause=cause, follows=follows), turn)
+    queued = e.TurnQueued(prompt=text, attachments=names, cause=cause, follows=follows)
+    draft.emit(evolve(queued, purpose=info.purpose, task=info.task), turn)
     if retry := new.retry:
         state.retry_waits = True
         at, attempt = e.timestamp(retry.at), new.chain.attempts.retries
@@ -183,8 +186,8 @@ def on_judged(draft: Draft, problem: str | None) -> None:
     """The output is the first check. `until` comes only if it fits."""
     turn = draft.head
     if problem:
-        message = f"the last message: {problem}"
-        draft.emit(e.AgentNotice(code=Reason.INVALID_OUTPUT.value, message=message), turn)
+        code, message = Reason.INVALID_OUTPUT.value, f"the last message: {problem}"
+        draft.emit(e.AgentNotice(code=code, message=message, detail=problem), turn)
         _give_verdict(draft, Verdict.INVALID_OUTPUT, problem)
         end(draft, turn, Facts(answer=Reason.INVALID_OUTPUT))
     else:

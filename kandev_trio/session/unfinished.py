@@ -9,7 +9,6 @@ from collections.abc import Callable, Container
 from kandev_trio.protocol.outcome import BROKEN_OFF
 from kandev_trio.protocol.records import Goal, TurnRecord
 from kandev_trio.protocol.values import evolve
-from kandev_trio.session import chains
 from kandev_trio.session.draft import Draft
 
 
@@ -40,7 +39,7 @@ def settle_checks(draft: Draft, passed: Goal) -> None:
         chain = turn.chain
         if chain.goal.until and not passed.until:
             return False
-        if not (turn.started or chains.is_our_own(turn.info.prompt)):  # A person's words.
+        if not (turn.started or turn.has_our_words):
             return False
         has_failed = chain.has_failed_check or chain.attempts.checks > 0
         was_sent = turn.started or turn.info.continuation

@@ -39,6 +39,16 @@ _CONVERSATION = {
 _SAVED_AT = {"saved_at": [_NEVER, 0]}
 _GOAL = ("until", "output", "max_attempts", "timeout")
 _MOVED_FROM_PROMPT = (*_GOAL, "checks_made", "crashes", "check_only")
+# The earlier formats did not record what a prompt of ours was for, but for how it begins.
+_CONTINUATION = (
+    "Your work on the request below was interrupted. Check what has been done already, "
+    "then continue from there.\n\nThe request was:\n\n"
+)
+_PURPOSES = {
+    "The work is not done yet: its check ": "the agent is given the failed check",
+    "Your last message is not the JSON ": "the agent is told what is wrong with its output",
+    "Run the check again: ": "the check runs again",
+}
 _KNOWN_AS = {
     "claude": "@agentclientprotocol/claude-agent-acp",
     "codex": "@agentclientprotocol/codex-acp",
@@ -73,6 +83,7 @@ def migrate(connection: sqlite3.Connection) -> None:
         record, awaits_resume, moved = connection.execute(select, (number,)).fetchone()
         turn = orjson.loads(record) | {"awaits_resume": bool(awaits_resume)}
         _convert_turn(turn, dict(zip(_MOVED_FROM_PROMPT, orjson.loads(moved), strict=True)))
+        _record_purpose(connection, number, turn)
         update = "UPDATE turns SET record = ? WHERE number = ?"
         connection.execute(update, (orjson.dumps(turn), number))
     connection.execute("DROP INDEX broken_turns")
@@ -144,6 +155,29 @@ def _convert_turn(turn: Json, prompt: Json) -> None:
         "output_problem": turn.get("output_problem") or "",
         "first_turn": turn.get("chain"),
     }
+
+
+def _record_purpose(connection: sqlite3.Connection, number: int, turn: Json) -> None:
+    info = turn["info"]
+    cause, continues = info.get("cause", "prompt"), info.get("continuation", False)
+    if cause in ("prompt", "feedback") and not continues:
+        return
+    words = info["prompt"].removeprefix(_CONTINUATION)
+    own = next((what for start, what in _PURPOSES.items() if words.startswith(start)), None)
+    purpose = own or ("the agent is asked to continue" if continues else None)
+    turn["has_our_words"] = purpose is not None
+    info["purpose"] = purpose = "the agent is asked to try again" if cause == "retry" else purpose
+    if continues and not own:
+        info.setdefault("task", words)
+    patched = "CAST(json_patch(CAST({} AS TEXT), ?) AS BLOB)"
+    if own:
+        update = f"UPDATE prompts SET record = {patched.format('record')} WHERE turn = ?"
+        connection.execute(update, (orjson.dumps({"purpose": own}).decode(), number))
+    if purpose:
+        place = f"(SELECT session << {_SEQ_BITS} FROM turns WHERE number = ?) + ?"
+        update = f"UPDATE events SET body = {patched.format('body')} WHERE place = {place}"
+        fields = orjson.dumps({"purpose": purpose, "task": info.get("task")}).decode()
+        connection.execute(update, (fields, number, info["first_seq"]))
 
 
 def _verdict(turn: Json) -> str:

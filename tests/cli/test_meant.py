@@ -6,7 +6,6 @@ import shlex
 import pytest
 
 import kandev_trio
-from kandev_trio.protocol.prompts import CONTINUATION
 from tests.harness import COMMAND, eventually, first, git, make_repository, of_type
 
 
@@ -98,9 +97,11 @@ async def test_unsent_prompts_are_named_and_stay_until_they_are_resumed_or_given
         assert [each["prompt"] for each in queued].count(long) == times_queued
 
 
-async def test_a_continuation_is_known_by_its_words_alone_and_not_shown_as_the_users(world):
-    world.configure(mine=world.agent(replies={CONTINUATION + "tidy up": "/say done"}))
-    await world.cli("run", "-s", "a", "--agent", "mine", CONTINUATION + "tidy up")
+async def test_a_continuation_is_not_shown_as_the_users_words(world):
+    agent = world.agent(replies={"tidy up": "/exit 1"}, follow_ups={"resume": "/say done"})
+    world.configure(mine=agent)
+    await world.cli("run", "-s", "a", "--agent", "mine", "tidy up")
+    await world.cli("resume", "a")
     for verb in ("logs", "show"):
         shown = (await world.cli(verb, "a")).out
         assert "↻" in shown

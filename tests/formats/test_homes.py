@@ -71,6 +71,10 @@ async def test_it_shows_all_that_its_release_showed(world, dump):
     assert list(differences(shown, home.shown)) == []
     for session in shown.values():
         assert_well_formed(session["events"])
+        for turn in session["turns"]:
+            queued = session["events"][turn["first_seq"] - 1]
+            assert queued.get("purpose") == turn["purpose"]
+            assert turn["purpose"] or not (turn["continuation"] or turn["cause"] == "check")
     with closing(sqlite3.connect(world.home / "state.db")) as database:
         assert database.execute("SELECT session, part FROM progress").fetchall() == []
 

@@ -19,7 +19,7 @@ async def report(boot: Boot, request: ReportSession) -> Report:
     if work and (work.has_unsaved_files or work.to_merge):
         step = Suggestion.MERGE
     info = evolve(session.info, branch=work.branch) if work and work.branch else session.info
-    if urgent := advice.urgent_step(info):
+    if urgent := info.next_step:
         step = Suggestion(urgent) if info.archived or not boot.here.is_lost else Suggestion.RESTART
     now = session.state.record
     lease_ends = now.left_working and boot.location_of(now).may_work_until(now.last_runtime)

@@ -117,7 +117,10 @@ async def stop_agent(boot: Boot, request: r.StopAgent) -> r.Done:
 
 
 async def respond(boot: Boot, request: r.Respond) -> r.Done:
-    session = boot.sessions.find(request.session_id)
+    session, request_id = boot.sessions.find(request.session_id), request.request_id or None
+    turns = session.repository
+    if request_id and (turns.turn_of_request(request_id) or turns.turn_joined_by(request_id)):
+        return r.Done()
     await session.change(
         transitions.respond,
         request.permission_id,
@@ -125,6 +128,7 @@ async def respond(boot: Boot, request: r.Respond) -> r.Done:
         By(request.by),
         request.message,
         request.rule,
+        request_id,
     )
     return r.Done()
 

@@ -124,7 +124,7 @@ class Daemon(Control):
         """Go on holding what this process held before its exec."""
         self._carryover.tokens.update(before.runtime_tokens)
         self._carryover.environments.update(before.environments)
-        on_demand, any_host = bool(self._options.on_demand), self._options.allow_insecure_host
+        on_demand, any_host = self.on_demand, self._options.allow_insecure_host
         lock = self._home.hold(serves_api=True, on_demand=on_demand, inherited=before.lock_fd)
         await held.enter_async_context(lock)
         listener, tickets = socket.socket(fileno=before.listener_fd), Tickets(dict(before.tickets))
@@ -230,6 +230,10 @@ class Daemon(Control):
     def coming_back(self) -> bool:
         leaving = self._leaving_to or self._hand_overs_waiting or self._decided
         return bool(leaving) and not self._stopping
+
+    @property
+    def on_demand(self) -> bool:
+        return bool(self._options.on_demand)
 
     @property
     def restart_unsupported(self) -> str | None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from kandev_trio.cli import exits
 from kandev_trio.cli.render import advice, text
 from kandev_trio.cli.render.text import Line
-from kandev_trio.protocol import codec, prompts
+from kandev_trio.protocol import codec
 from kandev_trio.protocol import events as e
 from kandev_trio.protocol import payloads as p
 from kandev_trio.protocol.info import SessionInfo, TurnInfo
@@ -40,16 +40,6 @@ _NEEDS: dict[str, str] = {
     Attention.APPROVAL: "needs approval",
     Attention.DENIED: "permission denied",
     Attention.BUDGET: "cap reached",
-}
-# A retry or a resume of such a follow-up has another `cause`, and no field of `turn.queued` says
-# what it repeats. So it is known, as a continuation is, by the constant that begins its prompt.
-_OUR_FOLLOW_UPS = {
-    prompts.CHECK_HAS_FAILED: "the agent is given the failed check",
-    prompts.STOPPED_AT_DENIAL: "the agent is asked to go on without what was denied",
-    prompts.MERGE: "the work is merged into its target",
-    prompts.NOT_MERGED: "the agent is told what has stopped the merge",
-    prompts.CHECK_AGAIN: "the check is run again",
-    prompts.OUTPUT_IS_INVALID: "the agent is told what is wrong with its output",
 }
 _WORK_STYLES: dict[str, str] = {
     WorkStatus.PASSED: "green",
@@ -159,29 +149,13 @@ def took(turn: TurnInfo) -> str | None:
     return text.duration(text.seconds_between(turn.started_at, turn.ended_at))
 
 
-def _follow_up(words: str, cause: str) -> str | None:
-    """What a follow-up does, if its prompt has none of the user's words or only repeats them."""
-    if cause == Cause.RETRY:
-        return "the agent is asked to try again"
-    if cause == Cause.FALLBACK:
-        return "another agent takes over"
-    if cause == Cause.PROMPT:
-        return None
-    request = words.removeprefix(prompts.CONTINUATION)
-    return next(
-        (what for start, what in _OUR_FOLLOW_UPS.items() if request.startswith(start)), None
-    )
-
-
 def prompt(turn: TurnInfo, columns: int) -> str:
     """A turn's prompt on one line. A follow-up or a continuation is marked, and so is a cut."""
     words = f"{turn.prompt}…" if turn.prompt_truncated else turn.prompt
-    if purpose := _follow_up(words, turn.cause):
-        words = f"↻ {turn.cause}: {purpose}"
+    if turn.purpose:
+        words = f"↻ {turn.cause}: {turn.purpose}"
     elif turn.cause == Cause.FEEDBACK:
         words = f"↻ feedback: {words}"
-    elif words.startswith(prompts.CONTINUATION):
-        words = "↻ " + words.removeprefix(prompts.CONTINUATION)
     return text.one_line(words, columns)
 
 
@@ -192,13 +166,14 @@ def task(turn: TurnInfo, columns: int) -> str:
 
 def whole_prompt(queued: e.TurnQueued) -> list[Line]:
     """A prompt as a transcript shows it. Only what the user wrote is quoted."""
-    words, cause = queued.prompt, queued.cause
-    if purpose := _follow_up(words, cause):
-        return [(f"↻ {cause.capitalize()}: {purpose}", "dim")]
-    quoted = "> " + words.removeprefix(prompts.CONTINUATION).rstrip().replace("\n", "\n> ")
-    if words.startswith(prompts.CONTINUATION):
-        return [("↻ Resumed: the agent is asked to continue this request", "dim"), (quoted, "dim")]
-    if cause == Cause.FEEDBACK:
+    quoted = "> " + ((queued.purpose and queued.task) or queued.prompt).rstrip().replace(
+        "\n", "\n> "
+    )
+    if queued.purpose and queued.task and queued.cause == Cause.RESUME:  # It may be from long ago.
+        return [(f"↻ Resumed: {queued.purpose}", "dim"), (quoted, "dim")]
+    if queued.purpose:
+        return [(f"↻ {queued.cause.capitalize()}: {queued.purpose}", "dim")]
+    if queued.cause == Cause.FEEDBACK:
         return [("↻ Feedback: the agent is interrupted, and told this", "dim"), (quoted, "bold")]
     return [(quoted, "bold")]
 
@@ -215,7 +190,7 @@ def behind_retry(retry_at: str) -> str:
 
 def notice(event: e.AgentNotice) -> str:
     if event.code == Reason.INVALID_OUTPUT:
-        return f"The output is invalid: {event.message.removeprefix('the last message: ')}"
+        return f"The output is invalid: {event.detail or event.message}"
     return f"Note: {event.message}"
 
 
@@ -356,8 +331,8 @@ def tool(title: str, payload: p.Payload | None) -> str:
             return f"$ {payload.command}"
         case p.ReadPayload() if payload.path:
             return f"read {payload.path}"
-        case p.EditPayload() if payload.path and payload.diffs:
-            return f"edit {payload.path}"
+        case p.EditPayload() if payload.path and (payload.diffs or payload.action):
+            return f"{payload.action or 'edit'} {payload.path}"
         case p.SearchPayload() if payload.query:
             return f"search {payload.query}"
         case p.FetchPayload() if payload.url or payload.query:

@@ -1,19 +1,11 @@
 """Retries, checks, caps and rules, and the way from a worktree to the person's branch."""
 
-import json
 import re
 import subprocess
 from pathlib import Path
 
 from playwright.sync_api import expect
 
-import kandev_trio
-from kandev_trio.protocol.prompts import (
-    CHECK_AGAIN,
-    CHECK_HAS_FAILED,
-    CONTINUATION,
-    OUTPUT_IS_INVALID,
-)
 from tests.gateway.console.driver import assert_accessible, git
 from tests.gateway.console.scenes import USED_UP, cost
 from tests.harness import ends
@@ -29,12 +21,6 @@ def settings(console, name):
 
 def press(place, name):
     place.get_by_role("button", name=name, exact=True).click()
-
-
-def test_the_page_knows_our_own_prompts_by_the_words_that_the_model_writes():
-    source = (Path(kandev_trio.__file__).parent / "gateway/console/js/format.js").read_text()
-    for words in (CONTINUATION, CHECK_HAS_FAILED, CHECK_AGAIN, OUTPUT_IS_INVALID):
-        assert json.dumps(words) in source
 
 
 def test_the_form_and_details_take_limits_and_rules_and_name_what_is_wrong(console):

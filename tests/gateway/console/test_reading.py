@@ -7,7 +7,6 @@ from contextlib import closing
 import pytest
 from playwright.sync_api import expect
 
-from kandev_trio.protocol.prompts import CONTINUATION
 from tests.gateway.console.driver import assert_accessible, output, say, update, wait
 from tests.gateway.console.scenes import tool
 from tests.gateway.console.test_transcript import CUT_EVERYWHERE, paragraphs
@@ -125,14 +124,6 @@ def test_keys_go_on_paging_after_an_item_was_used_and_home_reaches_the_start(con
     page.locator("main").focus()
     page.keyboard.press("End")
     expect(thought).to_be_in_viewport()
-
-
-def test_a_continuation_is_not_shown_as_the_users_words(console):
-    console.serve()
-    console.finished_session("work", "fix it", CONTINUATION + "fix it")
-    page = console.open("work")
-    expect(page.locator(".continuation summary")).to_contain_text("Resumed")
-    expect(page.locator(".bubble")).to_have_text(["fix it"])
 
 
 def test_a_denied_or_blocked_call_shows_once_and_says_why(console):

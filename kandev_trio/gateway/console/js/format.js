@@ -9,7 +9,8 @@ const REASONS = {
   earlier_turn_failed: "An earlier turn failed.",
   budget: "A cap was reached.",
   retry_expired: "The time for retries ran out.",
-  feedback: "You denied a request, and said why.",
+  feedback: "You interrupted it with a message.",
+  merge_failed: "",
   check_failed: "",
   invalid_output: "",
   timeout: "It timed out.",
@@ -41,6 +42,7 @@ export const needsPerson = (session) => Boolean(session.attention) && !session.a
 /** Of a turn that has ended. */
 export function outcome({ outcome: name, reason: code }) {
   if (code === "check_failed") return { label: "Check failed", icon: "cross" };
+  if (code === "merge_failed") return { label: "Not merged", icon: "cross" };
   if (code === "invalid_output") return { label: "Invalid output", icon: "cross" };
   return OUTCOMES[name] ?? { label: name, icon: "circle" };
 }
@@ -100,34 +102,15 @@ export function between(start, end) {
   return seconds >= 0.1 && duration(seconds);
 }
 
-// As in protocol/prompts.py, which a test checks. In a resumed turn, only its words say that they are ours.
-const CONTINUATION =
-  "Your work on the request below was interrupted. Check what has been done already, then continue from there.\n\nThe request was:\n\n";
-const COMPLAINT = "The work is not done yet: its check ";
-const OUTPUT_IS_INVALID = "Your last message is not the JSON that was asked for: ";
-const CHECK_AGAIN = "Run the check again: ";
+const CAUSES = { retry: "Retry", resume: "Resumed", fallback: "Fallback", merge: "Merge", fix: "Fix" };
 
-/** What a turn is for, if we wrote its prompt. Null if the words are the person's, as feedback is. */
-export function ours({ prompt, cause, retry }) {
-  if (cause === "retry") {
-    // A prompt that never reached the agent goes word for word.
-    const what = prompt.startsWith(CONTINUATION) ? "the agent is asked to continue" : "the same prompt";
-    return `Retry${retry ? ` ${retry.attempt}` : ""}: ${prompt.startsWith(CHECK_AGAIN) ? "the check runs again" : what}`;
-  }
-  if (cause === "fallback") return "Fallback: another agent takes over";
-  // Whatever the cause, because a journal of format 1 has none.
-  if (prompt.startsWith(CONTINUATION)) return "Resumed: the agent is asked to continue";
-  if (cause === "prompt" || cause === "feedback") return null;
-  if (prompt.startsWith(OUTPUT_IS_INVALID)) return "Follow-up: the agent is told what is wrong with its output";
-  if (cause === "check" || prompt.startsWith(COMPLAINT)) return "Follow-up: the agent is given the failed check";
-  return prompt.startsWith(CHECK_AGAIN) ? "Resumed: the check runs again" : null;
+/** What a turn is for, if its prompt is not shown as the person's. */
+export function ours({ purpose, cause, retry }) {
+  return purpose && `${CAUSES[cause] ?? "Follow-up"}${retry ? ` ${retry.attempt}` : ""}: ${purpose}`;
 }
 
 export function topic(turn) {
-  if (turn?.cause === "retry") return `Retry: ${turn.prompt.replace(CONTINUATION, "")}`;
-  if (turn?.continuation) return "Continuing after an interruption";
-  if (turn && ours(turn)) return ours(turn);
-  return turn?.prompt_truncated ? `${turn.prompt}…` : turn?.prompt;
+  return turn && (ours(turn) ?? (turn.prompt_truncated ? `${turn.prompt}…` : turn.prompt));
 }
 
 export function cost({ cost: amount, currency }) {
