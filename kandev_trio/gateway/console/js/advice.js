@@ -4,9 +4,7 @@ import { daemon } from "./daemon.js";
 import { fill, h, withCode } from "./dom.js";
 import { visible } from "./format.js";
 
-const REFUSED_SETTINGS = "phase.settings";
 const NO_FOLDER_THERE = "machine.no_folder";
-const NEED_A_FRESH_START = ["resume_failed", "context_overflow"];
 const RESTART_AGENT = "Resume starts the agent again.";
 const HINTS = {
   auth_required: "Then resume.",
@@ -38,14 +36,13 @@ export function command(...words) {
   return h("code", {}, ["kandev-trio", ...home, ...words].map(quoted).join(" "));
 }
 
-/** How to resume after this error, which may be null: "same", "fresh", or null if it would fail again. */
-export function wayToResume(error) {
-  if (error?.rule === REFUSED_SETTINGS) return null;
-  return NEED_A_FRESH_START.includes(error?.code) ? "fresh" : "same";
+/** `open` starts a daemon. That must not take the place of one which a deploy is about to start. */
+export function wayToStart() {
+  return daemon.isOnDemand ? ["If the daemon has exited, run ", command("open"), "."] : "If no deploy or restart is under way, start the daemon as you did before.";
 }
 
-export function afterFailure({ name, last_agent_error: error }) {
-  if (!wayToResume(error)) {
+export function afterFailure({ name, next_step: step, last_agent_error: error }) {
+  if (step === "change_settings") {
     return ["Resume with a --model, --mode, --agent-option or --mcp-config that the agent takes: ", command("resume", name, "...")];
   }
   if (error.rule === NO_FOLDER_THERE) {
@@ -65,6 +62,7 @@ export function problemLine(signal) {
 
 function explain({ code, reason, message }) {
   if (code === "lost") return h("span.unanswered", {}, "The connection was lost before an answer came.");
+  if (reason === "too_late") return "That came too late: it no longer waits. The transcript shows what happened.";
   if (code === "no_such_session") return "This session has been removed.";
   if (reason === "runtime_unavailable") return "The agent runtime has stopped.";
   // What follows the first line is not our own words: the names of files, or a hook's output.

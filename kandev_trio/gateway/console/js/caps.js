@@ -16,13 +16,13 @@ function reachedCaps({ usage, caps_reached: reached }) {
   return reached.map((cap) => ({ ...cap, words: words[cap.name] }));
 }
 
-export function capBanner(session, waiting, { attempt, resume }) {
+export function capBanner(session, waiting, giveUp, { attempt, resume }) {
   const caps = reachedCaps(session);
   const names = caps.map(({ name }) => name);
   // The banner is drawn anew whenever the session or the connection changes.
   const typedKey = `caps.${session.id}`;
   const options = new Options(names, JSON.parse(tabStore.get(typedKey)) ?? {});
-  const isStopped = session.attention === "budget";
+  const isStopped = session.state !== "idle" || session.attention === "budget" || session.unfinished.length > 0;
   const spent = caps.map(({ limit, used, words }) => `${used === null ? "an unreported part" : words(used)} of ${words(limit)}`).join(" and ");
 
   async function raise() {
@@ -32,13 +32,13 @@ export function capBanner(session, waiting, { attempt, resume }) {
       if (raised[name] && used === null) options.refuse(name, "can only be 0, since the agent reports nothing to count.");
       if (raised[name] && raised[name] <= used) options.refuse(name, `is a total, so it must be above the ${words(used)} used so far.`);
     }
-    const { at_cap: isAtCap } = await daemon.ask("session.update", { session_id: session.id, ...raised });
+    const latest = await daemon.ask("session.update", { session_id: session.id, ...raised });
     tabStore.remove(typedKey);
-    if (isAtCap) throw new Error("That is saved, but another cap has been reached too.");
+    if (latest.at_cap) throw new Error("That is saved, but another cap has been reached too.");
+    if (isStopped) await resume(latest);
   }
 
-  const submit = guarded(".primary", isStopped ? "Raise and resume" : "Raise", async () => (await attempt(raise())) && isStopped && resume(),
-    { disabled: !daemon.canRunAgents });
+  const submit = guarded(".primary", isStopped ? "Raise and resume" : "Raise", () => attempt(raise()), { disabled: !daemon.canRunAgents });
   const oninput = () => tabStore.set(typedKey, JSON.stringify(options.texts));
   const onkeydown = ({ key, repeat }) => key === "Enter" && !repeat && submit.click();
 
@@ -46,5 +46,5 @@ export function capBanner(session, waiting, { attempt, resume }) {
     h("div.banner-text", {},
       h("p", {}, h("strong", {}, "Cap reached. "), `It has used ${spent}. No turn starts until you set a higher total.`),
       waiting),
-    h("div.raise", {}, h("div", { oninput, onkeydown }, options.row("", names)), submit));
+    h("div.raise", {}, h("div", { oninput, onkeydown }, options.row("", names)), submit, giveUp));
 }

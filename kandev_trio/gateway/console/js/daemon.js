@@ -38,6 +38,11 @@ class Daemon extends EventTarget {
     return browserStore.get("home") ?? "";
   }
 
+  /** Whether a command started the daemon, and not its owner's `serve`. Stored like `home`. */
+  get isOnDemand() {
+    return browserStore.get("on-demand") === "true";
+  }
+
   get canRunAgents() {
     return this.online && this.runtime.status === "available";
   }
@@ -96,7 +101,7 @@ class Daemon extends EventTarget {
     this.#set({ restart: { busy: true } });
     this.#restartTimer = setTimeout(() => this.#failRestart("The daemon did not come back in time."), RESTART_MS);
     try {
-      await http("POST", "system/restart");
+      await http("POST", `system/restart?boot_id=${this.bootId}`);
     } catch (error) {
       this.#failRestart(error.message);
     }
@@ -108,7 +113,8 @@ class Daemon extends EventTarget {
 
   #lose(link) {
     this.#current?.successor.resolve(false);
-    this.#set({ link });
+    // A daemon that refuses the credential is another, and nothing is known of its runtime.
+    this.#set(link === "signed-out" ? { link, runtime: { status: "available" } } : { link });
   }
 
   #failRestart(problem) {
@@ -128,6 +134,7 @@ class Daemon extends EventTarget {
     await socket.ask("user.subscribe");
     const status = await socket.ask("system.status");
     browserStore.set("home", status.home ?? "");
+    browserStore.set("on-demand", String(status.on_demand));
     this.#adopt(status.boot_id, status.runtime, this.sessions.values());
     const { sessions } = await socket.ask("session.list", { all: true });
     this.archived = new Map(sessions.filter((session) => session.archived).map((session) => [session.id, session]));

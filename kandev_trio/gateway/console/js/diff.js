@@ -11,6 +11,7 @@ const SIGNS = { added: "+", removed: "−", same: " ", gap: " " };
 const known = new WeakMap();
 // Marks a last line that lacks the newline which the other text has. No line can hold it.
 const UNENDED = "\n";
+export const NO_NEWLINE = { kind: "gap", text: "No newline at the end" };
 
 /** `[{kind, text}]`, with long unchanged stretches left out. */
 export function diffRows(diff) {
@@ -18,20 +19,20 @@ export function diffRows(diff) {
   return known.get(diff);
 }
 
-/** Line endings are left out only where both texts agree on them. */
 function linesOf(texts) {
-  const allCrlf = texts.every((text) => text.includes("\r\n") && !/(?<!\r)\n/.test(text));
   const oneIsEnded = texts.some((text) => text.endsWith("\n"));
+  // Both may be parts of a file, whose last lines end as the others do.
+  const ending = texts.some((text) => text.includes("\r\n")) && !texts.some((text) => /(?<!\r)\n/.test(text)) ? "\r" : "";
   return texts.map((text) => {
-    const lines = text.split(allCrlf ? "\r\n" : "\n");
+    const lines = text.split("\n");
     const last = lines.pop();
-    return last ? [...lines, oneIsEnded ? last + UNENDED : last] : lines;
+    return last ? [...lines, last + (oneIsEnded ? UNENDED : ending)] : lines;
   });
 }
 
 function noteUnended(row) {
   if (!row.text.endsWith(UNENDED)) return row;
-  return [{ ...row, text: row.text.slice(0, -1) }, { kind: "gap", text: "No newline at the end" }];
+  return [{ ...row, text: row.text.slice(0, -1) }, NO_NEWLINE];
 }
 
 function compare(before, after) {
@@ -47,8 +48,15 @@ function compare(before, after) {
   });
 }
 
+/** Carriage returns are spelled out, unless every line ends in one. That is said once. */
+function withoutCrlf(rows) {
+  const lines = rows.filter((row, index) => row.kind !== "gap" && rows[index + 1] !== NO_NEWLINE);
+  if (!lines.length || !lines.every((row) => row.text.endsWith("\r"))) return rows;
+  return [{ kind: "gap", text: "Lines end in CRLF" }, ...rows.map((row) => ({ ...row, text: row.text.replace(/\r$/, "") }))];
+}
+
 export function diffView(rows) {
-  return h("div.diff", { tabindex: 0 }, rows.map(({ kind, text }) =>
+  return h("div.diff", { tabindex: 0 }, withoutCrlf(rows).map(({ kind, text }) =>
     h(`div.${kind}`, {}, h("span.sign", {}, SIGNS[kind]), h("span", {}, visible(text)))));
 }
 

@@ -18,16 +18,41 @@ export function fill(element, ...children) {
   return element;
 }
 
+/** Like `fill`, but it changes the nodes that are there, so that a selection, the focus and scrolling stay. Listeners do too. */
+export function refill(element, ...children) {
+  adopt(element, h("div", {}, children));
+}
+
+function adopt(node, model) {
+  const [had, wanted] = [[...node.childNodes], [...model.childNodes]];
+  for (const extra of had.slice(wanted.length)) extra.remove();
+  wanted.forEach((want, index) => {
+    const has = had[index];
+    if (!has) return node.append(want);
+    if (has.isEqualNode(want)) return;
+    if (has.nodeName !== want.nodeName) return has.replaceWith(want);
+    if (has instanceof Text) {
+      const [before, after] = [has.data, want.data];
+      let same = 0;
+      while (same < before.length && before[same] === after[same]) same++;
+      return has.replaceData(same, before.length, after.slice(same));
+    }
+    for (const name of has.getAttributeNames()) if (!want.hasAttribute(name)) has.removeAttribute(name);
+    for (const { name, value } of want.attributes) has.setAttribute(name, value);
+    adopt(has, want);
+  });
+}
+
 const isPresent = (value) => value !== null && value !== undefined && value !== false;
 
 const shown = new WeakMap();
 
 /** Refill only when `state` has changed, so that focus and selection outlive other updates. */
-export function show(element, state, render) {
+export function show(element, state, render, put = fill) {
   const signature = JSON.stringify(state);
   if (shown.get(element) === signature) return;
   shown.set(element, signature);
-  fill(element, render());
+  put(element, render());
 }
 
 /** Make these the children, touching only those that are out of place. */
@@ -41,6 +66,15 @@ export function arrange(parent, children) {
     else parent.insertBefore(child, next);
   }
   if (focused !== document.activeElement && focused?.isConnected) focused.focus({ preventScroll: true });
+}
+
+/** A phone draws no scrollbar, so a box says for itself that it has more below. */
+export function withScrollHint(box) {
+  const update = () => box.classList.toggle("has-more", box.scrollHeight - box.scrollTop - box.clientHeight > 8);
+  const sizes = new ResizeObserver(update);
+  for (const element of [box, ...box.children]) sizes.observe(element);
+  box.addEventListener("scroll", update);
+  return box;
 }
 
 const CIRCLE = "M8 14.25a6.25 6.25 0 1 0 0-12.5 6.25 6.25 0 0 0 0 12.5Z";

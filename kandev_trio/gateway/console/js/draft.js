@@ -42,6 +42,19 @@ export class Draft {
     return tabStore.get(this.#requestKey) !== null;
   }
 
+  /** Empty it, and return what it held, with the id under which that is sent. */
+  take() {
+    const taken = { text: this.text, check: this.check, requestId: tabStore.get(this.#requestKey) ?? randomHex(16) };
+    [this.text, this.check] = ["", {}];
+    return taken;
+  }
+
+  putBack({ text, check, requestId }) {
+    this.text = [text, this.text].filter(Boolean).join("\n\n");
+    if (!this.check.until) this.check = check;
+    if (requestId) tabStore.set(this.#requestKey, requestId);
+  }
+
   /** Until it is answered or edited, each send has the same request id, and so makes one turn. */
   async send(sessionId, check) {
     const requestId = tabStore.get(this.#requestKey) ?? randomHex(16);

@@ -2,10 +2,11 @@
 
 import { daemon } from "./daemon.js";
 import { ApiError, http } from "./http.js";
-import { mayBeInMessage, Timeline } from "./timeline.js";
+import { firstOutsideMessage, Timeline } from "./timeline.js";
 
 const SPAN = 1000;
-const LONGEST_MESSAGE_KEPT_WHOLE = 5000;
+// As many as a browser asks of one server at once.
+const SPANS_AT_ONCE = 6;
 
 export class Feed {
   timeline = null;
@@ -36,14 +37,18 @@ export class Feed {
     const { timeline } = this;
     const before = timeline.firstSeq;
     try {
-      timeline.prepend(await this.#stretchEndingAt(before));
+      const earlier = await this.#stretchEndingAt(before);
+      if (this.timeline !== timeline) return;
+      for (const event of timeline.provisional ?? []) earlier.add(event);
+      if (timeline.provisional) this.timeline = earlier;
+      else timeline.prepend(earlier);
       await this.#findPrompts();
     } catch (error) {
       unlessBug(error);
     } finally {
       this.#loading = false;
     }
-    if (timeline.firstSeq < before) this.#onChange();
+    if (this.timeline.firstSeq < before) this.#onChange();
   }
 
   /** Runs for each new connection, and goes on from the last event that was seen. */
@@ -52,13 +57,13 @@ export class Feed {
       const known = this.timeline;
       if (!known || !(await this.#isStored(known.lastEvent))) {
         const { last_seq: last } = await daemon.ask("session.get", { session_id: this.#id });
-        const timeline = await this.#stretchEndingAt(last);
+        const timeline = await this.#stretchEndingAt(last, SPAN * (1 + SPANS_AT_ONCE));
         if (this.timeline === known) [this.timeline, this.#turns] = [timeline, null];
       }
       if (this.#signal.aborted) return;
       this.#onChange();
       await this.#ask("session.subscribe", { after: this.timeline.lastSeq });
-      await this.#findPrompts();
+      await (this.timeline.provisional ? this.loadEarlier() : this.#findPrompts());
       this.#onChange();
     } catch (error) {
       unlessBug(error);
@@ -86,7 +91,7 @@ export class Feed {
     this.#turns ??= (await daemon.ask("session.report", { session_id: this.#id })).turns;
     const wasQueued = (turn) => turn.first_seq <= timeline.firstSeq &&
       (turn.started_at ?? turn.ended_at ?? timeline.firstAt) >= timeline.firstAt;
-    const whole = async (turn) => (turn.prompt_truncated ? this.#eventAt(turn.first_seq) : { prompt: turn.prompt, cause: turn.cause, at: turn.queued_at });
+    const whole = async (turn) => (turn.prompt_truncated ? this.#eventAt(turn.first_seq) : { ...turn, at: turn.queued_at });
     timeline.learnPrompts(await Promise.all(this.#turns.filter(wasQueued).map(async (turn) => [turn.id, await whole(turn)])));
   }
 
@@ -100,20 +105,17 @@ export class Feed {
     this.#onChange();
   }
 
-  /** It begins between two messages if it can, because half a message is not good Markdown. */
-  async #stretchEndingAt(last) {
+  /** It begins between two messages, because half a message is not good Markdown; or else, after `most` events, is provisional. */
+  async #stretchEndingAt(last, most = Infinity) {
     let [events, after, start] = [[], last, -1];
-    while (start < 0) {
-      const until = after;
-      after = Math.max(0, until - SPAN);
-      events = [...(await this.#fetch(after, until)), ...events];
-      start = after === 0 ? 0 : events.findIndex((event) => !mayBeInMessage(event));
-      if (start < 0 && events.length >= LONGEST_MESSAGE_KEPT_WHOLE) {
-        start = events.slice(0, SPAN).findIndex((event) => event.text?.endsWith("\n")) + 1;
-      }
+    for (let spans = 1; start < 0 && events.length < most && !this.#signal.aborted; spans = SPANS_AT_ONCE) {
+      const ends = Array.from({ length: spans }, (_, index) => after - index * SPAN).filter((end) => end > 0).reverse();
+      const earlier = (await Promise.all(ends.map((end) => this.#fetch(Math.max(0, end - SPAN), end)))).flat();
+      [events, after] = [earlier.concat(events), Math.max(0, after - spans * SPAN)];
+      start = after === 0 ? 0 : firstOutsideMessage(events);
     }
-    const timeline = new Timeline(after + start);
-    for (const event of events.slice(start)) timeline.add(event);
+    const timeline = new Timeline(after + Math.max(0, start), start < 0);
+    for (const event of events.slice(Math.max(0, start))) timeline.add(event);
     return timeline;
   }
 

@@ -1,10 +1,12 @@
 // How each item of the timeline looks.
 
 import { verdict } from "./answers.js";
-import { fill, h, icon, withCode } from "./dom.js";
+import { fill, h, icon, refill, withCode } from "./dom.js";
 import * as format from "./format.js";
 import { link, markdownIn } from "./markdown.js";
+import { sourceOf } from "./pieces.js";
 import { coloured, terminal } from "./terminal.js";
+import { piecesOf } from "./timeline.js";
 import { describe, heading, toolView } from "./tools.js";
 
 const LONG_PROMPT = 2000;
@@ -17,8 +19,10 @@ export function itemView(item, context) {
   return {
     element,
     update() {
-      if (version !== item.version) draw();
-      version = item.version;
+      // The end of a message may define a link that its start uses.
+      const latest = `${item.version} ${piecesOf.get(item)?.length} ${piecesOf.get(item)?.at(-1).version}`;
+      if (version !== latest) draw();
+      version = latest;
     },
   };
 }
@@ -40,21 +44,20 @@ const VIEWS = {
     return { element: view.element, draw };
   },
 
-  message(item) {
+  message(item, context) {
     const element = h(`div.message.prose${item.continued ? ".continued" : ""}`);
-    const render = markdownIn(element);
-    return { element, draw: () => render(item.opener + item.text) };
+    return { element, draw: pieceIn(element, item, context) };
   },
 
-  thought(item) {
+  thought(item, context) {
     const [preview, body] = [h("span.clip"), h("div.prose")];
     const summary = h("summary", {}, icon("chevron"), h("span.verb", {}, "Thought"), preview);
     const element = h("details.thought", { open: item.open, ontoggle: draw }, summary, body);
-    const render = markdownIn(body);
+    const render = pieceIn(body, item, context);
     function draw() {
       item.open = element.open;
       preview.textContent = item.text.slice(0, 200).replaceAll("**", "");
-      if (item.open) render(item.opener + item.text);
+      if (item.open) render();
     }
     return { element, draw };
   },
@@ -73,7 +76,6 @@ const VIEWS = {
   end: simple("div.end", ({ event, startedAt }) => {
     const { label, icon: symbol } = format.outcome(event);
     const facts = [label, format.between(startedAt, event.at), !event.error && format.reason(event.reason)];
-    if (event.error && event.followed_by) facts.push("A retry follows.");
     return [
       h(`p.end-line${format.alarms(event) ? ".tone-failed" : ""}`, {}, icon(symbol), h("span", {}, facts.filter(Boolean).join(" · "))),
       event.error && h("pre.end-error", {}, withOutput(event.error.message)),
@@ -82,14 +84,15 @@ const VIEWS = {
 
   note: simple("div.line", ({ event }) => {
     if (event.code === "setup") {
-      return [icon("branch"), h("span.verb", {}, "Setup"), h("span.subject", {}, format.visible(event.message.replace(/^setting up: /, "")))];
+      return [icon("branch"), h("span.verb", {}, "Setup"), h("span.subject", {}, format.visible(event.detail ?? event.message))];
     }
     if (event.type === "agent.started") {
       return [icon("circle"), h("span", {}, format.visible(`The agent runs on ${event.host}${event.job_id ? `, as job ${event.job_id}` : ""}.`))];
     }
     if (event.code === "invalid_output") {
-      return [icon("cross"), h("span", {}, `The output is invalid: ${format.visible(event.message.replace(/^the last message: /, ""))}`)];
+      return [icon("cross"), h("span", {}, `The output is invalid: ${format.visible(event.detail ?? event.message)}`)];
     }
+    if (event.code === "merge") return [icon("branch"), h("span.plain", {}, withCode(format.visible(event.message[0].toUpperCase() + event.message.slice(1))))];
     if (event.type === "agent.notice") return [icon("error"), h("span", {}, withCode(event.message))];
     if (event.type === "agent.failed") return [icon("error"), h("span", {}, `The idle agent ended: ${event.error.message}`)];
     const during = event.title ? `, during “${event.title}”` : "";
@@ -102,6 +105,19 @@ const VIEWS = {
     return [icon("folder"), h("span", {}, "Attached: ", (typeof uri === "string" && link(uri, label)) || label)];
   }),
 };
+
+/** Returns a function that shows this piece of a message. Until the message's start is loaded, that is as plain text. */
+function pieceIn(element, item, context) {
+  const render = markdownIn(element);
+  let shown = null;
+  return () => {
+    if (context.isProvisional) return refill(element, h("div.plain", {}, item.text));
+    const source = sourceOf(item, piecesOf.get(item));
+    if (source === shown) return;
+    render((shown = source));
+    for (const reopened of [...element.querySelectorAll("li")].slice(0, item.depth)) reopened.className = "reopened";
+  };
+}
 
 /** Words of ours that may end with what a command printed. */
 function withOutput(text) {
@@ -125,11 +141,12 @@ function asToolCall({ started, ended }) {
 export function promptBubble(turn, ...caption) {
   const { prompt, cause, attachments = [] } = turn;
   const purpose = format.ours(turn);
-  if (cause === "feedback") caption.unshift("With your denial · ");
   if (purpose) {
-    const summary = h("summary", {}, icon("chevron"), purpose);
-    return [h("details.continuation", {}, summary, h("p.plain", {}, cause === "check" ? withOutput(prompt) : prompt)), h("div.caption", {}, caption)];
+    const task = cause === "resume" && turn.task && h("span.clip", {}, `· ${turn.task}`);
+    const summary = h("summary", {}, icon("chevron"), h("span", {}, purpose), task);
+    return [h("details.continuation", {}, summary, h("p.plain", {}, withOutput(prompt))), h("div.caption", {}, caption)];
   }
+  if (cause === "feedback") caption.unshift("Interruption · ");
   const rest = prompt.slice(LONG_PROMPT);
   // A prompt may be megabytes long, and a closed <details> costs no layout.
   const bubble = h("div.bubble", {},

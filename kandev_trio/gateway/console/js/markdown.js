@@ -1,13 +1,13 @@
 // Markdown from agents is hostile. The parser only finds tokens; the nodes are made here, from text.
 
 import { Lexer, Tokenizer } from "../vendor/marked/marked.esm.js";
-import { arrange, h } from "./dom.js";
+import { h, refill } from "./dom.js";
 import { decodeEntities } from "./entities.js";
 
 // The parser's time grows faster than the count of these in one paragraph, item or cell.
 const MARKS = /[*_[~]/g;
 const MOST_MARKS = 400;
-const MOST_CELLS = 2000;
+const MOST_CELLS = 5000;
 const LINE_BREAK = /^\s*<br\s*\/?>/i;
 // Digits after the colon are a line number, as in `lease.py:12`.
 const SCHEME = /^[a-z][a-z\d+.-]*:(?!\d)/i;
@@ -40,17 +40,14 @@ class CarefulTokenizer extends Tokenizer {
 
 const cellsIn = (line) => line.trim().replace(/\\./g, "x").replace(/^\||\|$/g, "").split("|").length;
 
-/** Returns a function that shows text in `element`. Blocks that did not change keep their nodes. */
+/** Returns a function that shows text in `element`, as it grows. */
 export function markdownIn(element) {
-  let blocks = [];
   return (text) => {
     try {
-      blocks = parse(text).map((token, index) =>
-        blocks[index]?.raw === token.raw ? blocks[index] : { raw: token.raw, node: render(token) });
+      refill(element, parse(text).map(render));
     } catch {
-      blocks = [{ node: h("p.plain", {}, text) }]; // Nested deeper than the stack.
+      refill(element, h("p.plain", {}, text)); // Nested deeper than the stack.
     }
-    arrange(element, blocks.map((block) => block.node));
   };
 }
 
@@ -59,7 +56,7 @@ function parse(text) {
   // Quotes are parsed again at each depth.
   const quoteMarks = (part) => (part.match(/^[-*+>\d.) \t]+/gm) ?? []).join("").split(">").length - 1;
   if (prose.split("\n\n").some((part) => quoteMarks(part) > MOST_MARKS)) return [plain(text)];
-  return new CarefulLexer({ gfm: true, breaks: true, tokenizer: new CarefulTokenizer() }).lex(text).filter((token) => token.type !== "space");
+  return new CarefulLexer({ gfm: true, breaks: true, tokenizer: new CarefulTokenizer() }).lex(text);
 }
 
 const children = (token) => token.tokens.map(render);
@@ -73,6 +70,7 @@ const RENDERERS = {
   del: wrap("del"),
   list_item: wrap("li"),
   space: () => null,
+  def: () => null,
   br: () => h("br"),
   hr: () => h("hr"),
   escape: (token) => token.text,

@@ -1,7 +1,7 @@
 // The notices that stand above every route. They report different boundaries: the alert is about the
 // daemon and its agent runtime, the warning about this browser and the daemon, the leftovers about a machine.
 
-import { command } from "./advice.js";
+import { command, wayToStart } from "./advice.js";
 import { daemon } from "./daemon.js";
 import { button, h, icon, show, withCode } from "./dom.js";
 import { visible } from "./format.js";
@@ -20,6 +20,7 @@ export function notices(focusPage) {
   const alertSlot = h("div");
   const warning = h("div", { role: "status" });
   const progress = h("div.notice-detail");
+  const atStake = h("div.notice-detail");
   const restart = guarded(".primary", "Restart", () => daemon.restart.busy || daemon.requestRestart());
 
   const alert = () =>
@@ -30,7 +31,8 @@ export function notices(focusPage) {
         ", but your saved data is safe; to run agents again, ",
         daemon.capability.supported
           ? ["restart kandev-trio.", progress]
-          : "stop kandev-trio (or the program that embeds it) and start it again."),
+          : "stop kandev-trio (or the program that embeds it) and start it again.",
+        atStake),
       daemon.capability.supported && restart);
 
   function update() {
@@ -39,6 +41,9 @@ export function notices(focusPage) {
     if (!down && document.activeElement === restart) focusPage();
     show(alertSlot, down && daemon.capability, () => down && alert());
     show(progress, daemon.restart, () => problem && [h("strong", {}, "The restart failed. "), withCode(problem)]);
+    // Agents on a machine, and those that a reload has kept, have another runtime.
+    const names = [...daemon.sessions.values()].filter((session) => down && session.state === "running").map((session) => session.name);
+    show(atStake, names, () => names.length > 0 && `That stops the turns that still run, in ${names.join(", ")}. They can be resumed.`);
     show(restart, Boolean(busy), () => (busy ? [icon("spinner"), "Restarting…"] : "Restart"));
     restart.disabled = !busy && !daemon.online;
     // A restart is expected to drop the connection.
@@ -53,7 +58,7 @@ const warn = (symbol, heading, ...text) =>
   h("div.notice.link", {}, icon(symbol), h("div.notice-text", {}, h("strong", {}, heading), " ", text));
 
 const WARNINGS = {
-  lost: () => warn("spinner", "Connection lost.", "Reconnecting… If the daemon has exited, run ", command("open"), "."),
+  lost: () => warn("spinner", "Connection lost.", "Reconnecting… ", wayToStart()),
   "signed-out": () =>
     warn("error", "Connection lost.", "This page’s credential is no longer valid. Run ", command("open"), " to sign in again."),
 };

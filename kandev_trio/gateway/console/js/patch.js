@@ -1,5 +1,7 @@
 // Reads git's patch into rows for `diffView`. No DOM here.
 
+import { NO_NEWLINE } from "./diff.js";
+
 const KINDS = { "+": "added", "-": "removed", " ": "same" };
 // The file's heading says all this already.
 const PLUMBING = /^(index |--- |\+\+\+ |(new|deleted) file mode 100644)/;
@@ -35,7 +37,7 @@ export function patchRows(patch) {
       part = "hunks";
       rows.push({ kind: "gap", text: line });
     } else if (part === "hunks") {
-      rows.push(line[0] in KINDS ? { kind: KINDS[line[0]], text: line.slice(1) } : { kind: "gap", text: "No newline at the end" });
+      rows.push(line[0] in KINDS ? { kind: KINDS[line[0]], text: line.slice(1) } : NO_NEWLINE);
     } else if (!PLUMBING.test(line)) {
       rows.push({ kind: "gap", text: line });
     }

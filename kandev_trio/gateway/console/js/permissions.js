@@ -1,20 +1,21 @@
 // Requests that wait for a person. All that a request asks is shown, and in our words what an answer means.
 
 import { daemon } from "./daemon.js";
+import { denyWithMessage } from "./denials.js";
 import { diffRows, diffView } from "./diff.js";
-import { arrange, h, icon } from "./dom.js";
+import { arrange, h, icon, withScrollHint } from "./dom.js";
 import { relative, visible } from "./format.js";
 import { guarded } from "./guard.js";
-import { tabStore } from "./storage.js";
 import { inputOf, planView } from "./tools.js";
 
-const QUESTIONS = { shell: "run a command", edit: "change a file", read: "read a file", search: "search", fetch: "fetch from the web" };
+const QUESTIONS = {
+  shell: "run a command", edit: "change a file", delete: "delete", move: "move or rename", read: "read a file", search: "search", fetch: "fetch from the web",
+};
 const HEADINGS = { question: "The agent asks a question", plan: "The agent asks you to approve its plan" };
 const ANSWERS = new Map([["allow_once", "Allow"], ["allow_always", "Always allow"], ["reject_once", "Deny"], ["reject_always", "Always deny"]]);
 const ORDER = [...ANSWERS.keys()];
 
-/** `onUnsent` gets a message that was typed for a request which has gone without it. */
-export function permissionCards(act, onAnswered, onUnsent) {
+export function permissionCards(act, onAnswered) {
   let cards = new Map();
   const element = h("div.requests", { "aria-live": "polite" });
 
@@ -23,11 +24,10 @@ export function permissionCards(act, onAnswered, onUnsent) {
     const isQuestion = request.payload.kind === "question";
     const options = isQuestion ? request.options : request.options.toSorted((a, b) => ORDER.indexOf(a.kind) - ORDER.indexOf(b.kind));
     const canRefuse = options.some((option) => option.kind.startsWith("reject"));
-    const message = denyWithMessage(request, answer, `message.${session.id}.${request.permission_id}`);
-    const element = h("div.request", { role: "group", "aria-label": "Permission request" },
-      h("h2", {}, icon("shield"), HEADINGS[request.payload.kind] ?? `The agent asks to ${QUESTIONS[request.payload.kind] ?? "use a tool"}`),
+    return h("div.request", { role: "group", "aria-label": "Permission request" },
+      h("h2", {}, icon("shield"), HEADINGS[request.payload.kind] ?? `The agent asks to ${QUESTIONS[request.payload.action ?? request.payload.kind] ?? "use a tool"}`),
       request.payload.truncated && h("p.request-cut", {}, "This request was too long to keep whole. It asks for more than is shown."),
-      h("div.request-body", { tabindex: 0 }, details(request, session.cwd)),
+      withScrollHint(h("div.request-body", { tabindex: 0 }, details(request, session.cwd))),
       h("div.request-actions", {},
         // A question's choices are equals: none is marked as the one to take.
         options.map(({ kind, name, option_id: id }) => isQuestion && kind === "allow_once"
@@ -35,26 +35,26 @@ export function permissionCards(act, onAnswered, onUnsent) {
           : guarded(kind === "allow_once" ? ".primary" : "", label(kind, name), () => answer(id))),
         !canRefuse && guarded("", isQuestion ? "Decline" : "Deny", () => answer(null))),
       keepRule(request, answer),
-      message.element);
-    return { element, takeUnsent: message.takeUnsent };
+      denyWithMessage(session.id, request, answer));
   }
 
   function update(session) {
     const hadFocus = element.contains(document.activeElement);
-    const [first, before] = [element.firstChild, cards];
+    const first = element.firstChild;
     cards = new Map(session.pending_permissions.map((request) =>
       [request.permission_id, cards.get(request.permission_id) ?? card(request, session)]));
-    arrange(element, Array.from(cards.values(), (each) => each.element));
-    for (const [id, gone] of before) if (!cards.has(id)) gone.takeUnsent().then((text) => text && onUnsent(text));
+    arrange(element, [...cards.values()]);
     // The next request is read from its start, wherever the last one was scrolled to.
     if (element.firstChild !== first) element.parentElement.scrollTop = 0;
-    for (const each of element.querySelectorAll("button")) each.disabled = !daemon.canRunAgents;
+    // An agent that still asks is alive, even if the runtime has stopped: it is on a machine, or was kept by a reload.
+    for (const each of element.querySelectorAll("button")) each.disabled = !daemon.online;
     if (!hadFocus || element.contains(document.activeElement)) return;
-    if (cards.size) element.querySelector(".request-body").focus({ preventScroll: true });
+    if (cards.size) focus();
     else onAnswered();
   }
 
-  return { element, update };
+  const focus = () => element.querySelector(".request-body").focus({ preventScroll: true });
+  return { element, update, focus };
 }
 
 /** The rule is shown whole, before its button. */
@@ -63,30 +63,6 @@ function keepRule({ suggested_rule: rule, options }, answer) {
   return Boolean(rule && once) && h("div.keep-rule", {},
     h("p", {}, "Rule for this session: ", h("code", {}, visible(rule))),
     guarded("", "Allow and keep the rule", () => answer(once.option_id, { rule })));
-}
-
-/** What is typed is kept under `key`, through a reload. */
-function denyWithMessage({ options }, answer, key) {
-  const optionId = options.find((option) => option.kind === "reject_once")?.option_id ?? null;
-  const text = h("textarea", {
-    rows: 2, required: true, "aria-label": "Message", placeholder: "What should the agent do instead?", oninput: () => tabStore.set(key, text.value),
-  }, tabStore.get(key));
-  let sending = null;
-
-  function send() {
-    text.value = text.value.trim();
-    return text.reportValidity() && (sending = answer(optionId, { message: text.value.toWellFormed() }));
-  }
-
-  async function takeUnsent() {
-    tabStore.remove(key);
-    return (await sending) ? "" : text.value.trim();
-  }
-
-  const element = h("details.options.feedback", { open: Boolean(text.value), ontoggle: ({ target }) => target.open && text.focus() },
-    h("summary", {}, icon("chevron"), "Deny with a message"),
-    h("div.option-rows", {}, text, guarded("", "Deny and send", send, { title: "Interrupts the turn, and gives the agent your message" })));
-  return { element, takeUnsent };
 }
 
 /** The agent chooses the name, and could call an option that allows "Deny". */

@@ -21,6 +21,7 @@ export class Scroller {
   #seekingStart = false;
   #timeline = null;
   #lastTop = 0;
+  #lastHeight = 0;
   #scheduled = false;
   #restUntil = 0;
   #feed;
@@ -58,6 +59,14 @@ export class Scroller {
     this.refresh();
   }
 
+  /** The page around the transcript may shrink and grow again in `change`. How that scrolls it is not the reader's doing. */
+  holdThrough(change) {
+    this.#onScroll();
+    change();
+    this.#scrollTo(this.#following ? this.#port.scrollHeight : this.#port.scrollTop);
+    this.refresh();
+  }
+
   /** Draw soon. In a flood, drawing rests for as long as it works, which leaves time for input. */
   refresh() {
     if (this.#scheduled) return;
@@ -74,6 +83,7 @@ export class Scroller {
 
   /** The keys also page when no control has the focus, as when the session has just been opened. */
   #onKey(event) {
+    if (event.key === "Tab") return this.#leaveOutUnseen();
     if (!PAGING_KEYS.includes(event.key) || event.altKey || event.shiftKey) return;
     if (event.target.contains(this.#port)) this.#port.focus({ preventScroll: true });
     else if (!this.element.contains(event.target)) return;
@@ -83,6 +93,15 @@ export class Scroller {
     if (event.key === "End") return this.followEnd();
     this.#seekingStart = true;
     this.#stopFollowing();
+  }
+
+  /** Tab stops only at what is in view, so it never scrolls far back, and soon leaves the transcript. */
+  #leaveOutUnseen() {
+    const view = this.#port.getBoundingClientRect();
+    for (const control of this.#port.querySelectorAll("a, button, summary, [tabindex]")) {
+      const { top, bottom } = control.getBoundingClientRect();
+      control.tabIndex = bottom > view.top && top < view.bottom ? 0 : -1;
+    }
   }
 
   #stopFollowing() {
@@ -98,15 +117,16 @@ export class Scroller {
     const top = this.#port.scrollTop;
     if (top === this.#lastTop) return;
     if (top > this.#lastTop && this.#lastTop === 0) this.#seekingStart = false;
-    if (top < this.#lastTop && this.#below > 2) this.#following = false;
+    // A port that grows pulls the top back by itself.
+    if (top < this.#lastTop && this.#below > 2 && this.#port.clientHeight === this.#lastHeight) this.#following = false;
     else if (this.#below < 24 && !this.#footer.hidden) this.#following = true;
-    this.#lastTop = top;
+    [this.#lastTop, this.#lastHeight] = [top, this.#port.clientHeight];
     this.refresh();
   }
 
   #scrollTo(top) {
-    this.#port.scrollTop = top;
-    this.#lastTop = this.#port.scrollTop;
+    if (top !== this.#port.scrollTop) this.#port.scrollTop = top; // Setting it would end a smooth scroll.
+    [this.#lastTop, this.#lastHeight] = [this.#port.scrollTop, this.#port.clientHeight];
   }
 
   #draw() {

@@ -1,12 +1,13 @@
 // One session: its heading, its transcript, and under that whatever needs the person.
 
-import { problemLine, wayToResume } from "./advice.js";
+import { problemLine } from "./advice.js";
 import { interruption } from "./banner.js";
 import { openChanges } from "./changes.js";
 import { composer } from "./composer.js";
 import { daemon } from "./daemon.js";
+import { settleDenials } from "./denials.js";
 import { openDetails } from "./details.js";
-import { button, compactButton, h, icon, show } from "./dom.js";
+import { button, compactButton, h, icon, show, withScrollHint } from "./dom.js";
 import { Feed } from "./feed.js";
 import * as format from "./format.js";
 import { planList, planProgress } from "./items.js";
@@ -33,36 +34,37 @@ export function sessionPage(signal, session) {
   }
 
   const act = (action, payload) => attempt(daemon.ask(action, { session_id: session.id, ...payload }));
-  const box = composer(session.id, act, send);
+  const box = composer(session.id, signal, act, onSend);
   const foot = upcoming(act, box.focus);
   const feed = new Feed(session.id, signal, onEvents);
   // A worktree's folder on a machine is known only from its first turn on.
-  const scroller = new Scroller(feed, { get cwd() { return session.cwd; } }, foot.element, signal);
-  const requests = permissionCards(act, box.focus, keepMessage);
+  const context = { get cwd() { return session.cwd; }, get isProvisional() { return Boolean(feed.timeline.provisional); } };
+  const scroller = new Scroller(feed, context, foot.element, signal);
+  const requests = permissionCards(act, box.focus);
+  const skip = button(".skip", "Skip to the request", requests.focus);
   const [title, facts, banner] = [h("div.session-title"), h("div.session-facts"), h("div", { "aria-live": "polite", tabindex: -1 })];
   const [planSummary, planBody] = [h("summary"), h("div")];
   const plan = h("details.pinned-plan", { hidden: true }, planSummary, planBody);
   const details = button("", "Details", () => (dialog = openDetails(session, element, signal)));
   const changes = compactButton("", "Changes", "branch", () => openChanges(session, element, signal));
-  const element = h("div.session", {},
+  const element = h("div.session", {}, skip,
     h("header.session-head", {},
       h("a.back", { href: "#/", "aria-label": "All sessions" }, icon("back")),
       h("div.session-heading", {}, title, facts),
       changes, details),
     scroller.element,
     h("div.dock", {}, h("div.column", {},
-      h("div.asks", {}, plan, requests.element, banner), problem.element, box.elements)));
+      withScrollHint(h("div.asks", {}, plan, requests.element, banner)), problem.element, box.elements)));
 
   function onEvents() {
-    scroller.refresh();
-    foot.update(session, feed.timeline);
-    drawPlan();
+    scroller.holdThrough(drawProgress);
     // A long turn may have set out its plan before the part that was loaded first.
     const { plan: found, firstSeq, lastSeq } = feed.timeline;
     if (session.state === "running" && !found && lastSeq - firstSeq < EVENTS_SEARCHED_FOR_PLAN) feed.loadEarlier();
   }
 
-  function drawPlan() {
+  function drawProgress() {
+    foot.update(session, feed.timeline);
     const { entries = [], turnId } = feed.timeline?.plan ?? {};
     const step = entries.find((entry) => entry.status === "in_progress") ?? entries.find((entry) => entry.status !== "completed");
     plan.hidden = !step || turnId !== session.open_turns[0];
@@ -76,28 +78,31 @@ export function sessionPage(signal, session) {
     problem.tell({ message: `That request no longer waits. ${where}` });
   }
 
-  async function send() {
-    if (!(await attempt(box.send()))) return;
+  function onSend(sending) {
     scroller.followEnd();
+    attempt(sending);
   }
 
-  async function resume() {
-    const resumed = await act("session.resume", { fresh: wayToResume(session.last_agent_error) === "fresh" });
-    if (resumed) scroller.followEnd();
-    return resumed;
+  function resume({ next_step: step }) {
+    scroller.followEnd();
+    return act("session.resume", { fresh: step === "resume_fresh" });
   }
 
   function drawBanner() {
     const hadFocus = banner.contains(document.activeElement);
-    const caps = session.caps_reached;
-    const { state, attention, archived, last_agent_error: error, unsent, unfinished } = session;
-    show(banner, [state, attention, archived, error, unsent, unfinished, caps, daemon.canRunAgents], () =>
-      interruption(session, { attempt, resume }));
+    const { state, attention, next_step: step, archived, last_agent_error: error, unsent, unfinished, cancelled, caps_reached: caps } = session;
+    const shown = state === "running" ? unfinished : [state, attention, step, archived, error, unsent, unfinished, cancelled, caps, daemon.online, daemon.canRunAgents];
+    show(banner, shown, () => interruption(session, { attempt, resume, giveUp: () => act("session.cancel") }));
     if (hadFocus && !(banner.firstChild && banner.contains(document.activeElement))) box.focus();
   }
 
   function update(latest) {
     session = latest;
+    scroller.holdThrough(draw);
+    if (daemon.online) settleDenials(session, signal, keepMessage);
+  }
+
+  function draw() {
     const status = format.status(session);
     show(title, [status, session.title], () => [
       h("h1.clip", {}, session.name),
@@ -116,9 +121,8 @@ export function sessionPage(signal, session) {
     dialog?.update(session);
     requests.update(session);
     box.update(session);
-    foot.update(session, feed.timeline);
-    drawPlan();
-    scroller.refresh();
+    skip.hidden = !session.pending_permissions.length;
+    drawProgress();
   }
 
   return { element, update };

@@ -11,10 +11,23 @@ const QUEUE_EVENTS = ["turn.queued", "turn.ended", "retry.scheduled"];
 // These do not end an answer either. Those that are shown stand below it while it goes on.
 const ASIDES = ["turn.stalled", "agent.notice", "agent.update", "agent.detached", "agent.attached", "usage.updated", "session.updated"];
 
-export const isChunk = (event) => event.type in TEXT_KINDS;
+const QUIET_EVENTS = 500;
 
-/** Whether a message may be under way on both sides of this event. */
-export const mayBeInMessage = (event) => isChunk(event) || QUEUE_EVENTS.includes(event.type) || ASIDES.includes(event.type);
+export const isChunk = (event) => event.type in TEXT_KINDS;
+// Nor does a plan, or more output of a call that began before this stretch.
+const isAside = (item) => ASIDES.includes(item.event?.type) || item.kind === "plan" || (item.kind === "tool" && !item.payload);
+
+/** The first of these events that is in no message which began before them, or -1. Almost any event may come amid a message. */
+export function firstOutsideMessage(events) {
+  const first = events.find(isChunk);
+  if (!events.slice(0, QUIET_EVENTS).includes(first)) return 0;
+  const endsIt = (event) => isChunk(event) && ["type", "turn_id", "message_id"].some((field) => event[field] !== first[field]);
+  const lastChunk = events.findLastIndex(isChunk);
+  return events.findIndex((event, index) => event.type === "turn.started" || endsIt(event) || index > lastChunk + QUIET_EVENTS);
+}
+
+/** For the item of a message or a thought: all the items that it is split into. */
+export const piecesOf = new WeakMap();
 
 export class Timeline {
   /** Each has a `kind`, and a `version` that counts its changes. */
@@ -25,6 +38,8 @@ export class Timeline {
   plan = null;
   /** The item of the check that runs. */
   check = null;
+  /** The item of the latest turn that has started. */
+  turn = null;
   /** The time of the first event. */
   firstAt = null;
   lastEvent = null;
@@ -37,8 +52,9 @@ export class Timeline {
   /** When each turn that has a place started; undefined if it never did, or not in this stretch. */
   #turns = new Map();
 
-  /** Holds the events after `firstSeq`, up to `lastSeq`. */
-  constructor(after) {
+  /** Holds the events after `firstSeq`, up to `lastSeq`. One that begins in a message keeps them, to be folded again. */
+  constructor(after, beginsInMessage = false) {
+    this.provisional = beginsInMessage ? [] : null;
     this.firstSeq = this.lastSeq = after;
   }
 
@@ -46,6 +62,7 @@ export class Timeline {
     if (event.seq <= this.lastSeq) return;
     this.lastSeq = event.seq;
     this.lastEvent = event;
+    this.provisional?.push(event);
     this.firstAt ??= event.at;
     if (event.turn_id && !QUEUE_EVENTS.includes(event.type)) this.#running = event.turn_id;
     if (isChunk(event)) return this.#addText(event);
@@ -60,7 +77,7 @@ export class Timeline {
         change(this.check ?? this.#push({ kind: "check" }), { ended: event });
         return void (this.check = null);
       case "turn.started":
-        return void this.items.push(...this.#held.splice(0), this.#takePrompt(event, event.at));
+        return void this.items.push(...this.#held.splice(0), (this.turn = this.#takePrompt(event, event.at)));
       case "turn.ended":
         return this.#endTurn(event);
       case "tool.updated":
@@ -86,8 +103,8 @@ export class Timeline {
 
   /** Join the stretch that ends where this one begins, and complete what began in it. */
   prepend(earlier) {
-    const merged = new Set([...this.#joinTools(earlier), ...this.#joinPermissions(earlier), ...this.#joinCheck(earlier), ...this.#joinTurns(earlier)]);
-    this.plan ??= earlier.plan;
+    const joins = [this.#joinTools, this.#joinPermissions, this.#joinCheck, this.#joinPlan, this.#joinTurns];
+    const merged = new Set(joins.flatMap((join) => [...join.call(this, earlier)]));
     const later = this.items.filter((item) => !merged.has(item));
     const end = later.findIndex((item) => item.kind === "end" && item.turnId === earlier.#running);
     if (end < 0) this.#held.unshift(...earlier.#held);
@@ -115,7 +132,7 @@ export class Timeline {
     this.queued = new Map([...stillQueued, ...[...this.queued].filter(([id]) => !known.has(id))]);
   }
 
-  // Each of these four returns the items of ours that an earlier one now stands for.
+  // Each of these five returns the items of ours that an earlier one now stands for.
 
   *#joinTools(earlier) {
     for (const [id, begun] of earlier.#tools) {
@@ -149,6 +166,15 @@ export class Timeline {
     yield rest;
   }
 
+  *#joinPlan({ plan: begun }) {
+    const rest = this.items.find((item) => item.kind === "plan");
+    this.plan ??= begun;
+    if (!rest || rest.turnId !== begun?.turnId) return;
+    change(begun, { entries: rest.entries });
+    if (this.plan === rest) this.plan = begun;
+    yield rest;
+  }
+
   *#joinTurns(earlier) {
     for (const [id, startedAt] of earlier.#turns) this.#turns.set(id, startedAt);
     for (const id of earlier.#turns.keys()) this.queued.delete(id);
@@ -178,14 +204,18 @@ export class Timeline {
     const kind = TEXT_KINDS[type];
     if (content) this.#push({ kind: "content", content });
     if (!text) return;
-    let item = this.items.findLast((each) => !ASIDES.includes(each.event?.type));
+    let item = this.items.findLast((each) => !isAside(each));
     if (item?.kind !== kind || item.turnId !== turnId || item.messageId !== messageId) {
-      item = this.#push({ kind, turnId, messageId, text: "", opener: "" });
+      item = this.#push({ kind, turnId, messageId, text: "", opener: "", depth: 0 });
+      piecesOf.set(item, [item]);
     }
     item.text += text;
     item.version++;
     for (let rest; (rest = splitPiece(item)); ) {
+      const pieces = piecesOf.get(item);
       item = this.#push({ kind, turnId, messageId, continued: true, ...rest }, this.items.lastIndexOf(item) + 1);
+      piecesOf.set(item, pieces);
+      pieces.push(item);
     }
   }
 

@@ -2,7 +2,7 @@
 
 import { verdict } from "./answers.js";
 import { diffRows, diffSize, diffView } from "./diff.js";
-import { button, fill, h, icon, show } from "./dom.js";
+import { button, h, icon, refill, show } from "./dom.js";
 import { count, relative, visible } from "./format.js";
 import { markdownIn } from "./markdown.js";
 import { coloured, terminal } from "./terminal.js";
@@ -11,8 +11,11 @@ const OUTPUT_LINES = 8;
 const OUTPUT_CHARACTERS = 1500;
 const DIFF_ROWS = 24;
 const SHORT_COMMAND = 60;
+const LONGEST_SUBJECT = 500;
 const STATUS_ICONS = { completed: "check", failed: "cross", cancelled: "dash", in_progress: "spinner" };
+const EDITS = { delete: "Delete", move: "Move" };
 
+const isLong = (subject) => subject.length > SHORT_COMMAND || subject.includes("\n");
 const asText = (value) => (typeof value === "string" ? value : value === null ? "" : JSON.stringify(value, null, 2));
 
 /** A verb and its object. */
@@ -21,7 +24,7 @@ export function describe(title, payload, cwd) {
   const [verb, subject] = {
     shell: ["Run", payload?.command],
     read: ["Read", path],
-    edit: ["Edit", payload?.diffs?.length && (path ?? relative(payload.diffs[0].path, cwd))],
+    edit: [EDITS[payload?.action] ?? "Edit", payload?.diffs?.length ? path ?? relative(payload.diffs[0].path, cwd) : payload?.action && path],
     search: ["Search", payload?.query],
     fetch: ["Fetch", payload?.url ?? payload?.query],
     subagent: ["Subagent", payload?.description],
@@ -30,8 +33,11 @@ export function describe(title, payload, cwd) {
   return subject ? { verb, subject: visible(subject) } : { verb: visible(title || "Tool call") };
 }
 
+/** A short subject wraps. A long one is clipped, until its call is opened. */
 export function heading({ verb, subject }) {
-  return subject ? [h("span.verb", {}, verb), h("span.subject.clip", {}, subject.slice(0, 300))] : h("span.clip", {}, verb);
+  if (!subject) return h("span.clip", {}, verb);
+  const start = subject.length > LONGEST_SUBJECT ? `${subject.slice(0, LONGEST_SUBJECT)}…` : subject;
+  return [h("span.verb", {}, verb), h(`span.subject${isLong(subject) ? ".clip" : ""}`, {}, start)];
 }
 
 /** What went into a call besides its heading: a subagent's prompt, or an unknown tool's input. */
@@ -56,7 +62,7 @@ export function toolView(item, { cwd }) {
 
   function drawBody() {
     if (!element.open) return;
-    show(body, [item.version, item.whole], () => toolBody(item, cwd, showAll));
+    show(body, [item.version, item.whole], () => toolBody(item, cwd, showAll), refill);
   }
 
   function showAll() {
@@ -71,7 +77,7 @@ export function toolView(item, { cwd }) {
     // An agent may run a command although it was denied one side of it.
     const refused = refusal && status !== "completed";
     const failed = !refused && (status === "failed" || exit);
-    fill(summary,
+    refill(summary,
       h(`span.tool-status${failed ? ".tone-failed" : ""}`, { role: "img", "aria-label": refused ? "not allowed" : (status ?? "running").replace("_", " ") },
         icon(refused ? "shield" : failed ? "cross" : STATUS_ICONS[status] ?? "circle")),
       heading({ ...describe(title, payload, cwd), ...(verb && { verb }) }),
@@ -103,8 +109,7 @@ function toolBody({ payload, appended, whole, refusal }, cwd, showAll) {
   const { command = "", diffs = [], output = "", kind } = payload ?? {};
   const screen = terminal(asText(output) + appended);
   const parts = [
-    // On a phone, the heading may have clipped even a short command.
-    (command.length > SHORT_COMMAND || command.includes("\n") || (command && refusal && !screen.text)) && text("pre.command", visible(command)),
+    (isLong(visible(command)) || (command && refusal && !screen.text)) && text("pre.command", visible(command)),
     payload && planView(payload),
     payload && text("pre.input", inputOf(payload)),
     ...diffs.map((diff) => {
