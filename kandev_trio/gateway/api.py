@@ -60,7 +60,7 @@ class Caller:
                 control.shut_down()
                 return r.Done()
             case r.OpenConsole():
-                return r.ConsoleLink(url=self.endpoint.console_url())
+                return r.ConsoleLink(url=self.endpoint.console_url(same_user=request.same_user))
             case r.GetStatus():
                 status = await actions.perform(self.boot, request)
                 can_restart = not control.restart_unsupported

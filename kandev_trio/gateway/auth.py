@@ -5,12 +5,14 @@ from collections.abc import Collection
 from contextlib import suppress
 from urllib.parse import urlsplit
 
+import trio
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from kandev_trio.gateway import peers
 from kandev_trio.gateway.api import Caller
-from kandev_trio.gateway.endpoint import is_loopback
+from kandev_trio.gateway.endpoint import SAME_USER, is_loopback
 from kandev_trio.support.websocket import bears_token
 
 TICKET_PATH = "/api/v1/console/credential"
@@ -22,13 +24,13 @@ def guarded(app: ASGIApp, open_paths: Collection[str]) -> ASGIApp:
     """Let through only callers with the token or a ticket, and those who ask for `open_paths`."""
 
     async def serve(scope: Scope, receive: Receive, send: Send) -> None:
-        answer = _refusal(scope, scope["state"]["caller"], open_paths) or app
+        answer = await _refusal(scope, scope["state"]["caller"], open_paths) or app
         await answer(scope, receive, send)
 
     return serve
 
 
-def _refusal(scope: Scope, caller: Caller, open_paths: Collection[str]) -> Response | None:
+async def _refusal(scope: Scope, caller: Caller, open_paths: Collection[str]) -> Response | None:
     headers, endpoint = Headers(scope=scope), caller.endpoint
     host = headers.get("host", "").lower()
     # A page on another site can point its own name at 127.0.0.1, but cannot change Host.
@@ -43,10 +45,18 @@ def _refusal(scope: Scope, caller: Caller, open_paths: Collection[str]) -> Respo
     if scope["type"] == "http" and scope["path"] in open_paths:
         return None
     if (scope.get("method"), scope["path"]) == ("POST", TICKET_PATH):
-        if endpoint.tickets.redeem(headers.get("authorization", "").removeprefix("Bearer ")):
+        ticket = headers.get("authorization", "").removeprefix("Bearer ")
+        if ticket.startswith(SAME_USER) and not await is_own_user(scope):
+            return _forbidden("that link works only for the user who made it, on the same machine")
+        if endpoint.tickets.redeem(ticket):
             return None
         return _unauthorized("the ticket is used up or has expired; run `kandev-trio open`")
     return _unauthorized("send the token from daemon.json as a Bearer token")
+
+
+async def is_own_user(scope: Scope) -> bool:
+    ends = scope["client"], scope["server"]
+    return await trio.to_thread.run_sync(peers.is_own_user, *ends, abandon_on_cancel=True)
 
 
 def _offers_token(scope: Scope, token: str) -> bool:

@@ -18,6 +18,8 @@ from kandev_trio.support.home import closed_in_forks
 from kandev_trio.support.tasks import Eventual
 
 TICKET_SECONDS = 120
+SAME_USER = "own."
+"""Begins a ticket that no other user may redeem. The digest covers it, so it cannot be cut off."""
 
 
 class Control:
@@ -59,11 +61,11 @@ class Tickets:
     expiries: dict[str, float] = attrs.field(factory=dict)
     """By digest, so that the time a look-up takes says nothing about a live ticket."""
 
-    def issue(self) -> str:
+    def issue(self, *, same_user: bool = False) -> str:
         # The wall clock, because it goes on while a laptop sleeps.
         now = time.time()
         self.expiries = {key: end for key, end in self.expiries.items() if end > now}
-        ticket = secrets.token_urlsafe(24)
+        ticket = (SAME_USER if same_user else "") + secrets.token_urlsafe(24)
         self.expiries[_digest(ticket)] = now + TICKET_SECONDS
         return ticket
 
@@ -125,9 +127,9 @@ class Endpoint:
     def __exit__(self, *_: object) -> None:
         self.socket.close()
 
-    def console_url(self) -> str:
+    def console_url(self, *, same_user: bool = False) -> str:
         """A link that signs one browser in. No request or Referer carries a URL's fragment."""
-        return f"{self.url}/#ticket={self.tickets.issue()}"
+        return f"{self.url}/#ticket={self.tickets.issue(same_user=same_user)}"
 
     async def serve(self, ready: Eventual[Boot], drain: Drain | None = None) -> None:
         """Serve until the boot has finished and its clients have their last events."""

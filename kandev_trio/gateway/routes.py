@@ -16,7 +16,7 @@ from starlette.websockets import WebSocket
 from trio.lowlevel import enable_ki_protection
 
 from kandev_trio.gateway.api import Caller, parse_request
-from kandev_trio.gateway.auth import SUBPROTOCOL, TICKET_PATH, guarded
+from kandev_trio.gateway.auth import SUBPROTOCOL, TICKET_PATH, guarded, is_own_user
 from kandev_trio.gateway.connection import Connection
 from kandev_trio.protocol import codec, limits
 from kandev_trio.protocol import requests as r
@@ -99,6 +99,13 @@ async def restart(request: Request) -> Response:
 async def credential(request: Request) -> Response:
     """Give the console the API's token, for the one-time ticket that `guarded` has checked."""
     return _json({"token": _caller(request).endpoint.token})
+
+
+async def home(request: Request) -> Response:
+    """The `--home` that a browser must be told to sign in with. Other users learn nothing."""
+    if not await is_own_user(request.scope):
+        return _json({})
+    return _json({"home": (await _caller(request).perform(r.GetStatus())).home or ""})
 
 
 async def action(request: Request) -> Response:
@@ -184,7 +191,8 @@ def _console_route(file: Path) -> Route:
 
 def make_app() -> ASGIApp:
     files = [file for file in _CONSOLE.rglob("*") if file.suffix in _MEDIA_TYPES]
-    open_routes = [Route("/health", health), *map(_console_route, files)]
+    open_routes = [Route("/health", health), Route("/api/v1/console/home", home)]
+    open_routes += map(_console_route, files)
     routes = [
         Route(TICKET_PATH, credential, methods=["POST"]),
         Route("/api/v1/app-state", app_state),

@@ -1,7 +1,7 @@
 """The few exceptions that cross our boundaries. Each has a `code`, which names it on the wire."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 
 class KandevError(Exception):
@@ -25,6 +25,12 @@ class InvalidRequest(KandevError):
     """
 
     code = "invalid_request"
+    fields: tuple[str, ...] = ()
+
+    def about(self, *fields: str) -> Self:
+        """Note the request's fields that the message names, so that a form can use its labels."""
+        self.fields = fields
+        return self
 
 
 class NoSuchSession(KandevError):
@@ -101,6 +107,8 @@ def error_to_wire(error: KandevError) -> dict[str, Any]:
     fields: dict[str, Any] = {"code": error.code, "message": str(error)}
     if isinstance(error, MergeRefused):
         fields["paths"] = list(error.paths)
+    if isinstance(error, InvalidRequest) and error.fields:
+        fields["fields"] = list(error.fields)
     return fields | {"reason": error.reason} if error.reason else fields
 
 

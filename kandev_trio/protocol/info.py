@@ -188,6 +188,12 @@ class SessionInfo(VisibleSettings):
     """If `last_turn` is a merge or its fix: the last turn of the latest prompt."""
     merge_failed: bool = False
     """Its automatic merge has failed for good, and `resume` tries it again."""
+    ready_to_merge: bool = False
+    """Its work has passed, and no prompt is open or unfinished, so `merge --all` takes it."""
+    merge_warning: str | None = None
+    """Why to think twice before merging it now."""
+    pending_setup: str | None = None
+    """Its set-up command, until that has succeeded."""
 
 
 @value

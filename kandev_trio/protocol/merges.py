@@ -65,6 +65,8 @@ class MergeReport:
     """A `Refusal`, which `message` and `paths` explain."""
     message: str = ""
     paths: tuple[str, ...] = ()
+    can_fix: bool = False
+    """With `fix`, the agent would be asked to remove the refusal's cause."""
     warning: str | None = None
 
 

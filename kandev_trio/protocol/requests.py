@@ -82,10 +82,13 @@ class Request(Generic[R]):
     def __attrs_post_init__(self) -> None:
         for field in fields(type(self)):
             given = getattr(self, field.name)
-            if given is not None and field.name in _CHECKS:
-                _CHECKS[field.name](given, field.name)
-            elif isinstance(given, str):
-                validation.check_text(given, field.name)
+            try:
+                if given is not None and field.name in _CHECKS:
+                    _CHECKS[field.name](given, field.name)
+                elif isinstance(given, str):
+                    validation.check_text(given, field.name)
+            except InvalidRequest as error:
+                raise error.about(field.name) from None
 
     @property
     def may_wait(self) -> bool:
@@ -587,9 +590,12 @@ class ShutDown(Request[Done]):
             raise InvalidRequest("keep_turns needs hand_over, which is not given")
 
 
+@value
 class OpenConsole(Request[ConsoleLink]):
     action = "console.open"
     nature = Nature.READS
+    same_user: bool = False
+    """Only the daemon's own user, on its machine, may redeem the link. So others may see it."""
 
 
 class SubscribeUser(Request[Done]):

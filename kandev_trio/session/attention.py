@@ -46,6 +46,18 @@ def has_changed_nothing(session: SessionInfo) -> bool:
     return session.work is not None and session.work.status == WorkStatus.NONE
 
 
+def is_ready_to_merge(session: SessionInfo) -> bool:
+    has_passed = session.work is not None and session.work.status == WorkStatus.PASSED
+    return has_passed and not (session.open_turns or session.unfinished)
+
+
+def merge_warning(need: str | None) -> str | None:
+    """What to tell whoever merges a session that has this `attention`."""
+    if need in (None, Attention.MERGE_FAILED):
+        return None
+    return f"its work may be unfinished: {need}".replace("_", " ")
+
+
 def was_given_up(session: SessionInfo) -> bool:
     """Whether the person has cancelled its last turn, or the work that this left undone."""
     last = last_prompted(session)

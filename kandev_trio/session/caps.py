@@ -101,7 +101,7 @@ def check_can_count(session: SessionRecord, config: Config, agent: Agent, role: 
         raise InvalidRequest(
             f"the {role} {agent.name} reports no cost, so max_cost{origin} would not stop it: "
             "add --max-tokens N, or turn the cap off with --max-cost 0"
-        )
+        ).about("max_cost", "max_tokens")
 
 
 def plan_warning(session: SessionRecord, config: Config, agent: Agent) -> str | None:

@@ -220,10 +220,12 @@ def _new_try(end: End, prompt: PromptRecord, remedies: Remedies) -> NextTurn | N
 def wants_fix(chain: Chain, refusal: str | None) -> bool:
     """Whether the agent is to be asked to remove this cause of a refusal."""
     order = chain.merge
-    return (
-        bool(order and order.fix and chain.attempts.fixes < order.max_attempts)
-        and refusal in _FIXES
-    )
+    has_attempts = bool(order and order.fix and chain.attempts.fixes < order.max_attempts)
+    return has_attempts and can_fix(refusal)
+
+
+def can_fix(refusal: str | None) -> bool:
+    return refusal in _FIXES
 
 
 def _merge_or_fix(end: End, prompt: PromptRecord, remedies: Remedies) -> NextTurn | None:

@@ -121,7 +121,8 @@ def refused(draft: Draft, refusal: MergeRefused, check: e.CheckEnded | None = No
     if not draft.state.is_merging:
         return
     report = evolve(draft.head.info.merge or MergeReport(), refusal=refusal.reason)
-    _report(draft, evolve(report, message=str(refusal), paths=refusal.paths))
+    can_fix = chains.can_fix(refusal.reason)
+    _report(draft, evolve(report, message=str(refusal), paths=refusal.paths, can_fix=can_fix))
     met_conflict = refusal.reason == Refusal.CONFLICT
     now = evolve(draft.record.work or WorkRecord(), met_conflict=met_conflict)
     draft.record = evolve(draft.record, work=now)

@@ -42,7 +42,7 @@ from kandev_trio.protocol.records import (
 )
 from kandev_trio.protocol.values import Json, evolve, value
 from kandev_trio.session import caps, chains, work
-from kandev_trio.session.attention import attention
+from kandev_trio.session.attention import attention, is_ready_to_merge, merge_warning
 
 # An idle agent in a Slurm job holds CPUs that other jobs wait for.
 _IDLE_JOB_SECONDS = 5.0
@@ -447,9 +447,13 @@ class State:
             work=work.describe(record),
             before_merge=before_merge.info if before_merge else None,
             merge_failed=any(t.chain.merge and t.info.outcome not in BROKEN_OFF for t in left),
+            pending_setup=record.pending_setup,
             **record.settings.visible(),
         )
         need = attention(info, stopped_at_cap=record.stopped_at_cap)
+        if record.worktree:
+            is_ready = is_ready_to_merge(info)
+            info = evolve(info, ready_to_merge=is_ready, merge_warning=merge_warning(need))
         return evolve(info, attention=need) if need and not record.archived else info
 
 

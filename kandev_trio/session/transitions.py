@@ -82,7 +82,8 @@ def prompt(
         draft.record = evolve(draft.record, missed_permissions=0)
     draft.record = evolve(draft.record, check=goal.until or draft.record.check)
     if draft.record.settings.auto_merge and not draft.record.check:
-        raise InvalidRequest("auto_merge needs a check, and the session has none; give until")
+        problem = "auto_merge needs a check, and the session has none; give until"
+        raise InvalidRequest(problem).about("auto_merge", "until")
     draft.record = evolve(draft.record, task=new.text[:PROMPT_PREVIEW_CHARACTERS])
     unfinished.take_over(draft)
     return turns.enqueue(draft, NextTurn(prompt=new, chain=Chain(goal=goal), request_id=request_id))

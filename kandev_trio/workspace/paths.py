@@ -60,7 +60,7 @@ async def existing_folder(path: str) -> str:
 def _existing_folder(path: str) -> str:
     path = os.path.expanduser(path)  # noqa: PTH111 (unlike Path's, it never raises)
     if not Path(path).is_absolute():
-        raise InvalidRequest(f"cwd must be an absolute path, not {path!r}")
+        raise InvalidRequest(f"cwd must be an absolute path, not {path!r}").about("cwd")
     if not os.path.isdir(path):  # noqa: PTH112 (unlike Path's, it never raises)
         raise MissingFolder(f"no such folder: {path}")
     return os.path.realpath(path)

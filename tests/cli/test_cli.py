@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from kandev_trio.gateway.endpoint import SAME_USER
 from tests.harness import COMMAND, Api, ends, eventually
 
 
@@ -218,7 +219,7 @@ async def test_open_prints_a_link_or_hands_it_to_the_browser(world):
     daemon = await world.serve()
     assert (await world.cli("open", "--print")).out.startswith(f"{daemon.url}/#ticket=")
     opened = await world.cli("open", env={"BROWSER": "echo browser got %s"})
-    assert opened.out.startswith(f"browser got {daemon.url}/#ticket=")
+    assert opened.out.startswith(f"browser got {daemon.url}/#ticket={SAME_USER}")
     assert daemon.token not in opened.out
 
 

@@ -1,6 +1,8 @@
 """Who gets in, on both servers, and what a stranger or a broken client can cost the others."""
 
 import json
+import os
+import socket
 import stat
 import sys
 import time
@@ -12,7 +14,7 @@ import trio.testing
 from trio_websocket import open_websocket_url
 
 import kandev_trio
-from kandev_trio.gateway import endpoint
+from kandev_trio.gateway import endpoint, peers
 from kandev_trio.gateway.endpoint import listen
 from kandev_trio.protocol import limits
 from kandev_trio.support import acceptor
@@ -151,6 +153,43 @@ async def test_a_ticket_buys_the_token_once_and_nothing_else(world):
         answers = [await api.http("POST", CREDENTIAL, headers=bearer(ticket)) for _ in range(2)]
     assert answers[0] == (200, {"token": api.token})
     assert answers[1][0] == 401
+
+
+REDEEM_AS = """
+import http.client, json, os, sys, encodings.idna
+user, port, ticket = sys.argv[1:]
+os.setuid(int(user))
+connection = http.client.HTTPConnection("127.0.0.1", int(port))
+connection.request("GET", "/api/v1/console/home")
+knows_home = "home" in json.load(connection.getresponse())
+connection.request("POST", "/api/v1/console/credential", headers={"Authorization": ticket})
+print(connection.getresponse().status, knows_home)
+"""
+
+
+@pytest.mark.skipif(os.getuid() != 0, reason="only root can be two users")
+async def test_another_user_can_neither_redeem_nor_spoil_the_link_that_a_browser_is_given(world):
+    async with serving(world) as (api, _):
+
+        async def redeem(user, ticket):
+            words = [str(user), str(api.port), f"Bearer {ticket}"]
+            command = [sys.executable, "-c", REDEEM_AS, *words]
+            return (await trio.run_process(command, capture_stdout=True)).stdout.decode().strip()
+
+        ticket = (await api.act("console.open", same_user=True))["url"].partition("#ticket=")[2]
+        assert await redeem(65534, ticket) == "403 False"
+        assert await redeem(65534, ticket.removeprefix(endpoint.SAME_USER)) == "401 False"
+        assert await redeem(0, ticket) == "200 True"
+
+
+@pytest.mark.parametrize("platform", ["linux", "darwin"])
+def test_a_connection_is_ours_only_while_we_hold_it(platform, monkeypatch):
+    monkeypatch.setattr(peers, "sys", type("System", (), {"platform": platform}))
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        with socket.create_connection(server.getsockname()) as client:
+            ends = client.getsockname(), server.getsockname()
+            assert peers.is_own_user(*ends)
+        assert not peers.is_own_user(*ends)
 
 
 def test_a_ticket_expires(monkeypatch):

@@ -247,7 +247,8 @@ async def _checked_cwd(boot: Boot, request: r.CreateSession, machine: str | None
     if machine is None or request.worktree:
         return await existing_folder(request.cwd)
     if not request.cwd.startswith(("/", "~")):
-        raise InvalidRequest(f"cwd must be an absolute path, or begin with ~: {request.cwd!r}")
+        problem = f"cwd must be an absolute path, or begin with ~: {request.cwd!r}"
+        raise InvalidRequest(problem).about("cwd")
     return request.cwd
 
 

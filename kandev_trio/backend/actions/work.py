@@ -15,7 +15,6 @@ from kandev_trio.protocol.records import TurnRecord
 from kandev_trio.protocol.values import evolve
 from kandev_trio.protocol.work import Loss, MergeResult, SessionDiff
 from kandev_trio.session import folder, merges, transitions
-from kandev_trio.session.attention import Attention
 from kandev_trio.session.state import FolderUse
 
 Removal = r.RemoveSession | r.ArchiveSession
@@ -67,8 +66,6 @@ async def _queue_merge(boot: Boot, session: LiveSession, request: r.MergeFields)
     merges.check_is_at_rest(session.state)
     worktree, env = folder.worktree_of(session.state.record), boot.environment_of(session)
     into = await boot.worktrees.choose_target(worktree, request.env or env, request.into)
-    need = session.info.attention
-    is_doubtful = need not in (None, Attention.MERGE_FAILED)
     order = MergeOrder(
         into=into,
         squash=request.squash,
@@ -77,7 +74,7 @@ async def _queue_merge(boot: Boot, session: LiveSession, request: r.MergeFields)
         fix=request.fix,
         max_attempts=request.max_attempts or DEFAULT_ATTEMPTS,
         expect=request.expect,
-        warning=f"its work may be unfinished: {need}".replace("_", " ") if is_doubtful else None,
+        warning=session.info.merge_warning,
     )
     turn = session.apply(
         merges.queue,

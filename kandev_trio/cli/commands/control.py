@@ -87,11 +87,13 @@ def serve(home: Home, inherit: int | None, **options: Any) -> None:
 async def open(port: Port, screen: Screen, only_print: bool) -> None:
     import webbrowser
 
-    link = await port.call(r.OpenConsole())
     if not only_print:
+        # Every user of the machine can read a browser's command line.
+        link = await port.call(r.OpenConsole(same_user=True))
         if await trio.to_thread.run_sync(webbrowser.open, link.url, abandon_on_cancel=True):
             return screen.report(link, "Opened the console in your browser.")
         screen.tell("No browser was found. Open this link; it works once:")
+    link = await port.call(r.OpenConsole())
     screen.write(text.json_line(link) if screen.format == "json" else link.url + "\n")
 
 

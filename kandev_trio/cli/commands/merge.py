@@ -71,7 +71,7 @@ async def _merge_each(names: Sequence[str], request: r.StartMerge, audience: Aud
     screen, audience.several = audience.screen, len(names) != 1
     if not names:
         found = await of_this_repository(audience.port, WorkStatus.PASSED)
-        names = [each.name for each in found if not each.unfinished]
+        names = [each.name for each in found if each.ready_to_merge]
         if not names:
             screen.note("No session of this repository has work that has passed its check.")
     results = []

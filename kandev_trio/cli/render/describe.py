@@ -57,7 +57,6 @@ _WORK_STYLES: dict[str, str] = {
     WorkStatus.CONFLICT: "yellow",
     WorkStatus.MERGED: "dim",
 }
-_FIXABLE = (Refusal.CONFLICT, Refusal.HOOK, Refusal.CHECK_FAILED, Refusal.PROTECTED)
 _OUTPUT_LINES = 10
 _PLAN_MARKS = {"completed": ("[x]", "dim"), "in_progress": ("[>]", "bold")}
 DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
@@ -302,7 +301,7 @@ def _merge_end(
     )
     if merge.refusal:
         lines: list[Line] = [(f"{name} is not merged: {merge.message}", "yellow")]
-        if advise and merge.refusal in _FIXABLE:
+        if advise and merge.can_fix:
             fix = advice.command("merge", name, "--fix")
             step = "To have the agent fix that"
             if turn.follows and turn.cause == Cause.MERGE:

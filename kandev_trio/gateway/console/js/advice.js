@@ -3,6 +3,7 @@
 import { daemon } from "./daemon.js";
 import { fill, h, withCode } from "./dom.js";
 import { visible } from "./format.js";
+import { withLabels } from "./options.js";
 
 const REFUSED_SETTINGS = "phase.settings";
 const NO_FOLDER_THERE = "machine.no_folder";
@@ -23,7 +24,7 @@ const HINTS = {
   agentctl_exited: "Your saved data is safe. Resume once agents can run again.",
   machine_unreachable: "Fix that cause, then resume.",
   machine_lost: "Resume when the machine is back.",
-  setup_failed: "Fix the cause. Resume runs the setup command again.",
+  setup_failed: "Fix the cause and resume, or correct the setup command in Details.",
   output_limit: "Raise `max_turn_bytes` in `config.toml` if this much output is wanted.",
   stalled: RESTART_AGENT,
   looping: "Give it a hint, or resume.",
@@ -63,11 +64,17 @@ export function problemLine(signal) {
   return { element, clear, tell: (error) => fill(element, explain(error)) };
 }
 
-function explain({ code, reason, message }) {
+/** A message of the API's, with a capital first, unless it begins with a session's or a branch's name. */
+export function sentence(message) {
+  const names = [...daemon.sessions.values(), ...daemon.archived.values()].flatMap(({ name, target }) => [name, target ?? name]);
+  return names.some((name) => message.startsWith(`${name} `)) ? message : message.charAt(0).toUpperCase() + message.slice(1);
+}
+
+export function explain({ code, reason, message, fields = [] }) {
   if (code === "lost") return h("span.unanswered", {}, "The connection was lost before an answer came.");
   if (code === "no_such_session") return "This session has been removed.";
   if (reason === "runtime_unavailable") return "The agent runtime has stopped.";
   // What follows the first line is not our own words: the names of files, or a hook's output.
-  const [first, ...rest] = message.split("\n");
+  const [first, ...rest] = sentence(withLabels(message, fields)).split("\n");
   return [withCode(visible(first)), rest.length > 0 && h("span.quoted.mono", { tabindex: 0 }, visible(rest.join("\n")))];
 }

@@ -1,81 +1,77 @@
-// All that a worktree session has changed, file by file, and the way to merge it.
+// What merging a worktree session would change in its target, file by file, or what its last merge did.
 
-import { problemLine } from "./advice.js";
 import { daemon } from "./daemon.js";
 import { dialog } from "./dialog.js";
 import { diffView, plusMinus } from "./diff.js";
-import { button, fill, h, icon } from "./dom.js";
+import { button, fill, h, icon, show } from "./dom.js";
 import { count, visible } from "./format.js";
-import { guarded } from "./guard.js";
-import { field } from "./options.js";
+import { merging } from "./merging.js";
 import { patchRows } from "./patch.js";
 
 const ROWS_UNFOLDED = 600;
 const ROWS_AT_ONCE = 2000;
 
+/** An archived session has only its last merge to show. */
+export const hasChanges = ({ origin, archived, work }) => Boolean(archived ? work?.commit : origin);
+
 export function openChanges(session, parent, pageSignal) {
-  const { open, signal } = dialog(".changes", `Changes in ${session.name}`, parent, pageSignal);
-  const ask = (action, payload) => daemon.ask(action, { session_id: session.id, ...payload });
-  const problem = problemLine(signal);
+  const { open, signal, problem } = dialog(".changes", `Changes in ${session.name}`, parent, pageSignal, () => foot.isEdited());
+  const ask = (payload) => daemon.ask("session.diff", { session_id: session.id, ...payload });
   const body = h("div.dialog-body", { tabindex: 0 }, h("p.hint", {}, "Loading…"));
-  const end = h("div.dialog-end");
-  const outcome = h("p.merged", { "aria-live": "polite" });
-  const offer = button(".primary", "Merge…", confirm, { disabled: true });
-  const squash = h("input", { type: "checkbox" });
-  const message = h("input", { id: "merge-message", placeholder: "Optional", autocomplete: "off" });
-  let shown = null;
+  const foot = merging(session, problem, signal);
+  let [mergeable, loadedAt, loads] = [null, null, 0];
 
-  /** Return whether it differs from what was shown. */
-  async function load() {
-    const diff = await ask("session.diff");
-    const signature = JSON.stringify(diff);
-    if (signature === shown) return false;
-    shown = signature;
-    offer.disabled = false;
-    fill(body, warningView(diff.warning), filesView(diff));
-    return true;
+  async function load(wantsMerged) {
+    const number = ++loads;
+    try {
+      let diff = wantsMerged || session.archived ? null : await ask();
+      const hasNews = Boolean(diff?.files.length || diff?.conflicts.length);
+      const isMerged = !hasNews && Boolean(session.work?.commit);
+      if (isMerged) diff = await ask({ merged: true });
+      if (number !== loads) return;
+      mergeable = hasNews ? diff : null;
+      const other = (hasNews || wantsMerged) && session.work?.commit &&
+        button("", isMerged ? "Show what is not merged" : "Show the last merge", () => load(!isMerged).then(() => body.focus()));
+      show(body, [diff, Boolean(other)], () => [headView(diff, isMerged), other, filesView(diff)]);
+    } catch (error) {
+      if (number !== loads || signal.aborted) return;
+      mergeable = null;
+      show(body, null, () => null);
+      problem.tell(error);
+    }
+    foot.update(session, mergeable);
   }
 
-  function rest() {
-    fill(end, offer, outcome);
-    offer.focus();
+  /** The diff is read again when a turn has ended, and otherwise stays as it is under the reader. */
+  function update() {
+    session = daemon.find(session.id) ?? session;
+    const now = session.open_turns.length ? loadedAt ?? "running" : `${session.last_turn?.id} ${daemon.bootId}`;
+    if (now !== loadedAt && daemon.online) {
+      [loadedAt, mergeable] = [now, null];
+      load();
+    }
+    foot.update(session, mergeable);
   }
 
-  function confirm() {
-    fill(outcome);
-    const back = button("", "Not now", rest);
-    fill(end,
-      h("div.merging", {},
-        h("p", {}, "This commits what is uncommitted, and merges it all into the branch that is checked out in ", h("code", {}, visible(session.origin)), "."),
-        field("Commit message", message),
-        h("label.check", {}, squash, "Squash into one commit")),
-      back,
-      guarded(".primary", "Merge", () => merge().catch(problem.tell)));
-    back.focus();
-  }
-
-  async function merge() {
-    problem.clear();
-    if (await load()) throw new Error("Nothing was merged, because the changes are different by now. Look again.");
-    const { into, commit, warning } = await ask("session.merge", { squash: squash.checked, message: message.value.trim().toWellFormed() || undefined });
-    rest();
-    const branch = h("code", {}, visible(into));
-    fill(outcome, commit ? ["Merged into ", branch, " as ", h("code", {}, commit.slice(0, 7)), "."] : [branch, " has all of it already."],
-      warning && " Newer work on its machine may be missing.");
-    await load();
-  }
-
-  open(body, problem.element, fill(end, offer, outcome));
-  load().catch((error) => {
-    fill(body);
-    problem.tell(error);
-  });
+  open(body, problem.element, session.archived ? "" : foot.element);
+  daemon.on("change", update, signal);
+  update();
 }
 
-const warningView = (warning) => warning && h("p.request-cut", {}, `Warning: ${visible(warning)}`);
+function headView({ into, commits, conflicts, warning }, isMerged) {
+  const target = into && h("code", {}, visible(into));
+  return [
+    warning && h("p.request-cut", {}, `Warning: ${visible(warning)}`),
+    h("p", {}, target ? [isMerged ? "Merged into " : "To be merged into ", target] : "It has no target, so this is all that differs from its base."),
+    commits.length > 0 && h("ul.commits", { "aria-label": "Commits" }, commits.map((subject) => h("li", {}, visible(subject)))),
+    conflicts.length > 0 && h("div.panel.conflicts", {},
+      h("p.tone-asking", {}, `${count(conflicts.length, "file")} in conflict with `, h("code", {}, visible(into)), ". Below are the session’s own changes."),
+      h("ul.files", {}, conflicts.map((path) => h("li", {}, visible(path))))),
+  ];
+}
 
 function filesView({ patch, files, truncated }) {
-  if (!files.length) return h("p.hint", {}, "Nothing has changed since the worktree’s base.");
+  if (!files.length) return h("p.hint", {}, "Nothing would change.");
   const rowsByPath = patchRows(patch);
   const total = (name) => files.reduce((sum, file) => sum + file[name], 0);
   let room = ROWS_UNFOLDED;

@@ -1,34 +1,25 @@
 // A session's report and settings, and the way to archive or remove it.
 
-import { problemLine } from "./advice.js";
 import { daemon } from "./daemon.js";
 import { dialog } from "./dialog.js";
 import { h, show } from "./dom.js";
 import * as format from "./format.js";
 import { guarded } from "./guard.js";
+import { Options } from "./options.js";
 import { removal } from "./removal.js";
 import { settings } from "./settings.js";
-import { policySelect } from "./start.js";
 
 // A report reads the whole history, so a busy session gets one only this often.
 const REPORT_MS = 1000;
 const OPENING = 200;
 
 export function openDetails(session, parent, pageSignal) {
-  const { open, signal } = dialog("", session.name, parent, pageSignal);
-  const problem = problemLine(signal);
-  const limits = settings(session, problem);
+  const { open, close, signal, problem } = dialog("", session.name, parent, pageSignal, () => editor.isEdited() || setup.isEdited());
+  const editor = settings(session, problem);
+  const setup = failedSetup(session, problem, close);
   const [facts, work] = [h("div.facts"), h("div")];
   let report = null;
   let [isStale, isLoading] = [false, false];
-
-  // Arrow keys change a select at each step, and a policy answers what waits. So only Apply sets it.
-  const policy = policySelect(session.permissions);
-  const apply = guarded("", "Apply", () => {
-    problem.clear();
-    return daemon.ask("session.update", { session_id: session.id, permissions: policy.value }).catch(problem.tell);
-  });
-  policy.onchange = draw;
 
   async function loadReport() {
     isStale = true;
@@ -47,24 +38,22 @@ export function openDetails(session, parent, pageSignal) {
     const rows = factsOf(session, report);
     show(facts, rows, () => Object.entries(rows).map(([name, value]) => value && [h("dt", {}, name), h("dd", {}, value)]));
     show(work, report && [report.turns, report.files_changed], () => report && reportView(report, session.cwd));
-    const changed = policy.value !== session.permissions;
-    if (!changed && document.activeElement === apply) policy.focus();
-    apply.disabled = !changed || !daemon.online;
   }
 
   function update(latest) {
     if (signal.aborted) return;
-    if (latest.permissions !== session.permissions) policy.value = latest.permissions;
     if (latest !== session) loadReport();
     session = latest;
-    limits.update(session);
+    editor.update(session);
+    setup.update(session);
     draw();
   }
 
   open(
     h("div.dialog-body", { tabindex: 0 },
-      h("dl", {}, facts, !session.archived && [h("dt", {}, h("label", { for: policy.id }, "Permissions")), h("dd.policy", {}, policy, apply)]),
-      !session.archived && limits.element,
+      setup.element,
+      h("dl", {}, facts, !session.archived && editor.policyRow),
+      !session.archived && editor.element,
       work),
     problem.element,
     removal(session, problem));
@@ -74,6 +63,26 @@ export function openDetails(session, parent, pageSignal) {
   draw();
   loadReport();
   return { update };
+}
+
+function failedSetup(session, problem, close) {
+  let stored = null;
+  const options = new Options(["setup"]);
+  const resume = guarded(".primary", "Resume with it", async () => {
+    problem.clear();
+    await daemon.ask("session.resume", { session_id: session.id, setup: options.texts.setup.toWellFormed() }).then(close, problem.tell);
+  });
+  const element = h("div.option-rows.panel.setup", {}, h("p", {}, "The setup has failed."), options.row("", ["setup"]), resume);
+  const isEdited = () => stored !== null && options.texts.setup !== stored;
+
+  function update({ last_agent_error: error, pending_setup: command }) {
+    if (!isEdited()) options.set("setup", command ?? "");
+    stored = error?.code === "setup_failed" ? command : null;
+    element.hidden = stored === null;
+  }
+
+  update(session);
+  return { element, update, isEdited };
 }
 
 const opening = (text) => (text.length > OPENING ? `${text.slice(0, OPENING)}…` : text);
@@ -90,10 +99,13 @@ function factsOf(session, report) {
     Folder: format.visible(session.cwd),
     "Worktree of": session.origin,
     Branch: report?.session.branch,
+    Target: session.target && `${session.target}${session.auto_merge ? " (merged automatically)" : ""}`,
+    Check: session.check && format.visible(opening(session.check)),
     Created: format.clock(session.created_at),
     "Created by": session.created_by,
     Tokens: format.tokens(session.usage),
     Cost: format.cost(session.usage),
+    Plan: format.planUse(session.plan),
     Id: session.id,
   };
 }

@@ -73,6 +73,14 @@ export function status({ attention, state, waiting, waiting_reason: why, link_do
   return { tone: "running", label: "Running", icon: "spinner" };
 }
 
+const WORK_TONES = { passed: "running", failed: "asking", conflict: "asking", merged: "waiting" };
+
+/** Null if there is no worktree, or nothing has changed in it. */
+export function work({ work: found }) {
+  if (!found || found.status === "none") return null;
+  return { tone: WORK_TONES[found.status] ?? "idle", label: found.status, size: found.files ? `+${found.added} −${found.removed}` : "" };
+}
+
 export function ago(at) {
   const minutes = Math.floor((Date.now() - Date.parse(at)) / 60_000);
   if (minutes < 1) return "now";
@@ -130,9 +138,13 @@ export function topic(turn) {
   return turn?.prompt_truncated ? `${turn.prompt}…` : turn?.prompt;
 }
 
+// As Python rounds for `ls`: from the number's exact digits, and a tie to the even one.
+const [CENTS, SMALL_CHANGE] = [2, 4].map((digits) =>
+  new Intl.NumberFormat("en", { minimumFractionDigits: digits, maximumFractionDigits: digits, roundingMode: "halfEven", useGrouping: false }));
+
 export function cost({ cost: amount, currency }) {
   if (amount === null) return null;
-  const figure = amount.toFixed(amount > 0 && amount < 0.01 ? 4 : 2);
+  const figure = (amount > 0 && amount < 0.01 ? SMALL_CHANGE : CENTS).format(amount.toFixed(100));
   return currency === "USD" ? `$${figure}` : `${figure} ${currency ?? ""}`.trim();
 }
 
@@ -141,6 +153,11 @@ export function totalCost(sessions) {
   const usages = sessions.map((session) => session.usage).filter((usage) => usage.cost !== null);
   return Array.from(Map.groupBy(usages, (usage) => usage.currency), ([currency, each]) =>
     cost({ currency, cost: each.reduce((sum, usage) => sum + usage.cost, 0) })).join(" + ");
+}
+
+export function planUse(plan) {
+  return Object.entries(plan ?? {}).map(([name, { used, resets_at: resetsAt }]) =>
+    `${name.replaceAll("_", " ")}: ${+used.toFixed(1)}% used${resetsAt ? ` until ${clock(resetsAt)}` : ""}`).join(" · ");
 }
 
 export function tokens({ input_tokens: read, output_tokens: written }) {

@@ -1,13 +1,14 @@
 // The shell: signs in, then keeps the notices, the list and one route on the page.
 
-import { command } from "./advice.js";
 import { daemon } from "./daemon.js";
 import { fill, h, icon, show } from "./dom.js";
 import { needsPerson } from "./format.js";
-import { onCredentialFromAnotherTab, redeemTicket } from "./http.js";
+import { onCredentialFromAnotherTab } from "./http.js";
 import { notices } from "./notices.js";
+import { reviewPage } from "./review.js";
 import { sessionPage } from "./session.js";
 import { sidebar } from "./sidebar.js";
+import { gate, signIn } from "./signin.js";
 import { startPage } from "./start.js";
 
 const UPDATE_MS = 16;
@@ -21,7 +22,7 @@ const shell = h("div.shell", {}, list.element, main);
 let page = null;
 let hash = null;
 let timer = 0;
-let ticketRefused = await redeemTicket();
+await signIn();
 
 /** On a phone, only one of the page and the list is there. */
 function focusPage() {
@@ -29,6 +30,7 @@ function focusPage() {
 }
 
 function route() {
+  if (location.hash === "#/review") return { key: "review", open: reviewPage };
   const [, named] = location.hash.match(/^#\/sessions\/(.+)/) ?? [];
   if (!named) return { key: "start", open: startPage };
   const name = new URLSearchParams(`name=${named}`).get("name");
@@ -42,7 +44,7 @@ function update() {
   clearTimeout(timer);
   timer = 0;
   if (!daemon.bootId) {
-    if (daemon.link !== "connecting") show(document.body, [daemon.link, ticketRefused], gate);
+    if (daemon.link !== "connecting") show(document.body, "gate", () => gate);
     return;
   }
   // Nothing is painted before the state is known, so an outage is there on first paint.
@@ -67,17 +69,6 @@ function update() {
   document.title = (waiting ? `(${waiting}) ` : "") + [outage, session?.name, "kandev-trio"].filter(Boolean).join(" · ");
 }
 
-/** The whole page, for a browser that has never been let in. */
-function gate() {
-  let [heading, text] = ["Sign in from your terminal", "This browser has no valid credential."];
-  if (ticketRefused) text = "That link has been used or has expired: each works once.";
-  if (daemon.link === "lost") [heading, text] = ["Connection lost", "The daemon does not answer. Reconnecting…"];
-  return h("main.gate", {},
-    h("img", { src: "/console/icon.svg", alt: "" }),
-    h("h1", {}, heading),
-    h("p", { role: "status" }, `${text} Run `, command("open"), " for a new link."));
-}
-
 function missingPage() {
   const element = h("div.gate", {},
     h("h1", {}, "No such session"),
@@ -90,8 +81,7 @@ function missingPage() {
 daemon.on("change", () => (timer ||= setTimeout(update, UPDATE_MS)));
 setInterval(update, AGE_MS);
 addEventListener("hashchange", async () => {
-  ticketRefused = await redeemTicket();
-  daemon.retryNow();
+  await signIn();
   update();
 });
 onCredentialFromAnotherTab(() => daemon.retryNow());

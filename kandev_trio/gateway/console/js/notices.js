@@ -1,19 +1,18 @@
 // The notices that stand above every route. They report different boundaries: the alert is about the
-// daemon and its agent runtime, the warning about this browser and the daemon, the leftovers about a machine.
+// daemon and its agent runtime, the warning about this browser and the daemon.
 
-import { command } from "./advice.js";
+import { command, sentence } from "./advice.js";
 import { daemon } from "./daemon.js";
 import { button, h, icon, show, withCode } from "./dom.js";
-import { visible } from "./format.js";
 import { guarded } from "./guard.js";
 
-const leftovers = h("div", { "aria-live": "polite" });
+const news = h("div", { "aria-live": "polite" });
 
-/** What a removal could not delete. The session's own page is gone by now. */
-export function tellOfLeftovers(left) {
-  const notice = warn("warning", "Not all was deleted.", visible(left));
+/** For what has no page or dialog to be told in. It stays until it is dismissed. */
+export function announce(heading, ...text) {
+  const notice = warn("warning", heading, text);
   notice.append(button("", "Dismiss", () => notice.remove()));
-  leftovers.append(notice);
+  return news.appendChild(notice);
 }
 
 export function notices(focusPage) {
@@ -38,7 +37,7 @@ export function notices(focusPage) {
     const { busy, problem } = daemon.restart;
     if (!down && document.activeElement === restart) focusPage();
     show(alertSlot, down && daemon.capability, () => down && alert());
-    show(progress, daemon.restart, () => problem && [h("strong", {}, "The restart failed. "), withCode(problem)]);
+    show(progress, daemon.restart, () => problem && [h("strong", {}, "The restart failed. "), withCode(sentence(problem))]);
     show(restart, Boolean(busy), () => (busy ? [icon("spinner"), "Restarting…"] : "Restart"));
     restart.disabled = !busy && !daemon.online;
     // A restart is expected to drop the connection.
@@ -46,7 +45,7 @@ export function notices(focusPage) {
     show(warning, link, () => WARNINGS[link]?.());
   }
 
-  return { element: h("div.notices", {}, alertSlot, warning, leftovers), update };
+  return { element: h("div.notices", {}, alertSlot, warning, news), update };
 }
 
 const warn = (symbol, heading, ...text) =>

@@ -1,10 +1,10 @@
 // Removing or archiving a session: all that would be lost is listed, and only what was listed may go.
 
 import { daemon } from "./daemon.js";
-import { button, fill, h } from "./dom.js";
+import { button, fill, h, icon } from "./dom.js";
 import { count, visible } from "./format.js";
 import { guarded } from "./guard.js";
-import { tellOfLeftovers } from "./notices.js";
+import { announce } from "./notices.js";
 
 const HEADINGS = {
   turn: (size) => count(size, "open turn"),
@@ -15,11 +15,11 @@ const HEADINGS = {
 };
 
 const REMOVE = {
-  action: "session.remove", verb: "Remove", done: "removed", style: ".danger",
+  action: "session.remove", verb: "Remove", doing: "Removing…", done: "removed", style: ".danger",
   warning: (losing) => `Its history is deleted for good${losing ? ", and with it:" : "."}`,
 };
 const ARCHIVE = {
-  action: "session.archive", verb: "Archive", done: "archived", style: "",
+  action: "session.archive", verb: "Archive", doing: "Archiving…", done: "archived", style: "",
   warning: (losing, { origin }) =>
     `Its history is kept, but it takes no more prompts${origin ? ", and its worktree is deleted" : ""}.${losing ? " This is lost:" : ""}`,
 };
@@ -59,12 +59,17 @@ export function removal(session, problem) {
   }
 
   async function remove(way, shown) {
+    const route = location.hash;
     problem.clear();
+    // It cannot be called off, so no button is left that seems to.
+    fill(element, h("p.progress", { tabindex: -1 }, icon("spinner"), `${way.doing} Closing this does not stop it.`)).firstChild.focus();
     try {
-      const { left } = await ask(way.action, { expect: shown });
-      if (left) tellOfLeftovers(left);
-      location.hash = "#/";
+      const { left, trash } = await ask(way.action, { expect: shown });
+      if (left) announce("Not all was deleted.", visible(left));
+      if (trash) announce(`${session.name} is ${way.done}.`, "The files that git ignores are kept for seven days in ", h("code", {}, visible(trash)), ".");
+      if (location.hash === route) location.hash = "#/";
     } catch (error) {
+      keep(way);
       const now = error.code === "invalid_request" && (await review(way));
       if (now?.refusal) return; // `review` has told it.
       const losesMore = now && error.reason === "would_lose_work";

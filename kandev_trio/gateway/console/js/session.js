@@ -2,7 +2,7 @@
 
 import { problemLine, wayToResume } from "./advice.js";
 import { interruption } from "./banner.js";
-import { openChanges } from "./changes.js";
+import { hasChanges, openChanges } from "./changes.js";
 import { composer } from "./composer.js";
 import { daemon } from "./daemon.js";
 import { openDetails } from "./details.js";
@@ -111,7 +111,7 @@ export function sessionPage(signal, session) {
       session.origin && h("span.in-worktree", {}, icon("branch"), "worktree"),
       session.usage.cost !== null && h("span", {}, format.cost(session.usage)),
     ]);
-    changes.hidden = !session.origin || Boolean(session.archived);
+    changes.hidden = !hasChanges(session);
     drawBanner();
     dialog?.update(session);
     requests.update(session);

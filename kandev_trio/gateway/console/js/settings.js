@@ -1,45 +1,78 @@
-// A session's instructions, retries, caps and rules, folded away in its details.
+// A session's policy, and the other settings that are folded away in its details.
 
 import { daemon } from "./daemon.js";
 import { h, icon } from "./dom.js";
 import { guarded } from "./guard.js";
-import { INSTRUCTIONS, LIMITS, LIMITS_HINT, Options, RULES, textsOf } from "./options.js";
+import { cleared, MERGING, Options, SETTINGS, textsOf } from "./options.js";
+import { policySelect } from "./start.js";
 
-const NAMES = [...INSTRUCTIONS, ...LIMITS, ...RULES];
+/** A list as the person has edited it from `base`, with what others have added to it or taken from it since. */
+function rebased(edited, base, latest) {
+  const added = latest.filter((line) => !base.includes(line));
+  return [...new Set([...edited.filter((line) => latest.includes(line) || !base.includes(line)), ...added])];
+}
 
 export function settings(session, problem) {
-  let stored = textsOf(session, NAMES);
-  const options = new Options(NAMES, stored);
-  const save = guarded("", "Save", () => store().catch(problem.tell));
-  const summary = h("summary", {}, icon("chevron"), "Instructions, retries, caps and rules");
+  const names = [...SETTINGS, ...(session.repository ? MERGING : [])];
+  /** Each field's value as the person last saw it. It follows the session until they edit that field. */
+  const base = { ...session };
+  const options = new Options(names, textsOf(base, names));
+  const edited = () => names.filter((name) => options.texts[name] !== textsOf(base, [name])[name]);
+  // Arrow keys change a select at each step, and a policy answers what waits. So only a button sets it.
+  const policy = policySelect(session.permissions);
+  const isNewPolicy = () => policy.value !== base.permissions;
+  const isEdited = () => isNewPolicy() || edited().length > 0;
+  const apply = guarded("", "Apply", () => store([]).catch(refused));
+  const save = guarded("", "Save", () => store(edited()).catch(refused));
+  const policyRow = [h("dt", {}, h("label", { for: policy.id }, "Permissions")), h("dd.policy", { onchange: draw }, policy, apply)];
+  const summary = h("summary", {}, icon("chevron"), `Instructions, retries, caps and rules${session.repository ? "; merging" : ""}`);
   const element = h("details.options", { oninput: draw }, summary,
-    h("div.option-rows", {}, options.row("", INSTRUCTIONS), options.row(".limits", LIMITS), h("p.hint", {}, LIMITS_HINT), options.row("", RULES), save));
-  const edited = () => NAMES.filter((name) => options.texts[name] !== stored[name]);
+    h("div.option-rows", {}, options.settingRows(), session.repository && [options.row("", ["protect"]), options.row(".ticks", ["auto_merge", "squash"])], save));
 
   /** Only what was edited is sent, so what has been set elsewhere meanwhile stays. */
-  async function store() {
+  async function store(sent) {
     problem.clear();
-    const [names, typed] = [edited(), options.texts];
-    const emptied = Object.fromEntries(names.map((name) => [name, RULES.includes(name) ? [] : ""]));
-    const saved = await daemon.ask("session.update", { session_id: session.id, ...emptied, ...options.read(names) });
-    stored = typed;
+    const [typed, values] = [options.texts, options.read(sent)];
+    const changes = isNewPolicy() ? { permissions: policy.value } : {};
+    const latest = await daemon.ask("session.get", { session_id: session.id });
+    for (const name of sent) {
+      const value = values[name] ?? cleared(name);
+      changes[name] = Array.isArray(value) ? rebased(value, base[name], latest[name]) : value;
+    }
+    const saved = await daemon.ask("session.update", { session_id: session.id, ...changes });
+    for (const name of sent) {
+      if (options.texts[name] === typed[name]) options.set(name, textsOf(saved, [name])[name]);
+      base[name] = saved[name];
+    }
     update(saved);
   }
 
-  function draw() {
-    const unchanged = !edited().length;
-    if (unchanged && document.activeElement === save) summary.focus();
-    save.disabled = unchanged || !daemon.online;
+  function refused(error) {
+    problem.tell(error);
+    options.point(error.fields?.[0]);
   }
 
-  /** A field follows the session until the person edits it. */
+  function draw() {
+    if (!isNewPolicy() && document.activeElement === apply) policy.focus();
+    if (!isEdited() && document.activeElement === save) summary.focus();
+    apply.disabled = !isNewPolicy() || !daemon.online;
+    save.disabled = !isEdited() || !daemon.online;
+  }
+
   function update(latest) {
-    const [texts, kept] = [textsOf(latest, NAMES), edited()];
-    for (const name of NAMES) if (!kept.includes(name) && texts[name] !== stored[name]) options.set(name, texts[name]);
-    stored = texts;
+    const [texts, kept] = [textsOf(latest, names), edited()];
+    for (const name of names.filter((each) => !kept.includes(each))) {
+      if (texts[name] !== options.texts[name]) options.set(name, texts[name]);
+      base[name] = latest[name];
+    }
+    if (!isNewPolicy() && latest.permissions !== base.permissions) policy.value = latest.permissions;
+    base.permissions = latest.permissions;
     draw();
   }
 
+  daemon.ask("agent.list").then(({ agents }) => {
+    options.offer("fallback", agents.filter((each) => each.path || session.machine).map((each) => each.name));
+  }, problem.tell);
   draw();
-  return { element, update };
+  return { policyRow, element, update, isEdited };
 }

@@ -4,7 +4,7 @@ import { daemon } from "./daemon.js";
 import { arrange, button, h, icon, show } from "./dom.js";
 import * as format from "./format.js";
 
-const FILTER_FROM = 8;
+const FILTER_FROM = 2;
 const MOST_ROWS = 200;
 const GROUPS = ["Needs you", "Running", "Waiting", "Recent", "Archived"];
 
@@ -20,10 +20,14 @@ const asks = (session) => Math.sign(session.pending_permissions.length);
 const sortKey = (session) => (session.state === "running" ? session.created_at : session.updated_at);
 
 function searchText(session) {
-  const { name, title, agent, machine, cwd, origin, branch, state, last_turn: turn, unsent } = session;
-  const prompts = [turn, ...unsent].map((each) => each?.prompt);
-  return [name, title, agent, machine, origin ?? cwd, branch, state, format.status(session).label, ...prompts].join("\n").toLowerCase();
+  const { name, title, task, agent, machine, cwd, origin, branch, target, state, unfinished } = session;
+  const { label, size } = format.work(session) ?? {};
+  const prompts = unfinished.map((turn) => turn.task ?? turn.prompt);
+  return [name, title, task, agent, machine, origin ?? cwd, branch, target, state, format.status(session).label, label, size, ...prompts]
+    .join("\n").toLowerCase();
 }
+
+const hasAll = (text, words) => words.every((word) => text.includes(word));
 
 export const sessionHref = (session) => `#/sessions/${encodeURIComponent(session.id)}`;
 
@@ -48,10 +52,12 @@ export function sidebar() {
     "aria-label": "Filter sessions",
     oninput: () => update(currentId),
   });
+  const review = h("a.review-link", { href: "#/review" });
   const element = h("nav.sidebar", { "aria-label": "Sessions", tabindex: -1 },
     h("div.sidebar-top", {},
-      h("a.brand", { href: "#/" }, h("img", { src: "/console/icon.svg", alt: "" }), "kandev-trio"),
+      h("a.brand", { href: "#/" }, h("img", { src: "console/icon.svg", alt: "" }), "kandev-trio"),
       h("a.button", { href: "#/new", "aria-label": "New session" }, icon("plus"), "New")),
+    review,
     filter,
     h("div.groups", {}, groups.map((group) => group.element), note),
     foot);
@@ -60,9 +66,13 @@ export function sidebar() {
     currentId = id;
     const sessions = [...daemon.sessions.values(), ...(showsArchived ? daemon.archived.values() : [])];
     filter.hidden = sessions.length < FILTER_FROM && !filter.value;
-    const wanted = filter.value.trim().toLowerCase();
+    const ready = sessions.filter((session) => session.ready_to_merge).length;
+    show(review, ready, () => [icon("clock"), "Last night", ready > 0 && h("span.row-side", {}, `${ready} ready to merge`)]);
+    review.hidden = !daemon.sessions.size && !daemon.archived.size;
+    review.ariaCurrent = location.hash === review.hash ? "page" : null;
+    const wanted = filter.value.toLowerCase().match(/\S+/g);
     const found = sessions
-      .filter((session) => !wanted || searchText(session).includes(wanted))
+      .filter((session) => !wanted || hasAll(searchText(session), wanted))
       .sort((a, b) => groupOf(a) - groupOf(b) || asks(b) - asks(a) || (sortKey(a) < sortKey(b) ? 1 : -1));
     const listed = found.slice(0, MOST_ROWS);
     rows = new Map(listed.map((session) => [session.id, row(session, rows.get(session.id), session.id === id)]));
@@ -85,21 +95,25 @@ export function sidebar() {
   return { element, update };
 }
 
-function row(session, existing, current) {
+/** A session's list item, which is `existing` brought up to date if there is one. */
+export function row(session, existing, current) {
   const item = existing ?? h("li", {}, h("a.row", { href: sessionHref(session) }));
   const { name, agent, updated_at: at } = session;
   const cwd = session.origin ?? session.cwd;
   const status = format.status(session);
-  const topic = session.title ?? format.topic(session.last_turn);
+  const topic = session.task ?? session.title;
+  const work = format.work(session);
   const age = status.tone === "running" ? "now" : format.ago(at);
   const cost = format.cost(session.usage);
   const queued = session.open_turns.length > 1 ? ` · ${session.open_turns.length - 1} queued` : "";
   item.firstChild.ariaCurrent = current ? "page" : null;
-  show(item.firstChild, [status, topic, age, cost, queued, cwd], () => [
+  show(item.firstChild, [status, topic, work, age, cost, queued, cwd], () => [
     h(`span.row-icon.tone-${status.tone}`, {}, icon(status.icon)),
-    h("span.row-name.clip", {}, name),
+    h("span.row-head", {},
+      h("span.row-name.clip", {}, name),
+      work && h("span.row-work", {}, work.size, " ", h(`span.tone-${work.tone}`, {}, work.label))),
     h("time.row-side", { datetime: at, title: `Last activity: ${format.clock(at)}` }, age),
-    topic && h("span.row-topic.clip", {}, topic),
+    topic && h("span.row-topic.clip", { title: topic }, topic),
     h("span.row-facts.clip", { title: cwd },
       h(`span.tone-${status.tone}`, {}, status.label), queued, ` · ${agent}${format.onMachine(session)} · ${format.folderName(cwd)}`),
     h("span.row-side", {}, cost),

@@ -7,7 +7,7 @@ const MISSED_BEATS = 3;
 const FRAME_MIB = 32;
 
 export class Socket {
-  #raw = new WebSocket(`${location.origin.replace("http", "ws")}/ws`, ["kandev-trio", `bearer.${credential()}`]);
+  #raw = new WebSocket(new URL("ws", location).href.replace("http", "ws"), ["kandev-trio", `bearer.${credential()}`]);
   #pending = new Map();
   #lastId = 0;
   #missedBeats = 0;

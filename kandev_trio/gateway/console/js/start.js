@@ -7,12 +7,13 @@ import { fill, h, icon, show, withCode } from "./dom.js";
 import { Draft } from "./draft.js";
 import { POLICIES } from "./format.js";
 import { launch } from "./launch.js";
-import { CHECK, field, INSTRUCTIONS, LIMITS, LIMITS_HINT, Options, RULES, WORKTREE } from "./options.js";
+import { CHECK, field, MERGING, Options, SETTINGS } from "./options.js";
 import { sessionHref } from "./sidebar.js";
 import { tabStore } from "./storage.js";
 
 const WELCOME = "No sessions yet. A session is one conversation with one agent in one folder. Start one here, or run ";
 const DEMO = "The demo agent needs no account. Try the prompt `/count 20` or `/ask make test`. ";
+const WORKTREE = ["into", "base", "setup", ...MERGING];
 
 const draft = new Draft("new");
 // A worktree can take minutes, in which the person may leave this page and come back to a new one.
@@ -43,14 +44,15 @@ export function startPage(signal) {
   const permissions = policySelect(kept.permissions ?? "ask");
   const name = h("input", { id: "name", maxlength: 64, value: kept.name, placeholder: "Optional", autocomplete: "off" });
   const worktree = h("input", { type: "checkbox", checked: kept.worktree, onchange: () => update() });
-  const options = new Options([...INSTRUCTIONS, ...LIMITS, ...RULES, ...WORKTREE], kept.options);
+  const options = new Options([...SETTINGS, ...WORKTREE], kept.options);
   const check = new Options(CHECK, draft.check);
-  const worktreeFields = options.row("", WORKTREE);
-  const more = h("details.options", { open: !options.isEmpty || !check.isEmpty },
+  const worktreeFields = h("div.option-rows.panel", {},
+    options.row("", ["into", "base"]), options.row("", ["setup", "protect"]), options.row(".ticks", ["auto_merge", "squash"]));
+  const more = h("details.options", { open: SETTINGS.some((each) => options.texts[each]) || !check.isEmpty },
     h("summary", {}, icon("chevron"), "More options"),
     h("div.option-rows", {},
       h("div", { oninput: () => (draft.check = check.texts) }, check.row(".until", CHECK)),
-      options.row("", INSTRUCTIONS), options.row(".limits", LIMITS), h("p.hint", {}, LIMITS_HINT), options.row("", RULES), worktreeFields));
+      options.settingRows()));
   const problem = problemLine(signal);
   const submit = h("button.primary");
   const intro = h("p.intro");
@@ -61,11 +63,20 @@ export function startPage(signal) {
     cwdHint,
     h("div.fields", {}, field("Agent", agent), field("Permissions", permissions), field("Name", name)),
     agentHint,
+    h("div.option-row.ticks", {}, h("label.check", {}, worktree, "Work in a new git worktree")),
+    worktreeFields,
     more,
-    problem.element,
-    h("div.form-end", {}, h("label.check", {}, worktree, "Work in a new git worktree"), submit));
-  const form = h("form", { onsubmit: start, oninput: keep }, fields);
+    h("div.form-end", {}, problem.element, submit));
+  const form = h("form", { onsubmit: start, oninput: keep, onkeydown: nextOnEnter }, fields);
   sendsOnEnter(prompt, form);
+
+  /** With options unfolded, there is more to fill in below, so Enter must not start the session. */
+  function nextOnEnter(event) {
+    if (event.key !== "Enter" || event.isComposing || !event.target.matches("input, select") || !(more.open || worktree.checked)) return;
+    event.preventDefault();
+    const stops = [...form.querySelectorAll("input, select, textarea, summary, button")].filter((each) => each.checkVisibility());
+    if (!event.repeat) stops[stops.indexOf(event.target) + 1].focus();
+  }
 
   function keep() {
     const settings = {
@@ -95,6 +106,7 @@ export function startPage(signal) {
     const chosen = [agent.value, kept.agent, latest[0]?.agent, agents.find((each) => each.default)?.name]
       .find((each) => installed.includes(each));
     fill(agent, installed.map((value) => h("option", { value, selected: value === chosen }, value)));
+    options.offer("fallback", installed);
     update();
   }
 
@@ -104,7 +116,9 @@ export function startPage(signal) {
     try {
       const until = check.read();
       if (until.until && !draft.text.trim()) check.refuse("until", "needs a prompt, whose work it checks.");
-      launching = launch({ ...keep(), ...options.read([...INSTRUCTIONS, ...LIMITS, ...RULES, ...(worktree.checked ? WORKTREE : [])]) }, draft, until);
+      const chosen = options.read([...SETTINGS, ...(worktree.checked ? WORKTREE : [])]);
+      if (chosen.auto_merge && !until.until) check.refuse("until", "needs a command, since only work that passes is merged automatically.");
+      launching = launch({ ...keep(), ...chosen }, draft, until);
     } catch (error) {
       return problem.tell(error);
     }
@@ -126,6 +140,7 @@ export function startPage(signal) {
     problem.tell(error);
     update();
     if (form.contains(focused)) focused.focus();
+    for (const group of [options, check]) group.point(error.fields?.[0]);
   }
 
   function update() {

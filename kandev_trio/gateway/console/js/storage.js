@@ -28,7 +28,8 @@ function store(area) {
   };
 }
 
-export const keyOf = (name) => `kandev-trio.${name}`;
+/** Behind a proxy, several daemons share one origin, each under its own path. */
+export const keyOf = (name) => `kandev-trio${location.pathname.slice(0, -1)}.${name}`;
 
 /** Shared by the tabs. Unlike a cookie, it belongs to this port alone. */
 export const browserStore = store("localStorage");

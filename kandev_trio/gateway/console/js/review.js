@@ -1,0 +1,145 @@
+// "What happened last night?": what needs the person, what is ready, what was merged, and what it all cost.
+
+import { explain } from "./advice.js";
+import { hasChanges, openChanges } from "./changes.js";
+import { daemon } from "./daemon.js";
+import { arrange, button, compactButton, h, icon, show } from "./dom.js";
+import { randomHex } from "./draft.js";
+import * as format from "./format.js";
+import { guarded } from "./guard.js";
+import { landed } from "./merging.js";
+import { announce } from "./notices.js";
+import { row } from "./sidebar.js";
+import { browserStore } from "./storage.js";
+
+const HOURS = { 12: "12 hours", 24: "24 hours", 72: "3 days", 168: "7 days" };
+const MOST_ROWS = 200;
+// A session is in the first group that takes it. What still waits for the person is listed however old it is.
+const GROUPS = [
+  { title: "Needs you", takes: (session) => format.needsPerson(session) && !session.ready_to_merge, isTimeless: true },
+  { title: "Ready to merge", takes: (session) => session.ready_to_merge, isTimeless: true },
+  { title: "Still running", takes: (session) => session.open_turns.length > 0 },
+  { title: "Merged", takes: (session) => session.work?.status === "merged" },
+  { title: "The rest", takes: () => true },
+];
+
+/** The latest "Merge all", which goes on if the person leaves this page: `{entries, stage}`. */
+let batch = null;
+let redraw = null;
+
+export function reviewPage(signal) {
+  let rows = new Map();
+  const period = h("select", { "aria-label": "Period", onchange: choosePeriod }, Object.entries(HOURS).map(([value, label]) =>
+    h("option", { value, selected: value === (browserStore.get("period") ?? "24") }, `The last ${label}`)));
+  const mergeAll = button(".primary", "Merge all…", offerAll);
+  const groups = GROUPS.map((group, index) => {
+    const [heading, list] = [h("h2"), h("ul")];
+    return { ...group, heading, list, element: h("section", {}, h("header", {}, heading, index === 1 && mergeAll), list) };
+  });
+  const [totals, results, actions] = [h("div.intro"), h("ul", { "aria-live": "polite" }), h("div.actions")];
+  const panel = h("div.panel", { tabindex: -1 }, results, actions);
+  const element = h("div.start.review", {}, h("div.column", {},
+    h("a.back", { href: "#/" }, icon("back"), "Sessions"),
+    h("div.review-top", {}, h("h1", {}, "Last night"), period),
+    totals, panel, groups.map((group) => group.element)));
+
+  function choosePeriod() {
+    browserStore.set("period", period.value);
+    update();
+  }
+
+  function offerAll() {
+    const ready = [...daemon.sessions.values()].filter((session) => session.ready_to_merge);
+    batch = { stage: "offered", entries: ready.sort((a, b) => (a.created_at < b.created_at ? -1 : 1)).map((session) => ({ session })) };
+    update();
+    panel.focus();
+  }
+
+  function dismiss() {
+    batch = null;
+    update();
+  }
+
+  function item(session) {
+    const found = row(session, rows.get(session.id), false);
+    if (!rows.has(session.id)) found.append(compactButton("", "Changes", "branch", () => openChanges(daemon.find(session.id), element, signal)));
+    found.lastChild.hidden = !hasChanges(session);
+    return found;
+  }
+
+  function update() {
+    const earliest = Date.now() - period.value * 3_600_000;
+    const isActive = (session) => session.open_turns.length > 0 || Date.parse(session.updated_at) >= earliest;
+    const all = [...daemon.sessions.values(), ...daemon.archived.values()].sort((a, b) => (a.created_at < b.created_at ? -1 : 1));
+    const byGroup = Map.groupBy(all, (session) => groups.find((group) => group.takes(session)));
+    const drawn = new Map();
+    for (const group of groups) {
+      const members = (byGroup.get(group) ?? []).filter((session) => group.isTimeless || isActive(session));
+      const listed = members.slice(-MOST_ROWS);
+      group.element.hidden = !members.length;
+      group.heading.textContent = `${group.title} (${listed.length < members.length ? `the latest ${listed.length} of ` : ""}${members.length})`;
+      arrange(group.list, listed.map((session) => drawn.set(session.id, item(session)).get(session.id)));
+    }
+    rows = drawn;
+    const lines = totalsOf(all.filter(isActive));
+    show(totals, lines, () => lines.map((line) => h("p", {}, line)));
+    mergeAll.disabled = !daemon.online || batch?.stage === "running";
+    panel.hidden = !batch;
+    if (!batch) return;
+    const hadFocus = panel.contains(document.activeElement);
+    show(results, batch.entries.map(({ session, ...rest }) => [session.id, rest]), () => batch.entries.map(entryView));
+    show(actions, [batch.stage, batch.entries.length], () => ({
+      offered: [button("", "Not now", dismiss), guarded(".primary", `Merge ${format.count(batch.entries.length, "session")}`, mergeEach)],
+      running: h("p.hint", {}, "Keep this tab open until all are done."),
+      done: button("", "Dismiss", dismiss),
+    })[batch.stage]);
+    if (hadFocus && !panel.contains(document.activeElement)) panel.focus();
+  }
+
+  redraw = update;
+  signal.addEventListener("abort", () => (redraw = null));
+  return { element, update };
+}
+
+function totalsOf(sessions) {
+  if (!sessions.length) return ["No session was active in that time."];
+  const cost = format.totalCost(sessions);
+  // A plan is the account's, so each agent's latest report stands for all of its sessions.
+  const latestLast = sessions.filter((session) => session.plan).sort((a, b) => (a.updated_at < b.updated_at ? -1 : 1));
+  const plans = new Map(latestLast.map(({ agent, plan }) => [agent, plan]));
+  return [
+    `${format.count(sessions.length, "session")} active${cost && `, at a total cost of ${cost}`}.`,
+    ...Array.from(plans, ([agent, plan]) => `The plan of ${agent}: ${format.planUse(plan)}`),
+  ];
+}
+
+function entryView({ session: { name, target, origin, merge_warning: warning }, isRunning, result, error }) {
+  let words = ["into ", target ? h("code", {}, target) : "the branch that is checked out", ` in ${format.folderName(origin)}`,
+    warning && h("span.tone-asking", {}, `, but ${warning}`)];
+  if (isRunning) words = "Checking and merging…";
+  if (result) words = landed(result);
+  if (error) words = h("span.problem", {}, explain(error));
+  return h("li", {}, h("strong", {}, name), " ", words);
+}
+
+/** As `merge --all`: the oldest first, and on past one that fails. */
+async function mergeEach() {
+  batch.stage = "running";
+  const warn = (event) => event.preventDefault();
+  addEventListener("beforeunload", warn);
+  for (const entry of batch.entries) {
+    const { id, name } = entry.session;
+    entry.isRunning = true;
+    redraw?.();
+    try {
+      if (!daemon.find(id)?.ready_to_merge) throw new Error("It is no longer ready, and was left alone.");
+      entry.result = await daemon.ask("session.merge", { session_id: id, request_id: randomHex(16) });
+    } catch (error) {
+      entry.error = error;
+      if (!redraw) announce(`${name}:`, explain(error));
+    }
+  }
+  removeEventListener("beforeunload", warn);
+  batch.stage = "done";
+  redraw?.();
+}
