@@ -144,9 +144,9 @@ class Console:
             expect(page.get_by_role("heading", level=1)).to_have_text(session)
         return page
 
-    def tunnel(self):
+    def tunnel(self, kind=None):
         self.expects_refusals = True
-        self._to_close.append(Tunnel(self.daemon.port))
+        self._to_close.append((kind or Tunnel)(self.daemon.port))
         return self._to_close[-1]
 
     def close(self):
@@ -193,6 +193,9 @@ class Tunnel:
         self._server.shutdown()
         self._server.server_close()
 
+    def rewrite(self, request):
+        return request
+
     def _carry(self, near, *_):
         with suppress(OSError), socket.create_connection(("127.0.0.1", self._port)) as far:
             with self._lock:
@@ -201,15 +204,15 @@ class Tunnel:
                 self._sockets += [near, far]
             back = threading.Thread(target=_copy, args=(far, near, lambda: self._drops_answers))
             back.start()
-            _copy(near, far)
+            _copy(near, far, rewrite=self.rewrite)
             back.join()
 
 
-def _copy(source, target, drops=lambda: False):
+def _copy(source, target, drops=lambda: False, rewrite=bytes):
     with suppress(OSError):
         while data := source.recv(1 << 16):
             if not drops():
-                target.sendall(data)
+                target.sendall(rewrite(data))
     _hang_up(source, target)
 
 

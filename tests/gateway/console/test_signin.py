@@ -13,12 +13,11 @@ class Proxy(Tunnel):
     """Shows the daemon under a path, as JupyterHub does. Nothing else leads to it."""
 
     def rewrite(self, data):
-        method, space, rest = data.partition(b" /")
+        method, _, target = data.partition(b" ")
         if method not in (b"GET", b"POST"):
             return data
-        target = b"/" + rest
         inside = target.removeprefix(PATH) if target.startswith(PATH) else b"/outside" + target
-        return method + b" " + inside if space else data
+        return method + b" " + inside
 
 
 def test_behind_a_proxys_path_a_link_outlives_a_network_failure_and_a_refusal_is_told(console):
