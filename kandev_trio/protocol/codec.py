@@ -171,6 +171,9 @@ def validate(item: Json, cls: type[T], where: str, *, allow_extra_keys: bool = F
     try:
         return _converter(strict=not allow_extra_keys, detailed=True).structure(item, cls)
     except (cattrs.BaseValidationError, _Mismatch) as error:
+        match getattr(error, "exceptions", ()):
+            case [InvalidRequest(fields=[_, *_]) as refusal]:  # It says where already.
+                raise refusal from None
         mistakes = list(_mistakes(error, ()))
         raise InvalidRequest(f"{where}: {_first_few(mistakes, '; ')}") from None
 

@@ -55,6 +55,8 @@ def photograph(console, folder):
     tunnel = console.tunnel()
     page = console.open(device_scale_factor=1.5)
     shoot("list", "Needs approval")
+    visit("review")
+    shoot("review", "at a total cost")
     visit("sessions/skew")
     page.get_by_role("button", name="Until…").click()
     shoot("check-failed", "Check 2")

@@ -46,7 +46,7 @@ def test_last_night_sorts_the_work_and_merges_all_that_has_passed(console):
     sidebar, main = page.get_by_role("navigation"), page.get_by_role("main")
     page.get_by_label("Filter").fill("EXPORT passed tidy")
     expect(sidebar.locator(".row-name")).to_have_text(["first"])
-    expect(sidebar.locator(".row-work")).to_have_text("+1 −0 passed")
+    expect(sidebar.locator(".row-work")).to_have_text("+1 \N{MINUS SIGN}0 passed")
     expect(sidebar.locator(".row-topic")).to_contain_text("Tidy the invoice export")
 
     sidebar.get_by_role("link", name="Last night").click()

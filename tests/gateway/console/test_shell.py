@@ -131,7 +131,7 @@ def test_a_ticket_lets_one_browser_in_and_leaves_no_secret_in_a_url_or_a_cookie(
 
     second.goto(link)
     expect(second.get_by_role("status")).to_contain_text("has been used")
-    expect(second.get_by_role("status")).to_contain_text("kandev-trio open")
+    expect(second.get_by_role("status")).to_contain_text(f"--home {console.world.home} open")
     expect(second.get_by_role("navigation")).to_have_count(0)
 
     second.goto(console.act("console.open")["url"])
