@@ -67,7 +67,7 @@ def test_last_night_sorts_the_work_and_merges_all_that_has_passed(console):
     expect(main.get_by_role("heading", name="Merged (3)")).to_be_visible()
     assert sorted(each.name for each in work.glob("*.txt")) == ["old.txt", "same.txt", "third.txt"]
 
-    press(main.locator("section li").filter(has_text="clash"), "Changes")
+    press(main.locator("section", has_text="Not merged (1)"), "Changes")
     expect(page.locator(".conflicts li")).to_have_text(["same.txt"])
     expect(page.get_by_role("button", name="Merge…")).to_be_disabled()
     expect(page.get_by_role("button", name="Have the agent fix it")).to_be_enabled()

@@ -58,7 +58,7 @@ const FIELDS = {
   deny: { ...list, label: "Deny rules", placeholder: "One a line: shell(rm *)" },
   into: { ...code, label: "Target", placeholder: "The branch to merge into" },
   base: { ...code, label: "Base", placeholder: "The target, or HEAD" },
-  setup: { ...code, label: "Setup command", placeholder: "Such as npm ci" },
+  setup: { ...code, lines: true, label: "Setup command", placeholder: "Such as npm ci" },
   protect: { ...list, label: "Protected files", placeholder: "One a line: tests/**" },
   auto_merge: { ...tick, label: "Merge automatically" },
   squash: { ...tick, label: "As one commit" },
@@ -167,5 +167,6 @@ export const cleared = (name) => FIELDS[name].cleared ?? "";
 
 /** A session's settings, as a person would type them. */
 export function textsOf(session, names) {
-  return Object.fromEntries(names.map((name) => [name, session[name] === null ? "" : (FIELDS[name].write ?? String)(session[name])]));
+  const write = (name) => (FIELDS[name].write ?? String)(session[name]).replace(/\r\n?/g, "\n"); // As a text box does.
+  return Object.fromEntries(names.map((name) => [name, session[name] === null ? "" : write(name)]));
 }

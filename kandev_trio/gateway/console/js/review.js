@@ -19,6 +19,7 @@ const GROUPS = [
   { title: "Needs you", takes: (session) => format.needsPerson(session) && !session.ready_to_merge, isTimeless: true },
   { title: "Ready to merge", takes: (session) => session.ready_to_merge, isTimeless: true },
   { title: "Still running", takes: (session) => session.open_turns.length > 0 },
+  { title: "Not merged", takes: (session) => !session.archived && format.work(session) && session.work.status !== "merged", isTimeless: true },
   { title: "Merged", takes: (session) => session.work?.status === "merged" },
   { title: "The rest", takes: () => true },
 ];

@@ -140,6 +140,7 @@ export function startPage(signal) {
     problem.tell(error);
     update();
     if (form.contains(focused)) focused.focus();
+    if (error.fields?.includes("cwd")) cwd.focus();
     for (const group of [options, check]) group.point(error.fields?.[0]);
   }
 
