@@ -74,6 +74,7 @@ export function withScrollHint(box) {
   const sizes = new ResizeObserver(update);
   for (const element of [box, ...box.children]) sizes.observe(element);
   box.addEventListener("scroll", update);
+  box.classList.add("scrolls");
   return box;
 }
 

@@ -149,7 +149,7 @@ export class Scroller {
     if (this.#seekingStart) this.#scrollTo(0);
     else if (this.#following) this.#scrollTo(this.#port.scrollHeight);
     else if (Math.abs(drift) >= 1) this.#scrollTo(this.#port.scrollTop + drift);
-    this.#following ||= this.#below <= 2 && end === items.length;
+    this.#following ||= !this.#seekingStart && this.#below <= 2 && end === items.length;
     this.#seekingStart &&= this.#feed.hasEarlier;
     this.#latest.hidden = this.#following;
     // An item that leaves the window would take the focus with it, and the keys would stop paging.
