@@ -88,7 +88,7 @@ def test_an_answer_in_small_chunks_reads_the_same_after_a_refresh_on_a_slow_link
     code = lines("# a **{}** of code")
     texts = [
         f"````md\n```\n{code}```\n````\n**after**",
-        "> ```\n" + lines("> # a **{}** quoted") + "> ```\n\n**after**",
+        "> ```\n" + lines("> # a **{}** that is quoted", 350) + "> ```\n\n**after**",
         "- ```\n" + lines("  # a **{}** listed\n") + "  ```\n- **after**",
         "10. a\n    1. b\n" + lines("       - deep **{}**") + "11. **after**",
         "- a\n\n" + lines("  more **{}** of it\n") + "**after**",
@@ -107,7 +107,7 @@ def test_it_follows_on_after_an_answer_a_resume_and_a_restart(console):
     def long(word):
         return f"{paragraphs(40, word)}\n/say {word} ends"
 
-    console.serve(follow_ups={"check": long("fix"), "resume": long("resumed")})
+    console.serve(follow_ups={"check": long("fix")}, replies={"interrupted": long("resumed")})
     console.session("work", f"{long('first')}\n/ask make\n{long('second')}")
     page = console.open("work", through=console.tunnel(SlowTunnel))
 

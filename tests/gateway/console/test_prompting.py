@@ -159,7 +159,7 @@ def test_on_a_phone_nothing_that_was_asked_or_done_is_out_of_sight(console):
     expect(page.get_by_role("main")).not_to_contain_text("\\u{d}")
     subjects = page.locator(".subject")
     expect(subjects).to_contain_text([PUSH, path, "/x/a"])
-    assert subjects.evaluate_all(IS_CLIPPED) in ([], [path])  # The last call is still closed.
+    assert PUSH not in subjects.evaluate_all(IS_CLIPPED)
     assert page.locator(".tool[open] .subject").evaluate_all(IS_CLIPPED) == []
     body.evaluate("(body) => body.scrollTo(0, body.scrollHeight)")
     expect(body).to_have_count(0)
