@@ -1,4 +1,4 @@
-"""A long answer reads the same as it streams and after a refresh, and the reader keeps their place."""
+"""A long answer reads the same live and after a refresh, and the reader keeps their place."""
 
 import json
 

@@ -5,7 +5,7 @@ from playwright.sync_api import expect
 from tests.gateway.console.driver import NARROW, SlowTunnel, assert_accessible, git, wait
 from tests.gateway.console.scenes import USED_UP, cost, tool
 from tests.gateway.console.test_finishing import press
-from tests.gateway.console.test_meant import prompts
+from tests.gateway.console.test_meant import prompts, stop_the_clock
 from tests.gateway.console.test_sessions import ask
 
 PUSH = "git push --force origin HEAD:refs/heads/production"
@@ -83,11 +83,12 @@ def test_a_denials_message_is_given_back_only_if_it_has_not_arrived(console):
     expect(box).to_have_value("Too late")
     assert prompts(console, "work").count("Use ninja") == 1
 
-    tunnel.delay = 1  # So the card is still there when its request has gone.
+    page.clock.install()
     page.reload()
     allow = request.get_by_role("button", name="Allow", exact=True)
     expect(allow).to_be_enabled()
     allow.focus()
+    stop_the_clock(page)  # So the card is still there when its request has gone.
     answer_elsewhere(console, "reject")
     page.keyboard.press("Enter")
     expect(page.locator(".problem")).to_contain_text("That came too late")
@@ -95,7 +96,9 @@ def test_a_denials_message_is_given_back_only_if_it_has_not_arrived(console):
 
 def test_unfinished_prompts_outlast_a_failed_resume_and_wait_for_a_cap_or_are_given_up(console):
     console.serve(follow_ups={"resume": f"{cost(2)}\n/error -32603 broken"})
-    console.finished_session("work", "/sleep 0.3\n/error -32603 broken", "/say kept", max_cost=1)
+    gate = console.world.folder / "gate"
+    console.session("work", f"/await {gate}\n/error -32603 broken", "/say kept", max_cost=1)
+    gate.touch()
     page = console.open("work")
     banner = page.locator(".banner")
     expect(banner.locator("li")).to_have_text(["/say kept"])

@@ -24,7 +24,7 @@ function unfinishedList({ unfinished, unsent, cancelled }) {
   const neverSent = new Set(unsent.map((turn) => turn.id));
   const unchecked = unfinished.filter((turn) => !neverSent.has(turn.id));
   return [
-    unchecked.length > 0 && [h("p", {}, `The check of ${format.count(unchecked.length, "prompt")} has not passed:`), promptList(unchecked)],
+    unchecked.length > 0 && [h("p", {}, "Not done until the check passes:"), promptList(unchecked)],
     unsent.length > 0 && [h("p", {}, `Resuming sends ${format.count(unsent.length, "prompt")} that the agent never got:`), promptList(unsent)],
     cancelled && unfinished.length > 0 && h("p", {}, "You have given that up, so your next prompt drops it."),
   ];

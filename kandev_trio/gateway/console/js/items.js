@@ -1,5 +1,6 @@
 // How each item of the timeline looks.
 
+import { sentence } from "./advice.js";
 import { verdict } from "./answers.js";
 import { fill, h, icon, refill, withCode } from "./dom.js";
 import * as format from "./format.js";
@@ -92,8 +93,7 @@ const VIEWS = {
     if (event.code === "invalid_output") {
       return [icon("cross"), h("span", {}, `The output is invalid: ${format.visible(event.detail ?? event.message)}`)];
     }
-    if (event.code === "merge") return [icon("branch"), h("span.plain", {}, withCode(format.visible(event.message[0].toUpperCase() + event.message.slice(1))))];
-    if (event.type === "agent.notice") return [icon("error"), h("span", {}, withCode(event.message))];
+    if (event.type === "agent.notice") return [icon(event.code === "merge" ? "branch" : "error"), h("span.plain", {}, withCode(sentence(event.message)))];
     if (event.type === "agent.failed") return [icon("error"), h("span", {}, `The idle agent ended: ${event.error.message}`)];
     const during = event.title ? `, during “${event.title}”` : "";
     return [icon("clock"), h("span", {}, `No word from the agent for ${format.duration(event.seconds)}${during}.`)];
