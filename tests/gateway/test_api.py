@@ -140,7 +140,7 @@ async def test_a_bad_http_request_gets_a_status_and_an_error_that_names_the_caus
         for method, path, payload, expected, cause in cases:
             status, body = await api.http(method, path, payload)
             assert status == expected, path
-            assert set(body) == {"code", "message"}, path
+            assert set(body) - {"fields"} == {"code", "message"}, path
             assert cause in body["message"]
     assert world.stored() == []
 
