@@ -4,7 +4,7 @@ import subprocess
 
 from playwright.sync_api import expect
 
-from tests.gateway.console.driver import NARROW, assert_accessible, git, update
+from tests.gateway.console.driver import NARROW, SlowTunnel, assert_accessible, git, update
 from tests.gateway.console.scenes import cost
 from tests.gateway.console.test_finishing import press
 
@@ -81,7 +81,7 @@ def test_a_merge_shows_its_check_can_be_cancelled_and_its_failure_is_kept_and_fi
     git(worked(console, "work", "/write a.txt one", check)["cwd"], "add", "-A")
     git(console.info("work")["cwd"], "commit", "-m", "Add a")
     gate.unlink()
-    page = console.open("work", viewport=NARROW)
+    page = console.open("work", viewport=NARROW, through=console.tunnel(SlowTunnel))
     dialog = page.get_by_role("dialog")
     press(page, "Changes")
     expect(dialog).to_contain_text("To be merged into main")
@@ -114,7 +114,7 @@ def test_a_merge_shows_its_check_can_be_cancelled_and_its_failure_is_kept_and_fi
 
 def test_the_form_merges_by_itself_after_a_corrected_setup_and_details_loses_no_edit(console):
     work = repository(console)
-    page = console.open(viewport=NARROW)
+    page = console.open(viewport=NARROW, through=console.tunnel(SlowTunnel))
     problem = page.locator(".problem").last
     expect(page.get_by_label("Agent")).to_have_value("scripted")
     page.get_by_label("new git worktree").check()

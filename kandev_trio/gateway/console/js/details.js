@@ -93,6 +93,8 @@ function factsOf(session, report) {
     Agent: [session.command?.join(" ") ?? session.agent, session.model, session.mode].filter(Boolean).join(" · "),
     Instructions: session.instructions && format.visible(opening(session.instructions)),
     Machine: session.machine,
+    Sandbox: session.sandbox && "Yes",
+    "Blocked hosts": format.visible(report?.blocked_hosts.map(({ host }) => host).join(", ") ?? ""),
     "Job waits for": session.waiting_reason && format.visible(session.waiting_reason),
     Warning: report?.agent_may_work_until &&
       `Its agent may work on until the lease ends, at ${format.clock(report.agent_may_work_until)}: the machine was unreachable.`,

@@ -44,6 +44,8 @@ export function startPage(signal) {
   const permissions = policySelect(kept.permissions ?? "ask");
   const name = h("input", { id: "name", maxlength: 64, value: kept.name, placeholder: "Optional", autocomplete: "off" });
   const worktree = h("input", { type: "checkbox", checked: kept.worktree, onchange: () => update() });
+  const sandbox = h("input", { type: "checkbox", checked: kept.sandbox, onchange: chooseSandbox });
+  const sandboxField = h("label.check", {}, sandbox, "Confine it in a sandbox");
   const options = new Options([...SETTINGS, ...WORKTREE], kept.options);
   const check = new Options(CHECK, draft.check);
   const worktreeFields = h("div.option-rows.panel", {},
@@ -63,7 +65,7 @@ export function startPage(signal) {
     cwdHint,
     h("div.fields", {}, field("Agent", agent), field("Permissions", permissions), field("Name", name)),
     agentHint,
-    h("div.option-row.ticks", {}, h("label.check", {}, worktree, "Work in a new git worktree")),
+    h("div.option-row.ticks", {}, h("label.check", {}, worktree, "Work in a new git worktree"), sandboxField),
     worktreeFields,
     more,
     h("div.form-end", {}, problem.element, submit));
@@ -78,10 +80,19 @@ export function startPage(signal) {
     if (!event.repeat) stops[stops.indexOf(event.target) + 1].focus();
   }
 
+  /** A sandbox needs a worktree, and has another default policy. The form shows both. */
+  function chooseSandbox() {
+    const [from, to] = sandbox.checked ? ["ask", "allow"] : ["allow", "ask"];
+    if (permissions.value === from) permissions.value = to;
+    worktree.checked ||= sandbox.checked;
+    keep();
+    update();
+  }
+
   function keep() {
     const settings = {
       agent: agent.value, cwd: cwd.value.trim(), name: name.value.trim(), permissions: permissions.value, worktree: worktree.checked,
-      machine: machine.value || undefined,
+      machine: machine.value || undefined, sandbox: sandbox.checked,
     };
     tabStore.set("form", JSON.stringify({ ...settings, options: options.texts }));
     return settings;
@@ -146,6 +157,9 @@ export function startPage(signal) {
 
   function update() {
     fields.disabled = busy;
+    worktree.disabled = sandbox.checked;
+    // One that is ticked stays in sight, and is refused, so that nothing runs unconfined in its place.
+    sandboxField.hidden = Boolean(machine.value) && !sandbox.checked;
     worktreeFields.hidden = !worktree.checked;
     submit.disabled = busy || !daemon.canRunAgents || !agent.value;
     show(submit, busy, () => (busy ? [icon("spinner"), worktree.checked ? "Making the worktree…" : "Starting…"] : "Start session"));
