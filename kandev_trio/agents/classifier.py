@@ -39,6 +39,7 @@ CONSEQUENCES = {
     Code.MACHINE_UNREACHABLE: Consequences(retryable=True),
     Code.MACHINE_LOST: Consequences(retryable=True),
     Code.SETUP_FAILED: Consequences(),
+    Code.SANDBOX_UNAVAILABLE: Consequences(),
     Code.OUTPUT_LIMIT: Consequences(),
     Code.STALLED: Consequences(retryable=True),
     Code.LOOPING: Consequences(retryable=True, keeps_agent=True),
@@ -155,6 +156,7 @@ RULES = (
     _Rule("phase.stalled", Code.STALLED, "high", _stage(Stage.SILENT, Stage.HUNG)),
     _Rule("phase.loop", Code.LOOPING, "high", _stage(Stage.LOOP)),
     _Rule("phase.setup", Code.SETUP_FAILED, "high", _stage(Stage.SETUP)),
+    _Rule("phase.sandbox", Code.SANDBOX_UNAVAILABLE, "high", _stage(Stage.SANDBOX)),
     _Rule("phase.runtime", Code.AGENTCTL_EXITED, "high", _stage(Stage.RUNTIME)),
     _Rule("phase.unreachable", Code.MACHINE_UNREACHABLE, "high", _stage(Stage.UNREACHABLE)),
     _Rule("phase.misconfigured", Code.MACHINE_UNREACHABLE, "high", _stage(Stage.MISCONFIGURED)),
@@ -222,7 +224,8 @@ def _remedy(code: Code, fault: Fault, agent: Agent | None) -> str | None:
         return login + offers
     if code is Code.AGENT_NOT_FOUND:
         if agent and agent.install:
-            return f"Install it{f' on {machine}' if machine else ''}: {agent.install}"
+            where = f" on {machine}, or put it on your login PATH there" if machine else ""
+            return f"Install it{where}: {agent.install}"
         if machine:
             return f"Give its full path on {machine}, or put it on the PATH that agents get there."
         return "Check the command, and that its program is on your PATH."

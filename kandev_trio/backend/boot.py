@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 import attrs
 import trio
 
-from kandev_trio.backend import judge
+from kandev_trio.backend import judge, leftovers
 from kandev_trio.backend.live_session import LiveSession, TurnFinisher
 from kandev_trio.backend.notifier import Notifier
 from kandev_trio.backend.registry import Registry
@@ -25,10 +25,10 @@ from kandev_trio.protocol.values import Json
 from kandev_trio.remote.machines import Machines, OtherMachine
 from kandev_trio.runtime.execution import Execution
 from kandev_trio.runtime.local import Carryover, LocalMachine
-from kandev_trio.runtime.manager import Location, Runtimes
-from kandev_trio.runtime.runtime import AgentRuntime
+from kandev_trio.runtime.manager import FetchFrames, Location, Runtimes
+from kandev_trio.runtime.runtime import AgentRuntime, Transport
 from kandev_trio.runtime.transports import OwnTransport
-from kandev_trio.session import transitions
+from kandev_trio.session import advice, transitions
 from kandev_trio.storage.reclaim import Reclaimer
 from kandev_trio.storage.store import Store
 from kandev_trio.support.config_file import ConfigFile
@@ -48,6 +48,7 @@ class BootOptions:
     resume_stopped: bool = False
     has_host: bool = False
     """It runs inside a program, which can give a session its tools and its environment again."""
+    api_port: int | None = None
     wall_clock: Callable[[], float] = time.time
     uptime: Callable[[], float] = time.monotonic
     own_transport: Callable[..., OwnTransport] = OwnTransport
@@ -83,7 +84,12 @@ class Boot:
             runtimes, home, shutdown, carryover, config.max_running_turns, options.own_transport
         )
         self.machines = Machines(
-            runtimes, home, self.config_file, shutdown, picks_up=carryover is not None
+            runtimes,
+            home,
+            self.config_file,
+            shutdown,
+            self._hear_out,
+            picks_up=carryover is not None,
         )
         self.sessions = Registry(
             store,
@@ -115,8 +121,20 @@ class Boot:
             return None
         return max(self.subscriptions.last_used, self.last_request_at, self.sessions.last_ran)
 
+    @property
+    def own_ports(self) -> tuple[int, ...]:
+        """Where the API and the agentctls of this machine listen. No sandbox may reach them."""
+        return tuple(filter(None, (self.options.api_port, *self.here.ports)))
+
     def now(self) -> str:
         return timestamp(self.options.wall_clock())
+
+    def spell(self, *arguments: str) -> str:
+        """A command of ours, for this home."""
+        home = self.options.home
+        return advice.command_line(
+            *(() if home.is_default else ("--home", str(home.path))), *arguments
+        )
 
     def lock(self, name: str) -> trio.Lock:
         """The lock with this name. It lasts as long as somebody holds it or waits for it."""
@@ -166,3 +184,7 @@ class Boot:
         """The boot is over. Readers get to the end of the events, and nobody is left waiting."""
         self.subscriptions.close()
         self.sessions.close()
+
+    async def _hear_out(self, runtime_id: str, via: Transport, fetch: FetchFrames) -> None:
+        async with self.lock(f"leftovers {runtime_id}"):
+            await leftovers.hear_out(self.sessions, self.store, runtime_id, via, fetch)

@@ -32,6 +32,7 @@ _VERBS = {
     "review.logs": "Print a session's transcript.",
     "review.diff": "Print a worktree session's changes, as a patch.",
     "merge.merge": "Check worktree sessions' work, and merge it into their targets.",
+    "inside.exec": "Run a command, or a shell, in a session's folder, and inside its sandbox.",
     "sessions.resume": "Continue the turns that were stopped or failed.",
     "sessions.wait": "Wait until nothing is queued or running. Exits with the last turn's status.",
     "sessions.cancel": "Cancel the running turn and the queued ones.",
@@ -89,6 +90,7 @@ def cli(context: click.Context, home: str | None) -> None:
 
 
 def main() -> None:
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If left ignored, every child seems to exit 0.
     if sys.argv[1:2] == ["agentctl"]:  # A daemon on another machine is calling.
         os.execv(sys.executable, [sys.executable, "-P", "-m", _RELAY, *sys.argv[2:]])
     # If stdin, stdout or stderr is closed, the next file that we opened would take its place.

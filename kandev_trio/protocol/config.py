@@ -16,6 +16,18 @@ from kandev_trio.protocol.validation import parse_duration
 from kandev_trio.protocol.values import fields, value
 
 _MACHINE_KINDS = ("ssh", "slurm", "command")
+FIRST_UNPRIVILEGED_PORT = 1024
+"""Nothing inside a sandbox can listen below it."""
+_MOST_PORTS = 200  # One message carries all their sockets, and Linux lets it have 253.
+# By default Slurm gives a node up 300 s after its last answer to a ping. Pings can be 200 s apart,
+# and the verdict comes one round of 100 s late, so that may be only 200 s after a cut.
+_SLURM_KEEP_TURNS_SECONDS = 180
+SLURM_VARIABLES = (
+    *("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_SACK_SOCKET"),
+    *("SBATCH_ACCOUNT", "SBATCH_WCKEY", "SBATCH_QOS", "SBATCH_TIMELIMIT"),
+    *("SBATCH_PARTITION", "SBATCH_RESERVATION", "SBATCH_CONSTRAINT"),
+)
+"""Those that Slurm's programs get: where the controller is, who pays, and where a job may run."""
 
 
 def _not_negative(_: object, field: "attrs.Attribute[Any]", number: float) -> None:
@@ -60,6 +72,7 @@ class MachineConfig:
     pass_env: tuple[str, ...] = ()
     max_running_turns: int | None = attrs.field(default=None, validator=optional(_not_negative))
     keep_turns: float = _duration(600.0, _not_negative)
+    forward_agent: bool = False
 
     @property
     def kind(self) -> str:
@@ -72,6 +85,25 @@ class MachineConfig:
         if self.max_running_turns is None:
             return 0 if self.kind == "slurm" else 8
         return self.max_running_turns
+
+
+@value
+class SandboxConfig:
+    """The `[sandbox]` table: what every sandbox gets beyond the defaults."""
+
+    read: tuple[str, ...] = ()
+    write: tuple[str, ...] = ()
+    pass_env: tuple[str, ...] = ()
+    ports: tuple[int, ...] = ()
+
+    def __attrs_post_init__(self) -> None:
+        for path in (*self.read, *self.write):
+            if "\0" in path or not (path == "~" or path.startswith(("/", "~/"))):
+                raise ValueError(f"the path {path!r} must begin with / or ~/")
+        if not all(FIRST_UNPRIVILEGED_PORT <= port < 2**16 for port in self.ports):
+            raise ValueError(f"ports must be from {FIRST_UNPRIVILEGED_PORT} to 65535")
+        if len(self.ports) > _MOST_PORTS:
+            raise ValueError(f"ports may have at most {_MOST_PORTS} entries")
 
 
 @value
@@ -98,6 +130,7 @@ class Config:
     notify_command: tuple[str, ...] = ()
     agents: Mapping[str, AgentConfig] = attrs.field(factory=dict)
     machines: Mapping[str, MachineConfig] = attrs.field(factory=dict)
+    sandbox: SandboxConfig = SandboxConfig()
 
     @cached_property
     def rules(self) -> Rules:
@@ -119,6 +152,8 @@ def parse_config(text: str, source: str) -> Config:
             _to_seconds(machine, MachineConfig, f"{source}: machines.{name}.")
             if isinstance(machine.get("program"), str):
                 machine["program"] = [machine["program"]]
+            if "slurm" in machine:
+                machine.setdefault("keep_turns", _SLURM_KEEP_TURNS_SECONDS)
     config = codec.validate(table, Config, source)
     check_allow_rules(config.allow, f"{source}: allow")
     check_deny_rules(config.deny, f"{source}: deny")
@@ -160,6 +195,8 @@ def _problem_with(name: str, machine: MachineConfig) -> str | None:
         return " needs exactly one of ssh, slurm and command"
     if machine.ssh is not None and not re.fullmatch(r"[^\s-]\S*", machine.ssh):
         return '.ssh must be one destination, such as "me@host"; options go in ~/.ssh/config'
+    if machine.forward_agent and not machine.ssh:
+        return ".forward_agent is only for ssh"
     if any("\0" in word for word in words):
         return " has a NUL character in it"
     for key in ("command", "program"):

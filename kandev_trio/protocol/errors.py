@@ -82,6 +82,12 @@ class TooLate(InvalidRequest):
     reason = "too_late"
 
 
+class SandboxUnavailable(InvalidRequest):
+    """Nothing has run, because it could not be confined. The message has the fix."""
+
+    reason = "sandbox_unavailable"
+
+
 class MergeRefused(InvalidRequest):
     """A merge did not happen, and its target has not moved.
 

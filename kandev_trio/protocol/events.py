@@ -155,7 +155,7 @@ class TurnStarted(Event):
     """The prompt goes to the agent. A turn that ends before that has no such event.
 
     Attributes:
-        only_checks: This turn runs an earlier turn's check again, and prompts no agent.
+        only_checks: This turn prompts no agent, since an earlier turn has done that part.
         for_merge: This turn is a merge, or a fix for one. Nothing in it answers a person's prompt.
     """
 
@@ -332,12 +332,36 @@ class AgentNotice(Event):
         message: The text to show.
         detail: The part of it that is not our words: the command of `setup`, or the problem of
             `invalid_output`.
+        host: For `host_blocked`, the host that the sandbox has refused.
+        rule: For `host_blocked`, the allow rule that would admit it, if any would.
     """
 
     type = "agent.notice"
     code: str
     message: str
     detail: str | None = left_out_if(None)
+    host: str | None = left_out_if(None)
+    rule: str | None = left_out_if(None)
+
+
+@value
+class BlockedHost:
+    """A host that a session's sandbox has refused.
+
+    Attributes:
+        host: Its name or address. If only one port was refused, it is `HOST:PORT`.
+        rule: The allow rule that would admit it, or None if none would.
+    """
+
+    host: str
+    rule: str | None
+
+    @property
+    def message(self) -> str:
+        """A sentence for the person, and for the agent."""
+        why = "a deny rule has it, or it is the daemon's own port or an IPv6 address"
+        how = f"to allow it: --allow '{self.rule}'" if self.rule else f"no rule can allow it: {why}"
+        return f"the sandbox has blocked {self.host}; {how}"
 
 
 @value

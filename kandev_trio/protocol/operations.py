@@ -14,8 +14,9 @@ import attrs
 
 from kandev_trio.protocol.agent import Agent
 from kandev_trio.protocol.limits import KIB
-from kandev_trio.protocol.records import RemotePaths, Snapshot
-from kandev_trio.protocol.values import value
+from kandev_trio.protocol.merges import CommitOrder
+from kandev_trio.protocol.records import CopyState, RemotePaths, Snapshot
+from kandev_trio.protocol.values import Json, value
 from kandev_trio.protocol.work import Loss
 
 R = TypeVar("R")
@@ -64,6 +65,8 @@ class CopyStatus:
     has_copy: bool
     commits: tuple[str, ...]
     """Commits that the object store has, with all their history. They need not be sent."""
+    target: str | None = None
+    """The commit that the copy was last given as the target's."""
 
 
 @value
@@ -71,6 +74,9 @@ class Packed:
     snapshot: Snapshot
     only_there: tuple[Loss, ...]
     has_copy: bool = True
+    state: CopyState = CopyState()
+    added: str = ""
+    """The new files in its index, as git lists them with `-z`, read as Latin-1."""
 
 
 @value
@@ -104,6 +110,8 @@ class Sweep(Operation[NoResult]):
     """End the processes with this tag."""
 
     tag: str
+    patience: float | None = None
+    """Seconds from SIGTERM to SIGKILL, if they need more than a moment."""
 
 
 @value
@@ -144,7 +152,13 @@ class RepositoryConfig:
     object_format: str
     shallow: str
     exclude: str
-    identity: Mapping[str, str]
+    settings: Mapping[str, str]
+
+
+@value
+class Branch:
+    name: str
+    commit: str
 
 
 @value
@@ -155,6 +169,7 @@ class MakeCopy(Operation[NoResult]):
     store: str
     repository_config: RepositoryConfig
     snapshot: Snapshot
+    target: Branch | None
     pack: str
     included: str
     """The transfer file with a tar archive of what `.worktreeinclude` names."""
@@ -167,7 +182,17 @@ class UpdateCopy(Operation[NoResult]):
     copy: str
     old: Snapshot
     new: Snapshot
+    target: Branch | None
     pack: str
+
+
+@value
+class RestoreCopy(Operation[NoResult]):
+    """Undo all that has changed in a copy since `snapshot`, outside the ignored paths."""
+
+    copy: str
+    snapshot: Snapshot
+    branch: str
 
 
 @value
@@ -198,4 +223,48 @@ class RemoveCopy(Operation[NoResult]):
     copy: str
 
 
-CopyOperation = InspectCopy | MakeCopy | UpdateCopy | PackCopy | FindBreaches | RemoveCopy
+CopyOperation = (
+    InspectCopy | MakeCopy | UpdateCopy | RestoreCopy | PackCopy | FindBreaches | RemoveCopy
+)
+
+
+# Only for a sandbox's copy. `hooks` are the settings by which git runs the user's hooks there.
+
+
+@value
+class PostCheckout(Operation[NoResult]):
+    copy: str
+    hooks: tuple[str, ...]
+    head: str
+
+
+@value
+class CommitInCopy(Operation[NoResult]):
+    """Commit the tree `staged`, whose objects are in `pack`."""
+
+    copy: str
+    hooks: tuple[str, ...]
+    order: CommitOrder
+    staged: str
+    pack: str
+
+
+@value
+class Gathered:
+    name: str | None
+
+
+@value
+class GatherUnkept(Operation[Gathered]):
+    """Move the files that no commit holds, if there are any, into a new folder in the copy."""
+
+    copy: str
+
+
+@value
+class Answer:
+    """An operation's result, or its problem. With `hook`, that is the output of one that failed."""
+
+    result: Json = None
+    problem: str | None = None
+    hook: str | None = None

@@ -18,6 +18,7 @@ import attrs
 from kandev_trio.protocol import link
 from kandev_trio.protocol.limits import KIB
 from kandev_trio.protocol.link import Message
+from kandev_trio.protocol.sandbox import HostRules
 from kandev_trio.protocol.values import Json, evolve, value
 
 BEAT_SECONDS = 1.0
@@ -148,6 +149,14 @@ class Drop(Message):
 
 
 @value
+class SetHostRules(Message):
+    """Replace the rules of an execution's sandbox. It is sent again after each break."""
+
+    execution: str
+    rules: HostRules
+
+
+@value
 class Remember(Message):
     """Hold clients' environments, by session, for the next boot. They must never be on a disk."""
 
@@ -270,6 +279,9 @@ class DetachedStart:
     token_hash: str
     lease: float
     folder: str | None
+    asks_login_shell: bool = False
+    """It was started by no login, as under sshd, and so must ask for the user's `PATH`."""
+    has_ssh_agent: bool = False
 
 
 MOST_FRAMES_UNREAD = 256

@@ -15,10 +15,11 @@ import attrs
 from kandev_trio.protocol import outputs, validation
 from kandev_trio.protocol.agent import Abilities
 from kandev_trio.protocol.errors import InvalidRequest
-from kandev_trio.protocol.events import Failure
+from kandev_trio.protocol.events import BlockedHost, Failure
 from kandev_trio.protocol.info import Runtime, SessionInfo, TurnInfo
 from kandev_trio.protocol.outcome import By
 from kandev_trio.protocol.prompts import Attachment, check_prompt
+from kandev_trio.protocol.sandbox import Sandbox
 from kandev_trio.protocol.settings import SETTINGS, SettingChanges, Validator, check_setting
 from kandev_trio.protocol.values import Json, fields, value
 from kandev_trio.protocol.work import Loss, MergeResult, SessionDiff
@@ -176,6 +177,8 @@ class Report:
     """How many of its permission requests have been denied."""
     last_denied: str | None = None
     """The command, path or title of the latest of those."""
+    blocked_hosts: tuple[BlockedHost, ...] = ()
+    """The hosts that its sandbox has refused, and that no rule has allowed since."""
 
 
 @value
@@ -281,6 +284,8 @@ class Status:
     """A command started it, so any command may start the next. Otherwise its owner will."""
     keep_turns: float = 0
     """For how many seconds agents work on after this daemon's crash or SIGTERM."""
+    python: str | None = None
+    """The interpreter that runs it, which says where it is installed."""
 
 
 @value
@@ -302,6 +307,8 @@ class CreateSession(SettingChanges, Request[SessionInfo]):
     cwd: str
     """With a `machine` and no `worktree`, it is a folder there."""
     machine: str | None = None
+    sandbox: bool = False
+    """It implies `worktree`, and makes `allow` the default of `permissions`."""
     agent: str | None = None
     command: tuple[str, ...] | None = None
     name: str | None = None
@@ -319,6 +326,10 @@ class CreateSession(SettingChanges, Request[SessionInfo]):
 
     def __attrs_post_init__(self) -> None:
         Request.__attrs_post_init__(self)
+        if self.sandbox:
+            if self.machine is not None:
+                raise InvalidRequest("a sandbox is on this machine, so it does not go with machine")
+            object.__setattr__(self, "worktree", True)
         for name in ("base", "into", "setup"):
             if getattr(self, name) is not None and not self.worktree:
                 raise InvalidRequest(f"{name} needs worktree, which is not given")
@@ -346,6 +357,28 @@ class GetSession(SessionRequest[SessionInfo]):
 class ReportSession(SessionRequest[Report]):
     action = "session.report"
     nature = Nature.READS | Nature.WAITS
+
+
+@value
+class Entrance:
+    """Where a command of the person's runs. The sandbox holds no variable of anybody's."""
+
+    cwd: str
+    sandbox: Sandbox | None
+
+
+class EnterSession(SessionRequest[Entrance]):
+    """Make a local session's folder ready for a command that the client runs there."""
+
+    action = "session.enter"
+    nature = Nature.WAITS | Nature.REPEATABLE
+
+
+class LeaveSession(SessionRequest[Done]):
+    """That command has ended. What it has changed is the session's work."""
+
+    action = "session.leave"
+    nature = Nature.WAITS | Nature.REPEATABLE
 
 
 class ListLosses(SessionRequest[Losses]):
@@ -546,6 +579,7 @@ class CheckAgent(Request[AgentReport]):
     agent: str
     cwd: str
     env: Mapping[str, str] | None = attrs.field(default=None, repr=False)
+    sandbox: bool = False
 
 
 class ListMachines(Request[MachineList]):
@@ -573,11 +607,14 @@ class Restart(Request[Restarting]):
     """The boot that is meant. If another has replaced it already, nothing is done."""
 
 
+@value
 class Reload(Request[Restarting]):
     """Answered when nothing can refuse it any more. Any later connection reaches the new boot."""
 
     action = "system.reload"
     nature = Nature.WAITS
+    python: str | None = None
+    """The interpreter whose installation to load. By default, or if there is none, its own."""
 
 
 @value

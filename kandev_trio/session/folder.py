@@ -4,19 +4,19 @@ A *private copy* is the agent's own repository, where it cannot use the person's
 worktree is then only a *mirror* of that copy, and `Worktree.synced` is what both last had.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from kandev_trio.agents.presets import recognise
-from kandev_trio.protocol.errors import InvalidRequest
+from kandev_trio.protocol.errors import InvalidRequest, MergeRefused
 from kandev_trio.protocol.events import AgentNotice
-from kandev_trio.protocol.merges import Measurement
+from kandev_trio.protocol.merges import Measurement, listed
 from kandev_trio.protocol.outcome import Reason
-from kandev_trio.protocol.records import RemotePaths, SessionRecord, Snapshot, Worktree
+from kandev_trio.protocol.records import CopyState, RemotePaths, SessionRecord, Snapshot, Worktree
 from kandev_trio.protocol.values import evolve
 from kandev_trio.protocol.work import Loss
 from kandev_trio.session import agent_process, work
 from kandev_trio.session.draft import Draft
-from kandev_trio.session.state import FolderUse
+from kandev_trio.session.state import CheckingMerge, FolderUse
 
 _RESTORED = "the session's folder was gone, and has been checked out again without unsaved changes"
 _COPY_RESTORED = (
@@ -37,7 +37,7 @@ def worktree_prepared(
     draft: Draft, warnings: Sequence[str], *, restored: bool, filled: bool
 ) -> None:
     """Git has had to mend the worktree: it was gone (`restored`), or had no files (`filled`)."""
-    _warn(draft, (_RESTORED, *warnings) if restored else warnings)
+    warn(draft, (_RESTORED, *warnings) if restored else warnings)
     worktree = worktree_of(draft.record)
     if worktree.synced is None:
         if filled:
@@ -46,7 +46,8 @@ def worktree_prepared(
             _retire_agent_of_deleted_folder(draft)
     elif filled:  # Only the mirror was gone. The next fetch brings all that it lacks.
         bare = Snapshot(tip=worktree.synced.tip, tree=worktree.synced.tip)
-        _save(draft, evolve(worktree, synced=bare, unfetched=True))
+        has_run = worktree.unfetched or bool(draft.record.last_runtime or draft.state.agent)
+        _save(draft, evolve(worktree, synced=bare, unfetched=has_run, is_lent=False))
 
 
 def tell_warnings(draft: Draft) -> None:
@@ -82,6 +83,23 @@ def relocated(draft: Draft, record: SessionRecord) -> None:
         agent_process.leave_conversation(draft, with_recap=True)
 
 
+def followed(draft: Draft, real: Mapping[str, str]) -> None:
+    """The project has moved, and left a link. `real` says where its stored paths now lead."""
+    record = draft.record
+    if worktree := record.worktree:
+        repository, origin, git_dir = (real.get(it, it) for it in projects_paths(record))
+        worktree = evolve(worktree, repository=repository, origin=origin, git_dir=git_dir)
+        relocated(draft, evolve(record, worktree=worktree))
+    else:
+        relocated(draft, evolve(record, cwd=real.get(record.cwd, record.cwd)))
+
+
+def projects_paths(record: SessionRecord) -> tuple[str, ...]:
+    """The stored paths that lie in the person's project."""
+    worktree = record.worktree
+    return (worktree.repository, worktree.origin, worktree.git_dir) if worktree else (record.cwd,)
+
+
 def located(draft: Draft, there: RemotePaths) -> None:
     """The session's machine has said where its folder really is."""
     draft.record = evolve(draft.record, there=there)
@@ -92,10 +110,11 @@ def located(draft: Draft, there: RemotePaths) -> None:
 
 def copy_made(draft: Draft, snapshot: Snapshot, warnings: Sequence[str]) -> None:
     """There was no private copy. Now there is, and it needs its set-up."""
-    _warn(draft, (_COPY_RESTORED, *warnings) if draft.record.there else warnings)
+    warn(draft, (_COPY_RESTORED, *warnings) if draft.record.there else warnings)
     tell_warnings(draft)
     worktree = worktree_of(draft.record)
-    _save(draft, evolve(worktree, synced=snapshot, unfetched=False, only_there=()))
+    _save(draft, evolve(worktree, is_lent=False))
+    fetched(draft, snapshot, (), is_all=True)
     draft.record = evolve(draft.record, pending_setup=worktree.setup)
     _retire_agent_of_deleted_folder(draft)
 
@@ -108,23 +127,68 @@ def copy_updated(draft: Draft, snapshot: Snapshot) -> None:
 def copy_may_change(draft: Draft) -> None:
     """Something is about to run in the session's folder. If that is a copy, the mirror will lag."""
     if (worktree := draft.record.worktree) and worktree.synced:
-        _save(draft, evolve(worktree, unfetched=True))
+        is_lent = isinstance(draft.state.phase, CheckingMerge)
+        _save(draft, evolve(worktree, unfetched=worktree.unfetched or not is_lent, is_lent=is_lent))
 
 
-def fetched(draft: Draft, snapshot: Snapshot, only_there: Sequence[Loss], *, is_all: bool) -> None:
+def copy_restored(draft: Draft) -> None:
+    """The copy is again as it was before a merge's check."""
+    _save(draft, evolve(worktree_of(draft.record), is_lent=False))
+
+
+def fetch_is_incomplete(draft: Draft) -> None:
+    """The copy has work that the mirror lacks, or has only in part. That holds until `fetched`."""
+    if worktree := draft.record.worktree:
+        _save(draft, evolve(worktree, unfetched=True, is_partial=True))
+
+
+def fetched(
+    draft: Draft,
+    snapshot: Snapshot,
+    only_there: Sequence[Loss],
+    state: CopyState | None = None,
+    *,
+    is_all: bool,
+) -> None:
     """The mirror has taken up the copy's work. That is not all if something still runs there."""
     if worktree := draft.record.worktree:
-        unfetched = worktree.unfetched and not is_all
-        _save(
-            draft,
-            evolve(worktree, synced=snapshot, only_there=tuple(only_there), unfetched=unfetched),
-        )
+        worktree = evolve(worktree, synced=snapshot, only_there=tuple(only_there))
+        if is_all:
+            worktree = evolve(worktree, unfetched=False, is_partial=False)
+        _save(draft, evolve(worktree, copy_state=state or CopyState()))
 
 
 def fetch_failed(draft: Draft, problem: str) -> None:
     """The work stays in the copy, and the next turn or `diff` tries again."""
     message = f"the work could not be brought back from the machine: {problem}"
     draft.emit(AgentNotice(code="worktree", message=message), draft.state.active_turn)
+
+
+def update_failed(draft: Draft, problem: str) -> None:
+    """The turn goes on with the copy as it is, so that its agent can be asked to mend that."""
+    message = f"the session's copy could not be brought up to date: {problem}"
+    draft.emit(AgentNotice(code="worktree", message=message), draft.state.active_turn)
+
+
+def check_copy_can_merge(record: SessionRecord, into: str, why_unfetched: str | None) -> None:
+    """Raise MergeRefused if the mirror lacks work, or a worktree in the copy's state would be."""
+    worktree, paths = worktree_of(record), tuple[str, ...]()
+    copy, where = worktree.copy_state, record.works_in
+    if worktree.is_partial:
+        problem = f"only a part of the work in {where} has come back; {why_unfetched}"
+    elif copy.under_way:
+        problem = f"{copy.under_way} is in progress in {where}; finish or abort it first"
+    elif copy.is_detached or copy.branch == into:
+        what = "HEAD is detached" if copy.is_detached else f"{into} itself is checked out"
+        problem = f"{what} in {where}; check out {worktree.branch} there first"
+    elif paths := copy.nested:
+        problem = (
+            f"these folders in {where} are repositories of their own, so their files would be left "
+            f"out; delete their .git, or ignore them:{listed(paths)}"
+        )
+    else:
+        return
+    raise MergeRefused(problem, paths=paths)
 
 
 # A removal. It has the folder to itself, from `occupy` until `vacate`.
@@ -158,7 +222,7 @@ def _retire_agent_of_deleted_folder(draft: Draft) -> None:
         agent_process.retire(draft, Reason.FOLDER_RESTORED)
 
 
-def _warn(draft: Draft, warnings: Sequence[str]) -> None:
+def warn(draft: Draft, warnings: Sequence[str]) -> None:
     """Keep warnings until `tell_warnings`."""
     worktree = worktree_of(draft.record)
     _save(draft, evolve(worktree, warnings=(*worktree.warnings, *warnings)))

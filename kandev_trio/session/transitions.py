@@ -30,6 +30,7 @@ from kandev_trio.session import (
     caps,
     chains,
     folder,
+    late,
     recap,
     turns,
     unfinished,
@@ -305,6 +306,7 @@ def agent_starting(
         execution_id=execution_id, agent=agent, placement=placement, max_cost=max_cost
     )
     draft.state.frames_stored, draft.state.commands_sent = 0, START_NUMBER
+    late.all_heard(draft)
     folder.copy_may_change(draft)
     if placement.environment == "daemon" and draft.record.has_own_environment:
         gets = "the supervisor's whole environment"
@@ -335,7 +337,7 @@ def send_prompt(draft: Draft, history: recap.History | None = None) -> None:
         return
     turns.start(draft)
     folder.copy_may_change(draft)
-    draft.record = work.outdated(draft.record)
+    draft.record = evolve(work.outdated(draft.record), was_prompted=True)
     is_first, text = draft.state.begins_conversation, sent.text
     clears = text.split(maxsplit=1)[0] in recognise(ready.abilities.name).clearing_prompts
     conversation = evolve(

@@ -5,14 +5,15 @@ import signal
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-from subprocess import PIPE, STDOUT
-from typing import NamedTuple
+from subprocess import PIPE, STDOUT, Popen
+from typing import Any, NamedTuple
 
 import psutil
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from kandev_trio.protocol.agent import TAG_VARIABLE
+from kandev_trio.protocol.agent import TAG_VARIABLE, UMASK_VARIABLE, umask_of
+from kandev_trio.support import system
 from kandev_trio.support.sweep import sweep
 from kandev_trio.support.tasks import plain_nursery
 
@@ -20,6 +21,26 @@ _DRAIN_SECONDS = 0.25
 _EXIT_SECONDS = 0.1
 
 Spawn = Callable[..., Awaitable[trio.Process]]
+
+
+async def open_process(
+    words: Sequence[str], *, from_this_thread: bool = False, **options: Any
+) -> trio.Process:
+    """Trio's `open_process`, with one more option, for a child that asks to die with its parent.
+
+    To Linux, that parent is the thread that started it, and Trio's workers end after ten idle
+    seconds. Trio's own thread lasts. Give no `cwd` that could hang.
+    """
+    if not from_this_thread:
+        return await trio.lowlevel.open_process(words, **options)
+    await trio.lowlevel.checkpoint_if_cancelled()
+    popen = Popen(words, **options)
+    streams: list[Any] = []
+    for pipe in (popen.stdin, popen.stdout, popen.stderr):
+        streams.append(pipe and trio.lowlevel.FdStream(os.dup(pipe.fileno())))
+        if pipe:
+            pipe.close()
+    return trio.Process._create(popen, *streams)  # Trio has no public way to adopt a child.
 
 
 class Child:
@@ -76,8 +97,11 @@ async def open_child(
 ) -> AsyncIterator[Child]:
     """Start a program. However the block is left, `Child.end` is called, with this `patience`.
 
-    Raises OSError or ValueError if it cannot be started.
+    It gets the umask that `env` carries. Raises OSError or ValueError if it cannot be started.
     """
+    system.keep_exit_statuses()  # A host program may ignore SIGCHLD at any time.
+    umask = umask_of(env)
+    env = {name: text for name, text in env.items() if name != UMASK_VARIABLE}
     process = await spawn(
         words,
         stdin=stdin,
@@ -85,6 +109,7 @@ async def open_child(
         stderr=stderr,
         cwd=cwd,
         env={**env, TAG_VARIABLE: tag},
+        umask=-1 if umask is None else umask,
         # So it has no terminal: it cannot ask for a password, and a Ctrl-C reaches us alone.
         start_new_session=True,
     )

@@ -2,9 +2,7 @@
 
     prepare -> [before_check -> undo_writes] -> land -> settle -> forget
 
-`prepare` leaves the result in the session's folder, where its dependencies are installed. It makes
-the target's next commit with a real `git commit` on top of the target. So hooks run as git runs
-them, on the merged files, and see as staged all that would land, whoever committed it and how.
+`prepare` leaves the result in the session's folder, where its dependencies are installed.
 
 Before a step changes anything, it stores an `Intent` beside the folder. However the merge ends, by
 a refusal, a cancel or a crash, `settle` reads that and does the same: it keeps all if the target
@@ -13,19 +11,22 @@ has moved, and otherwise puts everything back.
 
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from kandev_trio.protocol import codec
 from kandev_trio.protocol.errors import MergeRefused
-from kandev_trio.protocol.merges import MergeOrder, MergePlan, Refusal, listed
+from kandev_trio.protocol.merges import CommitOrder, MergeOrder, MergePlan, Refusal, listed
 from kandev_trio.protocol.records import Worktree
 from kandev_trio.protocol.values import evolve, value
 from kandev_trio.support.files import replace_privately
 from kandev_trio.workspace import (
     checkout,
+    committing,
     diffs,
+    hooks,
     landing,
     links,
     preview,
@@ -37,10 +38,10 @@ from kandev_trio.workspace import (
     trash,
     work,
 )
+from kandev_trio.workspace.committing import Committer
 from kandev_trio.workspace.diffs import ABSENT, LINK, SUBMODULE, Changes
 from kandev_trio.workspace.git import (
     Git,
-    GitFailed,
     joined,
     narrowed_to,
     on_thread,
@@ -55,7 +56,10 @@ from kandev_trio.workspace.targets import HEADS, Head
 SUFFIX = ".merge"
 """A worktree's path with this added is the folder of its `Intent`."""
 
-_COMMIT = ("-c", "i18n.commitEncoding=UTF-8", "commit", "--quiet", "--allow-empty")
+InSandbox = Callable[[hooks.Hooks, CommitOrder], Awaitable[None]]
+"""Commits with these hooks in a sandbox's copy what its mirror has staged, and brings that back."""
+
+_NO_POST_MERGE = "the post-merge hook was not run, since it would run outside the sandbox"
 # Each `--no` overrides a setting of the user's.
 _OPEN = ("merge", "--no-commit", "--no-ff", "--no-squash", "--no-autostash")
 
@@ -86,8 +90,10 @@ class Merge:
     Its methods raise MergeRefused, GitFailed or Overtaken, after which `settle` is due.
     """
 
-    def __init__(self, git: Git, worktree: Worktree) -> None:
-        self._git = git
+    def __init__(self, git: Git, worktree: Worktree, inside: InSandbox | None = None) -> None:
+        self._with_hooks = git
+        self._git = git.without_hooks() if worktree.is_sandboxed else git
+        self._inside = inside
         self._quiet = git.without_hooks()
         self._worktree = worktree
         self._folder = Path(worktree.path)
@@ -95,48 +101,57 @@ class Merge:
 
     async def prepare(self, into: str, order: MergeOrder, subject: str) -> MergePlan:
         """Bring the target in, and make its next commit. `subject` is the default message."""
-        folder, message = self._folder, order.message or subject
-        users = await targets.users_checkout(self._git, self._worktree)
-        head = await self._read_head(into)
+        git, folder, message = self._git, self._folder, order.message or subject
+        users = await targets.users_checkout(git, self._worktree)
+        head = tip = await self._read_head(into)
         async with scratch_folder() as scratch:
             staged, seen = await self._preview(head, into, scratch)
             _check(seen, into, order)
-            changes, size = await diffs.measure(self._git, folder, seen.onto, seen.tree)
+            changes, size = await diffs.measure(git, folder, seen.onto, seen.tree)
+            measured = seen.tree
             has_commits = seen.base != head.commit or head.merging is not None
             keeps_commits = has_commits and not order.squash
-            # So that no hook and no check runs for a merge that could not land anyway.
             has_work = bool(changes) or keeps_commits
-            if has_work and (there := await targets.checkout_with(self._git, users, into)):
-                await landing.check_way_is_clear(self._git, there, into, seen.onto, changes)
+            # So that no hook and no check runs for a merge that could not land anyway.
+            if there := await targets.checkout_with(git, users, into) if has_work else None:
+                await landing.check_way_is_clear(git, there, into, seen.onto, changes)
             intent = await self._begin(head, staged, seen)
 
-        commit, tree, tip, warnings = seen.onto, seen.tree, head, list[str]()
-        git = await self._as_the_user(users)
+        # 1. Where the session's commits are kept, what is uncommitted becomes the last of them.
+        committer = await self._committer(users)
         if keeps_commits and (head.merging or staged.tree != head.tree):
-            tip = await self._commit(git, message)
+            tip = await committer.commit(CommitOrder(message=message))
             seen = await preview.of_files(git, folder, self._worktree, tip, tip.tree, seen.onto)
             intent = await self._store(evolve(intent, files=tip.tree, merged=seen.tree))
             _check(seen, into, order)
-        warnings += await self._change_files(seen)
+
+        # 2. The folder gets the merged files, and the target's next commit is made of them.
+        warnings = await self._change_files(seen)
+        commit, tree = seen.onto, seen.tree
         if has_work:
-            # The session's one commit can be the target's next, if that is its first parent.
-            is_ready = keeps_commits and tip.parents[:1] == (seen.onto,) and len(tip.parents) < 3
-            is_ready = is_ready and not (order.message and tip is head)
-            made = await self._commit_on_target(git, seen, tip, message, keeps_commits, is_ready)
+            is_reworded = bool(order.message) and tip is head
+            if keeps_commits and _could_follow(tip, seen.onto) and not is_reworded:
+                made = await committer.commit_again(tip)
+            else:
+                made = await committer.commit_on(
+                    seen.onto, tip, message, keeps_commits=keeps_commits
+                )
             commit, tree = made.commit, made.tree
             _check_expected(tree, order)
-        if tree != seen.tree or tip is not head:  # A hook may have changed what lands.
+        if tree != measured:  # A hook has changed what lands.
             changes, size = await diffs.measure(git, folder, seen.onto, tree)
 
-        own = commit
-        if has_commits and order.squash and (has_work or tip.branch != self._worktree.branch):
-            # Until it has landed, the session keeps its commits. Any other branch does for good.
-            is_own = tip.branch == self._worktree.branch
-            parents = (head.commit, seen.to_bring_in if is_own else commit)
+        # 3. Until a squash has landed, the session keeps its commits. Any other branch always does.
+        own, is_own_branch = commit, head.branch == self._worktree.branch
+        if has_commits and order.squash and (has_work or not is_own_branch):
+            parents = (head.commit, seen.to_bring_in if is_own_branch else commit)
             own = await preview.commit_tree(git, folder, tree, *parents, message=message)
         if own != commit or not has_work:
-            await self._move_head(head.git_dir, own)
+            await committing.move_head(git, folder, head.git_dir, own)
+
         warnings += await self._warn_of_strays(staged.left_out, changes)
+        if there and await self._skips_post_merge(there):
+            warnings.append(_NO_POST_MERGE)
         plan = MergePlan(
             into=into,
             onto=seen.onto,
@@ -155,10 +170,14 @@ class Merge:
 
     async def check_nothing_is_overlooked(self) -> None:
         """A check would speak for files that are not those that land."""
-        if paths := await protected.overlooked(self._git, self._folder):
+        paths = await protected.overlooked(self._git, self._folder)
+        if paths := [*paths, *self._worktree.copy_state.overlooked]:
             problem = "the check sees changes that git is told to overlook, and would not merge"
             advice = "undo them, clear the mark with `git update-index`, or use --no-check"
             raise MergeRefused(f"{problem}; {advice}:{listed(paths)}", paths=paths)
+
+    async def is_outdated(self, plan: MergePlan) -> bool:
+        return await work.tip_of(self._git, self._folder, plan.into) != plan.onto
 
     async def before_check(self) -> None:
         """Make the files exactly the planned tree, whatever a hook has left lying about."""
@@ -192,7 +211,9 @@ class Merge:
         return there
 
     async def after_landing(self, there: Path) -> None:
-        await landing.after_landing(self._git, there)
+        # A hook, or the filter that a refresh runs, could now be a script that an agent wrote.
+        if not self._worktree.is_sandboxed:
+            await landing.after_landing(self._git, there)
 
     async def settle(self, trash_folder: Path | None = None) -> Intent | None:
         """Return the intent if the target has moved, or else undo all that the merge has done.
@@ -204,7 +225,7 @@ class Merge:
         if intent and intent.plan and intent.is_landing:
             there = Path(intent.checkout) if intent.checkout else None
             repository = Path(self._worktree.git_dir)
-            if await landing.settle(self._git, repository, there, intent.plan):
+            if await landing.settle(self._git.in_git_folders(), repository, there, intent.plan):
                 return intent
         has_folder = await on_thread((self._folder / ".git").exists)
         if intent and has_folder:
@@ -235,9 +256,10 @@ class Merge:
             if seen.has_unresolved or seen.base == seen.to_bring_in:
                 return
             await self._begin(head, staged, seen)
-        git = await self._as_the_user(await targets.users_checkout(self._git, self._worktree))
+        committer = await self._committer(await targets.users_checkout(self._git, self._worktree))
+        git = committer.git
         if head.merging or staged.tree != head.tree:
-            await self._commit(git, message)
+            await committer.commit(CommitOrder(message=message))
         theirs = HEADS + into if seen.to_bring_in == seen.onto else seen.to_bring_in
         carefully = ("--no-verify-signatures", "--no-overwrite-ignore")
         await git.ask(self._folder, *_OPEN, *carefully, theirs)
@@ -273,7 +295,7 @@ class Merge:
         if not (onto := await work.tip_of(git, folder, into)):
             raise MergeRefused(f"there is no branch {into}; name another with --into")
         staged = await snapshot.stage(git, folder, scratch)
-        if nested := await on_thread(_with_files, folder, staged.nested):
+        if nested := [*map(shown, staged.nested)]:
             raise MergeRefused(
                 f"these folders in {folder} are repositories of their own, so their files would "
                 f"be left out; delete their .git, or ignore them:{listed(nested)}",
@@ -321,55 +343,19 @@ class Merge:
             return []
         return await checkout.fill_submodules(self._quiet, self._folder)
 
-    async def _as_the_user(self, users: Path) -> Git:
-        """Return a git with the user's hooks. Where it knows of nobody, it commits in our name."""
-        git, folder = (
-            await checkout.with_users_hooks(self._git, self._worktree, users),
-            self._folder,
-        )
-        known = await git.settings(folder, r"^user\.(name|email)$")
-        for role in ("AUTHOR", "COMMITTER") if len(known) < 2 else ():
-            try:
-                await git.raw(folder, "var", f"GIT_{role}_IDENT")
-            except GitFailed:
-                for part, ours in preview.OUR_IDENTITY.items():
-                    theirs = known.get(f"user.{part.lower()}")
-                    git = git.with_variables(**{f"GIT_{role}_{part}": theirs or ours})
-        return git
+    async def _committer(self, users: Path) -> Committer:
+        git, folder = await committing.with_identity(self._git, self._folder), self._folder
+        if not self._worktree.is_sandboxed:
+            return Committer(await checkout.with_users_hooks(git, self._worktree, users), folder)
+        assert self._inside is not None
+        found = await hooks.find(self._with_hooks, users)
+        has_hooks = found.has_any(*hooks.OF_A_COMMIT)
+        return Committer(git, folder, partial(self._inside, found) if has_hooks else None)
 
-    async def _commit_on_target(
-        self, git: Git, seen: Preview, tip: Head, message: str, keeps_commits: bool, is_ready: bool
-    ) -> Head:
-        """Commit what is staged as a child of the target. If `is_ready`, that is `tip`."""
-        second_parent = tip.commit if keeps_commits else None
-        if is_ready:
-            second_parent = tip.parents[1] if len(tip.parents) > 1 else None
-        await self._move_head(tip.git_dir, seen.onto, second_parent)
-        if not (second_parent is None and seen.onto in (tip.commit, *tip.parents[:1])):
-            try:
-                await git.hook(self._folder, "pre-merge-commit")
-            except GitFailed:
-                await preview.check_version(git)
-                raise
-        if not is_ready:
-            return await self._commit(git, message)
-        await git.raw(self._folder, *_COMMIT, "--cleanup=verbatim", "--reuse-message", tip.commit)
-        made = await targets.read_head(git, self._folder)
-        contents = ("log", "--no-walk=unsorted", "--no-show-signature", "-z", "--format=%T%B")
-        if len(set(await git.entries(self._folder, *contents, made.commit, tip.commit))) > 1:
-            return made
-        await self._move_head(tip.git_dir, tip.commit)  # The hooks have changed nothing.
-        return tip
-
-    async def _commit(self, git: Git, message: str) -> Head:
-        options = ("--cleanup=whitespace", "--file=-")
-        await git.raw(self._folder, *_COMMIT, *options, stdin=message.encode())
-        return await targets.read_head(git, self._folder)
-
-    async def _move_head(self, git_dir: Path, commit: str, merging: str | None = None) -> None:
-        """Move the branch that is checked out, and no file."""
-        await self._quiet.raw(self._folder, "update-ref", "-m", "reset: to merge", "HEAD", commit)
-        await to_the_end(snapshot.set_merge_head, git_dir, merging)
+    async def _skips_post_merge(self, checkout: Path) -> bool:
+        if not self._worktree.is_sandboxed:
+            return False
+        return (await hooks.find(self._with_hooks, checkout)).has_any("post-merge")
 
     async def _warn_of_strays(self, left_out: Sequence[str], changes: Changes) -> list[str]:
         added = {path: change for path, change in changes.items() if change.old_mode == ABSENT}
@@ -434,7 +420,7 @@ class Merge:
             await self._check_out(git, await on_thread(_restorable, folder, changes, ours))
             await self._follow_submodules(changes)
         await git.raw(folder, "symbolic-ref", "HEAD", HEADS + intent.branch)
-        await self._move_head(git_dir, intent.commit, intent.merging)
+        await committing.move_head(git, folder, git_dir, intent.commit, intent.merging)
         await to_the_end(_copy_whole, self._place / "index", git_dir / "index")
 
     async def _check_out(self, git: Git, paths: Sequence[str]) -> None:
@@ -477,6 +463,11 @@ def _check_expected(tree: str, order: MergeOrder) -> None:
         raise MergeRefused(problem, Refusal.CHANGED)
 
 
+def _could_follow(tip: Head, onto: str) -> bool:
+    """Whether the session's last commit could itself be the target's next."""
+    return tip.parents[:1] == (onto,) and len(tip.parents) < 3
+
+
 def _is_as_left(head: Head, intent: Intent) -> bool:
     """Whether nobody has switched branches or committed in the folder since the merge broke off."""
     ours = {intent.commit, intent.onto}
@@ -494,10 +485,6 @@ def _restorable(folder: Path, changes: Changes, unedited: Sequence[str]) -> list
         if swap.is_free(folder, path)
         or (changes[path].new_mode != ABSENT and swap.stamp(folder, path))
     ]
-
-
-def _with_files(folder: Path, repositories: Sequence[str]) -> list[str]:
-    return [shown(path) for path in repositories if len([*(folder / path).iterdir()]) > 1]
 
 
 def _copy_whole(source: Path, destination: Path) -> None:

@@ -31,10 +31,10 @@ from kandev_trio.workspace import (
     trash,
     work,
 )
-from kandev_trio.workspace.copies import Mirror
 from kandev_trio.workspace.git import Git, GitFailed, PathLocks, on_thread, scratch_folder, shown
 from kandev_trio.workspace.links import Links
 from kandev_trio.workspace.merging import Merge
+from kandev_trio.workspace.mirror import Mirror, distrusting
 from kandev_trio.workspace.preview import Preview
 from kandev_trio.workspace.work import BRANCH_PREFIX, WorkSummary
 
@@ -49,6 +49,8 @@ class Source:
 
     folder: str
     repository: str
+    inside: str
+    """The way from the top of a checkout to the folder in which the agent is to work."""
     git_dir: str
     base: str
     branches: frozenset[str]
@@ -87,7 +89,7 @@ class Worktrees:
         """Read the checkout at `cwd`. Raises InvalidRequest if no worktree can be made from it."""
         git = Git(self._tag, env)
         try:
-            repository = await git.text(cwd, "rev-parse", "--show-toplevel")
+            repository, inside = await targets.checkout_at(git, cwd)
         except GitFailed as error:
             raise InvalidRequest(f"a worktree needs a git repository at {cwd}: {error}") from None
         if into is not None:
@@ -113,11 +115,11 @@ class Worktrees:
         target = into or await targets.default_target(git, Path(repository), base)
         named_branch = (base or "").removeprefix(targets.HEADS)
         base_branch = named_branch if named_branch in branches else None
-        return Source(cwd, repository, real_git_dir, commit, branches, base_branch, target)
+        return Source(cwd, repository, inside, real_git_dir, commit, branches, base_branch, target)
 
     async def make_target(self, worktree: Worktree, into: str, env: Env) -> None:
         """Make the branch that a new session names as its target, if there is none."""
-        git, repository = Git(self._tag, env), Path(worktree.repository)
+        git, repository = self.git_for(worktree, env), Path(worktree.repository)
         async with self._locks[Path(worktree.git_dir)]:
             if not await work.tip_of(git, repository, into):
                 await git.raw(repository, "branch", "--no-track", into, worktree.base)
@@ -127,7 +129,7 @@ class Worktrees:
 
         None if the folder is not simply on its branch. Hooks will see this work when it is merged.
         """
-        git, folder = self._git(worktree, env), Path(worktree.path)
+        git, folder = self.git_for(worktree, env), Path(worktree.path)
         async with self._locks[folder], scratch_folder() as scratch:
             head = await targets.read_head(git, folder)
             if head.under_way or head.branch != worktree.branch:
@@ -156,17 +158,16 @@ class Worktrees:
             git_dir=source.git_dir,
             target=source.target,
         )
-        inside = os.path.relpath(source.folder, source.repository)
-        if os.pardir in Path(inside).parts:
+        if os.pardir in Path(source.inside).parts:
             raise InvalidRequest(f"{source.folder} is outside its checkout, {source.repository}")
-        return worktree, str(self._folder / leaf / inside)
+        return worktree, str(self._folder / leaf / source.inside)
 
     async def prepare(self, worktree: Worktree, cwd: str, env: Env) -> Prepared:
         """Make a worktree ready for an agent, from whatever is left. Raises InvalidRequest."""
         async with self._locks[Path(worktree.path)]:
             with trio.CancelScope() as self._preparing[worktree.path]:
                 try:
-                    return await self._prepare(self._git(worktree, env), worktree, Path(cwd))
+                    return await self._prepare(self.git_for(worktree, env), worktree, Path(cwd))
                 finally:
                     del self._preparing[worktree.path]
         raise InvalidRequest("the session was removed while its worktree was being made")
@@ -180,7 +181,7 @@ class Worktrees:
 
     async def losses(self, worktree: Worktree, env: Env) -> tuple[Loss, ...]:
         """List the work that exists only in this worktree or on its branch."""
-        git = self._git(worktree, env)
+        git = self.git_for(worktree, env).in_git_folders()
         lost: list[Loss] = []
         try:
             await work.losses(git, worktree, await self._read_links(git, worktree), lost)
@@ -190,7 +191,7 @@ class Worktrees:
 
     async def summarize(self, worktree: Worktree, env: Env) -> WorkSummary:
         """Sum up the session's work. Raises GitFailed, as when the folder is gone."""
-        git = self._git(worktree, env)
+        git = self.git_for(worktree, env)
         found = await self._read_links(git, worktree)
         if not found.has_folder or found.is_unfinished:
             raise GitFailed(f"{worktree.path} is not checked out")
@@ -206,7 +207,7 @@ class Worktrees:
 
     async def diff_merged(self, merged: Merged, env: Env, *, with_patch: bool) -> SessionDiff:
         """Show what a merge has changed. That needs no worktree."""
-        git, folder, plan = Git(self._tag, env), Path(merged.git_dir), merged.plan
+        git, folder, plan = Git(self._tag, env).in_git_folders(), Path(merged.git_dir), merged.plan
         found = await diffs.compare(git, folder, plan.onto, plan.commit, with_patch=with_patch)
         commits = await work.subjects(git, folder, plan.onto, plan.commit)
         return evolve(found, into=plan.into, tree=plan.tree, commits=commits)
@@ -236,7 +237,7 @@ class Worktrees:
 
     async def choose_target(self, worktree: Worktree, env: Env, into: str | None) -> str:
         """Return the branch for a merge that a person asks for. Raises InvalidRequest."""
-        git = Git(self._tag, env)
+        git = Git(self._tag, env).in_git_folders()
         if into is not None:
             await targets.check_name(git, into)
             if not await work.tip_of(git, Path(worktree.git_dir), into):
@@ -257,14 +258,14 @@ class Worktrees:
 
     async def current_target(self, worktree: Worktree, env: Env) -> str | None:
         """Return its target, or the branch that stands for one. None if `HEAD` is detached."""
-        git = Git(self._tag, env)
+        git = Git(self._tag, env).in_git_folders()
         return worktree.target or await targets.checked_out(
             git, await targets.users_checkout(git, worktree)
         )
 
-    def merge(self, worktree: Worktree, env: Env) -> Merge:
+    def merge(self, worktree: Worktree, env: Env, inside: merging.InSandbox | None = None) -> Merge:
         """Return the steps of a merge. The caller must have the session's folder to itself."""
-        return Merge(Git(self._tag, env), worktree)
+        return Merge(distrusting(Git(self._tag, env), worktree), worktree, inside)
 
     async def end_earlier_gits(self) -> None:
         """For a boot, before its own sweep kills them: a git that gets SIGTERM frees its locks."""
@@ -278,7 +279,7 @@ class Worktrees:
 
     async def move_unkept_to_trash(self, worktree: Worktree, env: Env) -> Path | None:
         """Save from a removal the files that no commit holds. Return where they are, if any."""
-        git, folder = self._git(worktree, env), Path(worktree.path)
+        git, folder = self.git_for(worktree, env), Path(worktree.path)
         found = await on_thread(links.read, worktree)
         if not (found.has_folder and found.is_attached):
             return None
@@ -290,7 +291,7 @@ class Worktrees:
 
     def mirror(self, worktree: Worktree, env: Env) -> Mirror:
         """Return the mirror for a session on a machine. Its worktree must have been prepared."""
-        return Mirror(self._git(worktree, env), worktree)
+        return Mirror(self.git_for(worktree, env), worktree)
 
     async def remove(self, worktree: Worktree, env: Env) -> None:
         """Remove whatever is left of a worktree and its branch, saved or not."""
@@ -303,7 +304,8 @@ class Worktrees:
                     await on_thread(links.delete, found.admin)
                 with suppress(GitFailed):  # Gone already, or checked out and so still wanted.
                     delete = ("branch", "-D", worktree.branch)
-                    await Git(self._tag, env).text(found.repository, *delete)
+                    git = self.git_for(worktree, env).in_git_folders()
+                    await git.text(found.repository, *delete)
 
     async def _prepare(self, git: Git, worktree: Worktree, cwd: Path) -> Prepared:
         before = await on_thread(links.read, worktree)
@@ -332,10 +334,12 @@ class Worktrees:
 
         With no target to be found, the work is compared with its base.
         """
-        git = self._git(worktree, env)
+        git = self.git_for(worktree, env)
         found = await self._read_links(git, worktree)
         has_files = found.has_folder and not found.is_unfinished
-        folder = Path(worktree.path) if has_files else found.repository
+        git, folder = (
+            (git, Path(worktree.path)) if has_files else (git.in_git_folders(), found.repository)
+        )
         into = await self.current_target(worktree, env)
         onto = into and await work.tip_of(git, folder, into)
         into, onto = (into, onto) if onto else (None, worktree.base)
@@ -368,12 +372,12 @@ class Worktrees:
         async with self._locks[found.repository]:
             found = await on_thread(links.read, worktree)  # Another task may have been first.
             if is_due(found):
-                await checkout.attach(git, worktree, found)
+                await checkout.attach(git.in_git_folders(), worktree, found)
             return await on_thread(links.read, worktree)
 
-    def _git(self, worktree: Worktree, env: Env) -> Git:
+    def git_for(self, worktree: Worktree, env: Env) -> Git:
         """Make the git for a worktree. A mirror's runs no hooks: a machine wrote its files."""
-        git = Git(self._tag, env)
+        git = distrusting(Git(self._tag, env), worktree)
         return git.without_hooks() if worktree.synced else git
 
 

@@ -134,7 +134,7 @@ def _check_usage(given: _Arguments) -> None:
         if clash:
             raise InvalidRequest(f"{both} cannot be used together")
     for name in ("base", "into", "setup"):
-        if given[name] is not None and not given["worktree"]:
+        if given[name] is not None and not (given["worktree"] or given["sandbox"]):
             raise InvalidRequest(f"--{name} needs --worktree, which is not given")
     if given["max_attempts"] is not None:
         if given["until"] is None and given["output_schema"] is None:
@@ -246,7 +246,7 @@ def _tell_where(screen: Screen, session: SessionInfo, flags: _RunFlags) -> None:
     if session.branch and not session.last_turn:
         where = f"on the machine {session.machine}" if session.machine else f"in {session.cwd}"
         screen.tell(f"branch {session.branch}, {where}", "dim")
-    elif session.cwd != flags.session.create.cwd:
+    elif not _is_one_of(flags.session.create.cwd, session.cwd):
         screen.tell(f"Continuing {session.name} in its own folder, {place}", "yellow")
         if flags.session.settings.permissions:
             screen.tell(f"Its permissions are now: {session.permissions}", "yellow")
@@ -329,13 +329,15 @@ async def _mismatch(session: SessionInfo, flags: session_flags.SessionFlags) -> 
     if wanted.machine not in (None, session.machine):
         where = f"the machine {session.machine}" if session.machine else "this machine"
         return f"session {name} runs on {where}"
-    if flags.cwd_was_named and wanted.cwd not in (session.cwd, session.origin):
+    if flags.cwd_was_named and not _is_one_of(wanted.cwd, session.cwd, session.origin):
         return f"session {name} works in {describe.place(session)}"
     if wanted.base is not None or wanted.setup is not None:
         flag = "--setup" if wanted.base is None else "--base"
         return f"{flag} is for a new session, and {name} exists"
     if wanted.into not in (None, session.target):
         return f"session {name} has the target {session.target}, which only `merge --into` changes"
+    if wanted.sandbox and not session.sandbox:
+        return f"session {name} has no sandbox, and only a new session can get one"
     if wanted.worktree and not session.branch:
         return f"session {name} has no worktree"
     if wanted.worktree and await _is_in_another_repository(wanted.cwd, session):
@@ -343,8 +345,13 @@ async def _mismatch(session: SessionInfo, flags: session_flags.SessionFlags) -> 
     return None
 
 
+def _is_one_of(folder: str, *stored: str | None) -> bool:
+    """A project may have moved since its path was stored, and left a link in its place."""
+    return any(folder in (path, os.path.realpath(path)) for path in stored if path)
+
+
 async def _is_in_another_repository(folder: str, session: SessionInfo) -> bool:
-    worktree = None if session.machine else session.cwd
+    worktree = None if session.machine or session.sandbox else session.cwd
     own = [each for each in (worktree, session.origin) if each]  # Either may have been deleted.
     if folder in own or (here := await session_flags.repository_of(folder)) is None:
         return False

@@ -2,6 +2,7 @@
 
 import { sentence } from "./advice.js";
 import { verdict } from "./answers.js";
+import { blockedHost } from "./blocked.js";
 import { fill, h, icon, refill, withCode } from "./dom.js";
 import * as format from "./format.js";
 import { link, markdownIn } from "./markdown.js";
@@ -93,6 +94,7 @@ const VIEWS = {
     if (event.code === "invalid_output") {
       return [icon("cross"), h("span", {}, `The output is invalid: ${format.visible(event.detail ?? event.message)}`)];
     }
+    if (event.code === "host_blocked") return blockedHost(event);
     if (event.type === "agent.notice") return [icon(event.code === "merge" ? "branch" : "error"), h("span.plain", {}, withCode(sentence(event.message)))];
     if (event.type === "agent.failed") return [icon("error"), h("span", {}, `The idle agent ended: ${event.error.message}`)];
     const during = event.title ? `, during “${event.title}”` : "";
