@@ -83,10 +83,13 @@ class Request(Generic[R]):
     def __attrs_post_init__(self) -> None:
         for field in fields(type(self)):
             given = getattr(self, field.name)
-            if given is not None and field.name in _CHECKS:
-                _CHECKS[field.name](given, field.name)
-            elif isinstance(given, str):
-                validation.check_text(given, field.name)
+            try:
+                if given is not None and field.name in _CHECKS:
+                    _CHECKS[field.name](given, field.name)
+                elif isinstance(given, str):
+                    validation.check_text(given, field.name)
+            except InvalidRequest as error:
+                raise error.about(field.name) from None
 
     @property
     def may_wait(self) -> bool:
@@ -277,6 +280,8 @@ class Status:
     coming_back: bool = False
     """It is leaving to restart, to hand over, or because it was idle: a client should try again."""
     can_restart: bool = True
+    on_demand: bool = False
+    """A command started it, so any command may start the next. Otherwise its owner will."""
     keep_turns: float = 0
     """For how many seconds agents work on after this daemon's crash or SIGTERM."""
     python: str | None = None
@@ -556,6 +561,8 @@ class Respond(SessionRequest[Done]):
     """With a denial: interrupt the turn, and tell the agent this."""
     rule: str | None = None
     """A rule to keep for the session: to allow if this approves, and otherwise to deny."""
+    request_id: str | None = None
+    """Names the `message`. A repeat succeeds, and does nothing, if that has arrived."""
 
 
 @value
@@ -593,8 +600,11 @@ class GetStatus(Request[Status]):
     nature = Nature.READS
 
 
+@value
 class Restart(Request[Restarting]):
     action = "system.restart"
+    boot_id: str | None = None
+    """The boot that is meant. If another has replaced it already, nothing is done."""
 
 
 @value
@@ -624,9 +634,12 @@ class ShutDown(Request[Done]):
             raise InvalidRequest("keep_turns needs hand_over, which is not given")
 
 
+@value
 class OpenConsole(Request[ConsoleLink]):
     action = "console.open"
     nature = Nature.READS
+    same_user: bool = False
+    """Only the daemon's own user, on its machine, may redeem the link. So others may see it."""
 
 
 class SubscribeUser(Request[Done]):

@@ -272,7 +272,8 @@ async def _checked_cwd(boot: Boot, request: r.CreateSession, machine: str | None
             )
         return cwd
     if not request.cwd.startswith(("/", "~")):
-        raise InvalidRequest(f"cwd must be an absolute path, or begin with ~: {request.cwd!r}")
+        problem = f"cwd must be an absolute path, or begin with ~: {request.cwd!r}"
+        raise InvalidRequest(problem).about("cwd")
     return request.cwd
 
 

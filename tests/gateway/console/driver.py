@@ -7,6 +7,8 @@ import socket
 import socketserver
 import subprocess
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from urllib.parse import urlsplit
 
@@ -144,9 +146,9 @@ class Console:
             expect(page.get_by_role("heading", level=1)).to_have_text(session)
         return page
 
-    def tunnel(self):
+    def tunnel(self, kind=None):
         self.expects_refusals = True
-        self._to_close.append(Tunnel(self.daemon.port))
+        self._to_close.append((kind or Tunnel)(self.daemon.port))
         return self._to_close[-1]
 
     def close(self):
@@ -165,6 +167,8 @@ class Console:
 
 class Tunnel:
     """Stands for `ssh -L`: another port that leads to the daemon, and that a test can cut."""
+
+    delay = 0
 
     def __init__(self, port):
         self._port = port
@@ -193,23 +197,40 @@ class Tunnel:
         self._server.shutdown()
         self._server.server_close()
 
+    def rewrite(self, request):
+        return request
+
     def _carry(self, near, *_):
         with suppress(OSError), socket.create_connection(("127.0.0.1", self._port)) as far:
             with self._lock:
                 if self._is_cut:
                     return
                 self._sockets += [near, far]
-            back = threading.Thread(target=_copy, args=(far, near, lambda: self._drops_answers))
+            answers = (far, near, self.delay, lambda: self._drops_answers)
+            back = threading.Thread(target=_copy, args=answers)
             back.start()
-            _copy(near, far)
+            _copy(near, far, self.delay, rewrite=self.rewrite)
             back.join()
 
 
-def _copy(source, target, drops=lambda: False):
-    with suppress(OSError):
+class SlowTunnel(Tunnel):
+    """Each way takes 150 ms, however much is on its way."""
+
+    delay = 0.15
+
+
+def _copy(source, target, delay, drops=lambda: False, rewrite=bytes):
+    def deliver(data, due):
+        time.sleep(max(0, due - time.monotonic()))
+        try:
+            target.sendall(data)
+        except OSError:
+            _hang_up(source)
+
+    with suppress(OSError), ThreadPoolExecutor(1) as line:
         while data := source.recv(1 << 16):
             if not drops():
-                target.sendall(data)
+                line.submit(deliver, rewrite(data), time.monotonic() + delay)
     _hang_up(source, target)
 
 

@@ -28,9 +28,11 @@ def test_a_reload_shows_nothing_and_a_prompt_sent_in_it_runs_once(console):
         assert wait(console.world.cli("reload")).status == 0
     expect(prompt).to_have_value("/say typed")
     prompt.press("Enter")
-    expect(prompt).not_to_be_editable()
+    expect(page.locator(".outgoing")).to_have_text("Sending: /say typed")
+    page.keyboard.type("more")
     held[0].continue_()
-    expect(prompt).to_have_value("")
+    expect(page.locator(".outgoing")).to_be_empty()
+    expect(prompt).to_have_value("more")
     assert wait(console.world.cli("approve", "work")).status == 0
     shown = ["before", "permission: allow", "after", "typed"]
     expect(page.locator(".message")).to_have_text(shown, use_inner_text=True)

@@ -52,8 +52,8 @@ def test_the_alert_stands_on_every_route_until_a_restart_succeeds(console):
     sound = config.read_text()
     config.write_text("no_such_setting = 1")
     held = []
-    page.route("**/system/restart", lambda route: held.append(route), times=1)
-    with page.expect_request("**/system/restart"):
+    page.route("**/system/restart?*", lambda route: held.append(route), times=1)
+    with page.expect_request("**/system/restart?*"):
         alert.get_by_role("button", name="Restart").click()
     expect(alert.get_by_role("button")).to_have_text("Restarting…")
     held[0].continue_()
@@ -131,7 +131,7 @@ def test_a_ticket_lets_one_browser_in_and_leaves_no_secret_in_a_url_or_a_cookie(
 
     second.goto(link)
     expect(second.get_by_role("status")).to_contain_text("has been used")
-    expect(second.get_by_role("status")).to_contain_text("kandev-trio open")
+    expect(second.get_by_role("status")).to_contain_text(f"--home {console.world.home} open")
     expect(second.get_by_role("navigation")).to_have_count(0)
 
     second.goto(console.act("console.open")["url"])

@@ -3,10 +3,9 @@
 import { daemon } from "./daemon.js";
 import { fill, h, withCode } from "./dom.js";
 import { visible } from "./format.js";
+import { withLabels } from "./options.js";
 
-const REFUSED_SETTINGS = "phase.settings";
 const NO_FOLDER_THERE = "machine.no_folder";
-const NEED_A_FRESH_START = ["resume_failed", "context_overflow"];
 const RESTART_AGENT = "Resume starts the agent again.";
 const HINTS = {
   auth_required: "Then resume.",
@@ -23,7 +22,7 @@ const HINTS = {
   agentctl_exited: "Your saved data is safe. Resume once agents can run again.",
   machine_unreachable: "Fix that cause, then resume.",
   machine_lost: "Resume when the machine is back.",
-  setup_failed: "Fix the cause. Resume runs the setup command again.",
+  setup_failed: "Fix the cause and resume, or correct the setup command in Details.",
   output_limit: "Raise `max_turn_bytes` in `config.toml` if this much output is wanted.",
   stalled: RESTART_AGENT,
   looping: "Give it a hint, or resume.",
@@ -38,14 +37,13 @@ export function command(...words) {
   return h("code", {}, ["kandev-trio", ...home, ...words].map(quoted).join(" "));
 }
 
-/** How to resume after this error, which may be null: "same", "fresh", or null if it would fail again. */
-export function wayToResume(error) {
-  if (error?.rule === REFUSED_SETTINGS) return null;
-  return NEED_A_FRESH_START.includes(error?.code) ? "fresh" : "same";
+/** `open` starts a daemon. That must not take the place of one which a deploy is about to start. */
+export function wayToStart() {
+  return daemon.isOnDemand ? ["If the daemon has exited, run ", command("open"), "."] : "If no deploy or restart is under way, start the daemon as you did before.";
 }
 
-export function afterFailure({ name, last_agent_error: error }) {
-  if (!wayToResume(error)) {
+export function afterFailure({ name, next_step: step, last_agent_error: error }) {
+  if (step === "change_settings") {
     return ["Resume with a --model, --mode, --agent-option or --mcp-config that the agent takes: ", command("resume", name, "...")];
   }
   if (error.rule === NO_FOLDER_THERE) {
@@ -63,11 +61,18 @@ export function problemLine(signal) {
   return { element, clear, tell: (error) => fill(element, explain(error)) };
 }
 
-function explain({ code, reason, message }) {
+/** A message of the API's, with a capital first, unless it begins with a session's or a branch's name. */
+export function sentence(message) {
+  const names = [...daemon.sessions.values(), ...daemon.archived.values()].flatMap(({ name, target }) => [name, target ?? name]);
+  return names.some((name) => message.startsWith(`${name} `)) ? message : message.charAt(0).toUpperCase() + message.slice(1);
+}
+
+export function explain({ code, reason, message, fields = [] }) {
   if (code === "lost") return h("span.unanswered", {}, "The connection was lost before an answer came.");
+  if (reason === "too_late") return "That came too late: it no longer waits. The transcript shows what happened.";
   if (code === "no_such_session") return "This session has been removed.";
   if (reason === "runtime_unavailable") return "The agent runtime has stopped.";
   // What follows the first line is not our own words: the names of files, or a hook's output.
-  const [first, ...rest] = message.split("\n");
+  const [first, ...rest] = sentence(withLabels(message, fields)).split("\n");
   return [withCode(visible(first)), rest.length > 0 && h("span.quoted.mono", { tabindex: 0 }, visible(rest.join("\n")))];
 }
