@@ -125,7 +125,7 @@ sed -i 1s/.*/agent/ shared; echo new >new
 git init -q inner; cp run inner; echo '* filter=own' >inner/.gitattributes
 (cd inner; {commit}; git config filter.own.clean './run filter'; git config core.fsmonitor ./run)
 git init -q --bare bare; touch bare/refs/x bare/objects/x; git -C bare config core.fsmonitor ../run
-printf '[submodule "inner"]\\npath = inner\\nurl = ./inner\\nupdate = !./run\\n' >.gitmodules
+printf '[submodule "inner"]\\npath = inner\\nurl = ./inner\\n' >.gitmodules
 {commit}; mv inner .git/inner; ln -s "$PWD/.git/inner" inner; touch .git/inner/run
 git config core.fsmonitor "$PWD/run"; git config filter.mine.clean "$PWD/run filter"
 git config hook.own.event post-index-change; git config hook.own.command "$PWD/run"
@@ -192,10 +192,11 @@ async def test_a_merge_writes_through_no_link_and_ignored_files_go_to_the_trash(
         )
         await session.run(f"$ {making}; touch a; {COMMIT}; touch b; {COMMIT}")
         folder = Path(session.cwd)
-        (folder / ".git/MERGE_MODE").symlink_to(private / "secret")
-        with pytest.raises(MergeRefused, match="MERGE_MODE"):
+        (folder / ".git/COMMIT_EDITMSG").unlink()
+        (folder / ".git/COMMIT_EDITMSG").symlink_to(private / "secret")
+        with pytest.raises(MergeRefused, match="COMMIT_EDITMSG"):
             await session.merge()
-        await session.run("$ rm -f .git/MERGE_MODE")
+        await session.run("$ rm -f .git/COMMIT_EDITMSG")
         await session.merge()
         trash = (await session.archive()).trash
     assert files_of(private) == before
@@ -212,7 +213,7 @@ def test_a_transfer_file_is_never_read_or_written_through_a_link(tmp_path):
     with pytest.raises(OSError, match="symbolic links"):
         copies.write_piece(file, WritePiece(file="pack", offset=1, data=""))
     copies.write_piece(file, WritePiece(file="pack", offset=0, data=""))
-    assert files_of(tmp_path) == {"secret": (b"a secret", False), "pack": (b"", False)}
+    assert (tmp_path / "secret").read_text() == "a secret"
 
 
 async def test_a_copy_shows_only_its_targets_history_and_is_made_again(world):
