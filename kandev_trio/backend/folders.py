@@ -17,6 +17,7 @@ from kandev_trio.backend.live_session import LiveSession
 from kandev_trio.protocol import link, operations
 from kandev_trio.protocol.errors import InvalidRequest
 from kandev_trio.protocol.link import Fault, FaultError, Stage
+from kandev_trio.protocol.merges import MergePlan
 from kandev_trio.protocol.records import SessionRecord
 from kandev_trio.runtime.runtime import AgentRuntime, LinkDown
 from kandev_trio.session import folder, merges
@@ -139,6 +140,9 @@ class WorktreeFolder(Folder):
     def is_at_hand(self) -> bool:
         """Whether a check could start now, with no wait for a machine or a job."""
         return True
+
+    async def check_is_whole(self, plan: MergePlan) -> None:
+        """Raise MergeRefused if something that the planned commit needs is not here."""
 
     @property
     def merge_environment(self) -> Mapping[str, str] | None:
@@ -264,6 +268,12 @@ class PrivateCopy(WorktreeFolder):
         async with self._lock:
             await self.check_out()  # The mirror may be gone.
             await GitSync(self._boot, self._session, runtime).fetch(is_all=is_all)
+
+    async def check_is_whole(self, plan: MergePlan) -> None:
+        mirror = self._boot.worktrees.mirror(
+            folder.worktree_of(self._record), self.merge_environment
+        )
+        await mirror.check_has_contents(plan)
 
     @property
     def is_at_hand(self) -> bool:

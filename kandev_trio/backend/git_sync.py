@@ -1,6 +1,8 @@
 """Carries a session's work, as git packs, between its mirror here and its private copy."""
 
+from collections.abc import Iterable
 from contextlib import suppress
+from pathlib import Path
 
 from kandev_trio.backend.boot import Boot
 from kandev_trio.backend.live_session import LiveSession
@@ -13,6 +15,8 @@ from kandev_trio.session import folder
 from kandev_trio.support.shutdown import FETCHES
 from kandev_trio.workspace.git import scratch_folder
 from kandev_trio.workspace.mirror import Mirror
+
+_NO_LFS = "the machine has no git-lfs, so LFS files are only pointers there"
 
 
 def copy_name(record: SessionRecord) -> str:
@@ -57,8 +61,11 @@ class GitSync:
                     operations.PackCopy(copy=self._copy, since=since, pack=self._pack)
                 )
                 if packed.snapshot != since:
-                    await transfer.fetch(self._runtime, self._pack, scratch / "pack")
-                    await self._delete(self._pack)
+                    parts = await self._mirror.expected(packed.parts)
+                    for suffix in _suffixes(parts):
+                        file = scratch / f"pack{suffix}"
+                        await transfer.fetch(self._runtime, self._pack + suffix, file)
+                    await self._delete_pack(parts)
             except InvalidRequest:
                 if was_unfetched:
                     self._session.apply(folder.fetch_is_incomplete)
@@ -79,22 +86,23 @@ class GitSync:
     async def _update(self, target_there: str | None) -> None:
         old, new = self._worktree.last_synced, await self._mirror.take_snapshot()
         target = await self._mirror.target()
-        if has_news := new != old or (target is not None and target.commit != target_there):
-            async with scratch_folder() as scratch:
-                known = (*old.objects, target_there or old.tip)
-                await self._mirror.pack(new, target, known, scratch / "pack")
-                await transfer.send(self._runtime, scratch / "pack", self._pack)
-            if self._session.state.is_merging:  # If it ends here, the update is undone too.
-                self._session.apply(folder.copy_may_change)
-            await self._runtime.call(
-                operations.UpdateCopy(
-                    copy=self._copy, old=old, new=new, target=target, pack=self._pack
-                )
+        if new == old and (target is None or target.commit == target_there):
+            # A crash may have kept the making of the copy from being recorded.
+            return self._session.apply(folder.copy_updated, new)
+        async with scratch_folder() as scratch:
+            known = (*old.objects, target_there or old.tip)
+            await self._mirror.pack(new, target, known, scratch / "pack")
+            parts, _ = await self._mirror.pack_parts(old, new, scratch / "pack")
+            await self._send_pack(scratch, parts)
+        if self._session.state.is_merging:  # If it ends here, the update is undone too.
+            self._session.apply(folder.copy_may_change)
+        await self._runtime.call(
+            operations.UpdateCopy(
+                copy=self._copy, old=old, new=new, target=target, pack=self._pack, parts=parts
             )
-        # Also with no change: a crash may have kept the making of the copy from being recorded.
+        )
         self._session.apply(folder.copy_updated, new)
-        if has_news:
-            await self._delete(self._pack)
+        await self._delete_pack(parts)
 
     async def _restore(self) -> None:
         wanted, branch = self._worktree.last_synced, self._worktree.copy_state.branch
@@ -120,7 +128,8 @@ class GitSync:
             wanted, target = await mirror.take_snapshot(), await mirror.target()
             await mirror.pack(wanted, target, commits_there, scratch / "pack")
             config = await mirror.repository_config(await mirror.pack_included(scratch / "tar"))
-            await transfer.send(self._runtime, scratch / "pack", self._pack)
+            parts, warnings = await mirror.pack_parts(None, wanted, scratch / "pack")
+            await self._send_pack(scratch, parts)
             await transfer.send(self._runtime, scratch / "tar", included)
         make = operations.MakeCopy(
             copy=self._copy,
@@ -129,13 +138,27 @@ class GitSync:
             snapshot=wanted,
             target=target,
             pack=self._pack,
+            parts=parts,
             included=included,
         )
-        await self._runtime.call(make)
-        self._session.apply(folder.copy_made, wanted, await mirror.warnings())
-        await self._delete(self._pack)
+        if (await self._runtime.call(make)).lacks_lfs:
+            warnings.append(_NO_LFS)
+        self._session.apply(folder.copy_made, wanted, warnings)
+        await self._delete_pack(parts)
         await self._delete(included)
+
+    async def _send_pack(self, scratch: Path, parts: Iterable[operations.Part]) -> None:
+        for suffix in _suffixes(parts):
+            await transfer.send(self._runtime, scratch / f"pack{suffix}", self._pack + suffix)
+
+    async def _delete_pack(self, parts: Iterable[operations.Part]) -> None:
+        for suffix in _suffixes(parts):
+            await self._delete(self._pack + suffix)
 
     async def _delete(self, file: str) -> None:
         with suppress(InvalidRequest):  # agentctl deletes them all as it exits.
             await self._runtime.call(operations.DeleteFile(file=file))
+
+
+def _suffixes(parts: Iterable[operations.Part]) -> list[str]:
+    return ["", *(suffix for part in parts for suffix in part.suffixes)]

@@ -139,6 +139,7 @@ class Merger:
         if self._starts > _MOST_STARTS:
             raise MergeRefused(f"{into} keeps moving; merge again later", Refusal.CHECKOUT_BUSY)
         plan = await self._steps.prepare(into, order, work.subject(session.state.record))
+        await files.check_is_whole(plan)
         patterns = session.state.record.settings.protect if order.checks else ()
         if patterns and (paths := await self._steps.breaches(patterns, plan)):
             return await self._breached(plan, paths)

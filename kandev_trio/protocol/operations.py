@@ -7,7 +7,9 @@ A *transfer file* is named `RUNTIME/NAME`, and crosses the link in pieces, outsi
 one repository share.
 """
 
+import hashlib
 from collections.abc import Mapping
+from pathlib import PurePath
 from typing import Any, Generic, TypeVar, get_args
 
 import attrs
@@ -69,11 +71,40 @@ class CopyStatus:
 
 
 @value
+class Part:
+    """What travels beside a pack for one repository of a copy: the copy itself, or a submodule."""
+
+    path: str = ""
+    commit: str | None = None
+    """A submodule's, whose objects have a pack of their own."""
+    has_lfs: bool = False
+
+    def objects_in(self, pack: str | PurePath) -> str:
+        """Name its own pack's file. A path from a machine is never part of a name here."""
+        return f"{pack}.{hashlib.sha256(self.path.encode()).hexdigest()[:16]}"
+
+    def lfs_in(self, pack: str | PurePath) -> str:
+        return f"{self.objects_in(pack)}.lfs"
+
+    @property
+    def suffixes(self) -> list[str]:
+        """What is added to the pack's name, for each of its files."""
+        return [self.objects_in("")] * bool(self.commit) + [self.lfs_in("")] * self.has_lfs
+
+
+@value
+class Made:
+    lacks_lfs: bool = False
+    """LFS files were sent, but the machine has no git-lfs to check them out."""
+
+
+@value
 class Packed:
     snapshot: Snapshot
     only_there: tuple[Loss, ...]
     has_copy: bool = True
     state: CopyState = CopyState()
+    parts: tuple[Part, ...] = ()
     added: str = ""
     """The new files in its index, as git lists them with `-z`, read as Latin-1."""
 
@@ -148,7 +179,6 @@ class RepositoryConfig:
     """What a copy needs of the user's repository, beside its objects."""
 
     branch: str
-    object_format: str
     shallow: str
     exclude: str
     settings: Mapping[str, str]
@@ -161,7 +191,7 @@ class Branch:
 
 
 @value
-class MakeCopy(Operation[NoResult]):
+class MakeCopy(Operation[Made]):
     """Make a copy at `snapshot` from the transfer file `pack`, unless it exists."""
 
     copy: str
@@ -170,6 +200,7 @@ class MakeCopy(Operation[NoResult]):
     snapshot: Snapshot
     target: Branch | None
     pack: str
+    parts: tuple[Part, ...]
     included: str
     """The transfer file with a tar archive of what `.worktreeinclude` names."""
 
@@ -183,6 +214,7 @@ class UpdateCopy(Operation[NoResult]):
     new: Snapshot
     target: Branch | None
     pack: str
+    parts: tuple[Part, ...]
 
 
 @value

@@ -8,6 +8,7 @@
 - `merging` does it in the session's folder, and `protected` says which files must stay as they are.
 - `landing` then moves the target, with a `swap` of files. Nothing else changes the user's checkout.
 - `copies` keeps a session's repository on a machine, and `mirror` its worktree here.
+  `lfs` and `submodules` carry what no pack of that repository holds.
 - `snapshot` turns files into git trees and back, without the `strays`. `git` runs the commands.
 
 `paths` resolves paths that clients and agents name.

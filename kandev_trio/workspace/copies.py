@@ -17,15 +17,37 @@ import attrs
 
 from kandev_trio.protocol import operations as ops
 from kandev_trio.protocol.records import CopyState, Snapshot
-from kandev_trio.workspace import links, preview, protected, snapshot, targets, work
-from kandev_trio.workspace.git import Git, GitFailed, PathLocks, on_thread, scratch_folder, shown
+from kandev_trio.workspace import (
+    diffs,
+    lfs,
+    links,
+    preview,
+    protected,
+    snapshot,
+    strays,
+    submodules,
+    targets,
+    work,
+)
+from kandev_trio.workspace.git import (
+    Git,
+    GitFailed,
+    PathLocks,
+    joined,
+    on_thread,
+    scratch_folder,
+    shown,
+)
 from kandev_trio.workspace.targets import HEADS
 from kandev_trio.workspace.work import SENT
 
 _MADE = ".git/kandev-trio-made"
+_UPDATED = ".git/kandev-trio-updated"
 _TARGET = f"{SENT}target"
 _MOST_LISTED = 100
 _MOST_COMMITS_OFFERED = 100
+
+_Delivery = ops.MakeCopy | ops.UpdateCopy
 
 
 @attrs.frozen
@@ -45,8 +67,7 @@ class Copies:
         # A copy is built under another name, so that it appears whole or not at all.
         draft = folder.with_name(f"{folder.name}.new")
         git = git.without_hooks()
-        # If an agent has deleted `.git`, git would otherwise use one further up.
-        confined = git.with_variables(GIT_CEILING_DIRECTORIES=str(folder.parent))
+        confined = submodules.confined_to(git, folder)
         async with self._locks[folder]:
             has_copy = await on_thread(folder.exists)
             match operation:
@@ -58,9 +79,12 @@ class Copies:
                 case ops.InspectCopy():
                     commits = await self._stored_commits(git, operation.store)
                     return ops.CopyStatus(has_copy=False, commits=commits)
-                case ops.MakeCopy() if not has_copy:
-                    await self._build(git, draft, operation)
+                case ops.MakeCopy() if has_copy:
+                    return ops.Made()
+                case ops.MakeCopy():
+                    made = await self._build(git, draft, operation)
                     await on_thread(draft.rename, folder)
+                    return made
                 case ops.UpdateCopy():
                     await self._update(confined, folder, operation)
                 case ops.RestoreCopy() if has_copy:
@@ -85,42 +109,65 @@ class Copies:
         listing = ("for-each-ref", *newest, "--format=%(objectname)")
         return tuple(await git.in_git_folders().lines(store, *listing))
 
-    async def _build(self, git: Git, draft: Path, operation: ops.MakeCopy) -> None:
+    async def _build(self, git: Git, draft: Path, operation: ops.MakeCopy) -> ops.Made:
         config, wanted = operation.repository_config, operation.snapshot
         store = self._object_store(operation.store)
         await self._add_to_object_store(git.in_git_folders(), store, operation)
         await on_thread(links.delete, draft)
-        await _init(git, draft, config, f"--initial-branch={config.branch}")
+        branch = f"--initial-branch={config.branch}"
+        await snapshot.init(git, draft, wanted.tip, config.settings, branch)
         await on_thread(_write_git_files, draft / ".git", store, config)
-        for key, text in config.settings.items():
-            await git.raw(draft, "config", key, text)
+        has_lfs = await self._unpack_lfs(git, draft, operation)
         await git.raw(draft, "reset", "--hard", "--quiet", wanted.tip)
         await snapshot.change(git, draft, Snapshot(tip=wanted.tip, tree=wanted.tip), wanted, None)
         await _follow_target(git, draft, operation.target)
+        await self._unpack_submodules(git, draft, operation)
         await on_thread(_extract, self._transfer_path(operation.included), draft)
         await on_thread((draft / _MADE).touch)
+        return ops.Made(lacks_lfs=not has_lfs)
 
     async def _update(self, git: Git, folder: Path, operation: ops.UpdateCopy) -> None:
         old, new = operation.old, operation.new
         await snapshot.unpack(git, folder, self._transfer_path(operation.pack))
+        await self._unpack_lfs(git, folder, operation)
         await _follow_target(git, folder, operation.target)
         if new != old:
+            await git.script(folder, f"touch {_UPDATED}")
             moves = new.tip not in (old.tip, await git.text(folder, "rev-parse", "HEAD"))
             await snapshot.change(git, folder, old, new, old.tip if moves else None)
+            await self._unpack_submodules(git, folder, operation)
+
+    async def _unpack_lfs(self, git: Git, folder: Path, operation: _Delivery) -> bool:
+        """Return False if LFS files have come that git cannot check out."""
+        part = ops.Part(has_lfs=True)
+        file = Path(part.lfs_in(self._transfer_path(operation.pack)))
+        return part not in operation.parts or await lfs.unpack_in_copy(git, folder, file)
+
+    async def _unpack_submodules(self, git: Git, folder: Path, operation: _Delivery) -> None:
+        for part in operation.parts:
+            if part.commit:
+                pack = self._transfer_path(operation.pack)
+                await submodules.unpack_in_copy(git, folder, part, pack)
 
     async def _pack(self, git: Git, folder: Path, operation: ops.PackCopy) -> ops.Packed:
         since, file = operation.since, self._transfer_path(operation.pack)
         now, nested = await snapshot.take_with_nested(git, folder)
+        parts: list[ops.Part] = []
         if now != since:
             await on_thread(partial(file.parent.mkdir, 0o700, parents=True, exist_ok=True))
             known = (*since.objects, *filter(None, await git.ids(folder, _TARGET)))
             await snapshot.pack(git, folder, now.objects, known, file)
-        lost = await work.losses_beside_head(git, folder, await on_thread(_made_at, folder))
+            parts = await submodules.pack_in_copy(git, folder, file)
+            own = ops.Part(has_lfs=True)
+            if await lfs.pack_in_copy(git, folder, now.objects, known, Path(own.lfs_in(file))):
+                parts.append(own)
+        lost = await work.losses_beside_head(git, folder, await on_thread(_time_of, folder / _MADE))
         new = ("diff-index", "--cached", "--name-only", "--diff-filter=A", "-z", "HEAD", "--")
         return ops.Packed(
             snapshot=now,
             only_there=tuple(lost[:_MOST_LISTED]),
             state=await _read_state(git, folder, nested),
+            parts=tuple(parts),
             added=(await git.raw(folder, *new)).decode("latin-1"),
         )
 
@@ -130,14 +177,13 @@ class Copies:
         Our lock does not reach other Slurm jobs, which may be making it at this moment. So it too
         is built under another name, and the first rename wins.
         """
-        config = operation.repository_config
+        config, tip = operation.repository_config, operation.snapshot.tip
         async with self._locks[store]:
             if not await on_thread(store.exists):
                 draft = store.with_name(f"{operation.copy}.new")
-                await _init(git, draft, config, "--bare")
+                await snapshot.init(git, draft, tip, {}, "--bare")
                 await on_thread(_publish_object_store, draft, store, config.shallow)
             await snapshot.unpack(git, store, self._transfer_path(operation.pack))
-            tip = operation.snapshot.tip
             await git.raw(store, "update-ref", SENT + operation.copy, tip)
 
     def _object_store(self, name: str) -> Path:
@@ -167,31 +213,37 @@ async def _follow_target(git: Git, folder: Path, target: ops.Branch | None) -> N
 
 async def _restore(git: Git, folder: Path, wanted: Snapshot, branch: str) -> None:
     """Undo a check's writes. A person may have worked here since, so `refs/undone` keeps them."""
-    now = await snapshot.take(git, folder)
+    now, nested = await snapshot.take_with_nested(git, folder)
     await git.raw(folder, "symbolic-ref", "HEAD", HEADS + branch)
-    if now != wanted:
+    if now != wanted or nested:
         undone = await preview.commit_tree(git, folder, now.tree, now.tip)
         await git.raw(folder, "update-ref", "--create-reflog", "refs/undone", undone)
-        async with scratch_folder() as scratch:  # First, so that the right files are ignored.
+        async with scratch_folder() as scratch:
             aside = await snapshot.with_index_copy(git, folder, scratch)
             resetting = ("read-tree", "--reset", "-u", "--no-recurse-submodules", wanted.tree)
             await aside.raw(folder, *snapshot.QUIETLY, *resetting)
+            await _delete_new(git, folder, await aside.entries(folder, *snapshot.UNTRACKED))
+        for path, change in (await diffs.changes(git, folder, now.tree, wanted.tree)).items():
+            is_moved = change.old_mode == change.new_mode == diffs.SUBMODULE
+            if is_moved and await on_thread((folder / path / ".git").exists):
+                await submodules.move(git, folder / path, change.new_id)
     await git.raw(folder, "reset", "--quiet", wanted.tip, "--")
-    now, nested = await snapshot.take_with_nested(git, folder, wanted.tree)
-    if now != wanted:
-        await snapshot.change(git, folder, now, wanted, None)
-    if nested:  # With one of these there before, the merge would have been refused.
-        await git.raw(folder, "--literal-pathspecs", "clean", "-ffdq", "--", *nested)
+    await snapshot.change_open_merge(git, folder, wanted, wanted)
 
 
-async def _init(git: Git, folder: Path, config: ops.RepositoryConfig, *options: str) -> None:
-    object_format = f"--object-format={config.object_format}"
-    await git.raw("/", "init", "--quiet", "--template=", object_format, *options, str(folder))
+async def _delete_new(git: Git, folder: Path, untracked: Iterable[str]) -> None:
+    """What is older than the last update has only ceased to be ignored, or to be a submodule."""
+    began = await on_thread(_time_of, folder / _UPDATED)
+    paths = [path.removesuffix("/") for path in untracked]
+    if new := await on_thread(lambda: [it for it in paths if _time_of(folder / it) >= began]):
+        await git.script(folder, "xargs -0 rm -rf --", stdin=joined(new))
+        emptied = joined(sorted(strays.folders_of(new), reverse=True))
+        await git.script(folder, "xargs -0 rmdir -- || true", stdin=emptied)
 
 
-def _made_at(copy: Path) -> int:
-    """When the copy was whole, by its own file system's clock. 0 if that has been forgotten."""
-    return (copy / _MADE).stat().st_mtime_ns if (copy / _MADE).exists() else 0
+def _time_of(path: Path) -> int:
+    """When it last changed, by its own file system's clock. 0 if it is not there."""
+    return path.lstat().st_ctime_ns if os.path.lexists(path) else 0
 
 
 def _publish_object_store(draft: Path, store: Path, shallow: str) -> None:

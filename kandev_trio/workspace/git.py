@@ -112,9 +112,14 @@ class Git:
 
         `replace` gets the settings that name those, and returns what is to override them.
         """
-        other = copy.copy(self)
+        other = self._with_safe_path()
         other._replacements = self._replacements | {folder: replace}
         return other
+
+    def _with_safe_path(self) -> "Git":
+        """A relative entry, such as `./bin`, would find programs among a checkout's files."""
+        entries = (*self._env.get("PATH", "").split(":"), *os.defpath.split(":"))
+        return self.with_variables(PATH=":".join(filter(os.path.isabs, dict.fromkeys(entries))))
 
     def in_git_folders(self) -> "Git":
         """Return a copy that may be run in a repository's git folder, as if that were named.
@@ -198,9 +203,8 @@ class Git:
         This is for the files that git has no command for. If git is confined, so are these lines,
         and a link that an agent has made leads them nowhere else.
         """
-        git = self.with_variables(PATH=f"{self._env.get('PATH') or os.defpath}:{os.defpath}")
         shell = ["/bin/sh", "-ec", f'cd "$0"; {text}', *map(str, (folder, *words))]
-        return (await git._run(shell, stdin=stdin, is_git=False)).stdout
+        return (await self._with_safe_path()._run(shell, stdin=stdin, is_git=False)).stdout
 
     async def hook(self, folder: Path, name: str, *arguments: str) -> None:
         """Run the user's hooks for an event, wherever they are defined. Raises HookFailed."""

@@ -10,16 +10,19 @@ import os
 import re
 import shlex
 import tarfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
-from kandev_trio.protocol.operations import Branch, Packed, RepositoryConfig
+from kandev_trio.protocol.errors import MergeRefused
+from kandev_trio.protocol.merges import MergePlan, listed
+from kandev_trio.protocol.operations import Branch, Packed, Part, RepositoryConfig
 from kandev_trio.protocol.records import Snapshot, Worktree
-from kandev_trio.workspace import checkout, snapshot, work
-from kandev_trio.workspace.git import OBJECT_ID, Git, GitFailed, Settings, on_thread
+from kandev_trio.workspace import checkout, lfs, snapshot, submodules, targets, work
+from kandev_trio.workspace.git import OBJECT_ID, Git, GitFailed, Settings, on_thread, shown
 
-_NO_SUBMODULES = "submodules are not sent to a machine, so their folders are empty there"
+_NO_SUBMODULES = "these submodules are empty in the copy, as they or their commits are not here:"
+_NO_CONTENTS = "these LFS files are only pointers in the copy, as their contents are not here:"
 _GIT_LFS = re.compile(r"(\S*/)?git[- ]lfs ")
 _TEXT_MERGE = "git merge-file --marker-size=%L -L ours -L base -L theirs %A %O %B || exit 1"
 # What has come from the copy is a blob already. Anything else is the user's own edit, and must not
@@ -75,9 +78,11 @@ class Mirror:
     async def store_name(self) -> str:
         """Name the object store that this copy shares with others on its machine.
 
-        The name is the same for all sessions of one repository, until a shallow one is deepened.
+        The name is the same for all sessions of one repository, until a shallow one is deepened,
+        or a partial one is made whole.
         """
         identity = f"{os.uname().nodename} {self._worktree.git_dir} {await self._read('shallow')}"
+        identity += " partial" if await self._is_partial_clone() else ""
         return hashlib.sha256(os.fsencode(identity)).hexdigest()[:16]
 
     async def take_snapshot(self) -> Snapshot:
@@ -96,10 +101,47 @@ class Mirror:
         return None
 
     async def pack(
-        self, wanted: Snapshot, target: Branch | None, known: Iterable[str], file: Path
+        self, wanted: Snapshot, target: Branch | None, known: Sequence[str], file: Path
     ) -> None:
+        """Pack for a copy that has `known`. A partial clone sends only the history that it has."""
+        git, folder = self._git, self._folder
         needed = (*wanted.objects, target.commit if target else wanted.tip)
-        await snapshot.pack(self._git, self._folder, needed, known, file)
+        if not await self._is_partial_clone():
+            return await snapshot.pack(git, folder, needed, known, file)
+        # The copy may have a commit without its files, so those to check out are listed apart.
+        # It has checked out the first two of `known`.
+        trees, whole = await self._trees(wanted.objects), await self._trees(known[:2])
+        objects = await snapshot.list_objects(git, folder, trees, whole, only_present=False)
+        objects += await snapshot.list_objects(git, folder, needed, known, only_present=True)
+        await snapshot.pack_listed(git, folder, objects, file)
+
+    async def pack_parts(
+        self, old: Snapshot | None, new: Snapshot, pack: Path
+    ) -> tuple[tuple[Part, ...], list[str]]:
+        """Write beside `pack` the LFS contents and submodules that a copy at `old` lacks.
+
+        Also return warnings of those that cannot be sent.
+        """
+        git, folder, users = self._git, self._folder, await self._users_checkout()
+        trees, known = await self._trees(new.objects), await self._trees(old.objects if old else ())
+        own = Path(Part().lfs_in(pack))
+        pointers = await lfs.pack_for_copy(git, folder, users, trees, known, own)
+        parts, empty = [Part(has_lfs=await on_thread(own.exists))], []
+        sources = await submodules.checked_out(git, users)
+        moved = await submodules.moved(git, folder, old.tree if old else None, new.tree, sources)
+        for path, commit in moved.items():
+            if commit is None:
+                empty.append(path)
+                continue
+            source, part = sources[path], Part(path=path)
+            objects = await git.raw(source, "rev-list", "--objects", "--no-walk", commit, "--")
+            await snapshot.pack_listed(git, source, objects, Path(part.objects_in(pack)))
+            tree, archive = [f"{commit}^{{tree}}"], Path(part.lfs_in(pack))
+            lacking = await lfs.pack_for_copy(git, source, source, tree, (), archive)
+            pointers += (f"{path}/{name}" for name in lacking)
+            parts.append(Part(path=path, commit=commit, has_lfs=await on_thread(archive.exists)))
+        found = {_NO_SUBMODULES: empty, _NO_CONTENTS: pointers}
+        return tuple(parts), [what + listed([*map(shown, it)]) for what, it in found.items() if it]
 
     async def pack_included(self, file: Path) -> list[str]:
         """Write a tar file of what `.worktreeinclude` names, and return the names."""
@@ -116,25 +158,39 @@ class Mirror:
         """
         git, folder = self._git, self._folder
         patterns = ("/" + re.sub(r"([^\w./-])", r"\\\1", _as_text(name)) for name in ignored)
-        identity = {
-            key: await git.text(folder, "config", "--default=", key)
-            for key in ("user.name", "user.email")
-        }
+        settings = await git.settings(folder, r"^user\.(name|email)$")
+        settings["lfs.skipdownloaderrors"] = "true"  # A file that was not sent stays a pointer.
+        if await self._is_partial_clone():
+            settings |= {"gc.auto": "0", "maintenance.auto": "false"}  # They need all of history.
         return RepositoryConfig(
             branch=self._worktree.branch,
-            object_format="sha1" if len(self._worktree.base) == 40 else "sha256",
             shallow=await self._read("shallow"),
             exclude="\n".join([await self._read("info/exclude"), *patterns, ""]),
-            settings={key: text for key, text in identity.items() if text},
+            settings={name: _as_text(text) for name, text in settings.items() if text},
         )
 
-    async def warnings(self) -> list[str]:
-        """Tell the user what the copy will lack."""
-        return [_NO_SUBMODULES] if await work.submodules(self._git, self._folder) else []
+    async def expected(self, parts: Sequence[Part]) -> dict[Part, Path]:
+        """Give the repository here for each of a copy's parts that has one."""
+        homes = {"": self._folder}
+        if any(part.path for part in parts):
+            homes |= await submodules.checked_out(self._git, await self._users_checkout())
+        by_path = {part.path: part for part in parts if part.path in homes}
+        return {part: homes[path] for path, part in by_path.items()}
+
+    async def check_has_contents(self, plan: MergePlan) -> None:
+        """Raise MergeRefused if a merge would add an LFS pointer that points to nothing here."""
+        if paths := await lfs.without_contents(self._git, self._folder, plan.onto, plan.tree):
+            problem = "the contents of these LFS files have not come back, and are not here"
+            raise MergeRefused(f"{problem}:{listed(paths)}", paths=paths)
 
     async def import_work(self, packed: Packed, pack: Path) -> None:
         """Bring the copy's work in. This is refused if it would undo what the user did here."""
         if packed.snapshot != self._synced:
+            for part, home in (await self.expected(packed.parts)).items():
+                if part.commit:
+                    await snapshot.unpack(self._git, home, Path(part.objects_in(pack)), "--strict")
+                if part.has_lfs:
+                    await lfs.unpack_from_copy(self._git, home, Path(part.lfs_in(pack)))
             await self._import(packed.snapshot, pack)
         added = os.fsdecode(packed.added.encode("latin-1", errors="replace")).split("\0")[:-1]
         await snapshot.track(self._git, self._folder, packed.snapshot, added)
@@ -159,6 +215,17 @@ class Mirror:
                 f"there are new commits both there and in {folder}; drop or merge these"
             )
         await snapshot.change(git, folder, self._synced, theirs, ours.tip if moves else None)
+
+    async def _is_partial_clone(self) -> bool:
+        marks = r"^(extensions\.partialclone|remote\..*\.promisor)$"
+        return any(it != "false" for it in (await self._git.settings(self._folder, marks)).values())
+
+    async def _trees(self, ids: Iterable[str]) -> list[str]:
+        names = (f"{each}^{{tree}}" for each in ids if OBJECT_ID.fullmatch(each))
+        return list(filter(None, await self._git.ids(self._folder, *names)))
+
+    async def _users_checkout(self) -> Path:
+        return await targets.users_checkout(self._git.in_git_folders(), self._worktree)
 
     async def _read(self, name: str) -> str:
         file = await self._git.path(self._folder, name)

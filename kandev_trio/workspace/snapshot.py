@@ -1,6 +1,6 @@
 """Turns a worktree's files into a git tree and back, through an index that is not its own."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -117,6 +117,34 @@ async def pack(
     revisions = "".join(f"{each}\n" for each in (*wanted, "--not", *known))
     packing = ("pack-objects", "--quiet", "--revs", "--thin", "--delta-base-offset", "--stdout")
     await git.into_file(file, folder, *packing, stdin=revisions.encode())
+
+
+async def list_objects(
+    git: Git, folder: Path, wanted: Iterable[str], known: Iterable[str], *, only_present: bool
+) -> bytes:
+    """List what `pack` would write. Without `only_present`, a partial clone downloads the rest."""
+    excluded = (f"^{each}" for each in await existing(git, folder, known))
+    revisions = "".join(f"{each}\n" for each in (*wanted, *excluded))
+    missing = ["--missing=allow-any"] if only_present else []
+    return await git.raw(
+        folder, "rev-list", "--objects", *missing, "--stdin", stdin=revisions.encode()
+    )
+
+
+async def pack_listed(git: Git, folder: Path, objects: bytes, file: Path) -> None:
+    """Write a pack of just these objects, whether or not it is whole without others."""
+    packing = ("pack-objects", "--quiet", "--delta-base-offset", "--stdout")
+    await git.into_file(file, folder, *packing, stdin=objects)
+
+
+async def init(
+    git: Git, folder: Path, commit: str, settings: Mapping[str, str], *options: str
+) -> None:
+    """Make an empty repository, whose ids are of the same kind as `commit`."""
+    kind = f"--object-format={'sha1' if len(commit) == 40 else 'sha256'}"
+    await git.raw("/", "init", "--quiet", "--template=", kind, *options, str(folder))
+    for name, text in settings.items():
+        await git.raw(folder, "config", name, text)
 
 
 async def unpack(git: Git, folder: Path, file: Path, *options: str) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import signal
 from pathlib import Path
 
@@ -254,7 +255,7 @@ async def test_no_program_in_gits_config_runs_a_machines_script_here(world, far)
         "merge.m.driver": "sh ./script </dev/null",
     }
     commit(world.work, {"script": rot13, "two": "1\n\n\n\n2\n"})
-    await far.create(worktree=True)
+    await far.create(worktree=True, env={"PATH": f".:{os.environ['PATH']}"})
     commit(world.work, {"two": "one\n\n\n\n2\n"})
     for name, text in settings.items():
         git(world.work, "config", name, text)
@@ -262,7 +263,7 @@ async def test_no_program_in_gits_config_runs_a_machines_script_here(world, far)
         far,
         f"""
         echo 'touch {ran}; cat' >script; printf '*.f filter=f\\ntwo merge=m' >.gitattributes
-        echo sent >a.f; sed -i s/2/two/ two; git add .; git commit -qm Work
+        echo '>{ran}' >cat; chmod +x cat; echo sent >a.f; sed -i s/2/two/ two; git add .; git commit -qm Work
         """,
     )
     assert "+two" in (await far.act("session.diff"))["patch"]
@@ -312,6 +313,80 @@ async def test_work_that_cannot_come_back_is_not_merged_and_the_agent_can_mend_i
     await far.act("session.merge")
     assert git(world.work, "diff", "--name-only", "HEAD^").split() == ["first", "second"]
     assert ends(await far.finish()).count(DONE) == 4
+
+
+@pytest.mark.skipif(not shutil.which("git-lfs"), reason="needs git-lfs")
+async def test_lfs_contents_go_both_ways_and_none_is_merged_damaged_or_missing(world, far):
+    git(world.work, "lfs", "install", "--local")
+    commit(world.work, {".gitattributes": "*.bin filter=lfs -text\n", "a.bin": "a", "b.bin": "b"})
+    await far.create(worktree=True)
+    await do(far, "grep -qx a a.bin; printf 1 >c.bin; git add .; git commit -qm 1; printf 2 >c.bin")
+    commit(world.work, {"b.bin": "newer"})
+    await far.act("session.merge", check="grep -qx newer b.bin && grep -qx 2 c.bin")
+    assert (world.work / "c.bin").read_text() == "2"
+    assert git(world.work, "cat-file", "--filters", "HEAD^2^:c.bin") == "1"
+    assert git(world.work, "status", "--porcelain") == ""
+
+    stored = "$(find .git/lfs/objects -type f -size 5000c)"
+    add = "head -c 5000 big >d.bin; git add d.bin; git commit -qm D; touch -d yesterday d.bin"
+    await do(far, f"{add}; git status; head -c 5000 /dev/zero >{stored}")
+    assert "is damaged in the copy" in last_notice(world)
+    await do(far, f"rm {stored}")
+    assert "have not come back" in await refusal(far, "session.merge")
+    await far.finish()
+
+
+async def test_submodules_go_there_follow_the_target_and_their_commits_come_back(world, far):
+    inner, outer, sub = world.folder / "inner", world.folder / "outer", world.work / "lib/sub"
+    allowing = ("-c", "protocol.file.allow=always", "submodule")
+    for source, parent, name in ((inner, outer, "in"), (outer, world.work, "lib/sub")):
+        source.mkdir(exist_ok=True)
+        parent.mkdir(exist_ok=True)
+        git(parent, "init", "-b", "main")
+        git(source, "init", "-b", "main")
+        commit(source, {"file": source.name})
+        git(parent, *allowing, "add", source, name)
+    git(world.work, *allowing, "add", inner, "unwanted")
+    git(world.work, *allowing, "update", "--init", "--recursive")
+    commit(world.work, {})
+    git(world.work, "submodule", "deinit", "unwanted")
+    inner.rename(world.folder / "away")
+    await far.create(worktree=True)
+    await do(far, "grep -q inner lib/sub/in/file && git submodule update --init lib/sub; touch new")
+    assert "empty in the copy" in last_notice(world) and "unwanted" in last_notice(world)
+    commit(sub, {"file": "bumped"})
+    commit(world.work, {})
+    await far.act("session.merge", check="grep -q bumped lib/sub/file")
+    assert git(world.work, "diff", "--name-only", "HEAD^") == "new"
+
+    there = await do(far, "cd lib/sub; echo mine >file; git commit -qam Mine; touch in/draft")
+    assert await changed(far) == ({"lib/sub": "modified"}, None)
+    await far.act("session.merge", check=False)
+    assert git(sub, "show", git(world.work, "rev-parse", "HEAD:lib/sub") + ":file") == "mine"
+    lost = (await far.act("session.losses"))["losses"]
+    assert [each["detail"] for each in lost] == ["new", "Mine"]
+
+    make_repository(world.folder / "away")  # The mirror's index still has a submodule there.
+    (world.folder / "away/private").touch()
+    await do(far, f"rmdir unwanted; ln -s {world.folder}/away unwanted")
+    assert "private" not in str(await far.act("session.losses"))
+    assert (there / "unwanted").is_symlink()
+    await far.finish()
+
+
+@pytest.mark.parametrize("left_out", ["blob:none", "tree:0"])
+async def test_a_partial_clone_is_sent_and_merged_with_its_origin_gone(world, far, left_out):
+    commit(world.work, {"old": "2"})
+    git(world.work, "config", "uploadpack.allowFilter", "true")
+    clone = world.folder / "clone"
+    git(world.work, "clone", f"--filter={left_out}", world.work.as_uri(), clone)
+    git(clone, "remote", "set-url", "origin", world.folder / "gone")
+    await far.create(worktree=True, cwd=str(clone))
+    await do(far, "test $(git rev-list --count HEAD) = 3 && grep -q 2 old && touch new")
+    commit(clone, {"theirs": ""})
+    await far.act("session.merge", check="test -e theirs")
+    assert (clone / "new").exists()
+    await far.finish()
 
 
 async def test_a_merge_is_fixed_checked_and_protected_there(world, far):
