@@ -20,9 +20,9 @@ LAYERS = (
 PURE = ("session", "permissions", "agents", "protocol")
 # None of these reads a clock, a file or a socket for us. `datetime` could, which is checked apart.
 PURE_MAY_IMPORT = (
-    "attrs base64 cattrs collections contextlib dataclasses datetime enum fnmatch functools io "
-    "itertools json jsonschema kandev_trio math operator orjson pathlib pathspec posixpath re "
-    "pydantic_core referencing shlex sys tomllib types typing typing_extensions urllib "
+    "attrs base64 cattrs collections contextlib dataclasses datetime enum fnmatch functools "
+    "hashlib io itertools json jsonschema kandev_trio math operator orjson pathlib pathspec "
+    "posixpath pydantic_core re referencing shlex sys tomllib types typing typing_extensions urllib "
     "zoneinfo"
 )
 FILES = {

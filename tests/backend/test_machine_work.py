@@ -263,7 +263,8 @@ async def test_no_program_in_gits_config_runs_a_machines_script_here(world, far)
         far,
         f"""
         echo 'touch {ran}; cat' >script; printf '*.f filter=f\\ntwo merge=m' >.gitattributes
-        echo '>{ran}' >cat; chmod +x cat; echo sent >a.f; sed -i s/2/two/ two; git add .; git commit -qm Work
+        echo '>{ran}' >cat; chmod +x cat
+        echo sent >a.f; sed -i s/2/two/ two; git add .; git commit -qm Work
         """,
     )
     assert "+two" in (await far.act("session.diff"))["patch"]
