@@ -22,8 +22,8 @@ PURE = ("session", "permissions", "agents", "protocol")
 PURE_MAY_IMPORT = (
     "attrs base64 cattrs collections contextlib dataclasses datetime enum fnmatch functools "
     "hashlib io itertools json jsonschema kandev_trio math operator orjson pathlib pathspec "
-    "posixpath pydantic_core re referencing shlex sys tomllib types typing typing_extensions urllib "
-    "zoneinfo"
+    "posixpath pydantic_core re referencing shlex sys tomllib types typing typing_extensions "
+    "urllib zoneinfo"
 )
 FILES = {
     ".".join(file.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__"): file
