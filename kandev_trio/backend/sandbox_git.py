@@ -31,6 +31,7 @@ from kandev_trio.support.processes import run_command
 from kandev_trio.workspace import copies, hooks, inside, links, snapshot, targets, work
 from kandev_trio.workspace.git import Git, GitFailed, HookFailed, on_thread
 from kandev_trio.workspace.history import History
+from kandev_trio.workspace.mirror import Mirror
 
 R = TypeVar("R")
 
@@ -61,7 +62,7 @@ class SandboxGit:
         self._git = boot.worktrees.git_for(self._worktree, env)
         self._history = History(home.histories, Path(self._worktree.git_dir))
         self._history_lock = boot.lock(f"history {self._worktree.git_dir}")
-        self._to_lend = self._worktree.base
+        self._to_lend: str | None = None
 
     async def call(self, operation: ops.Operation[R]) -> R:
         result: Any = ops.NoResult()
@@ -75,7 +76,7 @@ class SandboxGit:
             case ops.InspectCopy():
                 result = await self._inspect()
             case ops.MakeCopy():
-                await self._make(operation)
+                result = await self._make(operation)
             case ops.PackCopy() if not await self.has_copy():
                 result = ops.Packed(snapshot=operation.since, only_there=(), has_copy=False)
             case _:
@@ -149,20 +150,24 @@ class SandboxGit:
             note = self._own / "target"
             target = await on_thread(lambda: note.read_text() if note.exists() else None)
             return ops.CopyStatus(has_copy=True, commits=(), target=target)
-        if branch := self._worktree.target:
-            tip = await work.tip_of(self._git, Path(self._worktree.path), branch)
-            self._to_lend = tip or self._to_lend
+        worktree, tip = self._worktree, None
+        if await Mirror(self._git, worktree).is_partial_clone():  # It has no whole history to lend.
+            return ops.CopyStatus(has_copy=False, commits=())
+        if worktree.target:
+            tip = await work.tip_of(self._git, Path(worktree.path), worktree.target)
+        self._to_lend = tip or worktree.base
         return ops.CopyStatus(has_copy=False, commits=(self._to_lend,))
 
-    async def _make(self, operation: ops.MakeCopy) -> None:
-        # Its files may be an agent's. With no config, they can name no filter.
-        path = (os.environ if self._env is None else self._env).get("PATH", os.defpath)
-        bare = {"PATH": path, "GIT_CONFIG_NOSYSTEM": "1", **self._umask}
-        git = Git(self._tag, bare).searching_no_relative_folder()
+    async def _make(self, operation: ops.MakeCopy) -> object:
+        """Its files may be an agent's. They find no filter here but LFS, and that no server."""
+        path = (os.environ if self._env is None else self._env).get("PATH", "")
+        git = Git(self._tag, {"PATH": path, "GIT_CONFIG_NOSYSTEM": "1", **self._umask})
+        git = git.with_safe_path().with_settings({"lfs.url": "file:///dev/null"})
         store = await self._copies.make_object_store(git, operation)
-        async with self._history_lock:
-            await self._history.lend(self._git, self._to_lend, store / "objects")
-        await self._copies.perform(git, operation)
+        if self._to_lend:
+            async with self._history_lock:
+                await self._history.lend(self._git, self._to_lend, store / "objects")
+        return await self._copies.perform(git, operation)
 
     async def _call_inside(self, operation: ops.Operation[R]) -> R:
         start = _START % (inside.__name__, "__main__")

@@ -20,8 +20,7 @@ from kandev_trio.session.state import CheckingMerge, FolderUse
 
 _RESTORED = "the session's folder was gone, and has been checked out again without unsaved changes"
 _COPY_RESTORED = (
-    "the session's folder on its machine was gone, and has been made again from the work that had "
-    "come back"
+    "the session's folder was gone, and has been made again from the work that had come back"
 )
 
 
@@ -160,7 +159,7 @@ def fetched(
 
 def fetch_failed(draft: Draft, problem: str) -> None:
     """The work stays in the copy, and the next turn or `diff` tries again."""
-    message = f"the work could not be brought back from the machine: {problem}"
+    message = f"the work could not be brought back: {problem}"
     draft.emit(AgentNotice(code="worktree", message=message), draft.state.active_turn)
 
 

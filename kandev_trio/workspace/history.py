@@ -56,8 +56,7 @@ class History:
         # As its object folder, because git cannot move a new pack to another file system.
         await on_thread(preview.borrow, draft, self._git_dir / "objects")
         writing = git.with_variables(GIT_OBJECT_DIRECTORY=str(draft))
-        # A partial clone would otherwise download every old version of every file.
-        options = ("--quiet", "--revs", "--delta-base-offset", "--missing=allow-any")
+        options = ("--quiet", "--revs", "--delta-base-offset")
         revisions = "".join(f"{each}\n" for each in (commit, "--not", *ancestors)).encode()
         await writing.raw(self._git_dir, "pack-objects", *options, f"{draft}/pack", stdin=revisions)
         await on_thread(draft.rename, cache / commit)

@@ -47,7 +47,7 @@ async def _perform(own: Path, operation: object) -> object:
             place = await on_thread(trash.put, folder, folder, paths)
             return ops.Gathered(name=place.name if place else None)
     assert isinstance(operation, ops.CopyOperation)
-    return await copies.perform(git.searching_no_relative_folder(), operation)
+    return await copies.perform(git, operation)
 
 
 async def _answer(own: str, name: str) -> ops.Answer:

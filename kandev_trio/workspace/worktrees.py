@@ -207,7 +207,8 @@ class Worktrees:
 
     async def diff_merged(self, merged: Merged, env: Env, *, with_patch: bool) -> SessionDiff:
         """Show what a merge has changed. That needs no worktree."""
-        git, folder, plan = Git(self._tag, env).in_git_folders(), Path(merged.git_dir), merged.plan
+        git = Git(self._tag, env).in_git_folders().without_hooks()
+        folder, plan = Path(merged.git_dir), merged.plan
         found = await diffs.compare(git, folder, plan.onto, plan.commit, with_patch=with_patch)
         commits = await work.subjects(git, folder, plan.onto, plan.commit)
         return evolve(found, into=plan.into, tree=plan.tree, commits=commits)

@@ -1,6 +1,7 @@
 """A sandbox's work comes back and is merged, and nothing that it writes runs or is read outside."""
 
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from kandev_trio import MergeRefused
 from kandev_trio.protocol.operations import ReadPiece, WritePiece
 from kandev_trio.workspace import copies, history
 from kandev_trio.workspace.git import Git
+from kandev_trio.workspace.paths import resolve_paths
 from tests.harness import eventually, git, make_repository
 from tests.sandbox.offline import needs_bubblewrap
 from tests.workspace.repositories import commit, files_of, hook, state_of, write
@@ -214,6 +216,33 @@ def test_a_transfer_file_is_never_read_or_written_through_a_link(tmp_path):
         copies.write_piece(file, WritePiece(file="pack", offset=1, data=""))
     copies.write_piece(file, WritePiece(file="pack", offset=0, data=""))
     assert (tmp_path / "secret").read_text() == "a secret"
+
+
+async def test_a_rule_follows_only_the_links_that_a_sandbox_has(tmp_path):
+    own = tmp_path.resolve() / "own"
+    own.mkdir()
+    for link, target in {"a": "b/../.env", "out": "../host", "../host": "own/x", "o": "o"}.items():
+        (own / link).symlink_to(target)
+    found = await resolve_paths(["a", "out"], str(own), within=str(own))
+    assert found == (str(own / ".env"), str(own.parent / "host"))
+    assert await resolve_paths(["o"], str(own), within=str(own)) is None
+
+
+@pytest.mark.skipif(not shutil.which("git-lfs"), reason="git-lfs is not installed")
+async def test_lfs_files_go_both_ways_and_a_secret_is_not_merged_unencrypted(world):
+    ours = world.work
+    git(ours, "lfs", "install", "--local")
+    commit(ours, {".gitattributes": "*.bin filter=lfs\n*.key filter=git-crypt", "old.bin": "old"})
+    async with kandev_trio.open_supervisor(world.home) as supervisor:
+        session = await create(supervisor, world, "s", sandbox=True)
+        await session.run("$ cat old.bin old.bin >new.bin; echo secret >new.key")
+        with pytest.raises(MergeRefused, match="unencrypted") as caught:
+            await session.merge()
+        assert caught.value.paths == ("new.key",)
+        Path(session.cwd, "new.key").unlink()
+        await session.merge()
+    assert (ours / "new.bin").read_text() == "oldold"
+    assert "oid sha256:" in git(ours, "show", "main:new.bin")
 
 
 async def test_a_copy_shows_only_its_targets_history_and_is_made_again(world):
