@@ -360,7 +360,8 @@ class SandboxedCopy(PrivateCopy):
         cwd = self._git.copy / inside
         async with self._lock:
             is_new = not (self._record.there and await self._git.has_copy())
-            await self._sync.send()
+            if is_new or not await self._git.is_up_to_date():
+                await self._sync.send()
             await self._git.make_folder(cwd)
             if is_new:
                 try:
@@ -386,6 +387,8 @@ class SandboxedCopy(PrivateCopy):
     async def show_merge(self) -> None:
         try:
             await self.send()
+            if self._session.state.is_merging:
+                self._session.apply(folder.copy_followed)
         except InvalidRequest as problem:  # The next turn tries again.
             self._session.apply(folder.update_failed, str(problem))
 

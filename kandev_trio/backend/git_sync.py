@@ -33,6 +33,7 @@ class GitSync:
         self._boot = boot
         self._session = session
         self._runtime = runtime
+        self._git = boot.worktrees.git_for(self._worktree, boot.environment_of(session))
         self._copy = copy_name(session.state.record)
         self._pack = f"{runtime.id}/{session.id}.pack"
 
@@ -117,7 +118,7 @@ class GitSync:
     @property
     def _mirror(self) -> Mirror:
         """Made anew, because each fetch changes what the two sides have in common."""
-        return self._boot.worktrees.mirror(self._worktree, self._boot.environment_of(self._session))
+        return Mirror(self._git, self._worktree)
 
     @property
     def _worktree(self) -> Worktree:

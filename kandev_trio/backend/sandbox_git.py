@@ -40,7 +40,7 @@ _MOST_ANSWER_BYTES = 32 * limits.MIB
 _TERMINATE_SECONDS = 1
 # With our own search path, and with nothing from the `HOME` or the folder that an agent can write.
 _START = "import runpy, sys; sys.path = sys.argv.pop().split(':'); runpy.run_module(%r, {}, %r)"
-_LIBRARIES = ":".join([str(Path(inside.__file__).parents[2]), *filter(os.path.isabs, sys.path)])
+_LIBRARIES = ":".join([*filter(os.path.isabs, sys.path), str(Path(inside.__file__).parents[2])])
 
 
 class SandboxGit:
@@ -90,6 +90,18 @@ class SandboxGit:
         with suppress(GitFailed):  # An empty one is none, and opening a sandbox makes that.
             await on_thread(self.copy.rmdir)
         return await on_thread(self.copy.exists)
+
+    async def is_up_to_date(self) -> bool:
+        """Whether the copy plainly needs nothing. A full comparison would delay each turn."""
+        worktree = folder.worktree_of(self._session.state.record)
+        git, mirror, synced = self._git, Path(worktree.path), worktree.last_synced
+        if worktree.unfetched or worktree.is_lent or synced.merging or not await self.has_copy():
+            return False
+        target = targets.HEADS + (worktree.target or "")
+        found = await git.ids(mirror, "HEAD", "HEAD^{tree}", "MERGE_HEAD", target)
+        if found != [synced.tip, synced.tree, None, await on_thread(self._target_there)]:
+            return False
+        return not await git.raw(mirror, "status", "--porcelain", "--untracked-files=normal")
 
     async def make_folder(self, path: Path) -> None:
         """The session's own subfolder may be untracked, or deleted."""
@@ -145,10 +157,9 @@ class SandboxGit:
             await on_thread(self._history.drop_unused)
 
     async def _inspect(self) -> ops.CopyStatus:
-        """This comes before each turn, so it starts nothing inside."""
+        """This starts nothing inside. We keep our own note of what the copy was last given."""
         if await self.has_copy():
-            note = self._own / "target"
-            target = await on_thread(lambda: note.read_text() if note.exists() else None)
+            target = await on_thread(self._target_there)
             return ops.CopyStatus(has_copy=True, commits=(), target=target)
         worktree, tip = self._worktree, None
         if await Mirror(self._git, worktree).is_partial_clone():  # It has no whole history to lend.
@@ -215,6 +226,10 @@ class SandboxGit:
             said = finished.stderr[-1000:].decode(errors="replace").strip()
             raise GitFailed(f"in the sandbox: {said or f'exit status {finished.status}'}")
         return finished.stdout
+
+    def _target_there(self) -> str | None:
+        note = self._own / "target"
+        return note.read_text() if note.exists() else None
 
     def _transfer_path(self, name: str) -> Path:
         return inside.transfer_path(self._own, name)

@@ -83,7 +83,7 @@ _HEADINGS = {
     "file": "unsaved changes in {count} file{s}",
     "commit": "{count} unmerged commit{s}",
     "submodule": "{count} unpushed submodule commit{s}",
-    "unfetched": "any work that has not come back from its machine",
+    "unfetched": "any work that has not come back from its machine or sandbox",
     "unknown": "any work that git could not list",
 }
 

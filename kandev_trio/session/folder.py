@@ -76,7 +76,9 @@ def replace_setup(draft: Draft, command: str) -> None:
 def relocated(draft: Draft, record: SessionRecord) -> None:
     """The home has been moved or copied, and `record` has the session's paths in it."""
     before, conversation = draft.record.works_in, draft.conversation
-    draft.record = evolve(draft.record, cwd=record.cwd, worktree=record.worktree)
+    draft.record = evolve(
+        draft.record, cwd=record.cwd, worktree=record.worktree, there=record.there
+    )
     is_tied = conversation.id and recognise(conversation.known_as).keeps_first_folder
     if is_tied and draft.record.works_in != before:
         agent_process.leave_conversation(draft, with_recap=True)
@@ -128,6 +130,11 @@ def copy_may_change(draft: Draft) -> None:
     if (worktree := draft.record.worktree) and worktree.synced:
         is_lent = isinstance(draft.state.phase, CheckingMerge)
         _save(draft, evolve(worktree, unfetched=worktree.unfetched or not is_lent, is_lent=is_lent))
+
+
+def copy_followed(draft: Draft) -> None:
+    """The copy has taken up what a merge has left, and nothing has run in it since."""
+    _save(draft, evolve(worktree_of(draft.record), unfetched=False))
 
 
 def copy_restored(draft: Draft) -> None:

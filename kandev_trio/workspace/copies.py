@@ -121,7 +121,9 @@ class Copies:
         await on_thread(_write_git_files, draft / ".git", store, config)
         has_lfs = await self._unpack_lfs(git, draft, operation)
         await git.raw(draft, "reset", "--hard", "--quiet", wanted.tip)
-        await snapshot.change(git, draft, Snapshot(tip=wanted.tip, tree=wanted.tip), wanted, None)
+        clean = Snapshot(tip=wanted.tip, tree=await git.text(draft, "rev-parse", "HEAD^{tree}"))
+        if wanted != clean:
+            await snapshot.change(git, draft, clean, wanted, None)
         await _follow_target(git, draft, operation.target)
         await self._unpack_submodules(git, draft, operation)
         await on_thread(_extract, self._transfer_path(operation.included), draft)

@@ -403,6 +403,9 @@ def relocate(records: Sequence[SessionRecord], home: Home) -> list[SessionRecord
         if worktree := record.worktree and moved.get(record.worktree.path, record.worktree):
             repository, origin = new_path(worktree.repository), new_path(worktree.origin)
             record = evolve(record, worktree=evolve(worktree, repository=repository, origin=origin))
+        if record.settings.sandbox and (there := record.there):
+            cwd = home.path / Path(there.cwd).relative_to(there.home)
+            record = evolve(record, there=evolve(there, cwd=str(cwd), home=str(home.path)))
         return evolve(record, cwd=new_path(record.cwd))
 
     return [relocated(record) for record in records]

@@ -271,6 +271,24 @@ async def test_a_copy_shows_only_its_targets_history_and_is_made_again(world):
     assert [*world.home.glob("histories/*"), *world.home.glob("sandboxes/*")] == []
 
 
+async def test_a_copy_moves_with_its_home_and_no_hook_runs_without_its_sandbox(world, monkeypatch):
+    async with kandev_trio.open_supervisor(world.home) as supervisor:
+        await (await create(supervisor, world, "s", sandbox=True)).run(f"$ touch a; {COMMIT}")
+    home = world.home.rename(world.folder / "moved")
+    hook(world.work, "pre-commit", f"touch {world.folder}/ran 2>&-; true")
+    script(world.folder, "bin/bwrap", "echo No permissions >&2; exit 1")
+    async with kandev_trio.open_supervisor(home) as supervisor:
+        session = await supervisor.session("s")
+        assert Path(session.cwd, "a").exists()
+        with monkeypatch.context() as broken:
+            broken.setenv("PATH", f"{world.folder}/bin:{os.environ['PATH']}")
+            with pytest.raises(MergeRefused, match="No permissions"):
+                await session.merge()
+        await session.merge()
+        assert head(session.cwd) == head(world.work)
+    assert not (world.folder / "ran").exists()
+
+
 async def test_each_borrower_has_a_whole_history_whatever_the_cache_holds(world, monkeypatch):
     monkeypatch.setattr(history, "_MOST_PACKS", 3)
     cache, commits = history.History(world.folder / "cache", world.work / ".git"), []

@@ -168,6 +168,7 @@ async def _losses(boot: Boot, session: LiveSession, warning: str | None) -> r.Lo
         lost = await boot.worktrees.losses(worktree, boot.environment_of(session))
         lost += worktree.only_there
         if warning:
-            lost += (Loss(kind="unfetched", name=record.settings.machine or "", detail=warning),)
+            where = record.settings.machine or "sandbox"
+            lost += (Loss(kind="unfetched", name=where, detail=warning),)
         refusal = work.occupied(worktree.path, boot.sessions.guests_of(session))
     return r.Losses(losses=work.of_turns(session.state.queue) + lost, refusal=refusal)
