@@ -1,10 +1,13 @@
-"""Remembers whose each process is, where the sweep could not tell later.
+"""Remembers which agent each process belongs to, where the sweep could not tell later.
 
 On macOS an orphan goes to launchd, and Apple's own programs, such as `sh` and `sleep`, hide their
 environment. So once its shell has exited, a background job shows neither our tag nor its descent.
 The mark that it keeps is its process session, which no outsider can join. The tracker notes each
 session while a member can still be traced to us. It misses one whose shell has started a job and
 exited between two looks.
+
+No inherited mark would do better. Node and Python close all other descriptors in their children,
+and macOS lets no process read another's resource limits.
 """
 
 import os
@@ -72,16 +75,21 @@ class Tracker:
                 process = psutil.Process(pid)
                 new[process] = process.ppid(), os.getsid(pid)
         while new:  # Once for each generation.
-            tags = {mark.session: mark.tag for mark in self._ours.values()}
-            tags |= {process.pid: mark.tag for process, mark in self._ours.items()}
             strangers = {}
             for process, (parent, session) in new.items():
-                kin = [it for it in (parent, session) if it in tags and not self._is_reused(it)]
-                if kin:
-                    self._add(process, _Mark(tags[kin[0]], session))
+                if tag := self._tag_for(parent, session):
+                    self._add(process, _Mark(tag, session))
                 else:
                     strangers[process] = parent, session
             new = strangers if len(strangers) < len(new) else {}
+
+    def _tag_for(self, parent: int, session: int) -> str | None:
+        for process, mark in self._ours.items():
+            if process.pid in (parent, session) and not self._is_reused(process.pid):
+                return mark.tag
+            if mark.session == session and not _has_left(process.pid, session):
+                return mark.tag
+        return None
 
     def _is_reused(self, pid: int) -> bool:
         """psutil compares processes by pid and start time."""
@@ -93,3 +101,11 @@ class Tracker:
     def _add(self, process: psutil.Process, mark: _Mark) -> None:
         self._ours[process] = mark
         self._forks.watch(process.pid)
+
+
+def _has_left(pid: int, session: int) -> bool:
+    """After its `setsid`, the id of its former session may be given to a stranger."""
+    try:
+        return os.getsid(pid) != session
+    except ProcessLookupError:  # It has exited since the last look.
+        return False

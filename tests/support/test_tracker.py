@@ -1,5 +1,6 @@
 """The tracker knows an orphan that shows no tag, and no stranger. These tests do its looking."""
 
+import os
 import sys
 from subprocess import PIPE
 
@@ -46,3 +47,23 @@ async def test_a_job_is_known_by_the_process_session_of_a_shell_that_has_exited(
             await agent.wait()
             await agent.stdin.aclose()
             await agent.stdout.aclose()
+
+
+async def test_a_session_that_our_process_has_left_is_no_longer_ours(monkeypatch):
+    """Its id is free again, and may come to name a stranger's session whose leader has exited."""
+    tracker, getsid, words = Tracker(), os.getsid, ["sleep", "600"]
+    free_pid = 2**22 + 1
+    processes = [await tracker.spawn(words, env={TAG_VARIABLE: "ours"}, start_new_session=True)]
+    ours = psutil.Process(processes[0].pid)
+    try:
+        # As if it had been seen between its fork and its `setsid`.
+        tracker._ours[ours] = tracker._ours[ours]._replace(session=free_pid)
+        processes.append(stranger := await trio.lowlevel.open_process(words))
+        monkeypatch.setattr(
+            os, "getsid", lambda pid: free_pid if pid == stranger.pid else getsid(pid)
+        )
+        assert tracker.look() == {ours: "ours"}
+    finally:
+        for process in processes:
+            process.kill()
+            await process.wait()
