@@ -10,7 +10,8 @@ from weakref import WeakValueDictionary
 import attrs
 import trio
 
-from kandev_trio.backend import judge, leftovers
+from kandev_trio.backend import judge
+from kandev_trio.backend.leftovers import LateFrames
 from kandev_trio.backend.live_session import LiveSession, TurnFinisher
 from kandev_trio.backend.notifier import Notifier
 from kandev_trio.backend.registry import Registry
@@ -25,8 +26,8 @@ from kandev_trio.protocol.values import Json
 from kandev_trio.remote.machines import Machines, OtherMachine
 from kandev_trio.runtime.execution import Execution
 from kandev_trio.runtime.local import Carryover, LocalMachine
-from kandev_trio.runtime.manager import FetchFrames, Location, Runtimes
-from kandev_trio.runtime.runtime import AgentRuntime, Transport
+from kandev_trio.runtime.manager import Location, Runtimes
+from kandev_trio.runtime.runtime import AgentRuntime
 from kandev_trio.runtime.transports import OwnTransport
 from kandev_trio.session import transitions
 from kandev_trio.storage.reclaim import Reclaimer
@@ -82,14 +83,6 @@ class Boot:
         self.here = LocalMachine(
             runtimes, home, shutdown, carryover, config.max_running_turns, options.own_transport
         )
-        self.machines = Machines(
-            runtimes,
-            home,
-            self.config_file,
-            shutdown,
-            self._hear_out,
-            picks_up=carryover is not None,
-        )
         self.sessions = Registry(
             store,
             config,
@@ -99,6 +92,10 @@ class Boot:
             options.wall_clock,
             options.uptime,
             finish_turn,
+        )
+        late = LateFrames(store, self.sessions)
+        self.machines = Machines(
+            runtimes, home, self.config_file, shutdown, late, picks_up=carryover is not None
         )
         self.subscriptions = Subscriptions(self.sessions, self.here, store)
         self.worktrees = Worktrees(home)
@@ -171,7 +168,3 @@ class Boot:
         """The boot is over. Readers get to the end of the events, and nobody is left waiting."""
         self.subscriptions.close()
         self.sessions.close()
-
-    async def _hear_out(self, runtime_id: str, via: Transport, fetch: FetchFrames) -> None:
-        async with self.lock(f"leftovers {runtime_id}"):
-            await leftovers.hear_out(self.sessions, self.store, runtime_id, via, fetch)

@@ -110,6 +110,8 @@ class Fleet(Protocol):
 
     def is_reserved(self, record: RemoteRecord) -> bool: ...
 
+    def is_awaited(self, record: RemoteRecord) -> bool: ...
+
     async def read_leftovers(self, record: RemoteRecord) -> Leftovers | None:
         """Sweep after an agentctl that is gone, and read what it left. Raises as `reach` does."""
 
@@ -147,8 +149,9 @@ class HostTransport(Transport):
 
     @property
     def left_nothing(self) -> bool:
-        """It never began, or has begun to exit because we told it to."""
-        return self.runtime.leaving is Reason.BACKEND_SHUTDOWN or not self.record.host
+        """It never began, or has begun to exit because we told it to, with nothing to keep."""
+        has_obeyed = self.runtime.leaving is Reason.BACKEND_SHUTDOWN
+        return (has_obeyed and not self.runtime.keeps_late_frames) or not self.record.host
 
     @property
     def problem(self) -> str:
@@ -253,6 +256,10 @@ class HostTransport(Transport):
         await runtime.changes.until(lambda: runtime.exit or runtime.is_dismissed)
         return runtime.exit.fault if runtime.exit and runtime.exit.fault.stopped_by else fault
 
+    @property
+    def is_awaited(self) -> bool:
+        return self._fleet.is_awaited(self.record)
+
     async def sweep(self, tag: str) -> None:
         with suppress(LinkDown, InvalidRequest), trio.move_on_after(_SWEEP_SECONDS):
             await self.runtime.call(operations.Sweep(tag=tag))
@@ -319,6 +326,8 @@ class HostTransport(Transport):
                 await trio.sleep(_SIGN_OF_LIFE_SECONDS)
                 if runtime.packets_heard == heard:
                     runtime.hang_up()
+                    # So that its sessions learn of the cut before they learn of the end.
+                    await runtime.changes.until(lambda: not runtime.is_linked)
                     break
         runtime.disown(STOPPED)
 

@@ -6,10 +6,11 @@ earlier boots left are picked up. On a host they take no new agents.
 
 import secrets
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from math import inf
+from typing import Protocol
 
 import attrs
 import trio
@@ -25,8 +26,8 @@ from kandev_trio.remote.host import DIAL_BEATS, HostTransport, RemoteRecord, rem
 from kandev_trio.remote.slurm import Slurm, SlurmFailed, UnreadableRow
 from kandev_trio.remote.slurm_job import JobTransport
 from kandev_trio.runtime import transfer
-from kandev_trio.runtime.manager import HearOut, Location, OnWaiting, Runtimes
-from kandev_trio.runtime.runtime import AgentRuntime, LinkDown
+from kandev_trio.runtime.manager import Location, OnWaiting, Runtimes
+from kandev_trio.runtime.runtime import AgentRuntime, LinkDown, Transport
 from kandev_trio.support.config_file import ConfigFile
 from kandev_trio.support.home import Home
 from kandev_trio.support.shutdown import AT_ONCE, Shutdown
@@ -47,6 +48,14 @@ class Target:
     session: str | None
 
 
+class LateFrames(Protocol):
+    """Takes the frames that an agentctl has kept for turns that were given up during a cut."""
+
+    def are_awaited(self, runtime_id: str) -> bool: ...
+
+    async def store(self, runtime_id: str, frames: Sequence[Packet], via: Transport) -> None: ...
+
+
 class Machines:
     """Finds or starts the runtimes on other machines, and remembers those that have ended.
 
@@ -59,7 +68,7 @@ class Machines:
         home: Home,
         config: ConfigFile,
         shutdown: Shutdown,
-        hear_out: HearOut,
+        late: LateFrames,
         *,
         picks_up: bool,
     ) -> None:
@@ -69,7 +78,8 @@ class Machines:
         self.picks_up = picks_up
         self.slurm = Slurm(home.tag, self._job_names)
         self._runtimes = runtimes
-        self._hear_out = hear_out
+        self._late = late
+        self._fetching_late = defaultdict[str, trio.Lock](trio.Lock)
         self._reservations = Counter[Target]()
         self._ended: dict[str, RemoteRecord] = {}
         """The runtimes that we no longer dial, but of which something may be left."""
@@ -162,21 +172,23 @@ class Machines:
         ends_by = record.ends_by if record else self.ends_by(runtime_id)
         return max(0, ends_by + _MARGIN_SECONDS - time.time()) if ends_by else 0
 
-    async def hear_out(self, record: RemoteRecord, via: HostTransport) -> None:
-        """Store what a runtime that was given up had to say. Raises LinkDown or InvalidRequest."""
-
-        async def fetch() -> Sequence[Packet]:
-            # Its lease may have only just ended, and it writes its leftovers last.
-            ending = operations.Sweep(tag=f"{record.tag}/agentctl", patience=_LEAVING_SECONDS)
-            await via.runtime.call(ending)
-            left = await _fetch_leftovers(via.runtime, record)
-            return left.frames if left else ()
-
+    async def store_late_frames(self, record: RemoteRecord, via: HostTransport) -> None:
+        """Store what a runtime that was given up has kept. Raises LinkDown or InvalidRequest."""
         transport = self.transport_of(record.id)
-        if not (transport and transport.runtime.is_usable):
-            await self._hear_out(record.id, via, fetch)
+        if transport and transport.runtime.is_usable:
+            return
+        async with self._fetching_late[record.machine]:
+            if self.is_awaited(record):
+                # It may still be leaving, and it writes its leftovers last.
+                ending = operations.Sweep(tag=f"{record.tag}/agentctl", patience=_LEAVING_SECONDS)
+                await via.runtime.call(ending)
+                left = await _fetch_leftovers(via.runtime, record)
+                await self._late.store(record.id, left.frames if left else (), via)
 
     # As the transports' `Fleet`.
+
+    def is_awaited(self, record: RemoteRecord) -> bool:
+        return self._late.are_awaited(record.id)
 
     def is_current(self, transport: HostTransport) -> bool:
         config = self.config.last_read().machines.get(transport.record.machine)
@@ -222,7 +234,7 @@ class Machines:
                 is_elsewhere and self.certainly_ended_in(record.id)
             ):
                 continue
-            await self.hear_out(record, via)
+            await self.store_late_frames(record, via)
             await via.runtime.call(operations.Sweep(tag=record.tag))
             with suppress(InvalidRequest):
                 await via.runtime.call(operations.DeleteFile(file=record.id))
@@ -292,7 +304,7 @@ class OtherMachine:
             while seconds := self._machines.certainly_ended_in(earlier.id):  # noqa: ASYNC110
                 await trio.sleep(min(seconds, _LOOK_SECONDS))
         if earlier:
-            await self._machines.hear_out(earlier, transport)
+            await self._machines.store_late_frames(earlier, transport)
         await self.sweep_earlier(transport.runtime, last_id)
         return transport.runtime
 

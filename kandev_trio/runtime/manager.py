@@ -4,7 +4,7 @@ Every runtime has the same life. Its link is kept up while anything runs on it o
 Then it is stopped; or, at the end of the boot, left to the next one. Its transport knows how.
 """
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractContextManager, asynccontextmanager
 from functools import partial
 from typing import Protocol
@@ -12,17 +12,12 @@ from typing import Protocol
 import trio
 
 from kandev_trio.protocol.outcome import Reason
-from kandev_trio.protocol.packets import Packet
-from kandev_trio.runtime.runtime import AgentRuntime, Transport
+from kandev_trio.runtime.runtime import AgentRuntime
 from kandev_trio.support.shutdown import Shutdown
 from kandev_trio.support.tasks import background, plain_nursery
 
 OnWaiting = Callable[[str | None], None]
 """Is told why a runtime cannot start yet, such as Slurm's `Resources`, and None when that ends."""
-FetchFrames = Callable[[], Awaitable[Sequence[Packet]]]
-"""Gets what an ended agentctl has left undelivered. Raises LinkDown or InvalidRequest."""
-HearOut = Callable[[str, Transport, FetchFrames], Awaitable[None]]
-"""Stores what sessions lack of those frames, given that runtime's id and a transport to there."""
 
 
 class Location(Protocol):
@@ -48,8 +43,8 @@ class Location(Protocol):
         """Give the runtime for a turn's new processes. Raises FaultError or LinkDown.
 
         `agent_runtime` is where the session's agent runs. If it has none, nothing of the session
-        is left on the runtime `last_id` when this returns, so that it never has two agents; and
-        what its last one said there unheard is stored.
+        is left on the runtime `last_id` when this returns, so that it never has two agents. What
+        that agent said during a cut has been stored.
         """
 
     def at_hand(self) -> AgentRuntime | None:

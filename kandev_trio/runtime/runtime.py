@@ -115,6 +115,11 @@ class Transport(ABC):
         """agentctl has halted an execution, and knows only that it was signalled. Say why."""
         return fault
 
+    @property
+    def is_awaited(self) -> bool:
+        """Whether a session has given up an agent there, and still wants what it has said."""
+        return False
+
     @abstractmethod
     async def sweep(self, tag: str) -> None:
         """End all that is left of an execution whose end agentctl did not report."""
@@ -189,6 +194,8 @@ class AgentRuntime:
         self.was_attached = False
         self.is_dismissed = False
         """Nothing needs it any more, and it is told to exit at the next contact."""
+        self.keeps_late_frames = False
+        """It was dismissed with frames that are awaited, and so will write them to a file."""
         self.is_gone = False
         """It has ended, though `exit` may not say how yet."""
         self.leaving: Reason | None = None
@@ -381,8 +388,11 @@ class AgentRuntime:
 
     def _on_attached(self, holding: a.Holding) -> None:
         self.holding, self.was_attached = holding, True
-        for unowned in holding.executions.keys() - self.members.keys():
-            self.tell(a.Drop(execution=unowned))
+        # `Drop` would discard its frames. A dismissal ends every agent too, and saves them.
+        self.keeps_late_frames = self.is_dismissed and self.transport.is_awaited
+        if not self.keeps_late_frames:
+            for unowned in holding.executions.keys() - self.members.keys():
+                self.tell(a.Drop(execution=unowned))
         for execution_id, member in self.members.items():
             member.on_attached(holding.executions.get(execution_id))
         if self.is_dismissed:

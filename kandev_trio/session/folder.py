@@ -75,7 +75,7 @@ def replace_setup(draft: Draft, command: str) -> None:
 
 
 def relocated(draft: Draft, record: SessionRecord) -> None:
-    """The home has been moved or copied, and `record` has the session's paths in it."""
+    """The home or the project has moved, and `record` has the session's new paths."""
     before, conversation = draft.record.works_in, draft.conversation
     draft.record = evolve(draft.record, cwd=record.cwd, worktree=record.worktree)
     is_tied = conversation.id and recognise(conversation.known_as).keeps_first_folder

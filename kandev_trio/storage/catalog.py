@@ -53,6 +53,12 @@ def mentioning(store: Store, path: str) -> list[Entry]:
     return _entries(store, f"WHERE {_NOT_ARCHIVED} AND instr(record, ?)", as_stored)
 
 
+def unheard_on(store: Store, runtime_id: str) -> list[Entry]:
+    """The sessions that have yet to read what their agent said on this runtime during a cut."""
+    column = "json_extract(CAST(record AS TEXT), '$.unheard.runtime')"
+    return _entries(store, f"WHERE {_NOT_ARCHIVED} AND {column} = ?", runtime_id)
+
+
 def left_open(store: Store) -> list[Entry]:
     """The sessions that have an open turn or an agent."""
     clause = """

@@ -199,9 +199,10 @@ def environment_warnings(source: Path, env: Mapping[str, str]) -> tuple[str, ...
     """Warn if the active environment has `source` installed in place, by `pip install -e`."""
     if active := env.get("VIRTUAL_ENV") or env.get("CONDA_PREFIX"):
         for record in Path(active).glob("lib/python*/site-packages/*/direct_url.json"):
-            text = record.read_text(errors="replace")
-            if '"editable"' in text and re.search(re.escape(source.as_uri()) + '["/]', text):
-                return (f"the active environment {active} {_RUNS_OTHER_CODE}",)
+            with suppress(OSError):  # That is no reason to refuse a session.
+                text = record.read_text(errors="replace")
+                if '"editable"' in text and re.search(re.escape(source.as_uri()) + '["/]', text):
+                    return (f"the active environment {active} {_RUNS_OTHER_CODE}",)
     return ()
 
 

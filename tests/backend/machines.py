@@ -64,10 +64,10 @@ class Far:
                 found.append(process)
         return found
 
-    def cut(self):
+    def cut(self, how=signal.SIGKILL):
         (self.user / "shut").touch()
         for relay in self.processes("kandev_trio.agentctl.relay"):
-            relay.kill()
+            relay.send_signal(how)
 
     def mend(self):
         (self.user / "shut").unlink()

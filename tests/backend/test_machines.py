@@ -86,6 +86,28 @@ async def test_turns_that_finish_in_a_long_cut_keep_their_answers_and_are_not_se
         assert (ends(events)[0], ends(events)[-1]) == (("failed", "machine_lost"), DONE)
 
 
+@pytest.mark.parametrize("is_noticed", [True, False])
+async def test_a_turn_that_finishes_in_a_cut_keeps_its_answer_over_a_shutdown(world, is_noticed):
+    far, made = Far(world), world.work / "made"
+    await far.begin("/say b", f"/touch {made}")
+    if is_noticed:
+        far.cut()
+        await far.stores("agent.detached")
+    else:
+        far.cut(signal.SIGSTOP)
+    far.gate.touch()
+    await eventually(made.exists)
+    await far.daemon.act("system.shutdown")
+    await far.daemon.finished()
+    far.mend()
+    await far.serve()
+    await eventually(lambda: not far.processes("kandev_trio.agentctl"))
+    await far.act("session.resume")
+    events = await far.finish()
+    assert (said(events), len(of_type(events, "agent.started"))) == ("ab", 1)
+    assert ends(events) == [("stopped", "backend_shutdown"), DONE]
+
+
 @pytest.mark.parametrize(
     ("how", "end"),
     [
