@@ -20,10 +20,10 @@ LAYERS = (
 PURE = ("session", "permissions", "agents", "protocol")
 # None of these reads a clock, a file or a socket for us. `datetime` could, which is checked apart.
 PURE_MAY_IMPORT = (
-    "attrs base64 cattrs collections contextlib dataclasses datetime enum fnmatch functools io "
-    "itertools json jsonschema kandev_trio math operator orjson pathlib pathspec posixpath re "
-    "pydantic_core referencing shlex sys tomllib types typing typing_extensions urllib "
-    "zoneinfo"
+    "attrs base64 cattrs collections contextlib dataclasses datetime enum fnmatch functools "
+    "hashlib io itertools json jsonschema kandev_trio math operator orjson pathlib pathspec "
+    "posixpath pydantic_core re referencing shlex sys tomllib types typing typing_extensions "
+    "urllib zoneinfo"
 )
 FILES = {
     ".".join(file.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__"): file
