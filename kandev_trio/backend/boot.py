@@ -11,7 +11,7 @@ import attrs
 import trio
 
 from kandev_trio.backend import judge
-from kandev_trio.backend.leftovers import LateFrames
+from kandev_trio.backend.leftovers import LateFrameRecorder
 from kandev_trio.backend.live_session import LiveSession, TurnFinisher
 from kandev_trio.backend.notifier import Notifier
 from kandev_trio.backend.registry import Registry
@@ -93,7 +93,7 @@ class Boot:
             options.uptime,
             finish_turn,
         )
-        late = LateFrames(store, self.sessions)
+        late = LateFrameRecorder(store, self.sessions)
         self.machines = Machines(
             runtimes, home, self.config_file, shutdown, late, picks_up=carryover is not None
         )

@@ -17,8 +17,8 @@ from kandev_trio.storage.store import Store
 
 
 @attrs.frozen
-class LateFrames:
-    """Stores them in the journals of the sessions that await them. See `session.late`."""
+class LateFrameRecorder:
+    """Stores those frames in the journals of the sessions that await them. See `session.late`."""
 
     _store: Store
     _sessions: Registry
