@@ -2,7 +2,7 @@
 
 In the session's folder in our home, `worktrees/NAME` is the copy, and `repositories` has the
 objects that it borrows, read-only. Only `workspace.inside` can also write in `transfer`. The copy
-is made out here, under another name. From then on nothing out here looks into it.
+is made out here, under another name. From then on nothing out here opens a file in it.
 """
 
 import os
@@ -30,7 +30,7 @@ from kandev_trio.session import folder
 from kandev_trio.support.processes import run_command
 from kandev_trio.workspace import copies, hooks, inside, links, snapshot, targets, work
 from kandev_trio.workspace.git import Git, GitFailed, HookFailed, on_thread
-from kandev_trio.workspace.history import History
+from kandev_trio.workspace.history import HistoryCache
 from kandev_trio.workspace.mirror import Mirror
 
 R = TypeVar("R")
@@ -60,7 +60,7 @@ class SandboxGit:
         self._tag = f"{home.tag}/git"
         self._umask = {name: env[name] for name in [UMASK_VARIABLE] if env and name in env}
         self._git = boot.worktrees.git_for(self._worktree, env)
-        self._history = History(home.histories, Path(self._worktree.git_dir))
+        self._history = HistoryCache(home.histories, Path(self._worktree.git_dir))
         self._history_lock = boot.lock(f"history {self._worktree.git_dir}")
         self._to_lend: str | None = None
 
@@ -192,7 +192,7 @@ class SandboxGit:
         ]
         said = await self._run(words, codec.encode(operation))
         try:
-            answer = codec.decode(said, ops.Answer)
+            answer = codec.decode(said, ops.InsideReply)
             if answer.problem is None:
                 return codec.structure(answer.result, operation.result_type())
         except (ValueError, cattrs.BaseValidationError):

@@ -294,7 +294,7 @@ class GatherUnkept(Operation[Gathered]):
 
 
 @value
-class Answer:
+class InsideReply:
     """An operation's result, or its problem. With `hook`, that is the output of one that failed."""
 
     result: Json = None

@@ -20,7 +20,7 @@ _MOST_PACKS = 50  # Where git itself would repack.
 
 
 @attrs.frozen
-class History:
+class HistoryCache:
     """The cache, below `_folder`, of one repository. Only one task may use it at a time."""
 
     _folder: Path

@@ -291,7 +291,7 @@ async def test_a_copy_moves_with_its_home_and_no_hook_runs_without_its_sandbox(w
 
 async def test_each_borrower_has_a_whole_history_whatever_the_cache_holds(world, monkeypatch):
     monkeypatch.setattr(history, "_MOST_PACKS", 3)
-    cache, commits = history.History(world.folder / "cache", world.work / ".git"), []
+    cache, commits = history.HistoryCache(world.folder / "cache", world.work / ".git"), []
     for number in range(5):
         commit(world.work, {"count": str(number)})
         commits.append(head(world.work))
