@@ -19,7 +19,7 @@ from kandev_trio.backend.sandbox_git import SandboxGit
 from kandev_trio.protocol import link, operations
 from kandev_trio.protocol.errors import InvalidRequest, SandboxUnavailable
 from kandev_trio.protocol.link import Fault, FaultError, Stage
-from kandev_trio.protocol.merges import CommitOrder
+from kandev_trio.protocol.merges import CommitOrder, MergePlan
 from kandev_trio.protocol.records import RemotePaths, SessionRecord
 from kandev_trio.runtime.runtime import AgentRuntime, LinkDown
 from kandev_trio.runtime.transfer import Performer
@@ -151,6 +151,9 @@ class WorktreeFolder(Folder):
     def is_at_hand(self) -> bool:
         """Whether a check could start now, with no wait for a machine or a job."""
         return True
+
+    async def check_is_whole(self, plan: MergePlan) -> None:
+        """Raise MergeRefused if something that the planned commit needs is not here."""
 
     @property
     def merge_environment(self) -> Mapping[str, str] | None:
@@ -293,6 +296,12 @@ class PrivateCopy(WorktreeFolder):
     def _performer(self, runtime: AgentRuntime) -> Performer:
         return runtime
 
+    async def check_is_whole(self, plan: MergePlan) -> None:
+        mirror = self._boot.worktrees.mirror(
+            folder.worktree_of(self._record), self.merge_environment
+        )
+        await mirror.check_has_contents(plan)
+
     @property
     def is_at_hand(self) -> bool:
         return self._at_hand() is not None
@@ -351,7 +360,8 @@ class SandboxedCopy(PrivateCopy):
         cwd = self._git.copy / inside
         async with self._lock:
             is_new = not (self._record.there and await self._git.has_copy())
-            await self._sync.send()
+            if is_new or not await self._git.is_up_to_date():
+                await self._sync.send()
             await self._git.make_folder(cwd)
             if is_new:
                 try:
@@ -377,6 +387,8 @@ class SandboxedCopy(PrivateCopy):
     async def show_merge(self) -> None:
         try:
             await self.send()
+            if self._session.state.is_merging:
+                self._session.apply(folder.copy_followed)
         except InvalidRequest as problem:  # The next turn tries again.
             self._session.apply(folder.update_failed, str(problem))
 

@@ -2,7 +2,7 @@
 
 In the session's folder in our home, `worktrees/NAME` is the copy, and `repositories` has the
 objects that it borrows, read-only. Only `workspace.inside` can also write in `transfer`. The copy
-is made out here, under another name. From then on nothing out here looks into it.
+is made out here, under another name. From then on nothing out here opens a file in it.
 """
 
 import os
@@ -30,7 +30,8 @@ from kandev_trio.session import folder
 from kandev_trio.support.processes import run_command
 from kandev_trio.workspace import copies, hooks, inside, links, snapshot, targets, work
 from kandev_trio.workspace.git import Git, GitFailed, HookFailed, on_thread
-from kandev_trio.workspace.history import History
+from kandev_trio.workspace.history import HistoryCache
+from kandev_trio.workspace.mirror import Mirror
 
 R = TypeVar("R")
 
@@ -39,7 +40,7 @@ _MOST_ANSWER_BYTES = 32 * limits.MIB
 _TERMINATE_SECONDS = 1
 # With our own search path, and with nothing from the `HOME` or the folder that an agent can write.
 _START = "import runpy, sys; sys.path = sys.argv.pop().split(':'); runpy.run_module(%r, {}, %r)"
-_LIBRARIES = ":".join([str(Path(inside.__file__).parents[2]), *filter(os.path.isabs, sys.path)])
+_LIBRARIES = ":".join([*filter(os.path.isabs, sys.path), str(Path(inside.__file__).parents[2])])
 
 
 class SandboxGit:
@@ -59,9 +60,9 @@ class SandboxGit:
         self._tag = f"{home.tag}/git"
         self._umask = {name: env[name] for name in [UMASK_VARIABLE] if env and name in env}
         self._git = boot.worktrees.git_for(self._worktree, env)
-        self._history = History(home.histories, Path(self._worktree.git_dir))
+        self._history = HistoryCache(home.histories, Path(self._worktree.git_dir))
         self._history_lock = boot.lock(f"history {self._worktree.git_dir}")
-        self._to_lend = self._worktree.base
+        self._to_lend: str | None = None
 
     async def call(self, operation: ops.Operation[R]) -> R:
         result: Any = ops.NoResult()
@@ -75,7 +76,7 @@ class SandboxGit:
             case ops.InspectCopy():
                 result = await self._inspect()
             case ops.MakeCopy():
-                await self._make(operation)
+                result = await self._make(operation)
             case ops.PackCopy() if not await self.has_copy():
                 result = ops.Packed(snapshot=operation.since, only_there=(), has_copy=False)
             case _:
@@ -89,6 +90,18 @@ class SandboxGit:
         with suppress(GitFailed):  # An empty one is none, and opening a sandbox makes that.
             await on_thread(self.copy.rmdir)
         return await on_thread(self.copy.exists)
+
+    async def is_up_to_date(self) -> bool:
+        """Whether the copy plainly needs nothing. A full comparison would delay each turn."""
+        worktree = folder.worktree_of(self._session.state.record)
+        git, mirror, synced = self._git, Path(worktree.path), worktree.last_synced
+        if worktree.unfetched or worktree.is_lent or synced.merging or not await self.has_copy():
+            return False
+        target = targets.HEADS + (worktree.target or "")
+        found = await git.ids(mirror, "HEAD", "HEAD^{tree}", "MERGE_HEAD", target)
+        if found != [synced.tip, synced.tree, None, await on_thread(self._target_there)]:
+            return False
+        return not await git.raw(mirror, "status", "--porcelain", "--untracked-files=normal")
 
     async def make_folder(self, path: Path) -> None:
         """The session's own subfolder may be untracked, or deleted."""
@@ -144,25 +157,28 @@ class SandboxGit:
             await on_thread(self._history.drop_unused)
 
     async def _inspect(self) -> ops.CopyStatus:
-        """This comes before each turn, so it starts nothing inside."""
+        """This starts nothing inside. We keep our own note of what the copy was last given."""
         if await self.has_copy():
-            note = self._own / "target"
-            target = await on_thread(lambda: note.read_text() if note.exists() else None)
+            target = await on_thread(self._target_there)
             return ops.CopyStatus(has_copy=True, commits=(), target=target)
-        if branch := self._worktree.target:
-            tip = await work.tip_of(self._git, Path(self._worktree.path), branch)
-            self._to_lend = tip or self._to_lend
+        worktree, tip = self._worktree, None
+        if await Mirror(self._git, worktree).is_partial_clone():  # It has no whole history to lend.
+            return ops.CopyStatus(has_copy=False, commits=())
+        if worktree.target:
+            tip = await work.tip_of(self._git, Path(worktree.path), worktree.target)
+        self._to_lend = tip or worktree.base
         return ops.CopyStatus(has_copy=False, commits=(self._to_lend,))
 
-    async def _make(self, operation: ops.MakeCopy) -> None:
-        # Its files may be an agent's. With no config, they can name no filter.
-        path = (os.environ if self._env is None else self._env).get("PATH", os.defpath)
-        bare = {"PATH": path, "GIT_CONFIG_NOSYSTEM": "1", **self._umask}
-        git = Git(self._tag, bare).searching_no_relative_folder()
+    async def _make(self, operation: ops.MakeCopy) -> object:
+        """Its files may be an agent's. They find no filter here but LFS, and that no server."""
+        path = (os.environ if self._env is None else self._env).get("PATH", "")
+        git = Git(self._tag, {"PATH": path, "GIT_CONFIG_NOSYSTEM": "1", **self._umask})
+        git = git.with_safe_path().with_settings({"lfs.url": "file:///dev/null"})
         store = await self._copies.make_object_store(git, operation)
-        async with self._history_lock:
-            await self._history.lend(self._git, self._to_lend, store / "objects")
-        await self._copies.perform(git, operation)
+        if self._to_lend:
+            async with self._history_lock:
+                await self._history.lend(self._git, self._to_lend, store / "objects")
+        return await self._copies.perform(git, operation)
 
     async def _call_inside(self, operation: ops.Operation[R]) -> R:
         start = _START % (inside.__name__, "__main__")
@@ -176,7 +192,7 @@ class SandboxGit:
         ]
         said = await self._run(words, codec.encode(operation))
         try:
-            answer = codec.decode(said, ops.Answer)
+            answer = codec.decode(said, ops.InsideReply)
             if answer.problem is None:
                 return codec.structure(answer.result, operation.result_type())
         except (ValueError, cattrs.BaseValidationError):
@@ -210,6 +226,10 @@ class SandboxGit:
             said = finished.stderr[-1000:].decode(errors="replace").strip()
             raise GitFailed(f"in the sandbox: {said or f'exit status {finished.status}'}")
         return finished.stdout
+
+    def _target_there(self) -> str | None:
+        note = self._own / "target"
+        return note.read_text() if note.exists() else None
 
     def _transfer_path(self, name: str) -> Path:
         return inside.transfer_path(self._own, name)

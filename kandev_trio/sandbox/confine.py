@@ -197,15 +197,15 @@ def _prepare(box: Sandbox) -> tuple[str, Plan]:
 
 async def _git_identity(box: Sandbox, spawn: Spawn) -> dict[str, str]:
     """The person's git config stays outside, since it may hold tokens."""
-    asking = ["git", "config", "-z", "--get-regexp", r"^user\.(name|email)$"]
-    tag, folder = f"identity/{os.urandom(8).hex()}", Path(box.checkout[0] if box.checkout else "/")
+    tag, folder = f"identity/{os.urandom(8).hex()}", box.checkout[0] if box.checkout else "/"
+    asking = ["git", "-C", folder, "config", "-z", "--get-regexp", r"^user\.(name|email)$"]
     identity: dict[str, str] = {}
     with suppress(OSError):
         found = await run_command(
             asking,
             tag=tag,
             env=box.env,
-            cwd=folder,
+            cwd=Path("/"),  # `PATH` may have a relative entry.
             seconds=_START_SECONDS,
             spawn=spawn,
             was_alone=lambda: True,

@@ -20,8 +20,7 @@ from kandev_trio.session.state import CheckingMerge, FolderUse
 
 _RESTORED = "the session's folder was gone, and has been checked out again without unsaved changes"
 _COPY_RESTORED = (
-    "the session's folder on its machine was gone, and has been made again from the work that had "
-    "come back"
+    "the session's folder was gone, and has been made again from the work that had come back"
 )
 
 
@@ -75,9 +74,11 @@ def replace_setup(draft: Draft, command: str) -> None:
 
 
 def relocated(draft: Draft, record: SessionRecord) -> None:
-    """The home has been moved or copied, and `record` has the session's paths in it."""
+    """The home or the project has moved, and `record` has the session's new paths."""
     before, conversation = draft.record.works_in, draft.conversation
-    draft.record = evolve(draft.record, cwd=record.cwd, worktree=record.worktree)
+    draft.record = evolve(
+        draft.record, cwd=record.cwd, worktree=record.worktree, there=record.there
+    )
     is_tied = conversation.id and recognise(conversation.known_as).keeps_first_folder
     if is_tied and draft.record.works_in != before:
         agent_process.leave_conversation(draft, with_recap=True)
@@ -131,6 +132,11 @@ def copy_may_change(draft: Draft) -> None:
         _save(draft, evolve(worktree, unfetched=worktree.unfetched or not is_lent, is_lent=is_lent))
 
 
+def copy_followed(draft: Draft) -> None:
+    """The copy has taken up what a merge has left, and nothing has run in it since."""
+    _save(draft, evolve(worktree_of(draft.record), unfetched=False))
+
+
 def copy_restored(draft: Draft) -> None:
     """The copy is again as it was before a merge's check."""
     _save(draft, evolve(worktree_of(draft.record), is_lent=False))
@@ -160,7 +166,7 @@ def fetched(
 
 def fetch_failed(draft: Draft, problem: str) -> None:
     """The work stays in the copy, and the next turn or `diff` tries again."""
-    message = f"the work could not be brought back from the machine: {problem}"
+    message = f"the work could not be brought back: {problem}"
     draft.emit(AgentNotice(code="worktree", message=message), draft.state.active_turn)
 
 

@@ -113,17 +113,16 @@ class Git:
 
         `replace` gets the settings that name those, and returns what is to override them.
         """
-        other = copy.copy(self)
+        other = self.with_safe_path()
         other._replacements = self._replacements | {folder: replace}
         return other
 
-    def searching_no_relative_folder(self) -> "Git":
-        """Return a copy whose programs and libraries are never found in the folder it works in."""
-        other = self.with_variables()
-        for name in {"PATH", "LD_LIBRARY_PATH"}.intersection(self._env):
-            folders = filter(os.path.isabs, self._env[name].split(":"))
-            other._env[name] = ":".join(folders) or os.devnull
-        return other
+    def with_safe_path(self) -> "Git":
+        """A relative entry, such as `./bin`, would find programs among a checkout's files."""
+        git = self.with_variables(PATH=_only_absolute(f"{self._env.get('PATH', '')}:{os.defpath}"))
+        if libraries := self._env.get("LD_LIBRARY_PATH"):
+            git._env["LD_LIBRARY_PATH"] = _only_absolute(libraries)
+        return git
 
     def in_git_folders(self) -> "Git":
         """Return a copy that may be run in a repository's git folder, as if that were named.
@@ -207,9 +206,8 @@ class Git:
         This is for the files that git has no command for. If git is confined, so are these lines,
         and a link that an agent has made leads them nowhere else.
         """
-        git = self.with_variables(PATH=f"{self._env.get('PATH') or os.defpath}:{os.defpath}")
         shell = ["/bin/sh", "-ec", f'cd "$0"; {text}', *map(str, (folder, *words))]
-        return (await git._run(shell, stdin=stdin, is_git=False)).stdout
+        return (await self.with_safe_path()._run(shell, stdin=stdin, is_git=False)).stdout
 
     async def hook(self, folder: Path, name: str, *arguments: str) -> None:
         """Run the user's hooks for an event, wherever they are defined. Raises HookFailed."""
@@ -236,7 +234,8 @@ class Git:
 
     def _find_program(self) -> str:
         """An environment that was made narrow for the agent may have no git on its PATH."""
-        return shutil.which("git", path=self._env.get("PATH")) or shutil.which("git") or "git"
+        search_path = f"{self._env.get('PATH', '')}:{os.environ.get('PATH', os.defpath)}"
+        return shutil.which("git", path=_only_absolute(search_path)) or "git"
 
     async def _run(
         self,
@@ -270,6 +269,10 @@ class Git:
         if hook:
             raise HookFailed(hook, said[-_HOOK_OUTPUT_CHARACTERS:])
         raise GitFailed(f"git failed: {said[-1000:]}" if is_git else said[-1000:])
+
+
+def _only_absolute(search_path: str) -> str:
+    return ":".join(filter(os.path.isabs, dict.fromkeys(search_path.split(":"))))
 
 
 def _as_options(settings: Settings) -> tuple[str, ...]:

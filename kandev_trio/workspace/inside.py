@@ -47,16 +47,16 @@ async def _perform(own: Path, operation: object) -> object:
             place = await on_thread(trash.put, folder, folder, paths)
             return ops.Gathered(name=place.name if place else None)
     assert isinstance(operation, ops.CopyOperation)
-    return await copies.perform(git.searching_no_relative_folder(), operation)
+    return await copies.perform(git, operation)
 
 
-async def _answer(own: str, name: str) -> ops.Answer:
+async def _answer(own: str, name: str) -> ops.InsideReply:
     operation = codec.decode(sys.stdin.buffer.read(), ops.OPERATIONS[name])
     try:
-        return ops.Answer(result=codec.to_json(await _perform(Path(own), operation)))
+        return ops.InsideReply(result=codec.to_json(await _perform(Path(own), operation)))
     except InvalidRequest as error:
         hook, text = (error.hook, error.output) if isinstance(error, HookFailed) else (None, error)
-        return ops.Answer(problem=str(text).encode(errors="replace").decode(), hook=hook)
+        return ops.InsideReply(problem=str(text).encode(errors="replace").decode(), hook=hook)
 
 
 if __name__ == "__main__":

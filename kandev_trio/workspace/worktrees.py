@@ -207,7 +207,8 @@ class Worktrees:
 
     async def diff_merged(self, merged: Merged, env: Env, *, with_patch: bool) -> SessionDiff:
         """Show what a merge has changed. That needs no worktree."""
-        git, folder, plan = Git(self._tag, env).in_git_folders(), Path(merged.git_dir), merged.plan
+        git = Git(self._tag, env).in_git_folders().without_hooks()
+        folder, plan = Path(merged.git_dir), merged.plan
         found = await diffs.compare(git, folder, plan.onto, plan.commit, with_patch=with_patch)
         commits = await work.subjects(git, folder, plan.onto, plan.commit)
         return evolve(found, into=plan.into, tree=plan.tree, commits=commits)
@@ -402,6 +403,9 @@ def relocate(records: Sequence[SessionRecord], home: Home) -> list[SessionRecord
         if worktree := record.worktree and moved.get(record.worktree.path, record.worktree):
             repository, origin = new_path(worktree.repository), new_path(worktree.origin)
             record = evolve(record, worktree=evolve(worktree, repository=repository, origin=origin))
+        if record.settings.sandbox and (there := record.there):
+            cwd = home.path / Path(there.cwd).relative_to(there.home)
+            record = evolve(record, there=evolve(there, cwd=str(cwd), home=str(home.path)))
         return evolve(record, cwd=new_path(record.cwd))
 
     return [relocated(record) for record in records]

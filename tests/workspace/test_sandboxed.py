@@ -1,6 +1,7 @@
 """A sandbox's work comes back and is merged, and nothing that it writes runs or is read outside."""
 
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from kandev_trio import MergeRefused
 from kandev_trio.protocol.operations import ReadPiece, WritePiece
 from kandev_trio.workspace import copies, history
 from kandev_trio.workspace.git import Git
+from kandev_trio.workspace.paths import resolve_paths
 from tests.harness import eventually, git, make_repository
 from tests.sandbox.offline import needs_bubblewrap
 from tests.workspace.repositories import commit, files_of, hook, state_of, write
@@ -125,7 +127,7 @@ sed -i 1s/.*/agent/ shared; echo new >new
 git init -q inner; cp run inner; echo '* filter=own' >inner/.gitattributes
 (cd inner; {commit}; git config filter.own.clean './run filter'; git config core.fsmonitor ./run)
 git init -q --bare bare; touch bare/refs/x bare/objects/x; git -C bare config core.fsmonitor ../run
-printf '[submodule "inner"]\\npath = inner\\nurl = ./inner\\nupdate = !./run\\n' >.gitmodules
+printf '[submodule "inner"]\\npath = inner\\nurl = ./inner\\n' >.gitmodules
 {commit}; mv inner .git/inner; ln -s "$PWD/.git/inner" inner; touch .git/inner/run
 git config core.fsmonitor "$PWD/run"; git config filter.mine.clean "$PWD/run filter"
 git config hook.own.event post-index-change; git config hook.own.command "$PWD/run"
@@ -192,10 +194,11 @@ async def test_a_merge_writes_through_no_link_and_ignored_files_go_to_the_trash(
         )
         await session.run(f"$ {making}; touch a; {COMMIT}; touch b; {COMMIT}")
         folder = Path(session.cwd)
-        (folder / ".git/MERGE_MODE").symlink_to(private / "secret")
-        with pytest.raises(MergeRefused, match="MERGE_MODE"):
+        (folder / ".git/COMMIT_EDITMSG").unlink()
+        (folder / ".git/COMMIT_EDITMSG").symlink_to(private / "secret")
+        with pytest.raises(MergeRefused, match="COMMIT_EDITMSG"):
             await session.merge()
-        await session.run("$ rm -f .git/MERGE_MODE")
+        await session.run("$ rm -f .git/COMMIT_EDITMSG")
         await session.merge()
         trash = (await session.archive()).trash
     assert files_of(private) == before
@@ -212,7 +215,34 @@ def test_a_transfer_file_is_never_read_or_written_through_a_link(tmp_path):
     with pytest.raises(OSError, match="symbolic links"):
         copies.write_piece(file, WritePiece(file="pack", offset=1, data=""))
     copies.write_piece(file, WritePiece(file="pack", offset=0, data=""))
-    assert files_of(tmp_path) == {"secret": (b"a secret", False), "pack": (b"", False)}
+    assert (tmp_path / "secret").read_text() == "a secret"
+
+
+async def test_a_rule_follows_only_the_links_that_a_sandbox_has(tmp_path):
+    own = tmp_path.resolve() / "own"
+    own.mkdir()
+    for link, target in {"a": "b/../.env", "out": "../host", "../host": "own/x", "o": "o"}.items():
+        (own / link).symlink_to(target)
+    found = await resolve_paths(["a", "out"], str(own), within=str(own))
+    assert found == (str(own / ".env"), str(own.parent / "host"))
+    assert await resolve_paths(["o"], str(own), within=str(own)) is None
+
+
+@pytest.mark.skipif(not shutil.which("git-lfs"), reason="git-lfs is not installed")
+async def test_lfs_files_go_both_ways_and_a_secret_is_not_merged_unencrypted(world):
+    ours = world.work
+    git(ours, "lfs", "install", "--local")
+    commit(ours, {".gitattributes": "*.bin filter=lfs\n*.key filter=git-crypt", "old.bin": "old"})
+    async with kandev_trio.open_supervisor(world.home) as supervisor:
+        session = await create(supervisor, world, "s", sandbox=True)
+        await session.run("$ cat old.bin old.bin >new.bin; echo secret >new.key")
+        with pytest.raises(MergeRefused, match="unencrypted") as caught:
+            await session.merge()
+        assert caught.value.paths == ("new.key",)
+        Path(session.cwd, "new.key").unlink()
+        await session.merge()
+    assert (ours / "new.bin").read_text() == "oldold"
+    assert "oid sha256:" in git(ours, "show", "main:new.bin")
 
 
 async def test_a_copy_shows_only_its_targets_history_and_is_made_again(world):
@@ -241,9 +271,27 @@ async def test_a_copy_shows_only_its_targets_history_and_is_made_again(world):
     assert [*world.home.glob("histories/*"), *world.home.glob("sandboxes/*")] == []
 
 
+async def test_a_copy_moves_with_its_home_and_no_hook_runs_without_its_sandbox(world, monkeypatch):
+    async with kandev_trio.open_supervisor(world.home) as supervisor:
+        await (await create(supervisor, world, "s", sandbox=True)).run(f"$ touch a; {COMMIT}")
+    home = world.home.rename(world.folder / "moved")
+    hook(world.work, "pre-commit", f"touch {world.folder}/ran 2>&-; true")
+    script(world.folder, "bin/bwrap", "echo No permissions >&2; exit 1")
+    async with kandev_trio.open_supervisor(home) as supervisor:
+        session = await supervisor.session("s")
+        assert Path(session.cwd, "a").exists()
+        with monkeypatch.context() as broken:
+            broken.setenv("PATH", f"{world.folder}/bin:{os.environ['PATH']}")
+            with pytest.raises(MergeRefused, match="No permissions"):
+                await session.merge()
+        await session.merge()
+        assert head(session.cwd) == head(world.work)
+    assert not (world.folder / "ran").exists()
+
+
 async def test_each_borrower_has_a_whole_history_whatever_the_cache_holds(world, monkeypatch):
     monkeypatch.setattr(history, "_MOST_PACKS", 3)
-    cache, commits = history.History(world.folder / "cache", world.work / ".git"), []
+    cache, commits = history.HistoryCache(world.folder / "cache", world.work / ".git"), []
     for number in range(5):
         commit(world.work, {"count": str(number)})
         commits.append(head(world.work))

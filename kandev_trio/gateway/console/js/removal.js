@@ -11,7 +11,7 @@ const HEADINGS = {
   file: (size) => count(size, "unsaved file"),
   commit: (size) => count(size, "unmerged commit"),
   submodule: (size) => count(size, "unpushed submodule commit"),
-  unfetched: () => "Any work that has not come back from its machine",
+  unfetched: () => "Any work that has not come back from its machine or sandbox",
 };
 
 const REMOVE = {
