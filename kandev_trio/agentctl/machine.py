@@ -5,7 +5,6 @@ backend would do for itself at home: it performs the operations on folders, file
 gives agents the environment of this machine.
 """
 
-import base64
 import fcntl
 import os
 import shutil
@@ -18,7 +17,8 @@ import trio
 
 from kandev_trio.agentctl.children import SWEEP_SECONDS
 from kandev_trio.agentctl.lease import Lease
-from kandev_trio.agentctl.relay import socket_folder
+from kandev_trio.agentctl.login import login_path
+from kandev_trio.agentctl.relay import SSH_AGENT, socket_folder
 from kandev_trio.agentctl.server import Order, serve
 from kandev_trio.protocol import codec, link
 from kandev_trio.protocol import operations as ops
@@ -34,7 +34,7 @@ from kandev_trio.support.processes import Spawn
 from kandev_trio.support.sweep import covers, sweep
 from kandev_trio.version import VERSION
 from kandev_trio.workspace import links
-from kandev_trio.workspace.copies import Copies
+from kandev_trio.workspace.copies import Copies, read_piece, write_piece
 from kandev_trio.workspace.git import Git, on_thread
 from kandev_trio.workspace.paths import MissingFolder, existing_folder
 
@@ -53,6 +53,10 @@ async def serve_detached(start: DetachedStart) -> None:
         socket = trio.socket.socket(trio.socket.AF_UNIX)
         await socket.bind(str(private / "link"))
         socket.listen()
+        if start.asks_login_shell:
+            os.environ["PATH"] = await login_path(os.environ, f"{start.tag}/login")
+        if start.has_ssh_agent:
+            os.environ["SSH_AUTH_SOCK"] = str(private / SSH_AGENT)
         os.chdir("/")
         # The relay that started us reads our stderr, and takes its end to mean that we listen.
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
@@ -103,11 +107,12 @@ class ThisMachine:
                 return await self._locate_folder(operation)
             # A backend may sweep the processes of its own home, and no others.
             case ops.Sweep() if covers(self._tag.partition("/")[0], operation.tag):
-                await sweep(operation.tag, patience=SWEEP_SECONDS)
+                await sweep(operation.tag, patience=operation.patience or SWEEP_SECONDS)
             case ops.WritePiece():
-                await on_thread(self._write_piece, operation)
+                await on_thread(self._make_folder)
+                await on_thread(write_piece, self.transfer_path(operation.file), operation)
             case ops.ReadPiece():
-                return await on_thread(self._read_piece, operation)
+                return await on_thread(read_piece, self.transfer_path(operation.file), operation)
             case ops.DeleteFile():
                 await on_thread(links.delete, self.transfer_path(operation.file))
             case _ if isinstance(operation, ops.CopyOperation):
@@ -140,21 +145,6 @@ class ThisMachine:
         except OSError as error:
             raise InvalidRequest(f"cannot use {self._folder} as `folder`: {error}") from None
         return os.path.realpath(self._folder)
-
-    def _write_piece(self, operation: ops.WritePiece) -> None:
-        self._make_folder()
-        file = self.transfer_path(operation.file)
-        file.parent.mkdir(0o700, parents=True, exist_ok=True)
-        with file.open("ab") as stream:
-            stream.truncate(operation.offset)  # The piece may be a repeat.
-            stream.write(base64.b64decode(operation.data))
-
-    def _read_piece(self, operation: ops.ReadPiece) -> ops.Piece:
-        if not (file := self.transfer_path(operation.file)).exists():
-            return ops.Piece(data="")
-        with file.open("rb") as stream:
-            stream.seek(operation.offset)
-            return ops.Piece(data=base64.b64encode(stream.read(ops.PIECE_BYTES)).decode())
 
     def _command(self, agent: Agent) -> tuple[str, ...]:
         return demo_agent(self._folder).command if agent.is_builtin else agent.command

@@ -24,12 +24,23 @@ from kandev_trio.cli.launch import launch
 from kandev_trio.cli.options import format_option, home_option
 from kandev_trio.cli.render import advice, text
 from kandev_trio.cli.render.screen import OutputClosed, Screen, open_screen
+from kandev_trio.protocol.config import SLURM_VARIABLES
 from kandev_trio.protocol.errors import InvalidRequest, KandevError, StoreError, Unavailable
 from kandev_trio.protocol.requests import Status
 from kandev_trio.protocol.validation import spell_duration
 from kandev_trio.support.home import Home, open_private
 from kandev_trio.version import VERSION
 
+# Where ssh, Slurm and the like find their own services. Only a home with machines needs them.
+_KEPT_FOR_MACHINES = (
+    "SSH_AUTH_SOCK",
+    "KRB5CCNAME",
+    *SLURM_VARIABLES,
+    "KUBECONFIG",
+    "DOCKER_HOST",
+    "DOCKER_CONTEXT",
+    "CONTAINER_HOST",
+)
 _POLL_SECONDS = 0.01
 _ERROR_PREFIX = "kandev-trio: "
 
@@ -138,13 +149,13 @@ async def start_daemon(home: Home) -> None:
     async with home.starting():
         if home.holder() is None:
             with home.writing():
-                await _spawn(home, with_machines=bool(config.machines))
+                await _spawn(home, _KEPT_FOR_MACHINES if config.machines else ())
 
 
-async def _spawn(home: Home, *, with_machines: bool) -> None:
+async def _spawn(home: Home, also_kept: tuple[str, ...]) -> None:
     with open_private(home.log_file, os.O_APPEND) as log:
         start_of_log = log.seek(0, os.SEEK_END)
-        daemon = launch(home.path, with_machines=with_machines)
+        daemon = launch(home.path, also_kept)
         while daemon.poll() is None:
             if (holder := home.holder()) and home.address(holder):
                 return

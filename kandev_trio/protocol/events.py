@@ -136,6 +136,9 @@ class TurnQueued(Event):
         cause: Why there is this turn: a person's `prompt`, a `resume`, or a follow-up that we
             made for a `retry`, a failed `check`, `feedback` or a `fallback` to another agent.
         follows: The id of the turn that it continues, unless its cause is `prompt`.
+        purpose: What the turn is for, in words to show in place of a prompt that we wrote, or
+            that a retry repeats. None if the prompt is to be shown as the person's.
+        task: The start of the person's prompt that began the work, unless that is `prompt`.
     """
 
     type = "turn.queued"
@@ -143,6 +146,8 @@ class TurnQueued(Event):
     attachments: tuple[str, ...] = ()
     cause: str = Cause.PROMPT.value
     follows: str | None = None
+    purpose: str | None = left_out_if(None)
+    task: str | None = left_out_if(None)
 
 
 @value
@@ -150,7 +155,7 @@ class TurnStarted(Event):
     """The prompt goes to the agent. A turn that ends before that has no such event.
 
     Attributes:
-        only_checks: This turn runs an earlier turn's check again, and prompts no agent.
+        only_checks: This turn prompts no agent, since an earlier turn has done that part.
         for_merge: This turn is a merge, or a fix for one. Nothing in it answers a person's prompt.
     """
 
@@ -325,11 +330,38 @@ class AgentNotice(Event):
     Attributes:
         code: Its kind, such as `empty_answer`, `may_not_ask` or `provider_retry`.
         message: The text to show.
+        detail: The part of it that is not our words: the command of `setup`, or the problem of
+            `invalid_output`.
+        host: For `host_blocked`, the host that the sandbox has refused.
+        rule: For `host_blocked`, the allow rule that would admit it, if any would.
     """
 
     type = "agent.notice"
     code: str
     message: str
+    detail: str | None = left_out_if(None)
+    host: str | None = left_out_if(None)
+    rule: str | None = left_out_if(None)
+
+
+@value
+class BlockedHost:
+    """A host that a session's sandbox has refused.
+
+    Attributes:
+        host: Its name or address. If only one port was refused, it is `HOST:PORT`.
+        rule: The allow rule that would admit it, or None if none would.
+    """
+
+    host: str
+    rule: str | None
+
+    @property
+    def message(self) -> str:
+        """A sentence for the person, and for the agent."""
+        why = "a deny rule has it, or it is the daemon's own port or an IPv6 address"
+        how = f"to allow it: --allow '{self.rule}'" if self.rule else f"no rule can allow it: {why}"
+        return f"the sandbox has blocked {self.host}; {how}"
 
 
 @value

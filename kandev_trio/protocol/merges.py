@@ -65,6 +65,8 @@ class MergeReport:
     """A `Refusal`, which `message` and `paths` explain."""
     message: str = ""
     paths: tuple[str, ...] = ()
+    can_fix: bool = False
+    """With `fix`, the agent would be asked to remove the refusal's cause."""
     warning: str | None = None
 
 
@@ -86,6 +88,17 @@ class MergeOrder:
     is_automatic: bool = False
     warning: str | None = None
     """The session needed attention when this was asked for."""
+
+
+@value
+class CommitOrder:
+    """How to commit what is staged."""
+
+    message: str = ""
+    like: str | None = None
+    """A commit whose message is taken instead. With no `message`, so is its author."""
+    is_merge: bool = False
+    """It joins two lines of work, so the hook `pre-merge-commit` runs first."""
 
 
 @value

@@ -6,10 +6,11 @@ earlier boots left are picked up. On a host they take no new agents.
 
 import secrets
 import time
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from math import inf
+from typing import Protocol
 
 import attrs
 import trio
@@ -18,15 +19,15 @@ from kandev_trio.protocol import link, operations
 from kandev_trio.protocol.errors import InvalidRequest, StoreError
 from kandev_trio.protocol.link import FaultError
 from kandev_trio.protocol.outcome import Reason
-from kandev_trio.protocol.packets import Leftovers
+from kandev_trio.protocol.packets import Leftovers, Packet
 from kandev_trio.protocol.values import evolve
 from kandev_trio.remote import commands
 from kandev_trio.remote.host import DIAL_BEATS, HostTransport, RemoteRecord, remote_records
-from kandev_trio.remote.slurm import Slurm, SlurmFailed
+from kandev_trio.remote.slurm import Slurm, SlurmFailed, UnreadableRow
 from kandev_trio.remote.slurm_job import JobTransport
 from kandev_trio.runtime import transfer
 from kandev_trio.runtime.manager import Location, OnWaiting, Runtimes
-from kandev_trio.runtime.runtime import AgentRuntime, LinkDown
+from kandev_trio.runtime.runtime import AgentRuntime, LinkDown, Transport
 from kandev_trio.support.config_file import ConfigFile
 from kandev_trio.support.home import Home
 from kandev_trio.support.shutdown import AT_ONCE, Shutdown
@@ -36,6 +37,7 @@ _MARGIN_SECONDS = 60
 """Beyond its lease, after which an agentctl that nobody can ask has certainly ended."""
 _REQUEST_SECONDS = 12
 _LOOK_SECONDS = 1
+_LEAVING_SECONDS = 8
 
 
 @attrs.frozen
@@ -44,6 +46,14 @@ class Target:
 
     machine: str
     session: str | None
+
+
+class LateFrames(Protocol):
+    """Takes the frames that an agentctl has kept for turns that were given up during a cut."""
+
+    def are_awaited(self, runtime_id: str) -> bool: ...
+
+    async def store(self, runtime_id: str, frames: Sequence[Packet], via: Transport) -> None: ...
 
 
 class Machines:
@@ -58,6 +68,7 @@ class Machines:
         home: Home,
         config: ConfigFile,
         shutdown: Shutdown,
+        late: LateFrames,
         *,
         picks_up: bool,
     ) -> None:
@@ -67,6 +78,8 @@ class Machines:
         self.picks_up = picks_up
         self.slurm = Slurm(home.tag, self._job_names)
         self._runtimes = runtimes
+        self._late = late
+        self._fetching_late = defaultdict[str, trio.Lock](trio.Lock)
         self._reservations = Counter[Target]()
         self._ended: dict[str, RemoteRecord] = {}
         """The runtimes that we no longer dial, but of which something may be left."""
@@ -159,7 +172,23 @@ class Machines:
         ends_by = record.ends_by if record else self.ends_by(runtime_id)
         return max(0, ends_by + _MARGIN_SECONDS - time.time()) if ends_by else 0
 
+    async def store_late_frames(self, record: RemoteRecord, via: HostTransport) -> None:
+        """Store what a runtime that was given up has kept. Raises LinkDown or InvalidRequest."""
+        transport = self.transport_of(record.id)
+        if transport and transport.runtime.is_usable:
+            return
+        async with self._fetching_late[record.machine]:
+            if self.is_awaited(record):
+                # It may still be leaving, and it writes its leftovers last.
+                ending = operations.Sweep(tag=f"{record.tag}/agentctl", patience=_LEAVING_SECONDS)
+                await via.runtime.call(ending)
+                left = await _fetch_leftovers(via.runtime, record)
+                await self._late.store(record.id, left.frames if left else (), via)
+
     # As the transports' `Fleet`.
+
+    def is_awaited(self, record: RemoteRecord) -> bool:
+        return self._late.are_awaited(record.id)
 
     def is_current(self, transport: HostTransport) -> bool:
         config = self.config.last_read().machines.get(transport.record.machine)
@@ -177,13 +206,7 @@ class Machines:
         with self.reserved(target := _target_of(record)):
             via = (await self.reach(target, lambda reason: None)).runtime
             await via.call(operations.Sweep(tag=record.tag))
-            async with scratch_folder() as scratch:
-                with suppress(ValueError):
-                    await transfer.fetch(
-                        via, f"{record.id}/{operations.LEFTOVERS}", scratch / "left"
-                    )
-                    return Leftovers.decode(await trio.Path(scratch / "left").read_bytes())
-        return None
+            return await _fetch_leftovers(via, record)
 
     def on_dismissed(self, transport: HostTransport) -> None:
         """If it has not ended yet, its record tells the next boot that a stop is owed."""
@@ -211,6 +234,7 @@ class Machines:
                 is_elsewhere and self.certainly_ended_in(record.id)
             ):
                 continue
+            await self.store_late_frames(record, via)
             await via.runtime.call(operations.Sweep(tag=record.tag))
             with suppress(InvalidRequest):
                 await via.runtime.call(operations.DeleteFile(file=record.id))
@@ -279,6 +303,8 @@ class OtherMachine:
             # The machine's name leads to another host by now, from where no sweep reaches.
             while seconds := self._machines.certainly_ended_in(earlier.id):  # noqa: ASYNC110
                 await trio.sleep(min(seconds, _LOOK_SECONDS))
+        if earlier:
+            await self._machines.store_late_frames(earlier, transport)
         await self.sweep_earlier(transport.runtime, last_id)
         return transport.runtime
 
@@ -318,9 +344,12 @@ class OtherMachine:
         with trio.move_on_after(machines.certainly_ended_in(last_id) or lease + _MARGIN_SECONDS):
             machines.slurm.hurry()
             try:
-                with suppress(SlurmFailed):  # Then `sbatch` will say what is wrong.
-                    while earlier := await self._earlier_job():
-                        on_waiting(f"its earlier job, {earlier.id}, has not ended")
+                while earlier := await self._earlier_job():
+                    on_waiting(f"its earlier job, {earlier.id}, has not ended")
+            except UnreadableRow as problem:
+                raise FaultError(link.unreachable(self.name, problem, lasts=True)) from None
+            except SlurmFailed:
+                pass  # `sbatch` will say what is wrong.
             finally:
                 on_waiting(None)
 
@@ -331,6 +360,14 @@ class OtherMachine:
         usable = (each for each in self._machines.transports() if each.runtime.is_usable)
         in_use = {each.name for each in usable if isinstance(each, JobTransport)}
         return next((job for job in jobs if job.is_alive and job.name not in in_use), None)
+
+
+async def _fetch_leftovers(via: AgentRuntime, record: RemoteRecord) -> Leftovers | None:
+    async with scratch_folder() as scratch:
+        with suppress(ValueError):
+            await transfer.fetch(via, f"{record.id}/{operations.LEFTOVERS}", scratch / "left")
+            return Leftovers.decode(await trio.Path(scratch / "left").read_bytes())
+    return None
 
 
 def _target_of(record: RemoteRecord) -> Target:

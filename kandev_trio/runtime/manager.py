@@ -43,7 +43,8 @@ class Location(Protocol):
         """Give the runtime for a turn's new processes. Raises FaultError or LinkDown.
 
         `agent_runtime` is where the session's agent runs. If it has none, nothing of the session
-        is left on the runtime `last_id` when this returns, so that it never has two agents.
+        is left on the runtime `last_id` when this returns, so that it never has two agents. What
+        that agent said during a cut has been stored.
         """
 
     def at_hand(self) -> AgentRuntime | None:

@@ -12,7 +12,7 @@ from kandev_trio.protocol import events as e
 from kandev_trio.protocol import link
 from kandev_trio.protocol.link import Fault, Stage
 from kandev_trio.protocol.masking import mask
-from kandev_trio.protocol.outcome import By, Code, Reason
+from kandev_trio.protocol.outcome import AGENT_CANCELLED, By, Code, Reason
 from kandev_trio.protocol.packets import Packet
 from kandev_trio.protocol.values import evolve
 from kandev_trio.session import agent_process, approvals, chains, merges, metering, turns
@@ -104,6 +104,8 @@ def command_gone(
     """A set-up command or check, and all that it started, has ended. Cut short, it has no `ran`."""
     if not draft.state.command_process:
         return  # Its turn has ended without waiting for it, as in a shutdown.
+    for blocked in ran.blocked if ran else ():
+        approvals.host_blocked(draft, blocked)
     turn, facts = draft.head, Facts(shutting_down=shutting_down)
     phase = draft.active.phase
     if isinstance(phase, CheckingMerge) and not shutting_down and (ran or turn.cancel):
@@ -225,6 +227,8 @@ def _on_message(draft: Draft, message: object) -> None:
         # For a retired agent, the person may have chosen anew meanwhile.
         case link.Configured() if turn and turn.started and not draft.agent.stop_reason:
             _on_configured(draft, message)
+        case link.Blocked():
+            approvals.host_blocked(draft, message.what)
         case link.Metered():
             metering.on_metered(draft, message)
         case link.Gone() if draft.agent.ready:
@@ -252,7 +256,7 @@ def _on_ready(draft: Draft, ready: link.Ready) -> None:
 def _on_answered(draft: Draft, phase: Prompted, answer: link.Answered) -> None:
     if answer.fault and answer.empty:  # Its only words, if any, were the error.
         draft.conversation = evolve(draft.conversation, is_empty=phase.is_first_in_conversation)
-    elif answer.stop_reason not in (None, turns.AGENT_CANCELLED):
+    elif answer.stop_reason not in (None, AGENT_CANCELLED):
         draft.conversation = evolve(draft.conversation, is_empty=False)
         if answer.stop_reason == Reason.REFUSAL and phase.has_instructions:
             # ACP says that the agent forgets a prompt that it has refused.

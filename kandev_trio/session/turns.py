@@ -10,11 +10,29 @@ from kandev_trio.protocol import events as e
 from kandev_trio.protocol.info import TurnInfo
 from kandev_trio.protocol.link import Fault, Stage
 from kandev_trio.protocol.merges import MergeOrder, MergeReport
-from kandev_trio.protocol.outcome import By, Cause, Code, Outcome, Reason
+from kandev_trio.protocol.outcome import (
+    AGENT_CANCELLED,
+    BROKEN_OFF,
+    By,
+    Cause,
+    Code,
+    Outcome,
+    Reason,
+)
 from kandev_trio.protocol.prompts import PROMPT_PREVIEW_CHARACTERS
 from kandev_trio.protocol.records import TurnKind, TurnRecord, Verdict
 from kandev_trio.protocol.values import evolve, value
-from kandev_trio.session import agent_process, approvals, caps, chains, fallback, unfinished, work
+from kandev_trio.session import (
+    agent_process,
+    approvals,
+    caps,
+    chains,
+    fallback,
+    late,
+    metering,
+    unfinished,
+    work,
+)
 from kandev_trio.session.chains import End, NextTurn
 from kandev_trio.session.draft import Draft, FinishTurn, KillCommand, Notify
 from kandev_trio.session.state import (
@@ -28,9 +46,11 @@ from kandev_trio.session.state import (
 )
 
 CANCEL_SECONDS = 3.0
-AGENT_CANCELLED = "cancelled"
-"""ACP's stop reason for a turn that the agent gave up, whether or not we asked."""
 _JOB_CANCELLED = e.AgentNotice(code="job_cancelled", message="somebody cancelled its Slurm job")
+_FINISHED_UNHEARD = e.AgentNotice(
+    code="late_answer",
+    message="the agent had finished while its machine was out of reach, and is not asked again",
+)
 
 
 @value
@@ -96,6 +116,7 @@ def enqueue(draft: Draft, new: NextTurn, name: tuple[int, str] | None = None) ->
         cause=cause,
         follows=follows,
         task=task and task[:PROMPT_PREVIEW_CHARACTERS],
+        purpose=new.purpose(draft.record.agent),
         merge=MergeReport() if new.kind is TurnKind.MERGE else None,
         answer_in=_answer_before(draft, new) if new.chain.merge else None,
     )
@@ -108,12 +129,15 @@ def enqueue(draft: Draft, new: NextTurn, name: tuple[int, str] | None = None) ->
         retry=new.retry,
         request_id=new.request_id,
         joined_request_ids=new.joined_request_ids,
+        has_our_words=bool(new.prompt.purpose or new.prompt.continues),
     )
     draft.save_turn(turn)
     state.queue = (turn, *state.queue) if is_follow_up else (*state.queue, turn)
     draft.prompts[number] = new.prompt
+    late.pass_on(draft, turn)
     names = tuple(attachment.uri for attachment in new.prompt.attachments)
-    draft.emit(e.TurnQueued(prompt=text, attachments=names, cause=cause, follows=follows), turn)
+    queued = e.TurnQueued(prompt=text, attachments=names, cause=cause, follows=follows)
+    draft.emit(evolve(queued, purpose=info.purpose, task=info.task), turn)
     if retry := new.retry:
         state.retry_waits = True
         at, attempt = e.timestamp(retry.at), new.chain.attempts.retries
@@ -145,6 +169,11 @@ def begin_work(draft: Draft) -> None:
         draft.save_info(turn, evolve(turn.info, only_checked=True, output_fits=fits))
         start(draft)
         _after_output(draft)
+    elif answer := turn.chain.late_answer:
+        start(draft)
+        draft.emit(_FINISHED_UNHEARD, turn)
+        metering.on_completed(draft)
+        on_answer(draft, answer.stop_reason, None)
     else:
         draft.enter(Starting())
 
@@ -152,8 +181,9 @@ def begin_work(draft: Draft) -> None:
 def start(draft: Draft) -> None:
     """From here on the active turn is never sent again, and its timeout runs."""
     turn = draft.head
+    only_checks = turn.info.only_checked or turn.chain.late_answer is not None
     started = draft.emit(
-        e.TurnStarted(only_checks=turn.info.only_checked, for_merge=bool(turn.chain.merge)), turn
+        e.TurnStarted(only_checks=only_checks, for_merge=bool(turn.chain.merge)), turn
     )
     draft.save_info(turn, evolve(turn.info, started_at=started.at))
     if not turn.chain.merge:  # A resume of an earlier merge would take this turn's work along.
@@ -183,8 +213,8 @@ def on_judged(draft: Draft, problem: str | None) -> None:
     """The output is the first check. `until` comes only if it fits."""
     turn = draft.head
     if problem:
-        message = f"the last message: {problem}"
-        draft.emit(e.AgentNotice(code=Reason.INVALID_OUTPUT.value, message=message), turn)
+        code, message = Reason.INVALID_OUTPUT.value, f"the last message: {problem}"
+        draft.emit(e.AgentNotice(code=code, message=message, detail=problem), turn)
         _give_verdict(draft, Verdict.INVALID_OUTPUT, problem)
         end(draft, turn, Facts(answer=Reason.INVALID_OUTPUT))
     else:
@@ -375,6 +405,8 @@ def end(
         draft.emit(_JOB_CANCELLED, turn)
     if reason == Reason.BUDGET and state.agent and state.agent.is_replaceable:
         agent_process.retire(draft, Reason.BUDGET)  # Or it might work on in the background.
+    if is_active and outcome in BROKEN_OFF:
+        late.expect(draft)
     if is_active:
         _deactivate(draft, reason, check)
 

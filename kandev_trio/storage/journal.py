@@ -78,28 +78,35 @@ class Journal:
         said = Said()
 
         def hear(events: list[Json]) -> None:
-            its_own = (event for event in events if event["turn_id"] == turn.id)
-            said.hear(event for event in its_own if event["type"] == MessageChunk.type)
+            said.hear(event for event in events if event["type"] == MessageChunk.type)
 
-        # Pass over the turns that ran while it was queued, and those after it.
-        after, has_started = turn.info.first_seq, False
-        sql = f"SELECT seq, type, turn FROM {_MILESTONES} AND type IN (?, ?) ORDER BY place"
-        kinds = TurnStarted.type, TurnEnded.type
-        with self._store.cursor(sql, self._first + after, self._first + until_seq, *kinds) as rows:
-            for seq, kind, number in rows:
-                if number == turn.number and kind == TurnEnded.type:
-                    until_seq = seq
-                    break
-                has_started |= number == turn.number
-                if kind == TurnEnded.type and not has_started:
-                    after = seq
-        await self.read(hear, after, until_seq)
+        def hear_its_own(events: list[Json]) -> None:
+            hear([event for event in events if event["turn_id"] == turn.id])
+
+        if late := turn.chain.late_answer:  # It may have been stored before this turn was queued.
+            await self.read(hear, late.after_seq, min(late.last_seq, turn.info.first_seq))
+        await self.read(hear_its_own, *self._span_of(turn, until_seq))
         return said
 
     def mark_removed(self) -> None:
         """Make every reader raise NoSuchSession. The reclaimer deletes the events later."""
         self._removed = True
         self.grew.notify()
+
+    def _span_of(self, turn: TurnRecord, until: int) -> tuple[int, int]:
+        """Where its output can be: after the turns that ran while it was queued, up to its end."""
+        after, running = turn.info.first_seq, None
+        sql = f"SELECT seq, type, turn FROM {_MILESTONES} AND type IN (?, ?) ORDER BY place"
+        kinds = TurnStarted.type, TurnEnded.type
+        with self._store.cursor(sql, self._first + after, self._first + until, *kinds) as rows:
+            for seq, kind, number in rows:
+                if kind == TurnStarted.type:
+                    running = number
+                elif number == turn.number:
+                    return after, seq
+                elif number == running:
+                    after = seq
+        return after, until
 
     def _check_exists(self) -> None:
         if self._removed:

@@ -1,37 +1,53 @@
-"""A session on another machine: its copy of the repository there, and its mirror here.
+"""A session's private copy of the repository, in which its agent works.
 
 Each *copy* is a repository of its own, so that one agent's branches and stash are nobody else's. It
 borrows its first objects from an object store, a bare repository that all copies of the same
-repository share.
-
-The *mirror* is the session's local worktree. `diff`, `merge` and `rm` read it as they read any
-worktree, also while the machine is off. What comes from the machine is untrusted: git checks each
-object, and only the session's branch moves.
+repository share. This runs beside the agent: in a machine's agentctl, or inside a sandbox.
 """
 
-import hashlib
+import base64
 import os
-import re
 import tarfile
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 import attrs
 
 from kandev_trio.protocol import operations as ops
-from kandev_trio.protocol.operations import RepositoryConfig
-from kandev_trio.protocol.records import Snapshot, Worktree
-from kandev_trio.workspace import checkout, links, protected, snapshot, work
-from kandev_trio.workspace.git import NO_HOOKS, OBJECT_ID, Git, GitFailed, PathLocks, on_thread
+from kandev_trio.protocol.records import CopyState, Snapshot
+from kandev_trio.workspace import (
+    diffs,
+    lfs,
+    links,
+    preview,
+    protected,
+    snapshot,
+    strays,
+    submodules,
+    targets,
+    work,
+)
+from kandev_trio.workspace.git import (
+    Git,
+    GitFailed,
+    PathLocks,
+    joined,
+    on_thread,
+    scratch_folder,
+    shown,
+)
+from kandev_trio.workspace.targets import HEADS
+from kandev_trio.workspace.work import SENT
 
 _MADE = ".git/kandev-trio-made"
-_MOST_LOSSES = 100
+_UPDATED = ".git/kandev-trio-updated"
+_TARGET = f"{SENT}target"
+_MOST_LISTED = 100
 _MOST_COMMITS_OFFERED = 100
-_NO_SUBMODULES = "submodules are not sent to a machine, so their folders are empty there"
 
-
-# There, in agentctl.
+_Delivery = ops.MakeCopy | ops.UpdateCopy
 
 
 @attrs.frozen
@@ -40,6 +56,8 @@ class Copies:
 
     _folder: Path
     _transfer_path: Callable[[str], Path]
+    _lists_ignored: bool = True
+    """False if a removal keeps the ignored files, which are then no loss."""
     _locks: PathLocks = attrs.Factory(PathLocks)
 
     def path(self, copy: str) -> Path:
@@ -50,19 +68,29 @@ class Copies:
         folder = self.path(operation.copy)
         # A copy is built under another name, so that it appears whole or not at all.
         draft = folder.with_name(f"{folder.name}.new")
-        # If an agent has deleted `.git`, git would otherwise use one further up.
-        confined = git.with_variables(GIT_CEILING_DIRECTORIES=str(folder.parent))
+        git = git.without_hooks()
+        confined = submodules.confined_to(git, folder)
         async with self._locks[folder]:
             has_copy = await on_thread(folder.exists)
             match operation:
+                case ops.InspectCopy() if has_copy:
+                    target = None
+                    with suppress(GitFailed):  # The agent can still be asked to mend it.
+                        (target,) = await confined.ids(folder, _TARGET)
+                    return ops.CopyStatus(has_copy=True, commits=(), target=target)
                 case ops.InspectCopy():
-                    commits = () if has_copy else await self._stored_commits(git, operation.store)
-                    return ops.CopyStatus(has_copy=has_copy, commits=commits)
-                case ops.MakeCopy() if not has_copy:
-                    await self._build(git, draft, operation)
+                    commits = await self._stored_commits(git, operation.store)
+                    return ops.CopyStatus(has_copy=False, commits=commits)
+                case ops.MakeCopy() if has_copy:
+                    return ops.Made()
+                case ops.MakeCopy():
+                    made = await self._build(git, draft, operation)
                     await on_thread(draft.rename, folder)
+                    return made
                 case ops.UpdateCopy():
                     await self._update(confined, folder, operation)
+                case ops.RestoreCopy() if has_copy:
+                    await _restore(confined, folder, operation.snapshot, operation.branch)
                 case ops.PackCopy() if has_copy:
                     return await self._pack(confined, folder, operation)
                 case ops.PackCopy():
@@ -80,68 +108,173 @@ class Copies:
         if not await on_thread(store.exists):
             return ()
         newest = ("--sort=-committerdate", f"--count={_MOST_COMMITS_OFFERED}")
-        return tuple(await git.lines(store, "for-each-ref", *newest, "--format=%(objectname)"))
+        listing = ("for-each-ref", *newest, "--format=%(objectname)")
+        return tuple(await git.in_git_folders().lines(store, *listing))
 
-    async def _build(self, git: Git, draft: Path, operation: ops.MakeCopy) -> None:
+    async def _build(self, git: Git, draft: Path, operation: ops.MakeCopy) -> ops.Made:
         config, wanted = operation.repository_config, operation.snapshot
         store = self._object_store(operation.store)
-        await self._add_to_object_store(git, store, operation)
+        await self._add_to_object_store(git.in_git_folders(), store, operation)
         await on_thread(links.delete, draft)
-        await _init(git, draft, config, f"--initial-branch={config.branch}")
+        branch = f"--initial-branch={config.branch}"
+        await snapshot.init(git, draft, wanted.tip, config.settings, branch)
         await on_thread(_write_git_files, draft / ".git", store, config)
-        for key, text in config.identity.items():
-            await git.raw(draft, "config", key, text)
-        await git.raw(draft, *NO_HOOKS, "reset", "--hard", "--quiet", wanted.tip)
-        await snapshot.change_files(git, draft, wanted.tip, wanted.tree)
-        await snapshot.change_open_merge(git, draft, wanted, wanted)
+        has_lfs = await self._unpack_lfs(git, draft, operation)
+        await git.raw(draft, "reset", "--hard", "--quiet", wanted.tip)
+        clean = Snapshot(tip=wanted.tip, tree=await git.text(draft, "rev-parse", "HEAD^{tree}"))
+        if wanted != clean:
+            await snapshot.change(git, draft, clean, wanted, None)
+        await _follow_target(git, draft, operation.target)
+        await self._unpack_submodules(git, draft, operation)
         await on_thread(_extract, self._transfer_path(operation.included), draft)
         await on_thread((draft / _MADE).touch)
+        return ops.Made(lacks_lfs=not has_lfs)
 
     async def _update(self, git: Git, folder: Path, operation: ops.UpdateCopy) -> None:
         old, new = operation.old, operation.new
         await snapshot.unpack(git, folder, self._transfer_path(operation.pack))
-        await snapshot.change_files(git, folder, old.tree, new.tree)
-        if new.tip not in (old.tip, await git.text(folder, "rev-parse", "HEAD")):
-            await snapshot.move_branch(git, folder, "HEAD", old.tip, new.tip)
-        await snapshot.change_open_merge(git, folder, old, new)
+        await self._unpack_lfs(git, folder, operation)
+        await _follow_target(git, folder, operation.target)
+        if new != old:
+            await git.script(folder, f"touch {_UPDATED}")
+            moves = new.tip not in (old.tip, await git.text(folder, "rev-parse", "HEAD"))
+            await snapshot.change(git, folder, old, new, old.tip if moves else None)
+            await self._unpack_submodules(git, folder, operation)
+
+    async def _unpack_lfs(self, git: Git, folder: Path, operation: _Delivery) -> bool:
+        """Return False if LFS files have come that git cannot check out."""
+        part = ops.Part(has_lfs=True)
+        file = Path(part.lfs_in(self._transfer_path(operation.pack)))
+        return part not in operation.parts or await lfs.unpack_in_copy(git, folder, file)
+
+    async def _unpack_submodules(self, git: Git, folder: Path, operation: _Delivery) -> None:
+        for part in operation.parts:
+            if part.commit:
+                pack = self._transfer_path(operation.pack)
+                await submodules.unpack_in_copy(git, folder, part, pack)
 
     async def _pack(self, git: Git, folder: Path, operation: ops.PackCopy) -> ops.Packed:
         since, file = operation.since, self._transfer_path(operation.pack)
-        now = await snapshot.take(git, folder)
+        now, nested = await snapshot.take_with_nested(git, folder)
+        parts: list[ops.Part] = []
         if now != since:
             await on_thread(partial(file.parent.mkdir, 0o700, parents=True, exist_ok=True))
-            await snapshot.pack(git, folder, now, (since.tip, since.tree), file)
-        lost = await work.losses_beside_head(git, folder, await on_thread(_made_at, folder))
-        return ops.Packed(snapshot=now, only_there=tuple(lost[:_MOST_LOSSES]))
+            known = (*since.objects, *filter(None, await git.ids(folder, _TARGET)))
+            await snapshot.pack(git, folder, now.objects, known, file)
+            parts = await submodules.pack_in_copy(git, folder, file)
+            own = ops.Part(has_lfs=True)
+            if await lfs.pack_in_copy(git, folder, now.objects, known, Path(own.lfs_in(file))):
+                parts.append(own)
+        made_at = await on_thread(_time_of, folder / _MADE) if self._lists_ignored else None
+        lost = await work.losses_beside_head(git, folder, made_at)
+        new = ("diff-index", "--cached", "--name-only", "--diff-filter=A", "-z", "HEAD", "--")
+        return ops.Packed(
+            snapshot=now,
+            only_there=tuple(lost[:_MOST_LISTED]),
+            state=await _read_state(git, folder, nested),
+            parts=tuple(parts),
+            added=(await git.raw(folder, *new)).decode("latin-1"),
+        )
 
     async def _add_to_object_store(self, git: Git, store: Path, operation: ops.MakeCopy) -> None:
-        """Unpack the objects that were sent, making the object store if there is none.
+        async with self._locks[store]:
+            await self.make_object_store(git, operation)
+            await snapshot.unpack(git, store, self._transfer_path(operation.pack))
+            await git.raw(store, "update-ref", SENT + operation.copy, operation.snapshot.tip)
+
+    async def make_object_store(self, git: Git, operation: ops.MakeCopy) -> Path:
+        """Make the copy's object store if there is none, and return it.
 
         Our lock does not reach other Slurm jobs, which may be making it at this moment. So it too
         is built under another name, and the first rename wins.
         """
-        config = operation.repository_config
-        async with self._locks[store]:
-            if not await on_thread(store.exists):
-                draft = store.with_name(f"{operation.copy}.new")
-                await _init(git, draft, config, "--bare")
-                await on_thread(_publish_object_store, draft, store, config.shallow)
-            await snapshot.unpack(git, store, self._transfer_path(operation.pack))
-            tip = operation.snapshot.tip
-            await git.raw(store, "update-ref", f"refs/sent/{operation.copy}", tip)
+        config, store = operation.repository_config, self._object_store(operation.store)
+        if not await on_thread(store.exists):
+            draft = store.with_name(f"{operation.copy}.new")
+            await snapshot.init(git, draft, operation.snapshot.tip, {}, "--bare")
+            await on_thread(_publish_object_store, draft, store, config.shallow)
+        return store
 
     def _object_store(self, name: str) -> Path:
         return self._folder / "repositories" / f"{name}.git"
 
 
-async def _init(git: Git, folder: Path, config: ops.RepositoryConfig, *options: str) -> None:
-    object_format = f"--object-format={config.object_format}"
-    await git.raw("/", "init", "--quiet", "--template=", object_format, *options, str(folder))
+def write_piece(file: Path, piece: ops.WritePiece) -> None:
+    """Write to a transfer file, but not through a link. It blocks."""
+    file.parent.mkdir(0o700, parents=True, exist_ok=True)
+    if not piece.offset:
+        links.delete(file)
+    with open(file, "ab", opener=_open_plain_file) as stream:
+        stream.truncate(piece.offset)  # The piece may be a repeat.
+        stream.write(base64.b64decode(piece.data))
 
 
-def _made_at(copy: Path) -> int:
-    """When the copy was whole, by its own file system's clock. 0 if that has been forgotten."""
-    return (copy / _MADE).stat().st_mtime_ns if (copy / _MADE).exists() else 0
+def read_piece(file: Path, piece: ops.ReadPiece) -> ops.Piece:
+    """Read from a transfer file, but not through a link. It blocks."""
+    with suppress(FileNotFoundError), open(file, "rb", opener=_open_plain_file) as stream:
+        stream.seek(piece.offset)
+        return ops.Piece(data=base64.b64encode(stream.read(ops.PIECE_BYTES)).decode())
+    return ops.Piece(data="")
+
+
+def _open_plain_file(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666)  # A FIFO would hang.
+
+
+async def _read_state(git: Git, folder: Path, nested: Iterable[str]) -> CopyState:
+    head = await targets.read_head(git, folder)
+    return CopyState(
+        branch=head.branch and shown(head.branch),
+        is_detached=head.branch is None,
+        under_way=None if head.merging and head.branch else head.under_way,
+        nested=tuple(map(shown, nested))[:_MOST_LISTED],
+        overlooked=tuple(await protected.overlooked(git, folder))[:_MOST_LISTED],
+    )
+
+
+async def _follow_target(git: Git, folder: Path, target: ops.Branch | None) -> None:
+    """Move the copy's branch of the target's name, unless the agent has made that its own."""
+    if target:
+        sent, there = await git.ids(folder, _TARGET, HEADS + target.name)
+        if there in (None, sent):
+            with suppress(GitFailed):  # It is checked out, or another branch is in its name's way.
+                await git.raw(folder, "branch", "--force", "--", target.name, target.commit)
+        await git.raw(folder, "update-ref", _TARGET, target.commit)
+
+
+async def _restore(git: Git, folder: Path, wanted: Snapshot, branch: str) -> None:
+    """Undo a check's writes. A person may have worked here since, so `refs/undone` keeps them."""
+    now, nested = await snapshot.take_with_nested(git, folder)
+    await git.raw(folder, "symbolic-ref", "HEAD", HEADS + branch)
+    if now != wanted or nested:
+        undone = await preview.commit_tree(git, folder, now.tree, now.tip)
+        await git.raw(folder, "update-ref", "--create-reflog", "refs/undone", undone)
+        async with scratch_folder() as scratch:
+            aside = await snapshot.with_index_copy(git, folder, scratch)
+            resetting = ("read-tree", "--reset", "-u", "--no-recurse-submodules", wanted.tree)
+            await aside.raw(folder, *snapshot.QUIETLY, *resetting)
+            await _delete_new(git, folder, await aside.entries(folder, *snapshot.UNTRACKED))
+        for path, change in (await diffs.changes(git, folder, now.tree, wanted.tree)).items():
+            is_moved = change.old_mode == change.new_mode == diffs.SUBMODULE
+            if is_moved and await on_thread((folder / path / ".git").exists):
+                await submodules.move(git, folder / path, change.new_id)
+    await git.raw(folder, "reset", "--quiet", wanted.tip, "--")
+    await snapshot.change_open_merge(git, folder, wanted, wanted)
+
+
+async def _delete_new(git: Git, folder: Path, untracked: Iterable[str]) -> None:
+    """What is older than the last update has only ceased to be ignored, or to be a submodule."""
+    began = await on_thread(_time_of, folder / _UPDATED)
+    paths = [path.removesuffix("/") for path in untracked]
+    if new := await on_thread(lambda: [it for it in paths if _time_of(folder / it) >= began]):
+        await git.script(folder, "xargs -0 rm -rf --", stdin=joined(new))
+        emptied = joined(sorted(strays.folders_of(new), reverse=True))
+        await git.script(folder, "xargs -0 rmdir -- || true", stdin=emptied)
+
+
+def _time_of(path: Path) -> int:
+    """When it last changed, by its own file system's clock. 0 if it is not there."""
+    return path.lstat().st_ctime_ns if os.path.lexists(path) else 0
 
 
 def _publish_object_store(draft: Path, store: Path, shallow: str) -> None:
@@ -175,104 +308,3 @@ def _extract(file: Path, folder: Path) -> None:
             archive.extractall(folder)
     except tarfile.TarError as error:
         raise GitFailed(f"the included files cannot be unpacked: {error}") from None
-
-
-# Here, in the backend.
-
-
-class Mirror:
-    """Packs a worktree for its copy, and takes the copy's work in. Its methods raise GitFailed."""
-
-    def __init__(self, git: Git, worktree: Worktree) -> None:
-        self._git = git
-        self._worktree = worktree
-        self._folder = Path(worktree.path)
-        self._synced = worktree.last_synced
-
-    async def store_name(self) -> str:
-        """Name the object store that this copy shares with others on its machine.
-
-        The name is the same for all sessions of one repository, until a shallow one is deepened.
-        """
-        identity = f"{os.uname().nodename} {self._worktree.git_dir} {await self._read('shallow')}"
-        return hashlib.sha256(os.fsencode(identity)).hexdigest()[:16]
-
-    async def take_snapshot(self) -> Snapshot:
-        """Take a snapshot of the mirror, with whatever the user has done in it."""
-        if not await snapshot.existing(self._git, self._folder, [self._synced.tree]):
-            # Git has pruned that tree. If the files are unchanged, this writes it again.
-            await snapshot.take(self._git, self._folder)
-        return await snapshot.take(self._git, self._folder, self._synced.tree)
-
-    async def pack(self, wanted: Snapshot, known: Iterable[str], file: Path) -> None:
-        await snapshot.pack(self._git, self._folder, wanted, known, file)
-
-    async def pack_included(self, file: Path) -> list[str]:
-        """Write a tar file of what `.worktreeinclude` names, and return the names."""
-        source = Path(self._worktree.repository)
-        names = await checkout.included_files(self._git, source, self._folder)
-        await on_thread(_write_tar, file, self._folder, names)
-        return names
-
-    async def repository_config(self, ignored: Iterable[str]) -> RepositoryConfig:
-        """Gather what a copy needs of the repository, beside its objects.
-
-        The files in `ignored` are excluded by name, because the user's global list of ignored files
-        is not on the machine.
-        """
-        git, folder = self._git, self._folder
-        patterns = ("/" + re.sub(r"([^\w./-])", r"\\\1", _as_text(name)) for name in ignored)
-        identity = {
-            key: await git.text(folder, "config", "--default=", key)
-            for key in ("user.name", "user.email")
-        }
-        return RepositoryConfig(
-            branch=self._worktree.branch,
-            object_format="sha1" if len(self._worktree.base) == 40 else "sha256",
-            shallow=await self._read("shallow"),
-            exclude="\n".join([await self._read("info/exclude"), *patterns, ""]),
-            identity={key: text for key, text in identity.items() if text},
-        )
-
-    async def warnings(self) -> list[str]:
-        """Tell the user what the copy will lack."""
-        return [_NO_SUBMODULES] if await work.submodules(self._git, self._folder) else []
-
-    async def import_work(self, theirs: Snapshot, pack: Path) -> None:
-        """Bring the copy's work in. This is refused if it would undo what the user did here."""
-        git, folder, branch = self._git, self._folder, f"refs/heads/{self._worktree.branch}"
-        commits = (theirs.tip, theirs.merging or theirs.tip)
-        if not all(map(OBJECT_ID.fullmatch, (*commits, theirs.tree))):
-            raise GitFailed("the machine has named no commit")
-        if await git.text(folder, "rev-parse", "--symbolic-full-name", "HEAD") != branch:
-            raise GitFailed(f"{folder} must have {self._worktree.branch} checked out")
-        ours = await self.take_snapshot()
-        await snapshot.unpack(git, folder, pack, "--strict")
-        # This fails unless the pack has brought every object that the snapshot needs.
-        whole = (*(f"{each}^{{commit}}" for each in commits), f"{theirs.tree}^{{tree}}")
-        await git.raw(
-            folder, "rev-list", "--quiet", "--objects", *whole, "--not", self._synced.tip, "--"
-        )
-        moves = theirs.tip not in (self._synced.tip, ours.tip)
-        if moves and await work.has_unmerged(git, self._worktree, ours.tip, self._synced.tip):
-            raise GitFailed(
-                f"there are new commits both there and in {folder}; drop or merge these"
-            )
-        await snapshot.change_files(git, folder, self._synced.tree, theirs.tree)
-        if moves:
-            await snapshot.move_branch(git, folder, branch, ours.tip, theirs.tip)
-        await snapshot.change_open_merge(git, folder, self._synced, theirs)
-
-    async def _read(self, name: str) -> str:
-        file = await self._git.path(self._folder, name)
-        return await on_thread(lambda: file.read_text(errors="replace") if file.exists() else "")
-
-
-def _as_text(name: str) -> str:
-    return os.fsencode(name).decode(errors="replace")
-
-
-def _write_tar(file: Path, folder: Path, names: Iterable[str]) -> None:
-    with tarfile.open(file, "w") as archive:
-        for name in names:
-            archive.add(folder / name, name, recursive=False)

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import signal
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from kandev_trio.protocol.errors import InvalidRequest
 from kandev_trio.runtime import transfer
 from tests.backend.machines import DONE, Far
 from tests.harness import COMMAND, ends, eventually, git, make_repository, of_type
+from tests.workspace.repositories import commit, hook
+from tests.workspace.test_merge_turns import agent
 
 
 @pytest.fixture
@@ -42,9 +45,20 @@ async def changed(far):
     return {each["path"]: each["status"] for each in diff["files"]}, diff["warning"]
 
 
-async def refusal(far, action):
-    _, body = await far.daemon.http("POST", f"/api/v1/actions/{action}", {"session_id": "s"})
+async def refusal(far, action, session="s", **payload):
+    payload["session_id"] = session
+    status, body = await far.daemon.http("POST", f"/api/v1/actions/{action}", payload)
+    assert status >= 400, body
     return str(body)
+
+
+async def work_at_rest(far):
+    await far.act("session.wait")
+    return (await far.act("session.get"))["work"]["status"]
+
+
+def last_notice(world):
+    return of_type(world.stored(), "agent.notice")[-1]["message"]
 
 
 async def test_work_is_done_there_and_is_merged_here_with_the_machine_off(world, far):
@@ -127,7 +141,7 @@ async def test_either_side_is_made_again_from_the_other_and_edits_here_go_there(
 async def test_a_machine_moves_no_other_ref_and_writes_nowhere_else(world, far):
     await far.create(worktree=True)
     before = git(world.work, "rev-parse", "main")
-    await do(far, "git commit -qm One --allow-empty && git branch main && git tag v1")
+    await do(far, "git commit -qm One --allow-empty && git branch -f main && git tag v1")
     refs = git(world.work, "for-each-ref", "--format=%(refname:short)").split()
     assert (refs, git(world.work, "rev-parse", "main")) == (["kandev-trio/s", "main"], before)
     # A commit with a folder named `..`, which git itself would never make.
@@ -139,7 +153,7 @@ async def test_a_machine_moves_no_other_ref_and_writes_nowhere_else(world, far):
         git update-ref HEAD $(git commit-tree -p HEAD -m Two $tree)
         """,
     )
-    assert "could not be brought back" in of_type(world.stored(), "agent.notice")[-1]["message"]
+    assert "could not be brought back" in last_notice(world)
     assert git(world.work, "log", "-1", "--format=%s", "kandev-trio/s") == "One"
     assert not list(world.home.rglob("escaped"))
     await far.finish()
@@ -192,7 +206,7 @@ async def test_a_cancel_and_a_forced_rm_do_not_wait_for_work_that_will_not_come(
     await eventually(stuck.exists)
     await far.act("session.cancel")
     await far.act("session.wait")
-    assert "could not be brought back" in of_type(world.stored(), "agent.notice")[-1]["message"]
+    assert "could not be brought back" in last_notice(world)
     assert (await far.act("session.remove", force=True))["left"] is None and not there.exists()
     await far.finish(None)
 
@@ -201,8 +215,8 @@ async def test_a_diff_that_is_given_up_does_not_leave_the_mirror_half_changed(wo
     reached, go, mirror = world.folder / "reached", world.folder / "go", world.home / "worktrees/s"
     await far.create(worktree=True)
     there = await do(far, "echo 'z filter=slow' >.gitattributes")
-    wait = f"touch {reached}; until [ -e {go} ]; do sleep 0.02; done; cat"
-    git(world.work, "config", "filter.slow.smudge", wait)
+    wait = f"git lfs version >&2; touch {reached}; until [ -e {go} ]; do sleep 0.02; done; cat"
+    git(world.work, "config", "filter.slow.smudge", wait)  # Only git-lfs runs in a mirror.
     await far.act("session.prompt", prompt=f"/say a\n/await {far.gate}")
     await far.stores("message.chunk", 2)
     for name in ("old", "z"):
@@ -227,6 +241,227 @@ async def test_a_link_that_breaks_whenever_the_repository_is_sent_fails_the_turn
     await far.create("second")
     await far.run("/say little", "second")
     await far.finish()
+
+
+async def test_no_program_in_gits_config_runs_a_machines_script_here(world, far):
+    ran, mirror = world.folder / "ran", world.home / "worktrees/s"
+    rot13 = "tr a-z n-za-m"
+    settings = {
+        "hook.lint.event": "post-index-change",  # Since git 2.54.
+        "hook.lint.command": "sh ./script </dev/null",
+        "core.fsmonitor": "sh ./script </dev/null; false",
+        "filter.f.clean": "sh ./script",
+        "filter.f.smudge": "sh ./script",
+        "merge.m.driver": "sh ./script </dev/null",
+    }
+    commit(world.work, {"script": rot13, "two": "1\n\n\n\n2\n"})
+    await far.create(worktree=True, env={"PATH": f".:{os.environ['PATH']}"})
+    commit(world.work, {"two": "one\n\n\n\n2\n"})
+    for name, text in settings.items():
+        git(world.work, "config", name, text)
+    await do(
+        far,
+        f"""
+        echo 'touch {ran}; cat' >script; printf '*.f filter=f\\ntwo merge=m' >.gitattributes
+        echo '>{ran}' >cat; chmod +x cat
+        echo sent >a.f; sed -i s/2/two/ two; git add .; git commit -qm Work
+        """,
+    )
+    assert "+two" in (await far.act("session.diff"))["patch"]
+    (mirror / "mine.f").write_text("secret")
+    await do(far, f"grep -qx sent a.f && test $({rot13} <mine.f) = secret")
+    await far.act("session.remove", force=True)
+    assert not ran.exists()
+    await far.finish(None)
+
+
+async def test_a_copy_is_refused_for_what_a_worktree_would_be_also_with_the_machine_off(world, far):
+    (far.user / ".gitconfig").write_text("[safe]\nbareRepository = explicit")
+    await far.create(worktree=True)
+    conflict = "git switch -qc other; echo 2 >old; git commit -qam 2; git switch -q -; echo 3 >old"
+    faults = {
+        f"{conflict}; git commit -qam 3; ! git rebase other": "a rebase is in progress",
+        "git rebase --abort; ! git merge other": "unresolved conflict",
+        "git merge --abort; git switch -q --detach": "HEAD is detached",
+        "git switch -q -; git init -q inner; touch inner/a": "repositories of their own",
+        "rm -rf inner; git update-index --assume-unchanged big; echo >big": "told to overlook",
+    }
+    for fault, why in faults.items():
+        await do(far, fault)
+        assert why in await refusal(far, "session.merge")
+    assert "big: changed" in await refusal(far, "session.remove")
+    forced = "mkdir a; touch a/.env; git add -f a/.env"
+    await do(far, f"git update-index --no-assume-unchanged big; {forced}; ln -s / out")
+    far.cut()
+    assert "left out" in (await far.act("session.merge"))["warning"]
+    assert git(world.work, "diff", "--name-only", "HEAD^").split() == ["a/.env", "big", "old"]
+    far.mend()
+    await do(far, "git cherry-pick other; test -e .git/CHERRY_PICK_HEAD")
+    far.cut()
+    assert "a cherry-pick is in progress" in await refusal(far, "session.merge")
+    far.mend()
+    await do(far, "git cherry-pick --abort")
+    await far.finish()
+
+
+async def test_work_that_cannot_come_back_is_not_merged_and_the_agent_can_mend_it(world, far):
+    await far.create(worktree=True, command=agent())
+    await far.run("$ echo 1 >first")
+    await far.run("$ echo 2 >second; mv .git ../away")
+    assert "could not be brought back" in last_notice(world)
+    assert "only a part of the work" in await refusal(far, "session.merge")
+    await far.run("$ mv ../away .git")
+    await far.act("session.merge")
+    assert git(world.work, "diff", "--name-only", "HEAD^").split() == ["first", "second"]
+    assert ends(await far.finish()).count(DONE) == 4
+
+
+@pytest.mark.skipif(not shutil.which("git-lfs"), reason="needs git-lfs")
+async def test_lfs_contents_go_both_ways_and_none_is_merged_damaged_or_missing(world, far):
+    git(world.work, "lfs", "install", "--local")
+    commit(world.work, {".gitattributes": "*.bin filter=lfs -text\n", "a.bin": "a", "b.bin": "b"})
+    await far.create(worktree=True)
+    await do(far, "grep -qx a a.bin; printf 1 >c.bin; git add .; git commit -qm 1; printf 2 >c.bin")
+    commit(world.work, {"b.bin": "newer"})
+    await far.act("session.merge", check="grep -qx newer b.bin && grep -qx 2 c.bin")
+    assert (world.work / "c.bin").read_text() == "2"
+    assert git(world.work, "cat-file", "--filters", "HEAD^2^:c.bin") == "1"
+    assert git(world.work, "status", "--porcelain") == ""
+
+    stored = "$(find .git/lfs/objects -type f -size 5000c)"
+    add = "head -c 5000 big >d.bin; git add d.bin; git commit -qm D; touch -d yesterday d.bin"
+    await do(far, f"{add}; git status; head -c 5000 /dev/zero >{stored}")
+    assert "is damaged in the copy" in last_notice(world)
+    await do(far, f"rm {stored}")
+    assert "have not come back" in await refusal(far, "session.merge")
+    await far.finish()
+
+
+async def test_submodules_go_there_follow_the_target_and_their_commits_come_back(world, far):
+    inner, outer, sub = world.folder / "inner", world.folder / "outer", world.work / "lib/sub"
+    allowing = ("-c", "protocol.file.allow=always", "submodule")
+    for source, parent, name in ((inner, outer, "in"), (outer, world.work, "lib/sub")):
+        source.mkdir(exist_ok=True)
+        parent.mkdir(exist_ok=True)
+        git(parent, "init", "-b", "main")
+        git(source, "init", "-b", "main")
+        commit(source, {"file": source.name})
+        git(parent, *allowing, "add", source, name)
+    git(world.work, *allowing, "add", inner, "unwanted")
+    git(world.work, *allowing, "update", "--init", "--recursive")
+    commit(world.work, {})
+    git(world.work, "submodule", "deinit", "unwanted")
+    inner.rename(world.folder / "away")
+    await far.create(worktree=True)
+    await do(far, "grep -q inner lib/sub/in/file && git submodule update --init lib/sub; touch new")
+    assert "empty in the copy" in last_notice(world) and "unwanted" in last_notice(world)
+    commit(sub, {"file": "bumped"})
+    commit(world.work, {})
+    await far.act("session.merge", check="grep -q bumped lib/sub/file")
+    assert git(world.work, "diff", "--name-only", "HEAD^") == "new"
+
+    there = await do(far, "cd lib/sub; echo mine >file; git commit -qam Mine; touch in/draft")
+    assert await changed(far) == ({"lib/sub": "modified"}, None)
+    await far.act("session.merge", check=False)
+    assert git(sub, "show", git(world.work, "rev-parse", "HEAD:lib/sub") + ":file") == "mine"
+    lost = (await far.act("session.losses"))["losses"]
+    assert [each["detail"] for each in lost] == ["new", "Mine"]
+
+    make_repository(world.folder / "away")  # The mirror's index still has a submodule there.
+    (world.folder / "away/private").touch()
+    await do(far, f"rmdir unwanted; ln -s {world.folder}/away unwanted")
+    assert "private" not in str(await far.act("session.losses"))
+    assert (there / "unwanted").is_symlink()
+    await far.finish()
+
+
+@pytest.mark.parametrize("left_out", ["blob:none", "tree:0"])
+async def test_a_partial_clone_is_sent_and_merged_with_its_origin_gone(world, far, left_out):
+    commit(world.work, {"old": "2"})
+    git(world.work, "config", "uploadpack.allowFilter", "true")
+    clone = world.folder / "clone"
+    git(world.work, "clone", f"--filter={left_out}", world.work.as_uri(), clone)
+    git(clone, "remote", "set-url", "origin", world.folder / "gone")
+    await far.create(worktree=True, cwd=str(clone))
+    await do(far, "test $(git rev-list --count HEAD) = 3 && grep -q 2 old && touch new")
+    commit(clone, {"theirs": ""})
+    await far.act("session.merge", check="test -e theirs")
+    assert (clone / "new").exists()
+    await far.finish()
+
+
+async def test_a_merge_is_fixed_checked_and_protected_there(world, far):
+    check = "touch junk; echo spoilt >>big; git commit -qam Junk; ! grep -q bad old"
+    fix = """
+    if test -e .git/MERGE_HEAD; then echo bad >old; git rm -q gone; git commit -qa --no-edit
+    elif ! git diff --quiet main -- guard; then git checkout main -- guard
+    elif test -e draft; then rm draft
+    else echo both >old; fi
+    """
+    commit(world.work, {"guard": "", "gone": "1"})
+    hook(world.work, "pre-commit", "! test -e draft")
+    await far.create(worktree=True, command=agent(fix), protect=["guard"])
+    ended = await far.run("$ echo theirs >old; echo 2 >gone; echo 2 >guard")
+    there = Path(ended["session"]["cwd"])
+    (world.work / "gone").unlink()
+    commit(world.work, {"old": "mine\n"})
+    assert (await far.act("session.diff"))["conflicts"] == ["gone", "old"]
+    assert "'reason': 'conflict'" in await refusal(far, "session.merge")
+    await far.act("session.merge", fix=True, check=check)
+    assert git(world.work, "diff", "--name-only", "HEAD^") == "old"
+    assert git(world.work, "show", "HEAD:old") == "both"
+    assert git(there, "rev-parse", "HEAD") == git(world.work, "rev-parse", "HEAD")
+    assert git(there, "status", "--porcelain") == ""
+
+    await far.run("$ touch draft new")
+    assert "'reason': 'hook'" in await refusal(far, "session.merge")
+    await far.act("session.update", auto_merge=True, squash=True)
+    await far.run("$ git add new; git commit -qm New", until="true")
+    assert await work_at_rest(far) == "merged"
+    assert git(world.work, "diff", "--name-only", "HEAD^") == "new"
+    assert (await far.act("session.remove"))["losses"] == []
+    await far.finish(None)
+
+
+async def test_what_a_check_wrote_stays_away_if_it_was_cancelled_with_the_link_down(world, far):
+    await far.create(worktree=True)
+    there = await do(far, "touch work")
+    commit(world.work, {"theirs": ""})
+    writes = f"echo 2 >old; rm .gitignore; git init -q inner; touch inner/a junk {far.gate}"
+    merging = world.start("merge", "s", "--check", f"{writes}; sleep 1000")
+    await eventually(far.gate.exists)
+    far.cut()
+    await far.act("session.cancel")
+    await merging.finished()
+    assert "--no-check" in await refusal(far, "session.merge")
+    far.mend()
+    await do(far, "test -e .env && ! test -e junk -o -e inner -o -e theirs")
+    assert await changed(far) == ({"work": "added"}, None)
+    assert git(there, "show", "refs/undone:old") == "2"
+    await far.finish()
+
+
+async def test_a_merge_that_waits_for_its_machine_holds_no_target_and_can_be_cancelled(world, far):
+    await far.create(worktree=True)
+    await do(far, "touch work")
+    waits = f'touch {far.gate}.met; until [ -e {far.gate} ]; do sleep .02; done; exec "$0" "$@"'
+    far.configure(program=["sh", "-c", waits, COMMAND])
+    await far.act("session.stop_agent")
+    await far.daemon.act(
+        "session.create", name="b", agent="demo", cwd=str(world.work), worktree=True
+    )
+    (world.home / "worktrees/b/other").touch()
+    merging = world.start("merge", "s", "--check", "test -e other")
+    await eventually(far.gate.with_suffix(".met").exists)
+    await far.act("session.cancel")
+    await merging.finished()
+    assert ends(world.stored())[-1] == ("cancelled", "user")
+    await far.act("session.start_merge")
+    await eventually((world.home / "worktrees/s.merge/intent").exists)
+    await far.act("session.merge", "b")
+    far.gate.touch()
+    assert await work_at_rest(far) == "merged"
+    assert len(of_type(await far.finish(hosts=2), "check.started")) == 2
 
 
 @pytest.mark.linux("/dev/full")

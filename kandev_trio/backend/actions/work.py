@@ -15,7 +15,6 @@ from kandev_trio.protocol.records import TurnRecord
 from kandev_trio.protocol.values import evolve
 from kandev_trio.protocol.work import Loss, MergeResult, SessionDiff
 from kandev_trio.session import folder, merges, transitions
-from kandev_trio.session.attention import Attention
 from kandev_trio.session.state import FolderUse
 
 Removal = r.RemoveSession | r.ArchiveSession
@@ -67,8 +66,6 @@ async def _queue_merge(boot: Boot, session: LiveSession, request: r.MergeFields)
     merges.check_is_at_rest(session.state)
     worktree, env = folder.worktree_of(session.state.record), boot.environment_of(session)
     into = await boot.worktrees.choose_target(worktree, request.env or env, request.into)
-    need = session.info.attention
-    is_doubtful = need not in (None, Attention.MERGE_FAILED)
     order = MergeOrder(
         into=into,
         squash=request.squash,
@@ -77,7 +74,7 @@ async def _queue_merge(boot: Boot, session: LiveSession, request: r.MergeFields)
         fix=request.fix,
         max_attempts=request.max_attempts or DEFAULT_ATTEMPTS,
         expect=request.expect,
-        warning=f"its work may be unfinished: {need}".replace("_", " ") if is_doubtful else None,
+        warning=session.info.merge_warning,
     )
     turn = session.apply(
         merges.queue,
@@ -142,7 +139,7 @@ async def _stop_and_release(
     lost = await _given_up(boot, session, request, warning)
     trash = None
     if not request.force or request.expect is not None:  # Nobody has given up the ignored files.
-        trash = await boot.worktrees.move_unkept_to_trash(worktree, boot.environment_of(session))
+        trash = await files.move_unkept_to_trash()
         boot.trash.filled()
     return r.Removed(
         losses=turns + lost, left=await files.release(), trash=str(trash) if trash else None
@@ -168,6 +165,7 @@ async def _losses(boot: Boot, session: LiveSession, warning: str | None) -> r.Lo
         lost = await boot.worktrees.losses(worktree, boot.environment_of(session))
         lost += worktree.only_there
         if warning:
-            lost += (Loss(kind="unfetched", name=record.settings.machine or "", detail=warning),)
+            where = record.settings.machine or "sandbox"
+            lost += (Loss(kind="unfetched", name=where, detail=warning),)
         refusal = work.occupied(worktree.path, boot.sessions.guests_of(session))
     return r.Losses(losses=work.of_turns(session.state.queue) + lost, refusal=refusal)

@@ -1,19 +1,11 @@
 """Retries, checks, caps and rules, and the way from a worktree to the person's branch."""
 
-import json
 import re
 import subprocess
 from pathlib import Path
 
 from playwright.sync_api import expect
 
-import kandev_trio
-from kandev_trio.protocol.prompts import (
-    CHECK_AGAIN,
-    CHECK_HAS_FAILED,
-    CONTINUATION,
-    OUTPUT_IS_INVALID,
-)
 from tests.gateway.console.driver import assert_accessible, git
 from tests.gateway.console.scenes import USED_UP, cost
 from tests.harness import ends
@@ -29,12 +21,6 @@ def settings(console, name):
 
 def press(place, name):
     place.get_by_role("button", name=name, exact=True).click()
-
-
-def test_the_page_knows_our_own_prompts_by_the_words_that_the_model_writes():
-    source = (Path(kandev_trio.__file__).parent / "gateway/console/js/format.js").read_text()
-    for words in (CONTINUATION, CHECK_HAS_FAILED, CHECK_AGAIN, OUTPUT_IS_INVALID):
-        assert json.dumps(words) in source
 
 
 def test_the_form_and_details_take_limits_and_rules_and_name_what_is_wrong(console):
@@ -57,7 +43,8 @@ def test_the_form_and_details_take_limits_and_rules_and_name_what_is_wrong(conso
     press(page, "Start session")
     expect(page.locator(".problem")).to_contain_text("Retry for must be a duration")
     page.keyboard.press("Control+A")
-    page.keyboard.type("1h30m\n")
+    page.keyboard.type("1h30m")
+    press(page, "Start session")
     expect(page.locator(".problem")).to_contain_text("shell(make")
     page.reload()
     for label, text in (typed | {"Retry for": "1h30m"}).items():
@@ -88,7 +75,6 @@ def test_a_retry_says_when_it_starts_and_can_be_started_now_or_withdrawn(console
     page = console.open("work")
     expect(page.get_by_role("navigation")).to_contain_text("Retry at")
     expect(page.locator(".activity")).to_contain_text("The retry starts at")
-    expect(page.locator(".end-line")).to_contain_text("A retry follows")
     expect(page.locator(".tone-failed, .banner")).to_have_count(0)
     expect(page).to_have_title("work · kandev-trio")
     press(page, "Retry now")
@@ -100,6 +86,8 @@ def test_a_retry_says_when_it_starts_and_can_be_started_now_or_withdrawn(console
         console.act("session.prompt", session_id="work", prompt=prompt)
     press(page.locator(".activity"), "Withdraw")
     expect(page.locator(".message")).to_have_text(["done", "behind"])
+    expect(page.locator(".prompt", has_text="Retry 1").last).to_contain_text("Not sent")
+    expect(page.get_by_label("Transcript")).not_to_contain_text("follows")
 
 
 def test_checks_show_their_output_and_one_that_never_passed_can_be_resumed(console):
@@ -220,12 +208,14 @@ def test_a_worktree_is_set_up_read_merged_and_archived(console):
     assert_accessible(page)
     (tree / "`late`").write_text("work\n")
     press(dialog, "Merge")
-    expect(dialog.locator(".problem")).to_contain_text("Nothing was merged")
+    expect(dialog.locator(".merge-state")).to_contain_text("Nothing was merged")
     expect(dialog.locator(".subject")).to_have_count(3)
     (work / "`late`").write_text("mine\n")
+    press(dialog, "Merge…")
     press(dialog, "Merge")
-    expect(dialog.locator(".problem")).to_contain_text("`late`")
+    expect(dialog.locator(".merge-state")).to_contain_text("`late`")
     (work / "`late`").unlink()
+    press(dialog, "Merge…")
     press(dialog, "Merge")
     expect(dialog.locator(".merged")).to_contain_text("Merged into")
     log = subprocess.check_output(["git", "-C", work, "log", "--format=%s"], text=True)
