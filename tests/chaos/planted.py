@@ -171,6 +171,14 @@ FAULTS = {
         right="and is_last and",
         wrong="and is_last and not draft.record.work.merged and",
     ),
+    "sandbox-shows-the-home": Fault(
+        "sandbox",
+        1,
+        "merged",
+        "sandbox/policy.py",
+        right="visible((*read, *box.readable), Access.READ)",
+        wrong="visible((*read, *box.readable, box.our_home), Access.READ)",
+    ),
     "broken-link-is-given-up": Fault(
         "cut",
         7,
