@@ -86,6 +86,7 @@ class _AgentListener(_SessionListener):
             self._record_end(record, fault)
         finally:
             self._session.execution = None
+            self._session.changes.notify()  # Also if its end could not be recorded.
 
     def on_never_began(self) -> None:
         self._session.execution = None

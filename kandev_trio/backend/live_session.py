@@ -60,6 +60,7 @@ class Owner(Protocol):
     config: Config
     finish_turn: TurnFinisher
     wall_clock: Callable[[], float]
+    why_closed: KandevError | None
 
     def context(self) -> Context:
         """The world outside the session, as it is now."""
@@ -160,6 +161,12 @@ class LiveSession:
         await self._store.committed()
         return result
 
+    async def until(self, condition: Callable[[], object]) -> None:
+        """For a request, which no shutdown cancels: wait, or raise if the boot ends first."""
+        await self.changes.until(lambda: condition() or self._owner.why_closed)
+        if (error := self._owner.why_closed) and not condition():
+            raise type(error)(*error.args)
+
     @contextmanager
     def occupied(self, use: FolderUse) -> Iterator[None]:
         """Have the session's folder for the block. Raises InvalidRequest if it is not free."""
@@ -187,6 +194,8 @@ class LiveSession:
         turn = self.open_turn(turn_id)
         if text and turn.text_after is None:
             turn.text_after = self.committed.last_seq
+        if error := self._owner.why_closed:  # Nobody is left to end it.
+            self.close(error)
         return turn
 
     def close(self, error: KandevError) -> None:

@@ -15,7 +15,7 @@ from kandev_trio.backend.live_session import LiveSession, TurnFinisher
 from kandev_trio.backend.notifier import Notifier
 from kandev_trio.backend.scheduling import Pacer, Slots
 from kandev_trio.protocol.config import Config
-from kandev_trio.protocol.errors import InvalidRequest, NoSuchSession, Unavailable
+from kandev_trio.protocol.errors import InvalidRequest, KandevError, NoSuchSession, Unavailable
 from kandev_trio.protocol.events import Event, timestamp
 from kandev_trio.protocol.records import SessionRecord
 from kandev_trio.runtime.manager import Location
@@ -52,6 +52,8 @@ class Registry:
         self.watchers: set[Callable[[str], None]] = set()
         """Each is told the id of every session whose state changes, or that is removed."""
         self.pacer = Pacer()
+        self.why_closed: KandevError | None = None
+        """Once the boot is over, the error for whoever waits for what it has left undone."""
         self._store = store
         self._home = store.path.parent
         self._shutdown = shutdown
@@ -145,8 +147,9 @@ class Registry:
 
     def close(self) -> None:
         """The boot is over: release whoever still waits."""
+        self.why_closed = self._store.failure or Unavailable("the supervisor has stopped")
         for session in self.loaded.values():
-            session.close(self._store.failure or Unavailable("the supervisor has stopped"))
+            session.close(self.why_closed)
 
     async def _learn_if_committed(self) -> None:
         """A shutdown must not cut this short: the caller's clean-up depends on the answer."""

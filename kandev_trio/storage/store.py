@@ -321,7 +321,7 @@ class Store:
             try:
                 if not self._try_to_commit(self._backlog[0]):
                     return
-            except _BUGS as bug:  # Its session has gone on from it, so it cannot be left out.
+            except Exception as bug:  # Its session has gone on from it, so it cannot be left out.
                 self._fail(StoreError(f"cannot write {self.path}: {bug!r}"))
             self._call_back(self._backlog.popleft())
         if self._locked_since is not None:

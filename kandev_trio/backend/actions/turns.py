@@ -112,7 +112,7 @@ async def stop_agent(boot: Boot, request: r.StopAgent) -> r.Done:
     execution = session.execution
     await session.change(transitions.stop_agent)
     if execution:
-        await execution.gone.wait()
+        await session.until(execution.gone.is_set)
     return r.Done()
 
 
@@ -131,7 +131,7 @@ async def respond(boot: Boot, request: r.Respond) -> r.Done:
 
 async def wait_for_session(boot: Boot, request: r.WaitForSession) -> SessionInfo:
     session = boot.sessions.find(request.session_id)
-    await session.changes.until(lambda: boot.store.failure or not session.committed.queue)
+    await session.until(lambda: not session.committed.queue)
     boot.store.check()
     return session.info
 
