@@ -139,6 +139,7 @@ class Merger:
         if self._starts > _MOST_STARTS:
             raise MergeRefused(f"{into} keeps moving; merge again later", Refusal.CHECKOUT_BUSY)
         plan = await self._steps.prepare(into, order, work.subject(session.state.record))
+        await files.check_is_whole(plan)
         patterns = session.state.record.settings.protect if order.checks else ()
         if patterns and (paths := await self._steps.breaches(patterns, plan)):
             return await self._breached(plan, paths)
@@ -173,6 +174,7 @@ class Merger:
     async def _keep_target_merged_in(self) -> None:
         """So that whoever repairs the work sees what the check has seen."""
         await self._steps.forget()
+        await self._files.show_merge()
         await self._files.measure()
 
     async def _open_or_abort(self, problem: InvalidRequest, refusal: MergeRefused) -> None:
@@ -184,6 +186,7 @@ class Merger:
                 await self._steps.open(await self._target(), message)
         elif order.fix and state.queue[0].chain.attempts.fixes:
             await self._steps.abort()
+            await self._files.show_merge()
 
     async def _leave(self) -> None:
         session, shutdown = self._session, self._boot.shutdown

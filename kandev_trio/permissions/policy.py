@@ -10,7 +10,7 @@ from kandev_trio.protocol.events import AgentNotice, PermissionRequested
 from kandev_trio.protocol.mcp import HOST_SERVER
 from kandev_trio.protocol.outcome import By, Reason
 from kandev_trio.protocol.payloads import QuestionPayload
-from kandev_trio.protocol.settings import Policy
+from kandev_trio.protocol.settings import Policy, Settings
 from kandev_trio.protocol.values import value
 
 if TYPE_CHECKING:  # Every command imports this module, and value classes are slow to make.
@@ -64,6 +64,12 @@ def judge(
 def landmarks(session: "SessionRecord", config: Config) -> tuple[str, ...]:
     """The paths that `judge` needs to have resolved, beside a request's own."""
     return tuple(dict.fromkeys((*session.settings.rules.landmarks, *config.rules.landmarks)))
+
+
+def host_patterns(settings: Settings, config: Config, *, allow: bool) -> tuple[str, ...]:
+    """The hosts that the `fetch` rules name, which a sandbox opens or closes."""
+    lists = (each.allow if allow else each.deny for each in (settings.rules, config.rules))
+    return tuple(rule.pattern or "*" for each in lists for rule in each.of_kind("fetch"))
 
 
 def suggest_rule(asked: "link.Asked", session: "SessionRecord", home: PurePath) -> str | None:

@@ -6,7 +6,7 @@ from typing import Literal
 
 import attrs
 
-from kandev_trio.protocol.events import PlanWindow, Usage
+from kandev_trio.protocol.events import BlockedHost, PlanWindow, Usage
 from kandev_trio.protocol.info import TurnInfo
 from kandev_trio.protocol.merges import Measurement, MergeOrder, MergePlan
 from kandev_trio.protocol.outcome import Reason
@@ -67,7 +67,7 @@ class RemotePaths:
 
 @value
 class Worktree:
-    """A session's own git worktree. On a machine the agent has a copy, and this mirrors it."""
+    """A session's own git worktree. On a machine or in a sandbox, it mirrors the agent's copy."""
 
     path: str
     branch: str
@@ -91,6 +91,8 @@ class Worktree:
     setup: str | None = None
     """The command to run whenever it has been checked out anew."""
     squashes: tuple[Squash, ...] = ()
+    is_sandboxed: bool = False
+    """Nothing that is in it may make git run a program."""
     synced: Snapshot | None = None
     """What the mirror and the copy last had in common."""
     unfetched: bool = False
@@ -304,6 +306,9 @@ class SessionRecord:
     stopped_at_cap: bool = False
     """Since its last prompt, its agent has been stopped for spending outside a turn."""
     told_cap_unenforced: bool = False
+    blocked_hosts: tuple[BlockedHost, ...] = ()
+    was_prompted: bool = False
+    """Its agent may have written something, so a sandbox's set-up is held to the rules."""
 
     @property
     def account(self) -> tuple[str, ...]:
@@ -449,6 +454,8 @@ class TurnRecord:
     """The client's name for the request that queued it, by which a repeat is known."""
     joined_request_ids: tuple[str, ...] = ()
     """Those of later interruptions, whose words this turn sends too."""
+    has_our_words: bool = False
+    """We wrote its prompt. Otherwise a person did, even if this turn only sends that again."""
     awaits_resume: bool = False
     """It has ended its chain with the work undone, and nothing has taken that up since."""
 
@@ -491,6 +498,8 @@ class PromptRecord:
     """The turn that it continues ended in a crash of ours, perhaps before its prompt arrived."""
     request: str | None = None
     """If the text is our own or a person's feedback: the prompt that began the work."""
+    purpose: str | None = None
+    """A `Purpose`, if we wrote the text, or the one that it `continues`."""
 
     @property
     def has_images(self) -> bool:

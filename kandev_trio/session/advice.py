@@ -5,7 +5,7 @@ line calls the same functions with a `Spelling` of its own, which repeats the `-
 """
 
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import StrEnum, auto
 from typing import TYPE_CHECKING
 
@@ -48,6 +48,7 @@ _HINTS: dict[str, str] = {
     Code.MACHINE_LOST: "When the machine is back, continue: {again}",
     Code.SETUP_FAILED: "Fix the cause. This runs the setup command again: {again} "
     "(add --setup COMMAND to correct it)",
+    Code.SANDBOX_UNAVAILABLE: "Fix the cause that the message names. Then: {again}",
     Code.OUTPUT_LIMIT: "Raise max_turn_bytes in config.toml if this much output is wanted. "
     "To continue: {again}",
     Code.STALLED: "Start the agent again and continue: {again}",
@@ -110,10 +111,13 @@ def hint(
 
 
 def hint_after_check(
-    error: Failure, agent_name: str, spell: Spelling = command_line, restart: str = _RESTART
+    error: Failure,
+    arguments: Sequence[str],
+    spell: Spelling = command_line,
+    restart: str = _RESTART,
 ) -> str:
-    """What to do about an agent that failed `agents --check`."""
-    return _hint_for_code(error, spell("agents", "--check", agent_name), restart)
+    """What to do about an agent that failed `agents --check` with these arguments."""
+    return _hint_for_code(error, spell("agents", "--check", *arguments), restart)
 
 
 def hint_after_machine_check(error: Failure, machine: str, spell: Spelling = command_line) -> str:
@@ -141,9 +145,12 @@ def urgent_step(session: SessionInfo) -> str | None:
         return Suggestion.APPROVE
     if session.state is SessionState.RUNNING:
         return Suggestion.FOLLOW
-    if session.attention == Attention.BUDGET:
+    if session.attention == Attention.MERGE_FAILED:  # A merge ignores caps.
+        return Suggestion.RESUME
+    is_undone = session.attention in (Attention.CHECK_FAILED, Attention.UNFINISHED)
+    if session.at_cap and (is_undone or session.attention in (Attention.BUDGET, Attention.FAILED)):
         return Suggestion.RAISE_CAP
-    if session.attention in (Attention.MERGE_FAILED, Attention.CHECK_FAILED, Attention.UNFINISHED):
+    if is_undone:
         return Suggestion.RESUME
     if error and error.rule == _REFUSED_SETTINGS:  # A plain `resume` would be refused again.
         return Suggestion.CHANGE_SETTINGS
@@ -224,12 +231,14 @@ def summary(event: Event, session: SessionInfo) -> str:
     return "".join(filter(str.isprintable, line)).rstrip(".") + "."
 
 
-def take_over_command(session: "SessionRecord") -> str | None:
+def take_over_command(session: "SessionRecord", spell: Spelling = command_line) -> str | None:
     """The command that opens the conversation in the agent's own tool, if we know one."""
     from kandev_trio.agents.presets import recognise  # Only the backend needs the presets.
 
     agent, conversation = recognise(session.conversation.known_as), session.conversation
     if not (agent.take_over and conversation.id) or conversation.is_empty:
         return None
+    if session.settings.sandbox:  # Outside, the tool would run hooks that the agent has written.
+        return spell("exec", session.name, "--", *agent.take_over, conversation.id)
     opening = shlex.join([*agent.take_over, conversation.id])
     return f"cd {shlex.quote(session.works_in)} && {opening}"

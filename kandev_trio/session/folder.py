@@ -20,8 +20,7 @@ from kandev_trio.session.state import CheckingMerge, FolderUse
 
 _RESTORED = "the session's folder was gone, and has been checked out again without unsaved changes"
 _COPY_RESTORED = (
-    "the session's folder on its machine was gone, and has been made again from the work that had "
-    "come back"
+    "the session's folder was gone, and has been made again from the work that had come back"
 )
 
 
@@ -37,7 +36,7 @@ def worktree_prepared(
     draft: Draft, warnings: Sequence[str], *, restored: bool, filled: bool
 ) -> None:
     """Git has had to mend the worktree: it was gone (`restored`), or had no files (`filled`)."""
-    _warn(draft, (_RESTORED, *warnings) if restored else warnings)
+    warn(draft, (_RESTORED, *warnings) if restored else warnings)
     worktree = worktree_of(draft.record)
     if worktree.synced is None:
         if filled:
@@ -75,9 +74,11 @@ def replace_setup(draft: Draft, command: str) -> None:
 
 
 def relocated(draft: Draft, record: SessionRecord) -> None:
-    """The home has been moved or copied, and `record` has the session's paths in it."""
+    """The home or the project has moved, and `record` has the session's new paths."""
     before, conversation = draft.record.works_in, draft.conversation
-    draft.record = evolve(draft.record, cwd=record.cwd, worktree=record.worktree)
+    draft.record = evolve(
+        draft.record, cwd=record.cwd, worktree=record.worktree, there=record.there
+    )
     is_tied = conversation.id and recognise(conversation.known_as).keeps_first_folder
     if is_tied and draft.record.works_in != before:
         agent_process.leave_conversation(draft, with_recap=True)
@@ -110,7 +111,7 @@ def located(draft: Draft, there: RemotePaths) -> None:
 
 def copy_made(draft: Draft, snapshot: Snapshot, warnings: Sequence[str]) -> None:
     """There was no private copy. Now there is, and it needs its set-up."""
-    _warn(draft, (_COPY_RESTORED, *warnings) if draft.record.there else warnings)
+    warn(draft, (_COPY_RESTORED, *warnings) if draft.record.there else warnings)
     tell_warnings(draft)
     worktree = worktree_of(draft.record)
     _save(draft, evolve(worktree, is_lent=False))
@@ -129,6 +130,11 @@ def copy_may_change(draft: Draft) -> None:
     if (worktree := draft.record.worktree) and worktree.synced:
         is_lent = isinstance(draft.state.phase, CheckingMerge)
         _save(draft, evolve(worktree, unfetched=worktree.unfetched or not is_lent, is_lent=is_lent))
+
+
+def copy_followed(draft: Draft) -> None:
+    """The copy has taken up what a merge has left, and nothing has run in it since."""
+    _save(draft, evolve(worktree_of(draft.record), unfetched=False))
 
 
 def copy_restored(draft: Draft) -> None:
@@ -160,7 +166,7 @@ def fetched(
 
 def fetch_failed(draft: Draft, problem: str) -> None:
     """The work stays in the copy, and the next turn or `diff` tries again."""
-    message = f"the work could not be brought back from the machine: {problem}"
+    message = f"the work could not be brought back: {problem}"
     draft.emit(AgentNotice(code="worktree", message=message), draft.state.active_turn)
 
 
@@ -222,7 +228,7 @@ def _retire_agent_of_deleted_folder(draft: Draft) -> None:
         agent_process.retire(draft, Reason.FOLDER_RESTORED)
 
 
-def _warn(draft: Draft, warnings: Sequence[str]) -> None:
+def warn(draft: Draft, warnings: Sequence[str]) -> None:
     """Keep warnings until `tell_warnings`."""
     worktree = worktree_of(draft.record)
     _save(draft, evolve(worktree, warnings=(*worktree.warnings, *warnings)))

@@ -97,6 +97,11 @@ session_options = together(
         "[default: here]",
     ),
     click.option("--worktree", is_flag=True, help="Give a new session its own git worktree."),
+    click.option(
+        "--sandbox",
+        is_flag=True,
+        help="Confine a new session, and allow all that it does inside. Implies --worktree.",
+    ),
     click.option("--base", metavar="REF", help="What the worktree starts from. [default: HEAD]"),
     click.option(
         "--into", metavar="BRANCH", help="The branch to merge into; it is made if need be."
@@ -117,6 +122,7 @@ class SessionOptions(TypedDict):
     machine: str | None
     cwd: str | None
     worktree: bool
+    sandbox: bool
     base: str | None
     into: str | None
     setup: str | None
@@ -137,6 +143,8 @@ def read_session_flags(options: SessionOptions) -> SessionFlags:
     agent, command, machine = options["agent"], options["agent_command"], options["machine"]
     if agent is not None and command is not None:
         raise InvalidRequest("--agent and --agent-command cannot be used together")
+    if options["sandbox"] and machine is not None:
+        raise InvalidRequest("--sandbox and --machine cannot be used together")
     is_here = machine is None or options["worktree"]
     settings = read_settings(options)
     create = r.CreateSession(
@@ -145,6 +153,7 @@ def read_session_flags(options: SessionOptions) -> SessionFlags:
         machine=machine,
         cwd=folder_here(options["cwd"]) if is_here else _folder_there(options["cwd"]),
         worktree=options["worktree"],
+        sandbox=options["sandbox"],
         base=options["base"],
         into=options["into"],
         setup=options["setup"],
@@ -168,7 +177,7 @@ def read_settings(options: Mapping[str, object]) -> SettingChanges:
         elif setting.check and not isinstance(found, dict):  # Pairs are checked once merged.
             setting.check(found, setting.flag.split()[0])
     settings = SettingChanges(**given)
-    _warn_of_weak_denials(settings.deny or ())
+    _warn_of_weak_denials(settings.deny or (), is_sandboxed=bool(options.get("sandbox")))
     _warn_of_config()
     sifted = sift_allow_rules(settings.allow or ())
     if sifted.warning:
@@ -214,9 +223,9 @@ def _warn_of_config() -> None:
         home.warn_once(home.read_config(), _warn)
 
 
-def _warn_of_weak_denials(deny: Iterable[str]) -> None:
+def _warn_of_weak_denials(deny: Iterable[str], *, is_sandboxed: bool) -> None:
     for rule in map(parse_rule, deny):
-        if rule.kind in ("read", "fetch"):
+        if rule.kind == "read" or (rule.kind == "fetch" and not is_sandboxed):
             _warn(
                 f"rules see only what the agent asks, and most agents {rule.kind} "
                 f"without asking, so {rule.text!r} may never apply."

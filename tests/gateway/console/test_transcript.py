@@ -34,7 +34,7 @@ READ_ALL = """async () => {
 }"""
 # Folds the events whole, and cut in two at every place, and returns the cuts that differ.
 CUT_EVERYWHERE = """async (events) => {
-  const { Timeline, isChunk } = await import("/console/js/timeline.js");
+  const { Timeline } = await import("/console/js/timeline.js");
   const fold = (from, to) => {
     const timeline = new Timeline(from);
     events.slice(from, to).forEach((event) => timeline.add(event));
@@ -43,7 +43,7 @@ CUT_EVERYWHERE = """async (events) => {
   const sorted = (key, value) => key === "version" ? undefined :
     value?.constructor === Object ? Object.fromEntries(Object.entries(value).sort()) : value;
   const view = ({ items, queued }) =>
-    JSON.stringify([items.filter((item) => item.kind !== "plan"), [...queued.keys()]], sorted);
+    JSON.stringify([items, [...queued.keys()]], sorted);
   return [...events.keys()].filter((cut) => {
     const later = fold(cut);
     later.prepend(fold(0, cut));
@@ -192,6 +192,7 @@ def test_history_that_is_loaded_in_parts_reads_as_if_it_were_loaded_whole(consol
         "/say meanwhile",
         update("tool_call_update", toolCallId="1", content=output("one\ntwo\n")),
         "/ask make test",
+        plan(2),
         update("tool_call_update", toolCallId="1", status="completed"),
     ]
     console.finished_session("work", *["\n".join(steps)] * 2, "/exit 1", "x", permissions="allow")

@@ -9,7 +9,8 @@ const REASONS = {
   earlier_turn_failed: "An earlier turn failed.",
   budget: "A cap was reached.",
   retry_expired: "The time for retries ran out.",
-  feedback: "You denied a request, and said why.",
+  feedback: "You interrupted it with a message.",
+  merge_failed: "",
   check_failed: "",
   invalid_output: "",
   timeout: "It timed out.",
@@ -41,6 +42,7 @@ export const needsPerson = (session) => Boolean(session.attention) && !session.a
 /** Of a turn that has ended. */
 export function outcome({ outcome: name, reason: code }) {
   if (code === "check_failed") return { label: "Check failed", icon: "cross" };
+  if (code === "merge_failed") return { label: "Not merged", icon: "cross" };
   if (code === "invalid_output") return { label: "Invalid output", icon: "cross" };
   return OUTCOMES[name] ?? { label: name, icon: "circle" };
 }
@@ -73,6 +75,14 @@ export function status({ attention, state, waiting, waiting_reason: why, link_do
   return { tone: "running", label: "Running", icon: "spinner" };
 }
 
+const WORK_TONES = { passed: "running", failed: "asking", conflict: "asking", merged: "waiting" };
+
+/** Null if there is no worktree, or nothing has changed in it. */
+export function work({ work: found }) {
+  if (!found || found.status === "none") return null;
+  return { tone: WORK_TONES[found.status] ?? "idle", label: found.status, size: found.files ? `+${found.added} −${found.removed}` : "" };
+}
+
 export function ago(at) {
   const minutes = Math.floor((Date.now() - Date.parse(at)) / 60_000);
   if (minutes < 1) return "now";
@@ -100,39 +110,24 @@ export function between(start, end) {
   return seconds >= 0.1 && duration(seconds);
 }
 
-// As in protocol/prompts.py, which a test checks. In a resumed turn, only its words say that they are ours.
-const CONTINUATION =
-  "Your work on the request below was interrupted. Check what has been done already, then continue from there.\n\nThe request was:\n\n";
-const COMPLAINT = "The work is not done yet: its check ";
-const OUTPUT_IS_INVALID = "Your last message is not the JSON that was asked for: ";
-const CHECK_AGAIN = "Run the check again: ";
+const CAUSES = { retry: "Retry", resume: "Resumed", fallback: "Fallback", merge: "Merge", fix: "Fix" };
 
-/** What a turn is for, if we wrote its prompt. Null if the words are the person's, as feedback is. */
-export function ours({ prompt, cause, retry }) {
-  if (cause === "retry") {
-    // A prompt that never reached the agent goes word for word.
-    const what = prompt.startsWith(CONTINUATION) ? "the agent is asked to continue" : "the same prompt";
-    return `Retry${retry ? ` ${retry.attempt}` : ""}: ${prompt.startsWith(CHECK_AGAIN) ? "the check runs again" : what}`;
-  }
-  if (cause === "fallback") return "Fallback: another agent takes over";
-  // Whatever the cause, because a journal of format 1 has none.
-  if (prompt.startsWith(CONTINUATION)) return "Resumed: the agent is asked to continue";
-  if (cause === "prompt" || cause === "feedback") return null;
-  if (prompt.startsWith(OUTPUT_IS_INVALID)) return "Follow-up: the agent is told what is wrong with its output";
-  if (cause === "check" || prompt.startsWith(COMPLAINT)) return "Follow-up: the agent is given the failed check";
-  return prompt.startsWith(CHECK_AGAIN) ? "Resumed: the check runs again" : null;
+/** What a turn is for, if its prompt is not shown as the person's. */
+export function ours({ purpose, cause, retry }) {
+  return purpose && `${CAUSES[cause] ?? "Follow-up"}${retry ? ` ${retry.attempt}` : ""}: ${purpose}`;
 }
 
 export function topic(turn) {
-  if (turn?.cause === "retry") return `Retry: ${turn.prompt.replace(CONTINUATION, "")}`;
-  if (turn?.continuation) return "Continuing after an interruption";
-  if (turn && ours(turn)) return ours(turn);
-  return turn?.prompt_truncated ? `${turn.prompt}…` : turn?.prompt;
+  return turn && (ours(turn) ?? (turn.prompt_truncated ? `${turn.prompt}…` : turn.prompt));
 }
+
+// As Python rounds for `ls`: from the number's exact digits, and a tie to the even one.
+const [CENTS, SMALL_CHANGE] = [2, 4].map((digits) =>
+  new Intl.NumberFormat("en", { minimumFractionDigits: digits, maximumFractionDigits: digits, roundingMode: "halfEven", useGrouping: false }));
 
 export function cost({ cost: amount, currency }) {
   if (amount === null) return null;
-  const figure = amount.toFixed(amount > 0 && amount < 0.01 ? 4 : 2);
+  const figure = (amount > 0 && amount < 0.01 ? SMALL_CHANGE : CENTS).format(amount.toFixed(100));
   return currency === "USD" ? `$${figure}` : `${figure} ${currency ?? ""}`.trim();
 }
 
@@ -141,6 +136,11 @@ export function totalCost(sessions) {
   const usages = sessions.map((session) => session.usage).filter((usage) => usage.cost !== null);
   return Array.from(Map.groupBy(usages, (usage) => usage.currency), ([currency, each]) =>
     cost({ currency, cost: each.reduce((sum, usage) => sum + usage.cost, 0) })).join(" + ");
+}
+
+export function planUse(plan) {
+  return Object.entries(plan ?? {}).map(([name, { used, resets_at: resetsAt }]) =>
+    `${name.replaceAll("_", " ")}: ${+used.toFixed(1)}% used${resetsAt ? ` until ${clock(resetsAt)}` : ""}`).join(" · ");
 }
 
 export function tokens({ input_tokens: read, output_tokens: written }) {
