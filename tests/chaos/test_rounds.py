@@ -14,12 +14,14 @@ from tests.chaos.plan import FEATURES, make_plan
 from tests.chaos.planted import FAULTS, planted
 from tests.chaos.soak import growth_past_limits, soak
 from tests.chaos.stage import Stage
+from tests.sandbox.offline import needs_bubblewrap
 
-# Short plans: a daemon, a host app, a gap, and agents that get stuck.
+# Short plans: a daemon, a host app, a gap, agents that get stuck, and sandboxes.
 SEEDS = (39, 79, 997, 591)
+SANDBOX_SEED = 2353
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", [*SEEDS, pytest.param(SANDBOX_SEED, marks=needs_bubblewrap)])
 @pytest.mark.linux("the checker's view of processes")
 def test_the_five_promises_hold_through_random_stops(seed, tmp_path):
     play(make_plan(seed), tmp_path.resolve())
@@ -27,7 +29,8 @@ def test_the_five_promises_hold_through_random_stops(seed, tmp_path):
 
 
 def test_those_rounds_draw_every_feature():
-    assert {each for seed in SEEDS for each in make_plan(seed).drawn} == {*FEATURES, "gaps"}
+    drawn = {each for seed in (*SEEDS, SANDBOX_SEED) for each in make_plan(seed).drawn}
+    assert drawn == {*FEATURES, "gaps"}
 
 
 @pytest.mark.parametrize("name", FAULTS)
