@@ -142,7 +142,7 @@ class WorktreeFolder(Folder):
         return True
 
     async def check_is_whole(self, plan: MergePlan) -> None:
-        """Raise MergeRefused if something that the planned commit needs is not here."""
+        """Raise MergeRefused if the plan lacks an LFS file's contents, or a required filter."""
 
     @property
     def merge_environment(self) -> Mapping[str, str] | None:
@@ -274,6 +274,7 @@ class PrivateCopy(WorktreeFolder):
             folder.worktree_of(self._record), self.merge_environment
         )
         await mirror.check_has_contents(plan)
+        await mirror.check_is_filtered(plan)
 
     @property
     def is_at_hand(self) -> bool:

@@ -134,6 +134,9 @@ class Merger:
         warning = await files.bring_back()
         into = await self._target()
         folder.check_copy_can_merge(session.state.record, into, warning)
+        is_checked = order.checks and session.state.record.check
+        if is_checked and warning and folder.worktree_of(session.state.record).unfetched:
+            raise cannot_check(warning)  # A verdict on the mirror would be for older files.
         await self._hold(into)
         self._starts += 1
         if self._starts > _MOST_STARTS:

@@ -9,6 +9,7 @@
 - `landing` then moves the target, with a `swap` of files. Nothing else changes the user's checkout.
 - `copies` keeps a session's repository on a machine, and `mirror` its worktree here.
   `lfs` and `submodules` carry what no pack of that repository holds.
+  `filters` finds what a copy has stored without the user's filters.
 - `snapshot` turns files into git trees and back, without the `strays`. `git` runs the commands.
 
 `paths` resolves paths that clients and agents name.

@@ -2,8 +2,8 @@
 
 Each *copy* is a repository of its own, so that one agent's branches and stash are nobody else's. It
 borrows its first objects from an object store, a bare repository that all copies of the same
-repository share. Once an agent has had a copy, only the given `Git` changes it, or reads anything
-that is then sent: a link that the agent has made must lead no further than that git may go.
+repository share. Its agent may have put any link or setting in a copy, so these operations
+must run with no more rights than that agent has.
 """
 
 import os
@@ -24,20 +24,12 @@ from kandev_trio.workspace import (
     preview,
     protected,
     snapshot,
-    strays,
     submodules,
+    swap,
     targets,
     work,
 )
-from kandev_trio.workspace.git import (
-    Git,
-    GitFailed,
-    PathLocks,
-    joined,
-    on_thread,
-    scratch_folder,
-    shown,
-)
+from kandev_trio.workspace.git import Git, GitFailed, PathLocks, on_thread, scratch_folder, shown
 from kandev_trio.workspace.targets import HEADS
 from kandev_trio.workspace.work import SENT
 
@@ -132,7 +124,7 @@ class Copies:
         await self._unpack_lfs(git, folder, operation)
         await _follow_target(git, folder, operation.target)
         if new != old:
-            await git.script(folder, f"touch {_UPDATED}")
+            await on_thread((folder / _UPDATED).touch)
             moves = new.tip not in (old.tip, await git.text(folder, "rev-parse", "HEAD"))
             await snapshot.change(git, folder, old, new, old.tip if moves else None)
             await self._unpack_submodules(git, folder, operation)
@@ -222,7 +214,7 @@ async def _restore(git: Git, folder: Path, wanted: Snapshot, branch: str) -> Non
             aside = await snapshot.with_index_copy(git, folder, scratch)
             resetting = ("read-tree", "--reset", "-u", "--no-recurse-submodules", wanted.tree)
             await aside.raw(folder, *snapshot.QUIETLY, *resetting)
-            await _delete_new(git, folder, await aside.entries(folder, *snapshot.UNTRACKED))
+            await on_thread(_delete_new, folder, await aside.entries(folder, *snapshot.UNTRACKED))
         for path, change in (await diffs.changes(git, folder, now.tree, wanted.tree)).items():
             is_moved = change.old_mode == change.new_mode == diffs.SUBMODULE
             if is_moved and await on_thread((folder / path / ".git").exists):
@@ -231,14 +223,13 @@ async def _restore(git: Git, folder: Path, wanted: Snapshot, branch: str) -> Non
     await snapshot.change_open_merge(git, folder, wanted, wanted)
 
 
-async def _delete_new(git: Git, folder: Path, untracked: Iterable[str]) -> None:
+def _delete_new(folder: Path, untracked: Iterable[str]) -> None:
     """What is older than the last update has only ceased to be ignored, or to be a submodule."""
-    began = await on_thread(_time_of, folder / _UPDATED)
-    paths = [path.removesuffix("/") for path in untracked]
-    if new := await on_thread(lambda: [it for it in paths if _time_of(folder / it) >= began]):
-        await git.script(folder, "xargs -0 rm -rf --", stdin=joined(new))
-        emptied = joined(sorted(strays.folders_of(new), reverse=True))
-        await git.script(folder, "xargs -0 rmdir -- || true", stdin=emptied)
+    began = _time_of(folder / _UPDATED)
+    for path in (each.removesuffix("/") for each in untracked):
+        if _time_of(folder / path) >= began:
+            links.delete(folder / path)
+            swap.prune(folder, path)
 
 
 def _time_of(path: Path) -> int:

@@ -112,14 +112,11 @@ class Git:
 
         `replace` gets the settings that name those, and returns what is to override them.
         """
-        other = self._with_safe_path()
+        # A relative entry, such as `./bin`, would find programs among a checkout's files.
+        entries = (*self._env.get("PATH", "").split(":"), *os.defpath.split(":"))
+        other = self.with_variables(PATH=":".join(filter(os.path.isabs, dict.fromkeys(entries))))
         other._replacements = self._replacements | {folder: replace}
         return other
-
-    def _with_safe_path(self) -> "Git":
-        """A relative entry, such as `./bin`, would find programs among a checkout's files."""
-        entries = (*self._env.get("PATH", "").split(":"), *os.defpath.split(":"))
-        return self.with_variables(PATH=":".join(filter(os.path.isabs, dict.fromkeys(entries))))
 
     def in_git_folders(self) -> "Git":
         """Return a copy that may be run in a repository's git folder, as if that were named.
@@ -197,15 +194,6 @@ class Git:
         words = ["/bin/sh", "-c", 'exec "$@" <"$0"', str(file)]
         await self._run(words + await self._words(folder, arguments))
 
-    async def script(self, folder: Path, text: str, *words: StrPath, stdin: bytes = b"") -> bytes:
-        """Run lines of `sh` that leave no process behind, wherever git would run.
-
-        This is for the files that git has no command for. If git is confined, so are these lines,
-        and a link that an agent has made leads them nowhere else.
-        """
-        shell = ["/bin/sh", "-ec", f'cd "$0"; {text}', *map(str, (folder, *words))]
-        return (await self._with_safe_path()._run(shell, stdin=stdin, is_git=False)).stdout
-
     async def hook(self, folder: Path, name: str, *arguments: str) -> None:
         """Run the user's hooks for an event, wherever they are defined. Raises HookFailed."""
         await self.raw(folder, "hook", "run", "--ignore-missing", name, "--", *arguments)
@@ -234,11 +222,7 @@ class Git:
         return shutil.which("git", path=self._env.get("PATH")) or shutil.which("git") or "git"
 
     async def _run(
-        self,
-        words: Sequence[str],
-        stdin: bytes = b"",
-        statuses: Sequence[int] = (0,),
-        is_git: bool = True,
+        self, words: Sequence[str], stdin: bytes = b"", statuses: Sequence[int] = (0,)
     ) -> Finished:
         try:
             with tempfile.NamedTemporaryFile(prefix="kandev-trio-trace-") as trace:
@@ -251,7 +235,7 @@ class Git:
                     stdin=stdin,
                     patience=_TERMINATE_SECONDS,
                     spawn=self._spawn,
-                    was_alone=lambda: not is_git or _was_alone(trace),
+                    was_alone=partial(_was_alone, trace),
                 )
                 if finished.status in statuses:
                     return finished
@@ -264,7 +248,7 @@ class Git:
         said = said or f"exit status {finished.status}"
         if hook:
             raise HookFailed(hook, said[-_HOOK_OUTPUT_CHARACTERS:])
-        raise GitFailed(f"git failed: {said[-1000:]}" if is_git else said[-1000:])
+        raise GitFailed(f"git failed: {said[-1000:]}")
 
 
 def _as_options(settings: Settings) -> tuple[str, ...]:

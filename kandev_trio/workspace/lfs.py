@@ -14,13 +14,12 @@ from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from kandev_trio.workspace import diffs, snapshot
-from kandev_trio.workspace.git import Git, GitFailed, joined, on_thread, shown
+from kandev_trio.workspace import diffs, filters, snapshot
+from kandev_trio.workspace.git import Git, GitFailed, on_thread, shown
 
 _POINTER = re.compile(rb"version https://\S+\n(?:ext-.*\n)*oid sha256:([0-9a-f]{64})\nsize \d+\n")
 _POINTER_BYTES = range(100, 1024)
 _MEMBER = re.compile(r"[0-9a-f]{2}/[0-9a-f]{2}/([0-9a-f]{64})")
-_ARCHIVE = 'while read -r it; do [ ! -f "$it" ] || echo "$it"; done | tar -cf "$1" -T -'
 
 
 # Here, in the backend.
@@ -44,9 +43,8 @@ async def pack_for_copy(
             asked = os.fsencode("".join(f"{lacking[path]} {path}\n" for path in paths))
             smudging = ("cat-file", "--batch", "--filters")
             await git.into_file(Path(os.devnull), checkout, *smudging, stdin=asked)
+    await on_thread(_write_archive, storage, places.values(), file)
     missing = await on_thread(_lacking, storage, places)
-    if present := {place for blob, place in places.items() if blob not in missing}:
-        await on_thread(_write_archive, storage, present, file)
     return await _in_lfs(git, folder, [blobs[blob] for blob in missing])
 
 
@@ -67,45 +65,12 @@ async def without_contents(git: Git, folder: Path, old: str, new: str) -> list[s
     return [shown(path) for path, blob in files.items() if blob in missing]
 
 
-def _lacking(storage: Path, places: Mapping[str, str]) -> set[str]:
-    return {blob for blob, place in places.items() if not (storage / place).is_file()}
-
-
-def _write_archive(storage: Path, places: Iterable[str], file: Path) -> None:
-    with tarfile.open(file, "w", dereference=True) as archive:
-        for place in places:
-            archive.add(storage / place, place, recursive=False)
-
-
-def _read_archive(file: Path, storage: Path) -> None:
-    storage.mkdir(parents=True, exist_ok=True)
-    try:
-        with (
-            tarfile.open(file, "r:") as archive,
-            tempfile.TemporaryDirectory(dir=storage.parent) as aside,
-        ):
-            for member in archive:
-                named = _MEMBER.fullmatch(member.name)
-                is_plain = member.isreg() and not member.issparse()
-                if named and is_plain and (content := archive.extractfile(member)):
-                    with Path(aside, "content").open("w+b") as draft:
-                        shutil.copyfileobj(content, draft)
-                        draft.seek(0)
-                        if hashlib.file_digest(draft, "sha256").hexdigest() != named[1]:
-                            raise GitFailed(f"the LFS object {named[1]} is damaged in the copy")
-                    (place := storage / _place(named[1])).parent.mkdir(parents=True, exist_ok=True)
-                    Path(aside, "content").replace(place)
-    except (tarfile.TarError, ValueError) as error:
-        raise GitFailed(f"the LFS files have come back damaged: {error}") from None
-
-
 # There, in the copy.
 
 
 async def unpack_in_copy(git: Git, folder: Path, file: Path) -> bool:
     """Store the contents, and return whether git has a filter that will check them out."""
-    extracting = 'mkdir -p "$1"; tar -xof "$2" -C "$1"'
-    await git.script(folder, extracting, await _storage(git, folder), file)
+    await on_thread(_read_archive, file, await _storage(git, folder))
     if not await git.settings(folder, r"^filter\.lfs\."):
         try:
             await git.raw(folder, "lfs", "install", "--local", "--skip-repo")
@@ -122,9 +87,7 @@ async def pack_in_copy(
     if not await on_thread(storage.exists):
         return False
     places = await _places(git, folder, await _blobs(git, folder, wanted, known))
-    if listing := "".join(f"{place}\n" for place in set(places.values())):
-        await git.script(storage, _ARCHIVE, file, stdin=listing.encode())
-    return bool(listing)
+    return await on_thread(_write_archive, storage, places.values(), file)
 
 
 # On both sides.
@@ -160,8 +123,40 @@ def _place(digest: str) -> str:
 
 async def _in_lfs(git: Git, folder: Path, paths: Collection[str]) -> list[str]:
     """Keep the paths that have the attribute. Any other file only looks like a pointer."""
-    if not paths:
-        return []
-    said = await git.raw(folder, "check-attr", "-z", "--stdin", "filter", stdin=joined(paths))
-    filters = said.split(b"\0")[2::3]
-    return [path for path, name in zip(paths, filters, strict=True) if name == b"lfs"]
+    names = await filters.of_paths(git, folder, list(paths))
+    return [path for path in paths if names[path] == "lfs"]
+
+
+def _lacking(storage: Path, places: Mapping[str, str]) -> set[str]:
+    return {blob for blob, place in places.items() if not (storage / place).is_file()}
+
+
+def _write_archive(storage: Path, places: Iterable[str], file: Path) -> bool:
+    """Archive those of the contents that are here. If none is, write no file and return False."""
+    if present := {place for place in places if (storage / place).is_file()}:
+        with tarfile.open(file, "w", dereference=True) as archive:
+            for place in present:
+                archive.add(storage / place, place, recursive=False)
+    return bool(present)
+
+
+def _read_archive(file: Path, storage: Path) -> None:
+    storage.mkdir(parents=True, exist_ok=True)
+    try:
+        with (
+            tarfile.open(file, "r:") as archive,
+            tempfile.TemporaryDirectory(dir=storage.parent) as aside,
+        ):
+            for member in archive:
+                named = _MEMBER.fullmatch(member.name)
+                is_plain = member.isreg() and not member.issparse()
+                if named and is_plain and (content := archive.extractfile(member)):
+                    with Path(aside, "content").open("w+b") as draft:
+                        shutil.copyfileobj(content, draft)
+                        draft.seek(0)
+                        if hashlib.file_digest(draft, "sha256").hexdigest() != named[1]:
+                            raise GitFailed(f"the LFS object {named[1]} is damaged")
+                    (place := storage / _place(named[1])).parent.mkdir(parents=True, exist_ok=True)
+                    Path(aside, "content").replace(place)
+    except (tarfile.TarError, ValueError) as error:
+        raise GitFailed(f"the LFS files have arrived damaged: {error}") from None

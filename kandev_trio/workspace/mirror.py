@@ -18,12 +18,17 @@ from kandev_trio.protocol.errors import MergeRefused
 from kandev_trio.protocol.merges import MergePlan, listed
 from kandev_trio.protocol.operations import Branch, Packed, Part, RepositoryConfig
 from kandev_trio.protocol.records import Snapshot, Worktree
-from kandev_trio.workspace import checkout, lfs, snapshot, submodules, targets, work
+from kandev_trio.workspace import checkout, filters, lfs, snapshot, submodules, targets, work
 from kandev_trio.workspace.git import OBJECT_ID, Git, GitFailed, Settings, on_thread, shown
 
 _NO_SUBMODULES = "these submodules are empty in the copy, as they or their commits are not here:"
 _NO_CONTENTS = "these LFS files are only pointers in the copy, as their contents are not here:"
-_GIT_LFS = re.compile(r"(\S*/)?git[- ]lfs ")
+_UNFILTERED = (
+    "these files would be merged without the filter that your repository requires for them, such "
+    "as git-crypt's encryption; undo the session's changes to them and make those in your own "
+    "checkout, and merge with --squash if the session has committed them:"
+)
+_GIT_LFS = re.compile(r"(/\S*/)?git[- ]lfs ")  # A relative path could name a copy's script.
 _TEXT_MERGE = "git merge-file --marker-size=%L -L ours -L base -L theirs %A %O %B || exit 1"
 # What has come from the copy is a blob already. Anything else is the user's own edit, and must not
 # be committed unfiltered: it may be a secret that git-crypt is to encrypt.
@@ -182,6 +187,12 @@ class Mirror:
         if paths := await lfs.without_contents(self._git, self._folder, plan.onto, plan.tree):
             problem = "the contents of these LFS files have not come back, and are not here"
             raise MergeRefused(f"{problem}:{listed(paths)}", paths=paths)
+
+    async def check_is_filtered(self, plan: MergePlan) -> None:
+        """Raise MergeRefused if a merge would add a file that a required filter has not cleaned."""
+        git, users = self._git, await self._users_checkout()
+        if paths := await filters.unfiltered(git, self._folder, users, plan.onto, plan.commit):
+            raise MergeRefused(f"{_UNFILTERED}{listed(paths)}", paths=paths)
 
     async def import_work(self, packed: Packed, pack: Path) -> None:
         """Bring the copy's work in. This is refused if it would undo what the user did here."""

@@ -1,5 +1,6 @@
 """Turns a worktree's files into a git tree and back, through an index that is not its own."""
 
+import shutil
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -14,10 +15,6 @@ from kandev_trio.workspace.git import OBJECT_ID, Git, GitFailed, joined, on_thre
 # A split index would write into the repository, and `safecrlf` would refuse the agent's files.
 QUIETLY = ("-c", "core.splitIndex=false", "-c", "core.safecrlf=false")
 UNTRACKED = ("ls-files", "--others", "--exclude-standard", "-z")
-_OPEN_MERGE = """
-cd "$1"; printf no-ff >MERGE_MODE; echo "$2" >MERGE_HEAD
-[ -e MERGE_MSG ] || echo "Merge commit '$2'" >MERGE_MSG
-"""
 
 
 @attrs.frozen
@@ -34,9 +31,8 @@ class Staged:
 
 async def with_index_copy(git: Git, folder: Path, scratch: Path) -> Git:
     """Copy a checkout's index into `scratch`, and return a git without hooks that uses the copy."""
-    # It keeps its time, by which git knows which of its entries it cannot trust.
-    copying = 'touch -r "$1" "$2.time"; cat "$1" >"$2"; touch -r "$2.time" "$2"'
-    await git.script(folder, copying, await git.path(folder, "index"), scratch / "index")
+    # `copy2` keeps the file's time, by which git knows which of its entries it cannot trust.
+    await on_thread(shutil.copy2, await git.path(folder, "index"), scratch / "index")
     return git.without_hooks().with_variables(GIT_INDEX_FILE=str(scratch / "index"))
 
 
@@ -214,4 +210,7 @@ async def change_open_merge(git: Git, folder: Path, old: Snapshot, new: Snapshot
     removals = b"".join(b"0 %s\t%s\0" % (b"0" * len(new.tip), path) for path in paths)
     await git.raw(folder, *QUIETLY, "read-tree", "--reset", "-i", new.tree)
     await git.raw(folder, *QUIETLY, "update-index", "-z", "--index-info", stdin=removals + entries)
-    await git.script(folder, _OPEN_MERGE, (await git.path(folder, "index")).parent, new.merging)
+    message = await git.path(folder, "MERGE_MSG")
+    await on_thread(set_merge_head, message.parent, new.merging)
+    if not await on_thread(message.exists):  # `git commit --no-edit` needs one.
+        await on_thread(message.write_text, f"Merge commit '{new.merging}'\n")

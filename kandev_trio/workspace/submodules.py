@@ -78,12 +78,17 @@ async def unpack_in_copy(git: Git, top: Path, part: Part, pack: Path) -> None:
         await snapshot.init(git, folder, commit, await git.settings(top, _INHERITED))
     git = confined_to(git, folder)
     if await git.ids(folder, commit) == [None]:
-        await git.script(folder, 'echo "$1" >>"$2"', commit, await git.path(folder, "shallow"))
+        await on_thread(_append_line, await git.path(folder, "shallow"), commit)
     await snapshot.unpack(git, folder, Path(part.objects_in(pack)))
     if part.has_lfs:
         await lfs.unpack_in_copy(git, folder, Path(part.lfs_in(pack)))
     await git.raw(folder, "update-ref", SENT + commit, commit)
     await move(git, folder, commit)
+
+
+def _append_line(file: Path, line: str) -> None:
+    with file.open("a") as stream:
+        stream.write(f"{line}\n")
 
 
 async def move(git: Git, folder: Path, commit: str) -> None:

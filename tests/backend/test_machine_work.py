@@ -4,6 +4,7 @@ import os
 import shlex
 import shutil
 import signal
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -123,6 +124,24 @@ async def test_work_that_was_cut_off_is_missed_aloud_and_comes_back_later(world,
     await far.daemon.stop()
     await eventually(lambda: not far.processes())
     assert ends(world.stored()) == [("failed", "machine_lost")]
+
+
+async def test_a_check_of_earlier_files_does_not_stand_for_work_that_has_not_come_back(world, far):
+    far.configure(keep_turns=1)
+    await far.create(worktree=True)
+    await do(far, "touch first")
+    await far.act("session.prompt", prompt="/touch second\n/say a\n/hang")
+    await far.stores("message.chunk", 2)
+    far.cut()
+    await far.act("session.wait")
+    assert "--no-check" in await refusal(far, "session.merge")
+    assert not (world.work / "first").exists()
+    assert "may be missing" in (await far.act("session.merge", check=False))["warning"]
+    far.mend()
+    await far.act("session.merge")
+    assert (world.work / "first").exists() and (world.work / "second").exists()
+    await far.daemon.stop()
+    await eventually(lambda: not far.processes())
 
 
 async def test_either_side_is_made_again_from_the_other_and_edits_here_go_there(world, far):
@@ -252,6 +271,7 @@ async def test_no_program_in_gits_config_runs_a_machines_script_here(world, far)
         "core.fsmonitor": "sh ./script </dev/null; false",
         "filter.f.clean": "sh ./script",
         "filter.f.smudge": "sh ./script",
+        "filter.l.smudge": "./git-lfs smudge",
         "merge.m.driver": "sh ./script </dev/null",
     }
     commit(world.work, {"script": rot13, "two": "1\n\n\n\n2\n"})
@@ -262,8 +282,9 @@ async def test_no_program_in_gits_config_runs_a_machines_script_here(world, far)
     await do(
         far,
         f"""
-        echo 'touch {ran}; cat' >script; printf '*.f filter=f\\ntwo merge=m' >.gitattributes
-        echo '>{ran}' >cat; chmod +x cat
+        mkdir z; echo 'touch {ran}; cat' >script
+        printf '*.f filter=f\\ntwo merge=m' >.gitattributes
+        echo '>{ran}' | tee cat >git-lfs; chmod +x cat git-lfs; echo '* filter=l' >z/.gitattributes
         echo sent >a.f; sed -i s/2/two/ two; git add .; git commit -qm Work
         """,
     )
@@ -331,9 +352,26 @@ async def test_lfs_contents_go_both_ways_and_none_is_merged_damaged_or_missing(w
     stored = "$(find .git/lfs/objects -type f -size 5000c)"
     add = "head -c 5000 big >d.bin; git add d.bin; git commit -qm D; touch -d yesterday d.bin"
     await do(far, f"{add}; git status; head -c 5000 /dev/zero >{stored}")
-    assert "is damaged in the copy" in last_notice(world)
+    assert "is damaged" in last_notice(world)
     await do(far, f"rm {stored}")
     assert "have not come back" in await refusal(far, "session.merge")
+    await far.finish()
+
+
+@pytest.mark.skipif(not shutil.which("git-crypt"), reason="needs git-crypt")
+async def test_no_file_or_commit_is_merged_that_git_crypt_should_have_encrypted(world, far):
+    subprocess.run(["git-crypt", "init"], cwd=world.work, check=True)
+    commit(world.work, {".gitattributes": "*.key filter=git-crypt\n", "a.key": "a", "b.key": "b"})
+    await far.create(worktree=True)
+    added = "echo 'new filter=git-crypt' >>.gitattributes; echo plain | tee a.key new >gone.key"
+    await do(far, f"{added}; git mv b.key c.key; git add .; git commit -qm Keys; rm gone.key")
+    assert "'paths': ['a.key', 'gone.key', 'new']" in await refusal(far, "session.merge")
+    await do(far, "git checkout main -- a.key; rm new")
+    assert "--squash" in await refusal(far, "session.merge")
+    (world.home / "worktrees/s/mine.key").write_text("by hand")
+    await far.act("session.merge", squash=True, check=False)
+    assert [(world.work / it).read_text() for it in ("c.key", "mine.key")] == ["b", "by hand"]
+    assert len(git(world.work, "grep", "-l", "GITCRYPT", "HEAD").split()) == 3
     await far.finish()
 
 
