@@ -54,7 +54,7 @@ class CopyState:
     nested: tuple[str, ...] = ()
     """The folders that are repositories of their own."""
     overlooked: tuple[str, ...] = ()
-    """The edited files that git is told not to look at."""
+    """The edited files that git is told not to look at, or that are in a submodule."""
 
 
 @value

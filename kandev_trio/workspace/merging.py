@@ -157,9 +157,12 @@ class Merge:
         """A check would speak for files that are not those that land."""
         paths = await protected.overlooked(self._git, self._folder)
         if paths := [*paths, *self._worktree.copy_state.overlooked]:
-            problem = "the check sees changes that git is told to overlook, and would not merge"
-            advice = "undo them, clear the mark with `git update-index`, or use --no-check"
-            raise MergeRefused(f"{problem}; {advice}:{listed(paths)}", paths=paths)
+            raise MergeRefused(
+                "the check sees changes that would not be merged, as they are in a submodule or "
+                "git is told to overlook them; commit them in the submodule, clear the mark with "
+                f"`git update-index`, undo them, or use --no-check:{listed(paths)}",
+                paths=paths,
+            )
 
     async def is_outdated(self, plan: MergePlan) -> bool:
         return await work.tip_of(self._git, self._folder, plan.into) != plan.onto

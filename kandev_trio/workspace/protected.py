@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from kandev_trio.workspace import diffs, strays, swap
+from kandev_trio.workspace import diffs, strays, swap, work
 from kandev_trio.workspace.git import Git, joined, on_thread, scratch_folder, shown
 
 _PLAINLY = {
@@ -61,7 +61,7 @@ async def breaches(
 
 
 async def overlooked(git: Git, folder: Path) -> list[str]:
-    """List the files that differ from the index, but are marked so that git does not look."""
+    """List the edited files that no commit would hold: marked ones, and those in submodules."""
     tagged = await git.entries(folder, "ls-files", "-z", "-v", "--stage")
     assumed = _parse([each[2:] for each in tagged if each[0] == "h"])
     skipped = _parse([each[2:] for each in tagged if each[0] in "Ss"])
@@ -71,7 +71,12 @@ async def overlooked(git: Git, folder: Path) -> list[str]:
         present = {path: it for path, it in skipped.items() if swap.stamp(folder, path)}
         return _changed_on_disk(folder, assumed | present)
 
-    return sorted(map(shown, await on_thread(compare)))
+    found = await on_thread(compare)
+    status = ("status", "--porcelain", "-z", "-uno", "--no-renames")
+    for name in await work.submodules(git, folder):
+        if await on_thread((folder / name / ".git").exists):
+            found += (f"{name}/{each[3:]}" for each in await git.entries(folder / name, *status))
+    return sorted(map(shown, found))
 
 
 def _literal_names(patterns: Sequence[str]) -> set[str]:

@@ -155,6 +155,23 @@ async def test_submodules_are_checked_out_and_their_work_is_listed(world):
         assert await at_stake(session) == [("submodule", f"library@{work}")]
 
 
+async def test_a_check_that_saw_uncommitted_changes_in_a_submodule_merges_nothing(world):
+    add_submodule(world)
+    async with kandev_trio.open_supervisor(world.home) as supervisor:
+        session = await create(supervisor, world.work)
+        library, check = Path(session.cwd, "library"), "grep changed library/lib.txt"
+        commit(session.cwd, "b.txt")
+        (library / "lib.txt").write_text("changed")
+        (library / "lib.o").touch()
+        with pytest.raises(InvalidRequest, match="in a submodule") as refusal:
+            await session.merge(check=check)
+        assert list(refusal.value.paths) == ["library/lib.txt"]
+        assert not (world.work / "b.txt").exists()
+        git(library, "commit", "-am", "Work")
+        await session.merge(check=check)
+        assert git(world.work, "rev-parse", "HEAD:library") == git(library, "rev-parse", "HEAD")
+
+
 async def test_an_empty_submodule_is_told_of_and_files_in_it_are_work(world):
     add_submodule(world)
     git(world.work, "submodule", "deinit", "library")
