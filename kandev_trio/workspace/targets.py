@@ -110,7 +110,17 @@ async def users_checkout(git: Git, worktree: Worktree) -> Path:
     """Return the checkout that a worktree was made from, or the main one if that is gone."""
     if await on_thread(Path(worktree.repository, ".git").exists):
         return Path(worktree.repository)
+    await check_is_there(worktree, Path(worktree.git_dir))
     return (await _checkouts(git, Path(worktree.git_dir)))[0][0]
+
+
+async def check_is_there(worktree: Worktree, git_dir: Path) -> None:
+    """Raise GitFailed if the repository that a worktree belongs to has gone."""
+    if not await on_thread(git_dir.exists):
+        raise GitFailed(
+            f"the repository {worktree.repository} is gone; if you have moved it, "
+            "put a symbolic link to it at the old path"
+        )
 
 
 async def checkout_with(git: Git, folder: Path, branch: str) -> Path | None:

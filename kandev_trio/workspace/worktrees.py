@@ -371,6 +371,7 @@ class Worktrees:
         async with self._locks[found.repository]:
             found = await on_thread(links.read, worktree)  # Another task may have been first.
             if is_due(found):
+                await targets.check_is_there(worktree, found.repository)
                 await checkout.attach(git.in_git_folders(), worktree, found)
             return await on_thread(links.read, worktree)
 

@@ -90,6 +90,19 @@ async def test_an_active_environment_that_runs_the_checkout_is_warned_of(
     assert len(of_type(world.stored("s"), "agent.notice")) == warnings
 
 
+async def test_a_project_that_has_moved_is_told_to_leave_a_link(world):
+    async with kandev_trio.open_supervisor(world.home) as supervisor:
+        session = await create(supervisor, world.work)
+        write(session.cwd, {"b.txt": "b\n"})
+        world.work.rename(moved := world.folder / "moved")
+        for action in (session.diff, session.merge):
+            with pytest.raises(kandev_trio.InvalidRequest, match="put a symbolic link"):
+                await action()
+        world.work.symlink_to(moved)
+        await session.merge()
+    assert (moved / "b.txt").exists()
+
+
 async def test_sessions_follow_a_project_that_has_moved_behind_a_link(world):
     await world.cli("run", "-s", "w", "--worktree", "--agent", "demo", "--until", "true", "/say hi")
     await world.cli("run", "-s", "plain", "--agent", "demo", "/say one")
