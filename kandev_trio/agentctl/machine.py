@@ -9,6 +9,7 @@ import base64
 import fcntl
 import os
 import shutil
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -43,8 +44,13 @@ from kandev_trio.workspace.paths import MissingFolder, existing_folder
 async def serve_detached(start: DetachedStart) -> None:
     """Run until the lease ends. Nothing of it stays but its leftovers, if there are any."""
     # Not a home: this machine's own daemon must not take its worktrees for strays.
-    folder = Path(start.folder or system.data_folder("kandev-trio-machine")).expanduser()
-    machine = ThisMachine(folder if folder.is_absolute() else Path.home() / folder, start.tag)
+    try:
+        folder = Path(start.folder or system.data_folder("kandev-trio-machine")).expanduser()
+        folder = folder if folder.is_absolute() else Path.home() / folder
+    except RuntimeError:
+        # The relay reports the last line of our stderr.
+        sys.exit("the user has no home folder there; give the machine an absolute `folder`")
+    machine = ThisMachine(folder, start.tag)
     leftovers = machine.transfer_path(f"{start.runtime}/{ops.LEFTOVERS}")
     private = Path(socket_folder(start.runtime))
     private.mkdir(0o700)

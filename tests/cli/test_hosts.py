@@ -17,8 +17,10 @@ import psutil
 import pytest
 import trio
 
+from kandev_trio.agentctl.machine import serve_detached
 from kandev_trio.protocol.agent import UMASK_VARIABLE
 from kandev_trio.protocol.errors import InvalidRequest
+from kandev_trio.protocol.packets import DetachedStart
 from kandev_trio.protocol.validation import check_environment
 from kandev_trio.support.home import Home
 from tests.harness import COMMAND, ROOT, Api, eventually, is_alive, make_repository
@@ -132,6 +134,14 @@ def test_a_user_with_no_home_folder_is_told_what_to_set(world, monkeypatch):
     monkeypatch.delenv("KANDEV_TRIO_HOME")
     with pytest.raises(InvalidRequest, match="set HOME or KANDEV_TRIO_HOME"):
         Home()
+
+
+async def test_a_machine_with_no_home_folder_is_told_what_to_set(monkeypatch):
+    monkeypatch.delenv("HOME")
+    monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
+    start = DetachedStart(runtime="r", tag="t", token_hash="", lease=1, folder="~/copies")
+    with pytest.raises(SystemExit, match="an absolute `folder`"):
+        await serve_detached(start)
 
 
 def install(folder):
