@@ -107,6 +107,7 @@ NEEDS = {
         variables=(
             *("OPENCODE_*", "ANTHROPIC_API_KEY", "OPENAI_API_KEY", "OPENROUTER_API_KEY"),
             *("GEMINI_API_KEY", "GOOGLE_GENERATIVE_AI_API_KEY"),
+            *("npm_config_offline", "npm_config_registry"),  # It installs its own plugins.
         ),
         state=(".config/opencode/", ".local/share/opencode/", ".local/state/opencode/"),
         settings=(

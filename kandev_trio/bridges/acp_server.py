@@ -164,6 +164,8 @@ class _Server:
         session = await self._editor.connection.call(r.GetSession(session_id=session_id))
         if session.id != session_id:
             raise NoSuchSession(f"{session_id!r} is a name; that session's id is {session.id}")
+        if self._new_session.sandbox and not session.sandbox:
+            raise InvalidRequest(f"session {session.name} has no sandbox, and --sandbox is given")
         view = self._views.setdefault(session.id, EditorView(session, self._editor))
         # A session that no editor created has servers of its own, which it must not lose.
         await view.open(servers if session.created_by == CREATOR else None)

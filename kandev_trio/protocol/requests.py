@@ -20,7 +20,7 @@ from kandev_trio.protocol.info import Runtime, SessionInfo, TurnInfo
 from kandev_trio.protocol.outcome import By
 from kandev_trio.protocol.prompts import Attachment, check_prompt
 from kandev_trio.protocol.sandbox import Sandbox
-from kandev_trio.protocol.settings import SETTINGS, SettingChanges, Validator, check_setting
+from kandev_trio.protocol.settings import SETTINGS, Policy, SettingChanges, Validator, check_setting
 from kandev_trio.protocol.values import Json, fields, value
 from kandev_trio.protocol.work import Loss, MergeResult, SessionDiff
 
@@ -32,6 +32,7 @@ ACTIONS: dict[str, type["Request[Any]"]] = {}
 _CHECKS: dict[str, Validator] = {
     **{name: partial(check_setting, name) for name in SETTINGS},
     "after": validation.check_seq,
+    "blocked": validation.check_hosts,
     "by": partial(validation.check_choice, choices=(By.USER, By.NOBODY)),
     "check": lambda it, what: (
         None if isinstance(it, bool) else validation.check_shell_command(it, what)
@@ -325,6 +326,7 @@ class CreateSession(SettingChanges, Request[SessionInfo]):
             if self.machine is not None:
                 raise InvalidRequest("a sandbox is on this machine, so it does not go with machine")
             object.__setattr__(self, "worktree", True)
+            object.__setattr__(self, "permissions", self.permissions or Policy.ALLOW)
         for name in ("base", "into", "setup"):
             if getattr(self, name) is not None and not self.worktree:
                 raise InvalidRequest(f"{name} needs worktree, which is not given")
@@ -369,11 +371,14 @@ class EnterSession(SessionRequest[Entrance]):
     nature = Nature.WAITS | Nature.REPEATABLE
 
 
+@value
 class LeaveSession(SessionRequest[Done]):
     """That command has ended. What it has changed is the session's work."""
 
     action = "session.leave"
     nature = Nature.WAITS | Nature.REPEATABLE
+    blocked: tuple[str, ...] = ()
+    """The hosts that its sandbox has refused."""
 
 
 class ListLosses(SessionRequest[Losses]):

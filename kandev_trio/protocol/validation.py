@@ -118,6 +118,11 @@ def check_shell_command(command: str, what: str) -> None:
         raise InvalidRequest(f"{what} is too long; the limit is 100 KiB")
 
 
+def check_hosts(hosts: Sequence[str], what: str) -> None:
+    if not all(re.fullmatch(r"[a-z0-9_.:\[\]-]{1,300}", host) for host in hosts):
+        raise InvalidRequest(f"{what} must be a list of host names")
+
+
 def check_patterns(patterns: Sequence[str], what: str) -> None:
     check_size(sum(map(len, patterns)), what, limits.FIELD_CHARACTERS)
     for pattern in patterns:

@@ -126,7 +126,8 @@ class Inside:
         try:
             await trio.SocketStream(channel).send_all(order)
             channel.shutdown(socket.SHUT_WR)
-            _, attached, _, _ = await channel.recvmsg(1, socket.CMSG_SPACE(4 * len(ports)))
+            room = socket.CMSG_SPACE(4 * len(ports))
+            _, attached, _, _ = await channel.recvmsg(1, room, socket.MSG_CMSG_CLOEXEC)
         except (trio.BrokenResourceError, OSError):
             return False
         numbers = [number for *_, data in attached for number in memoryview(data).cast("i")]
@@ -176,13 +177,13 @@ def _id_inside(outside: int) -> int:
 def plan_here(box: Sandbox) -> Plan:
     """Plan for this machine, and change nothing. This blocks, and raises SandboxUnavailable."""
     _find_bubblewrap()
-    return plan_for(box, HostFiles(box.env))
+    return plan_for(box, HostFiles(box))
 
 
 def _prepare(box: Sandbox) -> tuple[str, Plan]:
     """Find bubblewrap, and make the plan and the session's folders. This blocks."""
     program = _find_bubblewrap()
-    files = HostFiles(box.env)
+    files = HostFiles(box)
     plan = plan_for(box, files)
     for folder in plan.own_folders:
         Path(folder).mkdir(0o700, parents=True, exist_ok=True)

@@ -70,7 +70,7 @@ def places_of(base_urls: Iterable[str]) -> tuple[list[str], list[int]]:
     names, ports = [], []
     for found in filter(None, map(_URL.fullmatch, base_urls)):
         place = _destination(found, 80, None)
-        if place and place.host not in LOOPBACK:
+        if place and not (place.host in LOOPBACK or place.host.endswith(".localhost")):
             names.append(place.host)
         elif place and place.port >= FIRST_UNPRIVILEGED_PORT:
             ports.append(place.port)

@@ -8,9 +8,11 @@ the next start would follow. So the person's settings are mounted at their own p
 launcher, which is inside already, links to them from the session's `HOME`.
 """
 
+import json
 import posixpath
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from enum import Enum, auto
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
@@ -45,7 +47,7 @@ _NAME_A_PATH = (
     *("SSL_CERT_FILE", "SSL_CERT_DIR", "NODE_EXTRA_CA_CERTS", "REQUESTS_CA_BUNDLE"),
 )
 _ALWAYS_PASSED = (
-    *("PATH", "LANG", "LANGUAGE", "LC_*", "TZ", "GIT_AUTHOR_*", "GIT_COMMITTER_*"),
+    *("PATH", "LANG", "LANGUAGE", "LC_*", "TZ", "EMAIL", "GIT_AUTHOR_*", "GIT_COMMITTER_*"),
     *("PYENV_VERSION", "RUSTUP_TOOLCHAIN", "CONDA_DEFAULT_ENV", *_NAME_A_PATH),
 )
 _BASE_URL = re.compile(r"(?i).*base_?url")
@@ -64,7 +66,7 @@ class Files(Protocol):
     """kandev-trio's package and libraries, which run inside as well."""
 
     def real(self, path: str) -> str:
-        """The path with its links resolved, whether or not it exists."""
+        """The path with its links resolved, but for any that an agent could have made."""
 
     def exists(self, path: str) -> bool: ...
 
@@ -121,6 +123,9 @@ def plan_for(box: Sandbox, files: Files) -> Plan:
     servers = _servers(needs, given, files)
     said = [pair for file in settings.values() for pair in _texts(files.settings_in(file))]
     said += _texts(servers)
+    for text in _matching(given, needs.variables).values():
+        with suppress(ValueError, RecursionError):  # Some take their settings in a variable.
+            said += _texts(json.loads(text))
     own = _own_variables(box, needs, given, said)
 
     plan = Plan(box.folder, _matching(box.env, (*_ALWAYS_PASSED, *box.config.pass_env)))
@@ -129,14 +134,15 @@ def plan_for(box: Sandbox, files: Files) -> Plan:
     plan.own_folders = [box.work, box.home, *box.shared]
     wanted = [*files.own_paths, *_toolchains(box, plan, files)]
     for path in (*box.config.read, *box.config.write):
-        if _is_in(path := _expanded(path, files), files.user_homes[0]):  # So that `~` finds it.
+        if _is_in(path := expanded(path, files), files.user_homes[0]):  # So that `~` finds it.
             plan.links[box.home + path.removeprefix(files.user_homes[0])] = path
     commands: list[Sequence[str]] = [[files.python], *box.commands]
     if box.is_for_agent:
         plan.env |= own
         _give_state(box, needs, plan, settings, servers)
         wanted += settings.values()
-        commands += [box.agent.command, [text for key, text in said if key in ("command", "args")]]
+        named = [text for key, text in said if key in ("command", "args")]
+        commands += [box.agent.command, named, list(own.values())]
         _give_login(box, needs, plan, said, files)
     plan.env["HOME"] = box.home
     for command in commands:
@@ -264,7 +270,8 @@ def _toolchains(box: Sandbox, plan: Plan, files: Files) -> Iterator[str]:
                     plan.links |= {f"{box.home}/{default}/{it}": f"{path}/{it}" for it in names}
     yield from _matching(box.env, _NAME_A_PATH).values()
     for folder in plan.env["PATH"].split(":"):
-        yield from _installation(posixpath.normpath(folder), files)
+        if folder.startswith("/"):
+            yield from _installation(posixpath.normpath(folder), files)
 
 
 def _installation(folder: str, files: Files) -> Iterator[str]:
@@ -277,7 +284,7 @@ def _installation(folder: str, files: Files) -> Iterator[str]:
         yield parent
         base = posixpath.dirname(files.real(f"{folder}/python"))
         yield from (base, *(posixpath.join(posixpath.dirname(base), it) for it in _BESIDE_BIN))
-    elif name == "bin" and parent not in files.user_homes:
+    elif name == "bin":
         yield from (posixpath.join(parent, each) for each in _BESIDE_BIN)
 
 
@@ -301,13 +308,13 @@ def _is_in(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder.rstrip("/") + "/")
 
 
-def _expanded(path: str, files: Files) -> str:
+def expanded(path: str, files: Files) -> str:
     return posixpath.normpath(files.user_homes[0] + path[1:] if path.startswith("~") else path)
 
 
 def _configured(paths: Iterable[str], key: str, box: Sandbox, files: Files) -> Iterator[str]:
     for each in paths:
-        path = _expanded(each, files)
+        path = expanded(each, files)
         real = files.real(path)
         if _is_in(box.our_home, real) or _is_in(real, box.our_home) or _is_in(real, "/proc"):
             raise SandboxUnavailable(
@@ -322,27 +329,28 @@ def _mounts(box: Sandbox, plan: Plan, wanted: Iterable[str], files: Files) -> It
     private = {files.real(path) for path in (*files.user_homes, *box.checkout, box.our_home)}
     read = list(_configured(box.config.read, "read", box, files))
     write = list(_configured(box.config.write, "write", box, files))
-    writable = {*plan.own_folders, *write, *map(files.real, write)}
+    writable = {*plan.own_folders, *map(files.real, write)}
 
     def is_harmless(path: str) -> bool:
         """Nobody has asked for these by name, so `~` on the `PATH` must not bring all of it."""
         real = files.real(path)
         holds_more = any(_is_in(each, real) for each in (*private, *_HAVE_SOCKETS))
         is_ours = _is_in(real, box.our_home) or _is_in(real, "/proc") or _is_in(real, "/dev")
-        return not (holds_more or is_ours)
+        parent, name = posixpath.split(real)
+        return not (holds_more or is_ours or (name in _BESIDE_BIN and parent in private))
 
     def visible(paths: Iterable[str], access: Access) -> Iterator[Mount]:
         for path in map(posixpath.normpath, paths):
-            # The agent could have made such a path a link to anything.
-            is_agents = any(_is_in(path, each) and path != each for each in writable)
+            real = files.real(path)
+            # The agent could make such a path a link to anything, which bubblewrap would follow.
+            is_agents = any(real.startswith(f"{each}/") for each in writable)
             if files.exists(path) and not is_agents:
-                real = files.real(path)
                 yield Mount(Access.LINK, path, real)
                 yield Mount(access, real, real)
 
     tools = (path for path in dict.fromkeys(wanted) if path.startswith("/") and is_harmless(path))
     yield from visible((*_SYSTEM, *tools), Access.READ)
-    for path in private - {"/", "/tmp", *_SYSTEM}:
+    for path in filter(files.exists, private - {"/", "/tmp", *_SYSTEM}):
         yield Mount(Access.HIDE, path)
     for path in files.only_for_root():
         is_file = files.is_file(path)

@@ -25,11 +25,11 @@ from kandev_trio.support import descriptors
 
 log = logging.getLogger(__name__)
 
-MOST_CONNECTIONS = 128
+MOST_CONNECTIONS = 256
 HEAD_BYTES = 32 * 1024
 OPENING_SECONDS = 30
 IDLE_SECONDS = 3600
-_CHUNK_BYTES = 128 * 1024
+_CHUNK_BYTES = 64 * 1024
 _ATTEMPT_SECONDS = 5
 _RESERVED_DESCRIPTORS = 64
 _RETRY_SECONDS = 0.05
@@ -135,13 +135,14 @@ class Proxy:
             raise self._block(hosts.blocked(place.host, self.rules))
         async with self._lookups:
             addresses = await _look_up(place.host)
-        here = list(filter(_is_this_machine, addresses))
-        if here and place.port in self.rules.own_ports:
+        is_public = all(map(hosts.is_public, addresses))
+        is_near = not is_public or any(map(_is_this_machine, addresses))
+        if is_near and place.port in self.rules.own_ports:
             raise self._block(BlockedHost(host=place.authority, rule=None))
-        if reach is Reach.PUBLIC and (here or not all(map(hosts.is_public, addresses))):
+        if reach is Reach.PUBLIC and not is_public:
             raise self._block(hosts.blocked(place.host, self.rules))
         try:
-            if not here and (url := _upstream_for(place, self._box.env)):
+            if url := _upstream_for(place, self._box.agent.environment(self._box.env)):
                 return await _through_upstream(url, place, stack)
             return await _connect(addresses, place.port, stack), None
         except (*_HANG_UPS, ValueError) as error:
@@ -163,6 +164,10 @@ async def _next_event(reader: h11.Connection, stream: trio.abc.Stream) -> object
 async def _read_request(
     reader: h11.Connection, client: trio.SocketStream
 ) -> tuple[h11.Request, Destination]:
+    start = bytes(await client.receive_some(HEAD_BYTES))
+    if start.startswith(b"CONNECT "):  # Some leave out `Host`, which h11 demands of HTTP/1.1.
+        start = start.replace(b" HTTP/1.1\r\n", b" HTTP/1.0\r\n", 1)
+    reader.receive_data(start)
     with suppress(h11.RemoteProtocolError):
         request = await _next_event(reader, client)
         if isinstance(request, h11.Request):
@@ -192,7 +197,9 @@ async def _send_request(
 ) -> None:
     """Send one request and no more: the person's proxy would take a second to any host."""
     writer, event = h11.Connection(h11.CLIENT), None
-    await server.send_all(writer.send(head))
+    # The answer goes back as it is, so it must be in the version that the client speaks.
+    version = b" HTTP/%s\r\n" % (reader.their_http_version or b"1.1")
+    await server.send_all(writer.send(head).replace(b" HTTP/1.1\r\n", version, 1))
     while not isinstance(event, h11.EndOfMessage):
         deadline.relative_deadline = IDLE_SECONDS
         event = await _next_event(reader, client)
@@ -205,9 +212,8 @@ async def _send_request(
 
 async def _look_up(host: str) -> list[str]:
     """Nothing if the name is unknown here. The person's proxy may still know it."""
-    name = "localhost" if host.endswith(".localhost") else host
     try:
-        found = await trio.socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)
+        found = await trio.socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except OSError:
         return []
     return [str(address[0]) for *_, address in found]
@@ -237,7 +243,8 @@ async def _connect(addresses: list[str], port: int, stack: AsyncExitStack) -> tr
 
 def _upstream_for(place: Destination, env: Mapping[str, str]) -> str | None:
     """The URL of the person's own proxy, unless their `NO_PROXY` has this host."""
-    for entry in (env.get("no_proxy") or env.get("NO_PROXY") or "").lower().split(","):
+    direct = (env.get("no_proxy") or env.get("NO_PROXY") or "").lower().split(",")
+    for entry in (*hosts.LOOPBACK, *direct):
         name = entry.strip().removeprefix(".")
         if fnmatchcase(place.host, name) or (name and place.host.endswith(f".{name}")):
             return None

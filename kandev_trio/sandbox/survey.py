@@ -6,24 +6,26 @@ import re
 import stat
 import sys
 import tomllib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 
 import orjson
 
+from kandev_trio.protocol.sandbox import Sandbox
 from kandev_trio.protocol.values import Json
+from kandev_trio.sandbox.policy import expanded
 
 PYTHON = os.path.realpath(sys.executable)
+_MOST_LINKS = 40
 _ASSIGNMENT = re.compile(r"""^(?:export )?(\w+)=["']?([^"'\s]*)""", re.MULTILINE)
 
 
 class HostFiles:
-    """The policy's `Files`, for the person whose environment is `env`."""
+    """The policy's `Files`, for one sandbox."""
 
-    def __init__(self, env: Mapping[str, str]) -> None:
-        homes = [env.get("HOME"), os.environ.get("HOME")]
+    def __init__(self, box: Sandbox) -> None:
+        homes = [box.env.get("HOME"), os.environ.get("HOME")]
         self.user = "user"
         with suppress(KeyError):
             account = pwd.getpwuid(os.getuid())
@@ -34,10 +36,20 @@ class HostFiles:
         self.python = sys.executable
         package, libraries = Path(__file__).parent.parent, Path(orjson.__file__).parent.parent
         self.own_paths: Sequence[str] = (str(package), str(libraries), f"{sys.base_prefix}/lib")
-        self._real = cache(os.path.realpath)  # So what is judged is what is mounted.
+        written = (os.path.realpath(expanded(path, self)) for path in box.config.write)
+        self._agents_folders = tuple(f"{folder}/" for folder in (box.our_home, *written))
+        self._resolved = {"/": "/", "": "/"}
 
-    def real(self, path: str) -> str:
-        return str(self._real(path))
+    def real(self, path: str, links_left: int = _MOST_LINKS) -> str:
+        if path not in self._resolved:  # Once only, so that what is judged is what is mounted.
+            parent, _, name = path.rpartition("/")
+            folder = self.real(parent, links_left)
+            found = os.path.normpath(Path(folder, name))
+            if links_left and not found.startswith(self._agents_folders):
+                with suppress(OSError):  # It is no link.
+                    found = self.real(str(Path(folder, Path(found).readlink())), links_left - 1)
+            self._resolved[path] = found
+        return self._resolved[path]
 
     def exists(self, path: str) -> bool:
         return os.path.exists(path)  # noqa: PTH110 (unlike Path's, it never raises)

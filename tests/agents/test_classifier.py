@@ -46,6 +46,7 @@ USED_UP = [
 ]
 CASES = [
     (Fault(stage=Stage.SETUP, message="rate limit"), "setup_failed", "phase.setup"),
+    (Fault(stage=Stage.SANDBOX, message="rate limit"), "sandbox_unavailable", "phase.sandbox"),
     (Fault(stage=Stage.INTERNAL, message="rate limit"), "internal_error", "phase.internal"),
     (Fault(stage=Stage.OUTPUT, message="too much"), "output_limit", "phase.output"),
     (Fault(stage=Stage.SILENT, message="no output"), "stalled", "phase.stalled"),

@@ -41,7 +41,7 @@ async def start_and_memory(session):
         if isinstance(event, kandev_trio.AgentStarted):
             seconds, root = time.perf_counter() - began, psutil.Process(event.pid)
     resident = sum(each.memory_info().rss for each in (root, *root.children(recursive=True)))
-    await session.stop_agent()
+    await session.cancel(stop_agent=True)
     return seconds, resident / MIB
 
 
@@ -66,7 +66,7 @@ async def main(scratch, url, rounds):
         for _ in range(rounds):  # In turn, so that a busy moment falls on both.
             for name, session in sessions.items():
                 figures[name].append((*await start_and_memory(session), await rate(session, url)))
-                await session.stop_agent()
+                await session.cancel(stop_agent=True)
     for name, rows in figures.items():
         start, memory, speed = map(statistics.median, zip(*rows, strict=True))
         print(f"{name}: start {start:.3f} s, {memory:.1f} MiB, download {speed:.0f} MB/s")

@@ -148,10 +148,13 @@ async def test_a_blocked_host_is_told_once_and_a_new_rule_applies_at_once_across
 
 async def test_show_names_the_line_that_would_let_a_check_pass(project):
     write(project.user / "data/set")
-    check = f"cat ~/data/set; touch {project.user}/x/y /usr/lib/marker"
+    write(project.user / "tools/marker")
+    configure(project, '[sandbox]\nread = ["~/tools"]')
+    check = f"cat ~/data/set; touch {project.user}/tools/x"
     await project.cli(*RUN, "--until", check, "--max-attempts", 1, "true")
     shown = (await project.cli("show", "s")).out
     assert f'read = ["{project.user}/data/set"]' in shown
+    assert f'write = ["{project.user}/tools"]' in shown
 
 
 async def test_the_agent_gets_the_sigterm_and_its_home_lasts(project):
@@ -252,9 +255,10 @@ async def test_exec_runs_inside_and_its_edits_are_the_sessions_work(project):
     world = project
     write(world.user / "marker")
     await world.cli(*RUN, "true")
-    script = f"cat >made; cat {world.user}/marker || exit 7"
+    script = f"cat >made; curl -s http://far.test; cat {world.user}/marker || exit 7"
     assert (await world.cli("exec", "s", "--", "sh", "-c", script, stdin=b"by hand")).status == 7
     assert (await world.cli("exec", "s", "--", "no-such-program")).status == 127
+    assert "fetch(far.test)" in (await world.cli("show", "s")).out
     assert (await world.cli("ls", "--format", "json")).json[0]["work"]["status"] == "unchecked"
     assert (await world.cli("merge", "s")).status == 0
     assert git(world.work, "show", "main:made") == "by hand"

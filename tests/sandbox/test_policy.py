@@ -12,6 +12,7 @@ from kandev_trio.protocol.errors import InvalidRequest, SandboxUnavailable
 from kandev_trio.protocol.sandbox import HostRules, Sandbox
 from kandev_trio.sandbox.confine import advice_for
 from kandev_trio.sandbox.policy import Access, plan_for
+from kandev_trio.sandbox.survey import HostFiles
 
 OURS = "/home/u/.local/share/kandev-trio"
 CLAUDE = Agent(name="claude", command=("claude-agent-acp",))
@@ -20,6 +21,7 @@ SECRETS = (
     *("/home/u/.ssh/id", "/home/u/.cargo/credentials.toml", "/home/u/.claude/.credentials.json"),
     *("/home/u/project/.env", f"{OURS}/daemon.json", f"{OURS}/sandboxes/other/home/x"),
     *("/run/docker.sock", "/tmp/ssh-1/agent", "/home/u/.claude.json"),
+    *("/home/u/lib/notes", "/home/u/project/lib/code"),
 )
 
 
@@ -73,6 +75,7 @@ def access(planned, path):
 
 FOLDERS = ["/", "/home", "/home/u", "/home/u/.local", "/home/u/.local/share", "/home/u/project"]
 FOLDERS += ["/home/u/.local/bin", "/home/u/.cargo/bin", "/home/u/bin", "/home/u/link", "/tmp"]
+FOLDERS += ["/home/u/project/bin"]
 FOLDERS += ["/run", OURS, f"{OURS}/sandboxes/other", ".", "", "/usr/../home/u", "/home/u/"]
 
 
@@ -121,12 +124,29 @@ def test_a_configured_path_that_would_expose_our_home_is_refused(key, path):
         plan(machine, config=SandboxConfig(**{key: (path,)}))
 
 
-def test_a_link_in_a_folder_that_the_agent_can_write_is_not_followed():
-    machine = Machine("/home/u/cache/x", links={"/home/u/cache/bin": "/home/u/.ssh"})
-    config = SandboxConfig(write=("~/cache",))
-    planned = plan(machine, {"PATH": "/home/u/cache/bin"}, config=config)
-    assert access(planned, "/home/u/cache/x") is Access.WRITE
-    assert access(planned, "/home/u/.ssh/id") is Access.HIDE
+def test_no_link_that_the_agent_could_have_made_is_followed(tmp_path):
+    user, work = tmp_path / "u", tmp_path / "ours/s/work"
+    for folder in (user / "private", user / "cache", user / "tools", work):
+        folder.mkdir(parents=True)
+    for file in ("private/marker", "tools/tool"):
+        (user / file).touch()
+    links = {"cache/bin": "../private", "by-way-of": "cache/bin", "own": "tools", "loop": "loop"}
+    for name, target in links.items():
+        (user / name).symlink_to(target)
+    (work / "server.js").symlink_to(user / "private/marker")
+    box = Sandbox(
+        folder=str(work.parent),
+        work=str(work),
+        our_home=str(tmp_path / "ours"),
+        agent=CLAUDE,
+        env={"HOME": str(user), "PATH": ":".join(f"{user}/{name}" for name in links)},
+        config=SandboxConfig(write=("~/cache",)),
+        commands=(("node", f"{work}/server.js"),),
+    )
+    planned = plan_for(box, HostFiles(box))
+    assert access(planned, f"{user}/cache/x") is Access.WRITE
+    assert access(planned, f"{user}/own/tool") is Access.READ
+    assert access(planned, f"{user}/private/marker") is Access.HIDE
 
 
 def test_only_the_agent_gets_its_keys_settings_and_login():

@@ -67,7 +67,7 @@ class Lab:
             return (await read_all(stream)).decode()
 
     async def tunnel(self, host, port=None):
-        return await self.ask(f"CONNECT {host}:{port or self.server} HTTP/1.0\r\n\r\nEND")
+        return await self.ask(f"CONNECT {host}:{port or self.server} HTTP/1.1\r\n\r\nEND")
 
 
 @asynccontextmanager

@@ -3,11 +3,13 @@
 from kandev_trio.backend import sandboxes
 from kandev_trio.backend.boot import Boot
 from kandev_trio.backend.folders import WorktreeFolder, folder_of
+from kandev_trio.protocol import limits
 from kandev_trio.protocol import requests as r
 from kandev_trio.protocol.errors import InvalidRequest
 from kandev_trio.protocol.link import FaultError
 from kandev_trio.protocol.values import evolve
-from kandev_trio.session import folder
+from kandev_trio.sandbox import hosts
+from kandev_trio.session import approvals, folder
 
 
 async def enter(boot: Boot, request: r.EnterSession) -> r.Entrance:
@@ -33,6 +35,9 @@ async def enter(boot: Boot, request: r.EnterSession) -> r.Entrance:
 
 async def leave(boot: Boot, request: r.LeaveSession) -> r.Done:
     session = boot.sessions.find(request.session_id)
+    rules = sandboxes.host_rules(boot, session.state.record.settings)
+    for host in request.blocked[: limits.BLOCKED_HOSTS]:
+        session.apply(approvals.host_blocked, hosts.blocked(host, rules))
     files = folder_of(boot, session)
     if isinstance(files, WorktreeFolder) and not (session.state.queue or session.state.folder_use):
         await files.bring_back(insist=True)  # A turn that runs does both as it ends.

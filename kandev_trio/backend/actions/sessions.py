@@ -31,7 +31,7 @@ from kandev_trio.protocol.mcp import McpServer
 from kandev_trio.protocol.merges import Measurement
 from kandev_trio.protocol.records import SessionRecord, WorkRecord
 from kandev_trio.protocol.rules import sift_allow_rules
-from kandev_trio.protocol.settings import Policy, SettingChanges, Settings
+from kandev_trio.protocol.settings import SettingChanges, Settings
 from kandev_trio.protocol.values import evolve
 from kandev_trio.session import approvals, caps, fallback, folder, transitions, work
 from kandev_trio.session.state import FolderUse
@@ -190,8 +190,7 @@ async def _new_record(boot: Boot, session_id: str, request: r.CreateSession) -> 
         raise InvalidRequest("the agent's command is empty")
     else:
         agent = Path(request.command[0]).name
-    policy = Policy.ALLOW if request.sandbox else Policy.ASK
-    settings = Settings(permissions=policy).changed_by(request)
+    settings = Settings().changed_by(request)
     _check_has_worktree(settings, has_worktree=request.worktree)
     cwd, created_at = await _checked_cwd(boot, request, settings.machine), boot.now()
     record = SessionRecord(

@@ -53,7 +53,8 @@ def exec(home: Home, session: str, command: tuple[str, ...]) -> int:
     for host in blocked:
         click.echo(f"Note: {host.message}", err=True)
     with suppress(KandevError):  # The status is the command's. `diff` and `merge` look anew.
-        trio.run(_ask, home, r.LeaveSession(session_id=session))
+        hosts = tuple(each.host for each in blocked)
+        trio.run(_ask, home, r.LeaveSession(session_id=session, blocked=hosts))
     return status if status >= 0 else 128 - status
 
 
