@@ -232,11 +232,13 @@ async def test_a_rule_follows_only_the_links_that_a_sandbox_has(tmp_path):
 async def test_lfs_files_go_both_ways_and_a_secret_is_not_merged_unencrypted(world):
     ours = world.work
     git(ours, "lfs", "install", "--local")
+    for name, text in {"clean": "tr a-z n-za-m", "required": "true"}.items():
+        git(ours, "config", f"filter.git-crypt.{name}", text)
     commit(ours, {".gitattributes": "*.bin filter=lfs\n*.key filter=git-crypt", "old.bin": "old"})
     async with kandev_trio.open_supervisor(world.home) as supervisor:
         session = await create(supervisor, world, "s", sandbox=True)
         await session.run("$ cat old.bin old.bin >new.bin; echo secret >new.key")
-        with pytest.raises(MergeRefused, match="unencrypted") as caught:
+        with pytest.raises(MergeRefused, match="without the filter") as caught:
             await session.merge()
         assert caught.value.paths == ("new.key",)
         Path(session.cwd, "new.key").unlink()
