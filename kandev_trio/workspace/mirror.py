@@ -18,12 +18,17 @@ from kandev_trio.protocol.errors import MergeRefused
 from kandev_trio.protocol.merges import MergePlan, listed
 from kandev_trio.protocol.operations import Branch, Packed, Part, RepositoryConfig
 from kandev_trio.protocol.records import Snapshot, Worktree
-from kandev_trio.workspace import checkout, diffs, lfs, snapshot, submodules, targets, work
+from kandev_trio.workspace import checkout, filters, lfs, snapshot, submodules, targets, work
 from kandev_trio.workspace.git import OBJECT_ID, Git, GitFailed, Settings, on_thread, shown
 
 _NO_SUBMODULES = "these submodules are empty in the copy, as they or their commits are not here:"
 _NO_CONTENTS = "these LFS files are only pointers in the copy, as their contents are not here:"
-_GIT_LFS = re.compile(r"(\S*/)?git[- ]lfs ")
+_UNFILTERED = (
+    "these files would be merged without the filter that your repository requires for them, such "
+    "as git-crypt's encryption; undo the session's changes to them and make those in your own "
+    "checkout, and merge with --squash if the session has committed them:"
+)
+_GIT_LFS = re.compile(r"(/\S*/)?git[- ]lfs ")  # A relative path could name a copy's script.
 _TEXT_MERGE = "git merge-file --marker-size=%L -L ours -L base -L theirs %A %O %B || exit 1"
 # What has come from the copy is a blob already. Anything else is the user's own edit, and must not
 # be committed unfiltered: it may be a secret that git-crypt is to encrypt.
@@ -189,16 +194,16 @@ class Mirror:
         return {part: homes[path] for path, part in by_path.items()}
 
     async def check_has_contents(self, plan: MergePlan) -> None:
-        """Raise MergeRefused if a merge would add a pointer to nothing here, or a bare secret."""
-        if self._worktree.is_sandboxed and (paths := await self._unencrypted(plan)):
-            problem = (
-                "git-crypt has no key in a sandbox, so these files would be merged unencrypted"
-            )
-            advice = "take them out of the session's files and commits"
-            raise MergeRefused(f"{problem}; {advice}:{listed(paths)}", paths=paths)
+        """Raise MergeRefused if a merge would add a pointer to nothing here."""
         if paths := await lfs.without_contents(self._git, self._folder, plan.onto, plan.tree):
             problem = "the contents of these LFS files have not come back, and are not here"
             raise MergeRefused(f"{problem}:{listed(paths)}", paths=paths)
+
+    async def check_is_filtered(self, plan: MergePlan) -> None:
+        """Raise MergeRefused if a merge would add a file that a required filter has not cleaned."""
+        git, users = self._git, await self._users_checkout()
+        if paths := await filters.unfiltered(git, self._folder, users, plan.onto, plan.commit):
+            raise MergeRefused(f"{_UNFILTERED}{listed(paths)}", paths=paths)
 
     async def import_work(self, packed: Packed, pack: Path) -> None:
         """Bring the copy's work in. This is refused if it would undo what the user did here."""
@@ -232,15 +237,6 @@ class Mirror:
                 f"there are new commits both there and in {folder}; drop or merge these"
             )
         await snapshot.change(git, folder, self._synced, theirs, ours.tip if moves else None)
-
-    async def _unencrypted(self, plan: MergePlan) -> list[str]:
-        git, folder = self._git, self._folder
-        changes = await diffs.changes(git, folder, plan.onto, plan.tree)
-        files = [path for path, it in changes.items() if it.new_mode.startswith("100")]
-        filters = await lfs.filters_of(git, folder, files)
-        secrets = {it: changes[it].new_id for it in files if filters[it].startswith(b"git-crypt")}
-        blobs = await git.blobs(folder, set(secrets.values())) if secrets else {}
-        return [shown(it) for it in secrets if not blobs[secrets[it]].startswith(b"\0GITCRYPT\0")]
 
     async def is_partial_clone(self) -> bool:
         marks = r"^(extensions\.partialclone|remote\..*\.promisor)$"

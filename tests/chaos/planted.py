@@ -104,8 +104,8 @@ FAULTS = {
         39,
         "meant",
         "backend/actions/turns.py",
-        right="request.request_id or None",
-        wrong="None",
+        right="request.request_id or None\n    turn =",
+        wrong="None\n    turn =",
     ),
     "retry-sends-prompt-again": Fault(
         "retries",
