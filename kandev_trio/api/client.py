@@ -74,7 +74,7 @@ class Client:
         await trio.lowlevel.checkpoint()
         await self._port.changes.until(lambda: not self.runtime.available or self._port.is_closed)
         if self.runtime.available:
-            raise Unavailable("the supervisor has stopped")
+            raise Unavailable("kandev-trio has stopped")
         return self.runtime
 
     async def create_session(

@@ -111,7 +111,7 @@ class TrioThread:
         if self.is_forked:
             raise Unavailable(
                 f"this process is a fork of pid {self._pid}, where the block was opened; "
-                "use connect() here, or open a supervisor with another home"
+                "use connect() here, or open_supervisor() with another home"
             )
 
     def start(self) -> None:

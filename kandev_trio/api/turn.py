@@ -89,7 +89,7 @@ class _ChainFeed:
     async def next_page(self) -> list[Json]:
         while not self._is_over:
             if not (page := await self._feed.next_page()):
-                raise Unavailable("the supervisor stopped before the turn's end could be read")
+                raise Unavailable("kandev-trio stopped before the turn's end could be read")
             if ours := [event for event in page if self._take(event)]:
                 return ours
         await self._ending.done.wait()  # Over a connection, the result may be a moment later.

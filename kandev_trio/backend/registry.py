@@ -147,7 +147,7 @@ class Registry:
 
     def close(self) -> None:
         """The boot is over: release whoever still waits."""
-        self.why_closed = self._store.failure or Unavailable("the supervisor has stopped")
+        self.why_closed = self._store.failure or Unavailable("kandev-trio has stopped")
         for session in self.loaded.values():
             session.close(self.why_closed)
 

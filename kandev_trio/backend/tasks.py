@@ -43,7 +43,7 @@ class Tasks:
         result = Eventual[T | Exception]()
 
         async def task() -> None:
-            outcome: T | Exception = Unavailable("the supervisor is shutting down")
+            outcome: T | Exception = Unavailable("kandev-trio is shutting down")
             try:
                 outcome = await work()
             except Exception as error:  # One request's failure, not the tree's.

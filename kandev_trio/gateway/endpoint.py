@@ -31,7 +31,7 @@ class Control:
     @property
     def restart_unsupported(self) -> str | None:
         """Why not, with what to do instead. None where restart is supported."""
-        return "the supervisor is embedded in another program; restart that program"
+        return "kandev-trio is embedded in another program; restart that program"
 
     @property
     def coming_back(self) -> bool:
@@ -51,7 +51,7 @@ class Control:
         raise Unsupported(self.restart_unsupported)
 
     def shut_down(self) -> None:
-        raise Unsupported("the supervisor is embedded in another program; stop that program")
+        raise Unsupported("kandev-trio is embedded in another program; stop that program")
 
     async def hand_over(self, keep_turns: float, link_version: int | None) -> None:
         """Shut down to make room for another daemon, or raise InvalidRequest saying why not."""

@@ -239,7 +239,7 @@ class OwnTransport(LocalTransport):
     async def after_disconnect(self, problem: Exception | None) -> Exit | None:
         process = self._child.process
         if isinstance(problem, OtherVersion):  # It was upgraded after this process had started.
-            self.start_problem = f"{problem}; start the supervisor again"
+            self.start_problem = f"{problem}; start kandev-trio again"
             return RUNTIME_STOPPED
         with trio.move_on_after(_REDIAL_SECONDS):
             await process.wait()

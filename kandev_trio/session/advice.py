@@ -72,7 +72,7 @@ _NEEDS: dict[str | None, str] = {
     Attention.NO_CHANGES: "has changed no file",
     Attention.EMPTY_ANSWER: "gave an empty answer",
 }
-_RESTART = "restart the supervisor"
+_RESTART = "restart kandev-trio"
 # Two of the classifier's rules, which need other advice than the rest of their code.
 _REFUSED_SETTINGS = "phase.settings"
 _NO_FOLDER_THERE = "machine.no_folder"

@@ -57,8 +57,8 @@ from kandev_trio.session.turns import Facts
 
 _STUBBORN_PATIENCE_SECONDS = 1.0
 _ENVIRONMENT_LOST = (
-    "the environment that this session was given is never stored, and ended with the last "
-    "supervisor; this agent gets "
+    "the environment that this session was given is never stored, and was lost when "
+    "kandev-trio stopped; this agent gets "
 )
 _TOOLS_LOST = e.AgentNotice(
     code="tools_lost",
@@ -309,9 +309,9 @@ def agent_starting(
     late.all_heard(draft)
     folder.copy_may_change(draft)
     if placement.environment == "daemon" and draft.record.has_own_environment:
-        gets = "the supervisor's whole environment"
+        gets = "kandev-trio's whole environment"
         if placement.host:
-            gets = "the machine's pass_env from the supervisor's own"
+            gets = "the machine's pass_env from kandev-trio's own"
         notice = e.AgentNotice(code="environment_lost", message=_ENVIRONMENT_LOST + gets)
         draft.emit(notice, draft.head)
     if draft.record.has_tools and not has_tools:
@@ -489,7 +489,7 @@ def recover(draft: Draft, reason: Reason = Reason.BACKEND_CRASH) -> None:
 
 def _admit(draft: Draft) -> None:
     if draft.context.shutting_down:
-        raise Unavailable("the supervisor is shutting down")
+        raise Unavailable("kandev-trio is shutting down")
 
 
 def admit_turns(draft: Draft) -> None:

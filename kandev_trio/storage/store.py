@@ -129,7 +129,7 @@ class Store:
         While the store is locked, the transaction joins a backlog, which is committed in order.
         """
         if self.is_closed:
-            raise Unavailable("the supervisor has stopped")
+            raise Unavailable("kandev-trio has stopped")
         transaction = Transaction()
         yield transaction
         if self._backlog or not self._try_to_commit(transaction):

@@ -66,7 +66,7 @@ class HeldByDaemon(HomeLocked):
     """The holder serves the API, so it can be asked to shut down."""
 
     def __init__(self, home: "Home", pid: int | None, detail: str = "") -> None:
-        super().__init__(f"{home.path} is held by another supervisor (pid {pid}){detail}")
+        super().__init__(f"{home.path} is held by another daemon (pid {pid}){detail}")
 
 
 class Home:
@@ -184,7 +184,7 @@ class Home:
                 other = self.holder() or Holder()
                 if other.serves_api:
                     raise HeldByDaemon(self, other.pid)
-                raise HomeLocked(f"{self.path} is held by another supervisor (pid {other.pid})")
+                raise HomeLocked(f"{self.path} is held by another program (pid {other.pid})")
             holder = Holder(pid=os.getpid(), serves_api=serves_api, on_demand=on_demand)
             with self.writing():
                 if inherited is None:

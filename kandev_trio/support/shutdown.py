@@ -69,7 +69,7 @@ class Shutdown:
     def admit(self) -> None:
         """Raise Unavailable if it is too late for new work."""
         if self.begun:
-            raise Unavailable("the supervisor is shutting down")
+            raise Unavailable("kandev-trio is shutting down")
 
     async def wait(self) -> None:
         """Wait until it has begun. For tasks outside `scope`."""

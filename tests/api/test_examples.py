@@ -40,7 +40,7 @@ async def test_a_client_of_a_running_daemon(world):
 async def test_the_story_that_make_run_tells(world):
     result = await example(world, "stop_and_continue.py").finished()
     assert result.status == 0
-    assert "stopped (the supervisor was shut down)" in result.out
+    assert "stopped (kandev-trio was shut down)" in result.out
     assert "exited with 75, and the daemon with 0" in result.out
     assert "Of the 2 processes that the daemon had started, 0 are left" in result.out
     assert "you said '/count 1000'" in result.out

@@ -164,7 +164,7 @@ class Follower:
         while self._unreported:
             page = await feed.next_page()
             if not page:
-                raise Unavailable("the supervisor has stopped")
+                raise Unavailable("kandev-trio has stopped")
             batch: list[Json] = []
             for event in page:
                 if event["turn_id"] not in self._turns:

@@ -17,8 +17,8 @@ from kandev_trio.session.attention import Attention, all_denied, passed_its_chec
 # Only a failure is red.
 STYLES = {"completed": "green", "failed": "red", "running": "green", "stopped": "cyan"}
 _REASONS: dict[str | None, str | None] = {
-    Reason.BACKEND_SHUTDOWN: "the supervisor was shut down",
-    Reason.BACKEND_CRASH: "the supervisor died",
+    Reason.BACKEND_SHUTDOWN: "kandev-trio was shut down",
+    Reason.BACKEND_CRASH: "kandev-trio died",
     Reason.LEASE_EXPIRED: "no daemon came back in time",
     Reason.MACHINE_SHUTDOWN: "its machine, job or runtime was shut down",
     Code.MACHINE_UNREACHABLE: "its machine could not be reached",

@@ -1,8 +1,8 @@
 // Words for states, times, money and paths.
 
 const REASONS = {
-  backend_shutdown: "The supervisor was shut down.",
-  backend_crash: "The supervisor ended without warning.",
+  backend_shutdown: "kandev-trio was shut down.",
+  backend_crash: "kandev-trio ended without warning.",
   lease_expired: "No daemon came back in time.",
   machine_shutdown: "Its machine, job or agent runtime was shut down.",
   agentctl_exited: "The agent runtime stopped.",
