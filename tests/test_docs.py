@@ -26,7 +26,7 @@ def links(page):
 def test_every_relative_link_and_anchor_exists():
     broken = [
         f"{page.name}: {link}"
-        for page in PAGES
+        for page in [*PAGES, ROOT / "tests/README.md"]
         for link, target, anchor in links(page)
         if not target.exists() or (anchor and anchor not in anchors(target))
     ]

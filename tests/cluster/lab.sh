@@ -2,7 +2,7 @@
 # lab.sh COMMAND...: runs COMMAND on "head", beside two hosts, box1 and box2, that each run a real
 # sshd and slurmd. It all lives in new PID, mount and network namespaces with no way out, and ends
 # with COMMAND. It needs root. With LAB_RELEASE=trixie, it runs Debian 13's sshd and Slurm.
-# docs/testing.md says what is in it.
+# tests/README.md says what is in it.
 set -eu
 PATH=$PATH:/usr/sbin:/sbin
 self=$(realpath "$0")

@@ -234,9 +234,12 @@ async def test_a_request_that_waits_does_not_hold_up_the_next(world):
 
 
 def test_the_manual_names_every_action_with_all_its_fields():
-    rows = re.findall(r"^\| `([a-z_.]+)` \|(.*)", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
+    manual = (ROOT / "docs/api.md").read_text()
+    rows = dict(re.findall(r"^\| `?([a-z_. ]+)`? \|(.*)", manual, re.MULTILINE))
     for action, request in requests.ACTIONS.items():
+        row = rows[action].replace("the settings", rows["the settings"])
+        row = row.replace("as `session.merge`", rows["session.merge"])
         for field in attrs.fields(request):
-            assert f"`{field.name}`" in dict(rows)[action], action
+            assert f"`{field.name}`" in row, action
     notifications = {requests.EVENTS, requests.STATE_CHANGED, requests.RUNTIME_CHANGED}
-    assert {*requests.ACTIONS, *notifications, requests.REMOVED} <= set(dict(rows))
+    assert {*requests.ACTIONS, *notifications, requests.REMOVED} <= set(rows)
