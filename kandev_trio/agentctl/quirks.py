@@ -227,7 +227,10 @@ def _unquoted(word: str) -> str | None:
 
 
 def mode_in_message(text: str) -> str | None:
-    """Gemini reports a change of mode as a chunk of its answer."""
+    """Gemini reports a change of mode as a chunk of its answer.
+
+    A model could write the same, so it counts only right after a plan has been approved.
+    """
     found = _MODE_IN_MESSAGE.fullmatch(text)
     return found[1] if found else None
 
