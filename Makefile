@@ -40,7 +40,7 @@ test-lowest: $(LOWEST)/installed
 
 # `test` skips those that use the network, since they may have only a loopback.
 test-sandbox: $(INSTALLED)
-	tests/real/offline.sh $(BIN)/pytest -n 2 tests/sandbox $(ARGS)
+	tests/real/offline.sh $(BIN)/pytest -n 2 tests/sandbox tests/gateway/console/test_sandbox.py $(ARGS)
 
 test-agents: $(INSTALLED)
 	tests/real/install.sh

@@ -22,6 +22,7 @@ const HINTS = {
   agentctl_exited: "Your saved data is safe. Resume once agents can run again.",
   machine_unreachable: "Fix that cause, then resume.",
   machine_lost: "Resume when the machine is back.",
+  sandbox_unavailable: "Fix that cause, then resume.",
   setup_failed: "Fix the cause and resume, or correct the setup command in Details.",
   output_limit: "Raise `max_turn_bytes` in `config.toml` if this much output is wanted.",
   stalled: RESTART_AGENT,

@@ -75,12 +75,17 @@ export function status({ attention, state, waiting, waiting_reason: why, link_do
   return { tone: "running", label: "Running", icon: "spinner" };
 }
 
+const TASK_CHARACTERS = 500;
+export const task = ({ task: start, title }) => (start && [...start].length === TASK_CHARACTERS ? `${start}…` : start ?? title);
+
 const WORK_TONES = { passed: "running", failed: "asking", conflict: "asking", merged: "waiting" };
 
 /** Null if there is no worktree, or nothing has changed in it. */
 export function work({ work: found }) {
   if (!found || found.status === "none") return null;
-  return { tone: WORK_TONES[found.status] ?? "idle", label: found.status, size: found.files ? `+${found.added} −${found.removed}` : "" };
+  // Binary and empty files have no lines to count.
+  const size = found.added || found.removed ? `+${found.added} −${found.removed}` : count(found.files, "file");
+  return { tone: WORK_TONES[found.status] ?? "idle", label: found.status, size: found.files ? size : "" };
 }
 
 export function ago(at) {

@@ -101,7 +101,7 @@ export function row(session, existing, current) {
   const { name, agent, updated_at: at } = session;
   const cwd = session.origin ?? session.cwd;
   const status = format.status(session);
-  const topic = session.task ?? session.title;
+  const topic = format.task(session);
   const work = format.work(session);
   const age = status.tone === "running" ? "now" : format.ago(at);
   const cost = format.cost(session.usage);
