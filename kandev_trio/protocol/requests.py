@@ -8,7 +8,7 @@ backend, the API and the command line all refuse the same things in the same wor
 from collections.abc import Mapping
 from enum import Flag, auto
 from functools import partial
-from typing import Any, ClassVar, Generic, TypeVar, get_args
+from typing import Any, ClassVar, Generic, Self, TypeVar, get_args
 
 import attrs
 
@@ -20,8 +20,14 @@ from kandev_trio.protocol.info import Runtime, SessionInfo, TurnInfo
 from kandev_trio.protocol.outcome import By
 from kandev_trio.protocol.prompts import Attachment, check_prompt
 from kandev_trio.protocol.sandbox import Sandbox
-from kandev_trio.protocol.settings import SETTINGS, SettingChanges, Validator, check_setting
-from kandev_trio.protocol.values import Json, fields, value
+from kandev_trio.protocol.settings import (
+    SETTINGS,
+    SettingChanges,
+    Settings,
+    Validator,
+    check_setting,
+)
+from kandev_trio.protocol.values import Json, evolve, fields, value
 from kandev_trio.protocol.work import Loss, MergeResult, SessionDiff
 
 R = TypeVar("R")
@@ -347,6 +353,20 @@ class UpdateSession(SettingChanges, Request[SessionInfo]):
     nature = Nature.REPEATABLE
     session_id: str
     env: Mapping[str, str] | None = attrs.field(default=None, repr=False)
+    edited_from: Mapping[str, tuple[str, ...]] | None = None
+    """For some of its lists, what the client began with. Only the difference is then applied."""
+
+    def rebased(self, latest: Settings) -> Self:
+        """This request, with what others have added to those lists or taken from them since."""
+        lists: dict[str, Any] = {}
+        for name, base in (self.edited_from or {}).items():
+            if name not in SETTINGS or not isinstance(edited := getattr(self, name, None), tuple):
+                shown = validation.shorten(name)
+                raise InvalidRequest(f"edited_from: {shown!r} is not a list in this request")
+            was, now = set(base), getattr(latest, name)
+            removed = was.difference(now) | was.difference(edited)
+            lists[name] = tuple(each for each in dict.fromkeys(edited + now) if each not in removed)
+        return evolve(self, **lists)
 
 
 class GetSession(SessionRequest[SessionInfo]):

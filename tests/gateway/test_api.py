@@ -12,6 +12,9 @@ from trio_websocket import ConnectionClosed
 
 import kandev_trio
 from kandev_trio.protocol import requests
+from kandev_trio.protocol.errors import InvalidRequest
+from kandev_trio.protocol.settings import Settings
+from kandev_trio.protocol.values import evolve
 from tests.harness import ROOT, Api, ends, said
 
 DEEP = "[" * 1020 + "]" * 1020  # Within the JSON parser's limit, and beyond Python's stack.
@@ -115,6 +118,18 @@ async def test_any_session_name_works_in_the_events_route(world):
         for name in ("a/b", "ü ?#%", "x/events"):
             await api.act("session.create", name=name, agent="demo", cwd=str(world.work))
             assert await api.get(f"/api/v1/sessions/{quote(name, '')}/events") == {"events": []}
+
+
+def test_an_edited_list_keeps_what_others_have_added_and_removed_since():
+    latest = Settings(protect=("kept", "we remove", "they add"), deny=("shell",))
+    base = {"protect": ("kept", "we remove", "they remove")}
+    ours = ("we add", "kept", "they remove")
+    edit = requests.UpdateSession(session_id="s", protect=ours, deny=())
+    changed = latest.changed_by(evolve(edit, edited_from=base).rebased(latest))
+    assert (changed.protect, changed.deny) == (("we add", "kept", "they add"), ())
+    for name in ("allow", "model", "rebased"):
+        with pytest.raises(InvalidRequest, match="not a list in this request"):
+            evolve(edit, edited_from={name: ()}).rebased(latest)
 
 
 async def test_a_bad_http_request_gets_a_status_and_an_error_that_names_the_cause(world):

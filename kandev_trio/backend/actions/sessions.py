@@ -67,6 +67,7 @@ async def list_all(boot: Boot, request: r.ListSessions) -> r.SessionList:
 
 async def update(boot: Boot, request: r.UpdateSession) -> SessionInfo:
     session = boot.sessions.find(request.session_id)
+    request = request.rebased(session.state.record.settings)
     settings = session.state.record.settings.changed_by(request)
     _check_has_worktree(settings, has_worktree=session.state.record.worktree is not None)
     if settings != session.state.record.settings:

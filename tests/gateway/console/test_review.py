@@ -1,6 +1,7 @@
 """The morning's review: the list, last night, and merging one session or all."""
 
 import subprocess
+from contextlib import contextmanager
 
 from playwright.sync_api import expect
 
@@ -25,6 +26,28 @@ def worked(console, name, prompt, until="true"):
     console.session(name, worktree=True)
     console.act("session.prompt", session_id=name, prompt=prompt, until=until, max_attempts=1)
     return console.act("session.wait", session_id=name)
+
+
+def open_holding(console, action):
+    """The page of "work". Each request for `action` is held until a `with release()` ends."""
+    page, held = console.new_page(), []
+
+    def hold(socket):
+        server = socket.connect_to_server()
+        socket.on_message(lambda it: held.append((server, it)) if action in it else server.send(it))
+
+    @contextmanager
+    def release():
+        while not held:
+            page.wait_for_timeout(10)
+        yield
+        server, request = held.pop()
+        server.send(request)
+
+    page.route_web_socket("**/ws", hold)
+    page.goto(console.act("console.open")["url"])
+    page.get_by_role("link", name="work").click()
+    return page, release
 
 
 def night(console):
@@ -171,26 +194,15 @@ def test_the_form_merges_by_itself_after_a_corrected_setup_and_details_loses_no_
 def test_a_removal_offers_no_way_back_and_its_refusal_outlives_the_dialog(console):
     repository(console)
     console.session("work", worktree=True)
-    page, held = console.new_page(), []
-
-    def hold_removal(socket):
-        server = socket.connect_to_server()
-        socket.on_message(
-            lambda it: held.append((server, it)) if "session.remove" in it else server.send(it)
-        )
-
-    page.route_web_socket("**/ws", hold_removal)
-    page.goto(console.act("console.open")["url"])
-    page.get_by_role("link", name="work").click()
+    page, release = open_holding(console, '"session.remove"')
     press(page, "Details")
     press(page, "Remove session…")
     press(page, "Remove")
     expect(page.get_by_role("dialog")).to_contain_text("Closing this does not stop it")
     expect(page.get_by_role("button", name="Keep it")).to_have_count(0)
     press(page, "Close")
-    git(console.info("work")["cwd"], "commit", "--allow-empty", "-m", "Precious")
-    ((server, request),) = held
-    server.send(request)
+    with release():
+        git(console.info("work")["cwd"], "commit", "--allow-empty", "-m", "Precious")
     expect(page.locator(".notice")).to_contain_text("work: Nothing was removed")
 
     console.act("session.archive", session_id="work", force=True)
@@ -199,3 +211,35 @@ def test_a_removal_offers_no_way_back_and_its_refusal_outlives_the_dialog(consol
         return ["work is archived", "no such folder"].map(sentence);
     }"""
     assert page.evaluate(words) == ["work is archived", "No such folder"]
+
+
+def test_save_keeps_a_rule_that_comes_while_it_is_on_its_way_and_the_person_types_on(console):
+    console.serve()
+    console.session("work", deny=["shell(old)"])
+    page, release = open_holding(console, '"session.update"')
+    press(page, "Details")
+    page.get_by_text("Retries, caps and rules").click()
+    rules = page.get_by_label("Deny rules")
+    rules.fill("shell(mine)")
+    press(page, "Save")
+    with release():
+        console.act("session.update", session_id="work", deny=["shell(old)", "shell(theirs)"])
+        rules.fill("shell(mine)\nshell(more)")
+    press(page, "Save")
+    with release():
+        assert console.info("work")["deny"] == ["shell(mine)", "shell(theirs)"]
+    expect(rules).to_have_value("shell(mine)\nshell(more)\nshell(theirs)")
+
+
+def test_merge_all_leaves_a_session_that_has_worked_on_since_it_was_listed(console):
+    work = repository(console)
+    worked(console, "work", "/write seen.txt one")
+    page = console.open()
+    page.get_by_role("link", name="Last night").click()
+    press(page, "Merge all…")
+    console.act("session.prompt", session_id="work", prompt="/write unseen.txt two", until="true")
+    console.act("session.wait", session_id="work")
+    expect(page.locator("main .row-work")).to_contain_text("+2 \N{MINUS SIGN}0 passed")
+    press(page, "Merge 1 session")
+    expect(page.locator(".panel li")).to_contain_text("was left alone")
+    assert not list(work.glob("*.txt"))

@@ -31,7 +31,7 @@ def test_the_form_makes_a_sandbox_and_a_blocked_host_is_allowed_from_its_notice(
         console.act("session.update", session_id="work", allow=["edit(src/**)"])
         press(page, "Allow fetch(localhost)")
         expect(page.locator(".blocked")).to_contain_text("Now allowed")
-        assert console.info("work")["allow"] == ["edit(src/**)", "fetch(localhost)"]
+        assert console.info("work")["allow"] == ["fetch(localhost)", "edit(src/**)"]
         console.act("session.prompt", session_id="work", prompt=fetch)
         expect(page.locator(".message").last).to_have_text("hello")
     press(page, "Details")

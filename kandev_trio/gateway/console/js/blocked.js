@@ -12,9 +12,7 @@ export function blockedHost({ session_id: id, host, rule, message }) {
   const allowed = () => fill(offer, "Now allowed by ", spelled);
 
   async function allow() {
-    // An update replaces the whole list, so it starts from the latest.
-    const session = await daemon.ask("session.get", { session_id: id });
-    await daemon.ask("session.update", { session_id: id, allow: [...new Set([...session.allow, rule])] });
+    await daemon.ask("session.update", { session_id: id, allow: [rule], edited_from: { allow: [] } });
     allowed().focus();
     fill(problem);
   }

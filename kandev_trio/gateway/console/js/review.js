@@ -17,12 +17,14 @@ const MOST_ROWS = 200;
 // A session is in the first group that takes it. What still waits for the person is listed however old it is.
 const GROUPS = [
   { title: "Needs you", takes: (session) => format.needsPerson(session) && !session.ready_to_merge, isTimeless: true },
-  { title: "Ready to merge", takes: (session) => session.ready_to_merge, isTimeless: true },
+  { title: "Ready to merge", takes: (session) => session.ready_to_merge, isTimeless: true, hasMergeAll: true },
   { title: "Still running", takes: (session) => session.open_turns.length > 0 },
   { title: "Not merged", takes: (session) => !session.archived && format.work(session) && session.work.status !== "merged", isTimeless: true },
   { title: "Merged", takes: (session) => session.work?.status === "merged" },
   { title: "The rest", takes: () => true },
 ];
+
+const oldestFirst = (a, b) => (a.created_at < b.created_at ? -1 : 1);
 
 /** The latest "Merge all", which goes on if the person leaves this page: `{entries, stage}`. */
 let batch = null;
@@ -33,9 +35,9 @@ export function reviewPage(signal) {
   const period = h("select", { "aria-label": "Period", onchange: choosePeriod }, Object.entries(HOURS).map(([value, label]) =>
     h("option", { value, selected: value === (browserStore.get("period") ?? "24") }, `The last ${label}`)));
   const mergeAll = button(".primary", "Merge all…", offerAll);
-  const groups = GROUPS.map((group, index) => {
+  const groups = GROUPS.map((group) => {
     const [heading, list] = [h("h2"), h("ul")];
-    return { ...group, heading, list, element: h("section", {}, h("header", {}, heading, index === 1 && mergeAll), list) };
+    return { ...group, heading, list, element: h("section", {}, h("header", {}, heading, group.hasMergeAll && mergeAll), list) };
   });
   const [totals, results, actions] = [h("div.intro"), h("ul", { "aria-live": "polite" }), h("div.actions")];
   const panel = h("div.panel", { tabindex: -1 }, results, actions);
@@ -51,7 +53,7 @@ export function reviewPage(signal) {
 
   function offerAll() {
     const ready = [...daemon.sessions.values()].filter((session) => session.ready_to_merge);
-    batch = { stage: "offered", entries: ready.sort((a, b) => (a.created_at < b.created_at ? -1 : 1)).map((session) => ({ session })) };
+    batch = { stage: "offered", entries: ready.sort(oldestFirst).map((session) => ({ session })) };
     update();
     panel.focus();
   }
@@ -71,7 +73,7 @@ export function reviewPage(signal) {
   function update() {
     const earliest = Date.now() - period.value * 3_600_000;
     const isActive = (session) => session.open_turns.length > 0 || Date.parse(session.updated_at) >= earliest;
-    const all = [...daemon.sessions.values(), ...daemon.archived.values()].sort((a, b) => (a.created_at < b.created_at ? -1 : 1));
+    const all = [...daemon.sessions.values(), ...daemon.archived.values()].sort(oldestFirst);
     const byGroup = Map.groupBy(all, (session) => groups.find((group) => group.takes(session)));
     const drawn = new Map();
     for (const group of groups) {
@@ -129,11 +131,12 @@ async function mergeEach() {
   const warn = (event) => event.preventDefault();
   addEventListener("beforeunload", warn);
   for (const entry of batch.entries) {
-    const { id, name } = entry.session;
+    const { id, name, last_turn: listed } = entry.session;
     entry.isRunning = true;
     redraw?.();
     try {
-      if (!daemon.find(id)?.ready_to_merge) throw new Error("It is no longer ready, and was left alone.");
+      const now = daemon.find(id);
+      if (!now?.ready_to_merge || now.last_turn?.id !== listed?.id) throw new Error("It has changed since it was listed, and was left alone.");
       entry.result = await daemon.ask("session.merge", { session_id: id, request_id: randomHex(16) });
     } catch (error) {
       entry.error = error;

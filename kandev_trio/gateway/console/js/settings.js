@@ -6,12 +6,6 @@ import { guarded } from "./guard.js";
 import { cleared, MERGING, Options, SETTINGS, textsOf } from "./options.js";
 import { policySelect } from "./start.js";
 
-/** A list as the person has edited it from `base`, with what others have added to it or taken from it since. */
-function rebased(edited, base, latest) {
-  const added = latest.filter((line) => !base.includes(line));
-  return [...new Set([...edited.filter((line) => latest.includes(line) || !base.includes(line)), ...added])];
-}
-
 export function settings(session, problem) {
   const names = [...SETTINGS, ...(session.repository ? MERGING : [])];
   /** Each field's value as the person last saw it. It follows the session until they edit that field. */
@@ -34,15 +28,14 @@ export function settings(session, problem) {
     problem.clear();
     const [typed, values] = [options.texts, options.read(sent)];
     const changes = isNewPolicy() ? { permissions: policy.value } : {};
-    const latest = await daemon.ask("session.get", { session_id: session.id });
+    for (const name of sent) changes[name] = values[name] ?? cleared(name);
+    const lists = Object.fromEntries(sent.filter((name) => Array.isArray(changes[name])).map((name) => [name, base[name]]));
+    const saved = await daemon.ask("session.update", { session_id: session.id, ...changes, edited_from: lists });
     for (const name of sent) {
-      const value = values[name] ?? cleared(name);
-      changes[name] = Array.isArray(value) ? rebased(value, base[name], latest[name]) : value;
-    }
-    const saved = await daemon.ask("session.update", { session_id: session.id, ...changes });
-    for (const name of sent) {
-      if (options.texts[name] === typed[name]) options.set(name, textsOf(saved, [name])[name]);
-      base[name] = saved[name];
+      const hasTypedOn = options.texts[name] !== typed[name];
+      if (!hasTypedOn) options.set(name, textsOf(saved, [name])[name]);
+      // The next Save must not take a line that the person has never seen for one that they deleted.
+      base[name] = hasTypedOn && name in lists ? changes[name] : saved[name];
     }
     update(saved);
   }
