@@ -3,6 +3,7 @@
 import hmac
 from collections.abc import Collection
 from contextlib import suppress
+from functools import partial
 from urllib.parse import urlsplit
 
 import trio
@@ -47,7 +48,9 @@ async def _refusal(scope: Scope, caller: Caller, open_paths: Collection[str]) ->
     if (scope.get("method"), scope["path"]) == ("POST", TICKET_PATH):
         ticket = headers.get("authorization", "").removeprefix("Bearer ")
         if ticket.startswith(SAME_USER) and not await is_own_user(scope):
-            return _forbidden("that link works only for the user who made it, on the same machine")
+            return _forbidden(
+                "that link works only for its own user, on this machine, with no proxy"
+            )
         if endpoint.tickets.redeem(ticket):
             return None
         return _unauthorized("the ticket is used up or has expired; run `kandev-trio open`")
@@ -55,8 +58,12 @@ async def _refusal(scope: Scope, caller: Caller, open_paths: Collection[str]) ->
 
 
 async def is_own_user(scope: Scope) -> bool:
-    ends = scope["client"], scope["server"]
-    return await trio.to_thread.run_sync(peers.is_own_user, *ends, abandon_on_cancel=True)
+    """Whether this user sent the request. A proxy of theirs may have sent it for anybody."""
+    if {"forwarded", "x-forwarded-for"} & set(Headers(scope=scope)):
+        return False
+    look_up = partial(peers.is_own_user, scope["client"], scope["server"])
+    limiter = scope["state"]["caller"].endpoint.look_ups
+    return await trio.to_thread.run_sync(look_up, limiter=limiter, abandon_on_cancel=True)
 
 
 def _offers_token(scope: Scope, token: str) -> bool:

@@ -40,6 +40,7 @@ class Control:
 
     @property
     def on_demand(self) -> bool:
+        """Whether a command started it, so that any command may start the next."""
         return False
 
     def restart(self, *, asked_while_booting: bool) -> str:
@@ -116,6 +117,8 @@ class Endpoint:
     any_host: bool = False
     token: str = attrs.field(factory=lambda: secrets.token_urlsafe(32))
     tickets: Tickets = attrs.field(factory=Tickets)
+    look_ups: trio.CapacityLimiter = attrs.field(factory=lambda: trio.CapacityLimiter(1))
+    """For finding a connection's user. Anybody can ask for that, so it takes no shared thread."""
     port: int = attrs.field(init=False)
     url: str = attrs.field(init=False)
 

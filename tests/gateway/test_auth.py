@@ -182,6 +182,15 @@ async def test_another_user_can_neither_redeem_nor_spoil_the_link_that_a_browser
         assert await redeem(0, ticket) == "200 True"
 
 
+async def test_our_own_proxy_does_not_make_its_clients_ours(world):
+    async with serving(world) as (api, _):
+        ticket = (await api.act("console.open", same_user=True))["url"].partition("#ticket=")[2]
+        for proxied in ({"X-Forwarded-For": "127.0.0.1"}, {"Forwarded": "for=127.0.0.1"}):
+            assert await api.http("GET", "/api/v1/console/home", headers=proxied) == (200, {})
+            assert (await api.http("POST", CREDENTIAL, headers=bearer(ticket) | proxied))[0] == 403
+        assert (await api.http("POST", CREDENTIAL, headers=bearer(ticket)))[0] == 200
+
+
 @pytest.mark.parametrize("platform", ["linux", "darwin"])
 def test_a_connection_is_ours_only_while_we_hold_it(platform, monkeypatch):
     monkeypatch.setattr(peers, "sys", type("System", (), {"platform": platform}))
