@@ -199,7 +199,7 @@ RULES = (
 def classify(fault: Fault, agent: Agent | None) -> Failure:
     """Name the fault. Its `hint` is left to `advice`, which needs to know whose failure it is."""
     rule = next(rule for rule in RULES if rule.holds(fault))
-    stderr = f". Its stderr ends:\n{fault.stderr}" if fault.stderr else ""
+    stderr = f".\nIts stderr ends:\n{fault.stderr}" if fault.stderr else ""
     is_missing_there = fault.machine and fault.stage is Stage.SPAWN
     place = f"on the machine {fault.machine}: " if is_missing_there else ""
     return Failure(

@@ -494,6 +494,8 @@ class PromptRecord:
     """The turn with which the attachments are stored, so that a retry does not store them again."""
     continues: str | None = None
     """If this asks the agent to continue an interrupted turn: that turn's own prompt."""
+    advice: str = ""
+    """The end of the text, if that tells a retry what went wrong."""
     may_be_unseen: bool = False
     """The turn that it continues ended in a crash of ours, perhaps before its prompt arrived."""
     request: str | None = None

@@ -19,7 +19,6 @@ from kandev_trio.protocol.link import Fault, Stage
 from kandev_trio.protocol.merges import MergeOrder, Refusal, listed
 from kandev_trio.protocol.outcome import BROKEN_OFF, HALTS, Cause, Code, Outcome, Reason
 from kandev_trio.protocol.prompts import (
-    CHECK_AGAIN,
     CHECK_HAS_FAILED,
     CONTINUATION,
     MERGE,
@@ -218,8 +217,9 @@ def _new_try(end: End, prompt: PromptRecord, remedies: Remedies) -> NextTurn | N
         return None
     again = _take_up(turn, prompt, Cause.RETRY, attempts)
     if end.error and end.fault and (advice := _ADVICE.get(end.fault.stage)):
-        text = f"{again.prompt.text}\n\n{advice.format(end.fault.message)}"
-        again = attrs.evolve(again, prompt=evolve(again.prompt, text=text))
+        words = f"\n\n{advice.format(end.fault.message)}"
+        advised = evolve(again.prompt, text=again.prompt.text + words, advice=words)
+        again = attrs.evolve(again, prompt=advised)
     return attrs.evolve(again, retry=retry, starts_afresh=end.reason in _NEED_NEW_CONVERSATION)
 
 
@@ -372,13 +372,12 @@ def _take_up(turn: TurnRecord, prompt: PromptRecord, cause: Cause, attempts: Att
         prompt = _complaint(prompt, chain, None)
     elif chain.verdict in (Verdict.UNCHECKED, Verdict.CHECK_FAILED):
         kind = TurnKind.CHECK
-        prompt = _reworded(prompt, f"{CHECK_AGAIN}{chain.goal.until}", Purpose.CHECK_AGAIN)
+        prompt = _reworded(prompt, f"Run the check again: {chain.goal.until}", Purpose.CHECK_AGAIN)
     elif turn.started and turn.info.reason != Reason.REFUSAL:  # The agent forgets a refused prompt.
         original = prompt.continues or prompt.text
         unseen = turn.info.reason in (*_CRASHES, *_RETRIED_HALTS, Code.MACHINE_LOST)
-        prompt = evolve(
-            prompt, text=CONTINUATION + original, continues=original, may_be_unseen=unseen
-        )
+        text = CONTINUATION + original
+        prompt = evolve(prompt, text=text, continues=original, advice="", may_be_unseen=unseen)
     again = _next_turn(turn, prompt, cause, attempts)
     return attrs.evolve(again, kind=kind, chain=evolve(again.chain, late_answer=late_answer))
 
@@ -415,15 +414,7 @@ def as_sent(
 
 def is_our_own(title: str) -> bool:
     """Some agents title a conversation with the start of its latest prompt, which may be ours."""
-    ours = (
-        CONTINUATION,
-        CHECK_HAS_FAILED,
-        OUTPUT_IS_INVALID,
-        STOPPED_AT_DENIAL,
-        CHECK_AGAIN,
-        MERGE,
-        NOT_MERGED,
-    )
+    ours = (CONTINUATION, CHECK_HAS_FAILED, OUTPUT_IS_INVALID, STOPPED_AT_DENIAL, NOT_MERGED)
     starts = tuple(words[:_TITLE_CHARACTERS_COMPARED] for words in ours)
     return title.startswith((*starts, "<instructions>", "<recap>"))
 

@@ -3,7 +3,7 @@
 import attrs
 
 from kandev_trio.protocol import limits
-from kandev_trio.protocol.prompts import CONTINUATION, Attachment
+from kandev_trio.protocol.prompts import Attachment
 from kandev_trio.protocol.records import PromptRecord
 from kandev_trio.protocol.values import evolve
 
@@ -53,7 +53,7 @@ def with_recap(prompt: PromptRecord, history: History, *, attach_whole: bool) ->
     text, attachments = prompt.text, prompt.attachments
     if prompt.continues:
         latest = f"{_SINCE_THEN}{prompt.continues}" if prompt.request else ""
-        text = _GO_ON + latest + text.removeprefix(CONTINUATION + prompt.continues)
+        text = _GO_ON + latest + prompt.advice
     if attach_whole and shown != request:
         attachments += (Attachment(uri="request.md", media_type="text/plain", data=request),)
     text = f"<recap>\n{_OPENING}{sections}\n</recap>\n\n{text}"

@@ -125,7 +125,7 @@ def command_gone(
     else:
         message = f"the setup command {chains.how_it_failed(ran.exit_status)}"
         if output := mask(ran.output[-_SETUP_OUTPUT_CHARACTERS:]).strip():
-            message += f". Its output ends:\n{output}"
+            message += f".\nIts output ends:\n{output}"
         turns.end(draft, turn, facts, Fault(stage=Stage.SETUP, message=message))
 
 

@@ -39,7 +39,7 @@ _CONVERSATION = {
 _SAVED_AT = {"saved_at": [_NEVER, 0]}
 _GOAL = ("until", "output", "max_attempts", "timeout")
 _MOVED_FROM_PROMPT = (*_GOAL, "checks_made", "crashes", "check_only")
-# The earlier formats did not record what a prompt of ours was for, but for how it begins.
+# The earlier formats did not record what a prompt of ours was for. Only its start tells.
 _CONTINUATION = (
     "Your work on the request below was interrupted. Check what has been done already, "
     "then continue from there.\n\nThe request was:\n\n"

@@ -107,6 +107,7 @@ def test_a_frozen_agent_that_cannot_load_is_killed_and_its_successor_gets_a_reca
     retry_when_due(session)
     assert codes(session) == ["stalled"]
     assert prompts(session)[-1].startswith("<recap>")
+    assert "\n\nYour last process was ended, because " in prompts(session)[-1]
 
 
 def test_a_cancel_outranks_a_stall():

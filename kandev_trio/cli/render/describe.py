@@ -165,9 +165,8 @@ def task(turn: TurnInfo, columns: int) -> str:
 
 def whole_prompt(queued: e.TurnQueued) -> list[Line]:
     """A prompt as a transcript shows it. Only what the user wrote is quoted."""
-    quoted = "> " + ((queued.purpose and queued.task) or queued.prompt).rstrip().replace(
-        "\n", "\n> "
-    )
+    words = queued.task if queued.purpose and queued.task else queued.prompt
+    quoted = "> " + words.rstrip().replace("\n", "\n> ")
     if queued.purpose and queued.task and queued.cause == Cause.RESUME:  # It may be from long ago.
         return [(f"↻ Resumed: {queued.purpose}", "dim"), (quoted, "dim")]
     if queued.purpose:

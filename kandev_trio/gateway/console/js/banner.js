@@ -16,9 +16,6 @@ const RESUMES = { resume: "Resume", resume_fresh: "Resume in a new conversation"
 const action = (selector, label, perform) => guarded(selector, label, perform, { disabled: !daemon.canRunAgents });
 const promptList = (turns) => h("ul.unsent", {}, turns.map((turn) => h("li.clip", {}, turn.task ?? format.topic(turn))));
 
-/** The first line, less a last sentence that only leads to the lines below it. */
-const headline = (message) => message.split("\n")[0].replace(/(?<=\.) [^.]*:$/, "");
-
 /** The prompts that a resume would take up, besides a turn that has just broken off. */
 function unfinishedList({ unfinished, unsent, cancelled }) {
   const neverSent = new Set(unsent.map((turn) => turn.id));
@@ -35,7 +32,7 @@ function trouble(session) {
   const { state, attention, last_agent_error: error, last_turn: turn } = session;
   const says = (what, ...more) => h("p", {}, h("strong", {}, what), more);
   if (state === "failed") {
-    const cause = h("p.banner-cause", {}, h("strong", {}, "The turn failed. "), error && headline(error.message));
+    const cause = h("p.banner-cause", {}, h("strong", {}, "The turn failed. "), error && error.message.split("\n")[0]);
     return [".failed", "error", cause, error && h("p", {}, afterFailure(session))];
   }
   if (attention === "merge_failed") return [".needs", "warning", says("Not merged. ", "Resume tries again, and lets the agent fix what stops it.")];
