@@ -216,6 +216,7 @@ def test_removal_lists_all_that_goes_and_takes_nothing_more(console):
     dialog.get_by_role("button", name="Remove anyway").click()
     expect(page.get_by_role("navigation")).to_contain_text("No sessions yet")
     assert not tree.exists()
+    expect(page).to_have_url(f"{console.daemon.url}/#/")  # The list changes before this.
     page.goto(f"{console.daemon.url}/#/sessions/work")
     expect(page.get_by_role("heading", level=1)).to_have_text("No such session")
 
