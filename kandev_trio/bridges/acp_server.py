@@ -132,7 +132,8 @@ class _Server:
                 case "session/list":
                     respond(await self._list(params))
                 case "session/prompt":
-                    await self._view(params).prompt(request_id, *_prompt(params))
+                    view = self._view(params)
+                    await view.prompt(request_id, *_prompt(params, view.session.origin))
                 case _:
                     refuse(rpc.METHOD_NOT_FOUND, f"there is no method {shorten(method)!r}")
         except KandevError as error:
@@ -230,8 +231,12 @@ def _editors_servers(params: Json) -> dict[str, Json]:
     return servers
 
 
-def _prompt(params: Json) -> tuple[str, tuple[Attachment, ...]]:
-    """A prompt's text and attachments. A link becomes part of the text."""
+def _prompt(params: Json, origin: str | None = None) -> tuple[str, tuple[Attachment, ...]]:
+    """A prompt's text and attachments. A link becomes part of the text.
+
+    Links into `origin` are made relative, so that the agent edits its worktree, not the checkout.
+    """
+    theirs = f"{Path(origin).as_uri()}/" if origin else ""
     blocks, words, attachments = _objects(params, "prompt"), "", list[Attachment]()
     last_text = max((n for n, it in enumerate(blocks) if it.get("type") == "text"), default=0)
     for number, block in enumerate(blocks):
@@ -254,7 +259,8 @@ def _prompt(params: Json) -> tuple[str, tuple[Attachment, ...]]:
                 raise InvalidRequest(f"a prompt cannot hold content of type {shorten(kind)!r}")
     if attachments and not words.strip():
         words = _ONLY_ATTACHMENTS
-    return words, tuple(attachments)
+    ours = (evolve(each, uri=each.uri.removeprefix(theirs)) for each in attachments)
+    return words.replace(theirs, ""), tuple(ours)
 
 
 def _objects(item: Json, key: str) -> list[dict[str, Json]]:

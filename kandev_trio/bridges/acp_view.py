@@ -55,7 +55,7 @@ class EditorView:
     A prompt is answered from the journal too, so the answer never overtakes the output.
     """
 
-    _session: SessionInfo
+    session: SessionInfo
     _editor: Editor
     _order: trio.StrictFIFOLock = attrs.Factory(trio.StrictFIFOLock)
     """Keeps prompts, cancels and answers in order, and a turn's events behind its id."""
@@ -77,7 +77,7 @@ class EditorView:
         try:
             async with self._order:
                 port = await self._editor.connection.port()
-                session = await port.call(r.GetSession(session_id=self._session.id))
+                session = await port.call(r.GetSession(session_id=self.session.id))
                 self._mcp_servers, self._updates, self._shown_seq = mcp_servers, Updates(), 0
                 self._follow(port)
             await self._progress.until(lambda: self._lost or self._shown_seq >= session.last_seq)
@@ -92,7 +92,7 @@ class EditorView:
     ) -> None:
         """Queue a prompt. The request is answered later, when its chain has ended."""
         request = r.SendPrompt(
-            session_id=self._session.id,
+            session_id=self.session.id,
             prompt=text,
             attachments=attachments,
             env=r.sendable_environment(os.environ),
@@ -112,12 +112,12 @@ class EditorView:
         """Cancel the running turn and those queued."""
         async with self._order:
             await self._editor.connection.call(
-                r.CancelTurns(session_id=self._session.id, keep_unfinished=True)
+                r.CancelTurns(session_id=self.session.id, keep_unfinished=True)
             )
 
     async def _give_mcp_servers(self, port: Port) -> None:
         if self._mcp_servers is not None:
-            update = r.UpdateSession(session_id=self._session.id, mcp_servers=self._mcp_servers)
+            update = r.UpdateSession(session_id=self.session.id, mcp_servers=self._mcp_servers)
             try:
                 await port.call(update)
             except InvalidRequest as error:
@@ -134,7 +134,7 @@ class EditorView:
         with scope:
             try:
                 async with background() as nursery:
-                    nursery.start_soon(watch_permissions, port, self._session.id, self._ask)
+                    nursery.start_soon(watch_permissions, port, self.session.id, self._ask)
                     await self._show_events(port)
                 lost: KandevError = Unavailable("the daemon has shut down or is restarting")
             except KandevError as error:
@@ -151,7 +151,7 @@ class EditorView:
             self._editor.rpc.refuse(request_id, INTERNAL_ERROR, str(error), {"code": error.code})
 
     async def _show_events(self, port: Port) -> None:
-        feed = port.feed(self._session.id, self._shown_seq)
+        feed = port.feed(self.session.id, self._shown_seq)
         while page := await feed.next_page():
             events = list(map(codec.structure_event, page))
             async with self._order:
@@ -160,13 +160,13 @@ class EditorView:
                     for update in self._updates.of(event, following):
                         self._show(update)
                     if isinstance(event, TurnEnded):
-                        self._report(event, port.latest(self._session.id) or self._session)
+                        self._report(event, port.latest(self.session.id) or self._session)
                 self._shown_seq = events[-1].seq
                 self._progress.notify()
             await self._editor.outbox.taken()  # So that a slow editor costs no memory.
 
     def _show(self, update: Json) -> None:
-        self._editor.rpc.notify("session/update", {"sessionId": self._session.id, "update": update})
+        self._editor.rpc.notify("session/update", {"sessionId": self.session.id, "update": update})
 
     def _report(self, end: TurnEnded, session: SessionInfo) -> None:
         """Answer the prompt whose chain has ended, or pass it on to the turn's follow-up."""

@@ -210,7 +210,7 @@ class Mirror:
         if packed.snapshot != self._synced:
             for part, home in (await self.expected(packed.parts)).items():
                 if part.commit:
-                    await snapshot.unpack(self._git, home, Path(part.objects_in(pack)), "--strict")
+                    await submodules.take_in(self._git, home, part, pack)
                 if part.has_lfs:
                     await lfs.unpack_from_copy(self._git, home, Path(part.lfs_in(pack)))
             await self._import(packed.snapshot, pack)

@@ -1,7 +1,7 @@
 """Carries submodules to and from a private copy, which has no way to their remotes.
 
 A submodule goes there as its one commit, from the user's own checkout of it. Commits that are made
-on top come back to that repository, as objects with no ref. The user's checkout alone says which
+on top come back to that repository, under refs of our own. The user's checkout alone says which
 repositories there are, so no path or URL in the copy's `.gitmodules` is ever followed here.
 """
 
@@ -13,9 +13,10 @@ from pathlib import Path
 from kandev_trio.protocol.operations import Part
 from kandev_trio.workspace import diffs, lfs, snapshot, work
 from kandev_trio.workspace.diffs import SUBMODULE
-from kandev_trio.workspace.git import Git, GitFailed, on_thread, shown
+from kandev_trio.workspace.git import OBJECT_ID, Git, GitFailed, on_thread, shown
 from kandev_trio.workspace.work import SENT
 
+_RETURNED = "refs/kandev-trio/"
 _INHERITED = r"^(user\.(name|email)|lfs\.skipdownloaderrors)$"
 
 
@@ -54,6 +55,16 @@ async def moved(
         elif source and change.old_mode == SUBMODULE:
             raise GitFailed(f"the submodule {source} lacks the commit {change.new_id}; fetch it")
     return found
+
+
+async def take_in(git: Git, source: Path, part: Part, pack: Path) -> None:
+    """Add a copy's commits to the user's repository, with a ref so that git does not prune them."""
+    if not OBJECT_ID.fullmatch(commit := part.commit or ""):
+        raise GitFailed(f"the copy has named no commit for the submodule {source}")
+    await snapshot.unpack(git, source, Path(part.objects_in(pack)), "--strict")
+    # This fails unless the pack has brought every object that the commit needs.
+    await git.raw(source, "rev-list", "--quiet", "--objects", f"{commit}^0", "--not", "--all", "--")
+    await git.raw(source, "update-ref", _RETURNED + commit, commit)
 
 
 async def _obtain(git: Git, source: Path, commit: str) -> bool:

@@ -401,6 +401,7 @@ async def test_submodules_go_there_follow_the_target_and_their_commits_come_back
     there = await do(far, "cd lib/sub; echo mine >file; git commit -qam Mine; touch in/draft")
     assert await changed(far) == ({"lib/sub": "modified"}, None)
     await far.act("session.merge", check=False)
+    git(sub, "gc", "--quiet", "--prune=now")
     assert git(sub, "show", git(world.work, "rev-parse", "HEAD:lib/sub") + ":file") == "mine"
     lost = (await far.act("session.losses"))["losses"]
     assert [each["detail"] for each in lost] == ["new", "Mine"]

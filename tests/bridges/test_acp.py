@@ -203,3 +203,13 @@ def test_a_file_that_comes_as_a_blob_is_taken_for_what_its_bytes_are():
     assert text.data == r"caf\xe9"
     assert image.media_type == "image/jpeg"
     assert words == "[c.pdf](file:///c.pdf)"
+
+
+def test_links_into_the_checkout_lead_a_worktrees_agent_to_its_own_files():
+    blocks = [
+        {"type": "resource_link", "name": "a", "uri": "file:///my%20app/src/a.py"},
+        {"type": "resource_link", "name": "b", "uri": "file:///my%20apps/b.py"},
+        {"type": "resource", "resource": {"uri": "file:///my%20app/c.py", "text": "c = 1"}},
+    ]
+    words, (attachment,) = _prompt({"prompt": blocks}, "/my app")
+    assert (words, attachment.uri) == ("[a](src/a.py)\n[b](file:///my%20apps/b.py)", "c.py")
