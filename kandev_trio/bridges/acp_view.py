@@ -160,7 +160,7 @@ class EditorView:
                     for update in self._updates.of(event, following):
                         self._show(update)
                     if isinstance(event, TurnEnded):
-                        self._report(event, port.latest(self.session.id) or self._session)
+                        self._report(event, port.latest(self.session.id) or self.session)
                 self._shown_seq = events[-1].seq
                 self._progress.notify()
             await self._editor.outbox.taken()  # So that a slow editor costs no memory.
