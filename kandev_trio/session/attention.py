@@ -26,6 +26,17 @@ class Attention(StrEnum):
     EMPTY_ANSWER = auto()
 
 
+_WORDS: dict[str, str] = {
+    Attention.APPROVAL: "needs approval",
+    Attention.DENIED: "permission denied",
+    Attention.BUDGET: "cap reached",
+}
+
+
+def in_words(need: str) -> str:
+    return _WORDS.get(need, need.replace("_", " "))
+
+
 def passed_its_checks(turn: TurnInfo) -> bool:
     """Whether the turn had an `until` or an output schema, and met all that it had."""
     return turn.check_passed or (turn.output_fits and turn.reason == Reason.END_TURN)
@@ -53,9 +64,10 @@ def is_ready_to_merge(session: SessionInfo) -> bool:
 
 def merge_warning(need: str | None) -> str | None:
     """What to tell whoever merges a session that has this `attention`."""
-    if need in (None, Attention.MERGE_FAILED):
+    if need is None or need == Attention.MERGE_FAILED:
         return None
-    return f"its work may be unfinished: {need}".replace("_", " ")
+    why = "a prompt is not done" if need == Attention.UNFINISHED else in_words(need)
+    return f"its work may be unfinished: {why}"
 
 
 def was_given_up(session: SessionInfo) -> bool:

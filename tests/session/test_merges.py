@@ -30,6 +30,7 @@ from kandev_trio.protocol.records import (
 )
 from kandev_trio.protocol.values import evolve
 from kandev_trio.session import chains, folder, merges, transitions, work
+from kandev_trio.session.attention import merge_warning
 from kandev_trio.session.next_step import AdvanceMerge
 from kandev_trio.workspace.git import GitFailed
 from tests.session.machine import DIED, RUNTIME_DIED, Driver, record_with
@@ -196,3 +197,8 @@ async def test_no_check_runs_on_what_an_undo_that_was_cut_short_has_left():
     with pytest.raises(GitFailed):
         await WorktreeFolder(boot, session).settle(is_late=True)
     assert session.next_step == AdvanceMerge()
+
+
+def test_the_warning_says_in_words_what_the_session_needs():
+    reasons = [merge_warning(need).partition(": ")[2] for need in ("budget", "unfinished")]
+    assert reasons == ["cap reached", "a prompt is not done"]

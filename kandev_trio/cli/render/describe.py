@@ -12,7 +12,13 @@ from kandev_trio.protocol import payloads as p
 from kandev_trio.protocol.info import SessionInfo, TurnInfo
 from kandev_trio.protocol.merges import MergeReport, Refusal, WorkStatus
 from kandev_trio.protocol.outcome import FAILED_CHECKS, Cause, Code, Outcome, Reason
-from kandev_trio.session.attention import Attention, all_denied, passed_its_checks, was_given_up
+from kandev_trio.session.attention import (
+    Attention,
+    all_denied,
+    in_words,
+    passed_its_checks,
+    was_given_up,
+)
 
 # Only a failure is red.
 STYLES = {"completed": "green", "failed": "red", "running": "green", "stopped": "cyan"}
@@ -35,11 +41,6 @@ _REASONS: dict[str | None, str | None] = {
     Reason.AGENT: "by the agent",
     Reason.USER: None,
     Reason.END_TURN: None,
-}
-_NEEDS: dict[str, str] = {
-    Attention.APPROVAL: "needs approval",
-    Attention.DENIED: "permission denied",
-    Attention.BUDGET: "cap reached",
 }
 _WORK_STYLES: dict[str, str] = {
     WorkStatus.PASSED: "green",
@@ -81,7 +82,7 @@ def attention(session: SessionInfo) -> Line:
         case Attention.ENDED_EARLY if last := session.before_merge or session.last_turn:
             return f"ended: {last.reason}", "yellow"
         case code:
-            return _NEEDS.get(code, code.replace("_", " ")), "yellow"
+            return in_words(code), "yellow"
 
 
 def _progress(session: SessionInfo) -> str:
