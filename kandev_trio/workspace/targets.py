@@ -82,7 +82,7 @@ async def checkout_at(git: Git, cwd: str) -> tuple[str, str]:
 async def check_name(git: Git, branch: str) -> None:
     """Raise InvalidRequest if no target could have this name."""
     if branch.startswith(BRANCH_PREFIX):
-        raise InvalidRequest(f"{shorten(branch)} is a session's branch, which is never a target")
+        raise InvalidRequest(f"{shorten(branch)!r} is a session's branch, which is never a target")
     is_valid, _ = await git.ask("/", "check-ref-format", HEADS + branch)
     if not is_valid or branch.startswith(("-", "refs/")) or branch in ("HEAD", "@"):
         raise InvalidRequest(f"{shorten(branch)!r} cannot be the name of a branch")

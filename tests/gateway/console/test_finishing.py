@@ -41,7 +41,7 @@ def test_the_form_and_details_take_limits_and_rules_and_name_what_is_wrong(conso
     for label, text in typed.items():
         page.get_by_label(label).fill(text)
     press(page, "Start session")
-    expect(page.locator(".problem")).to_contain_text("Retry for must be a duration")
+    expect(page.locator(".problem")).to_contain_text("“Retry for” must be a duration")
     page.keyboard.press("Control+A")
     page.keyboard.type("1h30m")
     press(page, "Start session")
@@ -99,7 +99,7 @@ def test_checks_show_their_output_and_one_that_never_passed_can_be_resumed(conso
     page.keyboard.type("cat proof")
     page.get_by_label("Most checks").fill("none")
     page.keyboard.press("Enter")
-    expect(page.locator(".problem")).to_contain_text("Most checks must be a whole number")
+    expect(page.locator(".problem")).to_contain_text("“Most checks” must be a whole number")
     page.get_by_label("Most checks").fill("2")
     page.keyboard.press("Enter")
     expect(page.locator(".banner")).to_contain_text("The check still fails")

@@ -184,6 +184,7 @@ def test_the_alert_spares_a_kept_agent_and_a_later_boot_and_advises_no_second_da
     kill_the_runtime()
     alert = page.get_by_role("alert")
     expect(alert).to_contain_text("stops the turns that still run, in work")
+    expect(page.get_by_role("button", name="Skip to the request")).not_to_be_in_viewport()
     press(page, "Allow")
     expect(page.locator(".message")).to_have_text("permission: allow")
 

@@ -67,10 +67,50 @@ def test_last_night_sorts_the_work_and_merges_all_that_has_passed(console):
     expect(main.get_by_role("heading", name="Merged (3)")).to_be_visible()
     assert sorted(each.name for each in work.glob("*.txt")) == ["old.txt", "same.txt", "third.txt"]
 
-    press(main.locator("section", has_text="Not merged (1)"), "Changes")
+    expect(main.locator("section", has_text="Not merged (1)")).to_contain_text("clash")
+    press(main.locator(".panel"), "Changes")
     expect(page.locator(".conflicts li")).to_have_text(["same.txt"])
     expect(page.get_by_role("button", name="Merge…")).to_be_disabled()
     expect(page.get_by_role("button", name="Have the agent fix it")).to_be_enabled()
+
+
+def test_merge_all_keeps_to_the_targets_shown_and_can_be_stopped(console):
+    work = repository(console)
+    gate = console.world.folder / "gate"
+    check = f"until [ -e {gate} ]; do sleep 0.05; done"
+    gate.touch()
+    worked(console, "slow", "/write a.txt one", check)
+    worked(console, "next", "/write b.txt two")
+    gate.unlink()
+    (work / "news").touch()  # Only a new tree is checked again.
+    git(work, "add", "news")
+    git(work, "commit", "-m", "Move on")
+    git(work, "checkout", "-b", "elsewhere")
+    page = console.open(viewport=NARROW, through=console.tunnel(SlowTunnel))
+    page.get_by_role("link", name="Last night").click()
+    panel, dialog = page.locator(".review .panel"), page.get_by_role("dialog")
+    press(page, "Merge all…")
+    press(panel, "Merge 2 sessions")
+    expect(panel).to_contain_text(f"slow Merging, if the result passes {check}")
+    assert_accessible(page)
+    press(panel, "Stop")
+    expect(panel.locator("li")).to_contain_text(["Not merged: you stopped it"] * 2)
+    assert console.info("next")["ready_to_merge"]
+
+    gate.touch()
+    console.act("session.prompt", session_id="slow", prompt="/say ok", until="true")
+    expect(page.get_by_role("main")).to_contain_text("/say ok")
+    expect(page.get_by_role("heading", name="Ready to merge (2)")).to_be_visible()
+    press(page, "Merge all…")
+    press(panel, "Merge 2 sessions")
+    expect(panel.locator("li")).to_contain_text(["Merged into main"] * 2)
+
+    worked(console, "orphan", "/write c.txt three")
+    git(work, "checkout", "main")
+    git(work, "branch", "-D", "elsewhere")
+    press(page.get_by_role("main").get_by_role("listitem").filter(has_text="orphan"), "Changes")
+    expect(dialog).to_contain_text("Its target, elsewhere, no longer exists")
+    expect(dialog.get_by_role("button", name="Merge…")).to_be_disabled()
 
 
 def test_a_merge_shows_its_check_can_be_cancelled_and_its_failure_is_kept_and_fixed(console):
@@ -96,7 +136,7 @@ def test_a_merge_shows_its_check_can_be_cancelled_and_its_failure_is_kept_and_fi
 
     merge()
     press(dialog, "Cancel the merge")
-    expect(dialog).to_contain_text("has ended cancelled")
+    expect(dialog).to_contain_text("the merge was cancelled")
     merge()
     press(dialog, "Close")
     gate.touch()
@@ -137,6 +177,10 @@ def test_the_form_merges_by_itself_after_a_corrected_setup_and_details_loses_no_
     expect(problem).to_be_in_viewport(ratio=1)
     assert_accessible(page)
     page.get_by_label("Folder").fill(str(work))
+    page.get_by_label("Target").fill("kandev-trio/x")
+    press(page, "Start session")
+    expect(problem).to_contain_text("'kandev-trio/x' is a session's branch")
+    page.get_by_label("Target").fill("night")
     press(page, "Start session")
     expect(page.locator(".banner.failed")).to_contain_text("correct the setup command in Details")
 
@@ -152,6 +196,8 @@ def test_the_form_merges_by_itself_after_a_corrected_setup_and_details_loses_no_
     expect(dialog).to_contain_text("night (merged automatically)")
     dialog.get_by_text("Retries, caps and rules").click()
     expect(dialog.get_by_label("Fallback")).to_have_value("demo")
+    page.set_viewport_size(NARROW)
+    assert dialog.get_by_label("Fallback").bounding_box()["width"] > 104  # Room for "Default".
     dialog.get_by_label("Permissions").select_option("reads")
     dialog.get_by_label("Merge automatically").uncheck()
     dialog.get_by_label("Deny rules").fill("shell(mine)")

@@ -32,7 +32,7 @@ export function openChanges(session, parent, pageSignal) {
       mergeable = hasNews ? diff : null;
       const other = (hasNews || wantsMerged) && session.work?.commit &&
         button("", isMerged ? "Show what is not merged" : "Show the last merge", () => load(!isMerged).then(() => body.focus()));
-      show(body, [diff, Boolean(other)], () => [headView(diff, isMerged), other, filesView(diff)]);
+      show(body, [diff, Boolean(other)], () => [headView(diff, isMerged, session), other, filesView(diff)]);
     } catch (error) {
       if (number !== loads || signal.aborted) return;
       mergeable = null;
@@ -58,11 +58,12 @@ export function openChanges(session, parent, pageSignal) {
   update();
 }
 
-function headView({ into, commits, conflicts, warning }, isMerged) {
+function headView({ into, commits, conflicts, warning }, isMerged, session) {
   const target = into && h("code", {}, visible(into));
+  const lack = session.target ? ["Its target, ", h("code", {}, visible(session.target)), ", no longer exists"] : "It has no target";
   return [
     warning && h("p.request-cut", {}, `Warning: ${visible(warning)}`),
-    h("p", {}, target ? [isMerged ? "Merged into " : "To be merged into ", target] : "It has no target, so this is all that differs from its base."),
+    h("p", {}, target ? [isMerged ? "Merged into " : "To be merged into ", target] : [lack, ", so it cannot be merged here. This is all that differs from its base."]),
     commits.length > 0 && h("ul.commits", { "aria-label": "Commits" }, commits.map((subject) => h("li", {}, visible(subject)))),
     conflicts.length > 0 && h("div.panel.conflicts", {},
       h("p.tone-asking", {}, `${count(conflicts.length, "file")} in conflict with `, h("code", {}, visible(into)), ". Below are the session’s own changes."),

@@ -15,10 +15,11 @@ const code = (text) => h("code", {}, visible(text));
 const mergeTurn = ({ last_turn: turn, before_merge: before }) => (turn?.merge || before ? turn : null);
 
 /** What a merge that has happened says. It takes a turn's `merge`, or the answer of `session.merge`. */
-export function landed({ into, commit, warning }) {
+export function landed({ into, commit, warning }, wasChecked) {
   return [
     commit ? ["Merged into ", code(into), " as ", code(commit.slice(0, 7)), "."] : [code(into), " has all of it already."],
-    warning && h("span.tone-asking", {}, ` ${sentence(visible(warning))}`),
+    wasChecked && " The check passed.",
+    warning && h("span.tone-asking.own-lines", {}, sentence(visible(warning))),
   ];
 }
 
@@ -84,8 +85,8 @@ export function merging(session, problem, signal) {
     if (!turn) return session.open_turns.length > 0 && h("p.hint", {}, "It can be merged once it has stopped running.");
     if (!turn.outcome && !turn.merge) return progress("The agent is fixing what stopped the merge…");
     if (!turn.outcome) return check && !check.ended ? progress("Checking the merged files: ", code(check.command)) : progress("Merging…");
-    if (turn.merge?.has_landed) return h("p.merged", {}, landed(turn.merge), turn.check_passed && " The check passed.");
-    if (!turn.merge?.refusal) return h("p", {}, `Nothing was merged: the ${turn.merge ? "merge" : "agent’s fix"} has ended ${turn.outcome}.`);
+    if (turn.merge?.has_landed) return h("p.merged", {}, landed(turn.merge, turn.check_passed));
+    if (!turn.merge?.refusal) return h("p", {}, `Nothing was merged: the ${turn.merge ? "merge" : "agent’s fix"} ${["cancelled", "stopped"].includes(turn.outcome) ? "was" : "has"} ${turn.outcome}.`);
     const screen = terminal(check?.ended?.exit_status === 0 ? "" : check?.ended?.output ?? "");
     return [
       h("p.problem", {}, explain({ message: `Nothing was merged: ${turn.merge.message}` })),
@@ -111,7 +112,7 @@ export function merging(session, problem, signal) {
     const turn = mergeTurn(session);
     const mode = turn && !turn.outcome ? "open" : step ?? "rest";
     const isFree = daemon.online && !session.open_turns.length && Boolean(diff);
-    const canMerge = isFree && Boolean(diff.tree);
+    const canMerge = isFree && Boolean(diff.tree && diff.into);
     const canFix = isFree && (diff.conflicts.length > 0 || Boolean(turn?.merge?.can_fix));
     const hadFocus = element.contains(document.activeElement);
     show(state, [mode, turn, check, session.open_turns], () => mode !== "confirming" && stateView(turn));

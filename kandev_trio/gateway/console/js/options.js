@@ -156,7 +156,7 @@ export class Options {
   /** Throw an error that names the field. */
   refuse(name, why) {
     this.point(name);
-    throw new Error(`${FIELDS[name].label} ${why}`);
+    throw new Error(`“${FIELDS[name].label}” ${why}`);
   }
 }
 

@@ -61,9 +61,11 @@ export function reviewPage(signal) {
     update();
   }
 
+  const review = (session) => openChanges(daemon.find(session.id) ?? session, element, signal);
+
   function item(session) {
     const found = row(session, rows.get(session.id), false);
-    if (!rows.has(session.id)) found.append(compactButton("", "Changes", "branch", () => openChanges(daemon.find(session.id), element, signal)));
+    if (!rows.has(session.id)) found.append(compactButton("", "Changes", "branch", () => review(session)));
     found.lastChild.hidden = !hasChanges(session);
     return found;
   }
@@ -84,14 +86,15 @@ export function reviewPage(signal) {
     rows = drawn;
     const lines = totalsOf(all.filter(isActive));
     show(totals, lines, () => lines.map((line) => h("p", {}, line)));
-    mergeAll.disabled = !daemon.online || batch?.stage === "running";
+    mergeAll.disabled = !daemon.online || ["running", "stopping"].includes(batch?.stage);
     panel.hidden = !batch;
     if (!batch) return;
     const hadFocus = panel.contains(document.activeElement);
-    show(results, batch.entries.map(({ session, ...rest }) => [session.id, rest]), () => batch.entries.map(entryView));
+    show(results, batch.entries.map(({ session, turnId, ...rest }) => [session.id, rest]), () => batch.entries.map((entry) => entryView(entry, review)));
     show(actions, [batch.stage, batch.entries.length], () => ({
       offered: [button("", "Not now", dismiss), guarded(".primary", `Merge ${format.count(batch.entries.length, "session")}`, mergeEach)],
-      running: h("p.hint", {}, "Keep this tab open until all are done."),
+      running: [guarded("", "Stop", stop), h("p.hint", {}, "Keep this tab open until all are done.")],
+      stopping: h("p.hint", {}, "Stopping…"),
       done: button("", "Dismiss", dismiss),
     })[batch.stage]);
     if (hadFocus && !panel.contains(document.activeElement)) panel.focus();
@@ -114,14 +117,29 @@ function totalsOf(sessions) {
   ];
 }
 
-function entryView({ session: { name, target, origin, merge_warning: warning }, isRunning, result, error }) {
+/** Changes has the rest of a merge: its check as it runs, the output of a failure, and the offer to fix it. */
+function entryView({ session, isBegun, isStopped, result, error }, review) {
+  const { name, target, origin, check, merge_warning: warning } = session;
   let words = ["into ", target ? h("code", {}, target) : "the branch that is checked out", ` in ${format.folderName(origin)}`,
     warning && h("span.tone-asking", {}, `, but ${warning}`)];
-  if (isRunning) words = "Checking and merging…";
+  if (isBegun) words = ["Merging", check && [", if the result passes ", h("code", {}, format.visible(check))], "…"];
   if (result) words = landed(result);
   if (error) words = h("span.problem", {}, explain(error));
-  return h("li", {}, h("strong", {}, name), " ", words);
+  if (isStopped) words = "Not merged: you stopped it.";
+  return h("li", {}, h("span", {}, h("strong", {}, name), " ", words),
+    isBegun && !result && !isStopped && compactButton("", "Changes", "branch", () => review(session)));
 }
+
+/** As Ctrl-C does to `merge --all`: the open merge is cancelled, and no other begins. */
+function stop() {
+  batch.stage = "stopping";
+  redraw?.();
+  const open = batch.entries.find((entry) => entry.turnId && !entry.result && !entry.error);
+  if (open) cancel(open);
+}
+
+const cancel = ({ session, turnId }) =>
+  daemon.ask("session.cancel", { session_id: session.id, turn_id: turnId }).catch((error) => announce(`${session.name}:`, explain(error)));
 
 /** As `merge --all`: the oldest first, and on past one that fails. */
 async function mergeEach() {
@@ -129,18 +147,28 @@ async function mergeEach() {
   const warn = (event) => event.preventDefault();
   addEventListener("beforeunload", warn);
   for (const entry of batch.entries) {
-    const { id, name } = entry.session;
-    entry.isRunning = true;
-    redraw?.();
-    try {
-      if (!daemon.find(id)?.ready_to_merge) throw new Error("It is no longer ready, and was left alone.");
-      entry.result = await daemon.ask("session.merge", { session_id: id, request_id: randomHex(16) });
-    } catch (error) {
-      entry.error = error;
-      if (!redraw) announce(`${name}:`, explain(error));
-    }
+    if (batch.stage === "running") await mergeOne(entry);
+    else entry.isStopped = true;
   }
   removeEventListener("beforeunload", warn);
   batch.stage = "done";
   redraw?.();
+}
+
+async function mergeOne(entry) {
+  const { id, name, target } = entry.session;
+  // The person has confirmed this target, so it holds whichever branch is checked out.
+  const order = { session_id: id, into: target, request_id: randomHex(16) };
+  entry.isBegun = true;
+  redraw?.();
+  try {
+    if (!daemon.find(id)?.ready_to_merge) throw new Error("It is no longer ready, and was left alone.");
+    entry.turnId = (await daemon.ask("session.start_merge", order)).turn_id;
+    if (batch.stage === "stopping") cancel(entry);
+    entry.result = await daemon.ask("session.merge", order); // A repeat waits for the first.
+  } catch (error) {
+    entry.error = error;
+    entry.isStopped = batch.stage === "stopping" && error.reason === "other";
+    if (!redraw) announce(`${name}:`, explain(error));
+  }
 }
