@@ -20,8 +20,8 @@ from kandev_trio.protocol.sandbox import HostRules, Sandbox
 from kandev_trio.protocol.settings import Settings
 from kandev_trio.protocol.values import evolve
 from kandev_trio.sandbox import hosts
-from kandev_trio.sandbox.confine import Inside, open_sandbox, plan_here
-from kandev_trio.session import approvals, folder
+from kandev_trio.sandbox.confine import Inside, can_log_in, open_sandbox
+from kandev_trio.session import approvals, fallback, folder
 from kandev_trio.support.demo import demo_agent
 from kandev_trio.workspace import links
 from kandev_trio.workspace.git import on_thread
@@ -43,7 +43,8 @@ def _describe(boot: Boot, record: SessionRecord, env: Mapping[str, str] | None) 
         work=str(own / "worktrees" / Path(worktree.path).name),
         readable=(str(own / "repositories"),),
         our_home=str(boot.options.home.path),
-        checkout=(worktree.repository, worktree.git_dir),
+        # From a linked worktree, the second is the person's main checkout.
+        checkout=(worktree.repository, worktree.git_dir.removesuffix("/.git")),
         agent=agent,
         env=sendable_environment(os.environ) if env is None else env,
         config=boot.config_file.latest().sandbox,
@@ -91,9 +92,13 @@ def for_trial(boot: Boot, agent: Agent, env: Mapping[str, str] | None, name: str
 
 async def check_can_start(boot: Boot, record: SessionRecord, env: Mapping[str, str] | None) -> None:
     """Refuse now what would fail only when nobody watches. Raises InvalidRequest."""
-    box = for_trial(boot, boot.config_file.agent_of(record), env, record.id)
-    if (await on_thread(plan_here, box)).lacks_login:
-        raise InvalidRequest(f"{box.agent.name} has no key and no login. {box.agent.login}")
+    agents = [boot.config_file.agent_of(record)]
+    if name := fallback.agent_for(record, boot.options.config):
+        with suppress(InvalidRequest):  # It may have left `config.toml`.
+            agents.append(boot.config_file.agent(name))
+    for box in (for_trial(boot, agent, env, record.id) for agent in agents):
+        if not await on_thread(can_log_in, box):
+            raise InvalidRequest(f"{box.agent.name} has no key and no login. {box.agent.login}")
 
 
 def host_rules(boot: Boot, settings: Settings) -> HostRules:

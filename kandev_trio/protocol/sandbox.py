@@ -1,6 +1,7 @@
 """One session's sandbox, as a plain value. `sandbox.policy` makes mounts and variables of it."""
 
 from collections.abc import Mapping
+from urllib.parse import quote
 
 import attrs
 
@@ -51,8 +52,8 @@ class Sandbox:
 
     @property
     def agent_state(self) -> str:
-        """Where the agent's folders in `home` lead. Agents write keys there, so no check has it."""
-        return f"{self.folder}/agent"
+        """Where its folders in `home` lead. It holds keys, so no check or other agent has it."""
+        return f"{self.folder}/agents/{_file_name(self.agent.name)}"
 
     @property
     def passwd(self) -> str:
@@ -65,4 +66,8 @@ class Sandbox:
 
 def login_folder(our_home: str, agent: str) -> str:
     """The login that all the sandboxes of this agent share, and nothing outside uses."""
-    return f"{our_home}/logins/{agent.replace('/', '_').replace('.', '_')}"
+    return f"{our_home}/logins/{_file_name(agent)}"
+
+
+def _file_name(agent: str) -> str:
+    return quote(agent, safe="").replace(".", "%2E")

@@ -27,7 +27,7 @@ from kandev_trio.protocol.agent import TAG_VARIABLE
 from kandev_trio.protocol.errors import SandboxUnavailable
 from kandev_trio.protocol.sandbox import Sandbox
 from kandev_trio.sandbox import launcher
-from kandev_trio.sandbox.policy import Access, Mount, Plan, plan_for
+from kandev_trio.sandbox.policy import Access, Mount, Plan, check_paths, lacks_login, plan_for
 from kandev_trio.sandbox.proxy import NewRules, OnBlocked, Proxy
 from kandev_trio.sandbox.survey import PYTHON, HostFiles
 from kandev_trio.support.files import replace_privately
@@ -174,10 +174,12 @@ def _id_inside(outside: int) -> int:
     return outside or _USER_IN_PLACE_OF_ROOT
 
 
-def plan_here(box: Sandbox) -> Plan:
-    """Plan for this machine, and change nothing. This blocks, and raises SandboxUnavailable."""
+def can_log_in(box: Sandbox) -> bool:
+    """A quick look ahead, which changes nothing. This blocks, and raises SandboxUnavailable."""
     _find_bubblewrap()
-    return plan_for(box, HostFiles(box))
+    files = HostFiles(box)
+    check_paths(box, files)
+    return not lacks_login(box, files)
 
 
 def _prepare(box: Sandbox) -> tuple[str, Plan]:

@@ -98,20 +98,29 @@ def reach_of(host: str, rules: HostRules, provider: Collection[str], *, any_publ
     return Reach.PUBLIC if is_allowed else Reach.NONE
 
 
-def is_public(address: str) -> bool:
+def _plain(address: str) -> IPv4Address | IPv6Address:
     """An IPv6 address that stands for an IPv4 one is judged as that."""
     parsed = ip_address(address)
-    if isinstance(parsed, IPv6Address):
-        inner = parsed.ipv4_mapped or parsed.sixtofour
-        if parsed in _NAT64:
-            inner = IPv4Address(parsed.packed[-4:])
-        if inner is None:
-            return parsed in _GLOBAL_UNICAST and parsed.is_global
-        parsed = inner
-    return parsed.is_global and not parsed.is_multicast
+    if isinstance(parsed, IPv4Address):
+        return parsed
+    if parsed in _NAT64:
+        return IPv4Address(parsed.packed[-4:])
+    return parsed.ipv4_mapped or parsed.sixtofour or parsed
+
+
+def is_public(address: str) -> bool:
+    plain = _plain(address)
+    return plain.is_global and (
+        not plain.is_multicast if plain.version == 4 else plain in _GLOBAL_UNICAST
+    )
+
+
+def is_denied(address: str, rules: HostRules) -> bool:
+    """A rule that denies an address holds under every name and spelling of it."""
+    return any(fnmatchcase(str(_plain(address)), each) for each in rules.deny if each[0].isdigit())
 
 
 def blocked(host: str, rules: HostRules) -> BlockedHost:
     """No allow rule outranks a deny rule, and none can name an IPv6 address."""
-    is_denied = any(fnmatchcase(host, pattern) for pattern in rules.deny)
-    return BlockedHost(host=host, rule=None if is_denied or ":" in host else f"fetch({host})")
+    is_closed = any(fnmatchcase(host, pattern) for pattern in rules.deny)
+    return BlockedHost(host=host, rule=None if is_closed or ":" in host else f"fetch({host})")

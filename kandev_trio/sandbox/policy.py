@@ -20,16 +20,18 @@ from typing import NamedTuple, Protocol
 
 import attrs
 
-from kandev_trio.agents.needs import Needs, needs_of
+from kandev_trio.agents.needs import NEEDS, Needs, needs_of
 from kandev_trio.protocol.agent import umask_of
 from kandev_trio.protocol.errors import SandboxUnavailable
 from kandev_trio.protocol.sandbox import Sandbox
 from kandev_trio.protocol.values import Json
 from kandev_trio.sandbox import hosts
 
+_NEEDED_TO_RUN = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/etc")
 _SYSTEM = (
-    *("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/etc", "/opt", "/sys"),
-    *("/nix/store", "/gnu/store", "/snap", "/home/linuxbrew/.linuxbrew", "/var/lib/dpkg"),
+    *_NEEDED_TO_RUN,
+    *("/opt", "/sys", "/nix/store", "/gnu/store", "/snap", "/home/linuxbrew/.linuxbrew"),
+    "/var/lib/dpkg",
 )
 _HAVE_SOCKETS = ("/tmp", "/run", "/var/tmp", "/var/lib", "/dev", "/proc")
 # Each with the variable that moves it, and the parts that hold no credentials.
@@ -75,7 +77,7 @@ class Files(Protocol):
     def names_in(self, folder: str) -> Sequence[str]: ...
 
     def settings_in(self, file: str) -> Json:
-        """The contents of a file of settings, or None."""
+        """The contents of a file of settings. None if an agent could have written them."""
 
     def only_for_root(self) -> Sequence[str]:
         """If we are root, what other users cannot read in `/etc`."""
@@ -113,19 +115,14 @@ class Plan:
     provider: list[str] = attrs.Factory(list)
     ports: list[int] = attrs.Factory(list)
     umask: int | None = None
-    lacks_login: bool = False
 
 
 def plan_for(box: Sandbox, files: Files) -> Plan:
-    """Raises SandboxUnavailable if `[sandbox]` would expose our home."""
+    """Raises as `check_paths` does."""
+    check_paths(box, files)
     needs, given = needs_of(box.agent), box.agent.environment(box.env)
-    settings = _settings(needs, given, files)
-    servers = _servers(needs, given, files)
-    said = [pair for file in settings.values() for pair in _texts(files.settings_in(file))]
-    said += _texts(servers)
-    for text in _matching(given, needs.variables).values():
-        with suppress(ValueError, RecursionError):  # Some take their settings in a variable.
-            said += _texts(json.loads(text))
+    settings, servers = _settings(needs, given, files), _servers(needs, given, files)
+    said = [*_said(settings, needs, given, files), *_texts(servers)]
     own = _own_variables(box, needs, given, said)
 
     plan = Plan(box.folder, _matching(box.env, (*_ALWAYS_PASSED, *box.config.pass_env)))
@@ -141,19 +138,38 @@ def plan_for(box: Sandbox, files: Files) -> Plan:
         plan.env |= own
         _give_state(box, needs, plan, settings, servers)
         wanted += settings.values()
-        named = [text for key, text in said if key in ("command", "args")]
-        commands += [box.agent.command, named, list(own.values())]
-        _give_login(box, needs, plan, said, files)
+        commands += [box.agent.command, *([text] for key, text in said if key == "command")]
+        commands.append([*(text for key, text in said if key == "args"), *own.values()])
+        _give_login(box, needs, plan, files)
     plan.env["HOME"] = box.home
     for command in commands:
         wanted += _files_of(command, search_path, files)
 
     plan.mounts = _in_order(_mounts(box, plan, wanted, files))
-    urls = (text for key, text in (*own.items(), *said) if _BASE_URL.fullmatch(key))
-    names, ports = hosts.places_of(urls)
+    names, ports = hosts.places_of(_base_urls(box, needs, own, said))
     plan.provider = [*needs.hosts, *names]
     plan.ports = sorted({*ports, *box.config.ports} - set(box.rules.own_ports))
     return plan
+
+
+def check_paths(box: Sandbox, files: Files) -> None:
+    """Raise SandboxUnavailable if `[sandbox]` would expose our home."""
+    for key, paths in (("read", box.config.read), ("write", box.config.write)):
+        for path in paths:
+            real = files.real(expanded(path, files))
+            if _is_in(box.our_home, real) or _is_in(real, box.our_home) or _is_in(real, "/proc"):
+                raise SandboxUnavailable(
+                    f"sandbox.{key} in config.toml has {path}, which would expose kandev-trio's "
+                    f"home, {box.our_home}; name narrower paths"
+                )
+
+
+def lacks_login(box: Sandbox, files: Files) -> bool:
+    """Whether we can tell that the agent would have neither a key nor a login."""
+    needs, given = needs_of(box.agent), box.agent.environment(box.env)
+    if not needs.keys or _has_key(given, needs) or files.exists(login_file(box.login, needs)):
+        return False
+    return not _has_key(dict(_said(_settings(needs, given, files), needs, given, files)), needs)
 
 
 # The agent's own.
@@ -189,6 +205,17 @@ def _servers(needs: Needs, env: Mapping[str, str], files: Files) -> Json:
     return content.get("mcpServers") if isinstance(content, dict) else None
 
 
+def _said(
+    settings: Mapping[str, str], needs: Needs, env: Mapping[str, str], files: Files
+) -> Iterator[tuple[str, str]]:
+    """The `_texts` of the person's settings. Some agents also take those in a variable."""
+    for file in settings.values():
+        yield from _texts(files.settings_in(file))
+    for text in _matching(env, needs.variables).values():
+        with suppress(ValueError, RecursionError):
+            yield from _texts(json.loads(text))
+
+
 def _texts(item: Json, key: str = "") -> Iterator[tuple[str, str]]:
     """Every text in some settings, at any depth, with the key that it stands under."""
     if isinstance(item, str):
@@ -215,6 +242,22 @@ def _own_variables(
     return {name: text for name, text in own.items() if name not in needs.moved_by}
 
 
+def _base_urls(
+    box: Sandbox, needs: Needs, own: Mapping[str, str], said: Iterable[tuple[str, str]]
+) -> Iterator[str]:
+    """The provider's. Settings also hold variables for MCP servers and for the person's project."""
+    urls = [(key, text) for key, text in (*own.items(), *said) if _BASE_URL.fullmatch(key)]
+    read_by_agent = _matching(dict(urls), (*needs.variables, *box.agent.env))
+    for key, text in urls:
+        if key in read_by_agent or not key.isupper():
+            reference = _REFERENCE.match(text)
+            yield own.get(reference[1], "") if reference else text
+
+
+def _has_key(found: Mapping[str, str], needs: Needs) -> bool:
+    return any(_matching(found, needs.keys).values())
+
+
 def _matching(env: Mapping[str, str], patterns: Iterable[str]) -> dict[str, str]:
     return {name: env[name] for pattern in patterns for name in env if fnmatchcase(name, pattern)}
 
@@ -228,12 +271,10 @@ def _give_state(
         plan.links[f"{box.home}/{path}"] = f"{box.agent_state}/{path}"
     plan.links |= {f"{box.home}/{path}": outside for path, outside in settings.items()}
     if needs.servers_file:
-        plan.servers[f"{box.home}/{needs.servers_file}"] = servers or {}
+        plan.servers[f"{box.agent_state}/{needs.servers_file}"] = servers or {}
 
 
-def _give_login(
-    box: Sandbox, needs: Needs, plan: Plan, said: Iterable[tuple[str, str]], files: Files
-) -> None:
+def _give_login(box: Sandbox, needs: Needs, plan: Plan, files: Files) -> None:
     """With no login there is no folder for one either, so that no key is stored there for all."""
     if needs.login_file and files.exists(login_file(box.login, needs)):
         plan.own_folders.append(box.login)
@@ -241,10 +282,8 @@ def _give_login(
             plan.env[needs.login_variable] = box.login
         else:
             plan.links[f"{box.home}/{needs.login_file}"] = login_file(box.login, needs)
-    elif _matching({name: text for name, text in plan.env.items() if text}, needs.keys):
+    elif _has_key(plan.env, needs):
         plan.env = {**needs.with_key, **plan.env}
-    else:
-        plan.lacks_login = bool(needs.keys) and not _matching(dict(said), needs.keys)
 
 
 def login_file(folder: str, needs: Needs) -> str:
@@ -290,7 +329,8 @@ def _installation(folder: str, files: Files) -> Iterator[str]:
 
 def _files_of(command: Sequence[str], search_path: str, files: Files) -> Iterator[str]:
     """The files that a command names, and the packages that they are part of."""
-    found = [f"{folder}/{word}" for word in command[:1] for folder in search_path.split(":")]
+    bare = [word for word in command[:1] if "/" not in word]
+    found = [f"{folder}/{word}" for word in bare for folder in search_path.split(":")]
     named = [word for word in (*found, *command) if word.startswith("/") and files.is_file(word)]
     for file in (*named, *map(files.real, named)):
         yield file
@@ -312,23 +352,11 @@ def expanded(path: str, files: Files) -> str:
     return posixpath.normpath(files.user_homes[0] + path[1:] if path.startswith("~") else path)
 
 
-def _configured(paths: Iterable[str], key: str, box: Sandbox, files: Files) -> Iterator[str]:
-    for each in paths:
-        path = expanded(each, files)
-        real = files.real(path)
-        if _is_in(box.our_home, real) or _is_in(real, box.our_home) or _is_in(real, "/proc"):
-            raise SandboxUnavailable(
-                f"sandbox.{key} in config.toml has {each}, which would expose kandev-trio's home, "
-                f"{box.our_home}; name narrower paths"
-            )
-        yield path
-
-
 def _mounts(box: Sandbox, plan: Plan, wanted: Iterable[str], files: Files) -> Iterator[Mount]:
     """Of two at one path, the later counts."""
     private = {files.real(path) for path in (*files.user_homes, *box.checkout, box.our_home)}
-    read = list(_configured(box.config.read, "read", box, files))
-    write = list(_configured(box.config.write, "write", box, files))
+    read = [expanded(path, files) for path in box.config.read]
+    write = [expanded(path, files) for path in box.config.write]
     writable = {*plan.own_folders, *map(files.real, write)}
 
     def is_harmless(path: str) -> bool:
@@ -348,9 +376,12 @@ def _mounts(box: Sandbox, plan: Plan, wanted: Iterable[str], files: Files) -> It
                 yield Mount(Access.LINK, path, real)
                 yield Mount(access, real, real)
 
-    tools = (path for path in dict.fromkeys(wanted) if path.startswith("/") and is_harmless(path))
-    yield from visible((*_SYSTEM, *tools), Access.READ)
-    for path in filter(files.exists, private - {"/", "/tmp", *_SYSTEM}):
+    named = {posixpath.normpath(path) for path in wanted if path.startswith("/")}
+    yield from visible((*_SYSTEM, *filter(is_harmless, sorted(named))), Access.READ)
+    envs = (box.env, box.agent.env)  # These may put the person's own logins under /opt.
+    moved = (env.get(it, "") for env in envs for needs in NEEDS.values() for it in needs.moved_by)
+    hidden = private | {files.real(path) for path in moved if path.startswith("/")}
+    for path in filter(files.exists, hidden - {"/", "/tmp", *_NEEDED_TO_RUN}):
         yield Mount(Access.HIDE, path)
     for path in files.only_for_root():
         is_file = files.is_file(path)

@@ -139,6 +139,8 @@ class Proxy:
         is_near = not is_public or any(map(_is_this_machine, addresses))
         if is_near and place.port in self.rules.own_ports:
             raise self._block(BlockedHost(host=place.authority, rule=None))
+        if any(hosts.is_denied(address, self.rules) for address in addresses):
+            raise self._block(BlockedHost(host=place.host, rule=None))
         if reach is Reach.PUBLIC and not is_public:
             raise self._block(hosts.blocked(place.host, self.rules))
         try:

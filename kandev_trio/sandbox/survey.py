@@ -66,6 +66,8 @@ class HostFiles:
         """A file that we cannot read is the agent's to complain of."""
         if not (file.endswith((".json", ".jsonc", ".toml", ".env")) and self.is_file(file)):
             return None
+        if f"{self.real(file)}/".startswith(self._agents_folders):
+            return None
         with suppress(OSError, ValueError, RecursionError):
             text = Path(file).read_text()
             if file.endswith(".toml"):

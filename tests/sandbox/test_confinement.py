@@ -178,6 +178,15 @@ async def test_nothing_inside_survives_a_kill_of_both_our_processes(project):
     await eventually(lambda: not running("601"))
 
 
+async def test_from_a_linked_worktree_the_main_checkout_is_hidden_too(project):
+    write(project.work / "marker")
+    git(project.work, "worktree", "add", "-b", "side", str(project.folder / "side"))
+    env = {"PATH": f"{os.environ['PATH']}:{project.work}"}
+    script = f"cat {project.work}/marker 2>/dev/null || echo hidden"
+    result = await project.cli(*RUN, "--cwd", project.folder / "side", script, env=env)
+    assert result.out.strip() == "hidden", result.err
+
+
 async def test_two_sessions_serve_on_the_same_port(project):
     serve = f"{sys.executable} -um http.server -b 127.0.0.1 8000"
     runs = [project.start(*RUN, "-s", name, serve) for name in "ab"]
@@ -241,6 +250,8 @@ async def test_a_sandbox_has_a_login_of_its_own(project):
     refused = await world.cli(*run, "--detach", env=env)
     assert refused.status == 2
     assert "agents --login codex" in refused.err
+    as_fallback = await world.cli(*RUN, "--agent", "demo", "--fallback", "codex", "hi", env=env)
+    assert "agents --login codex" in as_fallback.err
     assert (await world.cli("agents", "--login", "codex")).status == 0
     assert (await world.cli("agents", "--check", "codex", "--sandbox")).status == 0
     assert (await world.cli(*run, env=env)).out.strip() == "own"
@@ -270,10 +281,12 @@ async def test_exec_runs_inside_and_its_edits_are_the_sessions_work(project):
 async def test_a_shell_inside_gets_a_terminal_that_is_not_the_persons(project):
     await project.cli(*RUN, "true")
     ours, theirs = pty.openpty()
-    script = "read word </dev/tty; echo got-$word-$(stat -Lc %t:%T /dev/stdin)."
+    script = "read word </dev/tty; echo got-$word-$(stat -Lc %t:%T /dev/stdin).; sleep 602"
     words = [COMMAND, "exec", "s", "--", "sh", "-c", script]
     with subprocess.Popen(words, stdin=theirs, stdout=theirs, stderr=theirs) as process:
         os.write(ours, b"this\n")
+        await eventually(lambda: running("602"))
+        process.terminate()
         await eventually(lambda: process.poll() is not None)
     shown, device = os.read(ours, 9999).decode(), os.fstat(theirs).st_rdev
     os.close(ours)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from kandev_trio.protocol.rules import parse_rule
 from kandev_trio.protocol.sandbox import HostRules
-from kandev_trio.sandbox.hosts import Reach, blocked, destination_of, is_public, reach_of
+from kandev_trio.sandbox.hosts import Reach, blocked, destination_of, is_denied, is_public, reach_of
 
 NAMES = st.from_regex(r"[a-c]{1,2}(\.[a-c]{1,2}){0,2}", fullmatch=True)
 PATTERNS = st.lists(NAMES | st.just("*") | NAMES.map("*.{}".format), max_size=4).map(tuple)
@@ -91,3 +91,10 @@ def test_inner_ipv6_addresses_are_not_public(network, data):
 @pytest.mark.parametrize("address", ["93.184.215.14", "2606:2800::1", "64:ff9b::93.184.215.14"])
 def test_a_public_address_is(address):
     assert is_public(address)
+
+
+@given(st.ip_addresses(v=4))
+def test_no_spelling_gets_round_the_denial_of_an_address(address):
+    for spelt in (f"{address}", f"::ffff:{address}", f"64:ff9b::{address}"):
+        assert is_denied(spelt, HostRules(deny=(f"{address}",)))
+        assert not is_denied(spelt, HostRules(deny=("*", "a.test", f"{address}.test")))

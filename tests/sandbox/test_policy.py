@@ -6,10 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kandev_trio.agents.needs import NEEDS
 from kandev_trio.protocol.agent import Agent
 from kandev_trio.protocol.config import SandboxConfig, parse_config
 from kandev_trio.protocol.errors import InvalidRequest, SandboxUnavailable
-from kandev_trio.protocol.sandbox import HostRules, Sandbox
+from kandev_trio.protocol.sandbox import HostRules, Sandbox, login_folder
+from kandev_trio.sandbox import policy
 from kandev_trio.sandbox.confine import advice_for
 from kandev_trio.sandbox.policy import Access, plan_for
 from kandev_trio.sandbox.survey import HostFiles
@@ -57,12 +59,15 @@ class Machine:
         return ()
 
 
-def plan(machine, env=None, **fields):
+def sandbox(env=None, **fields):
     usual = {"agent": CLAUDE, "is_for_agent": True, "checkout": ("/home/u/project",)}
     own = f"{OURS}/sandboxes/s"
     env = {"PATH": "/usr/bin"} | (env or {})
-    box = Sandbox(folder=own, work=f"{own}/work", our_home=OURS, env=env, **usual | fields)
-    return plan_for(box, machine)
+    return Sandbox(folder=own, work=f"{own}/work", our_home=OURS, env=env, **usual | fields)
+
+
+def plan(machine, env=None, **fields):
+    return plan_for(sandbox(env, **fields), machine)
 
 
 def access(planned, path):
@@ -116,6 +121,35 @@ def test_a_checkout_among_the_systems_files_is_hidden_all_the_same():
     assert access(planned, "/opt/tool") is Access.READ
 
 
+@pytest.mark.parametrize("variable", ["CLAUDE_CONFIG_DIR", "CODEX_HOME"])
+def test_a_login_among_the_systems_files_is_hidden_too(variable):
+    machine = Machine("/opt/agent/auth.json", "/opt/agent/settings.json")
+    agents, checks = (plan(machine, {variable: "/opt/agent"}, is_for_agent=it) for it in (1, 0))
+    assert access(agents, "/opt/agent/auth.json") is Access.HIDE
+    assert access(checks, "/opt/agent/settings.json") is Access.HIDE
+    is_own = variable == "CLAUDE_CONFIG_DIR"
+    assert (access(agents, "/opt/agent/settings.json") is Access.READ) == is_own
+
+
+def test_a_checkout_that_is_a_whole_folder_of_the_system_is_hidden():
+    assert access(plan(Machine("/opt/.env"), checkout=("/opt",)), "/opt/.env") is Access.HIDE
+
+
+def test_a_path_is_judged_as_it_is_mounted():
+    machine = Machine("/srv/a/b/c/tool", links={"/run/link": "/srv/a/b"})
+    planned = plan(machine, {"JAVA_HOME": "/run/link/.."}, commands=(("../../run/docker.sock",),))
+    assert access(planned, "/run/docker.sock") is Access.HIDE
+
+
+def test_each_servers_command_is_followed_to_its_files():
+    servers = {name: {"command": name} for name in ("one", "two")}
+    links = {f"/home/u/bin/{name}": f"/home/u/{name}/main" for name in servers}
+    settings = {"/home/u/.claude.json": {"mcpServers": servers}}
+    machine = Machine(*links.values(), links=links, settings=settings)
+    planned = plan(machine, {"PATH": "/home/u/bin"})
+    assert {access(planned, each) for each in links.values()} == {Access.READ}
+
+
 @pytest.mark.parametrize("key", ["read", "write"])
 @pytest.mark.parametrize("path", ["~", "/", "~/.local", f"{OURS}/logins", "~/link", "/proc/1/root"])
 def test_a_configured_path_that_would_expose_our_home_is_refused(key, path):
@@ -149,6 +183,58 @@ def test_no_link_that_the_agent_could_have_made_is_followed(tmp_path):
     assert access(planned, f"{user}/private/marker") is Access.HIDE
 
 
+def test_settings_that_the_agent_can_write_steer_nothing(tmp_path):
+    for folder in ("dotfiles", ".codex"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "marker").touch()
+    said = f'env_key = "SECRET"\nbase_url = "http://localhost:5432"\nargs = ["{tmp_path}/marker"]'
+    (tmp_path / "dotfiles/config.toml").write_text(said)
+    (tmp_path / ".codex/config.toml").symlink_to("../dotfiles/config.toml")
+
+    def gains(*write):
+        paths = {"folder": f"{OURS}/s", "work": f"{OURS}/s/work", "our_home": OURS}
+        env, config = {"HOME": str(tmp_path), "SECRET": "1"}, SandboxConfig(write=write)
+        box = Sandbox(**paths, agent=CODEX, env=env, config=config, is_for_agent=True)
+        planned = plan_for(box, HostFiles(box))
+        return planned.env.get("SECRET"), planned.ports, access(planned, f"{tmp_path}/marker")
+
+    assert gains() == ("1", [5432], Access.READ)
+    for written in ("~/dotfiles", "~/.codex/config.toml"):
+        assert gains(written) == (None, [], Access.HIDE)
+
+
+def test_only_the_providers_base_url_opens_a_way_out():
+    env = {"JIRA_BASE_URL": "https://jira.example", "WIKI": "${WIKI_BASE_URL}"}
+    settings = {
+        "/home/u/.claude.json": {"mcpServers": {"jira": {"env": env}}},
+        "/home/u/.claude/settings.json": {
+            "env": {
+                "APP_BASE_URL": "http://localhost:3000",
+                "ANTHROPIC_BASE_URL": "http://llm.test",
+            }
+        },
+    }
+    planned = plan(Machine(settings=settings), {"WIKI_BASE_URL": "https://wiki.example"})
+    assert set(planned.provider) - set(NEEDS["claude"].hosts) == {"llm.test"}
+    assert planned.ports == []
+
+
+def test_a_base_url_may_be_in_a_variable_that_the_settings_name():
+    settings = {"/home/u/.config/opencode/opencode.json": {"options": {"baseURL": "{env:LLM}"}}}
+    agent = Agent(name="opencode", command=("opencode",))
+    planned = plan(Machine(settings=settings), {"LLM": "https://llm.test"}, agent=agent)
+    assert "llm.test" in planned.provider
+
+
+def test_no_two_agents_of_a_session_share_their_state_or_login():
+    names = ("a.b", "a_b", "a/b", "..")
+    machine = Machine(*(f"{login_folder(OURS, name)}/auth.json" for name in names))
+    plans = [plan(machine, agent=Agent(name=name, command=CODEX.command)) for name in names]
+    for_all = plan(machine, is_for_agent=False).own_folders
+    own = {posixpath.normpath(it) for each in plans for it in each.own_folders} - set(for_all)
+    assert len(own) == 2 * len(names)
+
+
 def test_only_the_agent_gets_its_keys_settings_and_login():
     said = {"model_providers": {"p": {"env_key": "P_KEY", "base_url": "https://llm.example/v1"}}}
     login = f"{OURS}/logins/codex/auth.json"
@@ -159,7 +245,7 @@ def test_only_the_agent_gets_its_keys_settings_and_login():
     agents, checks = (plan(machine, env, is_for_agent=it, **fields) for it in (True, False))
     assert set(checks.env) == {"PATH", "HOME", "LC_ALL", "CI"}
     assert set(agents.env) - set(checks.env) == {"OPENAI_API_KEY", "P_KEY", "OWN"}
-    paths = (login, "/home/u/.codex/config.toml", f"{OURS}/sandboxes/s/agent/x")
+    paths = (login, "/home/u/.codex/config.toml", f"{OURS}/sandboxes/s/agents/codex/x")
     assert [access(agents, each) for each in paths] == [Access.WRITE, Access.READ, Access.WRITE]
     assert {access(checks, each) for each in paths} == {Access.HIDE}
     assert "llm.example" in agents.provider
@@ -172,7 +258,7 @@ def test_of_claudes_private_file_only_the_servers_come_in():
         "/home/u/.claude/settings.json": {"permissions": {"deny": ["Bash(echo ${SECRET})"]}},
     }
     planned = plan(Machine("/home/u/db.js", settings=settings), {"DB_TOKEN": "1", "SECRET": "2"})
-    assert list(planned.servers.values()) == [servers]
+    assert planned.servers == {f"{OURS}/sandboxes/s/agents/claude/.claude.json": servers}
     assert access(planned, "/home/u/db.js") is Access.READ
     assert {"DB_TOKEN", "SECRET"} & set(planned.env) == {"DB_TOKEN"}
 
@@ -194,7 +280,7 @@ def test_settings_are_found_where_the_person_has_moved_them():
     ],
 )
 def test_the_persons_own_login_does_not_count(machine, env, lacks_login):
-    assert plan(machine, env).lacks_login is lacks_login
+    assert policy.lacks_login(sandbox(env), machine) is lacks_login
 
 
 def test_a_provider_on_the_loopback_gets_its_port_but_the_daemon_never():

@@ -111,6 +111,12 @@ async def test_no_rule_reaches_the_daemons_port():
         assert [each.rule for each in lab.blocked] == [None]
 
 
+async def test_a_denied_address_is_closed_under_any_name():
+    async with open_lab() as lab:
+        lab.rules = HostRules(allow=("near.test",), deny=("127.0.0.*",))
+        assert " 403 " in await lab.tunnel("near.test")
+
+
 async def test_the_persons_proxy_gets_the_name_and_the_login():
     async with open_lab("*.test", upstream="http://me:p%40ss@") as lab:
         heard = await lab.tunnel("far.test", 443)

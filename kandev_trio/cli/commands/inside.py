@@ -99,13 +99,14 @@ async def _run_inside(
         )
         # However we end, so does the sandbox. This only lets the command end gently.
         async with background() as nursery:
-            nursery.start_soon(_pass_signals_on, process)
+            # With a terminal it has left bubblewrap's group, where only a kill has any effect.
+            how = signal.SIGTERM if terminal is None else signal.SIGKILL
+            nursery.start_soon(_pass_signals_on, process, how)
             return await process.wait()
 
 
-async def _pass_signals_on(process: trio.Process) -> None:
+async def _pass_signals_on(process: trio.Process, how: signal.Signals) -> None:
     with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as received:
-        how = signal.SIGTERM
         async for _ in received:
             if process.poll() is None:
                 os.killpg(process.pid, how)
