@@ -179,12 +179,14 @@ async def test_nothing_inside_survives_a_kill_of_both_our_processes(project):
 
 
 async def test_from_a_linked_worktree_the_main_checkout_is_hidden_too(project):
-    write(project.work / "marker")
-    git(project.work, "worktree", "add", "-b", "side", str(project.folder / "side"))
-    env = {"PATH": f"{os.environ['PATH']}:{project.work}"}
-    script = f"cat {project.work}/marker 2>/dev/null || echo hidden"
-    result = await project.cli(*RUN, "--cwd", project.folder / "side", script, env=env)
-    assert result.out.strip() == "hidden", result.err
+    main, side = project.user / "code/main", project.user / "side"
+    write(project.user / "code/marker", "beside")
+    git(project.work, "clone", ".", str(main))
+    git(main, "worktree", "add", "-b", "side", str(side))
+    write(main / "marker", "within")
+    configure(project, '[sandbox]\nread = ["~/code"]')
+    result = await project.cli(*RUN, "--cwd", side, "cat ~/code/marker ~/code/main/marker 2>&-")
+    assert result.out.strip() == "beside", result.err
 
 
 async def test_two_sessions_serve_on_the_same_port(project):
