@@ -153,7 +153,7 @@ class WorktreeFolder(Folder):
         return True
 
     async def check_is_whole(self, plan: MergePlan) -> None:
-        """Raise MergeRefused if the plan lacks an LFS file's contents, or a required filter."""
+        """Raise MergeRefused if the plan lacks an LFS file's contents."""
 
     @property
     def merge_environment(self) -> Mapping[str, str] | None:
@@ -301,7 +301,6 @@ class PrivateCopy(WorktreeFolder):
             folder.worktree_of(self._record), self.merge_environment
         )
         await mirror.check_has_contents(plan)
-        await mirror.check_is_filtered(plan)
 
     @property
     def is_at_hand(self) -> bool:

@@ -100,7 +100,13 @@ class GitSync:
             self._session.apply(folder.copy_may_change)
         await self._runtime.call(
             operations.UpdateCopy(
-                copy=self._copy, old=old, new=new, target=target, pack=self._pack, parts=parts
+                copy=self._copy,
+                old=old,
+                new=new,
+                target=target,
+                pack=self._pack,
+                parts=parts,
+                added=await self._mirror.added(),
             )
         )
         self._session.apply(folder.copy_updated, new)

@@ -216,6 +216,8 @@ class UpdateCopy(Operation[NoResult]):
     target: Branch | None
     pack: str
     parts: tuple[Part, ...]
+    added: str = ""
+    """As in `Packed`. An ignored file that was left unstaged would drop out of the work."""
 
 
 @value

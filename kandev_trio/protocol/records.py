@@ -6,9 +6,10 @@ from typing import Literal
 
 import attrs
 
+from kandev_trio.protocol.errors import MergeRefused
 from kandev_trio.protocol.events import BlockedHost, PlanWindow, Usage
 from kandev_trio.protocol.info import TurnInfo
-from kandev_trio.protocol.merges import Measurement, MergeOrder, MergePlan
+from kandev_trio.protocol.merges import Measurement, MergeOrder, MergePlan, listed
 from kandev_trio.protocol.outcome import Reason
 from kandev_trio.protocol.prompts import DEFAULT_ATTEMPTS, Attachment
 from kandev_trio.protocol.settings import Settings
@@ -55,6 +56,21 @@ class CopyState:
     """The folders that are repositories of their own."""
     overlooked: tuple[str, ...] = ()
     """The edited files that git is told not to look at, or that are in a submodule."""
+
+    def check_can_merge(self, where: str, own_branch: str, into: str) -> None:
+        """Raise MergeRefused if the checkout at `where` cannot be merged in this state."""
+        if self.under_way:
+            advice = "finish or abort it first"
+            raise MergeRefused(f"{self.under_way} is in progress in {where}; {advice}")
+        if self.is_detached or self.branch == into:
+            what = "HEAD is detached" if self.is_detached else f"{into} itself is checked out"
+            raise MergeRefused(f"{what} in {where}; check out {own_branch} there first")
+        if self.nested:
+            raise MergeRefused(
+                f"these folders in {where} are repositories of their own, so their files would be "
+                f"left out; delete their .git, or ignore them:{listed(self.nested)}",
+                paths=self.nested,
+            )
 
 
 @value

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from kandev_trio.agents.presets import recognise
 from kandev_trio.protocol.errors import InvalidRequest, MergeRefused
 from kandev_trio.protocol.events import AgentNotice
-from kandev_trio.protocol.merges import Measurement, listed
+from kandev_trio.protocol.merges import Measurement
 from kandev_trio.protocol.outcome import Reason
 from kandev_trio.protocol.records import CopyState, RemotePaths, SessionRecord, Snapshot, Worktree
 from kandev_trio.protocol.values import evolve
@@ -178,23 +178,10 @@ def update_failed(draft: Draft, problem: str) -> None:
 
 def check_copy_can_merge(record: SessionRecord, into: str, why_unfetched: str | None) -> None:
     """Raise MergeRefused if the mirror lacks work, or a worktree in the copy's state would be."""
-    worktree, paths = worktree_of(record), tuple[str, ...]()
-    copy, where = worktree.copy_state, record.works_in
+    worktree, where = worktree_of(record), record.works_in
     if worktree.is_partial:
-        problem = f"only a part of the work in {where} has come back; {why_unfetched}"
-    elif copy.under_way:
-        problem = f"{copy.under_way} is in progress in {where}; finish or abort it first"
-    elif copy.is_detached or copy.branch == into:
-        what = "HEAD is detached" if copy.is_detached else f"{into} itself is checked out"
-        problem = f"{what} in {where}; check out {worktree.branch} there first"
-    elif paths := copy.nested:
-        problem = (
-            f"these folders in {where} are repositories of their own, so their files would be left "
-            f"out; delete their .git, or ignore them:{listed(paths)}"
-        )
-    else:
-        return
-    raise MergeRefused(problem, paths=paths)
+        raise MergeRefused(f"only a part of the work in {where} has come back; {why_unfetched}")
+    worktree.copy_state.check_can_merge(where, worktree.branch, into)
 
 
 # A removal. It has the folder to itself, from `occupy` until `vacate`.

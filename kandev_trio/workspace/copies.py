@@ -18,6 +18,7 @@ import attrs
 
 from kandev_trio.protocol import operations as ops
 from kandev_trio.protocol.records import CopyState, Snapshot
+from kandev_trio.protocol.values import evolve
 from kandev_trio.workspace import (
     diffs,
     lfs,
@@ -132,6 +133,7 @@ class Copies:
             await on_thread((folder / _UPDATED).touch)
             moves = new.tip not in (old.tip, await git.text(folder, "rev-parse", "HEAD"))
             await snapshot.change(git, folder, old, new, old.tip if moves else None)
+            await snapshot.track(git, folder, new, operation.added)
             await self._unpack_submodules(git, folder, operation)
 
     async def _unpack_lfs(self, git: Git, folder: Path, operation: _Delivery) -> bool:
@@ -160,13 +162,12 @@ class Copies:
                 parts.append(own)
         made_at = await on_thread(_time_of, folder / _MADE) if self._lists_ignored else None
         lost = await work.losses_beside_head(git, folder, made_at)
-        new = ("diff-index", "--cached", "--name-only", "--diff-filter=A", "-z", "HEAD", "--")
         return ops.Packed(
             snapshot=now,
             only_there=tuple(lost[:_MOST_LISTED]),
             state=await _read_state(git, folder, nested),
             parts=tuple(parts),
-            added=(await git.raw(folder, *new)).decode("latin-1"),
+            added=await snapshot.added(git, folder),
         )
 
     async def _add_to_object_store(self, git: Git, store: Path, operation: ops.MakeCopy) -> None:
@@ -215,11 +216,8 @@ def _open_plain_file(path: str, flags: int) -> int:
 
 
 async def _read_state(git: Git, folder: Path, nested: Iterable[str]) -> CopyState:
-    head = await targets.read_head(git, folder)
-    return CopyState(
-        branch=head.branch and shown(head.branch),
-        is_detached=head.branch is None,
-        under_way=None if head.merging and head.branch else head.under_way,
+    return evolve(
+        (await targets.read_head(git, folder)).state,
         nested=tuple(map(shown, nested))[:_MOST_LISTED],
         overlooked=tuple(await protected.overlooked(git, folder))[:_MOST_LISTED],
     )

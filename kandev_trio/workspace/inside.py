@@ -7,18 +7,24 @@ led to do, the agent could have done itself. The backend trusts its answer no mo
 
 import os
 import sys
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+import psutil
 import trio
 
 from kandev_trio.protocol import codec
 from kandev_trio.protocol import operations as ops
 from kandev_trio.protocol.agent import TAG_VARIABLE
 from kandev_trio.protocol.errors import InvalidRequest
+from kandev_trio.support.tasks import background
 from kandev_trio.workspace import committing, hooks, snapshot, trash, work
 from kandev_trio.workspace.copies import Copies
 from kandev_trio.workspace.git import Git, HookFailed, on_thread
+
+_STALLED_SECONDS = 5
+_IDLE_CPU_SECONDS = 0.05
 
 
 def transfer_path(own: Path, name: str) -> Path:
@@ -50,13 +56,33 @@ async def _perform(own: Path, operation: object) -> object:
     return await copies.perform(git, operation)
 
 
+async def _cancel_when_stalled(scope: trio.CancelScope) -> None:
+    """Git opens a FIFO as it would a file, and waits for ever. A slow git is at least busy."""
+    us, used = psutil.Process(), 0.0
+    while True:
+        await trio.sleep(_STALLED_SECONDS)
+        with suppress(psutil.NoSuchProcess):
+            children = us.children(recursive=True)
+            before, used = used, sum(sum(each.cpu_times()[:4]) for each in (us, *children))
+            are_asleep = all(each.status() == psutil.STATUS_SLEEPING for each in children)
+            if are_asleep and used - before < _IDLE_CPU_SECONDS:
+                return scope.cancel()
+
+
 async def _answer(own: str, name: str) -> ops.InsideReply:
     operation = codec.decode(sys.stdin.buffer.read(), ops.OPERATIONS[name])
     try:
-        return ops.InsideReply(result=codec.to_json(await _perform(Path(own), operation)))
+        async with background() as nursery:
+            with trio.CancelScope() as scope:
+                if not isinstance(
+                    operation, ops.CommitInCopy | ops.PostCheckout
+                ):  # Hooks may wait.
+                    nursery.start_soon(_cancel_when_stalled, scope)
+                return ops.InsideReply(result=codec.to_json(await _perform(Path(own), operation)))
     except InvalidRequest as error:
         hook, text = (error.hook, error.output) if isinstance(error, HookFailed) else (None, error)
         return ops.InsideReply(problem=str(text).encode(errors="replace").decode(), hook=hook)
+    return ops.InsideReply(problem="git has stalled in the sandbox, perhaps at a FIFO there")
 
 
 if __name__ == "__main__":

@@ -10,14 +10,17 @@ import re
 import shutil
 import tarfile
 import tempfile
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from kandev_trio.workspace import diffs, filters, snapshot
-from kandev_trio.workspace.git import Git, GitFailed, on_thread, shown
+from kandev_trio.workspace.git import Git, GitFailed, narrowed_to, on_thread, shown
 
-_POINTER = re.compile(rb"version https://\S+\n(?:ext-.*\n)*oid sha256:([0-9a-f]{64})\nsize \d+\n")
+Askable = Callable[[Collection[str]], Awaitable[Collection[str]]]
+"""Keeps the ids of those missing things that may be downloaded."""
+
+_POINTER = re.compile(rb"version https://\S+\n(?:ext-.*\n)*oid sha256:([0-9a-f]{64})\nsize (\d+)\n")
 _POINTER_BYTES = range(100, 1024)
 _MEMBER = re.compile(r"[0-9a-f]{2}/[0-9a-f]{2}/([0-9a-f]{64})")
 
@@ -26,7 +29,13 @@ _MEMBER = re.compile(r"[0-9a-f]{2}/[0-9a-f]{2}/([0-9a-f]{64})")
 
 
 async def pack_for_copy(
-    git: Git, folder: Path, checkout: Path, trees: Iterable[str], known: Iterable[str], file: Path
+    git: Git,
+    folder: Path,
+    checkout: Path,
+    trees: Iterable[str],
+    known: Iterable[str],
+    file: Path,
+    askable: Askable,
 ) -> list[str]:
     """Archive what `trees` need, if anything, and return the paths whose contents we lack.
 
@@ -37,7 +46,9 @@ async def pack_for_copy(
         return []
     blobs = await _blobs(git, folder, trees, known)
     places = await _places(git, folder, blobs)
-    lacking = {blobs[blob]: blob for blob in await on_thread(_lacking, storage, places)}
+    lacking = {
+        blobs[blob]: blob for blob in await askable(await on_thread(_lacking, storage, places))
+    }
     with suppress(GitFailed):
         if paths := await _in_lfs(git, checkout, lacking):
             asked = os.fsencode("".join(f"{lacking[path]} {path}\n" for path in paths))
@@ -54,15 +65,30 @@ async def unpack_from_copy(git: Git, folder: Path, file: Path) -> None:
 
 
 async def without_contents(git: Git, folder: Path, old: str, new: str) -> list[str]:
-    """List the LFS files that differ between two trees, and whose new contents are not here."""
+    """List the LFS files that differ between two trees, and whose new contents are not here.
+
+    To check one out, git-lfs would ask the server that the new `.lfsconfig` names. It also takes
+    loosely written pointers, and deletes stored contents whose size is not the one in a pointer.
+    """
     changes = await diffs.changes(git, folder, old, new)
     files = {path: it.new_id for path, it in changes.items() if it.new_mode.startswith("100")}
     files = {path: files[path] for path in await _in_lfs(git, folder, files)}
     if not files:
         return []
-    places = await _places(git, folder, set(files.values()))
-    missing = await on_thread(_lacking, await _storage(git, folder), places)
-    return [shown(path) for path, blob in files.items() if blob in missing]
+    search = ("grep", "--no-color", "--text", "-lzF", "oid sha256:", new, "--", *narrowed_to(files))
+    _, found = await git.ask(folder, *search)
+    suspects = files.keys() & {each.removeprefix(f"{new}:") for each in found}
+    pointers = await _pointers(git, folder, {files[path] for path in suspects})
+    storage = await _storage(git, folder)
+
+    def is_here(pointer: re.Match[bytes] | None) -> bool:
+        if pointer and (file := storage / _place(pointer[1].decode())).is_file():
+            return file.stat().st_size == int(pointer[2])
+        return False
+
+    return await on_thread(
+        lambda: sorted(shown(path) for path in suspects if not is_here(pointers.get(files[path])))
+    )
 
 
 # There, in the copy.
@@ -112,9 +138,14 @@ async def _blobs(
 
 async def _places(git: Git, folder: Path, ids: Collection[str]) -> dict[str, str]:
     """For each of these objects that is a pointer, say where in the storage its content belongs."""
+    pointers = await _pointers(git, folder, ids)
+    return {blob: _place(pointer[1].decode()) for blob, pointer in pointers.items()}
+
+
+async def _pointers(git: Git, folder: Path, ids: Collection[str]) -> dict[str, re.Match[bytes]]:
     small = [it for it, size in (await git.sizes(folder, ids)).items() if size in _POINTER_BYTES]
-    found = {it: _POINTER.match(text) for it, text in (await git.blobs(folder, small)).items()}
-    return {blob: _place(pointer[1].decode()) for blob, pointer in found.items() if pointer}
+    texts = await git.blobs(folder, small)
+    return {blob: found for blob, text in texts.items() if (found := _POINTER.fullmatch(text))}
 
 
 def _place(digest: str) -> str:

@@ -9,7 +9,8 @@ All of this blocks, so call it `on_thread`.
 """
 
 import os
-import shutil
+import secrets
+import stat
 from pathlib import Path
 
 import attrs
@@ -18,6 +19,8 @@ from kandev_trio.protocol.records import Worktree
 
 UNFINISHED = "kandev-trio-unfinished"
 """This file is in the admin folder until the checkout, its submodules and its hook are done."""
+
+_DEEPEST = 100
 
 
 @attrs.frozen
@@ -107,18 +110,35 @@ def files_in(folder: Path) -> list[str]:
 def delete(path: Path) -> None:
     """Delete a folder, or whatever stands in its place. A link is not followed."""
     if path.is_dir() and not path.is_symlink():
-        _make_writable(path)
-        shutil.rmtree(path)
+        while _empty(str(path), None, path, 0):
+            pass
+        path.rmdir()
     else:
         path.unlink(missing_ok=True)
 
 
-def _make_writable(top: Path) -> None:
-    """Some tools make their folders read-only, as Go does in its module cache."""
-    for parent, names, _ in os.walk(top):
-        for folder in (Path(parent, name) for name in names):
-            if not (folder.is_symlink() or os.access(folder, os.R_OK | os.W_OK | os.X_OK)):
-                folder.chmod(0o700)
+def _empty(name: str, parent: int | None, top: Path, depth: int) -> bool:
+    """Empty a folder, and return whether that has moved anything up to `top`, for another pass.
+
+    `shutil.rmtree` fails at read-only folders, such as Go's, and runs out of stack in deep ones.
+    """
+    if not os.access(name, os.R_OK | os.W_OK | os.X_OK, dir_fd=parent):
+        os.chmod(name, 0o700, dir_fd=parent)
+    if depth == _DEEPEST:
+        os.rename(name, top / secrets.token_hex(8), src_dir_fd=parent)
+        return True
+    folder, has_moved = os.open(name, os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent), False
+    try:
+        for each in os.listdir(folder):  # noqa: PTH208 (it is a descriptor)
+            if stat.S_ISDIR(os.lstat(each, dir_fd=folder).st_mode):
+                has_moved |= _empty(each, folder, top, depth + 1)
+                if depth + 1 < _DEEPEST:
+                    os.rmdir(each, dir_fd=folder)
+            else:
+                os.unlink(each, dir_fd=folder)
+    finally:
+        os.close(folder)
+    return has_moved
 
 
 def _find_admin(worktree: Worktree, repository: Path) -> Path | None:

@@ -19,13 +19,14 @@ from pathlib import Path
 from kandev_trio.protocol import codec
 from kandev_trio.protocol.errors import MergeRefused
 from kandev_trio.protocol.merges import CommitOrder, MergeOrder, MergePlan, Refusal, listed
-from kandev_trio.protocol.records import Worktree
+from kandev_trio.protocol.records import CopyState, Worktree
 from kandev_trio.protocol.values import evolve, value
 from kandev_trio.support.files import replace_privately
 from kandev_trio.workspace import (
     checkout,
     committing,
     diffs,
+    filters,
     hooks,
     landing,
     links,
@@ -205,6 +206,9 @@ class Merge:
         assert plan is not None
         users = await targets.users_checkout(self._git, self._worktree)
         there = await targets.checkout_with(self._git, users, plan.into)
+        if self._worktree.synced:
+            may_run = there is not None or not self._worktree.is_sandboxed
+            await filters.check(self._quiet, self._folder, there or users, plan, may_run=may_run)
         await self._store(evolve(intent, is_landing=True, checkout=str(there) if there else None))
         also = ""
         if plan.head != plan.commit and intent.branch == self._worktree.branch:
@@ -284,13 +288,7 @@ class Merge:
 
     async def _read_head(self, into: str) -> Head:
         head = await targets.read_head(self._git, self._folder)
-        if head.under_way and (not head.merging or not head.branch):
-            advice = "finish or abort it first"
-            raise MergeRefused(f"{head.under_way} is in progress in {self._folder}; {advice}")
-        if head.branch in (None, into):
-            what = f"{into} itself is checked out" if head.branch else "HEAD is detached"
-            advice = f"check out {self._worktree.branch} there first"
-            raise MergeRefused(f"{what} in {self._folder}; {advice}")
+        head.state.check_can_merge(str(self._folder), self._worktree.branch, into)
         return head
 
     async def _preview(self, head: Head, into: str, scratch: Path) -> tuple[Staged, Preview]:
@@ -298,12 +296,8 @@ class Merge:
         if not (onto := await work.tip_of(git, folder, into)):
             raise MergeRefused(f"there is no branch {into}; name another with --into")
         staged = await snapshot.stage(git, folder, scratch)
-        if nested := [*map(shown, staged.nested)]:
-            raise MergeRefused(
-                f"these folders in {folder} are repositories of their own, so their files would "
-                f"be left out; delete their .git, or ignore them:{listed(nested)}",
-                paths=nested,
-            )
+        nested = CopyState(nested=tuple(map(shown, staged.nested)))
+        nested.check_can_merge(str(folder), self._worktree.branch, into)
         return staged, await preview.of_files(git, folder, self._worktree, head, staged.tree, onto)
 
     async def _begin(self, head: Head, staged: Staged, seen: Preview) -> Intent:

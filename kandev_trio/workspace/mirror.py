@@ -10,7 +10,7 @@ import os
 import re
 import shlex
 import tarfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -18,16 +18,11 @@ from kandev_trio.protocol.errors import MergeRefused
 from kandev_trio.protocol.merges import MergePlan, listed
 from kandev_trio.protocol.operations import Branch, Packed, Part, RepositoryConfig
 from kandev_trio.protocol.records import Snapshot, Worktree
-from kandev_trio.workspace import checkout, filters, lfs, snapshot, submodules, targets, work
+from kandev_trio.workspace import checkout, lfs, snapshot, submodules, targets, work
 from kandev_trio.workspace.git import OBJECT_ID, Git, GitFailed, Settings, on_thread, shown
 
 _NO_SUBMODULES = "these submodules are empty in the copy, as they or their commits are not here:"
 _NO_CONTENTS = "these LFS files are only pointers in the copy, as their contents are not here:"
-_UNFILTERED = (
-    "these files would be merged without the filter that your repository requires for them, such "
-    "as git-crypt's encryption; undo the session's changes to them and make those in your own "
-    "checkout, and merge with --squash if the session has committed them:"
-)
 _GIT_LFS = re.compile(r"(/\S*/)?git[- ]lfs ")  # A relative path could name a copy's script.
 _TEXT_MERGE = "git merge-file --marker-size=%L -L ours -L base -L theirs %A %O %B || exit 1"
 # What has come from the copy is a blob already. Anything else is the user's own edit, and must not
@@ -141,10 +136,11 @@ class Mirror:
         git, folder, users = self._git, self._folder, await self._users_checkout()
         trees, known = await self._trees(new.objects), await self._trees(old.objects if old else ())
         own = Path(Part().lfs_in(pack))
-        pointers = await lfs.pack_for_copy(git, folder, users, trees, known, own)
+        pointers = await lfs.pack_for_copy(git, folder, users, trees, known, own, self._askable)
         parts, empty = [Part(has_lfs=await on_thread(own.exists))], []
         sources = await submodules.checked_out(git, users)
-        moved = await submodules.moved(git, folder, old.tree if old else None, new.tree, sources)
+        since = old.tree if old else None
+        moved = await submodules.moved(git, folder, since, new.tree, sources, self._askable)
         for path, commit in moved.items():
             if commit is None:
                 empty.append(path)
@@ -153,7 +149,7 @@ class Mirror:
             objects = await git.raw(source, "rev-list", "--objects", "--no-walk", commit, "--")
             await snapshot.pack_listed(git, source, objects, Path(part.objects_in(pack)))
             tree, archive = [f"{commit}^{{tree}}"], Path(part.lfs_in(pack))
-            lacking = await lfs.pack_for_copy(git, source, source, tree, (), archive)
+            lacking = await lfs.pack_for_copy(git, source, source, tree, (), archive, self._askable)
             pointers += (f"{path}/{name}" for name in lacking)
             parts.append(Part(path=path, commit=commit, has_lfs=await on_thread(archive.exists)))
         found = {_NO_SUBMODULES: empty, _NO_CONTENTS: pointers}
@@ -196,14 +192,8 @@ class Mirror:
     async def check_has_contents(self, plan: MergePlan) -> None:
         """Raise MergeRefused if a merge would add a pointer to nothing here."""
         if paths := await lfs.without_contents(self._git, self._folder, plan.onto, plan.tree):
-            problem = "the contents of these LFS files have not come back, and are not here"
+            problem = "the contents of these LFS files are not here, or their pointers are damaged"
             raise MergeRefused(f"{problem}:{listed(paths)}", paths=paths)
-
-    async def check_is_filtered(self, plan: MergePlan) -> None:
-        """Raise MergeRefused if a merge would add a file that a required filter has not cleaned."""
-        git, users = self._git, await self._users_checkout()
-        if paths := await filters.unfiltered(git, self._folder, users, plan.onto, plan.commit):
-            raise MergeRefused(f"{_UNFILTERED}{listed(paths)}", paths=paths)
 
     async def import_work(self, packed: Packed, pack: Path) -> None:
         """Bring the copy's work in. This is refused if it would undo what the user did here."""
@@ -214,8 +204,10 @@ class Mirror:
                 if part.has_lfs:
                     await lfs.unpack_from_copy(self._git, home, Path(part.lfs_in(pack)))
             await self._import(packed.snapshot, pack)
-        added = os.fsdecode(packed.added.encode("latin-1", errors="replace")).split("\0")[:-1]
-        await snapshot.track(self._git, self._folder, packed.snapshot, added)
+        await snapshot.track(self._git, self._folder, packed.snapshot, packed.added)
+
+    async def added(self) -> str:
+        return await snapshot.added(self._git, self._folder)
 
     async def _import(self, theirs: Snapshot, pack: Path) -> None:
         git, folder, branch = self._git, self._folder, f"refs/heads/{self._worktree.branch}"
@@ -241,6 +233,20 @@ class Mirror:
     async def is_partial_clone(self) -> bool:
         marks = r"^(extensions\.partialclone|remote\..*\.promisor)$"
         return any(it != "false" for it in (await self._git.settings(self._folder, marks)).values())
+
+    async def _askable(self, ids: Collection[str]) -> Collection[str]:
+        """Keep the pointers and submodule commits for which the user's remotes may be asked.
+
+        A sandbox must not have them asked for what it has named itself.
+        """
+        git, folder, worktree = self._git, self._folder, self._worktree
+        if not (worktree.is_sandboxed and ids):
+            return ids
+        users = [target.commit] if (target := await self.target()) else []
+        if await work.is_users(git, folder, worktree.base):
+            users.append(worktree.base)
+        listings = [await git.entries(folder, "ls-tree", "-r", "-z", each) for each in users]
+        return {entry.split()[2] for listing in listings for entry in listing}.intersection(ids)
 
     async def _trees(self, ids: Iterable[str]) -> list[str]:
         names = (f"{each}^{{tree}}" for each in ids if OBJECT_ID.fullmatch(each))

@@ -1,7 +1,8 @@
 """Turns a worktree's files into a git tree and back, through an index that is not its own."""
 
+import os
 import shutil
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -179,9 +180,15 @@ async def change_files(git: Git, folder: Path, old: str, new: str) -> None:
             raise
 
 
-async def track(git: Git, folder: Path, now: Snapshot, paths: Collection[str]) -> None:
-    """Do as `git add --force` has done on the other side, to those of `paths` that `now` has."""
-    if paths:
+async def added(git: Git, folder: Path) -> str:
+    """List the new files in the index, for `track` on the other side."""
+    new = ("diff-index", "--cached", "--name-only", "--diff-filter=A", "-z", "HEAD", "--")
+    return (await git.raw(folder, *new)).decode("latin-1")
+
+
+async def track(git: Git, folder: Path, now: Snapshot, added: str) -> None:
+    """Do as `git add --force` has done on the other side, to those files that `now` has."""
+    if paths := os.fsdecode(added.encode("latin-1", errors="replace")).split("\0")[:-1]:
         changes = await diffs.changes(git, folder, now.tip, now.tree)
         await _put(git, folder, {path: changes[path] for path in paths if path in changes})
 

@@ -34,7 +34,13 @@ async def checked_out(git: Git, checkout: Path) -> dict[str, Path]:
 
 
 async def moved(
-    git: Git, folder: Path, old: str | None, new: str, sources: Mapping[str, Path], prefix: str = ""
+    git: Git,
+    folder: Path,
+    old: str | None,
+    new: str,
+    sources: Mapping[str, Path],
+    askable: lfs.Askable,
+    prefix: str = "",
 ) -> dict[str, str | None]:
     """Give the commit of each submodule that is new or has moved in `new`, outer ones first.
 
@@ -47,18 +53,18 @@ async def moved(
         if change.new_mode != SUBMODULE:
             continue
         found[path := prefix + name], source = None, sources.get(prefix + name)
-        if source and await _obtain(git, source, change.new_id):
+        if source and await _obtain(git, source, change.new_id, askable):
             (before,) = await git.ids(source, f"{change.old_id}^{{commit}}")
             found[path] = change.new_id
-            found |= await moved(git, source, before, change.new_id, sources, f"{path}/")
+            found |= await moved(git, source, before, change.new_id, sources, askable, f"{path}/")
         elif source and change.old_mode == SUBMODULE:
             raise GitFailed(f"the submodule {source} lacks the commit {change.new_id}; fetch it")
     return found
 
 
-async def _obtain(git: Git, source: Path, commit: str) -> bool:
+async def _obtain(git: Git, source: Path, commit: str, askable: lfs.Askable) -> bool:
     """Return whether the repository has the commit, after asking its own remote if need be."""
-    if await git.ids(source, f"{commit}^{{commit}}") != [commit]:
+    if await git.ids(source, f"{commit}^{{commit}}") != [commit] and await askable([commit]):
         quietly = ("--quiet", "--no-tags", "--no-write-fetch-head", "--no-recurse-submodules")
         with suppress(GitFailed):
             await git.raw(source, "fetch", *quietly, "origin", commit)

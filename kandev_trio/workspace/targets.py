@@ -8,10 +8,10 @@ import trio
 
 from kandev_trio.protocol.errors import InvalidRequest, MergeRefused
 from kandev_trio.protocol.merges import Refusal
-from kandev_trio.protocol.records import Worktree
+from kandev_trio.protocol.records import CopyState, Worktree
 from kandev_trio.protocol.validation import shorten
 from kandev_trio.workspace import links
-from kandev_trio.workspace.git import Git, GitFailed, on_thread
+from kandev_trio.workspace.git import Git, GitFailed, on_thread, shown
 from kandev_trio.workspace.work import BRANCH_PREFIX
 
 HEADS = "refs/heads/"
@@ -34,6 +34,14 @@ class Head:
     """The commit that is being merged in, if a merge is open."""
     under_way: str | None
     """Such as "a rebase": what has been begun here, and neither finished nor aborted."""
+
+    @property
+    def state(self) -> CopyState:
+        return CopyState(
+            branch=self.branch and shown(self.branch),
+            is_detached=self.branch is None,
+            under_way=None if self.merging and self.branch else self.under_way,
+        )
 
 
 async def read_head(git: Git, folder: Path) -> Head:

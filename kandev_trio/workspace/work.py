@@ -73,6 +73,12 @@ async def has_unmerged(git: Git, worktree: Worktree, tip: str, since: str) -> bo
     return bool(await _commits(git, folder, tip, "--not", since, *merged, *_USERS_BRANCHES))
 
 
+async def is_users(git: Git, folder: Path, commit: str) -> bool:
+    """Whether one of the user's branches or tags has the commit, or a remote does."""
+    theirs = (*_USERS_BRANCHES, "--tags", "--remotes")
+    return not await git.text(folder, "rev-list", "-1", commit, "--not", *theirs, "--")
+
+
 async def submodules(git: Git, folder: Path) -> list[str]:
     """List the paths of a checkout's own submodules, but for those that a link has replaced."""
     staged = await git.entries(folder, _HERE, "ls-files", "--stage", "-z")

@@ -305,3 +305,92 @@ async def test_each_borrower_has_a_whole_history_whatever_the_cache_holds(world,
         found = git(borrower, "cat-file", "--batch-all-objects", "--batch-check=%(objectname)")
         assert set(found.split()) == set(wanted.split())
     assert len(list(world.folder.glob("cache/*/*"))) <= 3
+
+
+async def test_a_filter_sees_an_agents_files_only_as_they_land_in_a_checkout(world):
+    ours, mark = world.work, world.folder / "filtered"
+    commit(ours, {".gitattributes": "*.note filter=upper"})
+    git(ours, "config", "filter.upper.clean", f"touch {mark}; tr a-z A-Z")
+    git(ours, "config", "filter.upper.smudge", f"touch {mark}; cat")
+    git(ours, "config", "filter.upper.required", "true")
+    git(ours, "branch", "night")
+    async with kandev_trio.open_supervisor(world.home) as supervisor:
+        session = await create(supervisor, world, "s", sandbox=True)
+        await session.run("$ echo lower >a.note")
+        with pytest.raises(MergeRefused, match="the check"):
+            await session.merge(check="false")
+        with pytest.raises(MergeRefused, match="check night out"):
+            await session.merge(into="night", check="true")
+        assert not mark.exists()
+        with pytest.raises(MergeRefused, match="without the filter"):
+            await session.merge(into="main")
+        Path(session.cwd, "a.note").write_text("UPPER\n")
+        await session.merge(squash=True)
+    assert (ours / "a.note").read_text() == "UPPER\n"
+
+
+@pytest.mark.skipif(not shutil.which("git-lfs"), reason="git-lfs is not installed")
+async def test_a_false_lfs_pointer_deletes_nothing_and_asks_no_server(world):
+    ours, mark, stored = world.work, world.folder / "asked", world.work / ".git/lfs/objects"
+    git(ours, "lfs", "install", "--local")
+    git(ours, "config", "core.sshCommand", f"touch {mark}; false")
+    commit(ours, {".gitattributes": "*.bin filter=lfs", "old.bin": "old"})
+    pointer, contents = git(ours, "show", "main:old.bin"), files_of(stored, with_git=True)
+    false = {
+        "size.bin": pointer.replace("size 3", "size 4") + "\n",
+        "loose.bin": pointer.replace("sha256:c", "sha256:0"),
+    }
+    async with kandev_trio.open_supervisor(world.home) as supervisor:
+        session = await create(supervisor, world, "s", sandbox=True)
+        write(session.cwd, {**false, ".lfsconfig": "[lfs]\nurl = ssh://server.invalid/x\n"})
+        with pytest.raises(MergeRefused) as caught:
+            await session.merge()
+    assert (mark.exists(), files_of(stored, with_git=True)) == (False, contents)
+    assert set(caught.value.paths) == false.keys()
+
+
+async def test_no_remote_is_asked_for_a_commit_that_an_agent_names(world):
+    ours, inner, mark = world.work, world.folder / "inner", world.folder / "asked"
+    inner.mkdir()
+    make_repository(inner)
+    git(ours, "-c", "protocol.file.allow=always", "submodule", "add", inner, "inner")
+    commit(ours, {})
+    git(ours / "inner", "config", "remote.origin.uploadpack", f"touch {mark}; git-upload-pack")
+    commit(inner, {"later": ""})
+    naming = ("update-index", "--cacheinfo", f"160000,{head(inner)},inner")
+    async with kandev_trio.open_supervisor(world.home) as supervisor:
+        first = await create(supervisor, world, "a", sandbox=True)
+        await first.run(f"$ rm -rf inner; mkdir inner; git {' '.join(naming)}; git commit -qm Move")
+        await create(supervisor, world, "b", sandbox=True, base=first.info.branch)
+        assert not mark.exists()
+        git(ours, *naming)
+        git(ours, "commit", "-m", "The person's own move")
+        assert Path(
+            (await create(supervisor, world, "c", sandbox=True)).cwd, "inner/later"
+        ).exists()
+
+
+async def test_a_refused_merge_keeps_an_ignored_file_that_was_staged(world):
+    hook(world.work, "pre-merge-commit", "[ -e fixed ]")
+    async with kandev_trio.open_supervisor(world.home) as supervisor:
+        session = await create(supervisor, world, "s", sandbox=True)
+        await session.run(f"$ touch a; {COMMIT}; mkdir out; touch out/x b; git add -f out/x")
+        before = git(session.cwd, "status", "--porcelain")
+        with pytest.raises(MergeRefused, match="pre-merge-commit"):
+            await session.merge()
+        assert git(session.cwd, "status", "--porcelain") == before
+        Path(session.cwd, "fixed").touch()
+        await session.merge()
+    assert (world.work / "out/x").exists()
+
+
+async def test_neither_a_fifo_nor_a_deep_folder_keeps_a_session_from_being_removed(world):
+    async with kandev_trio.open_supervisor(world.home) as supervisor:
+        session = await create(supervisor, world, "s", sandbox=True)
+        await session.run(f"$ cd; mkdir -p {'d/' * 2500}; chmod 0 {'d/' * 1500}")
+        (exclude := Path(session.cwd, ".git/info/exclude")).unlink()
+        os.mkfifo(exclude)
+        assert "FIFO" in (await session.diff()).warning
+        exclude.unlink()
+        await session.remove(force=True)
+    assert not list(world.home.glob("sandboxes/*"))
