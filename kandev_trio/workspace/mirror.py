@@ -192,7 +192,7 @@ class Mirror:
     async def check_has_contents(self, plan: MergePlan) -> None:
         """Raise MergeRefused if a merge would add a pointer to nothing here."""
         if paths := await lfs.without_contents(self._git, self._folder, plan.onto, plan.tree):
-            problem = "the contents of these LFS files are not here, or their pointers are damaged"
+            problem = "these LFS files have damaged pointers, or contents that have not come back"
             raise MergeRefused(f"{problem}:{listed(paths)}", paths=paths)
 
     async def import_work(self, packed: Packed, pack: Path) -> None:

@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -384,7 +385,11 @@ async def test_a_refused_merge_keeps_an_ignored_file_that_was_staged(world):
     assert (world.work / "out/x").exists()
 
 
-async def test_neither_a_fifo_nor_a_deep_folder_keeps_a_session_from_being_removed(world):
+async def test_neither_a_fifo_nor_a_deep_folder_keeps_a_session_from_being_removed(world, request):
+    # After a failure, pytest could not delete it either.
+    request.addfinalizer(
+        lambda: subprocess.run(["rm", "-rf", world.home / "sandboxes"], check=True)
+    )
     async with kandev_trio.open_supervisor(world.home) as supervisor:
         session = await create(supervisor, world, "s", sandbox=True)
         await session.run(f"$ cd; mkdir -p {'d/' * 2500}; chmod 0 {'d/' * 1500}")
