@@ -39,7 +39,14 @@ _SECONDS = 1800
 _MOST_ANSWER_BYTES = 32 * limits.MIB
 _TERMINATE_SECONDS = 1
 # With our own search path, and with nothing from the `HOME` or the folder that an agent can write.
-_START = "import runpy, sys; sys.path = sys.argv.pop().split(':'); runpy.run_module(%r, {}, %r)"
+# It is brief, so collecting garbage, during its imports or as it exits, would only slow it.
+_START = f"""
+import gc, runpy, sys
+sys.path = sys.argv.pop().split(":")
+gc.disable()
+runpy.run_module({inside.__name__!r}, run_name="__main__")
+gc.freeze()
+"""
 _LIBRARIES = ":".join([*filter(os.path.isabs, sys.path), str(Path(inside.__file__).parents[2])])
 
 
@@ -181,15 +188,8 @@ class SandboxGit:
         return await self._copies.perform(git, operation)
 
     async def _call_inside(self, operation: ops.Operation[R]) -> R:
-        start = _START % (inside.__name__, "__main__")
-        words = [
-            sys.executable,
-            "-ISc",
-            start,
-            str(self._own),
-            type(operation).__name__,
-            _LIBRARIES,
-        ]
+        name = type(operation).__name__
+        words = [sys.executable, "-ISc", _START, str(self._own), name, _LIBRARIES]
         said = await self._run(words, codec.encode(operation))
         try:
             answer = codec.decode(said, ops.InsideReply)
