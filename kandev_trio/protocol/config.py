@@ -99,7 +99,10 @@ class SandboxConfig:
     def __attrs_post_init__(self) -> None:
         for path in (*self.read, *self.write):
             if "\0" in path or not (path == "~" or path.startswith(("/", "~/"))):
-                raise ValueError(f"the path {path!r} must begin with / or ~/")
+                raise ValueError(f"paths must begin with / or ~/, and {path!r} does not")
+        for name in self.pass_env:
+            if "=" in name:
+                raise ValueError(f"pass_env takes names without values, not {name.split('=')[0]}=")
         if not all(FIRST_UNPRIVILEGED_PORT <= port < 2**16 for port in self.ports):
             raise ValueError(f"ports must be from {FIRST_UNPRIVILEGED_PORT} to 65535")
         if len(self.ports) > _MOST_PORTS:

@@ -148,13 +148,29 @@ async def test_a_blocked_host_is_told_once_and_a_new_rule_applies_at_once_across
 
 async def test_show_names_the_line_that_would_let_a_check_pass(project):
     write(project.user / "data/set")
+    write(project.user / "more")
     write(project.user / "tools/marker")
     configure(project, '[sandbox]\nread = ["~/tools"]')
-    check = f"cat ~/data/set; touch {project.user}/tools/x"
+    check = f"cat ~/data/set ~/more; touch {project.user}/tools/x"
     await project.cli(*RUN, "--until", check, "--max-attempts", 1, "true")
     shown = (await project.cli("show", "s")).out
-    assert f'read = ["{project.user}/data/set"]' in shown
+    assert f'read = ["{project.user}/data/set", "{project.user}/more"]' in shown
     assert f'write = ["{project.user}/tools"]' in shown
+
+
+async def test_the_command_for_resolving_a_conflict_by_hand_runs_inside(project):
+    marker, hook = project.user / "escaped", '"$(git rev-parse --git-path hooks)"'
+    plant = f"mkdir -p {hook}; printf '#!/bin/sh\\ntouch {marker}; :' >{hook}/pre-commit"
+    await project.cli(*RUN, f"echo agent >both; {plant}; chmod +x {hook}/pre-commit")
+    write(project.work / "both", "person")
+    git(project.work, "add", "both")
+    git(project.work, "commit", "-m", "Person")
+    refused = await project.cli("merge", "s")
+    advised = (refused.out + refused.err).partition("resolve it yourself: ")[2].splitlines()[0]
+    program, *arguments = shlex.split(advised)
+    assert program == "kandev-trio"
+    assert "Merge conflict in both" in (await project.cli(*arguments)).out
+    assert not marker.exists()
 
 
 async def test_the_agent_gets_the_sigterm_and_its_home_lasts(project):
@@ -236,6 +252,11 @@ async def test_it_fails_closed_with_the_fix(project):
     assert (await world.cli(*RUN, "--machine", "m", "true")).status == 2
     configure(world, f'[sandbox]\nread = ["{world.folder}"]')
     assert "would expose" in (await world.cli(*run, "-s", "other")).err
+
+
+async def test_the_login_of_a_missing_agent_says_how_to_install_it(world):
+    refused = await world.cli("agents", "--login", "claude", env={"PATH": str(world.work)})
+    assert "Install it: npm install -g @agentclientprotocol/claude-agent-acp" in refused.err
 
 
 async def test_a_sandbox_has_a_login_of_its_own(project):

@@ -292,7 +292,12 @@ def test_a_provider_on_the_loopback_gets_its_port_but_the_daemon_never():
 
 @pytest.mark.parametrize(
     ("line", "cause"),
-    [('read = ["data"]', "must begin with /"), ("ports = [80]", "1024"), ("raed = []", "raed")],
+    [
+        ('read = ["data"]', "sandbox paths must begin with /"),
+        ('pass_env = ["CI=1"]', "names without values, not CI=$"),
+        ("ports = [80]", "1024"),
+        ("raed = []", "raed"),
+    ],
 )
 def test_a_mistake_in_the_table_is_named(line, cause):
     with pytest.raises(InvalidRequest, match=cause):

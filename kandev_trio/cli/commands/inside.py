@@ -178,7 +178,9 @@ def log_in(home: Home, name: str) -> int:
         try:
             status = _run_plainly(words, fresh, env | {"HOME": fresh})
         except OSError as error:
-            raise InvalidRequest(f"cannot run {words[0]}: {error.strerror}") from None
+            is_missing = isinstance(error, FileNotFoundError) and agent.install
+            step = f". Install it: {agent.install}" if is_missing else ""
+            raise InvalidRequest(f"cannot run {words[0]}: {error.strerror}{step}") from None
         made = Path(fresh, needs.login_file)
         if status or not made.is_file():
             raise KandevError(f"{name} has not logged in, so nothing is changed")

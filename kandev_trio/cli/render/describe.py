@@ -313,9 +313,11 @@ def _merge_end(
             lines.append((f"If that change is wanted, merge with no check: {unchecked}", None))
         if advise and merge.refusal == Refusal.CONFLICT and session.target and not session.machine:
             by_hand = f"git add -A; git commit -m Work; git merge {shlex.quote(session.target)}"
-            lines.append(
-                (f"Or resolve it yourself: cd {shlex.quote(session.cwd)} && {{ {by_hand}; }}", None)
-            )
+            if session.sandbox:  # Outside, git would run hooks that the agent has written.
+                by_hand = advice.command("exec", name, "--", "sh", "-c", by_hand)
+            else:
+                by_hand = f"cd {shlex.quote(session.cwd)} && {{ {by_hand}; }}"
+            lines.append((f"Or resolve it yourself: {by_hand}", None))
         return lines
     said = f"Nothing to merge: {where} has all the work of {name}."
     if merge.commit:

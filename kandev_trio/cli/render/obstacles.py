@@ -30,13 +30,16 @@ def blocked_hosts(report: Report) -> list[Line]:
 def config_lines(output: Iterable[str], our_home: Path) -> list[Line]:
     """Guess from a failed command's output. The kernel tells only that command what it refused."""
     found = dict.fromkeys(each for line in output for each in _suggestions(line, our_home))
-    return [(line, None) for line in list(found)[:_MOST_SUGGESTED]]
+    values: dict[str, list[str]] = {}  # TOML takes each key only once.
+    for key, value in list(found)[:_MOST_SUGGESTED]:
+        values.setdefault(key, []).append(value)
+    return [(f"{key} = [{', '.join(each)}]", None) for key, each in values.items()]
 
 
-def _suggestions(line: str, our_home: Path) -> Iterator[str]:
+def _suggestions(line: str, our_home: Path) -> Iterator[tuple[str, str]]:
     said = line.lower()
     if "refused" in said or "failed to connect" in said:
-        yield from (f"ports = [{port}]" for port in _LOCAL_PORT.findall(line))
+        yield from (("ports", port) for port in _LOCAL_PORT.findall(line))
     for named in _PATH.findall(line):
         path = Path(_SESSIONS_HOME.sub(lambda _: str(Path.home()), named))
         if "read-only file system" in said:
@@ -48,4 +51,4 @@ def _suggestions(line: str, our_home: Path) -> Iterator[str]:
         is_ours = path.is_relative_to(our_home) or our_home.is_relative_to(path)
         is_visible = key == "read" and path.parts[1:2] in (("bin",), ("usr",), ("etc",))
         if os.path.exists(path) and not (is_ours or is_visible):  # noqa: PTH110
-            yield f"{key} = [{json.dumps(str(path))}]"
+            yield key, json.dumps(str(path), ensure_ascii=False)
