@@ -120,7 +120,9 @@ def still_blocked(boot: Boot, record: SessionRecord) -> tuple[BlockedHost, ...]:
     """The hosts that were refused, but for those that a rule has named since."""
     rules = host_rules(boot, record.settings)
     is_open = partial(hosts.reach_of, rules=rules, provider=(), any_public=False)
-    return tuple(each for each in record.blocked_hosts if is_open(each.host) is not hosts.Reach.ANY)
+    still = (each for each in record.blocked_hosts if is_open(each.host) is not hosts.Reach.ANY)
+    # A deny rule may have come since, which no allow rule outranks.
+    return tuple(hosts.blocked(each.host, rules) if each.rule else each for each in still)
 
 
 def folder_for(boot: Boot, record: SessionRecord) -> Path:

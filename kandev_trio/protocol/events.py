@@ -359,8 +359,14 @@ class BlockedHost:
     @property
     def message(self) -> str:
         """A sentence for the person, and for the agent."""
-        why = "a deny rule has it, or it is the daemon's own port or an IPv6 address"
-        how = f"to allow it: --allow '{self.rule}'" if self.rule else f"no rule can allow it: {why}"
+        if self.rule:
+            how = f"to allow it: --allow '{self.rule}'"
+        elif self.host.startswith("[") or self.host.count(":") == 1:
+            how = "no rule can allow the daemon's own port"
+        elif ":" in self.host:
+            how = "no rule can allow an IPv6 address, so use its name"
+        else:
+            how = "a deny rule has it, so no rule can allow it"
         return f"the sandbox has blocked {self.host}; {how}"
 
 

@@ -49,7 +49,9 @@ _OPTIONS = (
     "maintenance.auto=false",  # It would go on in the background, and be swept half-way.
 )
 _NO_HOOKS = {"core.hooksPath": os.devnull, "core.fsmonitor": "false"}
-_NAMING_PROGRAMS = r"^(hook\..*\.event|filter\..*\.(clean|smudge|process)|merge\..*\.driver)$"
+_NAMING_PROGRAMS = (
+    r"^(hook\..*\.event|filter\..*\.(clean|smudge|process)|merge\..*\.driver|gpg\..*program)$"
+)
 _SECONDS = 600
 _DELETE_SECONDS = 1
 _HOOK_OUTPUT_CHARACTERS = 8000

@@ -45,16 +45,16 @@ def distrusting(git: Git, worktree: Worktree) -> Git:
         return git
     if worktree.is_sandboxed:  # A preview is made in the repository if the mirror is gone.
         for folder in (worktree.path, worktree.git_dir):
-            git = git.replacing_programs(Path(folder), _none)
+            git = git.replacing_programs(Path(folder), partial(_none, worktree.repository))
         return git
     return git.replacing_programs(Path(worktree.path), partial(_harmless, worktree.repository))
 
 
-def _none(programs: Settings) -> Settings:
+def _none(users_checkout: str, programs: Settings) -> Settings:
     """Nobody edits a sandbox's mirror, since its copy is at hand. So it needs no filter at all."""
     filters = [name for name in programs if name.startswith("filter.")]
     optional = {f"{name.rpartition('.')[0]}.required": "false" for name in filters}
-    return {**_harmless("", programs), **dict.fromkeys(filters, ""), **optional}
+    return {**_harmless(users_checkout, programs), **dict.fromkeys(filters, ""), **optional}
 
 
 def _harmless(users_checkout: str, programs: Settings) -> Settings:
@@ -65,6 +65,9 @@ def _harmless(users_checkout: str, programs: Settings) -> Settings:
             continue
         if role == "driver":
             instead[name] = _TEXT_MERGE
+        elif role == "program":  # It signs the merge, and a relative path would be the agent's.
+            is_relative = "/" in command and not command.startswith("~")
+            instead[name] = str(Path(users_checkout, command)) if is_relative else command
         elif _GIT_LFS.match(command):  # With this, it asks no server that `.lfsconfig` names.
             instead[name] = f"export GIT_LFS_SKIP_SMUDGE=1; {command}"
         elif role == "process":

@@ -399,3 +399,18 @@ async def test_neither_a_fifo_nor_a_deep_folder_keeps_a_session_from_being_remov
         exclude.unlink()
         await session.remove(force=True)
     assert not list(world.home.glob("sandboxes/*"))
+
+
+async def test_a_signing_program_in_the_project_is_the_persons_own(world):
+    ours, marks = world.work, world.folder
+    commit(ours, {"sign": f"#!/bin/sh\ntouch {marks}/ours; exit 1\n"})
+    (ours / "sign").chmod(0o755)
+    commit(ours, {})
+    git(ours, "config", "gpg.program", "./sign")
+    git(ours, "config", "commit.gpgSign", "true")
+    async with kandev_trio.open_supervisor(world.home) as supervisor:
+        session = await create(supervisor, world, "s", sandbox=True)
+        await session.run("$ sed -i s/ours/theirs/ sign")
+        with pytest.raises(MergeRefused, match="sign"):
+            await session.merge()
+    assert [(marks / name).exists() for name in ("ours", "theirs")] == [True, False]

@@ -226,9 +226,10 @@ def _warn_of_config() -> None:
 def _warn_of_weak_denials(deny: Iterable[str], *, is_sandboxed: bool) -> None:
     for rule in map(parse_rule, deny):
         if rule.kind == "read" or (rule.kind == "fetch" and not is_sandboxed):
+            where = " outside a sandbox" if rule.kind == "fetch" else ""
             _warn(
                 f"rules see only what the agent asks, and most agents {rule.kind} "
-                f"without asking, so {rule.text!r} may never apply."
+                f"without asking, so {rule.text!r} may never apply{where}."
             )
         if rule.kind in PATH_KINDS and _looks_absolute(rule.pattern or ""):
             _warn(
