@@ -39,7 +39,9 @@ test-lowest: $(LOWEST)/installed
 	tests/isolated.sh $(LOWEST)/bin/pytest -n 2 $(LOWEST_TESTS) $(ARGS)
 
 # `test` skips those that use the network, since they may have only a loopback.
+# The first command fails where bubblewrap cannot work, since the tests would only be skipped.
 test-sandbox: $(INSTALLED)
+	tests/real/offline.sh bwrap --unshare-all --ro-bind / / --proc /proc true
 	tests/real/offline.sh $(BIN)/pytest -n 2 tests/sandbox tests/gateway/console/test_sandbox.py $(ARGS)
 
 test-agents: $(INSTALLED)

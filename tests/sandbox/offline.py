@@ -2,6 +2,7 @@
 
 import http.server
 import shutil
+import subprocess
 import sys
 import threading
 from contextlib import contextmanager
@@ -13,7 +14,18 @@ from tests.real.conftest import has_routes
 
 AGENT = [sys.executable, "-IS", str(Path(__file__).with_name("sh_agent.py"))]
 
-needs_bubblewrap = pytest.mark.skipif(not shutil.which("bwrap"), reason="install bubblewrap")
+
+def _why_no_bubblewrap():
+    """Ubuntu's desktop and many containers have the program, and deny it its namespaces."""
+    if not shutil.which("bwrap"):
+        return "needs bubblewrap: no `bwrap` on PATH"
+    trial = ["bwrap", "--unshare-all", "--ro-bind", "/", "/", "--proc", "/proc", "true"]
+    tried = subprocess.run(trial, capture_output=True, text=True, check=False)
+    return f"bubblewrap cannot work here: {tried.stderr.strip()}" if tried.returncode else ""
+
+
+_OBSTACLE = _why_no_bubblewrap()
+needs_bubblewrap = pytest.mark.skipif(bool(_OBSTACLE), reason=_OBSTACLE)
 needs_no_network = pytest.mark.skipif(
     sys.platform != "linux" or has_routes(), reason="needs a namespace: run `make test-sandbox`"
 )
