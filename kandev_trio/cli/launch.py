@@ -50,9 +50,14 @@ def head_start(named_home: str | None) -> Iterator[None]:
     try:
         yield
     finally:
-        while _waiting:
-            with _waiting.popitem()[1] as unused:
-                unused.kill()
+        dismiss_unused()
+
+
+def dismiss_unused() -> None:
+    """End the process that still waits, as when another command's daemon was quicker."""
+    while _waiting:
+        with _waiting.popitem()[1] as unused:
+            unused.kill()
 
 
 def launch(home: Path, also_kept: tuple[str, ...]) -> subprocess.Popen[bytes]:

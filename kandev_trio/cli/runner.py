@@ -20,7 +20,7 @@ import trio
 from kandev_trio.api.connect import DaemonConnection, reach, wait_for_another
 from kandev_trio.api.port import Port
 from kandev_trio.cli import exits
-from kandev_trio.cli.launch import launch
+from kandev_trio.cli.launch import dismiss_unused, launch
 from kandev_trio.cli.options import format_option, home_option
 from kandev_trio.cli.render import advice, text
 from kandev_trio.cli.render.screen import OutputClosed, Screen, open_screen
@@ -102,6 +102,7 @@ async def as_client(home: Home, output_format: str, work: Work) -> int | None:
         open_screen(output_format) as screen,
         reach_same_version(home, start_daemon, functools.partial(_tell_of_gap, screen)) as daemon,
     ):
+        dismiss_unused()  # Now, since `work` may take all night.
         warn_of_full_disk(screen, daemon.status)
         return await work(daemon.port, screen)
 

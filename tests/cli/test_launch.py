@@ -1,11 +1,14 @@
 """A daemon on demand starts beside the command's own imports, and does nothing until released."""
 
+import signal
 import subprocess
 import sys
 
 import psutil
 
 from kandev_trio.cli import launch
+from kandev_trio.cli.runner import as_client
+from kandev_trio.support.home import Home
 from tests.harness import Api
 
 
@@ -27,6 +30,14 @@ async def test_a_run_leaves_only_the_daemon_that_it_needs(world):
     assert daemon.cwd() == str(world.home)
     log = str(world.home / "daemon.log")
     assert {1, 2} <= {file.fd for file in daemon.open_files() if file.path == log}
+
+    async def exit_status_of_spare(port, screen):
+        return spare.poll()
+
+    # Another command's daemon was quicker: the spare is gone before the work begins.
+    with launch._start_process(world.home) as spare:
+        launch._waiting[world.home] = spare
+        assert await as_client(Home(world.home), "text", exit_status_of_spare) == -signal.SIGKILL
 
 
 def test_a_daemon_whose_command_has_died_exits_and_touches_nothing(tmp_path):
