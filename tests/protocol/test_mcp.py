@@ -55,7 +55,8 @@ def test_comments_and_trailing_commas_are_read_and_strings_are_left_alone(tmp_pa
     [
         ('// fine\n{"a": {}\n"b": {}}', "line 3, column 1: not valid JSON"),
         ("", "not valid JSON"),
-        ('{"a": NaN}', "not valid JSON"),
+        ('{"a": NaN}', "not valid JSON: Out of range float"),
+        ('// "C:\\dev"\n{"a": "\\\\d",\n"b": "^\\w+"}', r"line 3: .* write \\w as \\\\w"),
         pytest.param("[" * 2000, "nested too deeply", id="deep"),
     ],
 )

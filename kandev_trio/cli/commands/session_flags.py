@@ -39,6 +39,10 @@ from kandev_trio.support.home import Home
 _GIT_SECONDS = 10
 # Git sets these for its hooks, and they would give every folder the same repository.
 _GIT_OVERRIDES = ("GIT_DIR", "GIT_COMMON_DIR", "GIT_WORK_TREE")
+_COMMENT_OR_STRING = (
+    r"//.*|/\*(?s:.*?)\*/"
+    r"""|(["'])(?:\\["'\\/bfnrtu\n]|(?!\1)[^\\])*+(?:\1|(?P<unknown_escape>\\.))"""
+)
 
 
 def _split_pairs(_: click.Context, __: click.Parameter, typed: Sequence[str]) -> dict[str, str]:
@@ -284,14 +288,26 @@ def read_json(path: Path) -> Json:
 
     source = read_text(path)
     try:
+        decoded = pyjson5.decode(source, maxdepth=limits.JSON_DEPTH)
+        _check_escapes(path, source)
         # Through JSON again, which has no NaN, and no integer that we could not send.
-        return orjson.loads(json.dumps(pyjson5.decode(source, maxdepth=limits.JSON_DEPTH)))
+        return orjson.loads(json.dumps(decoded, allow_nan=False))
     except pyjson5.Json5NestingTooDeep:
         raise InvalidRequest(f"{path}: not valid JSON: nested too deeply") from None
     except pyjson5.Json5DecoderException as error:
         raise InvalidRequest(f"{path}{_explain_json5(error.message or '', source)}") from None
     except ValueError as error:
         raise InvalidRequest(f"{path}: not valid JSON: {error}") from None
+
+
+def _check_escapes(path: Path, source: str) -> None:
+    r"""JSON5 would read a schema's pattern "\d+" as "d+"."""
+    for found in re.finditer(_COMMENT_OR_STRING, source) if "\\" in source else ():
+        if escape := found["unknown_escape"]:
+            line = source.count("\n", 0, found.end()) + 1
+            raise InvalidRequest(
+                f"{path}, line {line}: not valid JSON: write {escape} as \\{escape}"
+            )
 
 
 def _explain_json5(message: str, source: str) -> str:
