@@ -57,7 +57,7 @@ def test_typing_goes_on_after_send_and_the_box_interrupts(console):
 
 def test_a_denials_message_is_given_back_only_if_it_has_not_arrived(console):
     console.serve(follow_ups={"feedback": "/say sure\n/ask make three\n/say done"})
-    console.session("work", "/ask make one\n/ask make two\n/hang")
+    console.session("work", "/ask make one\n/ask make more\n/ask make two\n/hang")
     tunnel = console.tunnel()
     page, witness = console.open("work", through=tunnel), console.open("work")
     box, request = page.get_by_role("textbox", name="Prompt"), page.locator(".request")
@@ -66,11 +66,14 @@ def test_a_denials_message_is_given_back_only_if_it_has_not_arrived(console):
     request.get_by_label("Message").fill("Too late")
     page.get_by_role("link", name="New session").click()
     answer_elsewhere(console)
-    expect(witness.locator(".request")).to_contain_text("make two")
+    expect(witness.locator(".request")).to_contain_text("make more")
     page.go_back()
     expect(box).to_have_value("Too late")
+    expect(page.locator(".problem")).to_contain_text("Your message is in the prompt box")
 
+    answer_elsewhere(console)
     expect(request).to_contain_text("make two")
+    expect(page.locator(".problem")).to_be_empty()
     request.get_by_text("Deny with a message").click()
     request.get_by_label("Message").fill("Use ninja")
     tunnel.drop_answers()

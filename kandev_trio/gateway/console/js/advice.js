@@ -59,7 +59,8 @@ export function problemLine(signal) {
   const element = h("p.problem", { "aria-live": "assertive" });
   const clear = () => fill(element);
   daemon.on("open", () => element.querySelector(".unanswered") && clear(), signal);
-  return { element, clear, tell: (error) => fill(element, explain(error)) };
+  const clearTooLate = () => element.querySelector(".too-late") && clear();
+  return { element, clear, clearTooLate, tell: (error) => fill(element, explain(error)) };
 }
 
 /** A message of the API's, with a capital first, unless it begins with a session's or a branch's name. */
@@ -70,7 +71,8 @@ export function sentence(message) {
 
 export function explain({ code, reason, message, fields = [] }) {
   if (code === "lost") return h("span.unanswered", {}, "The connection was lost before an answer came.");
-  if (reason === "too_late") return "That came too late: it no longer waits. The transcript shows what happened.";
+  if (reason === "too_late") return h("span.too-late", {}, "That came too late: it no longer waits. The transcript shows what happened.");
+  if (reason === "given_back") return h("span.too-late", {}, message);
   if (code === "no_such_session") return "This session has been removed.";
   if (reason === "runtime_unavailable") return "The agent runtime has stopped.";
   // What follows the first line is not our own words: the names of files, or a hook's output.

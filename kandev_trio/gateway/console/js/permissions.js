@@ -15,7 +15,7 @@ const HEADINGS = { question: "The agent asks a question", plan: "The agent asks 
 const ANSWERS = new Map([["allow_once", "Allow"], ["allow_always", "Always allow"], ["reject_once", "Deny"], ["reject_always", "Always deny"]]);
 const ORDER = [...ANSWERS.keys()];
 
-export function permissionCards(act, onAnswered) {
+export function permissionCards(act, onAsked, onAnswered) {
   let cards = new Map();
   const element = h("div.requests", { "aria-live": "polite" });
 
@@ -41,6 +41,7 @@ export function permissionCards(act, onAnswered) {
   function update(session) {
     const hadFocus = element.contains(document.activeElement);
     const first = element.firstChild;
+    if (session.pending_permissions.some((request) => !cards.has(request.permission_id))) onAsked();
     cards = new Map(session.pending_permissions.map((request) =>
       [request.permission_id, cards.get(request.permission_id) ?? card(request, session)]));
     arrange(element, [...cards.values()]);

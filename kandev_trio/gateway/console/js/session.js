@@ -40,7 +40,7 @@ export function sessionPage(signal, session) {
   // A worktree's folder on a machine is known only from its first turn on.
   const context = { get cwd() { return session.cwd; }, get isProvisional() { return Boolean(feed.timeline.provisional); } };
   const scroller = new Scroller(feed, context, foot.element, signal);
-  const requests = permissionCards(act, box.focus);
+  const requests = permissionCards(act, problem.clearTooLate, box.focus);
   const skip = button(".skip", "Skip to the request", requests.focus);
   const [title, facts, banner] = [h("div.session-title"), h("div.session-facts"), h("div", { "aria-live": "polite", tabindex: -1 })];
   const [planSummary, planBody] = [h("summary"), h("div")];
@@ -74,8 +74,9 @@ export function sessionPage(signal, session) {
   }
 
   function keepMessage(text) {
-    const where = box.add(text) ? "Your message is in the prompt box." : `Your message was:\n${text}`;
-    problem.tell({ message: `That request no longer waits. ${where}` });
+    const gone = "The request that you were answering no longer waits.";
+    if (box.add(text)) problem.tell({ reason: "given_back", message: `${gone} Your message is in the prompt box.` });
+    else problem.tell({ message: `${gone} Your message was:\n${text}` }); // Its only copy, which the next request must not clear.
   }
 
   function onSend(sending) {

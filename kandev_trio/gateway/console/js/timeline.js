@@ -13,7 +13,7 @@ const ASIDES = ["turn.stalled", "agent.notice", "agent.update", "agent.detached"
 
 const QUIET_EVENTS = 500;
 
-export const isChunk = (event) => event.type in TEXT_KINDS;
+const isChunk = (event) => event.type in TEXT_KINDS;
 // Nor does a plan, or more output of a call that began before this stretch.
 const isAside = (item) => ASIDES.includes(item.event?.type) || item.kind === "plan" || (item.kind === "tool" && !item.payload);
 
@@ -268,7 +268,7 @@ function showRefusalOn(tool, permission) {
   change(permission, { shownOnTool: true });
 }
 
-export const isFinal = (status) => ["completed", "failed", "cancelled"].includes(status);
+const isFinal = (status) => ["completed", "failed", "cancelled"].includes(status);
 
 function change(item, fields) {
   Object.assign(item, fields, { version: item.version + 1 });
