@@ -3,9 +3,8 @@
 A retry, a failed check, feedback, a fallback, an automatic merge and its fixes are one mechanism.
 The turn ends with its true outcome, and the same commit queues a *follow-up*.
 
-A prompt and its follow-ups are a *chain*, of
-which only the last turn counts for the session's state. A chain that was interrupted is taken up in
-the same way, by `resume` or at the next boot.
+A prompt and its follow-ups are a *chain*, of which only the last turn counts for the session's
+state. A chain that was interrupted is taken up in the same way, by `resume` or at the next boot.
 """
 
 from collections.abc import Sequence

@@ -8,7 +8,6 @@ within `Store.lent`.
 import errno
 import logging
 import os
-import shutil
 import sqlite3
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
@@ -18,12 +17,12 @@ from typing import Any
 
 import trio
 
-from kandev_trio.protocol import limits
 from kandev_trio.protocol.errors import StoreError, Unavailable
 from kandev_trio.protocol.info import DISK_FULL
 from kandev_trio.storage import formats
+from kandev_trio.storage.reserve import Reserve
 from kandev_trio.support import system
-from kandev_trio.support.home import Home, open_private
+from kandev_trio.support.home import Home
 from kandev_trio.support.shutdown import AGENTS, Shutdown
 from kandev_trio.support.tasks import Changes, background
 
@@ -34,42 +33,10 @@ PAGE_BYTES = 4096
 _RETRY_SECONDS = 0.02
 _NOTEWORTHY_LOCK_SECONDS = 1
 _WATCH_SECONDS = 1
-_MOST_RESERVED_BYTES = 8 * limits.MIB
-_BLOCK_BYTES = 256 * limits.KIB
 # These say that a statement was wrong, not that the store is.
 _BUGS = (sqlite3.IntegrityError, sqlite3.ProgrammingError, sqlite3.DataError)
 
 Row = Sequence[Any]
-
-
-class Reserve:
-    """A file that a full disk gives back, so that we can still boot and remove a session."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._file = folder / "reserve"
-        self.size = min(
-            _MOST_RESERVED_BYTES, shutil.disk_usage(folder).total // 16 or _MOST_RESERVED_BYTES
-        )
-
-    def adjust(self) -> bool:
-        """Take the space or give it up, as the disk now stands. Return whether it is full."""
-        held = self._file.stat().st_size if self._file.exists() else 0
-        disk = shutil.disk_usage(self._folder)
-        is_full = disk.total > 0 and disk.free + held < self.size * 1.25
-        if is_full:
-            self.release()
-        elif held < self.size:
-            # Random, or a file system that compresses would set nothing aside.
-            block = os.urandom(_BLOCK_BYTES)
-            with suppress(OSError), open_private(self._file) as file:
-                # In pieces, or the allocator may keep all that memory for good.
-                file.writelines(block[: self.size - at] for at in range(0, self.size, len(block)))
-        return is_full
-
-    def release(self) -> None:
-        """Give the space back, until the next `adjust`."""
-        self._file.unlink(missing_ok=True)
 
 
 class Transaction:
