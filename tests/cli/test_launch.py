@@ -4,9 +4,11 @@ import signal
 import subprocess
 import sys
 
+import click
 import psutil
 
 from kandev_trio.cli import launch
+from kandev_trio.cli.main import cli
 from kandev_trio.cli.runner import as_client
 from kandev_trio.support.home import Home
 from tests.harness import Api
@@ -35,7 +37,7 @@ async def test_a_run_leaves_only_the_daemon_that_it_needs(world):
         return spare.poll()
 
     # Another command's daemon was quicker: the spare is gone before the work begins.
-    with launch._start_process(world.home) as spare:
+    with click.Context(cli), launch._start_process(world.home) as spare:
         launch._waiting[world.home] = spare
         assert await as_client(Home(world.home), "text", exit_status_of_spare) == -signal.SIGKILL
 
