@@ -69,14 +69,16 @@ def gap_in(events):
 async def test_a_turn_that_ends_in_the_gap_has_its_outcome_and_the_queue_goes_on(world, how):
     night = Night(world)
     first = night.script("/repeat 3000 /say {n},", "/end max_tokens")
-    await night.begin(first, "/env KEY", env={"KEY": "k3y", "HOME": str(world.user)})
+    await night.begin(first, "/env KEY", env={"KEY": "a-made-up-key", "HOME": str(world.user)})
     await night.work_in_the_gap(how)
-    assert not any(b"k3y" in file.read_bytes() for file in world.home.rglob("*") if file.is_file())
+    assert not any(
+        b"a-made-up-key" in file.read_bytes() for file in world.home.rglob("*") if file.is_file()
+    )
     await night.go_on()
     await eventually(lambda: not is_alive(night.agentctl.pid))
     events = await night.finish()
     assert ends(events) == [("completed", "max_tokens"), DONE]
-    assert said(events) == "a" + "".join(f"{n}," for n in range(3000)) + "KEY=k3y\n"
+    assert said(events) == "a" + "".join(f"{n}," for n in range(3000)) + "KEY=a-made-up-key\n"
     assert (gap_in(events), night.agent.prompts()) == (GAP, [first, "/env KEY"])
     assert of_type(events, "agent.stopped")[0]["reason"] == "runtime_replaced"
 
