@@ -197,7 +197,7 @@ def _sections(report: r.Report, failed: dict[str, list[Line]]) -> dict[str, list
     sections["Unsent (resuming sends these)"] = [
         (describe.task(turn, 200), None) for turn in session.unsent
     ]
-    sections["Short of its check (resuming goes on with these)"] = [
+    sections["Unfinished: no check has passed (resuming goes on with these)"] = [
         (describe.task(turn, 200), None) for turn in session.unfinished if turn.started_at
     ]
     if report.take_over_command:

@@ -306,7 +306,7 @@ def not_merged(session: SessionInfo) -> list[Line]:
     if exits.for_work(session):
         return [("Nothing is merged, since the session has changed no file.", "yellow")]
     if session.unfinished:
-        return [("Nothing is merged while a prompt is unfinished.", "yellow")]
+        return [("This session is not merged while a prompt is unfinished.", "yellow")]
     return []
 
 

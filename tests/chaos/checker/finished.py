@@ -47,8 +47,12 @@ class Moment:
             return True
         requests = self.evidence.heeded("session.cancel", self.session)
         requests += self.evidence.requests("session.remove", self.session)
-        return not self._has_just_broken_off(turn) and any(
-            each["at"] <= self.until and turn.chain[0].queued_at <= self.evidence.over_at(each)
+        until = self.until
+        if self._has_just_broken_off(turn):  # Only while the rest of its run was still open.
+            later = [each.ended_at for each in self.last_run if each.ended_at > turn.ended_at]
+            until = min(until, max(later, default=0))
+        return any(
+            each["at"] <= until and turn.chain[0].queued_at <= self.evidence.over_at(each)
             for each in requests
         )
 

@@ -45,6 +45,10 @@ def explain(evidence, session, reason, until):
     # The lease runs from the last byte heard. Half of it is for a slow machine.
     silences = [trouble["at"] for trouble in known if trouble["how"] == "cut"]
     silences += [gap["at"] for gap in gaps(evidence, session, until)]
+    # An agentctl that was told to stop while nobody could hear it is simply gone.
+    was_told = any(trouble["how"] in _CAUSES["machine_shutdown"] for trouble in known)
+    if reason == "machine_lost" and was_told and silences:
+        return True
     lease = evidence.plan["machines"][machine]
     has_run_out = any(since + lease / 2 < until for since in silences)
     return has_run_out and reason in ("lease_expired", "machine_lost")
