@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import orjson
+import pyjson5
 
 from kandev_trio.protocol.sandbox import Sandbox
 from kandev_trio.protocol.values import Json
@@ -68,17 +69,13 @@ class HostFiles:
             return None
         if f"{self.real(file)}/".startswith(self._agents_folders):
             return None
-        with suppress(OSError, ValueError, RecursionError):
+        with suppress(OSError, ValueError, RecursionError, pyjson5.Json5Exception):
             text = Path(file).read_text()
             if file.endswith(".toml"):
                 return tomllib.loads(text)
             if file.endswith(".env"):
                 return dict(_ASSIGNMENT.findall(text))
-            with suppress(ValueError):
-                return orjson.loads(text)
-            import json5  # It takes comments, but is slow.
-
-            return json5.loads(text)
+            return pyjson5.decode(text)
         return None
 
     def only_for_root(self) -> Sequence[str]:

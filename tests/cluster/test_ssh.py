@@ -99,7 +99,9 @@ async def test_a_shutdown_does_not_wait_for_a_cut_cable_and_the_stop_is_owed(wor
     BOX1.mend()
     await ssh.serve()
     await patiently(lambda: not ssh.agents())
-    assert ends(await ssh.finish()) == [("stopped", "backend_shutdown")]
+    # What the agent said in the cut waits there until the machine is next used.
+    await ssh.act("session.prompt", prompt="/say b")
+    assert ends(await ssh.finish()) == [("stopped", "backend_shutdown"), DONE]
 
 
 async def test_faults_of_the_set_up_are_told_plainly_and_at_once(world, ssh):
