@@ -14,7 +14,7 @@ from kandev_trio.protocol.values import left_out_if, value
 
 Output = TypeVar("Output", default=Any, covariant=True)
 
-RECOVERY = "Saved data is safe, but no agent can run until kandev-trio restarts."
+RECOVERY = "Saved data is safe, but no agent can run until a restart."
 DISK_FULL = "the disk is full, so no turn can start. Free some space, or remove a session."
 RUNTIME_UNAVAILABLE = f"the agent runtime is unavailable (agentctl_exited). {RECOVERY}"
 
