@@ -122,6 +122,7 @@ class Inside:
         self, process: trio.Process, channel: trio.socket.SocketType, order: bytes
     ) -> bool:
         """Give the launcher its order, and serve its sockets. False if it never ran."""
+        assert sys.platform == "linux"
         ports = [*self.plan.ports, None]
         try:
             await trio.SocketStream(channel).send_all(order)

@@ -52,7 +52,7 @@ def _can_restart() -> bool:
 def _how_to_restart() -> str:
     if _can_restart():
         return f"run `{command('restart')}`"
-    return "stop kandev-trio and start it again"
+    return "stop the daemon and start it again"
 
 
 def explain(error: KandevError) -> str:
