@@ -192,6 +192,8 @@ async def test_a_job_that_is_ended_otherwise_is_retried_in_a_new_one(world, slur
 async def test_the_turn_of_a_dead_node_is_retried_on_another(world, slurm):
     await slurm.begin(retry_for=120)
     box = Box((await slurm.stores("agent.started"))["host"])
+    # Or Slurm 24.11 may return the node to service, on the strength of its last answer.
+    lab.run("scontrol", "update", f"NodeName={box.name}", "State=DRAIN", "Reason=dead")
     await box.kill()
     # Slurm itself would take five minutes to notice.
     lab.run("scontrol", "update", f"NodeName={box.name}", "State=DOWN", "Reason=dead")
@@ -199,6 +201,7 @@ async def test_the_turn_of_a_dead_node_is_retried_on_another(world, slurm):
     await slurm.act("session.wait")
     assert ends(world.stored()) == [("failed", "machine_lost"), DONE]
     await patiently(lambda: not (jobs() or slurm.processes()))
+    lab.run("scontrol", "update", f"NodeName={box.name}", "State=UNDRAIN")
 
 
 async def test_a_turn_that_finishes_on_a_node_that_is_cut_off_is_not_sent_again(world, slurm):
