@@ -122,16 +122,17 @@ class Inside:
         self, process: trio.Process, channel: trio.socket.SocketType, order: bytes
     ) -> bool:
         """Give the launcher its order, and serve its sockets. False if it never ran."""
-        assert sys.platform == "linux"
         ports = [*self.plan.ports, None]
         try:
             await trio.SocketStream(channel).send_all(order)
             channel.shutdown(socket.SHUT_WR)
             room = socket.CMSG_SPACE(4 * len(ports))
-            _, attached, _, _ = await channel.recvmsg(1, room, socket.MSG_CMSG_CLOEXEC)
+            _, attached, _, _ = await channel.recvmsg(1, room)
         except (trio.BrokenResourceError, OSError):
             return False
         numbers = [number for *_, data in attached for number in memoryview(data).cast("i")]
+        for number in numbers:
+            os.set_inheritable(number, False)
         listeners = [trio.SocketListener(trio.socket.socket(fileno=each)) for each in numbers]
         self._serving.start_soon(self._serve, process, list(zip(listeners, ports, strict=False)))
         if len(listeners) != len(ports):
