@@ -11,7 +11,6 @@ from contextlib import suppress
 from pathlib import Path
 
 import orjson
-import pyjson5
 
 from kandev_trio.protocol.sandbox import Sandbox
 from kandev_trio.protocol.values import Json
@@ -69,6 +68,8 @@ class HostFiles:
             return None
         if f"{self.real(file)}/".startswith(self._agents_folders):
             return None
+        import pyjson5  # It takes 2 MiB, which a process with no sandbox can spare.
+
         with suppress(OSError, ValueError, RecursionError, pyjson5.Json5Exception):
             text = Path(file).read_text()
             if file.endswith(".toml"):
