@@ -33,6 +33,7 @@ PAGE_BYTES = 4096
 _RETRY_SECONDS = 0.02
 _NOTEWORTHY_LOCK_SECONDS = 1
 _WATCH_SECONDS = 1
+_LAST_SYNC_SECONDS = 0.25
 # These say that a statement was wrong, not that the store is.
 _BUGS = (sqlite3.IntegrityError, sqlite3.ProgrammingError, sqlite3.DataError)
 
@@ -203,6 +204,8 @@ class Store:
             yield
             await self.flush()
             with self._shutdown.shield_until(AGENTS):
+                await self._sync_wanted.until(lambda: not self._sync_waiters)
+            with trio.move_on_after(_LAST_SYNC_SECONDS, shield=True):  # The grace may be 0.
                 await self._sync_wanted.until(lambda: not self._sync_waiters)
         self._is_syncing = False
         if self._sync_waiters:

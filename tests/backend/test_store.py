@@ -4,13 +4,17 @@ import resource
 import shutil
 import sqlite3
 import sys
+import time
 from contextlib import closing
 
 import psutil
 import pytest
+import trio
 
 import kandev_trio
-from tests.harness import assert_well_formed, ends
+from kandev_trio.storage import store
+from kandev_trio.support import system
+from tests.harness import assert_well_formed, ends, eventually
 
 FLOOD = f"/spawn setsid\n/repeat 100000 /say {'x' * 1000}"
 
@@ -97,3 +101,18 @@ async def test_a_daemon_that_cannot_commit_shuts_down_and_nobody_saw_what_was_lo
     async with kandev_trio.open_supervisor(world.home):
         assert world.stored()[: len(client.events)] == client.events
         assert ends(world.stored()) == [("stopped", "backend_crash")]
+
+
+async def test_a_sync_that_is_under_way_does_not_fail_a_shutdown_with_no_grace(world, monkeypatch):
+    syncs = []
+    monkeypatch.setattr(store, "_LAST_SYNC_SECONDS", 60)
+    async with kandev_trio.open_supervisor(world.home, grace=0) as supervisor:
+        session = await supervisor.create_session(agent="demo", cwd=world.work)
+        monkeypatch.setattr(
+            system, "sync_to_disk", lambda file: syncs.append(file) or time.sleep(1)
+        )
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(session.prompt, "/hang")
+            await eventually(lambda: syncs)
+            nursery.cancel_scope.cancel()
+    assert ends(world.stored()) == [("stopped", "backend_shutdown")]
