@@ -30,8 +30,9 @@ def take_over(draft: Draft) -> None:
 
 
 def settle_checks(draft: Draft, passed: Goal) -> None:
-    """A later prompt has passed its check, which outdates failed ones, and earlier runs of itself.
+    """A later prompt has passed its check, which outdates the checks that have failed.
 
+    One that never ran stays, even with the same command: that may pass on work that was never done.
     An answer that merely fits its schema says nothing of a command that failed.
     """
 
@@ -41,9 +42,7 @@ def settle_checks(draft: Draft, passed: Goal) -> None:
             return False
         if not (turn.started or turn.has_our_words):
             return False
-        has_failed = chain.has_failed_check or chain.attempts.checks > 0
-        was_sent = turn.started or turn.info.continuation
-        return has_failed or (was_sent and bool(passed.until) and chain.goal.until == passed.until)
+        return chain.has_failed_check or chain.attempts.checks > 0
 
     _release(draft, is_settled)
 

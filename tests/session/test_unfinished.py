@@ -125,13 +125,13 @@ def test_a_later_command_that_passes_settles_a_failed_one(later, left):
     assert unfinished(session) == left
 
 
-@pytest.mark.parametrize(("until", "left"), [("make", ["t2"]), ("other", ["t1", "t2"])])
-def test_a_check_that_never_ran_is_settled_only_by_itself_and_an_unsent_prompt_never(until, left):
+@pytest.mark.parametrize("until", ["make", "other"])
+def test_no_later_check_settles_one_that_never_ran(until):
     session = started(until="make")
     session.prompt("behind", until="make")
     session.report(LIMITED)
     run(session, until=until)
-    assert unfinished(session) == left
+    assert unfinished(session) == ["t1", "t2"]
 
 
 def test_no_later_check_settles_a_correction_that_was_never_sent():
