@@ -225,7 +225,8 @@ class Evidence:
         with closing(sqlite3.connect(path)) as database:
             names = dict(database.execute("SELECT key, name FROM sessions"))
             going = {key for (key,) in database.execute("SELECT key FROM removed_sessions")}
-            self.journals = {name: [] for name in names.values()}
+            planned = (*self.plan["sessions"], *self.plan["workers"])
+            self.journals = {name: [] for name in planned if name in names.values()}
             for key, body in database.execute("SELECT session, body FROM events ORDER BY seq"):
                 if names.get(key) in self.journals:
                     self.journals[names[key]].append(json.loads(body))
