@@ -173,7 +173,7 @@ FAULTS = {
     ),
     "sandbox-shows-the-home": Fault(
         "sandbox",
-        1,
+        9,
         "merged",
         "sandbox/policy.py",
         right="visible((*read, *box.readable), Access.READ)",
