@@ -126,7 +126,8 @@ def test_it_follows_on_after_an_answer_a_resume_and_a_restart(console):
     for prompt in ("/say begun\n/hang", long("queued"), long("last")):
         console.act("session.prompt", session_id="work", prompt=prompt)
     expect(page.locator(".message").last).to_have_text("begun")
-    console.act("system.restart")
+    with page.expect_websocket():  # The banner may come sooner, from the boot that is leaving.
+        console.act("system.restart")
     expect(page.locator(".banner.stopped")).to_be_visible()
     expect(page.locator(".end").last).to_be_in_viewport()
     press(page, "Give up")
