@@ -84,7 +84,7 @@ async def _register(git: Git, worktree: Worktree, found: Links) -> Path:
 
 def _share_git_crypt_keys(checkout: Path, common: Path, admin: Path) -> None:
     """git-crypt looks in each checkout's own git folder. Through a link, its `lock` covers ours."""
-    folders = (links.follow(checkout / ".git") or checkout / ".git", common)
+    folders = (links.git_dir_of(checkout), common)
     keys = next((it / "git-crypt" for it in folders if (it / "git-crypt").is_dir()), None)
     if keys and not os.path.lexists(admin / "git-crypt"):
         (admin / "git-crypt").symlink_to(os.path.relpath(keys.resolve(), admin.resolve()))

@@ -71,12 +71,11 @@ async def _cancel_when_stalled(scope: trio.CancelScope) -> None:
 
 async def _answer(own: str, name: str) -> ops.InsideReply:
     operation = codec.decode(sys.stdin.buffer.read(), ops.OPERATIONS[name])
+    runs_hooks = isinstance(operation, ops.CommitInCopy | ops.PostCheckout)
     try:
         async with background() as nursery:
             with trio.CancelScope() as scope:
-                if not isinstance(
-                    operation, ops.CommitInCopy | ops.PostCheckout
-                ):  # Hooks may wait.
+                if not runs_hooks:  # Those may rightly wait.
                     nursery.start_soon(_cancel_when_stalled, scope)
                 return ops.InsideReply(result=codec.to_json(await _perform(Path(own), operation)))
     except InvalidRequest as error:

@@ -199,5 +199,5 @@ def _release_ref_locks(heads: Path, checkout: Path | None, plan: MergePlan) -> N
 
 
 def _swap_for(checkout: Path, plan: MergePlan, umask: int | None = None) -> Swap:
-    git_dir = links.follow(checkout / ".git") or checkout / ".git"
+    git_dir = links.git_dir_of(checkout)
     return Swap(checkout, git_dir, f"kandev-trio-{plan.commit[:12]}", umask)

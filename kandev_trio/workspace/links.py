@@ -68,6 +68,11 @@ def follow(link: Path) -> Path | None:
     return Path(os.path.realpath(link.parent / target))
 
 
+def git_dir_of(checkout: Path) -> Path:
+    """Return a checkout's own git folder, whether its `.git` is that or only names it."""
+    return follow(checkout / ".git") or checkout / ".git"
+
+
 def folder_of(admin: Path) -> Path | None:
     """Return the worktree that an admin folder points back at."""
     dot_git = follow(admin / "gitdir")
@@ -145,7 +150,7 @@ def _find_admin(worktree: Worktree, repository: Path) -> Path | None:
     """Search the repository for the admin folder of a worktree whose `.git` does not name it."""
     vacated = [path for path in worktree.former_paths if not os.path.lexists(path)]
     ours = {Path(path).resolve() for path in (worktree.path, str(staging(worktree)), *vacated)}
-    git_dir = follow(repository / ".git") or repository / ".git"
+    git_dir = git_dir_of(repository)
     if (git_dir / "commondir").is_file():
         git_dir = git_dir.parent.parent
     admins = (git_dir if git_dir.is_dir() else repository).glob("worktrees/*")

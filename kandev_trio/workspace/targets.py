@@ -4,7 +4,6 @@ import os
 from pathlib import Path
 
 import attrs
-import trio
 
 from kandev_trio.protocol.errors import InvalidRequest, MergeRefused
 from kandev_trio.protocol.merges import Refusal
@@ -81,9 +80,9 @@ async def checkout_at(git: Git, cwd: str) -> tuple[str, str]:
         if await git.text(cwd, "rev-parse", "--is-bare-repository") != "true":
             raise
     branch = await git.text(cwd, "branch", "--show-current")
-    having = [path for path, its in await _checkouts(git, Path(cwd)) if its == branch]
-    if having and await trio.Path(having[0]).exists():
-        return str(having[0]), os.curdir
+    having = next((path for path, its in await _checkouts(git, Path(cwd)) if its == branch), None)
+    if having is not None and await on_thread(having.exists):
+        return str(having), os.curdir
     return cwd, os.curdir
 
 
@@ -178,7 +177,7 @@ def _stands_in_for(git_dir: Path, checkout: Path) -> bool:
 
 
 def _is_rebasing(checkout: Path, branch: str) -> bool:
-    git_dir = links.follow(checkout / ".git") or checkout / ".git"
+    git_dir = links.git_dir_of(checkout)
     names = (git_dir / rebase / "head-name" for rebase in _REBASES)
     wanted = os.fsencode(HEADS + branch)
     return any(name.is_file() and name.read_bytes().strip() == wanted for name in names)
