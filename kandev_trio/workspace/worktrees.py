@@ -34,7 +34,7 @@ from kandev_trio.workspace import (
 from kandev_trio.workspace.git import Git, GitFailed, PathLocks, on_thread, scratch_folder, shown
 from kandev_trio.workspace.links import Links
 from kandev_trio.workspace.merging import Merge
-from kandev_trio.workspace.mirror import Mirror, distrusting
+from kandev_trio.workspace.mirror import distrusting
 from kandev_trio.workspace.preview import Preview
 from kandev_trio.workspace.work import BRANCH_PREFIX, WorkSummary
 
@@ -289,10 +289,6 @@ class Worktrees:
         except GitFailed:  # Then its losses were unknown, and have been given up.
             return None
         return await on_thread(trash.put, self._trash, folder, paths)
-
-    def mirror(self, worktree: Worktree, env: Env) -> Mirror:
-        """Return the mirror for a session on a machine. Its worktree must have been prepared."""
-        return Mirror(self.git_for(worktree, env), worktree)
 
     async def remove(self, worktree: Worktree, env: Env) -> None:
         """Remove whatever is left of a worktree and its branch, saved or not."""

@@ -18,7 +18,7 @@ import cattrs
 
 from kandev_trio.backend import sandboxes
 from kandev_trio.backend.boot import Boot
-from kandev_trio.backend.git_sync import copy_name
+from kandev_trio.backend.folders.git_sync import copy_name
 from kandev_trio.backend.live_session import LiveSession
 from kandev_trio.protocol import codec, limits
 from kandev_trio.protocol import operations as ops
