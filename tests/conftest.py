@@ -2,6 +2,7 @@ import compileall
 import gc
 import os
 import signal
+import subprocess
 import sys
 
 import pytest
@@ -11,7 +12,7 @@ pytest.register_assert_rewrite(
     "tests.harness", "tests.cli.keeping", "tests.backend.machines", "tests.cluster.lab"
 )
 
-from tests.fork_server import ForkServer  # noqa: E402
+from tests.fork_server import open_fork_server  # noqa: E402
 from tests.harness import ROOT, World  # noqa: E402
 
 # The variables through which the developer's own settings would reach a test.
@@ -32,6 +33,7 @@ def pytest_configure(config):
     # Keep bytecode, or each of some thousands of processes would compile all that it imports.
     sys.dont_write_bytecode = False
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    os.environ.pop("PYTHONUNBUFFERED", None)  # It would hide a missing flush.
     if not hasattr(config, "workerinput"):  # xdist starts its workers after this.
         compileall.compile_dir(ROOT / "kandev_trio", quiet=2)
 
@@ -67,18 +69,18 @@ def default_signals():
 
 
 @pytest.fixture(scope="session")
-def fork_server(tmp_path_factory):
+def fork_exec():
     env = {name: value for name, value in os.environ.items() if not name.startswith(PERSONAL)}
-    server = ForkServer(tmp_path_factory.mktemp("fork_server"), env)
-    yield server
-    server.close()
+    with open_fork_server(env) as fork_exec:
+        yield fork_exec
 
 
 @pytest.fixture
-def world(request, tmp_path, monkeypatch, fork_server):
+def world(request, tmp_path, monkeypatch, fork_exec):
     """A scratch user with a home and a work folder. The test fails if it leaves a process."""
-    is_scenario = request.path.is_relative_to(ROOT / "tests" / "specs")
-    world = World(tmp_path, None if is_scenario else fork_server)
+    if not request.node.get_closest_marker("spawned"):
+        monkeypatch.setattr(subprocess, "_fork_exec", fork_exec)
+    world = World(tmp_path)
     for name in list(os.environ):
         if name.startswith(PERSONAL):
             monkeypatch.delenv(name)

@@ -7,7 +7,6 @@ import os
 import signal
 import sqlite3
 import subprocess
-import sys
 from contextlib import asynccontextmanager, closing, suppress
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -18,9 +17,9 @@ import trio
 from trio_websocket import open_websocket_url
 
 from kandev_trio.testing import ScriptedAgent
+from tests.fork_server import COMMAND
 
 ROOT = Path(__file__).parent.parent
-COMMAND = str(Path(sys.executable).with_name("kandev-trio"))
 PATIENCE_SECONDS = 40
 PEER_DISCONNECTED = "/error -32603 peer disconnected before response"
 CLASSIFIER_LINE = "agent failure classified for provider routing"
@@ -116,26 +115,27 @@ class Result:
         return [json.loads(line) for line in self.out.split("\n")[:-1]]
 
 
-def _spawn(argv, *, stdio, cwd, env):
-    source, out, err = stdio
-    with source.open("rb") as source, out.open("wb") as out, err.open("wb") as err:
-        return subprocess.Popen(
-            argv, stdin=source, stdout=out, stderr=err, cwd=cwd, env=env, start_new_session=True
-        )
-
-
 class Running:
     """A process in a process group of its own, whose output goes to files."""
 
-    def __init__(self, argv, folder, *, cwd, stdin=b"", env=None, fork_server=None):
+    def __init__(self, argv, folder, *, cwd, stdin=b"", env=None):
         folder.mkdir()
         self._folder = folder
-        files = {folder / "in": stdin, folder / "out": b"", folder / "err": b""}
-        for path, content in files.items():
-            path.write_bytes(content)
-        env = os.environ | (env or {})
-        start = fork_server.fork if fork_server and fork_server.can_run(env) else _spawn
-        self.process = start([str(word) for word in argv], stdio=list(files), cwd=cwd, env=env)
+        (folder / "in").write_bytes(stdin)
+        with (
+            (folder / "in").open("rb") as source,
+            (folder / "out").open("wb") as out,
+            (folder / "err").open("wb") as err,
+        ):
+            self.process = subprocess.Popen(
+                [str(word) for word in argv],
+                stdin=source,
+                stdout=out,
+                stderr=err,
+                cwd=cwd,
+                env=os.environ | (env or {}),
+                start_new_session=True,
+            )
         self.pid = self.process.pid
 
     @property
@@ -246,9 +246,8 @@ class Daemon(Api):
 class World:
     """A scratch user, and all that a test runs as that user."""
 
-    def __init__(self, folder, fork_server=None):
+    def __init__(self, folder):
         self.folder = folder
-        self._fork_server = fork_server
         self.user, self.home, self.work = folder / "user", folder / "home", folder / "work"
         self.user.mkdir()
         self.work.mkdir()
@@ -271,18 +270,11 @@ class World:
         return self._started[-1]
 
     def start(self, *arguments, **options):
-        """Spawn the command, as a shell would. Use this if the process is the point."""
         return self.spawn(COMMAND, *arguments, **options)
 
-    def fork(self, *arguments, **options):
-        """Start the command cheaply. One that hosts a supervisor or a runtime is still spawned."""
-        is_host = any(word in ("serve", "--standalone", "agentctl") for word in arguments)
-        return self.start(*arguments, fork_server=None if is_host else self._fork_server, **options)
-
-    async def cli(self, *arguments, spawned=False, **options):
-        """Run the command to its end. It is forked, unless it must be `spawned`."""
-        start = self.start if spawned else self.fork
-        result = await start(*arguments, **options).finished()
+    async def cli(self, *arguments, **options):
+        """Run the command to its end."""
+        result = await self.start(*arguments, **options).finished()
         assert "Traceback" not in result.err
         return result
 
@@ -306,15 +298,9 @@ class World:
         found = []
         for process in psutil.process_iter():
             with suppress(psutil.Error):
-                if self._owns(process) and is_alive(process.pid):
+                if process.environ().get("HOME") == str(self.user) and is_alive(process.pid):
                     found.append(process)
         return found
-
-    def _owns(self, process):
-        home, server = process.environ().get("HOME"), self._fork_server
-        if server and home == str(server.home):  # A fork shows its server's environment.
-            return process.pid != server.pid
-        return home == str(self.user)
 
     def close(self):
         """Stop the test's daemons politely. Whatever outlives them is the product's fault."""

@@ -190,6 +190,7 @@ async def test_a_stale_daemon_json_is_never_believed(world):
             impostor.accept()
 
 
+@pytest.mark.spawned
 async def test_a_shutdown_while_agentctl_is_still_starting_is_clean(world):
     running = world.start("serve", "--grace", 1)
     await eventually(lambda: any(map(is_agentctl, psutil.Process(running.pid).children())))

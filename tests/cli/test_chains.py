@@ -144,7 +144,7 @@ async def test_show_and_logs_give_the_end_of_a_failed_command(world):
     await world.cli("run", "-s", "a", "--agent", "demo", f"/update {json.dumps(call)}")
     setup = ("--worktree", "--setup", "echo line $((97 + 1)); false")
     assert (await world.cli("run", "-s", "b", "--agent", "demo", *setup, "hi")).status == 1
-    for running in [world.fork(verb, name) for verb in ("show", "logs") for name in "ab"]:
+    for running in [world.start(verb, name) for verb in ("show", "logs") for name in "ab"]:
         assert "line 98\n" in (await running.finished()).out
 
 
@@ -165,7 +165,7 @@ async def test_bad_input_is_named_and_changes_nothing(world):
         ("resume", "a", "--all"): "not both",
         ("cancel",): "Give SESSION or --all",
     }
-    runs = {arguments: world.fork(*arguments) for arguments in causes}
+    runs = {arguments: world.start(*arguments) for arguments in causes}
     for arguments, cause in causes.items():
         result = await runs[arguments].finished()
         assert result.status == 2, result.err

@@ -41,7 +41,7 @@ async def test_each_way_that_a_turn_ends_has_its_exit_status(world):
         ("/end cancelled",): (5, "by the agent"),
         ("/ask rm", "--permissions", "deny"): (5, "every permission was denied"),
     }
-    runs = {arguments: world.fork("run", "--agent", "demo", *arguments) for arguments in expected}
+    runs = {arguments: world.start("run", "--agent", "demo", *arguments) for arguments in expected}
     for arguments, (status, words) in expected.items():
         result = await runs[arguments].finished()
         assert result.status == status, result.err
@@ -183,7 +183,7 @@ async def test_bad_usage_that_only_the_daemon_can_see_changes_nothing(world):
         ("logs", "b"): (4, "no session 'b'"),
         ("serve",): (2, f"pid {daemon.pid}"),
     }
-    runs = {arguments: world.fork(*arguments) for arguments in expected}
+    runs = {arguments: world.start(*arguments) for arguments in expected}
     for arguments, (status, cause) in expected.items():
         result = await runs[arguments].finished()
         assert result.status == status, result.err

@@ -6,12 +6,15 @@ import sys
 
 import click
 import psutil
+import pytest
 
 from kandev_trio.cli import launch
 from kandev_trio.cli.main import cli
 from kandev_trio.cli.runner import as_client
 from kandev_trio.support.home import Home
 from tests.harness import Api
+
+pytestmark = pytest.mark.spawned
 
 
 def test_the_daemon_is_started_before_the_slow_imports():

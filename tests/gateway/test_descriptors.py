@@ -11,6 +11,8 @@ import trio
 
 from tests.harness import eventually
 
+pytestmark = pytest.mark.spawned  # A lazy import needs a descriptor too.
+
 SHORT = "short of file descriptors"
 linux_only = pytest.mark.linux("another process's limits")
 

@@ -16,6 +16,8 @@ import kandev_trio
 from kandev_trio.cli.daemon.options import RestartBudget
 from tests.harness import Api, ends, eventually, first, is_alive, of_type
 
+pytestmark = pytest.mark.spawned
+
 CHANGED = "system.agent_runtime.status_changed"
 AVAILABLE = {"status": "available"}
 

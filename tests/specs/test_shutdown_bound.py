@@ -8,6 +8,8 @@ import trio
 import kandev_trio
 from tests.harness import assert_well_formed, ends, first
 
+pytestmark = pytest.mark.spawned
+
 GRACE = 1
 STUBBORN = "/ignore-sigterm\n/spawn setsid\n/spawn setsid orphan\n/think ready"
 LAST_STEPS = ("/freeze", "/ask make", "/count 100000 0.001")

@@ -22,6 +22,8 @@ from tests.harness import (
     of_type,
 )
 
+pytestmark = pytest.mark.spawned
+
 GRACE = 1.5
 STOPPED = ("stopped", "backend_shutdown")
 REPLIES = {

@@ -8,6 +8,8 @@ import trio
 import kandev_trio
 from tests.harness import CLASSIFIER_LINE, PEER_DISCONNECTED, SUPPRESSION_LINE, ends, first, of_type
 
+pytestmark = pytest.mark.spawned
+
 both_routes = pytest.mark.parametrize(
     "abort", [PEER_DISCONNECTED, "/exit 1"], ids=["error answer", "process exit"]
 )
