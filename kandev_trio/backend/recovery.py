@@ -120,7 +120,7 @@ async def _measure_unknown_work(boot: Boot) -> None:
 async def _follow_the_home(boot: Boot) -> None:
     """If the home has been moved or copied, make its sessions work in it, and nowhere else."""
     home = boot.options.home
-    if any(worktrees.is_stray(path, home) for path in catalog.worktree_paths(boot.store)):
+    if any(worktrees.is_in_another_home(it, home) for it in catalog.worktree_paths(boot.store)):
         every = await boot.sessions.every(archived_too=True)
         records = worktrees.relocate([session.state.record for session in every], home)
         for session, record in zip(every, records, strict=True):

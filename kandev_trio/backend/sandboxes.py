@@ -1,4 +1,4 @@
-"""A session's sandbox, as the backend describes, opens and removes it."""
+"""A session's sandbox, as the backend describes and opens it."""
 
 import os
 from collections.abc import Mapping
@@ -20,20 +20,16 @@ from kandev_trio.protocol.sandbox import HostRules, Sandbox
 from kandev_trio.protocol.settings import Settings
 from kandev_trio.protocol.values import evolve
 from kandev_trio.sandbox import hosts
-from kandev_trio.sandbox.confine import Inside, can_log_in, open_sandbox
+from kandev_trio.sandbox.confine import OpenSandbox, can_log_in, open_sandbox
 from kandev_trio.session import approvals, fallback, folder
 from kandev_trio.support.demo import demo_agent
-from kandev_trio.workspace import links
 from kandev_trio.workspace.git import on_thread
 
 
 def sandbox_of(boot: Boot, session: LiveSession, env: Mapping[str, str] | None = None) -> Sandbox:
     """The sandbox of the session's set-up, checks and hooks. `env` replaces its client's."""
+    record = session.state.record
     env = boot.environment_of(session) if env is None else env
-    return _describe(boot, session.state.record, env)
-
-
-def _describe(boot: Boot, record: SessionRecord, env: Mapping[str, str] | None) -> Sandbox:
     worktree, own = folder.worktree_of(record), folder_for(boot, record)
     agent = Agent(name=record.agent, command=())
     with suppress(InvalidRequest):  # It may have left `config.toml`. Git's work needs none.
@@ -52,7 +48,9 @@ def _describe(boot: Boot, record: SessionRecord, env: Mapping[str, str] | None) 
     )
 
 
-def open_for(boot: Boot, session: LiveSession, box: Sandbox) -> AbstractAsyncContextManager[Inside]:
+def open_for(
+    boot: Boot, session: LiveSession, box: Sandbox
+) -> AbstractAsyncContextManager[OpenSandbox]:
     """Open a sandbox in this process. The session is told of each host that it refuses."""
     return open_sandbox(
         box,
@@ -76,7 +74,7 @@ def for_agent(boot: Boot, box: Sandbox, tool_servers: Mapping[str, McpServer]) -
 
 
 def for_trial(boot: Boot, agent: Agent, env: Mapping[str, str] | None, name: str) -> Sandbox:
-    """An agent's sandbox with no session. Whoever starts it deletes its folder."""
+    """A sandbox in which to try an agent, with no session. Whoever starts it deletes its folder."""
     own = boot.options.home.sandboxes / name
     box = Sandbox(
         folder=str(own),
@@ -127,8 +125,3 @@ def still_blocked(boot: Boot, record: SessionRecord) -> tuple[BlockedHost, ...]:
 
 def folder_for(boot: Boot, record: SessionRecord) -> Path:
     return boot.options.home.sandboxes / record.id
-
-
-async def remove(boot: Boot, record: SessionRecord) -> None:
-    """Delete all that the session's sandbox has kept. Raises InvalidRequest."""
-    await on_thread(links.delete, folder_for(boot, record))

@@ -348,9 +348,11 @@ class HostTransport(Transport):
         )
 
     def _awaits_news(self) -> bool:
+        """Whether any of its executions has yet to send its last frame."""
         return not all(member.has_last_frame for member in self.runtime.members.values())
 
     def _cannot_use(self, problem: object, *, lasts: bool = False) -> Exit:
+        """End it as unreachable. `lasts` says that no retry helps until a person acts."""
         if self.runtime.members:  # It has been told to stop them.
             return STOPPED
         if isinstance(problem, OtherVersion):

@@ -101,7 +101,7 @@ class Machines:
             self._runtimes.start(transport.runtime)
 
     def transports(self, machine: str | None = None) -> list[HostTransport]:
-        """Those of one machine, or of all, that have not been stopped."""
+        """The transports that have not been stopped, of one machine or of all."""
         every = (runtime.transport for runtime in self._runtimes.all)
         remote = (each for each in every if isinstance(each, HostTransport))
         return [each for each in remote if machine in (None, each.record.machine)]
@@ -354,7 +354,7 @@ class OtherMachine:
                 on_waiting(None)
 
     async def _earlier_job(self) -> commands.Job | None:
-        """One that has not ended. A job that a `diff` has started meanwhile is no earlier one."""
+        """Find a live job of the session's that is not in use, as one that a `diff` started is."""
         slurm = self._machines.slurm
         jobs = await slurm.look(slurm.job_name(self._session_id))
         usable = (each for each in self._machines.transports() if each.runtime.is_usable)

@@ -47,7 +47,7 @@ async def open_sandbox(
     spawn: Spawn = open_process,
     on_blocked: OnBlocked = lambda blocked: None,
     new_rules: NewRules = lambda: None,
-) -> AsyncIterator["Inside"]:
+) -> AsyncIterator["OpenSandbox"]:
     """Be able to start commands inside, for the block. Raises SandboxUnavailable.
 
     The proxy ends with the block, so end the commands within it.
@@ -61,17 +61,16 @@ async def open_sandbox(
         raise SandboxUnavailable(f"the sandbox cannot be prepared: {reason}") from None
     async with background() as serving:
         proxy = Proxy(box, plan.provider, on_blocked, new_rules)
-        yield Inside(program, plan, proxy, spawn, serving)
+        yield OpenSandbox(program, plan, proxy, spawn, serving)
 
 
-class Inside:
-    """An open sandbox. Each command gets namespaces and a `/tmp` of its own."""
+class OpenSandbox:
+    """Starts commands under one plan. Each command gets namespaces and a `/tmp` of its own."""
 
     def __init__(
         self, program: str, plan: Plan, proxy: Proxy, spawn: Spawn, serving: trio.Nursery
     ) -> None:
-        self.env: Mapping[str, str] = plan.env
-        self.plan = plan
+        self._plan = plan
         self._proxy = proxy
         self._words = [*_IGNORING_SIGTERM, program, *_options(plan.mounts)]
         self._umask = -1 if plan.umask is None else plan.umask
@@ -91,7 +90,7 @@ class Inside:
 
         Raises SandboxUnavailable, or an OSError if the program or `cwd` is not there inside.
         """
-        plan = self.plan
+        plan = self._plan
         order: dict[str, Any] = {"ports": plan.ports, "folder": plan.folder}
         order |= {"env": {**plan.env, **env}, "cwd": str(cwd or "/"), "has_terminal": has_terminal}
         order |= {"folders": plan.folders, "links": plan.links, "servers": plan.servers}
@@ -122,7 +121,7 @@ class Inside:
         self, process: trio.Process, channel: trio.socket.SocketType, order: bytes
     ) -> bool:
         """Give the launcher its order, and serve its sockets. False if it never ran."""
-        ports = [*self.plan.ports, None]
+        ports = [*self._plan.ports, None]
         try:
             await trio.SocketStream(channel).send_all(order)
             channel.shutdown(socket.SHUT_WR)
@@ -177,7 +176,7 @@ def _id_inside(outside: int) -> int:
 
 
 def can_log_in(box: Sandbox) -> bool:
-    """A quick look ahead, which changes nothing. This blocks, and raises SandboxUnavailable."""
+    """Whether the agent may have a key or a login inside. It blocks. Raises SandboxUnavailable."""
     _find_bubblewrap()
     files = HostFiles(box)
     check_paths(box, files)
@@ -201,7 +200,7 @@ def _prepare(box: Sandbox) -> tuple[str, Plan]:
 
 
 async def _git_identity(box: Sandbox, spawn: Spawn) -> dict[str, str]:
-    """The person's git config stays outside, since it may hold tokens."""
+    """Give the person's name and email as variables. Their git config may hold tokens."""
     tag, folder = f"identity/{os.urandom(8).hex()}", box.checkout[0] if box.checkout else "/"
     asking = ["git", "-C", folder, "config", "-z", "--get-regexp", r"^user\.(name|email)$"]
     identity: dict[str, str] = {}

@@ -44,18 +44,18 @@ _TOOLCHAINS = (
     ("PIPX_HOME", ".local/share/pipx", ("venvs", "shared")),
 )
 _BESIDE_BIN = ("lib", "lib64", "libexec", "include")
-_NAME_A_PATH = (
+_PATH_VARIABLES = (
     *("VIRTUAL_ENV", "CONDA_PREFIX", "JAVA_HOME", "GOROOT"),
     *("SSL_CERT_FILE", "SSL_CERT_DIR", "NODE_EXTRA_CA_CERTS", "REQUESTS_CA_BUNDLE"),
 )
 _ALWAYS_PASSED = (
     *("PATH", "LANG", "LANGUAGE", "LC_*", "TZ", "EMAIL", "GIT_AUTHOR_*", "GIT_COMMITTER_*"),
-    *("PYENV_VERSION", "RUSTUP_TOOLCHAIN", "CONDA_DEFAULT_ENV", *_NAME_A_PATH),
+    *("PYENV_VERSION", "RUSTUP_TOOLCHAIN", "CONDA_DEFAULT_ENV", *_PATH_VARIABLES),
 )
 _BASE_URL = re.compile(r"(?i).*base_?url")
-_NAMES_A_VARIABLE = ("env_key", "env_vars", "bearer_token_env_var")
+_KEYS_OF_VARIABLES = ("env_key", "env_vars", "bearer_token_env_var")
 _REFERENCE = re.compile(r"(?:^\$|\$\{|\{env:)([A-Z_][A-Z0-9_]*)")
-_HOLD_RULES = ("allow", "ask", "deny")  # These may name a variable in order to keep it away.
+_KEYS_OF_RULES = ("allow", "ask", "deny")  # These may name a variable in order to keep it away.
 
 
 class Files(Protocol):
@@ -122,8 +122,8 @@ def plan_for(box: Sandbox, files: Files) -> Plan:
     check_paths(box, files)
     needs, given = needs_of(box.agent), box.agent.environment(box.env)
     settings, servers = _settings(needs, given, files), _servers(needs, given, files)
-    said = [*_said(settings, needs, given, files), *_texts(servers)]
-    own = _own_variables(box, needs, given, said)
+    texts = [*_texts_of_settings(settings, needs, given, files), *_texts(servers)]
+    own = _own_variables(box, needs, given, texts)
 
     plan = Plan(box.folder, _matching(box.env, (*_ALWAYS_PASSED, *box.config.pass_env)))
     plan.env["PATH"] = search_path = given.get("PATH", "/usr/local/bin:/usr/bin:/bin")
@@ -138,15 +138,15 @@ def plan_for(box: Sandbox, files: Files) -> Plan:
         plan.env |= own
         _give_state(box, needs, plan, settings, servers)
         wanted += settings.values()
-        commands += [box.agent.command, *([text] for key, text in said if key == "command")]
-        commands.append([*(text for key, text in said if key == "args"), *own.values()])
+        commands += [box.agent.command, *([text] for key, text in texts if key == "command")]
+        commands.append([*(text for key, text in texts if key == "args"), *own.values()])
         _give_login(box, needs, plan, files)
     plan.env["HOME"] = box.home
     for command in commands:
         wanted += _files_of(command, search_path, files)
 
     plan.mounts = _in_order(_mounts(box, plan, wanted, files))
-    names, ports = hosts.places_of(_base_urls(box, needs, own, said))
+    names, ports = hosts.places_of(_base_urls(box, needs, own, texts))
     plan.provider = [*needs.hosts, *names]
     plan.ports = sorted({*ports, *box.config.ports} - set(box.rules.own_ports))
     return plan
@@ -169,13 +169,14 @@ def lacks_login(box: Sandbox, files: Files) -> bool:
     needs, given = needs_of(box.agent), box.agent.environment(box.env)
     if not needs.keys or _has_key(given, needs) or files.exists(login_file(box.login, needs)):
         return False
-    return not _has_key(dict(_said(_settings(needs, given, files), needs, given, files)), needs)
+    texts = _texts_of_settings(_settings(needs, given, files), needs, given, files)
+    return not _has_key(dict(texts), needs)
 
 
 # The agent's own.
 
 
-def _outside(path: str, needs: Needs, env: Mapping[str, str], files: Files) -> str:
+def _persons_path(path: str, needs: Needs, env: Mapping[str, str], files: Files) -> str:
     """Where the person keeps what the agent would look for at `~/PATH`."""
     top, _, rest = path.partition("/")
     for variable, moves in needs.moved_by.items():
@@ -189,7 +190,7 @@ def _settings(needs: Needs, env: Mapping[str, str], files: Files) -> dict[str, s
     found: dict[str, str] = {}
     for entry in needs.settings:
         path = entry.removesuffix("/*")
-        outside = _outside(path, needs, env, files)
+        outside = _persons_path(path, needs, env, files)
         if path != entry:
             names = (name for name in files.names_in(outside) if not name.startswith("."))
             found |= {f"{path}/{name}": f"{outside}/{name}" for name in names}
@@ -201,14 +202,14 @@ def _settings(needs: Needs, env: Mapping[str, str], files: Files) -> dict[str, s
 def _servers(needs: Needs, env: Mapping[str, str], files: Files) -> Json:
     if not needs.servers_file:
         return None
-    content = files.settings_in(_outside(needs.servers_file, needs, env, files))
+    content = files.settings_in(_persons_path(needs.servers_file, needs, env, files))
     return content.get("mcpServers") if isinstance(content, dict) else None
 
 
-def _said(
+def _texts_of_settings(
     settings: Mapping[str, str], needs: Needs, env: Mapping[str, str], files: Files
 ) -> Iterator[tuple[str, str]]:
-    """The `_texts` of the person's settings. Some agents also take those in a variable."""
+    """Read the person's files of settings. Some agents also take settings in a variable."""
     for file in settings.values():
         yield from _texts(files.settings_in(file))
     for text in _matching(env, needs.variables).values():
@@ -229,24 +230,24 @@ def _texts(item: Json, key: str = "") -> Iterator[tuple[str, str]]:
 
 
 def _own_variables(
-    box: Sandbox, needs: Needs, given: Mapping[str, str], said: Iterable[tuple[str, str]]
+    box: Sandbox, needs: Needs, given: Mapping[str, str], texts: Iterable[tuple[str, str]]
 ) -> dict[str, str]:
-    """Those that the agent is known to read, that its settings name, and that its table sets."""
+    """The variables that the agent is known to read, that its settings name, or its table sets."""
     names = {*needs.variables, *box.agent.env}
-    for key, text in said:
-        if key in _NAMES_A_VARIABLE and text.isidentifier():
+    for key, text in texts:
+        if key in _KEYS_OF_VARIABLES and text.isidentifier():
             names.add(text)
-        elif key not in _HOLD_RULES:
+        elif key not in _KEYS_OF_RULES:
             names.update(_REFERENCE.findall(text))
     own = _matching(given, names)
     return {name: text for name, text in own.items() if name not in needs.moved_by}
 
 
 def _base_urls(
-    box: Sandbox, needs: Needs, own: Mapping[str, str], said: Iterable[tuple[str, str]]
+    box: Sandbox, needs: Needs, own: Mapping[str, str], texts: Iterable[tuple[str, str]]
 ) -> Iterator[str]:
-    """The provider's. Settings also hold variables for MCP servers and for the person's project."""
-    urls = [(key, text) for key, text in (*own.items(), *said) if _BASE_URL.fullmatch(key)]
+    """The URLs of the agent's provider, but not those that MCP servers or a project read."""
+    urls = [(key, text) for key, text in (*own.items(), *texts) if _BASE_URL.fullmatch(key)]
     read_by_agent = _matching(dict(urls), (*needs.variables, *box.agent.env))
     for key, text in urls:
         if key in read_by_agent or not key.isupper():
@@ -307,7 +308,7 @@ def _toolchains(box: Sandbox, plan: Plan, files: Files) -> Iterator[str]:
                 elif variable == "UV_PYTHON_INSTALL_DIR":  # One by one: uv may add its own.
                     names = (name for name in files.names_in(path) if not name.startswith("."))
                     plan.links |= {f"{box.home}/{default}/{it}": f"{path}/{it}" for it in names}
-    yield from _matching(box.env, _NAME_A_PATH).values()
+    yield from _matching(box.env, _PATH_VARIABLES).values()
     for folder in plan.env["PATH"].split(":"):
         if folder.startswith("/"):
             yield from _installation(posixpath.normpath(folder), files)
@@ -353,14 +354,14 @@ def expanded(path: str, files: Files) -> str:
 
 
 def _mounts(box: Sandbox, plan: Plan, wanted: Iterable[str], files: Files) -> Iterator[Mount]:
-    """Of two at one path, the later counts."""
+    """Yield every mount. Of two at one path, the later counts."""
     private = {files.real(path) for path in (*files.user_homes, *box.checkout, box.our_home)}
     read = [expanded(path, files) for path in box.config.read]
     write = [expanded(path, files) for path in box.config.write]
     writable = {*plan.own_folders, *map(files.real, write)}
 
     def is_harmless(path: str) -> bool:
-        """Nobody has asked for these by name, so `~` on the `PATH` must not bring all of it."""
+        """Judge a path that nobody has asked for: `~` on the `PATH` must not bring all of it."""
         real = files.real(path)
         holds_more = any(_is_in(each, real) for each in (*private, *_HAVE_SOCKETS))
         is_ours = _is_in(real, box.our_home) or _is_in(real, "/proc") or _is_in(real, "/dev")

@@ -7,7 +7,7 @@
 - `preview` works out what a merge would do to the branch that `targets` finds. `diffs` shows that.
 - `merging` does it in the session's folder, with `committing`. `protected` guards some files.
 - `landing` then moves the target, with a `swap` of files. Nothing else changes the user's checkout.
-- `copies` keeps a session's repository on a machine, and `mirror` its worktree here.
+- `copies` keeps a session's private copy, and `mirror` the worktree that follows it.
   `lfs` and `submodules` carry what no pack of that repository holds.
   `filters` finds what a copy has stored without the user's filters.
 - `inside` runs `copies` in a sandbox, which is lent a `history` and the user's `hooks`.

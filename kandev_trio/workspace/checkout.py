@@ -173,7 +173,7 @@ async def included_files(git: Git, source: Path, folder: Path) -> list[str]:
     if not await on_thread(patterns.is_file):
         return []
     matching = ("ls-files", "-z", "--others", "--ignored", f"--exclude-from={patterns}")
-    return await _ignored(git, folder, await git.entries(folder, *matching))
+    return await git.ignored(folder, await git.entries(folder, *matching))
 
 
 async def _try_to_copy(git: Git, source: Path, folder: Path) -> list[tuple[str, str]]:
@@ -188,7 +188,7 @@ async def _try_to_copy(git: Git, source: Path, folder: Path) -> list[tuple[str, 
     obstacles = await on_thread(lambda: {name: _obstacle(source, folder, name) for name in names})
     clear = [name for name in names if not obstacles[name]]
     # The worktree's `.gitignore` may be older, and a secret must not become part of the work.
-    ignored = set(await _ignored(git, folder, clear))
+    ignored = set(await git.ignored(folder, clear))
     obstacles |= {name: "the worktree does not ignore it" for name in clear if name not in ignored}
     obstacles |= await on_thread(_copy_files, source, folder, sorted(ignored))
     left_out = dict.fromkeys(environments, f"it {_RUNS_OTHER_CODE}") | obstacles
@@ -211,23 +211,14 @@ def _python_environments(source: Path, names: list[str]) -> list[str]:
     return strays.outermost(it for it in folders if strays.is_environment(source / it))
 
 
-async def _ignored(git: Git, folder: Path, names: list[str]) -> list[str]:
-    asked = b"".join(b"./" + os.fsencode(name) + b"\0" for name in names)  # ":" would be magic.
-    check = ("check-ignore", "--no-index", "-z", "--stdin")
-    _, found = await git.ask(folder, *check, stdin=asked)
-    return [entry.removeprefix("./") for entry in found]
-
-
 def _obstacle(source: Path, folder: Path, name: str) -> str | None:
     """Say why a file must not be copied, or return None. No link may lead out of the worktree."""
     original = source / name
     if any((folder / parent).is_symlink() for parent in Path(name).parents[:-1]):
         return "its folder is a link in the worktree"
     if original.is_symlink():
-        target = original.readlink()
-        leaves = Path(os.path.normpath(Path(name).parent / target)).parts[:1] == (os.pardir,)
         is_inside = Path(os.path.realpath(original)).is_relative_to(source.resolve())
-        if target.is_absolute() or leaves or not is_inside:
+        if strays.leads_outside(name, str(original.readlink())) or not is_inside:
             return "it is a link that would lead out of the worktree"
     elif not original.is_file():
         return "it is a repository of its own"

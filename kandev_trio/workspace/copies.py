@@ -160,7 +160,7 @@ class Copies:
             own = ops.Part(has_lfs=True)
             if await lfs.pack_in_copy(git, folder, now.objects, known, Path(own.lfs_in(file))):
                 parts.append(own)
-        made_at = await on_thread(_time_of, folder / _MADE) if self._lists_ignored else None
+        made_at = await on_thread(_changed_at, folder / _MADE) if self._lists_ignored else None
         lost = await work.losses_beside_head(git, folder, made_at)
         return ops.Packed(
             snapshot=now,
@@ -254,15 +254,15 @@ async def _restore(git: Git, folder: Path, wanted: Snapshot, branch: str) -> Non
 
 
 def _delete_new(folder: Path, untracked: Iterable[str]) -> None:
-    """What is older than the last update has only ceased to be ignored, or to be a submodule."""
-    began = _time_of(folder / _UPDATED)
+    """Spare what is older than the last update: it was ignored, or a submodule, until then."""
+    began = _changed_at(folder / _UPDATED)
     for path in (each.removesuffix("/") for each in untracked):
-        if _time_of(folder / path) >= began:
+        if _changed_at(folder / path) >= began:
             links.delete(folder / path)
             swap.prune(folder, path)
 
 
-def _time_of(path: Path) -> int:
+def _changed_at(path: Path) -> int:
     """When it last changed, by its own file system's clock. 0 if it is not there."""
     return path.lstat().st_ctime_ns if os.path.lexists(path) else 0
 

@@ -143,27 +143,31 @@ class Git:
 
     async def ids(self, folder: StrPath, *names: str) -> list[str | None]:
         """Return the id of each named object, or None where there is no such object."""
-        asked = os.fsencode("".join(f"{name}\n" for name in names))
-        said = await self.raw(folder, "cat-file", "--batch-check=%(objectname)", stdin=asked)
+        said = await self._cat_file(folder, "--batch-check=%(objectname)", names)
         lines = os.fsdecode(said).split("\n")[:-1]
         return [line if OBJECT_ID.fullmatch(line) else None for line in lines]
 
     async def sizes(self, folder: Path, ids: Collection[str]) -> dict[str, int]:
         """Return the size of each object, by its id."""
-        asked = "".join(f"{each}\n" for each in ids).encode()
-        said = await self.raw(folder, "cat-file", "--batch-check=%(objectsize)", stdin=asked)
+        said = await self._cat_file(folder, "--batch-check=%(objectsize)", ids)
         return dict(zip(ids, map(int, said.split()), strict=True))
 
     async def blobs(self, folder: Path, ids: Collection[str]) -> dict[str, bytes]:
         """Return the content of each object, by its id."""
-        asked = "".join(f"{each}\n" for each in ids).encode()
-        said = await self.raw(folder, "cat-file", "--batch=%(objectsize)", stdin=asked)
+        said = await self._cat_file(folder, "--batch=%(objectsize)", ids)
         contents, start = {}, 0
         for each in ids:
             body = said.index(b"\n", start) + 1
             end = body + int(said[start:body])
             contents[each], start = said[body:end], end + 1
         return contents
+
+    async def ignored(self, folder: Path, paths: Iterable[str]) -> list[str]:
+        """Return those of the paths that the folder's rules ignore, tracked or not."""
+        asked = joined(f"./{path}" for path in paths)  # A leading ":" would be magic.
+        checking = ("check-ignore", "--no-index", "-z", "--stdin")
+        _, found = await self.ask(folder, *checking, stdin=asked)
+        return [entry.removeprefix("./") for entry in found]
 
     async def path(self, folder: Path, name: str) -> Path:
         """Return where git keeps the file `name` for the checkout in `folder`."""
@@ -205,6 +209,9 @@ class Git:
     async def hook(self, folder: Path, name: str, *arguments: str) -> None:
         """Run the user's hooks for an event, wherever they are defined. Raises HookFailed."""
         await self.raw(folder, "hook", "run", "--ignore-missing", name, "--", *arguments)
+
+    async def _cat_file(self, folder: StrPath, how: str, names: Collection[str]) -> bytes:
+        return await self.raw(folder, "cat-file", how, stdin=as_lines(names)) if names else b""
 
     async def _words(self, folder: StrPath, arguments: Sequence[str]) -> list[str]:
         self._program = self._program or await on_thread(self._find_program)
@@ -309,6 +316,11 @@ def _split(output: bytes) -> list[str]:
 def joined(paths: Iterable[str]) -> bytes:
     """Make the input for a command's `-z --stdin`."""
     return b"".join(os.fsencode(path) + b"\0" for path in paths)
+
+
+def as_lines(names: Iterable[str]) -> bytes:
+    """Make the input for a command that reads a name from each line."""
+    return os.fsencode("".join(f"{name}\n" for name in names))
 
 
 def narrowed_to(paths: Collection[str]) -> list[str]:

@@ -14,7 +14,7 @@ from pathlib import Path
 import attrs
 
 from kandev_trio.workspace import links, preview, snapshot
-from kandev_trio.workspace.git import OBJECT_ID, Git, on_thread
+from kandev_trio.workspace.git import OBJECT_ID, Git, as_lines, on_thread
 
 _MOST_PACKS = 50  # Where git itself would repack.
 
@@ -29,12 +29,11 @@ class HistoryCache:
     async def lend(self, git: Git, commit: str, objects: Path) -> None:
         """Make sure that the object folder `objects` has the history of `commit`."""
         git, repository = git.in_git_folders(), self._git_dir
-        cache = await on_thread(self._cache)
+        cache = await on_thread(self._own_folder)
         if len(packs := await on_thread(_oldest_first, cache)) >= _MOST_PACKS:
             await on_thread(_delete, packs[1:])
             packs = packs[:1]  # It needs no other, and has most of the history.
-        names = [each.name for each in packs]
-        ancestors = await snapshot.existing(git, repository, names) if names else []
+        ancestors = await snapshot.existing(git, repository, (each.name for each in packs))
         if set(ancestors) - {commit}:
             others = await git.lines(repository, "rev-list", *ancestors, "--not", commit, "--")
             ancestors = list(set(ancestors).difference(others))
@@ -44,7 +43,7 @@ class HistoryCache:
 
     def drop_unused(self) -> None:
         """Delete the packs that no sandbox has any more. It blocks."""
-        cache = self._cache()
+        cache = self._own_folder()
         packs = _oldest_first(cache)
         _delete([it for it in packs if all(file.stat().st_nlink == 1 for file in _files(it))])
         with suppress(OSError):
@@ -57,12 +56,12 @@ class HistoryCache:
         await on_thread(preview.borrow, draft, self._git_dir / "objects")
         writing = git.with_variables(GIT_OBJECT_DIRECTORY=str(draft))
         options = ("--quiet", "--revs", "--delta-base-offset")
-        revisions = "".join(f"{each}\n" for each in (commit, "--not", *ancestors)).encode()
+        revisions = as_lines([commit, "--not", *ancestors])
         await writing.raw(self._git_dir, "pack-objects", *options, f"{draft}/pack", stdin=revisions)
         await on_thread(draft.rename, cache / commit)
 
-    def _cache(self) -> Path:
-        """A shallow repository's commits get more history when it is deepened."""
+    def _own_folder(self) -> Path:
+        """It changes when a shallow repository is deepened, as its commits get more history."""
         shallow = self._git_dir / "shallow"
         identity = bytes(self._git_dir) + (shallow.read_bytes() if shallow.exists() else b"")
         return self._folder / hashlib.sha256(identity).hexdigest()[:16]

@@ -117,8 +117,8 @@ async def _check_out_aside(git: Git, exchange: Swap, plan: MergePlan) -> None:
     checkout = exchange.checkout
     filters = await git.settings(checkout, r"^filter\..*\.(smudge|process)$")
     # A filter may be a script in the checkout, and expects to be started there.
-    at_home = {name: f'cd "$KANDEV_TRIO_CHECKOUT"; {it}' for name, it in filters.items() if it}
-    aside = git.without_hooks().with_settings(at_home | {"core.fsmonitor": "false"})
+    in_checkout = {name: f'cd "$KANDEV_TRIO_CHECKOUT"; {it}' for name, it in filters.items() if it}
+    aside = git.without_hooks().with_settings(in_checkout)
     aside = aside.with_variables(
         GIT_DIR=str(exchange.git_dir),
         GIT_WORK_TREE=str(exchange.new_files),
@@ -146,7 +146,7 @@ async def _check_files(git: Git, checkout: Path, changes: Changes) -> None:
     """Refuse if the changes would overwrite anything that is not committed."""
     listing = ("ls-files", "-z", "-v", "--stage", "--cached", "--modified", "--")
     entries = await git.entries(checkout, *listing, *narrowed_to(changes))
-    edited, overlooked = await on_thread(_sort_out, checkout, changes, entries)
+    edited, overlooked = await on_thread(_edited_and_overlooked, checkout, changes, entries)
     for path in overlooked:
         if await git.text(checkout, "hash-object", "--", path) != changes[path].old_id:
             edited.add(path)
@@ -156,8 +156,10 @@ async def _check_files(git: Git, checkout: Path, changes: Changes) -> None:
         raise busy(f"local changes in {checkout} are in the way; {advice}:{listed(paths)}", paths)
 
 
-def _sort_out(checkout: Path, changes: Changes, entries: list[str]) -> tuple[set[str], list[str]]:
-    """Return the changing paths that are staged or edited, and those that git is told to ignore."""
+def _edited_and_overlooked(
+    checkout: Path, changes: Changes, entries: list[str]
+) -> tuple[set[str], list[str]]:
+    """Of the changing paths, give the staged or edited, and those that git is told to overlook."""
     edited, overlooked, tracked = set[str](), list[str](), set[str]()
     for about, _, path in (entry.partition("\t") for entry in entries):
         if change := changes.get(path):

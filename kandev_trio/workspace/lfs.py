@@ -15,10 +15,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from kandev_trio.workspace import diffs, filters, snapshot
-from kandev_trio.workspace.git import Git, GitFailed, narrowed_to, on_thread, shown
+from kandev_trio.workspace.git import Git, GitFailed, as_lines, narrowed_to, on_thread, shown
 
-Askable = Callable[[Collection[str]], Awaitable[Collection[str]]]
-"""Keeps the ids of those missing things that may be downloaded."""
+MayDownload = Callable[[Collection[str]], Awaitable[Collection[str]]]
+"""Given the ids of missing pointers or commits, gives those that may be downloaded."""
 
 _POINTER = re.compile(rb"version https://\S+\n(?:ext-.*\n)*oid sha256:([0-9a-f]{64})\nsize (\d+)\n")
 _POINTER_BYTES = range(100, 1024)
@@ -35,7 +35,7 @@ async def pack_for_copy(
     trees: Iterable[str],
     known: Iterable[str],
     file: Path,
-    askable: Askable,
+    may_download: MayDownload,
 ) -> list[str]:
     """Archive what `trees` need, if anything, and return the paths whose contents we lack.
 
@@ -46,12 +46,11 @@ async def pack_for_copy(
         return []
     blobs = await _blobs(git, folder, trees, known)
     places = await _places(git, folder, blobs)
-    lacking = {
-        blobs[blob]: blob for blob in await askable(await on_thread(_lacking, storage, places))
-    }
+    wanted = await may_download(await on_thread(_lacking, storage, places))
+    lacking = {blobs[blob]: blob for blob in wanted}
     with suppress(GitFailed):
         if paths := await _in_lfs(git, checkout, lacking):
-            asked = os.fsencode("".join(f"{lacking[path]} {path}\n" for path in paths))
+            asked = as_lines(f"{lacking[path]} {path}" for path in paths)
             smudging = ("cat-file", "--batch", "--filters")
             await git.into_file(Path(os.devnull), checkout, *smudging, stdin=asked)
     await on_thread(_write_archive, storage, places.values(), file)
@@ -129,10 +128,8 @@ async def _blobs(
     git: Git, folder: Path, wanted: Iterable[str], known: Iterable[str]
 ) -> dict[str, str]:
     """Give a path for each file and folder that `wanted` has and `known` lacks, by its id."""
-    listing = os.fsdecode(
-        await snapshot.list_objects(git, folder, wanted, known, only_present=True)
-    )
-    entries = (line.partition(" ") for line in listing.split("\n"))
+    listing = await snapshot.list_objects(git, folder, wanted, known, only_present=True)
+    entries = (line.partition(" ") for line in os.fsdecode(listing).split("\n"))
     return {blob: path for blob, _, path in entries if path}
 
 

@@ -44,20 +44,24 @@ def distrusting(git: Git, worktree: Worktree) -> Git:
     if not worktree.synced:
         return git
     if worktree.is_sandboxed:  # A preview is made in the repository if the mirror is gone.
+        unfiltered = partial(_without_filters, worktree.repository)
         for folder in (worktree.path, worktree.git_dir):
-            git = git.replacing_programs(Path(folder), partial(_none, worktree.repository))
+            git = git.replacing_programs(Path(folder), unfiltered)
         return git
-    return git.replacing_programs(Path(worktree.path), partial(_harmless, worktree.repository))
+    harmless = partial(_harmless_programs, worktree.repository)
+    return git.replacing_programs(Path(worktree.path), harmless)
 
 
-def _none(users_checkout: str, programs: Settings) -> Settings:
+def _without_filters(users_checkout: str, programs: Settings) -> Settings:
     """Nobody edits a sandbox's mirror, since its copy is at hand. So it needs no filter at all."""
     filters = [name for name in programs if name.startswith("filter.")]
     optional = {f"{name.rpartition('.')[0]}.required": "false" for name in filters}
-    return {**_harmless(users_checkout, programs), **dict.fromkeys(filters, ""), **optional}
+    harmless = _harmless_programs(users_checkout, programs)
+    return {**harmless, **dict.fromkeys(filters, ""), **optional}
 
 
-def _harmless(users_checkout: str, programs: Settings) -> Settings:
+def _harmless_programs(users_checkout: str, programs: Settings) -> Settings:
+    """Replace each program in git's config with one that cannot be a copy's script."""
     instead = {"core.fsmonitor": "false", "submodule.recurse": "false"}
     for name, command in programs.items():
         driver, _, role = name.rpartition(".")
@@ -95,15 +99,14 @@ class Mirror:
         The name is the same for all sessions of one repository, until a shallow one is deepened,
         or a partial one is made whole.
         """
-        identity = f"{os.uname().nodename} {self._worktree.git_dir} {await self._read('shallow')}"
+        shallow = await self._read_git_file("shallow")
+        identity = f"{os.uname().nodename} {self._worktree.git_dir} {shallow}"
         identity += " partial" if await self.is_partial_clone() else ""
         return hashlib.sha256(os.fsencode(identity)).hexdigest()[:16]
 
     async def take_snapshot(self) -> Snapshot:
         """Take a snapshot of the mirror, with whatever the user has done in it."""
-        if not await snapshot.existing(self._git, self._folder, [self._synced.tree]):
-            # Git has pruned that tree. If the files are unchanged, this writes it again.
-            await snapshot.take(self._git, self._folder)
+        await self._restore_synced_tree()
         return await snapshot.take(self._git, self._folder, self._synced.tree)
 
     async def target(self) -> Branch | None:
@@ -138,12 +141,12 @@ class Mirror:
         """
         git, folder, users = self._git, self._folder, await self._users_checkout()
         trees, known = await self._trees(new.objects), await self._trees(old.objects if old else ())
-        own = Path(Part().lfs_in(pack))
-        pointers = await lfs.pack_for_copy(git, folder, users, trees, known, own, self._askable)
+        own, may_download = Path(Part().lfs_in(pack)), self._may_download
+        pointers = await lfs.pack_for_copy(git, folder, users, trees, known, own, may_download)
         parts, empty = [Part(has_lfs=await on_thread(own.exists))], []
         sources = await submodules.checked_out(git, users)
         since = old.tree if old else None
-        moved = await submodules.moved(git, folder, since, new.tree, sources, self._askable)
+        moved = await submodules.moved(git, folder, since, new.tree, sources, may_download)
         for path, commit in moved.items():
             if commit is None:
                 empty.append(path)
@@ -152,7 +155,7 @@ class Mirror:
             objects = await git.raw(source, "rev-list", "--objects", "--no-walk", commit, "--")
             await snapshot.pack_listed(git, source, objects, Path(part.objects_in(pack)))
             tree, archive = [f"{commit}^{{tree}}"], Path(part.lfs_in(pack))
-            lacking = await lfs.pack_for_copy(git, source, source, tree, (), archive, self._askable)
+            lacking = await lfs.pack_for_copy(git, source, source, tree, (), archive, may_download)
             pointers += (f"{path}/{name}" for name in lacking)
             parts.append(Part(path=path, commit=commit, has_lfs=await on_thread(archive.exists)))
         found = {_NO_SUBMODULES: empty, _NO_CONTENTS: pointers}
@@ -179,13 +182,13 @@ class Mirror:
             settings |= {"gc.auto": "0", "maintenance.auto": "false"}  # They need all of history.
         return RepositoryConfig(
             branch=self._worktree.branch,
-            shallow=await self._read("shallow"),
-            exclude="\n".join([await self._read("info/exclude"), *patterns, ""]),
+            shallow=await self._read_git_file("shallow"),
+            exclude="\n".join([await self._read_git_file("info/exclude"), *patterns, ""]),
             settings={name: _as_text(text) for name, text in settings.items() if text},
         )
 
-    async def expected(self, parts: Sequence[Part]) -> dict[Part, Path]:
-        """Give the repository here for each of a copy's parts that has one."""
+    async def repositories_for(self, parts: Sequence[Part]) -> dict[Part, Path]:
+        """Say which repository here takes each of a copy's parts. Others are left out."""
         homes = {"": self._folder}
         if any(part.path for part in parts):
             homes |= await submodules.checked_out(self._git, await self._users_checkout())
@@ -201,7 +204,7 @@ class Mirror:
     async def import_work(self, packed: Packed, pack: Path) -> None:
         """Bring the copy's work in. This is refused if it would undo what the user did here."""
         if packed.snapshot != self._synced:
-            for part, home in (await self.expected(packed.parts)).items():
+            for part, home in (await self.repositories_for(packed.parts)).items():
                 if part.commit:
                     await submodules.take_in(self._git, home, part, pack)
                 if part.has_lfs:
@@ -213,31 +216,38 @@ class Mirror:
         return await snapshot.added(self._git, self._folder)
 
     async def _import(self, theirs: Snapshot, pack: Path) -> None:
-        git, folder, branch = self._git, self._folder, f"refs/heads/{self._worktree.branch}"
+        git, folder, branch = self._git, self._folder, targets.HEADS + self._worktree.branch
         commits = (theirs.tip, theirs.merging or theirs.tip)
         if not all(map(OBJECT_ID.fullmatch, (*commits, theirs.tree))):
             raise GitFailed("the machine has named no commit")
-        if await git.text(folder, "rev-parse", "--symbolic-full-name", "HEAD") != branch:
+        said = await git.text(folder, "rev-parse", "HEAD", "--symbolic-full-name", "HEAD")
+        ours, _, checked_out = said.partition("\n")
+        if checked_out != branch:
             raise GitFailed(f"{folder} must have {self._worktree.branch} checked out")
-        ours = await self.take_snapshot()
+        await self._restore_synced_tree()
         await snapshot.unpack(git, folder, pack, "--strict")
         # This fails unless the pack has brought every object that the snapshot needs.
         whole = (*(f"{each}^{{commit}}" for each in commits), f"{theirs.tree}^{{tree}}")
         await git.raw(
             folder, "rev-list", "--quiet", "--objects", *whole, "--not", self._synced.tip, "--"
         )
-        moves = theirs.tip not in (self._synced.tip, ours.tip)
-        if moves and await work.has_unmerged(git, self._worktree, ours.tip, self._synced.tip):
+        moves = theirs.tip not in (self._synced.tip, ours)
+        if moves and await work.has_unmerged(git, self._worktree, ours, self._synced.tip):
             raise GitFailed(
                 f"there are new commits both there and in {folder}; drop or merge these"
             )
-        await snapshot.change(git, folder, self._synced, theirs, ours.tip if moves else None)
+        await snapshot.change(git, folder, self._synced, theirs, ours if moves else None)
+
+    async def _restore_synced_tree(self) -> None:
+        """Git may have pruned that tree. If the files are unchanged, this writes it again."""
+        if not await snapshot.existing(self._git, self._folder, [self._synced.tree]):
+            await snapshot.take(self._git, self._folder)
 
     async def is_partial_clone(self) -> bool:
         marks = r"^(extensions\.partialclone|remote\..*\.promisor)$"
         return any(it != "false" for it in (await self._git.settings(self._folder, marks)).values())
 
-    async def _askable(self, ids: Collection[str]) -> Collection[str]:
+    async def _may_download(self, ids: Collection[str]) -> Collection[str]:
         """Keep the pointers and submodule commits for which the user's remotes may be asked.
 
         A sandbox must not have them asked for what it has named itself.
@@ -258,7 +268,7 @@ class Mirror:
     async def _users_checkout(self) -> Path:
         return await targets.users_checkout(self._git.in_git_folders(), self._worktree)
 
-    async def _read(self, name: str) -> str:
+    async def _read_git_file(self, name: str) -> str:
         file = await self._git.path(self._folder, name)
         return await on_thread(lambda: file.read_text(errors="replace") if file.exists() else "")
 

@@ -14,13 +14,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kandev_trio.workspace import diffs, strays, swap, work
-from kandev_trio.workspace.git import Git, joined, on_thread, scratch_folder, shown
+from kandev_trio.workspace.git import Git, on_thread, scratch_folder, shown
 
-_PLAINLY = {
+_NEUTRAL_SETTINGS = {
     "core.ignoreCase": "false",
     "core.sparseCheckout": "false",
     "core.splitIndex": "false",
-    "core.fsmonitor": "false",
     "core.excludesFile": os.devnull,
 }
 _WILDCARD = re.compile(r"(?<!\\)[*?[]")
@@ -40,7 +39,7 @@ async def breaches(
 
     The files on disk are what a check sees, and `tree` is what would be merged.
     """
-    git = git.without_hooks().with_settings(_PLAINLY)
+    git = git.without_hooks().with_settings(_NEUTRAL_SETTINGS)
     names = _literal_names(patterns)
     matching = ("ls-files", "-z", "--ignored", *(f"--exclude={each}" for each in patterns))
     changed = await diffs.changes(git, folder, base, tree)
@@ -100,11 +99,10 @@ async def _not_installed(git: Git, folder: Path, scratch: Path, new: list[str]) 
     # In a repository of its own, which has no `info/exclude` and none of the agent's lists.
     await git.raw(scratch, "init", "--quiet", "--template=", "rules")
     await on_thread(_write, scratch / "rules", {path: blobs[it] for path, it in lists.items()})
-    asking = ("check-ignore", "--no-index", "-z", "--stdin")
-    _, ignored = await git.ask(scratch / "rules", *asking, stdin=joined(f"./{it}" for it in new))
+    ignored = await git.ignored(scratch / "rules", new)
     others = strays.folders_of(new) - strays.folders_of(tracked)
     caches = await on_thread(lambda: [it for it in others if strays.is_cache(folder / it)])
-    return strays.without([*caches, *(path.removeprefix("./") for path in ignored)], new)
+    return strays.without([*caches, *ignored], new)
 
 
 def _write(folder: Path, files: Mapping[str, bytes]) -> None:

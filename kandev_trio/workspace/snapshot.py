@@ -11,7 +11,15 @@ import attrs
 from kandev_trio.protocol.records import Snapshot
 from kandev_trio.workspace import diffs, strays
 from kandev_trio.workspace.diffs import SUBMODULE, Change
-from kandev_trio.workspace.git import OBJECT_ID, Git, GitFailed, joined, on_thread, scratch_folder
+from kandev_trio.workspace.git import (
+    OBJECT_ID,
+    Git,
+    GitFailed,
+    as_lines,
+    joined,
+    on_thread,
+    scratch_folder,
+)
 
 # A split index would write into the repository, and `safecrlf` would refuse the agent's files.
 QUIETLY = ("-c", "core.splitIndex=false", "-c", "core.safecrlf=false")
@@ -51,7 +59,8 @@ async def stage(
         unlike = await git.entries(folder, *comparing)
         changes = dict(zip(unlike[1::2], map(Change.parse, unlike[::2]), strict=True))
         await git.raw(folder, *QUIETLY, "read-tree", "--reset", "-i", tracking)
-        await _put(git, folder, {p: it for p, it in changes.items() if it.new_mode == SUBMODULE})
+        submodules = {path: it for path, it in changes.items() if it.new_mode == SUBMODULE}
+        await _put_in_index(git, folder, submodules)
     # Not `add --all`, which fails at a repository that has no commit yet.
     await git.raw(folder, *QUIETLY, "add", "--update", "--sparse")
     untracked = await git.entries(folder, *UNTRACKED)
@@ -110,10 +119,9 @@ async def pack(
     git: Git, folder: Path, wanted: Iterable[str], known: Iterable[str], file: Path
 ) -> None:
     """Write a pack of the objects that a repository with `known` needs to have `wanted`."""
-    known = await existing(git, folder, known)
-    revisions = "".join(f"{each}\n" for each in (*wanted, "--not", *known))
+    revisions = as_lines([*wanted, "--not", *await existing(git, folder, known)])
     packing = ("pack-objects", "--quiet", "--revs", "--thin", "--delta-base-offset", "--stdout")
-    await git.into_file(file, folder, *packing, stdin=revisions.encode())
+    await git.into_file(file, folder, *packing, stdin=revisions)
 
 
 async def list_objects(
@@ -121,11 +129,9 @@ async def list_objects(
 ) -> bytes:
     """List what `pack` would write. Without `only_present`, a partial clone downloads the rest."""
     excluded = (f"^{each}" for each in await existing(git, folder, known))
-    revisions = "".join(f"{each}\n" for each in (*wanted, *excluded))
+    revisions = as_lines([*wanted, *excluded])
     missing = ["--missing=allow-any"] if only_present else []
-    return await git.raw(
-        folder, "rev-list", "--objects", *missing, "--stdin", stdin=revisions.encode()
-    )
+    return await git.raw(folder, "rev-list", "--objects", *missing, "--stdin", stdin=revisions)
 
 
 async def pack_listed(git: Git, folder: Path, objects: bytes, file: Path) -> None:
@@ -157,7 +163,7 @@ async def change(git: Git, folder: Path, old: Snapshot, new: Snapshot, tip: str 
     await change_open_merge(git, folder, old, new)
     for before in (old.tree, new.tip):  # `move_branch` forgets what was not committed.
         changes = (await diffs.changes(git, folder, before, new.tree)).items()
-        await _put(git, folder, {p: it for p, it in changes if SUBMODULE in it[:2]})
+        await _put_in_index(git, folder, {p: it for p, it in changes if SUBMODULE in it[:2]})
 
 
 async def change_files(git: Git, folder: Path, old: str, new: str) -> None:
@@ -187,14 +193,13 @@ async def added(git: Git, folder: Path) -> str:
 
 
 async def track(git: Git, folder: Path, now: Snapshot, added: str) -> None:
-    """Do as `git add --force` has done on the other side, to those files that `now` has."""
+    """Stage the files that are new in the other side's index, even ignored ones, as in `now`."""
     if paths := os.fsdecode(added.encode("latin-1", errors="replace")).split("\0")[:-1]:
         changes = await diffs.changes(git, folder, now.tip, now.tree)
-        await _put(git, folder, {path: changes[path] for path in paths if path in changes})
+        await _put_in_index(git, folder, {path: changes[path] for path in paths if path in changes})
 
 
-async def _put(git: Git, folder: Path, changes: diffs.Changes) -> None:
-    """Make these changes in the index alone."""
+async def _put_in_index(git: Git, folder: Path, changes: diffs.Changes) -> None:
     if entries := joined(f"{it.new_mode} {it.new_id}\t{path}" for path, it in changes.items()):
         await git.raw(folder, *QUIETLY, "update-index", "-z", "--index-info", stdin=entries)
 

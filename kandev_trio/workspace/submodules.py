@@ -40,7 +40,7 @@ async def moved(
     old: str | None,
     new: str,
     sources: Mapping[str, Path],
-    askable: lfs.Askable,
+    may_download: lfs.MayDownload,
     prefix: str = "",
 ) -> dict[str, str | None]:
     """Give the commit of each submodule that is new or has moved in `new`, outer ones first.
@@ -54,10 +54,11 @@ async def moved(
         if change.new_mode != SUBMODULE:
             continue
         found[path := prefix + name], source = None, sources.get(prefix + name)
-        if source and await _obtain(git, source, change.new_id, askable):
+        if source and await _obtain(git, source, change.new_id, may_download):
             (before,) = await git.ids(source, f"{change.old_id}^{{commit}}")
             found[path] = change.new_id
-            found |= await moved(git, source, before, change.new_id, sources, askable, f"{path}/")
+            below = f"{path}/"
+            found |= await moved(git, source, before, change.new_id, sources, may_download, below)
         elif source and change.old_mode == SUBMODULE:
             raise GitFailed(f"the submodule {source} lacks the commit {change.new_id}; fetch it")
     return found
@@ -73,9 +74,9 @@ async def take_in(git: Git, source: Path, part: Part, pack: Path) -> None:
     await git.raw(source, "update-ref", _RETURNED + commit, commit)
 
 
-async def _obtain(git: Git, source: Path, commit: str, askable: lfs.Askable) -> bool:
+async def _obtain(git: Git, source: Path, commit: str, may_download: lfs.MayDownload) -> bool:
     """Return whether the repository has the commit, after asking its own remote if need be."""
-    if await git.ids(source, f"{commit}^{{commit}}") != [commit] and await askable([commit]):
+    if await git.ids(source, f"{commit}^{{commit}}") != [commit] and await may_download([commit]):
         quietly = ("--quiet", "--no-tags", "--no-write-fetch-head", "--no-recurse-submodules")
         with suppress(GitFailed):
             await git.raw(source, "fetch", *quietly, "origin", commit)

@@ -37,9 +37,8 @@ def put(trash: Path, folder: Path, paths: Iterable[str]) -> Path | None:
     return place
 
 
-def empty(trash: Path, older_than: float) -> bool:
-    """Delete what was put there before this time. Return whether there was any."""
-    expired = [place for place in trash.glob("*") if place.lstat().st_mtime < older_than]
-    for place in expired:
-        links.delete(place)
-    return bool(expired)
+def empty(trash: Path, older_than: float) -> None:
+    """Delete what was put there before this time."""
+    for place in list(trash.glob("*")):
+        if place.lstat().st_mtime < older_than:
+            links.delete(place)

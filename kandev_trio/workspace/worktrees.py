@@ -259,10 +259,10 @@ class Worktrees:
 
     async def current_target(self, worktree: Worktree, env: Env) -> str | None:
         """Return its target, or the branch that stands for one. None if `HEAD` is detached."""
+        if worktree.target:
+            return worktree.target
         git = Git(self._tag, env).in_git_folders()
-        return worktree.target or await targets.checked_out(
-            git, await targets.users_checkout(git, worktree)
-        )
+        return await targets.checked_out(git, await targets.users_checkout(git, worktree))
 
     def merge(self, worktree: Worktree, env: Env, inside: merging.InSandbox | None = None) -> Merge:
         """Return the steps of a merge. The caller must have the session's folder to itself."""
@@ -334,9 +334,9 @@ class Worktrees:
         git = self.git_for(worktree, env)
         found = await self._read_links(git, worktree)
         has_files = found.has_folder and not found.is_unfinished
-        git, folder = (
-            (git, Path(worktree.path)) if has_files else (git.in_git_folders(), found.repository)
-        )
+        folder = Path(worktree.path)
+        if not has_files:
+            git, folder = git.in_git_folders(), found.repository
         into = await self.current_target(worktree, env)
         onto = into and await work.tip_of(git, folder, into)
         into, onto = (into, onto) if onto else (None, worktree.base)
@@ -374,7 +374,7 @@ class Worktrees:
             return await on_thread(links.read, worktree)
 
     def git_for(self, worktree: Worktree, env: Env) -> Git:
-        """Make the git for a worktree. A mirror's runs no hooks: a machine wrote its files."""
+        """Make the git for a worktree. In a mirror it runs no hooks: a copy has sent the files."""
         git = distrusting(Git(self._tag, env), worktree)
         return git.without_hooks() if worktree.synced else git
 
@@ -387,8 +387,8 @@ def relocate(records: Sequence[SessionRecord], home: Home) -> list[SessionRecord
 
     Only records change here. `checkout.attach` sees to git when a worktree is next used.
     """
-    strays = [r.worktree for r in records if r.worktree and is_stray(r.worktree.path, home)]
-    moved = {worktree.path: _move_into(worktree, home) for worktree in strays}
+    every = (record.worktree for record in records if record.worktree)
+    moved = {it.path: _move_into(it, home) for it in every if is_in_another_home(it.path, home)}
 
     def new_path(path: str) -> str:
         for folder in (Path(path), *Path(path).parents):
@@ -408,9 +408,8 @@ def relocate(records: Sequence[SessionRecord], home: Home) -> list[SessionRecord
     return [relocated(record) for record in records]
 
 
-def is_stray(path: str, home: Home) -> bool:
-    """Whether a worktree's stored path is in some other home."""
-    return Path(path).parent != home.worktrees
+def is_in_another_home(worktree_path: str, home: Home) -> bool:
+    return Path(worktree_path).parent != home.worktrees
 
 
 def _move_into(worktree: Worktree, home: Home) -> Worktree:

@@ -431,8 +431,9 @@ def test_the_trash_keeps_work_for_a_week_and_no_caches(tmp_path):
     assert trash.put(kept, folder, ["target"]) is None
     place = trash.put(kept, folder, ["out", "target"])
     assert list(files_of(place)) == ["out/run.csv"]
-    assert not trash.empty(kept, place.stat().st_mtime)
-    assert trash.empty(kept, place.stat().st_mtime + 1)
+    trash.empty(kept, place.stat().st_mtime)
+    assert list(kept.iterdir()) == [place]
+    trash.empty(kept, place.stat().st_mtime + 1)
     assert list(kept.iterdir()) == []
 
 

@@ -19,7 +19,10 @@ _NO_LFS = "the machine has no git-lfs, so LFS files are only pointers there"
 
 
 def copy_name(record: SessionRecord) -> str:
-    """On a machine it has the branch in it, so that a home and a copy of that never meet there."""
+    """Name the folder of a session's private copy.
+
+    On a machine the name has the branch in it, so that two copies of one home never share it.
+    """
     if record.settings.sandbox:
         return Path(folder.worktree_of(record).path).name
     leaf = folder.worktree_of(record).branch.rpartition("/")[2]
@@ -29,18 +32,18 @@ def copy_name(record: SessionRecord) -> str:
 class GitSync:
     """Each method raises LinkDown or InvalidRequest, and can simply be called again."""
 
-    def __init__(self, boot: Boot, session: LiveSession, runtime: transfer.Performer) -> None:
+    def __init__(self, boot: Boot, session: LiveSession, performer: transfer.Performer) -> None:
         self._boot = boot
         self._session = session
-        self._runtime = runtime
+        self._performer = performer
         self._git = boot.worktrees.git_for(self._worktree, boot.environment_of(session))
         self._copy = copy_name(session.state.record)
-        self._pack = f"{runtime.id}/{session.id}.pack"
+        self._pack = f"{performer.id}/{session.id}.pack"
 
     async def send(self) -> None:
         """Make the copy if there is none, or else send what a merge or the person has changed."""
         store = await self._mirror.store_name()
-        found = await self._runtime.call(operations.InspectCopy(copy=self._copy, store=store))
+        found = await self._performer.call(operations.InspectCopy(copy=self._copy, store=store))
         if not found.has_copy:
             return await self._make_copy(store, found.commits)
         try:
@@ -59,14 +62,14 @@ class GitSync:
         since, was_unfetched = self._worktree.last_synced, self._worktree.unfetched
         async with scratch_folder() as scratch:
             try:
-                packed = await self._runtime.call(
+                packed = await self._performer.call(
                     operations.PackCopy(copy=self._copy, since=since, pack=self._pack)
                 )
                 if packed.snapshot != since:
-                    parts = await self._mirror.expected(packed.parts)
+                    parts = await self._mirror.repositories_for(packed.parts)
                     for suffix in _suffixes(parts):
                         file = scratch / f"pack{suffix}"
-                        await transfer.fetch(self._runtime, self._pack + suffix, file)
+                        await transfer.fetch(self._performer, self._pack + suffix, file)
                     await self._delete_pack(parts)
             except InvalidRequest:
                 if was_unfetched:
@@ -98,7 +101,7 @@ class GitSync:
             await self._send_pack(scratch, parts)
         if self._session.state.is_merging:  # If it ends here, the update is undone too.
             self._session.apply(folder.copy_may_change)
-        await self._runtime.call(
+        await self._performer.call(
             operations.UpdateCopy(
                 copy=self._copy,
                 old=old,
@@ -114,7 +117,7 @@ class GitSync:
 
     async def _restore(self) -> None:
         wanted, branch = self._worktree.last_synced, self._worktree.copy_state.branch
-        await self._runtime.call(
+        await self._performer.call(
             operations.RestoreCopy(
                 copy=self._copy, snapshot=wanted, branch=branch or self._worktree.branch
             )
@@ -131,14 +134,14 @@ class GitSync:
         return folder.worktree_of(self._session.state.record)
 
     async def _make_copy(self, store: str, commits_there: tuple[str, ...]) -> None:
-        mirror, included = self._mirror, f"{self._runtime.id}/{self._session.id}.tar"
+        mirror, included = self._mirror, f"{self._performer.id}/{self._session.id}.tar"
         async with scratch_folder() as scratch:
             wanted, target = await mirror.take_snapshot(), await mirror.target()
             await mirror.pack(wanted, target, commits_there, scratch / "pack")
             config = await mirror.repository_config(await mirror.pack_included(scratch / "tar"))
             parts, warnings = await mirror.pack_parts(None, wanted, scratch / "pack")
             await self._send_pack(scratch, parts)
-            await transfer.send(self._runtime, scratch / "tar", included)
+            await transfer.send(self._performer, scratch / "tar", included)
         make = operations.MakeCopy(
             copy=self._copy,
             store=store,
@@ -149,7 +152,7 @@ class GitSync:
             parts=parts,
             included=included,
         )
-        if (await self._runtime.call(make)).lacks_lfs:
+        if (await self._performer.call(make)).lacks_lfs:
             warnings.append(_NO_LFS)
         self._session.apply(folder.copy_made, wanted, warnings)
         await self._delete_pack(parts)
@@ -157,7 +160,7 @@ class GitSync:
 
     async def _send_pack(self, scratch: Path, parts: Iterable[operations.Part]) -> None:
         for suffix in _suffixes(parts):
-            await transfer.send(self._runtime, scratch / f"pack{suffix}", self._pack + suffix)
+            await transfer.send(self._performer, scratch / f"pack{suffix}", self._pack + suffix)
 
     async def _delete_pack(self, parts: Iterable[operations.Part]) -> None:
         for suffix in _suffixes(parts):
@@ -165,7 +168,7 @@ class GitSync:
 
     async def _delete(self, file: str) -> None:
         with suppress(InvalidRequest):  # agentctl deletes them all as it exits.
-            await self._runtime.call(operations.DeleteFile(file=file))
+            await self._performer.call(operations.DeleteFile(file=file))
 
 
 def _suffixes(parts: Iterable[operations.Part]) -> list[str]:

@@ -25,6 +25,7 @@ from kandev_trio.protocol import operations as ops
 from kandev_trio.protocol.agent import UMASK_VARIABLE
 from kandev_trio.protocol.errors import InvalidRequest
 from kandev_trio.protocol.merges import CommitOrder
+from kandev_trio.protocol.records import Worktree
 from kandev_trio.protocol.values import evolve
 from kandev_trio.session import folder
 from kandev_trio.support.processes import run_command
@@ -38,9 +39,9 @@ R = TypeVar("R")
 _SECONDS = 1800
 _MOST_ANSWER_BYTES = 32 * limits.MIB
 _TERMINATE_SECONDS = 1
-# With our own search path, and with nothing from the `HOME` or the folder that an agent can write.
-# It is brief, so collecting garbage, during its imports or as it exits, would only slow it.
-_START = f"""
+# Imports come from our own search path, never from a `HOME` or a folder that an agent can write.
+# The program is brief, so collecting garbage, during its imports or at its exit, only slows it.
+_RUN_INSIDE = f"""
 import gc, runpy, sys
 sys.path = sys.argv.pop().split(":")
 gc.disable()
@@ -60,9 +61,8 @@ class SandboxGit:
         self._boot = boot
         self._session = session
         self._env = env
-        self._worktree = folder.worktree_of(record)
         self._own = sandboxes.folder_for(boot, record)
-        self._copies = copies.Copies(self._own, partial(inside.transfer_path, self._own))
+        self._copies = copies.Copies(self._own, self._transfer_path)
         self.copy = self._copies.path(copy_name(record))
         self._tag = f"{home.tag}/git"
         self._umask = {name: env[name] for name in [UMASK_VARIABLE] if env and name in env}
@@ -94,15 +94,14 @@ class SandboxGit:
         return answer
 
     async def has_copy(self) -> bool:
-        with suppress(GitFailed):  # An empty one is none, and opening a sandbox makes that.
-            await on_thread(self.copy.rmdir)
-        return await on_thread(self.copy.exists)
+        """An empty folder is none, and is deleted. Opening a sandbox with no copy makes one."""
+        return await on_thread(_exists_unless_empty, self.copy)
 
     async def is_up_to_date(self) -> bool:
-        """Whether the copy plainly needs nothing. A full comparison would delay each turn."""
-        worktree = folder.worktree_of(self._session.state.record)
+        """Whether an existing copy plainly needs nothing. A full comparison would delay a turn."""
+        worktree = self._worktree
         git, mirror, synced = self._git, Path(worktree.path), worktree.last_synced
-        if worktree.unfetched or worktree.is_lent or synced.merging or not await self.has_copy():
+        if worktree.unfetched or worktree.is_lent or synced.merging:
             return False
         target = targets.HEADS + (worktree.target or "")
         found = await git.ids(mirror, "HEAD", "HEAD^{tree}", "MERGE_HEAD", target)
@@ -111,7 +110,7 @@ class SandboxGit:
         return not await git.raw(mirror, "status", "--porcelain", "--untracked-files=normal")
 
     async def make_folder(self, path: Path) -> None:
-        """The session's own subfolder may be untracked, or deleted."""
+        """Make the subfolder in which the agent works, which may be untracked or deleted."""
         if not await on_thread(os.path.isdir, path):
             await self._run(["/bin/mkdir", "-p", str(path)])
 
@@ -120,7 +119,7 @@ class SandboxGit:
         found = await hooks.find(git, await targets.users_checkout(git, self._worktree))
         if found.has_any("post-checkout"):
             self._session.apply(folder.copy_may_change)
-            head = folder.worktree_of(self._session.state.record).last_synced.tip
+            head = self._worktree.last_synced.tip
             settings = await on_thread(found.copy_to, self._own / "hooks", self.copy)
             await self._call_inside(
                 ops.PostCheckout(copy=self.copy.name, hooks=settings, head=head)
@@ -130,7 +129,7 @@ class SandboxGit:
         """Commit what the mirror has staged. The copy must have its files and its `HEAD`."""
         mirror, name = Path(self._worktree.path), "staged.pack"
         staged = await self._git.text(mirror, "write-tree")
-        known = folder.worktree_of(self._session.state.record).last_synced.objects
+        known = self._worktree.last_synced.objects
         self._session.apply(folder.copy_may_change)
         await snapshot.pack(
             self._git, mirror, (staged, order.like or staged), known, self._own / name
@@ -159,12 +158,13 @@ class SandboxGit:
         return kept
 
     async def remove(self) -> None:
-        await sandboxes.remove(self._boot, self._session.state.record)
+        """Delete all that the session's sandbox has kept."""
+        await on_thread(links.delete, self._own)
         async with self._history_lock:
             await on_thread(self._history.drop_unused)
 
     async def _inspect(self) -> ops.CopyStatus:
-        """This starts nothing inside. We keep our own note of what the copy was last given."""
+        """Answer from our own note of the copy's target, so that nothing is started inside."""
         if await self.has_copy():
             target = await on_thread(self._target_there)
             return ops.CopyStatus(has_copy=True, commits=(), target=target)
@@ -177,7 +177,7 @@ class SandboxGit:
         return ops.CopyStatus(has_copy=False, commits=(self._to_lend,))
 
     async def _make(self, operation: ops.MakeCopy) -> object:
-        """Its files may be an agent's. They find no filter here but LFS, and that no server."""
+        """The files may be an agent's, so git gets no filter but LFS, and LFS gets no server."""
         path = (os.environ if self._env is None else self._env).get("PATH", "")
         git = Git(self._tag, {"PATH": path, "GIT_CONFIG_NOSYSTEM": "1", **self._umask})
         git = git.with_safe_path().with_settings({"lfs.url": "file:///dev/null"})
@@ -189,7 +189,7 @@ class SandboxGit:
 
     async def _call_inside(self, operation: ops.Operation[R]) -> R:
         name = type(operation).__name__
-        words = [sys.executable, "-ISc", _START, str(self._own), name, _LIBRARIES]
+        words = [sys.executable, "-ISc", _RUN_INSIDE, str(self._own), name, _LIBRARIES]
         said = await self._run(words, codec.encode(operation))
         try:
             answer = codec.decode(said, ops.InsideReply)
@@ -233,3 +233,13 @@ class SandboxGit:
 
     def _transfer_path(self, name: str) -> Path:
         return inside.transfer_path(self._own, name)
+
+    @property
+    def _worktree(self) -> Worktree:
+        return folder.worktree_of(self._session.state.record)
+
+
+def _exists_unless_empty(folder: Path) -> bool:
+    with suppress(OSError):
+        folder.rmdir()
+    return folder.exists()
