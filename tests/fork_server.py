@@ -146,7 +146,8 @@ def _import_the_programs():
     package = importlib.import_module("kandev_trio.cli")
     for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
         importlib.import_module(module.name)
-    importlib.import_module("kandev_trio.agentctl.server")
+    for name in ("kandev_trio.agentctl.server", "kandev_trio.gateway.server", "tomllib"):
+        importlib.import_module(name)
     _compile_the_values()
     gc.freeze()  # A collection in a fork would otherwise copy every page of what was imported.
 

@@ -18,7 +18,9 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.harness import PATIENCE_SECONDS
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+# The headless shell is the same engine without the windows, which cost more than our page does.
+BROWSERS = ("chromium-headless-shell", "chromium", "chromium-browser")
+CHROMIUM = next(filter(None, map(shutil.which, BROWSERS)), None)
 WIDE, NARROW = {"width": 1280, "height": 800}, {"width": 375, "height": 720}
 SIDEWAYS = {"width": 844, "height": 340}
 # The browser itself logs these when a test stops the daemon or spoils a credential.
