@@ -93,5 +93,5 @@ $(LOWEST)/installed: pyproject.toml tests/lowest.py
 	$(PYTHON) -m venv --clear $(LOWEST)
 	$(LOWEST)/bin/python tests/lowest.py >$(LOWEST)/floors.txt
 	$(LOWEST)/bin/pip install --quiet --no-compile --constraint $(LOWEST)/floors.txt --editable . \
-		hypothesis pytest pytest-timeout pytest-trio pytest-xdist
+		hypothesis pytest pytest-timeout pytest-trio pytest-xdist trio-websocket
 	@touch $@

@@ -17,7 +17,6 @@ from pathlib import Path
 import attrs
 import orjson
 import trio
-from trio_websocket import ConnectionClosed, WebSocketConnection
 
 from kandev_trio.agentctl.children import open_reaper, run_shell
 from kandev_trio.agentctl.faults import StartFailed
@@ -32,6 +31,7 @@ from kandev_trio.support.acceptor import Acceptor
 from kandev_trio.support.files import replace_privately
 from kandev_trio.support.processes import Spawn
 from kandev_trio.support.tasks import BulkLane, Changes, background
+from kandev_trio.support.websocket import Closed, WebSocket
 from kandev_trio.version import VERSION
 
 log = logging.getLogger(__name__)
@@ -227,7 +227,7 @@ class _ExecutionTable:
 class _AttachedBackend:
     """What belongs to one attached connection, and is lost with it."""
 
-    socket: WebSocketConnection
+    socket: WebSocket
     scope: trio.CancelScope = attrs.field(factory=trio.CancelScope)
     outgoing: deque[link.Message] = attrs.field(factory=deque)
     """Control messages. Each stays here until it has been sent."""
@@ -273,19 +273,12 @@ class _LinkServer:
 
     async def serve(self, stream: trio.SocketStream, admit: Callable[[], None]) -> None:
         """Serve one connection, if it bears the token."""
-        async with websocket.answer(stream) as request:
-            if not websocket.bears_token_with_hash(request.headers, self._token_hash):
-                await request.reject(401)
-            elif b"origin" in dict(request.headers):
-                await request.reject(403)  # No browser has any business here.
-            elif request.path != link.PATH:
-                await request.reject(404)
-            else:
-                admit()
-                with suppress(ConnectionClosed):
-                    await self._greet(await request.accept())
+        with suppress(Closed):
+            socket = await websocket.answer(stream, link.PATH, self._token_hash)
+            admit()
+            await self._greet(socket)
 
-    async def _greet(self, socket: WebSocketConnection) -> None:
+    async def _greet(self, socket: WebSocket) -> None:
         number = next(self._numbers)
         greeting = packets.Greeting(version=link.VERSION, release=VERSION)
         await socket.send_message(Packet.control(greeting).encode())

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import orjson
 import trio
-from trio_websocket import ConnectionClosed, WebSocketConnection
 
 from kandev_trio.api.remote import LOST, RemotePort, encode_frame
 from kandev_trio.protocol import codec
@@ -86,7 +85,7 @@ class _Connector:
 
     async def _try_to_connect(self, holder: Holder, deadline: float) -> DaemonConnection | None:
         if address := self._home.address(holder):
-            with trio.move_on_at(deadline), suppress(OSError, ConnectionClosed, Unavailable):
+            with trio.move_on_at(deadline), suppress(OSError, Unavailable):
                 daemon: DaemonConnection = await self._nursery.start(self._stay_connected, address)
                 return daemon
         return None
@@ -140,7 +139,7 @@ class _Connector:
             await trio.sleep(_GAP_POLL_SECONDS)
 
 
-async def _ask_status(socket: WebSocketConnection) -> r.Status:
+async def _ask_status(socket: websocket.WebSocket) -> r.Status:
     """Ask before the port gets the socket, so that no request goes to a daemon that is leaving."""
     await socket.send_message(encode_frame("0", r.GetStatus.action, {}).decode())
     while (frame := orjson.loads(await socket.get_message()))["id"] != "0":

@@ -11,7 +11,6 @@ from weakref import WeakValueDictionary
 import orjson
 import trio
 from trio.lowlevel import enable_ki_protection
-from trio_websocket import ConnectionClosed, WebSocketConnection
 
 from kandev_trio.protocol import codec, limits
 from kandev_trio.protocol import requests as r
@@ -31,6 +30,7 @@ from kandev_trio.support import system
 from kandev_trio.support.ending import Ending
 from kandev_trio.support.home import Home
 from kandev_trio.support.tasks import Changes, Outbox, background
+from kandev_trio.support.websocket import Closed, WebSocket
 
 R = TypeVar("R")
 
@@ -109,7 +109,7 @@ class RemotePort:
         self.changes.notify()
 
     @enable_ki_protection
-    async def converse(self, socket: WebSocketConnection) -> int | None:
+    async def converse(self, socket: WebSocket) -> int | None:
         """Write and read until the connection closes, and return its close code."""
         assert self._frames is not None
         async with background() as nursery:
@@ -118,8 +118,8 @@ class RemotePort:
                 while True:
                     message = await socket.get_message()
                     self._on_frame(orjson.loads(message), len(message))
-            except ConnectionClosed as closed:
-                code = closed.reason.code if closed.reason else None
+            except Closed as closed:
+                code = closed.code
         return code
 
     def detach(self, *, in_order: bool) -> None:
@@ -312,9 +312,9 @@ def encode_frame(key: str, action: str, payload: Json) -> bytes:
 
 
 @enable_ki_protection
-async def _write(socket: WebSocketConnection, outbox: Outbox[str]) -> None:
+async def _write(socket: WebSocket, outbox: Outbox[str]) -> None:
     """Only this task sends, because a caller's cancel in mid-send would leave half a frame."""
-    with suppress(ConnectionClosed):
+    with suppress(Closed):
         async for frames in outbox:
             for frame in frames:
                 await socket.send_message(frame)

@@ -42,10 +42,8 @@ class Packet(NamedTuple):
         return cls(_CONTROL, 0, 0, b"\n".join(map(link.to_line, messages)))
 
     @classmethod
-    def decode(cls, data: bytes | str) -> "Packet":
+    def decode(cls, data: bytes) -> "Packet":
         """Parse a WebSocket message, or raise ValueError if it is not a packet."""
-        if isinstance(data, str):
-            raise ValueError("the link carries no text")
         header, _, lines = data.partition(b"\n")
         execution, number, obeyed = header.split(b" ")
         return cls(execution.decode(), int(number), int(obeyed), lines)

@@ -13,7 +13,6 @@ from typing import Protocol
 
 import attrs
 import trio
-from trio_websocket import ConnectionClosed
 
 from kandev_trio.protocol import link, operations
 from kandev_trio.protocol.agent import Agent
@@ -194,15 +193,14 @@ class HostTransport(Transport):
             if answer.state != "up":
                 raise _Gone if answer.state == "gone" else OSError(answer.problem)
             self.remember(evolve(self.record, host=answer.host))
-            greeting = websocket.greet(
+            socket = await websocket.greet(
                 stream, "machine", link.PATH, record.token, _LARGEST_MESSAGE_BYTES
             )
-            async with greeting as socket:
-                heard = self.runtime.packets_heard
-                try:
-                    yield socket
-                finally:
-                    self._was_up = self.runtime.packets_heard > heard
+            heard = self.runtime.packets_heard
+            try:
+                yield socket
+            finally:
+                self._was_up = self.runtime.packets_heard > heard
 
     async def after_disconnect(self, problem: Exception | None) -> Exit | None:
         leaving, self._last_problem = self.runtime.leaving, problem
@@ -365,7 +363,7 @@ class HostTransport(Transport):
                 return f"{problem}. {commands.not_installed(self.record.config)}"
             if commands.is_too_old(str(problem)):
                 return "the kandev-trio there is too old to run agents for us; upgrade it"
-        if problem is None or isinstance(problem, ConnectionClosed):
+        if problem is None or isinstance(problem, websocket.Closed):
             return "it does not answer"
         return str(problem)
 

@@ -12,7 +12,6 @@ from typing import Literal, Protocol, TypeVar
 import attrs
 import trio
 from trio.lowlevel import enable_ki_protection
-from trio_websocket import ConnectionClosed
 
 from kandev_trio.protocol import codec, link
 from kandev_trio.protocol import packets as a
@@ -25,6 +24,7 @@ from kandev_trio.protocol.packets import BEAT_SECONDS, Packet
 from kandev_trio.protocol.records import Placement
 from kandev_trio.protocol.requests import sendable_environment
 from kandev_trio.support.tasks import Changes, Outbox, background
+from kandev_trio.support.websocket import Closed
 from kandev_trio.version import VERSION
 
 log = logging.getLogger(__name__)
@@ -54,9 +54,9 @@ class LinkDown(Exception):
 
 
 class Socket(Protocol):
-    """As much of a WebSocket as the link needs. Both methods raise ConnectionClosed."""
+    """As much of a WebSocket as the link needs. Both methods raise Closed."""
 
-    async def get_message(self) -> bytes | str: ...
+    async def get_message(self) -> bytes: ...
 
     async def send_message(self, message: bytes) -> None: ...
 
@@ -284,7 +284,7 @@ class AgentRuntime:
 
     async def stop_all(self) -> None:
         """Tell agentctl to end everything, and exit. This works in every version of the link."""
-        with suppress(OSError, ConnectionClosed):
+        with suppress(OSError):
             async with self.transport.dial() as socket:
                 await socket.get_message()
                 await _say_stop_all(socket)
@@ -328,7 +328,7 @@ class AgentRuntime:
                 async with self.transport.dial() as socket:
                     await self._greet(socket)
                     await self._converse(socket)
-            except (OSError, ConnectionClosed) as problem:
+            except OSError as problem:
                 return problem
             except Exception as bug:  # Nothing is lost with a connection, so try another.
                 log.exception("internal error on the link to runtime %s", self.id)
@@ -413,7 +413,7 @@ class AgentRuntime:
 
 
 async def _say_stop_all(socket: Socket) -> None:
-    with suppress(ConnectionClosed):
+    with suppress(Closed):
         await socket.send_message(
             Packet.control(a.StopAll(reason=Reason.BACKEND_SHUTDOWN)).encode()
         )
@@ -422,7 +422,7 @@ async def _say_stop_all(socket: Socket) -> None:
 
 @enable_ki_protection
 async def _write(socket: Socket, packets: Outbox[Packet]) -> None:
-    with suppress(ConnectionClosed):
+    with suppress(Closed):
         async for batch in packets:
             for packet in batch:
                 await socket.send_message(packet.encode())

@@ -11,7 +11,6 @@ from math import inf
 
 import trio
 from trio.lowlevel import enable_ki_protection
-from trio_websocket import ConnectionClosed
 
 from kandev_trio.support import descriptors
 
@@ -25,7 +24,7 @@ _ALWAYS_SERVED = 4
 _IDLE_SECONDS = 0.5
 _RETRY_SECONDS = 0.05
 _WARNING_INTERVAL_SECONDS = 60
-_HANG_UPS = (trio.BrokenResourceError, trio.ClosedResourceError, ConnectionError, ConnectionClosed)
+_HANG_UPS = (trio.BrokenResourceError, trio.ClosedResourceError, ConnectionError)
 
 Handler = Callable[[trio.SocketStream, Callable[[], None]], Awaitable[None]]
 """Serves one connection, and calls its second argument once the peer has shown the token."""

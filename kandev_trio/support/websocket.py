@@ -1,115 +1,138 @@
-"""WebSockets, with trio-websocket's sharp edges covered: limits, deadlines, reader failures."""
+"""WebSockets: wsproto on a Trio stream, with no task of its own.
+
+Whoever awaits a message reads the stream, so it arrives with no hand-over between tasks. Nobody
+waits for a peer's goodbye: a connection ends when the block that owns its stream is left.
+"""
 
 import hashlib
 import hmac
-import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from functools import partial
-from typing import Any, TypeVar
+from collections import deque
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
+from typing import Any
 from urllib.parse import urlsplit
 
 import trio
-from trio.lowlevel import enable_ki_protection
-from trio_websocket import (
-    WebSocketConnection,
-    WebSocketRequest,
-    wrap_client_stream,
-    wrap_server_stream,
-)
+from wsproto import ConnectionType, WSConnection, events
+from wsproto.connection import ConnectionState
 
 from kandev_trio.protocol import limits
-from kandev_trio.support.tasks import background
-
-log = logging.getLogger(__name__)
 
 # Both ends have shown the token before a message is read, and each bounds what it sends.
 _ANY_SIZE = 1 << 30
 _BUFFER_BYTES = 256 * limits.KIB
 
-T = TypeVar("T")
+
+class Closed(ConnectionError):
+    """The connection has ended, or never began. `code` is the peer's, if it gave one."""
+
+    def __init__(self, why: str = "the connection was closed", code: int | None = None) -> None:
+        super().__init__(why)
+        self.code = code
 
 
-class HandshakeFailed(OSError):
-    """The peer refused, garbled or abandoned the WebSocket handshake."""
+class WebSocket:
+    """One task may read while one other sends. Every method can raise Closed."""
 
+    def __init__(self, stream: trio.abc.Stream, side: ConnectionType, largest: int) -> None:
+        self._stream = stream
+        self._protocol = WSConnection(side)
+        self._largest = largest
+        self._events: deque[events.Event] = deque()
+        self._unfinished = bytearray()
+        self._pong = b""
 
-class _Reader:
-    """Stands in for the nursery in which trio-websocket starts its reader task.
+    async def get_message(self) -> bytes:
+        """The next message. Text comes as UTF-8."""
+        while True:
+            match event := await self.receive():
+                case events.Message(data=data):
+                    self._unfinished += data.encode() if isinstance(data, str) else data
+                    if len(self._unfinished) > self._largest:
+                        raise Closed("a message is too large")
+                    if event.message_finished:
+                        message, self._unfinished = bytes(self._unfinished), bytearray()
+                        return message
+                case events.Ping() if self._protocol.state is ConnectionState.OPEN:
+                    self._pong = self._protocol.send(event.response())  # The sender takes it along.
+                case events.CloseConnection():
+                    raise Closed(code=event.code)
 
-    Left alone, that task is open to KeyboardInterrupt, raises whatever a bad peer provokes, and
-    leaves the handshake waiting for ever if the peer hangs up.
-    """
+    async def send_message(self, message: bytes | str) -> None:
+        if self._protocol.state is not ConnectionState.OPEN:
+            raise Closed
+        kind: Any = events.TextMessage if isinstance(message, str) else events.BytesMessage
+        await self.send(kind(message))
 
-    def __init__(self, nursery: trio.Nursery) -> None:
-        self._nursery = nursery
-        self.handshake = trio.CancelScope()
-        self.problem = "the connection was closed during the handshake"
+    async def receive(self) -> events.Event:
+        if self._events:
+            await trio.lowlevel.checkpoint()
+        while not self._events:
+            try:
+                data = await self._stream.receive_some(_BUFFER_BYTES)
+            except (trio.BrokenResourceError, trio.ClosedResourceError):
+                raise Closed from None
+            if not data:
+                raise Closed
+            try:
+                self._protocol.receive_data(bytes(data))
+                self._events.extend(self._protocol.events())
+            except Exception as error:  # A bad handshake provokes more kinds than wsproto names.
+                raise Closed(f"the peer does not speak WebSocket: {error}") from None
+        return self._events.popleft()
 
-    def start_soon(self, read: Callable[[], Awaitable[None]]) -> None:
-        self._nursery.start_soon(self._run, read)
-
-    @enable_ki_protection
-    async def _run(self, read: Callable[[], Awaitable[None]]) -> None:
+    async def send(self, event: events.Event) -> None:
+        data, self._pong = self._pong + self._protocol.send(event), b""
         try:
-            await read()
-        except Exception as error:
-            self.problem = repr(error)
-            log.debug("WebSocket ended by its peer: %s", self.problem)
-        self.handshake.cancel()
+            await self._stream.send_all(data)
+        except (trio.BrokenResourceError, trio.ClosedResourceError):
+            raise Closed from None
 
 
 @asynccontextmanager
-async def _shake_hands(
-    wrap: Callable[..., Awaitable[T]], stream: trio.abc.Stream, **options: Any
-) -> AsyncIterator[T]:
-    """Call one of trio-websocket's `wrap_*_stream`. The reader task lasts as long as the block."""
-    async with background() as nursery:
-        reader = _Reader(nursery)
-        with reader.handshake:
-            wrapped = await wrap(reader, stream, receive_buffer_size=_BUFFER_BYTES, **options)
-        if reader.handshake.cancelled_caught:
-            raise HandshakeFailed(reader.problem)
-        yield wrapped
-
-
-@asynccontextmanager
-async def dial(url: str, path: str, token: str) -> AsyncIterator[WebSocketConnection]:
-    """Connect, or raise OSError. Leaving the block drops the socket without waiting."""
+async def dial(url: str, path: str, token: str) -> AsyncIterator[WebSocket]:
+    """Connect, or raise OSError."""
     address = urlsplit(url)
     host = address.hostname or ""
     # Not open_tcp_stream: its helper tasks are open to KeyboardInterrupt.
     with trio.socket.socket(trio.socket.AF_INET6 if ":" in host else trio.socket.AF_INET) as socket:
         await socket.connect((host, address.port or 80))
-        async with greet(trio.SocketStream(socket), address.netloc, path, token) as connection:
-            yield connection
+        yield await greet(trio.SocketStream(socket), address.netloc, path, token)
 
 
-def greet(
+async def greet(
     stream: trio.abc.Stream, host: str, path: str, token: str, largest_message: int = _ANY_SIZE
-) -> AbstractAsyncContextManager[WebSocketConnection]:
-    """Be the client on a stream that the caller closes. Entering raises HandshakeFailed."""
+) -> WebSocket:
+    """Be the client on a stream that the caller closes. Raises OSError."""
+    socket = WebSocket(stream, ConnectionType.CLIENT, largest_message)
     headers = [(b"authorization", f"Bearer {token}".encode())]
-    wrap = partial(wrap_client_stream, host=host, resource=path, extra_headers=headers)
-    return _shake_hands(wrap, stream, max_message_size=largest_message)
+    await socket.send(events.Request(host, path, extra_headers=headers))
+    if isinstance(reply := await socket.receive(), events.RejectConnection):
+        raise OSError(f"the handshake was refused with status {reply.status_code}")
+    return socket
 
 
-@asynccontextmanager
-async def answer(stream: trio.SocketStream) -> AsyncIterator[WebSocketRequest]:
-    """Read a client's handshake, or raise HandshakeFailed."""
-    with stream.socket:
-        async with _shake_hands(wrap_server_stream, stream, max_message_size=_ANY_SIZE) as request:
-            yield request
+async def answer(stream: trio.abc.Stream, path: str, token_hash: str) -> WebSocket:
+    """Be the server, for a program that bears the token. Raises Closed for anybody else."""
+    socket = WebSocket(stream, ConnectionType.SERVER, _ANY_SIZE)
+    request = await socket.receive()
+    assert isinstance(request, events.Request)
+    if not hmac.compare_digest(hash_of(_bearer(request.extra_headers)), token_hash):
+        status = 401
+    elif b"origin" in dict(request.extra_headers):
+        status = 403  # No browser has any business here.
+    elif request.target != path:
+        status = 404
+    else:
+        await socket.send(events.AcceptConnection())
+        return socket
+    await socket.send(events.RejectConnection(status))
+    raise Closed
 
 
 def bears_token(headers: Iterable[tuple[bytes, bytes]], token: str) -> bool:
     """Whether the `Authorization` header has this bearer token, compared in constant time."""
     return hmac.compare_digest(_bearer(headers), token.encode())
-
-
-def bears_token_with_hash(headers: Iterable[tuple[bytes, bytes]], token_hash: str) -> bool:
-    """Like `bears_token`, for a server that knows only the `hash_of` the token."""
-    return hmac.compare_digest(hash_of(_bearer(headers)), token_hash)
 
 
 def hash_of(token: bytes) -> str:

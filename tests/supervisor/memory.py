@@ -10,7 +10,6 @@ from math import inf
 
 import attrs
 import trio
-from trio_websocket import ConnectionClosed
 
 from kandev_trio.agentctl.spool import Spool
 from kandev_trio.protocol import events as e
@@ -18,6 +17,7 @@ from kandev_trio.protocol import link, packets
 from kandev_trio.protocol.packets import START_NUMBER, Packet
 from kandev_trio.runtime.transports import RUNTIME_STOPPED, OwnTransport
 from kandev_trio.support.tasks import background
+from kandev_trio.support.websocket import Closed
 from tests.session.machine import DIED, request
 
 END_TURN = link.Answered(stop_reason="end_turn")
@@ -155,7 +155,7 @@ class MemorySocket:
             message = await self._receiver.receive()
             if not self._cut.is_set():
                 return message
-        raise ConnectionClosed(None)
+        raise Closed
 
     def cut(self):
         self._cut.set()
@@ -200,7 +200,7 @@ class FakeAgentctl:
         for process in self._held.values():
             process.is_flowing = False
         self._tell(packets.Greeting(version=link.VERSION, release="twin"))
-        with suppress(ConnectionClosed):
+        with suppress(Closed):
             while True:
                 packet = Packet.decode(await socket.get_message())
                 if packet.is_control:
