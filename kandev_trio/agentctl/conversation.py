@@ -139,7 +139,7 @@ class Conversation:
         """Answer a permission request, unless it has been answered already."""
         if asked := self._open_requests.pop(permit.permission_id, None):
             call = asked.call
-            # As `policy.allows`, whose imports would slow every start of agentctl.
+            # As `answers.allows`, whose imports would slow every start of agentctl.
             allowing = [each.option_id for each in asked.options if each.kind.startswith("allow")]
             call.refused = permit.option_id not in allowing
             is_about_plan = call.plan or (call.kind == "other" and quirks.plan_file(call.title))

@@ -24,6 +24,7 @@ from kandev_trio.protocol.events import timestamp
 from kandev_trio.protocol.records import SessionRecord
 from kandev_trio.protocol.values import Json
 from kandev_trio.remote.machines import Machines, OtherMachine
+from kandev_trio.runtime.child import Agentctl
 from kandev_trio.runtime.execution import Execution
 from kandev_trio.runtime.local import Carryover, LocalMachine
 from kandev_trio.runtime.manager import Location, Runtimes
@@ -50,6 +51,8 @@ class BootOptions:
     has_host: bool = False
     """It runs inside a program, which can give a session its tools and its environment again."""
     api_port: int | None = None
+    agentctl: Agentctl | None = None
+    """The process that is to be its own agentctl, if that has been started already."""
     wall_clock: Callable[[], float] = time.time
     uptime: Callable[[], float] = time.monotonic
     own_transport: Callable[..., OwnTransport] = OwnTransport
@@ -82,7 +85,13 @@ class Boot:
         self.tasks = Tasks(tasks, shutdown)
         self.config_file = ConfigFile(home, config)
         self.here = LocalMachine(
-            runtimes, home, shutdown, carryover, config.max_running_turns, options.own_transport
+            runtimes,
+            home,
+            shutdown,
+            carryover,
+            config.max_running_turns,
+            options.agentctl or Agentctl(home),
+            options.own_transport,
         )
         self.sessions = Registry(
             store,

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from kandev_trio.backend.boot import Boot
 from kandev_trio.backend.live_session import LiveSession
-from kandev_trio.permissions import policy
+from kandev_trio.permissions import answers
 from kandev_trio.protocol import codec
 from kandev_trio.protocol import events as e
 from kandev_trio.protocol.answer import LastAnswer
@@ -83,7 +83,7 @@ class Digest:
             case e.PermissionResolved.type if event["permission_id"] in self._requests:
                 asked = self._requests.pop(event["permission_id"])
                 request = codec.structure(asked, e.PermissionRequested)
-                if policy.denies(request, event["option_id"], event["by"]):
+                if answers.denies(request, event["option_id"], event["by"]):
                     self.denied, self.last_denied = self.denied + 1, request.subject
 
     def _see_tool(self, call_id: str, status: str, payload: Json) -> None:

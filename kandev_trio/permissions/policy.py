@@ -1,23 +1,19 @@
-"""Which permission requests are answered without a person, and what an answer amounts to."""
+"""Which permission requests are answered without a person."""
 
 from pathlib import PurePath
-from typing import TYPE_CHECKING
 
 from kandev_trio.permissions import matching
+from kandev_trio.permissions.answers import is_question
 from kandev_trio.permissions.matching import Place
+from kandev_trio.protocol import link
 from kandev_trio.protocol.config import Config
 from kandev_trio.protocol.events import AgentNotice, PermissionRequested
 from kandev_trio.protocol.mcp import HOST_SERVER
 from kandev_trio.protocol.outcome import By, Reason
-from kandev_trio.protocol.payloads import QuestionPayload
+from kandev_trio.protocol.records import SessionRecord
 from kandev_trio.protocol.settings import Policy, Settings
 from kandev_trio.protocol.values import value
 
-if TYPE_CHECKING:  # Every command imports this module, and value classes are slow to make.
-    from kandev_trio.protocol import link
-    from kandev_trio.protocol.records import SessionRecord
-
-_DECIDERS = (By.USER, By.POLICY, By.RULE, By.TIMEOUT, By.NOBODY)
 _HOSTS_TOOLS = "tools"
 
 
@@ -33,7 +29,7 @@ class Answer:
 
 
 def judge(
-    asked: "link.Asked", session: "SessionRecord", config: Config, home: PurePath
+    asked: link.Asked, session: SessionRecord, config: Config, home: PurePath
 ) -> Answer | None:
     """The answer of the rules or the policy, or None if a person must give one.
 
@@ -61,7 +57,7 @@ def judge(
     return _without_waiting(request, allow=policy is Policy.ALLOW)
 
 
-def landmarks(session: "SessionRecord", config: Config) -> tuple[str, ...]:
+def landmarks(session: SessionRecord, config: Config) -> tuple[str, ...]:
     """The paths that `judge` needs to have resolved, beside a request's own."""
     return tuple(dict.fromkeys((*session.settings.rules.landmarks, *config.rules.landmarks)))
 
@@ -72,7 +68,7 @@ def host_patterns(settings: Settings, config: Config, *, allow: bool) -> tuple[s
     return tuple(rule.pattern or "*" for each in lists for rule in each.of_kind("fetch"))
 
 
-def suggest_rule(asked: "link.Asked", session: "SessionRecord", home: PurePath) -> str | None:
+def suggest_rule(asked: link.Asked, session: SessionRecord, home: PurePath) -> str | None:
     """A rule that a person who approves this request may want to keep."""
     return matching.suggestion(asked, _place_of(session, home))
 
@@ -87,11 +83,6 @@ def _without_waiting(request: PermissionRequested, *, allow: bool) -> Answer:
         notice = _declined(request, 'a request that can only be answered with "always"')
         return Answer(option_id=reject_once, by=By.POLICY, notice=notice)
     return Answer(option_id=chosen, by=By.POLICY)
-
-
-def is_question(request: PermissionRequested) -> bool:
-    """Whether its options are choices, of which only a person may pick one."""
-    return isinstance(request.payload, QuestionPayload)
 
 
 def _declined(request: PermissionRequested, what: str) -> AgentNotice:
@@ -110,19 +101,6 @@ def reads_are_confined(paths: tuple[str, ...] | None, place: Place) -> bool:
     return bool(paths) and all(place.is_within(PurePath(path)) for path in paths or ())
 
 
-def _place_of(session: "SessionRecord", home: PurePath) -> Place:
+def _place_of(session: SessionRecord, home: PurePath) -> Place:
     there = session.there
     return Place(PurePath(session.works_in), PurePath(there.home) if there else home)
-
-
-def allows(request: PermissionRequested, option_id: str | None) -> bool:
-    """Whether this option lets the agent go ahead."""
-    return any(
-        option.option_id == option_id and option.kind.startswith("allow")
-        for option in request.options
-    )
-
-
-def denies(request: PermissionRequested, option_id: str | None, by: str) -> bool:
-    """Whether this answer is a refusal. A request that ends with its turn was never refused."""
-    return not allows(request, option_id) and (option_id is not None or by in _DECIDERS)

@@ -4,7 +4,6 @@ New agents start only on our own. A kept one ends with its last agent.
 """
 
 import logging
-import secrets
 import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -18,6 +17,7 @@ from kandev_trio.protocol.events import timestamp
 from kandev_trio.protocol.info import RUNTIME_UNAVAILABLE, Runtime
 from kandev_trio.protocol.outcome import Reason
 from kandev_trio.runtime import transports
+from kandev_trio.runtime.child import Agentctl
 from kandev_trio.runtime.manager import OnWaiting, Runtimes
 from kandev_trio.runtime.runtime import AgentRuntime
 from kandev_trio.runtime.transports import OwnTransport
@@ -59,9 +59,10 @@ class LocalMachine:
         shutdown: Shutdown,
         carryover: Carryover | None,
         max_running_turns: int,
+        agentctl: Agentctl,
         own_transport: Callable[..., OwnTransport],
     ) -> None:
-        self.boot_id = secrets.token_hex(8)
+        self.boot_id = agentctl.id
         self.status = Runtime(status="available")
         self.lost = trio.Event()
         self.max_running_turns = max_running_turns
@@ -71,7 +72,7 @@ class LocalMachine:
         self._shutdown = shutdown
         self._queues_stop: Reason | None = Reason.BACKEND_CRASH
         lease, environments = self.carryover.lease, self.carryover.environments
-        self._own = own_transport(self.boot_id, home, shutdown, lease, environments, self._lose)
+        self._own = own_transport(agentctl, home, shutdown, lease, environments, self._lose)
         self._kept = transports.find_kept(home, lease, self.carryover.tokens)
         for transport in self._kept:
             runtimes.inherit(transport.runtime)

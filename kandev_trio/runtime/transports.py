@@ -4,14 +4,12 @@ While an agentctl has a lease, `runtimes/ID.json` in the home tells the next boo
 If it must exit with frames undelivered, it leaves them in `runtimes/ID.left`.
 """
 
-import io
 import logging
 import os
 import secrets
-import sys
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import aclosing, asynccontextmanager, suppress
 from pathlib import Path
 
 import attrs
@@ -26,6 +24,7 @@ from kandev_trio.protocol.link import Fault, Stage
 from kandev_trio.protocol.outcome import Reason
 from kandev_trio.protocol.packets import Environments, Leftovers, Remember
 from kandev_trio.protocol.values import evolve, value
+from kandev_trio.runtime.child import Agentctl
 from kandev_trio.runtime.runtime import (
     MISSED_BEATS,
     Exit,
@@ -37,20 +36,17 @@ from kandev_trio.runtime.runtime import (
 from kandev_trio.support import websocket
 from kandev_trio.support.home import (
     Home,
-    closed_in_forks,
     delete_records,
     read_records,
     write_record,
 )
-from kandev_trio.support.processes import Child, open_child
+from kandev_trio.support.processes import Child
 from kandev_trio.support.shutdown import Shutdown
 from kandev_trio.support.sweep import sweep
 from kandev_trio.support.tasks import background
 
 log = logging.getLogger(__name__)
 
-# -P: a `trio.py` in the current folder must not be imported in place of Trio.
-COMMAND = (sys.executable, "-P", "-m", "kandev_trio.agentctl")
 RUNTIME_STOPPED = Exit(Fault(stage=Stage.RUNTIME, message="the agent runtime stopped"))
 _SWEEP_PATIENCE_SECONDS = 0.25
 _EXIT_SECONDS = 0.35
@@ -162,25 +158,22 @@ class LocalTransport(Transport):
 
 
 class OwnTransport(LocalTransport):
-    """This boot's child. It lives while we hold its stdin, the *lifeline*, and then for its lease.
-
-    Any exit that we did not ask for is an outage, of which `on_lost` is told.
-    """
+    """This boot's child. Any exit that we did not ask for is an outage, told to `on_lost`."""
 
     _child: Child
-    _lifeline: io.FileIO
 
     def __init__(
         self,
-        boot_id: str,
+        agentctl: Agentctl,
         home: Home,
         shutdown: Shutdown,
         lease: float,
         environments: Environments,
         on_lost: Callable[[], None],
     ) -> None:
-        super().__init__(home, boot_id, secrets.token_urlsafe(32), lease)
+        super().__init__(home, agentctl.id, secrets.token_urlsafe(32), lease)
         self.start_problem = "it exited"
+        self._agentctl = agentctl
         self._shutdown = shutdown
         self._environments = environments
         self._on_lost = on_lost
@@ -195,15 +188,17 @@ class OwnTransport(LocalTransport):
 
     @asynccontextmanager
     async def held(self) -> AsyncIterator[None]:
-        async with AsyncExitStack() as stack:
+        async with aclosing(self._agentctl) as agentctl, background() as nursery:
             try:
-                await self._spawn(stack)
+                self._child = await agentctl.start()
+                with suppress(BrokenPipeError):  # `run_link` finds out why it has exited.
+                    order = f"{self.token} {bytes(self._leftovers).hex()}\n"
+                    agentctl.lifeline.write(order.encode())
             except OSError as error:
                 self.start_problem = str(error)
                 self.runtime.end(RUNTIME_STOPPED)
             else:
                 self._has_child = True
-                nursery = await stack.enter_async_context(background())
                 self._shutdown.start_soon(nursery, self._relay_log)
             finally:
                 self._spawned.set()
@@ -277,7 +272,7 @@ class OwnTransport(LocalTransport):
         if self.runtime.lease and self.runtime.is_linked:  # It would outlive the lifeline.
             with trio.move_on_after(_EXIT_SECONDS):
                 await self.runtime.stop_all()
-        self._lifeline.close()
+        self._agentctl.lifeline.close()
         with trio.move_on_after(_EXIT_SECONDS):
             await self._child.process.wait()
         await self._end_all()
@@ -289,17 +284,6 @@ class OwnTransport(LocalTransport):
 
     def _is_listening(self) -> bool:
         return True
-
-    async def _spawn(self, stack: AsyncExitStack) -> None:
-        theirs, ours = os.pipe()
-        try:
-            self._lifeline = stack.enter_context(closed_in_forks(io.FileIO(ours, "w")))
-            self._lifeline.write(f"{self.token} {bytes(self._leftovers).hex()}\n".encode())
-            tag = f"{self.runtime.tag}/agentctl"
-            opening = open_child(COMMAND, tag=tag, env=os.environ, stdin=theirs)
-            self._child = await stack.enter_async_context(opening)
-        finally:
-            os.close(theirs)
 
     async def _relay_log(self) -> None:
         stderr, unfinished = self._child.process.stderr, b""

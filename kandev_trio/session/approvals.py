@@ -2,7 +2,7 @@
 
 from math import inf
 
-from kandev_trio.permissions import policy
+from kandev_trio.permissions import answers, policy
 from kandev_trio.permissions.policy import Answer
 from kandev_trio.protocol import events as e
 from kandev_trio.protocol import limits, link
@@ -105,19 +105,19 @@ def resolve(draft: Draft, permission_id: str, answer: Answer) -> None:
         info = turn.info
         counted = evolve(
             info,
-            permissions_allowed=info.permissions_allowed + policy.allows(request, option_id),
-            permissions_denied=info.permissions_denied + policy.denies(request, option_id, by),
+            permissions_allowed=info.permissions_allowed + answers.allows(request, option_id),
+            permissions_denied=info.permissions_denied + answers.denies(request, option_id, by),
             permissions_timed_out=info.permissions_timed_out + (by is By.TIMEOUT),
         )
         draft.save_info(turn, counted)
         is_unasked = by in (By.RULE, By.POLICY, By.TIMEOUT)
-        if is_unasked and policy.denies(request, option_id, by):
+        if is_unasked and answers.denies(request, option_id, by):
             state.last_denial = LastDenial(
                 tool_call_id=request.tool_call_id, subject=request.subject
             )
     if state.agent:
         permit = link.Permit(permission_id=permission_id, option_id=option_id)
-        draft.send(permit, once_synced=policy.allows(request, option_id))
+        draft.send(permit, once_synced=answers.allows(request, option_id))
 
 
 def _judge(draft: Draft, asked: link.Asked) -> Answer | None:

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from math import inf
 
 from kandev_trio.agents.presets import recognise
-from kandev_trio.permissions import policy
+from kandev_trio.permissions import answers
 from kandev_trio.permissions.policy import Answer
 from kandev_trio.protocol import events as e
 from kandev_trio.protocol import limits, link, outputs
@@ -207,7 +207,7 @@ def respond(
     offered = [option.option_id for option in pending.request.options]
     if option_id is not None and option_id not in offered:
         raise InvalidRequest(f"no option {shorten(option_id)!r}; offered: {', '.join(offered)}")
-    allows = policy.allows(pending.request, option_id)
+    allows = answers.allows(pending.request, option_id)
     if allows and (message or by is By.NOBODY):
         what = "with a message" if message else "by nobody"
         raise InvalidRequest(f"an answer {what} can only deny")

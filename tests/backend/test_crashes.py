@@ -15,7 +15,7 @@ import trio.testing
 from trio_websocket import ConnectionClosed
 
 import kandev_trio
-from kandev_trio.runtime import runtime, transports
+from kandev_trio.runtime import child, runtime
 from tests.harness import (
     assert_well_formed,
     ends,
@@ -170,7 +170,7 @@ async def test_a_sleep_of_the_whole_machine_is_no_outage(world):
 
 
 async def test_an_agentctl_that_cannot_start_fails_the_boot_with_its_reason(world, monkeypatch):
-    monkeypatch.setattr(transports, "COMMAND", (sys.executable, "-c", "exit('no room')"))
+    monkeypatch.setattr(child, "COMMAND", (sys.executable, "-c", "exit('no room')"))
     with pytest.raises(kandev_trio.Unavailable, match="status 1: no room"):
         async with kandev_trio.open_supervisor(world.home):
             pytest.fail("the block must not run")

@@ -4,7 +4,7 @@ from pathlib import PurePath
 
 import pytest
 
-from kandev_trio.permissions import policy
+from kandev_trio.permissions import answers, policy
 from kandev_trio.permissions.matching import Place
 from kandev_trio.protocol.config import Config
 from kandev_trio.protocol.link import Asked
@@ -69,5 +69,5 @@ def test_reads_stay_in_the_folder_and_out_of_the_home(cwd, paths, confined):
     ],
 )
 def test_a_request_that_only_lapsed_is_neither_allowed_nor_denied(option, by, allows, denies):
-    assert policy.allows(request(), option) is allows
-    assert policy.denies(request(), option, by) is denies
+    assert answers.allows(request(), option) is allows
+    assert answers.denies(request(), option, by) is denies

@@ -15,6 +15,7 @@ from kandev_trio.agentctl.spool import Spool
 from kandev_trio.protocol import events as e
 from kandev_trio.protocol import link, packets
 from kandev_trio.protocol.packets import START_NUMBER, Packet
+from kandev_trio.runtime.child import Agentctl
 from kandev_trio.runtime.transports import RUNTIME_STOPPED, OwnTransport
 from kandev_trio.support.tasks import background
 from kandev_trio.support.websocket import Closed
@@ -255,7 +256,7 @@ class MemoryTransport(OwnTransport):
     """Reaches a `FakeAgentctl`: a boot's own or, with no `on_lost`, one that was kept."""
 
     def __init__(self, agentctl, home, shutdown, on_lost=None):
-        super().__init__(agentctl.id, home, shutdown, 0, {}, on_lost)
+        super().__init__(Agentctl(home, agentctl.id), home, shutdown, 0, {}, on_lost)
         self.agentctl = agentctl
 
     @asynccontextmanager

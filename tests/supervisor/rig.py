@@ -101,8 +101,8 @@ class Rig:
             async with self.home.hold(serves_api=False), open_boot(options, shutdown) as self.boot:
                 yield self.boot
 
-    def _own_transport(self, boot_id, home, shutdown, lease, environments, on_lost):
-        self.agentctls.append(FakeAgentctl(boot_id, self.manners))
+    def _own_transport(self, process, home, shutdown, lease, environments, on_lost):
+        self.agentctls.append(FakeAgentctl(process.id, self.manners))
         return self._transport(self.agentctl, shutdown, on_lost)
 
     def _transport(self, agentctl, shutdown, on_lost=None):

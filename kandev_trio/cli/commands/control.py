@@ -7,7 +7,7 @@ sees that it is of another, and replaces it.
 import os
 import sys
 import time
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from functools import partial
 from typing import Any
 
@@ -80,8 +80,19 @@ _option_with_default = partial(click.option, show_default=True)
 @click.option("--inherit", type=click.IntRange(3, 2**31 - 1), hidden=True)
 @click.option("--launched", is_flag=True, hidden=True)
 def serve(home: Home, inherit: int | None, launched: bool, **options: Any) -> None:
-    from kandev_trio.cli.daemon.options import ServeOptions
-    from kandev_trio.cli.daemon.serve import run_daemon
+    from kandev_trio.runtime.child import Agentctl
+
+    async def run() -> None:
+        async with aclosing(Agentctl(home)) as agentctl:
+            # So that its imports overlap ours. Any other daemon may find the home held, by a boot
+            # whose sweep would end it.
+            if launched:
+                with suppress(OSError):  # The boot tries again, and says what is wrong.
+                    await agentctl.start()
+            from kandev_trio.cli.daemon.options import ServeOptions
+            from kandev_trio.cli.daemon.serve import run_daemon
+
+            await run_daemon(home, ServeOptions(**options), inherit, agentctl)
 
     if launched:
         if (variables := launch.await_release()) is None:
@@ -91,7 +102,7 @@ def serve(home: Home, inherit: int | None, launched: bool, **options: Any) -> No
             os.chdir(home.path)
             os.dup2(log.fileno(), sys.stdout.fileno())
             os.dup2(log.fileno(), sys.stderr.fileno())
-    trio.run(run_daemon, home, ServeOptions(**options), inherit)
+    trio.run(run)
 
 
 @client_verb

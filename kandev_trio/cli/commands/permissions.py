@@ -15,7 +15,7 @@ from kandev_trio.cli.options import session_argument, together
 from kandev_trio.cli.render import advice, describe
 from kandev_trio.cli.render.screen import STDERR, Screen
 from kandev_trio.cli.runner import client_verb
-from kandev_trio.permissions import policy
+from kandev_trio.permissions import answers
 from kandev_trio.protocol import requests as r
 from kandev_trio.protocol.errors import InvalidRequest, KandevError
 from kandev_trio.protocol.events import PermissionOption, PermissionRequested
@@ -85,8 +85,8 @@ async def _respond(
     response = _response(request, option_id=chosen, message=message)
     await port.call(response)
     done = "Denied"
-    if policy.allows(request, chosen):
-        done = "Answered" if policy.is_question(request) else "Approved"
+    if answers.allows(request, chosen):
+        done = "Answered" if answers.is_question(request) else "Approved"
     said = f"{done}: {describe.asked(request)}"
     if option and (always or option_id is not None):
         said += f"\nYou chose {describe.option(option)}."
@@ -115,7 +115,7 @@ def _pick_option(
     request: PermissionRequested, option_id: str | None, *, allow: bool, always: bool
 ) -> PermissionOption | None:
     offered = "".join(f"\n  {line}" for line, _ in describe.options(request))
-    if allow and option_id is None and policy.is_question(request):
+    if allow and option_id is None and answers.is_question(request):
         question = describe.asked(request)
         raise InvalidRequest(
             f"the agent asks a question, so pick a choice with --option ID: {question}{offered}"
@@ -203,7 +203,7 @@ class Audience:
         """
         session = self.port.latest(request.session_id)
         name = session.name if session else request.session_id
-        is_question = policy.is_question(request)
+        is_question = answers.is_question(request)
         async with self._one_at_a_time:
             self._tell(name, describe.permission_heading(request))
             self.screen.tell_lines(describe.indented(describe.permission_details(request)))

@@ -12,7 +12,7 @@ from kandev_trio.cli.render.screen import STDOUT, Screen
 from kandev_trio.cli.render.text import Line
 from kandev_trio.cli.render.transcript import SeenCall, Transcript
 from kandev_trio.cli.runner import client_verb
-from kandev_trio.permissions import policy
+from kandev_trio.permissions import answers
 from kandev_trio.protocol import codec
 from kandev_trio.protocol import events as e
 from kandev_trio.protocol import requests as r
@@ -191,7 +191,7 @@ def _sections(report: r.Report, failed: dict[str, list[Line]]) -> dict[str, list
         heading = "If the sandbox was in the way, add under [sandbox] in config.toml"
         sections[heading] = obstacles.config_lines(output, advice.own_home().path)
     for request in session.pending_permissions:
-        wanted = "an answer" if policy.is_question(request) else "approval"
+        wanted = "an answer" if answers.is_question(request) else "approval"
         heading = f"Waiting for {wanted}: {request.permission_id}"
         sections[heading] = describe.permission_details(request) + describe.options(request)
     sections["Unsent (resuming sends these)"] = [

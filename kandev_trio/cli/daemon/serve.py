@@ -36,6 +36,7 @@ from kandev_trio.protocol.config import Config
 from kandev_trio.protocol.errors import InvalidRequest, KandevError, Unavailable, Unsupported
 from kandev_trio.protocol.requests import ShutDown
 from kandev_trio.protocol.values import evolve
+from kandev_trio.runtime.child import Agentctl
 from kandev_trio.runtime.local import Carryover
 from kandev_trio.supervisor import open_boot
 from kandev_trio.support import system
@@ -53,7 +54,10 @@ _NEVER_RESTARTS = (
 )
 
 
-async def run_daemon(home: Home, options: ServeOptions, inherited_fd: int | None) -> None:
+async def run_daemon(
+    home: Home, options: ServeOptions, inherited_fd: int | None, agentctl: Agentctl
+) -> None:
+    """`agentctl` is for the first boot."""
     before_exec = None if inherited_fd is None else read_exec_state(inherited_fd)
     options = before_exec.options if before_exec else options
     log_file = home.log_file if options.on_demand else None
@@ -62,7 +66,7 @@ async def run_daemon(home: Home, options: ServeOptions, inherited_fd: int | None
     system.raise_descriptor_limit()
     signals = StopSignals()
     config = home.parse_config(before_exec.config) if before_exec else home.read_config()
-    await Daemon(home, options, signals, config).run(before_exec)
+    await Daemon(home, options, signals, config, agentctl).run(before_exec)
 
 
 @attrs.define(eq=False, repr=False)
@@ -76,6 +80,7 @@ class Daemon(Control):
     _options: ServeOptions
     _signals: StopSignals
     _config: Config
+    _next_agentctl: Agentctl
     _boot: Boot = attrs.field(init=False)
     _drain: Drain = attrs.field(init=False)
     _carryover: Carryover = attrs.field(factory=Carryover)
@@ -176,8 +181,14 @@ class Daemon(Control):
         self._drain = Drain(lambda: shutdown.keeps_turns)
         serve = partial(endpoint.serve, drain=self._drain)
         resume = self._options.resume_stopped
+        agentctl, self._next_agentctl = self._next_agentctl, Agentctl(self._home)
         options = BootOptions(
-            self._home, self._config, self._carryover, resume, api_port=endpoint.port
+            self._home,
+            self._config,
+            self._carryover,
+            resume,
+            api_port=endpoint.port,
+            agentctl=agentctl,
         )
         async with open_boot(options, shutdown, serve) as boot, background() as nursery:
             self._boot = boot

@@ -7,7 +7,7 @@ import attrs
 
 from kandev_trio.cli.render import describe, text
 from kandev_trio.cli.render.screen import STDOUT, Screen
-from kandev_trio.permissions import policy
+from kandev_trio.permissions import answers
 from kandev_trio.protocol import codec
 from kandev_trio.protocol import events as e
 from kandev_trio.protocol.outcome import By, Cause, Reason
@@ -275,18 +275,18 @@ class Transcript:
 
     def _proposal(self, asked: e.PermissionRequested) -> None:
         """Print a plan, or a question with its choices, which no tool call's line would show."""
-        choices = describe.options(asked) if policy.is_question(asked) else []
+        choices = describe.options(asked) if answers.is_question(asked) else []
         if choices or isinstance(asked.payload, PlanPayload):
             details = describe.indented(describe.permission_details(asked) + choices)
             self._lines([(describe.permission_heading(asked), "yellow"), *details])
 
     def _resolved(self, asked: e.PermissionRequested, answer: e.PermissionResolved) -> None:
-        allowed = policy.allows(asked, answer.option_id)
-        denied = policy.denies(asked, answer.option_id, answer.by)
+        allowed = answers.allows(asked, answer.option_id)
+        denied = answers.denies(asked, answer.option_id, answer.by)
         unasked = answer.by in (By.POLICY, By.RULE)
         if unasked and isinstance(asked.payload, PlanPayload) and not self._history:
             self._aside(f"Plan:\n{asked.payload.plan.rstrip()}", "dim")  # Nobody was shown it.
-        if allowed and policy.is_question(asked):
+        if allowed and answers.is_question(asked):
             chosen = next(each for each in asked.options if each.option_id == answer.option_id)
             self._aside(f"Answered ({answer.by}): {chosen.name}", "dim")
         elif denied or (allowed and (self._history or answer.rule)):
