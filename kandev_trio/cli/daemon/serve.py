@@ -80,7 +80,7 @@ class Daemon(Control):
     _options: ServeOptions
     _signals: StopSignals
     _config: Config
-    _next_agentctl: Agentctl
+    _first_agentctl: Agentctl | None = None
     _boot: Boot = attrs.field(init=False)
     _drain: Drain = attrs.field(init=False)
     _carryover: Carryover = attrs.field(factory=Carryover)
@@ -181,7 +181,7 @@ class Daemon(Control):
         self._drain = Drain(lambda: shutdown.keeps_turns)
         serve = partial(endpoint.serve, drain=self._drain)
         resume = self._options.resume_stopped
-        agentctl, self._next_agentctl = self._next_agentctl, Agentctl(self._home)
+        agentctl, self._first_agentctl = self._first_agentctl, None
         options = BootOptions(
             self._home,
             self._config,
