@@ -311,6 +311,7 @@ class Session:
 
         Raises:
             InvalidRequest: With `stop_agent`, the agent could not load its conversation again.
+            Unavailable: The supervisor's block has been left, or its daemon has gone.
         """
         kind = r.StopAgent if stop_agent else r.CancelTurns
         await self._port.call(kind(session_id=self.id))

@@ -4,6 +4,7 @@ import pytest
 import trio
 from trio.testing import wait_all_tasks_blocked
 
+from kandev_trio.backend import actions
 from kandev_trio.protocol import events as e
 from kandev_trio.protocol import link
 from kandev_trio.protocol import requests as r
@@ -222,3 +223,18 @@ async def test_a_cancel_after_the_shutdown_has_ended_is_stored(rig):
 
     async with rig.booted(resume_stopped=True):
         assert rig.session().info.state == "stopped"
+
+
+@on_mock_clock
+async def test_a_cancel_that_can_have_no_effect_is_refused(rig):
+    cancel = r.CancelTurns(session_id="fix")
+    async with rig.booted() as boot:
+        await rig.prompt()
+        boot.shutdown.begin(keep_turns=True)
+        with pytest.raises(Unavailable):
+            await actions.perform(boot, cancel)
+
+    async with rig.booted() as boot:
+        assert rig.session().info.state == "running"
+    with pytest.raises(Unavailable):
+        await actions.perform(boot, cancel)

@@ -103,10 +103,11 @@ async def withdraw(boot: Boot, request: r.WithdrawTurn) -> r.Done:
 
 
 async def cancel(boot: Boot, request: r.CancelTurns) -> r.Done:
+    if boot.shutdown.keeps_turns:  # They go on, and only the next boot can end them.
+        boot.shutdown.admit()
     session = boot.sessions.find(request.session_id)
     named = session.repository.find_turn(request.turn_id) if request.turn_id else None
-    # Once the store is closed nothing runs, and nothing can be recorded.
-    if (named or request.turn_id is None) and not boot.store.is_closed:
+    if named or request.turn_id is None:
         place = named.place if named else None
         await session.change(transitions.cancel, place, keep_unfinished=request.keep_unfinished)
     return r.Done()
