@@ -16,7 +16,8 @@ from kandev_trio.backend.folders import WorktreeFolder, folder_of
 from kandev_trio.backend.live_session import LiveSession
 from kandev_trio.protocol.errors import InvalidRequest, MergeRefused
 from kandev_trio.protocol.events import CheckEnded
-from kandev_trio.protocol.merges import MergeOrder, MergePlan, Refusal
+from kandev_trio.protocol.merges import MergeOrder, MergePlan, Refusal, listed
+from kandev_trio.protocol.values import evolve
 from kandev_trio.runtime.runtime import AgentRuntime
 from kandev_trio.session import chains, folder, merges, work
 from kandev_trio.session.state import CheckingMerge, Landing
@@ -31,6 +32,13 @@ log = logging.getLogger(__name__)
 # A check or a hook that moves the target itself would otherwise go on for ever.
 _MOST_STARTS = 10
 _SETTLE_SECONDS = 60
+_OVERLOOKED = "they are in a submodule or git is told to overlook them"
+_UNCHECKED = "merge with no check (--no-check)"
+_LEFT_OUT = f"these changes are left out, as {_OVERLOOKED}:"
+_CHECK_SEES_MORE = (
+    f"the check sees changes that would not be merged, as {_OVERLOOKED}; commit them in the "
+    f"submodule, clear the mark with `git update-index`, undo them, or {_UNCHECKED}:"
+)
 
 
 class Merger:
@@ -146,8 +154,10 @@ class Merger:
         patterns = session.state.record.settings.protect if order.checks else ()
         if patterns and (paths := await self._steps.breaches(patterns, plan)):
             return await self._breached(plan, paths)
-        if order.checks and session.state.record.check and plan.commit != plan.onto:
-            await self._steps.check_nothing_is_overlooked()
+        if paths := await self._steps.overlooked():
+            if is_checked and plan.commit != plan.onto:  # It would speak for other files than land.
+                raise MergeRefused(_CHECK_SEES_MORE + listed(paths), paths=paths)
+            plan = evolve(plan, warnings=(*plan.warnings, _LEFT_OUT + listed(paths)))
         if merges.needs_check(session.state, plan):
             if self._boot.location_of(session.state.record).is_lost:
                 raise cannot_check("the agent runtime is down")
@@ -258,7 +268,7 @@ class Merger:
 
 
 def cannot_check(why: object) -> MergeRefused:
-    return MergeRefused(f"the check cannot run, so try later, or merge with --no-check: {why}")
+    return MergeRefused(f"the check cannot run, so try later, or {_UNCHECKED}: {why}")
 
 
 def _as_refusal(problem: InvalidRequest) -> MergeRefused:

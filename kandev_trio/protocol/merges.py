@@ -134,6 +134,8 @@ class Measurement:
     """The id of the files as they are, committed or not."""
     size: Size = Size()
     has_conflicts: bool = False
+    has_nested: bool = False
+    """It has a repository of its own, whose files neither `tree` nor `size` includes."""
     has_changed: bool = True
     """Whether the session has changed anything, even if the target has all of that by now."""
 

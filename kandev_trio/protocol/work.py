@@ -42,7 +42,7 @@ class SessionDiff:
     conflicts: tuple[str, ...] = ()
     """If there are any, the patch has the session's own changes since the merge base."""
     warning: str | None = None
-    """Why newer work on the session's machine may be missing."""
+    """Why work may be missing: it is still on the session's machine, or in a nested repository."""
 
 
 @value

@@ -105,7 +105,8 @@ def landed(draft: Draft, plan: MergePlan, checkout: str | None) -> None:
     measured = Measurement(
         tree=plan.tree, has_changed=has_changed or work.has_changes(draft.record)
     )
-    now = evolve(before, measured=measured, merged=merged, met_conflict=False)
+    known = None if worktree.unfetched else measured  # The copy may have more than has landed.
+    now = evolve(before, measured=known, merged=merged, met_conflict=False)
     # The session's branch has the target's history now, so no record of a squash is needed.
     draft.record = evolve(draft.record, work=now, worktree=evolve(worktree, squashes=()))
     unfinished.drop_merges(draft)

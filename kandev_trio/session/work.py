@@ -43,7 +43,7 @@ def _status(session: SessionRecord, work: WorkRecord) -> WorkStatus:
 def has_changes(session: SessionRecord) -> bool:
     """Whether the target lacks some of its work, or may."""
     now = session.work and session.work.measured
-    return not now or bool(now.size.files or now.has_conflicts)
+    return not now or bool(now.size.files or now.has_conflicts or now.has_nested)
 
 
 def verdict_on(session: SessionRecord, tree: str) -> bool | None:

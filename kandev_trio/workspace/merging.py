@@ -169,16 +169,10 @@ class Merge:
         """List the protected files that the plan changes, or that its check would see changed."""
         return await protected.breaches(self._git, self._folder, patterns, plan.onto, plan.tree)
 
-    async def check_nothing_is_overlooked(self) -> None:
-        """A check would speak for files that are not those that land."""
-        paths = await protected.overlooked(self._git, self._folder)
-        if paths := [*paths, *self._worktree.copy_state.overlooked]:
-            raise MergeRefused(
-                "the check sees changes that would not be merged, as they are in a submodule or "
-                "git is told to overlook them; commit them in the submodule, clear the mark with "
-                f"`git update-index`, undo them, or use --no-check:{listed(paths)}",
-                paths=paths,
-            )
+    async def overlooked(self) -> list[str]:
+        """List the edited files that no commit would hold, here or in the private copy."""
+        here = await protected.overlooked(self._git, self._folder)
+        return [*here, *self._worktree.copy_state.overlooked]
 
     async def is_outdated(self, plan: MergePlan) -> bool:
         return await work.tip_of(self._git, self._folder, plan.into) != plan.onto

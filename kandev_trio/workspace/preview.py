@@ -43,6 +43,8 @@ class Preview:
     conflicts: tuple[str, ...]
     has_unresolved: bool
     """Some of `conflicts` are in the session's files already, from an earlier merge."""
+    nested: tuple[str, ...] = ()
+    """For a reader: the folders that are repositories of their own, at which a merge refuses."""
 
     @property
     def compared(self) -> tuple[str, str]:

@@ -12,7 +12,7 @@ import attrs
 import trio
 
 from kandev_trio.protocol.errors import InvalidRequest, MergeRefused
-from kandev_trio.protocol.merges import Measurement
+from kandev_trio.protocol.merges import Measurement, listed
 from kandev_trio.protocol.records import Merged, SessionRecord, Worktree
 from kandev_trio.protocol.validation import shorten
 from kandev_trio.protocol.values import evolve
@@ -41,6 +41,7 @@ from kandev_trio.workspace.work import BRANCH_PREFIX, WorkSummary
 Env = Mapping[str, str] | None
 
 _TERMINATE_SECONDS = 1
+_NESTED = "these folders are repositories of their own, which git can neither show nor merge:"
 
 
 @attrs.frozen
@@ -203,6 +204,7 @@ class Worktrees:
             found = await diffs.compare(git, folder, *seen.compared, with_patch=with_patch)
             commits = await work.subjects(git, folder, seen.to_bring_in, *seen.tips)
         tree, conflicts = None if seen.conflicts else seen.tree, tuple(map(shown, seen.conflicts))
+        found = evolve(found, warning=_NESTED + listed(seen.nested) if seen.nested else None)
         return evolve(found, into=into, tree=tree, commits=commits, conflicts=conflicts)
 
     async def diff_merged(self, merged: Merged, env: Env, *, with_patch: bool) -> SessionDiff:
@@ -226,7 +228,11 @@ class Worktrees:
                     seen.files != ours or bool(await work.own_commits(git, folder, worktree.base))
                 )
         return Measurement(
-            tree=seen.files, size=size, has_conflicts=bool(seen.conflicts), has_changed=has_changed
+            tree=seen.files,
+            size=size,
+            has_conflicts=bool(seen.conflicts),
+            has_nested=bool(seen.nested),
+            has_changed=has_changed,
         )
 
     async def breaches(
@@ -343,8 +349,10 @@ class Worktrees:
         async with preview.looking(git, folder) as (git, scratch):
             if has_files:
                 head = await targets.read_head(git, folder)
-                files = (await snapshot.stage(git, folder, scratch)).tree
-                seen = await preview.of_files(git, folder, worktree, head, files, onto)
+                staged = await snapshot.stage(git, folder, scratch)
+                seen = await preview.of_files(git, folder, worktree, head, staged.tree, onto)
+                nested = (*map(shown, staged.nested), *worktree.copy_state.nested)
+                seen = attrs.evolve(seen, nested=nested)
             else:
                 branch = targets.HEADS + worktree.branch
                 tip, tree = await git.ids(folder, branch, f"{branch}^{{tree}}")

@@ -137,6 +137,7 @@ async def test_a_check_of_earlier_files_does_not_stand_for_work_that_has_not_com
     assert "--no-check" in await refusal(far, "session.merge")
     assert not (world.work / "first").exists()
     assert "may be missing" in (await far.act("session.merge", check=False))["warning"]
+    assert (await far.act("session.get"))["work"]["status"] == "unchecked"
     far.mend()
     await far.act("session.merge")
     assert (world.work / "first").exists() and (world.work / "second").exists()

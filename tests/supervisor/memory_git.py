@@ -58,7 +58,7 @@ class MemoryMerge:
         self._repository = repository
         self._path = path
 
-    check_nothing_is_overlooked = before_check = undo_writes = _step
+    overlooked = before_check = undo_writes = _step
 
     async def prepare(self, into, order, subject):
         onto, new = self._repository.tip, next(self._repository.commits)

@@ -213,5 +213,14 @@ async def test_a_check_that_passed_on_an_overlooked_change_lands_nothing(world, 
         assert (await session.run(task, until="grep ok shared")).check_passed
         with pytest.raises(MergeRefused) as caught:
             await session.merge()
-    assert list(caught.value.paths) == ["shared"]
-    assert not (world.work / "a").exists()
+        assert list(caught.value.paths) == ["shared"]
+        assert not (world.work / "a").exists()
+        assert (await session.merge(check=False)).warning.endswith("overlook them:\n  shared")
+
+
+async def test_work_that_is_only_in_a_nested_repository_is_not_taken_for_none(world):
+    async with kandev_trio.open_supervisor(world.home) as supervisor:
+        session = await create(supervisor, world, "s", auto_merge=True)
+        result = await session.run("$ git init -q inner; touch inner/a", until="true")
+        assert (result.reason, session.info.work.status) == ("merge_failed", "passed")
+        assert (await session.diff()).warning.endswith("\n  inner")

@@ -30,7 +30,7 @@ async def diff(boot: Boot, request: r.DiffSession) -> SessionDiff:
     worktree, env = folder.worktree_of(session.state.record), boot.environment_of(session)
     warning = await folder_of(boot, session).bring_back()
     found = await boot.worktrees.diff(worktree, env, with_patch=request.patch)
-    return evolve(found, warning=warning)
+    return evolve(found, warning="\n".join(filter(None, (warning, found.warning))) or None)
 
 
 async def merge(boot: Boot, request: r.MergeSession) -> MergeResult:
