@@ -275,6 +275,8 @@ async def test_a_sandbox_has_a_login_of_its_own(project):
     assert "agents --login codex" in refused.err
     as_fallback = await world.cli(*RUN, "--agent", "demo", "--fallback", "codex", "hi", env=env)
     assert "agents --login codex" in as_fallback.err
+    silent = await world.cli("agents", "--check", "codex", "--sandbox", env=env)
+    assert silent.status == 1 and "agents --login codex" in silent.err
     assert (await world.cli("agents", "--login", "codex")).status == 0
     assert (await world.cli("agents", "--check", "codex", "--sandbox")).status == 0
     assert (await world.cli(*run, env=env)).out.strip() == "own"

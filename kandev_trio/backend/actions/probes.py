@@ -20,6 +20,7 @@ from kandev_trio.protocol.packets import Packet
 from kandev_trio.protocol.values import evolve
 from kandev_trio.remote import inspection
 from kandev_trio.runtime.execution import Execution, Listener
+from kandev_trio.sandbox.confine import can_log_in
 from kandev_trio.session import advice
 from kandev_trio.session.agent_process import STOP_PATIENCE_SECONDS
 from kandev_trio.version import VERSION
@@ -97,8 +98,12 @@ async def check_agent(boot: Boot, request: r.CheckAgent) -> r.AgentReport:
         arguments = (agent.name, "--sandbox") if box else (agent.name,)
         error = evolve(error, hint=advice.hint_after_check(error, arguments))
         log_failure(error, None)
+    abilities = probe.abilities
+    # On a busy machine Claude Code gives up on its own look, and then reports nothing.
+    if box and abilities and abilities.logged_in is None and not await on_thread(can_log_in, box):
+        abilities = evolve(abilities, logged_in=False)
     described = _describe_agent(boot, agent, request.env)
-    return r.AgentReport(agent=described, abilities=probe.abilities, error=error)
+    return r.AgentReport(agent=described, abilities=abilities, error=error)
 
 
 def _describe_machine(boot: Boot, name: str) -> r.MachineInfo:
