@@ -1,17 +1,20 @@
 """One verb on several sessions."""
 
 import signal
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 import trio
 
 from kandev_trio.cli.commands.permissions import Audience
+from kandev_trio.cli.commands.session_flags import change_settings
 from kandev_trio.cli.commands.sessions import resume_sessions, wait_for_all
 from kandev_trio.cli.render.screen import Screen
 from kandev_trio.protocol.events import Usage
 from kandev_trio.protocol.info import SessionInfo
 from kandev_trio.protocol.outcome import SessionState
 from kandev_trio.protocol.requests import GetSession, ListSessions, SessionList
+from kandev_trio.protocol.settings import SettingChanges, Settings
 from tests.cli.test_chains import LIMITED, costing
 from tests.harness import eventually, git, make_repository
 
@@ -40,7 +43,8 @@ async def test_each_gets_an_outcome_and_the_first_bad_status_is_the_verbs(world)
     waited = await world.cli("wait", "--all", "--format", "json")
     assert waited.status == 1
     assert statuses(waited) == [("a", 0), ("b", 1), ("c", 130), ("d", 130)]
-    assert (await world.cli("rm", "a", "gone", "b", "c")).status == 4
+    removed = await world.cli("rm", "a", "gone", "b", "c")
+    assert removed.status == 4 and removed.err.startswith("Removed a.\ngone: ")
     assert (await world.cli("cancel", "--all", "--format", "json")).json == []
     assert [each["name"] for each in (await daemon.act("session.list"))["sessions"]] == ["d"]
 
@@ -135,3 +139,14 @@ async def test_wait_all_asks_once_about_each_session_at_rest_and_watches_none(ou
 
     assert await wait_for_all(IdleHome(), Screen(output_format), []) == 0
     assert asked == [ListSessions, GetSession, GetSession, GetSession]
+
+
+async def test_a_flag_adds_its_rule_to_those_that_came_since_the_session_was_read():
+    port, read = AsyncMock(), Mock(id="s", archived=False, deny=("shell(a)",))
+    await change_settings(port, read, SettingChanges(deny=("shell(typed)",)))
+    latest = Settings(deny=("shell(a)", "shell(since)"))
+    assert port.call.call_args.args[0].rebased(latest).deny == (
+        "shell(a)",
+        "shell(typed)",
+        "shell(since)",
+    )

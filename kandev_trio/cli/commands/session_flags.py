@@ -197,7 +197,8 @@ async def change_settings(
     # An archived session is about to refuse the turn, and a refused command must change nothing.
     if not changed or session.archived:
         return session
-    return await port.call(r.UpdateSession(session_id=session.id, **changed))
+    lists = {name: getattr(session, name) for name in changed if isinstance(changed[name], tuple)}
+    return await port.call(r.UpdateSession(session_id=session.id, edited_from=lists, **changed))
 
 
 def _request_fields(settings: SettingChanges, session: SessionInfo | None) -> dict[str, Any]:

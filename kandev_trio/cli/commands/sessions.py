@@ -60,6 +60,7 @@ class Result(NamedTuple):
     data: object
     lines: Sequence[Line]
     status: int = exits.DONE
+    names_session: bool = False
 
 
 @verb
@@ -307,7 +308,7 @@ def _removal(session: SessionInfo, removed: r.Removed, message: str) -> Result:
         )
     if removed.left:
         lines.append((f"Warning: {removed.left}", "yellow"))
-    return Result(codec.to_json(session) | codec.to_json(removed), lines)
+    return Result(codec.to_json(session) | codec.to_json(removed), lines, names_session=True)
 
 
 async def _oldest_first(port: Port) -> list[SessionInfo]:
@@ -379,7 +380,8 @@ def _print_each(screen: Screen, results: dict[str, Result | KandevError]) -> int
             screen.json(result.data)
         if screen.format == "text" or isinstance(found, KandevError):
             (first, style), *rest = result.lines or [("Nothing has run.", None)]
-            screen.tell_lines([(f"{name}: {first}", style), *describe.indented(rest)])
+            first = first if result.names_session else f"{name}: {first}"
+            screen.tell_lines([(first, style), *describe.indented(rest)])
     if screen.format == "json":
         screen.json(listed)
     elif screen.format == "text" and not listed:
