@@ -18,6 +18,7 @@ from kandev_trio.protocol import requests as r
 from kandev_trio.protocol.errors import Unavailable
 from kandev_trio.protocol.events import Event, TurnEnded, TurnQueued
 from kandev_trio.protocol.info import Output, SessionInfo, TurnInfo, TurnResult
+from kandev_trio.protocol.outcome import Reason
 from kandev_trio.protocol.values import Json
 from kandev_trio.support.ending import Ending
 
@@ -223,12 +224,17 @@ def result_of(ended: Ending | r.Ended, output_type: "JsonType | None") -> TurnRe
     """A chain's result: the end of its last turn, and the answer to its prompt."""
     turn = ended.turn
     assert turn and turn.outcome and turn.reason, "the turn is still open"
-    answered, output = ended.answered or turn, None
+    answered, reason, output = ended.answered or turn, turn.reason, None
     if answered.output_fits:
-        output = _as_asked(outputs.of(answered, ended.final_text), output_type)
+        item = outputs.of(answered, ended.final_text)
+        try:
+            output = output_type.build(item) if output_type else item
+        except Exception:  # A validator of the class knows more than its schema says.
+            log.exception("the output fits its schema, but its class refuses it")
+            reason = Reason.INVALID_OUTPUT.value if reason == Reason.END_TURN else reason
     return TurnResult(
         outcome=turn.outcome,
-        reason=turn.reason,
+        reason=reason,
         error=turn.error,
         text=ended.text,
         usage=answered.usage,
@@ -236,15 +242,6 @@ def result_of(ended: Ending | r.Ended, output_type: "JsonType | None") -> TurnRe
         check_passed=turn.check_passed,
         output=output,
     )
-
-
-def _as_asked(item: Json, output_type: "JsonType | None") -> Any:
-    """Build the class that `output=` named from the agent's JSON. None if the class refuses it."""
-    try:
-        return output_type.build(item) if output_type else item
-    except Exception:  # A validator of the class knows more than its schema says.
-        log.exception("the output fits its schema, but its class refuses it")
-        return None
 
 
 def summary(session: SessionInfo, turn: TurnInfo | None, ended: r.Ended | None) -> Json:

@@ -7,6 +7,7 @@ import json
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal
+from unittest.mock import Mock
 
 import attrs
 import psutil
@@ -16,6 +17,7 @@ import pytest
 import kandev_trio
 from kandev_trio import InvalidRequest
 from kandev_trio.api import schemas
+from kandev_trio.api.turn import result_of
 from kandev_trio.backend import judge
 from kandev_trio.cli import exits
 from kandev_trio.cli.render import describe
@@ -298,3 +300,17 @@ def test_an_output_demands_all_that_its_author_wrote(output, right, wrong):
     outputs.check_schema(schema := schema_for(output))
     assert outputs.mistakes_in(right, schema) == []
     assert outputs.mistakes_in(wrong, schema) != []
+
+
+def test_an_answer_that_its_class_refuses_is_no_success():
+    @attrs.define
+    class Count:
+        n: int = attrs.field(validator=attrs.validators.gt(0))
+
+    turn = Mock(reason="end_turn", output_fits=True)
+    endings = (Mock(turn=turn, answered=None, final_text=f'{{"n": {n}}}') for n in (1, 0))
+    results = [result_of(ended, schemas.JsonType(Count, "output")) for ended in endings]
+    assert [(it.reason, it.output) for it in results] == [
+        ("end_turn", Count(1)),
+        ("invalid_output", None),
+    ]
