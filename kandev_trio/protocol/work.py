@@ -96,8 +96,6 @@ class Loss:
     """`turn`, `file`, `commit`, `submodule`, `unfetched`, or `unknown` where git cannot read."""
     name: str
     detail: str = ""
-    version: str | None = None
-    """For a file: it changes with each edit."""
 
 
 class _OpenTurn(Protocol):
@@ -130,18 +128,12 @@ def check(name: str, losses: Sequence[Loss], *, force: bool, expect: Sequence[Lo
     """Raise WouldLoseWork unless all of `losses` have been given up.
 
     `expect` gives up exactly what it lists, whatever `force` says. Without it, `force` gives up
-    everything. A file is given up in the version that was shown, but with a turn in any: its agent
-    may never stop editing.
+    everything.
     """
     if force and expect is None:
         return
-    has_turn = any(loss.kind == "turn" for loss in expect or ())
-    given_up = {(it.kind, it.name, None if has_turn else it.version) for it in expect or ()}
-
-    def is_given_up(loss: Loss) -> bool:
-        return any((loss.kind, loss.name, each) in given_up for each in (None, loss.version))
-
-    if more := [loss for loss in losses if not is_given_up(loss)]:
+    given_up = {(loss.kind, loss.name) for loss in expect or ()}
+    if more := [loss for loss in losses if (loss.kind, loss.name) not in given_up]:
         than = "" if expect is None else " more than was shown"
         raise WouldLoseWork(f"removing {name} would lose{than}:\n{describe(more)}")
 

@@ -184,13 +184,13 @@ async def losses_beside_head(git: Git, folder: Path, made_at: int | None) -> lis
         for commit in await _commits(git, each.parent, "HEAD", "--branches", "refs/stash", *kept):
             name = f"{shown(each.parent.name)}@{commit.name}"
             lost.append(evolve(commit, kind="submodule", name=name))
-    if made_at is not None:
-        found = [it.removesuffix("/") for it in await git.entries(folder, *_IGNORED)]
-        ignored = await on_thread(
-            lambda: [it for it in strays.outermost(found) if strays.has_work(folder / it, made_at)]
-        )
-        lost += [_file(name, "ignored") for name in ignored]
-    return await on_thread(_with_versions, folder, lost)
+    if made_at is None:
+        return lost
+    ignored = strays.outermost(it.removesuffix("/") for it in await git.entries(folder, *_IGNORED))
+    ignored = await on_thread(
+        lambda: [it for it in ignored if strays.has_work(folder / it, made_at)]
+    )
+    return lost + [_file(name, "ignored") for name in ignored]
 
 
 async def losses(git: Git, worktree: Worktree, found: Links, into: list[Loss]) -> None:
@@ -212,8 +212,7 @@ async def losses(git: Git, worktree: Worktree, found: Links, into: list[Loss]) -
         commits += await _commits(git, folder, "--all", "--not", "--remotes", worktree.base)
     into.extend(dict.fromkeys(commits))  # Both repositories may have a commit; list it once.
     if found.has_folder:
-        unsaved = await _unsaved_files(git, folder, "", repositories, found.is_unfinished)
-        into += await on_thread(_with_versions, folder, unsaved)
+        into += await _unsaved_files(git, folder, "", repositories, found.is_unfinished)
     elif admin:
         staged = ("diff-index", "--cached", "--name-only", "--diff-filter=d", "-z", "HEAD", "--")
         into += [_file(name, "staged") for name in await git.entries(admin, *staged)]
@@ -280,17 +279,6 @@ async def _unpushed(git: Git, outer: Path, base: str, repositories: list[Path]) 
         for commit in await _commits(inside, Path("/"), *revisions):
             lost.append(evolve(commit, kind="submodule", name=f"{name}@{commit.name}"))
     return lost
-
-
-def _with_versions(folder: Path, lost: list[Loss]) -> list[Loss]:
-    def version_of(name: str) -> str:
-        try:
-            found = (folder / name).lstat()
-        except OSError:
-            return "none"
-        return f"{found.st_size}-{found.st_mtime_ns}"
-
-    return [evolve(it, version=version_of(it.name)) if it.kind == "file" else it for it in lost]
 
 
 def _change(status: str) -> str:

@@ -7,7 +7,6 @@ from kandev_trio.protocol.errors import WouldLoseWork
 from kandev_trio.protocol.work import Loss
 
 FILE, COMMIT = Loss(kind="file", name="a", detail="new"), Loss(kind="commit", name="a")
-SHOWN, EDITED = (Loss(kind="file", name="a", version=version) for version in "12")
 
 
 @pytest.mark.parametrize(
@@ -20,10 +19,6 @@ SHOWN, EDITED = (Loss(kind="file", name="a", version=version) for version in "12
         ([FILE], False, [FILE, COMMIT], True),
         ([FILE], False, [Loss(kind="file", name="a", detail="changed")], True),
         ([FILE, COMMIT], True, [FILE], False),
-        ([SHOWN], False, [SHOWN], True),
-        ([EDITED], True, [SHOWN], False),
-        ([EDITED], False, [FILE], True),
-        ([EDITED], False, [SHOWN, Loss(kind="turn", name="t")], True),
     ],
 )
 def test_only_what_was_given_up_may_go(found, force, expect, goes):
