@@ -130,7 +130,7 @@ async def _place_of(
 
 
 async def run_shell(run: link.Run, spawn: Spawn, new_rules: NewRules) -> link.Ran:
-    """Run a check or a set-up command, and leave nothing of it. Raises StartFailed."""
+    """Run a check or a setup command, and leave nothing of it. Raises StartFailed."""
     blocked: list[BlockedHost] = []
     try:
         async with _place_of(run, spawn, blocked.append, new_rules) as (spawn_there, env):

@@ -311,7 +311,7 @@ class Session:
 
         Raises:
             InvalidRequest: With `stop_agent`, the agent could not load its conversation again.
-            Unavailable: The supervisor's block has been left, or its daemon has gone.
+            Unavailable: The supervisor has gone, so what is unfinished cannot be given up.
         """
         kind = r.StopAgent if stop_agent else r.CancelTurns
         await self._port.call(kind(session_id=self.id))
@@ -333,7 +333,7 @@ class Session:
             fresh: Do so in a new conversation, which is given a recap of the old one.
             output: The class that the prompt was given. Only its schema is stored, so without
                 this an answer is plain JSON.
-            setup: The command to run in place of a set-up command that has failed.
+            setup: The command to run in place of a setup command that has failed.
 
         Returns:
             The new turns in order, or an empty list if there is nothing to resume.

@@ -24,7 +24,7 @@ def listen_to_agent(boot: Boot, session: LiveSession, execution: Execution) -> N
 
 
 def listen_to_command(boot: Boot, session: LiveSession, execution: Execution) -> None:
-    """Make this execution the session's check or set-up command."""
+    """Make this execution the session's check or setup command."""
     session.command, execution.listener = execution, _CommandListener(boot, session, execution)
 
 

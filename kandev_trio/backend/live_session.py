@@ -93,7 +93,7 @@ class LiveSession:
         self.execution: Execution | None = None
         """The execution of its agent, from the order to start until it is gone."""
         self.command: Execution | None = None
-        """The execution of its check or set-up command, while one runs."""
+        """The execution of its check or setup command, while one runs."""
         self.tool_servers: Mapping[str, McpServer] = {}
         """The MCP servers through which its agents call a host program's tools."""
         self.merge_environment: Mapping[str, str] | None = None

@@ -27,7 +27,7 @@ from kandev_trio.workspace.git import on_thread
 
 
 def sandbox_of(boot: Boot, session: LiveSession, env: Mapping[str, str] | None = None) -> Sandbox:
-    """The sandbox of the session's set-up, checks and hooks. `env` replaces its client's."""
+    """The sandbox of the session's setup, checks and hooks. `env` replaces its client's."""
     record = session.state.record
     env = boot.environment_of(session) if env is None else env
     worktree, own = folder.worktree_of(record), folder_for(boot, record)

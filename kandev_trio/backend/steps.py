@@ -233,7 +233,7 @@ class Steps:
             timeout=self._boot.options.config.check_timeout,
         )
         if session.state.record.settings.sandbox:
-            # Later, a set-up command would run what the agent has written.
+            # Later, a setup command would run what the agent has written.
             is_open = isinstance(session.state.phase, SettingUp)
             is_open = is_open and not session.state.record.was_prompted
             box = sandboxes.sandbox_of(self._boot, session, env)

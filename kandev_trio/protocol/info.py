@@ -199,7 +199,7 @@ class SessionInfo(VisibleSettings):
     merge_warning: str | None = None
     """Why to think twice before merging it now."""
     pending_setup: str | None = None
-    """Its set-up command, until that has succeeded."""
+    """Its setup command, until that has succeeded."""
 
 
 @value

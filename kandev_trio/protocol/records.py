@@ -284,7 +284,7 @@ class SessionRecord:
     former_origin: str | None = None
     """The `origin` of the worktree that it had until it was archived."""
     pending_setup: str | None = None
-    """The set-up command, until it has succeeded."""
+    """The setup command, until it has succeeded."""
     there: RemotePaths | None = None
     work: WorkRecord | None = None
     check: str | None = None
@@ -324,7 +324,7 @@ class SessionRecord:
     told_cap_unenforced: bool = False
     blocked_hosts: tuple[BlockedHost, ...] = ()
     was_prompted: bool = False
-    """Its agent may have written something, so a sandbox's set-up is held to the rules."""
+    """Its agent may have written something, so a sandbox's setup is held to the rules."""
 
     @property
     def account(self) -> tuple[str, ...]:

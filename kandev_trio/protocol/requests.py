@@ -521,7 +521,7 @@ class ResumeSession(SessionRequest[Resumed]):
     nature = Nature.SYNCS
     fresh: bool = False
     setup: str | None = None
-    """Takes the place of a set-up command that has failed."""
+    """Takes the place of a setup command that has failed."""
     env: Mapping[str, str] | None = attrs.field(default=None, repr=False)
 
 

@@ -37,7 +37,7 @@ class Sandbox:
     config: SandboxConfig = attrs.field(factory=SandboxConfig)
     rules: HostRules = HostRules()
     is_for_agent: bool = False
-    """It has the agent's keys, login, settings and state. Set-up, checks and hooks get none."""
+    """It has the agent's keys, login, settings and state. Setup, checks and hooks get none."""
     reaches_any_public_host: bool = False
     commands: tuple[tuple[str, ...], ...] = ()
     """Further commands that must be able to run, such as those of MCP servers."""

@@ -419,7 +419,7 @@ def is_our_own(title: str) -> bool:
 
 
 def how_it_failed(exit_status: int | None) -> str:
-    """Words for the end of a check or a set-up command."""
+    """Words for the end of a check or a setup command."""
     return "timed out" if exit_status is None else f"exited with status {exit_status}"
 
 

@@ -40,7 +40,7 @@ class Abort:
 
 @attrs.frozen
 class KillCommand:
-    """End the check or the set-up command that is running."""
+    """End the check or the setup command that is running."""
 
 
 @attrs.frozen

@@ -64,7 +64,7 @@ def measured(draft: Draft, found: Measurement | None) -> None:
 
 
 def replace_setup(draft: Draft, command: str) -> None:
-    """Correct a set-up command that has not succeeded."""
+    """Correct a setup command that has not succeeded."""
     worktree = worktree_of(draft.record)
     if draft.record.pending_setup is None or draft.state.active:
         raise InvalidRequest(f"{draft.record.name} has no failed setup command to replace")
@@ -110,7 +110,7 @@ def located(draft: Draft, there: RemotePaths) -> None:
 
 
 def copy_made(draft: Draft, snapshot: Snapshot, warnings: Sequence[str]) -> None:
-    """There was no private copy. Now there is, and it needs its set-up."""
+    """There was no private copy. Now there is, and it needs its setup."""
     warn(draft, (_COPY_RESTORED, *warnings) if draft.record.there else warnings)
     tell_warnings(draft)
     worktree = worktree_of(draft.record)

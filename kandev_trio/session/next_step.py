@@ -47,7 +47,7 @@ class Prepare:
 
 @attrs.frozen
 class RunCommand:
-    """Start the set-up command or the check."""
+    """Start the setup command or the check."""
 
     command: str
 

@@ -101,7 +101,7 @@ def agent_gone(draft: Draft, fault: Fault | None, *, shutting_down: bool) -> Non
 def command_gone(
     draft: Draft, ran: link.Ran | None, fault: Fault | None, *, shutting_down: bool
 ) -> None:
-    """A set-up command or check, and all that it started, has ended. Cut short, it has no `ran`."""
+    """A setup command or check, and all that it started, has ended. Cut short, it has no `ran`."""
     if not draft.state.command_process:
         return  # Its turn has ended without waiting for it, as in a shutdown.
     for blocked in ran.blocked if ran else ():
@@ -174,7 +174,7 @@ def agent_never_began(draft: Draft) -> None:
 
 
 def command_never_began(draft: Draft) -> None:
-    """The order to run a check or a set-up command was lost. It is given again."""
+    """The order to run a check or a setup command was lost. It is given again."""
     if isinstance(phase := draft.state.phase, AtCommand) and phase.process:
         draft.enter(evolve(phase, process=None))
         if draft.head.cancel:

@@ -55,7 +55,7 @@ class Preparing:
 
 @value
 class CommandProcess:
-    """The execution that runs a set-up command or a check."""
+    """The execution that runs a setup command or a check."""
 
     execution_id: str
     runtime: str
@@ -73,7 +73,7 @@ class AtCommand:
 
 @value
 class SettingUp(AtCommand):
-    """The set-up command of a new worktree runs."""
+    """The setup command of a new worktree runs."""
 
 
 @value
@@ -281,7 +281,7 @@ class State:
 
     @property
     def command_process(self) -> CommandProcess | None:
-        """The set-up command or check that is running, if one is."""
+        """The setup command or check that is running, if one is."""
         return self.phase.process if isinstance(self.phase, AtCommand) else None
 
     @property

@@ -381,7 +381,7 @@ def guarded(draft: Draft, problem: str | None) -> None:
 
 
 def command_starting(draft: Draft, execution_id: str, placement: Placement) -> None:
-    """The active turn's set-up command or check is being started."""
+    """The active turn's setup command or check is being started."""
     phase, turn = draft.active.phase, draft.head
     assert isinstance(phase, AtCommand)
     process = CommandProcess(execution_id=execution_id, runtime=placement.runtime)

@@ -157,7 +157,7 @@ def _answer_before(draft: Draft, new: NextTurn) -> str | None:
 
 
 def begin_work(draft: Draft) -> None:
-    """The folder is ready. Go on to its set-up, if that is due, and else to the turn's own work."""
+    """The folder is ready. Go on to its setup, if that is due, and else to the turn's own work."""
     turn = draft.head
     if setup := draft.record.pending_setup:
         if not isinstance(draft.active.phase, SettingUp):

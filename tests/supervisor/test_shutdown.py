@@ -238,3 +238,13 @@ async def test_a_cancel_that_can_have_no_effect_is_refused(rig):
         assert rig.session().info.state == "running"
     with pytest.raises(Unavailable):
         await actions.perform(boot, cancel)
+
+
+@on_mock_clock
+async def test_a_cancel_after_the_boot_is_no_error_if_nothing_is_unfinished(rig):
+    cancel = r.CancelTurns(session_id="fix")
+    async with rig.booted() as boot:
+        await rig.prompt()
+        await actions.perform(boot, cancel)
+        await rig.session().until(lambda: not rig.session().state.queue)
+    assert await actions.perform(boot, cancel) == r.Done()

@@ -106,6 +106,8 @@ async def cancel(boot: Boot, request: r.CancelTurns) -> r.Done:
     if boot.shutdown.keeps_turns:  # They go on, and only the next boot can end them.
         boot.shutdown.admit()
     session = boot.sessions.find(request.session_id)
+    if boot.store.is_closed and not session.state.interrupted:  # There is nothing to record.
+        return r.Done()
     named = session.repository.find_turn(request.turn_id) if request.turn_id else None
     if named or request.turn_id is None:
         place = named.place if named else None

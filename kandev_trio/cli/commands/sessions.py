@@ -66,7 +66,7 @@ class Result(NamedTuple):
 @verb
 @sessions_or_all("Every stopped, failed or unfinished session, unless cancelled or at a cap.")
 @click.option("--fresh", is_flag=True, help="Continue in a new conversation.")
-@click.option("--setup", metavar="COMMAND", help="Run this in place of a set-up that has failed.")
+@click.option("--setup", metavar="COMMAND", help="Run this in place of a setup that has failed.")
 @session_flags.setting_options()
 @session_flags.standalone_option
 @format_or_result_option
