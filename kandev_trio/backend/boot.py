@@ -52,7 +52,7 @@ class BootOptions:
     """It runs inside a program, which can give a session its tools and its environment again."""
     api_port: int | None = None
     agentctl: Agentctl | None = None
-    """The process that is to be its own agentctl, if that has been started already."""
+    """Its own agentctl, which may have been started already."""
     wall_clock: Callable[[], float] = time.time
     uptime: Callable[[], float] = time.monotonic
     own_transport: Callable[..., OwnTransport] = OwnTransport

@@ -1,7 +1,8 @@
 """Launches a daemon on demand in two steps, so that its imports can overlap the command's own.
 
-The process starts, imports, and waits on its stdin, having touched nothing. It is released once the
-command holds the home's start lock and has found no daemon. Otherwise it is killed, or reads EOF.
+The process imports what every verb needs, and waits on its stdin, having touched nothing. It is
+released once the command holds the home's start lock and has found no daemon. Otherwise it is
+killed, or reads EOF.
 """
 
 import json

@@ -26,8 +26,12 @@ class Agentctl:
     _held: AsyncExitStack = attrs.field(factory=AsyncExitStack)
 
     async def start(self) -> Child:
-        """Start it, unless that has been done. Raises OSError."""
-        if self.child is None:
+        """Start it, unless it is running. Raises OSError.
+
+        One that was started before we held the home may have been ended by another boot's sweep.
+        """
+        if self.child is None or self.child.process.poll() is not None:
+            await self.aclose()
             theirs, ours = os.pipe()
             self.lifeline = self._held.enter_context(closed_in_forks(io.FileIO(ours, "w")))
             try:

@@ -45,7 +45,7 @@ class WebSocket:
     async def get_message(self) -> bytes:
         """The next message. Text comes as UTF-8."""
         while True:
-            match event := await self.receive():
+            match event := await self.receive_event():
                 case events.Message(data=data):
                     self._unfinished += data.encode() if isinstance(data, str) else data
                     if len(self._unfinished) > self._largest:
@@ -54,7 +54,9 @@ class WebSocket:
                         message, self._unfinished = bytes(self._unfinished), bytearray()
                         return message
                 case events.Ping() if self._protocol.state is ConnectionState.OPEN:
-                    self._pong = self._protocol.send(event.response())  # The sender takes it along.
+                    self._pong = self._protocol.send(
+                        event.response()
+                    )  # It goes with the next message.
                 case events.CloseConnection():
                     raise Closed(code=event.code)
 
@@ -62,9 +64,9 @@ class WebSocket:
         if self._protocol.state is not ConnectionState.OPEN:
             raise Closed
         kind: Any = events.TextMessage if isinstance(message, str) else events.BytesMessage
-        await self.send(kind(message))
+        await self.send_event(kind(message))
 
-    async def receive(self) -> events.Event:
+    async def receive_event(self) -> events.Event:
         if self._events:
             await trio.lowlevel.checkpoint()
         while not self._events:
@@ -81,7 +83,7 @@ class WebSocket:
                 raise Closed(f"the peer does not speak WebSocket: {error}") from None
         return self._events.popleft()
 
-    async def send(self, event: events.Event) -> None:
+    async def send_event(self, event: events.Event) -> None:
         data, self._pong = self._pong + self._protocol.send(event), b""
         try:
             await self._stream.send_all(data)
@@ -106,8 +108,12 @@ async def greet(
     """Be the client on a stream that the caller closes. Raises OSError."""
     socket = WebSocket(stream, ConnectionType.CLIENT, largest_message)
     headers = [(b"authorization", f"Bearer {token}".encode())]
-    await socket.send(events.Request(host, path, extra_headers=headers))
-    if isinstance(reply := await socket.receive(), events.RejectConnection):
+    try:
+        await socket.send_event(events.Request(host, path, extra_headers=headers))
+        reply = await socket.receive_event()
+    except Closed as error:
+        raise OSError(f"the handshake failed: {error}") from None
+    if isinstance(reply, events.RejectConnection):
         raise OSError(f"the handshake was refused with status {reply.status_code}")
     return socket
 
@@ -115,7 +121,7 @@ async def greet(
 async def answer(stream: trio.abc.Stream, path: str, token_hash: str) -> WebSocket:
     """Be the server, for a program that bears the token. Raises Closed for anybody else."""
     socket = WebSocket(stream, ConnectionType.SERVER, _ANY_SIZE)
-    request = await socket.receive()
+    request = await socket.receive_event()
     assert isinstance(request, events.Request)
     if not hmac.compare_digest(hash_of(_bearer(request.extra_headers)), token_hash):
         status = 401
@@ -124,9 +130,9 @@ async def answer(stream: trio.abc.Stream, path: str, token_hash: str) -> WebSock
     elif request.target != path:
         status = 404
     else:
-        await socket.send(events.AcceptConnection())
+        await socket.send_event(events.AcceptConnection())
         return socket
-    await socket.send(events.RejectConnection(status))
+    await socket.send_event(events.RejectConnection(status))
     raise Closed
 
 

@@ -5,7 +5,7 @@ import os
 import signal
 import socket
 import sys
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from pathlib import Path
 
 import psutil
@@ -15,7 +15,11 @@ import trio.testing
 from trio_websocket import ConnectionClosed
 
 import kandev_trio
+from kandev_trio.backend.boot import BootOptions
 from kandev_trio.runtime import child, runtime
+from kandev_trio.supervisor import open_boot
+from kandev_trio.support.home import Home
+from kandev_trio.support.shutdown import Shutdown
 from tests.harness import (
     assert_well_formed,
     ends,
@@ -174,6 +178,21 @@ async def test_an_agentctl_that_cannot_start_fails_the_boot_with_its_reason(worl
     with pytest.raises(kandev_trio.Unavailable, match="status 1: no room"):
         async with kandev_trio.open_supervisor(world.home):
             pytest.fail("the block must not run")
+
+
+@pytest.mark.parametrize("is_swept", [False, True])
+async def test_a_boot_takes_an_agentctl_that_was_started_early_if_it_lives(world, is_swept):
+    world.home.mkdir()
+    home = Home(world.home)
+    async with aclosing(child.Agentctl(home)) as agentctl, home.hold(serves_api=False):
+        early = (await agentctl.start()).process
+        if is_swept:
+            early.kill()
+            await early.wait()
+        options = BootOptions(home, home.read_config(), agentctl=agentctl)
+        async with open_boot(options, Shutdown(1)) as boot:
+            assert boot.here.own.is_linked
+            assert (agentctl.child.process is early) != is_swept
 
 
 async def test_a_stale_daemon_json_is_never_believed(world):

@@ -47,8 +47,8 @@ async def test_only_a_program_with_the_token_is_answered(nursery, path, headers,
     ours, theirs = memory_stream_pair()
     nursery.start_soon(answering, ours)
     peer = websocket.WebSocket(theirs, websocket.ConnectionType.CLIENT, 0)
-    await peer.send(events.Request("host", path, extra_headers=headers))
-    assert (await peer.receive()).status_code == status
+    await peer.send_event(events.Request("host", path, extra_headers=headers))
+    assert (await peer.receive_event()).status_code == status
 
 
 @pytest.mark.parametrize("reply", [b"", b"\xff\x00\r\n\r\n", b"HTTP/1.1 401 No\r\n\r\n"])

@@ -84,9 +84,9 @@ def serve(home: Home, inherit: int | None, launched: bool, **options: Any) -> No
 
     async def run() -> None:
         async with aclosing(Agentctl(home)) as agentctl:
-            # So that its imports overlap ours. Any other daemon may find the home held, by a boot
-            # whose sweep would end it.
-            if launched:
+            if (
+                launched
+            ):  # A command is waiting, so let agentctl's imports overlap the rest of ours.
                 with suppress(OSError):  # The boot tries again, and says what is wrong.
                     await agentctl.start()
             from kandev_trio.cli.daemon.options import ServeOptions
