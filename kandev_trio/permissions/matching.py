@@ -82,9 +82,8 @@ def allowance(lists: Sequence[Rules], asked: "link.Asked", place: Place) -> str 
     if isinstance(payload, ShellPayload):
         parts = [_rule_for_command(lists, each) for each in _commands_to_allow(asked, place)]
     elif payload.kind in PATH_KINDS:
-        parts = [
-            _rule_for_path(rules, path, asked, place) for path in _paths_to_allow(asked, place)
-        ]
+        linked, paths = _settings_named_by_links(asked, place), _paths_to_allow(asked, place)
+        parts = [_rule_for_path(rules, path, linked, asked, place) for path in paths]
     elif isinstance(payload, FetchPayload):
         parts = [next((rule for rule in rules if _fits_host(rule.pattern, payload.url)), None)]
     else:
@@ -115,6 +114,7 @@ def _denials(
     """Yield deny rules, each with whether it fits the request, or None if that cannot be told."""
     payload = asked.request.payload
     kinds = [payload.kind, "read"] if payload.kind == "search" else [payload.kind]
+    paths = _paths_to_deny(asked, place)
     for rules in lists:
         if asked.runs_command or payload.kind == "shell":
             yield from _denials_of_script(rules, asked.script)
@@ -122,7 +122,7 @@ def _denials(
             rule for kind in kinds if kind != "shell" for rule in rules.deny.of_kind(kind)
         ):
             if isinstance(rule, PathRule):
-                yield rule, _denies_path(rule, asked, place)
+                yield rule, _denies_path(rule, paths, asked, place)
             else:
                 yield rule, _fits_host(rule.pattern, getattr(payload, "url", None))
 
@@ -247,16 +247,21 @@ def _settings_in(path: PurePath, place: Place) -> set[str]:
     return set((_below(path, place.cwd) or "").casefold().split("/")).intersection(AGENTS_SETTINGS)
 
 
-def _rule_for_path(rules: list[Rule], path: str, asked: "link.Asked", place: Place) -> Rule | None:
+def _settings_named_by_links(asked: "link.Asked", place: Place) -> set[str]:
+    real = set(asked.real_paths or ())
+    links = (path for path in _named(asked, place) if str(path) not in real)
+    return {name for path in links for name in _settings_in(path, place)}
+
+
+def _rule_for_path(
+    rules: list[Rule], path: str, linked: set[str], asked: "link.Asked", place: Place
+) -> Rule | None:
     """A rule allows an agent's own settings only by name, whichever end of a link has that."""
     real = place.cwd / path
-    guarded = _settings_in(real, place)
+    guarded = _settings_in(real, place) | linked
     for name in AGENTS_SETTINGS:
         if name in asked.landmarks and _below(real, PurePath(asked.landmarks[name])):
             guarded.add(name)
-    for named in _named(asked, place):
-        if str(named) not in (asked.real_paths or ()):
-            guarded |= _settings_in(named, place)
     spellings = _spellings(path, may_be_folder=asked.request.payload.kind != "edit")
     for rule in rules:
         if isinstance(rule, PathRule):
@@ -273,23 +278,31 @@ def _spellings(path: str, *, may_be_folder: bool) -> list[str]:
     return [path, f"{path}/{UNKNOWN}".removeprefix("./")] if may_be_folder else [path]
 
 
-def _denies_path(rule: PathRule, asked: "link.Asked", place: Place) -> bool | None:
-    """Try each path as it is named and as it resolves, and by way of the rule's own links."""
+def _paths_to_deny(asked: "link.Asked", place: Place) -> list[PurePath]:
+    """Each path as it is named and as it resolves."""
+    real = map(PurePath, (*(asked.real_paths or ()), *(_touched(asked) or ())))
+    return list(dict.fromkeys((*_named(asked, place), *real)))
+
+
+def _denies_path(
+    rule: PathRule, paths: list[PurePath], asked: "link.Asked", place: Place
+) -> bool | None:
+    """Try each path from the rule's base, and by way of the rule's own links."""
     base = {".": str(place.cwd), "/": "/", "~": asked.user_home}[rule.base]
     if base is None:
         return None
-    resolved, leads_to = _touched(asked), asked.landmarks.get(rule.landmark or "")
-    real = map(PurePath, (*(asked.real_paths or ()), *(resolved or ())))
-    for path in dict.fromkeys((*_named(asked, place), *real)):
-        ways = [_below(path, PurePath(base))]
+    landmark = asked.landmarks.get(rule.landmark or "")
+    folder, leads_to = PurePath(base), PurePath(landmark) if landmark else None
+    for path in paths:
+        ways = [_below(path, folder)]
         if rule.is_anywhere and not ways[0]:
             ways.append(_below(path, PurePath("/")))
-        if leads_to and (rest := _below(path, PurePath(leads_to))):
+        if leads_to and (rest := _below(path, leads_to)):
             ways.append(str(PurePath(rule.stem, rest)))
         for each in (each for way in ways if way for each in _spellings(way, may_be_folder=True)):
             if rule.spec.match_file(each) or any(it.search(each) for it in rule.in_any_case):
                 return True
-    return False if resolved else None
+    return False if _touched(asked) else None
 
 
 # Hosts.

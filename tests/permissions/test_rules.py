@@ -1,6 +1,7 @@
 """What a rule lets through, and what it stops."""
 
 import posixpath
+from unittest.mock import Mock
 
 import pytest
 
@@ -336,6 +337,14 @@ def test_on_a_mac_a_here_document_may_not_move_the_end_of_its_substitution(
     monkeypatch.setattr("kandev_trio.protocol.shell.HAS_OLD_BASH", True)
     line = f"git commit -m \"$(cat <<'E'\n{text}\nE\n)\" {after}"
     assert verdict(shell(line), allow=ALLOWED) == answer
+
+
+def test_a_path_is_not_read_again_for_each_rule_and_each_other_path(monkeypatch):
+    asked = edit(*(f"src/{n}.py" for n in range(30)))
+    deny = [f"edit(secret{n}/**)" for n in range(30)]
+    monkeypatch.setattr("kandev_trio.permissions.matching.posixpath", spy := Mock(wraps=posixpath))
+    assert verdict(asked, allow=["edit(src/**)"], deny=deny) == "allow"
+    assert 30 <= spy.normpath.call_count <= 60
 
 
 def test_a_denial_on_suspicion_says_so():
