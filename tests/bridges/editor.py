@@ -111,7 +111,9 @@ def choice(question, option):
 async def open_editor(world, *flags):
     """Leaving the block closes the bridge's stdin. It must then exit, with nothing on stderr."""
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    process = await trio.lowlevel.open_process([COMMAND, "acp", *flags], cwd=world.user, **pipes)
+    process = await trio.lowlevel.open_process(
+        [COMMAND, "acp", *flags], cwd=world.user, start_new_session=True, **pipes
+    )
     async with process.stdin, process.stdout, process.stderr:
         try:
             editor = Editor(process, world.work)
