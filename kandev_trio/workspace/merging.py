@@ -109,6 +109,7 @@ class Merge:
             staged, seen = await self._preview(head, into, scratch)
             _check(seen, into, order)
             changes, size = await diffs.measure(git, folder, seen.onto, seen.tree)
+            await self._check_submodules_are_declared(seen.tree, changes)
             measured = seen.tree
             has_commits = seen.base != head.commit or head.merging is not None
             keeps_commits = has_commits and not order.squash
@@ -293,6 +294,21 @@ class Merge:
         nested = CopyState(nested=tuple(map(shown, staged.nested)))
         nested.check_can_merge(str(folder), self._worktree.branch, into)
         return staged, await preview.of_files(git, folder, self._worktree, head, staged.tree, onto)
+
+    async def _check_submodules_are_declared(self, tree: str, changes: Changes) -> None:
+        """Of a nested repository, `git add` takes only the id of a commit, which no clone finds."""
+        new = {path for path, it in changes.items() if it.new_mode == SUBMODULE != it.old_mode}
+        if new:
+            reading = ("config", "-z", f"--blob={tree}:.gitmodules", "--get-regexp", r"\.path$")
+            _, declared = await self._git.ask(self._folder, *reading)
+            new -= {entry.partition("\n")[2] for entry in declared}
+        if paths := sorted(map(shown, new)):
+            raise MergeRefused(
+                "these folders are repositories of their own, and not in .gitmodules, so their "
+                "files would be left out; run `git rm --cached` on each and delete its .git, or "
+                f"add it as a submodule:{listed(paths)}",
+                paths=paths,
+            )
 
     async def _begin(self, head: Head, staged: Staged, seen: Preview) -> Intent:
         """Store the way back, and then stage all of the work."""

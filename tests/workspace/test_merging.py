@@ -464,3 +464,15 @@ async def test_a_file_that_ceased_to_be_ignored_outlives_a_check_that_touches_it
     (rig.folder / "night.log").touch()
     await rig.steps.undo_writes()
     assert (rig.folder / "night.log").read_text() == "results"
+
+
+@pytest.mark.parametrize("gitmodules", [None, '[submodule "x"]\n\tpath = x\n'])
+async def test_a_committed_nested_repository_lands_only_as_a_submodule(rig, gitmodules):
+    git(rig.folder, "init", "in ner")
+    commit(rig.folder / "in ner", {"y": "y\n"})
+    commit(rig.folder, {".gitmodules": gitmodules} if gitmodules else {"b": ""})
+    assert (await rig.refusal()).paths == ("in ner",)
+
+    git(rig.folder, "submodule", "add", "--force", "/elsewhere", "in ner")
+    await rig.merge()
+    assert "path = in ner" in (rig.ours / ".gitmodules").read_text()
