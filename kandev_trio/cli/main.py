@@ -76,11 +76,13 @@ class _LazyVerb(click.Command):
             # Only a guess at the home, since the flags are not parsed yet. A wrong one is harmless.
             named = (path for flag, path in pairwise(args) if flag == "--home")
             parent.with_resource(head_start(next(named, parent.obj)))
-        module = import_module(f"kandev_trio.cli.commands.{self._module}")
-        verb: click.Command = getattr(module, str(self.name))
-        verb.help = self.help
         try:
+            module = import_module(f"kandev_trio.cli.commands.{self._module}")
+            verb: click.Command = getattr(module, str(self.name))
+            verb.help = self.help
             return verb.make_context(info_name, args, parent, **extra)
+        except KeyboardInterrupt:  # click would exit 1, which says that a turn has failed.
+            sys.exit(128 + signal.SIGINT)
         except click.NoSuchOption as error:
             if self.name != "run" or re.fullmatch(r"--?\w[\w-]*", error.option_name):
                 raise

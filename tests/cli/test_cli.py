@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from kandev_trio.cli import main
 from kandev_trio.gateway.endpoint import SAME_USER
 from tests.harness import COMMAND, Api, ends, eventually
 
@@ -251,3 +252,13 @@ async def test_ls_imports_nothing_that_only_other_verbs_need(world):
     ours = {name.removeprefix("kandev_trio.") for name in result.out.split()}
     assert {name for name in ours if name.startswith("cli.commands.")} == {"cli.commands.listings"}
     assert not ours & {"cli.render.transcript", "permissions", "agents", "protocol.shell"}
+
+
+def test_a_ctrl_c_while_a_verb_is_imported_is_no_failure(monkeypatch):
+    def interrupted(_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(main, "import_module", interrupted)
+    with pytest.raises(SystemExit) as exited:
+        main.cli(["ls"])
+    assert exited.value.code == 130
