@@ -69,12 +69,12 @@ class _Connector:
     async def find_first(self, start: Callable[[Home], Awaitable[None]]) -> DaemonConnection:
         home, give_up_at = self._home, trio.current_time() + _PATIENCE_SECONDS
         while True:
-            holder = home.holder()
-            if holder is None:
+            if (holder := home.holder()) is None:
                 await start(home)
-            elif not holder.serves_api:
+                holder = home.holder()
+            if holder and not holder.serves_api:
                 raise Unavailable(f"{home.path} is held by pid {holder.pid}, which serves no API")
-            elif daemon := await self._try_to_connect(holder, give_up_at):
+            if holder and (daemon := await self._try_to_connect(holder, give_up_at)):
                 return daemon
             if trio.current_time() > give_up_at:
                 pid = holder.pid if holder else "unknown"

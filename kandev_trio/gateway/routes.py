@@ -188,24 +188,29 @@ async def _on_disconnect(request: Request, error: Exception) -> Response:
     return Response(status_code=400)
 
 
-def _console_route(file: Path) -> Route:
-    """One exact route for a file, which is read now: no request ever names a path on the disk."""
-    body = file.read_bytes()
-    headers = _CONSOLE_HEADERS | {"etag": f'"{hashlib.sha256(body).hexdigest()[:16]}"'}
-
-    async def serve(request: Request) -> Response:
-        if request.headers.get("if-none-match") == headers["etag"]:
-            return Response(status_code=304, headers=headers)
-        return Response(body, headers=headers, media_type=_MEDIA_TYPES[file.suffix])
-
-    name = file.relative_to(_CONSOLE).as_posix()
-    return Route("/" if name == "index.html" else f"/console/{name}", serve)
+def _read_console() -> dict[str, Response]:
+    """The answer for each of its paths. So no request ever names a path on the disk."""
+    answers = {}
+    for file in _CONSOLE.rglob("*"):
+        if media_type := _MEDIA_TYPES.get(file.suffix):
+            name, body = file.relative_to(_CONSOLE).as_posix(), file.read_bytes()
+            headers = _CONSOLE_HEADERS | {"etag": f'"{hashlib.sha256(body).hexdigest()[:16]}"'}
+            path = "/" if name == "index.html" else f"/console/{name}"
+            answers[path] = Response(body, headers=headers, media_type=media_type)
+    return answers
 
 
 def make_app() -> ASGIApp:
-    files = [file for file in _CONSOLE.rglob("*") if file.suffix in _MEDIA_TYPES]
+    files = _read_console()
+
+    async def console(request: Request) -> Response:
+        if (file := files.get(request.scope["path"])) is None:
+            raise HTTPException(404)
+        if request.headers.get("if-none-match") == (etag := file.headers["etag"]):
+            return Response(status_code=304, headers=_CONSOLE_HEADERS | {"etag": etag})
+        return file
+
     open_routes = [Route("/health", health), Route("/api/v1/console/home", home)]
-    open_routes += map(_console_route, files)
     routes = [
         Route(TICKET_PATH, credential, methods=["POST"]),
         Route("/api/v1/app-state", app_state),
@@ -215,6 +220,8 @@ def make_app() -> ASGIApp:
         Route("/api/v1/actions/{action}", action, methods=["POST"]),
         Route("/api/v1/sessions/{session:path}/events", events),
         WebSocketRoute("/ws", serve_websocket),
+        Route("/", console),
+        Route("/console/{name:path}", console),
     ]
     handlers: dict[type[Exception], Any] = {
         KandevError: _on_error,
@@ -222,4 +229,4 @@ def make_app() -> ASGIApp:
         ClientDisconnect: _on_disconnect,
     }
     app = Starlette(routes=[*routes, *open_routes], exception_handlers=handlers)
-    return guarded(app, open_paths={route.path for route in open_routes})
+    return guarded(app, open_paths={*files, *(route.path for route in open_routes)})
