@@ -146,7 +146,7 @@ async def test_status_does_not_promise_turns_whose_token_died_in_a_reload(world,
 async def test_a_new_agentctl_that_cannot_start_stops_no_turn(world, installed):
     daemon = await world.serve("--keep-turns", "2m", env=installed.env)
     agent = await begin_turn(world)
-    installed.append("runtime/transports.py", 'COMMAND = (sys.executable, "-c", "exit(3)")')
+    installed.append("runtime/child.py", 'COMMAND = (sys.executable, "-c", "exit(3)")')
 
     await daemon.act("system.reload")
 
