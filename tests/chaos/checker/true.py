@@ -183,7 +183,8 @@ def _was_left_open(evidence, turn):
     if run != evidence.run_at(turn.ended_at):
         if not evidence.was_killed(run):
             return "was left open by a supervisor that was not killed"
-        if not _was_called_off(turn) and turn.reason != "backend_crash":
+        # A timeout that the next boot records also stops the queue behind its check.
+        if not (_was_called_off(turn) or turn.reason in ("backend_crash", "earlier_turn_failed")):
             return "was open at a crash"
 
 
