@@ -161,10 +161,18 @@ def may_be_at_cap(evidence, turn):
 
 
 def _has_reported_nothing(evidence, turn, cap):
-    """A turn has completed with nothing for the cap to count, which also counts as reaching it."""
+    """An agent has completed a turn with nothing for the cap to count, which is as good as reaching
+    it. What the session's first agent has reported says nothing of its fallback.
+    """
+    is_spare = {it["pid"]: it["spare"] for it in evidence.done("prompt", session=turn.session)}
     reports = evidence.done("spend", session=turn.session, cap=cap)
+
+    def had_reported(answer):
+        own = (each for each in reports if is_spare[each["pid"]] == is_spare[answer["pid"]])
+        return any(each["at"] < answer["at"] for each in own)
+
     return any(
-        answer["at"] < turn.ended_at and not any(each["at"] < answer["at"] for each in reports)
+        answer["at"] < turn.ended_at and not had_reported(answer)
         for answer in evidence.done("answer", session=turn.session)
         if answer["ending"] in ("end_turn", "refusal")
     )
