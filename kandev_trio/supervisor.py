@@ -103,8 +103,6 @@ async def _run_tree(
             # For the same reason no exception may unwind these blocks. `guard` makes it a shutdown.
             run = partial(_run_sessions, options, shutdown, store, notifier, runtimes, ready)
             await shutdown.guard(run)
-    if shutdown.keeps_turns:
-        store.close()  # The turns in it are the next boot's now.
     if shutdown.failure:
         raise shutdown.failure
 

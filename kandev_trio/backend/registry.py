@@ -189,7 +189,8 @@ class Registry:
             return
         try:
             self._claim_slot(session)
-            if not self._shutdown.begun:
+            # Not the flag, which a signal may have set since this session's turn was admitted.
+            if not self._shutdown.scope.cancel_called:
                 self._give_task(session)
         except Exception as bug:  # The slots are everybody's, so this is no one session's trouble.
             self._shutdown.fail(bug)

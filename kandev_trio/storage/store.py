@@ -207,10 +207,13 @@ class Store:
                 await self._sync_wanted.until(lambda: not self._sync_waiters)
             with trio.move_on_after(_LAST_SYNC_SECONDS, shield=True):  # The grace may be 0.
                 await self._sync_wanted.until(lambda: not self._sync_waiters)
-        self._is_syncing = False
-        if self._sync_waiters:
-            self._fail(StoreError(f"cannot write {self.path}: the disk does not answer"))
-            self._wake_sync_waiters(len(self._sync_waiters))
+            # With no checkpoint since that wait, so that no prompt comes in between.
+            self._is_syncing = False
+            if self._sync_waiters:
+                self._fail(StoreError(f"cannot write {self.path}: the disk does not answer"))
+                self._wake_sync_waiters(len(self._sync_waiters))
+            if self._shutdown.keeps_turns:  # They, and any later request, are the next boot's.
+                self.close()
 
     async def flush(self) -> None:
         """Commit the backlog or, if a shutdown can wait for the lock no longer, fail."""

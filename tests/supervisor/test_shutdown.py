@@ -1,5 +1,8 @@
 """A shutdown is a cancel scope that every turn observes: it records Stopped, and sets `done`."""
 
+import itertools
+from contextlib import suppress
+
 import pytest
 import trio
 from trio.testing import wait_all_tasks_blocked
@@ -9,6 +12,7 @@ from kandev_trio.protocol import events as e
 from kandev_trio.protocol import link
 from kandev_trio.protocol import requests as r
 from kandev_trio.protocol.errors import Unavailable
+from kandev_trio.storage import store
 from tests.session.machine import DIED, LOGGED_OUT, RATE_LIMITED
 from tests.supervisor.memory import CANCELLED, END_TURN
 from tests.supervisor.phases import PHASES, turn_in
@@ -248,3 +252,38 @@ async def test_a_cancel_after_the_boot_is_no_error_if_nothing_is_unfinished(rig)
         await actions.perform(boot, cancel)
         await rig.session().until(lambda: not rig.session().state.queue)
     assert await actions.perform(boot, cancel) == r.Done()
+
+
+@on_mock_clock
+async def test_a_prompt_whose_commit_a_signal_interrupts_is_stopped(rig, monkeypatch):
+    async with rig.booted() as boot:
+        await rig.create()
+        save = rig.session().repository.save
+
+        def signalled(*arguments):
+            boot.shutdown.begin()
+            save(*arguments)
+
+        monkeypatch.setattr(rig.session().repository, "save", signalled)
+        await actions.perform(boot, r.SendPrompt(session_id="fix", prompt="a"))
+        await boot.subscriptions.closed.wait()
+        assert rig.session().info.last_turn.reason == "backend_shutdown"
+
+
+@on_mock_clock
+async def test_a_prompt_at_any_step_of_a_handover_is_synced_or_refused(rig, monkeypatch):
+    syncs = []
+    monkeypatch.setattr(store, "_sync_log", syncs.append)
+    for step in itertools.count():
+        async with rig.booted() as boot:
+            await rig.prompt()
+            boot.shutdown.begin(keep_turns=True)
+            for _ in range(step):
+                await trio.lowlevel.checkpoint()
+            is_over = boot.subscriptions.closed.is_set()
+            syncs.clear()
+            with suppress(Unavailable):
+                await actions.perform(boot, r.SendPrompt(session_id="fix", prompt="more"))
+                assert syncs
+        if is_over:
+            break
