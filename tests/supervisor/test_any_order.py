@@ -13,6 +13,7 @@ from contextlib import contextmanager, suppress
 from unittest.mock import patch
 
 import attrs
+import pytest
 import trio
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
@@ -423,6 +424,8 @@ async def broken_judge(message, schema):
     raise PlantedBug
 
 
+# It computes for 15 s, beside workers that start many processes.
+@pytest.mark.timeout(0 if LONG_RUN else 600)
 # Shrinking a failure takes minutes, so only a long run does it.
 @settings(max_examples=LONG_RUN or 130, phases=list(Phase) if LONG_RUN else [Phase.generate])
 @given(
