@@ -52,6 +52,8 @@ def _due_to_be_gone(evidence, note):
         case "agent.stopped" if not stopping:
             journals = evidence.journals | evidence.removed
             events = [event for events in journals.values() for event in events]
+            if having(events, execution_id=note["execution"], reason="backend_shutdown"):
+                return []  # `--restart auto` needs no signal. The census at `ready` judges it.
             started = having(events, type="agent.started", execution_id=note["execution"])
             return _families(processes, started)
         case "check.ended" if not stopping:
