@@ -64,6 +64,7 @@ def _lacks_its_cause(evidence, turn):
         case "stopped", "backend_shutdown":
             caused = evidence.signals("backend", SHUTDOWNS, since, until)
             caused = caused or evidence.gaps_in(turn, then="shutdown")
+            caused = caused or _was_kept_until_a_restart(evidence, turn)
         case "stopped", "backend_crash":
             caused = evidence.run_at(since) < evidence.run_at(until) or _fell_in_a_gap(
                 evidence, turn
@@ -171,6 +172,16 @@ def _ignores_a_cancel(evidence, turn):
     for withdrawal in having(evidence.requests("turn.withdraw", turn.session), turn_id=turn.id):
         if "response" in withdrawal and (turn.started_at or turn.reason != "user"):
             return "outlived an acknowledged withdrawal"
+
+
+def _was_kept_until_a_restart(evidence, turn):
+    """A turn on a kept agentctl outlives the boot's own, whose end `--restart auto` answers."""
+    spawns = evidence.noted("spawn", run=evidence.run_at(turn.ended_at))
+    return (
+        any("--restart=auto" in spawn["flags"] for spawn in spawns)
+        and evidence.gaps_in(turn)
+        and _agentctl_died(evidence, turn.queued_at, turn.ended_at)
+    )
 
 
 def _was_called_off(turn):
