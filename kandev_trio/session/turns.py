@@ -496,7 +496,9 @@ def _record_end(draft: Draft, ended: End, followed_by: str | None) -> TurnInfo:
 
     # A turn with a follow-up is history: it does not count for the state, and rings no bell.
     if not followed_by:
-        if ended.leaves_work_undone:
+        # A person's merge that is resumed behind a prompt takes the place of the automatic one.
+        stands_in = turn.chain.merge and info.follows and draft.record.settings.auto_merge
+        if ended.leaves_work_undone or (stands_in and reason == Reason.MERGE_FAILED):
             unfinished.keep(draft, turn)
         draft.do(Notify(event))
     is_final = turn.started and not (followed_by or state.queue or ended.leaves_work_undone)

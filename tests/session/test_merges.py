@@ -202,3 +202,23 @@ async def test_no_check_runs_on_what_an_undo_that_was_cut_short_has_left():
 def test_the_warning_says_in_words_what_the_session_needs():
     reasons = [merge_warning(need).partition(": ")[2] for need in ("budget", "unfinished")]
     assert reasons == ["cap reached", "a prompt is not done"]
+
+
+@pytest.mark.parametrize(("auto_merge", "attention"), [(True, "merge_failed"), (False, None)])
+def test_a_resumed_merge_that_stands_in_for_the_automatic_one_asks_for_attention(
+    auto_merge, attention
+):
+    session = at_work(auto_merge=auto_merge)
+    session.shutting_down = True
+    session.apply(transitions.record_all_stopped)
+    session.reboot()
+    session.apply(merges.queue, MergeOrder())
+    session.advance()
+    session.shutting_down = True
+    session.apply(transitions.record_all_stopped)
+    session.reboot()
+    assert [turn.kind for turn in session.resume()] == [TurnKind.PROMPT, TurnKind.MERGE]
+    session.start_turn()
+    answer(session)
+    refuse(session, Refusal.CONFLICT)
+    assert session.info.attention == attention
