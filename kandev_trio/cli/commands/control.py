@@ -84,9 +84,8 @@ def serve(home: Home, inherit: int | None, launched: bool, **options: Any) -> No
 
     async def run() -> None:
         async with aclosing(Agentctl(home)) as agentctl:
-            if (
-                launched
-            ):  # A command is waiting, so let agentctl's imports overlap the rest of ours.
+            # A command is waiting, so let agentctl's imports overlap the rest of ours.
+            if launched:
                 with suppress(OSError):  # The boot tries again, and says what is wrong.
                     await agentctl.start()
             from kandev_trio.cli.daemon.options import ServeOptions
